@@ -1,0 +1,46 @@
+"""Fixtures, and the rules for skipping."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import socket
+
+import pytest
+
+NO_GPU = "needs a CUDA device"
+
+
+@functools.cache
+def why_no_gpu():
+    """Asks the driver, not crossdock: a broken CUDA backend must fail its tests, not skip them."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "the NVIDIA driver is not installed"
+    count = ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return f"the NVIDIA driver answered with error {status}"
+    return None if count.value else "the NVIDIA driver sees none"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(f"{NO_GPU}: {reason}")
+
+
+def forbid_skip_in_ci(report):
+    if os.environ.get("CI") == "true" and report.skipped and NO_GPU not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"with CI=true, only a missing GPU may skip a test: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return forbid_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip_in_ci((yield))
