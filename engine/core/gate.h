@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "engine/os/executor.h"
+
+namespace crossdock {
+
+/// Guards memory that threads touch outside the endpoint's lock. Once it is closed and empty, nobody does.
+class Gate {
+ public:
+  /// The right to touch the memory. An empty pass grants nothing.
+  class Pass {
+   public:
+    Pass() = default;
+    Pass(Pass&& other) noexcept = default;
+    Pass& operator=(Pass other) noexcept {
+      std::swap(gate_, other.gate_);
+      std::swap(holder_, other.holder_);
+      return *this;
+    }
+    ~Pass() {
+      if (gate_) gate_->leave(holder_);
+    }
+
+    explicit operator bool() const { return gate_ != nullptr; }
+    /// Whether the gate has closed, and is waiting for this pass to be dropped.
+    bool recalled() const { return gate_ && gate_->closed(); }
+
+   private:
+    friend class Gate;
+
+    std::shared_ptr<Gate> gate_;
+    os::Task* holder_ = nullptr;
+  };
+
+  /// Returns an empty pass if the gate is closed. A task that keeps a pass between steps names itself, and is woken
+  /// when the gate closes.
+  static Pass enter(std::shared_ptr<Gate> gate, os::Task* holder = nullptr);
+
+  /// Returns true if nobody is inside. If not, the last to leave calls `emptied`, under whatever locks it holds.
+  bool close(std::function<void()> emptied = {});
+  bool closed() const { return closed_.load(std::memory_order_acquire); }
+  bool empty();
+
+ private:
+  void leave(os::Task* holder);
+
+  std::mutex mutex_;
+  std::atomic<bool> closed_ = false;
+  std::size_t inside_ = 0;
+  std::vector<std::pair<os::Task*, std::weak_ptr<os::Task>>> holders_;
+  std::function<void()> emptied_;
+};
+
+}  // namespace crossdock

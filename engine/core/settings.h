@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "crossdock/info.h"
+#include "engine/os/clock.h"
+
+namespace crossdock {
+
+/// The table in settings.cc has each one's default and help.
+struct Settings {
+  std::string listen;
+  std::vector<std::string> transports;
+  Duration timeout{};
+  std::uint64_t threads = 0;
+  std::uint64_t tcp_streams = 0;
+  std::uint64_t queue_depth = 0;
+  bool shm_cross_memory = false;
+  std::uint64_t cuda_sms = 0;
+  std::uint64_t staging_bytes = 0;
+  std::uint64_t cache_bytes = 0;
+
+  /// Reads the CROSSDOCK_* variables. Junk throws std::invalid_argument; an unknown name is logged.
+  static Settings from_environment();
+  std::vector<SettingInfo> describe() const;
+};
+
+inline constexpr std::uint64_t kMaxQueueDepth = 64;
+inline constexpr Duration kMaxTimeout = 24h * 365;
+
+}  // namespace crossdock

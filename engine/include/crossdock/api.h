@@ -1,0 +1,4 @@
+#pragma once
+
+/// Marks what the shared library exports. Every other symbol is hidden.
+#define CROSSDOCK_API __attribute__((visibility("default")))

@@ -1,0 +1,171 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "crossdock/api.h"
+#include "crossdock/error.h"
+#include "crossdock/memory.h"
+#include "crossdock/span.h"
+#include "crossdock/transfer.h"
+
+namespace crossdock {
+
+struct Core;
+struct PeerState;
+
+/// A bit set. The values travel on the wire.
+enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
+
+/// Registered memory. It lives until it or its endpoint is closed.
+class CROSSDOCK_API Region : public Span {
+ public:
+  explicit Region(const std::shared_ptr<RegionState>& state);
+
+  Place place() const;
+  bool closed() const;
+  /// The bytes, with a keeper that holds them past `close`.
+  Memory memory() const;
+  /// Cancels its transfers and revokes every ticket that covers it. After a timeout it can be called again.
+  void close() const;
+};
+
+/// Another endpoint, for as long as that one lives: a restart makes another peer.
+class CROSSDOCK_API Peer {
+ public:
+  explicit Peer(std::shared_ptr<PeerState> state) : state_(std::move(state)) {}
+
+  const std::string& name() const;
+  const std::string& address() const;
+  /// Each transport: where it was chosen, or why not. Waits for a first contact that is under way.
+  std::string explain() const;
+
+  bool operator==(const Peer&) const = default;
+  const std::shared_ptr<PeerState>& state() const { return state_; }
+
+ private:
+  std::shared_ptr<PeerState> state_;
+};
+
+/// An opened ticket.
+class CROSSDOCK_API Remote : public RemoteSpan {
+ public:
+  explicit Remote(const std::shared_ptr<Holding>& holding);
+
+  Access access() const;
+  std::vector<std::string> names() const;
+  std::optional<RemoteSpan> part(std::string_view name) const;
+  /// Cancels its transfers. The ticket stays valid.
+  void close() const;
+};
+
+CROSSDOCK_API Peer peer_of(const RemoteSpan& span);
+
+struct Notification {
+  Peer peer;
+  std::string payload;
+};
+
+/// The GPU work that must finish first; none by default. At most one way is set.
+struct After {
+  /// A cudaEvent_t. The pointer's owner keeps it from being destroyed, as with Memory::keeper.
+  std::shared_ptr<void> event;
+  /// A cudaStream_t and its device: the work queued there now.
+  std::optional<std::pair<void*, int>> stream;
+  /// Gives a cudaStream_t for each GPU that the memory is on: the work queued there now.
+  void* (*current_stream)(int device) = nullptr;
+};
+
+struct TransferOptions {
+  std::optional<std::string> notify;  ///< Delivered after the data and the signal.
+  std::optional<RemoteSpan> signal;   ///< This 64-bit word goes up by one after the data.
+  After after;
+};
+
+struct NamedSpan {
+  std::string name;
+  Span span;
+};
+
+/// What is unset comes from the CROSSDOCK_* variables, then from the defaults.
+struct EndpointOptions {
+  std::optional<std::string> name;
+  std::optional<std::string> listen;  ///< "host" or "host:port".
+  std::optional<std::vector<std::string>> transports;
+  std::optional<Duration> timeout;
+};
+
+struct Stats {
+  struct Transfers {
+    std::uint64_t started = 0, succeeded = 0, failed = 0, active = 0;
+  };
+  struct Traffic {
+    std::uint64_t bytes_written = 0, bytes_read = 0;
+  };
+  struct Cache {
+    std::uint64_t hits = 0, misses = 0, evictions = 0, entries = 0, bytes = 0;
+  };
+
+  Transfers transfers;
+  std::map<std::string, Traffic, std::less<>> transports;  ///< Of this endpoint's own successful transfers.
+  Cache registration_cache;
+  std::uint64_t peers = 0, connections = 0, regions = 0, tickets = 0, mappings = 0;
+  std::uint64_t notifications_queued = 0, reconnects = 0;
+};
+
+/// Serves this process's memory to the holders of its tickets, and reaches the memory of others.
+/// Every call is thread-safe. Posting never waits for a peer. docs/api.md states the promises.
+class CROSSDOCK_API Endpoint {
+ public:
+  explicit Endpoint(const EndpointOptions& options = {});
+  /// Closes. Memory that can't be fenced in time is kept alive for ever.
+  ~Endpoint();
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+
+  const std::string& name() const;
+  const std::string& address() const;
+  std::vector<std::string> transports() const;
+  Duration timeout() const;
+  bool closed() const;
+
+  Region register_memory(Memory memory);
+  /// Zeroed memory that local peers can map.
+  Region allocate(std::uint64_t nbytes, Place place = {});
+  /// Registers through the cache, for as long as a span, transfer or ticket refers to the memory.
+  Span borrow(Memory memory);
+
+  std::string export_span(const Span& span, Access access = Access::read_write, const After& after = {});
+  std::string export_named(std::span<const NamedSpan> spans, Access access = Access::read_write,
+                           const After& after = {});
+  /// The ticket is revoked at once. When the transfer succeeds, nothing more can land through it.
+  Transfer revoke(std::string_view ticket);
+  Remote open(std::string_view ticket);
+
+  Transfer write(const Span& source, const RemoteSpan& target, TransferOptions options = {});
+  Transfer read(const RemoteSpan& source, const Span& target, TransferOptions options = {});
+  Transfer fetch_add(const RemoteSpan& word, std::uint64_t value);
+  Transfer compare_swap(const RemoteSpan& word, std::uint64_t expected, std::uint64_t desired);
+  /// Returns the word once it is at least `value`, or what it is when patience runs out.
+  std::uint64_t wait_signal(const Span& word, std::uint64_t value, Duration patience);
+
+  /// Sent only once all of `after` have succeeded.
+  Transfer notify(const Peer& peer, std::string payload, std::span<const Transfer> after = {});
+  /// Takes all that start with `prefix`, waiting for the first.
+  std::vector<Notification> notifications(Duration patience = {}, std::string_view prefix = {});
+
+  Stats stats() const;
+  /// Cancels its transfers and revokes its tickets. After a timeout it can be called again.
+  void close();
+
+ private:
+  std::shared_ptr<Core> core_;
+};
+
+}  // namespace crossdock

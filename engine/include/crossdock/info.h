@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "crossdock/api.h"
+
+namespace crossdock {
+
+struct BackendInfo {
+  std::string name;
+  bool usable = false;
+  std::string detail;  ///< What it carries, or why it can't.
+};
+
+struct GpuInfo {
+  int index = 0;
+  std::string name;
+  std::string uuid;
+  std::uint64_t memory_bytes = 0;
+  int sms = 0;
+};
+
+struct NicInfo {
+  std::string name;
+  std::string address;
+  std::optional<std::uint64_t> speed_mbps;
+  bool is_default = false;
+};
+
+struct SettingInfo {
+  std::string name;
+  std::string variable;
+  std::string type;
+  std::string default_value;
+  std::string value;
+  std::string help;
+};
+
+struct Info {
+  std::vector<BackendInfo> backends;
+  std::vector<GpuInfo> gpus;
+  std::vector<NicInfo> nics;
+  std::vector<SettingInfo> settings;
+};
+
+/// What this machine offers. Starts the CUDA driver, if there is one.
+CROSSDOCK_API Info info();
+
+}  // namespace crossdock

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace crossdock {
+
+/// Runs of bytes, unexpanded: one run, blocks of one size, or segments of many. No run is empty.
+struct Pattern {
+  std::uint64_t base = 0;
+  std::uint64_t count = 1;
+  std::uint64_t size = 0;  ///< Of each run, unless there are marks.
+  std::uint64_t stride = 0;
+  const std::uint64_t* ids = nullptr;    ///< Null for a single run.
+  const std::uint64_t* marks = nullptr;  ///< `count + 1` running totals of the lengths, from any origin.
+  std::uint64_t low = 0;                 ///< Every run lies in [low, high).
+  std::uint64_t high = 0;
+  std::uint64_t start = 0;  ///< How many bytes precede this pattern in its layout.
+  std::uint32_t tag = 0;    ///< Which memory the addresses refer to; the layout's user gives it meaning.
+  std::shared_ptr<const std::uint64_t[]> storage;
+
+  static Pattern run(std::uint64_t address, std::uint64_t length, std::uint32_t tag = 0) {
+    return {.base = address, .size = length, .low = address, .high = address + length, .tag = tag};
+  }
+
+  std::uint64_t address(std::uint64_t index) const { return ids ? base + ids[index] * stride : base; }
+  std::uint64_t length(std::uint64_t index) const { return marks ? marks[index + 1] - marks[index] : size; }
+  std::uint64_t bytes_before(std::uint64_t index) const { return marks ? marks[index] - marks[0] : index * size; }
+  std::uint64_t nbytes() const { return bytes_before(count); }
+
+  /// The run that holds the pattern's byte number `offset`.
+  std::uint64_t index_of(std::uint64_t offset) const {
+    if (!marks) return offset < size ? 0 : offset / size;
+    return static_cast<std::uint64_t>(std::upper_bound(marks, marks + count, marks[0] + offset) - marks) - 1;
+  }
+
+  /// Arithmetic wraps, so a shift may be "negative".
+  void shift(std::uint64_t by) {
+    base += by;
+    low += by;
+    high += by;
+  }
+};
+
+/// A sequence of bytes, as the patterns that say where each is. Copies share their ids.
+class Layout {
+ public:
+  Layout() = default;
+  explicit Layout(Pattern pattern) { append(std::move(pattern)); }
+
+  std::uint64_t nbytes() const { return nbytes_; }
+  std::uint64_t runs() const { return runs_; }
+  std::span<const Pattern> patterns() const { return {patterns_.data(), patterns_.size()}; }
+
+  /// The pattern that holds byte number `offset`, which must exist.
+  const Pattern* find(std::uint64_t offset) const {
+    const auto all = patterns();
+    return &*(std::ranges::upper_bound(all, offset, {}, &Pattern::start) - 1);
+  }
+
+  void append(Pattern pattern);
+  void append_slice(const Layout& from, std::uint64_t offset, std::uint64_t length);
+  Layout slice(std::uint64_t offset, std::uint64_t length) const;
+
+  /// Appends the bytes of `outer` that `inner` numbers; they take the tags of `outer`. Gives up, having appended
+  /// a prefix, once this layout has more than `max_runs` runs that had to be listed one by one.
+  bool append_selection(const Layout& outer, const Pattern& inner, std::uint64_t max_runs);
+
+  /// How many bytes from `offset` on fit within both bounds.
+  std::uint64_t fit(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_runs) const;
+
+ private:
+  void append_part(const Pattern& pattern, std::uint64_t from, std::uint64_t to);
+
+  std::vector<Pattern> patterns_;
+  std::uint64_t nbytes_ = 0;
+  std::uint64_t runs_ = 0;
+};
+
+/// Walks the runs of a layout, which must outlive it.
+class Cursor {
+ public:
+  explicit Cursor(const Layout& layout, std::uint64_t offset = 0)
+      : pattern_(layout.patterns().data() + layout.patterns().size()), end_(pattern_) {
+    if (offset >= layout.nbytes()) return;
+    pattern_ = layout.find(offset);
+    index_ = pattern_->index_of(offset - pattern_->start);
+    used_ = offset - pattern_->start - pattern_->bytes_before(index_);
+  }
+
+  bool ended() const { return pattern_ == end_; }
+  std::uint64_t address() const { return pattern_->address(index_) + used_; }
+  std::uint64_t left() const { return pattern_->length(index_) - used_; }
+  std::uint32_t tag() const { return pattern_->tag; }
+
+  /// `bytes` is at most `left()`.
+  void advance(std::uint64_t bytes) {
+    used_ += bytes;
+    if (used_ < pattern_->length(index_)) return;
+    used_ = 0;
+    if (++index_ < pattern_->count) return;
+    index_ = 0;
+    ++pattern_;
+  }
+
+ private:
+  const Pattern* pattern_;
+  const Pattern* end_;
+  std::uint64_t index_ = 0;
+  std::uint64_t used_ = 0;
+};
+
+/// Collects runs one by one, and packs them into as few patterns as it can.
+class RunList {
+ public:
+  explicit RunList(Layout& target) : target_(target) {}
+
+  void add(std::uint64_t address, std::uint64_t length, std::uint32_t tag = 0);
+  std::size_t pending() const { return addresses_.size(); }
+  /// Appends to the target what was added.
+  void flush();
+
+ private:
+  Layout& target_;
+  std::vector<std::uint64_t> addresses_;
+  std::vector<std::uint64_t> lengths_;
+  std::uint32_t tag_ = 0;
+};
+
+}  // namespace crossdock

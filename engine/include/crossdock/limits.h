@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+
+namespace crossdock::limits {
+
+inline constexpr std::size_t kSegments = 1 << 22;  ///< In one span.
+inline constexpr std::size_t kNotificationBytes = 1 << 20;
+inline constexpr std::size_t kQueuedNotifications = 1 << 16;      ///< Unread, from one peer.
+inline constexpr std::size_t kQueuedNotificationBytes = 1 << 24;  ///< Unread, from one peer.
+inline constexpr std::size_t kConnections = 1 << 14;              ///< Accepted by one endpoint.
+inline constexpr std::size_t kHandshakes = 256;                   ///< Unfinished; the oldest is dropped.
+inline constexpr std::size_t kTickets = 1 << 20;                  ///< Exported; and as many opened.
+inline constexpr std::size_t kNameBytes = 255;
+
+}  // namespace crossdock::limits

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "crossdock/api.h"
+#include "crossdock/layout.h"
+
+namespace crossdock {
+
+struct RegionState;
+struct Holding;
+
+struct BlockShape {
+  std::uint64_t size = 0;
+  std::optional<std::uint64_t> stride;  ///< From one id to the next; `size` by default.
+  std::uint64_t offset = 0;             ///< Of the block with id 0.
+};
+
+/// Says which bytes, in which order. Immutable; ids are copied. Bad ranges throw std::invalid_argument.
+template <class Source>
+class CROSSDOCK_API BasicSpan {
+ public:
+  using Sources = std::vector<std::shared_ptr<Source>>;
+
+  BasicSpan() = default;
+  /// For the engine. The tags of `layout` index `sources`.
+  BasicSpan(Layout layout, Sources sources) : layout_(std::move(layout)), sources_(std::move(sources)) {}
+
+  std::uint64_t nbytes() const { return layout_.nbytes(); }
+  BasicSpan slice(std::uint64_t start, std::uint64_t stop) const;
+  BasicSpan blocks(std::span<const std::int64_t> ids, const BlockShape& shape) const;
+  BasicSpan segments(std::span<const std::int64_t> offsets, std::span<const std::int64_t> lengths) const;
+  static BasicSpan join(std::span<const BasicSpan> parts);
+
+  const Layout& layout() const { return layout_; }
+  const Sources& sources() const { return sources_; }
+
+ private:
+  BasicSpan select(const Pattern& inner) const;
+
+  Layout layout_;
+  Sources sources_;
+};
+
+/// Bytes of this process.
+using Span = BasicSpan<RegionState>;
+/// Bytes of a peer, through one ticket or several.
+using RemoteSpan = BasicSpan<Holding>;
+
+extern template class BasicSpan<RegionState>;
+extern template class BasicSpan<Holding>;
+
+}  // namespace crossdock

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "crossdock/api.h"
+#include "crossdock/error.h"
+
+namespace crossdock {
+
+using Duration = std::chrono::nanoseconds;
+
+struct Operation;
+
+/// Is told when a transfer has ended.
+class CROSSDOCK_API Watcher {
+ public:
+  virtual ~Watcher() = default;
+
+  /// Runs on any thread, under the engine's lock: it must not block or call the engine.
+  virtual void ended() noexcept = 0;
+};
+
+/// A handle. Dropping it doesn't cancel the transfer. Once a transfer has ended, however it ended, the engine never
+/// touches its local memory again.
+class CROSSDOCK_API Transfer {
+ public:
+  explicit Transfer(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
+
+  bool done() const;
+  /// Null while it runs, and after success.
+  const Error* error() const;
+  /// The old word, once an atomic has succeeded.
+  std::optional<std::uint64_t> value() const;
+  std::uint64_t nbytes() const;
+  /// "shm", "tcp", ..., joined by "+" if there were several. Empty until it is routed.
+  std::string transport() const;
+  /// How the transport moved it: "mapped", "cross-memory", "ring", "stream", "kernel" or "control".
+  std::string path() const;
+
+  /// Returns whether it ended in time. Never cancels.
+  bool wait_for(Duration patience) const;
+  /// Returns `value()`, or throws the transfer's error. Cancels first if the time runs out.
+  std::optional<std::uint64_t> wait(std::optional<Duration> timeout = {}) const;
+  /// Blocks until the transfer has ended, but never for a peer. Returns whether this call is what ended it.
+  bool cancel() const;
+  /// As `cancel`, but the error is a timeout that names `waited`.
+  bool expire(Duration waited) const;
+
+  /// The watcher is told once, at once if the transfer has ended, unless it has been destroyed by then.
+  void watch(const std::shared_ptr<Watcher>& watcher) const;
+
+ private:
+  std::shared_ptr<Operation> operation_;
+};
+
+/// Waits for all of the transfers to end, or with `first` for any. Returns whether they did. Never cancels.
+CROSSDOCK_API bool wait_for(std::span<const Transfer> transfers, Duration patience, bool first);
+
+}  // namespace crossdock

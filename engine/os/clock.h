@@ -1,0 +1,26 @@
+#pragma once
+
+#include <chrono>
+
+namespace crossdock {
+
+using Clock = std::chrono::steady_clock;
+using Instant = Clock::time_point;
+using Duration = std::chrono::nanoseconds;
+using namespace std::chrono_literals;
+
+inline constexpr Instant kNever = Instant::max();
+
+/// Saturates, so that any patience is safe.
+inline Instant deadline_after(Duration patience) {
+  const Instant now = Clock::now();
+  return patience >= kNever - now ? kNever : now + patience;
+}
+
+/// How long to sleep between polls of something that has been awaited for `waited`.
+inline Duration poll_interval(Duration waited) {
+  if (waited < 100ms) return 50us;
+  return waited < 2s ? 500us : 5ms;
+}
+
+}  // namespace crossdock

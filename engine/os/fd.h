@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cerrno>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include "crossdock/error.h"
+
+namespace crossdock::os {
+
+/// An error of the system, with its number.
+class SystemError : public Error {
+ public:
+  explicit SystemError(std::string_view doing, int number = errno);
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// Remembers the process that made it. A forked child inherits objects whose threads, locks and descriptors are
+/// not its own, and must leave them alone.
+class Birth {
+ public:
+  Birth();
+  bool inherited() const;
+
+ private:
+  std::uint32_t forks_;
+};
+
+/// Owns a descriptor. A forked child closes them all, so that it can't keep a dead parent's sockets open.
+class Fd {
+ public:
+  Fd() = default;
+  /// Takes the result of a system call, and throws if that failed.
+  Fd(int result, std::string_view doing);
+  Fd(Fd&& other) noexcept : number_(std::exchange(other.number_, -1)), birth_(other.birth_) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(number_, other.number_);
+    std::swap(birth_, other.birth_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return number_; }
+  explicit operator bool() const { return number_ >= 0; }
+  Fd duplicate() const;
+
+ private:
+  int number_ = -1;
+  Birth birth_;
+};
+
+}  // namespace crossdock::os

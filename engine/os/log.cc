@@ -1,0 +1,18 @@
+#include "crossdock/log.h"
+
+#include <atomic>
+
+namespace crossdock {
+namespace {
+
+std::atomic<LogSink> current_sink{nullptr};
+
+}  // namespace
+
+void set_log_sink(LogSink sink) { current_sink = sink; }
+
+void log(LogLevel level, const std::string& message) {
+  if (const LogSink sink = current_sink) sink(level, message);
+}
+
+}  // namespace crossdock

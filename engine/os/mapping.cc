@@ -1,0 +1,114 @@
+#include "engine/os/mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <string>
+
+#include "engine/os/system.h"
+#include "engine/os/text.h"
+
+namespace crossdock::os {
+namespace {
+
+constexpr std::uint64_t kHugePage = 2 << 20;
+// Newer than some C libraries' headers. An older kernel refuses them, which only costs speed.
+constexpr int kPopulateWrite = 23;
+constexpr int kCollapse = 25;
+constexpr int kSealFutureWrite = 0x10;
+
+std::uint64_t round_up(std::uint64_t size, std::uint64_t unit) { return (size + unit - 1) / unit * unit; }
+
+std::uint64_t whole_pages(std::uint64_t size) {
+  return round_up(std::max<std::uint64_t>(size, 1), static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE)));
+}
+
+std::uint64_t available_memory() {
+  std::ifstream lines("/proc/meminfo");
+  for (std::string word; lines >> word;) {
+    if (std::uint64_t kib = 0; word == "MemAvailable:" && lines >> kib) return kib * 1024;
+  }
+  return std::numeric_limits<std::uint64_t>::max();
+}
+
+}  // namespace
+
+Fd make_shared_file(const char* label, std::uint64_t size) {
+  Fd file(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING), "create shared memory");
+  if (ftruncate(file.get(), static_cast<off_t>(whole_pages(size))) != 0 ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+    throw SystemError(cat("create ", grouped(size), " bytes of shared memory"));
+  }
+  return file;
+}
+
+void forbid_new_writers(const Fd& file) { fcntl(file.get(), F_ADD_SEALS, kSealFutureWrite); }
+
+Mapping::Mapping(std::uint64_t size) : size_(size) {
+  map(PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+  madvise(data_, size_, MADV_HUGEPAGE);
+}
+
+Mapping::Mapping(const Fd& file, std::uint64_t size, bool writable) : size_(size) {
+  struct stat status {};
+  const int seals = fcntl(file.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file.get(), &status) != 0 ||
+      static_cast<std::uint64_t>(status.st_size) < size) {
+    throw Error(Fault::failed, "the peer's shared memory is too small, or could shrink");
+  }
+  map(writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, file.get());
+}
+
+void Mapping::map(int protection, int flags, int file) {
+  // Huge pages need an aligned address: reserve more, map inside, and return the rest.
+  const std::uint64_t length = whole_pages(size_);
+  const std::uint64_t room = length + kHugePage;
+  void* reserved = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (reserved == MAP_FAILED) throw SystemError(cat("map ", grouped(size_), " bytes"));
+  const std::uint64_t first = address_of(reserved);
+  const std::uint64_t aligned = round_up(first, kHugePage);
+  if (mmap(pointer(aligned), length, protection, flags | MAP_FIXED, file, 0) == MAP_FAILED) {
+    const int number = errno;
+    munmap(reserved, room);
+    throw SystemError(cat("map ", grouped(size_), " bytes"), number);
+  }
+  if (aligned > first) munmap(reserved, aligned - first);
+  munmap(pointer(aligned + length), first + room - aligned - length);
+  data_ = pointer(aligned);
+}
+
+Mapping::~Mapping() {
+  if (!birth_.inherited()) munmap(data_, whole_pages(size_));
+}
+
+void Mapping::commit(const Fd& file) const {
+  // Shared memory is never refused for lack of room: the kernel kills a process instead.
+  if (const std::uint64_t available = size_ >= kHugePage ? available_memory() : size_; size_ > available) {
+    throw Error(Fault::failed,
+                cat("cannot allocate ", grouped(size_), " bytes: only ", grouped(available), " are available"));
+  }
+  // Collapsing works whatever the system's policy for shared memory, but wants a page to start from.
+  for (std::uint64_t at = 0; at + kHugePage <= size_; at += kHugePage) {
+    *static_cast<volatile char*>(data_ + at) = 0;
+    if (madvise(data_ + at, kHugePage, kCollapse) != 0 && errno == EINVAL) break;
+  }
+  int result = 0;
+  do {
+    result = fallocate(file.get(), 0, 0, static_cast<off_t>(whole_pages(size_)));
+  } while (result != 0 && errno == EINTR);
+  if (result != 0 && errno != EOPNOTSUPP) throw SystemError(cat("allocate ", grouped(size_), " bytes"));
+  prefault(0, size_);
+}
+
+void Mapping::prefault(std::uint64_t offset, std::uint64_t length) const {
+  madvise(data_ + offset, std::min(length, size_ - offset), kPopulateWrite);
+}
+
+void Mapping::hide_from_children() const { madvise(data_, whole_pages(size_), MADV_DONTFORK); }
+
+}  // namespace crossdock::os

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "engine/os/fd.h"
+
+namespace crossdock::os {
+
+/// A file in memory with no name, so that a crash leaves nothing. Its size is sealed.
+Fd make_shared_file(const char* label, std::uint64_t size);
+
+/// Stops the file from being mapped for writing again. Does nothing where the kernel can't.
+void forbid_new_writers(const Fd& file);
+
+/// Owns mapped memory.
+class Mapping {
+ public:
+  /// Private and zeroed.
+  explicit Mapping(std::uint64_t size);
+  /// Throws unless the file has `size` bytes and can never shrink, so that a peer's file can't cause SIGBUS.
+  Mapping(const Fd& file, std::uint64_t size, bool writable);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  char* data() const { return data_; }
+  std::uint64_t size() const { return size_; }
+
+  /// Backs all of `file` with memory now, in huge pages where the kernel allows. Throws if there is too little.
+  void commit(const Fd& file) const;
+  /// Fills page tables ahead of use.
+  void prefault(std::uint64_t offset, std::uint64_t length) const;
+  void hide_from_children() const;
+
+ private:
+  void map(int protection, int flags, int file);
+
+  char* data_ = nullptr;
+  std::uint64_t size_;
+  Birth birth_;
+};
+
+}  // namespace crossdock::os

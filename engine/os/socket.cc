@@ -1,0 +1,195 @@
+#include "engine/os/socket.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/un.h>
+
+#include <array>
+#include <charconv>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+
+#include "engine/os/text.h"
+
+namespace crossdock::os {
+namespace {
+
+struct alignas(cmsghdr) DescriptorRoom {
+  std::array<char, CMSG_SPACE(sizeof(int) * kMaxDescriptorsPerSend)> bytes;
+};
+
+void set_option(const Fd& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+// Accepted sockets inherit these from their listener.
+void tune_tcp(const Fd& socket) {
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  // Frees what an idle peer held when its machine vanishes without a word.
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 10);
+}
+
+std::pair<std::string_view, std::string_view> split_port(std::string_view text) {
+  if (text.starts_with('[')) {
+    const std::size_t close = text.find("]:");
+    if (close != std::string_view::npos) return {text.substr(1, close - 1), text.substr(close + 2)};
+    return {text.ends_with(']') ? text.substr(1, text.size() - 2) : text, "0"};
+  }
+  const std::size_t colon = text.find(':');
+  if (colon == std::string_view::npos || colon != text.rfind(':')) return {text, "0"};
+  return {text.substr(0, colon), text.substr(colon + 1)};
+}
+
+msghdr message_of(std::span<const iovec> parts) {
+  msghdr message{};
+  message.msg_iov = const_cast<iovec*>(parts.data());
+  message.msg_iovlen = parts.size();
+  return message;
+}
+
+}  // namespace
+
+Address Address::parse(std::string_view text, bool allow_names) {
+  const auto [host, port] = split_port(text);
+  const auto refuse = [&](std::string_view why) {
+    return std::invalid_argument(cat("bad address '", printable(text), "': ", why));
+  };
+  std::uint16_t number = 0;
+  const auto parsed = std::from_chars(port.begin(), port.end(), number);
+  if (parsed.ec != std::errc{} || parsed.ptr != port.end()) throw refuse("the port must be from 0 to 65535");
+  if (host.empty() || printable(host) != host) throw refuse("expected host or host:port");
+
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = AI_NUMERICSERV | (allow_names ? 0 : AI_NUMERICHOST);
+  addrinfo* found = nullptr;
+  const int failure = getaddrinfo(std::string(host).c_str(), std::string(port).c_str(), &hints, &found);
+  if (failure != 0) throw refuse(gai_strerror(failure));
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owned(found, freeaddrinfo);
+  Address address;
+  std::memcpy(&address.storage_, found->ai_addr, found->ai_addrlen);
+  address.length_ = found->ai_addrlen;
+  return address;
+}
+
+Address Address::local(std::string_view name) {
+  Address address;
+  auto& local = reinterpret_cast<sockaddr_un&>(address.storage_);
+  local.sun_family = AF_UNIX;
+  const std::size_t copied = name.copy(local.sun_path + 1, sizeof local.sun_path - 1);
+  address.length_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + copied);
+  return address;
+}
+
+Address Address::of(const Fd& socket) {
+  Address address;
+  address.length_ = sizeof address.storage_;
+  if (getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address.storage_), &address.length_) != 0) {
+    throw SystemError("read a socket's address");
+  }
+  return address;
+}
+
+bool Address::is_wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
+
+std::string Address::host() const {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(raw(), length_, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+std::string Address::port() const {
+  std::array<char, NI_MAXSERV> text{};
+  getnameinfo(raw(), length_, nullptr, 0, text.data(), text.size(), NI_NUMERICSERV);
+  return text.data();
+}
+
+std::string Address::text() const {
+  if (is_local()) return "a local socket";
+  return is_ipv6() ? cat("[", host(), "]:", port()) : cat(host(), ":", port());
+}
+
+Fd Address::open() const {
+  Fd socket(::socket(storage_.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket");
+  if (!is_local()) tune_tcp(socket);
+  return socket;
+}
+
+Fd Address::listen() const {
+  Fd socket = open();
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (bind(socket.get(), raw(), length_) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
+    const int number = errno;
+    throw SystemError(cat("listen on ", text()), number);
+  }
+  return socket;
+}
+
+Fd Address::dial() const {
+  Fd socket = open();
+  if (connect(socket.get(), raw(), length_) != 0 && errno != EINPROGRESS) {
+    const int number = errno;
+    throw SystemError(cat("connect to ", text()), number);
+  }
+  return socket;
+}
+
+Fd accept(const Fd& listener) {
+  const int socket = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+  if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED || errno == EINTR)) return {};
+  return {socket, "accept a connection"};
+}
+
+pid_t peer_pid(const Fd& socket) {
+  ucred credentials{};
+  socklen_t length = sizeof credentials;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &length) == 0 ? credentials.pid : 0;
+}
+
+std::size_t send(const Fd& socket, std::span<const iovec> data, std::span<const Fd> descriptors) {
+  msghdr message = message_of(data);
+  DescriptorRoom room;
+  if (!descriptors.empty()) {
+    if (descriptors.size() > kMaxDescriptorsPerSend) throw SystemError("send descriptors", E2BIG);
+    room = {};
+    message.msg_control = &room;
+    message.msg_controllen = CMSG_SPACE(sizeof(int) * descriptors.size());
+    auto* header = reinterpret_cast<cmsghdr*>(&room);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(sizeof(int) * descriptors.size());
+    auto* numbers = reinterpret_cast<int*>(CMSG_DATA(header));
+    for (const Fd& descriptor : descriptors) *numbers++ = descriptor.get();
+  }
+  const ssize_t sent = sendmsg(socket.get(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+  if (sent >= 0) return static_cast<std::size_t>(sent);
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  throw SystemError("send");
+}
+
+std::size_t receive(const Fd& socket, std::span<const iovec> room, std::vector<Fd>* descriptors) {
+  msghdr message = message_of(room);
+  DescriptorRoom control;
+  if (descriptors) {
+    message.msg_control = &control;
+    message.msg_controllen = sizeof control;
+  }
+  const ssize_t got = recvmsg(socket.get(), &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  if (got < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
+  if (got <= 0) throw SystemError("receive", got == 0 ? ECONNRESET : errno);
+  if (!descriptors) return static_cast<std::size_t>(got);
+
+  for (cmsghdr* header = CMSG_FIRSTHDR(&message); header; header = CMSG_NXTHDR(&message, header)) {
+    if (header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) continue;
+    const std::span numbers(reinterpret_cast<int*>(CMSG_DATA(header)), (header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    for (const int number : numbers) descriptors->emplace_back(number, "receive a descriptor");
+  }
+  if ((message.msg_flags & MSG_CTRUNC) != 0) throw SystemError("receive descriptors", EMFILE);
+  return static_cast<std::size_t>(got);
+}
+
+}  // namespace crossdock::os

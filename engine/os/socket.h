@@ -1,0 +1,56 @@
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/os/fd.h"
+
+namespace crossdock::os {
+
+class Address {
+ public:
+  /// "host", "host:port", "[v6]" or "[v6]:port". Asks DNS only if allowed. Throws std::invalid_argument.
+  static Address parse(std::string_view text, bool allow_names);
+  /// A name for a local socket. It is visible in one network namespace, and leaves no file.
+  static Address local(std::string_view name);
+  static Address of(const Fd& socket);
+
+  bool is_local() const { return storage_.ss_family == AF_UNIX; }
+  bool is_ipv6() const { return storage_.ss_family == AF_INET6; }
+  bool is_wildcard() const;
+  std::string host() const;
+  std::string port() const;
+  std::string text() const;
+
+  /// Sockets never block.
+  Fd listen() const;
+  /// A TCP connection may still be under way: a failure then comes from the first send.
+  Fd dial() const;
+
+ private:
+  const sockaddr* raw() const { return reinterpret_cast<const sockaddr*>(&storage_); }
+  Fd open() const;
+
+  sockaddr_storage storage_{};
+  socklen_t length_ = 0;
+};
+
+/// Returns no descriptor if nobody is waiting.
+Fd accept(const Fd& listener);
+
+/// The process at the other end of a local socket; 0 if this process can't see it.
+pid_t peer_pid(const Fd& socket);
+
+inline constexpr std::size_t kMaxDescriptorsPerSend = 64;
+
+/// These return 0 if they would block, and throw SystemError once the connection has ended.
+std::size_t send(const Fd& socket, std::span<const iovec> data, std::span<const Fd> descriptors = {});
+std::size_t receive(const Fd& socket, std::span<const iovec> room, std::vector<Fd>* descriptors = nullptr);
+
+}  // namespace crossdock::os

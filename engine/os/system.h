@@ -1,0 +1,41 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "engine/os/clock.h"
+
+namespace crossdock::os {
+
+template <class T = char>
+T* pointer(std::uint64_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): layouts hold addresses as numbers
+}
+
+inline std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
+
+/// Fit for keys.
+void fill_random(void* data, std::size_t size);
+
+template <class T>
+T random() {
+  T value{};
+  fill_random(&value, sizeof value);
+  return value;
+}
+
+/// Sleeps while the 32-bit word is `expected`, for `patience` at most. May return early. Works across processes.
+void futex_wait(const void* word, std::uint32_t expected, Duration patience);
+void futex_wake(const void* word);
+
+unsigned usable_cores();
+std::string host_name();
+/// Equal in all the containers of one running kernel.
+const std::string& boot_id();
+/// True only if every thread of the process is known to have gone.
+bool process_has_exited(pid_t pid);
+
+}  // namespace crossdock::os
