@@ -26,9 +26,6 @@ namespace {
 constexpr std::uint64_t kCountMask = (1 << 20) - 1;
 static_assert(limits::kTickets == kCountMask + 1, "a ticket's tag is its id without the slot");
 
-// After the thread that holds the mutex has gone, other threads and kernels may take a moment to stop.
-constexpr Duration kGraceAfterDeath = 2s;
-
 std::uint32_t slot_of(TicketId ticket) { return static_cast<std::uint64_t>(ticket) & kCountMask; }
 std::uint64_t tag_of(TicketId ticket) { return static_cast<std::uint64_t>(ticket) & ~kCountMask; }
 
@@ -101,7 +98,7 @@ PeerPage::PeerPage(const os::Fd& file, pid_t pid)
 
 bool PeerPage::alive() const { return is_held(contents_.life); }
 
-bool PeerPage::valid(TicketId ticket) const { return TicketId{contents_.tickets[slot_of(ticket)]} == ticket; }
+bool PeerPage::valid(TicketId ticket) const { return TicketId{contents_.tickets[slot_of(ticket)].load()} == ticket; }
 
 bool PeerPage::holds(std::uint32_t slot, TicketId ticket) const {
   return (contents_.claims[slot] & ~kCountMask) == tag_of(ticket);
@@ -133,14 +130,14 @@ Claim::~Claim() {
 void Claim::enter() {
   // Raise the count before reading the ticket: the owner clears the ticket first, so one of us sees the other.
   counter_->fetch_add(1);
-  const bool alive = !owner_ || owner_->alive();
-  if (alive && !recalled_ && (!owner_ || owner_->valid(ticket_))) return;
+  const bool alive = owner_ ? owner_->alive() : !cut_off_;
+  if (alive && (owner_ ? owner_->valid(ticket_) : !revoked_)) return;
   leave();
   throw alive ? revoked_ticket() : owner_gone();
 }
 
 void Claim::check_owner() const {
-  if (owner_ && !owner_->alive()) throw owner_gone();
+  if (owner_ ? !owner_->alive() : cut_off_.load()) throw owner_gone();
 }
 
 bool Claim::idle() const { return (*counter_ & kCountMask) == 0; }

@@ -98,7 +98,9 @@ class Claim {
   void leave() { counter_->fetch_sub(1, std::memory_order_release); }
   void check_owner() const;
 
-  void recall() { recalled_ = true; }
+  /// These make later calls of `enter` fail. `cut_off` is for when the owner's recall could no longer arrive.
+  void recall() { revoked_ = true; }
+  void cut_off() { cut_off_ = true; }
   bool idle() const;
 
  private:
@@ -107,9 +109,13 @@ class Claim {
   TicketId ticket_;
   std::uint32_t slot_ = 0;
   std::atomic<std::uint64_t>* counter_ = nullptr;
-  std::atomic<bool> recalled_ = false;
+  std::atomic<bool> revoked_ = false;
+  std::atomic<bool> cut_off_ = false;
   os::Birth birth_;
 };
+
+/// After a process is found dead, its other threads and its kernels may take this long to stop.
+inline constexpr Duration kGraceAfterDeath = 2s;
 
 Error revoked_ticket();
 Error owner_gone();

@@ -41,6 +41,12 @@ Ticket read_body(Reader& in) {
 
 }  // namespace
 
+void require_access(Access granted, Access wanted) {
+  if (allows(granted, wanted)) return;
+  throw Error(Fault::access_denied, cat("the ticket allows only ", granted == Access::read ? "reading" : "writing",
+                                        "; its owner must export it with access 'rw'"));
+}
+
 std::string Ticket::encode() const {
   Writer out;
   out.raw(kMagic).put(kVersion).put(owner).text(owner_name).text(owner_address);

@@ -35,6 +35,9 @@ inline bool allows(Access granted, Access wanted) {
   return (static_cast<unsigned>(wanted) & ~static_cast<unsigned>(granted)) == 0;
 }
 
+/// Throws an Error that says what the ticket lacks.
+void require_access(Access granted, Access wanted);
+
 /// What the bytes of a ticket say. Where the memory lies is not among it: the owner tells that to a holder.
 struct Ticket {
   struct Part {

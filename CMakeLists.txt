@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.24)
+project(crossdock LANGUAGES CXX)
+
+option(CROSSDOCK_PYTHON "Build the Python extension" ON)
+option(CROSSDOCK_CUDA "Build GPU support if nvcc is found" ON)
+option(CROSSDOCK_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+
+set(warnings -Wall -Wextra -Wconversion -Wsign-conversion -Wshadow -Wno-missing-field-initializers)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+include_directories("${PROJECT_SOURCE_DIR}" engine/include)
+find_package(Threads REQUIRED)
+
+# The tests link these objects directly, to reach what the library hides.
+file(GLOB engine_sources CONFIGURE_DEPENDS
+     engine/os/*.cc engine/device/*.cc engine/core/*.cc engine/core/messages/*.cc backends/*.cc backends/*/*.cc)
+add_library(engine OBJECT ${engine_sources})
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(engine PRIVATE -fno-semantic-interposition)
+
+add_library(crossdock SHARED)
+target_link_libraries(crossdock PRIVATE engine)
+install(TARGETS crossdock LIBRARY DESTINATION crossdock)
+
+if(CROSSDOCK_CUDA)
+  include(engine/device/cuda/cuda.cmake)
+endif()
+
+if(CROSSDOCK_PYTHON)
+  set(PYBIND11_FINDPYTHON ON)
+  find_package(pybind11 3.0 CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/python/*.cc)
+  pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+  target_link_libraries(_native PRIVATE crossdock)
+  install(TARGETS _native LIBRARY DESTINATION crossdock)
+endif()
+
+if(CROSSDOCK_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/engine/*.cc)
+  add_executable(engine_tests ${test_sources})
+  target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
+endif()

@@ -1,0 +1,159 @@
+#include "backends/cuda_ipc/cuda_ipc.h"
+
+#include <map>
+
+#include "backends/cuda_ipc/kernel_link.h"
+#include "crossdock/limits.h"
+#include "engine/core/wire.h"
+#include "engine/os/mapping.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+// Each bounds a kernel to a few milliseconds.
+constexpr std::uint64_t kMaxBytesOnGpu = 1 << 30;
+constexpr std::uint64_t kMaxBytesWithHost = 256 << 20;
+
+/// A peer's pinned memory, mapped and pinned here too.
+struct PinnedImport {
+  PinnedImport(const os::Fd& file, std::uint64_t size, int device) : mapping(file, size, true) {
+    mapping.hide_from_children();
+    mapping.prefault(0, size);
+    pin = gpu().pin(device, mapping.data(), size);
+  }
+
+  os::Mapping mapping;
+  std::shared_ptr<void> pin;
+};
+
+// Pinned memory belongs to no GPU, so its copies run on the owner's if this process sees it.
+int device_for(Place local, std::string_view owners_uuid) {
+  if (local.on_gpu()) return local.device;
+  const auto same = std::ranges::find(gpu().devices(), owners_uuid, &GpuInfo::uuid);
+  return same != gpu().devices().end() ? same->index : std::max(gpu().prepared_device(), 0);
+}
+
+class CudaIpc final : public Backend {
+ public:
+  explicit CudaIpc(const BackendContext& context) : Backend("cuda_ipc"), context_(context) {}
+
+  std::string memory_obstacle(const Approach& approach) const override {
+    const MemoryKind local = approach.local.kind;
+    const RemoteBuffer& remote = approach.remote;
+    if (local != MemoryKind::cuda && remote.kind != MemoryKind::cuda) return "neither memory is on a GPU";
+    if (local == MemoryKind::host || remote.kind == MemoryKind::host) return "a GPU can't reach host memory that isn't pinned";
+    if (!remote.lent) return "the peer's memory has no handle that works from here";
+    if (!remote.mappable() && !approach.peer.same_process) return "the peer's pinned memory isn't from allocate()";
+    return {};
+  }
+
+  bool lends_afar(const Buffer& buffer, const Acquaintance& peer) const override {
+    const GpuSharing sharing = buffer.range.sharing;
+    return sharing == GpuSharing::fabric || (sharing == GpuSharing::legacy && peer.same_kernel);
+  }
+
+  bool needs_offer(const Approach& /*approach*/) const override { return true; }
+
+  Offer offer(const Buffer& buffer, const Acquaintance& peer, std::uint64_t position) override {
+    Offer offer;
+    Writer out;
+    const bool on_gpu = buffer.place.on_gpu();
+    out.text(on_gpu ? gpu().devices()[static_cast<std::size_t>(buffer.place.device)].uuid : "");
+    if (peer.same_process) {
+      out.put(buffer.origin());
+    } else if (buffer.file) {
+      offer.descriptors.push_back(buffer.file->duplicate());
+    } else if (on_gpu) {
+      write_handles(buffer.range, position, out, offer.descriptors);
+    }
+    offer.bytes = out.take();
+    return offer;
+  }
+
+  std::optional<Route> reach(Approach& approach, const Offer& offer) override {
+    Reader in(offer.bytes);
+    const RemoteBuffer& remote = approach.remote;
+    const int device = device_for(approach.local, in.text(limits::kNameBytes));
+    gpu().prepare(device);
+    Route route{.link = link(device, !approach.local.on_gpu() || remote.kind != MemoryKind::cuda)};
+
+    if (approach.peer.same_process) {
+      route.address = in.get<std::uint64_t>();
+      if (remote.kind == MemoryKind::cuda) gpu().allow_access(device, {route.address, remote.size, remote.device});
+    } else if (remote.kind == MemoryKind::pinned) {
+      if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
+      const auto pinned = std::make_shared<PinnedImport>(offer.descriptors[0], remote.size, device);
+      route.address = os::address_of(pinned->mapping.data());
+      route.mapping = pinned;
+    } else {
+      if (!approach.partial) approach.partial = std::shared_ptr(gpu().import(device, remote.sharing, remote.size));
+      auto& import = *static_cast<GpuImport*>(approach.partial.get());
+      read_handles(in, offer.descriptors, import);
+      approach.position = import.mapped_bytes();
+      if (approach.position < remote.size) return {};
+      route.address = import.address();
+      route.mapping = std::move(approach.partial);
+    }
+    return route;
+  }
+
+  void clear() override {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [key, link] : links_) link->clear();
+  }
+
+ private:
+  static void write_handles(const GpuRange& range, std::uint64_t position, Writer& out, std::vector<os::Fd>& descriptors) {
+    for (std::size_t count = 0; count < os::kMaxDescriptorsPerSend && position < range.size; ++count) {
+      const GpuHandle handle = gpu().share(range, position);
+      if (handle.descriptor >= 0) descriptors.emplace_back(handle.descriptor, "share GPU memory");
+      out.flag(true).put(handle.size).put(handle.bytes);
+      position += handle.size;
+    }
+    out.flag(false);
+  }
+
+  static void read_handles(Reader& in, std::span<const os::Fd> descriptors, GpuImport& import) {
+    if (!in.flag()) throw Malformed("the GPU memory's handles are missing");
+    do {
+      GpuHandle handle{in.get<std::uint64_t>(), in.get<decltype(GpuHandle::bytes)>()};
+      if (!descriptors.empty()) {
+        handle.descriptor = descriptors.front().get();
+        descriptors = descriptors.subspan(1);
+      }
+      import.add(handle);
+    } while (in.flag());
+  }
+
+  KernelLink* link(int device, bool with_host) {
+    const std::scoped_lock lock(mutex_);
+    std::unique_ptr<KernelLink>& link = links_[{device, with_host}];
+    if (!link) {
+      const std::uint64_t cap = context_.settings.cuda_sms;
+      link = with_host ? std::make_unique<KernelLink>(context_, device, sms_for_host_copy(cap), kMaxBytesWithHost)
+                       : std::make_unique<KernelLink>(context_, device, cap, kMaxBytesOnGpu);
+    }
+    return link.get();
+  }
+
+  BackendContext context_;
+  std::mutex mutex_;
+  std::map<std::pair<int, bool>, std::unique_ptr<KernelLink>> links_;
+};
+
+}  // namespace
+
+std::string cuda_ipc_obstacle(bool thorough) {
+  std::string obstacle = gpu_obstacle();
+  try {
+    if (thorough && obstacle.empty()) gpu();
+  } catch (const Error& error) {
+    obstacle = error.what();
+  }
+  return obstacle;
+}
+
+std::unique_ptr<Backend> make_cuda_ipc(const BackendContext& context) { return std::make_unique<CudaIpc>(context); }
+
+}  // namespace crossdock

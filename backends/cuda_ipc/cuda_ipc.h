@@ -1,0 +1,10 @@
+#pragma once
+
+#include "engine/core/backend.h"
+
+namespace crossdock {
+
+std::unique_ptr<Backend> make_cuda_ipc(const BackendContext& context);
+std::string cuda_ipc_obstacle(bool thorough);
+
+}  // namespace crossdock

@@ -1,0 +1,83 @@
+#include "backends/cuda_ipc/kernel_link.h"
+
+namespace crossdock {
+namespace {
+
+// Longer than most kernels. Napping instead would add as much to a transfer as a small one takes.
+constexpr Duration kSpin = 2ms;
+
+}  // namespace
+
+KernelLink::KernelLink(const BackendContext& context, int device, unsigned sms, std::uint64_t max_bytes)
+    : Link("cuda_ipc", "kernel"),
+      device_(device),
+      sms_(sms),
+      max_bytes_(max_bytes),
+      depth_(context.settings.queue_depth),
+      task_(std::make_shared<os::FunctionTask>(context.workers, [this] { return take_turn(); })) {}
+
+Posted KernelLink::post(const std::shared_ptr<const Leg>& leg, bool /*may_copy*/) {
+  const std::scoped_lock lock(mutex_);
+  posted_.push_back({leg});
+  return {.task = task_, .start_here = true, .spin = kSpin};
+}
+
+os::Next KernelLink::take_turn() {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (; !posted_.empty(); posted_.pop_front()) jobs_.push_back(std::move(posted_.front()));
+  }
+  flights_.remove_if(land);
+  while (!jobs_.empty() && flights_.size() < depth_ && launch(jobs_.front())) {
+    Job job = std::move(jobs_.front());
+    jobs_.pop_front();
+    if (job.launched < job.leg->nbytes()) requeue(jobs_, std::move(job));
+    last_launch_ = Clock::now();
+  }
+  return jobs_.empty() && flights_.empty() ? os::Next{} : os::Next::poll(last_launch_, kSpin);
+}
+
+bool KernelLink::land(Flight& flight) {
+  try {
+    if (!flight.kernel->done()) return false;
+    flight.visit->confirm();
+    const std::uint64_t bytes = flight.visit->nbytes();
+    const std::uint64_t old_word = flight.kernel->value();
+    flight.kernel.reset();
+    flight.visit.reset();
+    flight.leg->report_moved(bytes, old_word);
+  } catch (const std::exception& error) {
+    flight.leg->report_failure(error);
+  }
+  return true;
+}
+
+bool KernelLink::launch(Job& job) {
+  const Leg& leg = *job.leg;
+  try {
+    const bool atomic = leg.action == Action::atomic;
+    auto visit = std::make_unique<Visit>(leg, job.launched, atomic ? leg.nbytes() : fit_one_copy(leg.local, job.launched, max_bytes_));
+    if (*visit) {
+      visit->shorten(fit_one_copy(visit->remote(), 0, max_bytes_));
+      std::unique_ptr<GpuWork> kernel = atomic ? gpu().apply(device_, leg.atomic, Cursor(visit->remote()).address())
+                                               : gpu().copy(device_, visit->source(), visit->target(), sms_);
+      if (!kernel) return false;
+      job.launched += visit->nbytes();
+      flights_.push_back({job.leg, std::move(visit), std::move(kernel)});
+      return true;
+    }
+  } catch (const std::exception& error) {
+    leg.report_failure(error);
+  }
+  job.launched = leg.nbytes();  // its transfer is ending
+  return true;
+}
+
+void KernelLink::clear() {
+  const std::scoped_lock lock(mutex_);
+  flights_.clear();
+  jobs_.clear();
+  posted_.clear();
+}
+
+}  // namespace crossdock

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "engine/core/backend.h"
+
+namespace crossdock {
+
+/// A link on which one GPU's gather-scatter kernel copies. A leg is one kernel unless it is huge.
+class KernelLink final : public Link {
+ public:
+  /// `sms` caps each kernel, and `max_bytes` bounds it: a revoke or a cancel waits for those in flight.
+  KernelLink(const BackendContext& context, int device, unsigned sms, std::uint64_t max_bytes);
+
+  bool applies_atomics() const override { return true; }
+  Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
+  void clear();
+
+ private:
+  struct Job {
+    std::shared_ptr<const Leg> leg;
+    std::uint64_t launched = 0;
+  };
+  /// Destroyed in reverse: the kernel ends before the visit does.
+  struct Flight {
+    std::shared_ptr<const Leg> leg;
+    std::unique_ptr<Visit> visit;
+    std::unique_ptr<GpuWork> kernel;
+  };
+
+  os::Next take_turn();
+  static bool land(Flight& flight);
+  /// Returns false if the GPU has no room for it now.
+  bool launch(Job& job);
+
+  int device_;
+  unsigned sms_;
+  std::uint64_t max_bytes_;
+  std::uint64_t depth_;
+  std::shared_ptr<os::Task> task_;
+  std::mutex mutex_;
+  std::deque<Job> posted_;
+  // Only the task's steps touch these.
+  std::deque<Job> jobs_;
+  std::list<Flight> flights_;
+  Instant last_launch_;
+};
+
+}  // namespace crossdock

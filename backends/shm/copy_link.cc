@@ -1,0 +1,108 @@
+#include "backends/shm/copy_link.h"
+
+#include <sys/uio.h>
+
+#include <array>
+#include <climits>
+
+#include "engine/os/copy.h"
+
+namespace crossdock {
+namespace {
+
+constexpr std::uint64_t kChunkBytes = 1 << 20;
+constexpr std::uint64_t kChunkRuns = 1 << 14;
+// More than this would only push the application's own data out of the cache.
+constexpr std::uint64_t kStreamingBytes = 4 << 20;
+
+}  // namespace
+
+void copy_mapped(const Leg& leg, const Visit& visit) {
+  os::copy(visit.source(), visit.target(), leg.nbytes() >= kStreamingBytes);
+}
+
+void copy_across_processes(const Leg& leg, const Visit& visit) {
+  const auto call = leg.action == Action::write ? process_vm_writev : process_vm_readv;
+  std::array<iovec, IOV_MAX> here;
+  std::array<iovec, IOV_MAX> there;
+  for (std::uint64_t done = 0; done < visit.nbytes();) {
+    const std::size_t local_runs = os::list_runs(Cursor(visit.local(), done), here);
+    const std::size_t remote_runs = os::list_runs(Cursor(visit.remote(), done), there);
+    // It stops at the end of the shorter list.
+    const ssize_t moved = call(visit.owner_pid(), here.data(), local_runs, there.data(), remote_runs, 0);
+    if (moved <= 0) {
+      const int number = moved < 0 ? errno : EFAULT;
+      visit.confirm();
+      if (number == ESRCH) throw owner_gone();
+      throw os::SystemError("copy the peer's memory", number);
+    }
+    done += static_cast<std::uint64_t>(moved);
+  }
+}
+
+CopyLink::CopyLink(const BackendContext& context, std::string_view path, Copy copy, bool mapped)
+    : Link("shm", path), copy_(copy), mapped_(mapped) {
+  while (seats_.size() < context.settings.threads) {
+    seats_.push_back(std::make_shared<os::FunctionTask>(context.workers, [this] { return take_turn(); }));
+  }
+}
+
+std::optional<std::uint64_t> CopyLink::carry(const Leg& leg, std::uint64_t offset, std::uint64_t end) const {
+  std::uint64_t old_word = 0;
+  while (offset < end) {
+    const Visit visit(leg, offset, end - offset);
+    if (!visit) return {};
+    if (leg.action == Action::atomic) {
+      old_word = apply_on_host(leg.atomic, Cursor(visit.remote()).address());
+    } else {
+      copy_(leg, visit);
+    }
+    visit.confirm();
+    offset += visit.nbytes();
+  }
+  return old_word;
+}
+
+Posted CopyLink::post(const std::shared_ptr<const Leg>& leg, bool may_copy) {
+  if (may_copy || leg->action == Action::atomic) return {.result = carry(*leg, 0, leg->nbytes())};
+  {
+    const std::scoped_lock lock(mutex_);
+    jobs_.push_back(std::make_shared<Job>(leg));
+  }
+  const std::uint64_t chunks = (leg->nbytes() + kChunkBytes - 1) / kChunkBytes;
+  const auto next_seat = [this] { return seats_[next_seat_++ % seats_.size()]; };
+  for (std::uint64_t more = std::min<std::uint64_t>(chunks, seats_.size()) - 1; more > 0; --more) next_seat()->wake();
+  return {.task = next_seat(), .spin = chunks <= 2 ? 300us : 0us};
+}
+
+os::Next CopyLink::take_turn() {
+  std::shared_ptr<Job> job;
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+  {
+    const std::scoped_lock lock(mutex_);
+    while (!jobs_.empty() && jobs_.front()->leg->gate->closed()) jobs_.pop_front();
+    if (jobs_.empty()) return {};
+    job = std::move(jobs_.front());
+    jobs_.pop_front();
+    offset = job->claimed;
+    length = job->leg->local.fit(offset, kChunkBytes, kChunkRuns);
+    job->claimed += length;
+    if (job->claimed < job->leg->nbytes()) requeue(jobs_, job);
+  }
+  const Leg& leg = *job->leg;
+  try {
+    if (carry(leg, offset, offset + length) && (job->copied += length) == leg.nbytes()) leg.report_moved(leg.nbytes());
+  } catch (const std::exception& error) {
+    leg.report_failure(error);
+  }
+  const std::scoped_lock lock(mutex_);
+  return jobs_.empty() ? os::Next{} : os::Next::again();
+}
+
+void CopyLink::clear() {
+  const std::scoped_lock lock(mutex_);
+  jobs_.clear();
+}
+
+}  // namespace crossdock

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "engine/core/backend.h"
+
+namespace crossdock {
+
+/// A link on which the holder's own threads copy. A large leg is shared out among the workers, chunk by chunk.
+class CopyLink final : public Link {
+ public:
+  /// Copies all of a visit, or throws.
+  using Copy = void (*)(const Leg&, const Visit&);
+
+  CopyLink(const BackendContext& context, std::string_view path, Copy copy, bool mapped);
+
+  bool applies_atomics() const override { return mapped_; }
+  Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
+  void clear();
+
+ private:
+  struct Job {
+    std::shared_ptr<const Leg> leg;
+    std::uint64_t claimed = 0;
+    std::atomic<std::uint64_t> copied = 0;
+  };
+
+  /// Returns an atomic's old word or 0; nothing if the transfer is ending.
+  std::optional<std::uint64_t> carry(const Leg& leg, std::uint64_t offset, std::uint64_t end) const;
+  os::Next take_turn();
+
+  Copy copy_;
+  bool mapped_;
+  std::vector<std::shared_ptr<os::Task>> seats_;
+  std::size_t next_seat_ = 0;
+  std::mutex mutex_;
+  std::deque<std::shared_ptr<Job>> jobs_;
+};
+
+void copy_mapped(const Leg& leg, const Visit& visit);
+void copy_across_processes(const Leg& leg, const Visit& visit);
+
+}  // namespace crossdock

@@ -1,0 +1,111 @@
+#include "backends/shm/ring.h"
+
+#include <sys/epoll.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "engine/core/wire.h"
+#include "engine/os/mapping.h"
+
+namespace crossdock {
+namespace {
+
+constexpr std::uint64_t kCapacity = 1 << 20;
+// Published this often, so that the reader copies while the writer does.
+constexpr std::uint64_t kBatch = kCapacity / 4;
+
+/// What one side writes and the other reads. Counts only grow.
+struct Side {
+  alignas(64) std::atomic<std::uint64_t> written;
+  alignas(64) std::atomic<std::uint64_t> read;
+  alignas(64) std::atomic<std::uint32_t> asleep;
+  alignas(4096) std::array<char, kCapacity> bytes;
+};
+
+using Rings = std::array<Side, 2>;
+
+class RingStream final : public Stream {
+ public:
+  RingStream(os::Fd socket, const os::Fd& file, bool dialler)
+      : socket_(std::move(socket)),
+        mapping_(file, sizeof(Rings), true),
+        ours_((*reinterpret_cast<Rings*>(mapping_.data()))[dialler ? 0 : 1]),
+        theirs_((*reinterpret_cast<Rings*>(mapping_.data()))[dialler ? 1 : 0]) {
+    mapping_.hide_from_children();
+  }
+
+  std::size_t send(std::span<const iovec> data) override {
+    return transfer(data, room(), ours_.bytes.data(), written_, ours_.written,
+                    [](char* ring, void* user, std::size_t length) { std::memcpy(ring, user, length); });
+  }
+
+  std::size_t receive(std::span<const iovec> space) override {
+    return transfer(space, waiting(), theirs_.bytes.data(), read_, ours_.read,
+                    [](char* ring, void* user, std::size_t length) { std::memcpy(user, ring, length); });
+  }
+
+  os::Next await(bool sending, bool receiving) override {
+    const auto can_go_on = [&] { return (sending && room() > 0) || (receiving && waiting() > 0); };
+    if (can_go_on()) return os::Next::again();
+    std::array<char, 64> rings;
+    const iovec space{rings.data(), rings.size()};
+    os::receive(socket_, {&space, 1});
+    // Say so before looking again: the peer publishes first, so one of us sees the other.
+    ours_.asleep = 1;
+    return can_go_on() ? os::Next::again() : os::Next{.fd = socket_.get(), .events = EPOLLIN};
+  }
+
+ private:
+  // The peer can write any number here, so it is checked like one from the wire.
+  static std::uint64_t checked(std::uint64_t used) {
+    if (used > kCapacity) throw Malformed("the ring's counters are damaged");
+    return used;
+  }
+  std::uint64_t room() const { return kCapacity - checked(written_ - theirs_.read); }
+  std::uint64_t waiting() const { return checked(theirs_.written - read_); }
+
+  template <class Copy>
+  std::size_t transfer(std::span<const iovec> parts, std::uint64_t most, char* ring, std::uint64_t& position,
+                       std::atomic<std::uint64_t>& published, const Copy& copy) {
+    const std::uint64_t first = position;
+    const std::uint64_t last = first + std::min(most, kBatch);
+    for (const iovec& part : parts) {
+      for (std::size_t done = 0; done < part.iov_len && position < last;) {
+        const std::uint64_t at = position % kCapacity;
+        const std::size_t length = std::min({part.iov_len - done, last - position, kCapacity - at});
+        copy(ring + at, static_cast<char*>(part.iov_base) + done, length);
+        done += length;
+        position += length;
+      }
+    }
+    if (position == first) return 0;
+    published = position;
+    if (theirs_.asleep != 0 && theirs_.asleep.exchange(0) != 0) ::send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    return position - first;
+  }
+
+  os::Fd socket_;
+  os::Mapping mapping_;
+  Side& ours_;
+  Side& theirs_;
+  std::uint64_t written_ = 0;
+  std::uint64_t read_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Stream> dial_ring(const os::Address& address, const std::string& greeting) {
+  const os::Fd file = os::make_shared_file("crossdock-ring", sizeof(Rings));
+  os::Fd socket = address.dial();
+  const iovec bytes{const_cast<char*>(greeting.data()), greeting.size()};
+  if (os::send(socket, {&bytes, 1}, {&file, 1}) != greeting.size()) throw os::SystemError("greet the peer", EAGAIN);
+  return std::make_unique<RingStream>(std::move(socket), file, true);
+}
+
+std::unique_ptr<Stream> accept_ring(os::Fd socket, const os::Fd& file) {
+  return std::make_unique<RingStream>(std::move(socket), file, false);
+}
+
+}  // namespace crossdock

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "engine/core/backend.h"
+
+namespace crossdock {
+
+std::unique_ptr<Backend> make_tcp(const BackendContext& context);
+
+
+}  // namespace crossdock

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/core/buffer.h"
+#include "engine/core/link.h"
+#include "engine/core/settings.h"
+#include "engine/os/executor.h"
+#include "engine/os/socket.h"
+
+namespace crossdock {
+
+/// What a handshake has proved of a peer, and where it is.
+struct Acquaintance {
+  /// Reached by a local socket: descriptors can be passed, and it has a control page.
+  bool local = false;
+  bool same_process = false;
+  bool same_kernel = false;
+  pid_t pid = 0;        ///< 0 unless it is local and visible.
+  os::Address address;  ///< Its TCP listener.
+  os::Address local_address;
+  std::vector<std::string> transports;
+};
+
+/// What an owner tells a holder of a buffer.
+struct RemoteBuffer {
+  BufferId id{};
+  MemoryKind kind = MemoryKind::host;
+  std::uint16_t device = 0;  ///< As the owner numbers its GPUs.
+  std::uint64_t size = 0;
+  GpuSharing sharing = GpuSharing::none;
+  /// The holder may touch it directly, and was told where the ticket's bytes lie in it.
+  bool lent = false;
+
+  bool mappable() const { return id >= BufferId::first_mappable; }
+};
+
+/// What a holder needs to map a buffer, in a form that only its backend reads.
+struct Offer {
+  std::string bytes;
+  std::vector<os::Fd> descriptors;
+};
+
+/// One backend's attempt to join a kind of local memory to one buffer of a peer.
+struct Approach {
+  Acquaintance peer;
+  Place local;
+  RemoteBuffer remote;
+  /// For a buffer that takes several offers: where the next starts, and what has been made of those before.
+  std::uint64_t position = 0;
+  std::shared_ptr<void> partial;
+};
+
+struct Route {
+  /// A direct link that the backend owns; or null, for messages over the backend's streams.
+  Link* link = nullptr;
+  /// What the link adds to an offset in the buffer, valid while `mapping` lives.
+  std::uint64_t address = 0;
+  std::shared_ptr<void> mapping;
+  /// Why a faster path of the backend's was not taken. The user is told.
+  std::string detour;
+};
+
+/// Reliable, ordered bytes. One thread uses it at a time. It never blocks, and throws once it has ended.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  /// These return how many bytes moved, perhaps 0. They keep no pointer.
+  virtual std::size_t send(std::span<const iovec> data) = 0;
+  virtual std::size_t receive(std::span<const iovec> room) = 0;
+  /// How to sleep until one of them can go on.
+  virtual os::Next await(bool sending, bool receiving) = 0;
+};
+
+struct BackendContext {
+  const Settings& settings;
+  os::Executor& workers;  ///< For moving data.
+  os::Executor& chores;   ///< For what may block.
+};
+
+/// One transport. Thread-safe. The core validates, slices, retries, times out and stages; a backend only says what it
+/// can reach, and moves bytes.
+class Backend {
+ public:
+  explicit Backend(std::string_view name) : name_(name) {}
+  virtual ~Backend() = default;
+
+  std::string_view name() const { return name_; }
+
+  /// Why it can carry nothing to this peer; empty if it may. These three are quick.
+  virtual std::string peer_obstacle(const Acquaintance& /*peer*/) const { return {}; }
+  /// Why it can't join these two memories; empty if it is worth a try.
+  virtual std::string memory_obstacle(const Approach& /*approach*/) const { return {}; }
+  /// Whether a holder that isn't local may map the buffer, and must then be asked to drain at each revoke.
+  virtual bool lends_afar(const Buffer& /*buffer*/, const Acquaintance& /*peer*/) const { return false; }
+
+  /// Without an offer, the route is messages.
+  virtual bool needs_offer(const Approach& /*approach*/) const { return false; }
+  /// On the owner. May block, and throws if the buffer can't be shared.
+  virtual Offer offer(const Buffer& buffer, const Acquaintance& peer, std::uint64_t position);
+  /// On the holder: proves reach by trying. May block. Throws the reason if it fails, and returns nothing if it
+  /// needs the offer at the new `position`.
+  virtual std::optional<Route> reach(Approach& approach, const Offer& offer);
+
+  /// For backends that carry messages: their name for that path, and how many streams bulk data gets.
+  virtual std::string_view stream_path() const { return {}; }
+  virtual unsigned bulk_streams() const { return 1; }
+  /// Connects to one of the peer's listeners. `greeting(descriptors)` is what the socket must carry first.
+  virtual std::unique_ptr<Stream> dial(const Acquaintance& peer,
+                                       const std::function<std::string(std::size_t)>& greeting);
+  /// The other end, once the core has read the greeting.
+  virtual std::unique_ptr<Stream> accept(os::Fd socket, std::span<const os::Fd> descriptors);
+
+  /// Drops the legs that its links still hold. The endpoint's transfers have ended, and its threads have stopped.
+  virtual void clear() {}
+
+ private:
+  std::string_view name_;
+};
+
+struct BackendType {
+  std::string_view name;
+  std::string_view summary;
+  /// Whether it uses local sockets and control pages.
+  bool local;
+  /// Why this machine can't use it; empty if it can. Only a thorough check may start a driver.
+  std::string (*obstacle)(bool thorough);
+  std::unique_ptr<Backend> (*make)(const BackendContext&);
+};
+
+/// Every backend, in the default order of preference.
+std::span<const BackendType> backend_types();
+
+}  // namespace crossdock

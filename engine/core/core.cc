@@ -1,0 +1,174 @@
+#include "engine/core/core.h"
+
+#include <unistd.h>
+
+#include <stdexcept>
+
+#include "crossdock/limits.h"
+#include "crossdock/log.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+// How long `close` lets notifications that were posted just before it go out.
+constexpr Duration kLinger = 1s;
+
+Settings settings_for(const EndpointOptions& options) {
+  Settings settings = Settings::from_environment();
+  settings.listen = options.listen.value_or(settings.listen);
+  settings.transports = options.transports.value_or(settings.transports);
+  settings.timeout = options.timeout.value_or(settings.timeout);
+  if (options.transports && options.transports->empty()) throw std::invalid_argument("transports is empty");
+  if (settings.timeout <= 0s || settings.timeout > kMaxTimeout) {
+    throw std::invalid_argument("timeout must be a positive number of seconds, up to a year");
+  }
+  return settings;
+}
+
+std::string name_for(const EndpointOptions& options, Incarnation incarnation) {
+  if (!options.name) {
+    return cat(os::host_name(), "-", getpid(), "-", std::hex, static_cast<std::uint64_t>(incarnation) & 0xffff);
+  }
+  if (options.name->empty() || options.name->size() > limits::kNameBytes) {
+    throw std::invalid_argument(cat("an endpoint's name must have from 1 to ", limits::kNameBytes, " bytes"));
+  }
+  return *options.name;
+}
+
+const BackendType& type_named(std::string_view name) {
+  std::vector<std::string_view> known;
+  for (const BackendType& type : backend_types()) {
+    if (type.name == name) return type;
+    known.push_back(type.name);
+  }
+  throw std::invalid_argument(cat("'", printable(name), "' in transports or CROSSDOCK_TRANSPORTS is not one of ",
+                                  joined(known, ", ")));
+}
+
+}  // namespace
+
+Core::Core(const EndpointOptions& options)
+    : settings(settings_for(options)),
+      incarnation(os::random<Incarnation>()),
+      name(name_for(options, incarnation)),
+      page(std::make_shared<ControlPage>()),
+      staging(settings.staging_bytes),
+      loop("crossdock-loop", 1, [this](const auto& life) { page->live_through(life); }),
+      chores("crossdock-chore", 1),
+      workers("crossdock-work", static_cast<unsigned>(settings.threads)),
+      cache(settings.cache_bytes, [this](BufferId id) { defer([this, id] { service.buffer_dropped(id); }); }) {}
+
+Core::~Core() {
+  for (os::Executor* executor : {&loop, &workers, &chores}) executor->stop();
+}
+
+void Core::start() {
+  page->await_life();
+  const std::scoped_lock guard(mutex);
+  choose_backends();
+  address = connections.listen(settings.listen);
+}
+
+void Core::choose_backends() {
+  std::vector<const BackendType*> wanted;
+  for (const std::string& transport : settings.transports) wanted.push_back(&type_named(transport));
+  if (wanted.empty()) {
+    for (const BackendType& type : backend_types()) wanted.push_back(&type);
+  }
+  std::vector<std::string> missing;
+  for (const BackendType* type : wanted) {
+    if (const std::string obstacle = type->obstacle(false); !obstacle.empty()) {
+      missing.push_back(cat(type->name, " can't be used: ", obstacle));
+    } else if (!backend_named(type->name)) {
+      backends.push_back(type->make({settings, workers, chores}));
+      uses_local_sockets |= type->local;
+    }
+  }
+  if (backends.empty()) throw Error(Fault::no_route, joined(missing, "; "));
+  if (!settings.transports.empty() && !missing.empty()) log(LogLevel::warning, joined(missing, "; "));
+}
+
+void Core::close(bool regardless) {
+  const std::scoped_lock one_closer(closing_);
+  if (stopped_) return;
+  std::unique_lock guard(mutex);
+  std::vector<Transfer> notes;
+  if (!std::exchange(closed, true)) {
+    for (const auto& operation : transfers.active()) {
+      if (operation->stage == Operation::Stage::note) notes.emplace_back(operation);
+    }
+  }
+  guard.unlock();
+  wait_for(notes, std::min(kLinger, settings.timeout), false);
+
+  guard.lock();
+  inbox.close();
+  changed.notify_all();
+  const auto ending = transfers.fail_if([](const Operation&) { return true; }, {Fault::cancelled, "the endpoint was closed"});
+  const Transfer fenced = exports.revoke_all();
+  guard.unlock();
+  wait_for(ending, Duration::max(), false);
+  fenced.wait_for(Duration::max());
+
+  // Memory that isn't fenced stays with its export, which keeps this core alive in turn.
+  if (!fenced.error() || regardless) stop();
+  fenced.wait();
+  regions.clear();
+  staging.clear();
+}
+
+void Core::stop() {
+  stopped_ = true;
+  {
+    const std::scoped_lock guard(mutex);
+    connections.say_goodbye();
+  }
+  for (os::Executor* executor : {&loop, &workers, &chores}) executor->stop();
+  const std::scoped_lock guard(mutex);
+  connections.clear();
+  service.clear();
+  exports.clear();
+  transfers.clear();
+  deadlines.clear();
+  for (const auto& backend : backends) backend->clear();
+}
+
+void Core::require_own_process() const {
+  if (birth.inherited()) {
+    throw Error(Fault::failed, "this endpoint belongs to the parent process; a forked child must make its own");
+  }
+}
+
+std::unique_lock<std::mutex> Core::lock() {
+  require_own_process();
+  return std::unique_lock(mutex);
+}
+
+std::unique_lock<std::mutex> Core::enter() {
+  std::unique_lock guard = lock();
+  if (closed) throw std::invalid_argument("the endpoint is closed");
+  return guard;
+}
+
+void Core::defer(std::function<void()> function) {
+  loop.post([this, deferred = std::move(function)]() mutable {
+    const std::scoped_lock guard(mutex);
+    std::exchange(deferred, nullptr)();
+  });
+}
+
+Backend* Core::backend_named(std::string_view wanted) const {
+  const auto found = std::ranges::find(backends, wanted, &Backend::name);
+  return found == backends.end() ? nullptr : found->get();
+}
+
+std::vector<std::string> Core::transports() const {
+  std::vector<std::string> names;
+  for (const auto& backend : backends) names.emplace_back(backend->name());
+  return names;
+}
+
+Card Core::card_for(const PeerState& peer) const { return {name, address, os::boot_id(), transports(), peer.our_key}; }
+
+}  // namespace crossdock

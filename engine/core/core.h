@@ -1,0 +1,96 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "engine/core/connections.h"
+#include "engine/core/deadlines.h"
+#include "engine/core/exports.h"
+#include "engine/core/inbox.h"
+#include "engine/core/regions.h"
+#include "engine/core/router.h"
+#include "engine/core/service.h"
+#include "engine/core/settings.h"
+#include "engine/core/transfers.h"
+#include "engine/device/staging.h"
+
+namespace crossdock {
+
+/// One endpoint's parts. One lock guards all protocol state; data moves outside it, behind gates.
+///
+/// Handles and states refer to the core, and the core to them. `close` breaks those cycles and stops the threads, so
+/// whoever drops the last reference has only memory to free.
+struct Core : std::enable_shared_from_this<Core> {
+  explicit Core(const EndpointOptions& options);
+  ~Core();
+
+  /// The second half of construction, for what needs a shared pointer.
+  void start();
+  /// Throws a timeout if a ticket can't be fenced. With `regardless`, the threads stop all the same.
+  void close(bool regardless);
+
+  void require_own_process() const;
+  /// For the user's threads.
+  std::unique_lock<std::mutex> lock();
+  /// As `lock`, and throws std::invalid_argument if the endpoint is closed.
+  std::unique_lock<std::mutex> enter();
+
+  /// Runs the function soon, under the lock. Safe under any lock.
+  void defer(std::function<void()> function);
+  /// Destroys the object where it does no harm if that blocks, as unmapping can.
+  template <class T>
+  void discard(T object) {
+    chores.post([kept = std::make_shared<T>(std::move(object))] {});
+  }
+
+  /// For calls and epochs. It only grows, even for a peer that was forgotten and met again.
+  std::uint64_t next_number() { return ++last_number_; }
+  Backend* backend_named(std::string_view wanted) const;
+  std::vector<std::string> transports() const;
+  Card card_for(const PeerState& peer) const;
+
+  // Constant once started.
+  const os::Birth birth;
+  const Settings settings;
+  const Incarnation incarnation;
+  const std::string name;
+  std::string address;
+  bool uses_local_sockets = false;
+  const std::shared_ptr<ControlPage> page;
+
+  // These have locks of their own.
+  Staging staging;
+  os::Executor loop;     ///< One thread: control, and small messages.
+  os::Executor chores;   ///< One thread: what may block.
+  os::Executor workers;  ///< Bulk data.
+  RegistrationCache cache;
+  std::vector<std::unique_ptr<Backend>> backends;  ///< The best first.
+
+  std::mutex mutex;
+  std::condition_variable changed;  ///< A connection was made or lost.
+  bool closed = false;
+  Regions regions{*this};
+  Exports exports{*this};
+  Connections connections{*this};
+  Service service{*this};
+  Router router{*this};
+  Transfers transfers{*this};
+  Deadlines deadlines{*this};
+  Inbox inbox;
+
+  /// Set in a forked child, where the core must never be destroyed: its threads don't exist there.
+  std::shared_ptr<Core> orphan;
+
+ private:
+  void choose_backends();
+  void stop();
+
+  std::uint64_t last_number_ = 0;
+  std::mutex closing_;
+  bool stopped_ = false;
+};
+
+}  // namespace crossdock

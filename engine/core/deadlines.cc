@@ -1,0 +1,93 @@
+#include "engine/core/deadlines.h"
+
+#include "engine/core/core.h"
+#include "engine/core/fences.h"
+#include "engine/core/messages/message_link.h"
+
+namespace crossdock {
+namespace {
+
+// A tick this late means that this process was stopped, and the silence was its own.
+constexpr Duration kSurelyFrozen = 250ms;
+
+bool is_moving(const Operation& operation) { return operation.unmoved > 0; }
+
+Instant last_progress(const Operation& operation) {
+  const PeerState& peer = *operation.peer;
+  if (operation.parked) return std::max(peer.calls.last_answer(), peer.imported);
+  if (!is_moving(operation)) return peer.calls.last_answer();
+  Instant oldest = kNever;
+  for (const auto& leg : operation.legs) oldest = std::min(oldest, leg->link->last_progress(*leg));
+  return oldest;
+}
+
+}  // namespace
+
+Deadlines::Deadlines(Core& core)
+    : core_(core),
+      interval_(std::clamp<Duration>(core.settings.timeout / 10, 1ms, 100ms)),
+      ticker_(std::make_shared<os::FunctionTask>(core.loop, [this] { return tick(); })) {}
+
+void Deadlines::watch() {
+  watched_ = true;
+  if (due_ != kNever) return;
+  due_ = Clock::now();
+  ticker_->wake();
+}
+
+void Deadlines::watch(PeerState& peer) {
+  called_.insert(peer.shared_from_this());
+  watch();
+}
+
+os::Next Deadlines::tick() {
+  const std::scoped_lock lock(core_.mutex);
+  const Instant now = Clock::now();
+  if (now - due_ > std::max(kSurelyFrozen, core_.settings.timeout / 2)) thawed_ = now;
+  if (const Instant cutoff = now - core_.settings.timeout; thawed_ < cutoff) {
+    expire_transfers(cutoff);
+    expire_calls(cutoff);
+  }
+  std::erase_if(called_, [](const auto& peer) { return !peer->calls.busy(); });
+  // One more tick after the work has ended, or a stream of short transfers would wake this task for each.
+  const bool idle = core_.transfers.active().empty() && called_.empty();
+  due_ = idle && !std::exchange(watched_, false) ? kNever : now + interval_;
+  return os::Next::at(due_);
+}
+
+Error Deadlines::silence(const PeerState& peer) const {
+  return {Fault::timeout, cat("the peer, at ", printable(peer.address), ", made no progress for ",
+                              in_seconds(core_.settings.timeout), peer.trouble.empty() ? "" : cat(" (", peer.trouble, ")"),
+                              "; it may be stopped, overloaded or cut off")};
+}
+
+void Deadlines::expire_transfers(Instant cutoff) {
+  std::vector<std::shared_ptr<Operation>> stalled;
+  for (const auto& operation : core_.transfers.active()) {
+    const bool waits_for_peer = operation->stage != Operation::Stage::held && !operation->ending();
+    if (waits_for_peer && std::max(operation->since, last_progress(*operation)) < cutoff) stalled.push_back(operation);
+  }
+  std::unordered_set<std::shared_ptr<PeerState>> silent;
+  std::unordered_set<std::shared_ptr<PeerState>> jammed;
+  for (const auto& operation : stalled) {
+    const std::shared_ptr<PeerState> peer = operation->peer;
+    (is_moving(*operation) || (operation->parked && peer->stray_writes > 0) ? jammed : silent).insert(peer);
+    core_.transfers.fail(*operation, silence(*peer));
+  }
+  // The connection may be what is dead, so later transfers get a new one.
+  for (const auto& peer : jammed) {
+    interrupt_lanes(*peer);
+    resume_links(*peer);
+  }
+  for (const auto& peer : silent) core_.connections.reconnect(*peer, cutoff);
+}
+
+void Deadlines::expire_calls(Instant cutoff) {
+  for (const auto& peer : std::vector(called_.begin(), called_.end())) {
+    if (peer->calls.last_answer() < cutoff && peer->calls.fail_older(cutoff, silence(*peer))) {
+      core_.connections.reconnect(*peer, cutoff);
+    }
+  }
+}
+
+}  // namespace crossdock

@@ -1,0 +1,187 @@
+#include "engine/core/exports.h"
+
+#include <stdexcept>
+
+#include "engine/core/core.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+
+std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::uint64_t offset) {
+  const Cursor word(layout, offset);
+  if (word.ended()) throw Error(Fault::access_denied, "the word lies outside the ticket");
+  // Runs that touch are not always joined, but then their layout's user split the word on purpose.
+  if (word.left() < sizeof(std::uint64_t) || word.address() % sizeof(std::uint64_t) != 0) {
+    throw Error(Fault::failed, "the word is not 8 adjacent bytes, aligned to 8, in its owner's memory");
+  }
+  return {word.address(), word.tag()};
+}
+
+Exports::Exports(Core& core)
+    : core_(core), poller_(std::make_shared<os::FunctionTask>(core.loop, [this] { return poll(); })) {}
+
+Credential Exports::add(const Span& span, Access access, GpuWorks unfinished) {
+  check_regions(core_, span.sources(), allows(access, Access::write));
+  auto exported = std::make_shared<Export>();
+  exported->credential.key = os::random<Key>();
+  exported->credential.id = core_.page->issue();
+  exported->access = access;
+  exported->layout = span.layout();
+  exported->regions = span.sources();
+  exported->unfinished = std::move(unfinished);
+  for (const auto& region : exported->regions) {
+    exported->places.push_back(region->place);
+    region->tickets.insert(exported->credential.id);
+  }
+  live_.emplace(exported->credential.id, exported);
+  return exported->credential;
+}
+
+std::shared_ptr<Export> Exports::admit(const Credential& credential, Access wanted) const {
+  const auto found = live_.find(credential.id);
+  if (found == live_.end() || found->second->credential.key != credential.key) throw revoked_ticket();
+  require_access(found->second->access, wanted);
+  return found->second;
+}
+
+Grant Exports::grant(Export& exported, const Session& session, std::uint32_t claim_slot) {
+  const Acquaintance& peer = session.acquaintance();
+  Grant grant{.access = exported.access};
+  std::vector<std::uint64_t> origins;
+  bool lends = false;
+  for (const auto& region : exported.regions) {
+    const auto buffer = region->hold->registration.buffer();
+    const bool lent = peer.local || std::ranges::any_of(core_.backends, [&](const auto& backend) {
+                        return std::ranges::count(peer.transports, backend->name()) > 0 &&
+                               backend->lends_afar(*buffer, peer);
+                      });
+    grant.buffers.push_back({buffer->id, buffer->place.kind, static_cast<std::uint16_t>(buffer->place.device), buffer->size, buffer->range.sharing, lent});
+    origins.push_back(buffer->origin());
+    lends |= lent;
+  }
+  for (Pattern pattern : exported.layout.patterns()) {
+    pattern.shift(-origins[pattern.tag]);
+    const bool lent = grant.buffers[pattern.tag].lent;
+    grant.layout.append(lent ? std::move(pattern) : Pattern::run(pattern.start, pattern.nbytes(), pattern.tag));
+  }
+
+  const TicketId ticket = exported.credential.id;
+  if (peer.local) {
+    std::erase_if(exported.neighbours, [&](const Export::Neighbour& holder) {
+      if (holder.page == session.page() && holder.slot == claim_slot) return true;
+      if (holder.page->alive()) return !holder.page->holds(holder.slot, ticket);
+      return !holder.page->may_be_copying(holder.slot, ticket);
+    });
+    exported.neighbours.push_back({session.page(), claim_slot, session.peer()->label()});
+  } else if (lends) {
+    std::erase_if(exported.distant,
+                  [&](const auto& holder) { return holder->peer == session.peer() || holder->peer->departed; });
+    exported.distant.push_back(std::make_shared<Export::Distant>(session.peer()));
+  }
+  return grant;
+}
+
+Transfer Exports::revoke(const Credential& credential) {
+  const auto found = live_.find(credential.id);
+  if (found != live_.end() && found->second->credential.key != credential.key) {
+    throw std::invalid_argument("the ticket's key is wrong");
+  }
+  return revoke(std::vector{credential.id});
+}
+
+Transfer Exports::revoke_all() {
+  std::vector<TicketId> tickets;
+  for (const auto* table : {&live_, &retiring_}) {
+    for (const auto& [ticket, exported] : *table) tickets.push_back(ticket);
+  }
+  return revoke(tickets);
+}
+
+Transfer Exports::revoke(const std::vector<TicketId>& tickets) {
+  Revocation revocation{std::make_shared<Operation>(core_.shared_from_this(), Operation::Kind::revoke)};
+  for (const TicketId ticket : tickets) {
+    if (auto node = live_.extract(ticket)) {
+      core_.page->withdraw(ticket);
+      node.mapped()->gate.close();
+      retiring_.insert(std::move(node));
+    }
+    if (!retire_if_fenced(ticket)) revocation.tickets.push_back(ticket);
+  }
+  Transfer transfer(revocation.operation);
+  if (revocation.tickets.empty()) {
+    core_.transfers.succeed(*revocation.operation);
+  } else {
+    last_revoked_ = revocation.began = Clock::now();
+    revocations_.push_back(std::move(revocation));
+    poller_->wake();
+  }
+  return transfer;
+}
+
+std::string Exports::straggler(Export& exported) {
+  const TicketId ticket = exported.credential.id;
+  std::erase_if(exported.neighbours, [&](const auto& holder) { return !holder.page->may_be_copying(holder.slot, ticket); });
+  std::erase_if(exported.distant,
+                [](const auto& holder) { return holder->peer->departed || Clock::now() >= holder->drained; });
+  for (const auto& holder : exported.distant) ask_to_drain(ticket, holder);
+  if (!exported.neighbours.empty()) return cat("peer ", exported.neighbours.front().label);
+  if (!exported.distant.empty()) return cat("peer ", exported.distant.front()->peer->label());
+  return exported.gate.empty() ? "" : "this endpoint";
+}
+
+void Exports::ask_to_drain(TicketId ticket, const std::shared_ptr<Export::Distant>& holder) {
+  if (holder->asking || holder->drained != kNever) return;
+  holder->asking = true;
+  holder->peer->calls.call(CallKind::drain, Writer().put(ticket).take(), [holder](const Answer& answer) {
+    holder->asking = false;
+    if (!answer.error) {
+      holder->drained = Clock::now();
+    } else if (const Fault fault = answer.error->fault(); fault == Fault::peer_lost || fault == Fault::access_denied) {
+      // Its port is closed, or has a new owner.
+      holder->drained = Clock::now() + kGraceAfterDeath;
+    }
+  });
+}
+
+bool Exports::retire_if_fenced(TicketId ticket) {
+  const auto found = retiring_.find(ticket);
+  if (found == retiring_.end()) return true;
+  Export& exported = *found->second;
+  if (!straggler(exported).empty()) return false;
+  for (const auto& region : exported.regions) region->tickets.erase(ticket);
+  exported.regions.clear();
+  exported.unfinished.clear();
+  core_.page->retire(ticket);
+  retiring_.erase(found);
+  return true;
+}
+
+os::Next Exports::poll() {
+  const std::scoped_lock lock(core_.mutex);
+  for (auto at = retiring_.begin(); at != retiring_.end();) retire_if_fenced((at++)->first);
+  std::erase_if(revocations_, [&](Revocation& revocation) {
+    std::erase_if(revocation.tickets, [&](TicketId ticket) { return !retiring_.contains(ticket); });
+    if (revocation.tickets.empty()) {
+      core_.transfers.succeed(*revocation.operation);
+    } else if (Clock::now() - revocation.began >= core_.settings.timeout) {
+      core_.transfers.fail(*revocation.operation,
+                           {Fault::timeout, cat(straggler(*retiring_.at(revocation.tickets.front())),
+                                                " may still be in the middle of a copy after ",
+                                                in_seconds(core_.settings.timeout),
+                                                ". The ticket stays revoked and its memory is kept: don't reuse it, "
+                                                "and repeat the call later")});
+    }
+    return revocation.operation->ending();
+  });
+  return retiring_.empty() ? os::Next{} : os::Next::poll(last_revoked_, {});
+}
+
+void Exports::clear() {
+  for (const Revocation& revocation : revocations_) {
+    if (retiring_.empty()) core_.transfers.succeed(*revocation.operation);
+    core_.transfers.fail(*revocation.operation, {Fault::cancelled, "the endpoint was closed"});
+  }
+  revocations_.clear();
+}
+
+}  // namespace crossdock

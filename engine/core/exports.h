@@ -1,0 +1,90 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/core/gate.h"
+#include "engine/core/protocol.h"
+#include "engine/core/readiness.h"
+#include "engine/core/regions.h"
+
+namespace crossdock {
+
+class Session;
+
+/// A ticket, as its owner knows it.
+struct Export {
+  /// A holder that copies by itself, and counts its copies in its control page.
+  struct Neighbour {
+    std::shared_ptr<PeerPage> page;
+    std::uint32_t slot;
+    std::string label;
+  };
+  /// One that copies by itself from elsewhere, and must be asked to drain.
+  struct Distant {
+    std::shared_ptr<PeerState> peer;
+    bool asking = false;
+    Instant drained = kNever;
+  };
+
+  // Constant, so lanes read them without the lock.
+  Credential credential;
+  Access access = Access::read_write;
+  Layout layout;  ///< Addresses; the tags index `places` and `regions`.
+  std::vector<Place> places;
+  /// The owner's own threads touch the memory only from inside it.
+  Gate gate;
+
+  Span::Sources regions;
+  GpuWorks unfinished;  ///< What the owner had queued. No access is served before it is done.
+  std::vector<Neighbour> neighbours;
+  std::vector<std::shared_ptr<Distant>> distant;
+};
+
+/// The tickets that an endpoint has issued, and their revocation. Used under its lock.
+class Exports {
+ public:
+  explicit Exports(Core& core);
+
+  Credential add(const Span& span, Access access, GpuWorks unfinished);
+  /// Throws unless the ticket is valid and allows that access.
+  std::shared_ptr<Export> admit(const Credential& credential, Access wanted = {}) const;
+  /// Records a holder. The grant says which of the memory it may touch directly.
+  Grant grant(Export& exported, const Session& session, std::uint32_t claim_slot);
+
+  /// Throws std::invalid_argument if the ticket is in use and the key is not its own.
+  Transfer revoke(const Credential& credential);
+  /// The transfer succeeds once all of them are fenced.
+  Transfer revoke(const std::vector<TicketId>& tickets);
+  Transfer revoke_all();
+  /// After the threads have stopped.
+  void clear();
+  std::size_t count() const { return live_.size(); }
+
+ private:
+  struct Revocation {
+    std::shared_ptr<Operation> operation;
+    std::vector<TicketId> tickets;
+    Instant began;
+  };
+
+  /// Who may still be touching the memory; empty if nobody.
+  std::string straggler(Export& exported);
+  void ask_to_drain(TicketId ticket, const std::shared_ptr<Export::Distant>& holder);
+  bool retire_if_fenced(TicketId ticket);
+  os::Next poll();
+
+  Core& core_;
+  std::unordered_map<TicketId, std::shared_ptr<Export>> live_;
+  /// Revoked, and not yet fenced.
+  std::unordered_map<TicketId, std::shared_ptr<Export>> retiring_;
+  std::vector<Revocation> revocations_;
+  Instant last_revoked_;
+  std::shared_ptr<os::Task> poller_;
+};
+
+/// The address of a word of the ticket, and where it is. Throws unless it is whole and aligned.
+std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::uint64_t offset);
+
+}  // namespace crossdock

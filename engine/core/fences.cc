@@ -1,0 +1,34 @@
+#include "engine/core/fences.h"
+
+#include "engine/core/core.h"
+#include "engine/core/messages/message_link.h"
+
+namespace crossdock {
+
+void owe_fence(PeerState& peer) { ++peer.fences_owed; }
+
+void interrupt_lanes(PeerState& peer) {
+  bool in_flight = false;
+  for (const auto& [backend, link] : peer.links) in_flight |= link->interrupt();
+  if (!in_flight) return;
+  peer.stale_epoch = std::exchange(peer.epoch, peer.core->next_number());
+  owe_fence(peer);
+  peer.core->transfers.stir(peer);
+}
+
+bool fenced(PeerState& peer) {
+  if (peer.fences_done == peer.fences_owed) return true;
+  if (std::exchange(peer.fencing, true)) return false;
+  peer.calls.call(CallKind::fence, Writer().put(peer.stale_epoch).take(),
+                  [&peer, owed = peer.fences_owed](const Answer& answer) {
+                    peer.fencing = false;
+                    if (!answer.error) peer.fences_done = owed;
+                    peer.core->transfers.stir(peer);
+                    peer.core->defer([alive = peer.shared_from_this()] { resume_links(*alive); });
+                  });
+  return false;
+}
+
+bool writes_settled(PeerState& peer) { return fenced(peer) && peer.stray_writes == 0; }
+
+}  // namespace crossdock

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/core/backend.h"
+#include "engine/core/protocol.h"
+#include "engine/core/ticket.h"
+
+namespace crossdock {
+
+/// The route from one kind of local memory to one buffer of a peer. Immutable once settled.
+struct Choice {
+  RemoteBuffer buffer;
+  bool settled = false;
+  Route route;          ///< Its link is null if there is none,
+  std::string refusal;  ///< and this says why.
+};
+
+/// The routes from one kind of local memory to all of a ticket. Immutable.
+struct Routing : Target {
+  Place local;
+  std::vector<std::shared_ptr<const Choice>> choices;  ///< By the grant's buffers.
+  Link* only = nullptr;                                ///< Set if one link serves them all.
+  Layout zones;  ///< Otherwise: the ticket's own offsets, tagged with their buffer.
+};
+
+/// An opened ticket. Guarded by the endpoint's lock, but for the constants.
+struct Holding {
+  Holding(std::shared_ptr<PeerState> owner, Ticket opened) : peer(std::move(owner)), ticket(std::move(opened)) {}
+
+  const std::shared_ptr<PeerState> peer;
+  const Ticket ticket;
+
+  bool closed = false;
+  bool opening = false;
+  std::optional<Error> denied;
+  /// These three last until a connection to the owner breaks.
+  std::optional<Grant> grant;
+  std::shared_ptr<Claim> claim;
+  std::vector<std::shared_ptr<const Routing>> routings;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "crossdock/layout.h"
+#include "crossdock/memory.h"
+#include "engine/core/control_page.h"
+#include "engine/core/gate.h"
+#include "engine/core/ticket.h"
+#include "engine/device/atomic.h"
+#include "engine/os/executor.h"
+
+namespace crossdock {
+
+struct Operation;
+class Link;
+
+/// The most that the thread which posts a transfer copies itself.
+inline constexpr std::uint64_t kInlineBytes = 64 << 10;
+
+enum class Action : std::uint8_t { write = 1, read = 2, atomic = 3 };
+
+/// One ticket, as a link reaches it. Immutable.
+struct Target {
+  Credential credential;
+  /// For direct links: where the ticket's bytes are, by the addresses that the routes gave.
+  Layout located;
+  std::shared_ptr<Claim> claim;
+  /// The ticket's own offsets, tagged 0 in host memory and from 1 up on each of the owner's GPUs.
+  Layout kinds;
+};
+
+/// The part of a transfer that one link carries. Validated, and immutable once posted.
+struct Leg {
+  Action action = Action::write;
+  Atomic atomic;
+  Place place;    ///< Of the local memory.
+  Layout local;   ///< Addresses.
+  Layout remote;  ///< Offsets in tickets; the tags index `targets`.
+  std::vector<std::shared_ptr<const Target>> targets;
+  Link* link = nullptr;
+  /// Local memory may be touched only from inside it. It closes when the transfer is to end.
+  std::shared_ptr<Gate> gate;
+  std::shared_ptr<Operation> operation;
+
+  std::uint64_t nbytes() const { return remote.nbytes(); }
+  /// A link reports each byte once, after it has left the gate. These take the endpoint's lock.
+  void report_moved(std::uint64_t bytes, std::uint64_t old_word = 0) const;
+  void report_failure(const std::exception& error) const;
+};
+
+struct Posted {
+  /// Set if the leg is done already, in which case the link reports nothing. An atomic's old word, or 0.
+  std::optional<std::uint64_t> result;
+  /// Otherwise the task that carries it on, which the core wakes.
+  std::shared_ptr<os::Task> task;
+  /// Whether its next step is short enough for the posting thread to take.
+  bool start_here = false;
+  /// How long a waiting thread should take its steps before it sleeps.
+  Duration spin{};
+};
+
+/// One way to move bytes. Its methods are called under the endpoint's lock, and never block.
+class Link {
+ public:
+  Link(std::string_view transport, std::string_view path) : transport_(transport), path_(path) {}
+  virtual ~Link() = default;
+
+  std::string_view transport() const { return transport_; }
+  std::string_view path() const { return path_; }
+
+  /// Whether it takes atomics. If not, the owner is asked to apply them.
+  virtual bool applies_atomics() const { return false; }
+  /// Takes any number of legs. With `may_copy` it may do the whole leg at once, and throw if that fails.
+  virtual Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) = 0;
+  /// The leg's transfer has failed, and its gate is closed.
+  virtual void abandon(const Leg& /*leg*/) {}
+  /// When the peer last did its part for this leg or those ahead of it; kNever if the peer has no part.
+  virtual Instant last_progress(const Leg& /*leg*/) const { return kNever; }
+
+ private:
+  std::string_view transport_;
+  std::string_view path_;
+};
+
+/// Puts what is left of a leg back near the front of a link's queue. The first few take turns, so that a huge transfer
+/// doesn't hold up the next; the rest wait, so that many don't all end late.
+template <class Item>
+void requeue(std::deque<Item>& queue, Item item) {
+  queue.insert(queue.begin() + std::min<std::ptrdiff_t>(std::ssize(queue), 3), std::move(item));
+}
+
+/// A direct link's right to copy one bounded piece of a leg. While it lives, the transfer can't end and no revoke of
+/// its tickets returns. The leg must outlive it.
+class Visit {
+ public:
+  /// Covers from 1 to `max_bytes` bytes at `offset`. Throws if a ticket is revoked or the owner is gone.
+  Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes);
+  ~Visit() { leave(); }
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+
+  /// False if the transfer is ending: nothing may be touched.
+  explicit operator bool() const { return static_cast<bool>(pass_); }
+  std::uint64_t nbytes() const { return remote_.nbytes(); }
+  const Layout& local() const { return nbytes() == leg_.nbytes() ? leg_.local : local_; }
+  const Layout& remote() const { return remote_; }
+  const Layout& source() const { return leg_.action == Action::write ? local() : remote(); }
+  const Layout& target() const { return leg_.action == Action::write ? remote() : local(); }
+  pid_t owner_pid() const { return claim_->owner_pid(); }
+
+  void shorten(std::uint64_t length);
+  /// After the copy: throws if the owner has gone meanwhile, since then nothing arrived.
+  void confirm() const { claim_->check_owner(); }
+
+ private:
+  void locate(const Layout& wanted);
+  void leave();
+
+  const Leg& leg_;
+  std::uint64_t offset_;
+  Gate::Pass pass_;
+  Layout local_;
+  Layout remote_;
+  Claim* claim_ = nullptr;
+  std::vector<Claim*> more_claims_;
+};
+
+}  // namespace crossdock

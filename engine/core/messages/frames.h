@@ -1,0 +1,48 @@
+#pragma once
+
+// What lanes carry. Each request gets one reply, in order. docs/protocol.md describes them.
+
+#include <cstdint>
+#include <string>
+
+#include "engine/core/link.h"
+#include "engine/core/wire.h"
+#include "engine/device/staging.h"
+
+namespace crossdock {
+
+inline constexpr std::uint64_t kMaxSliceBytes = Staging::kChunkBytes;
+inline constexpr std::uint64_t kMaxSliceRuns = 1024;
+inline constexpr std::size_t kMaxPatternBytes = 32 * kMaxSliceRuns;
+
+/// Each call on a stream is given at most this many runs: the kernel copies the whole list, however little moves.
+inline constexpr std::size_t kRunsPerCall = 256;
+
+/// Followed by the patterns, as offsets in the ticket; and for a write, by the data.
+struct Request {
+  std::uint16_t action = 0;  ///< An Action.
+  std::uint16_t patterns = 0;
+  std::uint32_t pattern_bytes = 0;
+  Credential credential;
+  std::uint64_t nbytes = 0;
+};
+
+enum class Status : std::uint32_t {  // NOLINT(performance-enum-size): the wire's width
+  done = 0,
+  denied = 1,
+  out_of_range = 2,
+  failed = 3,
+};
+
+/// For a read that is done, followed by the data.
+struct Reply {
+  Status status = Status::done;
+  std::uint32_t nbytes = 0;
+};
+
+template <Plain T>
+std::string encoded(const T& header) {
+  return Writer().put(header).take();
+}
+
+}  // namespace crossdock

@@ -1,0 +1,115 @@
+#include "engine/core/messages/lane.h"
+
+#include <sched.h>
+
+#include <array>
+
+#include "engine/core/core.h"
+#include "engine/core/messages/frames.h"
+#include "engine/os/copy.h"
+
+namespace crossdock {
+namespace {
+
+// How many messages have their GPU data packed ahead of the stream.
+constexpr std::size_t kPackedAhead = 3;
+
+}  // namespace
+
+Lane::Lane(std::shared_ptr<PeerState> peer, bool express)
+    : Task(express ? peer->core->loop : peer->core->workers), core_(*peer->core), peer_(std::move(peer)) {}
+
+void Lane::attach(std::unique_ptr<Stream> stream) {
+  stream_ = std::move(stream);
+  intake_.emplace(*stream_);
+}
+
+os::Next Lane::step() {
+  std::string why;
+  try {
+    if (!stopping_) return Clock::now() < start_ ? os::Next::at(start_) : turn();
+  } catch (const std::exception& error) {
+    why = error.what();
+  }
+  outbox_.clear();
+  incoming_.reset();
+  intake_.reset();
+  stream_.reset();
+  ended(why);
+  return os::Next::finished();
+}
+
+os::Next Lane::turn() {
+  if (intake_) intake_->begin_turn();
+  work();
+  prepare_outbox();
+  const bool was_full = !wants_input();
+  if (send_outbox() + intake().received_in_turn() > 0) {
+    note_progress();
+    // Staging may have room now, and so may the outbox, for input that is buffered already.
+    if (!outbox_.empty() || was_full) return os::Next::again();
+  }
+
+  const Instant now = Clock::now();
+  const Duration quiet = now - last_progress();
+  const bool starved = incoming_ && incoming_->waits_locally();
+  const bool can_send = !outbox_.empty() && outbox_.front().ready;
+  const bool polls = starved || is_landing() || std::ranges::any_of(outbox_, [](const Message& message) {
+                       return message.payload.waits_locally();
+                     });
+  // A kernel takes some tens of microseconds. That is worth spinning for only if the stream has nothing to do.
+  if (quiet < linger_ || (polls && !can_send && quiet < 100us)) {
+    sched_yield();
+    return os::Next::again();
+  }
+
+  os::Next next = stream_->await(can_send, wants_input() && !starved);
+  if (polls) next.until = now + poll_interval(quiet);
+  // A silent peer must not keep staging from the others.
+  if ((incoming_ && incoming_->holds_chunk()) || (can_send && outbox_.front().payload.holds_chunk())) {
+    if (quiet > core_.settings.timeout) throw Error(Fault::timeout, "the peer stopped in the middle of a message");
+    next.until = std::min(next.until, now + core_.settings.timeout - quiet + 1ms);
+  }
+  return next;
+}
+
+void Lane::prepare_outbox() {
+  std::size_t ahead = 0;
+  for (Message& message : outbox_) {
+    Payload& payload = message.payload;
+    const bool begun = ahead == 0 && sent_ > 0;
+    message.ready = message.acknowledges ? payload.land() : payload.prepare(ahead < kPackedAhead, begun);
+    if (payload.cut() && !std::exchange(message.substituted, true)) message.head = substitute(message);
+    ++ahead;
+  }
+}
+
+std::uint64_t Lane::send_outbox() {
+  const auto body_bytes = [](const Message& message) { return message.acknowledges ? 0 : message.payload.wire().nbytes(); };
+
+  std::array<iovec, kRunsPerCall> parts;
+  std::size_t count = 0;
+  std::uint64_t skipped = sent_;
+  std::uint64_t offered = 0;
+  for (Message& message : outbox_) {
+    if (!message.ready || count == parts.size() || offered >= kMaxSliceBytes) break;
+    if (skipped < message.head.size()) parts[count++] = {message.head.data() + skipped, message.head.size() - skipped};
+    if (body_bytes(message) > 0) {
+      const Cursor rest(message.payload.wire(), skipped - std::min<std::uint64_t>(skipped, message.head.size()));
+      count += os::list_runs(rest, std::span(parts).subspan(count));
+    }
+    offered += body_bytes(message);
+    skipped = 0;
+  }
+  if (count == 0) return 0;
+
+  const std::uint64_t sent = stream_->send(std::span(parts).first(count));
+  for (sent_ += sent; !outbox_.empty() && outbox_.front().ready; outbox_.pop_front()) {
+    const std::uint64_t size = outbox_.front().head.size() + body_bytes(outbox_.front());
+    if (sent_ < size) break;
+    sent_ -= size;
+  }
+  return sent;
+}
+
+}  // namespace crossdock

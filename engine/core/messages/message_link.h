@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "engine/core/link.h"
+#include "engine/core/messages/request_lane.h"
+
+namespace crossdock {
+
+/// Reads and writes as messages, over the streams of any backend. It slices legs, spreads the slices over lanes, and
+/// sends them again if a lane breaks. Used under the endpoint's lock.
+class MessageLink final : public Link {
+ public:
+  MessageLink(PeerState& peer, Backend& backend);
+
+  Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
+  void abandon(const Leg& leg) override;
+  Instant last_progress(const Leg& leg) const override;
+
+  /// Stops every lane, and queues again what they carried. Returns whether they carried anything.
+  bool interrupt();
+  /// Starts lanes for what is queued.
+  void resume();
+  std::size_t open_lanes() const;
+
+  /// The lane says how its oldest slices ended, and gets as many new ones as it has room for.
+  std::vector<Slice> exchange(const RequestLane& lane, const std::vector<Status>& outcomes);
+  void lane_ended(const RequestLane& lane, const std::string& why);
+
+ private:
+  struct Sent {
+    Slice slice;
+    bool stray = false;
+  };
+  struct Track {
+    std::shared_ptr<RequestLane> lane;
+    std::deque<Sent> sent;
+  };
+  /// The legs of one size, and the lanes that carry them.
+  struct Class {
+    bool express = false;
+    std::deque<Slice> queue;
+    std::vector<Track> tracks;
+    Instant last_reply;
+  };
+
+  static std::size_t class_of(const Leg& leg) { return leg.nbytes() <= kInlineBytes ? 0 : 1; }
+  std::pair<Class*, Track*> find(const RequestLane& lane);
+  Track* rouse(Class& group, std::uint64_t bytes, bool leave_first);
+  static void drop_ended(Class& group);
+  static Slice cut(Class& group);
+  void release(const Sent& sent);
+  void acknowledge(const Sent& sent, Status status);
+
+  PeerState& peer_;
+  Backend& backend_;
+  std::array<Class, 2> classes_;
+  Instant redial_;
+};
+
+void resume_links(PeerState& peer);
+
+}  // namespace crossdock

@@ -1,0 +1,91 @@
+#include "engine/core/messages/payload.h"
+
+#include "engine/core/core.h"
+#include "engine/os/copy.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+
+Payload::Payload(Core& core, Layout memory, Place place, Gate::Pass pass)
+    : core_(&core), memory_(std::move(memory)), place_(place), nbytes_(memory_.nbytes()), cut_(!pass), pass_(std::move(pass)) {
+  if (!cut_ && !place_.on_gpu()) wire_ = memory_;
+}
+
+void Payload::cut_short() {
+  kernel_.reset();
+  chunk_.reset();
+  pass_ = {};
+  wire_ = {};
+  cut_ = true;
+  waits_locally_ = false;
+}
+
+void Payload::spill() {
+  spilled_ = std::make_unique_for_overwrite<char[]>(nbytes_);
+  wire_ = Layout(Pattern::run(os::address_of(spilled_.get()), nbytes_));
+  os::copy(memory_, wire_);
+  pass_ = {};
+}
+
+bool Payload::take_chunk(Staging::Way way) {
+  if (chunk_) return true;
+  chunk_ = core_->staging.take(way);
+  waits_locally_ = !chunk_;
+  if (chunk_) wire_ = Layout(Pattern::run(os::address_of(chunk_.get()), nbytes_));
+  return chunk_ != nullptr;
+}
+
+// Usually one kernel does it; a very scattered payload takes several in turn. Returns whether the GPU is done with it.
+bool Payload::run_kernel(const Layout& from, const Layout& to) {
+  waits_locally_ = true;
+  try {
+    if (kernel_ && !kernel_->done()) return false;
+    kernel_.reset();
+    if (launched_ == nbytes_) {
+      waits_locally_ = false;
+      pass_ = {};
+      return true;
+    }
+    if (!pass_.recalled()) {
+      const std::uint64_t length = fit_one_copy(memory_, launched_, nbytes_);
+      kernel_ = gpu().copy(place_.device, from.slice(launched_, length), to.slice(launched_, length),
+                           sms_for_host_copy(core_->settings.cuda_sms));
+      if (kernel_) launched_ += length;
+      return false;
+    }
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+  }
+  cut_short();
+  return true;
+}
+
+bool Payload::prepare(bool due, bool begun) {
+  if (!pass_) return true;
+  if (pass_.recalled() && !begun && !kernel_) {
+    cut_short();
+    return true;
+  }
+  if (place_.on_gpu()) return (chunk_ || (due && take_chunk(Staging::Way::out))) && run_kernel(memory_, wire_);
+  if (pass_.recalled() || (due && has_tiny_runs(memory_))) spill();
+  return true;
+}
+
+bool Payload::receive(Intake& intake) {
+  if (pass_.recalled()) cut_short();
+  if (cut_) {
+    received_ += intake.skip(nbytes_ - received_);
+  } else if (!place_.on_gpu() || take_chunk(Staging::Way::in)) {
+    received_ = intake.fill(wire_, received_);
+  }
+  return received_ == nbytes_;
+}
+
+bool Payload::land() {
+  if (pass_ && place_.on_gpu() && !run_kernel(wire_, memory_)) return false;
+  chunk_.reset();
+  pass_ = {};
+  return true;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "engine/core/gate.h"
+#include "engine/core/messages/intake.h"
+#include "engine/device/gpu.h"
+#include "engine/device/staging.h"
+
+namespace crossdock {
+
+struct Core;
+
+/// The data of one message, on its way between user memory and a stream, in one direction. GPU memory goes through a
+/// pinned chunk. It lets go of the memory as soon as it can, and when the gate closes, without waiting for the peer.
+class Payload {
+ public:
+  /// Bytes that nobody wants: an incoming payload that is thrown away, or no payload at all.
+  explicit Payload(std::uint64_t nbytes = 0) : nbytes_(nbytes), cut_(nbytes > 0) {}
+  /// An empty pass cuts it at once.
+  Payload(Core& core, Layout memory, Place place, Gate::Pass pass);
+  Payload(Payload&&) = default;
+  Payload& operator=(Payload&&) = delete;  // it would drop the pass before the kernel has ended
+
+  /// Whether it did not, or will not, move in full. `failure` says why, unless the gate closed.
+  bool cut() const { return cut_; }
+  const std::string& failure() const { return failure_; }
+  /// Whether it is waiting for the GPU or for a chunk, which must be polled.
+  bool waits_locally() const { return waits_locally_; }
+  bool holds_chunk() const { return chunk_ != nullptr; }
+
+  /// Outgoing. Returns whether `wire` can be sent. `due`: its turn is near. `begun`: its message is partly sent, so
+  /// it can't be cut any more.
+  bool prepare(bool due, bool begun);
+  const Layout& wire() const { return wire_; }
+
+  /// Incoming. Returns whether all has been read.
+  bool receive(Intake& intake);
+  /// After `receive`. Returns whether it is in place, or cut.
+  bool land();
+
+ private:
+  void cut_short();
+  void spill();
+  bool take_chunk(Staging::Way way);
+  bool run_kernel(const Layout& from, const Layout& to);
+
+  Core* core_ = nullptr;
+  Layout memory_;
+  Place place_;
+  Layout wire_;
+  std::uint64_t nbytes_;
+  std::uint64_t received_ = 0;
+  bool cut_;
+  bool waits_locally_ = false;
+  std::string failure_;
+  std::unique_ptr<char[]> spilled_;
+  // Destroyed in reverse: the kernel ends before its memory is let go.
+  Gate::Pass pass_;
+  Staging::Chunk chunk_;
+  std::unique_ptr<GpuWork> kernel_;
+  std::uint64_t launched_ = 0;
+};
+
+}  // namespace crossdock

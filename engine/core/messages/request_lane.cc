@@ -1,0 +1,107 @@
+#include "engine/core/messages/request_lane.h"
+
+#include "engine/core/core.h"
+#include "engine/core/messages/message_link.h"
+
+namespace crossdock {
+
+RequestLane::RequestLane(MessageLink& link, std::shared_ptr<PeerState> peer, Backend& backend, bool express, Instant start)
+    : Lane(std::move(peer), express),
+      link_(link),
+      backend_(backend),
+      acquaintance_(peer_->acquaintance.value()),
+      hello_{core_.incarnation, peer_->their_key, peer_->epoch, express, std::string(backend.name())} {
+  start_ = start;
+}
+
+void RequestLane::work() {
+  if (!attached()) {
+    attach(backend_.dial(acquaintance_, [this](std::size_t descriptors) {
+      return preamble() + frame(FrameKind::lane_hello, hello_.encode(), descriptors);
+    }));
+  }
+  const bool was_idle = unanswered_.empty();
+  while (!unanswered_.empty() && (incoming_ || read_reply())) {
+    if (incoming_ && !incoming_->receive(intake())) break;
+    if (incoming_) arrivals_.push_back({Status::done, std::move(*incoming_), unanswered_.front().leg});
+    incoming_.reset();
+    unanswered_.pop_front();
+  }
+
+  const std::vector<Status> outcomes = collect_landed();
+  std::vector<Slice> slices;
+  {
+    const std::scoped_lock lock(core_.mutex);
+    slices = link_.exchange(*this, outcomes);
+  }
+  for (const Slice& slice : slices) queue(slice);
+  // Woken with nothing to do: this is how it learns that the peer has closed the stream.
+  if (was_idle && slices.empty() && intake().peek(1)) throw Malformed("a reply to nothing");
+}
+
+bool RequestLane::read_reply() {
+  const std::optional<std::string_view> header = intake().peek(sizeof(Reply));
+  if (!header) return false;
+  const auto reply = Reader(*header).get<Reply>();
+  intake().consume(sizeof reply);
+  const Slice& slice = unanswered_.front();
+  const bool has_data = reply.status == Status::done && slice.leg->action == Action::read;
+  if (reply.nbytes != (has_data ? slice.length : 0) || unanswered_.size() <= outbox_.size()) {
+    throw Malformed("a reply doesn't match its request");
+  }
+  if (has_data) {
+    incoming_.emplace(payload_of(slice));
+  } else {
+    arrivals_.push_back({reply.status, Payload(), slice.leg});
+  }
+  return true;
+}
+
+std::vector<Status> RequestLane::collect_landed() {
+  std::size_t landed = 0;
+  bool unbroken = true;
+  for (Arrival& arrival : arrivals_) {
+    unbroken &= arrival.payload.land();
+    landed += unbroken ? 1 : 0;
+  }
+  std::vector<Status> outcomes;
+  for (; landed > 0; --landed, arrivals_.pop_front()) {
+    const Arrival& arrival = arrivals_.front();
+    if (!arrival.payload.failure().empty()) arrival.leg->report_failure(std::runtime_error(arrival.payload.failure()));
+    outcomes.push_back(arrival.payload.cut() ? Status::failed : arrival.status);
+  }
+  return outcomes;
+}
+
+Payload RequestLane::payload_of(const Slice& slice) {
+  const Leg& leg = *slice.leg;
+  return {core_, leg.local.slice(slice.offset, slice.length), leg.place, Gate::enter(leg.gate, this)};
+}
+
+void RequestLane::queue(const Slice& slice) {
+  const Leg& leg = *slice.leg;
+  const Layout wanted = leg.remote.slice(slice.offset, slice.length);
+  Writer patterns;
+  for (const Pattern& pattern : wanted.patterns()) patterns.pattern(pattern);
+  const Request request{static_cast<std::uint16_t>(leg.action), static_cast<std::uint16_t>(wanted.patterns().size()),
+                        static_cast<std::uint32_t>(patterns.bytes().size()),
+                        leg.targets[wanted.patterns().front().tag]->credential, slice.length};
+  outbox_.push_back({encoded(request) + patterns.bytes(), leg.action == Action::write ? payload_of(slice) : Payload(),
+                     false, slice.leg});
+  unanswered_.push_back(slice);
+}
+
+// A request with no ticket and no data: it keeps the replies in step, and is refused.
+std::string RequestLane::substitute(const Message& message) {
+  if (!message.payload.failure().empty()) message.leg->report_failure(std::runtime_error(message.payload.failure()));
+  return encoded(Request{static_cast<std::uint16_t>(Action::write)});
+}
+
+void RequestLane::ended(const std::string& why) {
+  arrivals_.clear();
+  unanswered_.clear();
+  const std::scoped_lock lock(core_.mutex);
+  link_.lane_ended(*this, why);
+}
+
+}  // namespace crossdock

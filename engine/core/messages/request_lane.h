@@ -1,0 +1,53 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "engine/core/messages/frames.h"
+#include "engine/core/messages/lane.h"
+#include "engine/core/protocol.h"
+
+namespace crossdock {
+
+class MessageLink;
+
+/// A bounded part of a leg, within one ticket.
+struct Slice {
+  std::shared_ptr<const Leg> leg;
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+};
+
+/// The holder's end of a lane. It takes slices from its link, and tells it how each ended.
+class RequestLane final : public Lane {
+ public:
+  /// Under the endpoint's lock. It dials at `start`.
+  RequestLane(MessageLink& link, std::shared_ptr<PeerState> peer, Backend& backend, bool express, Instant start);
+
+ private:
+  struct Arrival {
+    Status status;
+    Payload payload;
+    std::shared_ptr<const Leg> leg;
+  };
+
+  void work() override;
+  std::string substitute(const Message& message) override;
+  bool wants_input() const override { return true; }
+  bool is_landing() const override { return !arrivals_.empty(); }
+  void ended(const std::string& why) override;
+
+  bool read_reply();
+  std::vector<Status> collect_landed();
+  void queue(const Slice& slice);
+  Payload payload_of(const Slice& slice);
+
+  MessageLink& link_;
+  Backend& backend_;
+  Acquaintance acquaintance_;
+  LaneHello hello_;
+  std::deque<Slice> unanswered_;
+  std::deque<Arrival> arrivals_;  ///< Answered, and perhaps still being unpacked.
+};
+
+}  // namespace crossdock

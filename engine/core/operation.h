@@ -1,0 +1,79 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "crossdock/transfer.h"
+#include "engine/core/gate.h"
+#include "engine/core/link.h"
+
+namespace crossdock {
+
+struct Call;
+
+/// What a Transfer refers to. Guarded by the endpoint's lock; immutable once it has ended.
+struct Operation : std::enable_shared_from_this<Operation> {
+  enum class Kind : std::uint8_t { write, read, fetch_add, compare_swap, notify, revoke };
+  /// In this order. Each of the middle three is skipped if there is nothing for it.
+  enum class Stage : std::uint8_t { held, data, word, note, closing, ended };
+
+  /// An atomic, or a transfer's signal.
+  struct Word {
+    std::shared_ptr<Holding> holding;
+    std::uint64_t offset = 0;
+    Atomic atomic;
+  };
+
+  /// For `state`, which waiters sleep on.
+  static constexpr std::uint32_t kRunning = 0, kAwaited = 1, kEnded = 2;
+
+  Operation(std::shared_ptr<Core> endpoint, Kind what) : core(std::move(endpoint)), kind(what) {}
+
+  bool ended() const { return state.load(std::memory_order_acquire) == kEnded; }
+  bool ending() const { return stage >= Stage::closing; }
+  bool is_atomic() const { return kind == Kind::fetch_add || kind == Kind::compare_swap; }
+
+  const std::shared_ptr<Core> core;
+  const Kind kind;
+
+  // What was asked for.
+  std::shared_ptr<PeerState> peer;
+  std::uint64_t nbytes = 0;
+  Layout local;
+  Layout remote;
+  Span::Sources regions;
+  RemoteSpan::Sources holdings;
+  std::optional<Word> word;
+  std::optional<std::string> note;
+  std::vector<std::shared_ptr<Watcher>> prerequisites;
+
+  // How far it has come.
+  Stage stage = Stage::held;
+  std::size_t holds = 0;  ///< What must happen before it starts.
+  Instant since;          ///< When it was last free to move, if it didn't end at once.
+  bool parked = false;
+  std::vector<std::shared_ptr<const Leg>> legs;
+  std::uint64_t unmoved = 0;
+  std::shared_ptr<Call> call;
+  Posted helper;
+  Gate gate;
+  std::optional<std::list<std::shared_ptr<Operation>>::iterator> listed;
+
+  // How it ended.
+  std::vector<std::pair<std::string_view, std::string_view>> ways;  ///< Transport and path.
+  std::optional<std::uint64_t> value;
+  std::optional<Error> error;
+  std::atomic<std::uint32_t> state = kRunning;
+  std::vector<std::weak_ptr<Watcher>> watchers;
+
+  std::string transport() const;
+  std::string path() const;
+  /// "write to decode-0 over tcp"
+  std::string title() const;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "engine/core/caller.h"
+#include "engine/core/holding.h"
+#include "engine/core/session.h"
+#include "engine/os/text.h"
+
+namespace crossdock {
+
+class MessageLink;
+class ServedLane;
+struct Search;
+
+/// All that an endpoint knows of another. Guarded by the endpoint's lock, but for the constants.
+struct PeerState : std::enable_shared_from_this<PeerState> {
+  PeerState(std::shared_ptr<Core> endpoint, Incarnation its_incarnation, std::string its_name, std::string its_address);
+  ~PeerState();
+
+  const std::shared_ptr<Core> core;
+  const Incarnation incarnation;
+  const std::string name;
+  const std::string address;
+  std::string label() const { return printable(name); }
+
+  // The pairing, and its connections. See Connections.
+  const Key our_key;  ///< It shows this to us.
+  Key their_key;      ///< We show this to it.
+  std::shared_ptr<Session> outgoing;
+  std::shared_ptr<Session> incoming;
+  std::shared_ptr<Session> session;  ///< The one of those two that our calls take; null unless it is ready.
+  std::optional<Acquaintance> acquaintance;
+  std::string trouble;    ///< What went wrong with the last connection.
+  bool departed = false;  ///< Known to be dead or closed.
+  std::optional<std::list<std::shared_ptr<PeerState>>::iterator> dormant;
+  Caller calls{*this};
+
+  // Its tickets that we have opened, and the routes to their memory. See Router.
+  std::vector<std::weak_ptr<Holding>> holdings;
+  std::size_t holdings_after_sweep = 0;
+  Credential introduction;  ///< The last ticket opened, in case its handle is dropped before we have paired.
+  std::vector<std::weak_ptr<Claim>> distant_claims;
+  std::map<std::pair<BufferId, Place>, std::shared_ptr<Choice>> choices;
+  std::deque<std::shared_ptr<Search>> searches;
+  Instant imported;  ///< When this side last finished mapping something; kNever while it is at it.
+  std::map<std::string_view, std::set<std::string>> verdicts;
+  std::set<std::string> warnings;
+
+  // Our transfers to it. See Transfers and Fences.
+  std::vector<std::shared_ptr<Operation>> parked;
+  bool stirred = false;
+  std::map<const Backend*, std::unique_ptr<MessageLink>> links;
+  std::uint64_t epoch;             ///< Of the lanes that we dial now.
+  std::uint64_t stale_epoch = 0;   ///< Lanes up to this one have been given up.
+  std::uint64_t fences_owed = 0;   ///< Counts the reasons to fence,
+  std::uint64_t fences_done = 0;   ///< and those that the peer has confirmed.
+  bool fencing = false;
+  std::size_t stray_writes = 0;  ///< Slices of failed writes, sent and not yet acknowledged.
+
+  // What we serve to it. See Service and Inbox.
+  struct Served {
+    std::optional<std::string> answer;  ///< Unset while the call is pending.
+    std::weak_ptr<Session> session;
+  };
+  std::map<std::uint64_t, Served> served;
+  std::uint64_t highest_served = 0;
+  std::uint64_t fenced_epoch = 0;
+  std::vector<std::shared_ptr<ServedLane>> lanes;
+  std::set<BufferId> described;
+  std::size_t pending_calls = 0;
+  std::size_t unread_notes = 0;
+  std::size_t unread_note_bytes = 0;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,106 @@
+#pragma once
+
+// The control protocol. docs/protocol.md describes it.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "engine/core/backend.h"
+#include "engine/core/ticket.h"
+#include "engine/core/wire.h"
+
+namespace crossdock {
+
+inline constexpr std::string_view kProtocolMagic = "XDCK";
+inline constexpr std::uint32_t kProtocolVersion = 1;
+
+enum class FrameKind : std::uint16_t {  // NOLINT(performance-enum-size): the wire's width
+  hello = 1,
+  lane_hello = 2,
+  welcome = 3,
+  refusal = 4,
+  call = 5,
+  answer = 6,
+  forget = 7,
+  goodbye = 8,
+};
+
+struct FrameHeader {
+  std::uint32_t length = 0;
+  FrameKind kind{};
+  std::uint16_t descriptors = 0;
+};
+
+enum class CallKind : std::uint8_t {
+  open = 1,
+  describe = 2,
+  drain = 3,
+  // The rest are ordered: each is applied at most once, and never after a later one.
+  atomic = 4,
+  note = 5,
+  fence = 6,
+};
+
+inline bool is_ordered(CallKind kind) { return kind >= CallKind::atomic; }
+
+/// How far a caller may run ahead of its oldest unanswered ordered call.
+inline constexpr std::size_t kOrderedWindow = 1024;
+/// How many other calls may be unanswered.
+inline constexpr std::size_t kUnorderedWindow = 256;
+
+/// How an endpoint introduces itself.
+struct Card {
+  std::string name;
+  std::string address;
+  std::string boot_id;
+  std::vector<std::string> transports;
+  Key key;  ///< What the other side must show when it dials.
+
+  void write(Writer& out) const;
+  static Card read(Reader& in);
+};
+
+struct Hello {
+  Incarnation from{};
+  Incarnation to{};
+  Key pairing;        ///< Either this or the ticket must be valid.
+  Credential ticket;
+  Card card;
+
+  std::string encode() const;
+  static Hello read(Reader& in);
+};
+
+/// Opens a connection that carries data. It gets no answer.
+struct LaneHello {
+  Incarnation from{};
+  Key pairing;
+  std::uint64_t epoch = 0;
+  bool express = false;
+  std::string transport;
+
+  std::string encode() const;
+  static LaneHello read(Reader& in);
+};
+
+/// The answer to `open`.
+struct Grant {
+  Access access = Access::read_write;
+  std::vector<RemoteBuffer> buffers;
+  /// Tags index `buffers`. Offsets in a buffer that isn't lent mean nothing.
+  Layout layout;
+
+  std::string encode() const;
+  static Grant read(Reader& in);
+};
+
+std::string preamble();
+std::string frame(FrameKind kind, std::string_view body, std::size_t descriptors = 0);
+void write_error(Writer& out, const Error& error);
+Error read_error(Reader& in, Fault fault);
+os::Address local_address_of(Incarnation incarnation);
+/// Gives any exception a fault.
+Error as_error(const std::exception& error);
+
+}  // namespace crossdock

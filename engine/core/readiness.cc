@@ -1,0 +1,71 @@
+#include "engine/core/readiness.h"
+
+#include <set>
+
+#include "engine/core/core.h"
+
+namespace crossdock {
+
+GpuWorks work_before(const After& after, const Span& span) {
+  GpuWorks works;
+  if (after.event) {
+    works.push_back(gpu().watch(after.event));
+  } else if (after.stream) {
+    works.push_back(gpu().mark(after.stream->second, after.stream->first));
+  } else if (after.current_stream) {
+    std::set<int> devices;
+    for (const auto& region : span.sources()) {
+      if (region->place.on_gpu()) devices.insert(region->place.device);
+    }
+    for (const int device : devices) works.push_back(gpu().mark(device, after.current_stream(device)));
+  }
+  std::erase(works, nullptr);
+  return works;
+}
+
+bool all_done(GpuWorks& works) {
+  while (!works.empty() && works.back()->done()) works.pop_back();
+  return works.empty();
+}
+
+void Readiness::hold(std::shared_ptr<Operation> operation, GpuWorks works) {
+  {
+    const std::scoped_lock lock(mutex_);
+    arrived_.push_back({std::move(operation), std::move(works)});
+  }
+  wake();
+}
+
+void Readiness::clear() {
+  const std::scoped_lock lock(mutex_);
+  arrived_.clear();
+  held_.clear();
+}
+
+bool Readiness::release(Held& held) {
+  Core& core = *held.operation->core;
+  if (held.operation->ended()) return true;
+  std::optional<Error> failure;
+  try {
+    if (!all_done(held.works)) return false;
+  } catch (const std::exception& error) {
+    failure.emplace(Fault::failed, cat("the GPU work before it failed: ", error.what()));
+  }
+  const std::scoped_lock lock(core.mutex);
+  failure ? core.transfers.fail(*held.operation, *failure) : core.transfers.satisfy(*held.operation);
+  return true;
+}
+
+os::Next Readiness::step() {
+  bool changed = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    changed = !arrived_.empty();
+    std::ranges::move(arrived_, std::back_inserter(held_));
+    arrived_.clear();
+  }
+  if (std::erase_if(held_, release) > 0 || changed) last_change_ = Clock::now();
+  return held_.empty() ? os::Next{} : os::Next::poll(last_change_, 200us);
+}
+
+}  // namespace crossdock

@@ -1,0 +1,126 @@
+#include "engine/core/regions.h"
+
+#include <stdexcept>
+#include <thread>
+
+#include "engine/core/core.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+void await_readers(RegionState& region) {
+  while (!region.readers.empty()) std::this_thread::sleep_for(1ms);
+}
+
+}  // namespace
+
+void check_regions(const Core& core, const Span::Sources& regions, bool to_be_written) {
+  for (const auto& region : regions) {
+    if (region->core.get() != &core) throw std::invalid_argument("the region belongs to another endpoint");
+    if (region->closed) throw std::invalid_argument("the region is closed");
+    if (to_be_written && region->read_only) {
+      throw std::invalid_argument("the memory is read-only: it can be a source, or be exported with access 'r'");
+    }
+  }
+}
+
+void Regions::prepare(const Place& place) {
+  if (place.kind == MemoryKind::host) return;
+  if (!place.on_gpu()) {
+    gpu().prepare(std::max(gpu().prepared_device(), 0));
+    return;
+  }
+  if (place.device < 0 || place.device >= std::ssize(gpu().devices())) {
+    throw std::invalid_argument(cat("there is no ", place.name(), ": this process sees ", gpu().devices().size(), " GPUs"));
+  }
+  gpu().prepare(place.device);
+  core_.staging.prepare(place.device);
+}
+
+std::shared_ptr<RegionState> Regions::make(Memory memory, RegistrationCache::Registration registration) {
+  const Place place = registration.buffer()->place;
+  auto hold = std::make_unique<RegionState::Hold>(std::move(memory.keeper), std::move(registration));
+  return std::make_shared<RegionState>(core_.shared_from_this(), os::address_of(memory.data), memory.nbytes, place,
+                                       memory.read_only, false, std::move(hold));
+}
+
+std::shared_ptr<RegionState> Regions::enter_in_cache(Memory memory, bool lingers) {
+  core_.enter();
+  if (memory.nbytes == 0) memory.place = {};  // it has no address to ask a driver about
+  if (memory.nbytes > 0 && !memory.data) throw std::invalid_argument("the memory's address is null");
+  prepare(memory.place);
+  RegistrationCache::Registration registration = core_.cache.acquire(memory, lingers);
+  return make(std::move(memory), std::move(registration));
+}
+
+Region Regions::keep(const std::shared_ptr<RegionState>& region) {
+  const auto lock = core_.enter();
+  open_.insert(region);
+  return Region(region);
+}
+
+Region Regions::add(Memory memory) { return keep(enter_in_cache(std::move(memory), false)); }
+
+Span Regions::borrow(Memory memory) {
+  const std::shared_ptr<RegionState> region = enter_in_cache(std::move(memory), true);
+  return region->span(region);
+}
+
+Region Regions::allocate(std::uint64_t nbytes, Place place) {
+  core_.enter();
+  if ((nbytes >> 48) != 0) throw std::invalid_argument(cat("cannot allocate ", grouped(nbytes), " bytes"));
+  prepare(place);
+  Buffer buffer = allocate_buffer(nbytes, place);
+  Memory memory{.data = os::pointer(buffer.base), .nbytes = nbytes, .place = place, .keeper = buffer.storage};
+  return keep(make(std::move(memory), core_.cache.adopt(std::move(buffer))));
+}
+
+void Regions::close(const std::shared_ptr<RegionState>& region) {
+  std::unique_ptr<RegionState::Hold> released;  // after the lock: freeing GPU memory waits for the device
+  auto lock = core_.lock();
+  if (!region->hold) return;
+  region->closed = true;
+  const auto ending = core_.transfers.fail_if(
+      [&](const Operation& operation) { return std::ranges::count(operation.regions, region) > 0; },
+      {Fault::cancelled, "its region was closed"});
+  const Transfer fenced = core_.exports.revoke({region->tickets.begin(), region->tickets.end()});
+  lock.unlock();
+
+  wait_for(ending, Duration::max(), false);
+  fenced.wait();
+  await_readers(*region);
+  lock.lock();
+  released = std::move(region->hold);
+  open_.erase(region);
+}
+
+void Regions::clear() {
+  auto lock = core_.lock();
+  const auto all = open_;
+  lock.unlock();
+  for (const auto& region : all) close(region);
+}
+
+Region::Region(const std::shared_ptr<RegionState>& state) : Span(state->span(state)) {}
+
+Place Region::place() const { return sources()[0]->place; }
+
+bool Region::closed() const {
+  const auto lock = sources()[0]->core->lock();
+  return sources()[0]->closed;
+}
+
+Memory Region::memory() const {
+  const RegionState& region = *sources()[0];
+  const auto lock = region.core->lock();
+  check_regions(*region.core, sources(), false);
+  return {os::pointer(region.address), region.nbytes, region.place, region.read_only, region.hold->keeper};
+}
+
+void Region::close() const {
+  Core& core = *sources()[0]->core;
+  if (!core.birth.inherited()) core.regions.close(sources()[0]);
+}
+
+}  // namespace crossdock

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <unordered_set>
+
+#include "engine/core/gate.h"
+#include "engine/core/registration_cache.h"
+#include "engine/core/ticket.h"
+
+namespace crossdock {
+
+struct Core;
+
+/// Guarded by the endpoint's lock, but for the constants.
+struct RegionState {
+  /// What keeps the memory alive and registered.
+  struct Hold {
+    std::shared_ptr<void> keeper;
+    RegistrationCache::Registration registration;
+  };
+
+  const std::shared_ptr<Core> core;
+  const std::uint64_t address;
+  const std::uint64_t nbytes;
+  const Place place;
+  const bool read_only;
+
+  bool closed = false;
+  std::unique_ptr<Hold> hold;  ///< Until it is closed and fenced.
+  std::unordered_set<TicketId> tickets;
+  Gate readers;  ///< Threads that wait for a signal in it.
+
+  Span span(const std::shared_ptr<RegionState>& self) const { return {Layout(Pattern::run(address, nbytes)), {self}}; }
+};
+
+/// The regions of an endpoint. These take its lock themselves.
+class Regions {
+ public:
+  explicit Regions(Core& core) : core_(core) {}
+
+  Region add(Memory memory);
+  Region allocate(std::uint64_t nbytes, Place place);
+  Span borrow(Memory memory);
+  void close(const std::shared_ptr<RegionState>& region);
+  /// Once nothing can touch any of them.
+  void clear();
+
+  /// Under the lock.
+  std::size_t count() const { return open_.size(); }
+
+ private:
+  void prepare(const Place& place);
+  std::shared_ptr<RegionState> enter_in_cache(Memory memory, bool lingers);
+  std::shared_ptr<RegionState> make(Memory memory, RegistrationCache::Registration registration);
+  Region keep(const std::shared_ptr<RegionState>& region);
+
+  Core& core_;
+  std::unordered_set<std::shared_ptr<RegionState>> open_;
+};
+
+/// Throws std::invalid_argument unless every region is open, the endpoint's own, and writable if need be.
+/// Called under the lock.
+void check_regions(const Core& core, const Span::Sources& regions, bool to_be_written);
+
+}  // namespace crossdock

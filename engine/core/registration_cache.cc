@@ -1,0 +1,122 @@
+#include "engine/core/registration_cache.h"
+
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+void widen_to_gpu_range(Buffer& buffer) {
+  buffer.range = gpu().inspect(buffer.place.device, buffer.base, buffer.size);
+  buffer.base = buffer.range.base;
+  buffer.size = buffer.range.size;
+}
+
+}  // namespace
+
+RegistrationCache::Registration::~Registration() {
+  if (entry_ && !birth_.inherited()) cache_.release(*entry_, creator_, lingers_);
+}
+
+std::shared_ptr<const Buffer> RegistrationCache::Registration::buffer() const { return {entry_, &entry_->buffer}; }
+
+RegistrationCache::Registration RegistrationCache::acquire(const Memory& memory, bool lingers) {
+  Buffer wanted{.base = os::address_of(memory.data), .size = memory.nbytes, .place = memory.place};
+  if (wanted.place.on_gpu()) widen_to_gpu_range(wanted);
+
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Entry> entry = wanted.place.on_gpu() ? find_on_gpu(wanted) : find_on_host(wanted);
+  const bool creator = !entry;
+  ++(creator ? stats_.misses : stats_.hits);
+  if (creator) entry = insert(std::move(wanted));
+  leave_idle_list(*entry);
+  ++entry->users;
+  return {*this, std::move(entry), creator, lingers};
+}
+
+RegistrationCache::Registration RegistrationCache::adopt(Buffer buffer) {
+  if (buffer.place.on_gpu()) widen_to_gpu_range(buffer);
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Entry> entry = insert(std::move(buffer));
+  ++entry->users;
+  return {*this, std::move(entry), true, false};
+}
+
+// Looks at one entry only. Missing an outer entry of ordinary memory costs nothing, and no entry starts inside an
+// allocation, since it would have been a hit.
+std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_host(const Buffer& wanted) const {
+  const auto after = host_.upper_bound(wanted.base);
+  if (after == host_.begin()) return nullptr;
+  const std::shared_ptr<Entry>& entry = std::prev(after)->second;
+  const Buffer& buffer = entry->buffer;
+  const bool inside = wanted.base + wanted.size <= buffer.base + buffer.size;
+  return inside && (buffer.mappable() || buffer.place == wanted.place) ? entry : nullptr;
+}
+
+std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_gpu(const Buffer& wanted) {
+  for (auto [at, end] = gpu_.equal_range(wanted.base); at != end;) {
+    std::shared_ptr<Entry> entry = (at++)->second;
+    const GpuRange& range = entry->buffer.range;
+    if (range.size == wanted.size && range.fingerprint == wanted.range.fingerprint) return entry;
+    // Rows of VMM mappings may share a start and both be live. Otherwise the memory was freed and came back.
+    if (range.size == wanted.size || range.sharing == GpuSharing::legacy) {
+      ++stats_.evictions;
+      unindex(*entry);
+    }
+  }
+  return nullptr;
+}
+
+std::shared_ptr<RegistrationCache::Entry> RegistrationCache::insert(Buffer buffer) {
+  if (buffer.place.on_gpu() || buffer.file) {
+    buffer.id = BufferId{next_id_++};
+  } else if (buffer.place.kind == MemoryKind::pinned) {
+    buffer.id = BufferId::ordinary_pinned;
+  }
+  auto entry = std::make_shared<Entry>();
+  entry->buffer = std::move(buffer);
+  entry->indexed = (entry->buffer.place.on_gpu() ? gpu_ : host_).emplace(entry->buffer.base, entry);
+  ++stats_.entries;
+  stats_.bytes += entry->buffer.size;
+  return entry;
+}
+
+void RegistrationCache::release(Entry& entry, bool creator, bool lingers) {
+  const std::scoped_lock lock(mutex_);
+  const Buffer& buffer = entry.buffer;
+  if (--entry.users > 0) {
+    if (creator && !buffer.mappable()) unindex(entry);
+  } else if (!entry.indexed) {
+    if (buffer.mappable()) dropped_(buffer.id);
+  } else if (!lingers || !buffer.place.on_gpu() || buffer.storage) {
+    unindex(entry);
+  } else {
+    entry.idle = idle_.insert(idle_.end(), &entry);
+    idle_bytes_ += buffer.size;
+    for (; idle_bytes_ > cap_; ++stats_.evictions) unindex(*idle_.front());
+  }
+}
+
+void RegistrationCache::leave_idle_list(Entry& entry) {
+  if (!entry.idle) return;
+  idle_.erase(*entry.idle);
+  entry.idle.reset();
+  idle_bytes_ -= entry.buffer.size;
+}
+
+void RegistrationCache::unindex(Entry& entry) {
+  if (!entry.indexed) return;
+  const Index::iterator position = *entry.indexed;
+  entry.indexed.reset();
+  leave_idle_list(entry);
+  --stats_.entries;
+  stats_.bytes -= entry.buffer.size;
+  if (entry.users == 0 && entry.buffer.mappable()) dropped_(entry.buffer.id);
+  (entry.buffer.place.on_gpu() ? gpu_ : host_).erase(position);  // may destroy the entry
+}
+
+Stats::Cache RegistrationCache::stats() const {
+  const std::scoped_lock lock(mutex_);
+  return stats_;
+}
+
+}  // namespace crossdock

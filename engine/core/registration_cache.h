@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "crossdock/endpoint.h"
+#include "engine/core/buffer.h"
+
+namespace crossdock {
+
+/// Finds the buffer that holds some memory, so that a peer maps each only once. Thread-safe.
+///
+/// A GPU entry is checked against the driver at each hit, and so may outlive its users. Nothing tells when host
+/// pages change under an address, so a host entry is found only while the registration that made it lives.
+class RegistrationCache {
+  struct Entry;
+
+ public:
+  /// One use of an entry.
+  class Registration {
+   public:
+    Registration(RegistrationCache& cache, std::shared_ptr<Entry> entry, bool creator, bool lingers)
+        : cache_(cache), entry_(std::move(entry)), creator_(creator), lingers_(lingers) {}
+    Registration(Registration&&) = default;
+    ~Registration();
+
+    std::shared_ptr<const Buffer> buffer() const;
+
+   private:
+    RegistrationCache& cache_;
+    std::shared_ptr<Entry> entry_;
+    bool creator_;
+    bool lingers_;
+    os::Birth birth_;
+  };
+
+  /// `dropped` is told of each mappable buffer that has gone for good. It must not call the cache.
+  RegistrationCache(std::uint64_t idle_bytes_cap, std::function<void(BufferId)> dropped)
+      : cap_(idle_bytes_cap), dropped_(std::move(dropped)) {}
+
+  /// With `lingers`, a GPU entry stays after its last use, until it is evicted.
+  Registration acquire(const Memory& memory, bool lingers);
+  /// For memory that the engine has allocated.
+  Registration adopt(Buffer buffer);
+  Stats::Cache stats() const;
+
+ private:
+  using Index = std::multimap<std::uint64_t, std::shared_ptr<Entry>>;
+
+  struct Entry {
+    Buffer buffer;
+    std::size_t users = 0;
+    std::optional<Index::iterator> indexed;
+    std::optional<std::list<Entry*>::iterator> idle;
+  };
+
+  std::shared_ptr<Entry> find_on_host(const Buffer& wanted) const;
+  std::shared_ptr<Entry> find_on_gpu(const Buffer& wanted);
+  std::shared_ptr<Entry> insert(Buffer buffer);
+  void release(Entry& entry, bool creator, bool lingers);
+  void leave_idle_list(Entry& entry);
+  void unindex(Entry& entry);
+
+  std::uint64_t cap_;
+  std::function<void(BufferId)> dropped_;
+  mutable std::mutex mutex_;
+  Index host_;
+  Index gpu_;
+  std::list<Entry*> idle_;  ///< The least recently used first.
+  std::uint64_t idle_bytes_ = 0;
+  std::uint64_t next_id_ = static_cast<std::uint64_t>(BufferId::first_mappable);
+  Stats::Cache stats_;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,62 @@
+// The handles of what belongs to a peer.
+
+#include <stdexcept>
+
+#include "engine/core/core.h"
+
+namespace crossdock {
+
+const std::string& Peer::name() const { return state_->name; }
+
+const std::string& Peer::address() const { return state_->address; }
+
+std::string Peer::explain() const {
+  Core& core = *state_->core;
+  auto lock = core.lock();
+  core.changed.wait_for(lock, core.settings.timeout, [&] { return state_->session || !state_->outgoing || core.closed; });
+  return core.router.explain(*state_);
+}
+
+Peer peer_of(const RemoteSpan& span) {
+  if (span.sources().empty()) throw std::invalid_argument("the remote side is empty, so it names no peer");
+  return Peer(span.sources().front()->peer);
+}
+
+Remote::Remote(const std::shared_ptr<Holding>& holding)
+    : RemoteSpan(Layout(Pattern::run(0, holding->ticket.nbytes())), {holding}) {}
+
+Access Remote::access() const { return sources()[0]->ticket.access; }
+
+std::vector<std::string> Remote::names() const {
+  const Ticket& ticket = sources()[0]->ticket;
+  std::vector<std::string> all;
+  if (ticket.named) std::ranges::transform(ticket.parts, std::back_inserter(all), &Ticket::Part::name);
+  return all;
+}
+
+std::optional<RemoteSpan> Remote::part(std::string_view name) const {
+  const Ticket& ticket = sources()[0]->ticket;
+  const auto found = std::ranges::find(ticket.parts, name, &Ticket::Part::name);
+  if (!ticket.named || found == ticket.parts.end()) return {};
+  return slice(found->start, found->start + found->nbytes);
+}
+
+void Remote::close() const {
+  const std::shared_ptr<Holding>& holding = sources()[0];
+  Core& core = *holding->peer->core;
+  if (core.birth.inherited()) return;
+  auto lock = core.lock();
+  holding->closed = true;
+  const auto ending = core.transfers.fail_if(
+      [&](const Operation& operation) {
+        return std::ranges::count(operation.holdings, holding) > 0 || (operation.word && operation.word->holding == holding);
+      },
+      {Fault::cancelled, "its remote was closed"});
+  holding->grant.reset();
+  holding->claim.reset();
+  holding->routings.clear();
+  lock.unlock();
+  wait_for(ending, Duration::max(), false);
+}
+
+}  // namespace crossdock

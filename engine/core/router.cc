@@ -1,0 +1,348 @@
+#include "engine/core/router.h"
+
+#include "crossdock/log.h"
+#include "engine/core/core.h"
+#include "engine/core/messages/message_link.h"
+
+namespace crossdock {
+
+/// The way down the ranking of backends, for one choice.
+struct Search {
+  std::shared_ptr<Choice> choice;
+  Approach approach;
+  Credential credential;
+  std::uint32_t index = 0;  ///< Of the buffer, in the ticket's grant.
+  std::size_t rank = 0;
+  std::vector<std::string> reasons;
+  std::vector<std::string> surprises;  ///< The reasons that a user would not expect.
+
+  std::string memories() const {
+    const MemoryKind kind = approach.remote.kind;
+    return cat(approach.local.name(), " here, ", kind == MemoryKind::cuda ? "cuda" : Place{kind}.name(),
+               kind != MemoryKind::cuda && approach.remote.mappable() ? " (allocated)" : "", " there");
+  }
+};
+
+namespace {
+
+template <class Visitor>
+void for_each_holding(PeerState& peer, const Visitor& visit) {
+  for (const auto& weak : peer.holdings) {
+    if (const std::shared_ptr<Holding> holding = weak.lock()) visit(*holding);
+  }
+}
+
+std::shared_ptr<const Routing> assemble(const Holding& holding, const Grant& grant, Routing routing) {
+  routing.credential = holding.ticket.credential;
+  routing.claim = holding.claim;
+  routing.only = routing.choices.empty() ? nullptr : routing.choices.front()->route.link;
+  for (const auto& choice : routing.choices) {
+    if (choice->route.link != routing.only) routing.only = nullptr;
+  }
+  for (Pattern pattern : grant.layout.patterns()) {
+    const RemoteBuffer& buffer = grant.buffers[pattern.tag];
+    const std::uint32_t kind = buffer.kind == MemoryKind::cuda ? buffer.device + 1U : 0;
+    routing.kinds.append(Pattern::run(pattern.start, pattern.nbytes(), kind));
+    if (!routing.only) routing.zones.append(Pattern::run(pattern.start, pattern.nbytes(), pattern.tag));
+    pattern.shift(routing.choices[pattern.tag]->route.address);
+    routing.located.append(std::move(pattern));
+  }
+  return std::make_shared<Routing>(std::move(routing));
+}
+
+}  // namespace
+
+std::shared_ptr<Holding> Router::open(Ticket ticket) {
+  const std::shared_ptr<PeerState> peer = core_.connections.peer(ticket.owner, ticket.owner_name, ticket.owner_address);
+  if (peer->holdings.size() > 2 * peer->holdings_after_sweep) {
+    std::erase_if(peer->holdings, [](const auto& weak) { return weak.expired(); });
+    std::erase_if(peer->distant_claims, [](const auto& weak) { return weak.expired(); });
+    peer->holdings_after_sweep = peer->holdings.size();
+  }
+  auto holding = std::make_shared<Holding>(peer, std::move(ticket));
+  peer->holdings.push_back(holding);
+  peer->introduction = holding->ticket.credential;
+  confirm(holding);
+  return holding;
+}
+
+bool Router::confirm(const std::shared_ptr<Holding>& holding) {
+  if (holding->denied) throw Error(*holding->denied);
+  if (holding->grant) return true;
+  if (holding->opening) return false;
+  const Credential& credential = holding->ticket.credential;
+  const auto claim = std::make_shared<Claim>(core_.page, credential.id);
+  holding->opening = true;
+  holding->peer->calls.call(CallKind::open, Writer().put(credential).put(claim->slot()).take(),
+                            [this, weak = std::weak_ptr(holding), claim](const Answer& answer) {
+                              if (const auto opened = weak.lock()) on_grant(*opened, claim, answer);
+                            });
+  return false;
+}
+
+void Router::on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, const Answer& answer) {
+  holding.opening = false;
+  core_.transfers.stir(*holding.peer);
+  if (answer.error) {
+    // Only the owner's own word is final. Whatever else went wrong has failed the transfers by itself.
+    if (answer.session || answer.error->fault() == Fault::failed) holding.denied = answer.error;
+    return;
+  }
+  Grant grant = Grant::read(answer.frame->body);
+  if (grant.layout.nbytes() != holding.ticket.nbytes()) {
+    holding.denied.emplace(Fault::access_denied, "the ticket has been altered");
+    return;
+  }
+  if (holding.closed) return;
+  claim->set_owner(answer.session->page());
+  if (!answer.session->page() && std::ranges::any_of(grant.buffers, &RemoteBuffer::lent)) {
+    holding.peer->distant_claims.push_back(claim);
+  }
+  holding.grant = std::move(grant);
+  holding.claim = claim;
+}
+
+Credential Router::introduction(PeerState& peer) {
+  for_each_holding(peer, [&](const Holding& holding) {
+    if (peer.introduction.id == TicketId{} && !holding.denied) peer.introduction = holding.ticket.credential;
+  });
+  return peer.introduction;
+}
+
+bool Router::deny(PeerState& peer, TicketId ticket, const Error& error) {
+  for_each_holding(peer, [&](Holding& holding) {
+    if (holding.ticket.credential.id == ticket) holding.denied = error;
+  });
+  if (peer.introduction.id == ticket) peer.introduction = {};
+  core_.transfers.stir(peer);
+  return introduction(peer).id != TicketId{};
+}
+
+std::function<bool()> Router::drain(PeerState& peer, TicketId ticket) {
+  deny(peer, ticket, revoked_ticket());
+  std::vector<std::shared_ptr<Claim>> claims;
+  for (const auto& weak : peer.distant_claims) {
+    if (auto claim = weak.lock(); claim && claim->ticket() == ticket) {
+      claim->recall();
+      claims.push_back(std::move(claim));
+    }
+  }
+  return [claims] { return std::ranges::all_of(claims, &Claim::idle); };
+}
+
+void Router::forget(PeerState& peer, BufferId buffer) {
+  std::vector<std::shared_ptr<const void>> dropped;
+  for_each_holding(peer, [&](Holding& holding) {
+    if (!holding.grant || std::ranges::count(holding.grant->buffers, buffer, &RemoteBuffer::id) == 0) return;
+    holding.denied = revoked_ticket();
+    holding.routings.clear();
+  });
+  std::erase_if(peer.choices, [&](const auto& entry) {
+    if (entry.first.first == buffer) dropped.push_back(entry.second);
+    return entry.first.first == buffer;
+  });
+  core_.discard(std::move(dropped));
+  core_.transfers.stir(peer);
+}
+
+void Router::drop_grants(PeerState& peer) {
+  for_each_holding(peer, [](Holding& holding) {
+    holding.grant.reset();
+    holding.claim.reset();
+    holding.routings.clear();
+  });
+  for (const auto& weak : peer.distant_claims) {
+    if (const auto claim = weak.lock()) claim->cut_off();
+  }
+  core_.discard(std::pair(std::exchange(peer.choices, {}), std::exchange(peer.searches, {})));
+  peer.imported = {};
+  core_.transfers.stir(peer);
+}
+
+std::shared_ptr<const Routing> Router::routing(const std::shared_ptr<Holding>& holding, Place local) {
+  for (const auto& known : holding->routings) {
+    if (known->local == local) return known;
+  }
+  const Grant& grant = holding->grant.value();
+  Routing routing;
+  routing.local = local;
+  for (std::uint32_t index = 0; index < grant.buffers.size(); ++index) {
+    routing.choices.push_back(choose(holding, index, local));
+  }
+  if (!std::ranges::all_of(routing.choices, &Choice::settled)) return nullptr;
+  for (std::size_t index = 0; index < grant.buffers.size(); ++index) {
+    const RemoteBuffer& now = grant.buffers[index];
+    const RemoteBuffer& then = routing.choices[index]->buffer;
+    if (now.lent != then.lent || (now.lent && now.mappable() && now.size != then.size)) {
+      throw Malformed("a buffer has changed");
+    }
+  }
+  return holding->routings.emplace_back(assemble(*holding, grant, std::move(routing)));
+}
+
+std::shared_ptr<Choice> Router::choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local) {
+  PeerState& peer = *holding->peer;
+  const RemoteBuffer& buffer = holding->grant.value().buffers[index];
+  // Memory that isn't lent takes one route whichever buffer it is in, so it leaves no entry behind for each.
+  const bool pooled = !buffer.lent && buffer.mappable();
+  const BufferId key = pooled ? BufferId{~static_cast<std::uint64_t>(buffer.kind)} : buffer.id;
+  std::shared_ptr<Choice>& choice = peer.choices[{key, local}];
+  if (choice) return choice;
+
+  choice = std::make_shared<Choice>();
+  choice->buffer = buffer;
+  const auto search = std::make_shared<Search>(choice, Approach{peer.acquaintance.value(), local, buffer},
+                                               holding->ticket.credential, index);
+  if (!narrow(peer, *search)) {
+    // One at a time, which bounds the descriptors in flight.
+    peer.searches.push_back(search);
+    if (peer.searches.size() == 1) ask_for_offer(peer);
+  }
+  return choice;
+}
+
+// Goes down the ranking as far as it can without the owner. Returns whether that settled the choice.
+bool Router::narrow(PeerState& peer, Search& search) {
+  while (search.rank < core_.backends.size()) {
+    const Backend& backend = *core_.backends[search.rank];
+    std::string obstacle = peer_obstacle(backend, search.approach.peer);
+    if (obstacle.empty()) obstacle = backend.memory_obstacle(search.approach);
+    if (!obstacle.empty()) {
+      reject(peer, search, obstacle, false);
+    } else if (backend.needs_offer(search.approach)) {
+      return false;
+    } else {
+      settle(peer, search, {});
+      return true;
+    }
+  }
+  search.choice->refusal = cat("no transport joins ", search.memories(), " (", joined(search.reasons, "; "), ")");
+  search.choice->settled = true;
+  return true;
+}
+
+void Router::ask_for_offer(PeerState& peer) {
+  const std::shared_ptr<Search>& search = peer.searches.front();
+  Writer out;
+  out.put(search->credential).put(search->index).put(search->approach.position).text(core_.backends[search->rank]->name());
+  peer.calls.call(CallKind::describe, out.take(), [this, &peer, weak = std::weak_ptr(search)](const Answer& answer) {
+    const std::shared_ptr<Search> asked = weak.lock();
+    if (!peer.searches.empty() && peer.searches.front() == asked) on_offer(peer, asked, answer);
+  });
+}
+
+void Router::on_offer(PeerState& peer, const std::shared_ptr<Search>& search, const Answer& answer) {
+  if (answer.error && answer.session && answer.error->fault() != Fault::access_denied) {
+    return on_attempt(peer, search, {}, answer.error->what());
+  }
+  if (answer.error) {
+    // That says nothing of the buffer: another ticket, or a later transfer, asks again.
+    if (answer.session) deny(peer, search->credential.id, *answer.error);
+    std::erase_if(peer.choices, [&](const auto& entry) { return entry.second == search->choice; });
+    return finish_search(peer);
+  }
+  peer.imported = kNever;
+  const auto offer = std::make_shared<Offer>(std::string(answer.frame->body.rest()), std::move(answer.frame->descriptors));
+  core_.chores.post([this, owner = peer.shared_from_this(), search, offer, backend = core_.backends[search->rank].get()] {
+    std::optional<Route> route;
+    std::string failure;
+    try {
+      route = backend->reach(search->approach, *offer);
+    } catch (const std::exception& error) {
+      failure = error.what();
+      search->approach.partial.reset();
+    }
+    const std::scoped_lock lock(core_.mutex);
+    if (owner->searches.empty() || owner->searches.front() != search) return;
+    owner->imported = Clock::now();
+    on_attempt(*owner, search, std::move(route), failure);
+  });
+}
+
+void Router::on_attempt(PeerState& peer, const std::shared_ptr<Search>& search, std::optional<Route> route,
+                        const std::string& failure) {
+  if (route) {
+    settle(peer, *search, std::move(*route));
+  } else if (!failure.empty()) {
+    reject(peer, *search, failure, true);
+    narrow(peer, *search);
+  }
+  search->choice->settled ? finish_search(peer) : ask_for_offer(peer);
+}
+
+void Router::finish_search(PeerState& peer) {
+  core_.discard(std::move(peer.searches.front()));
+  peer.searches.pop_front();
+  if (!peer.searches.empty()) ask_for_offer(peer);
+  core_.transfers.stir(peer);
+}
+
+void Router::reject(PeerState& peer, Search& search, const std::string& reason, bool tried) const {
+  const std::string_view name = core_.backends[search.rank++]->name();
+  peer.verdicts[name].insert(cat("not for ", search.memories(), ": ", reason));
+  search.reasons.push_back(cat(name, ": ", reason));
+  if (tried) search.surprises.push_back(search.reasons.back());
+  search.approach.position = 0;
+}
+
+void Router::settle(PeerState& peer, Search& search, Route route) {
+  Backend& backend = *core_.backends[search.rank];
+  if (!route.link) {
+    std::unique_ptr<MessageLink>& link = peer.links[&backend];
+    if (!link) link = std::make_unique<MessageLink>(peer, backend);
+    route.link = link.get();
+  }
+  const std::string how = cat(search.memories(), ", by the ", route.link->path(), " path");
+  peer.verdicts[backend.name()].insert(cat("chosen for ", how, route.detour.empty() ? "" : ": ", route.detour));
+  if (!route.detour.empty()) search.surprises.push_back(route.detour);
+  if (!search.surprises.empty()) {
+    const std::string warning = cat("transfers with ", peer.label(), " fall back to ", backend.name(), " for ", how,
+                                    " (", joined(search.surprises, "; "), ")");
+    if (peer.warnings.insert(warning).second) log(LogLevel::warning, warning);
+  }
+  search.choice->route = std::move(route);
+  search.choice->settled = true;
+}
+
+std::string Router::peer_obstacle(const Backend& backend, const Acquaintance& peer) {
+  if (std::ranges::count(peer.transports, backend.name()) > 0) return backend.peer_obstacle(peer);
+  return cat("the peer has only ", joined(peer.transports, ", "));
+}
+
+void Router::require_common_transport(const Acquaintance& peer) const {
+  std::vector<std::string> reasons;
+  for (const auto& backend : core_.backends) {
+    const std::string obstacle = peer_obstacle(*backend, peer);
+    if (obstacle.empty()) return;
+    reasons.push_back(cat(backend->name(), ": ", obstacle));
+  }
+  throw Error(Fault::no_route, cat("no transport reaches it (", joined(reasons, "; "), "); allow tcp on both sides"));
+}
+
+std::string Router::explain(const PeerState& peer) const {
+  std::string text = cat(peer.label(), " at ", printable(peer.address), ": ");
+  if (peer.session) {
+    text += peer.session->acquaintance().local ? "connected by a local socket" : "connected by TCP";
+  } else {
+    text += cat("not connected", peer.trouble.empty() ? "" : ": ", peer.trouble);
+  }
+  for (const BackendType& type : backend_types()) {
+    const Backend* backend = core_.backend_named(type.name);
+    const auto verdicts = peer.verdicts.find(type.name);
+    std::string obstacle = backend ? "" : type.obstacle(false);
+    if (!backend && obstacle.empty()) obstacle = "not among this endpoint's transports";
+    if (backend && peer.acquaintance) obstacle = peer_obstacle(*backend, *peer.acquaintance);
+
+    text += cat("\n  ", type.name, ": ");
+    if (!obstacle.empty()) {
+      text += cat("not used: ", obstacle);
+    } else if (verdicts != peer.verdicts.end()) {
+      text += joined(verdicts->second, cat("\n  ", type.name, ": "));
+    } else {
+      text += peer.acquaintance ? "available; no transfer has needed it" : "not tried";
+    }
+  }
+  return text;
+}
+
+}  // namespace crossdock

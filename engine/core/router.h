@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "engine/core/peer.h"
+
+namespace crossdock {
+
+/// The holder's side of tickets: opens them, and chooses a route for each pair of memories. Used under the endpoint's
+/// lock. What can't be answered at once is asked of the owner, and the peer's transfers are stirred when it is known.
+class Router {
+ public:
+  explicit Router(Core& core) : core_(core) {}
+
+  std::shared_ptr<Holding> open(Ticket ticket);
+  /// Whether the owner has confirmed the ticket. Throws if it has refused.
+  bool confirm(const std::shared_ptr<Holding>& holding);
+  /// Of a confirmed ticket. Null until every route is settled.
+  std::shared_ptr<const Routing> routing(const std::shared_ptr<Holding>& holding, Place local);
+
+  /// A ticket to show in a handshake.
+  static Credential introduction(PeerState& peer);
+  /// The owner has refused the ticket. Returns whether there is another to show.
+  bool deny(PeerState& peer, TicketId ticket, const Error& error);
+  /// Stops direct copies through the ticket. The result says whether the last has ended.
+  std::function<bool()> drain(PeerState& peer, TicketId ticket);
+  void forget(PeerState& peer, BufferId buffer);
+  void drop_grants(PeerState& peer);
+
+  void require_common_transport(const Acquaintance& peer) const;
+  std::string explain(const PeerState& peer) const;
+
+ private:
+  void on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, const Answer& answer);
+  std::shared_ptr<Choice> choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local);
+  bool narrow(PeerState& peer, Search& search);
+  void ask_for_offer(PeerState& peer);
+  void on_offer(PeerState& peer, const std::shared_ptr<Search>& search, const Answer& answer);
+  void on_attempt(PeerState& peer, const std::shared_ptr<Search>& search, std::optional<Route> route,
+                  const std::string& failure);
+  void reject(PeerState& peer, Search& search, const std::string& reason, bool tried) const;
+  void settle(PeerState& peer, Search& search, Route route);
+  void finish_search(PeerState& peer);
+  static std::string peer_obstacle(const Backend& backend, const Acquaintance& peer);
+
+  Core& core_;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,216 @@
+#include "engine/core/service.h"
+
+#include "crossdock/limits.h"
+#include "engine/core/core.h"
+#include "engine/core/messages/served_lane.h"
+
+namespace crossdock {
+namespace {
+
+// Abandoned calls leave their caller's window, and may still be pending here.
+constexpr std::size_t kMaxPending = 4 * (kOrderedWindow + kUnorderedWindow);
+
+std::string success(std::uint64_t number, std::string_view body) {
+  return Writer().put(number).put(Fault{}).raw(body).take();
+}
+
+std::string failure(std::uint64_t number, const std::exception& error) {
+  Writer out;
+  write_error(out.put(number), as_error(error));
+  return out.take();
+}
+
+std::string word(std::uint64_t value) { return Writer().put(value).take(); }
+
+Gate::Pass enter(const std::shared_ptr<Export>& exported) {
+  Gate::Pass pass = Gate::enter({exported, &exported->gate});
+  if (!pass) throw revoked_ticket();
+  return pass;
+}
+
+}  // namespace
+
+Service::Service(Core& core)
+    : core_(core), poller_(std::make_shared<os::FunctionTask>(core.loop, [this] { return poll(); })) {}
+
+void Service::on_call(const std::shared_ptr<Session>& session, Reader& in) {
+  PeerState& peer = *session->peer();
+  const auto number = in.get<std::uint64_t>();
+  const auto floor = in.get<std::uint64_t>();
+  const auto kind = in.get<CallKind>();
+  if (peer.pending_calls >= kMaxPending) throw Malformed("too many calls at once");
+  if (is_ordered(kind) && !is_new(session, number, floor)) return;
+
+  Pending call{session, number, is_ordered(kind)};
+  try {
+    call.attempt = begin(session, kind, number, in);
+  } catch (const std::exception& error) {
+    call.attempt = [refusal = as_error(error)]() -> std::optional<std::string> { throw refusal; };
+  }
+  if (!call.attempt) return;
+  ++peer.pending_calls;
+  if (try_to_answer(call)) return;
+  pending_.push_back(std::move(call));
+  last_pending_ = Clock::now();
+  poller_->wake();
+}
+
+bool Service::is_new(const std::shared_ptr<Session>& session, std::uint64_t number, std::uint64_t floor) {
+  PeerState& peer = *session->peer();
+  for (auto at = peer.served.begin(); at != peer.served.end() && at->first < floor;) {
+    at = at->second.answer ? peer.served.erase(at) : std::next(at);
+  }
+  if (number > peer.highest_served) {
+    if (peer.served.size() > kMaxPending) throw Malformed("it runs too far ahead of our answers");
+    peer.highest_served = number;
+    peer.served[number].session = session;
+    return true;
+  }
+  // Seen before, or abandoned by the caller and overtaken.
+  if (const auto seen = peer.served.find(number); seen != peer.served.end()) {
+    seen->second.session = session;
+    if (seen->second.answer) session->send(FrameKind::answer, *seen->second.answer);
+  }
+  return false;
+}
+
+bool Service::try_to_answer(Pending& call) {
+  PeerState& peer = *call.session->peer();
+  std::string answer;
+  try {
+    // Nobody is left to read an unordered answer once its session has closed: the call is made again.
+    const std::optional<std::string> body = call.ordered || !call.session->closed() ? call.attempt() : "";
+    if (!body) return false;
+    answer = success(call.number, *body);
+  } catch (const std::exception& error) {
+    answer = failure(call.number, error);
+  }
+  --peer.pending_calls;
+  std::shared_ptr<Session> session = call.session;
+  if (call.ordered) {
+    PeerState::Served& served = peer.served[call.number];
+    served.answer = answer;
+    session = served.session.lock();
+  }
+  if (session) session->send(FrameKind::answer, answer);
+  return true;
+}
+
+os::Next Service::poll() {
+  const std::scoped_lock lock(core_.mutex);
+  std::erase_if(pending_, try_to_answer);
+  return pending_.empty() ? os::Next{} : os::Next::poll(last_pending_, 50us);
+}
+
+Service::Attempt Service::begin(const std::shared_ptr<Session>& session, CallKind kind, std::uint64_t number,
+                                Reader& in) {
+  switch (kind) {
+    case CallKind::open:
+      return open(session, in);
+    case CallKind::describe:
+      describe(session, number, in);
+      return nullptr;
+    case CallKind::drain:
+      return [drained = core_.router.drain(*session->peer(), in.get<TicketId>())] {
+        return drained() ? std::optional<std::string>("") : std::nullopt;
+      };
+    case CallKind::atomic:
+      return atomic(in);
+    case CallKind::note:
+      core_.inbox.deliver(session->peer(), in.rest());
+      return [] { return ""; };
+    case CallKind::fence:
+      return fence(*session->peer(), number, in);
+  }
+  throw Malformed("an unknown kind of call");
+}
+
+Service::Attempt Service::open(const std::shared_ptr<Session>& session, Reader& in) {
+  const auto credential = in.get<Credential>();
+  const std::uint32_t claim_slot = in.count(limits::kTickets - 1);
+  return [this, session, credential, claim_slot]() -> std::optional<std::string> {
+    const std::shared_ptr<Export> exported = core_.exports.admit(credential);
+    if (!all_done(exported->unfinished)) return {};
+    return core_.exports.grant(*exported, *session, claim_slot).encode();
+  };
+}
+
+void Service::describe(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in) {
+  const std::shared_ptr<Export> exported = core_.exports.admit(in.get<Credential>());
+  const auto index = in.get<std::uint32_t>();
+  const auto position = in.get<std::uint64_t>();
+  Backend* backend = core_.backend_named(in.text(limits::kNameBytes));
+  if (index >= exported->regions.size() || !backend) throw Malformed("no such buffer or transport");
+  const std::shared_ptr<const Buffer> buffer = exported->regions[index]->hold->registration.buffer();
+  if (!session->acquaintance().local && !backend->lends_afar(*buffer, session->acquaintance())) {
+    throw Error(Fault::no_route, "the owner doesn't lend that memory to another host");
+  }
+  if (buffer->mappable()) session->peer()->described.insert(buffer->id);
+
+  ++session->peer()->pending_calls;
+  core_.chores.post([this, session, number, exported, buffer, backend, position] {
+    Offer offer;
+    try {
+      const Gate::Pass pass = enter(exported);
+      offer = backend->offer(*buffer, session->acquaintance(), position);
+      offer.bytes = success(number, offer.bytes);
+    } catch (const std::exception& error) {
+      offer = {failure(number, error)};
+    }
+    const std::scoped_lock lock(core_.mutex);
+    --session->peer()->pending_calls;
+    session->send(FrameKind::answer, offer.bytes, std::move(offer.descriptors));
+  });
+}
+
+Service::Attempt Service::atomic(Reader& in) {
+  const auto credential = in.get<Credential>();
+  const auto offset = in.get<std::uint64_t>();
+  const auto operation = in.get<Atomic>();
+  const bool is_signal = in.flag();
+  if (operation.kind > Atomic::Kind::compare_swap) throw Malformed("an unknown atomic");
+  const std::shared_ptr<Export> exported = core_.exports.admit(credential, is_signal ? Access::write : Access::read_write);
+  if (!exported->unfinished.empty()) throw Error(Fault::access_denied, "the ticket has not been opened");
+  const auto [address, tag] = locate_word(exported->layout, offset);
+  const Place place = exported->places[tag];
+  // A signal's ticket need not allow reading, so it learns nothing.
+  const auto answer = [is_signal](std::uint64_t old) { return word(is_signal ? 0 : old); };
+  if (!place.on_gpu()) {
+    return [old = answer(apply_on_host(operation, address))] { return old; };
+  }
+
+  struct Launch {
+    Gate::Pass pass;
+    std::unique_ptr<GpuWork> work;
+  };
+  return [=, at = address, launch = std::make_shared<Launch>(enter(exported))]() -> std::optional<std::string> {
+    if (!launch->work) launch->work = gpu().apply(place.device, operation, at);
+    if (!launch->work || !launch->work->done()) return {};
+    return answer(launch->work->value());
+  };
+}
+
+Service::Attempt Service::fence(PeerState& peer, std::uint64_t number, Reader& in) {
+  const auto epoch = in.get<std::uint64_t>();
+  peer.fenced_epoch = std::max(peer.fenced_epoch, epoch);
+  const auto is_stale = [epoch](const auto& lane) { return lane->epoch() <= epoch; };
+  for (const auto& lane : peer.lanes) {
+    if (is_stale(lane)) lane->stop();
+  }
+  return [&peer, number, is_stale]() -> std::optional<std::string> {
+    const bool earlier_call_pending =
+        std::any_of(peer.served.begin(), peer.served.find(number), [](const auto& call) { return !call.second.answer; });
+    if (earlier_call_pending || std::ranges::any_of(peer.lanes, is_stale)) return {};
+    return "";
+  };
+}
+
+void Service::buffer_dropped(BufferId buffer) {
+  for (const auto& peer : core_.connections.peers()) {
+    if (peer->described.erase(buffer) > 0 && peer->session) {
+      peer->session->send(FrameKind::forget, Writer().put(buffer).bytes());
+    }
+  }
+}
+
+}  // namespace crossdock

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/core/peer.h"
+
+namespace crossdock {
+
+/// Answers peers' calls. Used under the endpoint's lock.
+class Service {
+ public:
+  explicit Service(Core& core);
+
+  /// Throws Malformed if the peer breaks the protocol.
+  void on_call(const std::shared_ptr<Session>& session, Reader& in);
+  /// Tells those who may have mapped the buffer that it has gone.
+  void buffer_dropped(BufferId buffer);
+  void clear() { pending_.clear(); }
+
+ private:
+  /// Tried until it gives the answer's body, or throws its error.
+  using Attempt = std::function<std::optional<std::string>()>;
+
+  struct Pending {
+    std::shared_ptr<Session> session;
+    std::uint64_t number;
+    bool ordered;
+    Attempt attempt;
+  };
+
+  bool is_new(const std::shared_ptr<Session>& session, std::uint64_t number, std::uint64_t floor);
+  Attempt begin(const std::shared_ptr<Session>& session, CallKind kind, std::uint64_t number, Reader& in);
+  Attempt open(const std::shared_ptr<Session>& session, Reader& in);
+  void describe(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in);
+  Attempt atomic(Reader& in);
+  static Attempt fence(PeerState& peer, std::uint64_t number, Reader& in);
+  static bool try_to_answer(Pending& call);
+  os::Next poll();
+
+  Core& core_;
+  std::vector<Pending> pending_;
+  Instant last_pending_;
+  std::shared_ptr<os::Task> poller_;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,162 @@
+#include "crossdock/span.h"
+
+#include <stdexcept>
+#include <unordered_map>
+
+#include "crossdock/limits.h"
+#include "engine/core/peer.h"
+#include "engine/core/regions.h"
+
+namespace crossdock {
+namespace {
+
+__extension__ using Wide = unsigned __int128;
+
+std::string whose(const RegionState&) { return "the local span"; }
+std::string whose(const Holding& holding) { return cat("the span of ", holding.peer->label()); }
+
+template <class Source>
+std::string end_of(const BasicSpan<Source>& span) {
+  return cat("past the end of ", span.sources().empty() ? "the span" : whose(*span.sources().front()), " (",
+             grouped(span.nbytes()), " bytes)");
+}
+
+void check_segments(std::uint64_t count) {
+  if (count > limits::kSegments) {
+    throw std::invalid_argument(cat("a span may have at most ", grouped(limits::kSegments),
+                                    " segments, and this has more; split the transfer"));
+  }
+}
+
+void check_total(Wide nbytes) {
+  if ((nbytes >> 61) != 0) throw std::invalid_argument("the span's length overflows");
+}
+
+#ifdef __x86_64__
+#define CROSSDOCK_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define CROSSDOCK_VECTORISED
+#endif
+
+// The bounds are those of the copy: another thread may be changing the original.
+CROSSDOCK_VECTORISED std::pair<std::int64_t, std::int64_t> copy_ids(std::span<const std::int64_t> ids,
+                                                                    std::uint64_t* copy) {
+  std::memcpy(copy, ids.data(), ids.size_bytes());
+  auto least = static_cast<std::int64_t>(copy[0]);
+  auto most = least;
+  for (std::size_t index = 0; index < ids.size(); ++index) {
+    const auto id = static_cast<std::int64_t>(copy[index]);
+    least = id < least ? id : least;
+    most = id > most ? id : most;
+  }
+  return {least, most};
+}
+
+}  // namespace
+
+template <class Source>
+BasicSpan<Source> BasicSpan<Source>::select(const Pattern& inner) const {
+  check_total(Wide{inner.count} * inner.size);
+  Layout selected;
+  selected.append_selection(layout_, inner, limits::kSegments);
+  check_segments(selected.runs());
+  return {std::move(selected), sources_};
+}
+
+template <class Source>
+BasicSpan<Source> BasicSpan<Source>::slice(std::uint64_t start, std::uint64_t stop) const {
+  if (stop > nbytes() || start > nbytes()) {
+    throw std::invalid_argument(cat("the slice [", start, ":", stop, "] reaches ", end_of(*this)));
+  }
+  if (start > stop) throw std::invalid_argument(cat("the slice [", start, ":", stop, "] ends before it starts"));
+  return {layout_.slice(start, stop - start), sources_};
+}
+
+template <class Source>
+BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, const BlockShape& shape) const {
+  check_segments(ids.size());
+  if (shape.size == 0) throw std::invalid_argument("the block size must be positive");
+  if (ids.empty()) return {{}, sources_};
+
+  Pattern pattern{.base = shape.offset, .count = ids.size(), .size = shape.size, .stride = shape.stride.value_or(shape.size)};
+  std::uint64_t only = 0;
+  std::uint64_t* copy = &only;
+  if (ids.size() > 1) {
+    auto storage = std::make_shared_for_overwrite<std::uint64_t[]>(ids.size());
+    copy = storage.get();
+    pattern.storage = std::move(storage);
+  }
+  pattern.ids = copy;
+  const auto [least, most] = copy_ids(ids, copy);
+  const auto end_of_block = [&](std::uint64_t id) { return Wide{id} * pattern.stride + pattern.base + pattern.size; };
+  if (least < 0 || end_of_block(static_cast<std::uint64_t>(most)) > nbytes()) {
+    for (std::size_t index = 0;; ++index) {
+      const auto id = static_cast<std::int64_t>(copy[index]);
+      if (id < 0) throw std::invalid_argument(cat("block ", index, " has a negative id (", id, ")"));
+      const Wide end = end_of_block(copy[index]);
+      if (end <= nbytes()) continue;
+      throw std::invalid_argument(cat("block ", index, " (id ", id, ") ends ",
+                                      (end >> 64) == 0 ? cat("at byte ", grouped(static_cast<std::uint64_t>(end)), ", ") : "",
+                                      end_of(*this), ". Were the ids made for another block size?"));
+    }
+  }
+  pattern.low = pattern.base + static_cast<std::uint64_t>(least) * pattern.stride;
+  pattern.high = pattern.base + static_cast<std::uint64_t>(most) * pattern.stride + pattern.size;
+  return select(pattern);
+}
+
+template <class Source>
+BasicSpan<Source> BasicSpan<Source>::segments(std::span<const std::int64_t> offsets,
+                                              std::span<const std::int64_t> lengths) const {
+  if (offsets.size() != lengths.size()) {
+    throw std::invalid_argument(cat("there are ", offsets.size(), " offsets and ", lengths.size(), " lengths"));
+  }
+  check_segments(offsets.size());
+  Layout inner;
+  RunList runs(inner);
+  Wide total = 0;
+  for (std::size_t index = 0; index < offsets.size(); ++index) {
+    const std::int64_t offset = offsets[index];
+    const std::int64_t length = lengths[index];
+    const std::uint64_t end = static_cast<std::uint64_t>(offset) + static_cast<std::uint64_t>(length);
+    if (offset < 0 || length < 0 || end > nbytes()) {
+      throw std::invalid_argument(cat("segment ", index, " (offset ", offset, ", length ", length, ") ",
+                                      offset < 0 || length < 0 ? "is negative" : cat("reaches ", end_of(*this))));
+    }
+    runs.add(static_cast<std::uint64_t>(offset), static_cast<std::uint64_t>(length));
+    total += static_cast<std::uint64_t>(length);
+  }
+  check_total(total);
+  runs.flush();
+  if (total == 0) return {{}, sources_};
+  Pattern pattern = inner.patterns().front();
+  if (pattern.marks) pattern.size = 0;
+  return select(pattern);
+}
+
+template <class Source>
+BasicSpan<Source> BasicSpan<Source>::join(std::span<const BasicSpan> parts) {
+  BasicSpan whole;
+  std::unordered_map<const Source*, std::uint32_t> tags;
+  std::vector<std::uint32_t> retagged;
+  for (const BasicSpan& part : parts) {
+    check_total(Wide{whole.nbytes()} + part.nbytes());
+    retagged.clear();
+    for (const auto& source : part.sources_) {
+      const auto [entry, is_new] = tags.try_emplace(source.get(), whole.sources_.size());
+      if (is_new) whole.sources_.push_back(source);
+      retagged.push_back(entry->second);
+    }
+    for (Pattern pattern : part.layout_.patterns()) {
+      pattern.tag = retagged[pattern.tag];
+      whole.layout_.append(std::move(pattern));
+    }
+    check_segments(whole.layout_.runs());
+  }
+  return whole;
+}
+
+template class BasicSpan<RegionState>;
+template class BasicSpan<Holding>;
+
+}  // namespace crossdock

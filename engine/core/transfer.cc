@@ -1,0 +1,148 @@
+#include "crossdock/transfer.h"
+
+#include <sched.h>
+
+#include "engine/core/core.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+template <class Field>
+std::string distinct(const Operation& operation, Field field) {
+  std::vector<std::string_view> names;
+  for (const auto& way : operation.ways) {
+    if (std::ranges::count(names, way.*field) == 0) names.push_back(way.*field);
+  }
+  return joined(names, "+");
+}
+
+// Takes the link's steps on the waiting thread for a moment: a short transfer then needs no thread switch.
+void help(Operation& operation, Instant deadline) {
+  Posted helper;
+  {
+    const auto lock = operation.core->lock();
+    helper = std::exchange(operation.helper, {});
+  }
+  if (!helper.task) return;
+  const Instant until = std::min(deadline, Clock::now() + helper.spin);
+  const auto done = [&] { return operation.ended(); };
+  while (!done() && Clock::now() < until) {
+    if (!helper.task->help(done, until)) sched_yield();
+  }
+}
+
+class FirstEnd final : public Watcher {
+ public:
+  void ended() noexcept override {
+    const std::scoped_lock lock(mutex_);
+    seen_ = true;
+    changed_.notify_all();
+  }
+
+  bool wait_until(Instant deadline) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_until(lock, deadline, [this] { return seen_; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool seen_ = false;
+};
+
+bool end_early(const Transfer& transfer, Operation& operation, const Error& error) {
+  if (operation.ended()) return false;
+  bool ends_it = false;
+  {
+    const auto lock = operation.core->lock();
+    ends_it = !operation.ending();
+    operation.core->transfers.fail(operation, error);
+  }
+  transfer.wait_for(Duration::max());
+  return ends_it;
+}
+
+}  // namespace
+
+std::string Operation::transport() const { return distinct(*this, &decltype(ways)::value_type::first); }
+
+std::string Operation::path() const { return distinct(*this, &decltype(ways)::value_type::second); }
+
+std::string Operation::title() const {
+  static constexpr std::array kVerbs = {"write to ",        "read from ",       "fetch_add on ",
+                                        "compare_swap on ", "notification to ", "revoke"};
+  return cat(kVerbs[static_cast<std::size_t>(kind)], peer ? peer->label() : "", ways.empty() ? "" : " over ",
+             transport());
+}
+
+bool Transfer::done() const {
+  if (operation_->ended()) return true;
+  operation_->core->require_own_process();
+  return false;
+}
+
+const Error* Transfer::error() const { return done() && operation_->error ? &*operation_->error : nullptr; }
+
+std::optional<std::uint64_t> Transfer::value() const { return done() && !error() ? operation_->value : std::nullopt; }
+
+std::uint64_t Transfer::nbytes() const { return operation_->nbytes; }
+
+std::string Transfer::transport() const {
+  const auto lock = operation_->core->lock();
+  return operation_->transport();
+}
+
+std::string Transfer::path() const {
+  const auto lock = operation_->core->lock();
+  return operation_->path();
+}
+
+bool Transfer::wait_for(Duration patience) const {
+  if (done()) return true;
+  if (patience <= 0s) return false;
+  const Instant deadline = deadline_after(patience);
+  help(*operation_, deadline);
+  for (Instant now = Clock::now(); !done() && now < deadline; now = Clock::now()) {
+    std::uint32_t running = Operation::kRunning;
+    operation_->state.compare_exchange_strong(running, Operation::kAwaited);
+    os::futex_wait(&operation_->state, Operation::kAwaited, deadline - now);
+  }
+  return done();
+}
+
+std::optional<std::uint64_t> Transfer::wait(std::optional<Duration> timeout) const {
+  const Duration patience = timeout.value_or(Duration::max());
+  if (!wait_for(patience)) expire(patience);
+  if (const Error* failure = error()) throw Error(*failure);
+  return value();
+}
+
+bool Transfer::cancel() const { return end_early(*this, *operation_, {Fault::cancelled, "it was cancelled"}); }
+
+bool Transfer::expire(Duration waited) const {
+  return end_early(*this, *operation_,
+                   {Fault::timeout, cat("it had not ended after ", in_seconds(waited), ", and was cancelled")});
+}
+
+void Transfer::watch(const std::shared_ptr<Watcher>& watcher) const {
+  const auto lock = operation_->core->lock();
+  if (operation_->ended()) return watcher->ended();
+  auto& watchers = operation_->watchers;
+  if (watchers.size() == watchers.capacity()) std::erase_if(watchers, [](const auto& weak) { return weak.expired(); });
+  watchers.push_back(watcher);
+}
+
+bool wait_for(std::span<const Transfer> transfers, Duration patience, bool first) {
+  const Instant deadline = deadline_after(patience);
+  if (!first || transfers.size() <= 1) {
+    return std::ranges::all_of(transfers, [&](const Transfer& one) { return one.wait_for(deadline - Clock::now()); });
+  }
+  if (std::ranges::any_of(transfers, &Transfer::done)) return true;
+  if (patience <= 0s) return false;
+  const auto watcher = std::make_shared<FirstEnd>();
+  for (const Transfer& transfer : transfers) transfer.watch(watcher);
+  return watcher->wait_until(deadline);
+}
+
+}  // namespace crossdock

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "crossdock/endpoint.h"
+#include "engine/core/caller.h"
+#include "engine/core/operation.h"
+#include "engine/core/readiness.h"
+
+namespace crossdock {
+
+/// Takes each transfer through its stages to its one end. Used under the endpoint's lock, but for `start`.
+class Transfers {
+ public:
+  explicit Transfers(Core& core);
+
+  /// Takes the lock. Throws std::invalid_argument, with nothing started, if a region or ticket can't be used.
+  Transfer start(const std::shared_ptr<Operation>& operation, GpuWorks before = {});
+
+  /// One of the things that held it back has happened.
+  void satisfy(Operation& operation);
+  /// Something that the peer's parked transfers wait for may have changed.
+  void stir(PeerState& peer);
+  void moved(const Leg& leg, std::uint64_t bytes, std::uint64_t old_word = 0);
+
+  /// These do nothing to a transfer that is ending already. It ends once nothing touches its memory.
+  void succeed(Operation& operation);
+  void fail(Operation& operation, const Error& error);
+  /// Returns all that are chosen, whether or not they were ending already.
+  std::vector<Transfer> fail_if(const std::function<bool(const Operation&)>& chosen, const Error& error);
+
+  const std::list<std::shared_ptr<Operation>>& active() const { return active_; }
+  void count(Stats& stats) const;
+  /// After the threads have stopped.
+  void clear() { readiness_->clear(); }
+
+ private:
+  void advance(Operation& operation, bool by_poster);
+  /// These return whether their stage is over.
+  bool move_data(Operation& operation, bool by_poster);
+  bool apply_word(Operation& operation, bool by_poster);
+  bool send_note(Operation& operation);
+  bool post(Operation& operation, std::vector<std::shared_ptr<const Leg>> legs, bool by_poster);
+  bool call(Operation& operation, CallKind kind, std::string body);
+  void on_answer(Operation& operation, const Answer& answer);
+  static bool park(Operation& operation);
+  void finish_stage(Operation& operation);
+  void close(Operation& operation);
+  void conclude(Operation& operation);
+
+  Core& core_;
+  std::list<std::shared_ptr<Operation>> active_;
+  std::shared_ptr<Readiness> readiness_;
+  Stats::Transfers counts_;
+  decltype(Stats::transports) traffic_;
+};
+
+}  // namespace crossdock
