@@ -118,7 +118,7 @@ class Prerequisite final : public Watcher {
 
 Endpoint::Endpoint(const EndpointOptions& options) : core_(std::make_shared<Core>(options)) { core_->start(); }
 
-Endpoint::~Endpoint() {
+void Endpoint::close_regardless() noexcept {
   if (core_->birth.inherited()) {
     core_->orphan = core_;
     return;

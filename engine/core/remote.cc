@@ -27,10 +27,11 @@ Remote::Remote(const std::shared_ptr<Holding>& holding)
 
 Access Remote::access() const { return sources()[0]->ticket.access; }
 
-std::vector<std::string> Remote::names() const {
+std::vector<std::pair<std::string, RemoteSpan>> Remote::parts() const {
   const Ticket& ticket = sources()[0]->ticket;
-  std::vector<std::string> all;
-  if (ticket.named) std::ranges::transform(ticket.parts, std::back_inserter(all), &Ticket::Part::name);
+  std::vector<std::pair<std::string, RemoteSpan>> all;
+  if (!ticket.named) return all;
+  for (const Ticket::Part& part : ticket.parts) all.emplace_back(part.name, slice(part.start, part.start + part.nbytes));
   return all;
 }
 

@@ -59,7 +59,8 @@ class CROSSDOCK_API Remote : public RemoteSpan {
   explicit Remote(const std::shared_ptr<Holding>& holding);
 
   Access access() const;
-  std::vector<std::string> names() const;
+  /// The named spans, in order; none if the ticket has no names.
+  std::vector<std::pair<std::string, RemoteSpan>> parts() const;
   std::optional<RemoteSpan> part(std::string_view name) const;
   /// Cancels its transfers. The ticket stays valid.
   void close() const;
@@ -124,8 +125,7 @@ struct Stats {
 class CROSSDOCK_API Endpoint {
  public:
   explicit Endpoint(const EndpointOptions& options = {});
-  /// Closes. Memory that can't be fenced in time is kept alive for ever.
-  ~Endpoint();
+  ~Endpoint() { close_regardless(); }
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
 
@@ -163,6 +163,8 @@ class CROSSDOCK_API Endpoint {
   Stats stats() const;
   /// Cancels its transfers and revokes its tickets. After a timeout it can be called again.
   void close();
+  /// As `close`, but the threads stop whatever happens. Memory that can't be fenced in time is kept alive for ever.
+  void close_regardless() noexcept;
 
  private:
   std::shared_ptr<Core> core_;

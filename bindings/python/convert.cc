@@ -1,0 +1,83 @@
+#include "bindings/python/convert.h"
+
+#include <pybind11/numpy.h>
+
+#include "engine/os/text.h"
+
+namespace crossdock::python {
+namespace {
+
+py::object index_of(const py::handle& value, const char* what) {
+  if (PyBool_Check(value.ptr()) || !PyIndex_Check(value.ptr())) {
+    throw py::type_error(cat(what, " must be an integer, not ", type_name(value)));
+  }
+  auto number = py::reinterpret_steal<py::object>(PyNumber_Index(value.ptr()));
+  if (!number) throw py::error_already_set();
+  return number;
+}
+
+}  // namespace
+
+py::str text_of(std::string_view bytes) {
+  return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+}
+
+std::string type_name(const py::handle& value) { return Py_TYPE(value.ptr())->tp_name; }
+
+std::string bytes_of(const py::handle& value, const char* what) {
+  if (!PyBytes_Check(value.ptr()) && !PyByteArray_Check(value.ptr()) && !PyMemoryView_Check(value.ptr())) {
+    throw py::type_error(cat(what, " must be bytes, not ", type_name(value)));
+  }
+  const auto bytes = py::reinterpret_steal<py::bytes>(PyBytes_FromObject(value.ptr()));
+  if (!bytes) throw py::error_already_set();
+  return bytes;
+}
+
+std::uint64_t unsigned_of(const py::handle& value, const char* what) {
+  const py::object number = index_of(value, what);
+  const std::uint64_t result = PyLong_AsUnsignedLongLong(number.ptr());
+  if (result == ~std::uint64_t{0} && PyErr_Occurred()) {
+    PyErr_Clear();
+    throw py::value_error(cat(what, number < py::int_(0) ? " must not be negative" : " must be below 2**64"));
+  }
+  return result;
+}
+
+std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::uint64_t nbytes) {
+  if (!PySlice_Check(key.ptr())) throw py::type_error(cat("a span takes a slice of bytes, [a:b], not ", type_name(key)));
+  const auto* slice = reinterpret_cast<PySliceObject*>(key.ptr());
+  if (slice->step != Py_None && unsigned_of(slice->step, "a slice's step") != 1) {
+    throw py::value_error("a slice can't have a step; use blocks()");
+  }
+  return {slice->start == Py_None ? 0 : unsigned_of(slice->start, "a slice's start"),
+          slice->stop == Py_None ? nbytes : unsigned_of(slice->stop, "a slice's end")};
+}
+
+Integers::Integers(const py::handle& values, const char* what) {
+  if (view_in_place(values)) return;
+  if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
+    const std::string each = cat("each of the ", what);
+    for (const py::handle value : values) {
+      int overflow = 0;
+      listed_.push_back(PyLong_AsLongLongAndOverflow(index_of(value, each.c_str()).ptr(), &overflow));
+      if (overflow != 0) throw py::value_error(cat("item ", listed_.size() - 1, " of the ", what, " is out of range"));
+    }
+    view_ = listed_;
+    return;
+  }
+  array_ = py::module_::import("crossdock._tensors").attr("as_int64")(values, what);
+  if (!view_in_place(array_)) throw py::type_error(cat("the ", what, " must be a list or array of integers"));
+}
+
+bool Integers::view_in_place(const py::handle& values) {
+  // numpy's own structure is read directly: the buffer protocol would cost more than a small transfer does.
+  if (!py::isinstance<py::array>(values)) return false;
+  const auto array = py::reinterpret_borrow<py::array>(values);
+  const py::dtype type = array.dtype();
+  const bool native = type.kind() == 'i' && type.itemsize() == sizeof(std::int64_t) && type.byteorder() != '>';
+  if (!native || array.ndim() != 1 || (array.flags() & py::array::c_style) == 0) return false;
+  view_ = {static_cast<const std::int64_t*>(array.data()), static_cast<std::size_t>(array.size())};
+  return true;
+}
+
+}  // namespace crossdock::python

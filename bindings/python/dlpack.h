@@ -1,0 +1,32 @@
+#pragma once
+
+// The DLPack exchange format, both ways.
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "crossdock/memory.h"
+
+namespace crossdock::python {
+
+namespace py = pybind11;
+
+/// A tensor's memory and shape. Strides are in bytes, and empty if it is row-major.
+struct Strided {
+  Memory memory;
+  std::uint64_t item_bytes = 1;
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;
+};
+
+/// Takes over a capsule from `__dlpack__`. The length is left to the caller.
+Strided from_capsule(const py::handle& capsule);
+
+/// A one-dimensional tensor of uint8.
+py::object to_capsule(const Memory& memory, bool versioned);
+py::tuple dlpack_device(Place place);
+
+}  // namespace crossdock::python

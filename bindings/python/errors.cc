@@ -1,0 +1,56 @@
+#include <map>
+
+#include "bindings/python/convert.h"
+#include "bindings/python/objects.h"
+
+namespace crossdock::python {
+namespace {
+
+// Never destroyed, as the interpreter is gone by then.
+std::map<Fault, py::handle>& classes() {
+  static auto* const all = new std::map<Fault, py::handle>;
+  return *all;
+}
+
+py::handle define(py::module_& module, Fault fault, const char* name, const py::object& bases, const char* doc) {
+  PyObject* type = PyErr_NewExceptionWithDoc((std::string("crossdock.") + name).c_str(), doc, bases.ptr(), nullptr);
+  if (!type) throw py::error_already_set();
+  module.attr(name) = py::handle(type);
+  return classes()[fault] = type;
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's signature
+void translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyErr_SetObject(classes().at(error.fault()).ptr(), text_of(error.what()).ptr());
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetObject(PyExc_ValueError, text_of(error.what()).ptr());
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::runtime_error& error) {  // from the GPU module
+    PyErr_SetObject(classes().at(Fault::failed).ptr(), text_of(error.what()).ptr());
+  }
+}
+
+}  // namespace
+
+py::object exception_of(const Error& error) { return classes().at(error.fault())(text_of(error.what())); }
+
+void define_errors(py::module_& module) {
+  const py::handle root = define(module, Fault::failed, "Error", py::make_tuple(py::handle(PyExc_Exception)),
+                                 "A failure at run time. Bad arguments raise ValueError or TypeError instead.");
+  const py::tuple base = py::make_tuple(root);
+  define(module, Fault::peer_lost, "PeerLost", base, "The peer has died, or closed its endpoint.");
+  define(module, Fault::timeout, "Timeout", py::make_tuple(root, py::handle(PyExc_TimeoutError)),
+         "The peer made no progress for too long, or a wait ran out.");
+  define(module, Fault::cancelled, "Cancelled", base, "The transfer was cancelled, or something it used was closed.");
+  define(module, Fault::access_denied, "AccessDenied", base,
+         "The ticket is revoked, is from before a restart, or doesn't allow this.");
+  define(module, Fault::no_route, "NoRoute", base, "No allowed transport reaches the peer's memory.");
+  define(module, Fault::limit_exceeded, "LimitExceeded", base, "One of the limits in info() was reached.");
+  py::register_local_exception_translator(translate);
+}
+
+}  // namespace crossdock::python

@@ -1,0 +1,139 @@
+#include "bindings/python/interpreter.h"
+
+#include <cxxabi.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "bindings/python/convert.h"
+#include "crossdock/log.h"
+
+namespace crossdock::python {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kMaxQueuedLines = 1000;
+
+struct Backlog {
+  std::mutex mutex;
+  std::vector<std::pair<void*, void (*)(void*)>> releases;
+  std::vector<std::pair<LogLevel, std::string>> lines;
+  std::atomic<bool> waiting = false;
+  bool scheduled = false;
+  bool open = true;
+};
+
+// Never destroyed: an engine thread may outlive static destructors.
+Backlog& backlog() {
+  static auto* const queue = new Backlog;
+  return *queue;
+}
+
+// The main thread runs this between bytecodes, so a program that never calls us again still frees its tensors.
+int catch_up_when_called(void* /*unused*/) {
+  {
+    const std::scoped_lock lock(backlog().mutex);
+    backlog().scheduled = false;
+  }
+  catch_up();
+  return 0;
+}
+
+// Called with the backlog's lock.
+void announce(Backlog& queue) {
+  queue.waiting = true;
+  if (queue.open && !queue.scheduled) queue.scheduled = Py_AddPendingCall(catch_up_when_called, nullptr) == 0;
+}
+
+void queue_line(LogLevel level, const std::string& text) {
+  Backlog& queue = backlog();
+  const std::scoped_lock lock(queue.mutex);
+  // Chatter must not crowd out a warning.
+  if (queue.lines.size() >= (level >= LogLevel::warning ? 2 : 1) * kMaxQueuedLines) return;
+  queue.lines.emplace_back(level, text);
+  announce(queue);
+}
+
+}  // namespace
+
+void take_over_logging() {
+  const auto unlock = [] { backlog().mutex.unlock(); };
+  pthread_atfork([] { backlog().mutex.lock(); }, unlock, unlock);
+  set_log_sink(queue_line);
+}
+
+std::shared_ptr<void> released_with_gil(void* pointer, void (*release)(void*)) {
+  return {pointer, [release](void* dropped) {
+            Backlog& queue = backlog();
+            const std::scoped_lock lock(queue.mutex);
+            queue.releases.emplace_back(dropped, release);
+            announce(queue);
+          }};
+}
+
+std::shared_ptr<void> keep_alive(py::object object) {
+  return released_with_gil(object.release().ptr(), [](void* kept) { Py_DECREF(static_cast<PyObject*>(kept)); });
+}
+
+void catch_up() {
+  Backlog& queue = backlog();
+  if (!queue.waiting.load(std::memory_order_relaxed)) return;
+  decltype(queue.releases) releases;
+  decltype(queue.lines) lines;
+  {
+    const std::scoped_lock lock(queue.mutex);
+    queue.waiting = false;
+    releases.swap(queue.releases);
+    lines.swap(queue.lines);
+  }
+  const py::error_scope keep_any_error;
+  for (const auto& [pointer, release] : releases) release(pointer);
+  for (const auto& [level, text] : lines) {
+    try {
+      py::module_::import("logging").attr("getLogger")("crossdock").attr("log")(static_cast<int>(level), "%s", text_of(text));
+    } catch (py::error_already_set& error) {
+      // Ctrl-C may strike inside a handler, and belongs to the program.
+      error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt() : error.discard_as_unraisable("crossdock's log");
+    }
+  }
+}
+
+void stop_scheduling() {
+  const std::scoped_lock lock(backlog().mutex);
+  backlog().open = false;
+}
+
+WithoutGil::~WithoutGil() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (const abi::__forced_unwind&) {
+    // Python ends a daemon thread here at exit. Unwinding on would drop references without the GIL.
+    for (;;) pause();
+  }
+}
+
+Duration patience_of(const py::handle& timeout) {
+  if (timeout.is_none()) return Duration::max();
+  const double seconds = PyFloat_AsDouble(timeout.ptr());
+  if (seconds == -1 && PyErr_Occurred()) throw py::error_already_set();
+  if (!(seconds >= 0)) throw py::value_error("timeout must be a number of seconds, not below 0");
+  return seconds > 1e9 ? Duration::max() : std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+}
+
+bool wait_in_turns(Duration patience, const std::function<bool(Duration)>& wait) {
+  for (const auto began = std::chrono::steady_clock::now();;) {
+    const Duration left = std::max<Duration>(patience - (std::chrono::steady_clock::now() - began), 0s);
+    const Duration turn = std::min<Duration>(left, 50ms);
+    const bool met = without_gil([&] { return wait(turn); });
+    catch_up();
+    if (met || turn == left) return met;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+}
+
+}  // namespace crossdock::python

@@ -1,0 +1,15 @@
+#include "bindings/python/interpreter.h"
+#include "bindings/python/objects.h"
+
+PYBIND11_MODULE(_native, module) {
+  using namespace crossdock::python;
+  take_over_logging();
+  define_errors(module);
+  define_spans(module);
+  define_transfers(module);
+  define_endpoint(module);
+  define_reports(module);
+  for (const auto& [name, value] : py::dict(module.attr("__dict__"))) {
+    if (PyType_Check(value.ptr())) value.attr("__module__") = "crossdock";
+  }
+}

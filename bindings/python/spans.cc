@@ -1,0 +1,157 @@
+#include <pybind11/stl.h>
+
+#include "bindings/python/convert.h"
+#include "bindings/python/dlpack.h"
+#include "bindings/python/interpreter.h"
+#include "bindings/python/objects.h"
+#include "engine/os/text.h"
+
+namespace crossdock::python {
+namespace {
+
+using namespace py::literals;
+
+template <class Held>
+Held slice(const Held& span, const py::handle& key) {
+  const auto [start, stop] = bounds_of(key, span.value.nbytes());
+  return {span.value.slice(start, stop), span.endpoint};
+}
+
+template <class Held>
+Held blocks(const Held& span, const py::handle& ids, const py::handle& size, const py::handle& stride, const py::handle& offset) {
+  BlockShape shape{.size = unsigned_of(size, "size"), .offset = unsigned_of(offset, "offset")};
+  if (!stride.is_none()) shape.stride = unsigned_of(stride, "stride");
+  return {span.value.blocks(Integers(ids, "ids").view(), shape), span.endpoint};
+}
+
+template <class Held>
+Held segments(const Held& span, const py::handle& offsets, const py::handle& lengths) {
+  return {span.value.segments(Integers(offsets, "offsets").view(), Integers(lengths, "lengths").view()), span.endpoint};
+}
+
+template <class Held>
+py::class_<Held> define_span(py::module_& module, const char* name, const char* doc) {
+  return py::class_<Held>(module, name, doc)
+      .def_property_readonly("nbytes", [](const Held& span) { return span.value.nbytes(); })
+      .def("__getitem__", slice<Held>)
+      .def("blocks", blocks<Held>, "ids"_a, "size"_a, "stride"_a = py::none(), "offset"_a = 0,
+           "For each id in turn, `size` bytes at `offset + id * stride`. The stride is `size` by default.")
+      .def("segments", segments<Held>, "offsets"_a, "lengths"_a, "For each offset in turn, that many bytes.")
+      .def("__repr__", [](const py::handle& self) {
+        const Layout& layout = self.cast<const Held&>().value.layout();
+        return cat("<crossdock.", py::type::of(self).attr("__name__").cast<std::string>(), " of ", grouped(layout.nbytes()),
+                   " bytes in ", grouped(layout.runs()), " segments>");
+      });
+}
+
+// Not pybind11's def_buffer: a view must hold the memory itself, so that closing the region can't free it.
+int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
+  try {
+    const Memory memory = py::handle(self).cast<const PyRegion&>().region().memory();
+    if (memory.place.on_gpu()) throw py::buffer_error("the region is on a GPU; view it with torch.from_dlpack");
+    auto keeper = std::make_unique<std::shared_ptr<void>>(memory.keeper);
+    if (PyBuffer_FillInfo(view, self, memory.data, static_cast<Py_ssize_t>(memory.nbytes), memory.read_only ? 1 : 0, flags) != 0) return -1;
+    view->internal = keeper.release();
+    return 0;
+  } catch (const std::exception& error) {
+    view->obj = nullptr;
+    PyErr_SetString(PyExc_BufferError, error.what());
+    return -1;
+  }
+}
+
+void add_buffer_protocol(PyHeapTypeObject* type) {
+  type->as_buffer.bf_getbuffer = lend_buffer;
+  type->as_buffer.bf_releasebuffer = [](PyObject*, Py_buffer* view) { delete static_cast<std::shared_ptr<void>*>(view->internal); };
+  type->ht_type.tp_as_buffer = &type->as_buffer;
+}
+
+py::object region_to_dlpack(const PyRegion& self, const py::handle& /*stream*/, const py::object& max_version,
+                            const py::object& device, const py::object& copy) {
+  const Memory memory = self.region().memory();
+  if (copy.is(py::bool_(true)) || (!device.is_none() && !py::tuple(device).equal(dlpack_device(memory.place)))) {
+    throw py::buffer_error("a region can be viewed where it is, not copied");
+  }
+  return to_capsule(memory, !max_version.is_none() && py::tuple(max_version)[0].cast<int>() >= 1);
+}
+
+template <class Class, class Close>
+void make_closable(Class& type, const Close& close, const char* doc) {
+  const auto close_and_release = [close](const typename Class::type& self) {
+    without_gil([&] { close(self); });
+    catch_up();
+  };
+  type.def("close", close_and_release, doc)
+      .def("__enter__", [](py::object self) { return self; })
+      .def("__exit__", [close_and_release](const typename Class::type& self, const py::args&) { close_and_release(self); });
+}
+
+void define_region(py::module_& module) {
+  py::class_<PyRegion, PySpan> region(module, "Region", py::is_final(), py::custom_type_setup(add_buffer_protocol),
+                                      "Registered memory. It lives until it or its endpoint is closed.");
+  region.def_property_readonly("device", [](const PyRegion& self) { return self.region().place().name(); })
+      .def_property_readonly("closed", [](const PyRegion& self) { return self.region().closed(); })
+      .def("__dlpack__", region_to_dlpack, py::kw_only(), "stream"_a = py::none(), "max_version"_a = py::none(),
+           "dl_device"_a = py::none(), "copy"_a = py::none())
+      .def("__dlpack_device__", [](const PyRegion& self) { return dlpack_device(self.region().place()); })
+      // numpy comes here only if the buffer protocol has failed, and would otherwise wrap the region as an object.
+      .def("__array__", [](const py::object& self, const py::args&, const py::kwargs&) {
+        return py::module_::import("numpy").attr("asarray")(py::memoryview(self));
+      });
+  make_closable(region, [](const PyRegion& self) { self.region().close(); },
+                "Cancels its transfers, and revokes every ticket that covers it.");
+}
+
+PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
+  if (!PyUnicode_Check(key.ptr())) return slice<PyRemoteSpan>(self, key);
+  std::optional<RemoteSpan> part = self.remote().part(key.cast<std::string_view>());
+  if (!part) throw py::key_error(cat("the ticket has no span named '", printable(key.cast<std::string_view>()), "'"));
+  return {std::move(*part), self.endpoint};
+}
+
+void define_remote(py::module_& module) {
+  py::class_<PyRemote, PyRemoteSpan> remote(module, "Remote", py::is_final(), "An opened ticket.");
+  remote.def("__getitem__", remote_item)
+      .def_property_readonly("names", [](const PyRemote& self) {
+        py::list names;
+        for (const auto& [name, span] : self.remote().parts()) names.append(text_of(name));
+        return names;
+      })
+      .def_property_readonly("access", [](const PyRemote& self) {
+        const Access access = self.remote().access();
+        return cat(access != Access::write ? "r" : "", access != Access::read ? "w" : "");
+      });
+  make_closable(remote, [](const PyRemote& self) { self.remote().close(); }, "Cancels its transfers. The ticket stays valid.");
+}
+
+void define_peer(py::module_& module) {
+  py::class_<Peer>(module, "Peer", py::is_final(), "Another endpoint. After a restart it is another peer.")
+      .def_property_readonly("name", [](const Peer& peer) { return text_of(peer.name()); })
+      .def_property_readonly("address", [](const Peer& peer) { return text_of(peer.address()); })
+      .def("explain", [](const Peer& peer) { return text_of(without_gil([&] { return peer.explain(); })); },
+           "Each transport: what it was chosen for, or why not.")
+      .def("__eq__", [](const Peer& peer, const Peer& other) { return peer == other; }, py::is_operator())
+      .def("__hash__", [](const Peer& peer) { return std::hash<std::shared_ptr<PeerState>>()(peer.state()); })
+      .def("__repr__", [](const Peer& peer) {
+        return py::str("<crossdock.Peer {!r} at {}>").format(text_of(peer.name()), text_of(peer.address()));
+      });
+  py::class_<Notification>(module, "Notification", py::is_final(), "A peer's message.")
+      .def_property_readonly("peer", [](const Notification& note) { return note.peer; })
+      .def_property_readonly("payload", [](const Notification& note) { return py::bytes(note.payload); })
+      .def("__repr__", [](const Notification& note) {
+        return py::str("<crossdock.Notification from {!r}: {!r:.80}>").format(text_of(note.peer.name()), py::bytes(note.payload));
+      });
+}
+
+}  // namespace
+
+void define_spans(py::module_& module) {
+  define_peer(module);
+  define_span<PySpan>(module, "Span", "Bytes of this process, in some order.");
+  define_span<PyRemoteSpan>(module, "RemoteSpan", "Bytes of a peer, in some order.")
+      .def_property_readonly("peer", [](const PyRemoteSpan& span) { return peer_of(span.value); });
+  define_region(module);
+  define_remote(module);
+}
+
+}  // namespace crossdock::python

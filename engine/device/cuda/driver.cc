@@ -1,0 +1,60 @@
+#include "engine/device/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <stdexcept>
+
+#include "engine/os/text.h"
+
+namespace crossdock::cuda {
+namespace {
+
+Driver load() {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+  const auto find = [library](const char* symbol) {
+    void* function = library ? dlsym(library, symbol) : nullptr;
+    if (!function) throw std::runtime_error(cat("the NVIDIA driver lacks ", symbol, "; update it"));
+    return function;
+  };
+  Driver functions{};
+#define CROSSDOCK_QUOTE(name) #name
+#define CROSSDOCK_FIND(name) functions.name = reinterpret_cast<decltype(functions.name)>(find(CROSSDOCK_QUOTE(name)));
+  CROSSDOCK_DRIVER_FUNCTIONS(CROSSDOCK_FIND)
+  functions.process = getpid();
+  return functions;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver functions = load();
+  return functions;
+}
+
+void check(CUresult result, std::string_view doing) {
+  if (result == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  driver().cuGetErrorString(result, &text);
+  throw std::runtime_error(cat("cannot ", doing, ": ", text ? text : "unknown error", " (CUDA error ", result, ")"));
+}
+
+bool is_done(CUresult result) {
+  if (result != CUDA_ERROR_NOT_READY) check(result, "finish work on the GPU");
+  return result == CUDA_SUCCESS;
+}
+
+bool in_own_process() { return driver().process == getpid(); }
+
+// It can't throw, since destructors use it. If the push fails, so does the next call, with a better message.
+Scope::Scope(CUcontext context) : pushed_(driver().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
+  driver().cuThreadExchangeStreamCaptureMode(&mode_);
+}
+
+Scope::~Scope() {
+  driver().cuThreadExchangeStreamCaptureMode(&mode_);
+  CUcontext popped = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent(&popped);
+}
+
+}  // namespace crossdock::cuda

@@ -1,0 +1,146 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "engine/device/cuda/kernels.h"
+
+namespace crossdock::cuda {
+namespace {
+
+constexpr unsigned kWarp = 32;
+constexpr unsigned kLoadsInFlight = kLargestTile / (kWarp * sizeof(uint4));
+constexpr unsigned kLargestBlock = 1024;
+
+/// The rest of the run that holds some byte.
+struct Piece {
+  char* address;
+  std::uint64_t length;
+};
+
+/// The last index below `count` whose key is at most `value`.
+template <class Key>
+__device__ std::uint32_t last_at_most(std::uint32_t count, std::uint64_t value, Key key) {
+  std::uint32_t low = 0;
+  for (std::uint32_t high = count; high - low > 1;) {
+    const std::uint32_t middle = (low + high) / 2;
+    (key(middle) <= value ? low : high) = middle;
+  }
+  return low;
+}
+
+__device__ Piece locate(const std::uint64_t* table, const TablePattern* patterns, std::uint32_t count,
+                        std::uint64_t position) {
+  const TablePattern& pattern = patterns[last_at_most(count, position, [&](std::uint32_t at) { return patterns[at].start; })];
+  std::uint64_t inside = position - pattern.start;
+  std::uint64_t address = pattern.base;
+  std::uint64_t length = pattern.size;
+  if (pattern.ids != 0) {
+    std::uint64_t index;
+    if (pattern.marks != 0) {
+      const std::uint64_t* marks = table + pattern.marks;
+      inside += marks[0];
+      index = last_at_most(pattern.count, inside, [&](std::uint32_t at) { return marks[at]; });
+      inside -= marks[index];
+      length = marks[index + 1] - marks[index];
+    } else {
+      index = inside / length;
+      inside -= index * length;
+    }
+    address += table[pattern.ids + index] * pattern.stride;
+  }
+  return {reinterpret_cast<char*>(address + inside), length - inside};
+}
+
+/// The two addresses are equal modulo the size of a Word. All loads are issued before any store, to hide latency.
+template <class Word>
+__device__ void copy_as(char* to, const char* from, unsigned length, unsigned lane) {
+  const unsigned head = min(length, static_cast<unsigned>(-reinterpret_cast<std::uintptr_t>(to) % sizeof(Word)));
+  const unsigned words = (length - head) / sizeof(Word);
+  const unsigned tail = head + words * sizeof(Word);
+  const auto* source = reinterpret_cast<const Word*>(from + head);
+  auto* target = reinterpret_cast<Word*>(to + head);
+  for (unsigned first = lane; first < words; first += kWarp * kLoadsInFlight) {
+    Word held[kLoadsInFlight];
+#pragma unroll
+    for (unsigned step = 0; step < kLoadsInFlight; ++step) {
+      if (first + step * kWarp < words) held[step] = source[first + step * kWarp];
+    }
+#pragma unroll
+    for (unsigned step = 0; step < kLoadsInFlight; ++step) {
+      if (first + step * kWarp < words) target[first + step * kWarp] = held[step];
+    }
+  }
+  if (lane < head) to[lane] = from[lane];
+  if (tail + lane < length) to[tail + lane] = from[tail + lane];
+}
+
+__device__ void copy_piece(char* to, const char* from, unsigned length, unsigned lane) {
+  const std::uintptr_t skew = reinterpret_cast<std::uintptr_t>(to) ^ reinterpret_cast<std::uintptr_t>(from);
+  if (skew % 16 == 0) {
+    copy_as<uint4>(to, from, length, lane);
+  } else if (skew % 4 == 0) {
+    copy_as<std::uint32_t>(to, from, length, lane);
+  } else if (skew % 2 == 0) {
+    copy_as<std::uint16_t>(to, from, length, lane);
+  } else {
+    copy_as<std::uint8_t>(to, from, length, lane);
+  }
+}
+
+/// Each warp takes tiles of the transfer's bytes, and finds for itself where each side has them.
+__global__ void __launch_bounds__(kLargestBlock) gather_scatter(const __grid_constant__ CopyPlan plan) {
+  const std::uint64_t* table = plan.table ? plan.table : plan.inline_table;
+  const auto* sources = reinterpret_cast<const TablePattern*>(table);
+  const TablePattern* targets = sources + plan.source_patterns;
+  const std::uint64_t warp = (std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarp;
+  const std::uint64_t leap = std::uint64_t{gridDim.x} * (blockDim.x / kWarp) * plan.tile_bytes;
+
+  for (std::uint64_t tile = warp * plan.tile_bytes; tile < plan.nbytes; tile += leap) {
+    const std::uint64_t end = min(tile + plan.tile_bytes, plan.nbytes);
+    for (std::uint64_t position = tile; position < end;) {
+      const Piece from = locate(table, sources, plan.source_patterns, position);
+      const Piece to = locate(table, targets, plan.target_patterns, position);
+      const auto length = static_cast<unsigned>(min(min(from.length, to.length), end - position));
+      copy_piece(to.address, from.address, length, threadIdx.x % kWarp);
+      position += length;
+    }
+  }
+}
+
+__global__ void apply_atomic(Atomic atomic, unsigned long long* word, std::uint64_t* old_word) {
+  *old_word = atomic.kind == Atomic::Kind::add ? atomicAdd_system(word, atomic.operand)
+                                               : atomicCAS_system(word, atomic.expected, atomic.operand);
+}
+
+void check(cudaError_t result, const char* doing) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("cannot ") + doing + ": " + cudaGetErrorString(result));
+}
+
+}  // namespace
+
+void load_kernels() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, gather_scatter), "load the copy kernel");
+  check(cudaFuncGetAttributes(&attributes, apply_atomic), "load the atomic kernel");
+}
+
+void launch_copy(const CopyPlan& plan, unsigned sms, CUstream stream) {
+  // Under a cap, one large block takes each SM. Otherwise small ones balance better.
+  const unsigned threads = sms > 0 ? kLargestBlock : 128;
+  const std::uint64_t block_bytes = std::uint64_t{threads / kWarp} * plan.tile_bytes;
+  const std::uint64_t wanted = (plan.nbytes + block_bytes - 1) / block_bytes;
+  const auto blocks = static_cast<unsigned>(std::min<std::uint64_t>(wanted, sms > 0 ? sms : 1U << 20));
+  gather_scatter<<<blocks, threads, 0, stream>>>(plan);
+  check(cudaPeekAtLastError(), "launch the copy kernel");
+}
+
+void launch_atomic(const Atomic& atomic, std::uint64_t address, std::uint64_t* old_word, CUstream stream) {
+  apply_atomic<<<1, 1, 0, stream>>>(atomic, reinterpret_cast<unsigned long long*>(address), old_word);
+  check(cudaPeekAtLastError(), "launch the atomic kernel");
+}
+
+}  // namespace crossdock::cuda

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "engine/device/atomic.h"
+
+namespace crossdock::cuda {
+
+/// A Pattern in a copy's table. `ids` and `marks` count words from the table's start; 0 is none.
+struct TablePattern {
+  std::uint64_t start;
+  std::uint64_t base;
+  std::uint64_t size;
+  std::uint64_t stride;
+  std::uint32_t count;
+  std::uint32_t ids;
+  std::uint32_t marks;
+  std::uint32_t unused;
+};
+
+/// The table holds the source's patterns, then the target's, then their ids and marks.
+struct CopyPlan {
+  static constexpr unsigned kInlineWords = 120;
+
+  const std::uint64_t* table;  ///< On the GPU; null if it is small enough to be below.
+  std::uint64_t nbytes;
+  std::uint32_t source_patterns;
+  std::uint32_t target_patterns;
+  std::uint32_t tile_bytes;  ///< One warp's share.
+  std::uint64_t inline_table[kInlineWords];
+};
+
+inline constexpr std::uint32_t kLargestTile = 4096;
+
+/// These need a current context, and throw if they fail.
+void load_kernels();
+void launch_copy(const CopyPlan& plan, unsigned sms, CUstream stream);
+void launch_atomic(const Atomic& atomic, std::uint64_t address, std::uint64_t* old_word, CUstream stream);
+
+}  // namespace crossdock::cuda

@@ -1,0 +1,144 @@
+#include "engine/device/cuda/launcher.h"
+
+#include <bit>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "engine/device/cuda/driver.h"
+#include "engine/device/cuda/kernels.h"
+#include "engine/os/system.h"
+
+namespace crossdock::cuda {
+namespace {
+
+constexpr std::size_t kSlots = 12;
+constexpr std::size_t kWordBytes = sizeof(std::uint64_t);
+constexpr std::size_t kPatternWords = sizeof(TablePattern) / kWordBytes;
+constexpr std::size_t kTableWords = 2 * (Gpu::kMaxPatterns * (kPatternWords + 1) + 2 * Gpu::kMaxRuns);
+
+std::size_t words_for(const Layout& layout) {
+  std::size_t words = 0;
+  for (const Pattern& pattern : layout.patterns()) {
+    words += kPatternWords + (pattern.ids ? pattern.count : 0) + (pattern.marks ? pattern.count + 1 : 0);
+  }
+  return words;
+}
+
+void fill_table(std::uint64_t* table, const Layout& from, const Layout& to) {
+  std::size_t used = (from.patterns().size() + to.patterns().size()) * kPatternWords;
+  const auto add_words = [&](const std::uint64_t* words, std::size_t count) -> std::uint32_t {
+    if (!words) return 0;
+    std::memcpy(table + used, words, count * kWordBytes);
+    return static_cast<std::uint32_t>(std::exchange(used, used + count));
+  };
+  std::uint64_t* next = table;
+  for (const Layout* layout : {&from, &to}) {
+    for (const Pattern& pattern : layout->patterns()) {
+      const TablePattern entry{pattern.start,
+                               pattern.base,
+                               pattern.size,
+                               pattern.stride,
+                               static_cast<std::uint32_t>(pattern.count),
+                               add_words(pattern.ids, pattern.count),
+                               add_words(pattern.marks, pattern.count + 1)};
+      std::memcpy(next, &entry, sizeof entry);
+      next += kPatternWords;
+    }
+  }
+}
+
+// A warp takes the runs of its tile one after another, so small runs get small tiles.
+std::uint32_t tile_for(const Layout& from, const Layout& to) {
+  const std::uint64_t mean_run = from.nbytes() / std::max(from.runs(), to.runs());
+  return static_cast<std::uint32_t>(std::clamp<std::uint64_t>(std::bit_ceil(4 * mean_run), 64, kLargestTile));
+}
+
+}  // namespace
+
+class Launcher::Launch final : public GpuWork {
+ public:
+  Launch(Launcher& launcher, const Slot& slot) : launcher_(launcher), slot_(slot) {}
+
+  ~Launch() override {
+    if (!finished_) {
+      const Scope scope(launcher_.context_);
+      driver().cuStreamSynchronize(slot_.stream);
+    }
+    const std::scoped_lock lock(launcher_.mutex_);
+    launcher_.free_.push_back(slot_);
+  }
+
+  bool done() override {
+    if (finished_) return true;
+    const Scope scope(launcher_.context_);
+    return finished_ = is_done(driver().cuStreamQuery(slot_.stream));
+  }
+
+  std::uint64_t value() const override { return slot_.host_table[0]; }
+  const Slot& slot() const { return slot_; }
+
+ private:
+  Launcher& launcher_;
+  Slot slot_;
+  bool finished_ = false;
+};
+
+Launcher::Launcher(CUcontext context) : context_(context) {
+  const Scope scope(context);
+  load_kernels();
+  void* host_tables = nullptr;
+  CUdeviceptr device_tables = 0;
+  constexpr std::size_t kBytes = kSlots * kTableWords * kWordBytes;
+  check(driver().cuMemAlloc(&device_tables, kBytes), "allocate the kernels' tables");
+  check(driver().cuMemHostAlloc(&host_tables, kBytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate the kernels' tables");
+  // A transfer is short and someone waits for it, so it goes ahead of the model's queued blocks.
+  int lowest = 0;
+  int highest = 0;
+  check(driver().cuCtxGetStreamPriorityRange(&lowest, &highest), "make a stream");
+  for (std::size_t index = 0; index < kSlots; ++index) {
+    Slot slot{nullptr, static_cast<std::uint64_t*>(host_tables) + index * kTableWords,
+              device_tables + index * kTableWords * kWordBytes};
+    check(driver().cuStreamCreateWithPriority(&slot.stream, CU_STREAM_NON_BLOCKING, highest), "make a stream");
+    free_.push_back(slot);
+  }
+}
+
+std::unique_ptr<Launcher::Launch> Launcher::take_slot() {
+  const std::scoped_lock lock(mutex_);
+  if (free_.empty()) return nullptr;
+  auto launch = std::make_unique<Launch>(*this, free_.back());
+  free_.pop_back();
+  return launch;
+}
+
+std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, unsigned sms) {
+  const std::size_t words = words_for(from) + words_for(to);
+  if (words > kTableWords) throw std::logic_error("a copy has too many runs for one kernel");
+  std::unique_ptr<Launch> launch = take_slot();
+  if (!launch) return nullptr;
+  const Slot& slot = launch->slot();
+  const Scope scope(context_);
+
+  CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
+                static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to)};
+  if (words <= CopyPlan::kInlineWords) {
+    fill_table(plan.inline_table, from, to);
+  } else {
+    fill_table(slot.host_table, from, to);
+    check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, words * kWordBytes, slot.stream), "upload ids");
+    plan.table = os::pointer<std::uint64_t>(slot.device_table);
+  }
+  launch_copy(plan, sms, slot.stream);
+  return launch;
+}
+
+std::unique_ptr<GpuWork> Launcher::apply(const Atomic& atomic, std::uint64_t address) {
+  std::unique_ptr<Launch> launch = take_slot();
+  if (!launch) return nullptr;
+  const Scope scope(context_);
+  launch_atomic(atomic, address, launch->slot().host_table, launch->slot().stream);
+  return launch;
+}
+
+}  // namespace crossdock::cuda

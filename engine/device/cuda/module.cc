@@ -1,0 +1,171 @@
+// The entry point of libcrossdock_cuda.so.
+
+#include <atomic>
+#include <deque>
+#include <iomanip>
+#include <mutex>
+#include <stdexcept>
+
+#include "crossdock/api.h"
+#include "engine/device/cuda/driver.h"
+#include "engine/device/cuda/launcher.h"
+#include "engine/device/cuda/memory.h"
+#include "engine/os/text.h"
+
+namespace crossdock::cuda {
+namespace {
+
+GpuInfo describe(int index) {
+  CUdevice device = 0;
+  std::array<char, 256> name{};
+  CUuuid uuid{};
+  std::size_t memory = 0;
+  GpuInfo info{.index = index};
+  for (const CUresult result : {driver().cuDeviceGet(&device, index), driver().cuDeviceGetName(name.data(), name.size(), device),
+                                driver().cuDeviceGetUuid(&uuid, device), driver().cuDeviceTotalMem(&memory, device),
+                                driver().cuDeviceGetAttribute(&info.sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)}) {
+    check(result, "describe a GPU");
+  }
+  info.name = name.data();
+  info.memory_bytes = memory;
+  info.uuid = "GPU";
+  for (std::size_t at = 0; at < sizeof uuid.bytes; ++at) {
+    const bool starts_group = at == 0 || (at >= 4 && at <= 10 && at % 2 == 0);
+    info.uuid += cat(starts_group ? "-" : "", std::hex, std::setw(2), std::setfill('0'), uuid.bytes[at] & 0xff);
+  }
+  return info;
+}
+
+class EventWork final : public GpuWork {
+ public:
+  EventWork(CUcontext context, std::shared_ptr<void> event) : context_(context), event_(std::move(event)) {}
+
+  bool done() override {
+    const Scope scope(context_);
+    return is_done(driver().cuEventQuery(static_cast<CUevent>(event_.get())));
+  }
+
+ private:
+  CUcontext context_;
+  std::shared_ptr<void> event_;
+};
+
+class CudaGpu final : public Gpu {
+ public:
+  CudaGpu() {
+    int count = 0;
+    check(driver().cuInit(0), "start the NVIDIA driver");
+    check(driver().cuDeviceGetCount(&count), "count the GPUs");
+    if (count == 0) throw std::runtime_error("no GPU is visible");
+    for (int index = 0; index < count; ++index) {
+      infos_.push_back(describe(index));
+      states_.emplace_back();
+    }
+  }
+
+  const std::vector<GpuInfo>& devices() override { return infos_; }
+
+  void prepare(int index) override { launcher(index); }
+  int prepared_device() override { return prepared_; }
+
+  std::shared_ptr<void> allocate(int index, std::uint64_t size) override { return cuda::allocate(device(index), size); }
+
+  std::shared_ptr<void> pin(int index, void* data, std::uint64_t size) override { return cuda::pin(device(index), data, size); }
+
+  GpuRange inspect(int index, std::uint64_t address, std::uint64_t size) override {
+    return cuda::inspect(device(index), address, size);
+  }
+
+  GpuHandle share(const GpuRange& range, std::uint64_t offset) override { return cuda::share(device(range.device), range, offset); }
+
+  std::unique_ptr<GpuImport> import(int index, GpuSharing sharing, std::uint64_t size) override {
+    return cuda::import(device(index), sharing, size);
+  }
+
+  void allow_access(int index, const GpuRange& range) override {
+    cuda::allow_access(device(index), device(range.device), range.base);
+  }
+
+  std::unique_ptr<GpuWork> mark(int index, void* handle) override {
+    CUcontext context = device(index).context;
+    const Scope scope(context);
+    auto* stream = static_cast<CUstream>(handle);
+    // Asked first, since a query would spoil the capture.
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult asked = driver().cuStreamIsCapturing(stream, &capture);
+    if (asked == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+      throw std::invalid_argument("the stream is capturing a CUDA graph, which a transfer can't join; pass after=False");
+    }
+    check(asked, "use the stream");
+    if (is_done(driver().cuStreamQuery(stream))) return nullptr;
+
+    CUevent event = nullptr;
+    check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event");
+    std::shared_ptr<void> owned(event, [context](CUevent finished) {
+      const Scope inner(context);
+      driver().cuEventDestroy(finished);
+    });
+    check(driver().cuEventRecord(event, stream), "record an event");
+    return std::make_unique<EventWork>(context, std::move(owned));
+  }
+
+  std::unique_ptr<GpuWork> watch(std::shared_ptr<void> event) override {
+    CUcontext context = nullptr;
+    driver().cuCtxGetCurrent(&context);
+    auto work = std::make_unique<EventWork>(context ? context : device(std::max(prepared_device(), 0)).context, std::move(event));
+    return work->done() ? nullptr : std::move(work);
+  }
+
+  std::unique_ptr<GpuWork> copy(int index, const Layout& from, const Layout& to, unsigned sms) override {
+    return launcher(index).copy(from, to, sms);
+  }
+
+  std::unique_ptr<GpuWork> apply(int index, const Atomic& atomic, std::uint64_t address) override {
+    return launcher(index).apply(atomic, address);
+  }
+
+ private:
+  struct State {
+    std::mutex mutex;
+    std::atomic<CUcontext> context = nullptr;
+    std::atomic<Launcher*> launcher = nullptr;
+  };
+
+  State& state(int index) {
+    if (index < 0 || index >= std::ssize(states_)) throw std::invalid_argument(cat("there is no cuda:", index));
+    return states_[static_cast<std::size_t>(index)];
+  }
+
+  // The primary context is the one that torch uses.
+  Device device(int index) {
+    State& known = state(index);
+    if (!known.context) {
+      CUdevice handle = 0;
+      CUcontext context = nullptr;
+      check(driver().cuDeviceGet(&handle, index), "find a GPU");
+      check(driver().cuDevicePrimaryCtxRetain(&context, handle), cat("start cuda:", index));
+      known.context = context;
+    }
+    return {index, known.context};
+  }
+
+  Launcher& launcher(int index) {
+    State& known = state(index);
+    if (!known.launcher) {
+      const std::scoped_lock lock(known.mutex);
+      if (!known.launcher) known.launcher = new Launcher(device(index).context);
+      if (prepared_ < 0) prepared_ = index;
+    }
+    return *known.launcher;
+  }
+
+  std::vector<GpuInfo> infos_;
+  std::deque<State> states_;
+  std::atomic<int> prepared_ = -1;
+};
+
+}  // namespace
+}  // namespace crossdock::cuda
+
+/// The result is never destroyed: tensors may outlive everything else.
+extern "C" CROSSDOCK_API crossdock::Gpu* crossdock_start_gpu() { return new crossdock::cuda::CudaGpu; }

@@ -1,0 +1,79 @@
+"""What the extension asks of torch and numpy. It never imports torch: a tensor's owner has done so."""
+
+import re
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The values of MemoryKind.
+_HOST, _PINNED, _CUDA = range(3)
+
+
+def _torch_with_cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, Any] | None:
+    """Address, kind, device, item size, shape, strides and what to keep alive. None for other objects."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError("the tensor must be dense, and on the CPU or a CUDA device")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the tensor is a lazy view; call resolve_conj() and resolve_neg() first")
+    if tensor.is_cuda:
+        kind, device = _CUDA, tensor.get_device()
+    else:
+        kind, device = _PINNED if _torch_with_cuda() and tensor.is_pinned() else _HOST, 0
+    # The storage, not the tensor: assigning to `.data` would free the bytes under a kept tensor.
+    storage = tensor.untyped_storage()
+    if tensor.numel() and not storage.nbytes():
+        raise ValueError("the tensor's storage has been freed")
+    return tensor.data_ptr(), kind, device, tensor.element_size(), tensor.shape, tensor.stride(), storage
+
+
+def capsule_of(tensor: Any) -> Any:
+    try:
+        return tensor.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return tensor.__dlpack__()
+
+
+def current_stream(device: int) -> int:
+    """Without torch, CUDA's default stream."""
+    torch = _torch_with_cuda()
+    if torch is None:
+        return 0
+    # The public call builds a Stream object, which takes a quarter of a small transfer's time.
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(raw(device) if raw else torch.cuda.current_stream(device).cuda_stream)
+
+
+def parse_device(device: Any) -> tuple[int, int]:
+    name = str(device)
+    if name in ("cpu", "cpu:0", "pinned"):
+        return _PINNED if name == "pinned" else _HOST, 0
+    if match := re.fullmatch(r"cuda:([0-9]{1,4})", name):
+        return _CUDA, int(match[1])
+    if name == "cuda":
+        torch = _torch_with_cuda()
+        return _CUDA, torch.cuda.current_device() if torch else 0
+    raise ValueError(f"device must be 'cpu', 'pinned', 'cuda' or 'cuda:N', not {name!r}")
+
+
+def as_int64(values: Any, what: str) -> NDArray[np.int64]:
+    if getattr(values, "is_cuda", False):
+        raise TypeError(f"the {what} must be on the CPU; copying them here would wait for the GPU")
+    array = np.asarray(values)
+    if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
+        found = type(values).__name__ if array.ndim == 0 else array.dtype
+        raise TypeError(f"the {what} must be a list or array of integers, not {found}")
+    if array.ndim != 1:
+        raise ValueError(f"the {what} must have one axis, not shape {array.shape}")
+    if array.dtype.kind == "u" and array.size and int(array.max()) >> 63:
+        raise ValueError(f"item {array.argmax()} of the {what} is out of range")
+    return np.ascontiguousarray(array, np.int64)
