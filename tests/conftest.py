@@ -6,7 +6,12 @@ import functools
 import os
 import socket
 
+import crossdock
 import pytest
+from harness import network
+from harness.cluster import Cluster
+from harness.process import Pool
+from harness.routes import Network
 
 NO_GPU = "needs a CUDA device"
 
@@ -44,3 +49,41 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return forbid_skip_in_ci((yield))
+
+
+@pytest.fixture(scope="session")
+def pool():
+    with contextlib.closing(Pool()) as processes:
+        yield processes
+
+
+@pytest.fixture(scope="session")
+def hosts():
+    with contextlib.ExitStack() as stack:
+        try:
+            yield network.joined_hosts(stack)
+        except network.Unavailable as reason:
+            pytest.skip(f"cannot make network namespaces: {reason}")
+
+
+def require_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError as reason:
+        pytest.skip(f"no IPv6 on loopback: {reason}")
+
+
+@pytest.fixture
+def cluster(request, pool, route):
+    if route.network is Network.IPV6:
+        require_ipv6()
+    pair = request.getfixturevalue("hosts") if route.network is Network.NAMESPACES else None
+    with contextlib.closing(Cluster(pool, route, pair)) as made:
+        yield made
+
+
+@pytest.fixture
+def endpoint():
+    """An endpoint in the test's own process."""
+    with crossdock.Endpoint("here", listen="127.0.0.1") as made:
+        yield made

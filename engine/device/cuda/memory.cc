@@ -229,7 +229,7 @@ GpuRange inspect(Device device, std::uint64_t address, std::uint64_t size) {
     if (range.base + range.size >= address + size) break;
   }
   for (const GpuSharing sharing : {GpuSharing::descriptor, GpuSharing::fabric}) {
-    if ((types & handle_type(sharing)) != 0) range.sharing = sharing;
+    if ((types & static_cast<unsigned>(handle_type(sharing))) != 0) range.sharing = sharing;
   }
   return range;
 }

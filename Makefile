@@ -1,0 +1,65 @@
+# Every target does its own set-up, in .venv.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+BUILD := build/dev
+JOBS ?= $(shell nproc)
+export PATH := $(BIN):$(PATH)
+
+CXX_FILES = $(shell find engine backends bindings benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
+SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
+STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+
+.PHONY: demo test build lint tidy test-engine test-python bench format clean
+
+demo: $(VENV)/.demo
+	pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
+	crossdock demo
+
+test: lint test-engine test-python tidy
+
+build: $(VENV)/.dev
+	pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
+
+lint: $(VENV)/.dev
+	ruff check
+	ruff format --check
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+
+tidy: build
+	run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '\.cc$$'
+
+test-engine: build
+	$(BUILD)/engine_tests --gtest_brief=1
+
+test-python: build
+	pytest --quiet
+
+bench: build $(VENV)/.peers
+	python -m benchmarks $(ARGS)
+
+format: $(VENV)/.dev
+	ruff check --fix --quiet --exit-zero
+	ruff format --quiet
+	clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build $(VENV)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: requirements/demo.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+$(VENV)/.dev: requirements/dev.txt $(VENV)/.demo
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+$(VENV)/.peers: requirements/peers.txt $(VENV)/.demo
+	$(BIN)/pip install --quiet --no-deps --requirement $<
+	touch $@

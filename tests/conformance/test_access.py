@@ -1,0 +1,154 @@
+"""Promise 8: a ticket is the only way in. Frames forged below the API are in tests/engine."""
+
+import os
+import socket
+import struct
+
+import crossdock
+import pytest
+from harness import tickets
+from harness.cluster import grant, meet
+from harness.memory import KIB, Noise
+from harness.network import split_address
+from harness.routes import MAPPED, TCP, on_every_route, on_main_routes, on_route, on_routes
+from harness.waiting import eventually
+
+
+@on_every_route
+def test_access_is_enforced_before_anything_moves(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    readable, writable = (grant(holder, owner, KIB, local=1, owned=2, access=access) for access in "rw")
+    refused = [
+        readable.write(),
+        writable.read(),
+        writable.write(signal=readable.remote[:8]),
+        holder.fetch_add(readable.remote[:8], 1),
+        holder.compare_swap(writable.remote[:8], 0, 1),
+    ]
+    for transfer in refused:
+        with pytest.raises(crossdock.AccessDenied, match="allows only"):
+            transfer.wait()
+    for pair in (readable, writable):
+        assert not pair.local.differs_from(1)
+        assert not pair.owned.differs_from(2)
+    readable.read().wait()
+    writable.write().wait()
+
+
+@on_main_routes
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("forge", [tickets.with_wrong_key, tickets.with_write_access, tickets.with_more_bytes])
+def test_an_altered_ticket_gets_nothing(cluster, paired, forge):
+    holder, owner = cluster.holder(), cluster.owner()
+    owned = owner.buffer(2 * KIB, 2)
+    if paired:
+        meet(holder, owner)
+    remote = holder.open(forge(owner.export(owned.span[:KIB], "r")))
+    with pytest.raises(crossdock.AccessDenied):
+        holder.write(holder.buffer(remote.nbytes, 1).span, remote).wait()
+    assert not owned.differs_from(2)
+
+
+@on_routes(lambda route: route in (MAPPED, TCP))
+def test_a_stranger_gets_no_notification_through(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    revoked = owner.export({})
+    owner.revoke(revoked)
+    for ticket in (revoked, tickets.with_wrong_key(owner.export({}))):
+        with pytest.raises(crossdock.AccessDenied):
+            holder.notify(holder.open(ticket).peer, b"let me in").wait()
+    assert owner.notifications() == []
+
+
+@on_routes(lambda route: route in (MAPPED, TCP))
+def test_a_revoked_ticket_does_not_spoil_a_valid_one_opened_with_it(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    owned = owner.buffer(KIB)
+    valid, revoked = owner.export(owned.span), owner.export(owned.span)
+    owner.revoke(revoked)
+    with owner.process.frozen():
+        remotes = [holder.open(ticket) for ticket in (revoked, valid, revoked)]
+        transfers = [holder.write(holder.buffer(KIB, n).span, remote) for n, remote in enumerate(remotes)]
+    transfers.pop(1).wait()
+    for transfer in transfers:
+        with pytest.raises(crossdock.AccessDenied):
+            transfer.wait()
+    assert not owned.differs_from(1)
+
+
+PREAMBLE = b"XDCK" + struct.pack("<I", 1)
+
+
+@on_route(TCP)
+def test_junk_on_the_port_is_dropped_and_the_owner_serves_on(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), KIB, local=Noise(1))
+    hello = PREAMBLE + struct.pack("<IHH", 64, 1, 0)
+    for junk in (b"GET / HTTP/1.1\r\n\r\n", os.urandom(4096), hello + b"\xff" * 64, PREAMBLE + b"\xff" * 8):
+        with socket.create_connection(split_address(pair.owner.address), timeout=20) as stranger:
+            stranger.sendall(junk)
+            assert stranger.recv(100) == b""
+    pair.write().wait()
+    assert not pair.owned.differs_from(Noise(1))
+
+
+@on_route(TCP)
+def test_silent_strangers_are_bounded_and_keep_no_peer_out(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    most = crossdock.info()["limits"]["handshakes"]
+    before = owner.process.resources()["descriptors"]
+    strangers = [socket.create_connection(split_address(owner.address)) for _ in range(most + 200)]
+    try:
+        meet(holder, owner)
+        assert eventually(lambda: owner.process.resources()["descriptors"] <= before + most + 2)
+    finally:
+        for stranger in strangers:
+            stranger.close()
+
+
+@on_route(TCP)
+def test_a_peer_of_another_protocol_version_is_told_ours(cluster):
+    owner = cluster.owner()
+    with socket.create_connection(split_address(owner.address), timeout=20) as newer:
+        newer.sendall(b"XDCK" + struct.pack("<I", 7) + bytes(100))
+        assert newer.recv(100) == PREAMBLE
+    assert eventually(lambda: any("version 7" in line for line in owner.warnings()))
+
+
+@on_route(TCP)
+@pytest.mark.parametrize(
+    ("answer", "error", "words"),
+    [
+        (b"XDCK" + struct.pack("<I", 7), crossdock.NoRoute, "version 7.*version 1"),
+        (b"HTTP/1.1 400 Bad Request\r\n\r\n", crossdock.PeerLost, "not crossdock"),
+    ],
+    ids=["newer", "foreign"],
+)
+def test_dialling_something_else_names_the_cause(cluster, answer, error, words):
+    holder, owner = cluster.holder(), cluster.owner()
+    ticket, address = owner.export({}), split_address(owner.address)
+    owner.close()
+    with socket.create_server(address) as server:
+        transfer = holder.notify(holder.open(ticket).peer, b"")
+        with server.accept()[0] as connection:
+            connection.sendall(answer)
+            with pytest.raises(error, match=words):
+                transfer.wait()
+
+
+def flood(endpoint, peer, payload, count):
+    transfers = [endpoint.notify(peer, payload) for _ in range(count)]
+    crossdock.wait(transfers)
+    return [type(transfer.error).__name__ for transfer in transfers[-2:]]
+
+
+@on_route(MAPPED)
+@pytest.mark.parametrize("limit", ["queued_notifications", "queued_notification_bytes"])
+def test_unread_notifications_are_bounded_for_each_peer(cluster, limit):
+    flooder, other, owner = cluster.holder(), cluster.holder("other"), cluster.owner()
+    peer, limits = meet(flooder, owner), crossdock.info()["limits"]
+    payload = b"x" if limit == "queued_notifications" else b"x" * limits["notification_bytes"]
+    most = limits[limit] // len(payload)
+    assert flooder.run(flood, flooder, peer, payload, most + 1) == ["NoneType", "LimitExceeded"]
+    meet(other, owner)
+    assert len(owner.collect(most)) == most
+    flooder.notify(peer, payload).wait()

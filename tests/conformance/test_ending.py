@@ -1,0 +1,185 @@
+"""Promise 2: ended means hands off."""
+
+import asyncio
+import time
+
+import crossdock
+import pytest
+from harness.cluster import grant, succeeds
+from harness.memory import KIB, MIB, Noise, bare_tensor, store
+from harness.routes import TCP_NAMESPACES, on_every_route, on_main_routes, on_route, on_routes
+from harness.waiting import eventually, linger
+
+on_message_routes = on_routes(lambda route: not route.one_sided and not route.variant)
+
+
+def cancel_soon_and_refill(endpoint, remote, buffer, delay):
+    transfer = endpoint.read(remote, buffer.span)
+    time.sleep(delay)
+    cancelled = transfer.cancel()
+    assert transfer.done()
+    buffer.fill(7)
+    assert isinstance(transfer.error, crossdock.Cancelled) if cancelled else transfer.error is None
+
+
+@on_every_route
+def test_nothing_lands_after_a_cancel(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 32 * MIB, owned=1)
+    pair.read().wait()
+    for delay in (0, 0.0003, 0.002):
+        pair.holder.run(cancel_soon_and_refill, pair.holder, pair.remote, pair.local, delay)
+        pair.holder.read(pair.remote[:MIB], pair.holder.buffer(MIB).span).wait()
+        assert not pair.local.differs_from(7)
+
+
+@on_message_routes
+def test_a_read_cancelled_on_a_stopped_peer_never_lands_and_fails_no_other(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    doomed, other = (grant(holder, owner, 16 * MIB, owned=Noise(n)) for n in range(2))
+    doomed.read().wait()
+    with owner.process.frozen():
+        cancelled, kept = doomed.read(), other.read()
+        linger()
+        assert cancelled.cancel()
+        assert not cancelled.cancel()
+        doomed.local.fill(7)
+    kept.wait()
+    linger()
+    assert not doomed.local.differs_from(7)
+    assert not other.local.differs_from(Noise(1))
+
+
+@on_message_routes
+def test_a_write_cancelled_in_mid_message_never_sends_the_reused_source(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    doomed, other = grant(holder, owner, 32 * MIB, local=1), grant(holder, owner, 4 * MIB, local=Noise(1))
+    doomed.write().wait()
+    with owner.process.frozen():
+        cancelled, kept = doomed.write(), other.write()
+        linger()
+        assert cancelled.cancel()
+        doomed.local.fill(7)
+    kept.wait()
+    linger()
+    assert not doomed.owned.contains(7)
+    assert not other.owned.differs_from(Noise(1))
+
+
+@on_message_routes
+@pytest.mark.parametrize("how", ["deadline", "cancel"])
+def test_a_failed_write_never_lands_on_a_later_one(cluster, how):
+    holder = cluster.holder(timeout=cluster.short_timeout)
+    pair = grant(holder, cluster.owner(), 8 * MIB, local=1)
+    newer = holder.buffer(KIB, 2)
+    pair.write().wait()
+    with pair.owner.process.frozen():
+        old = pair.write()
+        if how == "cancel":
+            linger()
+            old.cancel()
+        with pytest.raises(crossdock.Timeout if how == "deadline" else crossdock.Cancelled):
+            old.wait()
+        new = holder.write(newer.span, pair.remote[:KIB])  # small, so it takes another lane
+    new.wait()
+    linger()
+    assert not pair.owned.differs_from(2, 0, KIB)
+
+
+@on_route(TCP_NAMESPACES)
+def test_a_write_held_in_the_network_is_dropped_once_a_later_one_has_succeeded(cluster):
+    holder = cluster.holder(timeout=cluster.short_timeout)
+    owner, relay = cluster.relayed_owner(holder)
+    pair = grant(holder, owner, MIB, local=1)
+    pair.write().wait()
+    relay.hold("listener")
+    with pytest.raises(crossdock.Timeout):
+        pair.write().wait()
+
+    pair.local.fill(2)
+    assert eventually(lambda: succeeds(pair.write()))
+    relay.release("listener")
+    linger()
+    assert not pair.owned.differs_from(2)
+
+
+@on_main_routes
+def test_a_wait_that_runs_out_cancels(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=1, freeze_owner=True)
+    transfer = pair.write()
+    ended, pending = pair.holder.run(crossdock.wait, [transfer], 0.01)
+    assert (len(ended), len(pending), transfer.done(), transfer.error) == (0, 1, False, None)
+    with pytest.raises(TimeoutError, match="decode"):
+        transfer.wait(timeout=0.05)
+    assert transfer.done()
+    pair.owner.process.thaw()
+    pair.holder.read(pair.remote[:8], pair.holder.buffer(8).span).wait()
+    assert not pair.owned.differs_from(0)
+
+
+@on_routes(lambda route: route.name in ("shm-mapped", "tcp-ipv4"))
+def test_ctrl_c_cancels(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, freeze_owner=True)
+    transfer = pair.write()
+    wait = transfer.wait
+    pair.holder.process.send(wait)
+    linger()
+    pair.holder.process.interrupt()
+    with pytest.raises(KeyboardInterrupt):
+        pair.holder.process.receive()
+    assert isinstance(transfer.error, crossdock.Cancelled)
+
+
+def await_with_deadline(transfer):
+    async def main():
+        await asyncio.wait_for(transfer, 0.05)
+
+    asyncio.run(main())
+
+
+def await_together(endpoint, local, remote):
+    async def main():
+        await asyncio.gather(*(endpoint.write(local, remote[8:]) for _ in range(20)))
+        return await endpoint.fetch_add(remote[:8], 5), await endpoint.fetch_add(remote[:8], 0)
+
+    return asyncio.run(main())
+
+
+@on_main_routes
+def test_asyncio_awaits_and_its_cancellation_cancels(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB + 8, local=1, freeze_owner=True)
+    transfer = pair.write()
+    with pytest.raises(asyncio.TimeoutError):
+        pair.holder.run(await_with_deadline, transfer)
+    assert isinstance(transfer.error, crossdock.Cancelled)
+
+    pair.owner.process.thaw()
+    assert pair.holder.run(await_together, pair.holder, pair.local.span[8:], pair.remote) == (0, 5)
+    assert not pair.owned.differs_from(1, 8)
+
+
+@on_main_routes
+@pytest.mark.parametrize("closed", ["region", "remote", "endpoint"])
+def test_closing_cancels_the_transfers_that_use_it(cluster, closed):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, freeze_owner=True)
+    transfer = pair.read()
+    {"region": pair.local.region, "remote": pair.remote, "endpoint": pair.holder}[closed].close()
+    assert isinstance(transfer.error, crossdock.Cancelled)
+    with pytest.raises(ValueError, match="closed"):
+        pair.read()
+
+
+def write_and_forget(endpoint, memory, remote, nbytes):
+    tensor = bare_tensor(memory, nbytes)
+    store(tensor, Noise(3))
+    endpoint.write(tensor, remote, notify=b"sent")
+    del tensor
+    store(bare_tensor(memory, nbytes), 0)  # would take the same address, were the first freed
+
+
+@on_main_routes
+def test_a_dropped_handle_keeps_its_tensor_and_goes_on(cluster, route):
+    pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, freeze_owner=True)
+    pair.holder.run(write_and_forget, pair.holder, route.local, pair.remote, 4 * MIB)
+    pair.owner.process.thaw()
+    assert pair.owner.collect(1) == [b"sent"]
+    assert not pair.owned.differs_from(Noise(3))

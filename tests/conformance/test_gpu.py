@@ -1,0 +1,218 @@
+"""Promise 7, GPU work is ordered; and what only GPU memory can get wrong."""
+
+import threading
+
+import crossdock
+import pytest
+from harness.cluster import grant
+from harness.memory import KIB, MIB, Memory, Noise, bare_tensor, difference, load
+from harness.routes import CUDA_AFAR, on_routes
+from harness.waiting import eventually
+
+from_gpu = on_routes(lambda route: route.local.on_device and route.name != "cuda-allocated")
+to_gpu = on_routes(lambda route: route.remote.on_device and route.name != "cuda-allocated")
+between_torch_tensors = on_routes(lambda route: route.name in ("cuda-legacy", "cuda-expandable"))
+on_legacy = on_routes(lambda route: route.name == "cuda-legacy")
+
+SLOW_CYCLES = 600_000_000  # about a third of a second
+
+
+def fill_slowly(tensor, value):
+    import torch
+
+    torch.cuda._sleep(SLOW_CYCLES)
+    tensor.fill_(value)
+
+
+def write_behind_a_slow_fill(endpoint, buffer, remote, ordering):
+    import torch
+
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(torch.cuda.current_stream() if ordering == "default stream" else side):
+        fill_slowly(buffer.tensor, 9)
+        event = torch.cuda.Event()
+        event.record()
+        if ordering in ("default stream", "current stream"):
+            transfer = endpoint.write(buffer.span, remote)
+    if ordering in ("event", "stream"):
+        transfer = endpoint.write(buffer.span, remote, after=event if ordering == "event" else side)
+    assert not event.query(), "posting blocked the host"
+    transfer.wait()
+
+
+@from_gpu
+def test_a_transfer_starts_after_the_work_before_it(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    pair.write().wait()
+    for ordering in ("default stream", "current stream", "event", "stream"):
+        pair.local.fill(1)
+        pair.owned.fill(0)
+        pair.holder.run(write_behind_a_slow_fill, pair.holder, pair.local, pair.remote, ordering)
+        assert not pair.owned.differs_from(9), ordering
+
+
+def write_past_slow_work(endpoint, span, remote):
+    import torch
+
+    torch.cuda._sleep(5 * SLOW_CYCLES)
+    held = endpoint.write(span, remote)
+    endpoint.write(span, remote, after=False).wait()
+    assert not torch.cuda.current_stream().query()
+    held.wait()  # its deadline counts from when the data was ready
+
+
+@on_legacy
+def test_after_false_does_not_wait_and_waiting_for_the_gpu_is_no_timeout(cluster):
+    pair = grant(cluster.holder(timeout=1), cluster.owner(), MIB)
+    assert eventually(lambda: pair.holder.run(crossdock.wait, [pair.write()])[0][0].error is None)
+    pair.holder.run(write_past_slow_work, pair.holder, pair.local.span, pair.remote)
+
+
+def export_behind_a_slow_memset(endpoint, buffer):
+    fill_slowly(buffer.tensor, 0)
+    return endpoint.export(buffer.span)
+
+
+@to_gpu
+def test_an_export_orders_the_owners_queued_work_before_any_access(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=Noise(1))
+    pair.write().wait()
+    ticket = pair.owner.run(export_behind_a_slow_memset, pair.owner, pair.owned)
+    pair.holder.write(pair.local.span, pair.holder.open(ticket)).wait()
+    assert not pair.owned.differs_from(Noise(1))
+
+
+def capture_beside_traffic(endpoint, buffer, ticket):
+    """Another thread's first contact, imports and copies all happen inside the capture."""
+    import torch
+
+    failures = []
+
+    def traffic():
+        try:
+            with endpoint.allocate(MIB, "cuda:0") as extra:
+                endpoint.write([buffer.span[KIB:], extra[:KIB]], endpoint.open(ticket), after=False).wait()
+                endpoint.fetch_add(endpoint.open(ticket)[:8], 0).wait()
+        except Exception as error:
+            failures.append(error)
+
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="global"):
+        counter += 1
+        thread = threading.Thread(target=traffic)
+        thread.start()
+        thread.join()
+        with pytest.raises(ValueError, match="capturing"):
+            endpoint.write(buffer.span, endpoint.open(ticket))
+        counter += 1
+    graph.replay()
+    assert not failures
+    return counter.item()
+
+
+@from_gpu
+def test_the_engine_does_not_spoil_a_graph_capture(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    local, owned = holder.buffer(4 * MIB, 3), owner.buffer(4 * MIB)
+    assert holder.run(capture_beside_traffic, holder, local, owner.export(owned.span)) == 2
+    assert not owned.differs_from(3, 0, 4 * MIB - KIB)
+
+
+class Neighbours:
+    """Two small tensors of one allocation."""
+
+    def __init__(self, endpoint):
+        self.whole = bare_tensor(Memory.TORCH_CUDA, 8 * KIB)
+        self.first, self.second = endpoint.register(self.whole[512:1536]), endpoint.register(self.whole[4099:5123])
+
+    def differs(self, contents):
+        whole = load(self.whole)
+        return difference(whole[4099:5123], contents) or whole[1536:4099].any() or whole[5123:].any()
+
+
+@between_torch_tensors
+def test_closing_one_tensor_of_an_allocation_leaves_its_neighbour_working(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    tensors, local = owner.run(Neighbours, owner), holder.buffer(KIB, Noise(1))
+    first, second = (holder.open(owner.export(region)) for region in (tensors.first, tensors.second))
+    holder.write(local.span, first).wait()
+    tensors.first.close()
+    holder.write(local.span, second).wait()
+    assert not tensors.differs(Noise(1))
+    assert holder.stats()["mappings"] == 1
+    assert holder.warnings() == []
+
+
+@between_torch_tensors
+def test_a_tensor_of_very_many_physical_pieces_is_mapped(cluster):
+    nbytes = 1500 * MIB  # expandable segments grow by 20 MiB, and 64 descriptors travel at a time
+    pair = grant(cluster.holder(), cluster.owner(), nbytes, local=5)
+    transfer = pair.write()
+    transfer.wait()
+    assert transfer.transport == "cuda_ipc"
+    assert pair.owner.run(count_equal, pair.owned.tensor, 5) == nbytes
+
+
+def count_equal(tensor, value):
+    return int((tensor == value).sum())
+
+
+def write_bare_tensors(endpoint, remote):
+    tensors = [bare_tensor(Memory.TORCH_CUDA, 32 * MIB) for _ in range(3)]
+    for index in (0, 0, 1, 0, 2, 0, 1):
+        endpoint.write(tensors[index][:KIB], remote).wait()
+    return endpoint.stats()["registration_cache"]
+
+
+@on_legacy
+def test_the_cache_evicts_the_least_recently_used_under_its_cap(cluster):
+    process = cluster.process(Memory.TORCH_CUDA)
+    process.run(empty_torchs_cache)
+    holder = cluster.holder(process=process, environment={"CROSSDOCK_CACHE_BYTES": str(64 * MIB)})
+    owner = cluster.owner()
+    cache = holder.run(write_bare_tensors, holder, holder.open(owner.export(owner.buffer(KIB).span)))
+    assert cache == {"hits": 3, "misses": 4, "evictions": 2, "entries": 2, "bytes": 64 * MIB}
+
+
+def empty_torchs_cache():
+    import torch
+
+    torch.cuda.empty_cache()
+
+
+@on_routes(lambda route: route.name in ("cuda-legacy", "cuda-over-tcp"))
+def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
+    small = {"CROSSDOCK_STAGING_BYTES": str(4 * MIB), "CROSSDOCK_CUDA_SMS": "1", "CROSSDOCK_QUEUE_DEPTH": "1"}
+    left, right = cluster.holder(environment=small), cluster.owner(environment=small)
+    pairs = [grant(*nodes, 32 * MIB, local=Noise(n)) for n, nodes in enumerate([(left, right), (right, left)])]
+    for transfer in [pair.write() for pair in pairs]:
+        transfer.wait()
+    for n, pair in enumerate(pairs):
+        assert not pair.owned.differs_from(Noise(n))
+
+
+def pinned_by_torch(nbytes):
+    import torch
+
+    return torch.zeros(nbytes, dtype=torch.uint8).pin_memory()
+
+
+@on_legacy
+def test_memory_that_torch_has_pinned_is_reached_by_the_kernel(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, owned=Noise(1))
+    pinned = pair.holder.run(pinned_by_torch, MIB)
+    transfer = pair.holder.read(pair.remote, pinned)
+    transfer.wait()
+    assert transfer.path == "kernel"
+    assert not difference(pinned.numpy().copy(), Noise(1))
+
+
+@on_routes(lambda route: route is CUDA_AFAR)
+def test_a_holder_with_no_control_page_must_answer_before_a_revoke_returns(cluster):
+    pair = grant(cluster.holder(), cluster.owner(timeout=1), MIB)
+    pair.write().wait()
+    with pair.holder.process.frozen(), pytest.raises(crossdock.Timeout, match="prefill"):
+        pair.owner.revoke(pair.ticket)
+    pair.owner.revoke(pair.ticket)
+    with pytest.raises(crossdock.AccessDenied):
+        pair.write().wait()

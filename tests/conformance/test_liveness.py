@@ -1,0 +1,284 @@
+"""Promise 4: nothing hangs."""
+
+import os
+import sys
+import time
+
+import crossdock
+import pytest
+from harness import inside
+from harness.cluster import grant, meet, succeeds
+from harness.memory import KIB, MIB, Noise, bare_tensor
+from harness.routes import (
+    TCP,
+    TCP_NAMESPACES,
+    on_main_host_routes,
+    on_main_routes,
+    on_route,
+    on_routes,
+)
+from harness.waiting import eventually
+
+
+@on_main_routes
+def test_a_dead_peer_fails_its_transfers_and_no_others(cluster):
+    holder = cluster.holder()
+    doomed, other = grant(holder, cluster.owner(), 4 * MIB), grant(holder, cluster.owner("other"), MIB)
+    traffic, bystander = doomed.keep_writing(), other.keep_reading()
+    doomed.owner.process.kill()
+
+    error = traffic.outcome()
+    assert isinstance(error, crossdock.PeerLost)
+    assert "decode" in str(error)
+    for post in (doomed.read, doomed.write, lambda: holder.notify(doomed.remote.peer, b"")):
+        with pytest.raises(crossdock.PeerLost):
+            post().wait()
+    assert bystander.stop() is None
+
+
+@on_main_routes
+def test_a_silent_peer_times_out_holds_up_no_other_and_is_used_again(cluster):
+    holder = cluster.holder(timeout=cluster.short_timeout)
+    other = grant(holder, cluster.owner("other"), 4 * MIB, local=Noise(1))
+    other.write().wait()
+    slow = grant(holder, cluster.owner(), 4 * MIB, local=Noise(2), freeze_owner=True)
+    stuck = [slow.write(), holder.fetch_add(slow.remote[:8], 1), holder.notify(slow.remote.peer, b"late")]
+
+    other.write().wait()
+    assert not any(transfer.done() for transfer in stuck)
+    for transfer in stuck:
+        with pytest.raises(crossdock.Timeout, match=r"decode.*no progress"):
+            transfer.wait()
+
+    slow.owner.process.thaw()
+    slow.write().wait()
+    assert not slow.owned.differs_from(Noise(2))
+    assert slow.owner.notifications() == []
+
+
+@on_main_host_routes
+def test_a_holder_that_was_stopped_does_not_blame_its_peer(cluster):
+    pair = grant(cluster.holder(timeout=cluster.short_timeout), cluster.owner(), 8 * MIB)
+    traffic = pair.keep_writing()
+    with pair.holder.process.frozen():
+        time.sleep(1.3 * cluster.short_timeout)
+    assert traffic.stop() is None
+
+
+@on_main_routes
+def test_a_ticket_from_before_a_restart_is_refused(cluster):
+    holder, first = cluster.holder(), cluster.owner()
+    old = grant(holder, first, MIB, local=1)
+    old.write().wait()
+    address = first.address
+    first.process.kill()
+
+    new = grant(holder, cluster.owner(listen=address), MIB, local=Noise(1))
+    assert new.owner.address == address
+    for remote in (old.remote, holder.open(old.ticket)):
+        with pytest.raises(crossdock.AccessDenied, match="restart"):
+            holder.write(old.local.span, remote).wait()
+    assert not new.owned.differs_from(0)
+    new.write().wait()
+    assert not new.owned.differs_from(Noise(1))
+
+
+def exec_sleeper():
+    os.execv(sys.executable, [sys.executable, "-c", "import time; time.sleep(60)"])
+
+
+@on_main_host_routes
+def test_an_owner_that_has_called_exec_is_dead(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    traffic = pair.keep_writing()
+    pair.owner.process.send(exec_sleeper)
+    assert isinstance(traffic.outcome(), crossdock.PeerLost)
+
+
+@on_main_routes
+def test_a_closed_peer_is_lost(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    pair.write().wait()
+    pair.owner.close()
+    with pytest.raises(crossdock.PeerLost):
+        pair.write().wait()
+
+
+@on_main_host_routes
+def test_both_sides_may_dial_at_once(cluster):
+    left, right = cluster.holder(), cluster.owner()
+    buffers = [node.buffer(2 * MIB, Noise(n), cluster.route.remote) for n, node in enumerate((left, right))]
+    tickets = [node.export(buffer.span[MIB:]) for node, buffer in zip((left, right), buffers, strict=True)]
+    with right.process.frozen():
+        first = left.write(buffers[0].span[:MIB], left.open(tickets[1]), notify=b"from left")
+        left.process.freeze()
+    second = right.write(buffers[1].span[:MIB], right.open(tickets[0]), notify=b"from right")
+    left.process.thaw()
+
+    first.wait()
+    second.wait()
+    assert (left.collect(1), right.collect(1)) == ([b"from right"], [b"from left"])
+    assert not buffers[0].differs_from(Noise(1), MIB)
+    assert not buffers[1].differs_from(Noise(0), MIB)
+
+
+@on_route(TCP)
+@pytest.mark.parametrize("side", ["holder", "owner"])
+def test_transfers_survive_broken_connections(cluster, side):
+    pair = grant(cluster.holder(), cluster.owner(), 8 * MIB, local=Noise(1))
+    traffic = pair.keep_writing()
+    for _ in range(3):
+        before = traffic.succeeded
+        assert getattr(pair, side).run(inside.cut_connections) > 0
+        assert eventually(lambda before=before: traffic.succeeded > before + 4)
+    assert traffic.stop() is None
+    assert not pair.owned.differs_from(Noise(1))
+    assert pair.holder.stats()["reconnects"] > 0
+
+
+@on_route(TCP_NAMESPACES)
+@pytest.mark.parametrize("end", ["dialler", "listener"])
+def test_transfers_work_again_after_one_side_alone_loses_its_connections(cluster, end):
+    holder = cluster.holder(timeout=cluster.short_timeout)
+    owner, relay = cluster.relayed_owner(holder)
+    pair = grant(holder, owner, MIB)
+    pair.write().wait()
+    relay.reset(end)
+    pair.local.fill(Noise(1))
+    assert eventually(lambda: succeeds(pair.write(notify=b"again")))
+    assert not pair.owned.differs_from(Noise(1))
+    assert owner.collect(1) == [b"again"]
+
+
+@on_route(TCP_NAMESPACES)
+def test_a_link_cut_for_a_second_fails_nothing(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, local=Noise(1))
+    traffic = pair.keep_writing()
+    cluster.hosts[1].set_link("down")
+    try:
+        time.sleep(1)
+    finally:
+        cluster.hosts[1].set_link("up")
+    assert traffic.stop() is None
+    assert not pair.owned.differs_from(Noise(1))
+
+
+def fork_child_that_meddles(endpoint, region, ticket):
+    """Returns the child's exit status: 0 if it was refused the parent's objects, and could make its own."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with pytest.raises(crossdock.Error, match="forked child"):
+        endpoint.revoke(ticket)
+    region.close()
+    endpoint.close()
+    with crossdock.Endpoint("child", listen="127.0.0.1") as own:
+        own.read(own.open(ticket)[:8], bytearray(8)).wait()
+    sys.exit(0)
+
+
+@on_main_host_routes
+def test_a_forked_child_that_exits_leaves_its_parent_unharmed(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=Noise(1))
+    traffic = pair.keep_writing()
+    for node, buffer in ((pair.owner, pair.owned), (pair.holder, pair.local)):
+        assert node.run(fork_child_that_meddles, node, buffer.region, pair.ticket) == 0
+    assert traffic.stop() is None
+    assert not pair.owned.differs_from(Noise(1))
+
+
+def fork_survivor(pipe):
+    if os.fork() == 0:
+        os.read(os.open(pipe, os.O_RDONLY), 1)
+        os._exit(0)
+
+
+@on_main_host_routes
+def test_a_forked_child_does_not_keep_a_dead_parent_alive(cluster, tmp_path):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    traffic = pair.keep_writing()
+    os.mkfifo(tmp_path / "pipe")
+    pair.owner.run(fork_survivor, str(tmp_path / "pipe"))
+    with open(tmp_path / "pipe", "wb"):
+        pair.owner.process.kill()
+        assert isinstance(traffic.outcome(), crossdock.PeerLost)
+
+
+@on_main_routes
+@pytest.mark.parametrize("side", ["holder", "owner"])
+def test_a_process_may_exit_with_transfers_in_flight_and_nothing_closed(cluster, side):
+    pair = grant(cluster.holder(), cluster.owner(), 8 * MIB)
+    pair.keep_writing()
+    node = getattr(pair, side)
+    node.start(node.notifications, None)
+    node.process.send(sys.exit, 3)
+    assert node.process.exit_status() == 3
+
+
+def come_and_go(ticket, options, count):
+    """Each peer is a process that dies without closing anything."""
+    for _ in range(count):
+        if pid := os.fork():
+            assert os.waitpid(pid, 0)[1] == 0
+            continue
+        try:
+            endpoint = crossdock.Endpoint(**options)
+            endpoint.write(bytes(KIB), endpoint.open(ticket)).wait()
+            os._exit(0)
+        finally:
+            os._exit(1)
+
+
+def assert_levels_off(processes, step):
+    """After the first step has warmed every pool up, the rest leave next to nothing behind."""
+    step(50)
+    slack = {"descriptors": 2, "threads": 0, "mappings": 20, "bytes": 8 * MIB}
+    before = {process: process.resources() for process in processes}
+    step(None)
+
+    def growth():
+        return [
+            (kind, before[process][kind], used)
+            for process in processes
+            for kind, used in process.resources().items()
+            if used > before[process][kind] + slack[kind]
+        ]
+
+    assert eventually(lambda: not growth()), growth()
+
+
+@on_routes(lambda route: route.name in ("shm-mapped", "shm-ring", "tcp-ipv4"))
+def test_a_thousand_peers_come_and_die_and_leave_nothing(cluster):
+    owner, parent = cluster.owner(), cluster.holder()
+    ticket = owner.export(owner.buffer(KIB).span)
+    assert_levels_off([owner.process], lambda count: parent.run(come_and_go, ticket, cluster.options(), count or 1000))
+    assert eventually(lambda: owner.stats()["connections"] == 0)
+
+
+def lend_buffers(endpoint, peer, memory, count):
+    for n in range(count):
+        nbytes = 4 * KIB * (1 + n % 7)
+        device = memory.allocated_on
+        with endpoint.allocate(nbytes, device) if device else endpoint.register(bare_tensor(memory, nbytes)) as region:
+            endpoint.notify(peer, endpoint.export(region))
+            assert inside.collect(endpoint, 1) == [b"written"]
+
+
+def borrow_buffers(endpoint, local, count):
+    for _ in range(count):
+        (ticket,) = inside.collect(endpoint, 1)
+        endpoint.write(local, endpoint.open(ticket)[: local.nbytes], notify=b"written").wait()
+
+
+@on_main_routes
+def test_ten_thousand_buffers_are_exported_and_freed_and_leave_nothing(cluster, route):
+    holder, owner = cluster.holder(), cluster.owner()
+    peer, local = meet(owner, holder), holder.buffer(KIB)
+
+    def step(count):
+        count = count or (300 if route.gpu else 10_000)  # each import costs the driver milliseconds
+        borrower = holder.start(borrow_buffers, holder, local.span, count)
+        owner.run(lend_buffers, owner, peer, route.remote, count)
+        borrower.result()
+
+    assert_levels_off([holder.process, owner.process], step)
+    assert owner.stats()["registration_cache"]["entries"] == owner.stats()["tickets"] == 0

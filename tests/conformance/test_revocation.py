@@ -1,0 +1,125 @@
+"""Promise 3: revoked means fenced."""
+
+import crossdock
+import pytest
+from harness.cluster import grant
+from harness.memory import KIB, MIB, Noise
+from harness.routes import CROSS_MEMORY, MAPPED, on_every_route, on_main_routes, on_routes
+from harness.waiting import eventually, linger
+
+
+@on_every_route
+@pytest.mark.parametrize("how", ["revoke", "close"])
+def test_nothing_lands_after_a_revoke_and_other_tickets_go_on(cluster, how):
+    holder, owner = cluster.holder(), cluster.owner()
+    doomed, other = grant(holder, owner, 8 * MIB, local=1), grant(holder, owner, MIB, local=Noise(1))
+    traffic, bystander = doomed.keep_writing(), other.keep_writing()
+    owner.revoke(doomed.ticket) if how == "revoke" else doomed.owned.region.close()
+    doomed.owned.fill(7)
+
+    assert isinstance(traffic.outcome(), crossdock.AccessDenied)
+    assert bystander.stop() is None
+    assert not doomed.owned.differs_from(7)
+    assert not other.owned.differs_from(Noise(1))
+    with pytest.raises(crossdock.AccessDenied, match="revoked"):
+        holder.read(holder.open(doomed.ticket), doomed.local.span).wait()
+
+
+@on_main_routes
+def test_a_reader_never_sees_what_was_stored_after_the_revoke(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 16 * MIB, owned=1)
+    traffic = pair.keep_reading()
+    pair.owner.revoke(pair.ticket)
+    pair.owned.fill(7)
+    assert isinstance(traffic.outcome(), crossdock.AccessDenied)
+    assert not pair.local.contains(7)
+
+
+@on_main_routes
+@pytest.mark.parametrize("action", ["write", "read"])
+def test_a_holder_stopped_in_mid_transfer_is_fenced_or_revoke_raises(cluster, route, action):
+    pair = grant(cluster.holder(), cluster.owner(timeout=0.5), 16 * MIB, local=1, owned=1)
+    traffic = pair.keep_writing() if action == "write" else pair.keep_reading()
+    with pair.holder.process.frozen():
+        fenced = pair.owner.revoke(pair.ticket, wait=False)
+        pair.owner.run(crossdock.wait, [fenced])
+        if fenced.error is None:
+            pair.owned.fill(7)
+        else:
+            assert route.one_sided, "the owner needs nothing of a holder that sends messages"
+            assert isinstance(fenced.error, crossdock.Timeout)
+            assert "prefill" in str(fenced.error)
+
+    assert isinstance(traffic.outcome(), crossdock.AccessDenied)
+    pair.owner.revoke(pair.ticket)
+    if fenced.error is None:
+        linger()
+        assert not pair.owned.differs_from(7)
+        assert not pair.local.contains(7)
+
+
+def freeze_in_mid_copy(holder, owner):
+    """Returns a grant whose holder is stopped inside a copy."""
+    for _ in range(20):
+        pair = grant(holder, owner, 16 * MIB, local=1)
+        traffic = pair.keep_writing()
+        holder.process.freeze()
+        if not owner.revoke(pair.ticket, wait=False).done():
+            return pair
+        holder.process.thaw()
+        traffic.outcome()
+    raise AssertionError("the holder was never caught inside a copy")
+
+
+@on_routes(lambda route: route in (MAPPED, CROSS_MEMORY))
+@pytest.mark.parametrize("ending", ["resumes", "dies"])
+def test_memory_is_kept_until_a_stopped_copy_ends(cluster, ending):
+    holder, owner = cluster.holder(), cluster.owner(timeout=0.3)
+    pair = freeze_in_mid_copy(holder, owner)
+    for close in (pair.owned.region.close, owner.close):
+        with pytest.raises(crossdock.Timeout, match="prefill"):
+            close()
+    assert owner.stats()["regions"] > 0
+
+    holder.process.thaw() if ending == "resumes" else holder.process.kill()
+    owner.close()
+    assert owner.stats()["regions"] == 0
+    pair.owned.fill(7)
+    linger()
+    assert not pair.owned.differs_from(7)
+
+
+def serve_requests(endpoint, span, count):
+    return [endpoint.export(span.blocks([n % 4], KIB)) for n in range(count)]
+
+
+def use_tickets(endpoint, local, tickets):
+    for ticket in tickets:
+        with endpoint.open(ticket) as remote:
+            endpoint.write(local, remote).wait()
+
+
+@on_every_route
+def test_a_ticket_for_each_request_registers_and_maps_nothing_anew(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 4 * KIB)
+    pair.write().wait()
+
+    def costs():
+        holder, owner = pair.holder.stats(), pair.owner.stats()
+        return holder["mappings"], holder["registration_cache"]["misses"], owner["registration_cache"]["misses"]
+
+    before = costs()
+    tickets = pair.owner.run(serve_requests, pair.owner, pair.owned.span, 100)
+    pair.holder.run(use_tickets, pair.holder, pair.local.span[:KIB], tickets)
+    for ticket in tickets:
+        pair.owner.revoke(ticket)
+    assert costs() == before
+    assert pair.owner.stats()["tickets"] == 1
+
+
+@on_every_route
+def test_a_mapping_is_dropped_when_its_owner_closes_the_region(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    pair.write().wait()
+    pair.owned.region.close()
+    assert eventually(lambda: pair.holder.stats()["mappings"] == 0)

@@ -1,0 +1,268 @@
+"""Helper processes, and handles that let a test use their objects as if they were its own."""
+
+import contextlib
+import io
+import operator
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from harness import helper, inside
+from harness.waiting import PATIENCE
+
+REPLY_SECONDS = 4 * PATIENCE
+
+
+class HelperFailed(Exception):
+    pass
+
+
+class HelperTraceback(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Flavour:
+    """What is fixed when a process starts. Processes of one flavour are interchangeable."""
+
+    torch: bool = False
+    expandable_segments: bool = False
+    launcher: tuple[str, ...] = ()
+
+    def environment(self):
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("CROSSDOCK_") and not name.endswith("_ALLOC_CONF")
+        }
+        search_path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return inherited | {
+            "PYTHONPATH": os.pathsep.join(search_path),
+            "PYTHONFAULTHANDLER": "1",
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{self.expandable_segments}",
+        }
+
+
+class Handle:
+    """An object in a helper. Numbers, text, bytes, fresh arrays and errors come back by value instead."""
+
+    def __init__(self, process, reference):
+        self.process = process
+        self.reference = reference
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.process.run(getattr, self, name)
+
+    def __call__(self, *args, **kwargs):
+        return self.process.run(helper.call, self, *args, **kwargs)
+
+    def __getitem__(self, key):
+        return self.process.run(operator.getitem, self, key)
+
+    def __repr__(self):
+        return f"<{self.reference.kind} in process {self.process.pid}>"
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file, process):
+        super().__init__(file)
+        self._process = process
+
+    def persistent_id(self, value):
+        if not isinstance(value, Handle):
+            return None
+        assert value.process is self._process, f"{value!r} was passed to another process"
+        return value.reference.index
+
+
+class Process:
+    def __init__(self, flavour):
+        self.flavour = flavour
+        self.reusable = True
+        request_read, request_write = os.pipe()
+        reply_read, reply_write = os.pipe()
+        arguments = [str(request_read), str(reply_write), str(int(flavour.torch))]
+        self._child = subprocess.Popen(
+            [*flavour.launcher, sys.executable, "-c", "from harness.helper import main; main()", *arguments],
+            env=flavour.environment(),
+            stdin=subprocess.DEVNULL,
+            pass_fds=(request_read, reply_write),
+        )
+        self.pid = self._child.pid
+        os.close(request_read)
+        os.close(reply_write)
+        self._requests = Connection(request_write, readable=False)
+        self._replies = Connection(reply_read, writable=False)
+        self._owes_reply = False
+
+    def run(self, function, /, *args, **kwargs):
+        """Calls a module-level function, or a handle, in the helper's main thread."""
+        self.send(function, *args, **kwargs)
+        return self.receive()
+
+    def start(self, function, /, *args, **kwargs):
+        """As `run`, in a new thread. Returns the handle of an `inside.Background`."""
+        return self.run(inside.Background, function, *args, **kwargs)
+
+    def send(self, function, /, *args, **kwargs):
+        assert not self._owes_reply, f"process {self.pid} is still busy with an earlier call"
+        request = io.BytesIO()
+        _Pickler(request, self).dump((function, args, kwargs))
+        self._owes_reply = True
+        self._requests.send_bytes(request.getvalue())
+
+    def receive(self):
+        if not self._replies.poll(REPLY_SECONDS):
+            self._child.send_signal(signal.SIGABRT)  # makes it print its threads' stacks
+            raise HelperFailed(f"process {self.pid} gave no answer in {REPLY_SECONDS} s")
+        try:
+            value, trace = self._replies.recv()
+        except EOFError:
+            raise HelperFailed(f"process {self.pid} ended with status {self.exit_status()}") from None
+        self._owes_reply = False
+        if trace is not None:
+            raise value from HelperTraceback(trace)
+        return helper.map_leaves(self._adopt, value)
+
+    def _adopt(self, value):
+        return Handle(self, value) if isinstance(value, helper.Reference) else value
+
+    def freeze(self):
+        self._child.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def thaw(self):
+        self._child.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.freeze()
+        try:
+            yield
+        finally:
+            self.thaw()
+
+    @contextlib.contextmanager
+    def stuttering(self):
+        """Makes the process slow, by freezing it for most of the time."""
+        finished = threading.Event()
+
+        def stutter():
+            while not finished.wait(0.001):
+                with self.frozen():
+                    finished.wait(0.004)
+
+        thread = threading.Thread(target=stutter)
+        thread.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            thread.join()
+
+    @contextlib.contextmanager
+    def gil_held(self):
+        """No other thread of the process can take the GIL inside this block."""
+        with tempfile.TemporaryDirectory() as folder:
+            fifo = os.path.join(folder, "gate")
+            os.mkfifo(fifo)
+            self.send(inside.hold_gil_while_open, fifo)
+            with open(fifo, "wb"):
+                yield
+            self.receive()
+
+    def interrupt(self):
+        self._child.send_signal(signal.SIGINT)
+
+    def kill(self):
+        self.reusable = False
+        self._child.kill()
+        self._child.wait()
+        self._requests.close()
+        self._replies.close()
+
+    def exit_status(self):
+        self.reusable = False
+        return self._child.wait(PATIENCE)
+
+    def resident_bytes(self):
+        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def peak_bytes(self):
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
+
+    def reset_peak_bytes(self):
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+        return self.peak_bytes()
+
+    def engine_wakeups(self):
+        """Changes whenever one of the engine's threads runs."""
+        threads = Path(f"/proc/{self.pid}/task").iterdir()
+        ours = [thread for thread in threads if (thread / "comm").read_text().startswith("crossdock")]
+        assert ours
+        return [
+            (re.findall(r"ctxt_switches:.*", (thread / "status").read_text()), (thread / "stat").read_text().split()[13:15])
+            for thread in ours
+        ]
+
+    def resources(self):
+        return {
+            "descriptors": len(os.listdir(f"/proc/{self.pid}/fd")),
+            "threads": len(os.listdir(f"/proc/{self.pid}/task")),
+            "mappings": len(Path(f"/proc/{self.pid}/maps").read_bytes().splitlines()),
+            "bytes": self.resident_bytes(),
+        }
+
+    def reset(self):
+        """Returns the damage to guard bytes. The process is reusable afterwards only if it is sound."""
+        if not self.reusable or self._owes_reply:
+            self.reusable = False
+            return []
+        self.reusable = False
+        damage = self.run(helper.reset)
+        self.reusable = True
+        return damage
+
+
+class Pool:
+    """Keeps processes between tests: starting torch and CUDA takes seconds."""
+
+    def __init__(self):
+        self._idle = []
+
+    def prepare(self, *flavours):
+        """Starts what is missing, so that the processes load side by side."""
+        ready = [self.take(flavour) for flavour in flavours]
+        self._idle[:0] = ready
+
+    def take(self, flavour):
+        for process in self._idle:
+            if process.flavour == flavour:
+                self._idle.remove(process)
+                return process
+        return Process(flavour)
+
+    def give_back(self, process):
+        try:
+            return process.reset()
+        finally:
+            if process.reusable:
+                self._idle.append(process)
+            else:
+                process.kill()
+
+    def close(self):
+        while self._idle:
+            self._idle.pop().kill()

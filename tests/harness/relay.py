@@ -1,0 +1,115 @@
+"""A TCP relay that misbehaves on request. Each fault hits the connections of the moment, not later ones."""
+
+import contextlib
+import queue
+import socket
+import struct
+import threading
+import time
+
+from harness.memory import KIB
+
+
+def _spawn(function, *args):
+    threading.Thread(target=function, args=args, daemon=True).start()
+
+
+class _Direction:
+    """One way of a connection. It always takes what is sent, as a network would, and may sit on it."""
+
+    def __init__(self, source, sink):
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self.pause = 0.0
+        self.passes_close = True
+        self.received = 0
+        self.backlog = queue.Queue()
+        _spawn(self._receive, source)
+        _spawn(self._send, sink)
+
+    def _receive(self, source):
+        with contextlib.suppress(OSError):
+            while data := source.recv(64 * KIB):
+                self.received += len(data)
+                self.backlog.put(data)
+        self.backlog.put(b"")
+
+    def _send(self, sink):
+        data = True
+        while data:
+            data = self.backlog.get()
+            self.flowing.wait()
+            if self.pause:
+                time.sleep(self.pause)
+            with contextlib.suppress(OSError):
+                if data:
+                    sink.sendall(data)
+                elif self.passes_close:
+                    sink.shutdown(socket.SHUT_RDWR)
+            self.backlog.task_done()
+
+
+class _Connection:
+    def __init__(self, dialler, listener):
+        self.ends = {"dialler": dialler, "listener": listener}
+        for end in self.ends.values():
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.towards = {"listener": _Direction(dialler, listener), "dialler": _Direction(listener, dialler)}
+
+    def reset(self, end):
+        for direction in self.towards.values():
+            direction.passes_close = False
+        with contextlib.suppress(OSError):
+            self.ends[end].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.ends[end].shutdown(socket.SHUT_RD)  # wakes the thread that would keep the socket open
+        self.ends[end].close()
+
+
+class Relay:
+    """An `end` is "dialler" or "listener"."""
+
+    def __init__(self, address, target):
+        self._server = socket.create_server(address)
+        self._connections = []
+        self.address = self._server.getsockname()
+        _spawn(self._accept, target)
+
+    def _accept(self, target):
+        with contextlib.suppress(OSError):
+            while True:
+                dialler, _ = self._server.accept()
+                self._connections.append(_Connection(dialler, socket.create_connection(target)))
+
+    def _directions(self, end, busiest_only=False):
+        directions = [connection.towards[end] for connection in self._connections]
+        return [max(directions, key=lambda direction: direction.received)] if busiest_only else directions
+
+    def hold(self, end, busiest_only=False):
+        """Keeps back what is on its way to that end."""
+        for direction in self._directions(end, busiest_only):
+            direction.flowing.clear()
+
+    def release(self, end):
+        """Returns once all that was kept back has been delivered or refused."""
+        for direction in self._directions(end):
+            direction.flowing.set()
+        for direction in self._directions(end):
+            direction.backlog.join()
+
+    def slow_down(self, end, pause, busiest_only=False):
+        """Pauses before each piece of at most 64 KiB."""
+        for direction in self._directions(end, busiest_only):
+            direction.pause = pause
+
+    def reset(self, end):
+        """That end loses its connections. The other is told nothing."""
+        for connection in self._connections:
+            connection.reset(end)
+
+    def close(self):
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
+        for end in ("dialler", "listener"):
+            self.reset(end)
+        for end in ("dialler", "listener"):
+            self.release(end)

@@ -1,0 +1,87 @@
+"""The ways that bytes can travel. A new backend joins the conformance suite by adding rows to ROUTES."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+import pytest
+
+from harness.memory import Memory
+
+
+class Network(Enum):
+    IPV4 = "127.0.0.1"
+    IPV6 = "[::1]"
+    NAMESPACES = "two network namespaces, joined by a veth pair"
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    transport: str  # what `transfer.transport` must say
+    path: str  # what `transfer.path` must say
+    local: Memory  # the ticket holder's memory
+    remote: Memory  # the owner's memory
+    transports: tuple[str, ...] | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    network: Network = Network.IPV4
+    # Differs from another row only in its addresses or allocator, so the slow fault tests leave it out.
+    variant: bool = False
+
+    @property
+    def gpu(self):
+        return self.local.needs_gpu or self.remote.needs_gpu
+
+    @property
+    def one_sided(self):
+        """Whether data moves while the owner is frozen."""
+        return self.path in ("mapped", "cross-memory", "kernel")
+
+
+HOST, SHARED, PINNED = Memory.HOST, Memory.SHARED, Memory.PINNED
+CUDA, EXPANDABLE, ALLOCATED = Memory.TORCH_CUDA, Memory.TORCH_EXPANDABLE, Memory.ALLOCATED_CUDA
+ONLY_TCP = ("tcp",)
+
+MAPPED = Route("shm-mapped", "shm", "mapped", HOST, SHARED)
+CROSS_MEMORY = Route("shm-cross-memory", "shm", "cross-memory", HOST, HOST)
+TCP = Route("tcp-ipv4", "tcp", "stream", HOST, HOST, ONLY_TCP)
+TCP_NAMESPACES = Route("tcp-namespaces", "tcp", "stream", HOST, HOST, network=Network.NAMESPACES, variant=True)
+
+# As between the containers of one host, or the hosts of one NVLink domain: mapped, with no local socket.
+CUDA_AFAR = Route("cuda-afar", "cuda_ipc", "kernel", CUDA, CUDA, network=Network.NAMESPACES, variant=True)
+
+ROUTES = [
+    MAPPED,
+    CROSS_MEMORY,
+    Route("shm-ring", "shm", "ring", HOST, HOST, environment={"CROSSDOCK_SHM_CROSS_MEMORY": "0"}),
+    TCP,
+    Route("tcp-ipv6", "tcp", "stream", SHARED, SHARED, ONLY_TCP, network=Network.IPV6, variant=True),
+    TCP_NAMESPACES,
+    Route("cuda-legacy", "cuda_ipc", "kernel", CUDA, CUDA),
+    Route("cuda-expandable", "cuda_ipc", "kernel", EXPANDABLE, EXPANDABLE, variant=True),
+    Route("cuda-allocated", "cuda_ipc", "kernel", ALLOCATED, ALLOCATED, variant=True),
+    Route("cuda-to-pinned", "cuda_ipc", "kernel", CUDA, PINNED, variant=True),
+    Route("pinned-to-cuda", "cuda_ipc", "kernel", PINNED, CUDA, variant=True),
+    CUDA_AFAR,
+    Route("cuda-to-host", "shm", "ring", CUDA, HOST),
+    Route("host-to-cuda", "shm", "ring", HOST, CUDA),
+    Route("cuda-over-tcp", "tcp", "stream", CUDA, CUDA, ONLY_TCP),
+]
+
+
+def on_routes(chosen):
+    """Runs a test once for each row that `chosen` accepts."""
+    rows = [
+        pytest.param(route, id=route.name, marks=[pytest.mark.gpu] if route.gpu else [])
+        for route in ROUTES
+        if chosen(route)
+    ]
+    return pytest.mark.parametrize("route", rows)
+
+
+def on_route(only):
+    return on_routes(lambda route: route is only)
+
+
+on_every_route = on_routes(lambda route: True)
+on_main_routes = on_routes(lambda route: not route.variant)
+on_main_host_routes = on_routes(lambda route: not route.variant and not route.gpu)

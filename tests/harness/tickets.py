@@ -1,0 +1,36 @@
+"""Tickets altered by someone who knows their format, and so repairs the checksum."""
+
+import struct
+
+
+def _resealed(body):
+    checksum = 0xCBF29CE484222325
+    for byte in body:
+        checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
+    return bytes(body) + struct.pack("<Q", checksum)
+
+
+# These take a ticket of one unnamed span, or of none, and count from the end of its body.
+def _body_and_access(ticket):
+    body = bytearray(ticket[:-8])
+    empty = body[-5:] == b"\x01\0\0\0\0"
+    return body, len(body) - (6 if empty else 19)
+
+
+def with_wrong_key(ticket):
+    body, access = _body_and_access(ticket)
+    body[access - 1] ^= 1
+    return _resealed(body)
+
+
+def with_write_access(ticket):
+    body, access = _body_and_access(ticket)
+    assert body[access] == 1
+    body[access] = 3
+    return _resealed(body)
+
+
+def with_more_bytes(ticket):
+    body = bytearray(ticket[:-8])
+    struct.pack_into("<Q", body, -9, 2 * struct.unpack_from("<Q", body, -9)[0])
+    return _resealed(body)
