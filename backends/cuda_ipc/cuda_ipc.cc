@@ -42,7 +42,8 @@ class CudaIpc final : public Backend {
     const MemoryKind local = approach.local.kind;
     const RemoteBuffer& remote = approach.remote;
     if (local != MemoryKind::cuda && remote.kind != MemoryKind::cuda) return "neither memory is on a GPU";
-    if (local == MemoryKind::host || remote.kind == MemoryKind::host) return "a GPU can't reach host memory that isn't pinned";
+    if (local == MemoryKind::host || remote.kind == MemoryKind::host)
+      return "a GPU can't reach host memory that isn't pinned";
     if (!remote.lent) return "the peer's memory has no handle that works from here";
     if (!remote.mappable() && !approach.peer.same_process) return "the peer's pinned memory isn't from allocate()";
     return {};
@@ -104,7 +105,8 @@ class CudaIpc final : public Backend {
   }
 
  private:
-  static void write_handles(const GpuRange& range, std::uint64_t position, Writer& out, std::vector<os::Fd>& descriptors) {
+  static void write_handles(const GpuRange& range, std::uint64_t position, Writer& out,
+                            std::vector<os::Fd>& descriptors) {
     for (std::size_t count = 0; count < os::kMaxDescriptorsPerSend && position < range.size; ++count) {
       const GpuHandle handle = gpu().share(range, position);
       if (handle.descriptor >= 0) descriptors.emplace_back(handle.descriptor, "share GPU memory");

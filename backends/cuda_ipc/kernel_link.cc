@@ -56,7 +56,8 @@ bool KernelLink::launch(Job& job) {
   const Leg& leg = *job.leg;
   try {
     const bool atomic = leg.action == Action::atomic;
-    auto visit = std::make_unique<Visit>(leg, job.launched, atomic ? leg.nbytes() : fit_one_copy(leg.local, job.launched, max_bytes_));
+    auto visit = std::make_unique<Visit>(leg, job.launched,
+                                         atomic ? leg.nbytes() : fit_one_copy(leg.local, job.launched, max_bytes_));
     if (*visit) {
       visit->shorten(fit_one_copy(visit->remote(), 0, max_bytes_));
       std::unique_ptr<GpuWork> kernel = atomic ? gpu().apply(device_, leg.atomic, Cursor(visit->remote()).address())

@@ -82,7 +82,8 @@ class RingStream final : public Stream {
     }
     if (position == first) return 0;
     published = position;
-    if (theirs_.asleep != 0 && theirs_.asleep.exchange(0) != 0) ::send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (theirs_.asleep != 0 && theirs_.asleep.exchange(0) != 0)
+      ::send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
     return position - first;
   }
 

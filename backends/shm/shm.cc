@@ -65,7 +65,8 @@ class Shm final : public Backend {
 
   std::string_view stream_path() const override { return "ring"; }
 
-  std::unique_ptr<Stream> dial(const Acquaintance& peer, const std::function<std::string(std::size_t)>& greeting) override {
+  std::unique_ptr<Stream> dial(const Acquaintance& peer,
+                               const std::function<std::string(std::size_t)>& greeting) override {
     return dial_ring(peer.local_address, greeting(1));
   }
 
@@ -81,7 +82,8 @@ class Shm final : public Backend {
 
  private:
   std::string cross_memory_obstacle(pid_t pid, Reader& in) const {
-    if (!in.flag() || !context_.settings.shm_cross_memory) return "cross-memory calls are off: CROSSDOCK_SHM_CROSS_MEMORY";
+    if (!in.flag() || !context_.settings.shm_cross_memory)
+      return "cross-memory calls are off: CROSSDOCK_SHM_CROSS_MEMORY";
     if (pid == 0) return "cross-memory calls can't name a process in another pid namespace";
     std::uint64_t seen = 0;
     const iovec here{&seen, sizeof seen};

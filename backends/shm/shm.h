@@ -6,5 +6,4 @@ namespace crossdock {
 
 std::unique_ptr<Backend> make_shm(const BackendContext& context);
 
-
 }  // namespace crossdock

@@ -32,12 +32,14 @@ class SocketStream final : public Stream {
 
 class Tcp final : public Backend {
  public:
-  explicit Tcp(const BackendContext& context) : Backend("tcp"), streams_(static_cast<unsigned>(context.settings.tcp_streams)) {}
+  explicit Tcp(const BackendContext& context)
+      : Backend("tcp"), streams_(static_cast<unsigned>(context.settings.tcp_streams)) {}
 
   std::string_view stream_path() const override { return "stream"; }
   unsigned bulk_streams() const override { return streams_; }
 
-  std::unique_ptr<Stream> dial(const Acquaintance& peer, const std::function<std::string(std::size_t)>& greeting) override {
+  std::unique_ptr<Stream> dial(const Acquaintance& peer,
+                               const std::function<std::string(std::size_t)>& greeting) override {
     return std::make_unique<SocketStream>(peer.address.dial(), greeting(0));
   }
 

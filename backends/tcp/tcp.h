@@ -6,5 +6,4 @@ namespace crossdock {
 
 std::unique_ptr<Backend> make_tcp(const BackendContext& context);
 
-
 }  // namespace crossdock

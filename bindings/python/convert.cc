@@ -44,7 +44,8 @@ std::uint64_t unsigned_of(const py::handle& value, const char* what) {
 }
 
 std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::uint64_t nbytes) {
-  if (!PySlice_Check(key.ptr())) throw py::type_error(cat("a span takes a slice of bytes, [a:b], not ", type_name(key)));
+  if (!PySlice_Check(key.ptr()))
+    throw py::type_error(cat("a span takes a slice of bytes, [a:b], not ", type_name(key)));
   const auto* slice = reinterpret_cast<PySliceObject*>(key.ptr());
   if (slice->step != Py_None && unsigned_of(slice->step, "a slice's step") != 1) {
     throw py::value_error("a slice can't have a step; use blocks()");

@@ -52,7 +52,8 @@ Place place_of(const Tensor& tensor) {
   if (tensor.device_type == kCpu) return {};
   if (tensor.device_type == kCudaHost) return {MemoryKind::pinned};
   if (tensor.device_type == kCuda || tensor.device_type == kCudaManaged) return {MemoryKind::cuda, tensor.device_id};
-  throw py::value_error(cat("the tensor is on neither the CPU nor a CUDA device (DLPack type ", tensor.device_type, ")"));
+  throw py::value_error(
+      cat("the tensor is on neither the CPU nor a CUDA device (DLPack type ", tensor.device_type, ")"));
 }
 
 template <class Managed>
@@ -72,7 +73,8 @@ Strided consume(const py::handle& capsule) {
 
   const Tensor& tensor = managed->tensor;
   const unsigned item_bits = unsigned{tensor.bits} * tensor.lanes;
-  if (item_bits == 0 || item_bits % 8 != 0) throw py::value_error("the tensor's items are not whole bytes; view it as uint8");
+  if (item_bits == 0 || item_bits % 8 != 0)
+    throw py::value_error("the tensor's items are not whole bytes; view it as uint8");
   found.memory.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   found.memory.place = place_of(tensor);
   found.item_bytes = item_bits / 8;
@@ -95,8 +97,16 @@ py::object produce(const Memory& memory) {
   lent->keeper = memory.keeper;
   lent->length = static_cast<std::int64_t>(memory.nbytes);
   Managed& managed = lent->managed;
-  managed.tensor = {memory.data, memory.place.on_gpu() ? kCuda : kCpu, memory.place.device, 1, kUnsigned, 8, 1,
-                    &lent->length, &lent->stride, 0};
+  managed.tensor = {memory.data,
+                    memory.place.on_gpu() ? kCuda : kCpu,
+                    memory.place.device,
+                    1,
+                    kUnsigned,
+                    8,
+                    1,
+                    &lent->length,
+                    &lent->stride,
+                    0};
   managed.context = lent.get();
   managed.deleter = [](Managed* finished) { delete static_cast<Lent*>(finished->context); };
   if constexpr (std::is_same_v<Managed, Versioned>) {
@@ -118,7 +128,8 @@ py::object produce(const Memory& memory) {
 }  // namespace
 
 Strided from_capsule(const py::handle& capsule) {
-  return PyCapsule_IsValid(capsule.ptr(), Versioned::kName) != 0 ? consume<Versioned>(capsule) : consume<Unversioned>(capsule);
+  return PyCapsule_IsValid(capsule.ptr(), Versioned::kName) != 0 ? consume<Versioned>(capsule)
+                                                                 : consume<Unversioned>(capsule);
 }
 
 py::object to_capsule(const Memory& memory, bool versioned) {

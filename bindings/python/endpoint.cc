@@ -68,9 +68,11 @@ PyRegion allocate(const PyEndpoint& self, const py::handle& nbytes, const py::ha
   return {{without_gil([&] { return self.ref->allocate(size, place); }), self.ref}};
 }
 
-py::bytes export_ticket(const PyEndpoint& self, const py::handle& span, std::string_view access, const py::handle& after) {
+py::bytes export_ticket(const PyEndpoint& self, const py::handle& span, std::string_view access,
+                        const py::handle& after) {
   catch_up();
-  if (PyDict_Check(span.ptr())) return self.ref->export_named(named_spans_of(*self.ref, span), access_of(access), after_of(after));
+  if (PyDict_Check(span.ptr()))
+    return self.ref->export_named(named_spans_of(*self.ref, span), access_of(access), after_of(after));
   return self.ref->export_span(local_span_of(*self.ref, span), access_of(access), after_of(after));
 }
 
@@ -103,20 +105,26 @@ PyTransfer read(const PyEndpoint& self, const py::handle& source, const py::hand
 PyTransfer fetch_add(const PyEndpoint& self, const py::handle& word, const py::handle& value) {
   // A negative number subtracts.
   const bool negative = PyIndex_Check(value.ptr()) && value < py::int_(0);
-  const std::uint64_t addend = negative ? -unsigned_of(-py::int_(py::reinterpret_borrow<py::object>(value)), "value") : unsigned_of(value, "value");
+  const std::uint64_t addend = negative ? -unsigned_of(-py::int_(py::reinterpret_borrow<py::object>(value)), "value")
+                                        : unsigned_of(value, "value");
   return {self.ref->fetch_add(remote_span_of(word, "the word"), addend), self.ref};
 }
 
-PyTransfer compare_swap(const PyEndpoint& self, const py::handle& word, const py::handle& expected, const py::handle& desired) {
-  return {self.ref->compare_swap(remote_span_of(word, "the word"), unsigned_of(expected, "expected"), unsigned_of(desired, "desired")), self.ref};
+PyTransfer compare_swap(const PyEndpoint& self, const py::handle& word, const py::handle& expected,
+                        const py::handle& desired) {
+  return {self.ref->compare_swap(remote_span_of(word, "the word"), unsigned_of(expected, "expected"),
+                                 unsigned_of(desired, "desired")),
+          self.ref};
 }
 
-std::uint64_t wait_signal(const PyEndpoint& self, const py::handle& word, const py::handle& value, const py::handle& timeout) {
+std::uint64_t wait_signal(const PyEndpoint& self, const py::handle& word, const py::handle& value,
+                          const py::handle& timeout) {
   const Span span = local_span_of(*self.ref, word);
   const std::uint64_t wanted = unsigned_of(value, "value");
   const Duration patience = patience_of(timeout);
   std::uint64_t seen = 0;
-  if (!wait_in_turns(patience, [&](Duration turn) { return (seen = self.ref->wait_signal(span, wanted, turn)) >= wanted; })) {
+  if (!wait_in_turns(patience,
+                     [&](Duration turn) { return (seen = self.ref->wait_signal(span, wanted, turn)) >= wanted; })) {
     throw Error(Fault::timeout, cat("the signal was still ", seen, ", not ", wanted, ", after ", in_seconds(patience)));
   }
   return seen;
@@ -140,14 +148,16 @@ std::vector<Notification> notifications(const PyEndpoint& self, const py::handle
 }  // namespace
 
 void define_endpoint(py::module_& module) {
-  py::class_<PyEndpoint>(module, "Endpoint", py::is_final(),
-                         "Serves this process's memory to the holders of its tickets, and reaches the memory of others.")
+  py::class_<PyEndpoint>(
+      module, "Endpoint", py::is_final(),
+      "Serves this process's memory to the holders of its tickets, and reaches the memory of others.")
       .def(py::init(&make_endpoint), "name"_a = py::none(), py::kw_only(), "listen"_a = py::none(),
            "transports"_a = py::none(), "timeout"_a = py::none())
       .def_property_readonly("name", [](const PyEndpoint& self) { return text_of(self.ref->name()); })
       .def_property_readonly("address", [](const PyEndpoint& self) { return self.ref->address(); })
       .def_property_readonly("transports", [](const PyEndpoint& self) { return self.ref->transports(); })
-      .def_property_readonly("timeout", [](const PyEndpoint& self) { return std::chrono::duration<double>(self.ref->timeout()).count(); })
+      .def_property_readonly(
+          "timeout", [](const PyEndpoint& self) { return std::chrono::duration<double>(self.ref->timeout()).count(); })
       .def_property_readonly("closed", [](const PyEndpoint& self) { return self.ref->closed(); })
       .def("register", register_tensor, "tensor"_a, "Registers a dense tensor or buffer, and keeps it alive.")
       .def("allocate", allocate, "nbytes"_a, "device"_a = "cpu",
@@ -156,9 +166,12 @@ void define_endpoint(py::module_& module) {
            "A ticket for a span, or for a dict of named spans. Send it by any means.")
       .def("revoke", revoke, "ticket"_a, py::kw_only(), "wait"_a = true,
            "Returns once nothing more can land through the ticket; or, without `wait`, a handle at once.")
-      .def("open", [](const PyEndpoint& self, const py::handle& ticket) {
-        return PyRemote{{self.ref->open(bytes_of(ticket, "a ticket")), self.ref}};
-      }, "ticket"_a, "Returns at once. If the owner refuses the ticket, transfers say so.")
+      .def(
+          "open",
+          [](const PyEndpoint& self, const py::handle& ticket) {
+            return PyRemote{{self.ref->open(bytes_of(ticket, "a ticket")), self.ref}};
+          },
+          "ticket"_a, "Returns at once. If the owner refuses the ticket, transfers say so.")
       .def("write", write, "source"_a, "target"_a, py::kw_only(), "notify"_a = py::none(), "signal"_a = py::none(),
            "after"_a = py::none(), "Copies local bytes to a peer. The signal, then the notification, follow the data.")
       .def("read", read, "source"_a, "target"_a, py::kw_only(), "notify"_a = py::none(), "signal"_a = py::none(),
@@ -172,10 +185,13 @@ void define_endpoint(py::module_& module) {
            "Sends a message; with `after`, only once those transfers have succeeded.")
       .def("notifications", notifications, "timeout"_a = 0.0, "prefix"_a = py::bytes(),
            "Takes the messages that start with `prefix`, waiting up to `timeout` for the first.")
-      .def("stats", [](const PyEndpoint& self) {
-        catch_up();
-        return dict_of(self.ref->stats());
-      }, "Counters, as a dict.")
+      .def(
+          "stats",
+          [](const PyEndpoint& self) {
+            catch_up();
+            return dict_of(self.ref->stats());
+          },
+          "Counters, as a dict.")
       .def("close", close, "Cancels its transfers, and revokes its tickets.")
       .def("__enter__", [](py::object self) { return self; })
       .def("__exit__", [](const PyEndpoint& self, const py::args&) { close(self); })

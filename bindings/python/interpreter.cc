@@ -95,7 +95,9 @@ void catch_up() {
   for (const auto& [pointer, release] : releases) release(pointer);
   for (const auto& [level, text] : lines) {
     try {
-      py::module_::import("logging").attr("getLogger")("crossdock").attr("log")(static_cast<int>(level), "%s", text_of(text));
+      py::module_::import("logging")
+          .attr("getLogger")("crossdock")
+          .attr("log")(static_cast<int>(level), "%s", text_of(text));
     } catch (py::error_already_set& error) {
       // Ctrl-C may strike inside a handler, and belongs to the program.
       error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt() : error.discard_as_unraisable("crossdock's log");

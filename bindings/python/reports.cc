@@ -16,11 +16,13 @@ py::dict row(const BackendInfo& backend) {
 }
 
 py::dict row(const GpuInfo& gpu) {
-  return py::dict("index"_a = gpu.index, "name"_a = gpu.name, "uuid"_a = gpu.uuid, "memory_bytes"_a = gpu.memory_bytes, "sms"_a = gpu.sms);
+  return py::dict("index"_a = gpu.index, "name"_a = gpu.name, "uuid"_a = gpu.uuid, "memory_bytes"_a = gpu.memory_bytes,
+                  "sms"_a = gpu.sms);
 }
 
 py::dict row(const NicInfo& nic) {
-  return py::dict("name"_a = text_of(nic.name), "address"_a = nic.address, "speed_mbps"_a = nic.speed_mbps, "default"_a = nic.is_default);
+  return py::dict("name"_a = text_of(nic.name), "address"_a = nic.address, "speed_mbps"_a = nic.speed_mbps,
+                  "default"_a = nic.is_default);
 }
 
 py::dict row(const SettingInfo& setting) {
@@ -40,8 +42,9 @@ py::dict machine_info() {
   catch_up();
   const py::dict bounds("segments"_a = limits::kSegments, "notification_bytes"_a = limits::kNotificationBytes,
                         "queued_notifications"_a = limits::kQueuedNotifications,
-                        "queued_notification_bytes"_a = limits::kQueuedNotificationBytes, "connections"_a = limits::kConnections,
-                        "handshakes"_a = limits::kHandshakes, "tickets"_a = limits::kTickets, "name_bytes"_a = limits::kNameBytes);
+                        "queued_notification_bytes"_a = limits::kQueuedNotificationBytes,
+                        "connections"_a = limits::kConnections, "handshakes"_a = limits::kHandshakes,
+                        "tickets"_a = limits::kTickets, "name_bytes"_a = limits::kNameBytes);
   return py::dict("backends"_a = rows(found.backends), "gpus"_a = rows(found.gpus), "nics"_a = rows(found.nics),
                   "settings"_a = rows(found.settings), "limits"_a = bounds);
 }
@@ -55,15 +58,20 @@ py::dict dict_of(const Stats& stats) {
   for (const auto& [name, traffic] : stats.transports) {
     transports[name.c_str()] = py::dict("bytes_written"_a = traffic.bytes_written, "bytes_read"_a = traffic.bytes_read);
   }
-  return py::dict("transfers"_a = py::dict("started"_a = counts.started, "succeeded"_a = counts.succeeded, "failed"_a = counts.failed, "active"_a = counts.active),
+  return py::dict("transfers"_a = py::dict("started"_a = counts.started, "succeeded"_a = counts.succeeded,
+                                           "failed"_a = counts.failed, "active"_a = counts.active),
                   "transports"_a = transports,
-                  "registration_cache"_a = py::dict("hits"_a = cache.hits, "misses"_a = cache.misses, "evictions"_a = cache.evictions, "entries"_a = cache.entries, "bytes"_a = cache.bytes),
-                  "peers"_a = stats.peers, "connections"_a = stats.connections, "regions"_a = stats.regions, "tickets"_a = stats.tickets,
-                  "mappings"_a = stats.mappings, "notifications_queued"_a = stats.notifications_queued, "reconnects"_a = stats.reconnects);
+                  "registration_cache"_a =
+                      py::dict("hits"_a = cache.hits, "misses"_a = cache.misses, "evictions"_a = cache.evictions,
+                               "entries"_a = cache.entries, "bytes"_a = cache.bytes),
+                  "peers"_a = stats.peers, "connections"_a = stats.connections, "regions"_a = stats.regions,
+                  "tickets"_a = stats.tickets, "mappings"_a = stats.mappings,
+                  "notifications_queued"_a = stats.notifications_queued, "reconnects"_a = stats.reconnects);
 }
 
 void define_reports(py::module_& module) {
-  module.def("info", machine_info, "This machine's backends, GPUs and NICs, and the settings and limits. Starts the CUDA driver.");
+  module.def("info", machine_info,
+             "This machine's backends, GPUs and NICs, and the settings and limits. Starts the CUDA driver.");
 }
 
 }  // namespace crossdock::python

@@ -44,7 +44,8 @@ std::vector<std::pair<std::string, RemoteSpan>> named_remotes_of(const py::handl
   if (!PyDict_Check(value.ptr())) {
     throw py::type_error(cat("the other side is a dict, so ", what, " must be a dict or a whole opened ticket"));
   }
-  for (const auto& [key, item] : py::dict(value.attr("copy")())) named.emplace_back(name_of(key), remote_span_of(item, what));
+  for (const auto& [key, item] : py::dict(value.attr("copy")()))
+    named.emplace_back(name_of(key), remote_span_of(item, what));
   return named;
 }
 
@@ -67,7 +68,8 @@ RemoteSpan remote_span_of(const py::handle& value, const char* what) {
 std::vector<NamedSpan> named_spans_of(Endpoint& endpoint, const py::handle& dict) {
   std::vector<NamedSpan> named;
   // A copy, since taking a tensor runs Python code, which may change the dict.
-  for (const auto& [key, item] : py::dict(dict.attr("copy")())) named.push_back({name_of(key), local_span_of(endpoint, item)});
+  for (const auto& [key, item] : py::dict(dict.attr("copy")()))
+    named.push_back({name_of(key), local_span_of(endpoint, item)});
   return named;
 }
 
@@ -88,17 +90,22 @@ Sides::Sides(Endpoint& endpoint, const py::handle& local, const py::handle& remo
   }
 }
 
-void Sides::match_names(Endpoint& endpoint, const py::handle& local, const py::handle& remote, const char* remote_role) {
+void Sides::match_names(Endpoint& endpoint, const py::handle& local, const py::handle& remote,
+                        const char* remote_role) {
   std::map<std::string, Span> unmatched;
-  for (NamedSpan& named : named_spans_of(endpoint, local)) unmatched.emplace(std::move(named.name), std::move(named.span));
+  for (NamedSpan& named : named_spans_of(endpoint, local))
+    unmatched.emplace(std::move(named.name), std::move(named.span));
   std::vector<Span> locals;
   std::vector<RemoteSpan> remotes;
   for (auto& [name, span] : named_remotes_of(remote, remote_role)) {
     const auto match = unmatched.extract(name);
-    if (!match) throw std::invalid_argument(cat("the remote side has a span named ", in_quotes(name), ", and the local side has none"));
+    if (!match)
+      throw std::invalid_argument(
+          cat("the remote side has a span named ", in_quotes(name), ", and the local side has none"));
     if (match.mapped().nbytes() != span.nbytes()) {
-      throw std::invalid_argument(cat("the span ", in_quotes(name), " has ", grouped(match.mapped().nbytes()), " bytes here and ",
-                                      grouped(span.nbytes()), " at ", printable(peer_of(span).name())));
+      throw std::invalid_argument(cat("the span ", in_quotes(name), " has ", grouped(match.mapped().nbytes()),
+                                      " bytes here and ", grouped(span.nbytes()), " at ",
+                                      printable(peer_of(span).name())));
     }
     locals.push_back(std::move(match.mapped()));
     remotes.push_back(std::move(span));

@@ -18,7 +18,8 @@ Held slice(const Held& span, const py::handle& key) {
 }
 
 template <class Held>
-Held blocks(const Held& span, const py::handle& ids, const py::handle& size, const py::handle& stride, const py::handle& offset) {
+Held blocks(const Held& span, const py::handle& ids, const py::handle& size, const py::handle& stride,
+            const py::handle& offset) {
   BlockShape shape{.size = unsigned_of(size, "size"), .offset = unsigned_of(offset, "offset")};
   if (!stride.is_none()) shape.stride = unsigned_of(stride, "stride");
   return {span.value.blocks(Integers(ids, "ids").view(), shape), span.endpoint};
@@ -39,8 +40,8 @@ py::class_<Held> define_span(py::module_& module, const char* name, const char* 
       .def("segments", segments<Held>, "offsets"_a, "lengths"_a, "For each offset in turn, that many bytes.")
       .def("__repr__", [](const py::handle& self) {
         const Layout& layout = self.cast<const Held&>().value.layout();
-        return cat("<crossdock.", py::type::of(self).attr("__name__").cast<std::string>(), " of ", grouped(layout.nbytes()),
-                   " bytes in ", grouped(layout.runs()), " segments>");
+        return cat("<crossdock.", py::type::of(self).attr("__name__").cast<std::string>(), " of ",
+                   grouped(layout.nbytes()), " bytes in ", grouped(layout.runs()), " segments>");
       });
 }
 
@@ -50,7 +51,9 @@ int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
     const Memory memory = py::handle(self).cast<const PyRegion&>().region().memory();
     if (memory.place.on_gpu()) throw py::buffer_error("the region is on a GPU; view it with torch.from_dlpack");
     auto keeper = std::make_unique<std::shared_ptr<void>>(memory.keeper);
-    if (PyBuffer_FillInfo(view, self, memory.data, static_cast<Py_ssize_t>(memory.nbytes), memory.read_only ? 1 : 0, flags) != 0) return -1;
+    if (PyBuffer_FillInfo(view, self, memory.data, static_cast<Py_ssize_t>(memory.nbytes), memory.read_only ? 1 : 0,
+                          flags) != 0)
+      return -1;
     view->internal = keeper.release();
     return 0;
   } catch (const std::exception& error) {
@@ -62,7 +65,9 @@ int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
 
 void add_buffer_protocol(PyHeapTypeObject* type) {
   type->as_buffer.bf_getbuffer = lend_buffer;
-  type->as_buffer.bf_releasebuffer = [](PyObject*, Py_buffer* view) { delete static_cast<std::shared_ptr<void>*>(view->internal); };
+  type->as_buffer.bf_releasebuffer = [](PyObject*, Py_buffer* view) {
+    delete static_cast<std::shared_ptr<void>*>(view->internal);
+  };
   type->ht_type.tp_as_buffer = &type->as_buffer;
 }
 
@@ -83,7 +88,8 @@ void make_closable(Class& type, const Close& close, const char* doc) {
   };
   type.def("close", close_and_release, doc)
       .def("__enter__", [](py::object self) { return self; })
-      .def("__exit__", [close_and_release](const typename Class::type& self, const py::args&) { close_and_release(self); });
+      .def("__exit__",
+           [close_and_release](const typename Class::type& self, const py::args&) { close_and_release(self); });
 }
 
 void define_region(py::module_& module) {
@@ -98,8 +104,9 @@ void define_region(py::module_& module) {
       .def("__array__", [](const py::object& self, const py::args&, const py::kwargs&) {
         return py::module_::import("numpy").attr("asarray")(py::memoryview(self));
       });
-  make_closable(region, [](const PyRegion& self) { self.region().close(); },
-                "Cancels its transfers, and revokes every ticket that covers it.");
+  make_closable(
+      region, [](const PyRegion& self) { self.region().close(); },
+      "Cancels its transfers, and revokes every ticket that covers it.");
 }
 
 PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
@@ -112,25 +119,29 @@ PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
 void define_remote(py::module_& module) {
   py::class_<PyRemote, PyRemoteSpan> remote(module, "Remote", py::is_final(), "An opened ticket.");
   remote.def("__getitem__", remote_item)
-      .def_property_readonly("names", [](const PyRemote& self) {
-        py::list names;
-        for (const auto& [name, span] : self.remote().parts()) names.append(text_of(name));
-        return names;
-      })
+      .def_property_readonly("names",
+                             [](const PyRemote& self) {
+                               py::list names;
+                               for (const auto& [name, span] : self.remote().parts()) names.append(text_of(name));
+                               return names;
+                             })
       .def_property_readonly("access", [](const PyRemote& self) {
         const Access access = self.remote().access();
         return cat(access != Access::write ? "r" : "", access != Access::read ? "w" : "");
       });
-  make_closable(remote, [](const PyRemote& self) { self.remote().close(); }, "Cancels its transfers. The ticket stays valid.");
+  make_closable(
+      remote, [](const PyRemote& self) { self.remote().close(); }, "Cancels its transfers. The ticket stays valid.");
 }
 
 void define_peer(py::module_& module) {
   py::class_<Peer>(module, "Peer", py::is_final(), "Another endpoint. After a restart it is another peer.")
       .def_property_readonly("name", [](const Peer& peer) { return text_of(peer.name()); })
       .def_property_readonly("address", [](const Peer& peer) { return text_of(peer.address()); })
-      .def("explain", [](const Peer& peer) { return text_of(without_gil([&] { return peer.explain(); })); },
-           "Each transport: what it was chosen for, or why not.")
-      .def("__eq__", [](const Peer& peer, const Peer& other) { return peer == other; }, py::is_operator())
+      .def(
+          "explain", [](const Peer& peer) { return text_of(without_gil([&] { return peer.explain(); })); },
+          "Each transport: what it was chosen for, or why not.")
+      .def(
+          "__eq__", [](const Peer& peer, const Peer& other) { return peer == other; }, py::is_operator())
       .def("__hash__", [](const Peer& peer) { return std::hash<std::shared_ptr<PeerState>>()(peer.state()); })
       .def("__repr__", [](const Peer& peer) {
         return py::str("<crossdock.Peer {!r} at {}>").format(text_of(peer.name()), text_of(peer.address()));
@@ -139,7 +150,8 @@ void define_peer(py::module_& module) {
       .def_property_readonly("peer", [](const Notification& note) { return note.peer; })
       .def_property_readonly("payload", [](const Notification& note) { return py::bytes(note.payload); })
       .def("__repr__", [](const Notification& note) {
-        return py::str("<crossdock.Notification from {!r}: {!r:.80}>").format(text_of(note.peer.name()), py::bytes(note.payload));
+        return py::str("<crossdock.Notification from {!r}: {!r:.80}>")
+            .format(text_of(note.peer.name()), py::bytes(note.payload));
       });
 }
 

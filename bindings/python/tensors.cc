@@ -34,7 +34,9 @@ Memory densely(Strided tensor) {
   auto expected = static_cast<std::int64_t>(tensor.item_bytes);
   for (const auto& [stride, length] : axes) {
     if (stride != expected && tensor.memory.nbytes > 0) {
-      throw py::value_error("the tensor has gaps, repeats or a reversed axis; make it contiguous, or register the whole and name the part with blocks()");
+      throw py::value_error(
+          "the tensor has gaps, repeats or a reversed axis; make it contiguous, or register the whole and name the "
+          "part with blocks()");
     }
     expected *= length;
   }
@@ -57,7 +59,9 @@ Strided from_buffer(const py::handle& object) {
 
 Strided from_torch(const py::tuple& facts) {
   const auto item_bytes = facts[3].cast<std::int64_t>();
-  Strided found{{.data = os::pointer(facts[0].cast<std::uint64_t>()), .place = place_from(facts[1], facts[2]), .keeper = keep_alive(facts[6])},
+  Strided found{{.data = os::pointer(facts[0].cast<std::uint64_t>()),
+                 .place = place_from(facts[1], facts[2]),
+                 .keeper = keep_alive(facts[6])},
                 static_cast<std::uint64_t>(item_bytes),
                 facts[4].cast<std::vector<std::int64_t>>(),
                 facts[5].cast<std::vector<std::int64_t>>()};

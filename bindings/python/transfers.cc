@@ -91,7 +91,8 @@ py::tuple wait_for_many(const py::iterable& transfers, const py::handle& timeout
 std::string describe(const PyTransfer& self) {
   const Transfer& transfer = self.value;
   const char* outcome = transfer.done() && transfer.error() ? "failed" : "succeeded";
-  return cat("<crossdock.Transfer of ", grouped(transfer.nbytes()), " bytes: ", transfer.done() ? outcome : "running", ">");
+  return cat("<crossdock.Transfer of ", grouped(transfer.nbytes()), " bytes: ", transfer.done() ? outcome : "running",
+             ">");
 }
 
 }  // namespace
@@ -124,22 +125,28 @@ py::object wait_for_result(const Transfer& transfer, const py::handle& timeout) 
 
 void define_transfers(py::module_& module) {
   py::class_<PyTransfer>(module, "Transfer", py::is_final(), "A handle. Dropping it doesn't cancel the transfer.")
-      .def_property_readonly("error", [](const PyTransfer& self) {
-        const Error* error = self.value.error();
-        return error ? exception_of(*error) : py::none();
-      })
+      .def_property_readonly("error",
+                             [](const PyTransfer& self) {
+                               const Error* error = self.value.error();
+                               return error ? exception_of(*error) : py::none();
+                             })
       .def_property_readonly("transport", [](const PyTransfer& self) { return text_or_none(self.value.transport()); })
       .def_property_readonly("path", [](const PyTransfer& self) { return text_or_none(self.value.path()); })
       .def_property_readonly("nbytes", [](const PyTransfer& self) { return self.value.nbytes(); })
-      .def("done", [](const PyTransfer& self) { return self.value.done(); }, "Whether it has ended, however it ended.")
-      .def("wait", [](const PyTransfer& self, const py::handle& timeout) { return wait_for_result(self.value, timeout); },
-           "timeout"_a = py::none(),
-           "Returns None, or an atomic's old word, or raises the error. A timeout or Ctrl-C cancels it first.")
-      .def("cancel", [](const PyTransfer& self) { return cancel(self.value); },
-           "Returns once its local memory is safe to reuse: True if this call is what ended it.")
-      .def("__await__", [](const py::object& self) {
-        return py::module_::import("crossdock._aio").attr("result_of")(self).attr("__await__")();
-      })
+      .def(
+          "done", [](const PyTransfer& self) { return self.value.done(); }, "Whether it has ended, however it ended.")
+      .def(
+          "wait",
+          [](const PyTransfer& self, const py::handle& timeout) { return wait_for_result(self.value, timeout); },
+          "timeout"_a = py::none(),
+          "Returns None, or an atomic's old word, or raises the error. A timeout or Ctrl-C cancels it first.")
+      .def(
+          "cancel", [](const PyTransfer& self) { return cancel(self.value); },
+          "Returns once its local memory is safe to reuse: True if this call is what ended it.")
+      .def("__await__",
+           [](const py::object& self) {
+             return py::module_::import("crossdock._aio").attr("result_of")(self).attr("__await__")();
+           })
       .def("__repr__", describe);
 
   py::class_<Completions>(module, "Completions", py::is_final())

@@ -42,7 +42,9 @@ std::string Connections::listen(const std::string& where) {
 
 void Connections::start_listener(os::Fd socket, bool local) {
   const auto owned = std::make_shared<os::Fd>(std::move(socket));
-  std::make_shared<os::FunctionTask>(core_.loop, [this, owned, local] { return accept_waiting(*owned, local); })->wake();
+  std::make_shared<os::FunctionTask>(core_.loop, [this, owned, local] {
+    return accept_waiting(*owned, local);
+  })->wake();
 }
 
 os::Next Connections::accept_waiting(const os::Fd& socket, bool local) {
@@ -114,7 +116,8 @@ void Connections::connect(PeerState& peer, Duration delay) {
 
 void Connections::require_room() const {
   if (accepted_ >= limits::kConnections) {
-    throw Error(Fault::limit_exceeded, cat("it has ", grouped(limits::kConnections), " connections, which is the limit"));
+    throw Error(Fault::limit_exceeded,
+                cat("it has ", grouped(limits::kConnections), " connections, which is the limit"));
   }
 }
 

@@ -42,8 +42,8 @@ const BackendType& type_named(std::string_view name) {
     if (type.name == name) return type;
     known.push_back(type.name);
   }
-  throw std::invalid_argument(cat("'", printable(name), "' in transports or CROSSDOCK_TRANSPORTS is not one of ",
-                                  joined(known, ", ")));
+  throw std::invalid_argument(
+      cat("'", printable(name), "' in transports or CROSSDOCK_TRANSPORTS is not one of ", joined(known, ", ")));
 }
 
 }  // namespace
@@ -105,7 +105,8 @@ void Core::close(bool regardless) {
   guard.lock();
   inbox.close();
   changed.notify_all();
-  const auto ending = transfers.fail_if([](const Operation&) { return true; }, {Fault::cancelled, "the endpoint was closed"});
+  const auto ending =
+      transfers.fail_if([](const Operation&) { return true; }, {Fault::cancelled, "the endpoint was closed"});
   const Transfer fenced = exports.revoke_all();
   guard.unlock();
   wait_for(ending, Duration::max(), false);

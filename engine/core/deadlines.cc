@@ -56,9 +56,9 @@ os::Next Deadlines::tick() {
 }
 
 Error Deadlines::silence(const PeerState& peer) const {
-  return {Fault::timeout, cat("the peer, at ", printable(peer.address), ", made no progress for ",
-                              in_seconds(core_.settings.timeout), peer.trouble.empty() ? "" : cat(" (", peer.trouble, ")"),
-                              "; it may be stopped, overloaded or cut off")};
+  return {Fault::timeout,
+          cat("the peer, at ", printable(peer.address), ", made no progress for ", in_seconds(core_.settings.timeout),
+              peer.trouble.empty() ? "" : cat(" (", peer.trouble, ")"), "; it may be stopped, overloaded or cut off")};
 }
 
 void Deadlines::expire_transfers(Instant cutoff) {

@@ -31,7 +31,8 @@ void require_aligned(std::uint64_t address) {
 Operation::Word remote_word(const RemoteSpan& span, const Atomic& atomic) {
   const Pattern& word = whole_word(span);
   const std::shared_ptr<Holding>& holding = span.sources()[word.tag];
-  const Ticket::Part& part = *(std::ranges::upper_bound(holding->ticket.parts, word.base, {}, &Ticket::Part::start) - 1);
+  const Ticket::Part& part =
+      *(std::ranges::upper_bound(holding->ticket.parts, word.base, {}, &Ticket::Part::start) - 1);
   if (part.phase != Ticket::Part::kScattered) require_aligned(part.phase + word.base - part.start);
   return {holding, word.base, atomic};
 }
@@ -96,7 +97,8 @@ std::string issue(Core& core, Ticket ticket, const Span& span, const After& afte
 /// Releases a notification when a transfer that it follows succeeds, and fails it if that fails.
 class Prerequisite final : public Watcher {
  public:
-  Prerequisite(Transfer earlier, const std::shared_ptr<Operation>& later) : earlier_(std::move(earlier)), later_(later) {}
+  Prerequisite(Transfer earlier, const std::shared_ptr<Operation>& later)
+      : earlier_(std::move(earlier)), later_(later) {}
 
   void ended() noexcept override {
     const std::shared_ptr<Operation> later = later_.lock();
@@ -172,8 +174,8 @@ std::string Endpoint::export_named(std::span<const NamedSpan> spans, Access acce
 Transfer Endpoint::revoke(std::string_view ticket) {
   const Ticket decoded = Ticket::decode(ticket);
   if (decoded.owner != core_->incarnation) {
-    throw std::invalid_argument(cat("only its owner, ", printable(decoded.owner_name),
-                                    ", can revoke this ticket, and only until it restarts"));
+    throw std::invalid_argument(
+        cat("only its owner, ", printable(decoded.owner_name), ", can revoke this ticket, and only until it restarts"));
   }
   const auto lock = core_->enter();
   return core_->exports.revoke(decoded.credential);

@@ -51,11 +51,12 @@ Grant Exports::grant(Export& exported, const Session& session, std::uint32_t cla
   bool lends = false;
   for (const auto& region : exported.regions) {
     const auto buffer = region->hold->registration.buffer();
-    const bool lent = peer.local || std::ranges::any_of(core_.backends, [&](const auto& backend) {
-                        return std::ranges::count(peer.transports, backend->name()) > 0 &&
-                               backend->lends_afar(*buffer, peer);
-                      });
-    grant.buffers.push_back({buffer->id, buffer->place.kind, static_cast<std::uint16_t>(buffer->place.device), buffer->size, buffer->range.sharing, lent});
+    const bool lent =
+        peer.local || std::ranges::any_of(core_.backends, [&](const auto& backend) {
+          return std::ranges::count(peer.transports, backend->name()) > 0 && backend->lends_afar(*buffer, peer);
+        });
+    grant.buffers.push_back({buffer->id, buffer->place.kind, static_cast<std::uint16_t>(buffer->place.device),
+                             buffer->size, buffer->range.sharing, lent});
     origins.push_back(buffer->origin());
     lends |= lent;
   }
@@ -120,7 +121,8 @@ Transfer Exports::revoke(const std::vector<TicketId>& tickets) {
 
 std::string Exports::straggler(Export& exported) {
   const TicketId ticket = exported.credential.id;
-  std::erase_if(exported.neighbours, [&](const auto& holder) { return !holder.page->may_be_copying(holder.slot, ticket); });
+  std::erase_if(exported.neighbours,
+                [&](const auto& holder) { return !holder.page->may_be_copying(holder.slot, ticket); });
   std::erase_if(exported.distant,
                 [](const auto& holder) { return holder->peer->departed || Clock::now() >= holder->drained; });
   for (const auto& holder : exported.distant) ask_to_drain(ticket, holder);
@@ -164,12 +166,12 @@ os::Next Exports::poll() {
     if (revocation.tickets.empty()) {
       core_.transfers.succeed(*revocation.operation);
     } else if (Clock::now() - revocation.began >= core_.settings.timeout) {
-      core_.transfers.fail(*revocation.operation,
-                           {Fault::timeout, cat(straggler(*retiring_.at(revocation.tickets.front())),
-                                                " may still be in the middle of a copy after ",
-                                                in_seconds(core_.settings.timeout),
-                                                ". The ticket stays revoked and its memory is kept: don't reuse it, "
-                                                "and repeat the call later")});
+      core_.transfers.fail(
+          *revocation.operation,
+          {Fault::timeout, cat(straggler(*retiring_.at(revocation.tickets.front())),
+                               " may still be in the middle of a copy after ", in_seconds(core_.settings.timeout),
+                               ". The ticket stays revoked and its memory is kept: don't reuse it, "
+                               "and repeat the call later")});
     }
     return revocation.operation->ending();
   });

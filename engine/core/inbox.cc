@@ -11,11 +11,11 @@ void Inbox::deliver(const std::shared_ptr<PeerState>& from, std::string_view pay
   if (payload.size() > limits::kNotificationBytes) throw Malformed("a notification is too long");
   if (from->unread_notes >= limits::kQueuedNotifications ||
       from->unread_note_bytes + payload.size() > limits::kQueuedNotificationBytes) {
-    throw Error(Fault::limit_exceeded,
-                cat("it has ", grouped(from->unread_notes), " unread notifications from us, of ",
-                    grouped(from->unread_note_bytes), " bytes, and the limits are ",
-                    grouped(limits::kQueuedNotifications), " and ", grouped(limits::kQueuedNotificationBytes),
-                    "; it must call notifications()"));
+    throw Error(
+        Fault::limit_exceeded,
+        cat("it has ", grouped(from->unread_notes), " unread notifications from us, of ",
+            grouped(from->unread_note_bytes), " bytes, and the limits are ", grouped(limits::kQueuedNotifications),
+            " and ", grouped(limits::kQueuedNotificationBytes), "; it must call notifications()"));
   }
   unread_.push_back({Peer(from), std::string(payload)});
   ++from->unread_notes;
@@ -26,7 +26,8 @@ void Inbox::deliver(const std::shared_ptr<PeerState>& from, std::string_view pay
 std::vector<Notification> Inbox::take(std::unique_lock<std::mutex>& lock, Duration patience, std::string_view prefix) {
   const auto wanted = [&](const Notification& note) { return note.payload.starts_with(prefix); };
   if (patience > 0s) {
-    arrived_.wait_until(lock, deadline_after(patience), [&] { return closed_ || std::ranges::any_of(unread_, wanted); });
+    arrived_.wait_until(lock, deadline_after(patience),
+                        [&] { return closed_ || std::ranges::any_of(unread_, wanted); });
   }
   const auto first = std::stable_partition(unread_.begin(), unread_.end(), std::not_fn(wanted));
   std::vector<Notification> taken(std::make_move_iterator(first), std::make_move_iterator(unread_.end()));

@@ -57,10 +57,10 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   std::vector<std::shared_ptr<Operation>> parked;
   bool stirred = false;
   std::map<const Backend*, std::unique_ptr<MessageLink>> links;
-  std::uint64_t epoch;             ///< Of the lanes that we dial now.
-  std::uint64_t stale_epoch = 0;   ///< Lanes up to this one have been given up.
-  std::uint64_t fences_owed = 0;   ///< Counts the reasons to fence,
-  std::uint64_t fences_done = 0;   ///< and those that the peer has confirmed.
+  std::uint64_t epoch;            ///< Of the lanes that we dial now.
+  std::uint64_t stale_epoch = 0;  ///< Lanes up to this one have been given up.
+  std::uint64_t fences_owed = 0;  ///< Counts the reasons to fence,
+  std::uint64_t fences_done = 0;  ///< and those that the peer has confirmed.
   bool fencing = false;
   std::size_t stray_writes = 0;  ///< Slices of failed writes, sent and not yet acknowledged.
 

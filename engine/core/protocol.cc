@@ -62,8 +62,8 @@ Grant Grant::read(Reader& in) {
   Grant grant;
   grant.access = in.choice(Access::read, Access::read_write);
   for (std::uint32_t left = in.count(limits::kSegments); left > 0; --left) {
-    grant.buffers.push_back({in.get<BufferId>(), in.choice(MemoryKind::host, MemoryKind::cuda), in.get<std::uint16_t>(), in.get<std::uint64_t>(),
-                             in.choice(GpuSharing::none, GpuSharing::fabric), in.flag()});
+    grant.buffers.push_back({in.get<BufferId>(), in.choice(MemoryKind::host, MemoryKind::cuda), in.get<std::uint16_t>(),
+                             in.get<std::uint64_t>(), in.choice(GpuSharing::none, GpuSharing::fabric), in.flag()});
   }
   for (std::uint32_t left = in.count(limits::kSegments); left > 0; --left) {
     Pattern pattern = in.pattern();

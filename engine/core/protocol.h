@@ -64,7 +64,7 @@ struct Card {
 struct Hello {
   Incarnation from{};
   Incarnation to{};
-  Key pairing;        ///< Either this or the ticket must be valid.
+  Key pairing;  ///< Either this or the ticket must be valid.
   Credential ticket;
   Card card;
 

@@ -32,7 +32,8 @@ void Regions::prepare(const Place& place) {
     return;
   }
   if (place.device < 0 || place.device >= std::ssize(gpu().devices())) {
-    throw std::invalid_argument(cat("there is no ", place.name(), ": this process sees ", gpu().devices().size(), " GPUs"));
+    throw std::invalid_argument(
+        cat("there is no ", place.name(), ": this process sees ", gpu().devices().size(), " GPUs"));
   }
   gpu().prepare(place.device);
   core_.staging.prepare(place.device);

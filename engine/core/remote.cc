@@ -13,7 +13,8 @@ const std::string& Peer::address() const { return state_->address; }
 std::string Peer::explain() const {
   Core& core = *state_->core;
   auto lock = core.lock();
-  core.changed.wait_for(lock, core.settings.timeout, [&] { return state_->session || !state_->outgoing || core.closed; });
+  core.changed.wait_for(lock, core.settings.timeout,
+                        [&] { return state_->session || !state_->outgoing || core.closed; });
   return core.router.explain(*state_);
 }
 
@@ -31,7 +32,8 @@ std::vector<std::pair<std::string, RemoteSpan>> Remote::parts() const {
   const Ticket& ticket = sources()[0]->ticket;
   std::vector<std::pair<std::string, RemoteSpan>> all;
   if (!ticket.named) return all;
-  for (const Ticket::Part& part : ticket.parts) all.emplace_back(part.name, slice(part.start, part.start + part.nbytes));
+  for (const Ticket::Part& part : ticket.parts)
+    all.emplace_back(part.name, slice(part.start, part.start + part.nbytes));
   return all;
 }
 
@@ -50,7 +52,8 @@ void Remote::close() const {
   holding->closed = true;
   const auto ending = core.transfers.fail_if(
       [&](const Operation& operation) {
-        return std::ranges::count(operation.holdings, holding) > 0 || (operation.word && operation.word->holding == holding);
+        return std::ranges::count(operation.holdings, holding) > 0 ||
+               (operation.word && operation.word->holding == holding);
       },
       {Fault::cancelled, "its remote was closed"});
   holding->grant.reset();

@@ -224,7 +224,10 @@ bool Router::narrow(PeerState& peer, Search& search) {
 void Router::ask_for_offer(PeerState& peer) {
   const std::shared_ptr<Search>& search = peer.searches.front();
   Writer out;
-  out.put(search->credential).put(search->index).put(search->approach.position).text(core_.backends[search->rank]->name());
+  out.put(search->credential)
+      .put(search->index)
+      .put(search->approach.position)
+      .text(core_.backends[search->rank]->name());
   peer.calls.call(CallKind::describe, out.take(), [this, &peer, weak = std::weak_ptr(search)](const Answer& answer) {
     const std::shared_ptr<Search> asked = weak.lock();
     if (!peer.searches.empty() && peer.searches.front() == asked) on_offer(peer, asked, answer);
@@ -242,21 +245,23 @@ void Router::on_offer(PeerState& peer, const std::shared_ptr<Search>& search, co
     return finish_search(peer);
   }
   peer.imported = kNever;
-  const auto offer = std::make_shared<Offer>(std::string(answer.frame->body.rest()), std::move(answer.frame->descriptors));
-  core_.chores.post([this, owner = peer.shared_from_this(), search, offer, backend = core_.backends[search->rank].get()] {
-    std::optional<Route> route;
-    std::string failure;
-    try {
-      route = backend->reach(search->approach, *offer);
-    } catch (const std::exception& error) {
-      failure = error.what();
-      search->approach.partial.reset();
-    }
-    const std::scoped_lock lock(core_.mutex);
-    if (owner->searches.empty() || owner->searches.front() != search) return;
-    owner->imported = Clock::now();
-    on_attempt(*owner, search, std::move(route), failure);
-  });
+  const auto offer =
+      std::make_shared<Offer>(std::string(answer.frame->body.rest()), std::move(answer.frame->descriptors));
+  core_.chores.post(
+      [this, owner = peer.shared_from_this(), search, offer, backend = core_.backends[search->rank].get()] {
+        std::optional<Route> route;
+        std::string failure;
+        try {
+          route = backend->reach(search->approach, *offer);
+        } catch (const std::exception& error) {
+          failure = error.what();
+          search->approach.partial.reset();
+        }
+        const std::scoped_lock lock(core_.mutex);
+        if (owner->searches.empty() || owner->searches.front() != search) return;
+        owner->imported = Clock::now();
+        on_attempt(*owner, search, std::move(route), failure);
+      });
 }
 
 void Router::on_attempt(PeerState& peer, const std::shared_ptr<Search>& search, std::optional<Route> route,

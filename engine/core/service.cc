@@ -169,7 +169,8 @@ Service::Attempt Service::atomic(Reader& in) {
   const auto operation = in.get<Atomic>();
   const bool is_signal = in.flag();
   if (operation.kind > Atomic::Kind::compare_swap) throw Malformed("an unknown atomic");
-  const std::shared_ptr<Export> exported = core_.exports.admit(credential, is_signal ? Access::write : Access::read_write);
+  const std::shared_ptr<Export> exported =
+      core_.exports.admit(credential, is_signal ? Access::write : Access::read_write);
   if (!exported->unfinished.empty()) throw Error(Fault::access_denied, "the ticket has not been opened");
   const auto [address, tag] = locate_word(exported->layout, offset);
   const Place place = exported->places[tag];
@@ -198,8 +199,8 @@ Service::Attempt Service::fence(PeerState& peer, std::uint64_t number, Reader& i
     if (is_stale(lane)) lane->stop();
   }
   return [&peer, number, is_stale]() -> std::optional<std::string> {
-    const bool earlier_call_pending =
-        std::any_of(peer.served.begin(), peer.served.find(number), [](const auto& call) { return !call.second.answer; });
+    const bool earlier_call_pending = std::any_of(peer.served.begin(), peer.served.find(number),
+                                                  [](const auto& call) { return !call.second.answer; });
     if (earlier_call_pending || std::ranges::any_of(peer.lanes, is_stale)) return {};
     return "";
   };

@@ -78,7 +78,8 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
   if (shape.size == 0) throw std::invalid_argument("the block size must be positive");
   if (ids.empty()) return {{}, sources_};
 
-  Pattern pattern{.base = shape.offset, .count = ids.size(), .size = shape.size, .stride = shape.stride.value_or(shape.size)};
+  Pattern pattern{
+      .base = shape.offset, .count = ids.size(), .size = shape.size, .stride = shape.stride.value_or(shape.size)};
   std::uint64_t only = 0;
   std::uint64_t* copy = &only;
   if (ids.size() > 1) {
@@ -95,9 +96,10 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
       if (id < 0) throw std::invalid_argument(cat("block ", index, " has a negative id (", id, ")"));
       const Wide end = end_of_block(copy[index]);
       if (end <= nbytes()) continue;
-      throw std::invalid_argument(cat("block ", index, " (id ", id, ") ends ",
-                                      (end >> 64) == 0 ? cat("at byte ", grouped(static_cast<std::uint64_t>(end)), ", ") : "",
-                                      end_of(*this), ". Were the ids made for another block size?"));
+      throw std::invalid_argument(
+          cat("block ", index, " (id ", id, ") ends ",
+              (end >> 64) == 0 ? cat("at byte ", grouped(static_cast<std::uint64_t>(end)), ", ") : "", end_of(*this),
+              ". Were the ids made for another block size?"));
     }
   }
   pattern.low = pattern.base + static_cast<std::uint64_t>(least) * pattern.stride;

@@ -60,8 +60,9 @@ Ticket Ticket::decode(std::string_view bytes) {
   try {
     Reader in(bytes.substr(kMagic.size()));
     if (const auto version = in.get<std::uint32_t>(); version != kVersion) {
-      throw std::invalid_argument(cat("the ticket is of format version ", version, ", and this crossdock reads version ",
-                                      kVersion, ": it is damaged, or from a newer crossdock"));
+      throw std::invalid_argument(cat("the ticket is of format version ", version,
+                                      ", and this crossdock reads version ", kVersion,
+                                      ": it is damaged, or from a newer crossdock"));
     }
     const std::string_view body = bytes.substr(0, bytes.size() - sizeof(std::uint64_t));
     if (Reader(bytes.substr(body.size())).get<std::uint64_t>() != checksum(body)) throw Malformed("wrong checksum");

@@ -214,7 +214,8 @@ void Transfers::close(Operation& operation) {
   operation.stage = Stage::closing;
   if (operation.parked) stir(*operation.peer);  // which drops it from the list
   // It stays in `active_` until it is concluded, so the plain references hold.
-  const bool empty = operation.gate.close([this, &operation] { core_.defer([this, &operation] { conclude(operation); }); });
+  const bool empty =
+      operation.gate.close([this, &operation] { core_.defer([this, &operation] { conclude(operation); }); });
   if (operation.error) {
     for (const auto& leg : operation.legs) leg->link->abandon(*leg);
   }

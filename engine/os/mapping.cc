@@ -55,7 +55,7 @@ Mapping::Mapping(std::uint64_t size) : size_(size) {
 }
 
 Mapping::Mapping(const Fd& file, std::uint64_t size, bool writable) : size_(size) {
-  struct stat status {};
+  struct stat status{};
   const int seals = fcntl(file.get(), F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file.get(), &status) != 0 ||
       static_cast<std::uint64_t>(status.st_size) < size) {

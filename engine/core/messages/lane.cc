@@ -85,7 +85,9 @@ void Lane::prepare_outbox() {
 }
 
 std::uint64_t Lane::send_outbox() {
-  const auto body_bytes = [](const Message& message) { return message.acknowledges ? 0 : message.payload.wire().nbytes(); };
+  const auto body_bytes = [](const Message& message) {
+    return message.acknowledges ? 0 : message.payload.wire().nbytes();
+  };
 
   std::array<iovec, kRunsPerCall> parts;
   std::size_t count = 0;

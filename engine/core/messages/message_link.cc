@@ -10,7 +10,8 @@ constexpr Duration kRedialPause = 20ms;
 
 Error error_of(Status status) {
   if (status == Status::denied) return revoked_ticket();
-  if (status == Status::out_of_range) return {Fault::access_denied, "the owner says that the range is not the ticket's"};
+  if (status == Status::out_of_range)
+    return {Fault::access_denied, "the owner says that the range is not the ticket's"};
   return {Fault::failed, "the owner could not reach its own memory; its log says why"};
 }
 
@@ -117,7 +118,8 @@ std::vector<Slice> MessageLink::exchange(const RequestLane& lane, const std::vec
   // With several lanes, each takes a little at a time, so that the first to wake doesn't take it all.
   const std::size_t share = group->tracks.size() > 1 ? 2 : kMaxQueueDepth;
   std::vector<Slice> slices;
-  for (drop_ended(*group); !group->queue.empty() && track->sent.size() < peer_.core->settings.queue_depth; drop_ended(*group)) {
+  for (drop_ended(*group); !group->queue.empty() && track->sent.size() < peer_.core->settings.queue_depth;
+       drop_ended(*group)) {
     if (slices.size() == share) break;
     if (track->sent.empty()) track->lane->note_progress();
     track->sent.push_back({slices.emplace_back(cut(*group))});

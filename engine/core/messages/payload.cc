@@ -7,7 +7,12 @@
 namespace crossdock {
 
 Payload::Payload(Core& core, Layout memory, Place place, Gate::Pass pass)
-    : core_(&core), memory_(std::move(memory)), place_(place), nbytes_(memory_.nbytes()), cut_(!pass), pass_(std::move(pass)) {
+    : core_(&core),
+      memory_(std::move(memory)),
+      place_(place),
+      nbytes_(memory_.nbytes()),
+      cut_(!pass),
+      pass_(std::move(pass)) {
   if (!cut_ && !place_.on_gpu()) wire_ = memory_;
 }
 

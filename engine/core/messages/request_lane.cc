@@ -5,7 +5,8 @@
 
 namespace crossdock {
 
-RequestLane::RequestLane(MessageLink& link, std::shared_ptr<PeerState> peer, Backend& backend, bool express, Instant start)
+RequestLane::RequestLane(MessageLink& link, std::shared_ptr<PeerState> peer, Backend& backend, bool express,
+                         Instant start)
     : Lane(std::move(peer), express),
       link_(link),
       backend_(backend),

@@ -46,7 +46,8 @@ bool ServedLane::read_request() {
   const auto request = Reader(*header).get<Request>();
   const bool writes = request.action == static_cast<int>(Action::write);
   if (!writes && request.action != static_cast<int>(Action::read)) throw Malformed("an unknown request");
-  if (request.nbytes > kMaxSliceBytes || request.pattern_bytes > kMaxPatternBytes) throw Malformed("a slice is too large");
+  if (request.nbytes > kMaxSliceBytes || request.pattern_bytes > kMaxPatternBytes)
+    throw Malformed("a slice is too large");
   const std::optional<std::string_view> head = intake().peek(sizeof request + request.pattern_bytes);
   if (!head) return false;
   const Layout wanted = read_patterns(request, head->substr(sizeof request));

@@ -32,7 +32,8 @@ __device__ std::uint32_t last_at_most(std::uint32_t count, std::uint64_t value, 
 
 __device__ Piece locate(const std::uint64_t* table, const TablePattern* patterns, std::uint32_t count,
                         std::uint64_t position) {
-  const TablePattern& pattern = patterns[last_at_most(count, position, [&](std::uint32_t at) { return patterns[at].start; })];
+  const TablePattern& pattern =
+      patterns[last_at_most(count, position, [&](std::uint32_t at) { return patterns[at].start; })];
   std::uint64_t inside = position - pattern.start;
   std::uint64_t address = pattern.base;
   std::uint64_t length = pattern.size;

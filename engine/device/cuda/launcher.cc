@@ -126,7 +126,8 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
     fill_table(plan.inline_table, from, to);
   } else {
     fill_table(slot.host_table, from, to);
-    check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, words * kWordBytes, slot.stream), "upload ids");
+    check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, words * kWordBytes, slot.stream),
+          "upload ids");
     plan.table = os::pointer<std::uint64_t>(slot.device_table);
   }
   launch_copy(plan, sms, slot.stream);

@@ -12,7 +12,8 @@
 namespace crossdock::cuda {
 namespace {
 
-static_assert(sizeof(CUipcMemHandle) == sizeof(GpuHandle::bytes) && sizeof(CUmemFabricHandle) == sizeof(GpuHandle::bytes));
+static_assert(sizeof(CUipcMemHandle) == sizeof(GpuHandle::bytes) &&
+              sizeof(CUmemFabricHandle) == sizeof(GpuHandle::bytes));
 
 struct Attributes {
   unsigned memory_type = 0;
@@ -39,10 +40,18 @@ Attributes attributes_of(std::uint64_t address) {
                       CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID,   CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
                       CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,  CU_POINTER_ATTRIBUTE_RANGE_SIZE,
                       CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, CU_POINTER_ATTRIBUTE_MAPPING_SIZE};
-  std::array<void*, names.size()> values = {
-      &found.memory_type, &found.device,       &found.managed,         &found.legacy_capable,
-      static_cast<void*>(&found.pool), &found.buffer_id, &found.block_id, &found.handle_types,
-      &found.allocation_base, &found.allocation_size, &found.mapping_base, &found.mapping_size};
+  std::array<void*, names.size()> values = {&found.memory_type,
+                                            &found.device,
+                                            &found.managed,
+                                            &found.legacy_capable,
+                                            static_cast<void*>(&found.pool),
+                                            &found.buffer_id,
+                                            &found.block_id,
+                                            &found.handle_types,
+                                            &found.allocation_base,
+                                            &found.allocation_size,
+                                            &found.mapping_base,
+                                            &found.mapping_size};
   check(driver().cuPointerGetAttributes(names.size(), names.data(), values.data(), address), "inspect GPU memory");
   if (found.memory_type != CU_MEMORYTYPE_DEVICE && found.managed == 0) {
     throw std::invalid_argument("the memory is not all on a GPU; has its storage been freed?");
@@ -84,9 +93,11 @@ class Row final : public GpuImport {
   void add(const GpuHandle& handle) override {
     const Scope scope(device_.context);
     auto bytes = handle.bytes;
-    void* shared = sharing_ == GpuSharing::fabric ? bytes.data() : os::pointer(static_cast<std::uint64_t>(handle.descriptor));
+    void* shared =
+        sharing_ == GpuSharing::fabric ? bytes.data() : os::pointer(static_cast<std::uint64_t>(handle.descriptor));
     Physical memory;
-    check(driver().cuMemImportFromShareableHandle(&memory.handle, shared, handle_type(sharing_)), "import the peer's GPU memory");
+    check(driver().cuMemImportFromShareableHandle(&memory.handle, shared, handle_type(sharing_)),
+          "import the peer's GPU memory");
     map(memory, handle.size);
   }
 
@@ -127,7 +138,8 @@ class LegacyImport final : public GpuImport {
     const Scope scope(device_.context);
     CUipcMemHandle shared;
     std::memcpy(&shared, handle.bytes.data(), sizeof shared);
-    check(driver().cuIpcOpenMemHandle(&base_, shared, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS), "open the peer's GPU memory");
+    check(driver().cuIpcOpenMemHandle(&base_, shared, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
+          "open the peer's GPU memory");
     CUdeviceptr start = 0;
     std::size_t size = 0;
     check(driver().cuMemGetAddressRange(&start, &size, base_), "open the peer's GPU memory");
@@ -150,7 +162,8 @@ std::shared_ptr<void> allocate_on_fabric(Device device, std::uint64_t size) {
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, {device.index}};
   std::size_t unit = 0;
-  if (driver().cuMemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) != CUDA_SUCCESS) return nullptr;
+  if (driver().cuMemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) != CUDA_SUCCESS)
+    return nullptr;
   const std::uint64_t rounded = (size + unit - 1) / unit * unit;
   Physical memory;
   if (driver().cuMemCreate(&memory.handle, rounded, &properties, 0) != CUDA_SUCCESS) return nullptr;
@@ -251,7 +264,8 @@ GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset) {
   Physical memory;
   check(driver().cuMemRetainAllocationHandle(&memory.handle, os::pointer(range.base + offset)), "share GPU memory");
   void* shared = range.sharing == GpuSharing::fabric ? static_cast<void*>(handle.bytes.data()) : &handle.descriptor;
-  check(driver().cuMemExportToShareableHandle(shared, memory.handle, handle_type(range.sharing), 0), "share GPU memory");
+  check(driver().cuMemExportToShareableHandle(shared, memory.handle, handle_type(range.sharing), 0),
+        "share GPU memory");
   return handle;
 }
 
@@ -267,8 +281,10 @@ void allow_access(Device device, Device owner, std::uint64_t address) {
   const CUresult enabled = driver().cuCtxEnablePeerAccess(owner.context, 0);
   if (enabled != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(enabled, "reach one GPU from another");
   unsigned flags = 0;
-  check(driver().cuPointerGetAttribute(&flags, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address), "reach one GPU from another");
-  if (flags != CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE) throw std::runtime_error("the memory isn't mapped for this GPU");
+  check(driver().cuPointerGetAttribute(&flags, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address),
+        "reach one GPU from another");
+  if (flags != CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE)
+    throw std::runtime_error("the memory isn't mapped for this GPU");
 }
 
 }  // namespace crossdock::cuda

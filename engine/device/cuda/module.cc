@@ -21,9 +21,10 @@ GpuInfo describe(int index) {
   CUuuid uuid{};
   std::size_t memory = 0;
   GpuInfo info{.index = index};
-  for (const CUresult result : {driver().cuDeviceGet(&device, index), driver().cuDeviceGetName(name.data(), name.size(), device),
-                                driver().cuDeviceGetUuid(&uuid, device), driver().cuDeviceTotalMem(&memory, device),
-                                driver().cuDeviceGetAttribute(&info.sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)}) {
+  for (const CUresult result :
+       {driver().cuDeviceGet(&device, index), driver().cuDeviceGetName(name.data(), name.size(), device),
+        driver().cuDeviceGetUuid(&uuid, device), driver().cuDeviceTotalMem(&memory, device),
+        driver().cuDeviceGetAttribute(&info.sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)}) {
     check(result, "describe a GPU");
   }
   info.name = name.data();
@@ -70,13 +71,17 @@ class CudaGpu final : public Gpu {
 
   std::shared_ptr<void> allocate(int index, std::uint64_t size) override { return cuda::allocate(device(index), size); }
 
-  std::shared_ptr<void> pin(int index, void* data, std::uint64_t size) override { return cuda::pin(device(index), data, size); }
+  std::shared_ptr<void> pin(int index, void* data, std::uint64_t size) override {
+    return cuda::pin(device(index), data, size);
+  }
 
   GpuRange inspect(int index, std::uint64_t address, std::uint64_t size) override {
     return cuda::inspect(device(index), address, size);
   }
 
-  GpuHandle share(const GpuRange& range, std::uint64_t offset) override { return cuda::share(device(range.device), range, offset); }
+  GpuHandle share(const GpuRange& range, std::uint64_t offset) override {
+    return cuda::share(device(range.device), range, offset);
+  }
 
   std::unique_ptr<GpuImport> import(int index, GpuSharing sharing, std::uint64_t size) override {
     return cuda::import(device(index), sharing, size);
@@ -94,7 +99,8 @@ class CudaGpu final : public Gpu {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     const CUresult asked = driver().cuStreamIsCapturing(stream, &capture);
     if (asked == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-      throw std::invalid_argument("the stream is capturing a CUDA graph, which a transfer can't join; pass after=False");
+      throw std::invalid_argument(
+          "the stream is capturing a CUDA graph, which a transfer can't join; pass after=False");
     }
     check(asked, "use the stream");
     if (is_done(driver().cuStreamQuery(stream))) return nullptr;
@@ -112,7 +118,8 @@ class CudaGpu final : public Gpu {
   std::unique_ptr<GpuWork> watch(std::shared_ptr<void> event) override {
     CUcontext context = nullptr;
     driver().cuCtxGetCurrent(&context);
-    auto work = std::make_unique<EventWork>(context ? context : device(std::max(prepared_device(), 0)).context, std::move(event));
+    auto work = std::make_unique<EventWork>(context ? context : device(std::max(prepared_device(), 0)).context,
+                                            std::move(event));
     return work->done() ? nullptr : std::move(work);
   }
 

@@ -51,7 +51,7 @@ using Span = BasicSpan<RegionState>;
 /// Bytes of a peer, through one ticket or several.
 using RemoteSpan = BasicSpan<Holding>;
 
-extern template class BasicSpan<RegionState>;
-extern template class BasicSpan<Holding>;
+extern template class CROSSDOCK_API BasicSpan<RegionState>;
+extern template class CROSSDOCK_API BasicSpan<Holding>;
 
 }  // namespace crossdock

@@ -1,0 +1,10 @@
+from benchmarks.isolation import isolate
+
+if __name__ == "__main__":
+    isolate()
+
+    import typer
+
+    from benchmarks.run import run
+
+    typer.run(run)

@@ -1,0 +1,127 @@
+"""Each engine behind one interface, used as its own documentation suggests."""
+
+import os
+from typing import Any, Protocol
+
+import crossdock
+import numpy as np
+import torch
+
+from benchmarks.workload import POOL_BYTES, Case, Ids, Op, make_pool
+
+
+class Engine(Protocol):
+    memory: torch.Tensor
+
+    def card(self) -> Any:
+        """What the other side needs to reach this one's memory."""
+
+    def connect(self, card: Any) -> None: ...
+
+    def prepare(self, case: Case) -> None:
+        """What a server would do once, and isn't timed."""
+
+    def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
+        """Builds the request, posts it and waits."""
+
+
+class Crossdock:
+    def __init__(self, name: str, device: str, allocated: bool = False, tcp: bool = False) -> None:
+        self.endpoint = crossdock.Endpoint(name, listen="127.0.0.1", transports=["tcp"] if tcp else None)
+        if allocated or device == "pinned":
+            self.region = self.endpoint.allocate(POOL_BYTES, device)
+            self.memory = torch.from_dlpack(self.region)
+        else:
+            self.memory = make_pool(device)
+            self.region = self.endpoint.register(self.memory)
+
+    def card(self) -> Any:
+        return self.endpoint.export(self.region)
+
+    def connect(self, card: Any) -> None:
+        self.remote = self.endpoint.open(card)
+
+    def prepare(self, case: Case) -> None:
+        pass
+
+    def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
+        here, there = self.region.blocks(local, size), self.remote.blocks(remote, size)
+        if op == "write":
+            self.endpoint.write(here, there).wait()
+        else:
+            self.endpoint.read(there, here).wait()
+
+
+class Nixl:
+    def __init__(self, name: str, device: str, tcp: bool = False) -> None:
+        # Without the second, its reads of GPU memory take a slow path; without the third, it crashes at exit.
+        os.environ.update(UCX_NET_DEVICES="lo", UCX_CUDA_IPC_ENABLE_GET_ZCOPY="on", UCX_MODULES="^ib")
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        if tcp:
+            os.environ["UCX_TLS"] = "tcp"
+        from nixl_cu13 import nixl_agent, nixl_agent_config
+
+        self.agent = nixl_agent(name, nixl_agent_config(backends=["UCX"]))
+        self.memory = make_pool(device)
+        self.agent.register_memory(self.memory)
+
+    def card(self) -> Any:
+        return self.agent.get_agent_metadata(), self.memory.data_ptr()
+
+    def connect(self, card: Any) -> None:
+        self.peer, self.peer_base = self.agent.add_remote_agent(card[0]), card[1]
+
+    def prepare(self, case: Case) -> None:
+        def every_slot(agent: str, base: int) -> Any:
+            table = np.zeros((case.slots, 3), np.uint64)
+            table[:, 0] = base + case.size * np.arange(case.slots, dtype=np.uint64)
+            table[:, 1] = case.size
+            kind = "VRAM" if self.memory.is_cuda else "DRAM"
+            return self.agent.prep_xfer_dlist(agent, self.agent.get_xfer_descs(table, kind))
+
+        self.ours = every_slot("NIXL_INIT_AGENT", self.memory.data_ptr())
+        self.theirs = every_slot(self.peer, self.peer_base)
+
+    def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
+        agent = self.agent
+        request = agent.make_prepped_xfer(op.upper(), self.ours, local.astype(np.int32), self.theirs, remote.astype(np.int32))
+        state = agent.transfer(request)
+        while state == "PROC":
+            state = agent.check_xfer_state(request)
+        agent.release_xfer_handle(request)
+        if state != "DONE":
+            raise RuntimeError(f"NIXL's transfer ended as {state}")
+
+
+class Mooncake:
+    BATCH = 1024  # it refuses 16,384 at once
+
+    def __init__(self, name: str, device: str) -> None:
+        os.environ.update(MC_FORCE_TCP="1", GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR")
+        from mooncake.engine import TransferEngine
+
+        self.engine = TransferEngine()
+        self.memory = make_pool(device)
+        self._check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
+        self._check(self.engine.register_memory(self.memory.data_ptr(), POOL_BYTES))
+
+    @staticmethod
+    def _check(status: int) -> None:
+        if status != 0:
+            raise RuntimeError(f"Mooncake returned {status}")
+
+    def card(self) -> Any:
+        return f"127.0.0.1:{self.engine.get_rpc_port()}", self.memory.data_ptr()
+
+    def connect(self, card: Any) -> None:
+        self.peer, self.peer_base = card
+
+    def prepare(self, case: Case) -> None:
+        pass
+
+    def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
+        call = self.engine.batch_transfer_sync_write if op == "write" else self.engine.batch_transfer_sync_read
+        here, there = (self.memory.data_ptr() + size * local).tolist(), (self.peer_base + size * remote).tolist()
+        for first in range(0, len(here), self.BATCH):
+            batch = slice(first, first + self.BATCH)
+            self._check(call(self.peer, here[batch], there[batch], [size] * len(here[batch])))

@@ -1,0 +1,97 @@
+"""What an endpoint costs beside the bytes: tickets, idling, memory, and growth with the number of blocks."""
+
+import re
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import crossdock
+import numpy as np
+
+from benchmarks.pair import answer, child
+from benchmarks.workload import POOL_BYTES, SMALL, median_seconds
+
+LAYERS, BLOCKS = 80, 512
+
+
+def _resident(field: str) -> int:
+    (kib,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kib)
+
+
+def _idle_share() -> float:
+    time.sleep(0.3)
+    before = time.process_time()
+    time.sleep(1)
+    return time.process_time() - before
+
+
+def _hold(pipe: Connection) -> None:
+    endpoint = crossdock.Endpoint("holder", listen="127.0.0.1")
+    word = endpoint.allocate(8)
+    while True:
+        with endpoint.open(pipe.recv_bytes()) as remote:
+            endpoint.read(remote[:8], word).wait()  # `open` alone returns before the owner has confirmed it
+        pipe.send_bytes(b"")
+
+
+def _ticket_seconds() -> dict[str, float]:
+    """From the export, through a pipe to another process that opens it and reads a word, to the revoke."""
+    with crossdock.Endpoint("owner", listen="127.0.0.1") as endpoint, child(_hold) as holder:
+        layers = [endpoint.allocate(2 * BLOCKS * SMALL.size) for _ in range(LAYERS)]
+        ids = np.random.default_rng(0).permutation(2 * BLOCKS)[:BLOCKS]
+
+        def lend(span: object) -> None:
+            ticket = endpoint.export(span)
+            holder.send_bytes(ticket)
+            holder.recv_bytes()
+            endpoint.revoke(ticket)
+
+        def lend_layers(_: int) -> None:
+            lend({f"layer{n}": layer.blocks(ids, SMALL.size) for n, layer in enumerate(layers)})
+
+        return {
+            "ticket": median_seconds(lambda _: lend(layers[0]), 2000),
+            "large ticket": median_seconds(lend_layers, 300),
+        }
+
+
+def _serve(pipe: Connection, transports: list[str] | None) -> None:
+    memory = np.ones(POOL_BYTES, np.uint8)
+    before = _resident("VmRSS")
+    endpoint = crossdock.Endpoint("owner", listen="127.0.0.1", transports=transports)
+    pipe.send(endpoint.export(memory))
+    pipe.recv()
+    pipe.send((_resident("VmHWM") - before, _idle_share()))
+
+
+def _load(pipe: Connection, transports: list[str] | None) -> None:
+    memory = np.ones(POOL_BYTES, np.uint8)
+    order = np.random.default_rng(0).permutation(SMALL.slots)
+    before = _resident("VmRSS")
+    endpoint = crossdock.Endpoint("holder", listen="127.0.0.1", transports=transports)
+    local, remote = endpoint.register(memory), endpoint.open(answer(pipe))
+
+    def seconds_for(count: int) -> float:
+        def write(n: int) -> None:
+            ids = order[n * count % (len(order) - count) :][:count]
+            endpoint.write(local.blocks(ids, SMALL.size), remote.blocks(ids[::-1], SMALL.size)).wait()
+
+        return median_seconds(write, 15)
+
+    growth = seconds_for(10 * SMALL.count) / seconds_for(SMALL.count)
+    endpoint.read(remote, local).wait()
+    pipe.send((_resident("VmHWM") - before, _idle_share(), growth))
+
+
+def measure() -> dict[str, float]:
+    figures = _ticket_seconds() | {"memory": 0.0, "idle": 0.0, "growth": 0.0}
+    for transports in (None, ["tcp"]):
+        with child(_serve, transports) as owner, child(_load, transports) as holder:
+            holder.send(answer(owner))
+            memory, idle, growth = answer(holder)
+            owner.send(None)
+            owner_memory, owner_idle = answer(owner)
+        worst = {"memory": max(memory, owner_memory), "idle": max(idle, owner_idle), "growth": growth}
+        figures |= {name: max(figures[name], value) for name, value in worst.items()}
+    return figures

@@ -1,0 +1,89 @@
+"""Runs the contenders one after another, and shows each figure and each target."""
+
+import dataclasses
+import json
+import re
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import crossdock
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import overheads, pair, plain
+from benchmarks.engines import Crossdock, Mooncake, Nixl
+from benchmarks.pair import Contender
+from benchmarks.targets import Verdict, verdicts
+from benchmarks.workload import CASES, LARGE, OPS, SMALL, TINY, Results
+
+OVER_TCP = Contender("crossdock: TCP", partial(Crossdock, tcp=True), "cpu", "cpu")
+CONTENDERS = {
+    "cpu": (
+        Contender("crossdock: allocated", partial(Crossdock, allocated=True), "cpu", "cpu"),
+        Contender("crossdock: ordinary", Crossdock, "cpu", "cpu"),
+        OVER_TCP,
+        Contender("NIXL", Nixl, "cpu", "cpu"),
+        Contender("NIXL: TCP", partial(Nixl, tcp=True), "cpu", "cpu"),
+        Contender("Mooncake: TCP", Mooncake, "cpu", "cpu"),
+    ),
+    "cuda": (
+        Contender("crossdock: GPU", Crossdock, "cuda", "cuda"),
+        Contender("crossdock: GPU and pinned", Crossdock, "cuda", "pinned", (SMALL, LARGE)),
+        Contender("crossdock: GPU over TCP", partial(Crossdock, tcp=True), "cuda", "cuda", (TINY, SMALL, LARGE)),
+        dataclasses.replace(OVER_TCP, cases=(TINY, SMALL, LARGE)),
+        Contender("NIXL: GPU", Nixl, "cuda", "cuda", (TINY, SMALL, LARGE)),
+    ),
+}
+
+
+def hardware(device: str) -> str:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    gpus = [gpu["name"] for gpu in crossdock.info()["gpus"][:1]] if device == "cuda" else []
+    return ", ".join([*gpus, f"{len(models)} cores of {models[0]}" if models else "an unnamed processor"])
+
+
+def figures_table(results: Results) -> Table:
+    table = Table("", "", *(case.name for case in CASES))
+    for engine in dict.fromkeys(engine for engine, _, _ in results):
+        for op in OPS:
+            cells = []
+            for case in CASES:
+                seconds = results.get((engine, op, case.name))
+                rate = "" if seconds is None or case is TINY else f", {case.nbytes / seconds / 1e9:.4g} GB/s"
+                cells.append("" if seconds is None else f"{seconds * 1e6:,.1f} µs{rate}")
+            table.add_row(engine, op, *cells)
+    return table
+
+
+def verdicts_table(judged: list[Verdict]) -> Table:
+    table = Table("Target", "Goal", "Measured", "")
+    for verdict in judged:
+        table.add_row(verdict.target, verdict.goal, verdict.measured, "met" if verdict.met else "[red]MISSED")
+    return table
+
+
+def run(
+    device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu",
+    only: Annotated[str, typer.Option(help="A pattern for the contenders, 'plain' and 'overheads'.")] = "",
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+) -> None:
+    """Moves 16,384 scattered blocks between two processes. Exits 1 if a target is missed."""
+    if device not in CONTENDERS:
+        raise typer.BadParameter("the device must be cpu or cuda")
+    results = plain.measure(device) if re.search(only, "plain") else {}
+    for contender in CONTENDERS[device]:
+        if re.search(only, contender.name):
+            print(f"running {contender.name}", file=sys.stderr)
+            results |= pair.measure(contender)
+    costs = overheads.measure() if device == "cpu" and re.search(only, "overheads") else {}
+    judged = list(verdicts(results, costs))
+
+    if as_json:
+        rows = [{"engine": engine, "op": op, "case": case, "seconds": seconds} for (engine, op, case), seconds in results.items()]
+        print(json.dumps({"hardware": hardware(device), "figures": rows, "targets": [dataclasses.asdict(verdict) for verdict in judged]}))
+    else:
+        Console(width=140).print(hardware(device), figures_table(results), verdicts_table(judged))
+    raise typer.Exit(0 if all(verdict.met for verdict in judged) else 1)

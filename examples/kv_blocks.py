@@ -1,0 +1,37 @@
+"""A prefill process writes one request's blocks into the slots that a decode process has set aside."""
+
+import multiprocessing
+from multiprocessing.connection import Connection
+
+import crossdock
+import numpy as np
+
+BLOCK = 32768
+
+
+def prefill(pipe: Connection) -> None:
+    cache = np.repeat(np.arange(64, dtype=np.uint8), BLOCK)  # block n is full of n
+    with crossdock.Endpoint("prefill", listen="127.0.0.1") as endpoint:
+        source = endpoint.register(cache).blocks([7, 3, 40], BLOCK)
+        transfer = endpoint.write(source, endpoint.open(pipe.recv_bytes()), notify=b"request-7")
+        transfer.wait()
+        print(f"sent {transfer.nbytes} bytes over {transfer.transport}")
+
+
+def decode(pipe: Connection) -> None:
+    with crossdock.Endpoint("decode", listen="127.0.0.1") as endpoint:
+        cache, slots = endpoint.allocate(64 * BLOCK), [12, 0, 33]
+        ticket = endpoint.export(cache.blocks(slots, BLOCK), access="w")
+        pipe.send_bytes(ticket)
+        (note,) = endpoint.notifications(timeout=30)
+        endpoint.revoke(ticket)  # from here on, nothing can land in those slots
+        blocks = np.asarray(cache).reshape(-1, BLOCK)[slots]
+        print(f"{note.payload.decode()} from {note.peer.name}: blocks {blocks[:, -1].tolist()}")
+
+
+if __name__ == "__main__":
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(target=prefill, args=(theirs,))
+    child.start()
+    decode(ours)
+    child.join()

@@ -1,0 +1,1 @@
+"""What `crossdock demo` runs. It needs torch and transformers."""

@@ -1,0 +1,24 @@
+"""The `crossdock` command."""
+
+import logging
+
+import typer
+
+import crossdock
+from crossdock.cli.bench import bench
+from crossdock.cli.demo import demo
+from crossdock.cli.info import info
+from crossdock.cli.output import errors
+
+app = typer.Typer(help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (info, bench, demo):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(name)s: %(message)s")
+    try:
+        app(prog_name="crossdock")
+    except (crossdock.Error, ValueError, OSError) as error:
+        errors.print(f"crossdock: {error}", soft_wrap=True)
+        raise SystemExit(1) from None

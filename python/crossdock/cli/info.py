@@ -1,0 +1,35 @@
+from typing import Any
+
+import crossdock
+from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_table, printable
+
+
+def info(as_json: JsonFlag = False) -> None:
+    """Show each backend, usable or why not, and the GPUs, NICs, settings and limits."""
+    found: dict[str, Any] = {"version": crossdock.__version__} | crossdock.info()
+    if as_json:
+        print_json(found)
+        return
+    console.print(f"crossdock {crossdock.__version__}\n")
+    print_table(
+        "Backends",
+        ["Name", "Usable", ""],
+        [[row["name"], "yes" if row["usable"] else "no", row["detail"]] for row in found["backends"]],
+    )
+    if found["gpus"]:
+        print_table(
+            "GPUs",
+            ["Device", "Name", "Memory", "SMs", "UUID"],
+            [[f"cuda:{gpu['index']}", gpu["name"], in_bytes(gpu["memory_bytes"]), str(gpu["sms"]), gpu["uuid"]] for gpu in found["gpus"]],
+        )
+    print_table(
+        "NICs",
+        ["Name", "Address", "Mb/s", ""],
+        [[nic["name"], nic["address"], str(nic["speed_mbps"] or ""), "default" if nic["default"] else ""] for nic in found["nics"]],
+    )
+    print_table(
+        "Settings",
+        ["Variable", "Value", ""],
+        [[row["variable"], printable(row["value"]), row["help"]] for row in found["settings"]],
+    )
+    print_table("Limits", ["Name", "Most"], [[name, f"{most:,}"] for name, most in found["limits"].items()])
