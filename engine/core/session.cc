@@ -35,7 +35,8 @@ Session::Session(Core& core, std::shared_ptr<PeerState> peer, Instant when)
 
 void Session::send(FrameKind kind, std::string_view body, std::vector<os::Fd> descriptors) {
   if (closed_ || !channel_) return;
-  channel_->queue(frame(kind, body, descriptors.size()), std::move(descriptors));
+  std::string bytes = frame(kind, body, descriptors.size());
+  channel_->queue(std::move(bytes), std::move(descriptors));
   if (in_step_) return;
   try {
     if (backlog() <= kInlineBytes) channel_->flush();

@@ -167,13 +167,17 @@ def fork_child_that_meddles(endpoint, region, ticket):
     """Returns the child's exit status: 0 if it was refused the parent's objects, and could make its own."""
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    with pytest.raises(crossdock.Error, match="forked child"):
-        endpoint.revoke(ticket)
-    region.close()
-    endpoint.close()
-    with crossdock.Endpoint("child", listen="127.0.0.1") as own:
-        own.read(own.open(ticket)[:8], bytearray(8)).wait()
-    sys.exit(0)
+    status = 1
+    try:
+        with pytest.raises(crossdock.Error, match="forked child"):
+            endpoint.export(region)
+        region.close()
+        endpoint.close()
+        with crossdock.Endpoint("child", listen="127.0.0.1") as own:
+            own.read(own.open(ticket)[:8], bytearray(8)).wait()
+        status = 0
+    finally:
+        sys.exit(status)
 
 
 @on_main_host_routes
