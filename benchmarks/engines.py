@@ -56,7 +56,7 @@ class Nixl:
     def __init__(self, name: str, device: str, tcp: bool = False) -> None:
         # Without the second, its reads of GPU memory take a slow path; without the third, it crashes at exit.
         os.environ.update(UCX_NET_DEVICES="lo", UCX_CUDA_IPC_ENABLE_GET_ZCOPY="on", UCX_MODULES="^ib")
-        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        os.environ.update(NIXL_LOG_LEVEL="ERROR", UCX_WARN_UNUSED_ENV_VARS="n")
         if tcp:
             os.environ["UCX_TLS"] = "tcp"
         from nixl_cu13 import nixl_agent, nixl_agent_config

@@ -16,6 +16,8 @@ namespace plain {
 
 using Ids = std::vector<std::uint64_t>;
 
+inline constexpr unsigned kSets = 8;
+
 inline void require(bool holds, const char* what) {
   if (holds) return;
   std::perror(what);
@@ -38,13 +40,14 @@ struct Workload {
     return ids;
   }
 
-  /// Prints the median time of `move(our ids, their ids)`, with fresh ids in each round.
+  /// Prints the median time of `move(our ids, their ids)`, with the same few sets of ids in turn as the engines get.
   template <class Move>
   void report(const char* loop, bool writes, unsigned rounds, const Move& move) const {
     std::vector<std::pair<Ids, Ids>> picks;
-    for (unsigned round = 0; round < rounds; ++round) picks.emplace_back(pick(round), pick(rounds + round));
+    for (unsigned set = 0; set < kSets; ++set) picks.emplace_back(pick(set), pick(kSets + set));
     std::vector<double> times;
-    for (const auto& [ours, theirs] : picks) {
+    for (unsigned round = 0; round < rounds; ++round) {
+      const auto& [ours, theirs] = picks[round % kSets];
       const auto start = std::chrono::steady_clock::now();
       move(ours, theirs);
       times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());

@@ -75,7 +75,7 @@ void hear(int socket) {
   prctl(PR_SET_PTRACER, getppid());
   std::memset(pool, 2, work.pool);
   std::vector<std::vector<iovec>> picks;
-  for (unsigned round = 0; round < kRounds; ++round) picks.push_back(listed(work, pool, work.pick(kRounds + round)));
+  for (unsigned round = 0; round < kRounds; ++round) picks.push_back(listed(work, pool, work.pick(plain::kSets + round % plain::kSets)));
   const int stream = socket(AF_INET, SOCK_STREAM, 0);
   require(connect(stream, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0, "connect");
   for (const auto& blocks : picks) {

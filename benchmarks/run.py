@@ -70,14 +70,18 @@ def run(
     only: Annotated[str, typer.Option(help="A pattern for the contenders, 'plain' and 'overheads'.")] = "",
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
-    """Moves 16,384 scattered blocks between two processes. Exits 1 if a target is missed."""
+    """Moves 16,384 scattered blocks between two processes. Exits 1 if a run fails or a target is missed."""
     if device not in CONTENDERS:
         raise typer.BadParameter("the device must be cpu or cuda")
     results = plain.measure(device) if re.search(only, "plain") else {}
+    failed = []
     for contender in CONTENDERS[device]:
         if re.search(only, contender.name):
             print(f"running {contender.name}", file=sys.stderr)
-            results |= pair.measure(contender)
+            try:
+                results |= pair.measure(contender)
+            except (EOFError, TimeoutError):
+                failed.append(contender.name)
     costs = overheads.measure() if device == "cpu" and re.search(only, "overheads") else {}
     judged = list(verdicts(results, costs))
 
@@ -86,4 +90,6 @@ def run(
         print(json.dumps({"hardware": hardware(device), "figures": rows, "targets": [dataclasses.asdict(verdict) for verdict in judged]}))
     else:
         Console(width=140).print(hardware(device), figures_table(results), verdicts_table(judged))
-    raise typer.Exit(0 if all(verdict.met for verdict in judged) else 1)
+    if failed:
+        print(f"These did not finish: {', '.join(failed)}", file=sys.stderr)
+    raise typer.Exit(0 if not failed and all(verdict.met for verdict in judged) else 1)

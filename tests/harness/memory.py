@@ -92,7 +92,7 @@ def store(tensor, contents):
 
 def load(tensor):
     if not isinstance(tensor, np.ndarray):
-        return tensor.cpu().numpy()
+        return tensor.cpu().numpy().copy()  # it must own its bytes, to be sent by value
     # Back to front, so that a copy still in flight can't stay ahead of the reader.
     copy = np.empty_like(tensor)
     for start in reversed(range(0, len(tensor), 64 * KIB)):
