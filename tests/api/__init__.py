@@ -1,0 +1,1 @@
+"""The API in one process, the command line and the examples."""

@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness.routes import TCP_NAMESPACES, on_route
+
+COMMAND = [sys.executable, "-m", "crossdock"]
+QUICK = ["--pool-mib=8", "--seconds=0"]
+
+
+def run(*arguments, status=0, launcher=()):
+    done = subprocess.run([*launcher, *COMMAND, *arguments], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def test_info_says_why_a_backend_is_usable_or_not():
+    report = json.loads(run("info", "--json").stdout)
+    usable = {row["name"]: row["usable"] for row in report["backends"] if row["detail"]}
+    assert usable == {"cuda_ipc": bool(report["gpus"]), "shm": True, "tcp": True}
+    assert "CROSSDOCK_TIMEOUT" in run("info").stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "way"),
+    [
+        ([], ("shm", "mapped")),
+        (["--transport=tcp", "--ordinary"], ("tcp", "stream")),
+        pytest.param(["--device=cuda:0"], ("cuda_ipc", "kernel"), marks=pytest.mark.gpu),
+    ],
+)
+def test_bench_measures_between_two_local_processes(options, way):
+    results = json.loads(run("bench", "--json", *QUICK, *options).stdout)["results"]
+    assert [(row["op"], row["block_bytes"]) for row in results[::2]] == [("write", 1 << n) for n in (3, 12, 15, 22)]
+    assert {(row["transport"], row["path"]) for row in results} == {way}
+
+
+@on_route(TCP_NAMESPACES)
+def test_bench_measures_between_two_hosts(cluster):
+    here, there = cluster.hosts
+    command = [*there.launcher, *COMMAND, "bench", "--json", "--listen=0.0.0.0", *QUICK]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            address = json.loads(server.stdout.readline())["listening"]
+            assert address == f"{there.address}:18520"
+            assert "tcp (stream)" in run("bench", f"--connect={there.address}", *QUICK, launcher=here.launcher).stdout
+            assert server.wait(20) == 0
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["bench", "--transport=[red]pigeon"], "'[red]pigeon'"),
+        (["bench", "--block-size=8000000", *QUICK], "half of the pool"),
+        (["demo", "--random-weights", "--device=tpu"], "'tpu'"),
+    ],
+)
+def test_a_failure_is_one_line_that_names_its_cause(arguments, words):
+    (line,) = run(*arguments, status=1).stderr.splitlines()
+    assert words in line
+
+
+@pytest.mark.parametrize(
+    ("options", "transport"),
+    [
+        (["--device=cpu"], "shm"),
+        pytest.param([], "cuda_ipc", marks=pytest.mark.gpu),
+        pytest.param(["--transport=tcp"], "tcp", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_demo_decodes_the_tokens_of_one_process_alone(options, transport):
+    report = json.loads(run("demo", "--random-weights", "--json", "--tokens=12", *options).stdout)
+    assert report["tokens"] == report["expected"]
+    assert (len(report["tokens"]), report["transport"]) == (12, transport)
+
+
+def test_the_demos_check_would_notice_one_misplaced_block():
+    from crossdock._demo.model import Model, Recipe
+    from crossdock.cli.demo import PROMPT
+
+    model = Model(Recipe(None, random_weights=True, device="cpu"))
+    prompt = model.encode(PROMPT)
+    cache, first = model.prefill(prompt)
+    cache = {name: part.clone() for name, part in cache.items()}
+    expected = model.generate_alone(prompt, 48)
+    assert model.decode(cache, first, 48) == expected
+    cache["0.values"][:16] = cache["0.values"][16:32]
+    assert model.decode(cache, first, 48) != expected
+
+
+def test_the_example_runs():
+    example = Path(__file__).parents[2] / "examples" / "kv_blocks.py"
+    assert "request-7 from prefill: blocks [7, 3, 40]" in subprocess.check_output([sys.executable, example], text=True)

@@ -1,0 +1,108 @@
+"""Spans of any shape and depth name the bytes that numpy's indexing does."""
+
+import crossdock
+import numpy as np
+import pytest
+from harness.memory import Noise, difference, load, store, view
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+ROOM = 3000
+
+
+@st.composite
+def selections(draw, nbytes):
+    """Returns a function of a span, and the positions in the span that it picks."""
+    kind = draw(st.sampled_from(["slice", "blocks", "segments"] if nbytes else ["slice"]))
+    if kind == "slice":
+        start = draw(st.integers(0, nbytes))
+        stop = draw(st.integers(start, nbytes))
+        return lambda span: span[start:stop], np.arange(start, stop)
+    if kind == "blocks":
+        size = draw(st.integers(1, min(nbytes, 200)))
+        stride, offset = draw(st.integers(1, 2 * size)), draw(st.integers(0, nbytes - size))
+        ids = np.array(draw(st.lists(st.integers(0, (nbytes - size - offset) // stride), max_size=14)), int)
+        positions = (offset + stride * ids[:, None] + np.arange(size)).ravel()
+        return lambda span: span.blocks(ids, size, stride, offset), positions
+    offsets = draw(st.lists(st.integers(0, nbytes), max_size=14))
+    lengths = [draw(st.integers(0, min(200, nbytes - offset))) for offset in offsets]
+    positions = [position for offset, length in zip(offsets, lengths, strict=True) for position in range(offset, offset + length)]
+    return lambda span: span.segments(offsets, lengths), np.array(positions, int)
+
+
+def narrowed(data, span, positions):
+    for _ in range(data.draw(st.integers(0, 2))):
+        select, picked = data.draw(selections(len(positions)))
+        span, positions = select(span), positions[picked]
+        assert span.nbytes == len(positions)
+    return span, positions
+
+
+def joined(data, span, positions):
+    parts = [narrowed(data, span, positions) for _ in range(data.draw(st.integers(1, 3)))]
+    return [span for span, _ in parts], np.concatenate([positions for _, positions in parts])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("cpu", "shm"),
+        ("cpu", "tcp"),
+        pytest.param(("cuda:0", "cuda_ipc"), marks=pytest.mark.gpu),
+        pytest.param(("cuda:0", "tcp"), marks=pytest.mark.gpu),
+    ],
+    ids="-".join,
+)
+def ends(request):
+    device, transport = request.param
+    with crossdock.Endpoint(listen="127.0.0.1", transports=[transport]) as endpoint:
+        yield endpoint, endpoint.allocate(3 * ROOM, device), endpoint.allocate(3 * ROOM, device)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(data=st.data(), writes=st.booleans())
+def test_a_transfer_between_any_two_spans_equals_numpys_assignment(ends, data, writes):
+    endpoint, ours, theirs = ends
+    local, here = joined(data, ours[ROOM : 2 * ROOM], np.arange(ROOM, 2 * ROOM))
+    exported, there = joined(data, theirs[ROOM : 2 * ROOM], np.arange(ROOM, 2 * ROOM))
+    ticket = endpoint.export(exported)
+    remote, there = joined(data, endpoint.open(ticket), there)
+    length = min(len(here), len(there))
+    local, remote, here, there = cut(local, length), cut(remote, length), here[:length], there[:length]
+
+    source, target, taken, put = (ours, theirs, here, there) if writes else (theirs, ours, there, here)
+    # Where the target names a byte twice either source may win, so such sources are made equal.
+    contents = Noise(1).take(3 * ROOM)
+    contents[taken[np.bincount(put, minlength=1)[put] > 1]] = 1
+    store(view(source), contents)
+    store(view(target), 0)
+    (endpoint.write(local, remote) if writes else endpoint.read(remote, local)).wait()
+    endpoint.revoke(ticket)
+
+    expected = np.zeros(3 * ROOM, np.uint8)
+    expected[put] = contents[taken]
+    assert not difference(load(view(target)), expected)
+
+
+def cut(spans, length):
+    starts = np.cumsum([0] + [span.nbytes for span in spans])
+    return [span[: np.clip(length - start, 0, span.nbytes)] for span, start in zip(spans, starts, strict=False)]
+
+
+def test_ids_are_copied_at_the_call(endpoint):
+    source, ids, target = np.arange(4, dtype=np.uint8), np.array([3, 1]), np.zeros(2, np.uint8)
+    span = endpoint.register(source).blocks(ids, 1)
+    ids[:] = 0
+    endpoint.write(span, endpoint.open(endpoint.export(target))).wait()
+    assert target.tolist() == [3, 1]
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [[2, 0], (2, 0), range(2, -1, -2), np.array([2, 0], np.uint8), np.array([2, 0], ">i8"), np.array([2, 9, 0])[::2], [np.int32(2), 0]],
+    ids=repr,
+)
+def test_ids_may_be_any_integers(endpoint, ids):
+    target = bytearray(2)
+    endpoint.read(endpoint.open(endpoint.export(b"abc", "r")).blocks(ids, 1), target).wait()
+    assert target == b"ca"

@@ -1,0 +1,95 @@
+// The C++ API, used with no Python.
+
+#include "crossdock/endpoint.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <thread>
+
+#include "crossdock/limits.h"
+#include "engine/core/control_page.h"
+
+namespace crossdock {
+namespace {
+
+class Pair : public ::testing::TestWithParam<const char*> {
+ protected:
+  static EndpointOptions options(const char* name) { return {.name = name, .listen = "127.0.0.1", .transports = {{GetParam()}}}; }
+
+  template <class Item>
+  static Memory memory_of(std::vector<Item>& items) {
+    return {.data = items.data(), .nbytes = items.size() * sizeof(Item)};
+  }
+
+  Endpoint holder{options("holder")};
+  Endpoint owner{options("owner")};
+};
+
+TEST_P(Pair, WritesBlocksThenSignalsThenNotifies) {
+  std::vector<std::uint64_t> ours = {10, 11, 12};
+  std::vector<std::uint64_t> theirs(5);
+  const Region region = owner.register_memory(memory_of(theirs));
+  const Remote remote = holder.open(owner.export_span(region));
+  const std::array<std::int64_t, 3> ids = {3, 1, 2};
+
+  const Transfer transfer = holder.write(holder.borrow(memory_of(ours)), remote.blocks(ids, {.size = 8}), {.notify = "sent", .signal = remote.slice(0, 8)});
+  const std::vector<Notification> notes = owner.notifications(20s);
+  ASSERT_EQ(notes.size(), 1);
+  EXPECT_EQ(notes[0].peer.name(), "holder");
+  EXPECT_EQ(owner.wait_signal(region.slice(0, 8), 1, 0s), 1);
+  EXPECT_EQ(theirs, (std::vector<std::uint64_t>{1, 11, 12, 10, 0}));
+  transfer.wait();
+  EXPECT_EQ(transfer.transport(), GetParam());
+}
+
+TEST_P(Pair, ThreadsRaceToPostCancelAndRevokeAndNothingLandsLate) {
+  constexpr std::size_t kBytes = 3 << 20;
+  const auto race = [this](unsigned first_delay) {
+    std::vector<char> ours(kBytes);
+    std::vector<char> theirs(kBytes);
+    for (unsigned round = 0; round < 40; ++round) {
+      std::ranges::fill(ours, 1);
+      const Region region = owner.register_memory(memory_of(theirs));
+      const Remote remote = holder.open(owner.export_span(region));
+      const Span local = holder.borrow(memory_of(ours));
+      const Transfer transfer = holder.write(local, remote);
+      std::this_thread::sleep_for(50us * (first_delay + round));
+      if (round % 2 == 0) {
+        transfer.cancel();
+        std::ranges::fill(ours, 2);
+      }
+      region.close();
+      EXPECT_EQ(std::ranges::count(theirs, 2), 0);
+      std::ranges::fill(theirs, 3);
+      ASSERT_TRUE(transfer.wait_for(20s));
+      EXPECT_EQ(std::ranges::count(theirs, 3), kBytes);
+    }
+  };
+  const std::array<std::jthread, 3> threads = {std::jthread(race, 0), std::jthread(race, 3), std::jthread(race, 9)};
+}
+
+TEST_P(Pair, ClosingReleasesEveryKeeperThoughHandlesRemain) {
+  auto bytes = std::make_shared<std::array<char, 8>>();
+  const Region region = owner.register_memory({.data = bytes->data(), .nbytes = 8, .keeper = bytes});
+  const Remote remote = holder.open(owner.export_span(region));
+  const Transfer transfer = holder.fetch_add(remote, 1);
+  EXPECT_EQ(transfer.wait(), 0);
+  owner.close();
+  EXPECT_EQ(bytes.use_count(), 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Transports, Pair, ::testing::Values("shm", "tcp"));
+
+TEST(Tickets, AreLimitedAndAnIdNeverComesBack) {
+  ControlPage page;
+  const TicketId first = page.issue();
+  for (std::size_t count = 1; count < limits::kTickets; ++count) page.issue();
+  EXPECT_THROW(page.issue(), Error);
+  page.withdraw(first);
+  page.retire(first);
+  EXPECT_NE(page.issue(), first);
+}
+
+}  // namespace
+}  // namespace crossdock

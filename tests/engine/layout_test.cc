@@ -1,0 +1,98 @@
+#include "crossdock/layout.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "engine/core/wire.h"
+#include "engine/device/gpu.h"
+#include "engine/os/copy.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+using Addresses = std::vector<std::uint64_t>;
+
+Addresses every_byte(const Layout& layout) {
+  Addresses all;
+  for (Cursor at(layout); !at.ended(); at.advance(1)) all.push_back(at.address());
+  return all;
+}
+
+class Layouts : public ::testing::TestWithParam<unsigned> {
+ protected:
+  /// Of a few patterns of each kind, within `room` bytes.
+  Layout scattered(std::uint64_t room) {
+    Layout layout;
+    RunList runs(layout);
+    for (std::uint64_t patterns = 1 + random() % 4; patterns > 0; --patterns, runs.flush()) {
+      const std::uint64_t size = random() % 2 == 0 ? 1 + random() % std::min<std::uint64_t>(room, 20) : 0;
+      for (std::uint64_t count = 1 + random() % 12; count > 0; --count) {
+        const std::uint64_t length = size > 0 ? size : 1 + random() % std::min<std::uint64_t>(room, 20);
+        runs.add(random() % (room - length + 1), length);
+      }
+    }
+    return layout;
+  }
+
+  std::mt19937_64 random{GetParam()};
+};
+
+TEST_P(Layouts, SlicesAndSelectionsNameTheSameBytesAsIndexing) {
+  const Layout outer = scattered(1000);
+  const Layout inner = scattered(outer.nbytes());
+  const Addresses bytes = every_byte(outer);
+  Layout selected;
+  for (const Pattern& pattern : inner.patterns()) ASSERT_TRUE(selected.append_selection(outer, pattern, 100'000));
+  Addresses expected;
+  for (const std::uint64_t position : every_byte(inner)) expected.push_back(bytes[position]);
+  EXPECT_EQ(every_byte(selected), expected);
+
+  const std::uint64_t start = random() % bytes.size();
+  const std::span wanted = std::span(bytes).subspan(start, random() % (bytes.size() - start + 1));
+  EXPECT_EQ(every_byte(outer.slice(start, wanted.size())), Addresses(wanted.begin(), wanted.end()));
+}
+
+TEST_P(Layouts, WhatFitsIsNeverEmptyAndKeepsBothBounds) {
+  const Layout layout = scattered(1000);
+  for (std::uint64_t offset = 0; offset < layout.nbytes(); ++offset) {
+    const std::uint64_t length = layout.fit(offset, 50, 3);
+    EXPECT_TRUE(length > 0 && length <= 50);
+    EXPECT_LE(layout.slice(offset, length).runs(), 3);
+  }
+}
+
+TEST_P(Layouts, SurviveTheWire) {
+  const Layout whole = scattered(1000);
+  const Layout layout = whole.slice(whole.nbytes() / 3, whole.nbytes() / 2);
+  Layout received;
+  for (const Pattern& pattern : layout.patterns()) received.append(Reader(Writer().pattern(pattern).bytes()).pattern());
+  EXPECT_EQ(every_byte(received), every_byte(layout));
+}
+
+TEST_P(Layouts, StreamingStoresCopyExactlyAtAnyAlignment) {
+  std::vector<char> source(6000);
+  std::vector<char> target(6000);
+  std::ranges::generate(source, [this] { return static_cast<char>(1 + random() % 100); });
+  const std::uint64_t from = random() % 100;
+  const std::uint64_t to = random() % 100;
+  const std::uint64_t length = 400 + random() % 5000;
+  os::copy(Layout(Pattern::run(os::address_of(&source[from]), length)), Layout(Pattern::run(os::address_of(&target[to]), length)), true);
+  std::vector<char> expected(6000);
+  std::copy_n(&source[from], length, &expected[to]);
+  EXPECT_EQ(target, expected);
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeded, Layouts, ::testing::Range(0U, 100U));
+
+TEST(Layout, OneKernelIsNeverGivenMorePatternsThanItsTableHolds) {
+  Layout layout;
+  for (std::uint64_t index = 0; index < 3 * Gpu::kMaxPatterns; ++index) layout.append(Pattern::run(10 * index, 4));
+  const std::uint64_t length = fit_one_copy(layout, 2, layout.nbytes());
+  EXPECT_GT(length, 0);
+  EXPECT_LE(layout.slice(2, length).patterns().size(), Gpu::kMaxPatterns);
+}
+
+}  // namespace
+}  // namespace crossdock

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <poll.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "crossdock/endpoint.h"
+#include "engine/core/channel.h"
+#include "engine/core/messages/frames.h"
+#include "engine/os/socket.h"
+#include "engine/os/system.h"
+
+namespace crossdock::testing {
+
+inline void await(const os::Fd& socket, short events) {
+  pollfd watched{socket.get(), events, 0};
+  if (poll(&watched, 1, 20'000) != 1) throw std::logic_error("the owner neither answered nor hung up");
+}
+
+inline void send_all(const os::Fd& socket, std::string bytes) {
+  while (!bytes.empty()) {
+    await(socket, POLLOUT);
+    const iovec rest{bytes.data(), bytes.size()};
+    bytes.erase(0, os::send(socket, {&rest, 1}));
+  }
+}
+
+inline std::string receive_all(const os::Fd& socket, std::size_t size) {
+  std::string bytes(size, '\0');
+  for (std::size_t got = 0; got < size;) {
+    await(socket, POLLIN);
+    const iovec room{bytes.data() + got, size - got};
+    got += os::receive(socket, {&room, 1});
+  }
+  return bytes;
+}
+
+/// A holder that speaks the protocol by hand, and so can say what the engine never would. When the owner hangs up,
+/// its calls throw os::SystemError.
+class RawPeer {
+ public:
+  explicit RawPeer(const Ticket& ticket) : address_(os::Address::parse(ticket.owner_address, false)), control_(address_.dial()) {
+    const Card card{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
+    send_all(control_.socket(), preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, ticket.credential, card}.encode()));
+    Frame welcome = next_frame();
+    if (welcome.kind != FrameKind::welcome) throw read_error(welcome.body, welcome.body.get<Fault>());
+    pairing_ = Card::read(welcome.body).key;
+  }
+
+  void send_call(std::uint64_t number, CallKind kind, std::string_view body, std::uint64_t floor = 0) {
+    send_all(control_.socket(), frame(FrameKind::call, Writer().put(number).put(floor).put(kind).raw(body).bytes()));
+  }
+
+  /// Returns the answer's body, or throws its error.
+  std::string call(std::uint64_t number, CallKind kind, std::string_view body) {
+    send_call(number, kind, body);
+    Frame answer = next_frame();
+    EXPECT_EQ(answer.body.get<std::uint64_t>(), number);
+    if (const auto fault = answer.body.get<Fault>(); fault != Fault{}) throw read_error(answer.body, fault);
+    return std::string(answer.body.rest());
+  }
+
+  os::Fd lane(std::uint64_t epoch = 1, std::optional<Key> key = {}) const {
+    os::Fd socket = address_.dial();
+    send_all(socket, preamble() + frame(FrameKind::lane_hello, LaneHello{self_, key.value_or(pairing_), epoch, false, "tcp"}.encode()));
+    return socket;
+  }
+
+ private:
+  Frame next_frame() {
+    for (;; await(control_.socket(), POLLIN)) {
+      if (std::optional<Frame> whole = control_.receive(1 << 20, false)) return std::move(*whole);
+    }
+  }
+
+  Incarnation self_ = os::random<Incarnation>();
+  os::Address address_;
+  Channel control_;
+  Key pairing_;
+};
+
+/// With a write's payload of 0xEE bytes.
+inline std::string request(Action action, const Credential& credential, const Pattern& pattern) {
+  const std::string patterns = Writer().pattern(pattern).take();
+  const Request header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()), credential, pattern.nbytes()};
+  return encoded(header) + patterns + std::string(action == Action::write ? pattern.nbytes() : 0, '\xEE');
+}
+
+inline Reply exchange(const os::Fd& lane, const std::string& bytes) {
+  send_all(lane, bytes);
+  return Reader(receive_all(lane, sizeof(Reply))).get<Reply>();
+}
+
+}  // namespace crossdock::testing

@@ -1,0 +1,169 @@
+// What an owner does with frames that no honest holder sends.
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <atomic>
+#include <random>
+#include <thread>
+
+#include "tests/engine/raw_peer.h"
+
+namespace crossdock::testing {
+namespace {
+
+constexpr std::uint64_t kBytes = 4096;
+
+/// The ticket covers the middle third of the region; the rest are guard bytes.
+class Owner : public ::testing::Test {
+ protected:
+  Ticket issue(Access access = Access::read_write) {
+    return Ticket::decode(endpoint.export_span(region.slice(kBytes, 2 * kBytes), access));
+  }
+
+  std::span<char> memory() const { return {static_cast<char*>(region.memory().data), 3 * kBytes}; }
+  std::size_t changed_bytes() const { return 3 * kBytes - static_cast<std::size_t>(std::ranges::count(memory(), 0)); }
+  std::string add_one(std::uint64_t offset, bool signal = false) const {
+    return Writer().put(ticket.credential).put(offset).put(Atomic{.operand = 1}).flag(signal).take();
+  }
+
+  void expect_unharmed() {
+    EXPECT_EQ(changed_bytes(), 0);
+    EXPECT_EQ(exchange(RawPeer(ticket).lane(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8))).status, Status::done);
+    EXPECT_EQ(changed_bytes(), 8);
+  }
+
+  Endpoint endpoint{{.name = "owner", .listen = "127.0.0.1", .transports = {{"tcp"}}}};
+  Region region = endpoint.allocate(3 * kBytes);
+  Ticket ticket = issue();
+  RawPeer peer{ticket};
+};
+
+TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheLaneInStep) {
+  const os::Fd lane = peer.lane();
+  const std::array<std::uint64_t, 2> ids = {0, kBytes / 16};
+  for (const Action action : {Action::write, Action::read}) {
+    for (const Pattern& pattern : {Pattern::run(kBytes - 7, 8), Pattern::run(kBytes, 1), Pattern::run(1ULL << 61, 8),
+                                   Pattern{.count = 2, .size = 16, .stride = 16, .ids = ids.data()}}) {
+      const Reply reply = exchange(lane, request(action, ticket.credential, pattern));
+      EXPECT_EQ(reply.status, Status::out_of_range);
+      EXPECT_EQ(reply.nbytes, 0);
+    }
+  }
+  expect_unharmed();
+}
+
+TEST_F(Owner, HangsUpOnRangesThatWrap) {
+  const std::array<std::uint64_t, 2> ids = {0, ~0ULL};
+  const std::array<std::uint64_t, 3> falling = {16, 0, 32};
+  for (const Pattern& pattern : {Pattern::run(~0ULL - 3, 8), Pattern{.count = 2, .size = 8, .stride = 8, .ids = ids.data()},
+                                 Pattern{.count = 2, .ids = ids.data(), .marks = falling.data()}}) {
+    EXPECT_THROW(exchange(peer.lane(), request(Action::write, ticket.credential, pattern)), os::SystemError);
+  }
+  expect_unharmed();
+}
+
+TEST_F(Owner, HangsUpOnLengthsThatLie) {
+  const std::string honest = request(Action::write, ticket.credential, Pattern::run(0, 8));
+  const auto header = Reader(honest).get<Request>();
+  std::array<Request, 5> lies = {header, header, header, header, header};
+  lies[0].nbytes = 4;
+  lies[1].nbytes = 1ULL << 40;
+  lies[2].pattern_bytes = ~0U;
+  lies[3].patterns = 9;
+  lies[4].action = 7;
+  for (const Request& lie : lies) {
+    EXPECT_THROW(exchange(peer.lane(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
+  }
+  expect_unharmed();
+}
+
+TEST_F(Owner, ChecksTheKeyAndTheAccessOfEveryRequest) {
+  Credential guessed = ticket.credential;
+  guessed.key.words[1] ^= 1;
+  const Ticket revoked = issue();
+  endpoint.revoke(revoked.encode()).wait();
+
+  const os::Fd lane = peer.lane();
+  for (const auto& [action, credential] :
+       {std::pair(Action::write, guessed), std::pair(Action::read, guessed), std::pair(Action::write, revoked.credential),
+        std::pair(Action::write, issue(Access::read).credential), std::pair(Action::read, issue(Access::write).credential)}) {
+    const Reply reply = exchange(lane, request(action, credential, Pattern::run(0, 64)));
+    EXPECT_EQ(reply.status, Status::denied);
+    EXPECT_EQ(reply.nbytes, 0);
+  }
+  expect_unharmed();
+}
+
+TEST_F(Owner, RevokesInTheMiddleOfAMessageWithoutWaitingForItsRest) {
+  const Ticket doomed = issue();
+  const os::Fd lane = peer.lane();
+  const std::string bytes = request(Action::write, doomed.credential, Pattern::run(0, kBytes));
+  send_all(lane, bytes.substr(0, bytes.size() - 100));
+  while (std::atomic_ref(memory()[2 * kBytes - 101]) == 0) std::this_thread::yield();
+
+  endpoint.revoke(doomed.encode()).wait();
+  std::ranges::fill(memory(), 0);
+  EXPECT_EQ(exchange(lane, bytes.substr(bytes.size() - 100)).status, Status::denied);
+  expect_unharmed();
+}
+
+TEST_F(Owner, ServesNoLaneWithoutThePairingKeyOrFromAFencedEpoch) {
+  const std::string bytes = request(Action::write, ticket.credential, Pattern::run(0, 8));
+  EXPECT_THROW(exchange(peer.lane(1, Key{}), bytes), os::SystemError);
+
+  const os::Fd old = peer.lane(5);
+  EXPECT_EQ(exchange(old, request(Action::write, {}, Pattern::run(0, 8))).status, Status::denied);
+  peer.call(1, CallKind::fence, Writer().put<std::uint64_t>(5).bytes());
+  EXPECT_THROW(exchange(old, bytes), os::SystemError);
+  EXPECT_THROW(exchange(peer.lane(5), bytes), os::SystemError);
+  expect_unharmed();
+}
+
+TEST_F(Owner, RefusesAtomicsOutsideTheTicketOrMisaligned) {
+  std::uint64_t number = 0;
+  for (const std::uint64_t offset : {kBytes, kBytes - 4, std::uint64_t{3}, ~std::uint64_t{7}}) {
+    EXPECT_THROW(peer.call(++number, CallKind::atomic, add_one(offset)), Error);
+  }
+  expect_unharmed();
+}
+
+TEST_F(Owner, AppliesARepeatedCallOnceAndAnOvertakenOneNever) {
+  const auto word = [](const std::string& answer) { return Reader(answer).get<std::uint64_t>(); };
+  // Numbers near the top of their range are as good as any.
+  constexpr std::uint64_t kFirst = ~std::uint64_t{9};
+  EXPECT_EQ(word(peer.call(kFirst, CallKind::atomic, add_one(0))), 0);
+  EXPECT_EQ(word(peer.call(kFirst + 2, CallKind::atomic, add_one(0))), 1);
+  EXPECT_EQ(word(peer.call(kFirst, CallKind::atomic, add_one(0))), 0);
+  peer.send_call(kFirst + 1, CallKind::atomic, add_one(0));
+  EXPECT_EQ(word(peer.call(kFirst + 3, CallKind::atomic, add_one(0, true))), 0) << "a signal learns nothing";
+  EXPECT_EQ(memory()[kBytes], 3);
+}
+
+TEST_F(Owner, GivesADistantHolderNoAddress) {
+  const std::string body = peer.call(1, CallKind::open, Writer().put(ticket.credential).count(0).bytes());
+  Reader in(body);
+  const Grant grant = Grant::read(in);
+  EXPECT_FALSE(grant.buffers.at(0).lent);
+  EXPECT_EQ(grant.layout.patterns().front().base, 0);
+  EXPECT_THROW(peer.call(2, CallKind::describe, Writer().put(ticket.credential).count(0).put<std::uint64_t>(0).text("tcp").bytes()), Error);
+}
+
+TEST_F(Owner, SurvivesRandomDamageToRequests) {
+  const std::array<std::uint64_t, 3> ids = {5, 0, 9};
+  const std::string honest = request(Action::write, ticket.credential, {.count = 3, .size = 16, .stride = 32, .ids = ids.data()});
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): to be repeatable
+  for (int round = 0; round < 1000; ++round) {
+    std::string damaged = honest;
+    for (int hit = 0; hit <= round % 3; ++hit) damaged[random() % (honest.size() - 48)] = static_cast<char>(random());
+    const os::Fd lane = peer.lane();
+    send_all(lane, damaged);
+    shutdown(lane.get(), SHUT_WR);
+    EXPECT_THROW(receive_all(lane, 1 << 20), os::SystemError);
+  }
+  std::ranges::fill(memory().subspan(kBytes, kBytes), 0);
+  expect_unharmed();
+}
+
+}  // namespace
+}  // namespace crossdock::testing
