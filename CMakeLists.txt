@@ -28,6 +28,7 @@ target_compile_options(engine PRIVATE -fno-semantic-interposition)
 
 add_library(crossdock SHARED)
 target_link_libraries(crossdock PRIVATE engine)
+target_link_options(crossdock PRIVATE LINKER:-Bsymbolic-functions)
 install(TARGETS crossdock LIBRARY DESTINATION crossdock)
 
 if(CROSSDOCK_CUDA)

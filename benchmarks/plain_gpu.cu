@@ -14,7 +14,8 @@ constexpr unsigned kRounds = 41;
 
 void check(cudaError_t result) { plain::require(result == cudaSuccess, cudaGetErrorString(result)); }
 
-__global__ void copy_blocks(const uint4* from, const std::uint64_t* from_ids, uint4* to, const std::uint64_t* to_ids, unsigned words) {
+__global__ void copy_blocks(const uint4* from, const std::uint64_t* from_ids, uint4* to, const std::uint64_t* to_ids,
+                            unsigned words) {
   from += from_ids[blockIdx.x] * words;
   to += to_ids[blockIdx.x] * words;
   for (unsigned word = threadIdx.x; word < words; word += blockDim.x) to[word] = from[word];
@@ -41,7 +42,8 @@ int main(int count, char** arguments) {
       std::memcpy(host_ids, (writes ? here : there).data(), id_bytes);
       std::memcpy(host_ids + work.blocks, (writes ? there : here).data(), id_bytes);
       check(cudaMemcpyAsync(ids, host_ids, 2 * id_bytes, cudaMemcpyDefault, stream));
-      copy_blocks<<<work.blocks, 256, 0, stream>>>(writes ? ours : theirs, ids, writes ? theirs : ours, ids + work.blocks, work.size / sizeof(uint4));
+      copy_blocks<<<work.blocks, 256, 0, stream>>>(writes ? ours : theirs, ids, writes ? theirs : ours,
+                                                   ids + work.blocks, work.size / sizeof(uint4));
       check(cudaStreamSynchronize(stream));
     });
     for (uint4* other : {theirs, pinned}) {

@@ -36,7 +36,8 @@ std::vector<iovec> listed(const Workload& work, char* pool, const Ids& ids) {
   return blocks;
 }
 
-void time_mapped(const Workload& work, const char* loop, char* ours, char* shared, void (*copy)(char*, const char*, std::size_t)) {
+void time_mapped(const Workload& work, const char* loop, char* ours, char* shared,
+                 void (*copy)(char*, const char*, std::size_t)) {
   for (const bool writes : {true, false}) {
     work.report(loop, writes, kRounds, [&](const Ids& here, const Ids& there) {
       for (std::size_t n = 0; n < work.blocks; ++n) {
@@ -75,7 +76,8 @@ void hear(int socket) {
   prctl(PR_SET_PTRACER, getppid());
   std::memset(pool, 2, work.pool);
   std::vector<std::vector<iovec>> picks;
-  for (unsigned round = 0; round < kRounds; ++round) picks.push_back(listed(work, pool, work.pick(plain::kSets + round % plain::kSets)));
+  for (unsigned round = 0; round < kRounds; ++round)
+    picks.push_back(listed(work, pool, work.pick(plain::kSets + round % plain::kSets)));
   const int stream = socket(AF_INET, SOCK_STREAM, 0);
   require(connect(stream, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0, "connect");
   for (const auto& blocks : picks) {
@@ -97,7 +99,8 @@ int main(int count, char** arguments) {
   socklen_t length = sizeof address;
   auto* raw = reinterpret_cast<sockaddr*>(&address);
   const int listener = socket(AF_INET, SOCK_STREAM, 0);
-  require(bind(listener, raw, length) == 0 && listen(listener, 1) == 0 && getsockname(listener, raw, &length) == 0, "listen");
+  require(bind(listener, raw, length) == 0 && listen(listener, 1) == 0 && getsockname(listener, raw, &length) == 0,
+          "listen");
 
   char* theirs = touched_pool(work, MAP_PRIVATE);
   const pid_t peer = fork();
@@ -106,11 +109,13 @@ int main(int count, char** arguments) {
   char* shared = touched_pool(work, MAP_SHARED);
   const int stream = accept(listener, nullptr, nullptr);
 
-  time_mapped(work, "memcpy", ours, shared, [](char* to, const char* from, std::size_t size) { std::memcpy(to, from, size); });
+  time_mapped(work, "memcpy", ours, shared,
+              [](char* to, const char* from, std::size_t size) { std::memcpy(to, from, size); });
 #ifdef __AVX2__
   time_mapped(work, "streaming stores", ours, shared, [](char* to, const char* from, std::size_t size) {
     for (std::size_t at = 0; at < size; at += sizeof(__m256i)) {
-      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), _mm256_load_si256(reinterpret_cast<const __m256i*>(from + at)));
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                          _mm256_load_si256(reinterpret_cast<const __m256i*>(from + at)));
     }
   });
 #endif
@@ -120,7 +125,9 @@ int main(int count, char** arguments) {
       const std::vector<iovec> remote = listed(work, theirs, there);
       for (std::size_t first = 0; first < work.blocks; first += 1024) {
         const std::size_t batch = std::min<std::size_t>(1024, work.blocks - first);
-        require((writes ? process_vm_writev : process_vm_readv)(peer, &local[first], batch, &remote[first], batch, 0) > 0, "cross-memory");
+        require(
+            (writes ? process_vm_writev : process_vm_readv)(peer, &local[first], batch, &remote[first], batch, 0) > 0,
+            "cross-memory");
       }
     });
   }

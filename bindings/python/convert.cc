@@ -8,6 +8,7 @@ namespace crossdock::python {
 namespace {
 
 py::object index_of(const py::handle& value, const char* what) {
+  if (PyLong_CheckExact(value.ptr())) return py::reinterpret_borrow<py::object>(value);
   if (PyBool_Check(value.ptr()) || !PyIndex_Check(value.ptr())) {
     throw py::type_error(cat(what, " must be an integer, not ", type_name(value)));
   }
@@ -57,7 +58,7 @@ std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::ui
 Integers::Integers(const py::handle& values, const char* what) {
   if (view_in_place(values)) return;
   if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
-    const std::string each = cat("each of the ", what);
+    const std::string each = std::string("each of the ") + what;
     for (const py::handle value : values) {
       int overflow = 0;
       listed_.push_back(PyLong_AsLongLongAndOverflow(index_of(value, each.c_str()).ptr(), &overflow));

@@ -12,7 +12,7 @@ namespace {
 
 using namespace py::literals;
 
-struct PyEndpoint {
+struct PyEndpoint : Boxable {
   EndpointRef ref;
 };
 
@@ -22,7 +22,7 @@ std::vector<std::weak_ptr<Endpoint>>& all_endpoints() {
   return *all;
 }
 
-PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::string> listen,
+PyEndpoint make_endpoint(const py::handle& /*type*/, std::optional<std::string> name, std::optional<std::string> listen,
                          std::optional<std::vector<std::string>> transports, const py::handle& timeout) {
   EndpointOptions options{std::move(name), std::move(listen), std::move(transports)};
   if (!timeout.is_none()) options.timeout = patience_of(timeout);
@@ -34,7 +34,7 @@ PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::str
   std::erase_if(all_endpoints(), [](const auto& weak) { return weak.expired(); });
   all_endpoints().push_back(endpoint);
   catch_up();
-  return {endpoint};
+  return {{}, endpoint};
 }
 
 void close(const PyEndpoint& self) {
@@ -59,13 +59,13 @@ Access access_of(std::string_view access) {
 
 PyRegion register_tensor(const PyEndpoint& self, const py::handle& tensor) {
   Memory memory = memory_of(tensor);
-  return {{without_gil([&] { return self.ref->register_memory(std::move(memory)); }), self.ref}};
+  return {without_gil([&] { return self.ref->register_memory(std::move(memory)); }), self.ref};
 }
 
 PyRegion allocate(const PyEndpoint& self, const py::handle& nbytes, const py::handle& device) {
   const std::uint64_t size = unsigned_of(nbytes, "nbytes");
   const Place place = place_of(device);
-  return {{without_gil([&] { return self.ref->allocate(size, place); }), self.ref}};
+  return {without_gil([&] { return self.ref->allocate(size, place); }), self.ref};
 }
 
 py::bytes export_ticket(const PyEndpoint& self, const py::handle& span, std::string_view access,
@@ -81,25 +81,38 @@ py::object revoke(const PyEndpoint& self, const py::handle& ticket, bool wait) {
   return wait ? wait_for_result(fenced, py::none()) : py::cast(PyTransfer{std::move(fenced), self.ref});
 }
 
-TransferOptions options_of(const py::handle& notify, const py::handle& signal, const py::handle& after) {
+TransferOptions options_of(const Arguments<5>& arguments) {
+  const auto& [source, target, notify, signal, after] = arguments;
   TransferOptions options{.after = after_of(after)};
   if (!notify.is_none()) options.notify = bytes_of(notify, "notify");
   if (!signal.is_none()) options.signal = remote_span_of(signal, "signal");
   return options;
 }
 
-PyTransfer write(const PyEndpoint& self, const py::handle& source, const py::handle& target, const py::handle& notify,
-                 const py::handle& signal, const py::handle& after) {
+constexpr Parameters<5> kWrite{"write",
+                               {"source", "target", "notify", "signal", "after"},
+                               2,
+                               2,
+                               "write($self, source, target, *, notify=None, signal=None, after=None)\n--\n\n"
+                               "Copies local bytes to a peer. The signal, then the notification, follow the data."};
+constexpr Parameters<5> kRead{"read", kWrite.names, 2, 2,
+                              "read($self, source, target, *, notify=None, signal=None, after=None)\n--\n\n"
+                              "Copies a peer's bytes here. The signal, then the notification, follow the data."};
+
+py::object write(py::handle self, const Arguments<5>& arguments) {
+  const EndpointRef& endpoint = unbox<PyEndpoint>(self)->ref;
   catch_up();
-  const Sides sides(*self.ref, source, target, "write's target");
-  return {self.ref->write(sides.local(), sides.remote(), options_of(notify, signal, after)), self.ref};
+  const Sides sides(*endpoint, arguments[0], arguments[1], "write's target");
+  return box(
+      [&] { return PyTransfer(endpoint->write(sides.local(), sides.remote(), options_of(arguments)), endpoint); });
 }
 
-PyTransfer read(const PyEndpoint& self, const py::handle& source, const py::handle& target, const py::handle& notify,
-                const py::handle& signal, const py::handle& after) {
+py::object read(py::handle self, const Arguments<5>& arguments) {
+  const EndpointRef& endpoint = unbox<PyEndpoint>(self)->ref;
   catch_up();
-  const Sides sides(*self.ref, target, source, "read's source");
-  return {self.ref->read(sides.remote(), sides.local(), options_of(notify, signal, after)), self.ref};
+  const Sides sides(*endpoint, arguments[1], arguments[0], "read's source");
+  return box(
+      [&] { return PyTransfer(endpoint->read(sides.remote(), sides.local(), options_of(arguments)), endpoint); });
 }
 
 PyTransfer fetch_add(const PyEndpoint& self, const py::handle& word, const py::handle& value) {
@@ -148,11 +161,13 @@ std::vector<Notification> notifications(const PyEndpoint& self, const py::handle
 }  // namespace
 
 void define_endpoint(py::module_& module) {
-  py::class_<PyEndpoint>(
-      module, "Endpoint", py::is_final(),
-      "Serves this process's memory to the holders of its tickets, and reaches the memory of others.")
-      .def(py::init(&make_endpoint), "name"_a = py::none(), py::kw_only(), "listen"_a = py::none(),
-           "transports"_a = py::none(), "timeout"_a = py::none())
+  BoxedClass<PyEndpoint> type(
+      module, "crossdock.Endpoint",
+      "Serves this process's memory to the holders of its tickets, and reaches the memory of others.");
+  define_fast_method<kWrite, write>(type.handle());
+  define_fast_method<kRead, read>(type.handle());
+  type.def_new(make_endpoint, "type"_a, py::pos_only(), "name"_a = py::none(), py::kw_only(), "listen"_a = py::none(),
+               "transports"_a = py::none(), "timeout"_a = py::none())
       .def_property_readonly("name", [](const PyEndpoint& self) { return text_of(self.ref->name()); })
       .def_property_readonly("address", [](const PyEndpoint& self) { return self.ref->address(); })
       .def_property_readonly("transports", [](const PyEndpoint& self) { return self.ref->transports(); })
@@ -169,13 +184,10 @@ void define_endpoint(py::module_& module) {
       .def(
           "open",
           [](const PyEndpoint& self, const py::handle& ticket) {
-            return PyRemote{{self.ref->open(bytes_of(ticket, "a ticket")), self.ref}};
+            return PyRemote(self.ref->open(bytes_of(ticket, "a ticket")), self.ref);
           },
           "ticket"_a, "Returns at once. If the owner refuses the ticket, transfers say so.")
-      .def("write", write, "source"_a, "target"_a, py::kw_only(), "notify"_a = py::none(), "signal"_a = py::none(),
-           "after"_a = py::none(), "Copies local bytes to a peer. The signal, then the notification, follow the data.")
-      .def("read", read, "source"_a, "target"_a, py::kw_only(), "notify"_a = py::none(), "signal"_a = py::none(),
-           "after"_a = py::none(), "Copies a peer's bytes here. The signal, then the notification, follow the data.")
+
       .def("fetch_add", fetch_add, "word"_a, "value"_a, "Adds to a peer's 64-bit word. The result is the old word.")
       .def("compare_swap", compare_swap, "word"_a, "expected"_a, "desired"_a,
            "Sets a peer's 64-bit word if it is `expected`. The result is the old word.")

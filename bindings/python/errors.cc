@@ -36,6 +36,18 @@ void translate(std::exception_ptr thrown) {
 
 }  // namespace
 
+void raise_current() {
+  try {
+    translate(std::current_exception());
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
 py::object exception_of(const Error& error) { return classes().at(error.fault())(text_of(error.what())); }
 
 void define_errors(py::module_& module) {

@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "bindings/python/boxed.h"
 #include "crossdock/endpoint.h"
 
 namespace crossdock::python {
@@ -16,7 +17,9 @@ namespace py = pybind11;
 using EndpointRef = std::shared_ptr<Endpoint>;
 
 template <class Value>
-struct Owned {
+struct Owned : Boxable {
+  Owned(Value made, EndpointRef owner) : value(std::move(made)), endpoint(std::move(owner)) {}
+
   Value value;
   EndpointRef endpoint;
 };
@@ -26,10 +29,12 @@ using PyRemoteSpan = Owned<RemoteSpan>;
 using PyTransfer = Owned<Transfer>;
 
 struct PyRegion : PySpan {
+  using Owned::Owned;
   Region region() const { return Region(value.sources().front()); }
 };
 
 struct PyRemote : PyRemoteSpan {
+  using Owned::Owned;
   Remote remote() const { return Remote(value.sources().front()); }
 };
 

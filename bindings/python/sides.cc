@@ -10,24 +10,18 @@
 namespace crossdock::python {
 namespace {
 
-template <class Held>
-const Held* held_by(const py::handle& value) {
-  py::detail::make_caster<Held> caster;
-  return !value.is_none() && caster.load(value, false) ? static_cast<const Held*>(caster) : nullptr;
-}
-
 bool is_list(const py::handle& value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
 
 Span single_local(Endpoint& endpoint, const py::handle& value) {
-  if (const auto* span = held_by<PySpan>(value)) return span->value;
-  if (held_by<PyRemoteSpan>(value)) {
+  if (const auto* span = unbox<PySpan>(value)) return span->value;
+  if (unbox<PyRemoteSpan>(value)) {
     throw py::type_error("expected memory of this process, not a peer's; write and read both take (source, target)");
   }
   return endpoint.borrow(memory_of(value));
 }
 
 const RemoteSpan& single_remote(const py::handle& value, const char* what) {
-  if (const auto* span = held_by<PyRemoteSpan>(value)) return span->value;
+  if (const auto* span = unbox<PyRemoteSpan>(value)) return span->value;
   throw py::type_error(cat(what, " must be a remote span, from Endpoint.open, not ", type_name(value)));
 }
 
@@ -40,7 +34,7 @@ std::string in_quotes(const std::string& name) { return cat("'", printable(name)
 
 std::vector<std::pair<std::string, RemoteSpan>> named_remotes_of(const py::handle& value, const char* what) {
   std::vector<std::pair<std::string, RemoteSpan>> named;
-  if (const auto* opened = held_by<PyRemote>(value)) return opened->remote().parts();
+  if (const auto* opened = unbox<PyRemote>(value)) return opened->remote().parts();
   if (!PyDict_Check(value.ptr())) {
     throw py::type_error(cat("the other side is a dict, so ", what, " must be a dict or a whole opened ticket"));
   }
@@ -78,7 +72,7 @@ Sides::Sides(Endpoint& endpoint, const py::handle& local, const py::handle& remo
     match_names(endpoint, local, remote, remote_role);
     return;
   }
-  if (const auto* span = held_by<PySpan>(local)) {
+  if (const auto* span = unbox<PySpan>(local)) {
     local_ = &span->value;
   } else {
     built_local_ = local_span_of(endpoint, local);
@@ -114,7 +108,7 @@ void Sides::match_names(Endpoint& endpoint, const py::handle& local, const py::h
     throw std::invalid_argument(cat("the remote side has no span named ", in_quotes(unmatched.begin()->first)));
   }
   built_local_ = Span::join(locals);
-  const auto* whole = held_by<PyRemote>(remote);
+  const auto* whole = unbox<PyRemote>(remote);
   built_remote_ = whole ? whole->value : RemoteSpan::join(remotes);
 }
 

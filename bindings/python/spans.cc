@@ -17,12 +17,23 @@ Held slice(const Held& span, const py::handle& key) {
   return {span.value.slice(start, stop), span.endpoint};
 }
 
+constexpr Parameters<4> kBlocks{
+    "blocks",
+    {"ids", "size", "stride", "offset"},
+    2,
+    4,
+    "blocks($self, ids, size, stride=None, offset=0)\n--\n\n"
+    "For each id in turn, `size` bytes at `offset + id * stride`. The stride is `size` by default."};
+
 template <class Held>
-Held blocks(const Held& span, const py::handle& ids, const py::handle& size, const py::handle& stride,
-            const py::handle& offset) {
-  BlockShape shape{.size = unsigned_of(size, "size"), .offset = unsigned_of(offset, "offset")};
+py::object blocks(py::handle self, const Arguments<4>& arguments) {
+  const auto& [ids, size, stride, offset] = arguments;
+  const Held& span = *unbox<Held>(self);
+  BlockShape shape{.size = unsigned_of(size, "size")};
   if (!stride.is_none()) shape.stride = unsigned_of(stride, "stride");
-  return {span.value.blocks(Integers(ids, "ids").view(), shape), span.endpoint};
+  if (!offset.is_none()) shape.offset = unsigned_of(offset, "offset");
+  const Integers numbers(ids, "ids");
+  return box([&] { return Held(span.value.blocks(numbers.view(), shape), span.endpoint); });
 }
 
 template <class Held>
@@ -31,24 +42,24 @@ Held segments(const Held& span, const py::handle& offsets, const py::handle& len
 }
 
 template <class Held>
-py::class_<Held> define_span(py::module_& module, const char* name, const char* doc) {
-  return py::class_<Held>(module, name, doc)
-      .def_property_readonly("nbytes", [](const Held& span) { return span.value.nbytes(); })
+BoxedClass<Held> define_span(py::module_& module, const char* name, const char* doc) {
+  BoxedClass<Held> type(module, name, doc);
+  define_fast_method<kBlocks, blocks<Held>>(type.handle());
+  return type.def_property_readonly("nbytes", [](const Held& span) { return span.value.nbytes(); })
       .def("__getitem__", slice<Held>)
-      .def("blocks", blocks<Held>, "ids"_a, "size"_a, "stride"_a = py::none(), "offset"_a = 0,
-           "For each id in turn, `size` bytes at `offset + id * stride`. The stride is `size` by default.")
+
       .def("segments", segments<Held>, "offsets"_a, "lengths"_a, "For each offset in turn, that many bytes.")
       .def("__repr__", [](const py::handle& self) {
-        const Layout& layout = self.cast<const Held&>().value.layout();
+        const Layout& layout = unbox<Held>(self)->value.layout();
         return cat("<crossdock.", py::type::of(self).attr("__name__").cast<std::string>(), " of ",
                    grouped(layout.nbytes()), " bytes in ", grouped(layout.runs()), " segments>");
       });
 }
 
-// Not pybind11's def_buffer: a view must hold the memory itself, so that closing the region can't free it.
+// A view must hold the memory itself, so that closing the region can't free it.
 int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
   try {
-    const Memory memory = py::handle(self).cast<const PyRegion&>().region().memory();
+    const Memory memory = unbox<PyRegion>(self)->region().memory();
     if (memory.place.on_gpu()) throw py::buffer_error("the region is on a GPU; view it with torch.from_dlpack");
     auto keeper = std::make_unique<std::shared_ptr<void>>(memory.keeper);
     if (PyBuffer_FillInfo(view, self, memory.data, static_cast<Py_ssize_t>(memory.nbytes), memory.read_only ? 1 : 0,
@@ -63,12 +74,8 @@ int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
   }
 }
 
-void add_buffer_protocol(PyHeapTypeObject* type) {
-  type->as_buffer.bf_getbuffer = lend_buffer;
-  type->as_buffer.bf_releasebuffer = [](PyObject*, Py_buffer* view) {
-    delete static_cast<std::shared_ptr<void>*>(view->internal);
-  };
-  type->ht_type.tp_as_buffer = &type->as_buffer;
+void take_buffer_back(PyObject* /*self*/, Py_buffer* view) {
+  delete static_cast<std::shared_ptr<void>*>(view->internal);
 }
 
 py::object region_to_dlpack(const PyRegion& self, const py::handle& /*stream*/, const py::object& max_version,
@@ -92,9 +99,11 @@ void make_closable(Class& type, const Close& close, const char* doc) {
            [close_and_release](const typename Class::type& self, const py::args&) { close_and_release(self); });
 }
 
-void define_region(py::module_& module) {
-  py::class_<PyRegion, PySpan> region(module, "Region", py::is_final(), py::custom_type_setup(add_buffer_protocol),
-                                      "Registered memory. It lives until it or its endpoint is closed.");
+void define_region(py::module_& module, py::handle base) {
+  BoxedClass<PyRegion> region(module, "crossdock.Region",
+                              "Registered memory. It lives until it or its endpoint is closed.", base,
+                              {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)},
+                               {Py_bf_releasebuffer, reinterpret_cast<void*>(take_buffer_back)}});
   region.def_property_readonly("device", [](const PyRegion& self) { return self.region().place().name(); })
       .def_property_readonly("closed", [](const PyRegion& self) { return self.region().closed(); })
       .def("__dlpack__", region_to_dlpack, py::kw_only(), "stream"_a = py::none(), "max_version"_a = py::none(),
@@ -116,8 +125,8 @@ PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
   return {std::move(*part), self.endpoint};
 }
 
-void define_remote(py::module_& module) {
-  py::class_<PyRemote, PyRemoteSpan> remote(module, "Remote", py::is_final(), "An opened ticket.");
+void define_remote(py::module_& module, py::handle base) {
+  BoxedClass<PyRemote> remote(module, "crossdock.Remote", "An opened ticket.", base);
   remote.def("__getitem__", remote_item)
       .def_property_readonly("names",
                              [](const PyRemote& self) {
@@ -159,11 +168,11 @@ void define_peer(py::module_& module) {
 
 void define_spans(py::module_& module) {
   define_peer(module);
-  define_span<PySpan>(module, "Span", "Bytes of this process, in some order.");
-  define_span<PyRemoteSpan>(module, "RemoteSpan", "Bytes of a peer, in some order.")
-      .def_property_readonly("peer", [](const PyRemoteSpan& span) { return peer_of(span.value); });
-  define_region(module);
-  define_remote(module);
+  define_region(module,
+                define_span<PySpan>(module, "crossdock.Span", "Bytes of this process, in some order.").handle());
+  auto remote_span = define_span<PyRemoteSpan>(module, "crossdock.RemoteSpan", "Bytes of a peer, in some order.");
+  remote_span.def_property_readonly("peer", [](const PyRemoteSpan& span) { return peer_of(span.value); });
+  define_remote(module, remote_span.handle());
 }
 
 }  // namespace crossdock::python

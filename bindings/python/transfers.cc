@@ -88,6 +88,18 @@ py::tuple wait_for_many(const py::iterable& transfers, const py::handle& timeout
   return py::make_tuple(ended, pending);
 }
 
+constexpr Parameters<1> kWait{
+    "wait",
+    {"timeout"},
+    0,
+    1,
+    "wait($self, timeout=None)\n--\n\n"
+    "Returns None, or an atomic's old word, or raises the error. A timeout or Ctrl-C cancels it first."};
+
+py::object wait(py::handle self, const Arguments<1>& arguments) {
+  return wait_for_result(unbox<PyTransfer>(self)->value, arguments[0]);
+}
+
 std::string describe(const PyTransfer& self) {
   const Transfer& transfer = self.value;
   const char* outcome = transfer.done() && transfer.error() ? "failed" : "succeeded";
@@ -98,11 +110,12 @@ std::string describe(const PyTransfer& self) {
 }  // namespace
 
 std::vector<Transfer> transfers_of(const py::handle& transfers) {
-  if (py::isinstance<PyTransfer>(transfers)) return {transfers.cast<const PyTransfer&>().value};
+  if (const auto* only = unbox<PyTransfer>(transfers)) return {only->value};
   std::vector<Transfer> all;
   for (const py::handle item : py::iter(transfers)) {
-    if (!py::isinstance<PyTransfer>(item)) throw py::type_error(cat("expected a Transfer, not ", type_name(item)));
-    all.push_back(item.cast<const PyTransfer&>().value);
+    const auto* transfer = unbox<PyTransfer>(item);
+    if (!transfer) throw py::type_error(cat("expected a Transfer, not ", type_name(item)));
+    all.push_back(transfer->value);
   }
   return all;
 }
@@ -124,8 +137,9 @@ py::object wait_for_result(const Transfer& transfer, const py::handle& timeout) 
 }
 
 void define_transfers(py::module_& module) {
-  py::class_<PyTransfer>(module, "Transfer", py::is_final(), "A handle. Dropping it doesn't cancel the transfer.")
-      .def_property_readonly("error",
+  BoxedClass<PyTransfer> type(module, "crossdock.Transfer", "A handle. Dropping it doesn't cancel the transfer.");
+  define_fast_method<kWait, wait>(type.handle());
+  type.def_property_readonly("error",
                              [](const PyTransfer& self) {
                                const Error* error = self.value.error();
                                return error ? exception_of(*error) : py::none();
@@ -135,11 +149,7 @@ void define_transfers(py::module_& module) {
       .def_property_readonly("nbytes", [](const PyTransfer& self) { return self.value.nbytes(); })
       .def(
           "done", [](const PyTransfer& self) { return self.value.done(); }, "Whether it has ended, however it ended.")
-      .def(
-          "wait",
-          [](const PyTransfer& self, const py::handle& timeout) { return wait_for_result(self.value, timeout); },
-          "timeout"_a = py::none(),
-          "Returns None, or an atomic's old word, or raises the error. A timeout or Ctrl-C cancels it first.")
+
       .def(
           "cancel", [](const PyTransfer& self) { return cancel(self.value); },
           "Returns once its local memory is safe to reuse: True if this call is what ended it.")

@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "engine/core/words.h"
+
 namespace crossdock {
 
 void Layout::append(Pattern pattern) {
@@ -124,7 +126,7 @@ void RunList::flush() {
     target_.append(Pattern::run(addresses_[0], lengths_[0], tag_));
   } else if (count > 1) {
     const bool uniform = std::ranges::count(lengths_, lengths_[0]) == std::ssize(lengths_);
-    const auto storage = std::make_shared_for_overwrite<std::uint64_t[]>(uniform ? count : 2 * count + 1);
+    const auto storage = allocate_words(uniform ? count : 2 * count + 1);
     Pattern pattern{.count = count, .size = lengths_[0], .stride = 1, .ids = storage.get(), .tag = tag_};
     pattern.low = std::numeric_limits<std::uint64_t>::max();
     for (std::size_t index = 0; index < count; ++index) {

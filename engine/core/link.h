@@ -41,7 +41,7 @@ struct Leg {
   Place place;    ///< Of the local memory.
   Layout local;   ///< Addresses.
   Layout remote;  ///< Offsets in tickets; the tags index `targets`.
-  std::vector<std::shared_ptr<const Target>> targets;
+  SmallVector<std::shared_ptr<const Target>> targets;
   Link* link = nullptr;
   /// Local memory may be touched only from inside it. It closes when the transfer is to end.
   std::shared_ptr<Gate> gate;
@@ -52,6 +52,8 @@ struct Leg {
   void report_moved(std::uint64_t bytes, std::uint64_t old_word = 0) const;
   void report_failure(const std::exception& error) const;
 };
+
+using Legs = SmallVector<std::shared_ptr<const Leg>>;
 
 struct Posted {
   /// Set if the leg is done already, in which case the link reports nothing. An atomic's old word, or 0.

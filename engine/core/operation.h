@@ -56,7 +56,7 @@ struct Operation : std::enable_shared_from_this<Operation> {
   std::size_t holds = 0;  ///< What must happen before it starts.
   Instant since;          ///< When it was last free to move, if it didn't end at once.
   bool parked = false;
-  std::vector<std::shared_ptr<const Leg>> legs;
+  Legs legs;
   std::uint64_t unmoved = 0;
   std::shared_ptr<Call> call;
   Posted helper;
@@ -64,7 +64,7 @@ struct Operation : std::enable_shared_from_this<Operation> {
   std::optional<std::list<std::shared_ptr<Operation>>::iterator> listed;
 
   // How it ended.
-  std::vector<std::pair<std::string_view, std::string_view>> ways;  ///< Transport and path.
+  SmallVector<std::pair<std::string_view, std::string_view>> ways;  ///< Transport and path.
   std::optional<std::uint64_t> value;
   std::optional<Error> error;
   std::atomic<std::uint32_t> state = kRunning;

@@ -6,7 +6,7 @@
 namespace crossdock {
 namespace {
 
-using Targets = std::vector<std::shared_ptr<const Target>>;
+using Targets = decltype(Leg::targets);
 
 const Routing& routing_of(const std::shared_ptr<const Target>& target) { return static_cast<const Routing&>(*target); }
 
@@ -24,7 +24,6 @@ std::shared_ptr<Leg> make_leg(Operation& operation, Link* link, Place place, Tar
 // Empty unless all are settled. Asks for all, so that they are sought together.
 Targets route_tickets(const Operation& operation, Place place) {
   Targets targets;
-  targets.reserve(operation.holdings.size());
   for (const auto& holding : operation.holdings) targets.push_back(operation.core->router.routing(holding, place));
   if (std::ranges::count(targets, nullptr) > 0) targets.clear();
   return targets;
@@ -63,7 +62,11 @@ class Splitter {
     return true;
   }
 
-  std::vector<std::shared_ptr<const Leg>> legs() const { return {legs_.begin(), legs_.end()}; }
+  Legs legs() const {
+    Legs all;
+    for (const auto& leg : legs_) all.push_back(leg);
+    return all;
+  }
 
  private:
   static Link* link_of(const Choice& choice) {
@@ -99,17 +102,17 @@ std::optional<Place> place_for_word(const Operation& operation, const RemoteBuff
 
 }  // namespace
 
-std::vector<std::shared_ptr<const Leg>> plan_data(Operation& operation) {
+Legs plan_data(Operation& operation) {
   const Place place = operation.regions.front()->place;
   if (std::ranges::all_of(operation.regions, [&](const auto& region) { return region->place == place; })) {
     Targets targets = route_tickets(operation, place);
     if (targets.empty()) return {};
     Link* link = routing_of(targets.front()).only;
     if (link && std::ranges::all_of(targets, [&](const auto& target) { return routing_of(target).only == link; })) {
-      const std::shared_ptr<Leg> leg = make_leg(operation, link, place, std::move(targets));
+      std::shared_ptr<Leg> leg = make_leg(operation, link, place, std::move(targets));
       leg->local = std::move(operation.local);
       leg->remote = std::move(operation.remote);
-      return {leg};
+      return Legs(std::move(leg));
     }
   }
   Splitter splitter(operation);
@@ -130,7 +133,7 @@ std::optional<std::shared_ptr<const Leg>> plan_word(Operation& operation, const 
   if (!link || !link->applies_atomics()) return nullptr;
 
   locate_word(routing->located, word.offset);
-  const std::shared_ptr<Leg> leg = make_leg(operation, link, *place, {routing});
+  const std::shared_ptr<Leg> leg = make_leg(operation, link, *place, Targets(routing));
   leg->action = Action::atomic;
   leg->atomic = word.atomic;
   leg->remote.append(Pattern::run(word.offset, sizeof(std::uint64_t)));

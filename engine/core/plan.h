@@ -10,7 +10,7 @@ namespace crossdock {
 
 /// Splits a transfer of confirmed tickets into one leg for each link and kind of local memory. Empty while a route is
 /// being sought; throws if there is none. Called under the endpoint's lock.
-std::vector<std::shared_ptr<const Leg>> plan_data(Operation& operation);
+Legs plan_data(Operation& operation);
 
 /// Unset while a route is being sought; null if the owner must be asked to apply it.
 std::optional<std::shared_ptr<const Leg>> plan_word(Operation& operation, const Operation::Word& word);

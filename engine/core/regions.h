@@ -31,7 +31,9 @@ struct RegionState {
   std::unordered_set<TicketId> tickets;
   Gate readers;  ///< Threads that wait for a signal in it.
 
-  Span span(const std::shared_ptr<RegionState>& self) const { return {Layout(Pattern::run(address, nbytes)), {self}}; }
+  Span span(const std::shared_ptr<RegionState>& self) const {
+    return {Layout(Pattern::run(address, nbytes)), Span::Sources(self)};
+  }
 };
 
 /// The regions of an endpoint. These take its lock themselves.

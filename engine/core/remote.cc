@@ -24,7 +24,7 @@ Peer peer_of(const RemoteSpan& span) {
 }
 
 Remote::Remote(const std::shared_ptr<Holding>& holding)
-    : RemoteSpan(Layout(Pattern::run(0, holding->ticket.nbytes())), {holding}) {}
+    : RemoteSpan(Layout(Pattern::run(0, holding->ticket.nbytes())), Sources(holding)) {}
 
 Access Remote::access() const { return sources()[0]->ticket.access; }
 

@@ -1,11 +1,14 @@
 #include "crossdock/span.h"
 
+#include <limits>
 #include <stdexcept>
 #include <unordered_map>
 
 #include "crossdock/limits.h"
 #include "engine/core/peer.h"
 #include "engine/core/regions.h"
+#include "engine/core/words.h"
+#include "engine/os/system.h"
 
 namespace crossdock {
 namespace {
@@ -32,20 +35,14 @@ void check_total(Wide nbytes) {
   if ((nbytes >> 61) != 0) throw std::invalid_argument("the span's length overflows");
 }
 
-#ifdef __x86_64__
-#define CROSSDOCK_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define CROSSDOCK_VECTORISED
-#endif
-
-// The bounds are those of the copy: another thread may be changing the original.
+// Each id is read once, so the bounds hold for the copy even if another thread is changing the original.
 CROSSDOCK_VECTORISED std::pair<std::int64_t, std::int64_t> copy_ids(std::span<const std::int64_t> ids,
-                                                                    std::uint64_t* copy) {
-  std::memcpy(copy, ids.data(), ids.size_bytes());
-  auto least = static_cast<std::int64_t>(copy[0]);
-  auto most = least;
+                                                                    std::uint64_t* __restrict copy) {
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  std::int64_t most = std::numeric_limits<std::int64_t>::min();
   for (std::size_t index = 0; index < ids.size(); ++index) {
-    const auto id = static_cast<std::int64_t>(copy[index]);
+    const std::int64_t id = ids[index];
+    copy[index] = static_cast<std::uint64_t>(id);
     least = id < least ? id : least;
     most = id > most ? id : most;
   }
@@ -83,7 +80,7 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
   std::uint64_t only = 0;
   std::uint64_t* copy = &only;
   if (ids.size() > 1) {
-    auto storage = std::make_shared_for_overwrite<std::uint64_t[]>(ids.size());
+    auto storage = allocate_words(ids.size());
     copy = storage.get();
     pattern.storage = std::move(storage);
   }

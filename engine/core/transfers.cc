@@ -114,7 +114,7 @@ bool Transfers::move_data(Operation& operation, bool by_poster) {
   if ((operation.kind == Kind::write || operation.word) && !writes_settled(*operation.peer)) return park(operation);
   if (operation.remote.nbytes() == 0) return true;
 
-  std::vector<std::shared_ptr<const Leg>> legs = plan_data(operation);
+  Legs legs = plan_data(operation);
   return legs.empty() ? park(operation) : post(operation, std::move(legs), by_poster);
 }
 
@@ -124,7 +124,7 @@ bool Transfers::apply_word(Operation& operation, bool by_poster) {
   if (!core_.router.confirm(word.holding)) return park(operation);
   const std::optional<std::shared_ptr<const Leg>> leg = plan_word(operation, word);
   if (!leg) return park(operation);
-  if (*leg) return post(operation, {*leg}, by_poster);
+  if (*leg) return post(operation, Legs(*leg), by_poster);
   Writer out;
   out.put(word.holding->ticket.credential).put(word.offset).put(word.atomic).flag(!operation.is_atomic());
   return call(operation, CallKind::atomic, out.take());
@@ -134,14 +134,14 @@ bool Transfers::send_note(Operation& operation) {
   return !operation.note || call(operation, CallKind::note, std::move(*operation.note));
 }
 
-bool Transfers::post(Operation& operation, std::vector<std::shared_ptr<const Leg>> legs, bool by_poster) {
+bool Transfers::post(Operation& operation, Legs legs, bool by_poster) {
   const std::size_t first = operation.legs.size();
   if (first == 0) {
     operation.legs = std::move(legs);
   } else {
-    operation.legs.insert(operation.legs.end(), legs.begin(), legs.end());
+    for (const auto& leg : legs) operation.legs.push_back(leg);
   }
-  for (const auto& leg : std::span(operation.legs).subspan(first)) {
+  for (const auto& leg : std::span(operation.legs.begin() + first, operation.legs.end())) {
     if (first == 0) note_way(operation, leg->link->transport(), leg->link->path());
     Posted posted = leg->link->post(leg, by_poster && operation.nbytes <= kInlineBytes);
     if (posted.result) {

@@ -43,7 +43,7 @@ class Transfers {
   bool move_data(Operation& operation, bool by_poster);
   bool apply_word(Operation& operation, bool by_poster);
   bool send_note(Operation& operation);
-  bool post(Operation& operation, std::vector<std::shared_ptr<const Leg>> legs, bool by_poster);
+  bool post(Operation& operation, Legs legs, bool by_poster);
   bool call(Operation& operation, CallKind kind, std::string body);
   void on_answer(Operation& operation, const Answer& answer);
   static bool park(Operation& operation);

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "crossdock/limits.h"
+#include "engine/core/words.h"
 
 namespace crossdock {
 namespace {
@@ -43,7 +44,7 @@ Pattern Reader::pattern() {
   if (value.count > 1) {
     const std::size_t words = marked ? 2 * value.count + 1 : value.count;
     const std::string_view source = raw(words * sizeof(std::uint64_t));
-    const auto storage = std::make_shared_for_overwrite<std::uint64_t[]>(words);
+    const auto storage = allocate_words(words);
     std::memcpy(storage.get(), source.data(), source.size());
     value.ids = storage.get();
     value.marks = marked ? storage.get() + value.count : nullptr;

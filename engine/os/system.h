@@ -8,6 +8,13 @@
 
 #include "engine/os/clock.h"
 
+/// Compiles a function for several processors, and picks one at run time.
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+#define CROSSDOCK_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define CROSSDOCK_VECTORISED
+#endif
+
 namespace crossdock::os {
 
 template <class T = char>

@@ -15,7 +15,9 @@ namespace {
 
 class Pair : public ::testing::TestWithParam<const char*> {
  protected:
-  static EndpointOptions options(const char* name) { return {.name = name, .listen = "127.0.0.1", .transports = {{GetParam()}}}; }
+  static EndpointOptions options(const char* name) {
+    return {.name = name, .listen = "127.0.0.1", .transports = {{GetParam()}}};
+  }
 
   template <class Item>
   static Memory memory_of(std::vector<Item>& items) {
@@ -33,7 +35,8 @@ TEST_P(Pair, WritesBlocksThenSignalsThenNotifies) {
   const Remote remote = holder.open(owner.export_span(region));
   const std::array<std::int64_t, 3> ids = {3, 1, 2};
 
-  const Transfer transfer = holder.write(holder.borrow(memory_of(ours)), remote.blocks(ids, {.size = 8}), {.notify = "sent", .signal = remote.slice(0, 8)});
+  const Transfer transfer = holder.write(holder.borrow(memory_of(ours)), remote.blocks(ids, {.size = 8}),
+                                         {.notify = "sent", .signal = remote.slice(0, 8)});
   const std::vector<Notification> notes = owner.notifications(20s);
   ASSERT_EQ(notes.size(), 1);
   EXPECT_EQ(notes[0].peer.name(), "holder");
@@ -44,7 +47,7 @@ TEST_P(Pair, WritesBlocksThenSignalsThenNotifies) {
 }
 
 TEST_P(Pair, ThreadsRaceToPostCancelAndRevokeAndNothingLandsLate) {
-  constexpr std::size_t kBytes = 3 << 20;
+  static constexpr std::size_t kBytes = 3 << 20;
   const auto race = [this](unsigned first_delay) {
     std::vector<char> ours(kBytes);
     std::vector<char> theirs(kBytes);

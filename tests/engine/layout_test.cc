@@ -78,7 +78,8 @@ TEST_P(Layouts, StreamingStoresCopyExactlyAtAnyAlignment) {
   const std::uint64_t from = random() % 100;
   const std::uint64_t to = random() % 100;
   const std::uint64_t length = 400 + random() % 5000;
-  os::copy(Layout(Pattern::run(os::address_of(&source[from]), length)), Layout(Pattern::run(os::address_of(&target[to]), length)), true);
+  os::copy(Layout(Pattern::run(os::address_of(&source[from]), length)),
+           Layout(Pattern::run(os::address_of(&target[to]), length)), true);
   std::vector<char> expected(6000);
   std::copy_n(&source[from], length, &expected[to]);
   EXPECT_EQ(target, expected);

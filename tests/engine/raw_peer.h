@@ -42,9 +42,11 @@ inline std::string receive_all(const os::Fd& socket, std::size_t size) {
 /// its calls throw os::SystemError.
 class RawPeer {
  public:
-  explicit RawPeer(const Ticket& ticket) : address_(os::Address::parse(ticket.owner_address, false)), control_(address_.dial()) {
+  explicit RawPeer(const Ticket& ticket)
+      : address_(os::Address::parse(ticket.owner_address, false)), control_(address_.dial()) {
     const Card card{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
-    send_all(control_.socket(), preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, ticket.credential, card}.encode()));
+    send_all(control_.socket(),
+             preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, ticket.credential, card}.encode()));
     Frame welcome = next_frame();
     if (welcome.kind != FrameKind::welcome) throw read_error(welcome.body, welcome.body.get<Fault>());
     pairing_ = Card::read(welcome.body).key;
@@ -65,7 +67,8 @@ class RawPeer {
 
   os::Fd lane(std::uint64_t epoch = 1, std::optional<Key> key = {}) const {
     os::Fd socket = address_.dial();
-    send_all(socket, preamble() + frame(FrameKind::lane_hello, LaneHello{self_, key.value_or(pairing_), epoch, false, "tcp"}.encode()));
+    send_all(socket, preamble() + frame(FrameKind::lane_hello,
+                                        LaneHello{self_, key.value_or(pairing_), epoch, false, "tcp"}.encode()));
     return socket;
   }
 
@@ -85,11 +88,12 @@ class RawPeer {
 /// With a write's payload of 0xEE bytes.
 inline std::string request(Action action, const Credential& credential, const Pattern& pattern) {
   const std::string patterns = Writer().pattern(pattern).take();
-  const Request header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()), credential, pattern.nbytes()};
+  const Request header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()), credential,
+                       pattern.nbytes()};
   return encoded(header) + patterns + std::string(action == Action::write ? pattern.nbytes() : 0, '\xEE');
 }
 
-inline Reply exchange(const os::Fd& lane, const std::string& bytes) {
+inline Reply round_trip(const os::Fd& lane, const std::string& bytes) {
   send_all(lane, bytes);
   return Reader(receive_all(lane, sizeof(Reply))).get<Reply>();
 }

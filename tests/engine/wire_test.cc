@@ -29,7 +29,9 @@ class Owner : public ::testing::Test {
 
   void expect_unharmed() {
     EXPECT_EQ(changed_bytes(), 0);
-    EXPECT_EQ(exchange(RawPeer(ticket).lane(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8))).status, Status::done);
+    EXPECT_EQ(
+        round_trip(RawPeer(ticket).lane(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8))).status,
+        Status::done);
     EXPECT_EQ(changed_bytes(), 8);
   }
 
@@ -45,7 +47,7 @@ TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheLaneInStep) {
   for (const Action action : {Action::write, Action::read}) {
     for (const Pattern& pattern : {Pattern::run(kBytes - 7, 8), Pattern::run(kBytes, 1), Pattern::run(1ULL << 61, 8),
                                    Pattern{.count = 2, .size = 16, .stride = 16, .ids = ids.data()}}) {
-      const Reply reply = exchange(lane, request(action, ticket.credential, pattern));
+      const Reply reply = round_trip(lane, request(action, ticket.credential, pattern));
       EXPECT_EQ(reply.status, Status::out_of_range);
       EXPECT_EQ(reply.nbytes, 0);
     }
@@ -56,9 +58,10 @@ TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheLaneInStep) {
 TEST_F(Owner, HangsUpOnRangesThatWrap) {
   const std::array<std::uint64_t, 2> ids = {0, ~0ULL};
   const std::array<std::uint64_t, 3> falling = {16, 0, 32};
-  for (const Pattern& pattern : {Pattern::run(~0ULL - 3, 8), Pattern{.count = 2, .size = 8, .stride = 8, .ids = ids.data()},
-                                 Pattern{.count = 2, .ids = ids.data(), .marks = falling.data()}}) {
-    EXPECT_THROW(exchange(peer.lane(), request(Action::write, ticket.credential, pattern)), os::SystemError);
+  for (const Pattern& pattern :
+       {Pattern::run(~0ULL - 3, 8), Pattern{.count = 2, .size = 8, .stride = 8, .ids = ids.data()},
+        Pattern{.count = 2, .ids = ids.data(), .marks = falling.data()}}) {
+    EXPECT_THROW(round_trip(peer.lane(), request(Action::write, ticket.credential, pattern)), os::SystemError);
   }
   expect_unharmed();
 }
@@ -73,7 +76,7 @@ TEST_F(Owner, HangsUpOnLengthsThatLie) {
   lies[3].patterns = 9;
   lies[4].action = 7;
   for (const Request& lie : lies) {
-    EXPECT_THROW(exchange(peer.lane(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
+    EXPECT_THROW(round_trip(peer.lane(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
   }
   expect_unharmed();
 }
@@ -86,9 +89,10 @@ TEST_F(Owner, ChecksTheKeyAndTheAccessOfEveryRequest) {
 
   const os::Fd lane = peer.lane();
   for (const auto& [action, credential] :
-       {std::pair(Action::write, guessed), std::pair(Action::read, guessed), std::pair(Action::write, revoked.credential),
-        std::pair(Action::write, issue(Access::read).credential), std::pair(Action::read, issue(Access::write).credential)}) {
-    const Reply reply = exchange(lane, request(action, credential, Pattern::run(0, 64)));
+       {std::pair(Action::write, guessed), std::pair(Action::read, guessed),
+        std::pair(Action::write, revoked.credential), std::pair(Action::write, issue(Access::read).credential),
+        std::pair(Action::read, issue(Access::write).credential)}) {
+    const Reply reply = round_trip(lane, request(action, credential, Pattern::run(0, 64)));
     EXPECT_EQ(reply.status, Status::denied);
     EXPECT_EQ(reply.nbytes, 0);
   }
@@ -104,19 +108,19 @@ TEST_F(Owner, RevokesInTheMiddleOfAMessageWithoutWaitingForItsRest) {
 
   endpoint.revoke(doomed.encode()).wait();
   std::ranges::fill(memory(), 0);
-  EXPECT_EQ(exchange(lane, bytes.substr(bytes.size() - 100)).status, Status::denied);
+  EXPECT_EQ(round_trip(lane, bytes.substr(bytes.size() - 100)).status, Status::denied);
   expect_unharmed();
 }
 
 TEST_F(Owner, ServesNoLaneWithoutThePairingKeyOrFromAFencedEpoch) {
   const std::string bytes = request(Action::write, ticket.credential, Pattern::run(0, 8));
-  EXPECT_THROW(exchange(peer.lane(1, Key{}), bytes), os::SystemError);
+  EXPECT_THROW(round_trip(peer.lane(1, Key{}), bytes), os::SystemError);
 
   const os::Fd old = peer.lane(5);
-  EXPECT_EQ(exchange(old, request(Action::write, {}, Pattern::run(0, 8))).status, Status::denied);
+  EXPECT_EQ(round_trip(old, request(Action::write, {}, Pattern::run(0, 8))).status, Status::denied);
   peer.call(1, CallKind::fence, Writer().put<std::uint64_t>(5).bytes());
-  EXPECT_THROW(exchange(old, bytes), os::SystemError);
-  EXPECT_THROW(exchange(peer.lane(5), bytes), os::SystemError);
+  EXPECT_THROW(round_trip(old, bytes), os::SystemError);
+  EXPECT_THROW(round_trip(peer.lane(5), bytes), os::SystemError);
   expect_unharmed();
 }
 
@@ -146,12 +150,15 @@ TEST_F(Owner, GivesADistantHolderNoAddress) {
   const Grant grant = Grant::read(in);
   EXPECT_FALSE(grant.buffers.at(0).lent);
   EXPECT_EQ(grant.layout.patterns().front().base, 0);
-  EXPECT_THROW(peer.call(2, CallKind::describe, Writer().put(ticket.credential).count(0).put<std::uint64_t>(0).text("tcp").bytes()), Error);
+  EXPECT_THROW(peer.call(2, CallKind::describe,
+                         Writer().put(ticket.credential).count(0).put<std::uint64_t>(0).text("tcp").bytes()),
+               Error);
 }
 
 TEST_F(Owner, SurvivesRandomDamageToRequests) {
   const std::array<std::uint64_t, 3> ids = {5, 0, 9};
-  const std::string honest = request(Action::write, ticket.credential, {.count = 3, .size = 16, .stride = 32, .ids = ids.data()});
+  const std::string honest =
+      request(Action::write, ticket.credential, {.count = 3, .size = 16, .stride = 32, .ids = ids.data()});
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): to be repeatable
   for (int round = 0; round < 1000; ++round) {
     std::string damaged = honest;

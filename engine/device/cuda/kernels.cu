@@ -49,7 +49,9 @@ __device__ Piece locate(const std::uint64_t* table, const TablePattern* patterns
       index = inside / length;
       inside -= index * length;
     }
-    address += table[pattern.ids + index] * pattern.stride;
+    const std::uint64_t* ids = table + pattern.ids;
+    address +=
+        (pattern.narrow_ids != 0 ? reinterpret_cast<const std::uint32_t*>(ids)[index] : ids[index]) * pattern.stride;
   }
   return {reinterpret_cast<char*>(address + inside), length - inside};
 }
@@ -93,7 +95,7 @@ __device__ void copy_piece(char* to, const char* from, unsigned length, unsigned
 /// Each warp takes tiles of the transfer's bytes, and finds for itself where each side has them.
 __global__ void __launch_bounds__(kLargestBlock) gather_scatter(const __grid_constant__ CopyPlan plan) {
   const std::uint64_t* table = plan.table ? plan.table : plan.inline_table;
-  const auto* sources = reinterpret_cast<const TablePattern*>(table);
+  const auto* sources = reinterpret_cast<const TablePattern*>(plan.patterns_inline != 0 ? plan.inline_table : table);
   const TablePattern* targets = sources + plan.source_patterns;
   const std::uint64_t warp = (std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarp;
   const std::uint64_t leap = std::uint64_t{gridDim.x} * (blockDim.x / kWarp) * plan.tile_bytes;

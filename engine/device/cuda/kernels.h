@@ -17,7 +17,7 @@ struct TablePattern {
   std::uint32_t count;
   std::uint32_t ids;
   std::uint32_t marks;
-  std::uint32_t unused;
+  std::uint32_t narrow_ids;  ///< 1 if they are 32 bits wide, which halves the upload.
 };
 
 /// The table holds the source's patterns, then the target's, then their ids and marks.
@@ -28,7 +28,8 @@ struct CopyPlan {
   std::uint64_t nbytes;
   std::uint32_t source_patterns;
   std::uint32_t target_patterns;
-  std::uint32_t tile_bytes;  ///< One warp's share.
+  std::uint32_t tile_bytes;       ///< One warp's share.
+  std::uint32_t patterns_inline;  ///< 1 if they are below, whether or not the rest is.
   std::uint64_t inline_table[kInlineWords];
 };
 

@@ -25,27 +25,38 @@ std::size_t words_for(const Layout& layout) {
   return words;
 }
 
-void fill_table(std::uint64_t* table, const Layout& from, const Layout& to) {
+CROSSDOCK_VECTORISED bool narrow(std::uint32_t* __restrict to, const std::uint64_t* __restrict ids, std::size_t count) {
+  std::uint64_t bits = 0;
+  for (std::size_t index = 0; index < count; ++index) {
+    to[index] = static_cast<std::uint32_t>(ids[index]);
+    bits |= ids[index];
+  }
+  return (bits >> 32) == 0;
+}
+
+// Returns how many words it has used.
+std::size_t fill_table(std::uint64_t* table, const Layout& from, const Layout& to) {
   std::size_t used = (from.patterns().size() + to.patterns().size()) * kPatternWords;
-  const auto add_words = [&](const std::uint64_t* words, std::size_t count) -> std::uint32_t {
-    if (!words) return 0;
+  const auto take = [&](std::size_t words) { return static_cast<std::uint32_t>(std::exchange(used, used + words)); };
+  const auto add = [&](const std::uint64_t* words, std::size_t count) {
     std::memcpy(table + used, words, count * kWordBytes);
-    return static_cast<std::uint32_t>(std::exchange(used, used + count));
+    return take(count);
   };
   std::uint64_t* next = table;
   for (const Layout* layout : {&from, &to}) {
     for (const Pattern& pattern : layout->patterns()) {
-      const TablePattern entry{pattern.start,
-                               pattern.base,
-                               pattern.size,
-                               pattern.stride,
-                               static_cast<std::uint32_t>(pattern.count),
-                               add_words(pattern.ids, pattern.count),
-                               add_words(pattern.marks, pattern.count + 1)};
+      TablePattern entry{pattern.start, pattern.base, pattern.size, pattern.stride,
+                         static_cast<std::uint32_t>(pattern.count)};
+      if (pattern.ids) {
+        entry.narrow_ids = narrow(reinterpret_cast<std::uint32_t*>(table + used), pattern.ids, pattern.count) ? 1 : 0;
+        entry.ids = entry.narrow_ids != 0 ? take((pattern.count + 1) / 2) : add(pattern.ids, pattern.count);
+      }
+      if (pattern.marks) entry.marks = add(pattern.marks, pattern.count + 1);
       std::memcpy(next, &entry, sizeof entry);
       next += kPatternWords;
     }
   }
+  return used;
 }
 
 // A warp takes the runs of its tile one after another, so small runs get small tiles.
@@ -113,8 +124,7 @@ std::unique_ptr<Launcher::Launch> Launcher::take_slot() {
 }
 
 std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, unsigned sms) {
-  const std::size_t words = words_for(from) + words_for(to);
-  if (words > kTableWords) throw std::logic_error("a copy has too many runs for one kernel");
+  if (words_for(from) + words_for(to) > kTableWords) throw std::logic_error("a copy has too many runs for one kernel");
   std::unique_ptr<Launch> launch = take_slot();
   if (!launch) return nullptr;
   const Slot& slot = launch->slot();
@@ -122,12 +132,14 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
 
   CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
                 static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to)};
-  if (words <= CopyPlan::kInlineWords) {
-    fill_table(plan.inline_table, from, to);
-  } else {
-    fill_table(slot.host_table, from, to);
-    check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, words * kWordBytes, slot.stream),
-          "upload ids");
+  const std::size_t used = fill_table(slot.host_table, from, to);
+  std::memcpy(plan.inline_table, slot.host_table, std::min<std::size_t>(used, CopyPlan::kInlineWords) * kWordBytes);
+  plan.patterns_inline = (plan.source_patterns + plan.target_patterns) * kPatternWords <= CopyPlan::kInlineWords;
+  static const bool zero = getenv("XD_ZERO") != nullptr;
+  if (zero && used > CopyPlan::kInlineWords && plan.patterns_inline && sms == 0) {
+    plan.table = slot.host_table;
+  } else if (used > CopyPlan::kInlineWords) {
+    check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, used * kWordBytes, slot.stream), "upload ids");
     plan.table = os::pointer<std::uint64_t>(slot.device_table);
   }
   launch_copy(plan, sms, slot.stream);

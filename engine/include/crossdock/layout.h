@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "crossdock/small_vector.h"
+
 namespace crossdock {
 
 /// Runs of bytes, unexpanded: one run, blocks of one size, or segments of many. No run is empty.
@@ -76,7 +78,7 @@ class Layout {
  private:
   void append_part(const Pattern& pattern, std::uint64_t from, std::uint64_t to);
 
-  std::vector<Pattern> patterns_;
+  SmallVector<Pattern> patterns_;
   std::uint64_t nbytes_ = 0;
   std::uint64_t runs_ = 0;
 };

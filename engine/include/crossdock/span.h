@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "crossdock/api.h"
 #include "crossdock/layout.h"
@@ -24,7 +23,7 @@ struct BlockShape {
 template <class Source>
 class CROSSDOCK_API BasicSpan {
  public:
-  using Sources = std::vector<std::shared_ptr<Source>>;
+  using Sources = SmallVector<std::shared_ptr<Source>>;
 
   BasicSpan() = default;
   /// For the engine. The tags of `layout` index `sources`.

@@ -1,0 +1,159 @@
+#pragma once
+
+// Classes and methods on the path of every transfer. pybind11's own instances and its dispatcher take about a
+// microsecond a call, which is more than the engine takes to move a word; these take a tenth of that. The rest of each
+// class is still defined through pybind11.
+
+#include <pybind11/pybind11.h>
+
+#include <array>
+#include <new>
+#include <span>
+#include <type_traits>
+
+namespace crossdock::python {
+
+namespace py = pybind11;
+
+/// A base for the values that Python objects hold in place. A derived one adds no members.
+struct Boxable {};
+
+template <class Value>
+struct Box {
+  PyObject head;
+  Value value;
+
+  static inline PyTypeObject* type = nullptr;
+};
+
+/// Null if the object is of another class.
+template <class Value>
+const Value* unbox(py::handle object) {
+  return PyObject_TypeCheck(object.ptr(), Box<Value>::type) ? &reinterpret_cast<Box<Value>*>(object.ptr())->value
+                                                            : nullptr;
+}
+
+/// `make` builds the value where it will stay.
+template <class Make, class Value = std::invoke_result_t<Make>>
+py::object box(const Make& make) {
+  auto* object = static_cast<Box<Value>*>(PyObject_Malloc(sizeof(Box<Value>)));
+  if (!object) throw std::bad_alloc();
+  try {
+    new (&object->value) Value(make());
+  } catch (...) {
+    PyObject_Free(object);
+    throw;
+  }
+  return py::reinterpret_steal<py::object>(PyObject_Init(&object->head, Box<Value>::type));
+}
+
+template <class Value>
+class BoxedClass {
+ public:
+  using type = Value;
+
+  /// `name` is a literal, "crossdock.Name". Only `def_new` lets Python make one.
+  BoxedClass(py::module_& module, const char* name, const char* doc, py::handle base = {},
+             std::vector<PyType_Slot> slots = {}) {
+    slots.insert(
+        slots.end(),
+        {{Py_tp_doc, const_cast<char*>(doc)}, {Py_tp_dealloc, reinterpret_cast<void*>(destroy)}, {0, nullptr}});
+    const unsigned flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | (base ? 0 : Py_TPFLAGS_BASETYPE);
+    PyType_Spec spec{name, sizeof(Box<Value>), 0, flags, slots.data()};
+    type_ = PyType_FromSpecWithBases(&spec, base.ptr());
+    if (!type_) throw py::error_already_set();
+    Box<Value>::type = reinterpret_cast<PyTypeObject*>(type_.ptr());
+    module.attr(type_.attr("__name__")) = type_;
+  }
+
+  py::handle handle() const { return type_; }
+
+  template <class Function, class... Extra>
+  BoxedClass& def(const char* name, Function function, const Extra&... extra) {
+    type_.attr(name) = py::cpp_function(std::move(function), py::name(name), py::is_method(type_), extra...);
+    return *this;
+  }
+
+  /// `make` is given the class first.
+  template <class Function, class... Extra>
+  BoxedClass& def_new(Function make, const Extra&... extra) {
+    type_.attr("__new__") =
+        py::staticmethod(py::cpp_function(std::move(make), py::name(Box<Value>::type->tp_name), extra...));
+    return *this;
+  }
+
+  template <class Function>
+  BoxedClass& def_property_readonly(const char* name, Function getter) {
+    type_.attr(name) = py::handle(reinterpret_cast<PyObject*>(&PyProperty_Type))(py::cpp_function(std::move(getter)));
+    return *this;
+  }
+
+ private:
+  static void destroy(PyObject* object) {
+    PyTypeObject* type = Py_TYPE(object);
+    reinterpret_cast<Box<Value>*>(object)->value.~Value();
+    PyObject_Free(object);
+    Py_DECREF(type);
+  }
+
+  py::handle type_;
+};
+
+/// The parameters of a fast method. Those after the `required` default to None, and those after the `positional` are
+/// keywords only.
+template <std::size_t Count>
+struct Parameters {
+  const char* method;
+  std::array<const char*, Count> names;
+  std::size_t required;
+  std::size_t positional;
+  const char* doc;  ///< In the form from which `inspect.signature` reads.
+};
+
+template <std::size_t Count>
+using Arguments = std::array<py::handle, Count>;
+
+void match_arguments(const char* method, std::span<const char* const> names, std::size_t required,
+                     std::size_t positional, std::span<PyObject* const> given, PyObject* keywords,
+                     std::span<py::handle> matched);
+
+/// Turns the exception being handled into Python's.
+void raise_current();
+
+template <const auto& kParameters, auto kFunction>
+void define_fast_method(py::handle type) {
+  // Not `catch (...)`: the unwinding with which Python ends a thread must pass.
+  const auto call = [](PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* keywords) -> PyObject* {
+    try {
+      Arguments<kParameters.names.size()> arguments;
+      match_arguments(kParameters.method, kParameters.names, kParameters.required, kParameters.positional,
+                      {given, static_cast<std::size_t>(count)}, keywords, arguments);
+      return kFunction(self, arguments).release().ptr();
+    } catch (const std::exception&) {
+      raise_current();
+      return nullptr;
+    }
+  };
+  static PyMethodDef definition{kParameters.method, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call)),
+                                METH_FASTCALL | METH_KEYWORDS, kParameters.doc};
+  type.attr(kParameters.method) =
+      py::reinterpret_steal<py::object>(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition));
+}
+
+}  // namespace crossdock::python
+
+/// Lets functions defined through pybind11 take and return boxed values.
+template <class Value>
+struct pybind11::detail::type_caster<Value, std::enable_if_t<std::is_base_of_v<crossdock::python::Boxable, Value>>> {
+  static constexpr auto name = const_name("object");
+  template <class>
+  using cast_op_type = const Value&;
+
+  bool load(handle object, bool /*convert*/) { return (value = crossdock::python::unbox<Value>(object)) != nullptr; }
+  explicit operator const Value&() const { return *value; }
+  static handle cast(Value made, return_value_policy /*policy*/, handle /*parent*/) {
+    return crossdock::python::box([&] { return std::move(made); }).release();
+  }
+
+  const Value* value = nullptr;
+};
