@@ -84,7 +84,9 @@ class Nixl:
 
     def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
         agent = self.agent
-        request = agent.make_prepped_xfer(op.upper(), self.ours, local.astype(np.int32), self.theirs, remote.astype(np.int32))
+        request = agent.make_prepped_xfer(
+            op.upper(), self.ours, local.astype(np.int32), self.theirs, remote.astype(np.int32)
+        )
         state = agent.transfer(request)
         while state == "PROC":
             state = agent.check_xfer_state(request)
@@ -120,8 +122,13 @@ class Mooncake:
         pass
 
     def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
-        call = self.engine.batch_transfer_sync_write if op == "write" else self.engine.batch_transfer_sync_read
-        here, there = (self.memory.data_ptr() + size * local).tolist(), (self.peer_base + size * remote).tolist()
+        call = (
+            self.engine.batch_transfer_sync_write if op == "write" else self.engine.batch_transfer_sync_read
+        )
+        here, there = (
+            (self.memory.data_ptr() + size * local).tolist(),
+            (self.peer_base + size * remote).tolist(),
+        )
         for first in range(0, len(here), self.BATCH):
             batch = slice(first, first + self.BATCH)
             self._check(call(self.peer, here[batch], there[batch], [size] * len(here[batch])))

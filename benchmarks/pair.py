@@ -32,7 +32,9 @@ def _run_and_leave(function: Callable[..., None], *args: Any) -> None:
 def child(function: Callable[..., None], *args: Any) -> Iterator[Connection]:
     """Runs `function(pipe, *args)` in a fresh process, and gives the other end of the pipe."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_run_and_leave, args=(function, theirs, *args))
+    process = multiprocessing.get_context("spawn").Process(
+        target=_run_and_leave, args=(function, theirs, *args)
+    )
     process.start()
     theirs.close()
     try:
@@ -58,7 +60,9 @@ def _own(pipe: Connection, contender: Contender) -> None:
 
 def _time(engine: Engine, op: Op, case: Case, owner: Connection) -> float:
     picks = [(case.pick(2 * n), case.pick(2 * n + 1)) for n in range(8)]
-    seconds = median_seconds(lambda n: engine.move(op, case.size, *picks[n % 8]), 5000 if case is TINY else 41)
+    seconds = median_seconds(
+        lambda n: engine.move(op, case.size, *picks[n % 8]), 5000 if case is TINY else 41
+    )
 
     # Afresh, or an earlier round could have left the right bytes there.
     owner.send(None)

@@ -32,7 +32,9 @@ CONTENDERS = {
     "cuda": (
         Contender("crossdock: GPU", Crossdock, "cuda", "cuda"),
         Contender("crossdock: GPU and pinned", Crossdock, "cuda", "pinned", (SMALL, LARGE)),
-        Contender("crossdock: GPU over TCP", partial(Crossdock, tcp=True), "cuda", "cuda", (TINY, SMALL, LARGE)),
+        Contender(
+            "crossdock: GPU over TCP", partial(Crossdock, tcp=True), "cuda", "cuda", (TINY, SMALL, LARGE)
+        ),
         dataclasses.replace(OVER_TCP, cases=(TINY, SMALL, LARGE)),
         Contender("NIXL: GPU", Nixl, "cuda", "cuda", (TINY, SMALL, LARGE)),
     ),
@@ -86,8 +88,19 @@ def run(
     judged = list(verdicts(results, costs))
 
     if as_json:
-        rows = [{"engine": engine, "op": op, "case": case, "seconds": seconds} for (engine, op, case), seconds in results.items()]
-        print(json.dumps({"hardware": hardware(device), "figures": rows, "targets": [dataclasses.asdict(verdict) for verdict in judged]}))
+        rows = [
+            {"engine": engine, "op": op, "case": case, "seconds": seconds}
+            for (engine, op, case), seconds in results.items()
+        ]
+        print(
+            json.dumps(
+                {
+                    "hardware": hardware(device),
+                    "figures": rows,
+                    "targets": [dataclasses.asdict(verdict) for verdict in judged],
+                }
+            )
+        )
     else:
         Console(width=140).print(hardware(device), figures_table(results), verdicts_table(judged))
     if failed:

@@ -26,7 +26,9 @@ class Target:
 
     def judge(self, results: Results, op: str) -> Verdict | None:
         ours = results.get((self.engine, op, self.case.name))
-        theirs = {rival: results[key] for rival in self.rivals if (key := (rival, op, self.case.name)) in results}
+        theirs = {
+            rival: results[key] for rival in self.rivals if (key := (rival, op, self.case.name)) in results
+        }
         if ours is None or not theirs:
             return None
         best, rival = min((seconds, rival) for rival, seconds in theirs.items())
@@ -73,4 +75,6 @@ def verdicts(results: Results, overheads: dict[str, float]) -> Iterator[Verdict]
         yield from filter(None, (target.judge(results, op) for op in OPS))
     for figure, description, bound, scale, unit in BOUNDS:
         if (value := overheads.get(figure)) is not None:
-            yield Verdict(description, f"under {bound * scale:g} {unit}", f"{value * scale:.4g} {unit}", value < bound)
+            yield Verdict(
+                description, f"under {bound * scale:g} {unit}", f"{value * scale:.4g} {unit}", value < bound
+            )

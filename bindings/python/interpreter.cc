@@ -12,6 +12,12 @@
 #include "bindings/python/convert.h"
 #include "crossdock/log.h"
 
+#if PY_VERSION_HEX < 0x030C0000
+// The public call of these versions finds the interpreter through the thread that has the GIL, which may be exiting.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): CPython's name
+extern "C" PyAPI_FUNC(int) _PyEval_AddPendingCall(PyInterpreterState*, int (*)(void*), void*);
+#endif
+
 namespace crossdock::python {
 namespace {
 
@@ -44,10 +50,18 @@ int catch_up_when_called(void* /*unused*/) {
   return 0;
 }
 
+bool schedule(int (*function)(void*)) {
+#if PY_VERSION_HEX < 0x030C0000
+  return _PyEval_AddPendingCall(PyInterpreterState_Main(), function, nullptr) == 0;
+#else
+  return Py_AddPendingCall(function, nullptr) == 0;
+#endif
+}
+
 // Called with the backlog's lock.
 void announce(Backlog& queue) {
   queue.waiting = true;
-  if (queue.open && !queue.scheduled) queue.scheduled = Py_AddPendingCall(catch_up_when_called, nullptr) == 0;
+  if (queue.open && !queue.scheduled) queue.scheduled = schedule(catch_up_when_called);
 }
 
 void queue_line(LogLevel level, const std::string& text) {

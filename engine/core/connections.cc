@@ -238,6 +238,7 @@ void Connections::say_goodbye() {
 
 void Connections::clear() {
   for (const auto& peer : peers()) {
+    core_.router.drop_grants(*peer);  // or a search that fails would start the next, and dial
     bury(peer, {Fault::cancelled, "the endpoint was closed"});
     peer->lanes.clear();
     peer->parked.clear();

@@ -14,9 +14,13 @@ bool is_moving(const Operation& operation) { return operation.unmoved > 0; }
 
 Instant last_progress(const Operation& operation) {
   const PeerState& peer = *operation.peer;
+  Instant oldest = kNever;
+  if (operation.parked && operation.changes_peer() && peer.stray_writes > 0) {
+    for (const auto& [backend, link] : peer.links) oldest = std::min(oldest, link->progress_of_strays());
+    return oldest;
+  }
   if (operation.parked) return std::max(peer.calls.last_answer(), peer.imported);
   if (!is_moving(operation)) return peer.calls.last_answer();
-  Instant oldest = kNever;
   for (const auto& leg : operation.legs) oldest = std::min(oldest, leg->link->last_progress(*leg));
   return oldest;
 }

@@ -111,6 +111,8 @@ Transfer Exports::revoke(const std::vector<TicketId>& tickets) {
   Transfer transfer(revocation.operation);
   if (revocation.tickets.empty()) {
     core_.transfers.succeed(*revocation.operation);
+  } else if (stopped_) {
+    time_out(revocation);
   } else {
     last_revoked_ = revocation.began = Clock::now();
     revocations_.push_back(std::move(revocation));
@@ -158,6 +160,15 @@ bool Exports::retire_if_fenced(TicketId ticket) {
   return true;
 }
 
+void Exports::time_out(const Revocation& revocation) {
+  const std::string who = straggler(*retiring_.at(revocation.tickets.front()));
+  core_.transfers.fail(
+      *revocation.operation,
+      {Fault::timeout,
+       cat(who, " may still be in the middle of a copy after ", in_seconds(core_.settings.timeout),
+           ". The ticket stays revoked and its memory is kept: don't reuse it, and repeat the call later")});
+}
+
 os::Next Exports::poll() {
   const std::scoped_lock lock(core_.mutex);
   for (auto at = retiring_.begin(); at != retiring_.end();) retire_if_fenced((at++)->first);
@@ -166,12 +177,7 @@ os::Next Exports::poll() {
     if (revocation.tickets.empty()) {
       core_.transfers.succeed(*revocation.operation);
     } else if (Clock::now() - revocation.began >= core_.settings.timeout) {
-      core_.transfers.fail(
-          *revocation.operation,
-          {Fault::timeout, cat(straggler(*retiring_.at(revocation.tickets.front())),
-                               " may still be in the middle of a copy after ", in_seconds(core_.settings.timeout),
-                               ". The ticket stays revoked and its memory is kept: don't reuse it, "
-                               "and repeat the call later")});
+      time_out(revocation);
     }
     return revocation.operation->ending();
   });
@@ -179,6 +185,7 @@ os::Next Exports::poll() {
 }
 
 void Exports::clear() {
+  stopped_ = true;
   for (const Revocation& revocation : revocations_) {
     if (retiring_.empty()) core_.transfers.succeed(*revocation.operation);
     core_.transfers.fail(*revocation.operation, {Fault::cancelled, "the endpoint was closed"});

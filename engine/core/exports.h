@@ -73,6 +73,7 @@ class Exports {
   std::string straggler(Export& exported);
   void ask_to_drain(TicketId ticket, const std::shared_ptr<Export::Distant>& holder);
   bool retire_if_fenced(TicketId ticket);
+  void time_out(const Revocation& revocation);
   os::Next poll();
 
   Core& core_;
@@ -81,6 +82,7 @@ class Exports {
   std::unordered_map<TicketId, std::shared_ptr<Export>> retiring_;
   std::vector<Revocation> revocations_;
   Instant last_revoked_;
+  bool stopped_ = false;
   std::shared_ptr<os::Task> poller_;
 };
 

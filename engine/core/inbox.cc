@@ -8,6 +8,7 @@
 namespace crossdock {
 
 void Inbox::deliver(const std::shared_ptr<PeerState>& from, std::string_view payload) {
+  if (closed_) throw Error(Fault::peer_lost, "it is closing its endpoint");
   if (payload.size() > limits::kNotificationBytes) throw Malformed("a notification is too long");
   if (from->unread_notes >= limits::kQueuedNotifications ||
       from->unread_note_bytes + payload.size() > limits::kQueuedNotificationBytes) {

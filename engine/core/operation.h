@@ -35,6 +35,7 @@ struct Operation : std::enable_shared_from_this<Operation> {
 
   bool ended() const { return state.load(std::memory_order_acquire) == kEnded; }
   bool ending() const { return stage >= Stage::closing; }
+  bool changes_peer() const { return kind == Kind::write || word; }
   bool is_atomic() const { return kind == Kind::fetch_add || kind == Kind::compare_swap; }
 
   const std::shared_ptr<Core> core;

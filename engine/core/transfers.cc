@@ -111,7 +111,7 @@ bool Transfers::move_data(Operation& operation, bool by_poster) {
   }
   if (operation.word) confirm(operation.word->holding, operation.is_atomic() ? Access::read_write : Access::write);
   if (!confirmed) return park(operation);
-  if ((operation.kind == Kind::write || operation.word) && !writes_settled(*operation.peer)) return park(operation);
+  if (operation.changes_peer() && !writes_settled(*operation.peer)) return park(operation);
   if (operation.remote.nbytes() == 0) return true;
 
   Legs legs = plan_data(operation);
@@ -230,7 +230,8 @@ void Transfers::conclude(Operation& operation) {
   }
   operation.stage = Stage::ended;
   operation.legs.clear();
-  operation.local = operation.remote = {};
+  operation.local.clear();
+  operation.remote.clear();
   operation.regions.clear();
   operation.holdings.clear();
   operation.word.reset();

@@ -65,11 +65,9 @@ Fd::Fd(int result, std::string_view doing) : number_(result) {
 
 Fd::~Fd() {
   if (number_ < 0 || birth_.inherited()) return;
-  {
-    OpenDescriptors& all = descriptors();
-    const std::scoped_lock lock(all.mutex);
-    all.open[static_cast<std::size_t>(number_)] = false;
-  }
+  OpenDescriptors& all = descriptors();
+  const std::scoped_lock lock(all.mutex);
+  all.open[static_cast<std::size_t>(number_)] = false;
   close(number_);
 }
 

@@ -40,7 +40,11 @@ CASES = [
     ("local.blocks([0], 1, size=1)", TypeError, "size"),
     ("local.blocks([0], 1, step=1)", TypeError, "step"),
     ("local.blocks(np.zeros(MOST_SEGMENTS + 1, int), 1)", ValueError, "4,194,304 segments"),
-    ("e.write([local.blocks(np.zeros(MOST_SEGMENTS, int), 1)] * 2, remote)", ValueError, "4,194,304 segments"),
+    (
+        "e.write([local.blocks(np.zeros(MOST_SEGMENTS, int), 1)] * 2, remote)",
+        ValueError,
+        "4,194,304 segments",
+    ),
     ("local.segments([0, 1], [1])", ValueError, "2 offsets and 1 lengths"),
     ("local.segments([0, 99], [1, 2])", ValueError, "segment 1 .* past the end"),
     ("local.segments([2**63 - 1], [2**63 - 1])", ValueError, "past the end"),
@@ -126,7 +130,9 @@ def test_bad_input_is_named_and_changes_nothing(scene, call, error, words):
 
 def test_any_damage_to_a_ticket_is_noticed(scene):
     ticket = scene.ticket
-    flipped = [ticket[:at] + bytes([ticket[at] ^ 1 << at % 8]) + ticket[at + 1 :] for at in range(len(ticket))]
+    flipped = [
+        ticket[:at] + bytes([ticket[at] ^ 1 << at % 8]) + ticket[at + 1 :] for at in range(len(ticket))
+    ]
     for damaged in [*flipped, *(ticket[:at] for at in range(len(ticket))), ticket + b"\0"]:
         with pytest.raises(ValueError, match="ticket"):
             scene.e.open(damaged)
@@ -136,7 +142,13 @@ def test_a_closed_endpoint_says_so_and_may_be_closed_again(scene):
     scene.e.close()
     assert scene.e.closed
     assert scene.local.closed
-    for call in ("e.allocate(1)", "e.export({})", "e.open(ticket)", "e.write(local, remote)", "e.notifications()"):
+    for call in (
+        "e.allocate(1)",
+        "e.export({})",
+        "e.open(ticket)",
+        "e.write(local, remote)",
+        "e.notifications()",
+    ):
         with pytest.raises(ValueError, match="closed"):
             eval(call, {}, vars(scene))
     for thing in (scene.e, scene.local, scene.remote):

@@ -33,7 +33,9 @@ def test_info_says_why_a_backend_is_usable_or_not():
 )
 def test_bench_measures_between_two_local_processes(options, way):
     results = json.loads(run("bench", "--json", *QUICK, *options).stdout)["results"]
-    assert [(row["op"], row["block_bytes"]) for row in results[::2]] == [("write", 1 << n) for n in (3, 12, 15, 22)]
+    assert [(row["op"], row["block_bytes"]) for row in results[::2]] == [
+        ("write", 1 << n) for n in (3, 12, 15, 22)
+    ]
     assert {(row["transport"], row["path"]) for row in results} == {way}
 
 
@@ -45,7 +47,10 @@ def test_bench_measures_between_two_hosts(cluster):
         try:
             address = json.loads(server.stdout.readline())["listening"]
             assert address == f"{there.address}:18520"
-            assert "tcp (stream)" in run("bench", f"--connect={there.address}", *QUICK, launcher=here.launcher).stdout
+            assert (
+                "tcp (stream)"
+                in run("bench", f"--connect={there.address}", *QUICK, launcher=here.launcher).stdout
+            )
             assert server.wait(20) == 0
         finally:
             server.kill()
@@ -94,4 +99,6 @@ def test_the_demos_check_would_notice_one_misplaced_block():
 
 def test_the_example_runs():
     example = Path(__file__).parents[2] / "examples" / "kv_blocks.py"
-    assert "request-7 from prefill: blocks [7, 3, 40]" in subprocess.check_output([sys.executable, example], text=True)
+    assert "request-7 from prefill: blocks [7, 3, 40]" in subprocess.check_output(
+        [sys.executable, example], text=True
+    )

@@ -40,7 +40,10 @@ def test_arguments_beat_variables(monkeypatch):
     monkeypatch.setenv("CROSSDOCK_LISTEN", "127.0.0.2")
     monkeypatch.setenv("CROSSDOCK_TIMEOUT", "2.5")
     monkeypatch.setenv("CROSSDOCK_TRANSPORTS", "tcp, shm")
-    with crossdock.Endpoint() as plain, crossdock.Endpoint(listen="127.0.0.3", timeout=4, transports=["shm"]) as given:
+    with (
+        crossdock.Endpoint() as plain,
+        crossdock.Endpoint(listen="127.0.0.3", timeout=4, transports=["shm"]) as given,
+    ):
         assert (plain.address[:10], plain.timeout, plain.transports) == ("127.0.0.2:", 2.5, ["tcp", "shm"])
         assert (given.address[:10], given.timeout, given.transports) == ("127.0.0.3:", 4, ["shm"])
 

@@ -26,7 +26,11 @@ def selections(draw, nbytes):
         return lambda span: span.blocks(ids, size, stride, offset), positions
     offsets = draw(st.lists(st.integers(0, nbytes), max_size=14))
     lengths = [draw(st.integers(0, min(200, nbytes - offset))) for offset in offsets]
-    positions = [position for offset, length in zip(offsets, lengths, strict=True) for position in range(offset, offset + length)]
+    positions = [
+        position
+        for offset, length in zip(offsets, lengths, strict=True)
+        for position in range(offset, offset + length)
+    ]
     return lambda span: span.segments(offsets, lengths), np.array(positions, int)
 
 
@@ -86,7 +90,9 @@ def test_a_transfer_between_any_two_spans_equals_numpys_assignment(ends, data, w
 
 def cut(spans, length):
     starts = np.cumsum([0] + [span.nbytes for span in spans])
-    return [span[: np.clip(length - start, 0, span.nbytes)] for span, start in zip(spans, starts, strict=False)]
+    return [
+        span[: np.clip(length - start, 0, span.nbytes)] for span, start in zip(spans, starts, strict=False)
+    ]
 
 
 def test_ids_are_copied_at_the_call(endpoint):
@@ -99,7 +105,15 @@ def test_ids_are_copied_at_the_call(endpoint):
 
 @pytest.mark.parametrize(
     "ids",
-    [[2, 0], (2, 0), range(2, -1, -2), np.array([2, 0], np.uint8), np.array([2, 0], ">i8"), np.array([2, 9, 0])[::2], [np.int32(2), 0]],
+    [
+        [2, 0],
+        (2, 0),
+        range(2, -1, -2),
+        np.array([2, 0], np.uint8),
+        np.array([2, 0], ">i8"),
+        np.array([2, 9, 0])[::2],
+        [np.int32(2), 0],
+    ],
     ids=repr,
 )
 def test_ids_may_be_any_integers(endpoint, ids):

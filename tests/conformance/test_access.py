@@ -37,7 +37,9 @@ def test_access_is_enforced_before_anything_moves(cluster):
 
 @on_main_routes
 @pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize("forge", [tickets.with_wrong_key, tickets.with_write_access, tickets.with_more_bytes])
+@pytest.mark.parametrize(
+    "forge", [tickets.with_wrong_key, tickets.with_write_access, tickets.with_more_bytes]
+)
 def test_an_altered_ticket_gets_nothing(cluster, paired, forge):
     holder, owner = cluster.holder(), cluster.owner()
     owned = owner.buffer(2 * KIB, 2)

@@ -25,7 +25,11 @@ def test_bytes_arrive_by_the_expected_route(cluster, route):
         read.wait()
         assert not pair.local.differs_from(Noise(seed + 100), 0, length)
         for transfer in (written, read):
-            assert (transfer.transport, transfer.path, transfer.nbytes) == (route.transport, route.path, length)
+            assert (transfer.transport, transfer.path, transfer.nbytes) == (
+                route.transport,
+                route.path,
+                length,
+            )
     assert f"{route.transport}: chosen" in pair.remote.peer.explain()
 
 
@@ -74,13 +78,29 @@ def test_the_two_sides_may_be_cut_differently_at_any_alignment(cluster):
     assert not pair.local.differs_from(back)
 
 
+def write_many_small_spans(endpoint, local, remote, count):
+    endpoint.write(local, [remote.segments([64 * n, 64 * n + 20], [16, 32]) for n in range(count)]).wait()
+
+
+@on_main_routes
+def test_a_list_of_thousands_of_spans_is_one_transfer(cluster):
+    count = 3000
+    pair = grant(cluster.holder(), cluster.owner(), 64 * count, local=Noise(1))
+    pair.holder.run(write_many_small_spans, pair.holder, pair.local.span[: 48 * count], pair.remote, count)
+    expected = np.zeros((count, 64), np.uint8)
+    expected[:, np.r_[0:16, 20:52]] = Noise(1).take(48 * count).reshape(count, 48)
+    assert not pair.owned.differs_from(expected.ravel())
+
+
 @on_every_route
 def test_named_spans_are_matched_by_name_across_regions(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     ids, size = [5, 1, 3], 32 * KIB
     layers = {f"layer{n}": owner.buffer(8 * size) for n in range(3)}
     sources = {name: holder.buffer(3 * size, Noise(n)) for n, name in enumerate(layers)}
-    remote = holder.open(owner.export({name: layer.span.blocks(ids, size) for name, layer in layers.items()}, "w"))
+    remote = holder.open(
+        owner.export({name: layer.span.blocks(ids, size) for name, layer in layers.items()}, "w")
+    )
     assert (remote.names, remote.nbytes, remote.access) == (list(layers), 9 * size, "w")
 
     holder.write({name: sources[name].span for name in reversed(layers)}, remote).wait()
@@ -95,7 +115,10 @@ def test_one_transfer_may_mix_tickets_and_kinds_of_memory(cluster):
     holder, owner, size = cluster.holder(), cluster.owner(), 300 * KIB
     owned = [owner.buffer(size, memory=memory) for memory in (None, Memory.HOST, Memory.SHARED)]
     local = [holder.buffer(3 * size // 2, Noise(n), memory) for n, memory in enumerate((Memory.HOST, None))]
-    remotes = [holder.open(owner.export([owned[0].span, owned[1].span])), holder.open(owner.export(owned[2].span))]
+    remotes = [
+        holder.open(owner.export([owned[0].span, owned[1].span])),
+        holder.open(owner.export(owned[2].span)),
+    ]
     ids = np.random.default_rng(0).permutation(2 * size // KIB)
 
     holder.write([buffer.span for buffer in local], [remotes[0].blocks(ids, KIB), remotes[1]]).wait()
@@ -127,9 +150,15 @@ def check_on_arrival(endpoint, buffer, contents, counter):
 @on_every_route
 @pytest.mark.parametrize("by", ["notification", "signal"])
 def test_the_news_follows_all_the_data(cluster, by):
-    pair = grant(cluster.holder(environment={"CROSSDOCK_TCP_STREAMS": "3"}), cluster.owner(), 24 * MIB, local=Noise(1))
+    pair = grant(
+        cluster.holder(environment={"CROSSDOCK_TCP_STREAMS": "3"}), cluster.owner(), 24 * MIB, local=Noise(1)
+    )
     counter = pair.owner.buffer(8) if by == "signal" else None
-    news = {"signal": pair.holder.open(pair.owner.export(counter.span, "w"))} if counter else {"notify": b"there"}
+    news = (
+        {"signal": pair.holder.open(pair.owner.export(counter.span, "w"))}
+        if counter
+        else {"notify": b"there"}
+    )
     checked = pair.owner.start(check_on_arrival, pair.owner, pair.owned, Noise(1), counter)
     pair.write(**news).wait()
     assert not checked.result()

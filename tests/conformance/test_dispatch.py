@@ -44,7 +44,7 @@ def test_nothing_falls_back_outside_the_list(cluster):
 
 
 def forbid_cross_memory_calls():
-    """As a container's seccomp profile does: process_vm_readv fails with EPERM, in this thread and its heirs."""
+    """As a container's seccomp profile does: process_vm_readv fails here, and in later threads."""
     number = {"x86_64": 310, "aarch64": 270}[platform.machine()]
     rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))

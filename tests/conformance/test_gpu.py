@@ -7,7 +7,7 @@ import pytest
 from harness.cluster import grant
 from harness.memory import KIB, MIB, Memory, Noise, bare_tensor, difference, load
 from harness.routes import CUDA_AFAR, on_routes
-from harness.waiting import eventually
+from harness.waiting import PATIENCE, eventually, linger
 
 from_gpu = on_routes(lambda route: route.local.on_device and route.name != "cuda-allocated")
 to_gpu = on_routes(lambda route: route.remote.on_device and route.name != "cuda-allocated")
@@ -123,7 +123,10 @@ class Neighbours:
 
     def __init__(self, endpoint):
         self.whole = bare_tensor(Memory.TORCH_CUDA, 8 * KIB)
-        self.first, self.second = endpoint.register(self.whole[512:1536]), endpoint.register(self.whole[4099:5123])
+        self.first, self.second = (
+            endpoint.register(self.whole[512:1536]),
+            endpoint.register(self.whole[4099:5123]),
+        )
 
     def differs(self, contents):
         whole = load(self.whole)
@@ -184,11 +187,34 @@ def empty_torchs_cache():
 def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
     small = {"CROSSDOCK_STAGING_BYTES": str(4 * MIB), "CROSSDOCK_CUDA_SMS": "1", "CROSSDOCK_QUEUE_DEPTH": "1"}
     left, right = cluster.holder(environment=small), cluster.owner(environment=small)
-    pairs = [grant(*nodes, 32 * MIB, local=Noise(n)) for n, nodes in enumerate([(left, right), (right, left)])]
+    pairs = [
+        grant(*nodes, 32 * MIB, local=Noise(n)) for n, nodes in enumerate([(left, right), (right, left)])
+    ]
     for transfer in [pair.write() for pair in pairs]:
         transfer.wait()
     for n, pair in enumerate(pairs):
         assert not pair.owned.differs_from(Noise(n))
+
+
+@on_routes(lambda route: route.name == "cuda-over-tcp")
+@pytest.mark.parametrize("action", ["write", "read"])
+def test_a_frozen_peer_keeps_no_staging_from_the_others(cluster, action):
+    holder = cluster.holder(environment={"CROSSDOCK_STAGING_BYTES": str(4 * MIB)})
+    slow, other = (
+        grant(holder, cluster.owner(name), 32 * MIB, local=Noise(1), owned=Noise(2))
+        for name in ("slow", "other")
+    )
+    traffic = slow.keep_writing() if action == "write" else slow.keep_reading()
+    for _ in range(3):
+        with slow.owner.process.frozen():
+            linger()
+            getattr(other, action)().wait(timeout=PATIENCE / 2)
+        linger()
+    assert traffic.stop() is None
+    for pair in (slow, other):
+        assert not (
+            pair.owned.differs_from(Noise(1)) if action == "write" else pair.local.differs_from(Noise(2))
+        )
 
 
 def pinned_by_torch(nbytes):

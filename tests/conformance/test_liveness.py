@@ -56,6 +56,33 @@ def test_a_silent_peer_times_out_holds_up_no_other_and_is_used_again(cluster):
     assert slow.owner.notifications() == []
 
 
+@on_route(TCP)
+def test_posting_more_to_a_stopped_peer_does_not_put_off_the_timeout(cluster):
+    holder = cluster.holder(timeout=cluster.short_timeout, environment={"CROSSDOCK_QUEUE_DEPTH": "64"})
+    pair = grant(holder, cluster.owner(), 8)
+    pair.write().wait()
+    with pair.owner.process.frozen():
+        posted = [pair.write()]
+        while not posted[0].done() and len(posted) < 60:
+            time.sleep(cluster.short_timeout / 4)
+            posted.append(pair.write())
+        assert isinstance(posted[0].error, crossdock.Timeout)
+
+
+@on_route(TCP_NAMESPACES)
+def test_a_write_behind_a_cancelled_one_on_a_dead_lane_ends_though_the_peer_answers_calls(cluster):
+    holder = cluster.holder(timeout=cluster.short_timeout)
+    owner, relay = cluster.relayed_owner(holder)
+    pair = grant(holder, owner, MIB)
+    pair.write().wait()
+    relay.hold("listener", busiest_only=True)
+    with pytest.raises(crossdock.Timeout):
+        pair.write().wait(timeout=0.1)
+    behind = pair.write()
+    assert eventually(lambda: succeeds(holder.notify(pair.remote.peer, b"alive")) and behind.done())
+    pair.write().wait()
+
+
 @on_main_host_routes
 def test_a_holder_that_was_stopped_does_not_blame_its_peer(cluster):
     pair = grant(cluster.holder(timeout=cluster.short_timeout), cluster.owner(), 8 * MIB)
@@ -254,7 +281,9 @@ def assert_levels_off(processes, step):
 def test_a_thousand_peers_come_and_die_and_leave_nothing(cluster):
     owner, parent = cluster.owner(), cluster.holder()
     ticket = owner.export(owner.buffer(KIB).span)
-    assert_levels_off([owner.process], lambda count: parent.run(come_and_go, ticket, cluster.options(), count or 1000))
+    assert_levels_off(
+        [owner.process], lambda count: parent.run(come_and_go, ticket, cluster.options(), count or 1000)
+    )
     assert eventually(lambda: owner.stats()["connections"] == 0)
 
 
@@ -262,7 +291,11 @@ def lend_buffers(endpoint, peer, memory, count):
     for n in range(count):
         nbytes = 4 * KIB * (1 + n % 7)
         device = memory.allocated_on
-        with endpoint.allocate(nbytes, device) if device else endpoint.register(bare_tensor(memory, nbytes)) as region:
+        with (
+            endpoint.allocate(nbytes, device)
+            if device
+            else endpoint.register(bare_tensor(memory, nbytes)) as region
+        ):
             endpoint.notify(peer, endpoint.export(region))
             assert inside.collect(endpoint, 1) == [b"written"]
 

@@ -1,8 +1,10 @@
 """Promise 3: revoked means fenced."""
 
+import atexit
+
 import crossdock
 import pytest
-from harness.cluster import grant
+from harness.cluster import grant, meet
 from harness.memory import KIB, MIB, Noise
 from harness.routes import CROSS_MEMORY, MAPPED, on_every_route, on_main_routes, on_routes
 from harness.waiting import eventually, linger
@@ -75,11 +77,15 @@ def freeze_in_mid_copy(holder, owner):
 @pytest.mark.parametrize("ending", ["resumes", "dies"])
 def test_memory_is_kept_until_a_stopped_copy_ends(cluster, ending):
     holder, owner = cluster.holder(), cluster.owner(timeout=0.3)
+    bystander = cluster.holder("other")
+    peer = meet(bystander, owner)
     pair = freeze_in_mid_copy(holder, owner)
     for close in (pair.owned.region.close, owner.close):
         with pytest.raises(crossdock.Timeout, match="prefill"):
             close()
     assert owner.stats()["regions"] > 0
+    with pytest.raises(crossdock.PeerLost, match="closing"):
+        bystander.notify(peer, b"could never be read").wait()
 
     holder.process.thaw() if ending == "resumes" else holder.process.kill()
     owner.close()
@@ -87,6 +93,20 @@ def test_memory_is_kept_until_a_stopped_copy_ends(cluster, ending):
     pair.owned.fill(7)
     linger()
     assert not pair.owned.differs_from(7)
+
+
+@on_routes(lambda route: route is MAPPED)
+def test_a_region_closed_after_a_forced_shutdown_raises_and_does_not_hang(cluster):
+    holder, owner = cluster.holder(), cluster.owner(timeout=0.3)
+    pair = freeze_in_mid_copy(holder, owner)
+    owner.process.reusable = False
+    owner.run(run_exit_handlers)
+    with pytest.raises(crossdock.Timeout, match="prefill"):
+        pair.owned.region.close()
+
+
+def run_exit_handlers():
+    atexit._run_exitfuncs()
 
 
 def serve_requests(endpoint, span, count):
@@ -106,7 +126,11 @@ def test_a_ticket_for_each_request_registers_and_maps_nothing_anew(cluster):
 
     def costs():
         holder, owner = pair.holder.stats(), pair.owner.stats()
-        return holder["mappings"], holder["registration_cache"]["misses"], owner["registration_cache"]["misses"]
+        return (
+            holder["mappings"],
+            holder["registration_cache"]["misses"],
+            owner["registration_cache"]["misses"],
+        )
 
     before = costs()
     tickets = pair.owner.run(serve_requests, pair.owner, pair.owned.span, 100)

@@ -29,9 +29,9 @@ class Owner : public ::testing::Test {
 
   void expect_unharmed() {
     EXPECT_EQ(changed_bytes(), 0);
-    EXPECT_EQ(
-        round_trip(RawPeer(ticket).lane(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8))).status,
-        Status::done);
+    EXPECT_EQ(round_trip(RawPeer(ticket).lane(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8)))
+                  .status,
+              Status::done);
     EXPECT_EQ(changed_bytes(), 8);
   }
 

@@ -130,7 +130,9 @@ class Cluster:
 
     def _node(self, name, side, memory, process=None, environment=None, **options):
         environment = self.route.environment | (environment or {})
-        return Node(process or self.process(memory, side), name, memory, environment, self.options(side) | options)
+        return Node(
+            process or self.process(memory, side), name, memory, environment, self.options(side) | options
+        )
 
     def close(self):
         damage = []

@@ -213,7 +213,10 @@ class Process:
         ours = [thread for thread in threads if (thread / "comm").read_text().startswith("crossdock")]
         assert ours
         return [
-            (re.findall(r"ctxt_switches:.*", (thread / "status").read_text()), (thread / "stat").read_text().split()[13:15])
+            (
+                re.findall(r"ctxt_switches:.*", (thread / "status").read_text()),
+                (thread / "stat").read_text().split()[13:15],
+            )
             for thread in ours
         ]
 

@@ -44,7 +44,9 @@ ONLY_TCP = ("tcp",)
 MAPPED = Route("shm-mapped", "shm", "mapped", HOST, SHARED)
 CROSS_MEMORY = Route("shm-cross-memory", "shm", "cross-memory", HOST, HOST)
 TCP = Route("tcp-ipv4", "tcp", "stream", HOST, HOST, ONLY_TCP)
-TCP_NAMESPACES = Route("tcp-namespaces", "tcp", "stream", HOST, HOST, network=Network.NAMESPACES, variant=True)
+TCP_NAMESPACES = Route(
+    "tcp-namespaces", "tcp", "stream", HOST, HOST, network=Network.NAMESPACES, variant=True
+)
 
 # As between the containers of one host, or the hosts of one NVLink domain: mapped, with no local socket.
 CUDA_AFAR = Route("cuda-afar", "cuda_ipc", "kernel", CUDA, CUDA, network=Network.NAMESPACES, variant=True)

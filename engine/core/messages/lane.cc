@@ -13,6 +13,7 @@ namespace {
 
 // How many messages have their GPU data packed ahead of the stream.
 constexpr std::size_t kPackedAhead = 3;
+constexpr Duration kStalled = 20ms;
 
 }  // namespace
 
@@ -41,17 +42,23 @@ os::Next Lane::step() {
 
 os::Next Lane::turn() {
   if (intake_) intake_->begin_turn();
+  const bool was_idle = outbox_.empty();
   work();
+  if (was_idle && !outbox_.empty()) last_activity_ = Clock::now();
   prepare_outbox();
   const bool was_full = !wants_input();
-  if (send_outbox() + intake().received_in_turn() > 0) {
-    note_progress();
+  const bool awaited = sending_is_progress();
+  const bool sent = send_outbox() > 0;
+  const bool received = intake().received_in_turn() > 0;
+  const Instant now = Clock::now();
+  if (received || (sent && awaited)) last_progress_.store(now, std::memory_order_relaxed);
+  if (sent || received) {
+    last_activity_ = now;
     // Staging may have room now, and so may the outbox, for input that is buffered already.
     if (!outbox_.empty() || was_full) return os::Next::again();
   }
 
-  const Instant now = Clock::now();
-  const Duration quiet = now - last_progress();
+  const Duration quiet = now - last_activity_;
   const bool starved = incoming_ && incoming_->waits_locally();
   const bool can_send = !outbox_.empty() && outbox_.front().ready;
   const bool polls = starved || is_landing() || std::ranges::any_of(outbox_, [](const Message& message) {
@@ -64,13 +71,23 @@ os::Next Lane::turn() {
   }
 
   os::Next next = stream_->await(can_send, wants_input() && !starved);
-  if (polls) next.until = now + poll_interval(quiet);
-  // A silent peer must not keep staging from the others.
-  if ((incoming_ && incoming_->holds_chunk()) || (can_send && outbox_.front().payload.holds_chunk())) {
-    if (quiet > core_.settings.timeout) throw Error(Fault::timeout, "the peer stopped in the middle of a message");
-    next.until = std::min(next.until, now + core_.settings.timeout - quiet + 1ms);
-  }
+  next.until = std::min(polls ? now + poll_interval(quiet) : kNever, free_staging_if_stalled(now));
   return next;
+}
+
+// A slow or frozen peer must not keep staging from the others.
+Instant Lane::free_staging_if_stalled(Instant now) {
+  const Instant stalled = last_activity_ + kStalled;
+  bool kept = false;
+  const auto visit = [&](Payload& payload) {
+    if (now >= stalled) payload.give_chunk_back();
+    kept |= payload.holds_chunk();
+  };
+  if (incoming_) visit(*incoming_);
+  for (Message& message : outbox_) {
+    if (message.ready) visit(message.payload);
+  }
+  return kept ? stalled : kNever;
 }
 
 void Lane::prepare_outbox() {

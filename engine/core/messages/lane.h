@@ -24,6 +24,7 @@ class Lane : public os::Task {
     stopping_ = true;
     wake();
   }
+  /// When the peer last showed that it is at work on this lane.
   Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
   void note_progress() { last_progress_.store(Clock::now(), std::memory_order_relaxed); }
 
@@ -46,6 +47,8 @@ class Lane : public os::Task {
   virtual std::string substitute(const Message& message) = 0;
   /// Whether it can take more bytes from the stream now.
   virtual bool wants_input() const = 0;
+  /// Whether the stream's taking more bytes says anything of the peer. A buffer takes them from anyone.
+  virtual bool sending_is_progress() const { return false; }
   /// Whether a payload outside `outbox_` or `incoming_` waits for the GPU.
   virtual bool is_landing() const { return false; }
   /// Called once, when the lane touches no memory any more, but for what the subclass itself holds.
@@ -69,10 +72,13 @@ class Lane : public os::Task {
   os::Next turn();
   void prepare_outbox();
   std::uint64_t send_outbox();
+  /// Returns when to look again.
+  Instant free_staging_if_stalled(Instant now);
 
   std::unique_ptr<Stream> stream_;
   std::optional<Intake> intake_;
   std::uint64_t sent_ = 0;  ///< Of the first message.
+  Instant last_activity_;
   std::atomic<bool> stopping_ = false;
   std::atomic<Instant> last_progress_;
 };

@@ -158,6 +158,16 @@ Instant MessageLink::last_progress(const Leg& leg) const {
   return oldest == kNever ? group.last_reply : oldest;
 }
 
+Instant MessageLink::progress_of_strays() const {
+  Instant oldest = kNever;
+  for (const Class& group : classes_) {
+    for (const Track& track : group.tracks) {
+      if (std::ranges::any_of(track.sent, &Sent::stray)) oldest = std::min(oldest, track.lane->last_progress());
+    }
+  }
+  return oldest;
+}
+
 bool MessageLink::interrupt() {
   bool in_flight = false;
   for (Class& group : classes_) {

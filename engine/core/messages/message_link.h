@@ -25,6 +25,8 @@ class MessageLink final : public Link {
   /// Starts lanes for what is queued.
   void resume();
   std::size_t open_lanes() const;
+  /// The oldest progress of the lanes that carry slices of failed writes; kNever if none does.
+  Instant progress_of_strays() const;
 
   /// The lane says how its oldest slices ended, and gets as many new ones as it has room for.
   std::vector<Slice> exchange(const RequestLane& lane, const std::vector<Status>& outcomes);

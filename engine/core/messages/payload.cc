@@ -1,5 +1,7 @@
 #include "engine/core/messages/payload.h"
 
+#include <cstring>
+
 #include "engine/core/core.h"
 #include "engine/os/copy.h"
 #include "engine/os/system.h"
@@ -25,11 +27,17 @@ void Payload::cut_short() {
   waits_locally_ = false;
 }
 
-void Payload::spill() {
+void Payload::spill(const Layout& from) {
   spilled_ = std::make_unique_for_overwrite<char[]>(nbytes_);
-  wire_ = Layout(Pattern::run(os::address_of(spilled_.get()), nbytes_));
-  os::copy(memory_, wire_);
-  pass_ = {};
+  Layout copy(Pattern::run(os::address_of(spilled_.get()), nbytes_));
+  os::copy(from, copy);
+  wire_ = std::move(copy);
+}
+
+void Payload::give_chunk_back() {
+  if (!chunk_) return;
+  spill(wire_);
+  chunk_.reset();
 }
 
 bool Payload::take_chunk(Staging::Way way) {
@@ -72,7 +80,10 @@ bool Payload::prepare(bool due, bool begun) {
     return true;
   }
   if (place_.on_gpu()) return (chunk_ || (due && take_chunk(Staging::Way::out))) && run_kernel(memory_, wire_);
-  if (pass_.recalled() || (due && has_tiny_runs(memory_))) spill();
+  if (pass_.recalled() || (due && has_tiny_runs(memory_))) {
+    spill(memory_);
+    pass_ = {};
+  }
   return true;
 }
 
@@ -80,13 +91,19 @@ bool Payload::receive(Intake& intake) {
   if (pass_.recalled()) cut_short();
   if (cut_) {
     received_ += intake.skip(nbytes_ - received_);
-  } else if (!place_.on_gpu() || take_chunk(Staging::Way::in)) {
+  } else if (!place_.on_gpu() || spilled_ || take_chunk(Staging::Way::in)) {
     received_ = intake.fill(wire_, received_);
   }
   return received_ == nbytes_;
 }
 
 bool Payload::land() {
+  if (spilled_ && pass_.recalled()) cut_short();
+  if (spilled_ && pass_) {
+    if (!take_chunk(Staging::Way::in)) return false;
+    std::memcpy(chunk_.get(), spilled_.get(), nbytes_);
+    spilled_.reset();
+  }
   if (pass_ && place_.on_gpu() && !run_kernel(wire_, memory_)) return false;
   chunk_.reset();
   pass_ = {};

@@ -29,6 +29,8 @@ class Payload {
   /// Whether it is waiting for the GPU or for a chunk, which must be polled.
   bool waits_locally() const { return waits_locally_; }
   bool holds_chunk() const { return chunk_ != nullptr; }
+  /// Moves from its chunk to ordinary memory. For one that is ready to be sent, or partly received.
+  void give_chunk_back();
 
   /// Outgoing. Returns whether `wire` can be sent. `due`: its turn is near. `begun`: its message is partly sent, so
   /// it can't be cut any more.
@@ -42,7 +44,7 @@ class Payload {
 
  private:
   void cut_short();
-  void spill();
+  void spill(const Layout& from);
   bool take_chunk(Staging::Way way);
   bool run_kernel(const Layout& from, const Layout& to);
 

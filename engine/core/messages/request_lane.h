@@ -34,6 +34,7 @@ class RequestLane final : public Lane {
   void work() override;
   std::string substitute(const Message& message) override;
   bool wants_input() const override { return true; }
+  bool sending_is_progress() const override { return outbox_.size() == unanswered_.size(); }
   bool is_landing() const override { return !arrivals_.empty(); }
   void ended(const std::string& why) override;
 

@@ -135,10 +135,7 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
   const std::size_t used = fill_table(slot.host_table, from, to);
   std::memcpy(plan.inline_table, slot.host_table, std::min<std::size_t>(used, CopyPlan::kInlineWords) * kWordBytes);
   plan.patterns_inline = (plan.source_patterns + plan.target_patterns) * kPatternWords <= CopyPlan::kInlineWords;
-  static const bool zero = getenv("XD_ZERO") != nullptr;
-  if (zero && used > CopyPlan::kInlineWords && plan.patterns_inline && sms == 0) {
-    plan.table = slot.host_table;
-  } else if (used > CopyPlan::kInlineWords) {
+  if (used > CopyPlan::kInlineWords) {
     check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, used * kWordBytes, slot.stream), "upload ids");
     plan.table = os::pointer<std::uint64_t>(slot.device_table);
   }

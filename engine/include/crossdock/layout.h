@@ -64,6 +64,10 @@ class Layout {
     return &*(std::ranges::upper_bound(all, offset, {}, &Pattern::start) - 1);
   }
 
+  void clear() {
+    patterns_.clear();
+    nbytes_ = runs_ = 0;
+  }
   void append(Pattern pattern);
   void append_slice(const Layout& from, std::uint64_t offset, std::uint64_t length);
   Layout slice(std::uint64_t offset, std::uint64_t length) const;

@@ -50,7 +50,11 @@ class SmallVector {
     ++size_;
   }
 
-  void clear() { *this = {}; }
+  void clear() {
+    if (size_ == 1) only_ = {};
+    if (size_ > 1) many_ = std::vector<T>();
+    size_ = 0;
+  }
 
  private:
   T only_{};

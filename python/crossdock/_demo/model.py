@@ -1,5 +1,6 @@
 """A causal language model, with its KV cache as a dict of tensors shaped [tokens, heads, width]."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,18 +48,29 @@ class Model:
         self.device = recipe.device
         self._tokenizer = library.AutoTokenizer.from_pretrained(recipe.name) if recipe.name else None
         if recipe.random_weights:
-            config = library.AutoConfig.from_pretrained(recipe.name) if recipe.name else library.LlamaConfig(**TOY_CONFIG)
+            config = (
+                library.AutoConfig.from_pretrained(recipe.name)
+                if recipe.name
+                else library.LlamaConfig(**TOY_CONFIG)
+            )
             network = library.AutoModelForCausalLM.from_config(config)
         else:
-            network = library.AutoModelForCausalLM.from_pretrained(recipe.name, dtype=torch.float32 if self.device == "cpu" else "auto")
+            network = library.AutoModelForCausalLM.from_pretrained(
+                recipe.name, dtype=torch.float32 if self.device == "cpu" else "auto"
+            )
         self._network = network.to(self.device).eval()
+        # transformers has renamed it.
+        renamed = "cache" in inspect.signature(network.forward).parameters
+        self._cache_argument = "cache" if renamed else "past_key_values"
 
     def encode(self, prompt: str) -> list[int]:
         if self._tokenizer is None:
             return list(prompt.encode(errors="surrogateescape"))
         if not self._tokenizer.chat_template:
             return list(self._tokenizer.encode(prompt))
-        chat = self._tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False)
+        chat = self._tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+        )
         return list(self._tokenizer.encode(chat, add_special_tokens=False))
 
     def text_of(self, tokens: list[int]) -> str:
@@ -68,7 +80,8 @@ class Model:
 
     @torch.inference_mode()
     def _next_token(self, tokens: list[int], past: Any) -> int:
-        logits = self._network(torch.tensor([tokens], device=self.device), past_key_values=past, use_cache=True).logits
+        ids = torch.tensor([tokens], device=self.device)
+        logits = self._network(ids, use_cache=True, **{self._cache_argument: past}).logits
         return int(logits[0, -1].argmax())
 
     def _generate(self, past: Any, first: int, most: int) -> list[int]:
@@ -89,7 +102,9 @@ class Model:
         for index, layer in enumerate(past.layers):
             if getattr(layer, "keys", None) is None:
                 raise ValueError("the demo takes models whose every layer has keys and values")
-            cache[f"{index}.keys"], cache[f"{index}.values"] = (part[0].transpose(0, 1) for part in (layer.keys, layer.values))
+            cache[f"{index}.keys"], cache[f"{index}.values"] = (
+                part[0].transpose(0, 1) for part in (layer.keys, layer.values)
+            )
         return cache, first
 
     def decode(self, cache: Cache, first: int, most: int) -> list[int]:

@@ -32,7 +32,9 @@ class PagedCache:
     def __init__(self, endpoint: crossdock.Endpoint, shape: Shape, device: str) -> None:
         dtype, blocks = getattr(torch, shape.dtype), math.ceil(shape.tokens / BLOCK_TOKENS)
         slots = SLOTS_PER_BLOCK * blocks
-        block_bytes = {name: BLOCK_TOKENS * math.prod(token) * dtype.itemsize for name, token in shape.parts.items()}
+        block_bytes = {
+            name: BLOCK_TOKENS * math.prod(token) * dtype.itemsize for name, token in shape.parts.items()
+        }
         region = endpoint.allocate(slots * sum(block_bytes.values()), device)
         memory = torch.from_dlpack(region)
 

@@ -53,7 +53,9 @@ def _decode(pipe: Connection, recipe: Recipe, most: int, transports: list[str] |
         endpoint.notify(request.peer, json.dumps(model.decode(paged.load(), first, most)).encode()).wait()
 
 
-def _prefill(endpoint: crossdock.Endpoint, model: Model, prompt: str, most: int, pipe: Connection, decoder: BaseProcess) -> Outcome:
+def _prefill(
+    endpoint: crossdock.Endpoint, model: Model, prompt: str, most: int, pipe: Connection, decoder: BaseProcess
+) -> Outcome:
     tokens = model.encode(prompt)
     expected = model.generate_alone(tokens, most)
     cache, first = model.prefill(tokens)
@@ -95,7 +97,9 @@ def run(recipe: Recipe, prompt: str, most: int, transports: list[str] | None) ->
     with crossdock.Endpoint("prefill", listen="127.0.0.1", transports=transports) as endpoint:
         model = Model(recipe)  # first, so that any download happens once
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        decoder = multiprocessing.get_context("spawn").Process(target=_decode, args=(theirs, recipe, most, transports))
+        decoder = multiprocessing.get_context("spawn").Process(
+            target=_decode, args=(theirs, recipe, most, transports)
+        )
         decoder.start()
         theirs.close()
         try:

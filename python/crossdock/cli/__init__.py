@@ -10,7 +10,9 @@ from crossdock.cli.demo import demo
 from crossdock.cli.info import info
 from crossdock.cli.output import errors
 
-app = typer.Typer(help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 for command in (info, bench, demo):
     app.command()(command)
 

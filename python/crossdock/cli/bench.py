@@ -37,7 +37,9 @@ def _serve(endpoint: crossdock.Endpoint, pool: Pool, host: str, port: int, as_js
         if as_json:
             print_json({"listening": address})
         else:
-            console.print(f"Listening. On the other host, run: crossdock bench --connect {address}", soft_wrap=True)
+            console.print(
+                f"Listening. On the other host, run: crossdock bench --connect {address}", soft_wrap=True
+            )
         connection, _ = listener.accept()
     with connection:
         connection.sendall(endpoint.export(pool.region))
@@ -58,11 +60,15 @@ def _local_server(options: list[str]) -> Iterator[str]:
             server.kill()
 
 
-def _run_against(address: str, endpoint: crossdock.Endpoint, pool: Pool, sizes: list[int], seconds: float, as_json: bool) -> None:
+def _run_against(
+    address: str, endpoint: crossdock.Endpoint, pool: Pool, sizes: list[int], seconds: float, as_json: bool
+) -> None:
     try:
         connection = socket.create_connection(_split(address), CONNECT_SECONDS)
     except OSError as error:
-        raise crossdock.Error(f"cannot reach {address} ({error}); is `crossdock bench --listen` running there?") from None
+        raise crossdock.Error(
+            f"cannot reach {address} ({error}); is `crossdock bench --listen` running there?"
+        ) from None
     with connection, connection.makefile("rb") as stream:
         remote = endpoint.open(stream.read(MAX_TICKET_BYTES))
         cases = cases_for(sizes, min(pool.region.nbytes, remote.nbytes))
@@ -85,16 +91,30 @@ def _report(peer: crossdock.Peer, figures: list[Figure], as_json: bool) -> None:
         ]
         for figure in figures
     ]
-    print_table(f"With {printable(peer.name)}; medians, bytes checked", ["", "Blocks", "Transport", "µs", "GB/s"], rows)
+    print_table(
+        f"With {printable(peer.name)}; medians, bytes checked",
+        ["", "Blocks", "Transport", "µs", "GB/s"],
+        rows,
+    )
 
 
 def bench(
-    listen: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Serve one run to another host.")] = None,
-    connect: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Measure against a listening host.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Serve one run to another host.")
+    ] = None,
+    connect: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Measure against a listening host.")
+    ] = None,
     device: Annotated[str, typer.Option(help="Where this side's memory is: cpu, pinned or cuda:N.")] = "cpu",
-    ordinary: Annotated[bool, typer.Option("--ordinary", help="Register a numpy array, instead of allocating.")] = False,
-    transport: Annotated[list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")] = None,
-    block_size: Annotated[list[int] | None, typer.Option(min=1, help="In bytes; 4096 and 32768 by default. May be repeated.")] = None,
+    ordinary: Annotated[
+        bool, typer.Option("--ordinary", help="Register a numpy array, instead of allocating.")
+    ] = False,
+    transport: Annotated[
+        list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")
+    ] = None,
+    block_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="In bytes; 4096 and 32768 by default. May be repeated.")
+    ] = None,
     pool_mib: Annotated[int, typer.Option(min=1, help="Each side's memory.")] = 512,
     seconds: Annotated[float, typer.Option(min=0, help="How long to repeat each row.")] = 0.5,
     as_json: JsonFlag = False,
@@ -113,5 +133,7 @@ def bench(
         elif connect is not None:
             _run_against(connect, endpoint, pool, sizes, seconds, as_json)
         else:
-            with _local_server([f"--device={device}", f"--pool-mib={pool_mib}", *["--ordinary"] * ordinary]) as address:
+            with _local_server(
+                [f"--device={device}", f"--pool-mib={pool_mib}", *["--ordinary"] * ordinary]
+            ) as address:
                 _run_against(address, endpoint, pool, sizes, seconds, as_json)

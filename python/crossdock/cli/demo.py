@@ -15,12 +15,18 @@ PROMPT = (
 
 
 def demo(
-    model: Annotated[str | None, typer.Option(help=f"A name or folder for transformers; {MODEL} by default.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help=f"A name or folder for transformers; {MODEL} by default.")
+    ] = None,
     prompt: str = PROMPT,
     tokens: Annotated[int, typer.Option(min=2, help="The most to generate.")] = 48,
-    random_weights: Annotated[bool, typer.Option("--random-weights", help="Download no weights. Without --model, download nothing.")] = False,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Download no weights. Without --model, download nothing.")
+    ] = False,
     device: Annotated[str | None, typer.Option(help="cpu or cuda:N; a GPU if there is one.")] = None,
-    transport: Annotated[list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")] = None,
+    transport: Annotated[
+        list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Prefill a prompt in one process and decode it in another, from the transferred KV cache."""
@@ -33,15 +39,18 @@ def demo(
         from crossdock._demo.roles import run
 
         name = model if model or random_weights else MODEL
-        outcome = run(Recipe(name, random_weights, device or default_device()), prompt, tokens, transport or None)
+        outcome = run(
+            Recipe(name, random_weights, device or default_device()), prompt, tokens, transport or None
+        )
 
     if as_json:
         print_json(asdict(outcome) | {"matches": outcome.matches})
     else:
         console.print(f"Prompt:  {printable(prompt)}\nDecoded: {printable(outcome.text)}\n")
         console.print(
-            f"The cache of {outcome.prompt_tokens} tokens crossed on {outcome.device} as {outcome.blocks:,} shuffled blocks: "
-            f"{in_bytes(outcome.nbytes)} over {outcome.transport} ({outcome.path}) in {outcome.seconds * 1e3:.2f} ms, "
+            f"The cache of {outcome.prompt_tokens} tokens crossed on {outcome.device} "
+            f"as {outcome.blocks:,} shuffled blocks: {in_bytes(outcome.nbytes)} "
+            f"over {outcome.transport} ({outcome.path}) in {outcome.seconds * 1e3:.2f} ms, "
             f"{outcome.nbytes / outcome.seconds / 1e9:.2f} GB/s."
         )
         verdict = "equal" if outcome.matches else "DIFFER from"

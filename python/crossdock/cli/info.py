@@ -20,12 +20,24 @@ def info(as_json: JsonFlag = False) -> None:
         print_table(
             "GPUs",
             ["Device", "Name", "Memory", "SMs", "UUID"],
-            [[f"cuda:{gpu['index']}", gpu["name"], in_bytes(gpu["memory_bytes"]), str(gpu["sms"]), gpu["uuid"]] for gpu in found["gpus"]],
+            [
+                [
+                    f"cuda:{gpu['index']}",
+                    gpu["name"],
+                    in_bytes(gpu["memory_bytes"]),
+                    str(gpu["sms"]),
+                    gpu["uuid"],
+                ]
+                for gpu in found["gpus"]
+            ],
         )
     print_table(
         "NICs",
         ["Name", "Address", "Mb/s", ""],
-        [[nic["name"], nic["address"], str(nic["speed_mbps"] or ""), "default" if nic["default"] else ""] for nic in found["nics"]],
+        [
+            [nic["name"], nic["address"], str(nic["speed_mbps"] or ""), "default" if nic["default"] else ""]
+            for nic in found["nics"]
+        ],
     )
     print_table(
         "Settings",

@@ -36,13 +36,17 @@ class Pool:
 
     def __init__(self, endpoint: crossdock.Endpoint, nbytes: int, device: str, ordinary: bool) -> None:
         self.endpoint = endpoint
-        self.region = endpoint.register(np.ones(nbytes, np.uint8)) if ordinary else endpoint.allocate(nbytes, device)
+        self.region = (
+            endpoint.register(np.ones(nbytes, np.uint8)) if ordinary else endpoint.allocate(nbytes, device)
+        )
         self._staging: crossdock.Region | None = None
 
     def _host_side(self, nbytes: int) -> crossdock.Span:
         """Host memory that every transport of this pool's can reach."""
         if self._staging is None:
-            self._staging = self.endpoint.allocate(self.region.nbytes, "cpu" if self.region.device == "cpu" else "pinned")
+            self._staging = self.endpoint.allocate(
+                self.region.nbytes, "cpu" if self.region.device == "cpu" else "pinned"
+            )
         return self._staging[:nbytes]
 
     def store(self, target: crossdock.RemoteSpan, contents: NDArray[np.uint8]) -> None:
@@ -73,7 +77,7 @@ def measure(pool: Pool, remote: crossdock.Remote, case: Case, seconds: float) ->
         transfer.wait()
         return transfer
 
-    # The first round warms up, and is checked. This side's memory is reached through a ticket, wherever it is.
+    # The first round warms up, and is checked. A ticket reaches this side's memory, wherever it is.
     ticket = endpoint.export(pool.region)
     ends = endpoint.open(ticket).blocks(ours, size), remote.blocks(theirs, size)
     source, target = ends if case.op == "write" else ends[::-1]
@@ -91,4 +95,6 @@ def measure(pool: Pool, remote: crossdock.Remote, case: Case, seconds: float) ->
         move()
         times.append(time.perf_counter() - start)
     median = statistics.median(times)
-    return Figure(case.op, size, case.blocks, transfer.transport, transfer.path, median, transfer.nbytes / median)
+    return Figure(
+        case.op, size, case.blocks, transfer.transport, transfer.path, median, transfer.nbytes / median
+    )

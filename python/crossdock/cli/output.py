@@ -36,4 +36,6 @@ def in_bytes(count: int) -> str:
 
 def printable(text: str) -> str:
     """Keeps a model's or a peer's control characters from reaching the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+    return "".join(
+        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
+    )
