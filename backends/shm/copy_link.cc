@@ -92,7 +92,8 @@ os::Next CopyLink::take_turn() {
   }
   const Leg& leg = *job->leg;
   try {
-    if (carry(leg, offset, offset + length) && (job->copied += length) == leg.nbytes()) leg.report_moved(leg.nbytes());
+    const bool copied = carry(leg, offset, offset + length).has_value();
+    if (copied && job->copied.fetch_add(length) + length == leg.nbytes()) leg.report_moved(leg.nbytes());
   } catch (const std::exception& error) {
     leg.report_failure(error);
   }

@@ -19,10 +19,9 @@ py::handle define(py::module_& module, Fault fault, const char* name, const py::
   return classes()[fault] = type;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's signature
 void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
     PyErr_SetObject(classes().at(error.fault()).ptr(), text_of(error.what()).ptr());
   } catch (const std::invalid_argument& error) {

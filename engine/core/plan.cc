@@ -133,7 +133,7 @@ std::optional<std::shared_ptr<const Leg>> plan_word(Operation& operation, const 
   if (!link || !link->applies_atomics()) return nullptr;
 
   locate_word(routing->located, word.offset);
-  const std::shared_ptr<Leg> leg = make_leg(operation, link, *place, Targets(routing));
+  std::shared_ptr<Leg> leg = make_leg(operation, link, *place, Targets(routing));
   leg->action = Action::atomic;
   leg->atomic = word.atomic;
   leg->remote.append(Pattern::run(word.offset, sizeof(std::uint64_t)));

@@ -15,7 +15,7 @@ namespace crossdock {
 inline constexpr std::string_view kProtocolMagic = "XDCK";
 inline constexpr std::uint32_t kProtocolVersion = 1;
 
-enum class FrameKind : std::uint16_t {  // NOLINT(performance-enum-size): the wire's width
+enum class FrameKind : std::uint16_t {
   hello = 1,
   lane_hello = 2,
   welcome = 3,

@@ -6,7 +6,7 @@ namespace crossdock {
 
 /// An operation on an aligned 64-bit word. It yields the old value, and travels on the wire as it is.
 struct Atomic {
-  enum class Kind : std::uint64_t { add = 0, compare_swap = 1 };  // NOLINT(performance-enum-size): no padding
+  enum class Kind : std::uint64_t { add = 0, compare_swap = 1 };
 
   Kind kind = Kind::add;
   std::uint64_t operand = 0;

@@ -37,8 +37,9 @@ void close_all_in_child() {
   all.mutex.unlock();
 }
 
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { descriptors().mutex.lock(); }, [] { descriptors().mutex.unlock(); }, close_all_in_child);
+__attribute__((constructor)) void handle_forks() {
+  pthread_atfork([] { descriptors().mutex.lock(); }, [] { descriptors().mutex.unlock(); }, close_all_in_child);
+}
 
 std::string explain(std::string_view doing, int number) {
   return cat("cannot ", doing, ": ", std::generic_category().message(number),

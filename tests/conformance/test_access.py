@@ -1,6 +1,7 @@
 """Promise 8: a ticket is the only way in. Frames forged below the API are in tests/engine."""
 
 import os
+import resource
 import socket
 import struct
 
@@ -11,6 +12,7 @@ from harness.cluster import grant, meet
 from harness.memory import KIB, Noise
 from harness.network import split_address
 from harness.routes import MAPPED, TCP, on_every_route, on_main_routes, on_route, on_routes
+from harness.tickets import PREAMBLE
 from harness.waiting import eventually
 
 
@@ -78,9 +80,6 @@ def test_a_revoked_ticket_does_not_spoil_a_valid_one_opened_with_it(cluster):
     assert not owned.differs_from(1)
 
 
-PREAMBLE = b"XDCK" + struct.pack("<I", 1)
-
-
 @on_route(TCP)
 def test_junk_on_the_port_is_dropped_and_the_owner_serves_on(cluster):
     pair = grant(cluster.holder(), cluster.owner(), KIB, local=Noise(1))
@@ -105,6 +104,39 @@ def test_silent_strangers_are_bounded_and_keep_no_peer_out(cluster):
     finally:
         for stranger in strangers:
             stranger.close()
+
+
+def allow_descriptors(count):
+    _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
+    return ceiling >= count
+
+
+class Crowd:
+    def __init__(self, address, ticket, count):
+        self.sockets = [None] * count
+        for index in range(count):
+            self.sockets[index] = socket.create_connection(address)
+            self.sockets[index].sendall(tickets.hello_for(ticket, index))
+            assert self.sockets[index].recv(1000)[12] == 3, "not a welcome"
+
+    def leave(self):
+        for connection in self.sockets:
+            connection.close()
+
+
+@on_route(TCP)
+def test_connections_past_the_limit_are_refused_until_some_close(cluster):
+    holder, owner, others = cluster.holder(), cluster.owner(), cluster.process()
+    most = crossdock.info()["limits"]["connections"]
+    if not all(process.run(allow_descriptors, most + 100) for process in (owner.process, others)):
+        pytest.skip(f"the hard limit on descriptors is below {most}")
+    crowd = others.run(Crowd, split_address(owner.address), owner.export({}), most)
+    with pytest.raises(crossdock.LimitExceeded, match="16,384 connections"):
+        meet(holder, owner)
+    crowd.leave()
+    assert eventually(lambda: owner.stats()["connections"] == 0)
+    meet(holder, owner)
 
 
 @on_route(TCP)

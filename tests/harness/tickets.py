@@ -2,6 +2,8 @@
 
 import struct
 
+PREAMBLE = b"XDCK" + struct.pack("<I", 1)
+
 
 def _resealed(body):
     checksum = 0xCBF29CE484222325
@@ -15,6 +17,21 @@ def _body_and_access(ticket):
     body = bytearray(ticket[:-8])
     empty = body[-5:] == b"\x01\0\0\0\0"
     return body, len(body) - (6 if empty else 19)
+
+
+def hello_for(ticket, incarnation):
+    """The first bytes of a connection that the ticket admits."""
+    body, access = _body_and_access(ticket)
+    texts = b"".join(struct.pack("<I", len(text)) + text for text in (b"raw", b"127.0.0.1:1", b""))
+    hello = (
+        struct.pack("<Q", incarnation)
+        + body[8:16]
+        + bytes(16)
+        + body[access - 24 : access]
+        + texts
+        + bytes(20)
+    )
+    return PREAMBLE + struct.pack("<IHH", len(hello), 1, 0) + hello
 
 
 def with_wrong_key(ticket):

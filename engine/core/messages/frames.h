@@ -28,7 +28,7 @@ struct Request {
   std::uint64_t nbytes = 0;
 };
 
-enum class Status : std::uint32_t {  // NOLINT(performance-enum-size): the wire's width
+enum class Status : std::uint32_t {
   done = 0,
   denied = 1,
   out_of_range = 2,

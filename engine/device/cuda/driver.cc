@@ -51,6 +51,7 @@ Scope::Scope(CUcontext context) : pushed_(driver().cuCtxPushCurrent(context) == 
   driver().cuThreadExchangeStreamCaptureMode(&mode_);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
 Scope::~Scope() {
   driver().cuThreadExchangeStreamCaptureMode(&mode_);
   CUcontext popped = nullptr;

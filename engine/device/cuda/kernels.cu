@@ -10,8 +10,9 @@ namespace crossdock::cuda {
 namespace {
 
 constexpr unsigned kWarp = 32;
-constexpr unsigned kLoadsInFlight = kLargestTile / (kWarp * sizeof(uint4));
-constexpr unsigned kLargestBlock = 1024;
+constexpr unsigned kLoadsInFlight = 8;
+// A larger block would leave each thread too few registers to hold its loads.
+constexpr unsigned kLargestBlock = 512;
 
 /// The rest of the run that holds some byte.
 struct Piece {
@@ -68,11 +69,11 @@ __device__ void copy_as(char* to, const char* from, unsigned length, unsigned la
     Word held[kLoadsInFlight];
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step * kWarp < words) held[step] = source[first + step * kWarp];
+      if (first + step * kWarp < words) held[step] = __ldcg(source + first + step * kWarp);
     }
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step * kWarp < words) target[first + step * kWarp] = held[step];
+      if (first + step * kWarp < words) __stcg(target + first + step * kWarp, held[step]);
     }
   }
   if (lane < head) to[lane] = from[lane];
@@ -93,7 +94,7 @@ __device__ void copy_piece(char* to, const char* from, unsigned length, unsigned
 }
 
 /// Each warp takes tiles of the transfer's bytes, and finds for itself where each side has them.
-__global__ void __launch_bounds__(kLargestBlock) gather_scatter(const __grid_constant__ CopyPlan plan) {
+__global__ void __launch_bounds__(kLargestBlock, 1) gather_scatter(const __grid_constant__ CopyPlan plan) {
   const std::uint64_t* table = plan.table ? plan.table : plan.inline_table;
   const auto* sources = reinterpret_cast<const TablePattern*>(plan.patterns_inline != 0 ? plan.inline_table : table);
   const TablePattern* targets = sources + plan.source_patterns;

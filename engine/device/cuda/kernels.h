@@ -33,8 +33,6 @@ struct CopyPlan {
   std::uint64_t inline_table[kInlineWords];
 };
 
-inline constexpr std::uint32_t kLargestTile = 4096;
-
 /// These need a current context, and throw if they fail.
 void load_kernels();
 void launch_copy(const CopyPlan& plan, unsigned sms, CUstream stream);

@@ -59,10 +59,12 @@ std::size_t fill_table(std::uint64_t* table, const Layout& from, const Layout& t
   return used;
 }
 
-// A warp takes the runs of its tile one after another, so small runs get small tiles.
+// A warp takes the runs of its tile one after another, so small runs get small tiles. Large tiles save look-ups, but
+// only a large copy has enough of them to keep every SM busy.
 std::uint32_t tile_for(const Layout& from, const Layout& to) {
   const std::uint64_t mean_run = from.nbytes() / std::max(from.runs(), to.runs());
-  return static_cast<std::uint32_t>(std::clamp<std::uint64_t>(std::bit_ceil(4 * mean_run), 64, kLargestTile));
+  const std::uint64_t largest = from.nbytes() >= (256 << 20) ? 16384 : 4096;
+  return static_cast<std::uint32_t>(std::clamp<std::uint64_t>(std::bit_ceil(4 * mean_run), 64, largest));
 }
 
 }  // namespace
