@@ -15,36 +15,36 @@ STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_
 .PHONY: demo test build lint tidy test-engine test-python bench format clean
 
 demo: $(VENV)/.demo
-	pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
-	crossdock demo
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
+	$(BIN)/crossdock demo
 
 test: lint test-engine test-python tidy
 
 build: $(VENV)/.dev
-	pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
 
 lint: $(VENV)/.dev
-	ruff check
-	ruff format --check
-	mypy
-	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 tidy: build
-	run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '\.cc$$'
+	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '\.cc$$'
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1
 
 test-python: build
-	pytest --quiet
+	$(BIN)/pytest --quiet
 
 bench: build $(VENV)/.peers
-	python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 format: $(VENV)/.dev
-	ruff check --fix --quiet --exit-zero
-	ruff format --quiet
-	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix --quiet --exit-zero
+	$(BIN)/ruff format --quiet
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
 	rm -rf build $(VENV)
