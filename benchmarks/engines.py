@@ -99,7 +99,7 @@ class Mooncake:
     BATCH = 1024  # it refuses 16,384 at once
 
     def __init__(self, name: str, device: str) -> None:
-        os.environ.update(MC_FORCE_TCP="1", GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR")
+        os.environ.update(MC_FORCE_TCP="1", GLOG_minloglevel="3")
         from mooncake.engine import TransferEngine
 
         self.engine = TransferEngine()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from benchmarks.engines import Engine
 from benchmarks.workload import CASES, OPS, TINY, Case, Op, Results, digest, median_seconds, scramble
 
@@ -24,6 +26,7 @@ class Contender:
 
 
 def _run_and_leave(function: Callable[..., None], *args: Any) -> None:
+    torch.set_num_threads(1)  # or its idle threads would spin through the next timing
     function(*args)
     os._exit(0)  # the peers' destructors may hang once the other side has gone
 
@@ -61,7 +64,7 @@ def _own(pipe: Connection, contender: Contender) -> None:
 def _time(engine: Engine, op: Op, case: Case, owner: Connection) -> float:
     picks = [(case.pick(2 * n), case.pick(2 * n + 1)) for n in range(8)]
     seconds = median_seconds(
-        lambda n: engine.move(op, case.size, *picks[n % 8]), 5000 if case is TINY else 41
+        lambda n: engine.move(op, case.size, *picks[n % 8]), 1_000_000 if case is TINY else 101
     )
 
     # Afresh, or an earlier round could have left the right bytes there.

@@ -58,9 +58,13 @@ class BoxedClass {
     slots.insert(
         slots.end(),
         {{Py_tp_doc, const_cast<char*>(doc)}, {Py_tp_dealloc, reinterpret_cast<void*>(destroy)}, {0, nullptr}});
-    const unsigned flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | (base ? 0 : Py_TPFLAGS_BASETYPE);
+    const unsigned flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION;
     PyType_Spec spec{name, sizeof(Box<Value>), 0, flags, slots.data()};
+    // A class is a base only for this moment: one derived in Python would have another layout.
+    auto* parent = reinterpret_cast<PyTypeObject*>(base.ptr());
+    if (parent) parent->tp_flags |= Py_TPFLAGS_BASETYPE;
     type_ = PyType_FromSpecWithBases(&spec, base.ptr());
+    if (parent) parent->tp_flags &= ~Py_TPFLAGS_BASETYPE;
     if (!type_) throw py::error_already_set();
     Box<Value>::type = reinterpret_cast<PyTypeObject*>(type_.ptr());
     module.attr(type_.attr("__name__")) = type_;

@@ -111,7 +111,7 @@ constexpr std::array kTable = {
     Row{"timeout", Seconds{&Settings::timeout}, "10", "how long a peer may make no progress"},
     Row{"threads", Integer{&Settings::threads, 0, 64}, "0", "threads that move bulk data; 0 picks 1 to 4 by the cores"},
     Row{"tcp_streams", Integer{&Settings::tcp_streams, 0, 32}, "0",
-        "TCP connections for bulk data to one peer; 0 picks 1 to 4 by the cores"},
+        "TCP connections for bulk data to one peer; 0 picks 2 to 4 by the cores"},
     Row{"queue_depth", Integer{&Settings::queue_depth, 1, kMaxQueueDepth}, "8",
         "slices in flight on one connection, or kernels on one GPU"},
     Row{"shm_cross_memory", Flag{&Settings::shm_cross_memory}, "on",
@@ -149,7 +149,7 @@ Settings Settings::from_environment() {
   }
   const unsigned cores = os::usable_cores();
   if (settings.threads == 0) settings.threads = std::min(cores, 4U);
-  if (settings.tcp_streams == 0) settings.tcp_streams = std::clamp(cores / 2, 1U, 4U);
+  if (settings.tcp_streams == 0) settings.tcp_streams = std::clamp(cores / 2, 2U, 4U);
   return settings;
 }
 

@@ -98,14 +98,14 @@ class Transfer:
 
 @final
 class Endpoint:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         name: str | None = None,
         *,
         listen: str | None = None,
         transports: Sequence[str] | None = None,
         timeout: float | None = None,
-    ) -> None: ...
+    ) -> Self: ...
     @property
     def name(self) -> str: ...
     @property

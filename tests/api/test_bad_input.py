@@ -97,7 +97,8 @@ CASES = [
     ("crossdock.Endpoint(transports=['pigeon'])", ValueError, "pigeon.*shm"),
     ("crossdock.Endpoint(transports=[])", ValueError, "empty"),
     ("crossdock.Endpoint(timeout=0)", ValueError, "positive"),
-    ("crossdock.Span()", TypeError, "."),
+    ("crossdock.Span()", TypeError, "cannot create"),
+    ("type('Mine', (crossdock.Endpoint,), {})", TypeError, "base type"),
 ]
 
 
