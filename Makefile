@@ -27,10 +27,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
+# The compiler's own warnings are the build's to judge: clang finds fault with libstdc++.
 tidy: build
-	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '\.cc$$'
+	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.cc$$'
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1

@@ -1,8 +1,8 @@
 #pragma once
 
-// Classes and methods on the path of every transfer. pybind11's own instances and its dispatcher take about a
-// microsecond a call, which is more than the engine takes to move a word; these take a tenth of that. The rest of each
-// class is still defined through pybind11.
+// The package's classes, and the methods on the path of every transfer. pybind11's own instances and its dispatcher
+// take about a microsecond a call, which is more than the engine takes to move a word; these take a tenth of that. The
+// rest of each class is still defined through pybind11.
 
 #include <pybind11/pybind11.h>
 
@@ -68,6 +68,8 @@ class BoxedClass {
     if (!type_) throw py::error_already_set();
     Box<Value>::type = reinterpret_cast<PyTypeObject*>(type_.ptr());
     module.attr(type_.attr("__name__")) = type_;
+    def("__reduce__",
+        [name](const Value&) { throw py::type_error(std::string(name) + " can't be pickled; send a ticket"); });
   }
 
   py::handle handle() const { return type_; }
@@ -78,11 +80,13 @@ class BoxedClass {
     return *this;
   }
 
-  /// `make` is given the class first.
   template <class Function, class... Extra>
   BoxedClass& def_new(Function make, const Extra&... extra) {
-    type_.attr("__new__") =
-        py::staticmethod(py::cpp_function(std::move(make), py::name(Box<Value>::type->tp_name), extra...));
+    static const py::handle maker =
+        py::cpp_function(std::move(make), py::name(Box<Value>::type->tp_name), extra...).release();
+    Box<Value>::type->tp_new = [](PyTypeObject*, PyObject* given, PyObject* keywords) {
+      return PyObject_Call(maker.ptr(), given, keywords);
+    };
     return *this;
   }
 

@@ -22,7 +22,7 @@ std::vector<std::weak_ptr<Endpoint>>& all_endpoints() {
   return *all;
 }
 
-PyEndpoint make_endpoint(const py::handle& /*type*/, std::optional<std::string> name, std::optional<std::string> listen,
+PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::string> listen,
                          std::optional<std::vector<std::string>> transports, const py::handle& timeout) {
   EndpointOptions options{std::move(name), std::move(listen), std::move(transports)};
   if (!timeout.is_none()) options.timeout = patience_of(timeout);
@@ -143,19 +143,21 @@ std::uint64_t wait_signal(const PyEndpoint& self, const py::handle& word, const 
   return seen;
 }
 
-PyTransfer notify(const PyEndpoint& self, const Peer& peer, const py::handle& payload, const py::handle& after) {
+PyTransfer notify(const PyEndpoint& self, const PyPeer& peer, const py::handle& payload, const py::handle& after) {
   const std::vector<Transfer> earlier = after.is_none() ? std::vector<Transfer>() : transfers_of(after);
   return {self.ref->notify(peer, bytes_of(payload, "the payload"), earlier), self.ref};
 }
 
-std::vector<Notification> notifications(const PyEndpoint& self, const py::handle& timeout, const py::handle& prefix) {
+py::list notifications(const PyEndpoint& self, const py::handle& timeout, const py::handle& prefix) {
   const std::string start = bytes_of(prefix, "prefix");
   std::vector<Notification> notes;
   wait_in_turns(patience_of(timeout), [&](Duration turn) {
     notes = self.ref->notifications(turn, start);
     return !notes.empty();
   });
-  return notes;
+  py::list taken;
+  for (Notification& note : notes) taken.append(PyNotification{std::move(note)});
+  return taken;
 }
 
 }  // namespace
@@ -166,7 +168,7 @@ void define_endpoint(py::module_& module) {
       "Serves this process's memory to the holders of its tickets, and reaches the memory of others.");
   define_fast_method<kWrite, write>(type.handle());
   define_fast_method<kRead, read>(type.handle());
-  type.def_new(make_endpoint, "type"_a, py::pos_only(), "name"_a = py::none(), py::kw_only(), "listen"_a = py::none(),
+  type.def_new(make_endpoint, "name"_a = py::none(), py::kw_only(), "listen"_a = py::none(),
                "transports"_a = py::none(), "timeout"_a = py::none())
       .def_property_readonly("name", [](const PyEndpoint& self) { return text_of(self.ref->name()); })
       .def_property_readonly("address", [](const PyEndpoint& self) { return self.ref->address(); })

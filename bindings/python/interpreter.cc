@@ -40,7 +40,8 @@ Backlog& backlog() {
   return *queue;
 }
 
-// The main thread runs this between bytecodes, so a program that never calls us again still frees its tensors.
+// The main thread runs this between bytecodes, so a program that never calls us again still frees its tensors. Before
+// Python 3.12 it does so only after it next takes the GIL.
 int catch_up_when_called(void* /*unused*/) {
   {
     const std::scoped_lock lock(backlog().mutex);
@@ -56,6 +57,19 @@ bool schedule(int (*function)(void*)) {
 #else
   return Py_AddPendingCall(function, nullptr) == 0;
 #endif
+}
+
+void raise_soon(py::error_already_set error) {
+  auto kept = std::make_unique<py::error_already_set>(std::move(error));
+  const auto raise = [](void* pointer) {
+    std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(pointer))->restore();
+    return -1;
+  };
+  if (Py_AddPendingCall(raise, kept.get()) == 0) {
+    std::ignore = kept.release();
+  } else {
+    kept->discard_as_unraisable("crossdock's log");
+  }
 }
 
 // Called with the backlog's lock.
@@ -113,8 +127,8 @@ void catch_up() {
           .attr("getLogger")("crossdock")
           .attr("log")(static_cast<int>(level), "%s", text_of(text));
     } catch (py::error_already_set& error) {
-      // Ctrl-C may strike inside a handler, and belongs to the program.
-      error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt() : error.discard_as_unraisable("crossdock's log");
+      // logging keeps its handlers' errors to itself, so this is from a signal handler, and belongs to the program.
+      raise_soon(std::move(error));
     }
   }
 }
@@ -148,7 +162,7 @@ bool wait_in_turns(Duration patience, const std::function<bool(Duration)>& wait)
     const bool met = without_gil([&] { return wait(turn); });
     catch_up();
     if (met || turn == left) return met;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) throw py::error_already_set();
   }
 }
 

@@ -38,6 +38,9 @@ struct PyRemote : PyRemoteSpan {
   Remote remote() const { return Remote(value.sources().front()); }
 };
 
+struct PyPeer : Peer, Boxable {};
+struct PyNotification : Notification, Boxable {};
+
 void define_errors(py::module_& module);
 void define_spans(py::module_& module);
 void define_transfers(py::module_& module);

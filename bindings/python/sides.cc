@@ -3,6 +3,7 @@
 #include <map>
 
 #include "bindings/python/convert.h"
+#include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
 #include "bindings/python/tensors.h"
 #include "engine/os/text.h"
@@ -17,7 +18,10 @@ Span single_local(Endpoint& endpoint, const py::handle& value) {
   if (unbox<PyRemoteSpan>(value)) {
     throw py::type_error("expected memory of this process, not a peer's; write and read both take (source, target)");
   }
-  return endpoint.borrow(memory_of(value));
+  Memory memory = memory_of(value);
+  const auto borrow = [&] { return endpoint.borrow(std::move(memory)); };
+  // The first use of a GPU loads kernels and pins staging.
+  return memory.place.kind == MemoryKind::host ? borrow() : without_gil(borrow);
 }
 
 const RemoteSpan& single_remote(const py::handle& value, const char* what) {

@@ -49,33 +49,27 @@ BoxedClass<Held> define_span(py::module_& module, const char* name, const char* 
       .def("__getitem__", slice<Held>)
 
       .def("segments", segments<Held>, "offsets"_a, "lengths"_a, "For each offset in turn, that many bytes.")
-      .def("__repr__", [](const py::handle& self) {
-        const Layout& layout = unbox<Held>(self)->value.layout();
-        return cat("<crossdock.", py::type::of(self).attr("__name__").cast<std::string>(), " of ",
-                   grouped(layout.nbytes()), " bytes in ", grouped(layout.runs()), " segments>");
+      .def("__repr__", [name](const Held& span) {
+        const Layout& layout = span.value.layout();
+        return cat("<", name, " of ", grouped(layout.nbytes()), " bytes in ", grouped(layout.runs()), " segments>");
       });
 }
 
-// A view must hold the memory itself, so that closing the region can't free it.
+// A view holds the memory, so that closing the region can't free it. It doesn't hold the region: if it were then
+// registered, the endpoint would hold itself.
 int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
   try {
     const Memory memory = unbox<PyRegion>(self)->region().memory();
     if (memory.place.on_gpu()) throw py::buffer_error("the region is on a GPU; view it with torch.from_dlpack");
-    auto keeper = std::make_unique<std::shared_ptr<void>>(memory.keeper);
-    if (PyBuffer_FillInfo(view, self, memory.data, static_cast<Py_ssize_t>(memory.nbytes), memory.read_only ? 1 : 0,
-                          flags) != 0)
-      return -1;
-    view->internal = keeper.release();
-    return 0;
+    const py::capsule keeper(new std::shared_ptr<void>(memory.keeper),
+                             [](void* kept) { delete static_cast<std::shared_ptr<void>*>(kept); });
+    return PyBuffer_FillInfo(view, keeper.ptr(), memory.data, static_cast<Py_ssize_t>(memory.nbytes),
+                             memory.read_only ? 1 : 0, flags);
   } catch (const std::exception& error) {
     view->obj = nullptr;
     PyErr_SetString(PyExc_BufferError, error.what());
     return -1;
   }
-}
-
-void take_buffer_back(PyObject* /*self*/, Py_buffer* view) {
-  delete static_cast<std::shared_ptr<void>*>(view->internal);
 }
 
 py::object region_to_dlpack(const PyRegion& self, const py::handle& /*stream*/, const py::object& max_version,
@@ -102,8 +96,7 @@ void make_closable(Class& type, const Close& close, const char* doc) {
 void define_region(py::module_& module, py::handle base) {
   BoxedClass<PyRegion> region(module, "crossdock.Region",
                               "Registered memory. It lives until it or its endpoint is closed.", base,
-                              {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)},
-                               {Py_bf_releasebuffer, reinterpret_cast<void*>(take_buffer_back)}});
+                              {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)}});
   region.def_property_readonly("device", [](const PyRegion& self) { return self.region().place().name(); })
       .def_property_readonly("closed", [](const PyRegion& self) { return self.region().closed(); })
       .def("__dlpack__", region_to_dlpack, py::kw_only(), "stream"_a = py::none(), "max_version"_a = py::none(),
@@ -143,22 +136,23 @@ void define_remote(py::module_& module, py::handle base) {
 }
 
 void define_peer(py::module_& module) {
-  py::class_<Peer>(module, "Peer", py::is_final(), "Another endpoint. After a restart it is another peer.")
-      .def_property_readonly("name", [](const Peer& peer) { return text_of(peer.name()); })
-      .def_property_readonly("address", [](const Peer& peer) { return text_of(peer.address()); })
+  BoxedClass<PyPeer>(module, "crossdock.Peer", "Another endpoint. After a restart it is another peer.")
+      .def_property_readonly("name", [](const PyPeer& peer) { return text_of(peer.name()); })
+      .def_property_readonly("address", [](const PyPeer& peer) { return text_of(peer.address()); })
       .def(
-          "explain", [](const Peer& peer) { return text_of(without_gil([&] { return peer.explain(); })); },
+          "explain", [](const PyPeer& peer) { return text_of(without_gil([&] { return peer.explain(); })); },
           "Each transport: what it was chosen for, or why not.")
       .def(
-          "__eq__", [](const Peer& peer, const Peer& other) { return peer == other; }, py::is_operator())
-      .def("__hash__", [](const Peer& peer) { return std::hash<std::shared_ptr<PeerState>>()(peer.state()); })
-      .def("__repr__", [](const Peer& peer) {
+          "__eq__", [](const PyPeer& peer, const PyPeer& other) { return peer.state() == other.state(); },
+          py::is_operator())
+      .def("__hash__", [](const PyPeer& peer) { return std::hash<std::shared_ptr<PeerState>>()(peer.state()); })
+      .def("__repr__", [](const PyPeer& peer) {
         return py::str("<crossdock.Peer {!r} at {}>").format(text_of(peer.name()), text_of(peer.address()));
       });
-  py::class_<Notification>(module, "Notification", py::is_final(), "A peer's message.")
-      .def_property_readonly("peer", [](const Notification& note) { return note.peer; })
-      .def_property_readonly("payload", [](const Notification& note) { return py::bytes(note.payload); })
-      .def("__repr__", [](const Notification& note) {
+  BoxedClass<PyNotification>(module, "crossdock.Notification", "A peer's message.")
+      .def_property_readonly("peer", [](const PyNotification& note) { return PyPeer{note.peer}; })
+      .def_property_readonly("payload", [](const PyNotification& note) { return py::bytes(note.payload); })
+      .def("__repr__", [](const PyNotification& note) {
         return py::str("<crossdock.Notification from {!r}: {!r:.80}>")
             .format(text_of(note.peer.name()), py::bytes(note.payload));
       });
@@ -171,7 +165,7 @@ void define_spans(py::module_& module) {
   define_region(module,
                 define_span<PySpan>(module, "crossdock.Span", "Bytes of this process, in some order.").handle());
   auto remote_span = define_span<PyRemoteSpan>(module, "crossdock.RemoteSpan", "Bytes of a peer, in some order.");
-  remote_span.def_property_readonly("peer", [](const PyRemoteSpan& span) { return peer_of(span.value); });
+  remote_span.def_property_readonly("peer", [](const PyRemoteSpan& span) { return PyPeer{peer_of(span.value)}; });
   define_remote(module, remote_span.handle());
 }
 

@@ -100,6 +100,8 @@ py::object wait(py::handle self, const Arguments<1>& arguments) {
   return wait_for_result(unbox<PyTransfer>(self)->value, arguments[0]);
 }
 
+py::object aio(const char* function) { return py::module_::import("crossdock._aio").attr(function); }
+
 std::string describe(const PyTransfer& self) {
   const Transfer& transfer = self.value;
   const char* outcome = transfer.done() && transfer.error() ? "failed" : "succeeded";
@@ -153,10 +155,17 @@ void define_transfers(py::module_& module) {
       .def(
           "cancel", [](const PyTransfer& self) { return cancel(self.value); },
           "Returns once its local memory is safe to reuse: True if this call is what ended it.")
-      .def("__await__",
-           [](const py::object& self) {
-             return py::module_::import("crossdock._aio").attr("result_of")(self).attr("__await__")();
-           })
+      .def("__await__", [](const PyTransfer& self) { return aio("result_of")(self); })
+      .def(
+          "send", [](const PyTransfer& self, const py::handle& /*value*/) { return aio("send")(self); }, "For asyncio.")
+      .def(
+          "throw",
+          [](const PyTransfer& self, const py::handle& error, const py::args& /*rest*/) {
+            return aio("throw")(self, error);
+          },
+          "For asyncio.")
+      .def(
+          "close", [](const PyTransfer& self) { cancel(self.value); }, "For asyncio.")
       .def("__repr__", describe);
 
   py::class_<Completions>(module, "Completions", py::is_final())

@@ -31,8 +31,11 @@ def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, Any] | No
         kind, device = _PINNED if _torch_with_cuda() and tensor.is_pinned() else _HOST, 0
     # The storage, not the tensor: assigning to `.data` would free the bytes under a kept tensor.
     storage = tensor.untyped_storage()
-    if tensor.numel() and not storage.nbytes():
-        raise ValueError("the tensor's storage has been freed")
+    last = tensor.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and (last + 1) * tensor.element_size() > storage.nbytes():
+        raise ValueError("the tensor is larger than its storage; has that been freed or resized?")
     return tensor.data_ptr(), kind, device, tensor.element_size(), tensor.shape, tensor.stride(), storage
 
 

@@ -1,5 +1,6 @@
 """Bad input is refused at the call, with its cause, and changes nothing."""
 
+import pickle
 from types import SimpleNamespace
 
 import crossdock
@@ -97,6 +98,12 @@ CASES = [
     ("crossdock.Endpoint(transports=['pigeon'])", ValueError, "pigeon.*shm"),
     ("crossdock.Endpoint(transports=[])", ValueError, "empty"),
     ("crossdock.Endpoint(timeout=0)", ValueError, "positive"),
+    ("pickle.dumps(e, 0)", TypeError, "send a ticket"),
+    ("pickle.dumps(remote.peer)", TypeError, "send a ticket"),
+    ("object.__new__(crossdock.Endpoint)", TypeError, "not safe"),
+    ("crossdock.Peer.__new__(crossdock.Peer)", TypeError, "not safe|cannot create"),
+    ("crossdock.Span.__repr__(3)", TypeError, "argument"),
+    ("e.notify(None, b'')", TypeError, "argument"),
     ("crossdock.Span()", TypeError, "cannot create"),
     ("type('Mine', (crossdock.Endpoint,), {})", TypeError, "base type"),
 ]
@@ -122,7 +129,7 @@ def scene(endpoint):
 @pytest.mark.parametrize(("call", "error", "words"), CASES, ids=[case[0] for case in CASES])
 def test_bad_input_is_named_and_changes_nothing(scene, call, error, words):
     with pytest.raises(error, match=words):
-        eval(call, globals(), vars(scene))
+        eval(call, globals() | {"pickle": pickle}, vars(scene))
     assert scene.e.stats()["transfers"]["started"] == 0
     assert (set(scene.ours), set(scene.theirs)) == ({1}, {2})
     scene.e.write(scene.local, scene.remote).wait()

@@ -1,3 +1,5 @@
+import logging
+
 import crossdock
 import pytest
 
@@ -52,3 +54,17 @@ def test_an_unknown_variable_is_warned_of(monkeypatch, caplog):
     monkeypatch.setenv("CROSSDOCK_TIMEOUTS", "1")
     crossdock.Endpoint(listen="127.0.0.1").close()
     assert "CROSSDOCK_TIMEOUTS is not a setting" in caplog.text
+
+
+def test_a_signal_handlers_exception_is_not_lost_in_the_log(monkeypatch, endpoint):
+    def stop(record):
+        raise SystemExit(7)
+
+    def log_then_wait():
+        crossdock.info()
+        endpoint.notifications(timeout=20)
+
+    monkeypatch.setenv("CROSSDOCK_TIMEOUTS", "1")
+    monkeypatch.setattr(logging.getLogger("crossdock"), "filters", [stop])
+    with pytest.raises(SystemExit):
+        log_then_wait()

@@ -71,6 +71,13 @@ def test_a_tensor_that_is_not_plain_bytes_is_refused(endpoint, tensor, words):
         endpoint.register(tensor)
 
 
+def test_a_tensor_larger_than_its_storage_is_refused(endpoint):
+    tensor = torch.zeros(1000)
+    tensor.untyped_storage().resize_(3999)
+    with pytest.raises(ValueError, match="larger than its storage"):
+        endpoint.register(tensor)
+
+
 def test_allocated_memory_is_zeroed_and_its_views_outlive_it(endpoint):
     region = endpoint.allocate(5000)
     assert (region.nbytes, region.device, region.closed) == (5000, "cpu", False)
@@ -108,6 +115,7 @@ def test_an_endpoint_serves_for_as_long_as_one_of_its_regions_is_held(endpoint):
     def lend():
         owner = crossdock.Endpoint(listen="127.0.0.1")
         region = owner.allocate(8)
+        owner.register(np.asarray(region))  # must not make the endpoint hold itself
         return region, owner.export(region)
 
     region, ticket = lend()

@@ -129,9 +129,9 @@ def test_ctrl_c_cancels(cluster):
     assert isinstance(transfer.error, crossdock.Cancelled)
 
 
-def await_with_deadline(transfer):
+def await_with_deadline(transfer, seconds):
     async def main():
-        await asyncio.wait_for(transfer, 0.05)
+        await asyncio.wait_for(transfer, seconds)
 
     asyncio.run(main())
 
@@ -147,10 +147,11 @@ def await_together(endpoint, local, remote):
 @on_main_routes
 def test_asyncio_awaits_and_its_cancellation_cancels(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB + 8, local=1, freeze_owner=True)
-    transfer = pair.write()
-    with pytest.raises(asyncio.TimeoutError):
-        pair.holder.run(await_with_deadline, transfer)
-    assert isinstance(transfer.error, crossdock.Cancelled)
+    for seconds in (0.05, 0):  # with none, the task is cancelled before its first step
+        transfer = pair.write()
+        with pytest.raises(asyncio.TimeoutError):
+            pair.holder.run(await_with_deadline, transfer, seconds)
+        assert isinstance(transfer.error, crossdock.Cancelled)
 
     pair.owner.process.thaw()
     assert pair.holder.run(await_together, pair.holder, pair.local.span[8:], pair.remote) == (0, 5)

@@ -13,7 +13,7 @@ namespace {
 
 // How many messages have their GPU data packed ahead of the stream.
 constexpr std::size_t kPackedAhead = 3;
-constexpr Duration kStalled = 20ms;
+constexpr Duration kLongestLoan = 20ms;
 
 }  // namespace
 
@@ -71,23 +71,22 @@ os::Next Lane::turn() {
   }
 
   os::Next next = stream_->await(can_send, wants_input() && !starved);
-  next.until = std::min(polls ? now + poll_interval(quiet) : kNever, free_staging_if_stalled(now));
+  next.until = std::min(polls ? now + poll_interval(quiet) : kNever, return_overdue_staging(now));
   return next;
 }
 
 // A slow or frozen peer must not keep staging from the others.
-Instant Lane::free_staging_if_stalled(Instant now) {
-  const Instant stalled = last_activity_ + kStalled;
-  bool kept = false;
+Instant Lane::return_overdue_staging(Instant now) {
+  Instant oldest = kNever;
   const auto visit = [&](Payload& payload) {
-    if (now >= stalled) payload.give_chunk_back();
-    kept |= payload.holds_chunk();
+    if (payload.chunk_taken() <= now - kLongestLoan) payload.give_chunk_back();
+    oldest = std::min(oldest, payload.chunk_taken());
   };
   if (incoming_) visit(*incoming_);
   for (Message& message : outbox_) {
     if (message.ready) visit(message.payload);
   }
-  return kept ? stalled : kNever;
+  return oldest == kNever ? kNever : oldest + kLongestLoan;
 }
 
 void Lane::prepare_outbox() {

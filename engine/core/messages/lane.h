@@ -73,7 +73,7 @@ class Lane : public os::Task {
   void prepare_outbox();
   std::uint64_t send_outbox();
   /// Returns when to look again.
-  Instant free_staging_if_stalled(Instant now);
+  Instant return_overdue_staging(Instant now);
 
   std::unique_ptr<Stream> stream_;
   std::optional<Intake> intake_;

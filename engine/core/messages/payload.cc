@@ -43,6 +43,7 @@ void Payload::give_chunk_back() {
 bool Payload::take_chunk(Staging::Way way) {
   if (chunk_) return true;
   chunk_ = core_->staging.take(way);
+  chunk_taken_ = Clock::now();
   waits_locally_ = !chunk_;
   if (chunk_) wire_ = Layout(Pattern::run(os::address_of(chunk_.get()), nbytes_));
   return chunk_ != nullptr;

@@ -28,7 +28,8 @@ class Payload {
   const std::string& failure() const { return failure_; }
   /// Whether it is waiting for the GPU or for a chunk, which must be polled.
   bool waits_locally() const { return waits_locally_; }
-  bool holds_chunk() const { return chunk_ != nullptr; }
+  /// When it took its chunk; kNever if it has none.
+  Instant chunk_taken() const { return chunk_ ? chunk_taken_ : kNever; }
   /// Moves from its chunk to ordinary memory. For one that is ready to be sent, or partly received.
   void give_chunk_back();
 
@@ -56,6 +57,7 @@ class Payload {
   std::uint64_t received_ = 0;
   bool cut_;
   bool waits_locally_ = false;
+  Instant chunk_taken_;
   std::string failure_;
   std::unique_ptr<char[]> spilled_;
   // Destroyed in reverse: the kernel ends before its memory is let go.

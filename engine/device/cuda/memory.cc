@@ -63,6 +63,13 @@ CUmemAllocationHandleType handle_type(GpuSharing sharing) {
   return sharing == GpuSharing::fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 }
 
+CUmemLocation location_of(Device device) {
+  CUmemLocation location{};
+  location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  location.id = device.index;
+  return location;
+}
+
 /// A reference to physical memory.
 struct Physical {
   Physical() = default;
@@ -107,7 +114,7 @@ class Row final : public GpuImport {
     check(driver().cuMemMap(at, size, 0, memory.handle, 0), "map GPU memory");
     pieces_.push_back(size);
     mapped_ += size;
-    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, {device_.index}}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    const CUmemAccessDesc access{location_of(device_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     check(driver().cuMemSetAccess(at, size, &access, 1), "reach the memory from this GPU");
   }
 
@@ -160,7 +167,7 @@ std::shared_ptr<void> allocate_on_fabric(Device device, std::uint64_t size) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, {device.index}};
+  properties.location = location_of(device);
   std::size_t unit = 0;
   if (driver().cuMemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) != CUDA_SUCCESS)
     return nullptr;
