@@ -9,7 +9,4 @@ PYBIND11_MODULE(_native, module) {
   define_transfers(module);
   define_endpoint(module);
   define_reports(module);
-  for (const auto& [name, value] : py::dict(module.attr("__dict__"))) {
-    if (PyType_Check(value.ptr())) value.attr("__module__") = "crossdock";
-  }
 }
