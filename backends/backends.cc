@@ -1,24 +1,31 @@
-#include <array>
-
 #include "backends/cuda_ipc/cuda_ipc.h"
+#include "backends/nccl/nccl.h"
+#include "backends/rdma/rdma.h"
 #include "backends/shm/shm.h"
 #include "backends/tcp/tcp.h"
+#include "backends/ucx/ucx.h"
 
 namespace crossdock {
 namespace {
 
-std::string always_usable(bool /*thorough*/) { return {}; }
+std::string always_usable(const Settings& /*settings*/, bool /*thorough*/) { return {}; }
 
-constexpr std::array kTypes = {
-    BackendType{"cuda_ipc", "GPU memory on one host or NVLink domain, by one kernel", true, cuda_ipc_obstacle,
-                make_cuda_ipc},
-    BackendType{"shm", "any memory on one host: mapped, by cross-memory calls, or through a ring", true, always_usable,
-                make_shm},
-    BackendType{"tcp", "any memory on any host, over IPv4 or IPv6", false, always_usable, make_tcp},
-};
+bool has_no_other_fabric(const Settings& settings) { return !has_other_fabric(settings); }
 
 }  // namespace
 
-std::span<const BackendType> backend_types() { return kTypes; }
+std::vector<BackendType>& backend_types() {
+  // Never destroyed: an endpoint may be closed at exit.
+  static auto* const types = new std::vector<BackendType>{
+      {"cuda_ipc", "GPU memory on one host or NVLink domain, by one kernel", true, cuda_ipc_obstacle, make_cuda_ipc},
+      {"shm", "any memory on one host: mapped, by cross-memory calls, or through a ring", true, always_usable,
+       make_shm},
+      {"rdma", "any memory over InfiniBand or RoCE, striped over the nearest NICs", false, rdma_obstacle, make_rdma},
+      {"ucx", "any memory over whatever fabric UCX drives", false, ucx_obstacle, make_ucx, has_no_other_fabric},
+      {"nccl", "GPU memory over whatever fabric NCCL drives", false, nccl_obstacle, make_nccl, has_no_other_fabric},
+      {"tcp", "any memory on any host, over IPv4 or IPv6", false, always_usable, make_tcp},
+  };
+  return *types;
+}
 
 }  // namespace crossdock

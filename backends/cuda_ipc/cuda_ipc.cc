@@ -34,6 +34,10 @@ int device_for(Place local, std::string_view owners_uuid) {
   return same != gpu().devices().end() ? same->index : std::max(gpu().prepared_device(), 0);
 }
 
+bool reaches_afar(GpuSharing sharing, const Acquaintance& peer) {
+  return sharing == GpuSharing::fabric || (sharing == GpuSharing::legacy && peer.same_kernel);
+}
+
 class CudaIpc final : public Backend {
  public:
   explicit CudaIpc(const BackendContext& context) : Backend("cuda_ipc"), context_(context) {}
@@ -44,14 +48,16 @@ class CudaIpc final : public Backend {
     if (local != MemoryKind::cuda && remote.kind != MemoryKind::cuda) return "neither memory is on a GPU";
     if (local == MemoryKind::host || remote.kind == MemoryKind::host)
       return "a GPU can't reach host memory that isn't pinned";
-    if (!remote.lent) return "the peer's memory has no handle that works from here";
-    if (!remote.mappable() && !approach.peer.same_process) return "the peer's pinned memory isn't from allocate()";
+    if (!remote.lent || !(approach.peer.local || reaches_afar(remote.sharing, approach.peer)))
+      return "the peer's memory has no handle that works from here";
+    if (!remote.mappable && !approach.peer.same_process) return "the peer's pinned memory isn't from allocate()";
     return {};
   }
 
+  bool takes_any_memory() const override { return false; }
+
   bool lends_afar(const Buffer& buffer, const Acquaintance& peer) const override {
-    const GpuSharing sharing = buffer.range.sharing;
-    return sharing == GpuSharing::fabric || (sharing == GpuSharing::legacy && peer.same_kernel);
+    return reaches_afar(buffer.range.sharing, peer);
   }
 
   bool needs_offer(const Approach& /*approach*/) const override { return true; }
@@ -146,7 +152,7 @@ class CudaIpc final : public Backend {
 
 }  // namespace
 
-std::string cuda_ipc_obstacle(bool thorough) {
+std::string cuda_ipc_obstacle(const Settings& /*settings*/, bool thorough) {
   std::string obstacle = gpu_obstacle();
   try {
     if (thorough && obstacle.empty()) gpu();

@@ -52,7 +52,7 @@ class Shm final : public Backend {
     Reader in(offer.bytes);
     const auto origin = in.get<std::uint64_t>();
     if (approach.peer.same_process) return Route{.link = &mapped_, .address = origin};
-    if (!approach.remote.mappable()) {
+    if (!approach.remote.mappable) {
       const std::string obstacle = cross_memory_obstacle(approach.peer.pid, in);
       return obstacle.empty() ? Route{.link = &cross_memory_} : Route{.detour = obstacle};
     }
@@ -65,12 +65,12 @@ class Shm final : public Backend {
 
   std::string_view stream_path() const override { return "ring"; }
 
-  std::unique_ptr<Stream> dial(const Acquaintance& peer,
-                               const std::function<std::string(std::size_t)>& greeting) override {
+  std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting) override {
     return dial_ring(peer.local_address, greeting(1));
   }
 
-  std::unique_ptr<Stream> accept(os::Fd socket, std::span<const os::Fd> descriptors) override {
+  std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
+                                 std::span<const os::Fd> descriptors) override {
     if (descriptors.empty()) throw Malformed("the ring is missing");
     return accept_ring(std::move(socket), descriptors[0]);
   }

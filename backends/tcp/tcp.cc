@@ -38,12 +38,12 @@ class Tcp final : public Backend {
   std::string_view stream_path() const override { return "stream"; }
   unsigned bulk_streams() const override { return streams_; }
 
-  std::unique_ptr<Stream> dial(const Acquaintance& peer,
-                               const std::function<std::string(std::size_t)>& greeting) override {
+  std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting) override {
     return std::make_unique<SocketStream>(peer.address.dial(), greeting(0));
   }
 
-  std::unique_ptr<Stream> accept(os::Fd socket, std::span<const os::Fd> /*descriptors*/) override {
+  std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
+                                 std::span<const os::Fd> /*descriptors*/) override {
     return std::make_unique<SocketStream>(std::move(socket), "");
   }
 

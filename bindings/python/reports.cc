@@ -17,12 +17,18 @@ py::dict row(const BackendInfo& backend) {
 
 py::dict row(const GpuInfo& gpu) {
   return py::dict("index"_a = gpu.index, "name"_a = gpu.name, "uuid"_a = gpu.uuid, "memory_bytes"_a = gpu.memory_bytes,
-                  "sms"_a = gpu.sms);
+                  "sms"_a = gpu.sms, "pci_address"_a = gpu.pci_address);
 }
 
 py::dict row(const NicInfo& nic) {
   return py::dict("name"_a = text_of(nic.name), "address"_a = nic.address, "speed_mbps"_a = nic.speed_mbps,
                   "default"_a = nic.is_default);
+}
+
+py::dict row(const RdmaPortInfo& port) {
+  return py::dict("name"_a = text_of(port.name), "link_layer"_a = text_of(port.link_layer),
+                  "speed_mbps"_a = port.speed_mbps, "gid_index"_a = port.gid_index, "gid"_a = port.gid,
+                  "usable"_a = port.obstacle.empty(), "detail"_a = text_of(port.obstacle));
 }
 
 py::dict row(const SettingInfo& setting) {
@@ -37,6 +43,14 @@ py::list rows(const std::vector<Item>& items) {
   return all;
 }
 
+py::dict traffic_by_name(const decltype(Stats::transports)& all) {
+  const py::dict named;
+  for (const auto& [name, traffic] : all) {
+    named[name.c_str()] = py::dict("bytes_written"_a = traffic.bytes_written, "bytes_read"_a = traffic.bytes_read);
+  }
+  return named;
+}
+
 py::dict machine_info() {
   const Info found = without_gil(info);
   catch_up();
@@ -46,7 +60,7 @@ py::dict machine_info() {
                         "connections"_a = limits::kConnections, "handshakes"_a = limits::kHandshakes,
                         "tickets"_a = limits::kTickets, "name_bytes"_a = limits::kNameBytes);
   return py::dict("backends"_a = rows(found.backends), "gpus"_a = rows(found.gpus), "nics"_a = rows(found.nics),
-                  "settings"_a = rows(found.settings), "limits"_a = bounds);
+                  "rdma_ports"_a = rows(found.rdma_ports), "settings"_a = rows(found.settings), "limits"_a = bounds);
 }
 
 }  // namespace
@@ -54,19 +68,16 @@ py::dict machine_info() {
 py::dict dict_of(const Stats& stats) {
   const Stats::Transfers& counts = stats.transfers;
   const Stats::Cache& cache = stats.registration_cache;
-  const py::dict transports;
-  for (const auto& [name, traffic] : stats.transports) {
-    transports[name.c_str()] = py::dict("bytes_written"_a = traffic.bytes_written, "bytes_read"_a = traffic.bytes_read);
-  }
   return py::dict("transfers"_a = py::dict("started"_a = counts.started, "succeeded"_a = counts.succeeded,
                                            "failed"_a = counts.failed, "active"_a = counts.active),
-                  "transports"_a = transports,
+                  "transports"_a = traffic_by_name(stats.transports), "nics"_a = traffic_by_name(stats.nics),
                   "registration_cache"_a =
                       py::dict("hits"_a = cache.hits, "misses"_a = cache.misses, "evictions"_a = cache.evictions,
                                "entries"_a = cache.entries, "bytes"_a = cache.bytes),
                   "peers"_a = stats.peers, "connections"_a = stats.connections, "regions"_a = stats.regions,
                   "tickets"_a = stats.tickets, "mappings"_a = stats.mappings,
-                  "notifications_queued"_a = stats.notifications_queued, "reconnects"_a = stats.reconnects);
+                  "notifications_queued"_a = stats.notifications_queued, "reconnects"_a = stats.reconnects,
+                  "failovers"_a = stats.failovers);
 }
 
 void define_reports(py::module_& module) {

@@ -12,11 +12,11 @@ std::optional<Route> Backend::reach(Approach&, const Offer&) {
   throw Error(Fault::no_route, cat(name(), " maps no memory"));
 }
 
-std::unique_ptr<Stream> Backend::dial(const Acquaintance&, const std::function<std::string(std::size_t)>&) {
+std::unique_ptr<Stream> Backend::dial(const Acquaintance&, const Greeting&) {
   throw Error(Fault::no_route, cat(name(), " carries no messages"));
 }
 
-std::unique_ptr<Stream> Backend::accept(os::Fd, std::span<const os::Fd>) {
+std::unique_ptr<Stream> Backend::accept(const Acquaintance&, os::Fd, std::span<const os::Fd>) {
   throw Error(Fault::no_route, cat(name(), " carries no messages"));
 }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/uio.h>
-
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +9,7 @@
 #include "engine/core/buffer.h"
 #include "engine/core/link.h"
 #include "engine/core/settings.h"
+#include "engine/core/stream.h"
 #include "engine/os/executor.h"
 #include "engine/os/socket.h"
 
@@ -18,6 +17,7 @@ namespace crossdock {
 
 /// What a handshake has proved of a peer, and where it is.
 struct Acquaintance {
+  Incarnation incarnation{};
   /// Reached by a local socket: descriptors can be passed, and it has a control page.
   bool local = false;
   bool same_process = false;
@@ -35,10 +35,11 @@ struct RemoteBuffer {
   std::uint16_t device = 0;  ///< As the owner numbers its GPUs.
   std::uint64_t size = 0;
   GpuSharing sharing = GpuSharing::none;
+  bool mappable = false;
   /// The holder may touch it directly, and was told where the ticket's bytes lie in it.
   bool lent = false;
 
-  bool mappable() const { return id >= BufferId::first_mappable; }
+  bool named() const { return id >= BufferId::first_named; }
 };
 
 /// What a holder needs to map a buffer, in a form that only its backend reads.
@@ -58,8 +59,10 @@ struct Approach {
 };
 
 struct Route {
-  /// A direct link that the backend owns; or null, for messages over the backend's streams.
+  /// A direct link that the backend owns; or null, for one that the core keeps for the peer.
   Link* link = nullptr;
+  /// That one goes over the backend's NICs, with `mapping` for its keys; or else it sends messages over its streams.
+  bool by_rails = false;
   /// What the link adds to an offset in the buffer, valid while `mapping` lives.
   std::uint64_t address = 0;
   std::shared_ptr<void> mapping;
@@ -67,23 +70,17 @@ struct Route {
   std::string detour;
 };
 
-/// Reliable, ordered bytes. One thread uses it at a time. It never blocks, and throws once it has ended.
-class Stream {
- public:
-  virtual ~Stream() = default;
-
-  /// These return how many bytes moved, perhaps 0. They keep no pointer.
-  virtual std::size_t send(std::span<const iovec> data) = 0;
-  virtual std::size_t receive(std::span<const iovec> room) = 0;
-  /// How to sleep until one of them can go on.
-  virtual os::Next await(bool sending, bool receiving) = 0;
-};
-
 struct BackendContext {
+  Incarnation incarnation;
   const Settings& settings;
   os::Executor& workers;  ///< For moving data.
   os::Executor& chores;   ///< For what may block.
 };
+
+class Nics;
+
+/// Given how many descriptors go with it, the bytes that a socket to a peer's listener must carry first.
+using Greeting = std::function<std::string(std::size_t)>;
 
 /// One transport. Thread-safe. The core validates, slices, retries, times out and stages; a backend only says what it
 /// can reach, and moves bytes.
@@ -94,12 +91,16 @@ class Backend {
 
   std::string_view name() const { return name_; }
 
-  /// Why it can carry nothing to this peer; empty if it may. These three are quick.
+  /// Why it can carry nothing to this peer; empty if it may. These four are quick.
   virtual std::string peer_obstacle(const Acquaintance& /*peer*/) const { return {}; }
   /// Why it can't join these two memories; empty if it is worth a try.
   virtual std::string memory_obstacle(const Approach& /*approach*/) const { return {}; }
+  virtual bool takes_any_memory() const { return true; }
   /// Whether a holder that isn't local may map the buffer, and must then be asked to drain at each revoke.
   virtual bool lends_afar(const Buffer& /*buffer*/, const Acquaintance& /*peer*/) const { return false; }
+
+  /// For a backend that reads and writes through NICs. An endpoint has at most one.
+  virtual Nics* nics() { return nullptr; }
 
   /// Without an offer, the route is messages.
   virtual bool needs_offer(const Approach& /*approach*/) const { return false; }
@@ -112,11 +113,14 @@ class Backend {
   /// For backends that carry messages: their name for that path, and how many streams bulk data gets.
   virtual std::string_view stream_path() const { return {}; }
   virtual unsigned bulk_streams() const { return 1; }
-  /// Connects to one of the peer's listeners. `greeting(descriptors)` is what the socket must carry first.
-  virtual std::unique_ptr<Stream> dial(const Acquaintance& peer,
-                                       const std::function<std::string(std::size_t)>& greeting);
-  /// The other end, once the core has read the greeting.
-  virtual std::unique_ptr<Stream> accept(os::Fd socket, std::span<const os::Fd> descriptors);
+  /// How many streams in a row may fail, to a peer that answers calls, before the next transport takes over.
+  virtual unsigned stream_attempts() const { return 8; }
+  /// Whether a stream can hang while the control connection works. A silent one then counts as failed.
+  virtual bool may_stall() const { return false; }
+  /// Connects to one of the peer's listeners. If the backend can't work for now, it or its stream throws `no_route`.
+  virtual std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting);
+  /// The other end, once the core has read the greeting. Called under the endpoint's lock.
+  virtual std::unique_ptr<Stream> accept(const Acquaintance& peer, os::Fd socket, std::span<const os::Fd> descriptors);
 
   /// Drops the legs that its links still hold. The endpoint's transfers have ended, and its threads have stopped.
   virtual void clear() {}
@@ -130,12 +134,17 @@ struct BackendType {
   std::string_view summary;
   /// Whether it uses local sockets and control pages.
   bool local;
-  /// Why this machine can't use it; empty if it can. Only a thorough check may start a driver.
-  std::string (*obstacle)(bool thorough);
+  /// Why this machine can't use it; empty if it can. Only a thorough check may start a driver or load a large library.
+  std::string (*obstacle)(const Settings&, bool thorough);
   std::unique_ptr<Backend> (*make)(const BackendContext&);
+  /// For a general-purpose library: whether it would itself only use sockets here. It then ranks last.
+  bool (*only_sockets)(const Settings&) = nullptr;
 };
 
-/// Every backend, in the default order of preference.
-std::span<const BackendType> backend_types();
+/// Every backend, in the default order of preference. A test may add to it before it makes an endpoint.
+std::vector<BackendType>& backend_types();
+
+/// The ports that `rdma` would use, and those that it wouldn't.
+std::vector<RdmaPortInfo> describe_rdma_ports(const Settings& settings);
 
 }  // namespace crossdock

@@ -9,12 +9,15 @@
 
 namespace crossdock {
 
-/// Never reused by one endpoint. Memory that can't be mapped has one id for each kind, and absolute addresses.
-enum class BufferId : std::uint64_t { ordinary_host = 0, ordinary_pinned = 1, first_mappable = 2 };
+/// Never reused by one endpoint. A holder that needs no handle or key for ordinary memory is told only its kind.
+enum class BufferId : std::uint64_t { any_host = 0, any_pinned = 1, first_named = 2 };
 
-/// Memory as it is registered and as peers map it: one allocation, which may hold many regions. Immutable.
+struct Registrations;
+
+/// Memory as it is registered and as peers map it: one allocation, which may hold many regions. Immutable,
+/// but for the notes at its end.
 struct Buffer {
-  BufferId id = BufferId::ordinary_host;
+  BufferId id{};
   std::uint64_t base = 0;
   std::uint64_t size = 0;
   Place place;
@@ -22,7 +25,12 @@ struct Buffer {
   const os::Fd* file = nullptr;   ///< For shared host memory; `storage` owns it.
   GpuRange range;                 ///< For GPU memory.
 
-  bool mappable() const { return id >= BufferId::first_mappable; }
+  /// Whether a holder has been told its id. Set under the endpoint's lock, by one of its users.
+  mutable bool named = false;
+  /// With the NICs. They end with it. The Registrar guards this.
+  mutable std::shared_ptr<Registrations> registrations;
+
+  bool mappable() const { return place.on_gpu() || file; }
   /// What a peer's offsets count from.
   std::uint64_t origin() const { return mappable() ? base : 0; }
 };

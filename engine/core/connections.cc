@@ -6,7 +6,6 @@
 #include "crossdock/log.h"
 #include "engine/core/core.h"
 #include "engine/core/fences.h"
-#include "engine/core/messages/message_link.h"
 #include "engine/core/messages/served_lane.h"
 #include "engine/os/interfaces.h"
 #include "engine/os/system.h"
@@ -15,6 +14,7 @@ namespace crossdock {
 namespace {
 
 constexpr std::size_t kMaxDormant = 4096;
+constexpr std::size_t kMaxWarnings = 256;
 // Few enough that each gets a step before a flood of later ones can push it out.
 constexpr int kAcceptsPerStep = 16;
 
@@ -30,6 +30,10 @@ PeerState::PeerState(std::shared_ptr<Core> endpoint, Incarnation its_incarnation
       epoch(core->next_number()) {}
 
 PeerState::~PeerState() = default;
+
+void PeerState::warn(const std::string& warning) {
+  if (warnings.size() < kMaxWarnings && warnings.insert(warning).second) log(LogLevel::warning, warning);
+}
 
 std::string Connections::listen(const std::string& where) {
   os::Fd socket = os::Address::parse(where.empty() ? os::default_host() : where, true).listen();
@@ -103,7 +107,8 @@ void Connections::count(Stats& stats) const {
   for (const auto& peer : peers()) {
     stats.peers += peer->session ? 1U : 0U;
     stats.connections += peer->outgoing ? 1U : 0U;
-    for (const auto& [backend, link] : peer->links) stats.connections += link->open_lanes();
+    stats.connections += peer->rails.count();
+    for (const auto& [key, link] : peer->links) stats.connections += link->connections();
     for (const auto& [key, choice] : peer->choices) stats.mappings += choice->route.mapping ? 1U : 0U;
   }
 }
@@ -149,7 +154,8 @@ void Connections::admit_lane(const LaneHello& hello, os::Fd socket, std::span<co
   Backend* backend = core_.backend_named(hello.transport);
   if (!peer || peer->our_key != hello.pairing || hello.epoch <= peer->fenced_epoch || !backend) return;
   require_room();
-  peer->lanes.push_back(std::make_shared<ServedLane>(peer, hello, backend->accept(std::move(socket), descriptors)));
+  peer->lanes.push_back(std::make_shared<ServedLane>(
+      peer, hello, backend->accept(peer->acquaintance.value(), std::move(socket), descriptors)));
   peer->lanes.back()->wake();
   ++accepted_;
 }
@@ -173,7 +179,11 @@ void Connections::drop(Session& session) {
     if (peer->session) peer->calls.resend();
   }
   // News of freed buffers and revoked tickets may have been lost with it.
-  if (was_ready) core_.router.drop_grants(*peer);
+  if (was_ready) {
+    core_.router.drop_grants(*peer);
+    // It gets new rails only over a new connection, having dropped its own grants.
+    peer->rails.close(core_);
+  }
   if (!peer->session && peer->their_key && !peer->departed) set_dormant(*peer, true);
   core_.changed.notify_all();
 }
@@ -215,7 +225,7 @@ void Connections::lose(const std::shared_ptr<PeerState>& peer, const Error& erro
   peer->trouble = error.what();
   core_.transfers.fail_if([&](const Operation& operation) { return operation.peer == peer; }, error);
   peer->calls.fail_all(error);
-  interrupt_lanes(*peer);
+  interrupt_links(*peer);
   reconnect(*peer, kNever);
 }
 

@@ -75,14 +75,20 @@ void Core::choose_backends() {
   for (const std::string& transport : settings.transports) wanted.push_back(&type_named(transport));
   if (wanted.empty()) {
     for (const BackendType& type : backend_types()) wanted.push_back(&type);
+    std::ranges::stable_partition(
+        wanted, [&](const BackendType* type) { return !type->only_sockets || !type->only_sockets(settings); });
   }
   std::vector<std::string> missing;
   for (const BackendType* type : wanted) {
-    if (const std::string obstacle = type->obstacle(false); !obstacle.empty()) {
-      missing.push_back(cat(type->name, " can't be used: ", obstacle));
-    } else if (!backend_named(type->name)) {
-      backends.push_back(type->make({settings, workers, chores}));
+    if (backend_named(type->name)) continue;
+    try {
+      if (const std::string obstacle = type->obstacle(settings, false); !obstacle.empty())
+        throw Error(Fault::no_route, obstacle);
+      backends.push_back(type->make({incarnation, settings, workers, chores}));
       uses_local_sockets |= type->local;
+    } catch (const Error& error) {
+      obstacles[type->name] = error.what();
+      missing.push_back(cat(type->name, " can't be used: ", error.what()));
     }
   }
   if (backends.empty()) throw Error(Fault::no_route, joined(missing, "; "));
@@ -162,6 +168,10 @@ void Core::defer(std::function<void()> function) {
 Backend* Core::backend_named(std::string_view wanted) const {
   const auto found = std::ranges::find(backends, wanted, &Backend::name);
   return found == backends.end() ? nullptr : found->get();
+}
+
+BackendSet Core::only(const Backend& backend) const {
+  return 1U << (std::ranges::find(backends, &backend, &std::unique_ptr<Backend>::get) - backends.begin());
 }
 
 std::vector<std::string> Core::transports() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -49,6 +50,7 @@ struct Core : std::enable_shared_from_this<Core> {
   /// For calls and epochs. It only grows, even for a peer that was forgotten and met again.
   std::uint64_t next_number() { return ++last_number_; }
   Backend* backend_named(std::string_view wanted) const;
+  BackendSet only(const Backend& backend) const;
   std::vector<std::string> transports() const;
   Card card_for(const PeerState& peer) const;
 
@@ -59,6 +61,7 @@ struct Core : std::enable_shared_from_this<Core> {
   const std::string name;
   std::string address;
   bool uses_local_sockets = false;
+  std::map<std::string_view, std::string> obstacles;  ///< Of the backends that were wanted, and can't be used.
   const std::shared_ptr<ControlPage> page;
 
   // These have locks of their own.

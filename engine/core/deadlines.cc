@@ -2,7 +2,6 @@
 
 #include "engine/core/core.h"
 #include "engine/core/fences.h"
-#include "engine/core/messages/message_link.h"
 
 namespace crossdock {
 namespace {
@@ -12,16 +11,23 @@ constexpr Duration kSurelyFrozen = 250ms;
 
 bool is_moving(const Operation& operation) { return operation.unmoved > 0; }
 
+bool is_behind_strays(const Operation& operation) {
+  return operation.parked && operation.changes_peer() && operation.peer->stray_writes > 0;
+}
+
 Instant last_progress(const Operation& operation) {
   const PeerState& peer = *operation.peer;
   Instant oldest = kNever;
-  if (operation.parked && operation.changes_peer() && peer.stray_writes > 0) {
-    for (const auto& [backend, link] : peer.links) oldest = std::min(oldest, link->progress_of_strays());
+  if (is_behind_strays(operation)) {
+    for (const auto& [key, link] : peer.links) oldest = std::min(oldest, link->progress_of_strays());
     return oldest;
   }
+  if (operation.awaits_outage) return {};  // the answers to a link's trials bring it no nearer
   if (operation.parked) return std::max(peer.calls.last_answer(), peer.imported);
   if (!is_moving(operation)) return peer.calls.last_answer();
-  for (const auto& leg : operation.legs) oldest = std::min(oldest, leg->link->last_progress(*leg));
+  for (const auto& leg : operation.legs) {
+    if (leg->unmoved > 0) oldest = std::min(oldest, leg->link->last_progress(*leg));
+  }
   return oldest;
 }
 
@@ -52,11 +58,21 @@ os::Next Deadlines::tick() {
     expire_transfers(cutoff);
     expire_calls(cutoff);
   }
+  tend(now);
   std::erase_if(called_, [](const auto& peer) { return !peer->calls.busy(); });
   // One more tick after the work has ended, or a stream of short transfers would wake this task for each.
   const bool idle = core_.transfers.active().empty() && called_.empty();
   due_ = idle && !std::exchange(watched_, false) ? kNever : now + interval_;
   return os::Next::at(due_);
+}
+
+void Deadlines::tend(Instant now) {
+  if (now - thawed_ < core_.settings.timeout / 2) return;
+  std::unordered_set<std::shared_ptr<PeerState>> busy;
+  for (const auto& operation : core_.transfers.active()) {
+    if (!operation->peer->links.empty()) busy.insert(operation->peer);
+  }
+  for (const auto& peer : busy) tend_links(*peer, now);
 }
 
 Error Deadlines::silence(const PeerState& peer) const {
@@ -75,12 +91,13 @@ void Deadlines::expire_transfers(Instant cutoff) {
   std::unordered_set<std::shared_ptr<PeerState>> jammed;
   for (const auto& operation : stalled) {
     const std::shared_ptr<PeerState> peer = operation->peer;
-    (is_moving(*operation) || (operation->parked && peer->stray_writes > 0) ? jammed : silent).insert(peer);
+    if (!operation->awaits_outage)
+      (is_moving(*operation) || is_behind_strays(*operation) ? jammed : silent).insert(peer);
     core_.transfers.fail(*operation, silence(*peer));
   }
   // The connection may be what is dead, so later transfers get a new one.
   for (const auto& peer : jammed) {
-    interrupt_lanes(*peer);
+    interrupt_links(*peer);
     resume_links(*peer);
   }
   for (const auto& peer : silent) core_.connections.reconnect(*peer, cutoff);

@@ -27,6 +27,7 @@ class Deadlines {
   os::Next tick();
   void expire_transfers(Instant cutoff);
   void expire_calls(Instant cutoff);
+  void tend(Instant now);
   Error silence(const PeerState& peer) const;
 
   Core& core_;

@@ -6,6 +6,11 @@
 #include "engine/os/system.h"
 
 namespace crossdock {
+namespace {
+
+constexpr Duration kPatienceForDrain = 1s;
+
+}  // namespace
 
 std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::uint64_t offset) {
   const Cursor word(layout, offset);
@@ -15,6 +20,14 @@ std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::u
     throw Error(Fault::failed, "the word is not 8 adjacent bytes, aligned to 8, in its owner's memory");
   }
   return {word.address(), word.tag()};
+}
+
+bool Export::Distant::fenced() const {
+  if (peer->rails.closing()) return false;
+  if (peer->departed || Clock::now() >= drained) return true;
+  if (local) return peer->rails.count() == 0;  // whatever it starts later, it checks against the control page
+  const std::shared_ptr<Session> granted_over = session.lock();
+  return !peer->maps_afar && (!granted_over || granted_over->closed());
 }
 
 Exports::Exports(Core& core)
@@ -44,21 +57,38 @@ std::shared_ptr<Export> Exports::admit(const Credential& credential, Access want
   return found->second;
 }
 
-Grant Exports::grant(Export& exported, const Session& session, std::uint32_t claim_slot) {
-  const Acquaintance& peer = session.acquaintance();
+bool Exports::lends_by_rails(const Acquaintance& peer) const {
+  for (const std::string& transport : peer.transports) {
+    Backend* backend = core_.backend_named(transport);
+    if (!backend || !backend->peer_obstacle(peer).empty()) continue;
+    if (backend->nics()) return true;
+    if (backend->takes_any_memory()) return false;
+  }
+  return false;
+}
+
+Grant Exports::grant(Export& exported, const std::shared_ptr<Session>& session, std::uint32_t claim_slot) {
+  const Acquaintance& peer = session->acquaintance();
+  const bool by_rails = lends_by_rails(peer);
   Grant grant{.access = exported.access};
   std::vector<std::uint64_t> origins;
-  bool lends = false;
   for (const auto& region : exported.regions) {
     const auto buffer = region->hold->registration.buffer();
     const bool lent =
-        peer.local || std::ranges::any_of(core_.backends, [&](const auto& backend) {
+        peer.local || by_rails || std::ranges::any_of(core_.backends, [&](const auto& backend) {
           return std::ranges::count(peer.transports, backend->name()) > 0 && backend->lends_afar(*buffer, peer);
         });
-    grant.buffers.push_back({buffer->id, buffer->place.kind, static_cast<std::uint16_t>(buffer->place.device),
-                             buffer->size, buffer->range.sharing, lent});
+    const bool named = buffer->mappable() || by_rails;
+    const BufferId any = buffer->place.kind == MemoryKind::host ? BufferId::any_host : BufferId::any_pinned;
+    grant.buffers.push_back({named ? buffer->id : any, buffer->place.kind,
+                             static_cast<std::uint16_t>(buffer->place.device), buffer->size, buffer->range.sharing,
+                             buffer->mappable(), lent});
+    if (named && lent) {
+      buffer->named = true;
+      session->peer()->named.insert(buffer->id);
+    }
     origins.push_back(buffer->origin());
-    lends |= lent;
+    grant.drained |= by_rails || (lent && !peer.local);
   }
   for (Pattern pattern : exported.layout.patterns()) {
     pattern.shift(-origins[pattern.tag]);
@@ -69,15 +99,17 @@ Grant Exports::grant(Export& exported, const Session& session, std::uint32_t cla
   const TicketId ticket = exported.credential.id;
   if (peer.local) {
     std::erase_if(exported.neighbours, [&](const Export::Neighbour& holder) {
-      if (holder.page == session.page() && holder.slot == claim_slot) return true;
+      if (holder.page == session->page() && holder.slot == claim_slot) return true;
       if (holder.page->alive()) return !holder.page->holds(holder.slot, ticket);
       return !holder.page->may_be_copying(holder.slot, ticket);
     });
-    exported.neighbours.push_back({session.page(), claim_slot, session.peer()->label()});
-  } else if (lends) {
-    std::erase_if(exported.distant,
-                  [&](const auto& holder) { return holder->peer == session.peer() || holder->peer->departed; });
-    exported.distant.push_back(std::make_shared<Export::Distant>(session.peer()));
+    exported.neighbours.push_back({session->page(), claim_slot, session->peer()->label()});
+  }
+  if (grant.drained) {
+    std::erase_if(exported.distant, [&](const auto& holder) {
+      return holder->peer == session->peer() || (holder->peer->departed && holder->fenced());
+    });
+    exported.distant.push_back(std::make_shared<Export::Distant>(session->peer(), session, peer.local));
   }
   return grant;
 }
@@ -125,8 +157,7 @@ std::string Exports::straggler(Export& exported) {
   const TicketId ticket = exported.credential.id;
   std::erase_if(exported.neighbours,
                 [&](const auto& holder) { return !holder.page->may_be_copying(holder.slot, ticket); });
-  std::erase_if(exported.distant,
-                [](const auto& holder) { return holder->peer->departed || Clock::now() >= holder->drained; });
+  std::erase_if(exported.distant, [](const auto& holder) { return holder->fenced(); });
   for (const auto& holder : exported.distant) ask_to_drain(ticket, holder);
   if (!exported.neighbours.empty()) return cat("peer ", exported.neighbours.front().label);
   if (!exported.distant.empty()) return cat("peer ", exported.distant.front()->peer->label());
@@ -134,17 +165,26 @@ std::string Exports::straggler(Export& exported) {
 }
 
 void Exports::ask_to_drain(TicketId ticket, const std::shared_ptr<Export::Distant>& holder) {
+  const Instant now = Clock::now();
+  holder->first_asked = std::min(holder->first_asked, now);
+  // A silent holder loses its connection, and with it its rails. Its transfers under other tickets start again.
+  if (now - holder->first_asked > std::min(core_.settings.timeout / 2, kPatienceForDrain) && !holder->peer->maps_afar &&
+      !holder->peer->rails.closing()) {
+    return core_.connections.reconnect(*holder->peer, kNever);
+  }
   if (holder->asking || holder->drained != kNever) return;
   holder->asking = true;
-  holder->peer->calls.call(CallKind::drain, Writer().put(ticket).take(), [holder](const Answer& answer) {
-    holder->asking = false;
-    if (!answer.error) {
-      holder->drained = Clock::now();
-    } else if (const Fault fault = answer.error->fault(); fault == Fault::peer_lost || fault == Fault::access_denied) {
-      // Its port is closed, or has a new owner.
-      holder->drained = Clock::now() + kGraceAfterDeath;
-    }
-  });
+  holder->peer->calls.call(CallKind::drain, Writer().put(ticket).flag(core_.closed).take(),
+                           [holder](const Answer& answer) {
+                             holder->asking = false;
+                             if (!answer.error) {
+                               holder->drained = Clock::now();
+                             } else if (const Fault fault = answer.error->fault();
+                                        fault == Fault::peer_lost || fault == Fault::access_denied) {
+                               // Its port is closed, or has a new owner.
+                               holder->drained = Clock::now() + kGraceAfterDeath;
+                             }
+                           });
 }
 
 bool Exports::retire_if_fenced(TicketId ticket) {

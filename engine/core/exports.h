@@ -21,11 +21,16 @@ struct Export {
     std::uint32_t slot;
     std::string label;
   };
-  /// One that copies by itself from elsewhere, and must be asked to drain.
+  /// One that copies by itself from elsewhere, or through NICs, and must be asked to drain.
   struct Distant {
     std::shared_ptr<PeerState> peer;
+    std::weak_ptr<Session> session;  ///< That carried the grant.
+    bool local = false;
     bool asking = false;
+    Instant first_asked = kNever;
     Instant drained = kNever;
+
+    bool fenced() const;
   };
 
   // Constant, so lanes read them without the lock.
@@ -51,7 +56,9 @@ class Exports {
   /// Throws unless the ticket is valid and allows that access.
   std::shared_ptr<Export> admit(const Credential& credential, Access wanted = {}) const;
   /// Records a holder. The grant says which of the memory it may touch directly.
-  Grant grant(Export& exported, const Session& session, std::uint32_t claim_slot);
+  Grant grant(Export& exported, const std::shared_ptr<Session>& session, std::uint32_t claim_slot);
+  /// Whether the peer may reach memory through NICs: no backend that it prefers would take everything.
+  bool lends_by_rails(const Acquaintance& peer) const;
 
   /// Throws std::invalid_argument if the ticket is in use and the key is not its own.
   Transfer revoke(const Credential& credential);

@@ -1,16 +1,16 @@
 #include "engine/core/fences.h"
 
 #include "engine/core/core.h"
-#include "engine/core/messages/message_link.h"
 
 namespace crossdock {
 
 void owe_fence(PeerState& peer) { ++peer.fences_owed; }
 
-void interrupt_lanes(PeerState& peer) {
+void interrupt_links(PeerState& peer) {
   bool in_flight = false;
-  for (const auto& [backend, link] : peer.links) in_flight |= link->interrupt();
+  for (const auto& [key, link] : peer.links) in_flight |= link->interrupt();
   if (!in_flight) return;
+  peer.core->transfers.count_failover();
   peer.stale_epoch = std::exchange(peer.epoch, peer.core->next_number());
   owe_fence(peer);
   peer.core->transfers.stir(peer);

@@ -10,8 +10,9 @@ struct PeerState;
 /// Something was sent whose answer will not be awaited.
 void owe_fence(PeerState& peer);
 
-/// Gives up all lanes to the peer. What they carried is sent again once the peer has confirmed that they are closed.
-void interrupt_lanes(PeerState& peer);
+/// Gives up all lanes and rails to the peer. What they carried is sent again once the peer has confirmed that they are
+/// closed.
+void interrupt_links(PeerState& peer);
 
 /// Whether no fence is owed. If one is, asks the peer for it; its links and transfers are resumed at the answer.
 bool fenced(PeerState& peer);

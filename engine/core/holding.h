@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/core/backend.h"
+#include "engine/core/peer_link.h"
 #include "engine/core/protocol.h"
 #include "engine/core/ticket.h"
 
@@ -14,17 +15,22 @@ namespace crossdock {
 struct Choice {
   RemoteBuffer buffer;
   bool settled = false;
-  Route route;          ///< Its link is null if there is none,
-  std::string refusal;  ///< and this says why.
+  std::size_t rank = 0;  ///< Of its backend.
+  Route route;           ///< Its link is null if there is none,
+  std::string refusal;   ///< and this says why.
 };
 
 /// The routes from one kind of local memory to all of a ticket. Immutable.
 struct Routing : Target {
   Place local;
+  BackendSet avoided = 0;
+  BackendSet passed_over = 0;                          ///< Those of them that would have been chosen.
   std::vector<std::shared_ptr<const Choice>> choices;  ///< By the grant's buffers.
   Link* only = nullptr;                                ///< Set if one link serves them all.
   Layout zones;  ///< Otherwise: the ticket's own offsets, tagged with their buffer.
 };
+
+inline const Routing& routing_of(const Target& target) { return static_cast<const Routing&>(target); }
 
 /// An opened ticket. Guarded by the endpoint's lock, but for the constants.
 struct Holding {
@@ -40,6 +46,12 @@ struct Holding {
   std::optional<Grant> grant;
   std::shared_ptr<Claim> claim;
   std::vector<std::shared_ptr<const Routing>> routings;
+
+  void drop_grant() {
+    grant.reset();
+    claim.reset();
+    routings.clear();
+  }
 };
 
 }  // namespace crossdock

@@ -6,9 +6,10 @@
 namespace crossdock {
 
 Info info() {
-  Info found{.nics = os::interfaces(), .settings = Settings::from_environment().describe()};
+  const Settings settings = Settings::from_environment();
+  Info found{.nics = os::interfaces(), .rdma_ports = describe_rdma_ports(settings), .settings = settings.describe()};
   for (const BackendType& type : backend_types()) {
-    const std::string obstacle = type.obstacle(true);
+    const std::string obstacle = type.obstacle(settings, true);
     found.backends.push_back(
         {std::string(type.name), obstacle.empty(), obstacle.empty() ? std::string(type.summary) : obstacle});
   }

@@ -5,11 +5,6 @@
 #include "engine/core/core.h"
 
 namespace crossdock {
-namespace {
-
-constexpr std::uint64_t kMaxRunsInVisit = 1 << 15;
-
-}  // namespace
 
 void Leg::report_moved(std::uint64_t bytes, std::uint64_t old_word) const {
   Core& core = *operation->core;
@@ -23,12 +18,33 @@ void Leg::report_failure(const std::exception& error) const {
   core.transfers.fail(*operation, as_error(error));
 }
 
-Visit::Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes)
+std::uint64_t Leg::uniform_length(std::uint64_t offset, std::uint64_t length) const {
+  const Pattern* pattern = remote.find(offset);
+  const std::uint32_t tag = pattern->tag;
+  std::uint64_t reached = offset;
+  for (; reached < offset + length && pattern->tag == tag; ++pattern) reached = pattern->start + pattern->nbytes();
+  length = std::min(length, reached - offset);
+
+  const Layout& kinds = targets[tag]->kinds;
+  if (kinds.runs() <= 1) return length;
+  std::uint64_t uniform = 0;
+  const std::uint32_t kind = kinds.find(Cursor(remote, offset).address())->tag;
+  for (Cursor run(remote, offset); uniform < length;) {
+    const Cursor zone(kinds, run.address());
+    if (zone.tag() != kind) break;
+    const std::uint64_t step = std::min(run.left(), zone.left());
+    run.advance(step);
+    uniform += step;
+  }
+  return std::min(length, uniform);
+}
+
+Visit::Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_runs)
     : leg_(leg), offset_(offset), pass_(Gate::enter(leg.gate)) {
   if (!pass_) return;
   try {
-    const std::uint64_t length = leg.remote.fit(offset, max_bytes, kMaxRunsInVisit);
-    length == leg.nbytes() ? locate(leg.remote) : locate(leg.remote.slice(offset, length));
+    const std::uint64_t length = leg.remote.fit(offset, max_bytes, max_runs);
+    length == leg.nbytes() ? locate(leg.remote, max_runs) : locate(leg.remote.slice(offset, length), max_runs);
     if (nbytes() < leg.nbytes()) local_ = leg.local.slice(offset, nbytes());
   } catch (...) {
     leave();
@@ -36,7 +52,7 @@ Visit::Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes)
   }
 }
 
-void Visit::locate(const Layout& wanted) {
+void Visit::locate(const Layout& wanted, std::uint64_t max_runs) {
   for (const Pattern& pattern : wanted.patterns()) {
     const Target& target = *leg_.targets[pattern.tag];
     Claim* claim = target.claim.get();
@@ -48,7 +64,7 @@ void Visit::locate(const Layout& wanted) {
       claim->enter();
       more_claims_.insert(at, claim);
     }
-    if (!remote_.append_selection(target.located, pattern, kMaxRunsInVisit) || remote_.runs() > kMaxRunsInVisit) return;
+    if (!remote_.append_selection(target.located, pattern, max_runs) || remote_.runs() > max_runs) return;
   }
 }
 

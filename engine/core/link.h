@@ -47,10 +47,17 @@ struct Leg {
   std::shared_ptr<Gate> gate;
   std::shared_ptr<Operation> operation;
 
+  /// Guarded by the endpoint's lock: what its link has yet to report, and what it has handed back.
+  mutable std::uint64_t unmoved = 0;
+  mutable std::uint64_t stranded = 0;
+
   std::uint64_t nbytes() const { return remote.nbytes(); }
+
   /// A link reports each byte once, after it has left the gate. These take the endpoint's lock.
   void report_moved(std::uint64_t bytes, std::uint64_t old_word = 0) const;
   void report_failure(const std::exception& error) const;
+  /// How many of these bytes, from the first on, lie in one ticket and in one kind of the owner's memory.
+  std::uint64_t uniform_length(std::uint64_t offset, std::uint64_t length) const;
 };
 
 using Legs = SmallVector<std::shared_ptr<const Leg>>;
@@ -77,6 +84,8 @@ class Link {
 
   /// Whether it takes atomics. If not, the owner is asked to apply them.
   virtual bool applies_atomics() const { return false; }
+  /// Itself, or another link of its backend that suits this leg better.
+  virtual Link* carrier_for(const Leg& /*leg*/) { return this; }
   /// Takes any number of legs. With `may_copy` it may do the whole leg at once, and throw if that fails.
   virtual Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) = 0;
   /// The leg's transfer has failed, and its gate is closed.
@@ -100,8 +109,9 @@ void requeue(std::deque<Item>& queue, Item item) {
 /// its tickets returns. The leg must outlive it.
 class Visit {
  public:
-  /// Covers from 1 to `max_bytes` bytes at `offset`. Throws if a ticket is revoked or the owner is gone.
-  Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes);
+  /// Covers from 1 to `max_bytes` bytes at `offset`, in about `max_runs` of the owner's runs at most. Throws if a
+  /// ticket is revoked or the owner is gone.
+  Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_runs = 1 << 15);
   ~Visit() { leave(); }
   Visit(const Visit&) = delete;
   Visit& operator=(const Visit&) = delete;
@@ -120,7 +130,7 @@ class Visit {
   void confirm() const { claim_->check_owner(); }
 
  private:
-  void locate(const Layout& wanted);
+  void locate(const Layout& wanted, std::uint64_t max_runs);
   void leave();
 
   const Leg& leg_;

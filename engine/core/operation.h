@@ -10,6 +10,7 @@
 #include "crossdock/transfer.h"
 #include "engine/core/gate.h"
 #include "engine/core/link.h"
+#include "engine/core/peer_link.h"
 
 namespace crossdock {
 
@@ -44,7 +45,7 @@ struct Operation : std::enable_shared_from_this<Operation> {
   // What was asked for.
   std::shared_ptr<PeerState> peer;
   std::uint64_t nbytes = 0;
-  Layout local;
+  Layout local;  ///< These two hold what no link has been given.
   Layout remote;
   Span::Sources regions;
   RemoteSpan::Sources holdings;
@@ -57,6 +58,9 @@ struct Operation : std::enable_shared_from_this<Operation> {
   std::size_t holds = 0;  ///< What must happen before it starts.
   Instant since;          ///< When it was last free to move, if it didn't end at once.
   bool parked = false;
+  bool awaits_outage = false;  ///< It is parked because every route is down.
+  BackendSet shunned = 0;      ///< These can't use its local memory,
+  std::string why_shunned;     ///< and this says why.
   Legs legs;
   std::uint64_t unmoved = 0;
   std::shared_ptr<Call> call;

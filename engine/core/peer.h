@@ -6,16 +6,18 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "engine/core/caller.h"
 #include "engine/core/holding.h"
+#include "engine/core/peer_link.h"
+#include "engine/core/rails/served_rails.h"
 #include "engine/core/session.h"
 #include "engine/os/text.h"
 
 namespace crossdock {
 
-class MessageLink;
 class ServedLane;
 struct Search;
 
@@ -29,6 +31,8 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   const std::string name;
   const std::string address;
   std::string label() const { return printable(name); }
+  /// Logs it, unless it has been logged of this peer before.
+  void warn(const std::string& warning);
 
   // The pairing, and its connections. See Connections.
   const Key our_key;  ///< It shows this to us.
@@ -46,8 +50,9 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   std::vector<std::weak_ptr<Holding>> holdings;
   std::size_t holdings_after_sweep = 0;
   Credential introduction;  ///< The last ticket opened, in case its handle is dropped before we have paired.
-  std::vector<std::weak_ptr<Claim>> distant_claims;
-  std::map<std::pair<BufferId, Place>, std::shared_ptr<Choice>> choices;
+  std::vector<std::weak_ptr<Claim>> drainable_claims;
+  /// By its buffer, the memory here, and the rank from which the search began.
+  std::map<std::tuple<BufferId, Place, std::size_t>, std::shared_ptr<Choice>> choices;
   std::deque<std::shared_ptr<Search>> searches;
   Instant imported;  ///< When this side last finished mapping something; kNever while it is at it.
   std::map<std::string_view, std::set<std::string>> verdicts;
@@ -56,9 +61,10 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   // Our transfers to it. See Transfers and Fences.
   std::vector<std::shared_ptr<Operation>> parked;
   bool stirred = false;
-  std::map<const Backend*, std::unique_ptr<MessageLink>> links;
-  std::uint64_t epoch;            ///< Of the lanes that we dial now.
-  std::uint64_t stale_epoch = 0;  ///< Lanes up to this one have been given up.
+  std::map<std::pair<const Backend*, bool>, std::unique_ptr<PeerLink>> links;  ///< By backend and `by_rails`.
+  BackendSet down = 0;
+  std::uint64_t epoch;            ///< Of the lanes and rails that we dial now.
+  std::uint64_t stale_epoch = 0;  ///< Those up to this one have been given up.
   std::uint64_t fences_owed = 0;  ///< Counts the reasons to fence,
   std::uint64_t fences_done = 0;  ///< and those that the peer has confirmed.
   bool fencing = false;
@@ -73,7 +79,9 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   std::uint64_t highest_served = 0;
   std::uint64_t fenced_epoch = 0;
   std::vector<std::shared_ptr<ServedLane>> lanes;
-  std::set<BufferId> described;
+  ServedRails rails;
+  std::set<BufferId> named;  ///< The buffers that it must be told to forget.
+  bool maps_afar = false;    ///< It has been given a handle that nothing here can take back.
   std::size_t pending_calls = 0;
   std::size_t unread_notes = 0;
   std::size_t unread_note_bytes = 0;

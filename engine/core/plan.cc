@@ -8,8 +8,6 @@ namespace {
 
 using Targets = decltype(Leg::targets);
 
-const Routing& routing_of(const std::shared_ptr<const Target>& target) { return static_cast<const Routing&>(*target); }
-
 std::shared_ptr<Leg> make_leg(Operation& operation, Link* link, Place place, Targets targets) {
   auto leg = std::make_shared<Leg>();
   leg->action = operation.kind == Operation::Kind::read ? Action::read : Action::write;
@@ -24,7 +22,9 @@ std::shared_ptr<Leg> make_leg(Operation& operation, Link* link, Place place, Tar
 // Empty unless all are settled. Asks for all, so that they are sought together.
 Targets route_tickets(const Operation& operation, Place place) {
   Targets targets;
-  for (const auto& holding : operation.holdings) targets.push_back(operation.core->router.routing(holding, place));
+  const BackendSet avoided = operation.peer->down | operation.shunned;
+  for (const auto& holding : operation.holdings)
+    targets.push_back(operation.core->router.routing(holding, place, avoided));
   if (std::ranges::count(targets, nullptr) > 0) targets.clear();
   return targets;
 }
@@ -34,7 +34,7 @@ class Splitter {
  public:
   explicit Splitter(Operation& operation) : operation_(operation) {}
 
-  /// Returns false while a route is being sought.
+  /// Returns false while a route is being sought, or is down.
   bool add(const Pattern& local) {
     const Place place = operation_.regions[local.tag]->place;
     const auto [entry, is_new] = targets_.try_emplace(place);
@@ -44,7 +44,7 @@ class Splitter {
     std::uint64_t offset = local.start;
     const Layout wanted = operation_.remote.slice(offset, local.nbytes());
     for (const Pattern& remote : wanted.patterns()) {
-      const Routing& routing = routing_of(entry->second[remote.tag]);
+      const Routing& routing = routing_of(*entry->second[remote.tag]);
       Layout zoned;
       if (routing.only) {
         zoned.append(remote);
@@ -52,7 +52,9 @@ class Splitter {
         throw Error(Fault::limit_exceeded, cat("it falls into more than ", grouped(limits::kSegments), " segments"));
       }
       for (Pattern part : zoned.patterns()) {
-        Leg& leg = leg_for(routing.only ? routing.only : link_of(*routing.choices[part.tag]), place);
+        Link* link = routing.only ? routing.only : routing.choices[part.tag]->route.link;
+        if (!link) return await_outage(routing, *routing.choices[part.tag]);
+        Leg& leg = leg_for(link, place);
         leg.local.append_slice(operation_.local, offset, part.nbytes());
         offset += part.nbytes();
         part.tag = remote.tag;
@@ -64,14 +66,27 @@ class Splitter {
 
   Legs legs() const {
     Legs all;
-    for (const auto& leg : legs_) all.push_back(leg);
+    for (const auto& leg : legs_) {
+      leg->link = leg->link->carrier_for(*leg);
+      all.push_back(leg);
+    }
     return all;
   }
 
  private:
-  static Link* link_of(const Choice& choice) {
-    if (!choice.route.link) throw Error(Fault::no_route, choice.refusal);
-    return choice.route.link;
+  // There is no route now. Throws unless one may come back.
+  bool await_outage(const Routing& routing, const Choice& choice) {
+    std::vector<std::string> reasons;
+    if ((routing.passed_over & operation_.shunned) != 0) reasons.push_back(operation_.why_shunned);
+    for (const auto& [key, link] : operation_.peer->links) {
+      const BackendSet backend = operation_.core->only(link->backend());
+      if (!link->outage() || (routing.passed_over & ~operation_.shunned & backend) == 0) continue;
+      operation_.awaits_outage |= link->outage()->fault() != Fault::no_route;
+      reasons.push_back(cat(link->transport(), ": ", link->outage()->what()));
+    }
+    if (operation_.awaits_outage) return false;
+    throw Error(Fault::no_route,
+                reasons.empty() ? choice.refusal : cat("no transport is left (", joined(reasons, "; "), ")"));
   }
 
   Leg& leg_for(Link* link, Place place) {
@@ -90,7 +105,8 @@ class Splitter {
 std::optional<Place> place_for_word(const Operation& operation, const RemoteBuffer& buffer) {
   if (!buffer.lent) return {};
   if (buffer.kind != MemoryKind::cuda) {
-    const bool mapped = buffer.mappable() || operation.peer->acquaintance.value().same_process;
+    const Acquaintance& owner = operation.peer->acquaintance.value();
+    const bool mapped = (buffer.mappable && owner.local) || owner.same_process;
     return mapped ? std::optional(Place{}) : std::nullopt;
   }
   for (const auto& region : operation.regions) {
@@ -103,15 +119,18 @@ std::optional<Place> place_for_word(const Operation& operation, const RemoteBuff
 }  // namespace
 
 Legs plan_data(Operation& operation) {
+  // Short transfers may all fall between the ticks that would try a failed link again.
+  if (operation.peer->down != 0) operation.core->defer([peer = operation.peer] { tend_links(*peer, Clock::now()); });
   const Place place = operation.regions.front()->place;
   if (std::ranges::all_of(operation.regions, [&](const auto& region) { return region->place == place; })) {
     Targets targets = route_tickets(operation, place);
     if (targets.empty()) return {};
-    Link* link = routing_of(targets.front()).only;
-    if (link && std::ranges::all_of(targets, [&](const auto& target) { return routing_of(target).only == link; })) {
+    Link* link = routing_of(*targets.front()).only;
+    if (link && std::ranges::all_of(targets, [&](const auto& target) { return routing_of(*target).only == link; })) {
       std::shared_ptr<Leg> leg = make_leg(operation, link, place, std::move(targets));
       leg->local = std::move(operation.local);
       leg->remote = std::move(operation.remote);
+      leg->link = link->carrier_for(*leg);
       return Legs(std::move(leg));
     }
   }
@@ -127,7 +146,8 @@ std::optional<std::shared_ptr<const Leg>> plan_word(Operation& operation, const 
   const std::uint32_t index = grant.layout.find(word.offset)->tag;
   const std::optional<Place> place = place_for_word(operation, grant.buffers[index]);
   if (!place) return nullptr;
-  const std::shared_ptr<const Routing> routing = operation.core->router.routing(word.holding, *place);
+  const std::shared_ptr<const Routing> routing =
+      operation.core->router.routing(word.holding, *place, operation.peer->down);
   if (!routing) return {};
   Link* link = routing->choices[index]->route.link;
   if (!link || !link->applies_atomics()) return nullptr;

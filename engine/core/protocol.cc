@@ -49,9 +49,15 @@ LaneHello LaneHello::read(Reader& in) {
 
 std::string Grant::encode() const {
   Writer out;
-  out.put(access).count(buffers.size());
+  out.put(access).flag(drained).count(buffers.size());
   for (const RemoteBuffer& buffer : buffers) {
-    out.put(buffer.id).put(buffer.kind).put(buffer.device).put(buffer.size).put(buffer.sharing).flag(buffer.lent);
+    out.put(buffer.id)
+        .put(buffer.kind)
+        .put(buffer.device)
+        .put(buffer.size)
+        .put(buffer.sharing)
+        .flag(buffer.mappable)
+        .flag(buffer.lent);
   }
   out.count(layout.patterns().size());
   for (const Pattern& pattern : layout.patterns()) out.pattern(pattern);
@@ -61,15 +67,17 @@ std::string Grant::encode() const {
 Grant Grant::read(Reader& in) {
   Grant grant;
   grant.access = in.choice(Access::read, Access::read_write);
+  grant.drained = in.flag();
   for (std::uint32_t left = in.count(limits::kSegments); left > 0; --left) {
     grant.buffers.push_back({in.get<BufferId>(), in.choice(MemoryKind::host, MemoryKind::cuda), in.get<std::uint16_t>(),
-                             in.get<std::uint64_t>(), in.choice(GpuSharing::none, GpuSharing::fabric), in.flag()});
+                             in.get<std::uint64_t>(), in.choice(GpuSharing::none, GpuSharing::fabric), in.flag(),
+                             in.flag()});
   }
   for (std::uint32_t left = in.count(limits::kSegments); left > 0; --left) {
     Pattern pattern = in.pattern();
     if (pattern.tag >= grant.buffers.size()) throw Malformed("a layout names no buffer");
     const RemoteBuffer& buffer = grant.buffers[pattern.tag];
-    if (buffer.lent && buffer.mappable() && pattern.high > buffer.size) throw Malformed("a layout leaves its buffer");
+    if (buffer.lent && buffer.mappable && pattern.high > buffer.size) throw Malformed("a layout leaves its buffer");
     grant.layout.append(std::move(pattern));
     if ((grant.layout.nbytes() >> 62) != 0) throw Malformed("a layout is too large");
   }

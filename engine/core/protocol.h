@@ -24,6 +24,7 @@ enum class FrameKind : std::uint16_t {
   answer = 6,
   forget = 7,
   goodbye = 8,
+  card = 9,
 };
 
 struct FrameHeader {
@@ -36,10 +37,11 @@ enum class CallKind : std::uint8_t {
   open = 1,
   describe = 2,
   drain = 3,
+  rail = 4,
   // The rest are ordered: each is applied at most once, and never after a later one.
-  atomic = 4,
-  note = 5,
-  fence = 6,
+  atomic = 5,
+  note = 6,
+  fence = 7,
 };
 
 inline bool is_ordered(CallKind kind) { return kind >= CallKind::atomic; }
@@ -87,6 +89,7 @@ struct LaneHello {
 /// The answer to `open`.
 struct Grant {
   Access access = Access::read_write;
+  bool drained = false;  ///< The owner will ask the holder to drain when it revokes the ticket.
   std::vector<RemoteBuffer> buffers;
   /// Tags index `buffers`. Offsets in a buffer that isn't lent mean nothing.
   Layout layout;

@@ -43,7 +43,7 @@ std::shared_ptr<RegionState> Regions::make(Memory memory, RegistrationCache::Reg
   const Place place = registration.buffer()->place;
   auto hold = std::make_unique<RegionState::Hold>(std::move(memory.keeper), std::move(registration));
   return std::make_shared<RegionState>(core_.shared_from_this(), os::address_of(memory.data), memory.nbytes, place,
-                                       memory.read_only, false, std::move(hold));
+                                       memory.read_only, false, false, std::move(hold));
 }
 
 std::shared_ptr<RegionState> Regions::enter_in_cache(Memory memory, bool lingers) {
@@ -65,6 +65,7 @@ Region Regions::add(Memory memory) { return keep(enter_in_cache(std::move(memory
 
 Span Regions::borrow(Memory memory) {
   const std::shared_ptr<RegionState> region = enter_in_cache(std::move(memory), true);
+  region->borrowed = true;
   return region->span(region);
 }
 

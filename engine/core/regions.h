@@ -26,6 +26,7 @@ struct RegionState {
   const Place place;
   const bool read_only;
 
+  bool borrowed = false;  ///< A bare tensor, which may never be seen again.
   bool closed = false;
   std::unique_ptr<Hold> hold;  ///< Until it is closed and fenced.
   std::unordered_set<TicketId> tickets;

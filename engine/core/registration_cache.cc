@@ -67,11 +67,7 @@ std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_gpu(const B
 }
 
 std::shared_ptr<RegistrationCache::Entry> RegistrationCache::insert(Buffer buffer) {
-  if (buffer.place.on_gpu() || buffer.file) {
-    buffer.id = BufferId{next_id_++};
-  } else if (buffer.place.kind == MemoryKind::pinned) {
-    buffer.id = BufferId::ordinary_pinned;
-  }
+  buffer.id = BufferId{next_id_++};
   auto entry = std::make_shared<Entry>();
   entry->buffer = std::move(buffer);
   entry->indexed = (entry->buffer.place.on_gpu() ? gpu_ : host_).emplace(entry->buffer.base, entry);
@@ -86,7 +82,7 @@ void RegistrationCache::release(Entry& entry, bool creator, bool lingers) {
   if (--entry.users > 0) {
     if (creator && !buffer.mappable()) unindex(entry);
   } else if (!entry.indexed) {
-    if (buffer.mappable()) dropped_(buffer.id);
+    if (buffer.named) dropped_(buffer.id);
   } else if (!lingers || !buffer.place.on_gpu() || buffer.storage) {
     unindex(entry);
   } else {
@@ -110,7 +106,7 @@ void RegistrationCache::unindex(Entry& entry) {
   leave_idle_list(entry);
   --stats_.entries;
   stats_.bytes -= entry.buffer.size;
-  if (entry.users == 0 && entry.buffer.mappable()) dropped_(entry.buffer.id);
+  if (entry.users == 0 && entry.buffer.named) dropped_(entry.buffer.id);
   (entry.buffer.place.on_gpu() ? gpu_ : host_).erase(position);  // may destroy the entry
 }
 

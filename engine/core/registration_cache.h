@@ -11,7 +11,7 @@
 
 namespace crossdock {
 
-/// Finds the buffer that holds some memory, so that a peer maps each only once. Thread-safe.
+/// Finds the buffer that holds some memory, so that peers map it and NICs register it only once. Thread-safe.
 ///
 /// A GPU entry is checked against the driver at each hit, and so may outlive its users. Nothing tells when host
 /// pages change under an address, so a host entry is found only while the registration that made it lives.
@@ -37,7 +37,7 @@ class RegistrationCache {
     os::Birth birth_;
   };
 
-  /// `dropped` is told of each mappable buffer that has gone for good. It must not call the cache.
+  /// `dropped` is told of each named buffer that has gone for good. It must not call the cache.
   RegistrationCache(std::uint64_t idle_bytes_cap, std::function<void(BufferId)> dropped)
       : cap_(idle_bytes_cap), dropped_(std::move(dropped)) {}
 
@@ -71,7 +71,7 @@ class RegistrationCache {
   Index gpu_;
   std::list<Entry*> idle_;  ///< The least recently used first.
   std::uint64_t idle_bytes_ = 0;
-  std::uint64_t next_id_ = static_cast<std::uint64_t>(BufferId::first_mappable);
+  std::uint64_t next_id_ = static_cast<std::uint64_t>(BufferId::first_named);
   Stats::Cache stats_;
 };
 

@@ -56,9 +56,7 @@ void Remote::close() const {
                (operation.word && operation.word->holding == holding);
       },
       {Fault::cancelled, "its remote was closed"});
-  holding->grant.reset();
-  holding->claim.reset();
-  holding->routings.clear();
+  holding->drop_grant();
   lock.unlock();
   wait_for(ending, Duration::max(), false);
 }

@@ -1,8 +1,9 @@
 #include "engine/core/router.h"
 
-#include "crossdock/log.h"
 #include "engine/core/core.h"
+#include "engine/core/fences.h"
 #include "engine/core/messages/message_link.h"
+#include "engine/core/rails/rail_link.h"
 
 namespace crossdock {
 
@@ -19,7 +20,7 @@ struct Search {
   std::string memories() const {
     const MemoryKind kind = approach.remote.kind;
     return cat(approach.local.name(), " here, ", kind == MemoryKind::cuda ? "cuda" : Place{kind}.name(),
-               kind != MemoryKind::cuda && approach.remote.mappable() ? " (allocated)" : "", " there");
+               kind != MemoryKind::cuda && approach.remote.mappable ? " (allocated)" : "", " there");
   }
 };
 
@@ -56,7 +57,7 @@ std::shared_ptr<Holding> Router::open(Ticket ticket) {
   const std::shared_ptr<PeerState> peer = core_.connections.peer(ticket.owner, ticket.owner_name, ticket.owner_address);
   if (peer->holdings.size() > 2 * peer->holdings_after_sweep) {
     std::erase_if(peer->holdings, [](const auto& weak) { return weak.expired(); });
-    std::erase_if(peer->distant_claims, [](const auto& weak) { return weak.expired(); });
+    std::erase_if(peer->drainable_claims, [](const auto& weak) { return weak.expired(); });
     peer->holdings_after_sweep = peer->holdings.size();
   }
   auto holding = std::make_shared<Holding>(peer, std::move(ticket));
@@ -95,9 +96,7 @@ void Router::on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, con
   }
   if (holding.closed) return;
   claim->set_owner(answer.session->page());
-  if (!answer.session->page() && std::ranges::any_of(grant.buffers, &RemoteBuffer::lent)) {
-    holding.peer->distant_claims.push_back(claim);
-  }
+  if (grant.drained) holding.peer->drainable_claims.push_back(claim);
   holding.grant = std::move(grant);
   holding.claim = claim;
 }
@@ -118,40 +117,44 @@ bool Router::deny(PeerState& peer, TicketId ticket, const Error& error) {
   return introduction(peer).id != TicketId{};
 }
 
-std::function<bool()> Router::drain(PeerState& peer, TicketId ticket) {
-  deny(peer, ticket, revoked_ticket());
+std::function<bool()> Router::drain(PeerState& peer, TicketId ticket, const Error& why) {
+  deny(peer, ticket, why);
   std::vector<std::shared_ptr<Claim>> claims;
-  for (const auto& weak : peer.distant_claims) {
+  for (const auto& weak : peer.drainable_claims) {
     if (auto claim = weak.lock(); claim && claim->ticket() == ticket) {
       claim->recall();
       claims.push_back(std::move(claim));
     }
   }
-  return [claims] { return std::ranges::all_of(claims, &Claim::idle); };
+  // What a failed rail carried may still be in the network, until the owner has closed its end.
+  return [claims, &peer] { return std::ranges::all_of(claims, &Claim::idle) && fenced(peer); };
 }
 
 void Router::forget(PeerState& peer, BufferId buffer) {
   std::vector<std::shared_ptr<const void>> dropped;
   for_each_holding(peer, [&](Holding& holding) {
     if (!holding.grant || std::ranges::count(holding.grant->buffers, buffer, &RemoteBuffer::id) == 0) return;
-    holding.denied = revoked_ticket();
+    if (!holding.denied) holding.denied = revoked_ticket();
     holding.routings.clear();
   });
   std::erase_if(peer.choices, [&](const auto& entry) {
-    if (entry.first.first == buffer) dropped.push_back(entry.second);
-    return entry.first.first == buffer;
+    const bool gone = std::get<BufferId>(entry.first) == buffer;
+    if (gone) dropped.push_back(entry.second);
+    return gone;
   });
   core_.discard(std::move(dropped));
   core_.transfers.stir(peer);
 }
 
 void Router::drop_grants(PeerState& peer) {
-  for_each_holding(peer, [](Holding& holding) {
-    holding.grant.reset();
-    holding.claim.reset();
-    holding.routings.clear();
-  });
-  for (const auto& weak : peer.distant_claims) {
+  for_each_holding(peer, [](Holding& holding) { holding.drop_grant(); });
+  // The owner closes its rails with the connection. Their legs are routed anew, before they meet a claim that is cut
+  // off.
+  if (std::ranges::any_of(peer.links, [](const auto& link) { return link.first.second; })) {
+    interrupt_links(peer);
+    core_.defer([alive = peer.shared_from_this()] { resume_links(*alive); });
+  }
+  for (const auto& weak : peer.drainable_claims) {
     if (const auto claim = weak.lock()) claim->cut_off();
   }
   core_.discard(std::pair(std::exchange(peer.choices, {}), std::exchange(peer.searches, {})));
@@ -159,40 +162,48 @@ void Router::drop_grants(PeerState& peer) {
   core_.transfers.stir(peer);
 }
 
-std::shared_ptr<const Routing> Router::routing(const std::shared_ptr<Holding>& holding, Place local) {
+std::shared_ptr<const Routing> Router::routing(const std::shared_ptr<Holding>& holding, Place local,
+                                               BackendSet avoided) {
   for (const auto& known : holding->routings) {
-    if (known->local == local) return known;
+    if (known->local == local && known->avoided == avoided) return known;
   }
   const Grant& grant = holding->grant.value();
   Routing routing;
   routing.local = local;
+  routing.avoided = avoided;
   for (std::uint32_t index = 0; index < grant.buffers.size(); ++index) {
-    routing.choices.push_back(choose(holding, index, local));
+    std::shared_ptr<Choice> choice = choose(holding, index, local, 0);
+    for (; choice->route.link && (avoided >> choice->rank & 1) != 0;
+         choice = choose(holding, index, local, choice->rank + 1)) {
+      routing.passed_over |= 1U << choice->rank;
+    }
+    routing.choices.push_back(std::move(choice));
   }
   if (!std::ranges::all_of(routing.choices, &Choice::settled)) return nullptr;
   for (std::size_t index = 0; index < grant.buffers.size(); ++index) {
     const RemoteBuffer& now = grant.buffers[index];
     const RemoteBuffer& then = routing.choices[index]->buffer;
-    if (now.lent != then.lent || (now.lent && now.mappable() && now.size != then.size)) {
+    if (now.lent != then.lent || (now.lent && now.mappable && now.size != then.size)) {
       throw Malformed("a buffer has changed");
     }
   }
   return holding->routings.emplace_back(assemble(*holding, grant, std::move(routing)));
 }
 
-std::shared_ptr<Choice> Router::choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local) {
+std::shared_ptr<Choice> Router::choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local,
+                                       std::size_t first_rank) {
   PeerState& peer = *holding->peer;
   const RemoteBuffer& buffer = holding->grant.value().buffers[index];
   // Memory that isn't lent takes one route whichever buffer it is in, so it leaves no entry behind for each.
-  const bool pooled = !buffer.lent && buffer.mappable();
+  const bool pooled = !buffer.lent && buffer.named();
   const BufferId key = pooled ? BufferId{~static_cast<std::uint64_t>(buffer.kind)} : buffer.id;
-  std::shared_ptr<Choice>& choice = peer.choices[{key, local}];
+  std::shared_ptr<Choice>& choice = peer.choices[{key, local, first_rank}];
   if (choice) return choice;
 
   choice = std::make_shared<Choice>();
   choice->buffer = buffer;
   const auto search = std::make_shared<Search>(choice, Approach{peer.acquaintance.value(), local, buffer},
-                                               holding->ticket.credential, index);
+                                               holding->ticket.credential, index, first_rank);
   if (!narrow(peer, *search)) {
     // One at a time, which bounds the descriptors in flight.
     peer.searches.push_back(search);
@@ -292,21 +303,24 @@ void Router::reject(PeerState& peer, Search& search, const std::string& reason, 
 
 void Router::settle(PeerState& peer, Search& search, Route route) {
   Backend& backend = *core_.backends[search.rank];
-  if (!route.link) {
-    std::unique_ptr<MessageLink>& link = peer.links[&backend];
-    if (!link) link = std::make_unique<MessageLink>(peer, backend);
-    route.link = link.get();
-  }
+  if (!route.link) route.link = &link(peer, backend, route.by_rails);
   const std::string how = cat(search.memories(), ", by the ", route.link->path(), " path");
   peer.verdicts[backend.name()].insert(cat("chosen for ", how, route.detour.empty() ? "" : ": ", route.detour));
   if (!route.detour.empty()) search.surprises.push_back(route.detour);
   if (!search.surprises.empty()) {
-    const std::string warning = cat("transfers with ", peer.label(), " fall back to ", backend.name(), " for ", how,
-                                    " (", joined(search.surprises, "; "), ")");
-    if (peer.warnings.insert(warning).second) log(LogLevel::warning, warning);
+    peer.warn(cat("transfers with ", peer.label(), " fall back to ", backend.name(), " for ", how, " (",
+                  joined(search.surprises, "; "), ")"));
   }
+  search.choice->rank = search.rank;
   search.choice->route = std::move(route);
   search.choice->settled = true;
+}
+
+PeerLink& Router::link(PeerState& peer, Backend& backend, bool by_rails) {
+  const std::pair key(&backend, by_rails);
+  if (const auto known = peer.links.find(key); known != peer.links.end()) return *known->second;
+  if (by_rails) return *(peer.links[key] = std::make_unique<RailLink>(peer, backend));
+  return *(peer.links[key] = std::make_unique<MessageLink>(peer, backend));
 }
 
 std::string Router::peer_obstacle(const Backend& backend, const Acquaintance& peer) {
@@ -334,8 +348,8 @@ std::string Router::explain(const PeerState& peer) const {
   for (const BackendType& type : backend_types()) {
     const Backend* backend = core_.backend_named(type.name);
     const auto verdicts = peer.verdicts.find(type.name);
-    std::string obstacle = backend ? "" : type.obstacle(false);
-    if (!backend && obstacle.empty()) obstacle = "not among this endpoint's transports";
+    std::string obstacle = backend ? "" : "not among this endpoint's transports";
+    if (core_.obstacles.contains(type.name)) obstacle = core_.obstacles.at(type.name);
     if (backend && peer.acquaintance) obstacle = peer_obstacle(*backend, *peer.acquaintance);
 
     text += cat("\n  ", type.name, ": ");
@@ -345,6 +359,10 @@ std::string Router::explain(const PeerState& peer) const {
       text += joined(verdicts->second, cat("\n  ", type.name, ": "));
     } else {
       text += peer.acquaintance ? "available; no transfer has needed it" : "not tried";
+    }
+    for (const auto& [key, link] : peer.links) {
+      if (key.first != backend) continue;
+      for (const std::string& line : link->condition()) text += cat("\n  ", type.name, ": ", line);
     }
   }
   return text;

@@ -17,15 +17,17 @@ class Router {
   std::shared_ptr<Holding> open(Ticket ticket);
   /// Whether the owner has confirmed the ticket. Throws if it has refused.
   bool confirm(const std::shared_ptr<Holding>& holding);
-  /// Of a confirmed ticket. Null until every route is settled.
-  std::shared_ptr<const Routing> routing(const std::shared_ptr<Holding>& holding, Place local);
+  /// Of a confirmed ticket: the best routes on the other backends. Null until every route is settled.
+  std::shared_ptr<const Routing> routing(const std::shared_ptr<Holding>& holding, Place local, BackendSet avoided);
+  /// The peer's link of that backend, made if need be.
+  static PeerLink& link(PeerState& peer, Backend& backend, bool by_rails);
 
   /// A ticket to show in a handshake.
   static Credential introduction(PeerState& peer);
   /// The owner has refused the ticket. Returns whether there is another to show.
   bool deny(PeerState& peer, TicketId ticket, const Error& error);
   /// Stops direct copies through the ticket. The result says whether the last has ended.
-  std::function<bool()> drain(PeerState& peer, TicketId ticket);
+  std::function<bool()> drain(PeerState& peer, TicketId ticket, const Error& why);
   void forget(PeerState& peer, BufferId buffer);
   void drop_grants(PeerState& peer);
 
@@ -34,7 +36,8 @@ class Router {
 
  private:
   void on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, const Answer& answer);
-  std::shared_ptr<Choice> choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local);
+  std::shared_ptr<Choice> choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local,
+                                 std::size_t first_rank);
   bool narrow(PeerState& peer, Search& search);
   void ask_for_offer(PeerState& peer);
   void on_offer(PeerState& peer, const std::shared_ptr<Search>& search, const Answer& answer);

@@ -111,9 +111,10 @@ Service::Attempt Service::begin(const std::shared_ptr<Session>& session, CallKin
       describe(session, number, in);
       return nullptr;
     case CallKind::drain:
-      return [drained = core_.router.drain(*session->peer(), in.get<TicketId>())] {
-        return drained() ? std::optional<std::string>("") : std::nullopt;
-      };
+      return drain(*session->peer(), in);
+    case CallKind::rail:
+      rail(session, number, in);
+      return nullptr;
     case CallKind::atomic:
       return atomic(in);
     case CallKind::note:
@@ -131,7 +132,7 @@ Service::Attempt Service::open(const std::shared_ptr<Session>& session, Reader& 
   return [this, session, credential, claim_slot]() -> std::optional<std::string> {
     const std::shared_ptr<Export> exported = core_.exports.admit(credential);
     if (!all_done(exported->unfinished)) return {};
-    return core_.exports.grant(*exported, *session, claim_slot).encode();
+    return core_.exports.grant(*exported, session, claim_slot).encode();
   };
 }
 
@@ -142,17 +143,40 @@ void Service::describe(const std::shared_ptr<Session>& session, std::uint64_t nu
   Backend* backend = core_.backend_named(in.text(limits::kNameBytes));
   if (index >= exported->regions.size() || !backend) throw Malformed("no such buffer or transport");
   const std::shared_ptr<const Buffer> buffer = exported->regions[index]->hold->registration.buffer();
-  if (!session->acquaintance().local && !backend->lends_afar(*buffer, session->acquaintance())) {
-    throw Error(Fault::no_route, "the owner doesn't lend that memory to another host");
+  const Acquaintance& peer = session->acquaintance();
+  if (backend->nics() ? !core_.exports.lends_by_rails(peer) : !peer.local && !backend->lends_afar(*buffer, peer)) {
+    throw Error(Fault::no_route, "the owner doesn't lend that memory in this way");
   }
-  if (buffer->mappable()) session->peer()->described.insert(buffer->id);
+  session->peer()->maps_afar |= !peer.local && !backend->nics();
+  answer_from_chores(session, number, [session, exported, buffer, backend, position] {
+    const Gate::Pass pass = enter(exported);
+    return backend->offer(*buffer, session->acquaintance(), position);
+  });
+}
 
+void Service::rail(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in) {
+  const RailRequest request = RailRequest::read(in);
+  Backend* backend = core_.backend_named(request.transport);
+  if (!backend || !backend->nics()) throw Malformed("no such transport");
+  core_.connections.require_room();
+  answer_from_chores(session, number, [this, session, request, nics = backend->nics()] {
+    std::unique_ptr<Queues> queues = answer_rail(*nics, request);
+    Offer card{queues->card()};
+    const std::scoped_lock lock(core_.mutex);
+    PeerState& peer = *session->peer();
+    if (session->closed() || request.epoch <= peer.fenced_epoch) throw Error(Fault::failed, "the rail came too late");
+    peer.rails.add(core_, request, std::move(queues));
+    return card;
+  });
+}
+
+void Service::answer_from_chores(const std::shared_ptr<Session>& session, std::uint64_t number,
+                                 std::function<Offer()> work) {
   ++session->peer()->pending_calls;
-  core_.chores.post([this, session, number, exported, buffer, backend, position] {
+  core_.chores.post([this, session, number, work = std::move(work)] {
     Offer offer;
     try {
-      const Gate::Pass pass = enter(exported);
-      offer = backend->offer(*buffer, session->acquaintance(), position);
+      offer = work();
       offer.bytes = success(number, offer.bytes);
     } catch (const std::exception& error) {
       offer = {failure(number, error)};
@@ -161,6 +185,14 @@ void Service::describe(const std::shared_ptr<Session>& session, std::uint64_t nu
     --session->peer()->pending_calls;
     session->send(FrameKind::answer, offer.bytes, std::move(offer.descriptors));
   });
+}
+
+Service::Attempt Service::drain(PeerState& peer, Reader& in) {
+  const auto ticket = in.get<TicketId>();
+  const Error why = in.flag() ? owner_gone() : revoked_ticket();
+  return [drained = core_.router.drain(peer, ticket, why)] {
+    return drained() ? std::optional<std::string>("") : std::nullopt;
+  };
 }
 
 Service::Attempt Service::atomic(Reader& in) {
@@ -198,17 +230,18 @@ Service::Attempt Service::fence(PeerState& peer, std::uint64_t number, Reader& i
   for (const auto& lane : peer.lanes) {
     if (is_stale(lane)) lane->stop();
   }
+  peer.rails.close(core_, epoch);
   return [&peer, number, is_stale]() -> std::optional<std::string> {
     const bool earlier_call_pending = std::any_of(peer.served.begin(), peer.served.find(number),
                                                   [](const auto& call) { return !call.second.answer; });
-    if (earlier_call_pending || std::ranges::any_of(peer.lanes, is_stale)) return {};
+    if (earlier_call_pending || peer.rails.closing() || std::ranges::any_of(peer.lanes, is_stale)) return {};
     return "";
   };
 }
 
 void Service::buffer_dropped(BufferId buffer) {
   for (const auto& peer : core_.connections.peers()) {
-    if (peer->described.erase(buffer) > 0 && peer->session) {
+    if (peer->named.erase(buffer) > 0 && peer->session) {
       peer->session->send(FrameKind::forget, Writer().put(buffer).bytes());
     }
   }

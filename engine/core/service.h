@@ -36,8 +36,12 @@ class Service {
   Attempt begin(const std::shared_ptr<Session>& session, CallKind kind, std::uint64_t number, Reader& in);
   Attempt open(const std::shared_ptr<Session>& session, Reader& in);
   void describe(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in);
+  void rail(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in);
+  /// For what may block. The function runs without the lock.
+  void answer_from_chores(const std::shared_ptr<Session>& session, std::uint64_t number, std::function<Offer()> work);
+  Attempt drain(PeerState& peer, Reader& in);
   Attempt atomic(Reader& in);
-  static Attempt fence(PeerState& peer, std::uint64_t number, Reader& in);
+  Attempt fence(PeerState& peer, std::uint64_t number, Reader& in);
   static bool try_to_answer(Pending& call);
   os::Next poll();
 

@@ -174,6 +174,7 @@ void Session::on_reply(Frame& received) {
 
 void Session::meet(const Card& card, Incarnation incarnation, const Frame& received) {
   acquaintance_.address = os::Address::parse(card.address, false);
+  acquaintance_.incarnation = incarnation;
   acquaintance_.local_address = local_address_of(incarnation);
   acquaintance_.transports = card.transports;
   acquaintance_.same_kernel = !card.boot_id.empty() && card.boot_id == os::boot_id();

@@ -94,9 +94,20 @@ struct Integer {
   static std::string show(std::uint64_t value) { return std::to_string(value); }
 };
 
+struct OptionalInteger {
+  static constexpr std::string_view kName = "integer";
+  std::optional<std::uint64_t> Settings::* field;
+  std::uint64_t most;
+
+  std::optional<std::uint64_t> parse(std::string_view text) const {
+    return text.empty() ? std::nullopt : std::optional(Integer{nullptr, 0, most}.parse(text));
+  }
+  static std::string show(std::optional<std::uint64_t> value) { return value ? std::to_string(*value) : ""; }
+};
+
 struct Row {
   std::string_view name;
-  std::variant<Text, List, Flag, Seconds, Integer> type;
+  std::variant<Text, List, Flag, Seconds, Integer, OptionalInteger> type;
   std::string_view fallback;
   std::string_view help;
 
@@ -121,6 +132,17 @@ constexpr std::array kTable = {
         "pinned memory that carries GPU data over host transports"},
     Row{"cache_bytes", Integer{&Settings::cache_bytes, 0, 1024 * kTebibyte}, "8589934592",
         "GPU memory that stays in the registration cache while nothing uses it"},
+    Row{"rdma_devices", List{&Settings::rdma_devices}, "",
+        "the RDMA devices allowed, as mlx5_0 or mlx5_0:1; empty allows all"},
+    Row{"rdma_gid_index", OptionalInteger{&Settings::rdma_gid_index, 255}, "",
+        "the GID to use on each port; empty finds a routable one"},
+    Row{"rdma_queue_pairs", Integer{&Settings::rdma_queue_pairs, 1, kMaxQueuePairs}, "4",
+        "queue pairs between one NIC here and one of a peer"},
+    Row{"rdma_service_level", Integer{&Settings::rdma_service_level, 0, 15}, "0",
+        "the InfiniBand service level, or RoCE's VLAN priority"},
+    Row{"rdma_traffic_class", Integer{&Settings::rdma_traffic_class, 0, 255}, "0",
+        "RoCE's traffic class: four times the DSCP, plus the ECN bits"},
+    Row{"rdma_relaxed_ordering", Flag{&Settings::rdma_relaxed_ordering}, "on", "let a NIC reorder its PCIe writes"},
 };
 
 void warn_of_unknown_variables() {

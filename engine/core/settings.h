@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,12 @@ struct Settings {
   std::uint64_t cuda_sms = 0;
   std::uint64_t staging_bytes = 0;
   std::uint64_t cache_bytes = 0;
+  std::vector<std::string> rdma_devices;
+  std::optional<std::uint64_t> rdma_gid_index;
+  std::uint64_t rdma_queue_pairs = 0;
+  std::uint64_t rdma_service_level = 0;
+  std::uint64_t rdma_traffic_class = 0;
+  bool rdma_relaxed_ordering = false;
 
   /// Reads the CROSSDOCK_* variables. Junk throws std::invalid_argument; an unknown name is logged.
   static Settings from_environment();
@@ -28,6 +35,7 @@ struct Settings {
 };
 
 inline constexpr std::uint64_t kMaxQueueDepth = 64;
+inline constexpr std::uint64_t kMaxQueuePairs = 16;
 inline constexpr Duration kMaxTimeout = 24h * 365;
 
 }  // namespace crossdock

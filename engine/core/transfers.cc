@@ -5,6 +5,7 @@
 #include "engine/core/core.h"
 #include "engine/core/fences.h"
 #include "engine/core/plan.h"
+#include "engine/core/rails/nics.h"
 #include "engine/os/system.h"
 
 namespace crossdock {
@@ -98,6 +99,7 @@ void Transfers::stir(PeerState& peer) {
 
 bool Transfers::move_data(Operation& operation, bool by_poster) {
   // Every ticket is checked before a byte moves, the signal's too.
+  operation.awaits_outage = false;
   bool confirmed = true;
   const auto confirm = [&](const std::shared_ptr<Holding>& holding, Access wanted) {
     if (core_.router.confirm(holding)) {
@@ -112,10 +114,13 @@ bool Transfers::move_data(Operation& operation, bool by_poster) {
   if (operation.word) confirm(operation.word->holding, operation.is_atomic() ? Access::read_write : Access::write);
   if (!confirmed) return park(operation);
   if (operation.changes_peer() && !writes_settled(*operation.peer)) return park(operation);
-  if (operation.remote.nbytes() == 0) return true;
+  if (operation.remote.nbytes() == 0) return operation.unmoved == 0;
 
   Legs legs = plan_data(operation);
-  return legs.empty() ? park(operation) : post(operation, std::move(legs), by_poster);
+  if (legs.empty()) return park(operation);
+  operation.local.clear();
+  operation.remote.clear();
+  return post(operation, std::move(legs), by_poster);
 }
 
 bool Transfers::apply_word(Operation& operation, bool by_poster) {
@@ -142,13 +147,13 @@ bool Transfers::post(Operation& operation, Legs legs, bool by_poster) {
     for (const auto& leg : legs) operation.legs.push_back(leg);
   }
   for (const auto& leg : std::span(operation.legs.begin() + first, operation.legs.end())) {
-    if (first == 0) note_way(operation, leg->link->transport(), leg->link->path());
+    if (first == 0 || leg->action != Action::atomic) note_way(operation, leg->link->transport(), leg->link->path());
     Posted posted = leg->link->post(leg, by_poster && operation.nbytes <= kInlineBytes);
     if (posted.result) {
       if (operation.is_atomic()) operation.value = posted.result;
       continue;
     }
-    operation.unmoved += leg->nbytes();
+    operation.unmoved += leg->unmoved = leg->nbytes();
     posted.start_here &= by_poster && operation.legs.size() == first + 1;
     if (posted.task && !posted.start_here) posted.task->wake();
     operation.helper = std::move(posted);
@@ -161,7 +166,25 @@ void Transfers::moved(const Leg& leg, std::uint64_t bytes, std::uint64_t old_wor
   if (operation.ending()) return;
   if (operation.is_atomic()) operation.value = old_word;
   operation.unmoved -= bytes;
-  if (operation.unmoved == 0) finish_stage(operation);
+  leg.unmoved -= bytes;
+  if (operation.unmoved == 0 && operation.remote.nbytes() == 0) finish_stage(operation);
+}
+
+void Transfers::strand(const Leg& leg, std::uint64_t offset, std::uint64_t length, Instant last_progress) {
+  Operation& operation = *leg.operation;
+  if (operation.ending()) return;
+  operation.since = std::max(operation.since, last_progress);
+  operation.local.append_slice(leg.local, offset, length);
+  operation.remote.append_slice(leg.remote, offset, length);
+  operation.unmoved -= length;
+  leg.unmoved -= length;
+  leg.stranded += length;
+  operation.ways.clear();
+  for (const auto& used : operation.legs) {
+    if (used->stranded < used->nbytes()) note_way(operation, used->link->transport(), used->link->path());
+  }
+  park(operation);
+  stir(*operation.peer);
 }
 
 bool Transfers::call(Operation& operation, CallKind kind, std::string body) {
@@ -188,7 +211,8 @@ void Transfers::succeed(Operation& operation) {
     if (leg->action == Action::atomic) continue;
     auto traffic = traffic_.find(leg->link->transport());
     if (traffic == traffic_.end()) traffic = traffic_.emplace(leg->link->transport(), Stats::Traffic{}).first;
-    (leg->action == Action::write ? traffic->second.bytes_written : traffic->second.bytes_read) += leg->nbytes();
+    (leg->action == Action::write ? traffic->second.bytes_written : traffic->second.bytes_read) +=
+        leg->nbytes() - leg->stranded;
   }
   close(operation);
 }
@@ -250,7 +274,11 @@ void Transfers::count(Stats& stats) const {
   stats.transfers = counts_;
   stats.transfers.active = active_.size();
   stats.transports = traffic_;
-  for (const auto& backend : core_.backends) stats.transports.try_emplace(std::string(backend->name()));
+  stats.failovers = failovers_;
+  for (const auto& backend : core_.backends) {
+    stats.transports.try_emplace(std::string(backend->name()));
+    if (const Nics* nics = backend->nics()) nics->count(stats);
+  }
 }
 
 }  // namespace crossdock

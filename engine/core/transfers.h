@@ -25,6 +25,9 @@ class Transfers {
   /// Something that the peer's parked transfers wait for may have changed.
   void stir(PeerState& peer);
   void moved(const Leg& leg, std::uint64_t bytes, std::uint64_t old_word = 0);
+  /// The link hands these bytes back, to be routed anew once the peer is fenced. It touches them no more.
+  void strand(const Leg& leg, std::uint64_t offset, std::uint64_t length, Instant last_progress);
+  void count_failover() { ++failovers_; }
 
   /// These do nothing to a transfer that is ending already. It ends once nothing touches its memory.
   void succeed(Operation& operation);
@@ -55,6 +58,7 @@ class Transfers {
   std::list<std::shared_ptr<Operation>> active_;
   std::shared_ptr<Readiness> readiness_;
   Stats::Transfers counts_;
+  std::uint64_t failovers_ = 0;
   decltype(Stats::transports) traffic_;
 };
 

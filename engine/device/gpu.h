@@ -83,6 +83,16 @@ class Gpu {
   /// Lets kernels on `device` reach a range of this process. Throws if they can't.
   virtual void allow_access(int device, const GpuRange& range) = 0;
 
+  /// A dma-buf of whole pages of GPU memory, for a NIC. The descriptor is the caller's to close.
+  virtual int export_dma_buf(int device, std::uint64_t address, std::uint64_t size) = 0;
+  /// Once a NIC says that it has written to the GPU: makes sure that kernels see it.
+  virtual void flush_nic_writes(int device) = 0;
+  /// For a thread of the engine's own that calls another CUDA library. Until the result is destroyed, the device is
+  /// current and the thread's calls spoil no capture.
+  virtual std::shared_ptr<void> bind_thread(int device) = 0;
+  /// A cudaStream_t that waits for no other.
+  virtual std::shared_ptr<void> make_stream(int device) = 0;
+
   /// The work now queued on a stream; null if there is none.
   virtual std::unique_ptr<GpuWork> mark(int device, void* stream) = 0;
   /// The work before an event; null if it is done.

@@ -42,6 +42,18 @@ void log_escape(const std::exception& error) { log(LogLevel::error, cat("a backg
 
 }  // namespace
 
+std::thread start_thread(const char* name, std::function<void()> life) {
+  const SignalsBlocked blocked;
+  try {
+    return std::thread([name, life = std::move(life)] {
+      pthread_setname_np(pthread_self(), name);
+      life();
+    });
+  } catch (const std::system_error& error) {
+    throw SystemError("start a thread", error.code().value());
+  }
+}
+
 Next Next::poll(Instant since, Duration spin) {
   const Instant now = Clock::now();
   if (now - since >= spin) return at(now + poll_interval(now - since));
@@ -130,17 +142,13 @@ Executor::Executor(const char* name, unsigned threads, const Around& around)
       !watch(epoll_, EPOLL_CTL_ADD, alarm_.get(), EPOLLIN | EPOLLET, kAlarm)) {
     throw SystemError("create an event loop");
   }
-  const SignalsBlocked blocked;
   try {
     while (threads_.size() < threads) {
-      threads_.emplace_back([this, name, around] {
-        pthread_setname_np(pthread_self(), name);
-        around ? around([this] { serve(); }) : serve();
-      });
+      threads_.push_back(start_thread(name, [this, around] { around ? around([this] { serve(); }) : serve(); }));
     }
-  } catch (const std::system_error& error) {
+  } catch (const SystemError&) {
     stop();
-    throw SystemError("start a thread", error.code().value());
+    throw;
   }
 }
 

@@ -18,6 +18,9 @@ namespace crossdock::os {
 
 class Executor;
 
+/// A thread that leaves signals to the application's own.
+std::thread start_thread(const char* name, std::function<void()> life);
+
 /// When a task wants its next step. Being woken always brings one.
 struct Next {
   enum class Kind : std::uint8_t { sleep, again, finished };

@@ -46,4 +46,7 @@ std::string encoded(const T& header) {
   return Writer().put(header).take();
 }
 
+/// It has no ticket and no data, and is refused. So it keeps the replies in step, and shows that a lane works.
+inline std::string empty_request() { return encoded(Request{static_cast<std::uint16_t>(Action::write)}); }
+
 }  // namespace crossdock

@@ -17,6 +17,7 @@ class Intake {
   /// Starts a turn: reading stops when the stream runs dry, or has given its share.
   void begin_turn();
   std::uint64_t received_in_turn() const { return received_; }
+  Courier* courier() const { return stream_.courier(); }
 
   /// The next bytes, once they have all come. They stay until `consume`.
   std::optional<std::string_view> peek(std::size_t size);

@@ -25,12 +25,21 @@ void Lane::attach(std::unique_ptr<Stream> stream) {
   intake_.emplace(*stream_);
 }
 
+std::function<void()> Lane::dialler(Backend& backend, bool express) {
+  const LaneHello hello{core_.incarnation, peer_->their_key, peer_->epoch, express, std::string(backend.name())};
+  return [this, &backend, hello, acquaintance = peer_->acquaintance.value()] {
+    attach(backend.dial(acquaintance, [&](std::size_t descriptors) {
+      return preamble() + frame(FrameKind::lane_hello, hello.encode(), descriptors);
+    }));
+  };
+}
+
 os::Next Lane::step() {
-  std::string why;
+  Error why(Fault::cancelled, "it was stopped");
   try {
     if (!stopping_) return Clock::now() < start_ ? os::Next::at(start_) : turn();
   } catch (const std::exception& error) {
-    why = error.what();
+    why = as_error(error);
   }
   outbox_.clear();
   incoming_.reset();
@@ -71,7 +80,7 @@ os::Next Lane::turn() {
   }
 
   os::Next next = stream_->await(can_send, wants_input() && !starved);
-  next.until = std::min(polls ? now + poll_interval(quiet) : kNever, return_overdue_staging(now));
+  next.until = std::min({next.until, polls ? now + poll_interval(quiet) : kNever, return_overdue_staging(now)});
   return next;
 }
 
@@ -91,11 +100,15 @@ Instant Lane::return_overdue_staging(Instant now) {
 
 void Lane::prepare_outbox() {
   std::size_t ahead = 0;
+  bool in_turn = true;
   for (Message& message : outbox_) {
     Payload& payload = message.payload;
     const bool begun = ahead == 0 && sent_ > 0;
-    message.ready = message.acknowledges ? payload.land() : payload.prepare(ahead < kPackedAhead, begun);
+    message.ready =
+        message.acknowledges ? payload.land() : payload.prepare(stream_->courier(), ahead < kPackedAhead, begun);
     if (payload.cut() && !std::exchange(message.substituted, true)) message.head = substitute(message);
+    in_turn &= message.ready;
+    if (in_turn && !message.acknowledges) payload.dispatch(stream_->courier());
     ++ahead;
   }
 }

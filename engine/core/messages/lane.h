@@ -52,9 +52,11 @@ class Lane : public os::Task {
   /// Whether a payload outside `outbox_` or `incoming_` waits for the GPU.
   virtual bool is_landing() const { return false; }
   /// Called once, when the lane touches no memory any more, but for what the subclass itself holds.
-  virtual void ended(const std::string& why) = 0;
+  virtual void ended(const Error& why) = 0;
 
   void attach(std::unique_ptr<Stream> stream);
+  /// For a holder's lane, under the endpoint's lock. The result dials and attaches, and needs no lock.
+  std::function<void()> dialler(Backend& backend, bool express);
   bool attached() const { return stream_ != nullptr; }
   Intake& intake() { return intake_.value(); }
 

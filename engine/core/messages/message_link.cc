@@ -2,11 +2,13 @@
 
 #include "engine/core/core.h"
 #include "engine/core/fences.h"
+#include "engine/core/messages/probe_lane.h"
 
 namespace crossdock {
 namespace {
 
 constexpr Duration kRedialPause = 20ms;
+constexpr const char* kSilent = "its streams get no reply";
 
 Error error_of(Status status) {
   if (status == Status::denied) return revoked_ticket();
@@ -15,32 +17,9 @@ Error error_of(Status status) {
   return {Fault::failed, "the owner could not reach its own memory; its log says why"};
 }
 
-// How many bytes from `offset` on lie in one ticket, and in one kind of the owner's memory.
-std::uint64_t uniform_length(const Leg& leg, std::uint64_t offset, std::uint64_t length) {
-  const Pattern* pattern = leg.remote.find(offset);
-  const std::uint32_t tag = pattern->tag;
-  std::uint64_t reached = offset;
-  for (; reached < offset + length && pattern->tag == tag; ++pattern) reached = pattern->start + pattern->nbytes();
-  length = std::min(length, reached - offset);
-
-  const Layout& kinds = leg.targets[tag]->kinds;
-  if (kinds.runs() <= 1) return length;
-  std::uint64_t uniform = 0;
-  const std::uint32_t kind = kinds.find(Cursor(leg.remote, offset).address())->tag;
-  for (Cursor run(leg.remote, offset); uniform < length;) {
-    const Cursor zone(kinds, run.address());
-    if (zone.tag() != kind) break;
-    const std::uint64_t step = std::min(run.left(), zone.left());
-    run.advance(step);
-    uniform += step;
-  }
-  return std::min(length, uniform);
-}
-
 }  // namespace
 
-MessageLink::MessageLink(PeerState& peer, Backend& backend)
-    : Link(backend.name(), backend.stream_path()), peer_(peer), backend_(backend) {
+MessageLink::MessageLink(PeerState& peer, Backend& backend) : PeerLink(peer, backend, backend.stream_path()) {
   classes_[0].express = true;
   classes_[0].tracks.resize(1);
   classes_[1].tracks.resize(backend.bulk_streams());
@@ -77,10 +56,6 @@ void MessageLink::resume() {
   }
 }
 
-void resume_links(PeerState& peer) {
-  for (const auto& [backend, link] : peer.links) link->resume();
-}
-
 void MessageLink::drop_ended(Class& group) {
   while (!group.queue.empty() && group.queue.front().leg->gate->closed()) group.queue.pop_front();
 }
@@ -89,7 +64,7 @@ Slice MessageLink::cut(Class& group) {
   Slice rest = std::move(group.queue.front());
   group.queue.pop_front();
   const std::uint64_t most = rest.leg->remote.fit(rest.offset, std::min(rest.length, kMaxSliceBytes), kMaxSliceRuns);
-  Slice slice{rest.leg, rest.offset, uniform_length(*rest.leg, rest.offset, most)};
+  Slice slice{rest.leg, rest.offset, rest.leg->uniform_length(rest.offset, most)};
   rest.offset += slice.length;
   rest.length -= slice.length;
   if (rest.length > 0) requeue(group.queue, std::move(rest));
@@ -113,7 +88,10 @@ std::vector<Slice> MessageLink::exchange(const RequestLane& lane, const std::vec
     track->sent.pop_front();
     acknowledge(sent, status);
   }
-  if (!outcomes.empty()) group->last_reply = Clock::now();
+  if (!outcomes.empty()) {
+    group->last_reply = Clock::now();
+    failures_ = 0;
+  }
 
   // With several lanes, each takes a little at a time, so that the first to wake doesn't take it all.
   const std::size_t share = group->tracks.size() > 1 ? 2 : kMaxQueueDepth;
@@ -169,6 +147,7 @@ Instant MessageLink::progress_of_strays() const {
 }
 
 bool MessageLink::interrupt() {
+  if (probe_) std::exchange(probe_, nullptr)->stop();
   bool in_flight = false;
   for (Class& group : classes_) {
     for (Track& track : group.tracks) {
@@ -184,22 +163,63 @@ bool MessageLink::interrupt() {
   return in_flight;
 }
 
-void MessageLink::lane_ended(const RequestLane& lane, const std::string& why) {
+void MessageLink::lane_ended(const RequestLane& lane, const Error& why) {
   const auto [group, track] = find(lane);
   if (!track) return;
   if (track->sent.empty() && group->queue.empty()) {
     track->lane.reset();
     return;
   }
-  peer_.trouble = why;
+  lanes_failed(why);
+}
+
+void MessageLink::lanes_failed(const Error& why) {
+  peer_.trouble = why.what();
   redial_ = Clock::now() + kRedialPause;
-  interrupt_lanes(peer_);
+  interrupt_links(peer_);
   // Even if nothing was in flight: the fence's answer is what tells a dead peer from a broken lane.
   owe_fence(peer_);
+  if (++failures_ >= backend_.stream_attempts() || why.fault() == Fault::no_route) {
+    backoff_.strike();
+    go_down(why);
+    for (Class& group : classes_) {
+      for (const Slice& slice : std::exchange(group.queue, {})) {
+        peer_.core->transfers.strand(*slice.leg, slice.offset, slice.length, group.last_reply);
+      }
+    }
+  }
   resume_links(peer_);
 }
 
-std::size_t MessageLink::open_lanes() const {
+void MessageLink::tend(Instant now) {
+  const Duration timeout = peer_.core->settings.timeout;
+  if (probe_ && now - probe_->last_progress() > timeout) probe_ended(*probe_, Error(Fault::timeout, kSilent));
+  if (outage() && !probe_ && backoff_.due(now) && peer_.session) {
+    probe_ = std::make_shared<ProbeLane>(*this, peer_.shared_from_this(), backend_);
+    probe_->wake();
+  }
+  if (!backend_.may_stall()) return;
+  const auto stalled = [&](const Track& track) {
+    return !track.sent.empty() && now - track.lane->last_progress() > timeout / 3;
+  };
+  if (std::ranges::any_of(classes_, [&](const Class& group) { return std::ranges::any_of(group.tracks, stalled); })) {
+    lanes_failed({Fault::timeout, kSilent});
+  }
+}
+
+void MessageLink::probe_ended(const Lane& probe, const std::optional<Error>& why) {
+  if (probe_.get() != &probe) return;
+  std::exchange(probe_, nullptr)->stop();
+  if (why) {
+    backoff_.miss();
+    go_down(*why);
+  } else {
+    failures_ = 0;
+    come_up();
+  }
+}
+
+std::size_t MessageLink::connections() const {
   std::size_t count = 0;
   for (const Class& group : classes_) {
     for (const Track& track : group.tracks) count += track.lane ? 1U : 0U;

@@ -5,14 +5,15 @@
 #include <memory>
 #include <vector>
 
-#include "engine/core/link.h"
 #include "engine/core/messages/request_lane.h"
+#include "engine/core/peer_link.h"
 
 namespace crossdock {
 
 /// Reads and writes as messages, over the streams of any backend. It slices legs, spreads the slices over lanes, and
-/// sends them again if a lane breaks. Used under the endpoint's lock.
-class MessageLink final : public Link {
+/// sends them again if a lane breaks; if lanes keep breaking, it is down until a probe gets through. Used under the
+/// endpoint's lock.
+class MessageLink final : public PeerLink {
  public:
   MessageLink(PeerState& peer, Backend& backend);
 
@@ -20,17 +21,18 @@ class MessageLink final : public Link {
   void abandon(const Leg& leg) override;
   Instant last_progress(const Leg& leg) const override;
 
-  /// Stops every lane, and queues again what they carried. Returns whether they carried anything.
-  bool interrupt();
-  /// Starts lanes for what is queued.
-  void resume();
-  std::size_t open_lanes() const;
-  /// The oldest progress of the lanes that carry slices of failed writes; kNever if none does.
-  Instant progress_of_strays() const;
+  /// What the lanes carried is queued again.
+  bool interrupt() override;
+  void resume() override;
+  void tend(Instant now) override;
+  std::size_t connections() const override;
+  Instant progress_of_strays() const override;
 
   /// The lane says how its oldest slices ended, and gets as many new ones as it has room for.
   std::vector<Slice> exchange(const RequestLane& lane, const std::vector<Status>& outcomes);
-  void lane_ended(const RequestLane& lane, const std::string& why);
+  void lane_ended(const RequestLane& lane, const Error& why);
+  /// With no error if it was answered.
+  void probe_ended(const Lane& probe, const std::optional<Error>& why);
 
  private:
   struct Sent {
@@ -56,13 +58,13 @@ class MessageLink final : public Link {
   static Slice cut(Class& group);
   void release(const Sent& sent);
   void acknowledge(const Sent& sent, Status status);
+  void lanes_failed(const Error& why);
 
-  PeerState& peer_;
-  Backend& backend_;
   std::array<Class, 2> classes_;
   Instant redial_;
+  unsigned failures_ = 0;  ///< Since the last reply.
+  Backoff backoff_;
+  std::shared_ptr<Lane> probe_;
 };
-
-void resume_links(PeerState& peer);
 
 }  // namespace crossdock

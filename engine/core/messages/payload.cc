@@ -21,6 +21,7 @@ Payload::Payload(Core& core, Layout memory, Place place, Gate::Pass pass)
 void Payload::cut_short() {
   kernel_.reset();
   chunk_.reset();
+  parcel_.reset();
   pass_ = {};
   wire_ = {};
   cut_ = true;
@@ -49,6 +50,16 @@ bool Payload::take_chunk(Staging::Way way) {
   return chunk_ != nullptr;
 }
 
+bool Payload::hold_parcel(Courier::Parcel parcel) {
+  parcel_ = std::move(parcel);
+  waits_locally_ = !parcel_;
+  return parcel_ != nullptr;
+}
+
+Layout Payload::packed() const {
+  return parcel_ ? Layout(Pattern::run(os::address_of(parcel_.get()), nbytes_)) : wire_;
+}
+
 // Usually one kernel does it; a very scattered payload takes several in turn. Returns whether the GPU is done with it.
 bool Payload::run_kernel(const Layout& from, const Layout& to) {
   waits_locally_ = true;
@@ -74,12 +85,13 @@ bool Payload::run_kernel(const Layout& from, const Layout& to) {
   return true;
 }
 
-bool Payload::prepare(bool due, bool begun) {
+bool Payload::prepare(Courier* courier, bool due, bool begun) {
   if (!pass_) return true;
   if (pass_.recalled() && !begun && !kernel_) {
     cut_short();
     return true;
   }
+  if (courier) return (parcel_ || (due && hold_parcel(courier->take(place_.device)))) && run_kernel(memory_, packed());
   if (place_.on_gpu()) return (chunk_ || (due && take_chunk(Staging::Way::out))) && run_kernel(memory_, wire_);
   if (pass_.recalled() || (due && has_tiny_runs(memory_))) {
     spill(memory_);
@@ -88,9 +100,16 @@ bool Payload::prepare(bool due, bool begun) {
   return true;
 }
 
+void Payload::dispatch(Courier* courier) {
+  if (parcel_) courier->send(std::move(parcel_), nbytes_);
+}
+
 bool Payload::receive(Intake& intake) {
   if (pass_.recalled()) cut_short();
-  if (cut_) {
+  if (Courier* courier = intake.courier(); courier && nbytes_ > 0) {
+    if (!hold_parcel(courier->receive(nbytes_, cut_ ? -1 : place_.device))) return false;
+    received_ = nbytes_;
+  } else if (cut_) {
     received_ += intake.skip(nbytes_ - received_);
   } else if (!place_.on_gpu() || spilled_ || take_chunk(Staging::Way::in)) {
     received_ = intake.fill(wire_, received_);
@@ -105,8 +124,9 @@ bool Payload::land() {
     std::memcpy(chunk_.get(), spilled_.get(), nbytes_);
     spilled_.reset();
   }
-  if (pass_ && place_.on_gpu() && !run_kernel(wire_, memory_)) return false;
+  if (pass_ && place_.on_gpu() && !run_kernel(packed(), memory_)) return false;
   chunk_.reset();
+  parcel_.reset();
   pass_ = {};
   return true;
 }

@@ -13,7 +13,8 @@ namespace crossdock {
 struct Core;
 
 /// The data of one message, on its way between user memory and a stream, in one direction. GPU memory goes through a
-/// pinned chunk. It lets go of the memory as soon as it can, and when the gate closes, without waiting for the peer.
+/// pinned chunk, or through a parcel if the stream has a courier. It lets go of the memory as soon as it can, and when
+/// the gate closes, without waiting for the peer.
 class Payload {
  public:
   /// Bytes that nobody wants: an incoming payload that is thrown away, or no payload at all.
@@ -35,7 +36,9 @@ class Payload {
 
   /// Outgoing. Returns whether `wire` can be sent. `due`: its turn is near. `begun`: its message is partly sent, so
   /// it can't be cut any more.
-  bool prepare(bool due, bool begun);
+  bool prepare(Courier* courier, bool due, bool begun);
+  /// Once it and all before it are ready: hands its parcel over, if it has one.
+  void dispatch(Courier* courier);
   const Layout& wire() const { return wire_; }
 
   /// Incoming. Returns whether all has been read.
@@ -47,6 +50,8 @@ class Payload {
   void cut_short();
   void spill(const Layout& from);
   bool take_chunk(Staging::Way way);
+  bool hold_parcel(Courier::Parcel parcel);
+  Layout packed() const;
   bool run_kernel(const Layout& from, const Layout& to);
 
   Core* core_ = nullptr;
@@ -63,6 +68,7 @@ class Payload {
   // Destroyed in reverse: the kernel ends before its memory is let go.
   Gate::Pass pass_;
   Staging::Chunk chunk_;
+  Courier::Parcel parcel_;
   std::unique_ptr<GpuWork> kernel_;
   std::uint64_t launched_ = 0;
 };

@@ -7,20 +7,12 @@ namespace crossdock {
 
 RequestLane::RequestLane(MessageLink& link, std::shared_ptr<PeerState> peer, Backend& backend, bool express,
                          Instant start)
-    : Lane(std::move(peer), express),
-      link_(link),
-      backend_(backend),
-      acquaintance_(peer_->acquaintance.value()),
-      hello_{core_.incarnation, peer_->their_key, peer_->epoch, express, std::string(backend.name())} {
+    : Lane(std::move(peer), express), link_(link), dial_(dialler(backend, express)) {
   start_ = start;
 }
 
 void RequestLane::work() {
-  if (!attached()) {
-    attach(backend_.dial(acquaintance_, [this](std::size_t descriptors) {
-      return preamble() + frame(FrameKind::lane_hello, hello_.encode(), descriptors);
-    }));
-  }
+  if (!attached()) dial_();
   const bool was_idle = unanswered_.empty();
   while (!unanswered_.empty() && (incoming_ || read_reply())) {
     if (incoming_ && !incoming_->receive(intake())) break;
@@ -92,13 +84,12 @@ void RequestLane::queue(const Slice& slice) {
   unanswered_.push_back(slice);
 }
 
-// A request with no ticket and no data: it keeps the replies in step, and is refused.
 std::string RequestLane::substitute(const Message& message) {
   if (!message.payload.failure().empty()) message.leg->report_failure(std::runtime_error(message.payload.failure()));
-  return encoded(Request{static_cast<std::uint16_t>(Action::write)});
+  return empty_request();
 }
 
-void RequestLane::ended(const std::string& why) {
+void RequestLane::ended(const Error& why) {
   arrivals_.clear();
   unanswered_.clear();
   const std::scoped_lock lock(core_.mutex);

@@ -36,7 +36,7 @@ class RequestLane final : public Lane {
   bool wants_input() const override { return true; }
   bool sending_is_progress() const override { return outbox_.size() == unanswered_.size(); }
   bool is_landing() const override { return !arrivals_.empty(); }
-  void ended(const std::string& why) override;
+  void ended(const Error& why) override;
 
   bool read_reply();
   std::vector<Status> collect_landed();
@@ -44,9 +44,7 @@ class RequestLane final : public Lane {
   Payload payload_of(const Slice& slice);
 
   MessageLink& link_;
-  Backend& backend_;
-  Acquaintance acquaintance_;
-  LaneHello hello_;
+  std::function<void()> dial_;
   std::deque<Slice> unanswered_;
   std::deque<Arrival> arrivals_;  ///< Answered, and perhaps still being unpacked.
 };

@@ -94,6 +94,7 @@ Payload ServedLane::resolve(const Request& request, const Layout& wanted) {
   if (!std::ranges::all_of(memory.patterns(), [&](const Pattern& pattern) { return place_of(pattern) == place; })) {
     return refuse(Status::out_of_range);
   }
+  if (intake().courier() && !place.on_gpu()) return refuse(Status::out_of_range);
   verdict_ = Status::done;
   return {core_, std::move(memory), place, Gate::enter({exported, &exported->gate}, this)};
 }
@@ -104,8 +105,8 @@ std::string ServedLane::substitute(const Message& message) {
   return encoded(Reply{failure.empty() ? Status::denied : Status::failed});
 }
 
-void ServedLane::ended(const std::string& why) {
-  if (!why.empty()) log(LogLevel::debug, cat("a lane from ", peer_->label(), " ended: ", why));
+void ServedLane::ended(const Error& why) {
+  log(LogLevel::debug, cat("a lane from ", peer_->label(), " ended: ", why.what()));
   const std::scoped_lock lock(core_.mutex);
   core_.connections.lane_ended(*peer_, *this);
 }

@@ -17,7 +17,7 @@ class ServedLane final : public Lane {
   void work() override;
   std::string substitute(const Message& message) override;
   bool wants_input() const override;
-  void ended(const std::string& why) override;
+  void ended(const Error& why) override;
 
   bool read_request();
   Payload resolve(const Request& request, const Layout& wanted);

@@ -18,6 +18,7 @@ namespace crossdock::cuda {
   X(cuDeviceGetAttribute)             \
   X(cuDeviceGetCount)                 \
   X(cuDeviceGetName)                  \
+  X(cuDeviceGetPCIBusId)              \
   X(cuDeviceGetUuid)                  \
   X(cuDevicePrimaryCtxRetain)         \
   X(cuDeviceTotalMem)                 \
@@ -25,6 +26,7 @@ namespace crossdock::cuda {
   X(cuEventDestroy)                   \
   X(cuEventQuery)                     \
   X(cuEventRecord)                    \
+  X(cuFlushGPUDirectRDMAWrites)       \
   X(cuGetErrorString)                 \
   X(cuInit)                           \
   X(cuIpcCloseMemHandle)              \
@@ -38,6 +40,7 @@ namespace crossdock::cuda {
   X(cuMemFree)                        \
   X(cuMemGetAddressRange)             \
   X(cuMemGetAllocationGranularity)    \
+  X(cuMemGetHandleForAddressRange)    \
   X(cuMemHostAlloc)                   \
   X(cuMemHostGetDevicePointer)        \
   X(cuMemHostRegister)                \

@@ -18,16 +18,19 @@ namespace {
 GpuInfo describe(int index) {
   CUdevice device = 0;
   std::array<char, 256> name{};
+  std::array<char, 32> pci_address{};
   CUuuid uuid{};
   std::size_t memory = 0;
   GpuInfo info{.index = index};
   for (const CUresult result :
        {driver().cuDeviceGet(&device, index), driver().cuDeviceGetName(name.data(), name.size(), device),
         driver().cuDeviceGetUuid(&uuid, device), driver().cuDeviceTotalMem(&memory, device),
+        driver().cuDeviceGetPCIBusId(pci_address.data(), pci_address.size(), device),
         driver().cuDeviceGetAttribute(&info.sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)}) {
     check(result, "describe a GPU");
   }
   info.name = name.data();
+  for (const char letter : std::string_view(pci_address.data())) info.pci_address += static_cast<char>(tolower(letter));
   info.memory_bytes = memory;
   info.uuid = "GPU";
   for (std::size_t at = 0; at < sizeof uuid.bytes; ++at) {
@@ -89,6 +92,35 @@ class CudaGpu final : public Gpu {
 
   void allow_access(int index, const GpuRange& range) override {
     cuda::allow_access(device(index), device(range.device), range.base);
+  }
+
+  int export_dma_buf(int index, std::uint64_t address, std::uint64_t size) override {
+    const Scope scope(device(index).context);
+    int descriptor = -1;
+    check(driver().cuMemGetHandleForAddressRange(&descriptor, address, size, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
+          "make a dma-buf");
+    return descriptor;
+  }
+
+  void flush_nic_writes(int index) override {
+    const Scope scope(device(index).context);
+    const CUresult result = driver().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                                                CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+    // Where there is no such call, launching the next kernel orders the writes.
+    if (result != CUDA_ERROR_NOT_SUPPORTED) check(result, "flush a NIC's writes");
+  }
+
+  std::shared_ptr<void> bind_thread(int index) override { return std::make_shared<Scope>(device(index).context); }
+
+  std::shared_ptr<void> make_stream(int index) override {
+    CUcontext context = device(index).context;
+    const Scope scope(context);
+    CUstream stream = nullptr;
+    check(driver().cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0), "make a stream");
+    return {stream, [context](CUstream finished) {
+              const Scope inner(context);
+              driver().cuStreamDestroy(finished);
+            }};
   }
 
   std::unique_ptr<GpuWork> mark(int index, void* handle) override {

@@ -115,9 +115,10 @@ struct Stats {
 
   Transfers transfers;
   std::map<std::string, Traffic, std::less<>> transports;  ///< Of this endpoint's own successful transfers.
+  std::map<std::string, Traffic, std::less<>> nics;        ///< What each RDMA port has moved one-sidedly for it.
   Cache registration_cache;
   std::uint64_t peers = 0, connections = 0, regions = 0, tickets = 0, mappings = 0;
-  std::uint64_t notifications_queued = 0, reconnects = 0;
+  std::uint64_t notifications_queued = 0, reconnects = 0, failovers = 0;
 };
 
 /// Serves this process's memory to the holders of its tickets, and reaches the memory of others.

@@ -21,6 +21,7 @@ struct GpuInfo {
   std::string uuid;
   std::uint64_t memory_bytes = 0;
   int sms = 0;
+  std::string pci_address;  ///< As sysfs writes it.
 };
 
 struct NicInfo {
@@ -28,6 +29,16 @@ struct NicInfo {
   std::string address;
   std::optional<std::uint64_t> speed_mbps;
   bool is_default = false;
+};
+
+/// One port of an RDMA device.
+struct RdmaPortInfo {
+  std::string name;
+  std::string link_layer;
+  std::uint64_t speed_mbps = 0;
+  unsigned gid_index = 0;
+  std::string gid;
+  std::string obstacle;  ///< Why it isn't used; empty if it is.
 };
 
 struct SettingInfo {
@@ -43,6 +54,7 @@ struct Info {
   std::vector<BackendInfo> backends;
   std::vector<GpuInfo> gpus;
   std::vector<NicInfo> nics;
+  std::vector<RdmaPortInfo> rdma_ports;
   std::vector<SettingInfo> settings;
 };
 

@@ -1,0 +1,36 @@
+# The modules that link to a vendor's library. Each is built if its headers are found, and loaded only when needed.
+
+function(add_backend_module name folder headers library)
+  if(NOT headers OR NOT library)
+    message(STATUS "The headers for ${name} were not found: building without it")
+    return()
+  endif()
+  file(GLOB sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${folder}/*.cc")
+  add_library(${name} MODULE ${sources})
+  target_include_directories(${name} SYSTEM PRIVATE "${headers}")
+  target_link_libraries(${name} PRIVATE "${library}")
+  target_link_options(${name} PRIVATE LINKER:--no-undefined)
+  install(TARGETS ${name} LIBRARY DESTINATION crossdock)
+endfunction()
+
+find_path(VERBS_HEADERS infiniband/verbs.h)
+find_library(VERBS_LIBRARY ibverbs)
+if(VERBS_LIBRARY)
+  # rdma-core 35 is the first with all that the module calls.
+  include(CheckLibraryExists)
+  check_library_exists("${VERBS_LIBRARY}" ibv_is_fork_initialized "" VERBS_IS_RECENT)
+endif()
+if(VERBS_IS_RECENT)
+  add_backend_module(crossdock_verbs rdma/verbs "${VERBS_HEADERS}" "${VERBS_LIBRARY}")
+else()
+  message(STATUS "libibverbs of rdma-core 35 or later was not found: building without it")
+endif()
+
+# RAPIDS' libucx wheel, if there is one, lies beside the package: where it is built, and where it runs.
+find_path(UCX_HEADERS ucp/api/ucp.h PATH_SUFFIXES libucx/include)
+find_library(UCP_LIBRARY ucp PATH_SUFFIXES libucx/lib)
+find_library(UCS_LIBRARY ucs PATH_SUFFIXES libucx/lib)
+add_backend_module(crossdock_ucx ucx/ucp "${UCX_HEADERS}" "${UCP_LIBRARY};${UCS_LIBRARY}")
+if(TARGET crossdock_ucx)
+  set_target_properties(crossdock_ucx PROPERTIES INSTALL_RPATH "$ORIGIN/../libucx/lib")
+endif()

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <thread>
+
+#include "backends/nccl/library.h"
+#include "backends/nccl/mailroom.h"
+#include "engine/core/backend.h"
+#include "engine/core/messages/rendezvous.h"
+
+namespace crossdock::nccl {
+
+/// What the first card on a socket to this backend says that the socket is for.
+enum class Purpose : std::uint8_t { conduit = 1, lane = 2 };
+
+/// The one communicator of two endpoints, and the socket that orders its work.
+///
+/// Parcels move in rounds. Each side announces what it sends in the next round, perhaps nothing, and launches the round
+/// as one group once it has both lists. So the two launch the same work in the same order, which can't deadlock, and no
+/// kernel spins for a peer that hasn't just spoken. It has its own thread, since aborting may block for long.
+class Conduit {
+ public:
+  /// The dialler is rank 0. Its first card has been sent, or else read.
+  Conduit(const BackendContext& context, Rendezvous socket, bool dialled);
+  /// Waits for the thread.
+  ~Conduit();
+
+  const std::shared_ptr<Mailroom>& mailroom() const { return mailroom_; }
+  bool dialled() const { return dialled_; }
+  bool ended() const { return ended_; }
+
+ private:
+  enum class Word : std::uint8_t { id = 1, round = 2, room = 3 };
+
+  struct Round {
+    std::vector<Mailroom::Item> outgoing;
+    std::vector<Mailroom::Item> incoming;
+    std::unique_ptr<GpuWork> work;
+  };
+
+  void live();
+  void run();
+  void join();
+  void listen();
+  void announce();
+  void launch();
+  void collect();
+  void sleep(bool busy);
+
+  const BackendContext context_;
+  const bool dialled_;
+  const std::shared_ptr<Mailroom> mailroom_ = std::make_shared<Mailroom>();
+  std::atomic<bool> ended_ = false;
+
+  // The thread's own.
+  std::optional<Rendezvous> socket_;
+  int device_ = 0;
+  std::shared_ptr<void> stream_;
+  std::optional<Communicator> communicator_;
+  std::deque<std::vector<Mailroom::Item>> ours_;  ///< Announced, and not yet launched.
+  std::deque<std::vector<Mailroom::Item>> theirs_;
+  std::deque<Round> rounds_;
+  bool launching_ = false;  ///< NCCL has yet to queue the last round.
+  std::uint32_t their_room_ = Mailroom::kParcels;
+  Instant last_progress_ = Clock::now();
+
+  std::thread thread_;
+};
+
+}  // namespace crossdock::nccl

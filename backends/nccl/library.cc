@@ -1,0 +1,118 @@
+// The few calls are declared here, from NCCL's stable binary interface, so that no header is needed to build: a user's
+// libnccl comes with torch, whose headers an isolated build doesn't see.
+
+#include "backends/nccl/library.h"
+
+#include <dlfcn.h>
+
+#include <vector>
+
+#include "crossdock/error.h"
+#include "engine/os/module.h"
+#include "engine/os/text.h"
+
+namespace crossdock::nccl {
+namespace {
+
+constexpr const char* kName = "libnccl.so.2";
+constexpr int kOldestVersion = 21403;  // the first whose communicators need not block
+constexpr int kSuccess = 0;
+constexpr int kInProgress = 7;
+constexpr int kBytes = 1;
+
+/// As of that version. Later ones give the fields that it lacks their defaults.
+struct Config {
+  std::size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = kOldestVersion;
+  int blocking = 0;
+};
+
+// The one that is loaded; or the one that torch would load, since a process can have only one; or the system's.
+void* open_library() {
+  if (void* loaded = dlopen(kName, RTLD_LAZY | RTLD_NOLOAD)) return loaded;
+  if (void* torchs = dlopen((os::own_folder() / "../nvidia/nccl/lib" / kName).c_str(), RTLD_LAZY)) return torchs;
+  if (void* systems = dlopen(kName, RTLD_LAZY)) return systems;
+  throw Error(Fault::no_route, cat(os::last_loader_error(), "; install a CUDA build of torch, or NCCL"));
+}
+
+struct Library {
+  template <class Function>
+  Function* find(const char* name) const {
+    void* function = dlsym(handle, name);
+    if (!function) throw Error(Fault::no_route, cat("libnccl lacks ", name, "; version 2.14 or later is needed"));
+    return reinterpret_cast<Function*>(function);
+  }
+
+  void check(int result, std::string_view doing) const {
+    if (result == kSuccess || result == kInProgress) return;
+    const std::string_view detail = last_error(nullptr);
+    throw Error(Fault::failed,
+                cat("NCCL cannot ", doing, ": ", printable(detail.empty() ? error_text(result) : detail)));
+  }
+
+  using Transfer = int(const void*, std::size_t, int, int, void*, void*);
+
+  void* handle = open_library();
+  int (*make_id)(UniqueId*) = find<int(UniqueId*)>("ncclGetUniqueId");
+  int (*start)(void**, int, UniqueId, int,
+               Config*) = find<int(void**, int, UniqueId, int, Config*)>("ncclCommInitRankConfig");
+  int (*abort)(void*) = find<int(void*)>("ncclCommAbort");
+  int (*state)(void*, int*) = find<int(void*, int*)>("ncclCommGetAsyncError");
+  int (*begin_group)() = find<int()>("ncclGroupStart");
+  int (*end_group)() = find<int()>("ncclGroupEnd");
+  Transfer* send = find<Transfer>("ncclSend");
+  Transfer* receive = find<Transfer>("ncclRecv");
+  const char* (*error_text)(int) = find<const char*(int)>("ncclGetErrorString");
+  const char* (*last_error)(void*) = find<const char*(void*)>("ncclGetLastError");
+};
+
+const Library& library() {
+  static const Library loaded;
+  return loaded;
+}
+
+}  // namespace
+
+std::string library_obstacle(bool thorough) {
+  try {
+    if (thorough) dlclose(Library().handle);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
+}
+
+UniqueId make_unique_id() {
+  UniqueId id{};
+  library().check(library().make_id(&id), "start");
+  return id;
+}
+
+Communicator::Communicator(const UniqueId& id, int rank) : peer_(1 - rank) {
+  Config config;
+  library().check(library().start(&handle_, 2, id, rank, &config), "make a communicator");
+}
+
+Communicator::~Communicator() { library().abort(handle_); }
+
+bool Communicator::settled() {
+  int state = kSuccess;
+  library().check(library().state(handle_, &state), "tell its state");
+  library().check(state, "reach the peer");
+  return state == kSuccess;
+}
+
+void Communicator::begin_group() { library().check(library().begin_group(), "begin a group"); }
+
+void Communicator::send(const void* data, std::size_t size, void* stream) {
+  library().check(library().send(data, size, kBytes, peer_, handle_, stream), "send");
+}
+
+void Communicator::receive(void* data, std::size_t size, void* stream) {
+  library().check(library().receive(data, size, kBytes, peer_, handle_, stream), "receive");
+}
+
+void Communicator::end_group() { library().check(library().end_group(), "launch a group"); }
+
+}  // namespace crossdock::nccl

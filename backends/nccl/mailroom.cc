@@ -1,0 +1,142 @@
+#include "backends/nccl/mailroom.h"
+
+#include <sys/eventfd.h>
+
+#include "engine/core/messages/frames.h"
+#include "engine/device/gpu.h"
+#include "engine/os/system.h"
+
+namespace crossdock::nccl {
+
+class Mailroom::Window final : public Courier {
+ public:
+  Window(std::shared_ptr<Mailroom> room, std::uint64_t lane) : room_(std::move(room)), lane_(lane) {}
+
+  ~Window() override {
+    const std::scoped_lock lock(room_->mutex_);
+    room_->incoming_.erase(lane_);
+  }
+
+  Parcel take(int device) override {
+    const std::scoped_lock lock(room_->mutex_);
+    room_->lend_to(device);
+    return room_->take(out);
+  }
+
+  void send(Parcel parcel, std::uint64_t nbytes) override {
+    const std::scoped_lock lock(room_->mutex_);
+    room_->require_not_closed();
+    room_->outgoing_.push_back({{lane_, nbytes}, std::move(parcel)});
+    room_->ring();
+  }
+
+  Parcel receive(std::uint64_t nbytes, int device) override {
+    const std::scoped_lock lock(room_->mutex_);
+    room_->lend_to(device);
+    std::deque<Item>& items = room_->incoming_.at(lane_);
+    if (items.empty()) return nullptr;
+    if (items.front().label.nbytes != nbytes) throw Malformed("a parcel doesn't fit its message");
+    Parcel parcel = std::move(items.front().parcel);
+    items.pop_front();
+    return parcel;
+  }
+
+ private:
+  std::shared_ptr<Mailroom> room_;
+  std::uint64_t lane_;
+};
+
+Mailroom::Mailroom() : doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make a doorbell") {}
+
+std::uint64_t Mailroom::bytes_needed() { return 2 * kMaxSliceBytes * kParcels; }
+
+void Mailroom::ring() const { eventfd_write(doorbell_.get(), 1); }
+
+bool Mailroom::ready() {
+  const std::scoped_lock lock(mutex_);
+  require_not_closed();
+  return ready_;
+}
+
+bool Mailroom::closed() {
+  const std::scoped_lock lock(mutex_);
+  return failure_.has_value();
+}
+
+void Mailroom::require_not_closed() {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) throw Error(*failure_);
+}
+
+std::unique_ptr<Courier> Mailroom::courier_for(std::uint64_t lane) {
+  const std::scoped_lock lock(mutex_);
+  if (!incoming_.try_emplace(lane).second) throw Malformed("two lanes have one name");
+  return std::make_unique<Window>(shared_from_this(), lane);
+}
+
+void Mailroom::stock(int device, std::shared_ptr<void> memory) {
+  const std::scoped_lock lock(mutex_);
+  device_ = device;
+  memory_ = std::move(memory);
+  for (std::uint64_t index = 0; index < 2ULL * kParcels; ++index)
+    free_[index % 2].push_back(static_cast<char*>(memory_.get()) + index * kMaxSliceBytes);
+}
+
+void Mailroom::open() {
+  const std::scoped_lock lock(mutex_);
+  ready_ = true;
+}
+
+void Mailroom::close(const Error& why) {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_) failure_ = why;
+  outgoing_.clear();
+  ring();
+}
+
+// The communicator is on one GPU. The kernels of others reach its parcels as peers.
+void Mailroom::lend_to(int device) {
+  require_not_closed();
+  if (device < 0 || device == device_ || std::ranges::count(other_devices_, device) > 0) return;
+  gpu().allow_access(device, {os::address_of(memory_.get()), bytes_needed(), device_});
+  other_devices_.push_back(device);
+}
+
+Courier::Parcel Mailroom::take(Way way) {
+  if (free_[way].empty()) return nullptr;
+  char* bytes = free_[way].back();
+  free_[way].pop_back();
+  return {bytes, [room = shared_from_this(), way](char* dropped) {
+            const std::scoped_lock lock(room->mutex_);
+            room->free_[way].push_back(dropped);
+            if (way == in && room->freed_++ == 0) room->ring();
+          }};
+}
+
+Courier::Parcel Mailroom::reserve() {
+  const std::scoped_lock lock(mutex_);
+  Courier::Parcel parcel = take(in);
+  if (!parcel) throw Malformed("it sends more parcels than there is room for");
+  return parcel;
+}
+
+void Mailroom::deliver(Item item) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto lane = incoming_.find(item.label.lane); lane != incoming_.end())
+    lane->second.push_back(std::move(item));
+}
+
+std::vector<Mailroom::Item> Mailroom::take_outgoing(std::size_t most) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Item> items;
+  for (; items.size() < most && !outgoing_.empty(); outgoing_.pop_front())
+    items.push_back(std::move(outgoing_.front()));
+  return items;
+}
+
+std::uint32_t Mailroom::take_freed() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(freed_, 0);
+}
+
+}  // namespace crossdock::nccl

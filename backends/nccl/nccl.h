@@ -1,0 +1,10 @@
+#pragma once
+
+#include "engine/core/backend.h"
+
+namespace crossdock {
+
+std::string nccl_obstacle(const Settings& settings, bool thorough);
+std::unique_ptr<Backend> make_nccl(const BackendContext& context);
+
+}  // namespace crossdock

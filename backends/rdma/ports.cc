@@ -1,0 +1,134 @@
+#include "backends/rdma/ports.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <fstream>
+
+#include "engine/os/text.h"
+
+namespace crossdock {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The values travel on the wire.
+enum class Family : std::uint8_t { infiniband = 1, roce_v1 = 2, roce_v2_ipv4 = 3, roce_v2_ipv6 = 4 };
+
+struct Gid {
+  unsigned index = 0;
+  in6_addr bytes{};
+  bool version_2 = false;
+
+  bool is_ipv4() const { return IN6_IS_ADDR_V4MAPPED(&bytes); }
+  bool is_link_local() const {
+    return is_ipv4() ? bytes.s6_addr[12] == 169 && bytes.s6_addr[13] == 254 : IN6_IS_ADDR_LINKLOCAL(&bytes);
+  }
+  /// Less is better. Only RoCE v2 with a routable address crosses a router.
+  auto rank() const { return std::tuple(!version_2, is_link_local(), !is_ipv4(), index); }
+};
+
+template <class Number>
+Number leading_number(std::string_view text) {
+  Number number{};
+  std::from_chars(text.begin(), text.end(), number);
+  return number;
+}
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code failure;
+  for (fs::directory_iterator at(folder, failure); !failure && at != fs::directory_iterator(); at.increment(failure))
+    entries.push_back(*at);
+  return entries;
+}
+
+// The table has gaps: an entry in one is all zeros, or has only the default prefix.
+std::vector<Gid> gids_of(const fs::path& port) {
+  std::vector<Gid> gids;
+  for (const fs::path& file : entries_of(port / "gids")) {
+    Gid gid{leading_number<unsigned>(file.filename().native())};
+    if (gid.index > 255 || inet_pton(AF_INET6, first_line(file).c_str(), &gid.bytes) != 1) continue;
+    const bool has_host = std::ranges::any_of(std::span(gid.bytes.s6_addr).last(8), std::identity());
+    if (!has_host && (gid.is_link_local() || IN6_IS_ADDR_UNSPECIFIED(&gid.bytes))) continue;
+    gid.version_2 = first_line(port / "gid_attrs/types" / file.filename()) == "RoCE v2";
+    gids.push_back(gid);
+  }
+  return gids;
+}
+
+// Returns why there is none.
+std::string choose_gid(const fs::path& folder, const Settings& settings, FoundPort& port) {
+  std::vector<Gid> gids = gids_of(folder);
+  if (settings.rdma_gid_index) {
+    std::erase_if(gids, [&](const Gid& gid) { return gid.index != *settings.rdma_gid_index; });
+    if (gids.empty())
+      return cat("it has no GID at index ", *settings.rdma_gid_index, ", which CROSSDOCK_RDMA_GID_INDEX names");
+  }
+  if (gids.empty()) return "it has no GID here; give its interface an address, in this network namespace";
+  const bool infiniband = port.info.link_layer == "InfiniBand";
+  const Gid gid = infiniband ? std::ranges::min(gids, {}, &Gid::index) : std::ranges::min(gids, {}, &Gid::rank);
+
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  port.info.gid = inet_ntop(AF_INET6, &gid.bytes, text.data(), text.size());
+  port.info.gid_index = gid.index;
+  const Family ethernet =
+      !gid.version_2 ? Family::roce_v1 : (gid.is_ipv4() ? Family::roce_v2_ipv4 : Family::roce_v2_ipv6);
+  port.address.family = static_cast<std::uint8_t>(infiniband ? Family::infiniband : ethernet);
+  // The real prefix isn't told here. A wrong guess only changes which NICs are tried with which.
+  gid.is_ipv4() ? std::memcpy(&port.address.network, gid.bytes.s6_addr + 12, 3)
+                : std::memcpy(&port.address.network, gid.bytes.s6_addr, 8);
+  return {};
+}
+
+std::string obstacle_of(const fs::path& device, const fs::path& folder, const Settings& settings, FoundPort& port) {
+  const bool active = first_line(folder / "state").ends_with(": ACTIVE");
+  const bool known_layer = port.info.link_layer == "InfiniBand" || port.info.link_layer == "Ethernet";
+  if (!first_line(device / "node_type").ends_with(": CA") || !known_layer) {
+    port.other_fabric = active;
+    return "it is neither InfiniBand nor RoCE; ucx or nccl may drive it";
+  }
+  const auto names_it = [&](const std::string& name) { return port.is_called(name); };
+  if (!settings.rdma_devices.empty() && std::ranges::none_of(settings.rdma_devices, names_it))
+    return "it isn't in CROSSDOCK_RDMA_DEVICES";
+  return active ? choose_gid(folder, settings, port) : "its link is down";
+}
+
+}  // namespace
+
+bool FoundPort::is_called(std::string_view name) const {
+  return name == device || name == cat(device, ":", unsigned{number});
+}
+
+std::string first_line(const fs::path& file) {
+  std::string line;
+  std::ifstream in(file);
+  std::getline(in, line);
+  return line;
+}
+
+std::vector<FoundPort> find_ports(const fs::path& sysfs, const Settings& settings) {
+  std::vector<FoundPort> ports;
+  for (const fs::path& device : entries_of(sysfs / "class/infiniband")) {
+    const std::vector<fs::path> folders = entries_of(device / "ports");
+    for (const fs::path& folder : folders) {
+      FoundPort& port = ports.emplace_back();
+      port.device = device.filename();
+      port.number = leading_number<std::uint8_t>(folder.filename().native());
+      port.address.name = port.info.name =
+          folders.size() == 1 ? port.device : cat(port.device, ":", unsigned{port.number});
+      std::error_code absent;
+      port.pci = fs::canonical(device / "device", absent);
+      port.info.link_layer = first_line(folder / "link_layer");
+      port.info.speed_mbps = static_cast<std::uint64_t>(1000 * leading_number<double>(first_line(folder / "rate")));
+      port.info.obstacle = obstacle_of(device, folder, settings, port);
+    }
+  }
+  std::ranges::sort(ports, {},
+                    [](const FoundPort& port) { return std::tuple(port.pci.filename(), port.device, port.number); });
+  return ports;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,106 @@
+#include "backends/rdma/rdma.h"
+
+#include "backends/rdma/ports.h"
+#include "backends/rdma/topology.h"
+#include "backends/rdma/verbs.h"
+#include "crossdock/log.h"
+#include "engine/core/rails/rail_backend.h"
+#include "engine/os/module.h"
+#include "engine/os/text.h"
+
+namespace crossdock {
+namespace {
+
+constexpr const char* kSysfs = "/sys";
+
+std::shared_ptr<Nic> open_nic(const FoundPort& port, const Settings& settings) {
+  const VerbsOptions options{port.device,
+                             port.number,
+                             static_cast<std::uint8_t>(port.info.gid_index),
+                             static_cast<std::uint8_t>(settings.rdma_service_level),
+                             static_cast<std::uint8_t>(settings.rdma_traffic_class),
+                             settings.rdma_relaxed_ordering};
+  std::shared_ptr<Nic> nic;
+  reinterpret_cast<decltype(&crossdock_open_nic)>(os::module_entry(kVerbsModule, "crossdock_open_nic"))(options, nic);
+  return nic;
+}
+
+/// Every port, with those that are usable opened.
+struct Survey {
+  explicit Survey(const Settings& settings) : found(find_ports(kSysfs, settings)) {
+    for (FoundPort& port : found) {
+      if (port.info.obstacle.empty() && ports.size() == kMaxNics) port.info.obstacle = "there are too many";
+      if (!port.info.obstacle.empty()) continue;
+      try {
+        ports.push_back({open_nic(port, settings), port.address, port.info.speed_mbps * 125'000});
+        sites.push_back(Site::of_device(port.pci));
+      } catch (const std::runtime_error& error) {
+        port.info.obstacle = error.what();
+      }
+    }
+  }
+
+  std::string obstacle() const {
+    std::vector<std::string> reasons;
+    for (const FoundPort& port : found) reasons.push_back(cat(port.info.name, ": ", port.info.obstacle));
+    return ports.empty() ? cat("no RDMA port is usable (", joined(reasons, "; "), ")") : "";
+  }
+
+  std::vector<FoundPort> found;
+  std::vector<Port> ports;
+  std::vector<Site> sites;
+};
+
+Distances measure(const Buffer& buffer, const std::vector<Site>& nics) {
+  const Site memory =
+      buffer.place.on_gpu()
+          ? Site::of_gpu(kSysfs, gpu().devices()[static_cast<std::size_t>(buffer.place.device)].pci_address)
+          : Site::of_host_memory(buffer.base, buffer.size);
+  Distances distances{};
+  std::ranges::transform(nics, distances.begin(),
+                         [&](const Site& nic) { return static_cast<std::uint8_t>(nearness(memory, nic)); });
+  return distances;
+}
+
+bool has_entries(const std::filesystem::path& folder) {
+  std::error_code absent;
+  return !std::filesystem::is_empty(kSysfs / folder, absent) && !absent;
+}
+
+}  // namespace
+
+std::string rdma_obstacle(const Settings& settings, bool thorough) {
+  if (!has_entries("class/infiniband")) return "this machine has no RDMA device";
+  if (!os::has_module(kVerbsModule))
+    return "crossdock was built without libibverbs; install its headers (libibverbs-dev), and then crossdock again";
+  return thorough ? Survey(settings).obstacle() : "";
+}
+
+std::unique_ptr<Backend> make_rdma(const BackendContext& context) {
+  Survey survey(context.settings);
+  if (survey.ports.empty()) throw Error(Fault::no_route, survey.obstacle());
+  for (const std::string& name : context.settings.rdma_devices) {
+    const auto is_it = [&](const FoundPort& port) { return port.is_called(name); };
+    const auto port = std::ranges::find_if(survey.found, is_it);
+    if (port == survey.found.end() || !port->info.obstacle.empty()) {
+      log(LogLevel::warning, cat("'", printable(name), "' in CROSSDOCK_RDMA_DEVICES isn't used: ",
+                                 port == survey.found.end() ? "there is no such device" : port->info.obstacle));
+    }
+  }
+  return make_rail_backend("rdma", context, std::move(survey.ports),
+                           [sites = survey.sites](const Buffer& buffer) { return measure(buffer, sites); });
+}
+
+bool has_other_fabric(const Settings& settings) {
+  if (has_entries("class/cxi") || has_entries("class/gni")) return true;
+  if (!has_entries("class/infiniband")) return false;
+  return !os::has_module(kVerbsModule) || std::ranges::any_of(find_ports(kSysfs, settings), &FoundPort::other_fabric);
+}
+
+std::vector<RdmaPortInfo> describe_rdma_ports(const Settings& settings) {
+  std::vector<RdmaPortInfo> all;
+  for (const FoundPort& port : Survey(settings).found) all.push_back(port.info);
+  return all;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "engine/core/backend.h"
+
+namespace crossdock {
+
+std::string rdma_obstacle(const Settings& settings, bool thorough);
+std::unique_ptr<Backend> make_rdma(const BackendContext& context);
+
+/// Whether the machine has a fast network that this backend doesn't serve.
+bool has_other_fabric(const Settings& settings);
+
+}  // namespace crossdock

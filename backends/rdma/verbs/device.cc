@@ -1,0 +1,79 @@
+// The entry point of libcrossdock_verbs.so.
+
+#include "backends/rdma/verbs/device.h"
+
+#include <sys/resource.h>
+
+#include <system_error>
+
+#include "crossdock/error.h"
+#include "engine/os/text.h"
+
+namespace crossdock::verbs {
+namespace {
+
+struct Region final : MemoryKey {
+  std::shared_ptr<Device> device;
+  Owned<ibv_mr, ibv_dereg_mr> region;
+};
+
+}  // namespace
+
+Device::Device(VerbsOptions chosen) : options(std::move(chosen)) {
+  // Without it, on a kernel before 5.12, a fork would leave the NIC with the child's pages.
+  if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
+  const Owned<ibv_device*, ibv_free_device_list> all(checked(ibv_get_device_list(nullptr), "list the devices"));
+  ibv_device** found = all.get();
+  while (*found && options.device != ibv_get_device_name(*found)) ++found;
+  if (!*found) {
+    throw Error(Fault::no_route,
+                cat("libibverbs doesn't see ", options.device,
+                    "; install its provider (ibverbs-providers), and give a container /dev/infiniband"));
+  }
+  context.reset(checked(ibv_open_device(*found), "open the device"));
+  domain.reset(checked(ibv_alloc_pd(context.get()), "make a protection domain"));
+  if (const int failure = ibv_query_device(context.get(), &attributes)) fail("query the device", failure);
+}
+
+void Device::fail(std::string_view doing, int number) const {
+  std::string remedy;
+  rlimit locked{};
+  if ((number == ENOMEM || number == EPERM) && getrlimit(RLIMIT_MEMLOCK, &locked) == 0 &&
+      locked.rlim_cur != RLIM_INFINITY) {
+    remedy = cat("; the memlock limit is ", grouped(locked.rlim_cur),
+                 " bytes: raise it with `ulimit -l unlimited`, with LimitMEMLOCK=infinity under systemd, or with "
+                 "`--ulimit memlock=-1` in Docker");
+  }
+  throw Error(Fault::failed,
+              cat("cannot ", doing, " on ", options.device, ": ", std::generic_category().message(number), remedy));
+}
+
+std::unique_ptr<MemoryKey> Device::pin(const Pinning& pinning) {
+  const auto attempt = [&](bool writable) {
+    unsigned access = options.relaxed_ordering ? unsigned{IBV_ACCESS_RELAXED_ORDERING} : 0U;
+    if (writable) access |= IBV_ACCESS_LOCAL_WRITE;
+    if (pinning.for_peers)
+      access |= writable ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
+    if (pinning.dma_buf >= 0) {
+      return ibv_reg_dmabuf_mr(domain.get(), pinning.dma_buf_offset, pinning.size, pinning.address, pinning.dma_buf,
+                               static_cast<int>(access));
+    }
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return ibv_reg_mr_iova2(domain.get(), reinterpret_cast<void*>(pinning.address), pinning.size, pinning.address,
+                            access);
+  };
+  const std::string doing = cat("register ", grouped(pinning.size), " bytes");
+  auto key = std::make_unique<Region>();
+  key->device = shared_from_this();
+  key->region.reset(attempt(true));
+  if (!key->region && errno == EFAULT) key->region.reset(attempt(false));
+  key->local = checked(key->region.get(), doing)->lkey;
+  key->remote = key->region->rkey;
+  return key;
+}
+
+}  // namespace crossdock::verbs
+
+void crossdock::crossdock_open_nic(const VerbsOptions& options, std::shared_ptr<Nic>& nic) {
+  nic = std::make_shared<verbs::Device>(options);
+}

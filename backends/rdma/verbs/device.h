@@ -1,0 +1,45 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cerrno>
+#include <memory>
+#include <string_view>
+
+#include "backends/rdma/verbs.h"
+
+namespace crossdock::verbs {
+
+template <class T, auto release>
+struct Releaser {
+  void operator()(T* object) const { release(object); }
+};
+
+template <class T, auto release>
+using Owned = std::unique_ptr<T, Releaser<T, release>>;
+
+/// One open port.
+class Device final : public Nic, public std::enable_shared_from_this<Device> {
+ public:
+  explicit Device(VerbsOptions chosen);
+
+  std::uint64_t largest_pinning() const override { return attributes.max_mr_size; }
+  std::unique_ptr<MemoryKey> pin(const Pinning& pinning) override;
+  std::unique_ptr<Queues> open(const QueueShape& shape) override;
+
+  /// Throws "cannot <doing> on <device>: ...", with the remedy if locked memory may have run out.
+  [[noreturn]] void fail(std::string_view doing, int number = errno) const;
+
+  template <class T>
+  T* checked(T* made, std::string_view doing) const {
+    if (!made) fail(doing);
+    return made;
+  }
+
+  const VerbsOptions options;
+  Owned<ibv_context, ibv_close_device> context;
+  Owned<ibv_pd, ibv_dealloc_pd> domain;
+  ibv_device_attr attributes{};
+};
+
+}  // namespace crossdock::verbs

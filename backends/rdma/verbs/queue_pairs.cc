@@ -1,0 +1,218 @@
+#include <arpa/inet.h>
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <vector>
+
+#include "backends/rdma/verbs/device.h"
+#include "engine/core/wire.h"
+
+namespace crossdock::verbs {
+namespace {
+
+// Longer lists and more inline bytes make every entry of a queue larger.
+constexpr int kGather = 8;
+constexpr unsigned kInline = 128;
+// A dead link shows after seven tries of 67 ms. Some devices take a count of 7 as "for ever".
+constexpr std::uint8_t kAckTimeout = 14;
+constexpr std::uint8_t kRetries = 6;
+constexpr std::uint64_t kArrival = -1ULL;
+
+struct Card {
+  std::array<std::uint8_t, 16> gid{};
+  std::uint32_t first_packet = 0;
+  std::uint16_t lid = 0;
+  std::uint8_t mtu = 0;
+  std::uint8_t reads_served = 0;
+};
+
+class QueuePairs final : public Queues {
+ public:
+  QueuePairs(std::shared_ptr<Device> device, const QueueShape& shape)
+      : device_(std::move(device)), arrivals_(shape.arrivals) {
+    describe_port();
+    const ibv_device_attr& most = device_->attributes;
+    limits_.depth = std::min(
+        {shape.depth, static_cast<unsigned>(most.max_qp_wr), static_cast<unsigned>(most.max_cqe) / (2 * shape.count)});
+    limits_.gather = static_cast<unsigned>(std::min({kGather, most.max_sge, std::max(most.max_sge_rd, 1)}));
+    limits_.inline_bytes = kInline;
+
+    ibv_context* context = device_->context.get();
+    channel_.reset(device_->checked(ibv_create_comp_channel(context), "make a completion channel"));
+    fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
+    // When a queue fails, every work on it completes, signalled or not.
+    const auto entries = static_cast<int>(shape.count * limits_.depth + arrivals_);
+    completions_.reset(
+        device_->checked(ibv_create_cq(context, entries, nullptr, channel_.get(), 0), "make a completion queue"));
+    while (pairs_.size() < shape.count) add_pair();
+    for (unsigned count = 0; count < arrivals_; ++count) expect_arrival();
+  }
+
+  QueueLimits limits() const override { return limits_; }
+
+  std::string card() const override {
+    Writer out;
+    out.put(ours_).count(pairs_.size());
+    for (const auto& pair : pairs_) out.put(pair->qp_num);
+    return out.take();
+  }
+
+  void join(std::string_view card) override {
+    Reader in(card);
+    const auto theirs = in.get<Card>();
+    if (in.count(pairs_.size()) != pairs_.size() || theirs.mtu < IBV_MTU_256)
+      throw Malformed("a card doesn't fit the queues");
+    for (const auto& pair : pairs_) connect(pair.get(), theirs, in.get<std::uint32_t>());
+  }
+
+  void post(unsigned queue, std::span<const Work> chain, std::span<const Segment> segments,
+            std::optional<std::uint32_t> tag) override {
+    entries_.resize(segments.size());
+    std::ranges::transform(segments, entries_.begin(),
+                           [](const Segment& one) { return ibv_sge{one.address, one.length, one.key}; });
+    // They are large, so only the fields in use are written.
+    if (requests_.size() < chain.size()) requests_.resize(chain.size());
+    ibv_send_wr* request = requests_.data();
+    ibv_sge* entry = entries_.data();
+    for (const Work& work : chain) {
+      request->wr_id = queue;
+      request->next = request + 1;
+      request->sg_list = std::exchange(entry, entry + work.segments);
+      request->num_sge = work.segments;
+      request->opcode = work.reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+      request->send_flags = work.inlined ? unsigned{IBV_SEND_INLINE} : 0U;
+      request->wr.rdma = {work.address, work.key};
+      ++request;
+    }
+    ibv_send_wr& last = request[-1];
+    last.next = nullptr;
+    last.send_flags |= IBV_SEND_SIGNALED;
+    if (tag) {
+      last.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+      last.imm_data = htonl(*tag);
+    }
+    ibv_send_wr* refused = nullptr;
+    if (const int failure = ibv_post_send(pairs_[queue].get(), requests_.data(), &refused))
+      device_->fail("post work", failure);
+  }
+
+  std::size_t poll(std::span<Completion> room) override {
+    std::array<ibv_wc, 32> found;
+    const int count =
+        ibv_poll_cq(completions_.get(), static_cast<int>(std::min(room.size(), found.size())), found.data());
+    if (count < 0) device_->fail("poll for completions", EIO);
+    std::ranges::transform(
+        std::span(found).first(static_cast<std::size_t>(count)), room.begin(), [this](const ibv_wc& one) -> Completion {
+          if (one.status != IBV_WC_SUCCESS)
+            return {.kind = Completion::Kind::failed, .why = ibv_wc_status_str(one.status)};
+          if (one.wr_id != kArrival) return {.queue = static_cast<unsigned>(one.wr_id)};
+          expect_arrival();
+          return {.kind = Completion::Kind::arrival, .nbytes = one.byte_len, .tag = ntohl(one.imm_data)};
+        });
+    return static_cast<std::size_t>(count);
+  }
+
+  int arm() override {
+    ibv_cq* queue = nullptr;
+    void* unused = nullptr;
+    while (ibv_get_cq_event(channel_.get(), &queue, &unused) == 0) ibv_ack_cq_events(queue, 1);
+    if (const int failure = ibv_req_notify_cq(completions_.get(), 0)) device_->fail("wait for completions", failure);
+    return channel_->fd;
+  }
+
+ private:
+  // Asked anew each time, since a port that has been down may come back with another address.
+  void describe_port() {
+    const VerbsOptions& options = device_->options;
+    ibv_port_attr port{};
+    ibv_gid gid{};
+    if (const int failure = ibv_query_port(device_->context.get(), options.port, &port))
+      device_->fail("query the port", failure);
+    if (ibv_query_gid(device_->context.get(), options.port, options.gid_index, &gid) != 0)
+      device_->fail("read the GID");
+    std::ranges::copy(gid.raw, ours_.gid.begin());
+    ours_.first_packet = std::random_device()() & 0xffffff;
+    ours_.lid = port.lid;
+    ours_.mtu = static_cast<std::uint8_t>(port.active_mtu);
+    ours_.reads_served = static_cast<std::uint8_t>(std::clamp(device_->attributes.max_qp_rd_atom, 1, 16));
+    ethernet_ = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+    limits_.work_bytes = port.max_msg_sz;
+  }
+
+  void add_pair() {
+    ibv_qp_init_attr wanted{.send_cq = completions_.get(), .recv_cq = completions_.get(), .qp_type = IBV_QPT_RC};
+    ibv_qp* made = nullptr;
+    // No query tells how much a device takes inline.
+    for (;; limits_.inline_bytes /= 2) {
+      wanted.cap = {limits_.depth, std::max(arrivals_, 1U), limits_.gather, 1, limits_.inline_bytes};
+      made = ibv_create_qp(device_->domain.get(), &wanted);
+      if (made || errno != EINVAL || limits_.inline_bytes == 0) break;
+    }
+    pairs_.emplace_back(device_->checked(made, "make a queue pair"));
+    ibv_qp_attr state{.qp_state = IBV_QPS_INIT,
+                      .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+                      .port_num = device_->options.port};
+    modify(made, state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+  }
+
+  void connect(ibv_qp* pair, const Card& theirs, std::uint32_t number) const {
+    const VerbsOptions& options = device_->options;
+    ibv_qp_attr state{.qp_state = IBV_QPS_RTR,
+                      .path_mtu = static_cast<ibv_mtu>(std::min(ours_.mtu, theirs.mtu)),
+                      .rq_psn = theirs.first_packet,
+                      .sq_psn = ours_.first_packet,
+                      .dest_qp_num = number,
+                      .ah_attr = {.dlid = theirs.lid, .sl = options.service_level, .port_num = options.port},
+                      .max_rd_atomic = static_cast<std::uint8_t>(
+                          std::min<int>(theirs.reads_served, device_->attributes.max_qp_init_rd_atom)),
+                      .max_dest_rd_atomic = ours_.reads_served,
+                      .min_rnr_timer = 12,
+                      .timeout = kAckTimeout,
+                      .retry_cnt = kRetries,
+                      .rnr_retry = 7};
+    // InfiniBand needs the global header only between subnets.
+    if (ethernet_ || !std::ranges::equal(std::span(ours_.gid).first(8), std::span(theirs.gid).first(8))) {
+      state.ah_attr.is_global = 1;
+      state.ah_attr.grh = {.sgid_index = options.gid_index, .hop_limit = 255, .traffic_class = options.traffic_class};
+      std::ranges::copy(theirs.gid, state.ah_attr.grh.dgid.raw);
+    }
+    modify(pair, state,
+           IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+               IBV_QP_MIN_RNR_TIMER);
+    state.qp_state = IBV_QPS_RTS;
+    modify(pair, state, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+  }
+
+  void modify(ibv_qp* pair, ibv_qp_attr& state, int fields) const {
+    if (const int failure = ibv_modify_qp(pair, &state, fields | IBV_QP_STATE))
+      device_->fail("connect a queue pair", failure);
+  }
+
+  void expect_arrival() const {
+    ibv_recv_wr request{.wr_id = kArrival};
+    ibv_recv_wr* refused = nullptr;
+    if (const int failure = ibv_post_recv(pairs_.front().get(), &request, &refused))
+      device_->fail("post a receive", failure);
+  }
+
+  std::shared_ptr<Device> device_;
+  unsigned arrivals_;
+  Card ours_;
+  bool ethernet_ = false;
+  QueueLimits limits_;
+  Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
+  Owned<ibv_cq, ibv_destroy_cq> completions_;
+  std::vector<Owned<ibv_qp, ibv_destroy_qp>> pairs_;
+  std::vector<ibv_send_wr> requests_;
+  std::vector<ibv_sge> entries_;
+};
+
+}  // namespace
+
+std::unique_ptr<Queues> Device::open(const QueueShape& shape) {
+  return std::make_unique<QueuePairs>(shared_from_this(), shape);
+}
+
+}  // namespace crossdock::verbs

@@ -1,0 +1,94 @@
+#include "backends/ucx/ucx.h"
+
+#include <array>
+#include <csignal>
+#include <mutex>
+
+#include "backends/ucx/ucp.h"
+#include "engine/core/messages/pipe_stream.h"
+#include "engine/os/module.h"
+#include "engine/os/text.h"
+
+namespace crossdock {
+namespace {
+
+/// As it loads, UCX takes these signals over for its own debugging. They are the application's.
+class SignalsKept {
+ public:
+  SignalsKept() {
+    for (std::size_t index = 0; index < kSignals.size(); ++index) sigaction(kSignals[index], nullptr, &before_[index]);
+  }
+  ~SignalsKept() {
+    for (std::size_t index = 0; index < kSignals.size(); ++index) sigaction(kSignals[index], &before_[index], nullptr);
+  }
+
+ private:
+  static constexpr std::array kSignals = {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE};
+
+  std::array<struct sigaction, kSignals.size()> before_{};
+};
+
+auto load() {
+  static const auto entry = [] {
+    const SignalsKept kept;
+    try {
+      return reinterpret_cast<decltype(&crossdock_start_ucp)>(os::module_entry(kUcpModule, "crossdock_start_ucp"));
+    } catch (const std::runtime_error& error) {
+      throw Error(Fault::no_route, cat(error.what(), "; install UCX, or the wheel libucx-cu13"));
+    }
+  }();
+  return entry;
+}
+
+/// UCX is loaded and started only when a stream needs it: it opens every interface, and hooks the allocator.
+class Ucx final : public Backend {
+ public:
+  explicit Ucx(const BackendContext& context)
+      : Backend("ucx"), streams_(static_cast<unsigned>(context.settings.threads)) {}
+
+  std::string_view stream_path() const override { return "stream"; }
+  unsigned bulk_streams() const override { return streams_; }
+  unsigned stream_attempts() const override { return 2; }
+  bool may_stall() const override { return true; }
+
+  std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting) override {
+    return dial_pipe(peer, greeting, "", [this] { return make_pipe(); });
+  }
+
+  std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
+                                 std::span<const os::Fd> /*descriptors*/) override {
+    return accept_pipe(std::move(socket), [this](std::string_view /*note*/) { return make_pipe(); });
+  }
+
+  void clear() override { ucp_.reset(); }
+
+ private:
+  std::unique_ptr<Pipe> make_pipe() {
+    const std::scoped_lock lock(mutex_);
+    if (!ucp_) load()(ucp_);
+    return ucp_->make_pipe();
+  }
+
+  unsigned streams_;
+  std::mutex mutex_;
+  std::shared_ptr<Ucp> ucp_;
+};
+
+}  // namespace
+
+std::string ucx_obstacle(const Settings& /*settings*/, bool thorough) {
+  if (!os::has_module(kUcpModule)) {
+    return "crossdock was built without UCX; install its headers (libucx-dev, or the wheel libucx-cu13), and then "
+           "crossdock again";
+  }
+  try {
+    if (thorough) load();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
+}
+
+std::unique_ptr<Backend> make_ucx(const BackendContext& context) { return std::make_unique<Ucx>(context); }
+
+}  // namespace crossdock

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "engine/core/backend.h"
+
+namespace crossdock {
+
+std::string ucx_obstacle(const Settings& settings, bool thorough);
+std::unique_ptr<Backend> make_ucx(const BackendContext& context);
+
+}  // namespace crossdock

@@ -1,0 +1,64 @@
+#include "engine/core/peer_link.h"
+
+#include "crossdock/log.h"
+#include "engine/core/core.h"
+
+namespace crossdock {
+namespace {
+
+constexpr Duration kShortestPause = 100ms;
+constexpr Duration kLongestPause = 3s;
+constexpr Duration kLongestPenalty = 30s;
+
+}  // namespace
+
+void Backoff::strike() {
+  const Instant now = Clock::now();
+  const bool forgiven = now - last_strike_ > 2 * kLongestPenalty;
+  penalty_ = forgiven ? kShortestPause : std::clamp(2 * penalty_, kShortestPause, kLongestPenalty);
+  last_strike_ = now;
+  pause_ = {};
+  due_ = now + penalty_;
+}
+
+void Backoff::miss() {
+  pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
+  due_ = Clock::now() + pause_;
+}
+
+std::vector<std::string> PeerLink::condition() const {
+  if (!outage_) return {};
+  return {cat("the ", path(), " path is down: ", outage_->what())};
+}
+
+void PeerLink::go_down(const Error& why) {
+  outage_ = why;
+  peer_.trouble = cat(transport(), ": ", why.what());
+  peer_.warn(cat(transport(), " to ", peer_.label(), " is down (", why.what(),
+                 "); transfers take the next transport, if there is one, until it is back"));
+  publish();
+}
+
+void PeerLink::come_up() {
+  if (!std::exchange(outage_, std::nullopt)) return;
+  log(LogLevel::info, cat(transport(), " to ", peer_.label(), " is back"));
+  publish();
+}
+
+void PeerLink::publish() {
+  peer_.down = 0;
+  for (const auto& [key, link] : peer_.links) {
+    if (link->outage()) peer_.down |= peer_.core->only(link->backend());
+  }
+  peer_.core->transfers.stir(peer_);
+}
+
+void resume_links(PeerState& peer) {
+  for (const auto& [key, link] : peer.links) link->resume();
+}
+
+void tend_links(PeerState& peer, Instant now) {
+  for (const auto& [key, link] : peer.links) link->tend(now);
+}
+
+}  // namespace crossdock

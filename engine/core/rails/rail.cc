@@ -1,0 +1,238 @@
+#include "engine/core/rails/rail.h"
+
+#include <sched.h>
+#include <sys/epoll.h>
+
+#include "engine/core/core.h"
+#include "engine/core/rails/rail_link.h"
+#include "engine/os/copy.h"
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+constexpr unsigned kDepth = 256;
+constexpr std::uint32_t kBounceBytes = 8 << 10;
+constexpr std::uint64_t kBounces = 8;
+// The page after the bounce buffers takes what flushes read.
+constexpr std::uint64_t kScratchBytes = kBounces * kBounceBytes + 4096;
+constexpr int kSlicesPerTurn = 32;
+// A slice of the largest size takes about this long on the slowest NICs in use.
+constexpr Duration kSpin = 100us;
+
+Layout layout_of(const Segment& segment) { return Layout(Pattern::run(segment.address, segment.length)); }
+
+}  // namespace
+
+Rail::Rail(RailLink& link, std::shared_ptr<PeerState> peer, NicPair pair, std::shared_ptr<Striper> striper,
+           std::shared_ptr<void> parting)
+    : Task(peer->core->workers),
+      link_(link),
+      peer_(std::move(peer)),
+      core_(*peer_->core),
+      nics_(*link.backend().nics()),
+      striper_(std::move(striper)),
+      parting_(std::move(parting)),
+      pacer_(nics_.port(pair.ours).bytes_per_second) {
+  seat_->pair = pair;
+}
+
+void Rail::join(std::string card) {
+  their_card_ = std::move(card);
+  wake();
+}
+
+void Rail::stop() {
+  stopping_ = true;
+  wake();
+}
+
+os::Next Rail::step() {
+  std::optional<Error> why;
+  try {
+    if (!stopping_) return turn();
+  } catch (const std::exception& error) {
+    // What this side can't set up is not a matter of waiting.
+    why.emplace(stage_ == Stage::opening ? Fault::no_route : Fault::failed, error.what());
+  }
+  end(why);
+  return os::Next::finished();
+}
+
+void Rail::end(const std::optional<Error>& why) {
+  report_landed();
+  if (why) {
+    // First, so that a fence is owed before the flights let go of their tickets.
+    const std::scoped_lock lock(core_.mutex);
+    striper_->unseat(*seat_);
+    link_.rail_failed(*this, *why, stage_ == Stage::up);
+  }
+  wire_.reset();
+  scratch_key_.reset();
+  next_.reset();
+  queues_.clear();
+  const std::scoped_lock lock(core_.mutex);
+  parting_.reset();
+}
+
+os::Next Rail::turn() {
+  if (stage_ == Stage::opening) open();
+  if (stage_ == Stage::calling && !prove()) return {};
+
+  const bool collected = collect();
+  if (stage_ == Stage::proving && flights_ == 0) {
+    stage_ = Stage::up;
+    seat_->task = weak_from_this();
+    const std::scoped_lock lock(core_.mutex);
+    striper_->seat(seat_);
+    link_.rail_came_up(*this);
+  }
+  const bool fed = stage_ == Stage::up && feed();
+  seat_->backlog.store(bytes_out_, std::memory_order_relaxed);
+  report_landed();
+  if (flights_ == 0) return fed ? os::Next::again() : os::Next{};
+  if (collected || fed) return os::Next::again();
+
+  const Duration quiet = Clock::now() - last_event_;
+  if (quiet < kSpin) {
+    sched_yield();
+    return os::Next::again();
+  }
+  if (!std::exchange(armed_, true)) {
+    events_ = wire_->arm();
+    return os::Next::again();
+  }
+  // A NIC gives up on a dead link by itself, but not on one that is paused.
+  const Duration patience = std::max<Duration>(core_.settings.timeout / 4, 1s);
+  if (quiet > patience) {
+    if (collect()) return os::Next::again();  // this process may have been stopped since it last looked
+    throw Error(Fault::failed, cat("nothing was acknowledged for ", in_seconds(patience)));
+  }
+  armed_ = false;
+  return {.fd = events_, .events = EPOLLIN, .until = last_event_ + patience + 1ms};
+}
+
+void Rail::open() {
+  Nic& nic = *nics_.port(pair().ours).nic;
+  scratch_.emplace(kScratchBytes);
+  scratch_->hide_from_children();
+  scratch_key_ = nic.pin({os::address_of(scratch_->data()), kScratchBytes});
+  for (std::uint64_t index = 0; index < kBounces; ++index)
+    free_bounces_.push_back(os::address_of(scratch_->data()) + index * kBounceBytes);
+  queues_ = std::vector<Queue>(core_.settings.rdma_queue_pairs);
+  wire_ = nic.open({.count = static_cast<unsigned>(queues_.size()), .depth = kDepth});
+  limits_ = wire_->limits();
+  chain_.emplace(pair(), limits_);
+  stage_ = Stage::calling;
+  const std::scoped_lock lock(core_.mutex);
+  link_.rail_opened(*this, wire_->card());
+}
+
+bool Rail::prove() {
+  std::unique_lock lock(core_.mutex);
+  const std::optional<std::string> card = their_card_;
+  lock.unlock();
+  if (!card) return false;
+  wire_->join(*card);
+  const Work empty;
+  for (Queue& queue : queues_) launch(queue, {}, {&empty, 1}, {});
+  stage_ = Stage::proving;
+  return true;
+}
+
+void Rail::launch(Queue& queue, Flight flight, std::span<const Work> works, std::span<const Segment> segments) {
+  flight.works = works.size();
+  flight.posted = Clock::now();
+  if (flights_++ == 0) last_event_ = flight.posted;
+  if (flight.slice.visit) bytes_out_ += flight.slice.visit->nbytes();
+  queue.works += works.size();
+  // Listed first: if only part of the chain is taken, the memory is still in use.
+  queue.flights.push_back(std::move(flight));
+  wire_->post(static_cast<unsigned>(&queue - queues_.data()), works, segments, {});
+}
+
+bool Rail::collect() {
+  if (flights_ == 0) return false;
+  std::array<Completion, 32> completions;
+  const std::size_t count = wire_->poll(completions);
+  if (count == 0) return false;
+  last_event_ = Clock::now();
+  for (const Completion& completion : std::span(completions).first(count)) {
+    if (completion.kind != Completion::Kind::done) throw Error(Fault::failed, completion.why);
+    Queue& queue = queues_.at(completion.queue);
+    Flight flight = std::move(queue.flights.at(0));
+    queue.flights.pop_front();
+    queue.works -= flight.works;
+    --flights_;
+    land(std::move(flight), last_event_);
+  }
+  return true;
+}
+
+void Rail::land(Flight flight, Instant now) {
+  const Visit* visit = flight.slice.visit.get();
+  const std::uint64_t bytes = visit ? visit->nbytes() : 0;
+  pacer_.on_completion(bytes, flight.posted, now, 2 * bytes_out_ >= pacer_.window());
+  if (!visit) return;
+  bytes_out_ -= bytes;
+  const std::shared_ptr<const Leg>& leg = flight.slice.job->leg;
+  nics_.add_traffic(pair().ours, leg->action, bytes);
+  if (flight.bounce.length > 0) {
+    if (leg->action == Action::read) os::copy(layout_of(flight.bounce), visit->local());
+    free_bounces_.push_back(flight.bounce.address);
+  }
+  if (leg->action == Action::read && leg->place.on_gpu()) {
+    try {
+      gpu().flush_nic_writes(leg->place.device);
+    } catch (const std::exception& error) {
+      leg->report_failure(error);
+    }
+  }
+  flight.slice.visit.reset();
+  if (striper_->finish(flight.slice, now)) landed_.push_back(leg);
+}
+
+void Rail::report_landed() {
+  if (landed_.empty()) return;
+  const std::scoped_lock lock(core_.mutex);
+  for (const auto& leg : landed_) core_.transfers.moved(*leg, leg->nbytes());
+  landed_.clear();
+}
+
+bool Rail::feed() {
+  for (int fed = 0; fed < kSlicesPerTurn; ++fed) {
+    if (!next_ && !prepare_next()) return fed > 0;
+    Queue& queue = *std::ranges::min_element(queues_, {}, &Queue::works);
+    if (queue.works + chain_->works().size() > limits_.depth) {
+      if (queue.works > 0) return fed > 0;
+      throw Error(Fault::failed, "a slice needs more works than a queue holds");
+    }
+    launch(queue, *std::exchange(next_, std::nullopt), chain_->works(), chain_->segments());
+  }
+  return true;
+}
+
+bool Rail::prepare_next() {
+  if (bytes_out_ >= pacer_.window()) return false;
+  const std::uint64_t bytes = std::min({pacer_.slice_bytes(), limits_.work_bytes, kLeastPiece});
+  const Striper::Appetite appetite{bytes, free_bounces_.empty() ? 0 : std::min<std::uint64_t>(bytes, kBounceBytes),
+                                   Chain::runs_that_fit(limits_.depth)};
+  std::optional<Striper::Slice> slice = striper_->take(pair(), appetite);
+  for (; slice && slice->failure; slice = striper_->take(pair(), appetite))
+    slice->job->leg->report_failure(*slice->failure);
+  if (!slice) return false;
+
+  Flight& flight = next_.emplace(std::move(*slice));
+  const Visit& visit = *flight.slice.visit;
+  const bool writes = flight.slice.job->leg->action == Action::write;
+  if (flight.slice.job->keys.empty()) {
+    flight.bounce = {free_bounces_.back(), static_cast<std::uint32_t>(visit.nbytes()), scratch_key_->local};
+    free_bounces_.pop_back();
+    if (writes) os::copy(visit.local(), layout_of(flight.bounce));
+  }
+  chain_->build(flight.slice, flight.bounce.length > 0 ? &flight.bounce : nullptr);
+  if (writes) chain_->add_flush({os::address_of(scratch_->data()) + kBounces * kBounceBytes, 1, scratch_key_->local});
+  return true;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/core/rails/chain.h"
+#include "engine/core/rails/nics.h"
+#include "engine/core/rails/pacer.h"
+#include "engine/os/mapping.h"
+
+namespace crossdock {
+
+struct Core;
+struct PeerState;
+class RailLink;
+
+/// The holder's end of the queues between one NIC here and one of a peer. It proves them with an empty write, and then
+/// carries the slices that it takes. It works outside the endpoint's lock, so rails run on as many threads as there
+/// are.
+class Rail final : public os::Task {
+ public:
+  /// `parting` is dropped, under the endpoint's lock, once the rail touches no memory any more.
+  Rail(RailLink& link, std::shared_ptr<PeerState> peer, NicPair pair, std::shared_ptr<Striper> striper,
+       std::shared_ptr<void> parting);
+
+  NicPair pair() const { return seat_->pair; }
+  /// Under the endpoint's lock.
+  void join(std::string card);
+  /// It ends at its next step. Safe under any lock.
+  void stop();
+
+ private:
+  enum class Stage : std::uint8_t { opening, calling, proving, up };
+
+  struct Flight {
+    Striper::Slice slice;  ///< With no job, the empty write.
+    Segment bounce;
+    std::size_t works = 0;
+    Instant posted;
+  };
+  struct Queue {
+    std::deque<Flight> flights;
+    std::size_t works = 0;
+  };
+
+  os::Next step() override;
+  os::Next turn();
+  void open();
+  bool prove();
+  /// These two return whether they did anything.
+  bool collect();
+  bool feed();
+  void land(Flight flight, Instant now);
+  bool prepare_next();
+  void launch(Queue& queue, Flight flight, std::span<const Work> works, std::span<const Segment> segments);
+  void report_landed();
+  void end(const std::optional<Error>& why);
+
+  RailLink& link_;
+  const std::shared_ptr<PeerState> peer_;
+  Core& core_;
+  Nics& nics_;
+  const std::shared_ptr<Striper> striper_;
+  const std::shared_ptr<Striper::Seat> seat_ = std::make_shared<Striper::Seat>();
+  std::shared_ptr<void> parting_;
+  std::optional<std::string> their_card_;  ///< Guarded by the endpoint's lock.
+  std::atomic<bool> stopping_ = false;
+
+  Stage stage_ = Stage::opening;
+  Pacer pacer_;
+  std::vector<Queue> queues_;
+  std::optional<Flight> next_;  ///< Its works are in `chain_`, and wait for room.
+  std::optional<Chain> chain_;
+  std::vector<std::shared_ptr<const Leg>> landed_;
+  std::size_t flights_ = 0;
+  std::uint64_t bytes_out_ = 0;
+  Instant last_event_;
+  bool armed_ = false;
+  int events_ = -1;
+
+  // Destroyed in reverse: the NIC lets go before the memory does, and before the flights above.
+  std::optional<os::Mapping> scratch_;
+  std::unique_ptr<MemoryKey> scratch_key_;
+  std::vector<std::uint64_t> free_bounces_;
+  std::unique_ptr<Queues> wire_;
+  QueueLimits limits_;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,149 @@
+#include "engine/core/rails/rail_backend.h"
+
+#include <map>
+
+#include "engine/core/messages/pipe_stream.h"
+#include "engine/core/rails/ring_pipe.h"
+#include "engine/os/text.h"
+
+namespace crossdock {
+namespace {
+
+constexpr std::size_t kMaxReasonBytes = 4096;
+constexpr std::size_t kMaxKeysInOffer = 1 << 20;
+constexpr Duration kSuspicion = 30s;
+
+void write_addresses(Writer& out, const std::vector<NicAddress>& addresses) {
+  out.count(addresses.size());
+  for (const NicAddress& address : addresses) address.write(out);
+}
+
+std::vector<NicAddress> read_addresses(Reader& in) {
+  std::vector<NicAddress> addresses(in.count(kMaxNics));
+  if (addresses.empty()) throw Malformed("it lists no NIC");
+  for (NicAddress& address : addresses) address = NicAddress::read(in);
+  return addresses;
+}
+
+class RailBackend final : public Backend {
+ public:
+  RailBackend(std::string_view name, const BackendContext& context, std::vector<Port> ports, Nics::Measure measure)
+      : Backend(name), nics_(context, std::move(ports), std::move(measure)), threads_(context.settings.threads) {}
+
+  Nics* nics() override { return &nics_; }
+  bool needs_offer(const Approach& approach) const override { return approach.remote.lent && approach.remote.named(); }
+
+  // The keys of the pieces from `position` on, as far as they are registered.
+  Offer offer(const Buffer& buffer, const Acquaintance& /*peer*/, std::uint64_t position) override {
+    Writer out;
+    try {
+      const Keys& keys = nics_.enrol(buffer, Nics::Use::by_peers, position);
+      if (position >= keys.pieces_known()) throw Error(Fault::failed, "its registration has had to start again");
+      write_addresses(out.flag(true), nics_.addresses());
+      out.put(buffer.origin())
+          .put(keys.base)
+          .put(keys.size)
+          .put(static_cast<std::uint8_t>(keys.piece_bits))
+          .put(keys.distances);
+      const auto rest = std::span(keys.keys).subspan(position * keys.nics);
+      out.count(rest.size() / keys.nics);
+      for (const std::uint32_t key : rest) out.put(key);
+    } catch (const Error& error) {
+      if (!buffer.place.on_gpu()) throw Error(error.fault(), cat("the peer: ", error.what()));
+      out.flag(false).text(error.what());
+    }
+    return {out.take()};
+  }
+
+  std::optional<Route> reach(Approach& approach, const Offer& offer) override {
+    Reader in(offer.bytes);
+    if (!in.flag())
+      return Route{.detour = cat("the peer stages its GPU memory: ", printable(in.text(kMaxReasonBytes)))};
+    RemoteKeys keys;
+    keys.addresses = read_addresses(in);
+    keys.nics = keys.addresses.size();
+    const auto origin = in.get<std::uint64_t>();
+    keys.base = in.get<std::uint64_t>();
+    keys.size = in.get<std::uint64_t>();
+    keys.piece_bits = in.get<std::uint8_t>();
+    keys.distances = in.get<Distances>();
+    if (keys.piece_bits > 40 || keys.piece_bytes() < kLeastPiece || keys.size == 0)
+      throw Malformed("its pieces are of no use");
+    if (pairs_for(nics_.addresses(), keys.addresses, {}).empty()) {
+      throw Error(Fault::no_route, "its NICs are on another kind of network than these");
+    }
+
+    if (approach.partial) keys.keys = std::move(static_cast<RemoteKeys*>(approach.partial.get())->keys);
+    const std::size_t pieces = in.count(kMaxKeysInOffer / keys.nics);
+    if (pieces == 0 || keys.keys.size() > kMaxKeysInOffer) throw Malformed("its keys don't fit its buffer");
+    for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<std::uint32_t>());
+    approach.position = keys.pieces_known();
+    const bool complete = keys.complete();
+    approach.partial = std::make_shared<RemoteKeys>(std::move(keys));
+    if (!complete) return {};
+    return Route{.by_rails = true, .address = origin, .mapping = std::move(approach.partial)};
+  }
+
+  std::string_view stream_path() const override { return "packed"; }
+  // A thread's copying is what bounds a stream, so more than one for each is of no use.
+  unsigned bulk_streams() const override {
+    return static_cast<unsigned>(std::min<std::uint64_t>(threads_, 2 * nics_.addresses().size()));
+  }
+  unsigned stream_attempts() const override { return static_cast<unsigned>(nics_.addresses().size()) + 1; }
+  bool may_stall() const override { return true; }
+
+  std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting) override {
+    const std::uint8_t index = pick_nic(peer.incarnation);
+    Writer note;
+    write_addresses(note.put(index), nics_.addresses());
+    return dial_pipe(peer, greeting, note.bytes(), [&] {
+      return make_ring_pipe(*nics_.port(index).nic, [this, suspect = std::pair(peer.incarnation, index)] {
+        const std::scoped_lock lock(mutex_);
+        suspects_[suspect] = Clock::now();
+      });
+    });
+  }
+
+  std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
+                                 std::span<const os::Fd> /*descriptors*/) override {
+    return accept_pipe(std::move(socket), [this](std::string_view note) {
+      Reader in(note);
+      const auto index = in.get<std::uint8_t>();
+      const std::vector<NicAddress> theirs = read_addresses(in);
+      const int mate = index < theirs.size() ? mate_of(theirs, index, nics_.addresses()) : -1;
+      if (mate < 0) throw Error(Fault::no_route, "its NICs are on another kind of network");
+      return make_ring_pipe(*nics_.port(static_cast<std::size_t>(mate)).nic, [] {});
+    });
+  }
+
+ private:
+  // Each in turn, but for those that have failed with this peer; or else the one that failed longest ago.
+  std::uint8_t pick_nic(Incarnation peer) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(suspects_, [now = Clock::now()](const auto& suspect) { return now - suspect.second > kSuspicion; });
+    std::pair<Instant, std::uint8_t> best(kNever, 0);
+    ++turn_;
+    for (std::size_t step = 0; step < nics_.addresses().size(); ++step) {
+      const auto index = static_cast<std::uint8_t>((turn_ + step) % nics_.addresses().size());
+      const auto suspect = suspects_.find({peer, index});
+      if (suspect == suspects_.end()) return index;
+      best = std::min(best, {suspect->second, index});
+    }
+    return best.second;
+  }
+
+  Nics nics_;
+  std::uint64_t threads_;
+  std::mutex mutex_;
+  std::map<std::pair<Incarnation, std::uint8_t>, Instant> suspects_;
+  std::size_t turn_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_rail_backend(std::string_view name, const BackendContext& context,
+                                           std::vector<Port> ports, Nics::Measure measure) {
+  return std::make_unique<RailBackend>(name, context, std::move(ports), std::move(measure));
+}
+
+}  // namespace crossdock

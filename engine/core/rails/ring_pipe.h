@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "engine/core/messages/pipe.h"
+#include "engine/core/rails/nic.h"
+
+namespace crossdock {
+
+/// A pipe in which each end writes into a ring of the other's. `failed` is called if the NIC reports a failure.
+std::unique_ptr<Pipe> make_ring_pipe(Nic& nic, std::function<void()> failed);
+
+}  // namespace crossdock

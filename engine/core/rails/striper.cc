@@ -1,0 +1,137 @@
+#include "engine/core/rails/striper.h"
+
+#include "engine/core/protocol.h"
+
+namespace crossdock {
+
+void Striper::seat(std::shared_ptr<Seat> seat) {
+  const std::scoped_lock lock(mutex_);
+  seats_.push_back(std::move(seat));
+}
+
+void Striper::unseat(const Seat& seat) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(seats_, [&](const auto& other) { return other.get() == &seat; });
+  for (const Flow& flow : flows_) wake_for(flow);
+}
+
+bool Striper::suits(const Flow& flow, NicPair pair) const {
+  return std::ranges::none_of(
+      seats_, [&](const auto& seat) { return flow.affinity.cost(seat->pair) < flow.affinity.cost(pair); });
+}
+
+void Striper::wake_for(const Flow& flow, const Seat* except) const {
+  for (const auto& seat : seats_) {
+    const std::shared_ptr<os::Task> task = seat->task.lock();
+    if (task && seat.get() != except && suits(flow, seat->pair)) task->wake();
+  }
+}
+
+std::deque<std::shared_ptr<Striper::Job>>& Striper::queue_of(const Job& job) {
+  return job.flow->queues[job.leg->nbytes() <= kInlineBytes ? 0 : 1];
+}
+
+std::shared_ptr<os::Task> Striper::add(std::shared_ptr<Job> job, const Affinity& affinity) {
+  const std::scoped_lock lock(mutex_);
+  const auto known = std::ranges::find(flows_, affinity, &Flow::affinity);
+  Flow& flow = known != flows_.end() ? *known : flows_.emplace_back(affinity);
+  job->flow = &flow;
+  job->queued = true;
+  job->listed = jobs_.insert(jobs_.end(), job);
+
+  const Seat* first = nullptr;
+  ++turn_;
+  for (std::size_t index = 0; index < seats_.size(); ++index) {
+    const Seat& seat = *seats_[(turn_ + index) % seats_.size()];
+    if ((!first || seat.backlog < first->backlog) && suits(flow, seat.pair)) first = &seat;
+  }
+  if (job->leg->nbytes() > kInlineBytes) wake_for(flow, first);
+  queue_of(*job).push_back(std::move(job));
+  return first ? first->task.lock() : nullptr;
+}
+
+std::optional<Striper::Slice> Striper::take(NicPair pair, const Appetite& appetite) {
+  const std::scoped_lock lock(mutex_);
+  ++turn_;
+  for (std::size_t index = 0; index < flows_.size() && !closed_; ++index) {
+    Flow& flow = flows_[(turn_ + index) % flows_.size()];
+    if (!suits(flow, pair)) continue;
+    for (int tries = 0; tries < 2; ++tries) {
+      if (std::optional<Slice> slice = take_from(flow.queues[++flow.turn % 2], appetite)) return slice;
+    }
+  }
+  return {};
+}
+
+std::optional<Striper::Slice> Striper::take_from(std::deque<std::shared_ptr<Job>>& queue, const Appetite& appetite) {
+  while (!queue.empty() && (!queue.front()->keys.empty() || appetite.bounced_bytes > 0)) {
+    const std::shared_ptr<Job> job = std::move(queue.front());
+    queue.pop_front();
+    Slice slice = cut(job, appetite);
+    if (slice.visit) job->window.emplace_back(job->claimed = slice.end, false);
+    job->queued = slice.visit && job->claimed < job->leg->nbytes() && job->window.size() < kWindow;
+    if (job->queued) requeue(queue, job);
+    if (!slice.visit) job->claimed = -1ULL;
+    drop_if_ended(*job);
+    if (slice.visit || slice.failure) return slice;
+  }
+  return {};
+}
+
+Striper::Slice Striper::cut(const std::shared_ptr<Job>& job, const Appetite& appetite) {
+  const Leg& leg = *job->leg;
+  Slice slice{job};
+  try {
+    const std::uint64_t most =
+        leg.local.fit(job->claimed, job->keys.empty() ? appetite.bounced_bytes : appetite.bytes, appetite.runs);
+    const std::uint64_t length = leg.uniform_length(job->claimed, leg.remote.fit(job->claimed, most, appetite.runs));
+    auto visit = std::make_unique<Visit>(leg, job->claimed, length, appetite.runs);
+    if (!*visit) return slice;
+    visit->shorten(visit->remote().fit(0, length, appetite.runs));
+    slice.end = job->claimed + visit->nbytes();
+    slice.visit = std::move(visit);
+  } catch (const std::exception& error) {
+    slice.failure = as_error(error);
+  }
+  return slice;
+}
+
+// A job that has been given up stays listed while a slice of it is out, since a fence is then owed if the rail fails.
+void Striper::drop_if_ended(Job& job) {
+  if (job.window.empty() && !job.queued) jobs_.erase(job.listed);
+}
+
+bool Striper::finish(const Slice& slice, Instant now) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) return false;
+  last_progress_.store(now, std::memory_order_relaxed);
+  Job& job = *slice.job;
+  std::ranges::lower_bound(job.window, std::pair(slice.end, false))->second = true;
+  const auto unfinished = std::ranges::find(job.window, false, &decltype(job.window)::value_type::second);
+  if (unfinished == job.window.begin()) return false;
+  job.published = std::prev(unfinished)->first;
+  job.window.erase(job.window.begin(), unfinished);
+
+  if (!job.queued && job.claimed < job.leg->nbytes()) {
+    job.queued = true;
+    queue_of(job).push_front(slice.job);
+    wake_for(*job.flow);
+  }
+  drop_if_ended(job);
+  return job.published == job.leg->nbytes();
+}
+
+bool Striper::idle() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(jobs_, [](const auto& job) { return job->leg->gate->closed(); });
+}
+
+std::list<std::shared_ptr<Striper::Job>> Striper::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  flows_.clear();
+  seats_.clear();
+  return std::exchange(jobs_, {});
+}
+
+}  // namespace crossdock

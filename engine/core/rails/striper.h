@@ -1,0 +1,100 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "engine/core/link.h"
+#include "engine/core/rails/keys.h"
+
+namespace crossdock {
+
+/// Shares legs out among the rails to one peer. Each rail takes a slice when it has room, so a slow one gets less.
+/// Slices finish in any order, and count only once all before them have. It lasts until its rails are given up.
+/// Thread-safe, and never takes the endpoint's lock.
+class Striper {
+  struct Flow;
+
+ public:
+  /// Slices of one leg that may be out at once.
+  static constexpr std::size_t kWindow = 256;
+
+  struct Job {
+    std::shared_ptr<const Leg> leg;
+    /// By the tags of its local layout. Empty if it goes through a rail's bounce buffers.
+    SmallVector<std::shared_ptr<const Keys>> keys;
+
+    // Guarded by the striper.
+    Flow* flow = nullptr;
+    std::uint64_t claimed = 0;
+    std::uint64_t published = 0;
+    /// The ends of the slices from `published` on, and whether each has finished.
+    std::vector<std::pair<std::uint64_t, bool>> window;
+    bool queued = false;
+    std::list<std::shared_ptr<Job>>::iterator listed;
+  };
+
+  struct Slice {
+    std::shared_ptr<Job> job;
+    std::uint64_t end = 0;
+    std::unique_ptr<Visit> visit;  ///< Null if the leg has failed,
+    std::optional<Error> failure;  ///< for this reason.
+  };
+
+  struct Appetite {
+    std::uint64_t bytes;
+    std::uint64_t bounced_bytes;  ///< 0 if it has no bounce buffer free.
+    std::uint64_t runs;           ///< On each side.
+  };
+
+  /// A rail that is up.
+  struct Seat {
+    NicPair pair;
+    std::weak_ptr<os::Task> task;
+    std::atomic<std::uint64_t> backlog = 0;
+  };
+
+  void seat(std::shared_ptr<Seat> seat);
+  void unseat(const Seat& seat);
+  /// Returns the least busy rail that suits the job, if any is up, and leaves it asleep. Wakes others for a large job.
+  std::shared_ptr<os::Task> add(std::shared_ptr<Job> job, const Affinity& affinity);
+
+  std::optional<Slice> take(NicPair pair, const Appetite& appetite);
+  /// Returns whether that completed the job, which the caller must then report.
+  bool finish(const Slice& slice, Instant now);
+
+  bool idle() const;
+  Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
+  /// Nothing is taken or finished any more. Returns the jobs that are incomplete.
+  std::list<std::shared_ptr<Job>> close();
+
+ private:
+  /// The jobs whose memories lie alike. The nearest rails that are up carry them.
+  struct Flow {
+    Affinity affinity;
+    std::array<std::deque<std::shared_ptr<Job>>, 2> queues;  ///< Small and large, which take turns.
+    std::size_t turn = 0;
+  };
+
+  bool suits(const Flow& flow, NicPair pair) const;
+  void wake_for(const Flow& flow, const Seat* except = nullptr) const;
+  static std::deque<std::shared_ptr<Job>>& queue_of(const Job& job);
+  std::optional<Slice> take_from(std::deque<std::shared_ptr<Job>>& queue, const Appetite& appetite);
+  static Slice cut(const std::shared_ptr<Job>& job, const Appetite& appetite);
+  void drop_if_ended(Job& job);
+
+  mutable std::mutex mutex_;
+  bool closed_ = false;
+  std::list<std::shared_ptr<Job>> jobs_;
+  std::deque<Flow> flows_;
+  std::vector<std::shared_ptr<Seat>> seats_;
+  std::size_t turn_ = 0;
+  std::atomic<Instant> last_progress_;
+};
+
+}  // namespace crossdock
