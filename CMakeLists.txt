@@ -21,7 +21,7 @@ find_package(Threads REQUIRED)
 
 # The tests link these objects directly, to reach what the library hides.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     engine/os/*.cc engine/device/*.cc engine/core/*.cc engine/core/messages/*.cc backends/*.cc backends/*/*.cc)
+     engine/os/*.cc engine/device/*.cc engine/core/*.cc engine/core/*/*.cc backends/*.cc backends/*/*.cc)
 add_library(engine OBJECT ${engine_sources})
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(engine PRIVATE -fno-semantic-interposition)
@@ -30,6 +30,8 @@ add_library(crossdock SHARED)
 target_link_libraries(crossdock PRIVATE engine)
 target_link_options(crossdock PRIVATE LINKER:-Bsymbolic-functions)
 install(TARGETS crossdock LIBRARY DESTINATION crossdock)
+
+include(backends/modules.cmake)
 
 if(CROSSDOCK_CUDA)
   include(engine/device/cuda/cuda.cmake)
@@ -49,4 +51,6 @@ if(CROSSDOCK_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/engine/*.cc)
   add_executable(engine_tests ${test_sources})
   target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
+  add_executable(engine_cost benchmarks/engine_cost.cc)
+  target_link_libraries(engine_cost PRIVATE engine)
 endif()

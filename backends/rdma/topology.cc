@@ -35,8 +35,9 @@ Site Site::of_host_memory(std::uint64_t address, std::uint64_t size) {
 // A path runs from the host bridge (pci0000:00) through a root port, and through two ports of each switch.
 Nearness nearness(const Site& memory, const Site& nic) {
   const auto [ours, theirs] = std::mismatch(memory.pci.begin(), memory.pci.end(), nic.pci.begin(), nic.pci.end());
-  const auto bridge =
-      std::find_if(memory.pci.begin(), ours, [](const auto& part) { return part.native().starts_with("pci"); });
+  const auto bridge = std::find_if(memory.pci.begin(), ours, [](const auto& part) {
+    return part.native().starts_with("pci") && part.native().find(':') != std::string::npos;
+  });
   const auto shared = std::distance(bridge, ours);
   if (shared >= 2) {
     const bool adjacent = std::distance(ours, memory.pci.end()) <= 2 && std::distance(theirs, nic.pci.end()) <= 2;

@@ -18,7 +18,9 @@ constexpr std::size_t kSlots = 8;
 constexpr std::size_t kSlotBytes = 256 << 10;
 
 void check(ucs_status_t status, std::string_view doing) {
-  if (status != UCS_OK) throw Error(Fault::failed, cat("UCX cannot ", doing, ": ", ucs_status_string(status)));
+  if (status == UCS_OK) return;
+  throw Error(status == UCS_ERR_UNREACHABLE ? Fault::no_route : Fault::failed,
+              cat("UCX cannot ", doing, ": ", ucs_status_string(status)));
 }
 
 /// A buffer that UCX may be using, since the engine lends it none of the user's.

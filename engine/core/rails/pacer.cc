@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 namespace crossdock {
 namespace {
@@ -13,8 +12,10 @@ using Seconds = std::chrono::duration<double>;
 constexpr Duration kQueueAllowed = 100us;
 // A sender with the least window may queue this much more than one with a huge window, which evens their shares out.
 constexpr Duration kQueueForSmallWindows = 400us;
-constexpr double kGrowthPerRoundTrip = 4096;
-constexpr Duration kPeriod = 30s;
+constexpr double kGrowthPerRoundTrip = 8192;
+constexpr Duration kShortPath = 50us;
+constexpr int kRoundTripsBetweenDips = 64;
+constexpr Duration kLongestOnFloor = 1s;
 
 }  // namespace
 
@@ -23,10 +24,20 @@ Pacer::Pacer(std::uint64_t line_bytes_per_second)
 
 std::uint64_t Pacer::slice_bytes() const { return std::min(window() / 2, kMostSlice) & ~std::uint64_t{4095}; }
 
-Duration Pacer::target() const {
-  const Duration least = std::min(least_, least_before_);
-  const Seconds scaled = Seconds(kQueueForSmallWindows) * std::sqrt(kLeastWindow / window_);
-  return (least == Duration::max() ? 0s : 2 * least) + kQueueAllowed + std::chrono::duration_cast<Duration>(scaled);
+// A sender that joins a crowd takes its queue for a long path, and would crowd the others out. So one whose path seems
+// long lets its own bytes drain now and then, and measures again.
+void Pacer::learn_path(Duration delay, Instant posted, Instant now) {
+  if (window_ > kLeastWindow) last_off_floor_ = now;
+  if (delay < path_ || now - last_off_floor_ > kLongestOnFloor) {
+    path_ = delay;
+    last_off_floor_ = now;
+  }
+  if (posted > dip_began_) {
+    dip_began_ = kNever;
+    last_dip_ = now;
+  } else if (path_ > kShortPath && now - last_dip_ > kRoundTripsBetweenDips * path_) {
+    dip_began_ = std::min(dip_began_, now);
+  }
 }
 
 void Pacer::on_completion(std::uint64_t bytes, Instant posted, Instant now, bool limited) {
@@ -34,18 +45,16 @@ void Pacer::on_completion(std::uint64_t bytes, Instant posted, Instant now, bool
   // The time that the slice itself takes to leave is no sign of a queue.
   const Duration delay =
       std::max<Duration>(now - posted - std::chrono::duration_cast<Duration>(Seconds(size / line_rate_)), 1us);
-  if (now - period_began_ > kPeriod) {
-    period_began_ = now;
-    least_before_ = std::exchange(least_, Duration::max());
-  }
-  least_ = std::min(least_, delay);
+  learn_path(delay, posted, now);
 
-  const double load = Seconds(delay) / Seconds(target());
+  const Seconds path = std::max(path_, kShortPath);
+  const Seconds allowed = path / 8 + kQueueAllowed + Seconds(kQueueForSmallWindows) * std::sqrt(kLeastWindow / window_);
+  const double load = std::max((delay - path) / allowed, 0.0);
   if (load <= 1 && limited) {
     // Far below the target, by up to half in a round trip.
     window_ += size * (kGrowthPerRoundTrip / window_ + std::max(0.5 - load, 0.0));
   } else if (load > 1 && posted >= last_cut_) {
-    window_ *= std::max(1 - 0.8 * (1 - 1 / load), 0.5);
+    window_ *= std::max(1 - 0.8 * (1 - (path + allowed) / delay), 0.5);
     last_cut_ = now;
   }
   window_ = std::clamp<double>(window_, kLeastWindow, kMostWindow);

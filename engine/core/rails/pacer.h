@@ -17,22 +17,23 @@ class Pacer {
 
   explicit Pacer(std::uint64_t line_bytes_per_second);
 
-  std::uint64_t window() const { return static_cast<std::uint64_t>(window_); }
+  std::uint64_t window() const { return dip_began_ == kNever ? static_cast<std::uint64_t>(window_) : kLeastWindow; }
   /// Small enough that several are in flight.
   std::uint64_t slice_bytes() const;
-  Duration target() const;
 
   /// `limited`: the window, and not a lack of work, was holding the sender back.
   void on_completion(std::uint64_t bytes, Instant posted, Instant now, bool limited);
 
  private:
+  void learn_path(Duration delay, Instant posted, Instant now);
+
   double line_rate_;
-  double window_ = 4 * kMostSlice;
-  /// The least delay of this period and of the last, so that a path that has grown longer is learnt.
-  Duration least_ = Duration::max();
-  Duration least_before_ = Duration::max();
-  Instant period_began_;
+  double window_ = 2 * kMostSlice;
+  Duration path_ = Duration::max();  ///< The least delay: that of the path with no queue, it is hoped.
   Instant last_cut_;
+  Instant last_off_floor_;
+  Instant last_dip_;
+  Instant dip_began_ = kNever;
 };
 
 }  // namespace crossdock

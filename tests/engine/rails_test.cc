@@ -1,0 +1,309 @@
+// Striping and failover, over NICs that misbehave.
+
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "crossdock/info.h"
+#include "engine/core/rails/striper.h"
+#include "engine/device/gpu.h"
+#include "engine/os/text.h"
+#include "tests/engine/faulty_fabric.h"
+
+namespace crossdock::testing {
+namespace {
+
+using Mishap = FaultyFabric::Mishap;
+using Words = std::vector<std::uint64_t>;
+
+constexpr std::array kMishaps = {Mishap::lost, Mishap::half_done, Mishap::unacknowledged, Mishap::straggles};
+
+template <class Condition>
+bool eventually(const Condition& condition) {
+  for (const Instant deadline = Clock::now() + 20s; Clock::now() < deadline; std::this_thread::sleep_for(1ms)) {
+    if (condition()) return true;
+  }
+  return false;
+}
+
+Memory memory_of(Words& words) { return {.data = words.data(), .nbytes = 8 * words.size()}; }
+
+struct Shape {
+  std::uint64_t block_bytes = 4096;
+  std::uint64_t blocks = 256;
+};
+
+/// A holder and an owner, with blocks that are shuffled on both sides, and a counter.
+class Scene {
+ public:
+  explicit Scene(FaultyFabric::Plan plan = {}, Shape shape = {},
+                 const std::vector<std::string>& transports = {FaultyFabric::kTransport})
+      : fabric(std::move(plan)),
+        ours(shape.blocks * shape.block_bytes / 8),
+        theirs(ours.size()),
+        owner({.name = "owner", .listen = "127.0.0.1", .transports = transports}),
+        holder({.name = "holder", .listen = "127.0.0.1", .transports = transports}),
+        local(holder.register_memory(memory_of(ours))),
+        owned(owner.register_memory(memory_of(theirs))),
+        ticket(owner.export_span(owned)),
+        remote(holder.open(ticket)),
+        signal_(holder.open(owner.export_span(owner.borrow(memory_of(counter_))))),
+        ids_(shape.blocks),
+        shape_{shape.block_bytes} {
+    std::iota(ids_.begin(), ids_.end(), 0);
+    std::ranges::shuffle(ids_, std::mt19937(shape.blocks));
+  }
+
+  /// Moves fresh contents, with a signal and a notification.
+  Transfer post(Action action) {
+    Words& source = action == Action::write ? ours : theirs;
+    std::iota(source.begin(), source.end(), ++rounds_ << 32);
+    const TransferOptions news{.notify = cat(rounds_), .signal = signal_};
+    const Span here = local.blocks(ids_, shape_);
+    const RemoteSpan there = remote.blocks(ids_, shape_);
+    return action == Action::write ? holder.write(here, there, news) : holder.read(there, here, news);
+  }
+
+  /// The bytes are there when the news is, and the news comes once.
+  void expect_success(const Transfer& transfer) {
+    const std::vector<Notification> notes = owner.notifications(20s);
+    EXPECT_TRUE(ours == theirs);
+    transfer.wait();
+    ASSERT_EQ(notes.size(), 1);
+    EXPECT_EQ(notes[0].payload, cat(rounds_));
+    EXPECT_EQ(counter_[0], rounds_);
+    EXPECT_TRUE(owner.notifications().empty());
+  }
+
+  Transfer move(Action action = Action::write) {
+    Transfer transfer = post(action);
+    expect_success(transfer);
+    return transfer;
+  }
+
+  std::uint64_t written_by(const char* nic) const { return holder.stats().nics.at(nic).bytes_written; }
+  bool says(std::string_view words) const { return peer_of(remote).explain().find(words) != std::string::npos; }
+  bool both_rails_come_up() {
+    return eventually([this] { return move().done() && says("up from nic0") && says("up from nic1"); });
+  }
+
+  FaultyFabric fabric;
+  Words ours;
+  Words theirs;
+
+ private:
+  Words counter_ = Words(1);
+
+ public:
+  Endpoint owner;
+  Endpoint holder;
+  Region local;
+  Region owned;
+  std::string ticket;
+  Remote remote;
+
+ private:
+  Remote signal_;
+  std::vector<std::int64_t> ids_;
+  BlockShape shape_;
+  std::uint64_t rounds_ = 0;
+};
+
+TEST(Rails, SlicesFinishInAnyOrderWithinAnyLimits) {
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](std::vector<std::uint64_t> choices) { return choices[random() % choices.size()]; };
+    const Shape shape{pick({520, 4096, 40'008, 700'000})};
+    Scene scene({.seed = seed,
+                 .most_delay = 1ms,
+                 .largest_pinning = pick({512 << 10, -1ULL}),
+                 .work_bytes = pick({64 << 10, 1 << 30}),
+                 .depth = static_cast<unsigned>(pick({8, 256}))},
+                {shape.block_bytes, (3 << 20) / shape.block_bytes});
+    EXPECT_EQ(scene.move(Action::write).path(), "one-sided");
+    EXPECT_EQ(scene.move(Action::read).path(), "one-sided");
+    EXPECT_EQ(scene.holder.stats().failovers, 0);
+  }
+}
+
+class EveryPosition : public ::testing::TestWithParam<std::tuple<Action, Mishap, bool>> {};
+
+TEST_P(EveryPosition, AFailedSliceIsSentAgainAndNeverLandsLate) {
+  const auto [action, mishap, tiny] = GetParam();
+  unsigned position = 0;
+  for (;; ++position) {
+    SCOPED_TRACE(position);
+    Scene scene({.seed = position}, tiny ? Shape{64, 4096} : Shape{});
+    ASSERT_TRUE(tiny ? scene.move().done() : scene.both_rails_come_up());
+    scene.fabric.fail_at(position, mishap);
+    EXPECT_EQ(scene.move(action).path(), tiny ? "packed" : "one-sided");
+    if (!scene.fabric.struck()) break;
+    EXPECT_TRUE(tiny || scene.holder.stats().failovers > 0);
+    scene.move();
+    scene.fabric.deliver_stragglers();
+    ASSERT_TRUE(scene.ours == scene.theirs);
+  }
+  EXPECT_GE(position, 4);
+}
+
+INSTANTIATE_TEST_SUITE_P(Rails, EveryPosition,
+                         ::testing::Combine(::testing::Values(Action::write, Action::read),
+                                            ::testing::ValuesIn(kMishaps), ::testing::Bool()));
+
+TEST(Rails, AStragglerDoesNotLandAfterARevoke) {
+  for (unsigned position = 0; position < 12; ++position) {
+    Scene scene({.seed = position});
+    ASSERT_TRUE(scene.both_rails_come_up());
+    scene.fabric.fail_at(position, Mishap::straggles);
+    const Transfer transfer = scene.post(Action::write);
+    while (!scene.fabric.struck() && !transfer.done()) std::this_thread::yield();
+    if (position % 2 == 0) transfer.cancel();
+    scene.owner.revoke(scene.ticket).wait();
+    std::ranges::fill(scene.theirs, 7);
+    scene.fabric.deliver_stragglers();
+    ASSERT_TRUE(transfer.wait_for(20s));
+    EXPECT_EQ(std::ranges::count(scene.theirs, 7), scene.theirs.size());
+  }
+}
+
+TEST(Rails, ACancelledWriteNeverLandsOnALaterOne) {
+  Scene scene;
+  ASSERT_TRUE(scene.both_rails_come_up());
+  scene.fabric.fail_at(0, Mishap::straggles);
+  scene.fabric.stall_next();
+  const Transfer cancelled = scene.holder.write(scene.local, scene.remote);
+  const std::jthread later([&] {
+    std::this_thread::sleep_for(20ms);
+    scene.fabric.resume();
+  });
+  std::this_thread::sleep_for(5ms);
+  cancelled.cancel();
+  scene.move();
+  scene.fabric.deliver_stragglers();
+  EXPECT_TRUE(scene.ours == scene.theirs);
+}
+
+TEST(Rails, WithEveryRailCutTheNextTransportFinishesUntilOneReturns) {
+  Scene scene({}, {}, {FaultyFabric::kTransport, "tcp"});
+  ASSERT_TRUE(scene.both_rails_come_up());
+  scene.fabric.set_cut(0, true);
+  EXPECT_EQ(scene.move().transport(), FaultyFabric::kTransport);
+
+  scene.fabric.stall_next();
+  const Transfer transfer = scene.post(Action::write);
+  scene.fabric.set_cut(1, true);
+  scene.fabric.resume();
+  scene.expect_success(transfer);
+  EXPECT_TRUE(transfer.transport().ends_with("tcp"));
+  EXPECT_EQ(scene.move(Action::read).transport(), "tcp");
+  EXPECT_TRUE(scene.says("down from nic0 to nic0: a mishap"));
+
+  scene.fabric.set_cut(0, false);
+  EXPECT_TRUE(eventually([&] { return scene.move().transport() == FaultyFabric::kTransport; }));
+  scene.fabric.set_cut(1, false);
+  EXPECT_TRUE(scene.both_rails_come_up());
+}
+
+TEST(Rails, WithNoOtherTransportATransferWaitsOutAnOutage) {
+  Scene scene;
+  ASSERT_TRUE(scene.both_rails_come_up());
+  for (const std::size_t nic : {0U, 1U}) scene.fabric.set_cut(nic, true);
+  const Transfer transfer = scene.post(Action::write);
+  EXPECT_FALSE(transfer.wait_for(200ms));
+  scene.fabric.set_cut(1, false);
+  scene.expect_success(transfer);
+}
+
+TEST(Rails, AWindowOfSlicesWaitsForTheOldestWhichProceeds) {
+  Scene scene({.most_delay = {}, .work_bytes = 4096}, {4096, 4 * Striper::kWindow});
+  ASSERT_TRUE(scene.both_rails_come_up());
+  const std::uint64_t before = scene.fabric.carried();
+  scene.fabric.stall_next();
+  const Transfer transfer = scene.post(Action::write);
+  EXPECT_TRUE(eventually([&] { return scene.fabric.carried() - before > Striper::kWindow / 2; }));
+  EXPECT_FALSE(transfer.wait_for(50ms));
+  EXPECT_LT(scene.fabric.carried() - before, Striper::kWindow);
+  EXPECT_TRUE(scene.owner.notifications().empty());
+  scene.fabric.resume();
+  scene.expect_success(transfer);
+}
+
+TEST(Rails, ASlowRailGetsLess) {
+  Scene scene({}, {32768, 1024});
+  ASSERT_TRUE(scene.both_rails_come_up());
+  scene.fabric.slow_down(0, 30ms);
+  const std::array before = {scene.written_by("nic0"), scene.written_by("nic1")};
+  scene.move();
+  EXPECT_LT(3 * (scene.written_by("nic0") - before[0]), scene.written_by("nic1") - before[1]);
+}
+
+TEST(Rails, TheNearestNicCarriesAllUntilItIsCut) {
+  Scene scene({.distances = {3, 0}});
+  ASSERT_TRUE(scene.both_rails_come_up());
+  const std::uint64_t before = scene.written_by("nic0");
+  scene.move();
+  EXPECT_EQ(scene.written_by("nic0"), before);
+  scene.fabric.set_cut(1, true);
+  scene.move();
+  EXPECT_GT(scene.written_by("nic0"), before);
+}
+
+TEST(Rails, MemoryIsRegisteredOnceAndUntilItsRegionCloses) {
+  Scene scene;
+  ASSERT_TRUE(scene.both_rails_come_up());
+  const std::size_t before = scene.fabric.registrations();
+  scene.holder.write(scene.local, scene.holder.open(scene.owner.export_span(scene.owned))).wait();
+  Words few(100);
+  scene.holder.write(scene.holder.borrow(memory_of(few)), scene.remote.slice(0, 800)).wait();
+  EXPECT_EQ(scene.fabric.registrations(), before);
+  scene.local.close();
+  scene.owned.close();
+  EXPECT_TRUE(eventually([&] { return scene.fabric.registrations() == before - 4; }));
+}
+
+TEST(Rails, MemoryThatCannotBeRegisteredTakesTheNextTransport) {
+  for (const bool owners : {false, true}) {
+    const auto pins = [=](const Pinning& pinning) { return pinning.size < 1 << 20 || pinning.for_peers != owners; };
+    Scene scene({.pins = pins}, {}, {FaultyFabric::kTransport, "tcp"});
+    EXPECT_EQ(scene.move().transport(), "tcp");
+  }
+}
+
+// Any two addresses, as a NIC that reaches the GPU would.
+void copy_by_driver(std::uint64_t to, std::uint64_t from, std::size_t length) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  const auto bound = gpu().bind_thread(0);
+  EXPECT_EQ(
+      reinterpret_cast<int (*)(std::uint64_t, std::uint64_t, std::size_t)>(dlsym(driver, "cuMemcpy"))(to, from, length),
+      0);
+  EXPECT_EQ(reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuStreamSynchronize"))(nullptr), 0);
+}
+
+TEST(Rails, GpuMemoryIsRegisteredOrElseStaged) {
+  if (info().gpus.empty()) GTEST_SKIP() << "needs a CUDA device";
+  for (const bool direct : {true, false}) {
+    constexpr std::uint64_t kBytes = 6 << 20;
+    const auto pins = [=](const Pinning& pinning) { return direct || pinning.size != kBytes; };
+    Scene scene({.pins = pins, .copy = copy_by_driver}, {4096, 1024});
+    scene.move();
+    const std::uint64_t size = scene.local.nbytes();
+    const Span here = scene.holder.allocate(kBytes, {MemoryKind::cuda, 0}).slice(0, size);
+    const RemoteSpan there =
+        scene.holder.open(scene.owner.export_span(scene.owner.allocate(kBytes, {MemoryKind::cuda, 0}))).slice(0, size);
+    const auto expect_path = [&](const Transfer& transfer) {
+      transfer.wait();
+      EXPECT_EQ(transfer.path(), direct ? "one-sided" : "packed");
+    };
+    std::ranges::fill(scene.theirs, 0);
+    expect_path(scene.holder.write(scene.local, there));
+    expect_path(scene.holder.read(there, here));
+    expect_path(scene.holder.write(here, scene.remote));
+    EXPECT_TRUE(scene.ours == scene.theirs);
+    EXPECT_EQ(scene.says("no GPUDirect"), !direct);
+  }
+}
+
+}  // namespace
+}  // namespace crossdock::testing
