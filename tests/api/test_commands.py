@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness.routes import TCP_NAMESPACES, on_route
+from harness.routes import RDMA, TCP_NAMESPACES, UCX, on_route, on_routes
 
 COMMAND = [sys.executable, "-m", "crossdock"]
 QUICK = ["--pool-mib=8", "--seconds=0"]
@@ -19,7 +19,10 @@ def run(*arguments, status=0, launcher=()):
 def test_info_says_why_a_backend_is_usable_or_not():
     report = json.loads(run("info", "--json").stdout)
     usable = {row["name"]: row["usable"] for row in report["backends"] if row["detail"]}
-    assert usable == {"cuda_ipc": bool(report["gpus"]), "shm": True, "tcp": True}
+    assert list(usable) == ["cuda_ipc", "shm", "rdma", "ucx", "nccl", "tcp"]
+    assert usable["shm"] is usable["tcp"] is True
+    assert usable["cuda_ipc"] == bool(report["gpus"])
+    assert usable["rdma"] == any(port["usable"] for port in report["rdma_ports"])
     assert "CROSSDOCK_TIMEOUT" in run("info").stdout
 
 
@@ -54,6 +57,59 @@ def test_bench_measures_between_two_hosts(cluster):
             assert server.wait(20) == 0
         finally:
             server.kill()
+
+
+def verdicts_of(done):
+    return {(row["transport"], row["memory"]): row["verdict"] for row in json.loads(done.stdout)["results"]}
+
+
+@on_route(TCP_NAMESPACES)
+def test_check_tries_every_transport_between_two_hosts(cluster):
+    here, there = cluster.hosts
+    options = ["--json", "--pool-mib=2", "--device=cpu"]
+    for wanted, status in (([], 0), (["--transport=tcp", "--transport=shm"], 1)):
+        command = [*there.launcher, *COMMAND, "check", "--listen=0.0.0.0", *options]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+            try:
+                address = json.loads(server.stdout.readline())["listening"]
+                done = run(
+                    "check", f"--connect={address}", *options, *wanted, status=status, launcher=here.launcher
+                )
+                assert server.wait(20) == 0
+            finally:
+                server.kill()
+        verdicts = verdicts_of(done)
+        assert (verdicts["shm", "cpu"], verdicts["tcp", "cpu"]) == ("unavailable", "ok")
+
+
+@on_routes(lambda route: route in (RDMA, UCX))
+def test_check_passes_on_each_fabric(route, hosts, monkeypatch):
+    for name, value in route.environment.items():
+        monkeypatch.setenv(name, value)
+    done = run(
+        "check",
+        "--json",
+        "--pool-mib=2",
+        f"--transport={route.transport}",
+        launcher=hosts[0].launcher if route is UCX else (),
+    )
+    assert set(verdicts_of(done).values()) == {"ok"}
+
+
+def test_the_check_would_notice_bytes_that_did_not_land(endpoint):
+    from crossdock.cli.trial import Scratch, digest, try_transport
+
+    ours, theirs = (Scratch(endpoint, 1 << 20, "cpu") for _ in range(2))
+
+    def turn_over(seed):
+        before = theirs.load().copy()
+        before[-1] ^= 1
+        theirs.fill(seed)
+        return digest(before)
+
+    outcome = try_transport("tcp", "127.0.0.1", ours, endpoint.export(theirs.region), turn_over)
+    assert outcome.verdict == "FAILED"
+    assert "wrong bytes after a write" in outcome.detail
 
 
 @pytest.mark.parametrize(

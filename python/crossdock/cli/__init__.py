@@ -6,6 +6,7 @@ import typer
 
 import crossdock
 from crossdock.cli.bench import bench
+from crossdock.cli.check import check
 from crossdock.cli.demo import demo
 from crossdock.cli.info import info
 from crossdock.cli.output import errors
@@ -13,7 +14,7 @@ from crossdock.cli.output import errors
 app = typer.Typer(
     help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in (info, bench, demo):
+for command in (info, check, bench, demo):
     app.command()(command)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import crossdock
+from crossdock.cli.meeting import Transports
 from crossdock.cli.output import JsonFlag, console, errors, in_bytes, print_json, printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,9 +25,7 @@ def demo(
         bool, typer.Option("--random-weights", help="Download no weights. Without --model, download nothing.")
     ] = False,
     device: Annotated[str | None, typer.Option(help="cpu or cuda:N; a GPU if there is one.")] = None,
-    transport: Annotated[
-        list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")
-    ] = None,
+    transport: Transports = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Prefill a prompt in one process and decode it in another, from the transferred KV cache."""

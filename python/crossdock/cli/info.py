@@ -39,6 +39,21 @@ def info(as_json: JsonFlag = False) -> None:
             for nic in found["nics"]
         ],
     )
+    if found["rdma_ports"]:
+        print_table(
+            "RDMA ports",
+            ["Name", "Link", "Mb/s", "GID", "Usable"],
+            [
+                [
+                    printable(port["name"]),
+                    printable(port["link_layer"]),
+                    str(port["speed_mbps"]),
+                    port["gid"] and f"{port['gid_index']}: {port['gid']}",
+                    "yes" if port["usable"] else f"no: {port['detail']}",
+                ]
+                for port in found["rdma_ports"]
+            ],
+        )
     print_table(
         "Settings",
         ["Variable", "Value", ""],

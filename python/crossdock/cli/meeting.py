@@ -1,0 +1,81 @@
+"""How the two sides of `bench` and `check` find each other."""
+
+import json
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+import crossdock
+from crossdock.cli.output import console, print_json
+
+DEFAULT_PORT = 18520
+CONNECT_SECONDS = 30
+
+Listen = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Serve one run to another host.")]
+Connect = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Run against a listening host.")]
+Transports = Annotated[list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")]
+
+
+def _split(address: str) -> tuple[str, int]:
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname:
+        raise ValueError(f"expected HOST or HOST:PORT, with an IPv6 host in brackets, not {address!r}")
+    return parts.hostname, DEFAULT_PORT if parts.port is None else parts.port
+
+
+def own_host(listen: str | None, connect: str | None) -> str | None:
+    """Where this side's endpoints listen."""
+    if listen is not None and connect is not None:
+        raise typer.BadParameter("give --listen on one host and --connect on the other")
+    if listen is not None:
+        return _split(listen)[0]
+    return "127.0.0.1" if connect is None else None
+
+
+def await_visitor(command: str, listen: str, endpoint: crossdock.Endpoint, as_json: bool) -> socket.socket:
+    """Says how to reach this host, by the endpoint's address, and takes the first who connects."""
+    host, port = _split(listen)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, port), family=family) as listener:
+        address = f"{endpoint.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
+        if as_json:
+            print_json({"listening": address})
+        else:
+            console.print(
+                f"Listening. On the other host, run: crossdock {command} --connect {address}", soft_wrap=True
+            )
+        return listener.accept()[0]
+
+
+def _dial(command: str, address: str) -> socket.socket:
+    try:
+        return socket.create_connection(_split(address), CONNECT_SECONDS)
+    except OSError as error:
+        raise crossdock.Error(
+            f"cannot reach {address} ({error}); is `crossdock {command} --listen` running there?"
+        ) from None
+
+
+@contextmanager
+def visit(command: str, address: str | None, options: list[str]) -> Iterator[socket.socket]:
+    """With no address, it starts the other side on this host, with those options."""
+    if address is not None:
+        with _dial(command, address) as connection:
+            yield connection
+        return
+    arguments = [sys.executable, "-m", "crossdock", command, "--json", "--listen", "127.0.0.1:0", *options]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as server:
+        try:
+            line = server.stdout.readline() if server.stdout else b""
+            if not line:
+                raise crossdock.Error("the second process did not start")
+            with _dial(command, json.loads(line)["listening"]) as connection:
+                yield connection
+        finally:
+            server.kill()
