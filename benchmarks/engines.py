@@ -25,9 +25,16 @@ class Engine(Protocol):
         """Builds the request, posts it and waits."""
 
 
+def use_nccl_on_one_gpu() -> None:
+    """NCCL lets two ranks share a GPU only from different hosts, and then uses sockets."""
+    os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo")
+
+
 class Crossdock:
-    def __init__(self, name: str, device: str, allocated: bool = False, tcp: bool = False) -> None:
-        self.endpoint = crossdock.Endpoint(name, listen="127.0.0.1", transports=["tcp"] if tcp else None)
+    def __init__(self, name: str, device: str, allocated: bool = False, only: str | None = None) -> None:
+        use_nccl_on_one_gpu()
+        os.environ["UCX_TLS"] = "tcp"
+        self.endpoint = crossdock.Endpoint(name, listen="127.0.0.1", transports=[only] if only else None)
         if allocated or device == "pinned":
             self.region = self.endpoint.allocate(POOL_BYTES, device)
             self.memory = torch.from_dlpack(self.region)

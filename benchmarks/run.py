@@ -13,18 +13,19 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import overheads, pair, plain
+from benchmarks import overheads, pair, plain, torch_nccl
 from benchmarks.engines import Crossdock, Mooncake, Nixl
 from benchmarks.pair import Contender
 from benchmarks.targets import Verdict, verdicts
 from benchmarks.workload import CASES, LARGE, OPS, SMALL, TINY, Results
 
-OVER_TCP = Contender("crossdock: TCP", partial(Crossdock, tcp=True), "cpu", "cpu")
+OVER_TCP = Contender("crossdock: TCP", partial(Crossdock, only="tcp"), "cpu", "cpu")
 CONTENDERS = {
     "cpu": (
         Contender("crossdock: allocated", partial(Crossdock, allocated=True), "cpu", "cpu"),
         Contender("crossdock: ordinary", Crossdock, "cpu", "cpu"),
         OVER_TCP,
+        Contender("crossdock: UCX, TCP", partial(Crossdock, only="ucx"), "cpu", "cpu"),
         Contender("NIXL", Nixl, "cpu", "cpu"),
         Contender("NIXL: TCP", partial(Nixl, tcp=True), "cpu", "cpu"),
         Contender("Mooncake: TCP", Mooncake, "cpu", "cpu"),
@@ -33,8 +34,9 @@ CONTENDERS = {
         Contender("crossdock: GPU", Crossdock, "cuda", "cuda"),
         Contender("crossdock: GPU and pinned", Crossdock, "cuda", "pinned", (SMALL, LARGE)),
         Contender(
-            "crossdock: GPU over TCP", partial(Crossdock, tcp=True), "cuda", "cuda", (TINY, SMALL, LARGE)
+            "crossdock: GPU over TCP", partial(Crossdock, only="tcp"), "cuda", "cuda", (TINY, SMALL, LARGE)
         ),
+        Contender("crossdock: NCCL", partial(Crossdock, only="nccl"), "cuda", "cuda", (TINY, SMALL, LARGE)),
         dataclasses.replace(OVER_TCP, cases=(TINY, SMALL, LARGE)),
         Contender("NIXL: GPU", Nixl, "cuda", "cuda", (TINY, SMALL, LARGE)),
     ),
@@ -76,6 +78,8 @@ def run(
     if device not in CONTENDERS:
         raise typer.BadParameter("the device must be cpu or cuda")
     results = plain.measure(device) if re.search(only, "plain") else {}
+    if device == "cuda" and re.search(only, torch_nccl.NAME):
+        results |= torch_nccl.measure()
     failed = []
     for contender in CONTENDERS[device]:
         if re.search(only, contender.name):

@@ -49,6 +49,7 @@ TARGETS = (
     Target("crossdock: GPU and pinned", LARGE, ("plain: contiguous, pinned",), 0.9),
     Target("crossdock: GPU over TCP", SMALL, ("crossdock: TCP",), 0.8),
     Target("crossdock: GPU over TCP", LARGE, ("crossdock: TCP",), 0.8),
+    Target("crossdock: NCCL", SMALL, ("torch: contiguous NCCL send",), 0.8),
     Target("crossdock: allocated", SMALL, PLAIN_MAPPED),
     Target("crossdock: allocated", LARGE, PLAIN_MAPPED),
     Target("crossdock: allocated", TINY, ("NIXL",), 4),

@@ -1,0 +1,129 @@
+// What the engine itself spends on each block of 4 KiB, over NICs that move nothing and finish at once.
+// Then the same with a driver that spends processor time on each work, which more threads can share.
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "engine/core/rails/rail_backend.h"
+#include "engine/os/system.h"
+#include "engine/os/text.h"
+
+namespace crossdock {
+namespace {
+
+constexpr std::uint64_t kBlockBytes = 4096;
+constexpr std::size_t kBlocks = 16384;
+constexpr std::size_t kSlots = 1 << 18;
+constexpr std::size_t kInFlight = 4;
+
+Duration driver_cost{};
+
+class InstantQueues final : public Queues {
+ public:
+  explicit InstantQueues(unsigned depth) : depth_(depth) {}
+
+  QueueLimits limits() const override { return {depth_, 8, 128, 1 << 30}; }
+  std::string card() const override { return {}; }
+  void join(std::string_view /*card*/) override {}
+  void post(unsigned queue, std::span<const Work> chain, std::span<const Segment> /*segments*/,
+            std::optional<std::uint32_t> /*tag*/) override {
+    if (driver_cost > 0ns) {
+      for (const Instant end = Clock::now() + driver_cost * std::ssize(chain); Clock::now() < end;) continue;
+    }
+    done_.push_back({.queue = queue});
+  }
+  std::size_t poll(std::span<Completion> room) override {
+    const auto count = std::min(std::ssize(room), std::ssize(done_));
+    std::copy_n(done_.begin(), count, room.begin());
+    done_.erase(done_.begin(), done_.begin() + count);
+    return static_cast<std::size_t>(count);
+  }
+  int arm() override { return -1; }
+
+ private:
+  unsigned depth_;
+  std::vector<Completion> done_;
+};
+
+class InstantNic final : public Nic {
+ public:
+  std::uint64_t largest_pinning() const override { return -1ULL; }
+  std::unique_ptr<MemoryKey> pin(const Pinning& /*pinning*/) override { return std::make_unique<MemoryKey>(); }
+  std::unique_ptr<Queues> open(const QueueShape& shape) override {
+    return std::make_unique<InstantQueues>(shape.depth);
+  }
+};
+
+std::unique_ptr<Backend> make_instant(const BackendContext& context) {
+  std::vector<Port> ports;
+  for (std::uint64_t index = 0; index < context.settings.threads; ++index) {
+    ports.push_back({std::make_shared<InstantNic>(), {cat("nic", index), 1, index}, 50'000'000'000});
+  }
+  return make_rail_backend("instant", context, ports, [](const Buffer&) { return Distances{}; });
+}
+
+std::vector<std::int64_t> random_ids(unsigned seed) {
+  std::vector<std::int64_t> ids(kSlots);
+  std::iota(ids.begin(), ids.end(), 0);
+  std::ranges::shuffle(ids, std::mt19937(seed));
+  ids.resize(kBlocks);
+  return ids;
+}
+
+double nanoseconds_on(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return 1e9 * static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec);
+}
+
+void measure(unsigned nics, Action action) {
+  setenv("CROSSDOCK_THREADS", cat(nics).c_str(), 1);  // NOLINT(concurrency-mt-unsafe): no other thread exists
+  const EndpointOptions options{.listen = "127.0.0.1", .transports = {{"instant"}}};
+  const os::Mapping ours(kSlots * kBlockBytes);
+  const os::Mapping theirs(kSlots * kBlockBytes);
+  Endpoint owner(options);
+  Endpoint holder(options);
+  const Region local = holder.register_memory({.data = ours.data(), .nbytes = kSlots * kBlockBytes});
+  const Remote remote =
+      holder.open(owner.export_span(owner.register_memory({.data = theirs.data(), .nbytes = kSlots * kBlockBytes})));
+  const std::array ids = {random_ids(1), random_ids(2)};
+
+  const auto run = [&](std::size_t requests) {
+    std::deque<Transfer> posted;
+    for (; requests > 0; --requests) {
+      const Span here = local.blocks(ids[0], {kBlockBytes});
+      const RemoteSpan there = remote.blocks(ids[1], {kBlockBytes});
+      posted.push_back(action == Action::write ? holder.write(here, there) : holder.read(there, here));
+      for (; posted.size() > (requests > 1 ? kInFlight - 1 : 0); posted.pop_front()) posted.front().wait();
+    }
+  };
+  run(50);
+  constexpr std::size_t kRequests = 400;
+  const std::array began = {nanoseconds_on(CLOCK_MONOTONIC), nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID)};
+  run(kRequests);
+  std::printf("%9d %17u %6s %8.1f %13.1f\n", static_cast<int>(driver_cost.count()), nics,
+              action == Action::write ? "write" : "read",
+              (nanoseconds_on(CLOCK_MONOTONIC) - began[0]) / (kRequests * kBlocks),
+              (nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID) - began[1]) / (kRequests * kBlocks));
+}
+
+}  // namespace
+}  // namespace crossdock
+
+int main() try {
+  using namespace crossdock;
+  backend_types().push_back({"instant", "", false, [](const Settings&, bool) { return std::string(); }, make_instant});
+  std::puts("driver ns  NICs and threads         wall ns  processor ns");
+  for (const Duration cost : {0ns, 200ns}) {
+    driver_cost = cost;
+    for (unsigned nics = 1; nics <= std::min(os::usable_cores(), 8U); nics *= 2) {
+      for (const Action action : {Action::write, Action::read}) measure(nics, action);
+    }
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
