@@ -12,13 +12,13 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test build lint tidy test-engine test-python bench format clean
+.PHONY: demo test build lint tidy test-engine test-python test-rdma bench bench-rdma format clean
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
 	$(BIN)/crossdock demo
 
-test: lint test-engine test-python tidy
+test: lint test-engine test-python test-rdma tidy
 
 build: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
@@ -37,10 +37,23 @@ test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1
 
 test-python: build
-	$(BIN)/pytest --quiet
+	$(BIN)/pytest --quiet -m 'not rdma'
+
+# One test pins 8 GiB. Under emulation, each plugin that pytest loads costs seconds.
+test-rdma: build
+ifneq ($(CI)$(shell command -v apt-get >/dev/null && command -v qemu-system-x86_64),)
+	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=900 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/vm/softroce-vm \
+		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/api/test_commands.py $(ARGS)
+else
+	@echo "Skipping the rdma tests: they need QEMU, on Debian. .ci/run lists the packages."
+endif
 
 bench: build $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-rdma: build
+	$(BUILD)/engine_cost
+	tests/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero

@@ -12,6 +12,7 @@ from harness import network
 from harness.cluster import Cluster
 from harness.process import Pool
 from harness.routes import Network
+from harness.softroce import IN_VM
 
 NO_GPU = "needs a CUDA device"
 
@@ -29,9 +30,19 @@ def why_no_gpu():
     return None if count.value else "the NVIDIA driver sees none"
 
 
+@functools.cache
+def why_no_ucx():
+    (row,) = (row for row in crossdock.info()["backends"] if row["name"] == "ucx")
+    return None if row["usable"] else row["detail"]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         pytest.skip(f"{NO_GPU}: {reason}")
+    if item.get_closest_marker("rdma") and not IN_VM:
+        pytest.skip("needs the Soft-RoCE machine: run `make test-rdma`")
+    if item.get_closest_marker("ucx") and (reason := why_no_ucx()):
+        pytest.skip(f"needs UCX: {reason}")
 
 
 def forbid_skip_in_ci(report):
@@ -77,7 +88,10 @@ def require_ipv6():
 def cluster(request, pool, route):
     if route.network is Network.IPV6:
         require_ipv6()
-    pair = request.getfixturevalue("hosts") if route.network is Network.NAMESPACES else None
+    pair = None
+    if route.network in (Network.NAMESPACES, Network.ISOLATED):
+        first, second = request.getfixturevalue("hosts")
+        pair = first, second if route.network is Network.NAMESPACES else first
     with contextlib.closing(Cluster(pool, route, pair)) as made:
         yield made
 

@@ -6,7 +6,7 @@ import crossdock
 import pytest
 from harness.cluster import grant
 from harness.memory import KIB, MIB, Memory, Noise, bare_tensor, difference, load
-from harness.routes import CUDA_AFAR, on_routes
+from harness.routes import CUDA_AFAR, NCCL, on_route, on_routes
 from harness.waiting import PATIENCE, eventually, linger
 
 from_gpu = on_routes(lambda route: route.local.on_device and route.name != "cuda-allocated")
@@ -111,9 +111,11 @@ def capture_beside_traffic(endpoint, buffer, ticket):
 
 
 @from_gpu
-def test_the_engine_does_not_spoil_a_graph_capture(cluster):
+def test_the_engine_does_not_spoil_a_graph_capture(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
     local, owned = holder.buffer(4 * MIB, 3), owner.buffer(4 * MIB)
+    if route is NCCL:  # the one exception: NCCL makes a communicator on threads of its own
+        grant(holder, owner, KIB).write().wait()
     assert holder.run(capture_beside_traffic, holder, local, owner.export(owned.span)) == 2
     assert not owned.differs_from(3, 0, 4 * MIB - KIB)
 
@@ -183,7 +185,7 @@ def empty_torchs_cache():
     torch.cuda.empty_cache()
 
 
-@on_routes(lambda route: route.name in ("cuda-legacy", "cuda-over-tcp"))
+@on_routes(lambda route: route.name in ("cuda-legacy", "cuda-over-tcp", "nccl"))
 def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
     small = {"CROSSDOCK_STAGING_BYTES": str(4 * MIB), "CROSSDOCK_CUDA_SMS": "1", "CROSSDOCK_QUEUE_DEPTH": "1"}
     left, right = cluster.holder(environment=small), cluster.owner(environment=small)
@@ -242,3 +244,40 @@ def test_a_holder_with_no_control_page_must_answer_before_a_revoke_returns(clust
     pair.owner.revoke(pair.ticket)
     with pytest.raises(crossdock.AccessDenied):
         pair.write().wait()
+
+
+def threads_of(node):
+    return node.process.resources()["threads"]
+
+
+@on_route(NCCL)
+def test_both_sides_may_make_their_communicator_and_read_and_write_at_once(cluster):
+    left, right = cluster.holder(), cluster.owner()
+    sides = [(left, right), (right, left)]
+    writes = [grant(*nodes, 48 * MIB, local=Noise(n)) for n, nodes in enumerate(sides)]
+    reads = [grant(*nodes, 48 * MIB, owned=Noise(n)) for n, nodes in enumerate(sides)]
+    transfers = [pair.write() for pair in writes] + [pair.read() for pair in reads]
+    for transfer in transfers:
+        transfer.wait()
+        assert transfer.transport == "nccl"
+    for n in range(2):
+        assert not writes[n].owned.differs_from(Noise(n))
+        assert not reads[n].local.differs_from(Noise(n))
+
+
+def synchronize():
+    import torch
+
+    torch.cuda.synchronize()
+
+
+@on_route(NCCL)
+def test_a_dead_peer_aborts_its_communicator_and_leaves_the_gpu_usable(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 64 * MIB)
+    traffic = pair.keep_reading()
+    before = threads_of(pair.holder)
+    pair.owner.process.kill()
+    assert isinstance(traffic.outcome(), crossdock.PeerLost)
+    pair.holder.run(synchronize)  # it would wait for a kernel that still spins
+    # The traffic's, the communicator's, and at least one of NCCL's own.
+    assert eventually(lambda: threads_of(pair.holder) <= before - 3)

@@ -10,6 +10,7 @@ from harness import inside
 from harness.cluster import grant, meet, succeeds
 from harness.memory import KIB, MIB, Noise, bare_tensor
 from harness.routes import (
+    RDMA,
     TCP,
     TCP_NAMESPACES,
     on_main_host_routes,
@@ -312,7 +313,8 @@ def test_ten_thousand_buffers_are_exported_and_freed_and_leave_nothing(cluster, 
     peer, local = meet(owner, holder), holder.buffer(KIB)
 
     def step(count):
-        count = count or (300 if route.gpu else 10_000)  # each import costs the driver milliseconds
+        # Each costs milliseconds with the GPU's driver, and on an emulated processor.
+        count = count or (300 if route.gpu or route is RDMA else 10_000)
         borrower = holder.start(borrow_buffers, holder, local.span, count)
         owner.run(lend_buffers, owner, peer, route.remote, count)
         borrower.result()

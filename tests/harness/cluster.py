@@ -129,7 +129,7 @@ class Cluster:
         )
 
     def _node(self, name, side, memory, process=None, environment=None, **options):
-        environment = self.route.environment | (environment or {})
+        environment = self.route.environment | self.route.sides[side] | (environment or {})
         return Node(
             process or self.process(memory, side), name, memory, environment, self.options(side) | options
         )

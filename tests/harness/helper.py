@@ -116,6 +116,7 @@ def main():
     # Where Yama limits cross-memory calls to descendants, admit this run's other helpers.
     libc.prctl(PR_SET_PTRACER, ctypes.c_ulong(os.getppid()))
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["NCCL_HOSTID"] = str(os.getpid())  # NCCL lets two ranks share a GPU only from different hosts
     logging.getLogger("crossdock").addHandler(_WarningCollector(logging.WARNING))
     if with_torch:
         import torch

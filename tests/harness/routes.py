@@ -1,6 +1,6 @@
 """The ways that bytes can travel. A new backend joins the conformance suite by adding rows to ROUTES."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import pytest
@@ -12,6 +12,7 @@ class Network(Enum):
     IPV4 = "127.0.0.1"
     IPV6 = "[::1]"
     NAMESPACES = "two network namespaces, joined by a veth pair"
+    ISOLATED = "the loopback of one of those namespaces"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Route:
     remote: Memory  # the owner's memory
     transports: tuple[str, ...] | None = None
     environment: dict[str, str] = field(default_factory=dict)
+    # What the holder's and the owner's environments have besides.
+    sides: tuple[dict[str, str], dict[str, str]] = ({}, {})
     network: Network = Network.IPV4
     # Differs from another row only in its addresses or allocator, so the slow fault tests leave it out.
     variant: bool = False
@@ -32,9 +35,14 @@ class Route:
         return self.local.needs_gpu or self.remote.needs_gpu
 
     @property
+    def marks(self):
+        needs = {"gpu": self.gpu, "rdma": self.transport == "rdma", "ucx": self.transport == "ucx"}
+        return [getattr(pytest.mark, name) for name, needed in needs.items() if needed]
+
+    @property
     def one_sided(self):
         """Whether data moves while the owner is frozen."""
-        return self.path in ("mapped", "cross-memory", "kernel")
+        return self.path in ("mapped", "cross-memory", "kernel", "one-sided")
 
 
 HOST, SHARED, PINNED = Memory.HOST, Memory.SHARED, Memory.PINNED
@@ -50,6 +58,20 @@ TCP_NAMESPACES = Route(
 
 # As between the containers of one host, or the hosts of one NVLink domain: mapped, with no local socket.
 CUDA_AFAR = Route("cuda-afar", "cuda_ipc", "kernel", CUDA, CUDA, network=Network.NAMESPACES, variant=True)
+
+# Each side has two NICs of its own, so that every byte crosses the virtual switch.
+RDMA = Route(
+    "rdma",
+    "rdma",
+    "one-sided",
+    HOST,
+    HOST,
+    ("rdma",),
+    sides=({"CROSSDOCK_RDMA_DEVICES": "rxe0,rxe1"}, {"CROSSDOCK_RDMA_DEVICES": "rxe2,rxe3"}),
+)
+UCX = Route("ucx", "ucx", "stream", HOST, HOST, ("ucx",), {"UCX_TLS": "tcp"}, network=Network.ISOLATED)
+# It carries only GPU memory, and some tests move host memory beside that.
+NCCL = Route("nccl", "nccl", "packed", CUDA, CUDA, ("nccl", "tcp"), {"NCCL_SOCKET_IFNAME": "lo"})
 
 ROUTES = [
     MAPPED,
@@ -67,16 +89,16 @@ ROUTES = [
     Route("cuda-to-host", "shm", "ring", CUDA, HOST),
     Route("host-to-cuda", "shm", "ring", HOST, CUDA),
     Route("cuda-over-tcp", "tcp", "stream", CUDA, CUDA, ONLY_TCP),
+    RDMA,
+    UCX,
+    replace(UCX, name="cuda-over-ucx", local=CUDA, remote=CUDA, variant=True),
+    NCCL,
 ]
 
 
 def on_routes(chosen):
     """Runs a test once for each row that `chosen` accepts."""
-    rows = [
-        pytest.param(route, id=route.name, marks=[pytest.mark.gpu] if route.gpu else [])
-        for route in ROUTES
-        if chosen(route)
-    ]
+    rows = [pytest.param(route, id=route.name, marks=route.marks) for route in ROUTES if chosen(route)]
     return pytest.mark.parametrize("route", rows)
 
 

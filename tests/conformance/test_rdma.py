@@ -1,0 +1,194 @@
+"""What only NICs can get wrong, on real verbs. The holder has rxe0 and rxe1, and the owner rxe2 and rxe3."""
+
+import contextlib
+import ctypes
+import resource
+import struct
+import time
+
+import crossdock
+import numpy as np
+import pytest
+from harness import inside
+from harness.cluster import grant
+from harness.memory import KIB, MIB, Memory, Noise
+from harness.routes import RDMA, on_route
+from harness.softroce import impaired, unplugged
+from harness.waiting import eventually
+
+pytestmark = on_route(RDMA)
+
+WITH_TCP = ["rdma", "tcp"]
+
+
+def rails_up(pair):
+    pair.write().wait()
+    return pair.remote.peer.explain().count("rdma: up from")
+
+
+def written_by_nic(node):
+    return np.array([traffic["bytes_written"] for traffic in node.stats()["nics"].values()])
+
+
+def test_one_endpoint_serves_shm_rdma_and_tcp_at_once_and_their_counter_is_exact(cluster):
+    owner = cluster.owner(transports=None)
+    counter = owner.buffer(8, memory=Memory.SHARED)
+    ticket = owner.export(counter.span)
+    holders = {
+        "shm": cluster.holder("near", transports=None),
+        "rdma": cluster.holder("far", transports=WITH_TCP),
+        "tcp": cluster.holder("plain", transports=["tcp"]),
+    }
+    pairs = [grant(holder, owner, MIB, local=Noise(n)) for n, holder in enumerate(holders.values())]
+    words = [pair.holder.open(ticket) for pair in pairs]
+    traffic = [pair.keep_writing() for pair in pairs]
+    runs = [
+        word.process.start(inside.add_ones, pair.holder, word, 200)
+        for pair, word in zip(pairs, words, strict=True)
+    ]
+    assert sorted(old for run in runs for old in run.result()) == list(range(600))
+
+    for n, (transport, pair) in enumerate(zip(holders, pairs, strict=True)):
+        assert traffic[n].stop() is None
+        transfer = pair.write(signal=words[n])
+        transfer.wait()
+        assert transfer.transport == transport
+        assert f"{transport}: chosen" in pair.remote.peer.explain()
+        assert not pair.owned.differs_from(Noise(n))
+    assert counter.word() == 603
+    assert "rdma: available; no transfer has needed it" in pairs[0].remote.peer.explain()
+    assert "rdma: not used: not among this endpoint's transports" in pairs[2].remote.peer.explain()
+
+
+def test_both_nics_carry_a_transfer_and_a_slow_one_carries_less(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 24 * MIB, local=Noise(1))
+    assert eventually(lambda: rails_up(pair) == 2)
+    assert written_by_nic(pair.holder).all()
+    pair.local.fill(Noise(2))
+    before = written_by_nic(pair.holder)
+    with impaired(2, "rate", "16mbit"):
+        pair.write().wait()
+    slow, fast = written_by_nic(pair.holder) - before
+    assert 2 * slow < fast
+    assert not pair.owned.differs_from(Noise(2))
+
+
+def test_a_transfer_outlives_one_cut_rail_and_then_both_and_rdma_comes_back(cluster):
+    pair = grant(cluster.holder(transports=WITH_TCP), cluster.owner(transports=WITH_TCP), 16 * MIB)
+    counter = pair.owner.buffer(8)
+    signal = pair.holder.open(pair.owner.export(counter.span))
+    assert eventually(lambda: rails_up(pair) == 2)
+
+    with contextlib.ExitStack() as cuts:
+        for count, (device, transports) in enumerate([(2, "rdma"), (3, "rdma+tcp")], 1):
+            pair.local.fill(Noise(count))
+            before = written_by_nic(pair.holder).sum()
+            # Slowed, so that the cut surely falls in the middle.
+            with impaired(2, "rate", "40mbit"), impaired(3, "rate", "40mbit"):
+                transfer = pair.write(notify=b"once", signal=signal)
+                assert eventually(lambda before=before: written_by_nic(pair.holder).sum() > before + MIB)
+                cuts.enter_context(unplugged(device))
+            transfer.wait()
+            assert transfer.transport == transports
+            assert not pair.owned.differs_from(Noise(count))
+            assert (pair.owner.collect(1), counter.word()) == ([b"once"], count)
+            assert pair.holder.stats()["failovers"] >= count
+        assert pair.remote.peer.explain().count("rdma: down from") == 2
+        assert any("rdma to decode is down" in line for line in pair.holder.warnings())
+
+    assert eventually(lambda: rails_up(pair) == 2)
+    pair.owned.fill(Noise(3))
+    transfer = pair.read()
+    transfer.wait()
+    assert transfer.transport == "rdma"
+    assert not pair.local.differs_from(Noise(3))
+    assert pair.owner.notifications() == []
+
+
+def test_with_no_other_transport_an_outage_ends_in_a_timeout_that_names_the_rail(cluster):
+    pair = grant(cluster.holder(timeout=2), cluster.owner(), MIB, local=Noise(1))
+    assert eventually(lambda: rails_up(pair) == 2)
+    with unplugged(2), unplugged(3), pytest.raises(crossdock.Timeout, match=r"rxe\d to rxe\d"):
+        pair.write().wait()
+
+
+@pytest.mark.parametrize("revoked", [True, False])
+def test_work_in_the_network_from_a_stopped_holder_lands_unless_it_was_revoked(cluster, revoked):
+    holder, owner = cluster.holder(), cluster.owner(timeout=0.5)
+    pair, other = grant(holder, owner, 128 * KIB, local=1), grant(holder, owner, MIB, local=Noise(1))
+    assert eventually(lambda: rails_up(pair) == 2)
+    pair.owned.fill(0)
+    delay = 3
+    with impaired(2, "delay", f"{delay}s"), impaired(3, "delay", f"{delay}s"):
+        transfer = holder.run(post_and_stop, holder, pair.local.span, pair.remote)
+        with holder.process.frozen():
+            if revoked:
+                owner.revoke(pair.ticket)
+            pair.owned.fill(7)
+            time.sleep(delay + 0.5)
+            assert pair.owned.contains(1) != revoked
+    holder.run(crossdock.wait, [transfer])
+    assert isinstance(transfer.error, crossdock.AccessDenied) == revoked
+    other.write().wait()
+    assert not other.owned.differs_from(Noise(1))
+
+
+def post_and_stop(endpoint, local, remote):
+    transfer = endpoint.write(local, remote)
+    time.sleep(0.1)  # long enough for the engine to post it, and too short for the NIC to give up
+    return transfer
+
+
+def test_many_tiny_blocks_are_packed(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=Noise(1))
+    for size, path in ((64, "packed"), (4 * KIB, "one-sided")):
+        pair.owned.fill(0)
+        ids = np.random.default_rng(0).permutation(MIB // size)
+        transfer = pair.holder.write(pair.local.span.blocks(ids, size), pair.remote.blocks(ids, size))
+        transfer.wait()
+        assert (transfer.transport, transfer.path) == ("rdma", path)
+        assert not pair.owned.differs_from(Noise(1))
+
+
+def limit_locked_memory(nbytes):
+    """For this thread and those that it starts: root is exempt while it has CAP_IPC_LOCK."""
+    libc, header = ctypes.CDLL(None), ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+    sets = (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, sets) == 0
+    sets[0] &= ~(1 << 14)
+    assert libc.capset(header, sets) == 0
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (nbytes, nbytes))
+
+
+def test_a_low_memlock_limit_is_named_with_its_remedy(cluster):
+    process = cluster.process()
+    process.reusable = False
+    process.run(limit_locked_memory, 2 * MIB)
+    other = cluster.owner(transports=WITH_TCP)
+    poor = cluster.holder(process=process)
+    for holder, owner in ((poor, other), (other, poor)):
+        with pytest.raises(crossdock.NoRoute, match="2,097,152 bytes: raise it with `ulimit -l unlimited`"):
+            grant(holder, owner, 4 * MIB).write().wait()
+
+    poor = cluster.holder(process=process, transports=WITH_TCP)
+    pair = grant(poor, other, 4 * MIB, local=Noise(1))
+    transfer = pair.write()
+    transfer.wait()
+    assert transfer.transport == "tcp"
+    assert not pair.owned.differs_from(Noise(1))
+
+
+def test_devices_gids_and_classes_can_be_set(cluster):
+    def settings(device, gid):
+        named = {"DEVICES": device, "GID_INDEX": gid, "QUEUE_PAIRS": "1", "SERVICE_LEVEL": "3"}
+        named |= {"TRAFFIC_CLASS": "104", "RELAXED_ORDERING": "off"}
+        return {f"CROSSDOCK_RDMA_{name}": value for name, value in named.items()}
+
+    holder = cluster.holder(environment=settings("rxe1", "1"))
+    pair = grant(holder, cluster.owner(environment=settings("rxe2:1", "1")), MIB, local=Noise(1))
+    pair.write().wait()
+    assert not pair.owned.differs_from(Noise(1))
+    assert "rdma: up from rxe1 to rxe2" in pair.remote.peer.explain()
+    assert list(holder.stats()["nics"]) == ["rxe1"]
+    with pytest.raises(crossdock.NoRoute, match="no GID at index 99"):
+        cluster.holder(process=holder.process, environment=settings("rxe1", "99"))
