@@ -1,6 +1,8 @@
 """Each engine behind one interface, used as its own documentation suggests."""
 
+import asyncio
 import os
+import threading
 from typing import Any, Protocol
 
 import crossdock
@@ -139,3 +141,65 @@ class Mooncake:
         for first in range(0, len(here), self.BATCH):
             batch = slice(first, first + self.BATCH)
             self._check(call(self.peer, here[batch], there[batch], [size] * len(here[batch])))
+
+
+class Ucxx:
+    """It is two-sided and has no scatter lists: a thread of the owner's serves, and numpy packs the blocks."""
+
+    def __init__(self, name: str, device: str) -> None:
+        os.environ.update(UCX_NET_DEVICES="lo", UCX_WARN_UNUSED_ENV_VARS="n")
+        import ucxx
+
+        self.ucxx, self.loop = ucxx, asyncio.new_event_loop()
+        self.memory = make_pool(device)
+        self.packed = np.ones(POOL_BYTES // 2, np.uint8)
+
+    def card(self) -> Any:
+        async def listen() -> Any:
+            return self.ucxx.create_listener(self._serve)
+
+        self.listener = self.loop.run_until_complete(listen())
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        return self.listener.port
+
+    def connect(self, card: Any) -> None:
+        self.peer = self.loop.run_until_complete(self.ucxx.create_endpoint("127.0.0.1", card))
+
+    def prepare(self, case: Case) -> None:
+        pass
+
+    async def _carry(self, peer: Any, sending: bool, size: int, ids: Ids) -> None:
+        slots = self.memory.numpy().reshape(-1, size)
+        if len(ids) == 1:
+            await (peer.send if sending else peer.recv)(slots[ids[0]])
+            return
+        packed = self.packed[: size * len(ids)].reshape(-1, size)
+        if sending:
+            await peer.send(slots.take(ids, 0, packed, "clip"))
+        else:
+            await peer.recv(packed)
+            slots[ids] = packed
+
+    async def _serve(self, peer: Any) -> None:
+        while True:
+            head = np.empty(4, np.int64)
+            await peer.recv(head)
+            reads, size, count, _ = head.tolist()
+            ids = head[3:] if count == 1 else np.empty(count, np.int64)
+            if count > 1:
+                await peer.recv(ids)
+            await self._carry(peer, reads, size, ids)
+            if not reads:
+                await peer.send(head)
+
+    def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
+        async def request() -> None:
+            head = np.array([op == "read", size, len(remote), remote[0]])
+            await self.peer.send(head)
+            if len(remote) > 1:
+                await self.peer.send(remote)
+            await self._carry(self.peer, op == "write", size, local)
+            if op == "write":
+                await self.peer.recv(head)
+
+        self.loop.run_until_complete(request())

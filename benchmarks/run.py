@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import overheads, pair, plain, torch_nccl
-from benchmarks.engines import Crossdock, Mooncake, Nixl
+from benchmarks.engines import Crossdock, Mooncake, Nixl, Ucxx
 from benchmarks.pair import Contender
 from benchmarks.targets import Verdict, verdicts
 from benchmarks.workload import CASES, LARGE, OPS, SMALL, TINY, Results
@@ -29,6 +29,7 @@ CONTENDERS = {
         Contender("NIXL", Nixl, "cpu", "cpu"),
         Contender("NIXL: TCP", partial(Nixl, tcp=True), "cpu", "cpu"),
         Contender("Mooncake: TCP", Mooncake, "cpu", "cpu"),
+        Contender("UCXX", Ucxx, "cpu", "cpu"),
     ),
     "cuda": (
         Contender("crossdock: GPU", Crossdock, "cuda", "cuda"),

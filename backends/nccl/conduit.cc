@@ -36,7 +36,7 @@ void Conduit::live() {
     run();
   } catch (const std::exception& error) {
     mailroom_->close(as_error(error));
-    if (as_error(error).fault() == Fault::no_route) socket_->refuse(as_error(error));
+    if (!dialled_ && as_error(error).fault() == Fault::no_route) socket_->refuse(as_error(error));
   }
   socket_.reset();
   communicator_.reset();
@@ -60,9 +60,18 @@ void Conduit::run() {
 }
 
 void Conduit::join() {
-  // The listener makes the id, so that a dialler whom it turns down has started nothing.
+  // An id costs its maker a thread until both ranks have come, so all else that can fail comes first.
+  load_library();
+  // Freeing waits for the device, and a lane may be the last to hold it.
+  auto memory = std::make_shared<std::shared_ptr<void>>(gpu().allocate(device_, Mailroom::bytes_needed()));
+  mailroom_->stock(device_, {memory->get(), [&chores = context_.chores, memory](void*) mutable {
+                               chores.post([kept = std::move(memory)] {});
+                             }});
+  stream_ = gpu().make_stream(device_);
+
   UniqueId id{};
   if (dialled_) {
+    socket_->send(Writer().put(Purpose::conduit).bytes());
     std::optional<std::string> card;
     while (!(card = socket_->receive())) sleep(true);
     Reader in(*card);
@@ -72,12 +81,6 @@ void Conduit::join() {
     id = make_unique_id();
     socket_->send(Writer().put(Word::id).put(id).bytes());
   }
-  // Freeing waits for the device, and a lane may be the last to hold it.
-  auto memory = std::make_shared<std::shared_ptr<void>>(gpu().allocate(device_, Mailroom::bytes_needed()));
-  mailroom_->stock(device_, {memory->get(), [&chores = context_.chores, memory](void*) mutable {
-                               chores.post([kept = std::move(memory)] {});
-                             }});
-  stream_ = gpu().make_stream(device_);
   communicator_.emplace(id, dialled_ ? 0 : 1);
 
   // The first round is a parcel each way that nobody awaits. It makes NCCL connect, and proves that it can.
@@ -88,10 +91,10 @@ void Conduit::join() {
 void Conduit::listen() {
   while (const std::optional<std::string> card = socket_->receive()) {
     Reader in(*card);
-    if (in.choice(Word::round, Word::room) == Word::room) {
-      their_room_ += in.count(Mailroom::kParcels - their_room_);
-      continue;
-    }
+    const Word word = in.choice(Word::round, Word::done);
+    if (word == Word::room) their_room_ += in.count(Mailroom::kParcels - their_room_);
+    if (word == Word::done) ++ended_there_;
+    if (word != Word::round) continue;
     if (theirs_.size() > 2 * kRoundsAhead) throw Malformed("it announces too many rounds");
     std::vector<Mailroom::Item>& items = theirs_.emplace_back();
     for (std::uint32_t left = in.count(Mailroom::kParcels); left > 0; --left) {
@@ -130,9 +133,19 @@ void Conduit::launch() {
   communicator_->end_group();
 }
 
+// A kernel also ends, over stale bytes, if either side has aborted. So a round counts only once both say that it has
+// ended.
 void Conduit::collect() {
-  while (rounds_.size() > (launching_ ? 1U : 0U) && (!rounds_.front().work || rounds_.front().work->done())) {
-    communicator_->settled();  // a kernel also ends if NCCL has given up
+  for (std::size_t index = 0; index + (launching_ ? 1U : 0U) < rounds_.size(); ++index) {
+    Round& round = rounds_[index];
+    if (round.ended_here) continue;
+    if (round.work && !round.work->done()) break;
+    communicator_->settled();
+    round.ended_here = true;
+    round.outgoing.clear();
+    socket_->send(Writer().put(Word::done).bytes());
+  }
+  for (; ended_there_ > 0 && !rounds_.empty() && rounds_.front().ended_here; --ended_there_) {
     for (Mailroom::Item& item : rounds_.front().incoming) mailroom_->deliver(std::move(item));
     rounds_.pop_front();
     last_progress_ = Clock::now();

@@ -22,7 +22,7 @@ enum class Purpose : std::uint8_t { conduit = 1, lane = 2 };
 /// kernel spins for a peer that hasn't just spoken. It has its own thread, since aborting may block for long.
 class Conduit {
  public:
-  /// The dialler is rank 0. Its first card has been sent, or else read.
+  /// The dialler is rank 0. The other side has read the first card.
   Conduit(const BackendContext& context, Rendezvous socket, bool dialled);
   /// Waits for the thread.
   ~Conduit();
@@ -32,12 +32,13 @@ class Conduit {
   bool ended() const { return ended_; }
 
  private:
-  enum class Word : std::uint8_t { id = 1, round = 2, room = 3 };
+  enum class Word : std::uint8_t { id = 1, round = 2, room = 3, done = 4 };
 
   struct Round {
     std::vector<Mailroom::Item> outgoing;
     std::vector<Mailroom::Item> incoming;
     std::unique_ptr<GpuWork> work;
+    bool ended_here = false;
   };
 
   void live();
@@ -64,6 +65,7 @@ class Conduit {
   std::deque<Round> rounds_;
   bool launching_ = false;  ///< NCCL has yet to queue the last round.
   std::uint32_t their_room_ = Mailroom::kParcels;
+  std::size_t ended_there_ = 0;  ///< Of `rounds_`, from the first on.
   Instant last_progress_ = Clock::now();
 
   std::thread thread_;

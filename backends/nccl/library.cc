@@ -83,6 +83,8 @@ std::string library_obstacle(bool thorough) {
   return {};
 }
 
+void load_library() { library(); }
+
 UniqueId make_unique_id() {
   UniqueId id{};
   library().check(library().make_id(&id), "start");

@@ -12,6 +12,7 @@ using UniqueId = std::array<char, 128>;
 std::string library_obstacle(bool thorough);
 
 /// These throw Error: with the fault `no_route` if the library is of no use.
+void load_library();
 UniqueId make_unique_id();
 
 /// One rank of two. None of its calls waits for the peer, but destroying it, which aborts it, may block. It is used by

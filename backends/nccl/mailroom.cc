@@ -76,6 +76,7 @@ std::unique_ptr<Courier> Mailroom::courier_for(std::uint64_t lane) {
 
 void Mailroom::stock(int device, std::shared_ptr<void> memory) {
   const std::scoped_lock lock(mutex_);
+  require_not_closed();
   device_ = device;
   memory_ = std::move(memory);
   for (std::uint64_t index = 0; index < 2ULL * kParcels; ++index)
@@ -91,6 +92,7 @@ void Mailroom::close(const Error& why) {
   const std::scoped_lock lock(mutex_);
   if (!failure_) failure_ = why;
   outgoing_.clear();
+  memory_.reset();  // the parcels that are out keep it
   ring();
 }
 
@@ -106,7 +108,7 @@ Courier::Parcel Mailroom::take(Way way) {
   if (free_[way].empty()) return nullptr;
   char* bytes = free_[way].back();
   free_[way].pop_back();
-  return {bytes, [room = shared_from_this(), way](char* dropped) {
+  return {bytes, [room = shared_from_this(), memory = memory_, way](char* dropped) {
             const std::scoped_lock lock(room->mutex_);
             room->free_[way].push_back(dropped);
             if (way == in && room->freed_++ == 0) room->ring();
@@ -115,6 +117,7 @@ Courier::Parcel Mailroom::take(Way way) {
 
 Courier::Parcel Mailroom::reserve() {
   const std::scoped_lock lock(mutex_);
+  require_not_closed();
   Courier::Parcel parcel = take(in);
   if (!parcel) throw Malformed("it sends more parcels than there is room for");
   return parcel;

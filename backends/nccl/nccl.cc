@@ -30,9 +30,7 @@ class Conduits {
   std::shared_ptr<Mailroom> find_or_dial(const Acquaintance& peer, const std::string& greeting) {
     const std::scoped_lock lock(mutex_);
     if (const Conduit* conduit = working(peer.incarnation)) return conduit->mailroom();
-    Rendezvous socket(peer.address.dial(), greeting);
-    socket.send(Writer().put(Purpose::conduit).bytes());
-    return add(peer.incarnation, std::move(socket), true);
+    return add(peer.incarnation, Rendezvous(peer.address.dial(), greeting), true);
   }
 
   /// If both sides dial at once, the lesser incarnation's stands. Otherwise a peer dials only when it has lost the
@@ -193,7 +191,7 @@ class Nccl final : public Backend {
     return std::make_unique<AcceptedStream>(conduits_, peer.incarnation, std::move(socket));
   }
 
-  void clear() override { conduits_.clear(); }
+  void stop() override { conduits_.clear(); }
 
  private:
   Conduits conduits_;

@@ -1,6 +1,9 @@
 #include "backends/ucx/ucx.h"
 
+#include <unistd.h>
+
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <mutex>
 
@@ -28,6 +31,9 @@ class SignalsKept {
   std::array<struct sigaction, kSignals.size()> before_{};
 };
 
+// UCX has one event thread, which a forked child would take for its own.
+std::atomic<pid_t> started_by = 0;
+
 auto load() {
   static const auto entry = [] {
     const SignalsKept kept;
@@ -44,7 +50,7 @@ auto load() {
 class Ucx final : public Backend {
  public:
   explicit Ucx(const BackendContext& context)
-      : Backend("ucx"), streams_(static_cast<unsigned>(context.settings.threads)) {}
+      : Backend("ucx"), streams_(static_cast<unsigned>(context.settings.threads)), joiners_(context.joiners) {}
 
   std::string_view stream_path() const override { return "stream"; }
   unsigned bulk_streams() const override { return streams_; }
@@ -52,24 +58,30 @@ class Ucx final : public Backend {
   bool may_stall() const override { return true; }
 
   std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting) override {
-    return dial_pipe(peer, greeting, "", [this] { return make_pipe(); });
+    return dial_pipe(joiners_, peer, greeting, "", [this](std::string_view /*note*/) { return make_pipe(); });
   }
 
   std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
-    return accept_pipe(std::move(socket), [this](std::string_view /*note*/) { return make_pipe(); });
+    return accept_pipe(joiners_, std::move(socket), [this](std::string_view /*note*/) { return make_pipe(); });
   }
 
-  void clear() override { ucp_.reset(); }
+  void stop() override { ucp_.reset(); }
 
  private:
   std::unique_ptr<Pipe> make_pipe() {
     const std::scoped_lock lock(mutex_);
-    if (!ucp_) load()(ucp_);
-    return ucp_->make_pipe();
+    try {
+      started_by = getpid();
+      if (!ucp_) load()(ucp_);
+      return ucp_->make_pipe();
+    } catch (const Error& error) {
+      throw Error(Fault::no_route, error.what());
+    }
   }
 
   unsigned streams_;
+  os::Executor& joiners_;
   std::mutex mutex_;
   std::shared_ptr<Ucp> ucp_;
 };
@@ -81,6 +93,7 @@ std::string ucx_obstacle(const Settings& /*settings*/, bool thorough) {
     return "crossdock was built without UCX; install its headers (libucx-dev, or the wheel libucx-cu13), and then "
            "crossdock again";
   }
+  if (started_by != 0 && started_by != getpid()) return "UCX was started before this process was forked";
   try {
     if (thorough) load();
   } catch (const Error& error) {

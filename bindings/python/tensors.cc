@@ -7,6 +7,7 @@
 #include "bindings/python/convert.h"
 #include "bindings/python/dlpack.h"
 #include "bindings/python/interpreter.h"
+#include "bindings/python/objects.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 
@@ -74,6 +75,7 @@ void* torchs_current_stream(int device) { return os::pointer(helper("current_str
 }  // namespace
 
 Memory memory_of(const py::handle& tensor) {
+  if (const auto* region = unbox<PyRegion>(tensor)) return region->region().memory();
   if (PyObject_CheckBuffer(tensor.ptr()) != 0) {
     if (py::getattr(py::getattr(tensor, "dtype", py::none()), "hasobject", py::none()).is(py::bool_(true))) {
       throw py::type_error("the array holds Python objects, whose bytes mean nothing to another process");

@@ -75,6 +75,7 @@ struct BackendContext {
   const Settings& settings;
   os::Executor& workers;  ///< For moving data.
   os::Executor& chores;   ///< For what may block.
+  os::Executor& joiners;  ///< For making and ending connections, which may block for longer.
 };
 
 class Nics;
@@ -122,6 +123,8 @@ class Backend {
   /// The other end, once the core has read the greeting. Called under the endpoint's lock.
   virtual std::unique_ptr<Stream> accept(const Acquaintance& peer, os::Fd socket, std::span<const os::Fd> descriptors);
 
+  /// Ends its own threads, and may block. The endpoint's threads have stopped.
+  virtual void stop() {}
   /// Drops the legs that its links still hold. The endpoint's transfers have ended, and its threads have stopped.
   virtual void clear() {}
 

@@ -24,6 +24,7 @@ struct Buffer {
   std::shared_ptr<void> storage;  ///< If the engine allocated it.
   const os::Fd* file = nullptr;   ///< For shared host memory; `storage` owns it.
   GpuRange range;                 ///< For GPU memory.
+  bool read_only = false;         ///< Only ordinary host memory ever is.
 
   /// Whether a holder has been told its id. Set under the endpoint's lock, by one of its users.
   mutable bool named = false;

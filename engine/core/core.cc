@@ -57,10 +57,11 @@ Core::Core(const EndpointOptions& options)
       loop("crossdock-loop", 1, [this](const auto& life) { page->live_through(life); }),
       chores("crossdock-chore", 1),
       workers("crossdock-work", static_cast<unsigned>(settings.threads)),
+      joiners("crossdock-join", 2),
       cache(settings.cache_bytes, [this](BufferId id) { defer([this, id] { service.buffer_dropped(id); }); }) {}
 
 Core::~Core() {
-  for (os::Executor* executor : {&loop, &workers, &chores}) executor->stop();
+  for (os::Executor* executor : {&loop, &workers, &joiners, &chores}) executor->stop();
 }
 
 void Core::start() {
@@ -84,7 +85,7 @@ void Core::choose_backends() {
     try {
       if (const std::string obstacle = type->obstacle(settings, false); !obstacle.empty())
         throw Error(Fault::no_route, obstacle);
-      backends.push_back(type->make({incarnation, settings, workers, chores}));
+      backends.push_back(type->make({incarnation, settings, workers, chores, joiners}));
       uses_local_sockets |= type->local;
     } catch (const Error& error) {
       obstacles[type->name] = error.what();
@@ -131,7 +132,8 @@ void Core::stop() {
     const std::scoped_lock guard(mutex);
     connections.say_goodbye();
   }
-  for (os::Executor* executor : {&loop, &workers, &chores}) executor->stop();
+  for (os::Executor* executor : {&loop, &workers, &joiners, &chores}) executor->stop();
+  for (const auto& backend : backends) backend->stop();
   const std::scoped_lock guard(mutex);
   connections.clear();
   service.clear();

@@ -69,6 +69,7 @@ struct Core : std::enable_shared_from_this<Core> {
   os::Executor loop;     ///< One thread: control, and small messages.
   os::Executor chores;   ///< One thread: what may block.
   os::Executor workers;  ///< Bulk data.
+  os::Executor joiners;  ///< Making and ending connections on a fabric, which may wait for its network.
   RegistrationCache cache;
   std::vector<std::unique_ptr<Backend>> backends;  ///< The best first.
 

@@ -67,7 +67,7 @@ os::Next Deadlines::tick() {
 }
 
 void Deadlines::tend(Instant now) {
-  if (now - thawed_ < core_.settings.timeout / 2) return;
+  if (now - thawed_ < std::min<Duration>(core_.settings.timeout / 2, 1s)) return;
   std::unordered_set<std::shared_ptr<PeerState>> busy;
   for (const auto& operation : core_.transfers.active()) {
     if (!operation->peer->links.empty()) busy.insert(operation->peer);

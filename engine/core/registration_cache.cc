@@ -21,6 +21,7 @@ std::shared_ptr<const Buffer> RegistrationCache::Registration::buffer() const { 
 
 RegistrationCache::Registration RegistrationCache::acquire(const Memory& memory, bool lingers) {
   Buffer wanted{.base = os::address_of(memory.data), .size = memory.nbytes, .place = memory.place};
+  wanted.read_only = memory.read_only && !memory.place.on_gpu();
   if (wanted.place.on_gpu()) widen_to_gpu_range(wanted);
 
   const std::scoped_lock lock(mutex_);
@@ -49,7 +50,8 @@ std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_host(const 
   const std::shared_ptr<Entry>& entry = std::prev(after)->second;
   const Buffer& buffer = entry->buffer;
   const bool inside = wanted.base + wanted.size <= buffer.base + buffer.size;
-  return inside && (buffer.mappable() || buffer.place == wanted.place) ? entry : nullptr;
+  const bool alike = buffer.place == wanted.place && (wanted.read_only || !buffer.read_only);
+  return inside && (buffer.mappable() || alike) ? entry : nullptr;
 }
 
 std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_gpu(const Buffer& wanted) {

@@ -266,7 +266,6 @@ void Router::on_offer(PeerState& peer, const std::shared_ptr<Search>& search, co
           route = backend->reach(search->approach, *offer);
         } catch (const std::exception& error) {
           failure = error.what();
-          search->approach.partial.reset();
         }
         const std::scoped_lock lock(core_.mutex);
         if (owner->searches.empty() || owner->searches.front() != search) return;
@@ -299,6 +298,7 @@ void Router::reject(PeerState& peer, Search& search, const std::string& reason, 
   search.reasons.push_back(cat(name, ": ", reason));
   if (tried) search.surprises.push_back(search.reasons.back());
   search.approach.position = 0;
+  if (search.approach.partial) core_.discard(std::move(search.approach.partial));
 }
 
 void Router::settle(PeerState& peer, Search& search, Route route) {

@@ -3,6 +3,7 @@
 #include "crossdock/limits.h"
 #include "engine/core/core.h"
 #include "engine/core/messages/served_lane.h"
+#include "engine/os/errand.h"
 
 namespace crossdock {
 namespace {
@@ -148,7 +149,7 @@ void Service::describe(const std::shared_ptr<Session>& session, std::uint64_t nu
     throw Error(Fault::no_route, "the owner doesn't lend that memory in this way");
   }
   session->peer()->maps_afar |= !peer.local && !backend->nics();
-  answer_from_chores(session, number, [session, exported, buffer, backend, position] {
+  answer_from(core_.chores, session, number, [session, exported, buffer, backend, position] {
     const Gate::Pass pass = enter(exported);
     return backend->offer(*buffer, session->acquaintance(), position);
   });
@@ -159,7 +160,7 @@ void Service::rail(const std::shared_ptr<Session>& session, std::uint64_t number
   Backend* backend = core_.backend_named(request.transport);
   if (!backend || !backend->nics()) throw Malformed("no such transport");
   core_.connections.require_room();
-  answer_from_chores(session, number, [this, session, request, nics = backend->nics()] {
+  answer_from(core_.joiners, session, number, [this, session, request, nics = backend->nics()] {
     std::unique_ptr<Queues> queues = answer_rail(*nics, request);
     Offer card{queues->card()};
     const std::scoped_lock lock(core_.mutex);
@@ -170,10 +171,10 @@ void Service::rail(const std::shared_ptr<Session>& session, std::uint64_t number
   });
 }
 
-void Service::answer_from_chores(const std::shared_ptr<Session>& session, std::uint64_t number,
-                                 std::function<Offer()> work) {
+void Service::answer_from(os::Executor& executor, const std::shared_ptr<Session>& session, std::uint64_t number,
+                          std::function<Offer()> work) {
   ++session->peer()->pending_calls;
-  core_.chores.post([this, session, number, work = std::move(work)] {
+  os::Errand::start(executor, [this, session, number, work = std::move(work)] {
     Offer offer;
     try {
       offer = work();

@@ -38,7 +38,8 @@ class Service {
   void describe(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in);
   void rail(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in);
   /// For what may block. The function runs without the lock.
-  void answer_from_chores(const std::shared_ptr<Session>& session, std::uint64_t number, std::function<Offer()> work);
+  void answer_from(os::Executor& executor, const std::shared_ptr<Session>& session, std::uint64_t number,
+                   std::function<Offer()> work);
   Attempt drain(PeerState& peer, Reader& in);
   Attempt atomic(Reader& in);
   Attempt fence(PeerState& peer, std::uint64_t number, Reader& in);

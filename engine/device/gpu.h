@@ -69,7 +69,7 @@ class Gpu {
   virtual const std::vector<GpuInfo>& devices() = 0;
   /// Loads kernels and makes streams, so that no later call has to.
   virtual void prepare(int device) = 0;
-  /// A device that has been prepared, or -1.
+  /// The device that was prepared last, or -1.
   virtual int prepared_device() = 0;
 
   /// Zeroed. Freeing may wait for the device.

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness.routes import RDMA, TCP_NAMESPACES, UCX, on_route, on_routes
+from harness.routes import NCCL, RDMA, TCP_NAMESPACES, UCX, on_route, on_routes
 
 COMMAND = [sys.executable, "-m", "crossdock"]
 QUICK = ["--pool-mib=8", "--seconds=0"]
@@ -82,7 +82,7 @@ def test_check_tries_every_transport_between_two_hosts(cluster):
         assert (verdicts["shm", "cpu"], verdicts["tcp", "cpu"]) == ("unavailable", "ok")
 
 
-@on_routes(lambda route: route in (RDMA, UCX))
+@on_routes(lambda route: route in (RDMA, UCX, NCCL))
 def test_check_passes_on_each_fabric(route, hosts, monkeypatch):
     for name, value in route.environment.items():
         monkeypatch.setenv(name, value)

@@ -82,7 +82,7 @@ def test_an_export_orders_the_owners_queued_work_before_any_access(cluster):
     assert not pair.owned.differs_from(Noise(1))
 
 
-def capture_beside_traffic(endpoint, buffer, ticket):
+def capture_beside_traffic(endpoint, buffer, ticket, mode="global"):
     """Another thread's first contact, imports and copies all happen inside the capture."""
     import torch
 
@@ -97,7 +97,7 @@ def capture_beside_traffic(endpoint, buffer, ticket):
             failures.append(error)
 
     counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="global"):
+    with torch.cuda.graph(graph, capture_error_mode=mode):
         counter += 1
         thread = threading.Thread(target=traffic)
         thread.start()
@@ -115,7 +115,9 @@ def test_the_engine_does_not_spoil_a_graph_capture(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
     local, owned = holder.buffer(4 * MIB, 3), owner.buffer(4 * MIB)
     if route is NCCL:  # the one exception: NCCL makes a communicator on threads of its own
-        grant(holder, owner, KIB).write().wait()
+        assert (
+            holder.run(capture_beside_traffic, holder, local, owner.export(owned.span), "thread_local") == 2
+        )
     assert holder.run(capture_beside_traffic, holder, local, owner.export(owned.span)) == 2
     assert not owned.differs_from(3, 0, 4 * MIB - KIB)
 

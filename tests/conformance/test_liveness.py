@@ -13,6 +13,7 @@ from harness.routes import (
     RDMA,
     TCP,
     TCP_NAMESPACES,
+    UCX,
     on_main_host_routes,
     on_main_routes,
     on_route,
@@ -191,7 +192,7 @@ def test_a_link_cut_for_a_second_fails_nothing(cluster):
     assert not pair.owned.differs_from(Noise(1))
 
 
-def fork_child_that_meddles(endpoint, region, ticket):
+def fork_child_that_meddles(endpoint, region, ticket, over_ucx):
     """Returns the child's exit status: 0 if it was refused the parent's objects, and could make its own."""
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -202,7 +203,10 @@ def fork_child_that_meddles(endpoint, region, ticket):
         region.close()
         endpoint.close()
         with crossdock.Endpoint("child", listen="127.0.0.1") as own:
-            own.read(own.open(ticket)[:8], bytearray(8)).wait()
+            if over_ucx:
+                assert "ucx" not in own.transports  # its one event thread is the parent's
+            else:
+                own.read(own.open(ticket)[:8], bytearray(8)).wait()
         status = 0
     finally:
         sys.exit(status)
@@ -213,7 +217,7 @@ def test_a_forked_child_that_exits_leaves_its_parent_unharmed(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB, local=Noise(1))
     traffic = pair.keep_writing()
     for node, buffer in ((pair.owner, pair.owned), (pair.holder, pair.local)):
-        assert node.run(fork_child_that_meddles, node, buffer.region, pair.ticket) == 0
+        assert node.run(fork_child_that_meddles, node, buffer.region, pair.ticket, cluster.route is UCX) == 0
     assert traffic.stop() is None
     assert not pair.owned.differs_from(Noise(1))
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import mmap
 import resource
 import struct
+import tempfile
 import time
 
 import crossdock
@@ -148,6 +150,22 @@ def test_many_tiny_blocks_are_packed(cluster):
         transfer.wait()
         assert (transfer.transport, transfer.path) == ("rdma", path)
         assert not pair.owned.differs_from(Noise(1))
+
+
+def read_only_pages(contents):
+    with tempfile.TemporaryFile() as file:
+        file.write(contents.take(MIB))
+        file.flush()
+        return mmap.mmap(file.fileno(), MIB, mmap.MAP_PRIVATE, mmap.PROT_READ)
+
+
+def test_pages_that_cannot_be_written_are_a_source_on_either_side(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    holder, owner = pair.holder, pair.owner
+    holder.write(holder.run(read_only_pages, Noise(1)), pair.remote).wait()
+    holder.read(holder.open(owner.export(owner.run(read_only_pages, Noise(2)), "r")), pair.local.span).wait()
+    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.local.differs_from(Noise(2))
 
 
 def limit_locked_memory(nbytes):

@@ -18,7 +18,7 @@ constexpr unsigned kInline = 64;
 FaultyFabric* current = nullptr;
 
 void copy_on_host(std::uint64_t to, std::uint64_t from, std::size_t length) {
-  std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), length);  // NOLINT(performance-no-int-to-ptr)
+  std::memcpy(os::pointer(to), os::pointer(from), length);
 }
 
 }  // namespace
@@ -153,8 +153,9 @@ FaultyFabric::FaultyFabric(Plan plan) : plan_(std::move(plan)), random_(plan_.se
   current = this;
   const auto make = [](const BackendContext& context) {
     std::vector<Port> ports;
+    const auto families = current->plan_.families[current->endpoints_++ == 0 ? 0 : 1];
     for (const std::size_t index : {0U, 1U}) {
-      ports.push_back({std::make_shared<Card>(*current, index), {cat("nic", index), 1, index}, 1 << 30});
+      ports.push_back({std::make_shared<Card>(*current, index), {cat("nic", index), families[index], index}, 1 << 30});
     }
     return make_rail_backend(kTransport, context, ports, [](const Buffer&) { return current->plan_.distances; });
   };
@@ -203,6 +204,9 @@ void FaultyFabric::carry(End& from, unsigned queue, const Chain& chain) {
   if (chain.position == doomed_) mishap = mishap_;
   struck_ |= mishap.has_value();
   if (to == ends_.end() || to->second->broken || cut_[from.nic] || cut_[to->second->nic]) mishap = Mishap::lost;
+
+  if (std::ranges::any_of(chain.copies, [this](const auto& copy) { return copy.local.length > most_bytes_; }))
+    mishap = Mishap::lost;
 
   std::uint32_t nbytes = 0;
   for (const auto& [work, local, inlined] : chain.copies) {
@@ -260,6 +264,11 @@ void FaultyFabric::deliver_stragglers() {
 void FaultyFabric::set_cut(std::size_t nic, bool cut) {
   const std::scoped_lock lock(mutex_);
   cut_.at(nic) = cut;
+}
+
+void FaultyFabric::lose_all_above(std::uint64_t nbytes) {
+  const std::scoped_lock lock(mutex_);
+  most_bytes_ = nbytes;
 }
 
 void FaultyFabric::slow_down(std::size_t nic, Duration each) {

@@ -36,6 +36,8 @@ class FaultyFabric {
     std::uint64_t work_bytes = 1 << 30;
     unsigned depth = 64;
     Distances distances{};
+    /// Of the first endpoint's NICs, and of later ones'.
+    std::array<std::array<std::uint8_t, 2>, 2> families{};
     /// Whether the NICs can register it.
     std::function<bool(const Pinning&)> pins = [](const Pinning&) { return true; };
     std::function<void(std::uint64_t to, std::uint64_t from, std::size_t)> copy;
@@ -54,6 +56,8 @@ class FaultyFabric {
   /// They land if the queues that they were sent to still exist.
   void deliver_stragglers();
   void set_cut(std::size_t nic, bool cut);
+  /// Every chain with a longer segment is lost, as behind a switch with too small an MTU.
+  void lose_all_above(std::uint64_t nbytes);
   /// Its chains go one at a time, and each takes this long.
   void slow_down(std::size_t nic, Duration each);
   /// How many chains with bytes have been carried.
@@ -82,10 +86,12 @@ class FaultyFabric {
   std::map<std::uint64_t, End*> ends_;
   std::map<std::uint32_t, Pinning> keys_;
   std::uint32_t last_id_ = 0;
+  std::size_t endpoints_ = 0;
   std::uint64_t posted_ = 0;
   std::uint64_t carried_ = 0;
   std::uint64_t doomed_ = -1ULL;
   std::uint64_t stalled_ = -1ULL;
+  std::uint64_t most_bytes_ = -1ULL;
   Mishap mishap_ = Mishap::lost;
   bool struck_ = false;
   std::vector<Straggler> stragglers_;

@@ -206,6 +206,25 @@ TEST(Rails, WithEveryRailCutTheNextTransportFinishesUntilOneReturns) {
   EXPECT_TRUE(scene.both_rails_come_up());
 }
 
+TEST(Rails, RailsThatLoseOnlyLargePacketsAreGivenUpThoughSmallTransfersPass) {
+  for (const Shape shape : {Shape{}, Shape{64, 4096}}) {
+    Scene scene({}, shape, {FaultyFabric::kTransport, "tcp"});
+    scene.move();
+    scene.fabric.lose_all_above(2048);
+    const Transfer bulk = scene.post(Action::read);
+    const std::vector<std::int64_t> ids(300);
+    while (!bulk.done()) scene.holder.read(scene.remote.blocks(ids, {1}), scene.local.blocks(ids, {1})).wait();
+    scene.expect_success(bulk);
+    EXPECT_EQ(bulk.transport(), "tcp");
+  }
+}
+
+TEST(Rails, ANicOfAKindThatThePeerLacksIsPassedOver) {
+  Scene scene({.families = {{{1, 1}, {1, 2}}}}, {64, 4096});
+  for (const Action action : {Action::write, Action::read, Action::write})
+    EXPECT_EQ(scene.move(action).path(), "packed");
+}
+
 TEST(Rails, WithNoOtherTransportATransferWaitsOutAnOutage) {
   Scene scene;
   ASSERT_TRUE(scene.both_rails_come_up());

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "crossdock/error.h"
+#include "engine/os/system.h"
 #include "engine/os/text.h"
 
 namespace crossdock::verbs {
@@ -49,24 +50,17 @@ void Device::fail(std::string_view doing, int number) const {
 }
 
 std::unique_ptr<MemoryKey> Device::pin(const Pinning& pinning) {
-  const auto attempt = [&](bool writable) {
-    unsigned access = options.relaxed_ordering ? unsigned{IBV_ACCESS_RELAXED_ORDERING} : 0U;
-    if (writable) access |= IBV_ACCESS_LOCAL_WRITE;
-    if (pinning.for_peers)
-      access |= writable ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
-    if (pinning.dma_buf >= 0) {
-      return ibv_reg_dmabuf_mr(domain.get(), pinning.dma_buf_offset, pinning.size, pinning.address, pinning.dma_buf,
-                               static_cast<int>(access));
-    }
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return ibv_reg_mr_iova2(domain.get(), reinterpret_cast<void*>(pinning.address), pinning.size, pinning.address,
-                            access);
-  };
+  unsigned access = options.relaxed_ordering ? unsigned{IBV_ACCESS_RELAXED_ORDERING} : 0U;
+  if (!pinning.read_only) access |= IBV_ACCESS_LOCAL_WRITE;
+  if (pinning.for_peers) access |= IBV_ACCESS_REMOTE_READ;
+  if (pinning.for_peers && !pinning.read_only) access |= IBV_ACCESS_REMOTE_WRITE;
   const std::string doing = cat("register ", grouped(pinning.size), " bytes");
   auto key = std::make_unique<Region>();
   key->device = shared_from_this();
-  key->region.reset(attempt(true));
-  if (!key->region && errno == EFAULT) key->region.reset(attempt(false));
+  key->region.reset(pinning.dma_buf >= 0 ? ibv_reg_dmabuf_mr(domain.get(), pinning.dma_buf_offset, pinning.size,
+                                                             pinning.address, pinning.dma_buf, static_cast<int>(access))
+                                         : ibv_reg_mr_iova2(domain.get(), os::pointer(pinning.address), pinning.size,
+                                                            pinning.address, access));
   key->local = checked(key->region.get(), doing)->lkey;
   key->remote = key->region->rkey;
   return key;

@@ -90,7 +90,7 @@ std::vector<Slice> MessageLink::exchange(const RequestLane& lane, const std::vec
   }
   if (!outcomes.empty()) {
     group->last_reply = Clock::now();
-    failures_ = 0;
+    group->failures = 0;
   }
 
   // With several lanes, each takes a little at a time, so that the first to wake doesn't take it all.
@@ -133,7 +133,8 @@ Instant MessageLink::last_progress(const Leg& leg) const {
   for (const Track& track : group.tracks) {
     if (!track.sent.empty()) oldest = std::min(oldest, track.lane->last_progress());
   }
-  return oldest == kNever ? group.last_reply : oldest;
+  // With nothing sent, it waits for a fence.
+  return oldest == kNever ? std::max(group.last_reply, peer_.calls.last_answer()) : oldest;
 }
 
 Instant MessageLink::progress_of_strays() const {
@@ -170,16 +171,16 @@ void MessageLink::lane_ended(const RequestLane& lane, const Error& why) {
     track->lane.reset();
     return;
   }
-  lanes_failed(why);
+  lanes_failed(*group, why);
 }
 
-void MessageLink::lanes_failed(const Error& why) {
+void MessageLink::lanes_failed(Class& culprit, const Error& why) {
   peer_.trouble = why.what();
   redial_ = Clock::now() + kRedialPause;
   interrupt_links(peer_);
   // Even if nothing was in flight: the fence's answer is what tells a dead peer from a broken lane.
   owe_fence(peer_);
-  if (++failures_ >= backend_.stream_attempts() || why.fault() == Fault::no_route) {
+  if (++culprit.failures >= backend_.stream_attempts() || why.fault() == Fault::no_route) {
     backoff_.strike();
     go_down(why);
     for (Class& group : classes_) {
@@ -202,8 +203,8 @@ void MessageLink::tend(Instant now) {
   const auto stalled = [&](const Track& track) {
     return !track.sent.empty() && now - track.lane->last_progress() > timeout / 3;
   };
-  if (std::ranges::any_of(classes_, [&](const Class& group) { return std::ranges::any_of(group.tracks, stalled); })) {
-    lanes_failed({Fault::timeout, kSilent});
+  for (Class& group : classes_) {
+    if (std::ranges::any_of(group.tracks, stalled)) lanes_failed(group, {Fault::timeout, kSilent});
   }
 }
 
@@ -214,7 +215,7 @@ void MessageLink::probe_ended(const Lane& probe, const std::optional<Error>& why
     backoff_.miss();
     go_down(*why);
   } else {
-    failures_ = 0;
+    for (Class& group : classes_) group.failures = 0;
     come_up();
   }
 }

@@ -49,6 +49,7 @@ class MessageLink final : public PeerLink {
     std::deque<Slice> queue;
     std::vector<Track> tracks;
     Instant last_reply;
+    unsigned failures = 0;  ///< Since then.
   };
 
   static std::size_t class_of(const Leg& leg) { return leg.nbytes() <= kInlineBytes ? 0 : 1; }
@@ -58,11 +59,10 @@ class MessageLink final : public PeerLink {
   static Slice cut(Class& group);
   void release(const Sent& sent);
   void acknowledge(const Sent& sent, Status status);
-  void lanes_failed(const Error& why);
+  void lanes_failed(Class& culprit, const Error& why);
 
   std::array<Class, 2> classes_;
   Instant redial_;
-  unsigned failures_ = 0;  ///< Since the last reply.
   Backoff backoff_;
   std::shared_ptr<Lane> probe_;
 };

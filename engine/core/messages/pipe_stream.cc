@@ -1,83 +1,100 @@
 #include "engine/core/messages/pipe_stream.h"
 
 #include "engine/core/messages/rendezvous.h"
+#include "engine/os/errand.h"
 #include "engine/os/poller.h"
 
 namespace crossdock {
 namespace {
 
-using Maker = std::function<std::unique_ptr<Pipe>(std::string_view)>;
-
 constexpr std::size_t kMaxNoteBytes = 16 << 10;
 
-template <class Make>
-std::unique_ptr<Pipe> make_or_give_up(const Make& make) {
-  try {
-    return make();
-  } catch (const std::exception& error) {
-    throw Error(Fault::no_route, error.what());
-  }
-}
-
+/// The dialler makes its pipe, sends its card, and joins the answer. The other end does all that in one go.
 class PipeStream final : public Stream {
  public:
-  PipeStream(Rendezvous rendezvous, std::unique_ptr<Pipe> pipe, Maker make)
-      : rendezvous_(std::move(rendezvous)), pipe_(std::move(pipe)), make_(std::move(make)) {}
+  PipeStream(os::Executor& joiners, Rendezvous rendezvous, PipeMaker make, std::optional<std::string> note)
+      : joiners_(joiners), rendezvous_(std::move(rendezvous)), make_(std::move(make)), dialled_(note) {
+    if (!note) return;
+    errand_ = os::Errand::start(joiners_, [end = end_, maker = make_, text = std::move(*note)] {
+      end->pipe = maker(text);
+      end->card = Writer().text(text).raw(end->pipe->card()).take();
+    });
+  }
 
-  std::size_t send(std::span<const iovec> data) override { return join() ? pipe_->send(data) : 0; }
-  std::size_t receive(std::span<const iovec> room) override { return join() ? pipe_->receive(room) : 0; }
+  ~PipeStream() override {
+    joiners_.post([dropped = std::move(end_)] {});
+  }
+
+  std::size_t send(std::span<const iovec> data) override { return join() ? end_->pipe->send(data) : 0; }
+  std::size_t receive(std::span<const iovec> room) override { return join() ? end_->pipe->receive(room) : 0; }
 
   os::Next await(bool sending, bool receiving) override {
     if (join()) {
-      const int events = pipe_->arm(sending, receiving);
+      const int events = end_->pipe->arm(sending, receiving);
       if (events < 0) return os::Next::again();
       if (rendezvous_.receive()) throw Malformed("a second card");
       poller_.watch(events, EPOLLIN);
     }
+    if (errand_) return os::Next::at(Clock::now() + 500us);
     poller_.watch(rendezvous_.fd(), rendezvous_.events());
     return {.fd = poller_.fd(), .events = EPOLLIN};
   }
 
  private:
+  /// An errand's alone, while there is one.
+  struct End {
+    std::unique_ptr<Pipe> pipe;
+    std::string card;  ///< To be sent.
+  };
+
   bool join() {
-    if (joined_) return true;
-    const std::optional<std::string> card = rendezvous_.receive();
-    if (card) make_ ? answer(*card) : pipe_->join(*card);
-    return joined_ = card.has_value();
+    if (errand_ && !finish_errand()) return false;
+    if (has_their_card_) return true;
+    std::optional<std::string> card = rendezvous_.receive();
+    if (!card) return false;
+    has_their_card_ = true;
+    errand_ = os::Errand::start(joiners_, [end = end_, make = make_, theirs = std::move(*card)] {
+      if (end->pipe) return end->pipe->join(theirs);
+      Reader in(theirs);
+      end->pipe = make(in.text(kMaxNoteBytes));
+      end->pipe->join(in.rest());
+      end->card = end->pipe->card();
+    });
+    return false;
   }
 
-  void answer(std::string_view card) {
+  bool finish_errand() {
     try {
-      Reader in(card);
-      const std::string_view note = in.text(kMaxNoteBytes);
-      pipe_ = make_or_give_up([&] { return make_(note); });
-      pipe_->join(in.rest());
+      if (!errand_->done()) return false;
     } catch (const std::exception& error) {
-      rendezvous_.refuse(as_error(error));
+      if (!dialled_) rendezvous_.refuse(as_error(error));
       throw;
     }
-    rendezvous_.send(pipe_->card());
+    errand_.reset();
+    if (!end_->card.empty()) rendezvous_.send(std::exchange(end_->card, {}));
+    return true;
   }
 
+  os::Executor& joiners_;
   Rendezvous rendezvous_;
-  std::unique_ptr<Pipe> pipe_;
-  Maker make_;
+  PipeMaker make_;
+  bool dialled_;
+  std::shared_ptr<End> end_ = std::make_shared<End>();
+  std::shared_ptr<os::Errand> errand_;
+  bool has_their_card_ = false;
   os::Poller poller_;
-  bool joined_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Stream> dial_pipe(const Acquaintance& peer, const Greeting& greeting, std::string_view note,
-                                  const std::function<std::unique_ptr<Pipe>()>& make) {
-  std::unique_ptr<Pipe> pipe = make_or_give_up(make);
-  Rendezvous rendezvous(peer.address.dial(), greeting(0));
-  rendezvous.send(Writer().text(note).raw(pipe->card()).bytes());
-  return std::make_unique<PipeStream>(std::move(rendezvous), std::move(pipe), nullptr);
+std::unique_ptr<Stream> dial_pipe(os::Executor& joiners, const Acquaintance& peer, const Greeting& greeting,
+                                  std::string note, PipeMaker make) {
+  return std::make_unique<PipeStream>(joiners, Rendezvous(peer.address.dial(), greeting(0)), std::move(make),
+                                      std::move(note));
 }
 
-std::unique_ptr<Stream> accept_pipe(os::Fd socket, Maker make) {
-  return std::make_unique<PipeStream>(Rendezvous(std::move(socket)), nullptr, std::move(make));
+std::unique_ptr<Stream> accept_pipe(os::Executor& joiners, os::Fd socket, PipeMaker make) {
+  return std::make_unique<PipeStream>(joiners, Rendezvous(std::move(socket)), std::move(make), std::nullopt);
 }
 
 }  // namespace crossdock

@@ -18,6 +18,7 @@ struct Keys {
   std::size_t nics = 0;
   std::vector<std::uint32_t> keys;  ///< By piece, and then by NIC.
   Distances distances{};
+  std::uint64_t generation = 0;  ///< Differs if the registration has had to start again.
 
   std::uint64_t piece_bytes() const { return std::uint64_t{1} << piece_bits; }
   std::uint64_t pieces_known() const { return keys.size() / nics; }

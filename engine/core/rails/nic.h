@@ -23,6 +23,7 @@ struct Pinning {
   std::uint64_t address = 0;
   std::uint64_t size = 0;
   bool for_peers = false;
+  bool read_only = false;
   /// If set, the memory is this dma-buf's, from `dma_buf_offset` on.
   int dma_buf = -1;
   std::uint64_t dma_buf_offset = 0;
@@ -94,7 +95,6 @@ class Nic {
 
   /// The most bytes in one registration.
   virtual std::uint64_t largest_pinning() const = 0;
-  /// Memory that can't be written is registered for reading.
   virtual std::unique_ptr<MemoryKey> pin(const Pinning& pinning) = 0;
   virtual std::unique_ptr<Queues> open(const QueueShape& shape) = 0;
 };

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "engine/os/system.h"
 #include "engine/os/text.h"
 
 namespace crossdock {
@@ -76,6 +77,7 @@ std::shared_ptr<Nics::Enrolment> Nics::begin(const Buffer& buffer) const {
   for (const Port& port : ports_) piece = std::min(piece, port.nic->largest_pinning());
   enrolment->remote = enrolment->local = {
       buffer.base, buffer.size, static_cast<unsigned>(std::bit_width(std::max(piece, kLeastPiece)) - 1), ports_.size()};
+  enrolment->remote.generation = os::random<std::uint64_t>();
   return enrolment;
 }
 
@@ -110,7 +112,7 @@ const Keys& Nics::enrol(const Buffer& buffer, Use use, std::uint64_t piece) {
 void Nics::pin_next_piece(const Buffer& buffer, Use use, Enrolment& enrolment) const {
   const std::uint64_t offset = enrolment.local.pieces_known() * enrolment.local.piece_bytes();
   const Pinning pinning{buffer.base + offset, std::min(enrolment.local.piece_bytes(), buffer.size - offset),
-                        use == Use::by_peers};
+                        use == Use::by_peers, buffer.read_only};
   for (const Port& port : ports_) {
     enrolment.pins.push_back(buffer.place.on_gpu() ? pin_on_gpu(*port.nic, buffer.place.device, pinning)
                                                    : port.nic->pin(pinning));

@@ -16,7 +16,8 @@ constexpr std::uint32_t kBounceBytes = 8 << 10;
 constexpr std::uint64_t kBounces = 8;
 // The page after the bounce buffers takes what flushes read.
 constexpr std::uint64_t kScratchBytes = kBounces * kBounceBytes + 4096;
-constexpr int kSlicesPerTurn = 32;
+// Completions that wait to be collected look like delay in the network.
+constexpr Duration kLongestFeed = 20us;
 // A slice of the largest size takes about this long on the slowest NICs in use.
 constexpr Duration kSpin = 100us;
 
@@ -103,7 +104,7 @@ os::Next Rail::turn() {
     return os::Next::again();
   }
   // A NIC gives up on a dead link by itself, but not on one that is paused.
-  const Duration patience = std::max<Duration>(core_.settings.timeout / 4, 1s);
+  const Duration patience = std::clamp<Duration>(core_.settings.timeout / 4, 1s, 2500ms);
   if (quiet > patience) {
     if (collect()) return os::Next::again();  // this process may have been stopped since it last looked
     throw Error(Fault::failed, cat("nothing was acknowledged for ", in_seconds(patience)));
@@ -133,7 +134,10 @@ bool Rail::prove() {
   const std::optional<std::string> card = their_card_;
   lock.unlock();
   if (!card) return false;
-  wire_->join(*card);
+  if (!joining_) {
+    joining_ = os::Errand::start(core_.joiners, [wire = wire_, card] { wire->join(*card); }, weak_from_this());
+  }
+  if (!joining_->done()) return false;
   const Work empty;
   for (Queue& queue : queues_) launch(queue, {}, {&empty, 1}, {});
   stage_ = Stage::proving;
@@ -142,13 +146,13 @@ bool Rail::prove() {
 
 void Rail::launch(Queue& queue, Flight flight, std::span<const Work> works, std::span<const Segment> segments) {
   flight.works = works.size();
-  flight.posted = Clock::now();
-  if (flights_++ == 0) last_event_ = flight.posted;
   if (flight.slice.visit) bytes_out_ += flight.slice.visit->nbytes();
   queue.works += works.size();
   // Listed first: if only part of the chain is taken, the memory is still in use.
   queue.flights.push_back(std::move(flight));
   wire_->post(static_cast<unsigned>(&queue - queues_.data()), works, segments, {});
+  last_posted_ = queue.flights.back().posted = Clock::now();
+  if (flights_++ == 0) last_event_ = last_posted_;
 }
 
 bool Rail::collect() {
@@ -200,16 +204,17 @@ void Rail::report_landed() {
 }
 
 bool Rail::feed() {
-  for (int fed = 0; fed < kSlicesPerTurn; ++fed) {
-    if (!next_ && !prepare_next()) return fed > 0;
+  bool fed = false;
+  for (const Instant until = Clock::now() + kLongestFeed; last_posted_ < until && (next_ || prepare_next());) {
     Queue& queue = *std::ranges::min_element(queues_, {}, &Queue::works);
     if (queue.works + chain_->works().size() > limits_.depth) {
-      if (queue.works > 0) return fed > 0;
+      if (queue.works > 0) break;
       throw Error(Fault::failed, "a slice needs more works than a queue holds");
     }
     launch(queue, *std::exchange(next_, std::nullopt), chain_->works(), chain_->segments());
+    fed = true;
   }
-  return true;
+  return fed;
 }
 
 bool Rail::prepare_next() {

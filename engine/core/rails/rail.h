@@ -9,6 +9,7 @@
 #include "engine/core/rails/chain.h"
 #include "engine/core/rails/nics.h"
 #include "engine/core/rails/pacer.h"
+#include "engine/os/errand.h"
 #include "engine/os/mapping.h"
 
 namespace crossdock {
@@ -78,6 +79,7 @@ class Rail final : public os::Task {
   std::size_t flights_ = 0;
   std::uint64_t bytes_out_ = 0;
   Instant last_event_;
+  Instant last_posted_;
   bool armed_ = false;
   int events_ = -1;
 
@@ -85,7 +87,8 @@ class Rail final : public os::Task {
   std::optional<os::Mapping> scratch_;
   std::unique_ptr<MemoryKey> scratch_key_;
   std::vector<std::uint64_t> free_bounces_;
-  std::unique_ptr<Queues> wire_;
+  std::shared_ptr<Queues> wire_;  ///< Shared only while it is being joined, before anything is posted.
+  std::shared_ptr<os::Errand> joining_;
   QueueLimits limits_;
 };
 

@@ -12,6 +12,7 @@ namespace {
 constexpr std::size_t kMaxReasonBytes = 4096;
 constexpr std::size_t kMaxKeysInOffer = 1 << 20;
 constexpr Duration kSuspicion = 30s;
+constexpr const char* kStartedAgain = "its registration has had to start again";
 
 void write_addresses(Writer& out, const std::vector<NicAddress>& addresses) {
   out.count(addresses.size());
@@ -28,7 +29,10 @@ std::vector<NicAddress> read_addresses(Reader& in) {
 class RailBackend final : public Backend {
  public:
   RailBackend(std::string_view name, const BackendContext& context, std::vector<Port> ports, Nics::Measure measure)
-      : Backend(name), nics_(context, std::move(ports), std::move(measure)), threads_(context.settings.threads) {}
+      : Backend(name),
+        nics_(context, std::move(ports), std::move(measure)),
+        threads_(context.settings.threads),
+        joiners_(context.joiners) {}
 
   Nics* nics() override { return &nics_; }
   bool needs_offer(const Approach& approach) const override { return approach.remote.lent && approach.remote.named(); }
@@ -38,13 +42,14 @@ class RailBackend final : public Backend {
     Writer out;
     try {
       const Keys& keys = nics_.enrol(buffer, Nics::Use::by_peers, position);
-      if (position >= keys.pieces_known()) throw Error(Fault::failed, "its registration has had to start again");
+      if (position >= keys.pieces_known()) throw Error(Fault::failed, kStartedAgain);
       write_addresses(out.flag(true), nics_.addresses());
       out.put(buffer.origin())
           .put(keys.base)
           .put(keys.size)
           .put(static_cast<std::uint8_t>(keys.piece_bits))
-          .put(keys.distances);
+          .put(keys.distances)
+          .put(keys.generation);
       const auto rest = std::span(keys.keys).subspan(position * keys.nics);
       out.count(rest.size() / keys.nics);
       for (const std::uint32_t key : rest) out.put(key);
@@ -67,13 +72,17 @@ class RailBackend final : public Backend {
     keys.size = in.get<std::uint64_t>();
     keys.piece_bits = in.get<std::uint8_t>();
     keys.distances = in.get<Distances>();
+    keys.generation = in.get<std::uint64_t>();
     if (keys.piece_bits > 40 || keys.piece_bytes() < kLeastPiece || keys.size == 0)
       throw Malformed("its pieces are of no use");
     if (pairs_for(nics_.addresses(), keys.addresses, {}).empty()) {
       throw Error(Fault::no_route, "its NICs are on another kind of network than these");
     }
 
-    if (approach.partial) keys.keys = std::move(static_cast<RemoteKeys*>(approach.partial.get())->keys);
+    if (auto* earlier = static_cast<RemoteKeys*>(approach.partial.get())) {
+      if (earlier->generation != keys.generation) throw Error(Fault::failed, kStartedAgain);
+      keys.keys = std::move(earlier->keys);
+    }
     const std::size_t pieces = in.count(kMaxKeysInOffer / keys.nics);
     if (pieces == 0 || keys.keys.size() > kMaxKeysInOffer) throw Malformed("its keys don't fit its buffer");
     for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<std::uint32_t>());
@@ -96,8 +105,8 @@ class RailBackend final : public Backend {
     const std::uint8_t index = pick_nic(peer.incarnation);
     Writer note;
     write_addresses(note.put(index), nics_.addresses());
-    return dial_pipe(peer, greeting, note.bytes(), [&] {
-      return make_ring_pipe(*nics_.port(index).nic, [this, suspect = std::pair(peer.incarnation, index)] {
+    return dial_pipe(joiners_, peer, greeting, note.take(), [this, suspect = std::pair(peer.incarnation, index)](auto) {
+      return make_pipe(suspect.second, [this, suspect] {
         const std::scoped_lock lock(mutex_);
         suspects_[suspect] = Clock::now();
       });
@@ -106,17 +115,27 @@ class RailBackend final : public Backend {
 
   std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
-    return accept_pipe(std::move(socket), [this](std::string_view note) {
+    return accept_pipe(joiners_, std::move(socket), [this](std::string_view note) {
       Reader in(note);
       const auto index = in.get<std::uint8_t>();
       const std::vector<NicAddress> theirs = read_addresses(in);
       const int mate = index < theirs.size() ? mate_of(theirs, index, nics_.addresses()) : -1;
-      if (mate < 0) throw Error(Fault::no_route, "its NICs are on another kind of network");
-      return make_ring_pipe(*nics_.port(static_cast<std::size_t>(mate)).nic, [] {});
+      if (mate >= 0) return make_pipe(static_cast<std::size_t>(mate), [] {});
+      throw Error(pairs_for(nics_.addresses(), theirs, {}).empty() ? Fault::no_route : Fault::failed,
+                  "its NICs are on another kind of network");
     });
   }
 
  private:
+  std::unique_ptr<Pipe> make_pipe(std::size_t index, const std::function<void()>& failed) {
+    try {
+      return make_ring_pipe(*nics_.port(index).nic, failed);
+    } catch (const Error& error) {
+      failed();
+      throw Error(nics_.addresses().size() == 1 ? Fault::no_route : Fault::failed, error.what());
+    }
+  }
+
   // Each in turn, but for those that have failed with this peer; or else the one that failed longest ago.
   std::uint8_t pick_nic(Incarnation peer) {
     const std::scoped_lock lock(mutex_);
@@ -134,6 +153,7 @@ class RailBackend final : public Backend {
 
   Nics nics_;
   std::uint64_t threads_;
+  os::Executor& joiners_;
   std::mutex mutex_;
   std::map<std::pair<Incarnation, std::uint8_t>, Instant> suspects_;
   std::size_t turn_ = 0;

@@ -10,6 +10,7 @@ namespace {
 constexpr std::uint64_t kTinyRun = 512;
 // and this many of them as much as waking the owner's thread.
 constexpr std::uint64_t kManyRuns = 256;
+constexpr unsigned kMostFruitless = 3;
 
 bool is_worth_packing(const Leg& leg) {
   std::uint64_t runs = std::max(leg.local.runs(), leg.remote.runs());
@@ -154,7 +155,9 @@ void RailLink::on_enrolled(const std::shared_ptr<const Leg>& leg, const std::str
 
 Instant RailLink::last_progress(const Leg& leg) const {
   if (enrolling_.contains(&leg)) return kNever;
-  return striper_ ? std::max(last_progress_, striper_->last_progress()) : last_progress_;
+  const Instant moved = striper_ ? std::max(last_progress_, striper_->last_progress()) : last_progress_;
+  // A leg that another link has handed back needs time for the first rail to be made.
+  return connections() > 0 || fruitless_ > 0 ? moved : std::max(moved, peer_.calls.last_answer());
 }
 
 void RailLink::resume() { tend(Clock::now()); }
@@ -189,14 +192,14 @@ void RailLink::rail_opened(const Rail& rail, std::string card) {
 void RailLink::on_answer(Track& track, const Answer& answer) {
   if (!answer.error) return track.rail->join(std::string(answer.frame->body.rest()));
   if (answer.session)
-    return rail_failed(*track.rail, {Fault::no_route, cat("the peer: ", answer.error->what())}, false);
+    return rail_failed(*track.rail, {answer.error->fault(), cat("the peer: ", answer.error->what())}, false);
   give_up(track);  // the owner is silent, which says nothing of the rail
 }
 
 void RailLink::rail_came_up(const Rail& rail) {
   Track* track = track_of(rail);
   if (!track) return;
-  track->up = true;
+  track->up = track->has_been_up = true;
   track->trouble.reset();
   come_up();
 }
@@ -204,14 +207,24 @@ void RailLink::rail_came_up(const Rail& rail) {
 void RailLink::rail_failed(const Rail& rail, const Error& why, bool was_up) {
   Track* track = track_of(rail);
   if (!track) return;
-  was_up ? track->backoff.strike() : track->backoff.miss();
+  // Two NICs that never met, where others do, are most likely on separate networks.
+  const bool hopeless = !track->has_been_up && connections() > 0;
+  was_up || hopeless ? track->backoff.strike() : track->backoff.miss();
   track->trouble.emplace(why.fault(), cat(title(rail.pair()), ": ", why.what()));
   give_up(*track);
   if (was_up) {
     peer_.warn(cat("a rail to ", peer_.label(), " has failed, ", track->trouble->what()));
+    // Rails can pass their proof and carry no data, as when a switch's MTU is too small. They are all at fault then.
+    fruitless_ = striper_->has_moved_bulk() ? 0 : fruitless_ + 1;
+    for (auto& [pair, other] : tracks_) {
+      if (fruitless_ < kMostFruitless || other.trouble) continue;
+      other.trouble = track->trouble;
+      other.backoff.strike();
+    }
     interrupt_links(peer_);
     resume_links(peer_);
   }
+  if (striper_) striper_->drop_ended();
 
   const Error* outage = nullptr;
   for (const auto& [pair, other] : tracks_) {

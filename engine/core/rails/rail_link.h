@@ -37,6 +37,7 @@ class RailLink final : public PeerLink {
     std::shared_ptr<Rail> rail;
     std::shared_ptr<Call> call;
     bool up = false;
+    bool has_been_up = false;
     std::optional<Error> trouble;  ///< Until it is up again.
     Backoff backoff;
   };
@@ -57,6 +58,7 @@ class RailLink final : public PeerLink {
   std::set<Affinity> affinities_;
   std::map<NicPair, Track> tracks_;
   bool all_started_ = false;
+  unsigned fruitless_ = 0;  ///< Failures in a row with no bulk data between them.
   std::shared_ptr<Striper> striper_;
   std::shared_ptr<Parting> parting_;
   std::set<const Leg*> enrolling_;

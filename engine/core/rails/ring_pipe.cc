@@ -27,6 +27,10 @@ class RingPipe final : public Pipe {
     in_.hide_from_children();
   }
 
+  ~RingPipe() override {
+    if (!heard_) failed_();
+  }
+
   std::string card() override {
     return Writer().put(os::address_of(in_.data())).put(in_key_->remote).raw(wire_->card()).take();
   }
@@ -124,6 +128,7 @@ class RingPipe final : public Pipe {
         completion.tag - they_consumed_ > written_ - they_consumed_) {
       throw Malformed("the ring's counts are damaged");
     }
+    heard_ = true;
     arrived_ += completion.nbytes;
     they_consumed_ = completion.tag;
   }
@@ -140,6 +145,7 @@ class RingPipe final : public Pipe {
   std::uint32_t filled_ = 0, written_ = 0, they_consumed_ = 0;
   std::uint32_t arrived_ = 0, consumed_ = 0, told_ = 0;
   unsigned outstanding_ = 0;
+  bool heard_ = false;
 };
 
 }  // namespace

@@ -25,7 +25,12 @@ std::unique_ptr<Queues> answer_rail(const Nics& nics, const RailRequest& request
   if (request.pair.theirs >= nics.addresses().size() || request.queues == 0 || request.queues > kMaxQueuePairs) {
     throw Malformed("no such rail");
   }
-  std::unique_ptr<Queues> queues = nics.port(request.pair.theirs).nic->open({.count = request.queues, .depth = 1});
+  std::unique_ptr<Queues> queues;
+  try {
+    queues = nics.port(request.pair.theirs).nic->open({.count = request.queues, .depth = 1});
+  } catch (const Error& error) {
+    throw Error(Fault::no_route, error.what());  // unlike a failure to join, it is not a matter of waiting
+  }
   queues->join(request.card);
   return queues;
 }

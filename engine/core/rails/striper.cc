@@ -88,7 +88,8 @@ Striper::Slice Striper::cut(const std::shared_ptr<Job>& job, const Appetite& app
     auto visit = std::make_unique<Visit>(leg, job->claimed, length, appetite.runs);
     if (!*visit) return slice;
     visit->shorten(visit->remote().fit(0, length, appetite.runs));
-    slice.end = job->claimed + visit->nbytes();
+    slice.nbytes = visit->nbytes();
+    slice.end = job->claimed + slice.nbytes;
     slice.visit = std::move(visit);
   } catch (const std::exception& error) {
     slice.failure = as_error(error);
@@ -105,6 +106,7 @@ bool Striper::finish(const Slice& slice, Instant now) {
   const std::scoped_lock lock(mutex_);
   if (closed_) return false;
   last_progress_.store(now, std::memory_order_relaxed);
+  if (slice.nbytes > 4096) moved_bulk_.store(true, std::memory_order_relaxed);
   Job& job = *slice.job;
   std::ranges::lower_bound(job.window, std::pair(slice.end, false))->second = true;
   const auto unfinished = std::ranges::find(job.window, false, &decltype(job.window)::value_type::second);
@@ -119,6 +121,21 @@ bool Striper::finish(const Slice& slice, Instant now) {
   }
   drop_if_ended(job);
   return job.published == job.leg->nbytes();
+}
+
+void Striper::drop_ended() {
+  const std::scoped_lock lock(mutex_);
+  for (Flow& flow : flows_) {
+    for (auto& queue : flow.queues) {
+      std::erase_if(queue, [this](const std::shared_ptr<Job>& job) {
+        if (!job->leg->gate->closed()) return false;
+        job->queued = false;
+        job->claimed = -1ULL;
+        drop_if_ended(*job);
+        return true;
+      });
+    }
+  }
 }
 
 bool Striper::idle() const {

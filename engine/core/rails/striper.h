@@ -42,6 +42,7 @@ class Striper {
   struct Slice {
     std::shared_ptr<Job> job;
     std::uint64_t end = 0;
+    std::uint64_t nbytes = 0;
     std::unique_ptr<Visit> visit;  ///< Null if the leg has failed,
     std::optional<Error> failure;  ///< for this reason.
   };
@@ -68,6 +69,10 @@ class Striper {
   /// Returns whether that completed the job, which the caller must then report.
   bool finish(const Slice& slice, Instant now);
 
+  /// Lets go of the queued jobs whose transfers have ended, which no rail may come to take.
+  void drop_ended();
+  /// Whether a slice longer than any packet has finished.
+  bool has_moved_bulk() const { return moved_bulk_; }
   bool idle() const;
   Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
   /// Nothing is taken or finished any more. Returns the jobs that are incomplete.
@@ -95,6 +100,7 @@ class Striper {
   std::vector<std::shared_ptr<Seat>> seats_;
   std::size_t turn_ = 0;
   std::atomic<Instant> last_progress_;
+  std::atomic<bool> moved_bulk_ = false;
 };
 
 }  // namespace crossdock

@@ -69,7 +69,10 @@ class CudaGpu final : public Gpu {
 
   const std::vector<GpuInfo>& devices() override { return infos_; }
 
-  void prepare(int index) override { launcher(index); }
+  void prepare(int index) override {
+    launcher(index);
+    prepared_ = index;
+  }
   int prepared_device() override { return prepared_; }
 
   std::shared_ptr<void> allocate(int index, std::uint64_t size) override { return cuda::allocate(device(index), size); }
@@ -193,7 +196,6 @@ class CudaGpu final : public Gpu {
     if (!known.launcher) {
       const std::scoped_lock lock(known.mutex);
       if (!known.launcher) known.launcher = new Launcher(device(index).context);
-      if (prepared_ < 0) prepared_ = index;
     }
     return *known.launcher;
   }

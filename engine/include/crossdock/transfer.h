@@ -39,7 +39,8 @@ class CROSSDOCK_API Transfer {
   std::uint64_t nbytes() const;
   /// "shm", "tcp", ..., joined by "+" if there were several. Empty until it is routed.
   std::string transport() const;
-  /// How the transport moved it: "mapped", "cross-memory", "ring", "stream", "kernel" or "control".
+  /// How the transport moved it: "mapped", "cross-memory", "ring", "stream", "kernel", "one-sided", "packed" or
+  /// "control".
   std::string path() const;
 
   /// Returns whether it ended in time. Never cancels.

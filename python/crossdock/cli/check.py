@@ -1,6 +1,7 @@
 """`crossdock check`: its options, and what the two sides say to each other."""
 
 import json
+import os
 import socket
 from dataclasses import asdict
 from functools import partial
@@ -102,6 +103,9 @@ def check(
 ) -> None:
     """Try every transport between two hosts, with host and GPU memory, and check every byte."""
     host, found = meeting.own_host(listen, connect), crossdock.info()
+    if host == "127.0.0.1":
+        # Both sides are here. NCCL lets two ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
     device = device or ("cuda:0" if found["gpus"] else "cpu")
     usable = [row["name"] for row in found["backends"] if row["usable"]]
     with crossdock.Endpoint(listen=host, transports=usable) as endpoint:
