@@ -144,7 +144,7 @@ class Mooncake:
 
 
 class Ucxx:
-    """It is two-sided and has no scatter lists: a thread of the owner's serves, and numpy packs the blocks."""
+    """Two-sided, with no scatter lists: a thread of the owner's serves, and numpy packs the blocks."""
 
     def __init__(self, name: str, device: str) -> None:
         os.environ.update(UCX_NET_DEVICES="lo", UCX_WARN_UNUSED_ENV_VARS="n")

@@ -91,12 +91,12 @@ UniqueId make_unique_id() {
   return id;
 }
 
-Communicator::Communicator(const UniqueId& id, int rank) : peer_(1 - rank) {
+Communicator::Communicator(const UniqueId& id, int rank) : abort_(library().abort), peer_(1 - rank) {
   Config config;
   library().check(library().start(&handle_, 2, id, rank, &config), "make a communicator");
 }
 
-Communicator::~Communicator() { library().abort(handle_); }
+Communicator::~Communicator() { abort_(handle_); }
 
 bool Communicator::settled() {
   int state = kSuccess;

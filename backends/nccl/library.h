@@ -35,6 +35,7 @@ class Communicator {
 
  private:
   void* handle_ = nullptr;
+  int (*abort_)(void*);
   int peer_;
 };
 
