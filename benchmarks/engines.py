@@ -188,7 +188,7 @@ class Ucxx:
             ids = head[3:] if count == 1 else np.empty(count, np.int64)
             if count > 1:
                 await peer.recv(ids)
-            await self._carry(peer, reads, size, ids)
+            await self._carry(peer, bool(reads), size, ids)
             if not reads:
                 await peer.send(head)
 
