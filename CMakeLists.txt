@@ -21,10 +21,13 @@ find_package(Threads REQUIRED)
 
 # The tests link these objects directly, to reach what the library hides.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     engine/os/*.cc engine/device/*.cc engine/core/*.cc engine/core/*/*.cc backends/*.cc backends/*/*.cc)
+     engine/os/*.cc engine/device/*.cc engine/core/*.cc engine/core/*/*.cc engine/ep/*.cc
+     backends/*.cc backends/*/*.cc)
 add_library(engine OBJECT ${engine_sources})
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(engine PRIVATE -fno-semantic-interposition)
+# The host's sums must round as the GPU's do: a product, and then a sum.
+set_source_files_properties(engine/ep/host_rows.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 add_library(crossdock SHARED)
 target_link_libraries(crossdock PRIVATE engine)

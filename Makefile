@@ -12,7 +12,7 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test build lint tidy test-engine test-python test-rdma bench bench-rdma format clean
+.PHONY: demo test build lint tidy test-engine test-python test-rdma bench bench-rdma bench-ep format clean
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
@@ -54,6 +54,9 @@ bench: build $(VENV)/.peers
 bench-rdma: build
 	$(BUILD)/engine_cost
 	tests/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
+
+bench-ep: build
+	$(BIN)/python -m benchmarks.experts $(ARGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero

@@ -15,7 +15,7 @@ class KernelLink final : public Link {
   /// `sms` caps each kernel, and `max_bytes` bounds it: a revoke or a cancel waits for those in flight.
   KernelLink(const BackendContext& context, int device, unsigned sms, std::uint64_t max_bytes);
 
-  bool applies_atomics() const override { return true; }
+  bool maps_memory() const override { return true; }
   Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
   void clear();
 

@@ -17,7 +17,7 @@ class CopyLink final : public Link {
 
   CopyLink(const BackendContext& context, std::string_view path, Copy copy, bool mapped);
 
-  bool applies_atomics() const override { return mapped_; }
+  bool maps_memory() const override { return mapped_; }
   Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
   void clear();
 

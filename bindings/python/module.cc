@@ -9,4 +9,5 @@ PYBIND11_MODULE(_native, module) {
   define_transfers(module);
   define_endpoint(module);
   define_reports(module);
+  define_experts(module);
 }

@@ -46,6 +46,7 @@ void define_spans(py::module_& module);
 void define_transfers(py::module_& module);
 void define_endpoint(py::module_& module);
 void define_reports(py::module_& module);
+void define_experts(py::module_& module);
 
 py::object exception_of(const Error& error);
 py::dict dict_of(const Stats& stats);

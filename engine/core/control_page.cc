@@ -130,14 +130,14 @@ Claim::~Claim() {
 void Claim::enter() {
   // Raise the count before reading the ticket: the owner clears the ticket first, so one of us sees the other.
   counter_->fetch_add(1);
-  const bool alive = owner_ ? owner_->alive() : !cut_off_;
+  const bool alive = owner_lives();
   if (alive && (owner_ ? owner_->valid(ticket_) : !revoked_)) return;
   leave();
   throw alive ? revoked_ticket() : owner_gone();
 }
 
 void Claim::check_owner() const {
-  if (owner_ ? !owner_->alive() : cut_off_.load()) throw owner_gone();
+  if (!owner_lives()) throw owner_gone();
 }
 
 bool Claim::idle() const { return (*counter_ & kCountMask) == 0; }

@@ -82,8 +82,8 @@ class Link {
   std::string_view transport() const { return transport_; }
   std::string_view path() const { return path_; }
 
-  /// Whether it takes atomics. If not, the owner is asked to apply them.
-  virtual bool applies_atomics() const { return false; }
+  /// Whether its addresses are this process's own. It then takes atomics; if not, the owner is asked to apply them.
+  virtual bool maps_memory() const { return false; }
   /// Itself, or another link of its backend that suits this leg better.
   virtual Link* carrier_for(const Leg& /*leg*/) { return this; }
   /// Takes any number of legs. With `may_copy` it may do the whole leg at once, and throw if that fails.

@@ -150,7 +150,7 @@ std::optional<std::shared_ptr<const Leg>> plan_word(Operation& operation, const 
       operation.core->router.routing(word.holding, *place, operation.peer->down);
   if (!routing) return {};
   Link* link = routing->choices[index]->route.link;
-  if (!link || !link->applies_atomics()) return nullptr;
+  if (!link || !link->maps_memory()) return nullptr;
 
   locate_word(routing->located, word.offset);
   std::shared_ptr<Leg> leg = make_leg(operation, link, *place, Targets(routing));

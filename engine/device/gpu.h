@@ -103,6 +103,8 @@ class Gpu {
   virtual std::unique_ptr<GpuWork> apply(int device, const Atomic& atomic, std::uint64_t address) = 0;
 };
 
+inline constexpr const char* kGpuModule = "libcrossdock_cuda.so";
+
 /// Why GPU memory can't be used here; empty if it may be. Doesn't start the driver, so a fork stays safe.
 std::string gpu_obstacle();
 

@@ -11,8 +11,6 @@
 namespace crossdock {
 namespace {
 
-constexpr const char* kModule = "libcrossdock_cuda.so";
-
 struct Started {
   Gpu* gpu;
   os::Birth birth;
@@ -22,13 +20,13 @@ std::atomic<const Started*> started{nullptr};
 
 Gpu* start() {
   if (const std::string why = gpu_obstacle(); !why.empty()) throw std::runtime_error(why);
-  return reinterpret_cast<Gpu* (*)()>(os::module_entry(kModule, "crossdock_start_gpu"))();
+  return reinterpret_cast<Gpu* (*)()>(os::module_entry(kGpuModule, "crossdock_start_gpu"))();
 }
 
 }  // namespace
 
 std::string gpu_obstacle() {
-  if (!os::has_module(kModule)) {
+  if (!os::has_module(kGpuModule)) {
     return "crossdock was built without CUDA; put nvcc on the PATH and install it again";
   }
   if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL)) return cat("no NVIDIA driver (", os::last_loader_error(), ")");

@@ -1,4 +1,4 @@
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, final, overload
 
 from numpy.typing import ArrayLike
@@ -168,5 +168,68 @@ class Completions:
 def wait(
     transfers: Iterable[Transfer], timeout: float | None = None, *, first: bool = False
 ) -> tuple[list[Transfer], list[Transfer]]: ...
+
+class ExpertOptions:
+    rank: int
+    num_experts: int
+    hidden: int
+    top_k: int
+    max_tokens: int
+    dtype: str
+    align: int
+    fp8: bool
+    expand: bool
+    mask_failures: bool
+    max_sms: int | None
+    pool_bytes: int | None
+    node: str
+    objection: str
+    def set_endpoint(
+        self, device: Any, listen: str | None, transports: Sequence[str] | None, timeout: float | None, /
+    ) -> None: ...
+
+class ExpertGroup:
+    def __init__(self, options: ExpertOptions, all_gather: Callable[[bytes], list[bytes]], /) -> None: ...
+    def send_tokens(
+        self,
+        x: int,
+        count: int,
+        experts: int,
+        weights: int,
+        quantize: bool,
+        exact: bool,
+        handle: int,
+        counts: int,
+        offsets: int,
+        fused: bool,
+        stream: int,
+        /,
+    ) -> int: ...
+    def await_tokens(self, lane: int, stream: int, /) -> tuple[int, Any, int]: ...
+    def place_tokens(
+        self, lane: int, rows: int, scales: int, experts: int, weights: int, stream: int, /
+    ) -> None: ...
+    def send_results(
+        self,
+        rows: int,
+        count: int,
+        width: int,
+        dtype: str,
+        weighted: bool,
+        handle: int,
+        tokens: int,
+        fused: bool,
+        stream: int,
+        /,
+    ) -> int: ...
+    def sum_results(self, lane: int, output: int, stream: int, /) -> None: ...
+    def take_from_pool(self, nbytes: int, /) -> Any: ...
+    def check(self) -> None: ...
+    def facts(self) -> dict[str, Any]: ...
+    def note_capture(self) -> None: ...
+    def rejoin(self, all_gather: Callable[[bytes], list[bytes]], /) -> None: ...
+    def leave(self) -> None: ...
+    def close(self) -> None: ...
+
 def info() -> dict[str, Any]: ...
 def shut_down() -> None: ...

@@ -101,7 +101,7 @@ def reset():
     for variable in [name for name in os.environ if name.startswith("CROSSDOCK_")]:
         del os.environ[variable]
     gc.collect()
-    if torch := sys.modules.get("torch"):
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
         if torch.cuda.memory_reserved() > GIB:
             torch.cuda.empty_cache()

@@ -26,7 +26,8 @@ if(CUDAToolkit_VERSION VERSION_LESS 12.3)
   return()
 endif()
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/*.cc" "${CMAKE_CURRENT_LIST_DIR}/*.cu")
+file(GLOB cuda_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/*.cc" "${CMAKE_CURRENT_LIST_DIR}/*.cu"
+     "${PROJECT_SOURCE_DIR}/engine/ep/cuda/*.cu")
 add_library(crossdock_cuda MODULE ${cuda_sources})
 set_target_properties(crossdock_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 target_link_libraries(crossdock_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

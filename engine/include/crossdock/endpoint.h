@@ -68,6 +68,21 @@ class CROSSDOCK_API Remote : public RemoteSpan {
 
 CROSSDOCK_API Peer peer_of(const RemoteSpan& span);
 
+/// A peer's memory, as a pointer. Until its last copy is dropped it counts as a copy in flight: the owner's revoke
+/// waits.
+class CROSSDOCK_API Loan {
+ public:
+  struct Held;
+  explicit Loan(std::shared_ptr<Held> held) : held_(std::move(held)) {}
+
+  void* data() const;
+  /// The memory stays mapped even if not.
+  bool owner_lives() const;
+
+ private:
+  std::shared_ptr<Held> held_;
+};
+
 struct Notification {
   Peer peer;
   std::string payload;
@@ -148,6 +163,9 @@ class CROSSDOCK_API Endpoint {
   /// The ticket is revoked at once. When the transfer succeeds, nothing more can land through it.
   Transfer revoke(std::string_view ticket);
   Remote open(std::string_view ticket);
+  /// For code that runs where memory of that place is. Nothing unless the ticket is one range, on a route that maps it.
+  /// It needs "rw" access, and waits for the owner.
+  std::optional<Loan> map(const Remote& remote, Place local);
 
   Transfer write(const Span& source, const RemoteSpan& target, TransferOptions options = {});
   Transfer read(const RemoteSpan& source, const Span& target, TransferOptions options = {});

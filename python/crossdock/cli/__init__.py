@@ -6,6 +6,7 @@ import typer
 
 import crossdock
 from crossdock.cli.bench import bench
+from crossdock.cli.bench_ep import ep
 from crossdock.cli.check import check
 from crossdock.cli.demo import demo
 from crossdock.cli.info import info
@@ -14,8 +15,13 @@ from crossdock.cli.output import errors
 app = typer.Typer(
     help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in (info, check, bench, demo):
+for command in (info, check, demo):
     app.command()(command)
+
+benchmarks = typer.Typer()
+benchmarks.callback(invoke_without_command=True)(bench)
+benchmarks.command()(ep)
+app.add_typer(benchmarks, name="bench")
 
 
 def main() -> None:

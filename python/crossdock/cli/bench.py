@@ -51,6 +51,7 @@ def _report(peer: crossdock.Peer, figures: list[Figure], as_json: bool) -> None:
 
 
 def bench(
+    context: typer.Context,
     listen: meeting.Listen = None,
     connect: meeting.Connect = None,
     device: Annotated[str, typer.Option(help="Where this side's memory is: cpu, pinned or cuda:N.")] = "cpu",
@@ -66,6 +67,8 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Time writes and reads of scattered blocks, between two local processes or two hosts."""
+    if context.invoked_subcommand:
+        return
     if ordinary and device != "cpu":
         raise typer.BadParameter("--ordinary is for --device cpu")
     with crossdock.Endpoint(

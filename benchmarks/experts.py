@@ -1,0 +1,94 @@
+"""`crossdock bench ep` at DeepSeek-V3's shape, against its targets."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from benchmarks.run import verdicts_table
+from benchmarks.targets import Verdict
+
+# DeepEP V1 (commit 567632d), in microseconds, with four ranks under MPS on one such card and the same caps on SMs. It
+# needs a patch to run without a NIC, so it is not run here.
+DEEP_EP = {
+    "H100": {"FP8 dispatch and BF16 combine": 145, "dispatch": 1411, "combine": 1084},
+    "H200": {"FP8 dispatch and BF16 combine": 122, "dispatch": 1092, "combine": 845},
+}
+DEEP_EP_BUFFER_MIB = 1820
+GOALS = {
+    "FP8 dispatch and BF16 combine": 1.3,
+    "dispatch": 1.5,
+    "combine from routed.output": 1.5,
+    "combine from another tensor": 1.1,
+}
+
+
+@contextmanager
+def mps() -> Iterator[None]:
+    """Without it, the kernels of different processes take turns."""
+    with tempfile.TemporaryDirectory() as pipes, tempfile.TemporaryDirectory() as logs:
+        os.environ.update(CUDA_MPS_PIPE_DIRECTORY=pipes, CUDA_MPS_LOG_DIRECTORY=logs)
+        subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", check=True, timeout=60)
+
+
+def measure(*options: str) -> Any:
+    found = json.loads(
+        subprocess.check_output([sys.executable, "-m", "crossdock", "bench", "ep", "--json", *options])
+    )
+    for figure in found["figures"]:
+        print(
+            *(
+                f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+                for name, value in figure.items()
+            )
+        )
+    print(f"{found['device']}: {found['proxy_commands_per_second']:,.0f} proxy commands a second")
+    return found
+
+
+def on_gpu() -> Iterator[Verdict]:
+    with mps():
+        found = measure("--device=cuda:0", "--ranks=4")
+    theirs = next((times for card, times in DEEP_EP.items() if card in found["device"]), {})
+    for figure in found["figures"]:
+        if theirs and (goal := GOALS.get(figure["what"])):
+            ratio = theirs[figure["what"].partition(" from")[0]] / (figure["seconds"] * 1e6)
+            yield Verdict(
+                f"{figure['phase']}: {figure['what']}", f"{goal} x DeepEP", f"{ratio:.2f} x", ratio >= goal
+            )
+    mib, most = found["figures"][0]["buffer_bytes"] / 2**20, DEEP_EP_BUFFER_MIB / 8
+    yield Verdict("decode: buffers", f"under {most:g} MiB", f"{mib:.0f} MiB", mib <= most)
+
+
+def on_host() -> Iterator[Verdict]:
+    for transport, goal in (("shm", 5), ("tcp", 3)):
+        for figure in measure("--device=cpu", f"--transport={transport}")["figures"]:
+            ratio = figure["gloo_seconds"] / figure["seconds"]
+            yield Verdict(
+                f"{figure['tokens']} tokens over {transport}",
+                f"{goal} x Gloo",
+                f"{ratio:.1f} x",
+                ratio >= goal,
+            )
+
+
+def run(device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu") -> None:
+    """Exits 1 if a target is missed."""
+    judged = list(on_gpu() if device == "cuda" else on_host())
+    Console(width=140).print(verdicts_table(judged))
+    raise typer.Exit(0 if all(verdict.met for verdict in judged) else 1)
+
+
+if __name__ == "__main__":
+    typer.run(run)

@@ -1,0 +1,135 @@
+#include "engine/ep/agreement.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "engine/os/text.h"
+
+namespace crossdock::ep {
+namespace {
+
+constexpr char kFine = 0;
+constexpr char kBadArgument = 127;
+constexpr std::int64_t kMaxInt = 0x7fffffff;
+
+std::vector<std::pair<const char*, std::string>> fields_of(const ExpertOptions& options) {
+  const auto flag = [](bool value) { return value ? "True" : "False"; };
+  return {{"num_experts", cat(options.num_experts)},
+          {"hidden", cat(options.hidden)},
+          {"top_k", cat(options.top_k)},
+          {"max_tokens", cat(options.max_tokens)},
+          {"dtype", printable(options.dtype)},
+          {"device", options.place.on_gpu() ? "cuda" : "cpu"},
+          {"align", cat(options.align)},
+          {"fp8", flag(options.fp8)},
+          {"expand", flag(options.expand)},
+          {"mask_failures", flag(options.mask_failures)},
+          {"pool_bytes", options.pool_bytes ? cat(*options.pool_bytes) : "None"}};
+}
+
+void require_within(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value < least || value > most) {
+    throw std::invalid_argument(
+        cat(name, " must be from ", least, " to ", grouped(static_cast<std::uint64_t>(most)), ", not ", value));
+  }
+}
+
+void check(const ExpertOptions& options) {
+  if (!options.objection.empty()) throw std::invalid_argument(options.objection);
+  require_within("num_experts", options.num_experts, 1, kMaxExperts);
+  require_within("hidden", options.hidden, 1, 1 << 24);
+  require_within("top_k", options.top_k, 1, kMaxTopK);
+  require_within("max_tokens", options.max_tokens, 1, 1 << 24);
+  require_within("align", options.align, 1, 1 << 16);
+  require_within("max_sms", options.max_sms.value_or(1), 1, kMaxInt);
+  require_within("pool_bytes", options.pool_bytes.value_or(0), 0, std::int64_t{1} << 44);
+  element_named(options.dtype);
+  if (options.place.kind == MemoryKind::pinned) throw std::invalid_argument("device must be the CPU or a GPU");
+  if (options.align > 1 && !options.expand)
+    throw std::invalid_argument("align needs expand=True, which groups rows by expert");
+}
+
+}  // namespace
+
+Element element_named(const std::string& dtype) {
+  if (dtype == "bfloat16") return Element::bf16;
+  if (dtype == "float16") return Element::fp16;
+  if (dtype == "float32") return Element::fp32;
+  throw std::invalid_argument(cat("dtype must be bfloat16, float16 or float32, not ", printable(dtype)));
+}
+
+std::vector<std::string> exchange(const AllGather& all_gather, int rank, const std::function<std::string()>& make) {
+  std::string ours;
+  try {
+    ours = kFine + make();
+  } catch (const std::invalid_argument& error) {
+    ours = cat(kBadArgument, error.what());
+  } catch (const Error& error) {
+    ours = cat(static_cast<char>(error.fault()), error.what());
+  } catch (const std::exception& error) {
+    ours = cat(static_cast<char>(Fault::failed), error.what());
+  }
+  std::vector<std::string> all = all_gather(ours);
+  if (rank < 0 || rank >= std::ssize(all) || all[static_cast<std::size_t>(rank)] != ours) {
+    throw std::invalid_argument("the exchange didn't return this rank's bytes in this rank's place");
+  }
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    const char code = all[index].empty() ? kBadArgument : all[index][0];
+    all[index].erase(0, 1);
+    if (code == kFine) continue;
+    const std::string message = cat("on rank ", index, ", ", printable(all[index]));
+    if (code < 0 || code > static_cast<char>(Fault::limit_exceeded)) throw std::invalid_argument(message);
+    throw Error(static_cast<Fault>(code), message);
+  }
+  return all;
+}
+
+int agree(const ExpertOptions& options, const AllGather& all_gather) {
+  const auto fields = fields_of(options);
+  const std::vector<std::string> all = exchange(all_gather, options.rank, [&] {
+    check(options);
+    std::string lines;
+    for (const auto& [name, value] : fields) lines += value + '\n';
+    return lines;
+  });
+  for (std::size_t rank = 1; rank < all.size(); ++rank) {
+    std::istringstream firsts(all[0]);
+    std::istringstream theirs(all[rank]);
+    for (const auto& [name, ours] : fields) {
+      std::string first;
+      std::string other;
+      std::getline(firsts, first);
+      std::getline(theirs, other);
+      if (first == other) continue;
+      throw std::invalid_argument(cat("the ranks disagree on ", name, ": it is ", printable(first), " on rank 0 and ",
+                                      printable(other), " on rank ", rank));
+    }
+  }
+  const std::int64_t ranks = std::ssize(all);
+  require_within("the number of ranks", ranks, 1, kMaxRanks);
+  if (options.num_experts % ranks != 0) {
+    throw std::invalid_argument(
+        cat("num_experts, ", options.num_experts, ", must be a multiple of the ", ranks, " ranks"));
+  }
+  if (ranks * options.max_tokens * options.top_k > kMaxInt / 4) {
+    throw std::invalid_argument("max_tokens is too large: the ranks' tokens times top_k must stay below 2**29");
+  }
+  return static_cast<int>(ranks);
+}
+
+std::vector<int> group_into_nodes(const std::vector<std::string>& reaches, char needed) {
+  std::vector<std::vector<std::size_t>> members;
+  std::vector<int> nodes;
+  for (std::size_t rank = 0; rank < reaches.size(); ++rank) {
+    const auto is_mutual = [&](std::size_t other) {
+      return (reaches[rank].at(other) & reaches[other].at(rank) & needed) == needed;
+    };
+    const auto node =
+        std::ranges::find_if(members, [&](const auto& others) { return std::ranges::all_of(others, is_mutual); });
+    nodes.push_back(static_cast<int>(node - members.begin()));
+    (node == members.end() ? members.emplace_back() : *node).push_back(rank);
+  }
+  return nodes;
+}
+
+}  // namespace crossdock::ep

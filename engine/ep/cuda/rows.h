@@ -1,0 +1,167 @@
+#pragma once
+
+// What one warp does to a part of one row. Lane i holds the ith of the row's terms.
+//
+// A row is cut into pieces, of which a part takes every `parts`th. Rows that are aligned to 16 bytes are `wide`.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "engine/ep/jobs.h"
+
+namespace crossdock::ep {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+/// Loads that each lane has in flight.
+inline constexpr int kUnroll = 4;
+inline constexpr int kPieceBytes = kUnroll * kWarp * 16;
+
+CROSSDOCK_STEP int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
+struct Portion {
+  int part;
+  int parts;
+  int terms;
+  Term own;
+
+  CROSSDOCK_STEP static char* pointer_of(char* mine, int term) {
+    return reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<Word>(mine), term));
+  }
+  CROSSDOCK_STEP char* bytes(int term) const { return pointer_of(own.row.bytes, term); }
+  CROSSDOCK_STEP char* scales(int term) const { return pointer_of(own.row.scales, term); }
+  CROSSDOCK_STEP float weight(int term) const { return __shfl_sync(kAllLanes, own.weight, term); }
+};
+
+/// `target(term)` is called by all lanes together.
+template <class Unit, class Target>
+CROSSDOCK_STEP void copy_units(const char* source, int nbytes, const Portion& portion, const Target& target) {
+  const int count = nbytes / static_cast<int>(sizeof(Unit));
+  for (int first = portion.part * kUnroll * kWarp; first < count; first += portion.parts * kUnroll * kWarp) {
+    const int at = first + lane();
+    Unit units[kUnroll];
+#pragma unroll
+    for (int turn = 0; turn < kUnroll; ++turn) {
+      if (at + turn * kWarp < count) units[turn] = __ldcg(reinterpret_cast<const Unit*>(source) + at + turn * kWarp);
+    }
+    for (int term = 0; term < portion.terms; ++term) {
+      Unit* out = reinterpret_cast<Unit*>(target(term)) + at;
+#pragma unroll
+      for (int turn = 0; turn < kUnroll; ++turn) {
+        if (at + turn * kWarp < count) out[turn * kWarp] = units[turn];
+      }
+    }
+  }
+}
+
+template <class Target>
+CROSSDOCK_STEP void copy_row(const char* source, int nbytes, bool wide, const Portion& portion, const Target& target) {
+  wide ? copy_units<int4>(source, nbytes, portion, target) : copy_units<char>(source, nbytes, portion, target);
+}
+
+template <class Number, int kCount>
+struct alignas(sizeof(Number) * kCount) Pack {
+  Number numbers[kCount];
+
+  CROSSDOCK_STEP static Pack load(const char* row, int index) {
+    if constexpr (sizeof(Pack) == 16) {
+      const int4 raw = __ldcg(reinterpret_cast<const int4*>(row) + index);
+      return *reinterpret_cast<const Pack*>(&raw);
+    } else {
+      return reinterpret_cast<const Pack*>(row)[index];
+    }
+  }
+};
+
+// The intrinsics keep a product and a sum from being fused, which would round once where the host rounds twice.
+template <class Number, int kCount>
+CROSSDOCK_STEP void sum_packs(char* target, int width, const Portion& portion) {
+  using Unit = Pack<Number, kCount>;
+  const int count = width / kCount;
+  for (int first = portion.part * kUnroll * kWarp; first < count; first += portion.parts * kUnroll * kWarp) {
+    const int at = first + lane();
+    float sums[kUnroll][kCount] = {};
+    for (int term = 0; term < portion.terms; ++term) {
+      const char* row = portion.bytes(term);
+      const float weight = portion.weight(term);
+      Unit units[kUnroll];
+#pragma unroll
+      for (int turn = 0; turn < kUnroll; ++turn) units[turn] = Unit::load(row, min(at + turn * kWarp, count - 1));
+#pragma unroll
+      for (int turn = 0; turn < kUnroll; ++turn) {
+#pragma unroll
+        for (int index = 0; index < kCount; ++index) {
+          sums[turn][index] =
+              __fadd_rn(sums[turn][index], __fmul_rn(weight, static_cast<float>(units[turn].numbers[index])));
+        }
+      }
+    }
+#pragma unroll
+    for (int turn = 0; turn < kUnroll; ++turn) {
+      Unit unit;
+#pragma unroll
+      for (int index = 0; index < kCount; ++index) unit.numbers[index] = static_cast<Number>(sums[turn][index]);
+      if (at + turn * kWarp < count) reinterpret_cast<Unit*>(target)[at + turn * kWarp] = unit;
+    }
+  }
+}
+
+template <class Number>
+CROSSDOCK_STEP void sum_row(char* target, int width, bool wide, const Portion& portion) {
+  wide ? sum_packs<Number, 16 / sizeof(Number)>(target, width, portion) : sum_packs<Number, 1>(target, width, portion);
+}
+
+/// Each lane takes eight channels, so half a warp shares a scale.
+template <class Number>
+CROSSDOCK_STEP void quantize_row(const char* source, int width, bool wide, const Portion& portion) {
+  constexpr int kCount = 16 / sizeof(Number);
+  constexpr int kTurns = 2;
+  for (int first = portion.part * kTurns * kWarp * 8; first < width; first += portion.parts * kTurns * kWarp * 8) {
+    float values[kTurns][8] = {};
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int at = first + (turn * kWarp + lane()) * 8;
+#pragma unroll
+      for (int index = 0; index < 8; index += kCount) {
+        if (!wide || at >= width) continue;
+        const auto unit = Pack<Number, kCount>::load(source, (at + index) / kCount);
+#pragma unroll
+        for (int inner = 0; inner < kCount; ++inner)
+          values[turn][index + inner] = static_cast<float>(unit.numbers[inner]);
+      }
+#pragma unroll
+      for (int index = 0; index < 8; ++index) {
+        if (!wide && at + index < width)
+          values[turn][index] = static_cast<float>(reinterpret_cast<const Number*>(source)[at + index]);
+      }
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int at = first + (turn * kWarp + lane()) * 8;
+      float largest = kLeastMagnitude;
+#pragma unroll
+      for (const float value : values[turn]) largest = fmaxf(largest, fabsf(value));
+#pragma unroll
+      for (int distance = 8; distance > 0; distance /= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+      const float factor = __fdiv_rn(kLargestFp8, largest);
+      Word packed = 0;
+#pragma unroll
+      for (int index = 0; index < 8; index += 2) {
+        const float2 pair{__fmul_rn(values[turn][index], factor), __fmul_rn(values[turn][index + 1], factor)};
+        packed |= Word{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)} << (8 * index);
+      }
+      for (int term = 0; term < portion.terms; ++term) {
+        char* out = portion.bytes(term) + at;
+        auto* scales = reinterpret_cast<float*>(portion.scales(term));
+        if (at < width && at % kScaleChannels == 0) scales[at / kScaleChannels] = __fdiv_rn(largest, kLargestFp8);
+        if (wide && at < width) *reinterpret_cast<Word*>(out) = packed;
+        for (int index = 0; !wide && index < min(8, width - at); ++index)
+          out[index] = static_cast<char>(packed >> (8 * index));
+      }
+    }
+  }
+}
+
+}  // namespace crossdock::ep

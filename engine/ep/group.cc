@@ -1,0 +1,340 @@
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+
+#include "crossdock/experts.h"
+#include "engine/device/gpu.h"
+#include "engine/ep/agreement.h"
+#include "engine/ep/proxy.h"
+#include "engine/ep/runner.h"
+#include "engine/os/fd.h"
+#include "engine/os/text.h"
+
+namespace crossdock {
+
+using namespace ep;
+
+namespace {
+
+Error error_of(const Failure& failure, const Shape& shape, const std::string& trouble) {
+  using Cause = Failure::Cause;
+  const std::string who = cat("rank ", failure.culprit);
+  const std::string sequel = ". The group has stopped: close it, or call rejoin() on every rank";
+  switch (failure.cause) {
+    case Cause::silent:
+      return {Fault::timeout,
+              cat(who, " kept rank ", failure.witness, " waiting for ", in_seconds(Duration(shape.timeout_ns)),
+                  "; it may be stopped, cut off, or not making the same calls", sequel)};
+    case Cause::gone:
+      return {Fault::peer_lost,
+              cat(who, " has died, or has left the group", trouble.empty() ? "" : cat(" (", trouble, ")"), sequel)};
+    case Cause::bad_expert:
+      return {Fault::failed, cat(who, " gave an expert id outside -1 to ", shape.experts - 1, sequel)};
+    case Cause::too_many_rows:
+      return {Fault::failed,
+              cat(who, " got more rows than exact=False has room for: a token names one expert twice", sequel)};
+    case Cause::masked:
+      return {Fault::timeout, cat(who, " was too slow, and rank ", failure.witness, " has masked it", sequel)};
+    default:
+      return {Fault::failed, cat(who, " and rank ", failure.witness,
+                                 " made different calls, or combined different dispatches", sequel)};
+  }
+}
+
+void check_experts(const ExpertGroup::Tokens& tokens, const Shape& shape) {
+  for (std::int64_t index = 0; index < tokens.count * shape.top_k; ++index) {
+    if (tokens.experts[index] >= -1 && tokens.experts[index] < shape.experts) continue;
+    throw std::invalid_argument(cat("token ", index / shape.top_k, " has the expert id ", tokens.experts[index],
+                                    ", outside -1 to ", shape.experts - 1));
+  }
+}
+
+unsigned sms_for(const ExpertOptions& options, int sharers) {
+  if (!options.place.on_gpu()) return 0;
+  const int share = std::max(gpu().devices()[static_cast<std::size_t>(options.place.device)].sms / sharers, 1);
+  return static_cast<unsigned>(std::min<std::int64_t>(share, options.max_sms.value_or(share)));
+}
+
+}  // namespace
+
+struct ExpertGroup::Parts {
+  struct Lane {
+    Call call{};
+    bool exact = false;
+    bool met = false;
+    Memory offered;
+  };
+  /// Memory of an earlier membership, which a masked rank may still have mapped.
+  struct Retired {
+    std::vector<Transfer> revocations;
+    std::vector<Region> regions;
+  };
+
+  void join(const AllGather& all_gather);
+  void leave();
+  void check() const;
+  const Shape& shape() const { return membership->geometry->shape(); }
+  Lane& open_lane(bool fused);
+  Lane& pending(int lane, bool combines);
+
+  ExpertOptions options;
+  const os::Birth birth;
+  mutable std::mutex mutex;
+  // Destroyed in reverse.
+  std::optional<Endpoint> endpoint;
+  std::vector<Retired> retired;
+  std::unique_ptr<Runner> runner;
+  std::vector<int> nodes;  ///< Those that the runner's graphs were captured for.
+  std::unique_ptr<Membership> membership;
+  Desk* desk = nullptr;
+  char* arena = nullptr;
+  std::unique_ptr<Proxy> proxy;
+  std::array<std::optional<Lane>, kLanes> lanes;
+  std::size_t next_lane = 0;
+};
+
+void ExpertGroup::Parts::join(const AllGather& all_gather) {
+  agree(options, all_gather);
+  exchange(all_gather, options.rank, [&] {
+    if (!endpoint) endpoint.emplace(options.endpoint);
+    return "";
+  });
+  auto joined = std::make_unique<Membership>(*endpoint, options, all_gather);
+  exchange(all_gather, options.rank, [&] {
+    if (!runner || std::exchange(nodes, {}) != joined->geometry->nodes()) {
+      runner = std::make_unique<Runner>(*endpoint, options.place, sms_for(options, joined->ranks_on_this_gpu));
+    }
+    nodes = joined->geometry->nodes();
+    runner->reset(*joined->first_state());
+    return "";
+  });
+  membership = std::move(joined);
+  desk = &membership->own_desk();
+  arena = static_cast<char*>(membership->arena->memory().data);
+  proxy = std::make_unique<Proxy>(*endpoint, *membership);
+
+  std::erase_if(retired, [](const Retired& old) {
+    const bool fenced = std::ranges::all_of(old.revocations,
+                                            [](const Transfer& revoked) { return revoked.done() && !revoked.error(); });
+    if (fenced) std::ranges::for_each(old.regions, &Region::close);
+    return fenced;
+  });
+}
+
+void ExpertGroup::Parts::leave() {
+  if (!membership) return;
+  lanes = {};
+  proxy.reset();
+  const std::unique_ptr<Membership> left = std::move(membership);
+  runner->stop();
+  Retired& old = retired.emplace_back();
+  for (const auto& region : {left->flags, left->desk, left->arena, left->relay}) {
+    if (region) old.regions.push_back(*region);
+  }
+  for (const std::string& ticket : left->tickets) old.revocations.push_back(endpoint->revoke(ticket));
+}
+
+void ExpertGroup::Parts::check() const {
+  if (birth.inherited()) throw Error(Fault::failed, "this group belongs to the parent process");
+  if (!membership) throw std::invalid_argument("the group is closed");
+  if (const Word word = std::atomic_ref(desk->failure).load()) {
+    throw error_of(Failure::of(word), shape(), proxy->trouble_with(Failure::of(word).culprit));
+  }
+}
+
+ExpertGroup::Parts::Lane& ExpertGroup::Parts::open_lane(bool fused) {
+  if (lanes[next_lane]) {
+    throw std::invalid_argument(
+        "a call can't start until the last but one has been waited for: at most two are in flight");
+  }
+  Lane& lane = lanes[next_lane].emplace();
+  lane.call = {.shape = shape(), .state = runner->state(), .lane = static_cast<int>(next_lane), .fused = fused};
+  next_lane = (next_lane + 1) % kLanes;
+  return lane;
+}
+
+ExpertGroup::Parts::Lane& ExpertGroup::Parts::pending(int lane, bool combines) {
+  if (!membership) throw std::invalid_argument("the group is closed");
+  std::optional<Lane>& found = lanes.at(static_cast<std::size_t>(lane));
+  if (!found || found->call.combines != combines) throw std::invalid_argument("that call is not in flight");
+  return *found;
+}
+
+ExpertGroup::ExpertGroup(ExpertOptions options, const AllGather& all_gather) : parts_(std::make_unique<Parts>()) {
+  parts_->options = std::move(options);
+  if (!parts_->options.endpoint.name) parts_->options.endpoint.name = cat("rank ", parts_->options.rank);
+  parts_->join(all_gather);
+}
+
+ExpertGroup::~ExpertGroup() {
+  // A forked child has none of its threads to join.
+  if (parts_->birth.inherited()) static_cast<void>(parts_.release());  // NOLINT(bugprone-unused-return-value)
+}
+
+int ExpertGroup::send_tokens(const Tokens& tokens, bool fused, void* stream) {
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->check();
+  const Shape& shape = parts_->shape();
+  if (tokens.count < 0 || tokens.count > shape.max_tokens) {
+    throw std::invalid_argument(
+        cat("there are ", tokens.count, " tokens, and the group's max_tokens is ", shape.max_tokens));
+  }
+  if (!parts_->options.place.on_gpu()) check_experts(tokens, shape);
+
+  Parts::Lane& lane = parts_->open_lane(fused);
+  Call& call = lane.call;
+  lane.exact = tokens.exact;
+  // Rows can be placed only by those who know every count, and so agree on who is masked.
+  call.direct = fused && tokens.exact && shape.nodes == 1 && !shape.masks;
+  call.quantizes = tokens.quantize;
+  call.element = element_named(parts_->options.dtype);
+  call.width = static_cast<int>(parts_->options.hidden);
+  call.tokens = static_cast<int>(tokens.count);
+  const int each = !shape.expand ? 1 : (tokens.exact ? shape.top_k : std::min(shape.top_k, shape.local_experts()));
+  call.rows = static_cast<int>(
+      round_up(shape.ranks * shape.max_tokens * each + shape.local_bins() * (shape.align - 1), shape.align));
+  call.handle = tokens.handle;
+  call.input = static_cast<const char*>(tokens.x);
+  call.experts = tokens.experts;
+  call.weights = tokens.weights;
+  call.counts = tokens.counts;
+  call.offsets = tokens.offsets;
+  if (!call.direct) {
+    parts_->runner->run(call, Stage::send, stream);
+    return call.lane;
+  }
+  lane.offered = parts_->membership->pool->take_longest();
+  call.pool_offset = static_cast<char*>(lane.offered.data) - parts_->arena;
+  call.pool_room = static_cast<std::int64_t>(lane.offered.nbytes);
+  parts_->runner->run(call, Stage::count, stream);
+  parts_->runner->await(stream, [&] { parts_->runner->run(call, Stage::send, stream); });
+  return call.lane;
+}
+
+ExpertGroup::Rows ExpertGroup::await_tokens(int index, void* stream) {
+  const std::scoped_lock lock(parts_->mutex);
+  Parts::Lane& lane = parts_->pending(index, false);
+  Call& call = lane.call;
+  if (!std::exchange(lane.met, true) && !call.fused) parts_->runner->run(call, Stage::meet, stream);
+  if (!lane.exact) return {call.rows};
+  if (!call.direct) parts_->runner->await(stream);
+  parts_->check();
+
+  call.rows = static_cast<int>(std::atomic_ref(parts_->desk->rows[index]).load());
+  Rows rows{call.rows, {}, scales_offset(call.rows, call.row_bytes())};
+  const auto nbytes = static_cast<std::uint64_t>(rows.scales_offset + rows.count * call.scale_bytes());
+  Pool& pool = *parts_->membership->pool;
+  // On the host, fresh pages would cost more than the copy.
+  if (!call.direct && !parts_->options.place.on_gpu()) rows.pooled = pool.take(nbytes);
+  if (Memory offered = std::exchange(lane.offered, {}); nbytes > 0 && nbytes <= offered.nbytes) {
+    pool.shorten(offered, nbytes);
+    rows.pooled = std::move(offered);
+  }
+  return rows;
+}
+
+void ExpertGroup::place_tokens(int index, const Arrivals& arrivals, void* stream) {
+  const std::scoped_lock lock(parts_->mutex);
+  Call call = parts_->pending(index, false).call;
+  parts_->lanes[static_cast<std::size_t>(index)].reset();
+  call.output = static_cast<char*>(arrivals.rows);
+  call.scales = static_cast<char*>(arrivals.scales);
+  call.row_experts = arrivals.experts;
+  call.row_weights = arrivals.weights;
+  parts_->runner->run(call, Stage::gather, stream);
+  if (!parts_->options.place.on_gpu()) parts_->check();
+}
+
+int ExpertGroup::send_results(const Results& results, bool fused, void* stream) {
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->check();
+  const Shape& shape = parts_->shape();
+  const Element element = element_named(results.dtype);
+  if (results.width < 1 || results.width * bytes_of(element) > parts_->membership->geometry->row_bytes()) {
+    throw std::invalid_argument("the rows are wider than the group's tokens");
+  }
+  Call& call = parts_->open_lane(fused).call;
+  call.combines = true;
+  call.weighted = results.weighted && shape.expand;
+  call.element = element;
+  call.width = static_cast<int>(results.width);
+  call.tokens = static_cast<int>(results.tokens);
+  call.rows = static_cast<int>(results.count);
+  call.handle = results.handle;
+  call.input = static_cast<const char*>(results.rows);
+  // With a row for each expert, adding a token's up here first sends fewer bytes.
+  call.direct =
+      fused && !shape.expand && shape.nodes == 1 && !shape.masks && parts_->membership->pool->holds(results.rows);
+  if (call.direct) call.pool_offset = call.input - parts_->arena;
+  parts_->runner->run(call, Stage::share, stream);
+  return call.lane;
+}
+
+void ExpertGroup::sum_results(int index, void* output, void* stream) {
+  const std::scoped_lock lock(parts_->mutex);
+  Call call = parts_->pending(index, true).call;
+  parts_->lanes[static_cast<std::size_t>(index)].reset();
+  call.output = static_cast<char*>(output);
+  if (!call.fused) parts_->runner->run(call, Stage::await_shares, stream);
+  if (call.shape.nodes > 1 && !call.shape.alone) parts_->runner->run(call, Stage::forward, stream);
+  parts_->runner->run(call, Stage::finish, stream);
+  if (!parts_->options.place.on_gpu()) parts_->check();
+}
+
+std::optional<Memory> ExpertGroup::take_from_pool(std::uint64_t nbytes) {
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->check();
+  return parts_->membership->pool->take(nbytes);
+}
+
+void ExpertGroup::check() const {
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->check();
+}
+
+ExpertGroup::Facts ExpertGroup::facts() const {
+  const std::scoped_lock lock(parts_->mutex);
+  if (!parts_->membership) throw std::invalid_argument("the group is closed");
+  const Shape& shape = parts_->shape();
+  const std::int64_t entries_at = Handle::entries_at(shape);
+  Facts facts{parts_->nodes,
+              parts_->runner->sms(),
+              entries_at + std::int64_t{3} * shape.ranks * shape.max_tokens * shape.top_k,
+              entries_at,
+              parts_->membership->buffer_bytes(),
+              parts_->proxy->commands()};
+  for (int rank = 0; rank < shape.ranks; ++rank) {
+    if (std::atomic_ref(parts_->desk->masked[rank]).load() != 0) facts.masked.push_back(rank);
+  }
+  return facts;
+}
+
+Stats ExpertGroup::stats() const { return parts_->endpoint->stats(); }
+
+void ExpertGroup::note_capture() {
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->runner->keep_for_graphs();
+}
+
+void ExpertGroup::rejoin(const AllGather& all_gather) {
+  const std::scoped_lock lock(parts_->mutex);
+  if (parts_->endpoint->closed()) throw std::invalid_argument("the group is closed");
+  parts_->leave();
+  parts_->join(all_gather);
+}
+
+void ExpertGroup::leave() {
+  if (parts_->birth.inherited()) return;
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->leave();
+}
+
+void ExpertGroup::close() {
+  if (parts_->birth.inherited()) return;
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->leave();
+  parts_->endpoint->close_regardless();
+  parts_->retired.clear();
+}
+
+}  // namespace crossdock

@@ -1,0 +1,110 @@
+#include "engine/ep/host_rows.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "engine/os/system.h"
+
+// The loops have no branch, so that the compiler vectorises them. They are inlined into each processor's clone.
+#define CROSSDOCK_LOOP [[gnu::always_inline]] inline
+
+namespace crossdock::ep {
+namespace {
+
+using Bits = std::uint32_t;
+
+constexpr Bits kMagnitude = 0x7fffffff;
+constexpr Bits kInfinity = 0x7f800000;
+constexpr int kBlock = 512;
+
+CROSSDOCK_LOOP Bits bits_of(float value) { return std::bit_cast<Bits>(value); }
+CROSSDOCK_LOOP float float_of(Bits bits) { return std::bit_cast<float>(bits); }
+CROSSDOCK_LOOP Bits either(bool first, Bits one, Bits other) { return other ^ ((one ^ other) & -Bits{first}); }
+
+/// To the nearest number of a narrower format, ties to even. What is too large becomes `kLargest`.
+template <int kMantissa, Bits kBias, Bits kLargest, int kSignBit>
+CROSSDOCK_LOOP Bits narrow(float value) {
+  constexpr int kDropped = 23 - kMantissa;
+  constexpr Bits kLeastNormal = (128 - kBias) << 23;
+  // Its last place is the format's least step, so adding to it rounds.
+  constexpr Bits kRounder = kLeastNormal + (Bits{kDropped} << 23);
+  const Bits magnitude = bits_of(value) & kMagnitude;
+  const Bits normal =
+      (magnitude - ((127 - kBias) << 23) + (1U << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1)) >> kDropped;
+  const Bits tiny = bits_of(float_of(magnitude) + float_of(kRounder)) - kRounder;
+  const Bits rounded = kBias == 127 ? normal : either(magnitude < kLeastNormal, tiny, std::min(normal, kLargest));
+  return either(magnitude > kInfinity, (1U << kSignBit) - 1, rounded | bits_of(value) >> 31 << kSignBit);
+}
+
+struct Bf16 {
+  using Stored = std::uint16_t;
+  CROSSDOCK_LOOP static float widen(Bits stored) { return float_of(stored << 16); }
+  CROSSDOCK_LOOP static Stored round(float value) { return static_cast<Stored>(narrow<7, 127, 0x7f80, 15>(value)); }
+};
+
+struct Fp16 {
+  using Stored = std::uint16_t;
+  CROSSDOCK_LOOP static float widen(Bits stored) {
+    const Bits magnitude = stored & 0x7fff;
+    const Bits normal = (magnitude << 13) + either(magnitude >= 0x7c00, 224U << 23, 112U << 23);
+    const Bits tiny = bits_of(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
+    return float_of(either(magnitude < 0x400, tiny, normal) | stored >> 15 << 31);
+  }
+  CROSSDOCK_LOOP static Stored round(float value) { return static_cast<Stored>(narrow<10, 15, 0x7c00, 15>(value)); }
+};
+
+struct Fp32 {
+  using Stored = float;
+  CROSSDOCK_LOOP static float widen(float stored) { return stored; }
+  CROSSDOCK_LOOP static Stored round(float value) { return value; }
+};
+
+template <class Format>
+CROSSDOCK_LOOP void sum(int width, std::span<const Term> terms, char* target) {
+  using Stored = typename Format::Stored;
+  for (int first = 0; first < width; first += kBlock) {
+    const auto count = static_cast<std::size_t>(std::min(kBlock, width - first));
+    std::array<float, kBlock> sums{};
+    for (const Term& term : terms) {
+      const Stored* __restrict row = reinterpret_cast<const Stored*>(term.row.bytes) + first;
+      const float weight = term.weight;
+      for (std::size_t index = 0; index < count; ++index) sums[index] += weight * Format::widen(row[index]);
+    }
+    Stored* __restrict out = reinterpret_cast<Stored*>(target) + first;
+    for (std::size_t index = 0; index < count; ++index) out[index] = Format::round(sums[index]);
+  }
+}
+
+template <class Format>
+CROSSDOCK_LOOP void quantize(int width, const char* source, const Row& target) {
+  for (int first = 0; first < width; first += kScaleChannels) {
+    const int count = std::min(kScaleChannels, width - first);
+    const auto* __restrict row = reinterpret_cast<const typename Format::Stored*>(source) + first;
+    Bits largest = bits_of(kLeastMagnitude);
+    for (int index = 0; index < count; ++index) {
+      const Bits magnitude = bits_of(Format::widen(row[index])) & kMagnitude;
+      largest = std::max(largest, either(magnitude > kInfinity, 0, magnitude));
+    }
+    reinterpret_cast<float*>(target.scales)[first / kScaleChannels] = float_of(largest) / kLargestFp8;
+    const float factor = kLargestFp8 / float_of(largest);
+    char* __restrict out = target.bytes + first;
+    for (int index = 0; index < count; ++index)
+      out[index] = static_cast<char>(narrow<3, 7, 0x7e, 7>(Format::widen(row[index]) * factor));
+  }
+}
+
+}  // namespace
+
+CROSSDOCK_VECTORISED void sum_rows(Element element, int width, std::span<const Term> terms, char* target) {
+  if (element == Element::bf16) return sum<Bf16>(width, terms, target);
+  element == Element::fp16 ? sum<Fp16>(width, terms, target) : sum<Fp32>(width, terms, target);
+}
+
+CROSSDOCK_VECTORISED void quantize_row(Element element, int width, const char* source, const Row& target) {
+  if (element == Element::bf16) return quantize<Bf16>(width, source, target);
+  element == Element::fp16 ? quantize<Fp16>(width, source, target) : quantize<Fp32>(width, source, target);
+}
+
+}  // namespace crossdock::ep

@@ -1,0 +1,219 @@
+#pragma once
+
+// Which rows each stage moves. A job has `sources()` ranks with up to `most_tokens()` each. For each of a token's k
+// entries it gives a term. Of terms with one key only the first counts, and they are taken in the order of their keys.
+//
+// To spread is to copy the token's `pivot` to each term. To sum is to add the terms, by their weights, into its pivot.
+
+#include "engine/ep/step.h"
+
+namespace crossdock::ep {
+
+struct Row {
+  char* bytes = nullptr;
+  char* scales = nullptr;
+};
+
+struct Term {
+  static constexpr int kNone = 0x7fffffff;
+
+  int key = kNone;
+  Row row{};
+  float weight = 1;
+};
+
+template <class Crew>
+struct Job {
+  /// Whether a token with no terms gets zeros; and whether a lone term of weight 1 may be copied, not added to zero.
+  static constexpr bool kZeroes = false;
+  static constexpr bool kCopies = false;
+
+  CROSSDOCK_STEP int sources() const { return step.shape.ranks; }
+  CROSSDOCK_STEP int most_tokens() const { return step.shape.max_tokens; }
+  CROSSDOCK_STEP int tokens(int source) const { return step.handle.tokens(source); }
+  CROSSDOCK_STEP bool quantizes() const { return false; }
+  /// Called once for each token, by one thread.
+  CROSSDOCK_STEP void note(int /*source*/, int /*token*/, bool /*has_terms*/) const {}
+
+  CROSSDOCK_STEP Row row(const char* rows, std::int64_t index, char* scales = nullptr) const {
+    return {const_cast<char*>(rows) + index * step.call.row_bytes(),
+            scales ? scales + index * step.call.scale_bytes() : nullptr};
+  }
+  CROSSDOCK_STEP Row row(const Parcel& parcel, std::int64_t index) const {
+    return row(parcel.rows(), index, parcel.scales());
+  }
+
+  const Step<Crew>& step;
+};
+
+/// A job on this rank's own tokens.
+template <class Crew>
+struct OwnJob : Job<Crew> {
+  CROSSDOCK_STEP int sources() const { return 1; }
+  CROSSDOCK_STEP int most_tokens() const { return this->step.call.tokens; }
+  CROSSDOCK_STEP int tokens(int /*source*/) const { return most_tokens(); }
+};
+
+/// Each token to its final row on the ranks that take it directly, and to this rank's parcels for the rest.
+template <class Crew>
+struct Send : OwnJob<Crew> {
+  using Job<Crew>::step;
+
+  CROSSDOCK_STEP bool quantizes() const { return step.call.quantizes; }
+  CROSSDOCK_STEP Row pivot(int /*source*/, int token) const {
+    return {const_cast<char*>(step.call.input) + std::int64_t{token} * step.call.width * bytes_of(step.call.element)};
+  }
+
+  CROSSDOCK_STEP Term term(int /*source*/, int token, int k, bool /*first_visit*/) const {
+    const Shape& shape = step.shape;
+    const State& state = step.state;
+    const std::int64_t wanted = step.call.experts[token * shape.top_k + k];
+    if (wanted < 0 || wanted >= shape.experts) return {};
+    const auto expert = static_cast<int>(wanted);
+    const int rank = shape.rank_of(expert);
+    const Parcel near = step.parcel_of(shape.rank);
+    if (step.call.direct && state.their_rows[rank]) {
+      const int index = state.first_rows[shape.bin_of(expert)] + near.entries()[token * shape.top_k + k].position;
+      const int key = rank == shape.rank && shape.expand ? 2 + kMaxRanks + k : 2 + rank;
+      return {key, this->row(state.their_rows[rank], index, state.their_scales[rank])};
+    }
+    const Parcel far(state.far_parcels[step.slot], shape);
+    if (step.is_near(rank) || far.rows() == near.rows()) return {0, this->row(near, token)};
+    return {1, this->row(far, token)};
+  }
+};
+
+/// Each token that has come to each of its rows here. It also fills the handle.
+template <class Crew>
+struct Gather : Job<Crew> {
+  using Job<Crew>::step;
+
+  CROSSDOCK_STEP Entry entry(int source, int token, int k) const {
+    const Shape& shape = step.shape;
+    Entry found = step.parcel_of(source).entries()[token * shape.top_k + k];
+    if (found.expert < 0 || found.expert >= shape.experts) found.expert = -1;
+    if (!step.is_local(found.expert)) return found;
+    const std::int64_t index =
+        std::int64_t{found.position} + step.handle.first_row(shape.bin_of(found.expert) % shape.local_bins(), source);
+    return {index >= 0 && index < step.call.rows ? found.expert : -1, static_cast<int>(index), found.weight};
+  }
+
+  /// The row of its first expert here, or -1.
+  CROSSDOCK_STEP int first_row(int source, int token) const {
+    for (int k = 0; k < step.shape.top_k; ++k) {
+      if (const Entry found = entry(source, token, k); step.is_local(found.expert)) return found.position;
+    }
+    return -1;
+  }
+  CROSSDOCK_STEP Row final_row(int index) const { return this->row(step.call.output, index, step.call.scales); }
+
+  CROSSDOCK_STEP Row pivot(int source, int token) const {
+    if (step.handle.stored(source) == 0) return this->row(step.parcel_of(source), token);
+    return final_row(first_row(source, token));
+  }
+
+  CROSSDOCK_STEP Term term(int source, int token, int k, bool first_visit) const {
+    const Shape& shape = step.shape;
+    const Entry found = entry(source, token, k);
+    const bool local = step.is_local(found.expert);
+    if (first_visit) step.handle.entry(source, token, k) = found;
+    if (first_visit && !shape.expand) describe(source, token, k, found);
+    if (!local) return {};
+    if (step.handle.stored(source) != 0 &&
+        (source == shape.rank || !shape.expand || found.position == first_row(source, token)))
+      return {};
+    return {shape.expand ? k : 0, final_row(found.position)};
+  }
+
+  CROSSDOCK_STEP void describe(int source, int token, int k, const Entry& found) const {
+    const bool local = step.is_local(found.expert);
+    const int index = local ? found.position : first_row(source, token);
+    if (index < 0) return;
+    const std::int64_t at = std::int64_t{index} * step.shape.top_k + k;
+    step.call.row_experts[at] = local ? found.expert % step.shape.local_experts() : -1;
+    step.call.row_weights[at] = local ? found.weight : 0;
+  }
+};
+
+/// Whether the last sum takes this rank's own share from the caller's tensor.
+CROSSDOCK_STEP bool reads_own_results(const Call& call) {
+  return call.fused && !call.shape.expand && call.shape.nodes == 1;
+}
+
+/// This rank's share of each token.
+template <class Crew>
+struct Share : Job<Crew> {
+  using Job<Crew>::step;
+  static constexpr bool kCopies = true;
+
+  CROSSDOCK_STEP int tokens(int source) const {
+    return source == step.shape.rank && reads_own_results(step.call) ? 0 : step.handle.tokens(source);
+  }
+  CROSSDOCK_STEP Parcel answer(int source) const {
+    return {step.state.contacts[source].answers[step.slot], step.shape};
+  }
+  CROSSDOCK_STEP Row pivot(int source, int token) const {
+    if (step.shape.alone) return this->row(answer(source), token);
+    return this->row(step.slot_of(step.shape.rank), std::int64_t{source} * step.shape.max_tokens + token);
+  }
+  CROSSDOCK_STEP void note(int source, int token, bool has_terms) const {
+    if (step.shape.alone) answer(source).marks()[token] = has_terms ? 1 : 0;
+  }
+
+  CROSSDOCK_STEP Term term(int source, int token, int k, bool /*first_visit*/) const {
+    const Entry found = step.handle.entry(source, token, k);
+    if (!step.is_local(found.expert)) return {};
+    return {step.shape.expand ? k : 0, this->row(step.call.input, found.position),
+            step.call.weighted ? found.weight : 1};
+  }
+};
+
+/// This node's sum for each token of the ranks whose gateway this is.
+template <class Crew>
+struct Forward : Job<Crew> {
+  using Job<Crew>::step;
+
+  CROSSDOCK_STEP int tokens(int source) const {
+    return step.state.contacts[source].answers[0] ? step.handle.tokens(source) : 0;
+  }
+  CROSSDOCK_STEP Parcel answer(int source) const {
+    return {step.state.contacts[source].answers[step.slot], step.shape};
+  }
+  CROSSDOCK_STEP Row pivot(int source, int token) const { return this->row(answer(source), token); }
+  CROSSDOCK_STEP void note(int source, int token, bool has_terms) const {
+    answer(source).marks()[token] = has_terms ? 1 : 0;
+  }
+
+  CROSSDOCK_STEP Term term(int source, int token, int k, bool /*first_visit*/) const {
+    const int expert = step.handle.entry(source, token, k).expert;
+    if (expert < 0) return {};
+    const int rank = step.shape.rank_of(expert);
+    if (!step.is_near(rank)) return {};
+    return {rank, this->row(step.slot_of(rank), std::int64_t{source} * step.shape.max_tokens + token)};
+  }
+};
+
+/// Each of this rank's tokens, from the ranks' shares or from the nodes' sums.
+template <class Crew>
+struct Finish : OwnJob<Crew> {
+  using Job<Crew>::step;
+  static constexpr bool kZeroes = true;
+
+  CROSSDOCK_STEP Row pivot(int /*source*/, int token) const { return this->row(step.call.output, token); }
+
+  CROSSDOCK_STEP Term term(int /*source*/, int token, int k, bool /*first_visit*/) const {
+    const Shape& shape = step.shape;
+    const Entry found = step.handle.entry(shape.rank, token, k);
+    if (found.expert < 0) return {};
+    const int rank = shape.rank_of(found.expert);
+    if (step.is_masked(rank)) return {};
+    const Contact& contact = step.state.contacts[rank];
+    if (shape.nodes > 1)
+      return {contact.node, this->row(Parcel(step.state.contacts[contact.replier].replies[step.slot], shape), token)};
+    if (rank == shape.rank && reads_own_results(step.call)) return {rank, this->row(step.call.input, found.position)};
+    if (const char* lent = step.state.their_rows[rank]) return {rank, this->row(lent, found.position)};
+    return {rank, this->row(step.slot_of(rank), std::int64_t{shape.rank} * shape.max_tokens + token)};
+  }
+};
+
+}  // namespace crossdock::ep

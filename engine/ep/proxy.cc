@@ -1,0 +1,234 @@
+#include "engine/ep/proxy.h"
+
+#include <sched.h>
+
+#include "crossdock/log.h"
+#include "engine/os/executor.h"
+#include "engine/os/system.h"
+#include "engine/os/text.h"
+
+namespace crossdock::ep {
+namespace {
+
+// A GPU can't wake a thread. Within a forward pass, the next command comes sooner than this.
+constexpr Duration kSpin = 2ms;
+constexpr Duration kPatienceForFarewell = 1s;
+
+Word load(Word& word) { return std::atomic_ref(word).load(); }
+
+std::size_t word_at(std::size_t array, int index) { return array + sizeof(Word) * static_cast<std::size_t>(index); }
+
+template <class AnySpan>
+AnySpan parts_of(const AnySpan& relay, std::int64_t at, const Shape& shape, const Header& header,
+                 std::int64_t head_bytes, const std::vector<std::int64_t>& tokens) {
+  const auto rows = [&](std::int64_t offset, int size) {
+    return relay.blocks(tokens,
+                        {.size = static_cast<std::uint64_t>(size), .offset = static_cast<std::uint64_t>(at + offset)});
+  };
+  std::vector<AnySpan> parts = {
+      relay.slice(static_cast<std::uint64_t>(at), static_cast<std::uint64_t>(at + head_bytes)),
+      rows(shape.rows_at, header.row_bytes)};
+  if (header.scale_bytes > 0) parts.push_back(rows(shape.scales_at, header.scale_bytes));
+  return AnySpan::join(parts);
+}
+
+}  // namespace
+
+class Proxy::Bell final : public Watcher {
+ public:
+  explicit Bell(Memory desk) : desk_(std::move(desk)) {}
+
+  std::uint32_t& word() const { return static_cast<Desk*>(desk_.data)->doorbell; }
+  void ended() noexcept override {
+    std::atomic_ref(word()).fetch_add(1);
+    os::futex_wake(&word());
+  }
+
+ private:
+  Memory desk_;
+};
+
+Proxy::Proxy(Endpoint& endpoint, const Membership& membership)
+    : endpoint_(endpoint),
+      membership_(membership),
+      geometry_(*membership.geometry),
+      shape_(geometry_.shape()),
+      desk_(membership.own_desk()),
+      relay_(membership.relay ? static_cast<char*>(membership.relay->memory().data) : nullptr),
+      bell_(std::make_shared<Bell>(membership.desk->memory())),
+      raised_(membership.members.size()),
+      told_masked_(raised_.size()),
+      troubles_(raised_.size()),
+      thread_(os::start_thread("crossdock-proxy", [this] {
+        try {
+          live();
+        } catch (const std::exception& error) {
+          log(LogLevel::error, cat("the proxy of rank ", shape_.rank, " has stopped: ", error.what()));
+        }
+      })) {}
+
+Proxy::~Proxy() {
+  stopping_ = true;
+  bell_->ended();
+  thread_.join();
+}
+
+void Proxy::live() {
+  const bool polls = relay_ && membership_.arena->place().on_gpu();
+  for (Instant last_command = Clock::now();;) {
+    const std::uint32_t rings = std::atomic_ref(bell_->word()).load();
+    const bool stopping = stopping_;
+    const Instant now = Clock::now();
+    if (obey()) last_command = now;
+    const bool landed = land();
+    if (now >= next_watch_ || stopping || !polls) spread_news();
+    if (now >= next_watch_) watch_peers(now);
+    if (stopping && std::ranges::all_of(flights_, [this](const Flight& flight) { return is_lost(flight.rank); })) break;
+    if (landed || (polls && now - last_command < kSpin)) {
+      sched_yield();
+    } else {
+      os::futex_wait(&bell_->word(), rings,
+                     polls ? poll_interval(std::min<Duration>(now - last_command, 1s)) : next_watch_ - now);
+    }
+  }
+
+  for (int rank = 0; rank < shape_.ranks; ++rank) tell(rank, word_at(offsetof(Desk, gone), shape_.rank), 1, true);
+  std::vector<Transfer> last;
+  for (const Flight& flight : flights_) {
+    if (!is_lost(flight.rank)) last.push_back(flight.transfer);
+  }
+  wait_for(last, kPatienceForFarewell, false);
+  for (const Flight& flight : flights_) flight.transfer.cancel();
+}
+
+bool Proxy::obey() {
+  bool any = false;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const Word command = load(desk_.commands[slot]);
+    if (command == std::exchange(obeyed_[static_cast<std::size_t>(slot)], command)) continue;
+    command % 2 == 0 ? send_tokens(slot, command / 2) : send_sums(slot, command / 2);
+    any = true;
+  }
+  return any;
+}
+
+void Proxy::send_tokens(int slot, Word flag) {
+  const std::int64_t from = geometry_.far_parcel_at(slot);
+  const Parcel parcel(relay_ + from, shape_);
+  const int entries = parcel.header().tokens * shape_.top_k;
+  std::vector<std::vector<std::int64_t>> by_node(static_cast<std::size_t>(shape_.nodes));
+  for (int index = 0; index < entries; ++index) {
+    const int expert = parcel.entries()[index].expert;
+    if (expert < 0) continue;
+    std::vector<std::int64_t>& tokens = by_node[static_cast<std::size_t>(geometry_.node_of(shape_.rank_of(expert)))];
+    if (tokens.empty() || tokens.back() != index / shape_.top_k) tokens.push_back(index / shape_.top_k);
+  }
+  // Each rank starts with its next neighbour, so that all don't crowd one node.
+  for (int turn = 1; turn < shape_.nodes; ++turn) {
+    const int node = (geometry_.node_of(shape_.rank) + turn) % shape_.nodes;
+    send(geometry_.gateway(shape_.rank, node), from, geometry_.parcel_at(shape_.rank, node, slot),
+         shape_.entries_at + entries * std::int64_t{sizeof(Entry)}, by_node[static_cast<std::size_t>(node)], slot,
+         flag);
+  }
+}
+
+void Proxy::send_sums(int slot, Word flag) {
+  const int here = geometry_.node_of(shape_.rank);
+  for (int turn = 1; turn < shape_.ranks; ++turn) {
+    const int source = (shape_.rank + turn) % shape_.ranks;
+    if (geometry_.node_of(source) == here || geometry_.gateway(source, here) != shape_.rank) continue;
+    const std::int64_t from = geometry_.answer_at(source, here, slot);
+    const Parcel parcel(relay_ + from, shape_);
+    std::vector<std::int64_t> tokens;
+    for (int token = 0; token < parcel.header().tokens; ++token) {
+      if (parcel.marks()[token] != 0) tokens.push_back(token);
+    }
+    send(source, from, geometry_.reply_at(source, here, slot), sizeof(Header), tokens, slot, flag);
+  }
+}
+
+void Proxy::send(int rank, std::int64_t from, std::int64_t to, std::int64_t head_bytes,
+                 const std::vector<std::int64_t>& tokens, int slot, Word flag) {
+  if (is_lost(rank)) return;
+  const Header header = Parcel(relay_ + from, shape_).header();
+  const Span source = parts_of<Span>(*membership_.relay, from, shape_, header, head_bytes, tokens);
+  const RemoteSpan target = parts_of<RemoteSpan>(*member(rank).relay, to, shape_, header, head_bytes, tokens);
+  track({endpoint_.write(source, target), rank, slot, flag});
+  ++commands_;
+}
+
+void Proxy::track(Flight flight) { flights_.emplace_back(std::move(flight)).transfer.watch(bell_); }
+
+bool Proxy::land() {
+  bool any = false;
+  for (auto at = flights_.begin(); at != flights_.end();) {
+    if (!at->transfer.done()) {
+      ++at;
+      continue;
+    }
+    const Flight flight = std::move(*at);
+    at = flights_.erase(at);
+    any = true;
+    if (const Error* error = flight.transfer.error()) give_up(flight.rank, error->what());
+    // The flag doesn't ride on the write: once its rank is masked, the parcel may have been overwritten on its way.
+    if (flight.slot < 0 || is_lost(flight.rank)) continue;
+    const Word before = std::exchange(
+        raised_[static_cast<std::size_t>(flight.rank)][static_cast<std::size_t>(flight.slot)], flight.flag);
+    const std::size_t word = word_at(offsetof(Flags, sent), flight.slot * kMaxRanks + shape_.rank);
+    track({endpoint_.fetch_add(member(flight.rank).relay->slice(word, word + sizeof(Word)), flight.flag - before),
+           flight.rank});
+  }
+  return any;
+}
+
+void Proxy::tell(int rank, std::size_t offset, Word value, bool adds) {
+  if (rank == shape_.rank || load(desk_.gone[rank]) != 0) return;
+  const RemoteSpan word = member(rank).desk.slice(offset, offset + sizeof(Word));
+  track({adds ? endpoint_.fetch_add(word, value) : endpoint_.compare_swap(word, 0, value), rank});
+}
+
+void Proxy::spread_news() {
+  const Word failure = load(desk_.failure);
+  const bool is_news = failure != 0 && !std::exchange(told_failure_, true);
+  for (int rank = 0; rank < shape_.ranks && (is_news || shape_.masks); ++rank) {
+    if (is_news && shape_.masks) tell(rank, word_at(offsetof(Desk, gone), shape_.rank), 1, true);
+    if (is_news && !shape_.masks) tell(rank, offsetof(Desk, alarm), failure, false);
+    if (load(desk_.masked[rank]) == 0 || told_masked_[static_cast<std::size_t>(rank)]) continue;
+    told_masked_[static_cast<std::size_t>(rank)] = true;
+    tell(rank, offsetof(Desk, alarm), Failure{Failure::Cause::masked, rank, shape_.rank}.word(), false);
+    log(LogLevel::warning,
+        cat("rank ", shape_.rank, " has masked rank ", rank, ", and goes on without its tokens and experts"));
+  }
+}
+
+void Proxy::watch_peers(Instant now) {
+  next_watch_ = now + std::min<Duration>(Duration(shape_.timeout_ns) / 4, 200ms);
+  const Word waiting = load(desk_.waiting);
+  const bool held_up = std::exchange(last_waiting_, waiting) != waiting;
+  for (int rank = 0; rank < shape_.ranks; ++rank) {
+    if (member(rank).flags_loan && !member(rank).flags_loan->owner_lives()) give_up(rank, "");
+    if (held_up && !is_lost(rank)) tell(rank, word_at(offsetof(Desk, pulses), shape_.rank), 1, true);
+  }
+}
+
+void Proxy::give_up(int rank, const std::string& why) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (load(desk_.gone[rank]) == 0) troubles_[static_cast<std::size_t>(rank)] = why;
+  }
+  std::atomic_ref(desk_.gone[rank]).store(1);
+}
+
+bool Proxy::is_lost(int rank) const {
+  const Word failure = load(desk_.failure);
+  const Failure cause = Failure::of(failure);
+  const bool is_silent = failure != 0 && cause.cause == Failure::Cause::silent && cause.culprit == rank;
+  return is_silent || load(desk_.gone[rank]) != 0 || load(desk_.masked[rank]) != 0;
+}
+
+std::string Proxy::trouble_with(int rank) const {
+  const std::scoped_lock lock(mutex_);
+  return rank < std::ssize(troubles_) ? troubles_[static_cast<std::size_t>(rank)] : "";
+}
+
+}  // namespace crossdock::ep

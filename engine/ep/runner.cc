@@ -1,0 +1,80 @@
+#include "engine/ep/runner.h"
+
+#include <sched.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "engine/device/gpu.h"
+#include "engine/ep/launch.h"
+#include "engine/os/module.h"
+#include "engine/os/system.h"
+
+namespace crossdock::ep {
+namespace {
+
+Memory allocate(Endpoint& endpoint, Place place) {
+  const Region region = endpoint.allocate(sizeof(State), place);
+  Memory memory = region.memory();
+  region.close();
+  return memory;
+}
+
+template <class Function>
+Function* entry(const char* name) {
+  return reinterpret_cast<Function*>(os::module_entry(kGpuModule, name));
+}
+
+void finish(const std::unique_ptr<GpuWork>& work) {
+  while (work && !work->done()) sched_yield();
+}
+
+}  // namespace
+
+Runner::Runner(Endpoint& endpoint, Place place, unsigned sms) : state_(allocate(endpoint, place)), sms_(sms) {
+  if (!place.on_gpu()) return;
+  upload_ = allocate(endpoint, {MemoryKind::pinned});
+  const auto bound = gpu().bind_thread(place.device);
+  entry<decltype(crossdock_load_ep)>("crossdock_load_ep")();
+}
+
+Runner::~Runner() {
+  static auto* const for_ever = new std::vector<std::shared_ptr<void>>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (kept_) for_ever->push_back(state_.keeper);
+}
+
+void Runner::reset(const State& fresh) const {
+  std::memcpy(state_.place.on_gpu() ? upload_.data : state_.data, &fresh, sizeof fresh);
+  if (!state_.place.on_gpu()) return;
+  const auto whole = [](const Memory& memory) {
+    return Layout(Pattern::run(os::address_of(memory.data), memory.nbytes));
+  };
+  std::unique_ptr<GpuWork> copy;
+  while (!(copy = gpu().copy(state_.place.device, whole(upload_), whole(state_), 1))) sched_yield();
+  finish(copy);
+}
+
+void Runner::stop() const {
+  const auto closed = std::make_unique<State>();
+  closed->failure = Failure{Failure::Cause::closed, 0, 0}.word();
+  if (kept_) reset(*closed);
+}
+
+void Runner::run(const Call& call, Stage stage, void* stream) const {
+  if (!state_.place.on_gpu()) return run_on_host(call, stage);
+  static auto* const launch = entry<decltype(crossdock_launch_ep)>("crossdock_launch_ep");
+  const bool one_block = stage == Stage::count || stage == Stage::meet || stage == Stage::await_shares ||
+                         (stage == Stage::share && call.direct);
+  const auto bound = gpu().bind_thread(state_.place.device);
+  launch(call, stage, one_block ? 1 : sms_, stream);
+}
+
+void Runner::await(void* stream, const std::function<void()>& meanwhile) const {
+  const std::unique_ptr<GpuWork> earlier = state_.place.on_gpu() ? gpu().mark(state_.place.device, stream) : nullptr;
+  if (meanwhile) meanwhile();
+  finish(earlier);
+}
+
+}  // namespace crossdock::ep

@@ -1,0 +1,156 @@
+#pragma once
+
+// One step of the protocol: its flags, waits and failures. It runs on the CPU and the GPU alike, through a Crew.
+//
+// A Crew is the threads of one block, or one thread of the host:
+//   each(n, f)            calls f(0..n) among them, and then waits for all
+//   scan(values, n)       turns values[0..n] into the sums of those before each
+//   any(condition)        whether it holds for any of them
+//   scratch()             room for 2 * kMaxExperts + 1 numbers
+//   is_first_block()      and is_last_block(), which waits for this block and is true for the last to call it
+//   go_on_alone()         the following calls are no longer shared with other blocks
+//   share_out(n, f)       calls f(0..n) across all blocks, a warp for each; f may call fill(bytes, count, value)
+//   spread(job), sum(job) move rows, across all blocks: see jobs.h
+//   count_entries(step)   fills the entries and counts of this rank's parcels
+// and, for any one thread: load, peek (which orders nothing), store, claim, fence, now, pause and ring.
+
+#include "engine/ep/format.h"
+
+#ifdef __CUDACC__
+#define CROSSDOCK_STEP __device__ __forceinline__
+#else
+#define CROSSDOCK_STEP inline
+#endif
+
+namespace crossdock::ep {
+
+template <class Crew>
+struct Step {
+  using Cause = Failure::Cause;
+
+  CROSSDOCK_STEP Step(const Call& its_call, bool begins)
+      : call(its_call),
+        shape(call.shape),
+        state(*call.state),
+        number(begins ? state.next_step : state.steps[call.lane]),
+        slot(static_cast<int>(number % kSlots)),
+        handle(call.handle, shape) {}
+
+  CROSSDOCK_STEP const Contact& self() const { return state.contacts[shape.rank]; }
+  CROSSDOCK_STEP bool is_near(int rank) const { return shape.nodes == 1 || state.contacts[rank].flags != nullptr; }
+  CROSSDOCK_STEP bool is_masked(int rank) const { return shape.masks && state.masked[rank] != 0; }
+  CROSSDOCK_STEP bool is_local(int expert) const { return expert >= 0 && shape.rank_of(expert) == shape.rank; }
+  CROSSDOCK_STEP bool failed() const { return Crew::peek(&state.failure) != 0; }
+  CROSSDOCK_STEP Parcel parcel_of(int source) const { return {state.contacts[source].parcels[slot], shape}; }
+  CROSSDOCK_STEP Parcel slot_of(int rank) const { return {state.contacts[rank].slots[slot], shape}; }
+
+  /// A combine's names the dispatch that it answers.
+  CROSSDOCK_STEP Word signature() const {
+    const Word form = static_cast<Word>(call.width) << 5 | static_cast<Word>(call.element) << 3 |
+                      (call.weighted ? 4U : 0U) | (call.quantizes ? 2U : 0U);
+    return call.combines ? static_cast<Word>(handle.step()) << 32 | form | 1 : form;
+  }
+  CROSSDOCK_STEP Header header(int tokens) const {
+    return {signature(), tokens, call.row_bytes(), call.scale_bytes(), call.direct, call.pool_offset, call.pool_room};
+  }
+
+  /// By one thread, once every block has read the number.
+  CROSSDOCK_STEP void begin() const {
+    state.steps[call.lane] = number;
+    state.next_step = number + 1;
+  }
+
+  CROSSDOCK_STEP void command_proxy() const {
+    Crew::store(&state.desk->commands[slot], 2 * (number + 1) + (call.combines ? 1 : 0));
+    Crew::ring(*state.desk);
+  }
+
+  // The rest is for any one thread.
+
+  CROSSDOCK_STEP void fail(Word failure) const {
+    if (!Crew::claim(&state.failure, failure)) return;
+    for (int rank = 0; rank < shape.ranks && !shape.masks; ++rank) {
+      if (Flags* flags = state.contacts[rank].flags) Crew::store(&flags->alarm, failure);
+    }
+    Crew::store(&state.desk->failure, failure);
+    Crew::fence();
+    Crew::ring(*state.desk);
+  }
+  CROSSDOCK_STEP void fail(Cause cause, int culprit) const { fail(Failure{cause, culprit, shape.rank}.word()); }
+
+  /// One of the caller's entries, with no position yet.
+  CROSSDOCK_STEP Entry entry_of(int index) const {
+    const std::int64_t expert = call.experts[index];
+    const bool valid = expert >= -1 && expert < shape.experts;
+    if (!valid) fail(Cause::bad_expert, shape.rank);
+    return {valid ? static_cast<int>(expert) : -1, 0, call.weights[index]};
+  }
+
+  /// After reading a peer's memory: it raises the alarm before it stops keeping that memory for us.
+  CROSSDOCK_STEP void heed_alarm() const {
+    if (const Word alarm = Crew::load(&self().flags->alarm)) fail(alarm);
+  }
+
+  CROSSDOCK_STEP void await(int rank, const Word* flag) const {
+    if (is_masked(rank) || Crew::load(flag) > number) return;
+    const Word began = Crew::now();
+    Word heard = began;
+    Word pulses = 0;
+    for (Word seen = 0; (seen = Crew::load(flag)) <= number;) {
+      const Word now = Crew::now();
+      if (now - began < kQuickWaitNs) {
+        Crew::pause(nullptr, seen);
+        continue;
+      }
+      // In this order: a rank that leaves has sent its alarm and its flags first.
+      Desk& desk = *state.desk;
+      const bool gone = Crew::load(&desk.gone[rank]) != 0;
+      if (Crew::load(flag) > number) return;
+      heed_alarm();
+      if (const Word alarm = Crew::load(&desk.alarm)) fail(alarm);
+      if (failed()) return;
+
+      // One that is itself waiting for the culprit gets longer, in which to say who that is.
+      Crew::store(&desk.waiting, now);
+      if (const Word latest = Crew::load(&desk.pulses[rank]); latest != pulses) {
+        pulses = latest;
+        heard = now;
+      }
+      if (gone || now - heard > shape.timeout_ns || now - began > 3 * shape.timeout_ns) {
+        return shape.masks ? mask(rank) : fail(gone ? Cause::gone : Cause::silent, rank);
+      }
+      Crew::pause(flag, seen);
+    }
+  }
+
+  /// Waits for the rank's parcel, and checks that it is of the same call.
+  CROSSDOCK_STEP void await_parcel(int rank, const Word* first_flag, const Parcel& parcel) const {
+    await(rank, first_flag + slot * kMaxRanks);
+    if (is_masked(rank) || failed()) return;
+    const Header& theirs = parcel.header();
+    if (theirs.signature == signature()) return;
+    heed_alarm();
+    fail(Cause::out_of_step, rank);
+  }
+
+  const Call& call;
+  const Shape& shape;
+  State& state;
+  const Word number;
+  const int slot;
+  const Handle handle;
+
+ private:
+  static constexpr Word kQuickWaitNs = 100'000;
+
+  CROSSDOCK_STEP void mask(int rank) const {
+    state.masked[rank] = 1;
+    if (Flags* flags = state.contacts[rank].flags)
+      Crew::store(&flags->alarm, Failure{Cause::masked, rank, shape.rank}.word());
+    Crew::store(&state.desk->masked[rank], 1);
+    Crew::fence();
+    Crew::ring(*state.desk);
+  }
+};
+
+}  // namespace crossdock::ep

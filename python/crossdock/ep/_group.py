@@ -1,0 +1,264 @@
+"""The public classes, and the checks on what users give them."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+
+from crossdock import _native
+from crossdock.ep._autograd import Combined, Dispatched
+from crossdock.ep._rank import Arrival, Rank, name_of
+
+Result = TypeVar("Result")
+
+
+class Pending(Generic[Result]):
+    """A call that has sent, and has yet to receive. Every one must be waited for."""
+
+    def __init__(self, receive: Callable[[], Result]) -> None:
+        self._receive: Callable[[], Result] | None = receive
+
+    def wait(self) -> Result:
+        """On a GPU it queues the second half, and blocks only for exact sizes."""
+        if self._receive is not None:
+            self._result = self._receive()
+            self._receive = None
+        return self._result
+
+
+class Routed:
+    """The tokens that have come to this rank's experts. docs/experts.md gives each field's shape and order."""
+
+    def __init__(self, rank: Rank, arrival: Arrival, weights: torch.Tensor, dtype: torch.dtype) -> None:
+        self.tokens = arrival.tokens
+        self.scales = arrival.scales
+        self.counts = arrival.counts
+        self.offsets = arrival.offsets
+        self.topk_idx = arrival.topk_idx
+        self.topk_weights = arrival.topk_weights
+        self._rank, self._route, self._dtype, self._width = (
+            rank,
+            arrival.route,
+            dtype,
+            arrival.tokens.shape[1],
+        )
+        self._weights = weights if rank.expand else None
+
+    @cached_property
+    def output(self) -> torch.Tensor:
+        """Room for the experts' results. With `expand=False`, peers read them there, which saves a copy."""
+        return self._rank.mapped_rows(self._route, self._width, self._dtype)
+
+
+def _device_of(device: torch.device | str | None) -> torch.device:
+    found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if found.type != "cuda":
+        return torch.device(found.type)
+    if not torch.cuda.is_available():
+        raise ValueError("device is a GPU, and torch sees none")
+    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+
+
+class ExpertGroup:
+    """Moves tokens to their experts' ranks, and their results back.
+
+    Expert `e` lives on rank `e // (num_experts / ranks)`. Every rank of the process group makes the same calls in the
+    same order. The process group only carries tickets, and may be destroyed afterwards.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None,
+        num_experts: int,
+        hidden: int,
+        top_k: int,
+        max_tokens: int,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | None = None,
+        *,
+        align: int = 1,
+        fp8: bool = False,
+        expand: bool = True,
+        max_sms: int | None = None,
+        pool_bytes: int | None = None,
+        mask_failures: bool = False,
+        node: str | int | None = None,
+        transports: Sequence[str] | None = None,
+        listen: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        members = self._members(process_group)
+        options, self.device = _native.ExpertOptions(), torch.device("cpu")
+        options.rank, options.dtype, options.node = (
+            members.rank(),
+            name_of(dtype),
+            "" if node is None else str(node),
+        )
+        numbers = {
+            "num_experts": num_experts,
+            "hidden": hidden,
+            "top_k": top_k,
+            "max_tokens": max_tokens,
+            "align": align,
+        }
+        numbers_or_none = {"max_sms": max_sms, "pool_bytes": pool_bytes}
+        options.fp8, options.expand, options.mask_failures = bool(fp8), bool(expand), bool(mask_failures)
+        # An objection is raised by every rank, where an exception here would leave the others waiting.
+        for name, number in (numbers | numbers_or_none).items():
+            try:
+                setattr(options, name, number)
+            except TypeError:
+                options.objection = f"{name} must be a whole number of at most 63 bits, not {number!r}"
+        try:
+            self.device = _device_of(device)
+            options.set_endpoint(self.device, listen, transports, timeout)
+        except (TypeError, ValueError, RuntimeError) as error:
+            options.objection = f"device, transports, listen or timeout is wrong: {error}"
+
+        self._rank = Rank(members, options, self.device)
+        self.rank, self.ranks, self.local_experts = (
+            self._rank.index,
+            self._rank.ranks,
+            self._rank.local_experts,
+        )
+        self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
+        self.dtype, self.fp8 = dtype, bool(fp8)
+
+    @staticmethod
+    def _members(process_group: dist.ProcessGroup | None) -> Any:
+        members = dist.group.WORLD if process_group is None else process_group
+        if not hasattr(members, "allgather"):
+            raise ValueError(
+                "this process is in no process group: call torch.distributed.init_process_group first"
+            )
+        return members
+
+    def _require(
+        self, name: str, tensor: Any, rows: int | None, width: int, dtypes: Sequence[torch.dtype]
+    ) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.dtype not in dtypes:
+            raise TypeError(
+                f"{name} must be of dtype {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}"
+            )
+        if tensor.device != self.device or tensor.layout != torch.strided:
+            raise ValueError(
+                f"{name} must be dense and on the group's device, {self.device}, not on {tensor.device}"
+            )
+        if tensor.ndim != 2 or tensor.shape[1] != width or rows not in (None, tensor.shape[0]):
+            wanted = "tokens" if rows is None else rows
+            raise ValueError(f"{name} must have the shape [{wanted}, {width}], not {list(tensor.shape)}")
+
+    @overload
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        exact: bool = True,
+        wait: Literal[True] = True,
+    ) -> Routed: ...
+    @overload
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        exact: bool = True,
+        wait: Literal[False],
+    ) -> Pending[Routed]: ...
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        exact: bool = True,
+        wait: bool = True,
+    ) -> Routed | Pending[Routed]:
+        """Sends each token to its experts; -1 is none.
+
+        With `exact=False` the rows are the worst case, and nothing waits for the device. With `wait=False` it only sends.
+        """
+        self._require("x", x, None, self.hidden, [self.dtype])
+        self._require("topk_idx", topk_idx, len(x), self.top_k, [torch.int64, torch.int32])
+        self._require(
+            "topk_weights", topk_weights, len(x), self.top_k, [torch.float32, torch.bfloat16, torch.float16]
+        )
+        rank, tracks = self._rank, torch.is_grad_enabled()
+        if tracks and x.requires_grad and self.fp8:
+            raise ValueError("no gradient flows through FP8: detach x, or make the group with fp8=False")
+        tracks &= x.requires_grad or (topk_weights.requires_grad and not rank.expand)
+        receive = rank.dispatch(x, topk_idx, topk_weights, self.fp8, bool(exact), bool(wait))
+
+        def finish() -> Routed:
+            arrival = receive()
+            routed = Routed(rank, arrival, topk_weights, self.dtype)
+            if tracks:
+                routed.tokens, routed.topk_weights = Dispatched.apply(x, topk_weights, rank, arrival)  # type: ignore[no-untyped-call]
+            return routed
+
+        return finish() if wait else Pending(finish)
+
+    @overload
+    def combine(
+        self, expert_output: torch.Tensor, routed: Routed, *, wait: Literal[True] = True
+    ) -> torch.Tensor: ...
+    @overload
+    def combine(
+        self, expert_output: torch.Tensor, routed: Routed, *, wait: Literal[False]
+    ) -> Pending[torch.Tensor]: ...
+    def combine(
+        self, expert_output: torch.Tensor, routed: Routed, *, wait: bool = True
+    ) -> torch.Tensor | Pending[torch.Tensor]:
+        """Each of this rank's tokens: its experts' results, summed by their weights."""
+        if not isinstance(routed, Routed):
+            raise TypeError(
+                f"routed must be what dispatch() or its wait() returned, not {type(routed).__name__}"
+            )
+        rank, route, weights = self._rank, routed._route, routed._weights
+        self._require("expert_output", expert_output, route.rows, self.hidden, [self.dtype])
+        receive = rank.combine(expert_output, route, weighted=True, fused=bool(wait))
+        tracks = torch.is_grad_enabled() and (
+            expert_output.requires_grad or (weights is not None and weights.requires_grad)
+        )
+
+        def finish() -> torch.Tensor:
+            output: torch.Tensor = Combined.apply(expert_output, weights, rank, route, receive)  # type: ignore[no-untyped-call]
+            return output
+
+        second_half = finish if tracks else receive
+        return second_half() if wait else Pending(second_half)
+
+    def check(self) -> None:
+        """Raises if a round has failed, naming the rank. It doesn't wait for the device."""
+        self._rank.native.check()
+
+    @property
+    def masked(self) -> list[int]:
+        """The ranks that this one goes on without."""
+        return list(self._rank.native.facts()["masked"])
+
+    def stats(self) -> dict[str, Any]:
+        """`nodes` of all ranks; this rank's `sms`, `buffer_bytes` and `proxy_commands`; and its `endpoint`'s stats."""
+        facts = self._rank.native.facts()
+        return {name: facts[name] for name in ("nodes", "sms", "buffer_bytes", "proxy_commands", "endpoint")}
+
+    def rejoin(self, process_group: dist.ProcessGroup | None = None) -> None:
+        """Starts afresh, with no rank masked. Each rank of the process group calls this, or makes a new ExpertGroup."""
+        self._rank.rejoin(self._members(process_group))
+
+    def close(self) -> None:
+        """Waits for the device, and then until the ranks that map this one's memory have closed, or for the timeout."""
+        self._rank.close()
+
+    def __enter__(self) -> "ExpertGroup":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Expert-parallel dispatch and combine, against plain PyTorch."""

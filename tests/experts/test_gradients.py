@@ -1,0 +1,87 @@
+"""Gradients equal those of a dense mixture of experts in one process."""
+
+import pytest
+import torch
+
+from experts.member import Spec
+
+
+def dense(x, topk_idx, topk_weights, matrices):
+    results = torch.einsum("th,ehg->teg", x, matrices).tanh()
+    chosen = results.gather(1, topk_idx.clamp(min=0)[..., None].expand(-1, -1, x.shape[1]))
+    return (chosen * (topk_weights * (topk_idx >= 0))[..., None]).sum(1)
+
+
+def split(group, x, topk_idx, topk_weights, matrices, exact, wait):
+    routed = group.dispatch(x, topk_idx, topk_weights, exact=exact, wait=wait)
+    routed = routed if wait else routed.wait()
+    numbers = torch.arange(len(routed.tokens), device=x.device)
+    if routed.topk_idx is not None:
+        live = (numbers < routed.offsets[-1])[:, None]
+        rows, ids, weights = (
+            routed.tokens.where(live, 0),
+            routed.topk_idx.where(live, -1),
+            routed.topk_weights.where(live, 0),
+        )
+        results = dense(rows, ids, weights, matrices)
+    else:
+        ids = torch.bucketize(numbers, routed.offsets[1:].long(), right=True)
+        rows = routed.tokens.where((ids < len(matrices))[:, None], 0)
+        results = torch.einsum("th,thg->tg", rows, matrices[ids.clamp(max=len(matrices) - 1)]).tanh()
+    output = group.combine(results, routed, wait=wait)
+    return output if wait else output.wait()
+
+
+def compare_gradients(member, counts, exact, wait):
+    """Two layers, so that the first's rows must outlast the second's."""
+    spec, rank, local = member.spec, member.rank, member.group.local_experts
+    batches = member.batches(3, counts)
+    random = torch.Generator().manual_seed(0)
+    matrices = torch.randn(spec.experts, spec.hidden, spec.hidden, generator=random) / spec.hidden**0.5
+    inputs = [
+        (torch.randn(batch.x.shape, generator=random), batch.topk_idx, batch.topk_weights)
+        for batch in batches
+    ]
+
+    def gradients(layer, inputs, matrices):
+        matrices = matrices.clone().requires_grad_()
+        leaves = []
+        for x, topk_idx, topk_weights in inputs:
+            leaves.append([x.clone().requires_grad_(), topk_weights.clone().requires_grad_()])
+            x, topk_weights = leaves[-1]
+            for _ in range(2):
+                x = layer(x, topk_idx, topk_weights, matrices)
+            x.square().sum().backward()
+        return [[leaf.grad.cpu() for leaf in pair] for pair in leaves], matrices.grad.cpu()
+
+    ours = slice(rank * local, (rank + 1) * local)
+    of_inputs, of_matrices = gradients(dense, inputs, matrices)
+    own_inputs = [[tensor.to(spec.device) for tensor in inputs[rank]]]
+    actual = gradients(
+        lambda *args: split(member.group, *args, exact, wait), own_inputs, matrices[ours].to(spec.device)
+    )
+    torch.testing.assert_close(actual, ([of_inputs[rank]], of_matrices[ours]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("nodes", [None, (0, 1, 1)], ids=["mapped", "mixed"])
+@pytest.mark.parametrize(("expand", "align"), [(True, 1), (True, 4), (False, 1)])
+def test_gradients_reach_the_tokens_the_weights_and_the_experts(team, device, nodes, expand, align):
+    team.form(
+        Spec(3, 6, 3 if align > 1 else 16, 4, 12, torch.float32, device, align, expand=expand, nodes=nodes)
+    )
+    for exact, wait in ((True, True), (False, True), (True, False)):
+        team.run(compare_gradients, [12, 0, 5], exact, wait)
+
+
+def train_only_the_router(member):
+    x, experts, weights = member.batches(1, [5, 7])[member.rank].to(member.spec.device)
+    with pytest.raises(ValueError, match="FP8"):
+        member.group.dispatch(x.clone().requires_grad_(), experts, weights)
+    routed = member.group.dispatch(x, experts, weights.requires_grad_())
+    member.group.combine(routed.output.fill_(2), routed).sum().backward()
+    assert torch.equal(weights.grad, (experts >= 0) * 2.0 * member.spec.hidden)
+
+
+def test_with_fp8_the_weights_get_gradients_and_the_tokens_cannot(team, device):
+    team.form(Spec(device=device, fp8=True))
+    team.run(train_only_the_router)
