@@ -109,6 +109,8 @@ void define_experts(py::module_& module) {
             self.sum_results(lane, os::pointer(output), os::pointer(stream));
           },
           Unlocked())
+      .def(
+          "abandon", [](ExpertGroup& self, Address stream) { self.abandon(os::pointer(stream)); }, Unlocked())
       .def("take_from_pool",
            [](ExpertGroup& self, std::uint64_t nbytes) {
              return capsule_or_none(without_gil([&] { return self.take_from_pool(nbytes); }));

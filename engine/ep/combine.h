@@ -25,10 +25,11 @@ class Combine {
     });
     if (shape_.alone) {
       send_answers();
-    } else if (!failed) {
+    } else {
       crew_.each(shape_.ranks, [&](int rank) {
         Flags* flags = step_.state.contacts[rank].flags;
-        if (flags && !step_.is_masked(rank)) Crew::store(&flags->sent[step_.slot][shape_.rank], step_.number + 1);
+        if (flags && !step_.failed() && !step_.is_masked(rank))
+          Crew::store(&flags->sent[step_.slot][shape_.rank], step_.number + 1);
       });
     }
     if (call_.fused) await_shares();
@@ -65,6 +66,7 @@ class Combine {
     const bool checks_again = shape_.masks || step_.state.any_lender != 0;
     if (crew_.any(step_.failed())) return spoil();
     crew_.sum(Finish<Crew>{{{step_}}});
+    crew_.each_everywhere(1, [&](int) { step_.end(); });
     if (!checks_again || !crew_.is_last_block()) return;
     crew_.each(1, [&](int) { step_.heed_alarm(); });
     if (crew_.any(step_.failed())) {

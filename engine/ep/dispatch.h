@@ -49,8 +49,16 @@ class Dispatch {
 
   CROSSDOCK_STEP void gather() {
     if (crew_.any(step_.failed())) return spoil();
-    crew_.spread(Gather<Crew>{{step_}}, false);
+    const Gather<Crew> job{{step_}};
+    crew_.spread(job, false);
+    const int entries = shape_.max_tokens * shape_.top_k;
+    crew_.each_everywhere(shape_.ranks * entries, [&](int index) {
+      if (index == 0) step_.end();
+      const int token = index % entries / shape_.top_k;
+      if (token < step_.handle.tokens(index / entries)) job.record(index / entries, token, index % shape_.top_k);
+    });
     if (shape_.align > 1) zero_padding();
+    if (!shape_.expand) route_nowhere(call_.offsets[shape_.ranks]);
     if (!shape_.masks || !crew_.is_last_block()) return;
     crew_.each(1, [&](int) { step_.heed_alarm(); });
     crew_.go_on_alone();
@@ -78,8 +86,9 @@ class Dispatch {
       if (shape_.nodes > 1 && rank == shape_.rank) step_.command_proxy();
       Flags* flags = step_.state.contacts[rank].flags;
       if (!flags || step_.is_masked(rank)) return;
-      if (sent) Crew::store(&flags->sent[step_.slot][shape_.rank], step_.number + 1);
-      if (counted) Crew::store(&flags->counted[step_.slot][shape_.rank], step_.number + 1, !sent);
+      Word* counts_flag = counted ? &flags->counted[step_.slot][shape_.rank] : nullptr;
+      sent ? Crew::store(&flags->sent[step_.slot][shape_.rank], step_.number + 1, counts_flag)
+           : Crew::store(counts_flag, step_.number + 1);
     });
   }
 
@@ -161,13 +170,13 @@ class Dispatch {
       call_.offsets[shape_.expand ? bins : ranks] = rows;
       step_.handle.step() = static_cast<int>(step_.number & 0x7fffffff);
       if (rows > call_.rows) step_.fail(Cause::too_many_rows, shape_.rank);
-      if (!failed) step_.state.desk->rows[call_.lane] = static_cast<Word>(rows);
+      if (call_.exact && !failed) step_.state.desk->rows[call_.lane] = static_cast<Word>(rows);
     });
     if (shape_.expand) return;
-    crew_.each(shape_.local_experts(), [&](int expert) {
+    crew_.each(shape_.local_experts, [&](int expert) {
       int total = 0;
       for (int source = 0; source < ranks && !failed; ++source) {
-        total += count_of(source, shape_.expert_counts_at() + shape_.rank * shape_.local_experts() + expert);
+        total += count_of(source, shape_.expert_counts_at() + shape_.rank * shape_.local_experts + expert);
       }
       call_.counts[expert] = total;
     });
@@ -185,12 +194,20 @@ class Dispatch {
     });
   }
 
+  /// So that a row which isn't live is safe to index with.
+  CROSSDOCK_STEP void route_nowhere(int first_row) {
+    crew_.each_everywhere((call_.rows - first_row) * shape_.top_k, [&](int index) {
+      call_.row_experts[first_row * shape_.top_k + index] = -1;
+      call_.row_weights[first_row * shape_.top_k + index] = 0;
+    });
+  }
+
   /// Bytes of all ones are NaN in every format.
   CROSSDOCK_STEP void spoil() {
     crew_.share_out(call_.rows, [&](int row) { fill_rows(row, 1, 0xff); });
-    crew_.each(shape_.local_experts(), [&](int expert) { call_.counts[expert] = 0; });
-    crew_.each((shape_.expand ? shape_.local_experts() : shape_.ranks) + 1,
-               [&](int index) { call_.offsets[index] = 0; });
+    if (!shape_.expand) route_nowhere(0);
+    crew_.each(shape_.local_experts, [&](int expert) { call_.counts[expert] = 0; });
+    crew_.each((shape_.expand ? shape_.local_experts : shape_.ranks) + 1, [&](int index) { call_.offsets[index] = 0; });
   }
 
   Crew& crew_;

@@ -70,6 +70,7 @@ struct Shape {
   int nodes;
   int experts;
   int top_k;
+  int local_experts;
   int max_tokens;
   int align;
   bool expand;  ///< A row for each token and expert, or else for each token and rank.
@@ -81,11 +82,10 @@ struct Shape {
   std::int64_t scales_at;
   std::int64_t rows_at;
 
-  CROSSDOCK_ANYWHERE int local_experts() const { return experts / ranks; }
-  CROSSDOCK_ANYWHERE int rank_of(int expert) const { return expert / local_experts(); }
+  CROSSDOCK_ANYWHERE int rank_of(int expert) const { return expert / local_experts; }
   /// Rows are ordered by bin, then source rank, then token.
   CROSSDOCK_ANYWHERE int bins() const { return expand ? experts : ranks; }
-  CROSSDOCK_ANYWHERE int local_bins() const { return expand ? local_experts() : 1; }
+  CROSSDOCK_ANYWHERE int local_bins() const { return expand ? local_experts : 1; }
   CROSSDOCK_ANYWHERE int bin_of(int expert) const { return expand ? expert : rank_of(expert); }
   /// Where the counts by expert start among a parcel's counts, which are first by bin.
   CROSSDOCK_ANYWHERE int expert_counts_at() const { return expand ? 0 : ranks; }
@@ -138,7 +138,17 @@ class Handle {
 
 /// Why a group has stopped. It fits in a word, and is never 0.
 struct Failure {
-  enum class Cause : std::uint8_t { silent = 1, gone, bad_expert, out_of_step, too_many_rows, masked, closed };
+  enum class Cause : std::uint8_t {
+    silent = 1,
+    gone,
+    bad_expert,
+    out_of_step,
+    too_many_rows,
+    masked,
+    closed,
+    overlapped,
+    abandoned
+  };
 
   Cause cause;
   int culprit;
@@ -182,6 +192,7 @@ struct Desk {
 struct Contact {
   int node;
   int replier;  ///< The rank that sends its node's sums here.
+  int gateway;  ///< The rank of this node in whose memory its dispatch is.
   /// These are null unless it is on this node.
   Flags* flags;
   char* arena;
@@ -200,7 +211,9 @@ struct Contact {
 struct State {
   Word failure;
   Word next_step;
+  Word received;  ///< Every step before this one.
   Word steps[kLanes];
+  bool busy[kLanes];
   unsigned finished_blocks;
   int any_lender;
   Desk* desk;
@@ -214,7 +227,7 @@ struct State {
 };
 
 /// One kernel each, in this order. A call skips those that it doesn't need.
-enum class Stage : std::uint8_t { count, send, meet, gather, share, await_shares, forward, finish };
+enum class Stage : std::uint8_t { count, send, meet, gather, share, await_shares, forward, finish, abandon };
 
 /// The arguments of a dispatch or a combine.
 struct Call {
@@ -225,6 +238,7 @@ struct Call {
   bool fused;  ///< Its first half ends with the wait of its second.
   bool direct;
   bool quantizes;
+  bool exact;  ///< The host needs to know how many rows there are.
   bool weighted;
   Element element;
   int width;

@@ -24,6 +24,7 @@ Geometry::Geometry(const ExpertOptions& options, std::vector<int> nodes, Duratio
             .nodes = static_cast<int>(members_.size()),
             .experts = static_cast<int>(options.num_experts),
             .top_k = static_cast<int>(options.top_k),
+            .local_experts = static_cast<int>(options.num_experts / std::ssize(nodes_)),
             .max_tokens = static_cast<int>(options.max_tokens),
             .align = static_cast<int>(options.align),
             .expand = options.expand,
@@ -48,7 +49,7 @@ Geometry::Geometry(const ExpertOptions& options, std::vector<int> nodes, Duratio
   // Under even routing and a bit more: one round's rows and their results, and the next round's rows.
   const std::int64_t rows =
       options.max_tokens * (options.expand ? options.top_k : std::min<std::int64_t>(options.top_k, shape_.ranks));
-  const std::int64_t padding = shape_.local_experts() * (options.align - 1);
+  const std::int64_t padding = shape_.local_experts * (options.align - 1);
   pool_bytes_ =
       round_up(options.pool_bytes.value_or(3 * ((rows + rows / 8 + padding) * token_bytes + 2 * kUnit)), kUnit);
 }

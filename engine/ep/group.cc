@@ -33,6 +33,10 @@ Error error_of(const Failure& failure, const Shape& shape, const std::string& tr
     case Cause::too_many_rows:
       return {Fault::failed,
               cat(who, " got more rows than exact=False has room for: a token names one expert twice", sequel)};
+    case Cause::overlapped:
+      return {Fault::failed, cat(who, " replayed a graph while a call was in flight", sequel)};
+    case Cause::abandoned:
+      return {Fault::failed, cat(who, " abandoned a call: it was interrupted, or never waited for", sequel)};
     case Cause::masked:
       return {Fault::timeout, cat(who, " was too slow, and rank ", failure.witness, " has masked it", sequel)};
     default:
@@ -60,7 +64,6 @@ unsigned sms_for(const ExpertOptions& options, int sharers) {
 struct ExpertGroup::Parts {
   struct Lane {
     Call call{};
-    bool exact = false;
     bool met = false;
     Memory offered;
   };
@@ -74,6 +77,10 @@ struct ExpertGroup::Parts {
   void leave();
   void check() const;
   const Shape& shape() const { return membership->geometry->shape(); }
+  std::unique_lock<std::mutex> lock() const {
+    if (birth.inherited()) throw Error(Fault::failed, "this group belongs to the parent process");
+    return std::unique_lock(mutex);
+  }
   Lane& open_lane(bool fused);
   Lane& pending(int lane, bool combines);
 
@@ -135,7 +142,6 @@ void ExpertGroup::Parts::leave() {
 }
 
 void ExpertGroup::Parts::check() const {
-  if (birth.inherited()) throw Error(Fault::failed, "this group belongs to the parent process");
   if (!membership) throw std::invalid_argument("the group is closed");
   if (const Word word = std::atomic_ref(desk->failure).load()) {
     throw error_of(Failure::of(word), shape(), proxy->trouble_with(Failure::of(word).culprit));
@@ -172,7 +178,7 @@ ExpertGroup::~ExpertGroup() {
 }
 
 int ExpertGroup::send_tokens(const Tokens& tokens, bool fused, void* stream) {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   parts_->check();
   const Shape& shape = parts_->shape();
   if (tokens.count < 0 || tokens.count > shape.max_tokens) {
@@ -183,14 +189,14 @@ int ExpertGroup::send_tokens(const Tokens& tokens, bool fused, void* stream) {
 
   Parts::Lane& lane = parts_->open_lane(fused);
   Call& call = lane.call;
-  lane.exact = tokens.exact;
+  call.exact = tokens.exact;
   // Rows can be placed only by those who know every count, and so agree on who is masked.
   call.direct = fused && tokens.exact && shape.nodes == 1 && !shape.masks;
   call.quantizes = tokens.quantize;
   call.element = element_named(parts_->options.dtype);
   call.width = static_cast<int>(parts_->options.hidden);
   call.tokens = static_cast<int>(tokens.count);
-  const int each = !shape.expand ? 1 : (tokens.exact ? shape.top_k : std::min(shape.top_k, shape.local_experts()));
+  const int each = !shape.expand ? 1 : (tokens.exact ? shape.top_k : std::min(shape.top_k, shape.local_experts));
   call.rows = static_cast<int>(
       round_up(shape.ranks * shape.max_tokens * each + shape.local_bins() * (shape.align - 1), shape.align));
   call.handle = tokens.handle;
@@ -212,11 +218,11 @@ int ExpertGroup::send_tokens(const Tokens& tokens, bool fused, void* stream) {
 }
 
 ExpertGroup::Rows ExpertGroup::await_tokens(int index, void* stream) {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   Parts::Lane& lane = parts_->pending(index, false);
   Call& call = lane.call;
   if (!std::exchange(lane.met, true) && !call.fused) parts_->runner->run(call, Stage::meet, stream);
-  if (!lane.exact) return {call.rows};
+  if (!call.exact) return {call.rows};
   if (!call.direct) parts_->runner->await(stream);
   parts_->check();
 
@@ -234,7 +240,7 @@ ExpertGroup::Rows ExpertGroup::await_tokens(int index, void* stream) {
 }
 
 void ExpertGroup::place_tokens(int index, const Arrivals& arrivals, void* stream) {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   Call call = parts_->pending(index, false).call;
   parts_->lanes[static_cast<std::size_t>(index)].reset();
   call.output = static_cast<char*>(arrivals.rows);
@@ -246,7 +252,7 @@ void ExpertGroup::place_tokens(int index, const Arrivals& arrivals, void* stream
 }
 
 int ExpertGroup::send_results(const Results& results, bool fused, void* stream) {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   parts_->check();
   const Shape& shape = parts_->shape();
   const Element element = element_named(results.dtype);
@@ -271,7 +277,7 @@ int ExpertGroup::send_results(const Results& results, bool fused, void* stream) 
 }
 
 void ExpertGroup::sum_results(int index, void* output, void* stream) {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   Call call = parts_->pending(index, true).call;
   parts_->lanes[static_cast<std::size_t>(index)].reset();
   call.output = static_cast<char*>(output);
@@ -281,19 +287,25 @@ void ExpertGroup::sum_results(int index, void* output, void* stream) {
   if (!parts_->options.place.on_gpu()) parts_->check();
 }
 
+void ExpertGroup::abandon(void* stream) {
+  const auto lock = parts_->lock();
+  if (parts_->membership)
+    parts_->runner->run({.shape = parts_->shape(), .state = parts_->runner->state()}, Stage::abandon, stream);
+}
+
 std::optional<Memory> ExpertGroup::take_from_pool(std::uint64_t nbytes) {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   parts_->check();
   return parts_->membership->pool->take(nbytes);
 }
 
 void ExpertGroup::check() const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   parts_->check();
 }
 
 ExpertGroup::Facts ExpertGroup::facts() const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   if (!parts_->membership) throw std::invalid_argument("the group is closed");
   const Shape& shape = parts_->shape();
   const std::int64_t entries_at = Handle::entries_at(shape);
@@ -312,12 +324,12 @@ ExpertGroup::Facts ExpertGroup::facts() const {
 Stats ExpertGroup::stats() const { return parts_->endpoint->stats(); }
 
 void ExpertGroup::note_capture() {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   parts_->runner->keep_for_graphs();
 }
 
 void ExpertGroup::rejoin(const AllGather& all_gather) {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   if (parts_->endpoint->closed()) throw std::invalid_argument("the group is closed");
   parts_->leave();
   parts_->join(all_gather);
@@ -325,13 +337,13 @@ void ExpertGroup::rejoin(const AllGather& all_gather) {
 
 void ExpertGroup::leave() {
   if (parts_->birth.inherited()) return;
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   parts_->leave();
 }
 
 void ExpertGroup::close() {
   if (parts_->birth.inherited()) return;
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = parts_->lock();
   parts_->leave();
   parts_->endpoint->close_regardless();
   parts_->retired.clear();

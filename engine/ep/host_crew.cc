@@ -19,7 +19,7 @@ namespace crossdock::ep {
 namespace {
 
 // A result this large won't stay in the cache, so its stores go round it.
-constexpr std::int64_t kWorthStreaming = 8 << 20;
+constexpr std::int64_t kWorthStreaming = 4 << 20;
 
 class HostCrew {
  public:
@@ -27,9 +27,10 @@ class HostCrew {
     return std::atomic_ref(*const_cast<Word*>(word)).load(std::memory_order_acquire);
   }
   static Word peek(const Word* word) { return *word; }
-  static void store(Word* word, Word value, bool /*orders*/ = true) {
+  static void store(Word* word, Word value, Word* another = nullptr) {
     std::atomic_ref(*word).store(value);
     os::futex_wake(word);
+    if (another) store(another, value);
   }
   static bool claim(Word* word, Word value) { return *word == 0 && (*word = value) != 0; }
   static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
@@ -60,6 +61,11 @@ class HostCrew {
   }
   template <class Function>
   static void share_out(int count, const Function& function) {
+    each(count, function);
+  }
+
+  template <class Function>
+  static void each_everywhere(int count, const Function& function) {
     each(count, function);
   }
 
@@ -121,7 +127,7 @@ class HostCrew {
     for (int source = 0; source < job.sources(); ++source) {
       for (int token = 0; token < job.tokens(source); ++token, terms.clear()) {
         for (int k = 0; k < job.step.shape.top_k; ++k) {
-          const Term term = job.term(source, token, k, true);
+          const Term term = job.term(source, token, k);
           const auto place = std::ranges::lower_bound(terms, term.key, {}, &Term::key);
           if (term.key != Term::kNone && (place == terms.end() || place->key != term.key)) terms.insert(place, term);
         }

@@ -17,7 +17,8 @@ using Bits = std::uint32_t;
 
 constexpr Bits kMagnitude = 0x7fffffff;
 constexpr Bits kInfinity = 0x7f800000;
-constexpr int kBlock = 512;
+// Few enough sums to stay in registers, so that all the rows stream in side by side.
+constexpr std::size_t kBlock = 64;
 
 CROSSDOCK_LOOP Bits bits_of(float value) { return std::bit_cast<Bits>(value); }
 CROSSDOCK_LOOP float float_of(Bits bits) { return std::bit_cast<float>(bits); }
@@ -61,20 +62,26 @@ struct Fp32 {
   CROSSDOCK_LOOP static Stored round(float value) { return value; }
 };
 
+template <class Format, std::size_t kCount>
+CROSSDOCK_LOOP void sum_block(std::size_t first, std::span<const Term> terms, char* target) {
+  using Stored = typename Format::Stored;
+  std::array<float, kCount> sums{};
+  for (const Term& term : terms) {
+    const Stored* row = reinterpret_cast<const Stored*>(term.row.bytes) + first;
+    __builtin_prefetch(row + 8 * kCount);
+    for (std::size_t index = 0; index < kCount; ++index) sums[index] += term.weight * Format::widen(row[index]);
+    asm("");  // or GCC merges two terms into one loop, which it then fails to vectorise
+  }
+  Stored* __restrict out = reinterpret_cast<Stored*>(target) + first;
+  for (std::size_t index = 0; index < kCount; ++index) out[index] = Format::round(sums[index]);
+}
+
 template <class Format>
 CROSSDOCK_LOOP void sum(int width, std::span<const Term> terms, char* target) {
-  using Stored = typename Format::Stored;
-  for (int first = 0; first < width; first += kBlock) {
-    const auto count = static_cast<std::size_t>(std::min(kBlock, width - first));
-    std::array<float, kBlock> sums{};
-    for (const Term& term : terms) {
-      const Stored* __restrict row = reinterpret_cast<const Stored*>(term.row.bytes) + first;
-      const float weight = term.weight;
-      for (std::size_t index = 0; index < count; ++index) sums[index] += weight * Format::widen(row[index]);
-    }
-    Stored* __restrict out = reinterpret_cast<Stored*>(target) + first;
-    for (std::size_t index = 0; index < count; ++index) out[index] = Format::round(sums[index]);
-  }
+  const auto count = static_cast<std::size_t>(width);
+  std::size_t first = 0;
+  for (; first + kBlock <= count; first += kBlock) sum_block<Format, kBlock>(first, terms, target);
+  for (; first < count; ++first) sum_block<Format, 1>(first, terms, target);
 }
 
 template <class Format>

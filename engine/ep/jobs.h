@@ -64,7 +64,7 @@ struct Send : OwnJob<Crew> {
     return {const_cast<char*>(step.call.input) + std::int64_t{token} * step.call.width * bytes_of(step.call.element)};
   }
 
-  CROSSDOCK_STEP Term term(int /*source*/, int token, int k, bool /*first_visit*/) const {
+  CROSSDOCK_STEP Term term(int /*source*/, int token, int k) const {
     const Shape& shape = step.shape;
     const State& state = step.state;
     const std::int64_t wanted = step.call.experts[token * shape.top_k + k];
@@ -83,7 +83,7 @@ struct Send : OwnJob<Crew> {
   }
 };
 
-/// Each token that has come to each of its rows here. It also fills the handle.
+/// Each token that has come to each of its rows here.
 template <class Crew>
 struct Gather : Job<Crew> {
   using Job<Crew>::step;
@@ -93,8 +93,8 @@ struct Gather : Job<Crew> {
     Entry found = step.parcel_of(source).entries()[token * shape.top_k + k];
     if (found.expert < 0 || found.expert >= shape.experts) found.expert = -1;
     if (!step.is_local(found.expert)) return found;
-    const std::int64_t index =
-        std::int64_t{found.position} + step.handle.first_row(shape.bin_of(found.expert) % shape.local_bins(), source);
+    const std::int64_t index = std::int64_t{found.position} +
+                               step.handle.first_row(shape.expand ? found.expert - step.first_expert() : 0, source);
     return {index >= 0 && index < step.call.rows ? found.expert : -1, static_cast<int>(index), found.weight};
   }
 
@@ -112,25 +112,28 @@ struct Gather : Job<Crew> {
     return final_row(first_row(source, token));
   }
 
-  CROSSDOCK_STEP Term term(int source, int token, int k, bool first_visit) const {
-    const Shape& shape = step.shape;
-    const Entry found = entry(source, token, k);
-    const bool local = step.is_local(found.expert);
-    if (first_visit) step.handle.entry(source, token, k) = found;
-    if (first_visit && !shape.expand) describe(source, token, k, found);
-    if (!local) return {};
-    if (step.handle.stored(source) != 0 &&
-        (source == shape.rank || !shape.expand || found.position == first_row(source, token)))
-      return {};
-    return {shape.expand ? k : 0, final_row(found.position)};
+  /// One that has stored its own rows has left only those of a token's further experts to be copied.
+  CROSSDOCK_STEP int tokens(int source) const {
+    const bool complete = step.handle.stored(source) != 0 && (source == step.shape.rank || !step.shape.expand);
+    return complete ? 0 : step.handle.tokens(source);
   }
 
-  CROSSDOCK_STEP void describe(int source, int token, int k, const Entry& found) const {
+  CROSSDOCK_STEP Term term(int source, int token, int k) const {
+    const Entry found = entry(source, token, k);
+    if (!step.is_local(found.expert)) return {};
+    if (step.handle.stored(source) != 0 && found.position == first_row(source, token)) return {};
+    return {step.shape.expand ? k : 0, final_row(found.position)};
+  }
+
+  /// Puts an entry in the handle; and without `expand`, beside its row.
+  CROSSDOCK_STEP void record(int source, int token, int k) const {
+    const Entry found = step.handle.entry(source, token, k) = entry(source, token, k);
+    if (step.shape.expand) return;
     const bool local = step.is_local(found.expert);
     const int index = local ? found.position : first_row(source, token);
     if (index < 0) return;
     const std::int64_t at = std::int64_t{index} * step.shape.top_k + k;
-    step.call.row_experts[at] = local ? found.expert % step.shape.local_experts() : -1;
+    step.call.row_experts[at] = local ? found.expert - step.first_expert() : -1;
     step.call.row_weights[at] = local ? found.weight : 0;
   }
 };
@@ -160,7 +163,7 @@ struct Share : Job<Crew> {
     if (step.shape.alone) answer(source).marks()[token] = has_terms ? 1 : 0;
   }
 
-  CROSSDOCK_STEP Term term(int source, int token, int k, bool /*first_visit*/) const {
+  CROSSDOCK_STEP Term term(int source, int token, int k) const {
     const Entry found = step.handle.entry(source, token, k);
     if (!step.is_local(found.expert)) return {};
     return {step.shape.expand ? k : 0, this->row(step.call.input, found.position),
@@ -184,7 +187,7 @@ struct Forward : Job<Crew> {
     answer(source).marks()[token] = has_terms ? 1 : 0;
   }
 
-  CROSSDOCK_STEP Term term(int source, int token, int k, bool /*first_visit*/) const {
+  CROSSDOCK_STEP Term term(int source, int token, int k) const {
     const int expert = step.handle.entry(source, token, k).expert;
     if (expert < 0) return {};
     const int rank = step.shape.rank_of(expert);
@@ -201,7 +204,7 @@ struct Finish : OwnJob<Crew> {
 
   CROSSDOCK_STEP Row pivot(int /*source*/, int token) const { return this->row(step.call.output, token); }
 
-  CROSSDOCK_STEP Term term(int /*source*/, int token, int k, bool /*first_visit*/) const {
+  CROSSDOCK_STEP Term term(int /*source*/, int token, int k) const {
     const Shape& shape = step.shape;
     const Entry found = step.handle.entry(shape.rank, token, k);
     if (found.expert < 0) return {};

@@ -122,7 +122,9 @@ Contact Membership::contact_with(int rank) const {
   const int there = map.node_of(rank);
   const auto relay_of = [&](int owner) { return address_in(owner, relay, &Member::relay_loan); };
   const auto flag_in = [&](char* bytes) { return &reinterpret_cast<Flags*>(bytes)->sent[0][rank]; };
-  Contact contact{.node = there, .replier = there == here ? self : map.gateway(self, there)};
+  Contact contact{.node = there,
+                  .replier = there == here ? self : map.gateway(self, there),
+                  .gateway = there == here ? rank : map.gateway(rank, here)};
 
   if (there == here) {
     contact.flags = reinterpret_cast<Flags*>(address_in(rank, flags, &Member::flags_loan));
@@ -139,7 +141,7 @@ Contact Membership::contact_with(int rank) const {
     return contact;
   }
 
-  const int gateway = map.gateway(rank, here);
+  const int gateway = contact.gateway;
   contact.parcel_flag = flag_in(relay_of(gateway));
   if (contact.replier == rank) contact.reply_flag = flag_in(relay_of(self));
   for (int slot = 0; slot < kSlots; ++slot) {

@@ -13,6 +13,8 @@ namespace {
 // A GPU can't wake a thread. Within a forward pass, the next command comes sooner than this.
 constexpr Duration kSpin = 2ms;
 constexpr Duration kPatienceForFarewell = 1s;
+// Set in the pulses of a rank that is masked here. It finds out when it next waits, however late that is.
+constexpr Word kMasked = Word{1} << 63;
 
 Word load(Word& word) { return std::atomic_ref(word).load(); }
 
@@ -57,7 +59,6 @@ Proxy::Proxy(Endpoint& endpoint, const Membership& membership)
       relay_(membership.relay ? static_cast<char*>(membership.relay->memory().data) : nullptr),
       bell_(std::make_shared<Bell>(membership.desk->memory())),
       raised_(membership.members.size()),
-      told_masked_(raised_.size()),
       troubles_(raised_.size()),
       thread_(os::start_thread("crossdock-proxy", [this] {
         try {
@@ -170,6 +171,9 @@ bool Proxy::land() {
     at = flights_.erase(at);
     any = true;
     if (const Error* error = flight.transfer.error()) give_up(flight.rank, error->what());
+    if (flight.is_pulse && (flight.transfer.value().value_or(0) & kMasked) != 0) {
+      std::atomic_ref(desk_.alarm).store(Failure{Failure::Cause::masked, shape_.rank, flight.rank}.word());
+    }
     // The flag doesn't ride on the write: once its rank is masked, the parcel may have been overwritten on its way.
     if (flight.slot < 0 || is_lost(flight.rank)) continue;
     const Word before = std::exchange(
@@ -193,9 +197,8 @@ void Proxy::spread_news() {
   for (int rank = 0; rank < shape_.ranks && (is_news || shape_.masks); ++rank) {
     if (is_news && shape_.masks) tell(rank, word_at(offsetof(Desk, gone), shape_.rank), 1, true);
     if (is_news && !shape_.masks) tell(rank, offsetof(Desk, alarm), failure, false);
-    if (load(desk_.masked[rank]) == 0 || told_masked_[static_cast<std::size_t>(rank)]) continue;
-    told_masked_[static_cast<std::size_t>(rank)] = true;
-    tell(rank, offsetof(Desk, alarm), Failure{Failure::Cause::masked, rank, shape_.rank}.word(), false);
+    if (load(desk_.masked[rank]) == 0 || (std::atomic_ref(desk_.pulses[rank]).fetch_or(kMasked) & kMasked) != 0)
+      continue;
     log(LogLevel::warning,
         cat("rank ", shape_.rank, " has masked rank ", rank, ", and goes on without its tokens and experts"));
   }
@@ -207,7 +210,11 @@ void Proxy::watch_peers(Instant now) {
   const bool held_up = std::exchange(last_waiting_, waiting) != waiting;
   for (int rank = 0; rank < shape_.ranks; ++rank) {
     if (member(rank).flags_loan && !member(rank).flags_loan->owner_lives()) give_up(rank, "");
-    if (held_up && !is_lost(rank)) tell(rank, word_at(offsetof(Desk, pulses), shape_.rank), 1, true);
+    if (!held_up || rank == shape_.rank || is_lost(rank)) continue;
+    const std::size_t word = word_at(offsetof(Desk, pulses), shape_.rank);
+    track({.transfer = endpoint_.fetch_add(member(rank).desk.slice(word, word + sizeof(Word)), 1),
+           .rank = rank,
+           .is_pulse = true});
   }
 }
 

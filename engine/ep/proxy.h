@@ -31,6 +31,7 @@ class Proxy {
     /// For a parcel: the flag that follows it.
     int slot = -1;
     Word flag = 0;
+    bool is_pulse = false;
   };
   class Bell;
 
@@ -61,7 +62,6 @@ class Proxy {
   std::list<Flight> flights_;
   std::array<Word, kSlots> obeyed_{};
   std::vector<std::array<Word, kSlots>> raised_;  ///< What this rank's flags are in each rank's relay.
-  std::vector<bool> told_masked_;
   bool told_failure_ = false;
   Word last_waiting_ = 0;
   Instant next_watch_;

@@ -66,7 +66,7 @@ void Runner::run(const Call& call, Stage stage, void* stream) const {
   if (!state_.place.on_gpu()) return run_on_host(call, stage);
   static auto* const launch = entry<decltype(crossdock_launch_ep)>("crossdock_launch_ep");
   const bool one_block = stage == Stage::count || stage == Stage::meet || stage == Stage::await_shares ||
-                         (stage == Stage::share && call.direct);
+                         stage == Stage::abandon || (stage == Stage::share && call.direct);
   const auto bound = gpu().bind_thread(state_.place.device);
   launch(call, stage, one_block ? 1 : sms_, stream);
 }

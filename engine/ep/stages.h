@@ -22,6 +22,8 @@ CROSSDOCK_STEP void run_stage(Crew& crew, const Call& call, Stage stage) {
       return Combine<Crew>(crew, call, stage).await_shares();
     case Stage::forward:
       return Combine<Crew>(crew, call, stage).forward();
+    case Stage::abandon:
+      return crew.each(1, [&](int) { Step<Crew>(call, true).fail(Failure::Cause::abandoned, call.shape.rank); });
     case Stage::finish:
       return Combine<Crew>(crew, call, stage).finish();
   }

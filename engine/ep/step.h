@@ -9,6 +9,7 @@
 //   scratch()             room for 2 * kMaxExperts + 1 numbers
 //   is_first_block()      and is_last_block(), which waits for this block and is true for the last to call it
 //   go_on_alone()         the following calls are no longer shared with other blocks
+//   each_everywhere(n, f) calls f(0..n) across all blocks, and doesn't wait
 //   share_out(n, f)       calls f(0..n) across all blocks, a warp for each; f may call fill(bytes, count, value)
 //   spread(job), sum(job) move rows, across all blocks: see jobs.h
 //   count_entries(step)   fills the entries and counts of this rank's parcels
@@ -39,7 +40,10 @@ struct Step {
   CROSSDOCK_STEP const Contact& self() const { return state.contacts[shape.rank]; }
   CROSSDOCK_STEP bool is_near(int rank) const { return shape.nodes == 1 || state.contacts[rank].flags != nullptr; }
   CROSSDOCK_STEP bool is_masked(int rank) const { return shape.masks && state.masked[rank] != 0; }
-  CROSSDOCK_STEP bool is_local(int expert) const { return expert >= 0 && shape.rank_of(expert) == shape.rank; }
+  CROSSDOCK_STEP int first_expert() const { return shape.rank * shape.local_experts; }
+  CROSSDOCK_STEP bool is_local(int expert) const {
+    return expert >= first_expert() && expert < first_expert() + shape.local_experts;
+  }
   CROSSDOCK_STEP bool failed() const { return Crew::peek(&state.failure) != 0; }
   CROSSDOCK_STEP Parcel parcel_of(int source) const { return {state.contacts[source].parcels[slot], shape}; }
   CROSSDOCK_STEP Parcel slot_of(int rank) const { return {state.contacts[rank].slots[slot], shape}; }
@@ -54,10 +58,18 @@ struct Step {
     return {signature(), tokens, call.row_bytes(), call.scale_bytes(), call.direct, call.pool_offset, call.pool_room};
   }
 
-  /// By one thread, once every block has read the number.
+  /// By one thread, once every block has read the number. The host keeps calls in turn, but not those of a graph.
   CROSSDOCK_STEP void begin() const {
+    if (state.busy[call.lane] || state.received + kLanes <= number) fail(Cause::overlapped, shape.rank);
+    state.busy[call.lane] = true;
     state.steps[call.lane] = number;
     state.next_step = number + 1;
+  }
+  /// By one thread of the last stage.
+  CROSSDOCK_STEP void end() const {
+    const int other = 1 - call.lane;
+    state.busy[call.lane] = false;
+    state.received = state.busy[other] ? state.steps[other] : state.next_step;
   }
 
   CROSSDOCK_STEP void command_proxy() const {
@@ -94,8 +106,10 @@ struct Step {
   CROSSDOCK_STEP void await(int rank, const Word* flag) const {
     if (is_masked(rank) || Crew::load(flag) > number) return;
     const Word began = Crew::now();
-    Word heard = began;
-    Word pulses = 0;
+    if (first_wait_ == 0) first_wait_ = began;
+    // Where one thread waits for each rank in turn, each gets only as long as it needs to show a pulse.
+    Word heard = first_wait_;
+    Word pulses = kUnseen;
     for (Word seen = 0; (seen = Crew::load(flag)) <= number;) {
       const Word now = Crew::now();
       if (now - began < kQuickWaitNs) {
@@ -104,7 +118,9 @@ struct Step {
       }
       // In this order: a rank that leaves has sent its alarm and its flags first.
       Desk& desk = *state.desk;
-      const bool gone = Crew::load(&desk.gone[rank]) != 0;
+      const int gateway = call.combines ? rank : state.contacts[rank].gateway;
+      const int suspect = Crew::load(&desk.gone[gateway]) != 0 ? gateway : rank;
+      const bool gone = Crew::load(&desk.gone[suspect]) != 0;
       if (Crew::load(flag) > number) return;
       heed_alarm();
       if (const Word alarm = Crew::load(&desk.alarm)) fail(alarm);
@@ -113,11 +129,12 @@ struct Step {
       // One that is itself waiting for the culprit gets longer, in which to say who that is.
       Crew::store(&desk.waiting, now);
       if (const Word latest = Crew::load(&desk.pulses[rank]); latest != pulses) {
+        if (pulses != kUnseen) heard = now;
         pulses = latest;
-        heard = now;
       }
-      if (gone || now - heard > shape.timeout_ns || now - began > 3 * shape.timeout_ns) {
-        return shape.masks ? mask(rank) : fail(gone ? Cause::gone : Cause::silent, rank);
+      const bool silent = now - heard > shape.timeout_ns && now - began > shape.timeout_ns / 2;
+      if (gone || silent || now - began > 3 * shape.timeout_ns) {
+        return shape.masks ? mask(rank) : fail(gone ? Cause::gone : Cause::silent, suspect);
       }
       Crew::pause(flag, seen);
     }
@@ -142,6 +159,9 @@ struct Step {
 
  private:
   static constexpr Word kQuickWaitNs = 100'000;
+  static constexpr Word kUnseen = ~Word{0};
+
+  mutable Word first_wait_ = 0;
 
   CROSSDOCK_STEP void mask(int rank) const {
     state.masked[rank] = 1;

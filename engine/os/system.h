@@ -10,7 +10,7 @@
 
 /// Compiles a function for several processors, and picks one at run time.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define CROSSDOCK_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#define CROSSDOCK_VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
 #else
 #define CROSSDOCK_VECTORISED
 #endif

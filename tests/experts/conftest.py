@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import sys
 
 import pytest
 from harness.process import Flavour, Pool
@@ -23,12 +24,13 @@ class Team:
         self._stores = (str(folder / f"store-{number}") for number in itertools.count())
         self.processes = []
         self.members = []
+        self.launcher = ()
 
     def new_store(self):
         return next(self._stores)
 
     def new_process(self, spec):
-        return self._pool.take(Flavour(torch=spec.device == "cuda"))
+        return self._pool.take(Flavour(torch=spec.device == "cuda", launcher=self.launcher))
 
     def form(self, spec, overrides=None):
         """`overrides` has other arguments for some ranks. Returns each rank's Member, or its error."""
@@ -67,6 +69,14 @@ class Team:
 
     def run(self, function, *args, **options):
         return self._checked(self.attempt(function, *args, **options))
+
+    def retire(self):
+        """Lets the processes exit by themselves."""
+        for step in (leave, close):
+            self.run(step)
+        for process in self.processes:
+            process.send(sys.exit)
+            assert process.exit_status() == 0
 
     def disband(self):
         for process in self.processes:

@@ -1,5 +1,8 @@
 """Bad input, and ranks that die, stop or fall out of step."""
 
+import time
+from pathlib import Path
+
 import crossdock
 import pytest
 import torch
@@ -196,6 +199,7 @@ def test_a_masked_rank_is_left_out_and_rejoins(team, device, name, fate):
 
     store = team.new_store()
     if fate == "freeze":
+        time.sleep(1.2 * spec.timeout)  # all that was sent to it has timed out
         team.processes[1].thaw()
         assert_all_blame(team.attempt(unchecked_round, ranks=[1]), crossdock.Timeout, "rank 1 was too slow")
         team.run(go_on_without, (1,), ranks=[0, 2])
@@ -225,3 +229,50 @@ def test_a_masked_rank_that_wakes_gets_an_error_and_not_the_rows_of_later_rounds
     team.run(only_dispatch, ranks=[0, 2])
     team.run(go_on_without, (1,), ranks=[0, 2])
     assert_all_blame(team.attempt(receive_late, ranks=[1]), crossdock.Timeout, "rank 1 was too slow")
+
+
+def keep_a_pending_call(member):
+    member.kept = member.dispatch(member.batches(1), wait=False)
+
+
+def wait_for_what_was_kept(member):
+    member.dispatch(member.batches(2), wait=False).wait()
+    with pytest.raises(ValueError, match="stale"):
+        member.kept.wait()
+    del member.kept
+
+
+def test_a_call_from_before_a_rejoin_is_stale_and_harmless(team, device):
+    team.form(Spec(device=device))
+    team.run(keep_a_pending_call)
+    team.run(Member.rejoin, team.new_store())
+    team.run(wait_for_what_was_kept)
+    team.run(Member.round, 3)
+
+
+def drop_a_call(member):
+    member.dispatch(member.batches(1, [5, 5]), wait=False)
+
+
+def test_a_call_that_is_never_waited_for_fails_the_group_on_every_rank(team, device):
+    team.form(Spec(device=device))
+    team.run(drop_a_call, ranks=[1])
+    assert_all_blame(team.attempt(unchecked_round), crossdock.Error, "rank 1 abandoned a call")
+
+
+def make_and_drop_groups(member, stores):
+    def threads():
+        return sum("crossdock" in (task / "comm").read_text() for task in Path("/proc/self/task").iterdir())
+
+    counts = []
+    for store in stores:
+        Member(member.rank, member.spec, store).round(1)
+        counts.append(threads())
+    Member(member.rank, member.spec, f"{store}-last").group.close()
+    return counts
+
+
+def test_a_group_that_is_dropped_is_closed_when_the_next_is_made(team):
+    team.form(Spec())
+    for counts in team.run(make_and_drop_groups, [team.new_store() for _ in range(4)]):
+        assert len(set(counts)) == 1

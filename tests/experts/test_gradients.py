@@ -85,3 +85,33 @@ def train_only_the_router(member):
 def test_with_fp8_the_weights_get_gradients_and_the_tokens_cannot(team, device):
     team.form(Spec(device=device, fp8=True))
     team.run(train_only_the_router)
+
+
+def skip_the_experts_if_they_have_no_rows(member):
+    x, experts, weights = member.batches(1, [5, 7], "one expert")[member.rank].to(member.spec.device)
+    routed = member.group.dispatch(x.requires_grad_(), experts, weights)
+    results = routed.tokens * 3 if len(routed.tokens) else torch.zeros_like(routed.tokens)
+    member.group.combine(results, routed).sum().backward()
+    assert torch.equal(
+        x.grad[:, 0], 3 * weights[:, -1] if member.spec.expand else torch.full_like(x[:, 0], 3)
+    )
+
+
+@pytest.mark.parametrize("expand", [True, False])
+def test_a_rank_with_no_rows_still_takes_part_in_the_backward_pass(team, device, expand):
+    team.form(Spec(device=device, dtype=torch.float32, expand=expand))
+    team.run(skip_the_experts_if_they_have_no_rows)
+
+
+def change_what_is_in_flight(member):
+    x, experts, weights = member.batches(1, [5, 7])[member.rank].to("cpu")
+    x = x.requires_grad_().clone()
+    pending = member.group.dispatch(x, experts, weights, wait=False)
+    x += 1
+    with pytest.raises(ValueError, match="x has been changed in place"):
+        pending.wait()
+
+
+def test_a_tracked_tensor_may_not_change_between_the_halves(team):
+    team.form(Spec())
+    team.run(change_what_is_in_flight)

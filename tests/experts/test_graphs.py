@@ -79,6 +79,44 @@ def test_a_replay_that_fails_or_follows_a_close_gives_nan(team):
     team.run(replay_after_close)
 
 
+def replay_over_a_pending_call(member):
+    pending = member.dispatch(member.batches(1), exact=False, wait=False)
+    member.graphs[20].graph.replay()
+    assert pending.wait().tokens.isnan().all()
+    with pytest.raises(crossdock.Error, match="replayed a graph while a call was in flight"):
+        member.group.check()
+
+
+def test_a_replay_over_a_call_in_flight_fails_and_gives_it_no_wrong_rows(team):
+    team.form(Spec(ranks=1, device="cuda"))
+    team.run(capture)
+    team.run(replay_over_a_pending_call)
+
+
+def capture_two_batches_on_two_streams(member):
+    member.round(0)
+    pair = [member.batches(seed) for seed in range(2)]
+    inputs = [batches[member.rank].to("cuda") for batches in pair]
+    graph, streams, outputs = torch.cuda.CUDAGraph(), [torch.cuda.Stream() for _ in pair], []
+    with torch.cuda.graph(graph):
+        for stream in streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        for stream, batch in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                routed = member.group.dispatch(*batch, exact=False)
+                outputs.append(member.group.combine(member.compute(routed), routed))
+        for stream in streams:
+            torch.cuda.current_stream().wait_stream(stream)
+    graph.replay()
+    for batches, output in zip(pair, outputs, strict=True):
+        member.check_sums(batches, output)
+
+
+def test_calls_on_forked_streams_keep_their_order_in_a_graph(team):
+    team.form(Spec(device="cuda"))
+    team.run(capture_two_batches_on_two_streams)
+
+
 def capture_exact_sizes(member):
     inputs = member.batches(0)[member.rank].to("cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="needs exact=False"):

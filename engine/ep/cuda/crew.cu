@@ -11,11 +11,13 @@
 namespace crossdock::ep {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int kWarps = kThreads / kWarp;
+constexpr int threads_for(Stage stage) { return stage <= Stage::gather ? 1024 : 512; }
+constexpr unsigned kPartsForEachWarp = 4;
 constexpr int kScratch = 3 * kMaxExperts - 256;
 
 using SystemWord = cuda::atomic_ref<Word, cuda::thread_scope_system>;
+
+CROSSDOCK_STEP unsigned divide_up(unsigned value, unsigned by) { return (value + by - 1) / by; }
 
 class BlockCrew {
  public:
@@ -24,9 +26,11 @@ class BlockCrew {
   CROSSDOCK_STEP static Word load(const Word* word) {
     return SystemWord(*const_cast<Word*>(word)).load(cuda::memory_order_acquire);
   }
-  CROSSDOCK_STEP static Word peek(const Word* word) { return *static_cast<const volatile Word*>(word); }
-  CROSSDOCK_STEP static void store(Word* word, Word value, bool orders = true) {
-    SystemWord(*word).store(value, orders ? cuda::memory_order_release : cuda::memory_order_relaxed);
+  CROSSDOCK_STEP static Word peek(const Word* word) { return *word; }
+  CROSSDOCK_STEP static void store(Word* word, Word value, Word* another = nullptr) {
+    cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
+    SystemWord(*word).store(value, cuda::memory_order_relaxed);
+    if (another) SystemWord(*another).store(value, cuda::memory_order_relaxed);
   }
   CROSSDOCK_STEP static bool claim(Word* word, Word value) { return atomicCAS(word, 0, value) == 0; }
   CROSSDOCK_STEP static void fence() { __threadfence_system(); }
@@ -56,7 +60,8 @@ class BlockCrew {
 
   template <class Function>
   CROSSDOCK_STEP static void each(int count, const Function& function) {
-    for (int index = static_cast<int>(threadIdx.x); index < count; index += kThreads) function(index);
+    for (int index = static_cast<int>(threadIdx.x); index < count; index += static_cast<int>(blockDim.x))
+      function(index);
     __syncthreads();
   }
 
@@ -64,7 +69,15 @@ class BlockCrew {
   CROSSDOCK_STEP void share_out(int count, const Function& function) {
     const int blocks = alone_ ? 1 : static_cast<int>(gridDim.x);
     for (int index = warp() * blocks + (alone_ ? 0 : static_cast<int>(blockIdx.x)); index < count;
-         index += blocks * kWarps)
+         index += blocks * block_warps())
+      function(index);
+  }
+
+  template <class Function>
+  CROSSDOCK_STEP void each_everywhere(int count, const Function& function) {
+    const int threads = static_cast<int>(blockDim.x * (alone_ ? 1 : gridDim.x));
+    for (int index = static_cast<int>(threadIdx.x + (alone_ ? 0 : blockIdx.x * blockDim.x)); index < count;
+         index += threads)
       function(index);
   }
 
@@ -99,7 +112,7 @@ class BlockCrew {
     const Shape& shape = step.shape;
     const int bins = shape.bins();
     const int by_expert = shape.expand ? 0 : shape.experts;
-    const int warps = min(kWarps, (kScratch - by_expert) / bins);
+    const int warps = min(block_warps(), (kScratch - by_expert) / bins);
     const int run = (step.call.tokens + warps - 1) / warps * shape.top_k;
     const int total = step.call.tokens * shape.top_k;
     int* experts = scratch_ + warps * bins;
@@ -144,29 +157,34 @@ class BlockCrew {
   template <class AnyJob>
   CROSSDOCK_STEP void spread(const AnyJob& job, bool spares_first_block) {
     const Call& call = job.step.call;
-    for_each_portion(job, spares_first_block, [&](const Row& source, const Portion& portion) {
-      const bool wide = is_wide(call, source, portion);
-      if (job.quantizes()) {
-        if (call.element == Element::bf16) return quantize_row<__nv_bfloat16>(source.bytes, call.width, wide, portion);
-        if (call.element == Element::fp16) return quantize_row<__half>(source.bytes, call.width, wide, portion);
-        return quantize_row<float>(source.bytes, call.width, wide, portion);
-      }
-      // The part that has least of the row.
-      if (call.quantizes && portion.part == portion.parts - 1) {
-        copy_units<float>(source.scales, call.scale_bytes(), {0, 1, portion.terms},
-                          [&](int term) { return portion.scales(term); });
-      }
-      copy_row(source.bytes, call.row_bytes(), wide, portion, [&](int term) { return portion.bytes(term); });
-    });
+    for_each_portion(job, job.quantizes() ? kPieceChannels : kSpreadUnroll * kWarp * 16, spares_first_block,
+                     [&](const Row& source, const Portion& portion) {
+                       const bool wide = is_wide(call, source, portion);
+                       if (job.quantizes()) {
+                         if (call.element == Element::bf16)
+                           return quantize_row<__nv_bfloat16>(source.bytes, call.width, wide, portion);
+                         if (call.element == Element::fp16)
+                           return quantize_row<__half>(source.bytes, call.width, wide, portion);
+                         return quantize_row<float>(source.bytes, call.width, wide, portion);
+                       }
+                       // The part that has least of the row.
+                       if (call.quantizes && portion.part == portion.parts - 1) {
+                         copy_units<float, 2>(source.scales, call.scale_bytes(), {0, 1, portion.terms},
+                                              [&](int term) { return portion.scales(term); });
+                       }
+                       copy_row<kSpreadUnroll>(source.bytes, call.row_bytes(), wide, portion,
+                                               [&](int term) { return portion.bytes(term); });
+                     });
   }
 
   template <class AnyJob>
   CROSSDOCK_STEP void sum(const AnyJob& job) {
     const Call& call = job.step.call;
-    for_each_portion(job, false, [&](const Row& target, const Portion& portion) {
+    for_each_portion(job, kSumUnroll * kWarp * 16, false, [&](const Row& target, const Portion& portion) {
       const bool wide = is_wide(call, target, portion);
       if (AnyJob::kCopies && portion.terms == 1 && !call.weighted) {
-        return copy_row(portion.bytes(0), call.row_bytes(), wide, portion, [&](int) { return target.bytes; });
+        return copy_row<kSumUnroll>(portion.bytes(0), call.row_bytes(), wide, portion,
+                                    [&](int) { return target.bytes; });
       }
       if (call.element == Element::bf16) return sum_row<__nv_bfloat16>(target.bytes, call.width, wide, portion);
       if (call.element == Element::fp16) return sum_row<__half>(target.bytes, call.width, wide, portion);
@@ -175,6 +193,7 @@ class BlockCrew {
   }
 
  private:
+  CROSSDOCK_STEP static int block_warps() { return static_cast<int>(blockDim.x / kWarp); }
   CROSSDOCK_STEP static int warp() { return static_cast<int>(threadIdx.x / kWarp); }
   CROSSDOCK_STEP static bool is_wide(const char* bytes) { return reinterpret_cast<Word>(bytes) % 16 == 0; }
   CROSSDOCK_STEP static bool is_wide(const Call& call, const Row& pivot, const Portion& portion) {
@@ -194,24 +213,31 @@ class BlockCrew {
     portion.own.weight = __shfl_sync(kAllLanes, term.weight, from);
   }
 
-  // With few tokens, rows are cut into as many parts as keep every warp busy. Sources take turns, so that all links
-  // are.
+  // Rows are cut into as many parts as give each warp a few, and a block's warps take its parts as they come free.
+  // Sources take turns, so that all links are busy, in an order that varies, so that no block has only one's.
   template <class AnyJob, class Move>
-  CROSSDOCK_STEP static void for_each_portion(const AnyJob& job, bool spares_first_block, const Move& move) {
+  CROSSDOCK_STEP static void for_each_portion(const AnyJob& job, int piece_bytes, bool spares_first_block,
+                                              const Move& move) {
+    __shared__ unsigned taken;
     const Call& call = job.step.call;
-    const int spared = spares_first_block && gridDim.x > 1 ? 1 : 0;
-    const int blocks = static_cast<int>(gridDim.x) - spared;
-    const int block = static_cast<int>(blockIdx.x) - spared;
-    const int rows = job.sources() * job.most_tokens();
-    if (block < 0 || rows == 0) return;
-    const int pieces = (call.width * bytes_of(call.element) + kPieceBytes - 1) / kPieceBytes;
-    const int parts = max(1, min(pieces, blocks * kWarps / rows));
-    for (int item = warp() * blocks + block; item < rows * parts; item += blocks * kWarps) {
-      const int source = item / parts % job.sources();
-      const int token = item / parts / job.sources();
+    const unsigned spared = spares_first_block && gridDim.x > 1 ? 1 : 0;
+    const unsigned blocks = gridDim.x - spared;
+    const unsigned sources = job.sources();
+    const unsigned rows = sources * job.most_tokens();
+    if (blockIdx.x < spared || rows == 0) return;
+    const unsigned pieces = divide_up(call.row_bytes(), piece_bytes);
+    const unsigned parts =
+        divide_up(pieces, divide_up(pieces, divide_up(kPartsForEachWarp * blocks * block_warps(), rows)));
+    each(1, [](int) { taken = block_warps(); });
+
+    for (unsigned turn = warp();; turn = __shfl_sync(kAllLanes, lane() == 0 ? atomicAdd(&taken, 1) : 0, 0)) {
+      const unsigned item = turn * blocks + blockIdx.x - spared;
+      if (item >= rows * parts) return;
+      const int token = static_cast<int>(item / parts / sources);
+      const int source = static_cast<int>((item / parts + (token * 0x9e3779b1U >> 16)) % sources);
       if (token >= job.tokens(source)) continue;
-      Portion portion{item % parts, parts, 0};
-      order_terms(lane() < call.shape.top_k ? job.term(source, token, lane(), portion.part == 0) : Term{}, portion);
+      Portion portion{static_cast<int>(item % parts), static_cast<int>(parts), 0};
+      order_terms(lane() < call.shape.top_k ? job.term(source, token, lane()) : Term{}, portion);
       if (portion.part == 0 && lane() == 0) job.note(source, token, portion.terms > 0);
       if (portion.terms > 0 || AnyJob::kZeroes) move(job.pivot(source, token), portion);
     }
@@ -223,15 +249,18 @@ class BlockCrew {
 };
 
 template <Stage kStage>
-__global__ void __launch_bounds__(kThreads, 1) run(const __grid_constant__ Call call) {
+constexpr int kThreads = threads_for(kStage);
+
+template <Stage kStage>
+__global__ void __launch_bounds__(kThreads<kStage>, 1) run(const __grid_constant__ Call call) {
   __shared__ int scratch[kStage <= Stage::meet ? kScratch : 1];
   BlockCrew crew(*call.state, scratch);
   run_stage(crew, call, kStage);
 }
 
-constexpr void (*kKernels[])(Call) = {run<Stage::count>,   run<Stage::send>,  run<Stage::meet>,
-                                      run<Stage::gather>,  run<Stage::share>, run<Stage::await_shares>,
-                                      run<Stage::forward>, run<Stage::finish>};
+constexpr void (*kKernels[])(Call) = {run<Stage::count>,   run<Stage::send>,   run<Stage::meet>,
+                                      run<Stage::gather>,  run<Stage::share>,  run<Stage::await_shares>,
+                                      run<Stage::forward>, run<Stage::finish>, run<Stage::abandon>};
 
 void check(cudaError_t result, const char* doing) {
   if (result != cudaSuccess)
@@ -246,7 +275,7 @@ void crossdock_load_ep() {
 }
 
 void crossdock_launch_ep(const Call& call, Stage stage, unsigned blocks, void* stream) {
-  kKernels[static_cast<int>(stage)]<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(call);
+  kKernels[static_cast<int>(stage)]<<<blocks, threads_for(stage), 0, static_cast<cudaStream_t>(stream)>>>(call);
   check(cudaGetLastError(), "launch a kernel");
 }
 

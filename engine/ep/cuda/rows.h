@@ -2,11 +2,15 @@
 
 // What one warp does to a part of one row. Lane i holds the ith of the row's terms.
 //
+// Rows are many and each is used once, so loads and stores are marked to leave the cache first.
+//
 // A row is cut into pieces, of which a part takes every `parts`th. Rows that are aligned to 16 bytes are `wide`.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
+
+#include <type_traits>
 
 #include "engine/ep/jobs.h"
 
@@ -14,9 +18,10 @@ namespace crossdock::ep {
 
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
-/// Loads that each lane has in flight.
-inline constexpr int kUnroll = 4;
-inline constexpr int kPieceBytes = kUnroll * kWarp * 16;
+/// Loads of 16 bytes that each lane has in flight. Sums run on half as many threads, which have twice the registers.
+inline constexpr int kSpreadUnroll = 4;
+inline constexpr int kSumUnroll = 7;
+inline constexpr int kPieceChannels = 2 * kWarp * 8;  ///< When a row is quantized.
 
 CROSSDOCK_STEP int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
@@ -35,7 +40,7 @@ struct Portion {
 };
 
 /// `target(term)` is called by all lanes together.
-template <class Unit, class Target>
+template <class Unit, int kUnroll, class Target>
 CROSSDOCK_STEP void copy_units(const char* source, int nbytes, const Portion& portion, const Target& target) {
   const int count = nbytes / static_cast<int>(sizeof(Unit));
   for (int first = portion.part * kUnroll * kWarp; first < count; first += portion.parts * kUnroll * kWarp) {
@@ -43,41 +48,78 @@ CROSSDOCK_STEP void copy_units(const char* source, int nbytes, const Portion& po
     Unit units[kUnroll];
 #pragma unroll
     for (int turn = 0; turn < kUnroll; ++turn) {
-      if (at + turn * kWarp < count) units[turn] = __ldcg(reinterpret_cast<const Unit*>(source) + at + turn * kWarp);
+      if (at + turn * kWarp < count) units[turn] = __ldcs(reinterpret_cast<const Unit*>(source) + at + turn * kWarp);
     }
     for (int term = 0; term < portion.terms; ++term) {
       Unit* out = reinterpret_cast<Unit*>(target(term)) + at;
 #pragma unroll
       for (int turn = 0; turn < kUnroll; ++turn) {
-        if (at + turn * kWarp < count) out[turn * kWarp] = units[turn];
+        if (at + turn * kWarp < count) __stcs(out + turn * kWarp, units[turn]);
       }
     }
   }
 }
 
-template <class Target>
+template <int kUnroll, class Target>
 CROSSDOCK_STEP void copy_row(const char* source, int nbytes, bool wide, const Portion& portion, const Target& target) {
-  wide ? copy_units<int4>(source, nbytes, portion, target) : copy_units<char>(source, nbytes, portion, target);
+  wide ? copy_units<int4, kUnroll>(source, nbytes, portion, target)
+       : copy_units<char, kUnroll>(source, nbytes, portion, target);
 }
 
+/// Numbers that one lane loads or stores at once: one, or 16 bytes of them.
 template <class Number, int kCount>
-struct alignas(sizeof(Number) * kCount) Pack {
-  Number numbers[kCount];
+struct Pack {
+  static constexpr bool kWide = kCount > 1;
+  static constexpr bool kPairs = kWide && sizeof(Number) == 2;
+  using Raw = std::conditional_t<kWide, uint4, Number>;
 
   CROSSDOCK_STEP static Pack load(const char* row, int index) {
-    if constexpr (sizeof(Pack) == 16) {
-      const int4 raw = __ldcg(reinterpret_cast<const int4*>(row) + index);
-      return *reinterpret_cast<const Pack*>(&raw);
+    return {__ldcs(reinterpret_cast<const Raw*>(row) + index)};
+  }
+
+  CROSSDOCK_STEP float operator[](int index) const {
+    if constexpr (!kWide) {
+      return static_cast<float>(raw);
     } else {
-      return reinterpret_cast<const Pack*>(row)[index];
+      const unsigned words[] = {raw.x, raw.y, raw.z, raw.w};
+      const unsigned word = words[kPairs ? index / 2 : index];
+      if (!kPairs) return __uint_as_float(word);
+      if (std::is_same_v<Number, __half>)
+        return __half2float(__ushort_as_half(static_cast<unsigned short>(word >> (index % 2 * 16))));
+      return __uint_as_float(index % 2 == 0 ? word << 16 : word & 0xffff0000);
     }
   }
+
+  CROSSDOCK_STEP static void store(char* row, int index, const float (&values)[kCount]) {
+    Raw* out = reinterpret_cast<Raw*>(row) + index;
+    if constexpr (kWide) {
+      __stcs(out, uint4{word(values, 0), word(values, 1), word(values, 2), word(values, 3)});
+    } else {
+      *out = static_cast<Number>(values[0]);
+    }
+  }
+
+  // Rounding two at a time is four times as fast.
+  CROSSDOCK_STEP static unsigned word(const float (&values)[kCount], int index) {
+    if constexpr (!kPairs) {
+      return __float_as_uint(values[index]);
+    } else if constexpr (std::is_same_v<Number, __half>) {
+      const __half2_raw pair = __floats2half2_rn(values[2 * index], values[2 * index + 1]);
+      return pair.x | unsigned{pair.y} << 16;
+    } else {
+      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(values[2 * index], values[2 * index + 1]);
+      return pair.x | unsigned{pair.y} << 16;
+    }
+  }
+
+  Raw raw;
 };
 
 // The intrinsics keep a product and a sum from being fused, which would round once where the host rounds twice.
 template <class Number, int kCount>
 CROSSDOCK_STEP void sum_packs(char* target, int width, const Portion& portion) {
   using Unit = Pack<Number, kCount>;
+  constexpr int kUnroll = kSumUnroll;
   const int count = width / kCount;
   for (int first = portion.part * kUnroll * kWarp; first < count; first += portion.parts * kUnroll * kWarp) {
     const int at = first + lane();
@@ -92,17 +134,13 @@ CROSSDOCK_STEP void sum_packs(char* target, int width, const Portion& portion) {
       for (int turn = 0; turn < kUnroll; ++turn) {
 #pragma unroll
         for (int index = 0; index < kCount; ++index) {
-          sums[turn][index] =
-              __fadd_rn(sums[turn][index], __fmul_rn(weight, static_cast<float>(units[turn].numbers[index])));
+          sums[turn][index] = __fadd_rn(sums[turn][index], __fmul_rn(weight, units[turn][index]));
         }
       }
     }
 #pragma unroll
     for (int turn = 0; turn < kUnroll; ++turn) {
-      Unit unit;
-#pragma unroll
-      for (int index = 0; index < kCount; ++index) unit.numbers[index] = static_cast<Number>(sums[turn][index]);
-      if (at + turn * kWarp < count) reinterpret_cast<Unit*>(target)[at + turn * kWarp] = unit;
+      if (at + turn * kWarp < count) Unit::store(target, at + turn * kWarp, sums[turn]);
     }
   }
 }
@@ -116,8 +154,8 @@ CROSSDOCK_STEP void sum_row(char* target, int width, bool wide, const Portion& p
 template <class Number>
 CROSSDOCK_STEP void quantize_row(const char* source, int width, bool wide, const Portion& portion) {
   constexpr int kCount = 16 / sizeof(Number);
-  constexpr int kTurns = 2;
-  for (int first = portion.part * kTurns * kWarp * 8; first < width; first += portion.parts * kTurns * kWarp * 8) {
+  constexpr int kTurns = kPieceChannels / kWarp / 8;
+  for (int first = portion.part * kPieceChannels; first < width; first += portion.parts * kPieceChannels) {
     float values[kTurns][8] = {};
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -127,8 +165,7 @@ CROSSDOCK_STEP void quantize_row(const char* source, int width, bool wide, const
         if (!wide || at >= width) continue;
         const auto unit = Pack<Number, kCount>::load(source, (at + index) / kCount);
 #pragma unroll
-        for (int inner = 0; inner < kCount; ++inner)
-          values[turn][index + inner] = static_cast<float>(unit.numbers[inner]);
+        for (int inner = 0; inner < kCount; ++inner) values[turn][index + inner] = unit[inner];
       }
 #pragma unroll
       for (int index = 0; index < 8; ++index) {

@@ -101,6 +101,8 @@ class CROSSDOCK_API ExpertGroup {
 
   int send_results(const Results& results, bool fused, void* stream);
   void sum_results(int lane, void* output, void* stream);
+  /// For a call whose second half will never come. It fails the group on every rank.
+  void abandon(void* stream);
 
   /// Memory that peers can read in place, if there is room.
   std::optional<Memory> take_from_pool(std::uint64_t nbytes);

@@ -10,6 +10,24 @@ import crossdock
 from crossdock.ep._rank import Arrival, Rank, Route
 
 
+class Unchanged:
+    """A tensor joins the graph only when its call is waited for, so it must be as it was when it was sent."""
+
+    def __init__(self, **tensors: torch.Tensor | None) -> None:
+        self._versions = [
+            (name, tensor, tensor._version)
+            for name, tensor in tensors.items()
+            if tensor is not None and not tensor.is_inference()
+        ]
+
+    def check(self) -> None:
+        for name, tensor, version in self._versions:
+            if tensor._version != version:
+                raise ValueError(
+                    f"{name} has been changed in place since it was sent, so its gradient would be wrong"
+                )
+
+
 class Dispatched(torch.autograd.Function):
     """Joins rows that have arrived to the tokens and weights that every rank sent."""
 
@@ -48,7 +66,9 @@ class Combined(torch.autograd.Function):
         rank: Rank,
         route: Route,
         receive: Callable[[], torch.Tensor],
+        *arrived: torch.Tensor | None,
     ) -> torch.Tensor:
+        """`arrived` makes the dispatch's gradient run, as it must on every rank, even if `results` has no use for it."""
         ctx.rank, ctx.route, ctx.weights_dtype = rank, route, None if weights is None else weights.dtype
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(results)
@@ -88,4 +108,4 @@ class Combined(torch.autograd.Function):
             of_weights = rank.combine(spread, route, weighted=False, fused=True)().to(ctx.weights_dtype)
         if rank.expand:
             of_results = (of_results * by_row(weights)).to(of_output.dtype)
-        return of_results, of_weights, None, None, None
+        return of_results, of_weights, *[None] * (len(ctx.needs_input_grad) - 2)

@@ -163,10 +163,13 @@ def _with_gloo(case: _Case) -> torch.Tensor:
     sent = torch.bincount(case.experts.flatten() // group.local_experts, minlength=group.ranks)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent)
-    outgoing, rows = case.x[order // top_k], case.x.new_empty(int(received.sum()), group.hidden)
+    outgoing, rows = (
+        case.x.index_select(0, order // top_k),
+        case.x.new_empty(int(received.sum()), group.hidden),
+    )
     dist.all_to_all_single(rows, outgoing, received.tolist(), sent.tolist())
     dist.all_to_all_single(outgoing, rows, sent.tolist(), received.tolist())
-    unsorted = outgoing[order.argsort()].view(tokens, top_k, -1)
+    unsorted = outgoing.index_select(0, order.argsort()).view(tokens, top_k, -1)
     return torch.bmm(case.weights.bfloat16()[:, None], unsorted)[:, 0]
 
 

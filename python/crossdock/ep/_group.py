@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from crossdock import _native
-from crossdock.ep._autograd import Combined, Dispatched
+from crossdock.ep._autograd import Combined, Dispatched, Unchanged
 from crossdock.ep._rank import Arrival, Rank, name_of
 
 Result = TypeVar("Result")
@@ -45,6 +45,8 @@ class Routed:
             arrival.tokens.shape[1],
         )
         self._weights = weights if rank.expand else None
+        self._weights_as_sent = Unchanged(topk_weights=self._weights)
+        self._tracked: tuple[torch.Tensor | None, ...] = ()
 
     @cached_property
     def output(self) -> torch.Tensor:
@@ -196,11 +198,20 @@ class ExpertGroup:
         tracks &= x.requires_grad or (topk_weights.requires_grad and not rank.expand)
         receive = rank.dispatch(x, topk_idx, topk_weights, self.fp8, bool(exact), bool(wait))
 
+        as_sent = (
+            Unchanged(x=x, topk_weights=topk_weights)
+            if torch.is_grad_enabled() and (tracks or topk_weights.requires_grad)
+            else Unchanged()
+        )
+
         def finish() -> Routed:
             arrival = receive()
+            as_sent.check()
             routed = Routed(rank, arrival, topk_weights, self.dtype)
             if tracks:
-                routed.tokens, routed.topk_weights = Dispatched.apply(x, topk_weights, rank, arrival)  # type: ignore[no-untyped-call]
+                routed.tokens, routed.topk_weights = routed._tracked = Dispatched.apply(
+                    x, topk_weights, rank, arrival
+                )  # type: ignore[no-untyped-call]
             return routed
 
         return finish() if wait else Pending(finish)
@@ -223,17 +234,23 @@ class ExpertGroup:
             )
         rank, route, weights = self._rank, routed._route, routed._weights
         self._require("expert_output", expert_output, route.rows, self.hidden, [self.dtype])
-        receive = rank.combine(expert_output, route, weighted=True, fused=bool(wait))
-        tracks = torch.is_grad_enabled() and (
-            expert_output.requires_grad or (weights is not None and weights.requires_grad)
+        inputs = expert_output, weights, *routed._tracked
+        tracks = torch.is_grad_enabled() and any(
+            tensor is not None and tensor.requires_grad for tensor in inputs
         )
+        if tracks:
+            routed._weights_as_sent.check()
+        receive = rank.combine(expert_output, route, weighted=True, fused=bool(wait))
+        if not tracks:
+            return receive() if wait else Pending(receive)
+        as_sent = Unchanged(expert_output=expert_output, topk_weights=weights)
 
         def finish() -> torch.Tensor:
-            output: torch.Tensor = Combined.apply(expert_output, weights, rank, route, receive)  # type: ignore[no-untyped-call]
+            output: torch.Tensor = Combined.apply(*inputs[:2], rank, route, receive, *inputs[2:])  # type: ignore[no-untyped-call]
+            as_sent.check()
             return output
 
-        second_half = finish if tracks else receive
-        return second_half() if wait else Pending(second_half)
+        return finish() if wait else Pending(finish)
 
     def check(self) -> None:
         """Raises if a round has failed, naming the rank. It doesn't wait for the device."""

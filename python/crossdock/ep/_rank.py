@@ -1,15 +1,14 @@
 """One rank's engine, in terms of tensors that have been checked. It knows nothing of autograd."""
 
-import atexit
-import os
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from crossdock import _native
+from crossdock.ep._engines import engines
 
 SCALE_CHANNELS = 128
 
@@ -60,33 +59,44 @@ def _all_gather(process_group: Any, device: torch.device) -> Callable[[bytes], l
     return all_gather
 
 
-def _leave(native: _native.ExpertGroup, device: torch.device, pid: int) -> None:
-    if os.getpid() == pid and device.type == "cuda":
-        torch.cuda.synchronize(device)
-    native.leave()
+class _Flight:
+    """A call between its halves. If it is interrupted or dropped there, the group fails on every rank."""
 
+    def __init__(self, rank: "Rank") -> None:
+        self.rank, self.membership, self.open = rank, rank.membership, False
 
-def _close(native: _native.ExpertGroup, device: torch.device, pid: int) -> None:
-    _leave(native, device, pid)
-    native.close()
+    @contextmanager
+    def half(self, last: bool) -> Iterator[None]:
+        if self.membership is not self.rank.membership:
+            raise ValueError("this call is stale: it was sent before rejoin()")
+        if last and not self.open:
+            raise ValueError("this call is over: its wait() has raised before")
+        self.open = True
+        try:
+            yield
+        except (ValueError, _native.Error):  # nothing has been done, or the group has failed already
+            self.open = last
+            raise
+        except BaseException:
+            self.abandon()
+            raise
+        self.open = not last
 
+    def abandon(self) -> None:
+        if self.open and self.membership is self.rank.membership:
+            self.open = False
+            with suppress(_native.Error):
+                self.rank.native.abandon(self.rank.enter())
 
-_ranks: "weakref.WeakSet[Rank]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """All leave before any waits: ranks need not hold their groups in the same order."""
-    ranks = [rank for rank in _ranks if rank.close.alive]
-    for rank in ranks:
-        rank.leave()
-    for rank in ranks:
-        rank.close()
+    __del__ = abandon
 
 
 class Rank:
     def __init__(self, process_group: Any, options: _native.ExpertOptions, device: torch.device) -> None:
+        dropped = engines.dropped()
+        engines.leave(*dropped)
         self.native = _native.ExpertGroup(options, _all_gather(process_group, device))
+        engines.close(*dropped)
         self.device, self.index, self.ranks = device, options.rank, int(process_group.size())
         self.top_k, self.max_tokens, self.expand = options.top_k, options.max_tokens, options.expand
         self.local_experts, self.masks = options.num_experts // self.ranks, options.mask_failures
@@ -94,13 +104,13 @@ class Rank:
         self._handle_words, self._entries_at = facts["handle_words"], facts["entries_at"]
         self.membership = object()
         self._stream: torch.cuda.Stream | None = None
-        self._pid = os.getpid()
-        self.close = weakref.finalize(self, _close, self.native, device, self._pid)
-        self.close.atexit = False  # type: ignore[misc]
-        _ranks.add(self)
+        engines.add(self.native, self, device)
 
     def leave(self) -> None:
-        _leave(self.native, self.device, self._pid)
+        engines.leave(self.native)
+
+    def close(self) -> None:
+        engines.close(self.native)
 
     def rejoin(self, process_group: Any) -> None:
         if (process_group.rank(), process_group.size()) != (self.index, self.ranks):
@@ -111,22 +121,23 @@ class Rank:
         self.membership = object()
         self.native.rejoin(_all_gather(process_group, self.device))
 
-    def _enter(self, handle: torch.Tensor, synchronises: bool = False) -> int:
+    def enter(self, handle: torch.Tensor | None = None, synchronises: bool = False) -> int:
         """The current stream, ordered after that of the last call."""
         if self.device.type != "cuda":
             return 0
-        stream = torch.cuda.current_stream(self.device)
-        if torch.cuda.is_current_stream_capturing():
-            if synchronises:
-                raise ValueError(
-                    "a dispatch in a CUDA graph needs exact=False: exact sizes wait for the device"
-                )
-            self.native.note_capture()
-            return int(stream.cuda_stream)
+        stream, capturing = torch.cuda.current_stream(self.device), torch.cuda.is_current_stream_capturing()
+        if capturing and synchronises:
+            raise ValueError("a dispatch in a CUDA graph needs exact=False: exact sizes wait for the device")
         if self._stream is not None and self._stream != stream:
-            stream.wait_stream(self._stream)
-        handle.record_stream(stream)
+            with torch.cuda.stream(self._stream):
+                same_world = torch.cuda.is_current_stream_capturing() == capturing
+            if same_world:
+                stream.wait_stream(self._stream)
         self._stream = stream
+        if capturing:
+            self.native.note_capture()
+        elif handle is not None:
+            handle.record_stream(stream)
         return int(stream.cuda_stream)
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -143,6 +154,7 @@ class Rank:
     def mapped_rows(self, route: Route, width: int, dtype: torch.dtype) -> torch.Tensor:
         """Memory that peers can read in place, where that saves a copy and there is room."""
         wanted = route.exact and (not self.expand or self.device.type == "cpu")
+        self.enter()  # earlier calls may still be using what the pool has taken back
         capsule = self.native.take_from_pool(route.rows * width * dtype.itemsize) if wanted else None
         return self._carve(capsule and torch.from_dlpack(capsule), 0, dtype, route.rows, width)
 
@@ -163,35 +175,25 @@ class Rank:
             self._empty(torch.int32, self.local_experts),
         )
         offsets = self._empty(torch.int32, (self.local_experts if self.expand else self.ranks) + 1)
-        lane = self.native.send_tokens(
-            x.data_ptr(),
-            count,
-            experts.data_ptr(),
-            weights.data_ptr(),
-            quantize,
-            exact,
-            handle.data_ptr(),
-            counts.data_ptr(),
-            offsets.data_ptr(),
-            fused,
-            self._enter(handle, exact),
-        )
+        flight = _Flight(self)
+        with flight.half(last=False):
+            inputs = x.data_ptr(), count, experts.data_ptr(), weights.data_ptr()
+            outputs = handle.data_ptr(), counts.data_ptr(), offsets.data_ptr()
+            lane = self.native.send_tokens(
+                *inputs, quantize, exact, *outputs, fused, self.enter(handle, exact)
+            )
 
         def receive() -> Arrival:
-            stream = self._enter(handle, exact)
-            rows, capsule, scales_at = self.native.await_tokens(lane, stream)
-            block = capsule and torch.from_dlpack(capsule)
-            tokens = self._carve(block, 0, dtype, rows, width)
-            scales = (
-                self._carve(block, scales_at, torch.float32, rows, -(-width // SCALE_CHANNELS))
-                if quantize
-                else None
-            )
-            topk_idx = None if self.expand else self._empty(torch.int64, rows, self.top_k)
-            topk_weights = None if self.expand else self._empty(torch.float32, rows, self.top_k)
-            self.native.place_tokens(
-                lane, tokens.data_ptr(), _address(scales), _address(topk_idx), _address(topk_weights), stream
-            )
+            with flight.half(last=True):
+                stream = self.enter(handle, exact)
+                rows, capsule, scales_at = self.native.await_tokens(lane, stream)
+                block, groups = capsule and torch.from_dlpack(capsule), -(-width // SCALE_CHANNELS)
+                tokens = self._carve(block, 0, dtype, rows, width)
+                scales = self._carve(block, scales_at, torch.float32, rows, groups) if quantize else None
+                topk_idx = None if self.expand else self._empty(torch.int64, rows, self.top_k)
+                topk_weights = None if self.expand else self._empty(torch.float32, rows, self.top_k)
+                extras = _address(scales), _address(topk_idx), _address(topk_weights)
+                self.native.place_tokens(lane, tokens.data_ptr(), *extras, stream)
             route = Route(handle, count, rows, exact, self.membership)
             return Arrival(route, tokens, scales, counts, offsets, topk_idx, topk_weights)
 
@@ -204,21 +206,17 @@ class Rank:
         if route.membership is not self.membership:
             raise ValueError("`routed` is stale: it comes from another group, or from before rejoin()")
         results = results.contiguous()
-        output = self._empty(results.dtype, route.tokens, results.shape[1])
-        lane = self.native.send_results(
-            results.data_ptr(),
-            route.rows,
-            results.shape[1],
-            name_of(results.dtype),
-            weighted,
-            route.handle.data_ptr(),
-            route.tokens,
-            fused,
-            self._enter(route.handle),
-        )
+        width, dtype, flight = results.shape[1], results.dtype, _Flight(self)
+        with flight.half(last=False):
+            rows = results.data_ptr(), route.rows, width, name_of(dtype)
+            lane = self.native.send_results(
+                *rows, weighted, route.handle.data_ptr(), route.tokens, fused, self.enter(route.handle)
+            )
 
         def receive(still_read: torch.Tensor | None = results if fused else None) -> torch.Tensor:
-            self.native.sum_results(lane, output.data_ptr(), self._enter(route.handle))
+            with flight.half(last=True):
+                output = self._empty(dtype, route.tokens, width)
+                self.native.sum_results(lane, output.data_ptr(), self.enter(route.handle))
             return output
 
         return receive

@@ -1,0 +1,66 @@
+"""The example, the benchmark, and the kernels under compute-sanitizer."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from experts.member import Member, Spec
+
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CROSSDOCK_LISTEN": "127.0.0.1"}
+
+
+def run(*arguments):
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments], capture_output=True, text=True, env=os.environ | ON_LOOPBACK
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_example_generates_the_tokens_of_the_whole_model():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    example = Path(__file__).parents[2] / "examples" / "split_experts.py"
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    assert run("torch.distributed.run", *options, example, "--random-weights").count("the tokens equal") == 2
+
+
+def test_bench_ep_counts_the_bytes_between_ranks(device):
+    shape = ["--hidden=256", "--experts=2", "--top-k=2", "--decode-tokens=4", "--prefill-tokens=16"]
+    report = json.loads(run("crossdock", "bench", "ep", "--json", f"--device={device}", *shape))
+    both_ways = 2 if device == "cpu" else 1
+    assert report["figures"][-1]["between_ranks"] == both_ways * 16 * 256 * 2
+    assert report["proxy_commands_per_second"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(team, tmp_path, monkeypatch, tool):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("compute-sanitizer is not installed")
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each tensor has bounds of its own
+    team.launcher = (
+        sanitizer,
+        f"--tool={tool}",
+        "--kernel-name=kns=crossdock",
+        "--report-api-errors=no",
+        f"--log-file={tmp_path}/log-%p",
+    )
+    for options in (
+        {"fp8": True, "align": 4},
+        {"expand": False, "hidden": 7},
+        {"nodes": (0, 0, 1), "hidden": 1040},
+    ):
+        team.form(Spec(ranks=3, device="cuda", max_sms=3, timeout=60, **options))
+        team.run(Member.every_kind_of_round, 1)
+    team.retire()
+    logs = [log.read_text() for log in tmp_path.glob("log-*")]
+    assert len(logs) == 3
+    for log in logs:
+        assert "SUMMARY: 0 " in log, log[:3000]
