@@ -15,8 +15,8 @@ from rich.console import Console
 from benchmarks.run import verdicts_table
 from benchmarks.targets import Verdict
 
-# DeepEP V1 (commit 567632d), in microseconds, with four ranks under MPS on one such card and the same caps on SMs. It
-# needs a patch to run without a NIC, so it is not run here.
+# DeepEP V1 (commit 567632d), in microseconds, with four ranks under MPS on one such card and the same
+# caps on SMs. It needs a patch to run without a NIC, so it is not run here.
 DEEP_EP = {
     "H100": {"FP8 dispatch and BF16 combine": 145, "dispatch": 1411, "combine": 1084},
     "H200": {"FP8 dispatch and BF16 combine": 122, "dispatch": 1092, "combine": 845},

@@ -2,11 +2,13 @@
 
     torchrun --standalone --nproc-per-node 2 examples/split_experts.py
 
-Each rank answers a question of its own. It needs transformers 5, and downloads 2.7 GB unless given --random-weights.
+Each rank answers a question of its own. It needs transformers 5, and downloads 2.7 GB unless
+given --random-weights.
 """
 
 import os
 import sys
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -30,10 +32,8 @@ class SplitExperts(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         routed = self.group.dispatch(x, topk_idx, topk_weights)
-        counts = routed.counts.tolist()
-        for expert, (rows, results) in enumerate(
-            zip(routed.tokens.split(counts), routed.output.split(counts), strict=True)
-        ):  # type: ignore[no-untyped-call]
+        for expert, (start, stop) in enumerate(pairwise(routed.offsets.tolist())):
+            rows, results = routed.tokens[start:stop], routed.output[start:stop]
             gate, up = (rows @ self.gate_up[expert].T).chunk(2, dim=1)
             torch.mm(self.activation(gate) * up, self.down[expert].T, out=results)
         return self.group.combine(routed.output, routed)

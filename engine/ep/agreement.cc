@@ -14,7 +14,8 @@ constexpr std::int64_t kMaxInt = 0x7fffffff;
 
 std::vector<std::pair<const char*, std::string>> fields_of(const ExpertOptions& options) {
   const auto flag = [](bool value) { return value ? "True" : "False"; };
-  return {{"num_experts", cat(options.num_experts)},
+  return {{"the version of crossdock's layout", cat(kLayoutVersion)},
+          {"num_experts", cat(options.num_experts)},
           {"hidden", cat(options.hidden)},
           {"top_k", cat(options.top_k)},
           {"max_tokens", cat(options.max_tokens)},

@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "engine/device/gpu.h"
 #include "engine/ep/launch.h"
@@ -38,11 +39,11 @@ Runner::Runner(Endpoint& endpoint, Place place, unsigned sms) : state_(allocate(
   entry<decltype(crossdock_load_ep)>("crossdock_load_ep")();
 }
 
-Runner::~Runner() {
+void Runner::keep_for_graphs() {
   static auto* const for_ever = new std::vector<std::shared_ptr<void>>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  if (kept_) for_ever->push_back(state_.keeper);
+  if (!std::exchange(kept_, true)) for_ever->push_back(state_.keeper);
 }
 
 void Runner::reset(const State& fresh) const {

@@ -13,7 +13,6 @@ class Runner {
  public:
   /// `sms` is for a GPU.
   Runner(Endpoint& endpoint, Place place, unsigned sms);
-  ~Runner();
 
   State* state() const { return static_cast<State*>(state_.data); }
   unsigned sms() const { return sms_; }
@@ -25,7 +24,7 @@ class Runner {
   /// Returns once what has been run so far has ended. `meanwhile` may run more.
   void await(void* stream, const std::function<void()>& meanwhile = {}) const;
   /// The State outlives this object, marked as closed, so that a graph which is replayed later does no harm.
-  void keep_for_graphs() { kept_ = true; }
+  void keep_for_graphs();
 
  private:
   Memory state_;

@@ -59,7 +59,7 @@ class Team:
         return outcomes
 
     def attempt(self, function, *args, ranks=None, each=None, **options):
-        """Calls `function(member, ...)` on the ranks at once, with more options for `each`. Errors are returned."""
+        """Calls `function(member, ...)` on the ranks at once, with more options for `each`. Returns errors."""
         ranks = range(len(self.members)) if ranks is None else ranks
         for rank in ranks:
             self.processes[rank].send(

@@ -60,7 +60,7 @@ def run_expert(rows, ids):
 
 
 def arrivals(spec, batches, rank):
-    """Which of all ranks' tokens each bin has, in order. A bin is an expert, or without `expand` a source rank."""
+    """The tokens of each expert, or without `expand` of each source, numbered across all ranks."""
     local = spec.experts // spec.ranks
     experts = torch.cat([batch.topk_idx for batch in batches])
     if spec.expand:

@@ -70,7 +70,7 @@ def ep(
     transport: Transports = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time dispatch and combine, by default at DeepSeek-V3's shape. Ranks that share a GPU need MPS to be fast."""
+    """Time dispatch and combine, by default at DeepSeek-V3's shape. Ranks that share a GPU need MPS."""
     if not find_spec("torch"):
         raise crossdock.Error("this needs torch: pip install 'crossdock[torch]'")
     if top_k > experts:

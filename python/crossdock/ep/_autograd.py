@@ -68,7 +68,7 @@ class Combined(torch.autograd.Function):
         receive: Callable[[], torch.Tensor],
         *arrived: torch.Tensor | None,
     ) -> torch.Tensor:
-        """`arrived` makes the dispatch's gradient run, as it must on every rank, even if `results` has no use for it."""
+        """`arrived` makes the dispatch's backward run on every rank, even where `results` doesn't use it."""
         ctx.rank, ctx.route, ctx.weights_dtype = rank, route, None if weights is None else weights.dtype
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(results)

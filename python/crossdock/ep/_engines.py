@@ -12,8 +12,8 @@ from crossdock import _native
 class _Engines:
     """Those that are open.
 
-    Closing waits for the device and for peers, which is no work for the garbage collector: it could spoil a capture, or
-    stall another group. So one that is dropped is closed when the next group is made, or at exit.
+    Closing waits for the device and for peers, which is no work for the garbage collector: it could spoil a
+    capture, or stall another group. So one that is dropped is closed when the next group is made, or at exit.
     """
 
     def __init__(self) -> None:

@@ -29,7 +29,7 @@ class Pending(Generic[Result]):
 
 
 class Routed:
-    """The tokens that have come to this rank's experts. docs/experts.md gives each field's shape and order."""
+    """The tokens that have come to this rank's experts. docs/experts.md describes the fields."""
 
     def __init__(self, rank: Rank, arrival: Arrival, weights: torch.Tensor, dtype: torch.dtype) -> None:
         self.tokens = arrival.tokens
@@ -66,8 +66,8 @@ def _device_of(device: torch.device | str | None) -> torch.device:
 class ExpertGroup:
     """Moves tokens to their experts' ranks, and their results back.
 
-    Expert `e` lives on rank `e // (num_experts / ranks)`. Every rank of the process group makes the same calls in the
-    same order. The process group only carries tickets, and may be destroyed afterwards.
+    Expert `e` lives on rank `e // (num_experts / ranks)`. Every rank of the process group makes the same
+    calls in the same order. The process group only carries tickets, and may be destroyed afterwards.
     """
 
     def __init__(
@@ -185,7 +185,8 @@ class ExpertGroup:
     ) -> Routed | Pending[Routed]:
         """Sends each token to its experts; -1 is none.
 
-        With `exact=False` the rows are the worst case, and nothing waits for the device. With `wait=False` it only sends.
+        With `exact=False` the rows are the worst case, and nothing waits for the device.
+        With `wait=False` it only sends.
         """
         self._require("x", x, None, self.hidden, [self.dtype])
         self._require("topk_idx", topk_idx, len(x), self.top_k, [torch.int64, torch.int32])
@@ -262,16 +263,16 @@ class ExpertGroup:
         return list(self._rank.native.facts()["masked"])
 
     def stats(self) -> dict[str, Any]:
-        """`nodes` of all ranks; this rank's `sms`, `buffer_bytes` and `proxy_commands`; and its `endpoint`'s stats."""
+        """Every rank's node, and this rank's SMs, buffers and traffic."""
         facts = self._rank.native.facts()
         return {name: facts[name] for name in ("nodes", "sms", "buffer_bytes", "proxy_commands", "endpoint")}
 
     def rejoin(self, process_group: dist.ProcessGroup | None = None) -> None:
-        """Starts afresh, with no rank masked. Each rank of the process group calls this, or makes a new ExpertGroup."""
+        """Starts afresh, with no rank masked. Every other rank calls this too, or makes a new group."""
         self._rank.rejoin(self._members(process_group))
 
     def close(self) -> None:
-        """Waits for the device, and then until the ranks that map this one's memory have closed, or for the timeout."""
+        """Waits for the device, and up to the timeout for the ranks that map this one's memory to close."""
         self._rank.close()
 
     def __enter__(self) -> "ExpertGroup":
