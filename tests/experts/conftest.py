@@ -59,7 +59,7 @@ class Team:
         return outcomes
 
     def attempt(self, function, *args, ranks=None, each=None, **options):
-        """Calls `function(member, ...)` on the ranks at once, with more options for `each`. Returns errors."""
+        """Calls `function(member, ...)` on all ranks at once; `each` has more options. Returns errors."""
         ranks = range(len(self.members)) if ranks is None else ranks
         for rank in ranks:
             self.processes[rank].send(
