@@ -172,6 +172,9 @@ struct Flags {
   Word alarm;                       ///< A peer's Failure.
 };
 
+/// For Desk::gone, when a transfer to the rank has timed out. Any other value means that it has died or left.
+inline constexpr Word kUnreachable = Word{1} << 32;
+
 /// Host memory that kernels and the proxy share.
 struct Desk {
   // Peers' proxies change these.

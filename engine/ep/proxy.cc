@@ -170,7 +170,7 @@ bool Proxy::land() {
     const Flight flight = std::move(*at);
     at = flights_.erase(at);
     any = true;
-    if (const Error* error = flight.transfer.error()) give_up(flight.rank, error->what());
+    if (const Error* error = flight.transfer.error()) give_up(flight.rank, *error);
     if (flight.is_pulse && (flight.transfer.value().value_or(0) & kMasked) != 0) {
       std::atomic_ref(desk_.alarm).store(Failure{Failure::Cause::masked, shape_.rank, flight.rank}.word());
     }
@@ -209,7 +209,7 @@ void Proxy::watch_peers(Instant now) {
   const Word waiting = load(desk_.waiting);
   const bool held_up = std::exchange(last_waiting_, waiting) != waiting;
   for (int rank = 0; rank < shape_.ranks; ++rank) {
-    if (member(rank).flags_loan && !member(rank).flags_loan->owner_lives()) give_up(rank, "");
+    if (member(rank).flags_loan && !member(rank).flags_loan->owner_lives()) give_up(rank, {Fault::peer_lost, ""});
     if (!held_up || rank == shape_.rank || is_lost(rank)) continue;
     const std::size_t word = word_at(offsetof(Desk, pulses), shape_.rank);
     track({.transfer = endpoint_.fetch_add(member(rank).desk.slice(word, word + sizeof(Word)), 1),
@@ -218,12 +218,12 @@ void Proxy::watch_peers(Instant now) {
   }
 }
 
-void Proxy::give_up(int rank, const std::string& why) {
+void Proxy::give_up(int rank, const Error& why) {
   {
     const std::scoped_lock lock(mutex_);
-    if (load(desk_.gone[rank]) == 0) troubles_[static_cast<std::size_t>(rank)] = why;
+    if (load(desk_.gone[rank]) == 0) troubles_[static_cast<std::size_t>(rank)] = why.what();
   }
-  std::atomic_ref(desk_.gone[rank]).store(1);
+  std::atomic_ref(desk_.gone[rank]).fetch_or(why.fault() == Fault::timeout ? kUnreachable : 1);
 }
 
 bool Proxy::is_lost(int rank) const {

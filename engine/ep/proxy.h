@@ -47,7 +47,7 @@ class Proxy {
             const std::vector<std::int64_t>& tokens, int slot, Word flag);
   void tell(int rank, std::size_t offset, Word value, bool adds);
   void track(Flight flight);
-  void give_up(int rank, const std::string& why);
+  void give_up(int rank, const Error& why);
   bool is_lost(int rank) const;
   const Membership::Member& member(int rank) const { return membership_.members[static_cast<std::size_t>(rank)]; }
 

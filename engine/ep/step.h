@@ -120,7 +120,7 @@ struct Step {
       Desk& desk = *state.desk;
       const int gateway = call.combines ? rank : state.contacts[rank].gateway;
       const int suspect = Crew::load(&desk.gone[gateway]) != 0 ? gateway : rank;
-      const bool gone = Crew::load(&desk.gone[suspect]) != 0;
+      const Word gone = Crew::load(&desk.gone[suspect]);
       if (Crew::load(flag) > number) return;
       heed_alarm();
       if (const Word alarm = Crew::load(&desk.alarm)) fail(alarm);
@@ -133,8 +133,9 @@ struct Step {
         pulses = latest;
       }
       const bool silent = now - heard > shape.timeout_ns && now - began > shape.timeout_ns / 2;
-      if (gone || silent || now - began > 3 * shape.timeout_ns) {
-        return shape.masks ? mask(rank) : fail(gone ? Cause::gone : Cause::silent, suspect);
+      if (gone != 0 || silent || now - began > 3 * shape.timeout_ns) {
+        return shape.masks ? mask(rank)
+                           : fail(gone != 0 && gone != kUnreachable ? Cause::gone : Cause::silent, suspect);
       }
       Crew::pause(flag, seen);
     }

@@ -182,6 +182,19 @@ def test_every_survivor_names_a_dead_or_silent_rank(team, device, grouping, fate
     assert_all_blame(team.attempt(Member.round, 2, ranks=survivors), kind, "rank 2 ")
 
 
+def receive_after_the_send_has_timed_out(member):
+    pending = member.dispatch(member.batches(1), wait=False)
+    time.sleep(1.3 * member.spec.timeout)
+    pending.wait()
+
+
+def test_a_rank_whose_transfers_time_out_is_called_silent_and_not_dead(team):
+    team.form(Spec(timeout=SHORT["cpu"], transports=("tcp",)))
+    team.processes[1].freeze()
+    errors = team.attempt(receive_after_the_send_has_timed_out, ranks=[0])
+    assert_all_blame(errors, crossdock.Timeout, "rank 1 ")
+
+
 def go_on_without(member, absent):
     member.absent = absent
     member.every_kind_of_round(1)
