@@ -40,6 +40,16 @@ if(CROSSDOCK_CUDA)
   include(engine/device/cuda/cuda.cmake)
 endif()
 
+# NIXL's plugin. It finds the engine from its own folder, or through a link beside the link that NIXL loads. It is never
+# unloaded, since an agent's threads may still be running when NIXL closes it at exit.
+file(GLOB nixl_sources CONFIGURE_DEPENDS bindings/nixl/*.cc)
+add_library(plugin_CROSSDOCK MODULE ${nixl_sources})
+target_link_libraries(plugin_CROSSDOCK PRIVATE crossdock)
+target_compile_definitions(plugin_CROSSDOCK PRIVATE CROSSDOCK_VERSION="${SKBUILD_PROJECT_VERSION}")
+target_link_options(plugin_CROSSDOCK PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
+set_target_properties(plugin_CROSSDOCK PROPERTIES INSTALL_RPATH "$ORIGIN/crossdock:$ORIGIN/..")
+install(TARGETS plugin_CROSSDOCK LIBRARY DESTINATION crossdock/nixl_plugins)
+
 if(CROSSDOCK_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 3.0 CONFIG REQUIRED)

@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 BUILD := build/dev
+VLLM := build/vllm
 JOBS ?= $(shell nproc)
 export PATH := $(BIN):$(PATH)
 
@@ -12,7 +13,7 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test build lint tidy test-engine test-python test-rdma bench bench-rdma bench-ep format clean
+.PHONY: demo test build lint tidy test-engine test-python test-rdma test-vllm bench bench-rdma bench-ep format clean
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
@@ -48,6 +49,10 @@ else
 	@echo "Skipping the rdma tests: they need QEMU, on Debian. .ci/run lists the packages."
 endif
 
+# Not part of `test`: its venv takes 3.5 GB. Without cached bytecode, vLLM takes minutes to start.
+test-vllm: build $(VLLM)/.ready
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python tests/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
+
 bench: build $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -73,10 +78,16 @@ $(VENV)/.demo: requirements/demo.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --requirement $<
 	touch $@
 
-$(VENV)/.dev: requirements/dev.txt $(VENV)/.demo
+$(VENV)/.dev: requirements/dev.txt requirements/nixl.txt $(VENV)/.demo
 	$(BIN)/pip install --quiet --requirement $<
+	$(BIN)/pip install --quiet --no-deps --requirement requirements/nixl.txt
 	touch $@
 
 $(VENV)/.peers: requirements/peers.txt $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+$(VLLM)/.ready: tests/vllm/install.py
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python $<
 	touch $@

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import crossdock
 import numpy as np
 import torch
+from crossdock.cli.nixl import PLUGIN
 
 from benchmarks.workload import POOL_BYTES, Case, Ids, Op, make_pool
 
@@ -62,15 +63,17 @@ class Crossdock:
 
 
 class Nixl:
-    def __init__(self, name: str, device: str, tcp: bool = False) -> None:
+    def __init__(self, name: str, device: str, tcp: bool = False, backend: str = "UCX") -> None:
         # Without the second, its reads of GPU memory take a slow path; without the third, it crashes at exit.
         os.environ.update(UCX_NET_DEVICES="lo", UCX_CUDA_IPC_ENABLE_GET_ZCOPY="on", UCX_MODULES="^ib")
         os.environ.update(NIXL_LOG_LEVEL="ERROR", UCX_WARN_UNUSED_ENV_VARS="n")
         if tcp:
-            os.environ["UCX_TLS"] = "tcp"
+            os.environ.update(UCX_TLS="tcp", CROSSDOCK_TRANSPORTS="tcp")
+        if backend == "CROSSDOCK":
+            os.environ.update(NIXL_PLUGIN_DIR=str(PLUGIN.parent), CROSSDOCK_LISTEN="127.0.0.1")
         from nixl_cu13 import nixl_agent, nixl_agent_config
 
-        self.agent = nixl_agent(name, nixl_agent_config(backends=["UCX"]))
+        self.agent = nixl_agent(name, nixl_agent_config(backends=[backend]))
         self.memory = make_pool(device)
         self.agent.register_memory(self.memory)
 

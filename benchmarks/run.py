@@ -20,6 +20,7 @@ from benchmarks.targets import Verdict, verdicts
 from benchmarks.workload import CASES, LARGE, OPS, SMALL, TINY, Results
 
 OVER_TCP = Contender("crossdock: TCP", partial(Crossdock, only="tcp"), "cpu", "cpu")
+PLUGIN = partial(Nixl, backend="CROSSDOCK")
 CONTENDERS = {
     "cpu": (
         Contender("crossdock: allocated", partial(Crossdock, allocated=True), "cpu", "cpu"),
@@ -28,6 +29,8 @@ CONTENDERS = {
         Contender("crossdock: UCX, TCP", partial(Crossdock, only="ucx"), "cpu", "cpu"),
         Contender("NIXL", Nixl, "cpu", "cpu"),
         Contender("NIXL: TCP", partial(Nixl, tcp=True), "cpu", "cpu"),
+        Contender("NIXL on crossdock", PLUGIN, "cpu", "cpu"),
+        Contender("NIXL on crossdock: TCP", partial(PLUGIN, tcp=True), "cpu", "cpu"),
         Contender("Mooncake: TCP", Mooncake, "cpu", "cpu"),
         Contender("UCXX", Ucxx, "cpu", "cpu"),
     ),
@@ -40,6 +43,7 @@ CONTENDERS = {
         Contender("crossdock: NCCL", partial(Crossdock, only="nccl"), "cuda", "cuda", (TINY, SMALL, LARGE)),
         dataclasses.replace(OVER_TCP, cases=(TINY, SMALL, LARGE)),
         Contender("NIXL: GPU", Nixl, "cuda", "cuda", (TINY, SMALL, LARGE)),
+        Contender("NIXL on crossdock: GPU", PLUGIN, "cuda", "cuda", (TINY, SMALL, LARGE)),
     ),
 }
 

@@ -59,6 +59,12 @@ TARGETS = (
     Target("crossdock: TCP", SMALL, ("plain: tcp",), 0.9),
     Target("crossdock: TCP", LARGE, ("plain: tcp",), 0.9),
     Target("crossdock: TCP", TINY, ("NIXL: TCP",)),
+    Target("NIXL on crossdock: GPU", SMALL, ("NIXL: GPU",), 50),
+    Target("NIXL on crossdock: GPU", LARGE, ("NIXL: GPU",), 50),
+    Target("NIXL on crossdock", SMALL, ("NIXL",), 3),
+    Target("NIXL on crossdock", LARGE, ("NIXL",), 1.8),
+    Target("NIXL on crossdock: TCP", SMALL, ("NIXL: TCP",), 4),
+    Target("NIXL on crossdock: TCP", LARGE, ("NIXL: TCP",), 2),
 )
 
 # Figure, description, bound, and how both are shown.

@@ -15,7 +15,7 @@ namespace {
 constexpr Duration kLinger = 1s;
 
 Settings settings_for(const EndpointOptions& options) {
-  Settings settings = Settings::from_environment();
+  Settings settings = Settings::from_environment(options.settings);
   settings.listen = options.listen.value_or(settings.listen);
   settings.transports = options.transports.value_or(settings.transports);
   settings.timeout = options.timeout.value_or(settings.timeout);

@@ -145,28 +145,45 @@ constexpr std::array kTable = {
     Row{"rdma_relaxed_ordering", Flag{&Settings::rdma_relaxed_ordering}, "on", "let a NIC reorder its PCIe writes"},
 };
 
+void warn_of_unknown(std::string_view name) {
+  log(LogLevel::warning, cat(printable(name), " is not a setting; `crossdock info` lists them"));
+}
+
 void warn_of_unknown_variables() {
   for (char** entry = environ; *entry; ++entry) {
     const std::string_view assignment = *entry;
     const std::string_view variable = assignment.substr(0, assignment.find('='));
     if (variable.starts_with(kPrefix) && std::ranges::count(kTable, variable, &Row::variable) == 0) {
-      log(LogLevel::warning, cat(printable(variable), " is not a setting; `crossdock info` lists them"));
+      warn_of_unknown(variable);
     }
   }
 }
 
 }  // namespace
 
-Settings Settings::from_environment() {
+std::vector<std::string> setting_names() {
+  std::vector<std::string> names;
+  for (const Row& row : kTable) names.emplace_back(row.name);
+  return names;
+}
+
+Settings Settings::from_environment(const std::map<std::string, std::string>& given) {
   warn_of_unknown_variables();
+  for (const auto& [name, value] : given) {
+    if (std::ranges::count(kTable, name, &Row::name) == 0) warn_of_unknown(name);
+  }
   Settings settings;
   for (const Row& row : kTable) {
-    const char* given = std::getenv(row.variable().c_str());  // NOLINT(concurrency-mt-unsafe): we never set any
-    const std::string_view text = given && *given != '\0' ? given : row.fallback;
+    const auto argument = given.find(std::string(row.name));
+    const bool is_given = argument != given.end() && !argument->second.empty();
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): we never set any
+    const char* value = is_given ? argument->second.c_str() : std::getenv(row.variable().c_str());
+    const std::string_view text = value && *value != '\0' ? value : row.fallback;
     try {
       std::visit([&](const auto& type) { settings.*type.field = type.parse(text); }, row.type);
     } catch (const std::invalid_argument& expected) {
-      throw std::invalid_argument(cat(row.variable(), " is '", printable(text), "', but must be ", expected.what()));
+      throw std::invalid_argument(cat(is_given ? argument->first : row.variable(), " is '", printable(text),
+                                      "', but must be ", expected.what()));
     }
   }
   const unsigned cores = os::usable_cores();

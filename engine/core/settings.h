@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,7 +31,7 @@ struct Settings {
   bool rdma_relaxed_ordering = false;
 
   /// Reads the CROSSDOCK_* variables. Junk throws std::invalid_argument; an unknown name is logged.
-  static Settings from_environment();
+  static Settings from_environment(const std::map<std::string, std::string>& given = {});
   std::vector<SettingInfo> describe() const;
 };
 

@@ -9,7 +9,7 @@ std::atomic<LogSink> current_sink{nullptr};
 
 }  // namespace
 
-void set_log_sink(LogSink sink) { current_sink = sink; }
+LogSink set_log_sink(LogSink sink) { return current_sink.exchange(sink); }
 
 void log(LogLevel level, const std::string& message) {
   if (const LogSink sink = current_sink) sink(level, message);

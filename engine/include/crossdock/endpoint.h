@@ -115,6 +115,8 @@ struct EndpointOptions {
   std::optional<std::string> listen;  ///< "host" or "host:port".
   std::optional<std::vector<std::string>> transports;
   std::optional<Duration> timeout;
+  /// Any setting, by its name and as text. The fields above beat these.
+  std::map<std::string, std::string> settings;
 };
 
 struct Stats {

@@ -61,4 +61,6 @@ struct Info {
 /// What this machine offers. Starts the CUDA driver, if there is one.
 CROSSDOCK_API Info info();
 
+CROSSDOCK_API std::vector<std::string> setting_names();
+
 }  // namespace crossdock

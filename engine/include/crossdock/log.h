@@ -12,8 +12,8 @@ enum class LogLevel : std::uint8_t { debug = 10, info = 20, warning = 30, error 
 /// Runs on any thread, perhaps under the engine's locks: it must not block or call the engine.
 using LogSink = void (*)(LogLevel, const std::string&);
 
-/// Without a sink, messages are dropped.
-CROSSDOCK_API void set_log_sink(LogSink sink);
+/// Without a sink, messages are dropped. Returns the sink that it replaces.
+CROSSDOCK_API LogSink set_log_sink(LogSink sink);
 void log(LogLevel level, const std::string& message);
 
 }  // namespace crossdock

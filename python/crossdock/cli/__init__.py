@@ -5,6 +5,7 @@ import logging
 import typer
 
 import crossdock
+from crossdock.cli import nixl
 from crossdock.cli.bench import bench
 from crossdock.cli.bench_ep import ep
 from crossdock.cli.check import check
@@ -22,6 +23,7 @@ benchmarks = typer.Typer()
 benchmarks.callback(invoke_without_command=True)(bench)
 benchmarks.command()(ep)
 app.add_typer(benchmarks, name="bench")
+app.add_typer(nixl.app, name="nixl")
 
 
 def main() -> None:

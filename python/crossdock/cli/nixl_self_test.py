@@ -1,0 +1,64 @@
+"""Two agents in two processes move bytes both ways through NIXL's API. It exits 0 if they are right."""
+
+import importlib
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+HALF = 1 << 20
+
+
+def _until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the other agent didn't answer")
+        time.sleep(0.001)
+
+
+def _make_agent(package: str, name: str) -> tuple[Any, Any]:
+    nixl = importlib.import_module(package)
+    agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
+    agent.create_backend("CROSSDOCK", {"listen": "127.0.0.1"})
+    memory = np.random.default_rng().integers(256, size=2 * HALF, dtype=np.uint8)
+    agent.register_memory([(memory.ctypes.data, memory.nbytes, 0, "")], "DRAM")
+    return agent, memory
+
+
+def _serve(package: str, pipe: Connection) -> None:
+    agent, memory = _make_agent(package, "second")
+    pipe.send((agent.get_agent_metadata(), memory.ctypes.data))
+    _until(lambda: b"WRITE" in agent.get_new_notifs().get("first", []))
+    pipe.send(memory)
+    pipe.recv()
+
+
+def main(package: str) -> None:
+    pipe, theirs = multiprocessing.Pipe()
+    second = multiprocessing.get_context("spawn").Process(target=_serve, args=(package, theirs), daemon=True)
+    second.start()
+    theirs.close()
+    agent, memory = _make_agent(package, "first")
+    metadata, base = pipe.recv()
+    agent.add_remote_agent(metadata)
+    for operation, offset in (("READ", 0), ("WRITE", HALF)):
+        sides = [
+            agent.get_xfer_descs([(start + offset, HALF, 0)], "DRAM") for start in (memory.ctypes.data, base)
+        ]
+        request = agent.initialize_xfer(operation, *sides, "second", operation.encode())
+        agent.transfer(request)
+        _until(lambda: agent.check_xfer_state(request) == "DONE")  # noqa: B023
+        request.release()
+    if not np.array_equal(pipe.recv(), memory):
+        raise SystemExit("the bytes differ")
+    pipe.send(None)
+    second.join()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

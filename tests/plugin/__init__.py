@@ -1,0 +1,1 @@
+"""The NIXL plugin, through the API of the real wheel."""

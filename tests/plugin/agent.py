@@ -1,0 +1,121 @@
+"""A NIXL agent in a helper process, with its memory in layers, as vLLM has it."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from crossdock.cli.nixl import PLUGIN
+from harness.memory import Noise, address_of, bare_tensor, difference, load, store
+from harness.waiting import PATIENCE, eventually
+
+LAYERS, SLOTS, BLOCK = 3, 256, 8192
+LAYER_BYTES = SLOTS * BLOCK
+
+
+def contents(seed):
+    """By layer and slot."""
+    return Noise(seed).take(LAYERS * LAYER_BYTES).reshape(LAYERS * SLOTS, BLOCK)
+
+
+class Agent:
+    def __init__(self, name, memory, seed, parameters=None):
+        os.environ.update(NIXL_PLUGIN_DIR=str(PLUGIN.parent), NIXL_LOG_LEVEL="FATAL")
+        from nixl_cu13 import nixl_agent, nixl_agent_config
+
+        self.nixl = nixl_agent(name, nixl_agent_config(backends=[] if parameters else ["CROSSDOCK"]))
+        if parameters:
+            self.nixl.create_backend("CROSSDOCK", parameters)
+        self.kind = "VRAM" if memory.on_device else "DRAM"
+        self.layers = [bare_tensor(memory, LAYER_BYTES) for _ in range(LAYERS)]
+        self.fill(seed)
+        self.bases = [address_of(layer) for layer in self.layers]
+        self.registered = self.nixl.register_memory(
+            [(base, LAYER_BYTES, 0, "") for base in self.bases], self.kind
+        )
+        self.peers = {name: (self.bases, self.kind)}
+        self.ours = self.nixl.prep_xfer_dlist("NIXL_INIT_AGENT", self.blocks(name, range(LAYERS * SLOTS)))
+        self.name, self.prepared = name, {}
+
+    def fill(self, seed):
+        for layer, part in zip(self.layers, contents(seed).reshape(LAYERS, -1), strict=True):
+            store(layer, part)
+
+    def differs_from(self, expected):
+        return difference(np.concatenate([load(layer) for layer in self.layers]), expected.ravel())
+
+    def card(self):
+        return self.nixl.get_agent_metadata(), self.name, self.bases, self.kind
+
+    def add(self, card):
+        self.nixl.add_remote_agent(card[0])
+        self.peers[card[1]] = card[2:]
+        self.prepared.pop(card[1], None)
+
+    def blocks(self, name, ids, length=BLOCK):
+        bases, kind = self.peers[name]
+        return self.nixl.get_xfer_descs(
+            [(bases[n // SLOTS] + n % SLOTS * BLOCK, length, 0) for n in ids], kind
+        )
+
+    def request(self, operation, peer, ours, theirs, note=b""):
+        """As vLLM makes it: by index, into lists of every block."""
+        if peer not in self.prepared:
+            self.prepared[peer] = self.nixl.prep_xfer_dlist(peer, self.blocks(peer, range(LAYERS * SLOTS)))
+        ours, theirs = (np.asarray(ids, np.int32) for ids in (ours, theirs))
+        return self.nixl.make_prepped_xfer(operation, self.ours, ours, self.prepared[peer], theirs, note)
+
+    def finish(self, request, state="PROC"):
+        """Returns "DONE", or the name of NIXL's exception."""
+        deadline = time.monotonic() + PATIENCE
+        try:
+            while state == "PROC" and time.monotonic() < deadline:
+                time.sleep(0.0005)
+                state = self.nixl.check_xfer_state(request)
+        except Exception as error:
+            return type(error).__name__
+        return state
+
+    def post(self, request, note=b""):
+        try:
+            return self.finish(request, self.nixl.transfer(request, note))
+        except Exception as error:
+            return type(error).__name__
+
+    def move(self, operation, peer, ours, theirs, note=b""):
+        request = self.request(operation, peer, ours, theirs, note)
+        state = self.post(request)
+        request.release()
+        return state
+
+    def write_ranges(self, peer, ranges):
+        """As SGLang does: addresses and lengths for each request, with no notification."""
+        sides = [
+            self.nixl.get_xfer_descs(
+                [(bases[layer] + start, length, 0) for layer, start, length in ranges], kind
+            )
+            for bases, kind in (self.peers[self.name], self.peers[peer])
+        ]
+        return self.post(self.nixl.initialize_xfer("WRITE", *sides, peer))
+
+    def move_in_threads(self, peer, rounds):
+        def work(half):
+            ids = range(half, LAYERS * SLOTS, 2)
+            self.nixl.get_new_notifs()
+            return {
+                self.move("WRITE" if half else "READ", peer, ids, ids, b"%d" % half) for _ in range(rounds)
+            }
+
+        self.request("READ", peer, [0], [0]).release()
+        with ThreadPoolExecutor(2) as threads:
+            return set.union(*threads.map(work, range(2))) == {"DONE"}
+
+    def notes(self, count):
+        found = []
+
+        def enough():
+            found.extend((name, note) for name, notes in self.nixl.get_new_notifs().items() for note in notes)
+            return len(found) >= count
+
+        eventually(enough)
+        return found
