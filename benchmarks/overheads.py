@@ -8,6 +8,7 @@ from pathlib import Path
 import crossdock
 import numpy as np
 
+from benchmarks.engines import Nixl
 from benchmarks.pair import answer, child
 from benchmarks.workload import POOL_BYTES, SMALL, median_seconds
 
@@ -84,8 +85,31 @@ def _load(pipe: Connection, transports: list[str] | None) -> None:
     pipe.send((_resident("VmHWM") - before, _idle_share(), growth))
 
 
+def _idle_agent(pipe: Connection, name: str) -> None:
+    agent = Nixl(name, "cpu", backend="CROSSDOCK")
+    pipe.send(agent.card())
+    agent.connect(answer(pipe))
+    agent.prepare(SMALL)
+    agent.move("read", SMALL.size, SMALL.pick(0), SMALL.pick(1))
+    pipe.send(_idle_share())
+    pipe.recv()
+
+
+def _idle_agent_share() -> float:
+    with child(_idle_agent, "first") as first, child(_idle_agent, "second") as second:
+        cards = answer(first), answer(second)
+        first.send(cards[1])
+        second.send(cards[0])
+        return float(max(answer(first), answer(second)))
+
+
 def measure() -> dict[str, float]:
-    figures = _ticket_seconds() | {"memory": 0.0, "idle": 0.0, "growth": 0.0}
+    figures = _ticket_seconds() | {
+        "memory": 0.0,
+        "idle": 0.0,
+        "growth": 0.0,
+        "idle agent": _idle_agent_share(),
+    }
     for transports in (None, ["tcp"]):
         with child(_serve, transports) as owner, child(_load, transports) as holder:
             holder.send(answer(owner))

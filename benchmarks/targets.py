@@ -72,6 +72,7 @@ BOUNDS = (
     ("ticket", "export, open and revoke", 200e-6, 1e6, "µs"),
     ("large ticket", "the same for 80 layers of 512 blocks", 2e-3, 1e6, "µs"),
     ("idle", "an idle endpoint", 0.01, 100, "% of a core"),
+    ("idle agent", "an idle NIXL agent on crossdock", 0.01, 100, "% of a core"),
     ("memory", "an endpoint's own memory", 64 << 20, 2**-20, "MiB"),
     ("growth", "ten times the blocks", 11, 1, "x the time"),
 )

@@ -21,7 +21,10 @@ void print(LogLevel level, const std::string& message) {
 
 Status status_of(const Error& error) {
   print(LogLevel::error, error.what());
-  return error.fault() == Fault::peer_lost ? Status::remote_disconnect : Status::backend;
+  // A peer that refuses its own metadata has restarted, or deregistered the memory. Adding it again is the cure for
+  // both.
+  const bool stale = error.fault() == Fault::peer_lost || error.fault() == Fault::access_denied;
+  return stale ? Status::remote_disconnect : Status::backend;
 }
 
 /// No exception may reach NIXL.
@@ -60,6 +63,7 @@ struct Prepared final : Request {
   Peer peer;
   std::optional<Transfer> transfer;
   Status outcome = Status::not_posted;
+  Instant last_checked;
 };
 
 class Agent final : public Engine {
@@ -73,6 +77,10 @@ class Agent final : public Engine {
                        });
   }
 
+  ~Agent() override {
+    guarded([this] { report_lost_notifications(); });
+  }
+
   Status registerMem(const Blob& blob, const Segment& segment, Metadata*& made) override {
     return guarded([&] {
       if (segment != Segment::dram && segment != Segment::vram) return Status::not_supported;
@@ -83,11 +91,18 @@ class Agent final : public Engine {
     });
   }
 
-  // After a failure the core keeps the registration, and the call can be repeated.
+  // The core drops this call's status, and its caller then frees the memory. So it can't give up on a frozen peer.
   Status deregisterMem(Metadata* metadata) override {
+    const std::unique_ptr<Registered> registered(static_cast<Registered*>(metadata));
     return guarded([&] {
-      static_cast<Registered*>(metadata)->region.close();
-      delete metadata;
+      for (;;) {
+        try {
+          return registered->region.close();
+        } catch (const Error& error) {
+          if (error.fault() != Fault::timeout) throw;
+          print(LogLevel::warning, cat("deregistering waits until the peer resumes or dies: ", error.what()));
+        }
+      }
     });
   }
 
@@ -160,7 +175,11 @@ class Agent final : public Engine {
   }
 
   Status checkXfer(Request* request) override {
-    return guarded([&] { return static_cast<Prepared*>(request)->status(); });
+    auto& prepared = *static_cast<Prepared*>(request);
+    // A caller that does nothing but poll may be keeping a core from the threads that it waits for.
+    const Instant now = Clock::now();
+    if (now - std::exchange(prepared.last_checked, now) < 50us) sched_yield();
+    return guarded([&] { return prepared.status(); });
   }
 
   // It never waits for the peer, so it need never be refused.

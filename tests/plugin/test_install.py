@@ -56,7 +56,8 @@ def test_install_leaves_ucx_working_and_uninstall_undoes_it(site, python):
     assert "backends UCX\n" in python("-c", MAKE_BOTH_BACKENDS)
 
 
-def test_a_version_that_has_not_been_checked_is_refused(site, python):
+def test_a_version_that_has_not_been_checked_is_refused_and_loses_the_plugin(site, python):
+    python("-m", "crossdock", "nixl", "install")
     (record,) = site.glob("*.dist-info/METADATA")
     record.write_text(record.read_text().replace(f"Version: {WHEEL.version}", "Version: 0.10.0"))
     for command in ("install", "path"):

@@ -177,9 +177,48 @@ def test_deregistered_memory_is_not_reached(make):
     decode, prefill = pair_of(make)
     assert decode.move("READ", "prefill", [0], [0]) == "DONE"
     prefill.nixl.deregister_memory(prefill.registered)
-    assert decode.move("WRITE", "prefill", EVERY_BLOCK, EVERY_BLOCK, b"never") == "nixlBackendError"
+    assert decode.move("WRITE", "prefill", EVERY_BLOCK, EVERY_BLOCK, b"never") == "nixlRemoteDisconnectError"
     assert not prefill.differs_from(contents(2))
     assert prefill.nixl.get_new_notifs() == {}
+
+
+def keep_writing(agent):
+    blocks = EVERY_BLOCK * 20
+    while agent.move("WRITE", "prefill", blocks, blocks) == "DONE":
+        pass
+
+
+def deregister_and_refill(agent):
+    agent.nixl.deregister_memory(agent.registered)
+    agent.fill(7)
+
+
+@on_route(CROSS_MEMORY)
+def test_deregistering_outwaits_a_peer_that_is_frozen_in_mid_write(make):
+    for _ in range(20):
+        decode, prefill = make("decode", 1), make("prefill", 2, timeout="0.1")
+        decode.add(prefill.card())
+        writing = decode.process.start(keep_writing, decode)
+        assert eventually(lambda prefill=prefill: not prefill.differs_from(contents(1)))
+        with decode.process.frozen():
+            leaving = prefill.process.start(deregister_and_refill, prefill)
+            time.sleep(0.5)
+            caught_in_a_copy = not leaving.done()
+        leaving.result()
+        writing.result()
+        assert not prefill.differs_from(contents(7))
+        if caught_in_a_copy:
+            return
+    raise AssertionError("the writer was never caught inside a copy")
+
+
+@on_route(TCP)
+def test_a_peer_that_has_restarted_on_the_same_port_is_a_disconnect(make):
+    decode, prefill = make("decode"), make("prefill", listen="127.0.0.1:7711")
+    decode.add(prefill.card())
+    prefill.process.kill()
+    make("prefill", listen="127.0.0.1:7711")
+    assert decode.move("READ", "prefill", [0], [0]) == "nixlRemoteDisconnectError"
 
 
 def refusal_of(*args):

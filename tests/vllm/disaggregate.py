@@ -1,6 +1,6 @@
-"""An unmodified vLLM prefills in one server and decodes in another, over the plugin. `make test-vllm` runs it.
+"""An unmodified vLLM prefills in one server and decodes in another, over the plugin.
 
-The argument is the interpreter that has vLLM.
+`make test-vllm` runs it. The argument is the interpreter that has vLLM.
 """
 
 import contextlib
@@ -21,7 +21,10 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from benchmarks.isolation import isolate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOWNLOAD = f"import huggingface_hub; huggingface_hub.snapshot_download({MODEL!r}, allow_patterns=['*.json', '*.txt', '*.safetensors'])"
+DOWNLOAD = f"""
+from huggingface_hub import snapshot_download
+snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+"""
 # The answer is at the start, so a decoder that lacks the first blocks can't give it.
 LEDGER = "The vault's code word is tangerine. " + " ".join(
     f"Truck {n} left dock {n * 5 % 23}." for n in range(40)
@@ -35,8 +38,9 @@ class Server:
         self.port, self.log = port, Path(logs, f"{role}.log")
         transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
         transfer["kv_connector_extra_config"] = {"backends": ["CROSSDOCK"]}
-        options = f"""--host=127.0.0.1 --port={port} --dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=2
-            --max-num-batched-tokens=1024 --gpu-memory-utilization=0.15 --no-enable-prefix-caching""".split()
+        options = f"""--host=127.0.0.1 --port={port} --dtype=float32 --enforce-eager
+            --max-model-len=1024 --max-num-seqs=2 --max-num-batched-tokens=1024
+            --gpu-memory-utilization=0.15 --no-enable-prefix-caching""".split()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [

@@ -43,8 +43,11 @@ class Installation:
 
     def unlink(self) -> None:
         for link in self.links:
-            if link.is_symlink():
-                link.unlink()
+            if link.is_dir() and not link.is_symlink():
+                raise crossdock.Error(
+                    f"{link} is a folder, not the link that `install` makes; remove it by hand"
+                )
+            link.unlink(missing_ok=True)
 
 
 def _installations() -> list[Installation]:
@@ -62,7 +65,10 @@ def _installations() -> list[Installation]:
 def _self_test(package: str) -> None:
     environment = {name: value for name, value in os.environ.items() if name != "NIXL_PLUGIN_DIR"}
     command = [sys.executable, "-m", "crossdock.cli.nixl_self_test", package]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=180)
+    except subprocess.TimeoutExpired:
+        done = subprocess.CompletedProcess(command, 1, "", "it didn't end in three minutes")
     if done.returncode != 0:
         last_words = " / ".join(done.stderr.strip().splitlines()[-3:])
         raise crossdock.Error(
@@ -83,17 +89,16 @@ def install(as_json: JsonFlag = False) -> None:
     """Link the plugin into the installed NIXL, beside UCX, and test it between two processes."""
     if not (installations := _installations()):
         raise crossdock.Error("NIXL is not installed in this environment: pip install nixl")
-    for installation in installations:
-        installation.require_checked()
     try:
         for installation in installations:
-            installation.unlink()
+            installation.unlink()  # first, since NIXL may have been upgraded under it
+            installation.require_checked()
             for link, target in installation.links.items():
                 link.symlink_to(target)
             _self_test(installation.package)
     except BaseException as error:
         for installation in installations:
-            with suppress(OSError):
+            with suppress(OSError, crossdock.Error):
                 installation.unlink()
         if isinstance(error, OSError) and not isinstance(error, crossdock.Error):
             raise crossdock.Error(
