@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import resource
 import struct
+import subprocess
 import tempfile
 import time
 
@@ -17,6 +18,8 @@ from harness.memory import KIB, MIB, Memory, Noise
 from harness.routes import RDMA, on_route
 from harness.softroce import impaired, unplugged
 from harness.waiting import eventually
+
+from conformance.test_liveness import come_and_go
 
 pytestmark = on_route(RDMA)
 
@@ -139,6 +142,19 @@ def post_and_stop(endpoint, local, remote):
     transfer = endpoint.write(local, remote)
     time.sleep(0.1)  # long enough for the engine to post it, and too short for the NIC to give up
     return transfer
+
+
+def queue_pairs_in_use():
+    return subprocess.check_output(["rdma", "resource", "show", "qp"], text=True).count("type RC")
+
+
+def test_peers_that_die_leave_no_queue_pair_behind(cluster):
+    owner, parent = cluster.owner(), cluster.holder()
+    ticket, before = owner.export(owner.buffer(KIB).span), queue_pairs_in_use()
+    parent.run(come_and_go, ticket, cluster.options(), 10)
+    assert eventually(lambda: queue_pairs_in_use() <= before)
+    grant(parent, owner, KIB).write().wait()
+    assert queue_pairs_in_use() > before
 
 
 def test_many_tiny_blocks_are_packed(cluster):

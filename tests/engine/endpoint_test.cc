@@ -82,6 +82,23 @@ TEST_P(Pair, ClosingReleasesEveryKeeperThoughHandlesRemain) {
   EXPECT_EQ(bytes.use_count(), 1);
 }
 
+TEST_P(Pair, MappedMemoryIsLentAsAPointerAndARevokeWaitsForItsReturn) {
+  const Region region = owner.allocate(4096);
+  const std::string ticket = owner.export_span(region.slice(100, 200));
+  std::optional<Loan> loan = holder.map(holder.open(ticket), {});
+  ASSERT_EQ(loan.has_value(), GetParam() == std::string_view("shm"));
+  if (!loan) return;
+  *static_cast<char*>(loan->data()) = 7;
+  EXPECT_EQ(static_cast<char*>(region.memory().data)[100], 7);
+  EXPECT_THROW(holder.map(holder.open(owner.export_span(region, Access::read)), {}), Error);
+
+  const Transfer revoked = owner.revoke(ticket);
+  EXPECT_FALSE(revoked.wait_for(20ms));
+  loan.reset();
+  revoked.wait();
+  EXPECT_THROW(holder.map(holder.open(ticket), {}), Error);
+}
+
 INSTANTIATE_TEST_SUITE_P(Transports, Pair, ::testing::Values("shm", "tcp"));
 
 TEST(Tickets, AreLimitedAndAnIdNeverComesBack) {
