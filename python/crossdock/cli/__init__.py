@@ -10,13 +10,14 @@ from crossdock.cli.bench import bench
 from crossdock.cli.bench_ep import ep
 from crossdock.cli.check import check
 from crossdock.cli.demo import demo
+from crossdock.cli.directory import directory
 from crossdock.cli.info import info
 from crossdock.cli.output import errors
 
 app = typer.Typer(
     help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in (info, check, demo):
+for command in (info, check, demo, directory):
     app.command()(command)
 
 benchmarks = typer.Typer()

@@ -1,0 +1,85 @@
+"""`crossdock directory`: serves a directory of workers, or makes a key for one."""
+
+import logging
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import crossdock
+from crossdock.cli.output import JsonFlag, console, print_json, printable
+
+KEY_FILE_BYTES = 4096
+
+
+def directory(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST[:PORT]", help="Any host but loopback needs a key.")
+    ] = "127.0.0.1",
+    key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve only clients that have the key in this file.")
+    ] = None,
+    new_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a key to this new file, and exit.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds without a heartbeat until a worker drops out.")
+    ] = 10,
+    as_json: JsonFlag = False,
+) -> None:
+    """Serve a directory in which workers register, and find each other."""
+    try:
+        import crossdock.directory as service
+    except ModuleNotFoundError as error:
+        raise crossdock.Error(str(error)) from None
+    from crossdock.directory._address import Address
+    from crossdock.directory._wire import DEFAULT_PORT
+
+    if new_key is not None:
+        if key_file is not None:
+            raise typer.BadParameter("make the key with --new-key, and then serve with --key-file")
+        _write_key(new_key, service.new_key(), as_json)
+        return
+
+    key = None if key_file is None else _read_key(key_file)
+    _allow_many_connections()
+    logging.getLogger("crossdock.directory").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    address = str(Address.parse(listen, DEFAULT_PORT))
+    with suppress(KeyboardInterrupt), service.Server(address, key=key, timeout=timeout) as server:
+        if as_json:
+            print_json({"listening": server.address})
+        else:
+            console.print(f"Listening on {server.address}, {'with' if key else 'without'} a key.")
+        while True:
+            time.sleep(1)  # unlike signal.pause(), this also ends when another thread takes the signal
+
+
+def _write_key(path: Path, key: str, as_json: bool) -> None:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise crossdock.Error(f"{str(path)!r} exists; remove it, or name another file") from None
+    with open(descriptor, "w") as file:
+        file.write(f"{key}\n")
+    if as_json:
+        print_json({"key_file": str(path)})
+    else:
+        console.print(f"Wrote a key to {printable(str(path))}.", soft_wrap=True)
+
+
+def _read_key(path: Path) -> str:
+    with path.open(encoding="ascii", errors="replace") as file:
+        return file.read(KEY_FILE_BYTES)
+
+
+def _allow_many_connections() -> None:
+    """Each client holds a few, and the usual soft limit is 1,024 descriptors."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
