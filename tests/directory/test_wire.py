@@ -1,0 +1,146 @@
+import hmac
+from concurrent.futures import ThreadPoolExecutor
+
+import crossdock
+import msgpack
+import pytest
+import zmq
+from crossdock.directory import Client, Entry, Server, new_key
+from harness.waiting import PATIENCE
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from directory.conftest import names
+
+REGISTER = {"version": 1, "id": 1, "op": "register", "owner": bytes(16), "number": 2}
+REGISTER |= {"name": "a", "role": "decode", "manifest": b""}
+
+
+@pytest.fixture
+def raw(stack):
+    context = zmq.Context()
+    stack.callback(context.destroy, linger=0)
+
+    def make(kind=zmq.DEALER):
+        socket = context.socket(kind)
+        socket.rcvtimeo = int(1000 * PATIENCE)
+        stack.callback(socket.close, linger=0)
+        return socket
+
+    return make
+
+
+def ask(socket, request):
+    socket.send(request if isinstance(request, bytes) else msgpack.packb(request))
+    return msgpack.unpackb(socket.recv())
+
+
+def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, raw):
+    address = serve().address
+    socket = raw()
+    socket.connect(f"tcp://{address}")
+    socket.send_multipart([b"two", b"frames"])
+    requests = [b"", b"\xc1", b"\x90", b"\x91" * 5000, b"\xdd\xff\xff\xff\xff", msgpack.packb(REGISTER)[:-1]]
+    requests += [REGISTER | {field: wrong} for field in REGISTER for wrong in (None, True, -1, [[]])]
+    requests += [
+        REGISTER | wrong
+        for wrong in (
+            {"name": ""},
+            {"role": "r" * 256},
+            {"manifest": bytes(65537)},
+            {"op": "format"},
+            {"op": "list"},
+            {"op": "heartbeat", "numbers": [0] * 8193},
+            {"extra": msgpack.Timestamp(0)},
+        )
+    ]
+    for request in requests:
+        assert ask(socket, request)["status"] == "refused", request
+    assert "version 1 of the protocol, not 2" in ask(socket, REGISTER | {"version": 2})["reason"]
+    assert ask(socket, REGISTER | {"from the future": 1})["status"] == "ok"
+    assert ask(socket, REGISTER | {"name": "b"})["status"] == "refused"
+    assert names(connect(address).find()) == ["a"]
+
+
+def test_an_oversized_request_ends_only_its_connection(serve, connect, raw):
+    address = serve().address
+    socket = raw()
+    with socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+        socket.connect(f"tcp://{address}")
+        socket.send(bytes(1 << 20))
+        assert monitor.poll(1000 * PATIENCE)
+        socket.disable_monitor()
+    assert connect(address).find(count=0) == []
+
+
+def test_an_overtaken_request_changes_nothing(serve, connect, raw):
+    address = serve().address
+    socket = raw()
+    socket.connect(f"tcp://{address}")
+    ask(socket, REGISTER | {"manifest": b"new"})
+    ask(socket, REGISTER | {"manifest": b"old", "number": 1})
+    ask(socket, REGISTER | {"op": "unregister", "numbers": [1]})
+    assert connect(address).find()[0].manifest == b"new"
+
+
+def test_a_client_that_never_reads_holds_up_nobody(serve, connect, raw):
+    address = serve().address
+    client, socket = connect(address), raw()
+    client.register("a", role="decode", manifest=bytes(65536))
+    socket.rcvhwm = 1
+    socket.connect(f"tcp://{address}")
+    for _ in range(500):
+        socket.send(msgpack.packb(REGISTER | {"op": "list", "run": 0, "newest": 0, "count": 0}))
+    socket.send(msgpack.packb(REGISTER | {"name": "b"}))
+    assert names(client.find(count=2)) == ["a", "b"]
+
+
+def test_a_client_names_a_server_of_another_version(connect, raw):
+    router = raw(zmq.ROUTER)
+    client = connect(f"127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}")
+    with ThreadPoolExecutor() as threads:
+        found = threads.submit(client.find)
+        peer, request = router.recv_multipart()
+        router.send_multipart([peer, msgpack.packb({"version": 2, "id": msgpack.unpackb(request)["id"]})])
+        with pytest.raises(crossdock.Error, match="speaks version 2"):
+            found.result(PATIENCE)
+
+
+def test_only_clients_with_the_key_are_served(serve, connect):
+    key = new_key()
+    address = serve(key=key).address
+    for wrong in (None, new_key()):
+        with pytest.raises(crossdock.Timeout, match="same key"):
+            connect(address, key=wrong, timeout=0.2).register("stranger", role="decode")
+    client = connect(address, key=key)
+    client.register("a", role="decode")
+    assert names(client.find()) == ["a"]
+
+
+def test_the_servers_public_key_is_not_enough(serve, raw):
+    key = new_key()
+    socket = raw()
+    secret = hmac.digest(bytes.fromhex(key), b"crossdock directory server", "sha256")
+    socket.curve_serverkey = zmq.curve_public(z85.encode(secret))
+    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+    with socket.get_monitor_socket(
+        zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    ) as monitor:
+        socket.connect(f"tcp://{serve(key=key).address}")
+        assert recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH
+        socket.disable_monitor()
+
+
+def test_only_loopback_goes_without_a_key(serve):
+    everywhere = f"0.0.0.0:{serve().address.rpartition(':')[2]}"
+    for side in (Server, Client):
+        with pytest.raises(ValueError, match="needs a key"):
+            side(everywhere)
+
+
+def test_secrets_stay_out_of_messages():
+    assert "secret" not in repr(Entry("a", "decode", b"secret"))
+    for key in ("", "secret"):
+        with pytest.raises(ValueError, match="64 hex digits") as refusal:
+            Server(key=key)
+        assert "secret" not in str(refusal.value)
