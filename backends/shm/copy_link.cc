@@ -14,6 +14,10 @@ constexpr std::uint64_t kChunkBytes = 1 << 20;
 constexpr std::uint64_t kChunkRuns = 1 << 14;
 // More than this would only push the application's own data out of the cache.
 constexpr std::uint64_t kStreamingBytes = 4 << 20;
+// A cross-memory call pins the owner's pages anew for each run. Below this size, two copies through the ring cost less,
+constexpr std::uint64_t kRunWorthPinning = 2048;
+// once there are enough runs to pay for waking the owner.
+constexpr std::uint64_t kManyRuns = 256;
 
 }  // namespace
 
@@ -61,6 +65,12 @@ std::optional<std::uint64_t> CopyLink::carry(const Leg& leg, std::uint64_t offse
     offset += visit.nbytes();
   }
   return old_word;
+}
+
+bool CopyLink::declines(const Leg& leg) const {
+  if (mapped_) return false;
+  const std::uint64_t runs = leg.owner_runs();
+  return runs >= kManyRuns && leg.nbytes() / runs < kRunWorthPinning;
 }
 
 Posted CopyLink::post(const std::shared_ptr<const Leg>& leg, bool may_copy) {

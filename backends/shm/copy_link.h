@@ -18,6 +18,7 @@ class CopyLink final : public Link {
   CopyLink(const BackendContext& context, std::string_view path, Copy copy, bool mapped);
 
   bool maps_memory() const override { return mapped_; }
+  bool declines(const Leg& leg) const override;
   Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
   void clear();
 

@@ -17,21 +17,35 @@ Held slice(const Held& span, const py::handle& key) {
   return {span.value.slice(start, stop), span.endpoint};
 }
 
-constexpr Parameters<4> kBlocks{
+constexpr Parameters<5> kBlocks{
     "blocks",
-    {"ids", "size", "stride", "offset"},
+    {"ids", "size", "stride", "offset", "axes"},
     2,
     4,
-    "blocks($self, ids, size, stride=None, offset=0)\n--\n\n"
-    "For each id in turn, `size` bytes at `offset + id * stride`. The stride is `size` by default."};
+    "blocks($self, ids, size, stride=None, offset=0, *, axes=())\n--\n\n"
+    "For each id in turn, `size` bytes at `offset + id * stride`. The stride is `size` by default. With `axes`, "
+    "pairs of a count and a stride with the slowest first, a block is a grid with `size` bytes at each point."};
+
+std::vector<Axis> axes_of(const py::handle& pairs) {
+  std::vector<Axis> axes;
+  for (const py::handle item : py::tuple(py::reinterpret_borrow<py::object>(pairs))) {
+    if (!PySequence_Check(item.ptr()) || py::len(item) != 2) {
+      throw py::type_error("each axis must be a pair of a count and a stride");
+    }
+    const auto pair = py::reinterpret_borrow<py::sequence>(item);
+    axes.push_back({unsigned_of(pair[0], "an axis's count"), unsigned_of(pair[1], "an axis's stride")});
+  }
+  return axes;
+}
 
 template <class Held>
-py::object blocks(py::handle self, const Arguments<4>& arguments) {
-  const auto& [ids, size, stride, offset] = arguments;
+py::object blocks(py::handle self, const Arguments<5>& arguments) {
+  const auto& [ids, size, stride, offset, axes] = arguments;
   const Held& span = *unbox<Held>(self);
   BlockShape shape{.size = unsigned_of(size, "size")};
   if (!stride.is_none()) shape.stride = unsigned_of(stride, "stride");
   if (!offset.is_none()) shape.offset = unsigned_of(offset, "offset");
+  if (!axes.is_none()) shape.axes = axes_of(axes);
   const Integers numbers(ids, "ids");
   return box([&] { return Held(span.value.blocks(numbers.view(), shape), span.endpoint); });
 }

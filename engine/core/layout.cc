@@ -21,6 +21,7 @@ void Layout::append(Pattern pattern) {
     }
   }
   runs_ += pattern.count;
+  blocks_ += pattern.blocks();
   patterns_.push_back(std::move(pattern));
 }
 
@@ -36,9 +37,7 @@ void Layout::append_part(const Pattern& pattern, std::uint64_t from, std::uint64
   const std::uint64_t last = to == pattern.nbytes() ? pattern.count : pattern.index_of(to);
   if (last > first) {
     Pattern whole = pattern;
-    whole.count = last - first;
-    whole.ids += first;
-    if (whole.marks) whole.marks += first;
+    whole.keep(first, last);
     append(std::move(whole));
   }
   if (const std::uint64_t rest = to - pattern.bytes_before(last); rest > 0) {
@@ -63,7 +62,7 @@ Layout Layout::slice(std::uint64_t offset, std::uint64_t length) const {
   return part;
 }
 
-bool Layout::append_selection(const Layout& outer, const Pattern& inner, std::uint64_t max_runs) {
+bool Layout::append_selection(const Layout& outer, const Pattern& inner, std::uint64_t max_blocks) {
   if (inner.nbytes() == 0) return true;
   if (const Cursor at(outer, inner.low); at.left() >= inner.high - inner.low) {
     Pattern moved = inner;
@@ -81,7 +80,7 @@ bool Layout::append_selection(const Layout& outer, const Pattern& inner, std::ui
   for (std::uint64_t index = 0; index < inner.count; ++index) {
     Cursor at(outer, inner.address(index));
     for (std::uint64_t wanted = inner.length(index); wanted > 0;) {
-      if (runs_ + list.pending() > max_runs) {
+      if (blocks_ + list.pending() > max_blocks) {
         list.flush();
         return false;
       }
@@ -96,14 +95,24 @@ bool Layout::append_selection(const Layout& outer, const Pattern& inner, std::ui
 }
 
 std::uint64_t Layout::fit(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_runs) const {
+  return fit(offset, max_bytes, max_runs, false);
+}
+
+std::uint64_t Layout::fit_blocks(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_blocks) const {
+  return fit(offset, max_bytes, max_blocks, true);
+}
+
+std::uint64_t Layout::fit(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t most, bool by_blocks) const {
   const std::uint64_t end = offset + std::min(max_bytes, nbytes_ - offset);
-  if (runs_ <= max_runs) return end - offset;
+  if ((by_blocks ? blocks_ : runs_) <= most) return end - offset;
   std::uint64_t reached = offset;
-  for (const Pattern* pattern = end > offset ? find(offset) : nullptr; reached < end && max_runs > 0; ++pattern) {
+  for (const Pattern* pattern = end > offset ? find(offset) : nullptr; reached < end && most > 0; ++pattern) {
     const std::uint64_t first = pattern->index_of(reached - pattern->start);
-    const std::uint64_t taken = std::min(pattern->count - first, max_runs);
-    reached = pattern->start + pattern->bytes_before(first + taken);
-    max_runs -= taken;
+    const std::uint64_t cells = by_blocks ? pattern->cells : 1;
+    const std::uint64_t before = (pattern->skipped + first) % cells;
+    const std::uint64_t taken = std::min((before + pattern->count - first + cells - 1) / cells, most);
+    reached = pattern->start + pattern->bytes_before(std::min(first - before + taken * cells, pattern->count));
+    most -= taken;
   }
   return std::min(reached, end) - offset;
 }

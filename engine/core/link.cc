@@ -18,6 +18,15 @@ void Leg::report_failure(const std::exception& error) const {
   core.transfers.fail(*operation, as_error(error));
 }
 
+std::uint64_t Leg::owner_runs() const {
+  std::uint64_t runs = remote.runs();
+  for (const auto& target : targets) {
+    const Layout& located = target->located;
+    if (located.runs() > 1) runs = std::max(runs, nbytes() / targets.size() / (located.nbytes() / located.runs()));
+  }
+  return runs;
+}
+
 std::uint64_t Leg::uniform_length(std::uint64_t offset, std::uint64_t length) const {
   const Pattern* pattern = remote.find(offset);
   const std::uint32_t tag = pattern->tag;
@@ -39,12 +48,12 @@ std::uint64_t Leg::uniform_length(std::uint64_t offset, std::uint64_t length) co
   return std::min(length, uniform);
 }
 
-Visit::Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_runs)
+Visit::Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_blocks)
     : leg_(leg), offset_(offset), pass_(Gate::enter(leg.gate)) {
   if (!pass_) return;
   try {
-    const std::uint64_t length = leg.remote.fit(offset, max_bytes, max_runs);
-    length == leg.nbytes() ? locate(leg.remote, max_runs) : locate(leg.remote.slice(offset, length), max_runs);
+    const std::uint64_t length = leg.remote.fit_blocks(offset, max_bytes, max_blocks);
+    length == leg.nbytes() ? locate(leg.remote, max_blocks) : locate(leg.remote.slice(offset, length), max_blocks);
     if (nbytes() < leg.nbytes()) local_ = leg.local.slice(offset, nbytes());
   } catch (...) {
     leave();
@@ -52,7 +61,7 @@ Visit::Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes, std:
   }
 }
 
-void Visit::locate(const Layout& wanted, std::uint64_t max_runs) {
+void Visit::locate(const Layout& wanted, std::uint64_t max_blocks) {
   for (const Pattern& pattern : wanted.patterns()) {
     const Target& target = *leg_.targets[pattern.tag];
     Claim* claim = target.claim.get();
@@ -64,7 +73,7 @@ void Visit::locate(const Layout& wanted, std::uint64_t max_runs) {
       claim->enter();
       more_claims_.insert(at, claim);
     }
-    if (!remote_.append_selection(target.located, pattern, max_runs) || remote_.runs() > max_runs) return;
+    if (!remote_.append_selection(target.located, pattern, max_blocks) || remote_.blocks() > max_blocks) return;
   }
 }
 

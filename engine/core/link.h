@@ -56,6 +56,8 @@ struct Leg {
   /// A link reports each byte once, after it has left the gate. These take the endpoint's lock.
   void report_moved(std::uint64_t bytes, std::uint64_t old_word = 0) const;
   void report_failure(const std::exception& error) const;
+  /// About how many runs it has in the owner's memory.
+  std::uint64_t owner_runs() const;
   /// How many of these bytes, from the first on, lie in one ticket and in one kind of the owner's memory.
   std::uint64_t uniform_length(std::uint64_t offset, std::uint64_t length) const;
 };
@@ -84,8 +86,8 @@ class Link {
 
   /// Whether its addresses are this process's own. It then takes atomics; if not, the owner is asked to apply them.
   virtual bool maps_memory() const { return false; }
-  /// Itself, or another link of its backend that suits this leg better.
-  virtual Link* carrier_for(const Leg& /*leg*/) { return this; }
+  /// Whether this leg had better go as messages of the same backend.
+  virtual bool declines(const Leg& /*leg*/) const { return false; }
   /// Takes any number of legs. With `may_copy` it may do the whole leg at once, and throw if that fails.
   virtual Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) = 0;
   /// The leg's transfer has failed, and its gate is closed.
@@ -109,9 +111,9 @@ void requeue(std::deque<Item>& queue, Item item) {
 /// its tickets returns. The leg must outlive it.
 class Visit {
  public:
-  /// Covers from 1 to `max_bytes` bytes at `offset`, in about `max_runs` of the owner's runs at most. Throws if a
+  /// Covers from 1 to `max_bytes` bytes at `offset`, in about `max_blocks` of the owner's blocks at most. Throws if a
   /// ticket is revoked or the owner is gone.
-  Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_runs = 1 << 15);
+  Visit(const Leg& leg, std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_blocks = 1 << 15);
   ~Visit() { leave(); }
   Visit(const Visit&) = delete;
   Visit& operator=(const Visit&) = delete;
@@ -130,7 +132,7 @@ class Visit {
   void confirm() const { claim_->check_owner(); }
 
  private:
-  void locate(const Layout& wanted, std::uint64_t max_runs);
+  void locate(const Layout& wanted, std::uint64_t max_blocks);
   void leave();
 
   const Leg& leg_;

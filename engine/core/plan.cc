@@ -19,6 +19,12 @@ std::shared_ptr<Leg> make_leg(Operation& operation, Link* link, Place place, Tar
   return leg;
 }
 
+void choose_carrier(Leg& leg) {
+  if (!leg.link->declines(leg)) return;
+  const Operation& operation = *leg.operation;
+  leg.link = &Router::link(*operation.peer, *operation.core->backend_named(leg.link->transport()), false);
+}
+
 // Empty unless all are settled. Asks for all, so that they are sought together.
 Targets route_tickets(const Operation& operation, Place place) {
   Targets targets;
@@ -67,7 +73,7 @@ class Splitter {
   Legs legs() const {
     Legs all;
     for (const auto& leg : legs_) {
-      leg->link = leg->link->carrier_for(*leg);
+      choose_carrier(*leg);
       all.push_back(leg);
     }
     return all;
@@ -130,7 +136,7 @@ Legs plan_data(Operation& operation) {
       std::shared_ptr<Leg> leg = make_leg(operation, link, place, std::move(targets));
       leg->local = std::move(operation.local);
       leg->remote = std::move(operation.remote);
-      leg->link = link->carrier_for(*leg);
+      choose_carrier(*leg);
       return Legs(std::move(leg));
     }
   }

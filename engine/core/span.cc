@@ -1,5 +1,6 @@
 #include "crossdock/span.h"
 
+#include <array>
 #include <limits>
 #include <stdexcept>
 #include <unordered_map>
@@ -49,6 +50,46 @@ CROSSDOCK_VECTORISED std::pair<std::int64_t, std::int64_t> copy_ids(std::span<co
   return {least, most};
 }
 
+/// A block's axes at their fewest, the fastest first.
+struct Grid {
+  explicit Grid(const BlockShape& shape) : size(shape.size), extent(shape.size) {
+    if (shape.size == 0) throw std::invalid_argument("the block size must be positive");
+    if (shape.axes.size() > limits::kAxes) {
+      throw std::invalid_argument(cat("a block may have at most ", limits::kAxes, " axes, not ", shape.axes.size()));
+    }
+    if (!shape.axes.empty() && !shape.stride) throw std::invalid_argument("blocks with axes need a stride");
+    Wide nbytes = size;
+    for (std::size_t index = shape.axes.size(); index-- > 0;) {
+      const Axis& axis = shape.axes[index];
+      if (axis.count == 0) throw std::invalid_argument(cat("the count of axis ", index, " must be positive"));
+      check_total(nbytes *= axis.count);
+      check_total(extent += Wide{axis.count - 1} * axis.stride);
+      add(axis);
+    }
+  }
+
+  void add(const Axis& axis) {
+    if (axis.count == 1) return;
+    if (depth == 0 && axis.stride == size) {
+      size *= axis.count;
+      return;
+    }
+    cells *= axis.count;
+    if (depth > 0 && axis.stride == words[2 * depth - 2] * words[2 * depth - 1]) {
+      words[2 * depth - 2] *= axis.count;
+    } else {
+      words[2 * depth] = axis.count;
+      words[2 * depth++ + 1] = axis.stride;
+    }
+  }
+
+  std::uint64_t size;
+  Wide extent;  ///< From a block's first byte to past its last.
+  std::uint64_t cells = 1;
+  std::size_t depth = 0;
+  std::array<std::uint64_t, 2 * limits::kAxes> words{};
+};
+
 }  // namespace
 
 template <class Source>
@@ -56,7 +97,7 @@ BasicSpan<Source> BasicSpan<Source>::select(const Pattern& inner) const {
   check_total(Wide{inner.count} * inner.size);
   Layout selected;
   selected.append_selection(layout_, inner, limits::kSegments);
-  check_segments(selected.runs());
+  check_segments(selected.blocks());
   return {std::move(selected), sources_};
 }
 
@@ -72,21 +113,30 @@ BasicSpan<Source> BasicSpan<Source>::slice(std::uint64_t start, std::uint64_t st
 template <class Source>
 BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, const BlockShape& shape) const {
   check_segments(ids.size());
-  if (shape.size == 0) throw std::invalid_argument("the block size must be positive");
+  const Grid grid(shape);
   if (ids.empty()) return {{}, sources_};
+  if (Wide{grid.cells} * ids.size() > limits::kRuns) {
+    throw std::invalid_argument(cat("the blocks have more than ", grouped(limits::kRuns), " runs; split the transfer"));
+  }
 
-  Pattern pattern{
-      .base = shape.offset, .count = ids.size(), .size = shape.size, .stride = shape.stride.value_or(shape.size)};
+  Pattern pattern{.base = shape.offset,
+                  .count = ids.size() * grid.cells,
+                  .size = grid.size,
+                  .stride = shape.stride.value_or(shape.size),
+                  .depth = static_cast<std::uint32_t>(grid.depth),
+                  .cells = static_cast<std::uint32_t>(grid.cells)};
   std::uint64_t only = 0;
   std::uint64_t* copy = &only;
-  if (ids.size() > 1) {
-    auto storage = allocate_words(ids.size());
+  if (pattern.count > 1) {
+    auto storage = allocate_words(ids.size() + 2 * grid.depth);
     copy = storage.get();
+    pattern.axes = copy + ids.size();
+    std::copy_n(grid.words.begin(), 2 * grid.depth, copy + ids.size());
     pattern.storage = std::move(storage);
   }
   pattern.ids = copy;
   const auto [least, most] = copy_ids(ids, copy);
-  const auto end_of_block = [&](std::uint64_t id) { return Wide{id} * pattern.stride + pattern.base + pattern.size; };
+  const auto end_of_block = [&](std::uint64_t id) { return Wide{id} * pattern.stride + pattern.base + grid.extent; };
   if (least < 0 || end_of_block(static_cast<std::uint64_t>(most)) > nbytes()) {
     for (std::size_t index = 0;; ++index) {
       const auto id = static_cast<std::int64_t>(copy[index]);
@@ -100,7 +150,7 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
     }
   }
   pattern.low = pattern.base + static_cast<std::uint64_t>(least) * pattern.stride;
-  pattern.high = pattern.base + static_cast<std::uint64_t>(most) * pattern.stride + pattern.size;
+  pattern.high = static_cast<std::uint64_t>(end_of_block(static_cast<std::uint64_t>(most)));
   return select(pattern);
 }
 
@@ -150,7 +200,7 @@ BasicSpan<Source> BasicSpan<Source>::join(std::span<const BasicSpan> parts) {
       pattern.tag = retagged[pattern.tag];
       whole.layout_.append(std::move(pattern));
     }
-    check_segments(whole.layout_.runs());
+    check_segments(whole.layout_.blocks());
   }
   return whole;
 }

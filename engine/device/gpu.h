@@ -57,8 +57,8 @@ class GpuImport {
 /// capture. Failures throw std::runtime_error; memory that isn't what it was said to be, std::invalid_argument.
 class Gpu {
  public:
-  /// The most runs on each side of one copy.
-  static constexpr std::uint64_t kMaxRuns = 1 << 15;
+  /// The most blocks on each side of one copy.
+  static constexpr std::uint64_t kMaxBlocks = 1 << 15;
   /// The most patterns on each side of one copy.
   static constexpr std::uint64_t kMaxPatterns = 1 << 10;
   /// Enough to fill the bus to the host; more would only be taken from the model.
@@ -121,7 +121,7 @@ inline unsigned sms_for_host_copy(std::uint64_t cap) {
 
 /// How many bytes of a layout, from `offset` on, one copy can take.
 inline std::uint64_t fit_one_copy(const Layout& layout, std::uint64_t offset, std::uint64_t max_bytes) {
-  const std::uint64_t length = layout.fit(offset, max_bytes, Gpu::kMaxRuns);
+  const std::uint64_t length = layout.fit_blocks(offset, max_bytes, Gpu::kMaxBlocks);
   const Pattern* first = layout.find(offset);
   // Cutting a slice out can add a pattern at either end.
   const auto most = static_cast<std::ptrdiff_t>(Gpu::kMaxPatterns - 2);

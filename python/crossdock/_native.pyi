@@ -23,7 +23,15 @@ class Span:
     @property
     def nbytes(self) -> int: ...
     def __getitem__(self, key: slice, /) -> Span: ...
-    def blocks(self, ids: ArrayLike, size: int, stride: int | None = None, offset: int = 0) -> Span: ...
+    def blocks(
+        self,
+        ids: ArrayLike,
+        size: int,
+        stride: int | None = None,
+        offset: int = 0,
+        *,
+        axes: Iterable[tuple[int, int]] = (),
+    ) -> Span: ...
     def segments(self, offsets: ArrayLike, lengths: ArrayLike) -> Span: ...
 
 @final
@@ -52,7 +60,15 @@ class RemoteSpan:
     @property
     def peer(self) -> Peer: ...
     def __getitem__(self, key: slice, /) -> RemoteSpan: ...
-    def blocks(self, ids: ArrayLike, size: int, stride: int | None = None, offset: int = 0) -> RemoteSpan: ...
+    def blocks(
+        self,
+        ids: ArrayLike,
+        size: int,
+        stride: int | None = None,
+        offset: int = 0,
+        *,
+        axes: Iterable[tuple[int, int]] = (),
+    ) -> RemoteSpan: ...
     def segments(self, offsets: ArrayLike, lengths: ArrayLike) -> RemoteSpan: ...
 
 @final

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "engine/core/wire.h"
+#include "engine/core/words.h"
 #include "engine/device/gpu.h"
 #include "engine/os/copy.h"
 #include "engine/os/system.h"
@@ -27,6 +28,10 @@ class Layouts : public ::testing::TestWithParam<unsigned> {
     Layout layout;
     RunList runs(layout);
     for (std::uint64_t patterns = 1 + random() % 4; patterns > 0; --patterns, runs.flush()) {
+      if (room > 300 && random() % 2 == 0) {
+        layout.append(grids(room));
+        continue;
+      }
       const std::uint64_t size = random() % 2 == 0 ? 1 + random() % std::min<std::uint64_t>(room, 20) : 0;
       for (std::uint64_t count = 1 + random() % 12; count > 0; --count) {
         const std::uint64_t length = size > 0 ? size : 1 + random() % std::min<std::uint64_t>(room, 20);
@@ -34,6 +39,24 @@ class Layouts : public ::testing::TestWithParam<unsigned> {
       }
     }
     return layout;
+  }
+
+  /// Blocks with up to four axes, cut at both ends.
+  Pattern grids(std::uint64_t room) {
+    const auto words = allocate_words(13);
+    Pattern pattern{.size = 1 + random() % 9, .stride = 1, .ids = words.get() + 8, .high = room};
+    pattern.axes = words.get();
+    pattern.storage = words;
+    pattern.depth = 1 + random() % 4;
+    for (std::ptrdiff_t axis = 0; axis < pattern.depth; ++axis) {
+      words[2 * axis] = 2 + random() % 2;
+      pattern.cells *= static_cast<std::uint32_t>(words[2 * axis]);
+      words[2 * axis + 1] = random() % 30;
+    }
+    std::generate_n(words.get() + 8, 5, [&] { return random() % (room - 250); });
+    const std::uint64_t runs = std::uint64_t{5} * pattern.cells;
+    pattern.keep(random() % (runs / 2), runs - random() % (runs / 2));
+    return pattern;
   }
 
   std::mt19937_64 random{GetParam()};
@@ -60,6 +83,17 @@ TEST_P(Layouts, WhatFitsIsNeverEmptyAndKeepsBothBounds) {
     const std::uint64_t length = layout.fit(offset, 50, 3);
     EXPECT_TRUE(length > 0 && length <= 50);
     EXPECT_LE(layout.slice(offset, length).runs(), 3);
+    const std::uint64_t by_blocks = layout.fit_blocks(offset, 5000, 3);
+    EXPECT_GT(by_blocks, 0);
+    EXPECT_LE(layout.slice(offset, by_blocks).blocks(), 3 + 2);
+  }
+}
+
+TEST_P(Layouts, WalkingFindsTheSameBytesAsSeeking) {
+  const Layout layout = scattered(1000);
+  const Addresses walked = every_byte(layout);
+  for (std::uint64_t offset = 0; offset < layout.nbytes(); ++offset) {
+    ASSERT_EQ(Cursor(layout, offset).address(), walked[offset]);
   }
 }
 

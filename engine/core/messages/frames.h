@@ -13,8 +13,8 @@ namespace crossdock {
 
 inline constexpr std::uint64_t kMaxSliceBytes = Staging::kChunkBytes;
 inline constexpr std::uint64_t kMaxSliceRuns = 1024;
-/// The most that a run takes is in a pattern of two segments, which has 72 bytes.
-inline constexpr std::size_t kMaxPatternBytes = 36 * kMaxSliceRuns;
+/// The most that a run takes is in a pattern of two runs with four axes, which has 117 bytes.
+inline constexpr std::size_t kMaxPatternBytes = 59 * kMaxSliceRuns;
 
 /// Each call on a stream is given at most this many runs: the kernel copies the whole list, however little moves.
 inline constexpr std::size_t kRunsPerCall = 256;

@@ -13,12 +13,7 @@ constexpr std::uint64_t kManyRuns = 256;
 constexpr unsigned kMostFruitless = 3;
 
 bool is_worth_packing(const Leg& leg) {
-  std::uint64_t runs = std::max(leg.local.runs(), leg.remote.runs());
-  for (const auto& target : leg.targets) {
-    const Layout& located = target->located;
-    if (located.runs() > 1)
-      runs = std::max(runs, leg.nbytes() / leg.targets.size() / (located.nbytes() / located.runs()));
-  }
+  const std::uint64_t runs = std::max(leg.local.runs(), leg.owner_runs());
   return runs >= kManyRuns && leg.nbytes() / runs < kTinyRun;
 }
 
@@ -62,10 +57,9 @@ struct RailLink::Parting {
 
 RailLink::RailLink(PeerState& peer, Backend& backend) : PeerLink(peer, backend, "one-sided"), nics_(*backend.nics()) {}
 
-Link* RailLink::carrier_for(const Leg& leg) {
+bool RailLink::declines(const Leg& leg) const {
   const auto is_refused = [&](const auto& buffer) { return buffer && !nics_.refusal(*buffer).empty(); };
-  const bool packs = is_worth_packing(leg) || (leg.place.on_gpu() && std::ranges::any_of(buffers_of(leg), is_refused));
-  return packs ? &Router::link(peer_, backend_, false) : static_cast<Link*>(this);
+  return is_worth_packing(leg) || (leg.place.on_gpu() && std::ranges::any_of(buffers_of(leg), is_refused));
 }
 
 // Null if the memory must be registered first.

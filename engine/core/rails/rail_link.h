@@ -18,7 +18,7 @@ class RailLink final : public PeerLink {
  public:
   RailLink(PeerState& peer, Backend& backend);
 
-  Link* carrier_for(const Leg& leg) override;
+  bool declines(const Leg& leg) const override;
   Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
   Instant last_progress(const Leg& leg) const override;
   bool interrupt() override;

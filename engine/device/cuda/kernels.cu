@@ -9,7 +9,7 @@
 namespace crossdock::cuda {
 namespace {
 
-constexpr unsigned kWarp = 32;
+constexpr unsigned kAllLanes = ~0U;
 constexpr unsigned kLoadsInFlight = 8;
 // A larger block would leave each thread too few registers to hold its loads.
 constexpr unsigned kLargestBlock = 512;
@@ -49,6 +49,15 @@ __device__ Piece locate(const std::uint64_t* table, const TablePattern* patterns
     } else {
       index = inside / length;
       inside -= index * length;
+    }
+    if (pattern.depth != 0) {
+      auto run = static_cast<std::uint32_t>(index) + pattern.skipped;
+      for (const std::uint64_t *axis = table + pattern.axes, *end = axis + 2 * pattern.depth; axis < end; axis += 2) {
+        const auto points = static_cast<std::uint32_t>(axis[0]);
+        address += run % points * axis[1];
+        run /= points;
+      }
+      index = run;
     }
     const std::uint64_t* ids = table + pattern.ids;
     address +=
@@ -93,7 +102,35 @@ __device__ void copy_piece(char* to, const char* from, unsigned length, unsigned
   }
 }
 
+/// Copies a whole tile, given each lane's own cell of it, if all of those are unbroken and aligned.
+__device__ bool copy_cells(const Piece& to, const Piece& from, unsigned cell_bytes, unsigned lane) {
+  const auto target = reinterpret_cast<std::uintptr_t>(to.address);
+  const auto source = reinterpret_cast<std::uintptr_t>(from.address);
+  if (!__all_sync(kAllLanes, min(to.length, from.length) >= cell_bytes && (target | source) % sizeof(uint4) == 0)) {
+    return false;
+  }
+  const unsigned words = cell_bytes / sizeof(uint4);
+  const unsigned shift = __ffs(words) - 1;
+  const auto word_of = [&](std::uintptr_t cell, unsigned step) {
+    const unsigned word = step * kWarp + lane;
+    return reinterpret_cast<uint4*>(__shfl_sync(kAllLanes, cell, word >> shift)) + (word & (words - 1));
+  };
+  for (unsigned first = 0; first < words; first += kLoadsInFlight) {
+    uint4 held[kLoadsInFlight];
+#pragma unroll
+    for (unsigned step = 0; step < kLoadsInFlight; ++step) {
+      if (first + step < words) held[step] = __ldcg(word_of(source, first + step));
+    }
+#pragma unroll
+    for (unsigned step = 0; step < kLoadsInFlight; ++step) {
+      if (first + step < words) __stcg(word_of(target, first + step), held[step]);
+    }
+  }
+  return true;
+}
+
 /// Each warp takes tiles of the transfer's bytes, and finds for itself where each side has them.
+template <bool kByCells>
 __global__ void __launch_bounds__(kLargestBlock, 1) gather_scatter(const __grid_constant__ CopyPlan plan) {
   const std::uint64_t* table = plan.table ? plan.table : plan.inline_table;
   const auto* sources = reinterpret_cast<const TablePattern*>(plan.patterns_inline != 0 ? plan.inline_table : table);
@@ -103,6 +140,12 @@ __global__ void __launch_bounds__(kLargestBlock, 1) gather_scatter(const __grid_
 
   for (std::uint64_t tile = warp * plan.tile_bytes; tile < plan.nbytes; tile += leap) {
     const std::uint64_t end = min(tile + plan.tile_bytes, plan.nbytes);
+    if (kByCells && end - tile == plan.tile_bytes) {
+      const unsigned lane = threadIdx.x % kWarp;
+      const std::uint64_t cell = tile + lane * plan.cell_bytes;
+      const Piece from = locate(table, sources, plan.source_patterns, cell);
+      if (copy_cells(locate(table, targets, plan.target_patterns, cell), from, plan.cell_bytes, lane)) continue;
+    }
     for (std::uint64_t position = tile; position < end;) {
       const Piece from = locate(table, sources, plan.source_patterns, position);
       const Piece to = locate(table, targets, plan.target_patterns, position);
@@ -128,7 +171,8 @@ void check(cudaError_t result, const char* doing) {
 
 void load_kernels() {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, gather_scatter), "load the copy kernel");
+  check(cudaFuncGetAttributes(&attributes, gather_scatter<false>), "load the copy kernel");
+  check(cudaFuncGetAttributes(&attributes, gather_scatter<true>), "load the copy kernel");
   check(cudaFuncGetAttributes(&attributes, apply_atomic), "load the atomic kernel");
 }
 
@@ -138,7 +182,7 @@ void launch_copy(const CopyPlan& plan, unsigned sms, CUstream stream) {
   const std::uint64_t block_bytes = std::uint64_t{threads / kWarp} * plan.tile_bytes;
   const std::uint64_t wanted = (plan.nbytes + block_bytes - 1) / block_bytes;
   const auto blocks = static_cast<unsigned>(std::min<std::uint64_t>(wanted, sms > 0 ? sms : 1U << 20));
-  gather_scatter<<<blocks, threads, 0, stream>>>(plan);
+  (plan.cell_bytes != 0 ? gather_scatter<true> : gather_scatter<false>)<<<blocks, threads, 0, stream>>>(plan);
   check(cudaPeekAtLastError(), "launch the copy kernel");
 }
 

@@ -8,7 +8,7 @@
 
 namespace crossdock::cuda {
 
-/// A Pattern in a copy's table. `ids` and `marks` count words from the table's start; 0 is none.
+/// A Pattern in a copy's table. `ids`, `marks` and `axes` count words from the table's start; 0 is none.
 struct TablePattern {
   std::uint64_t start;
   std::uint64_t base;
@@ -17,10 +17,16 @@ struct TablePattern {
   std::uint32_t count;
   std::uint32_t ids;
   std::uint32_t marks;
-  std::uint32_t narrow_ids;  ///< 1 if they are 32 bits wide, which halves the upload.
+  std::uint16_t narrow_ids;  ///< 1 if they are 32 bits wide, which halves the upload.
+  std::uint16_t depth;
+  std::uint32_t axes;
+  std::uint32_t skipped;
 };
 
-/// The table holds the source's patterns, then the target's, then their ids and marks.
+/// A lane looks up one cell, so a tile of small runs has as many as a warp has lanes.
+inline constexpr unsigned kWarp = 32;
+
+/// The table holds the source's patterns, then the target's, then their ids, marks and axes.
 struct CopyPlan {
   static constexpr unsigned kInlineWords = 120;
 
@@ -30,6 +36,7 @@ struct CopyPlan {
   std::uint32_t target_patterns;
   std::uint32_t tile_bytes;       ///< One warp's share.
   std::uint32_t patterns_inline;  ///< 1 if they are below, whether or not the rest is.
+  std::uint32_t cell_bytes;  ///< For small runs: a power of two that most of their sizes are multiples of. Otherwise 0.
   std::uint64_t inline_table[kInlineWords];
 };
 

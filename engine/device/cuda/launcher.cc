@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "crossdock/limits.h"
 #include "engine/device/cuda/driver.h"
 #include "engine/device/cuda/kernels.h"
 #include "engine/os/system.h"
@@ -15,12 +16,14 @@ namespace {
 constexpr std::size_t kSlots = 12;
 constexpr std::size_t kWordBytes = sizeof(std::uint64_t);
 constexpr std::size_t kPatternWords = sizeof(TablePattern) / kWordBytes;
-constexpr std::size_t kTableWords = 2 * (Gpu::kMaxPatterns * (kPatternWords + 1) + 2 * Gpu::kMaxRuns);
+constexpr std::size_t kTableWords =
+    2 * (Gpu::kMaxPatterns * (kPatternWords + 3 + 2 * limits::kAxes) + 2 * Gpu::kMaxBlocks);
 
 std::size_t words_for(const Layout& layout) {
   std::size_t words = 0;
   for (const Pattern& pattern : layout.patterns()) {
-    words += kPatternWords + (pattern.ids ? pattern.count : 0) + (pattern.marks ? pattern.count + 1 : 0);
+    words += kPatternWords + (pattern.ids ? pattern.blocks() : 0) + (pattern.marks ? pattern.count + 1 : 0) +
+             std::size_t{2} * pattern.depth;
   }
   return words;
 }
@@ -48,8 +51,14 @@ std::size_t fill_table(std::uint64_t* table, const Layout& from, const Layout& t
       TablePattern entry{pattern.start, pattern.base, pattern.size, pattern.stride,
                          static_cast<std::uint32_t>(pattern.count)};
       if (pattern.ids) {
-        entry.narrow_ids = narrow(reinterpret_cast<std::uint32_t*>(table + used), pattern.ids, pattern.count) ? 1 : 0;
-        entry.ids = entry.narrow_ids != 0 ? take((pattern.count + 1) / 2) : add(pattern.ids, pattern.count);
+        const std::uint64_t blocks = pattern.blocks();
+        entry.narrow_ids = narrow(reinterpret_cast<std::uint32_t*>(table + used), pattern.ids, blocks) ? 1 : 0;
+        entry.ids = entry.narrow_ids != 0 ? take((blocks + 1) / 2) : add(pattern.ids, blocks);
+      }
+      if (pattern.depth > 0) {
+        entry.depth = static_cast<std::uint16_t>(pattern.depth);
+        entry.axes = add(pattern.axes, std::size_t{2} * pattern.depth);
+        entry.skipped = pattern.skipped;
       }
       if (pattern.marks) entry.marks = add(pattern.marks, pattern.count + 1);
       std::memcpy(next, &entry, sizeof entry);
@@ -57,6 +66,20 @@ std::size_t fill_table(std::uint64_t* table, const Layout& from, const Layout& t
     }
   }
   return used;
+}
+
+// Small runs of a regular size go faster if each lane of a warp looks up one of them.
+std::uint32_t cell_for(const Layout& from, const Layout& to) {
+  constexpr std::uint64_t kLargestCell = 512;
+  constexpr std::uint64_t kSmallestCell = 16;
+  const std::uint64_t runs = std::max(from.runs(), to.runs());
+  if (runs < 1024 || from.nbytes() / runs > 4 * kLargestCell) return 0;
+  std::uint64_t bits = kLargestCell;
+  for (const Layout* layout : {&from, &to}) {
+    for (const Pattern& pattern : layout->patterns()) bits |= pattern.marks ? 1 : pattern.size;
+  }
+  const std::uint64_t cell = bits & -bits;
+  return cell < kSmallestCell ? 0 : static_cast<std::uint32_t>(cell);
 }
 
 // A warp takes the runs of its tile one after another, so small runs get small tiles. Large tiles save look-ups, but
@@ -134,6 +157,8 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
 
   CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
                 static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to)};
+  plan.cell_bytes = cell_for(from, to);
+  if (plan.cell_bytes != 0) plan.tile_bytes = kWarp * plan.cell_bytes;
   const std::size_t used = fill_table(slot.host_table, from, to);
   std::memcpy(plan.inline_table, slot.host_table, std::min<std::size_t>(used, CopyPlan::kInlineWords) * kWordBytes);
   plan.patterns_inline = (plan.source_patterns + plan.target_patterns) * kPatternWords <= CopyPlan::kInlineWords;

@@ -11,25 +11,40 @@
 
 namespace crossdock {
 
-/// Runs of bytes, unexpanded: one run, blocks of one size, or segments of many. No run is empty.
+/// Runs of bytes, unexpanded: one run, blocks of one size, blocks that are each a grid of runs, or segments of many
+/// sizes. No run is empty.
 struct Pattern {
   std::uint64_t base = 0;
-  std::uint64_t count = 1;
-  std::uint64_t size = 0;  ///< Of each run, unless there are marks.
+  std::uint64_t count = 1;  ///< Of runs.
+  std::uint64_t size = 0;   ///< Of each run, unless there are marks.
   std::uint64_t stride = 0;
   const std::uint64_t* ids = nullptr;    ///< Null for a single run.
   const std::uint64_t* marks = nullptr;  ///< `count + 1` running totals of the lengths, from any origin.
   std::uint64_t low = 0;                 ///< Every run lies in [low, high).
   std::uint64_t high = 0;
-  std::uint64_t start = 0;  ///< How many bytes precede this pattern in its layout.
-  std::uint32_t tag = 0;    ///< Which memory the addresses refer to; the layout's user gives it meaning.
+  std::uint64_t start = 0;              ///< How many bytes precede this pattern in its layout.
+  std::uint32_t tag = 0;                ///< Which memory the addresses refer to; the layout's user gives it meaning.
+  std::uint32_t depth = 0;              ///< How many axes a block's grid has.
+  const std::uint64_t* axes = nullptr;  ///< The count and the stride of each, the fastest first.
+  std::uint32_t cells = 1;              ///< Runs in a block: the product of the axes' counts.
+  std::uint32_t skipped = 0;            ///< Runs of the first block that are left out.
   std::shared_ptr<const std::uint64_t[]> storage;
 
   static Pattern run(std::uint64_t address, std::uint64_t length, std::uint32_t tag = 0) {
     return {.base = address, .size = length, .low = address, .high = address + length, .tag = tag};
   }
 
-  std::uint64_t address(std::uint64_t index) const { return ids ? base + ids[index] * stride : base; }
+  std::uint64_t address(std::uint64_t index) const {
+    if (!ids) return base;
+    std::uint64_t found = base;
+    index += skipped;
+    for (const std::uint64_t* axis = axes; axis < axes + std::size_t{2} * depth; index /= axis[0], axis += 2) {
+      found += index % axis[0] * axis[1];
+    }
+    return found + ids[index] * stride;
+  }
+  /// How many ids it has.
+  std::uint64_t blocks() const { return depth == 0 ? count : (skipped + count + cells - 1) / cells; }
   std::uint64_t length(std::uint64_t index) const { return marks ? marks[index + 1] - marks[index] : size; }
   std::uint64_t bytes_before(std::uint64_t index) const { return marks ? marks[index] - marks[0] : index * size; }
   std::uint64_t nbytes() const { return bytes_before(count); }
@@ -38,6 +53,14 @@ struct Pattern {
   std::uint64_t index_of(std::uint64_t offset) const {
     if (!marks) return offset < size ? 0 : offset / size;
     return static_cast<std::uint64_t>(std::upper_bound(marks, marks + count, marks[0] + offset) - marks) - 1;
+  }
+
+  /// Keeps the runs from `first` up to `last`.
+  void keep(std::uint64_t first, std::uint64_t last) {
+    count = last - first;
+    if (marks) marks += first;
+    ids += (skipped + first) / cells;
+    skipped = static_cast<std::uint32_t>((skipped + first) % cells);
   }
 
   /// Arithmetic wraps, so a shift may be "negative".
@@ -56,6 +79,8 @@ class Layout {
 
   std::uint64_t nbytes() const { return nbytes_; }
   std::uint64_t runs() const { return runs_; }
+  /// As `runs`, but a grid counts as one: what it costs to list.
+  std::uint64_t blocks() const { return blocks_; }
   std::span<const Pattern> patterns() const { return {patterns_.data(), patterns_.size()}; }
 
   /// The pattern that holds byte number `offset`, which must exist.
@@ -66,25 +91,29 @@ class Layout {
 
   void clear() {
     patterns_.clear();
-    nbytes_ = runs_ = 0;
+    nbytes_ = runs_ = blocks_ = 0;
   }
   void append(Pattern pattern);
   void append_slice(const Layout& from, std::uint64_t offset, std::uint64_t length);
   Layout slice(std::uint64_t offset, std::uint64_t length) const;
 
   /// Appends the bytes of `outer` that `inner` numbers; they take the tags of `outer`. Gives up, having appended
-  /// a prefix, once this layout has more than `max_runs` runs that had to be listed one by one.
-  bool append_selection(const Layout& outer, const Pattern& inner, std::uint64_t max_runs);
+  /// a prefix, once runs that had to be listed one by one take this layout past `max_blocks`.
+  bool append_selection(const Layout& outer, const Pattern& inner, std::uint64_t max_blocks);
 
   /// How many bytes from `offset` on fit within both bounds.
   std::uint64_t fit(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_runs) const;
+  /// In a slice of that length, a run that is cut at either end may count as one more block.
+  std::uint64_t fit_blocks(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t max_blocks) const;
 
  private:
+  std::uint64_t fit(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t most, bool by_blocks) const;
   void append_part(const Pattern& pattern, std::uint64_t from, std::uint64_t to);
 
   SmallVector<Pattern> patterns_;
   std::uint64_t nbytes_ = 0;
   std::uint64_t runs_ = 0;
+  std::uint64_t blocks_ = 0;
 };
 
 /// Walks the runs of a layout, which must outlive it.
@@ -96,10 +125,11 @@ class Cursor {
     pattern_ = layout.find(offset);
     index_ = pattern_->index_of(offset - pattern_->start);
     used_ = offset - pattern_->start - pattern_->bytes_before(index_);
+    seek();
   }
 
   bool ended() const { return pattern_ == end_; }
-  std::uint64_t address() const { return pattern_->address(index_) + used_; }
+  std::uint64_t address() const { return run_ + used_; }
   std::uint64_t left() const { return pattern_->length(index_) - used_; }
   std::uint32_t tag() const { return pattern_->tag; }
 
@@ -108,16 +138,29 @@ class Cursor {
     used_ += bytes;
     if (used_ < pattern_->length(index_)) return;
     used_ = 0;
-    if (++index_ < pattern_->count) return;
-    index_ = 0;
-    ++pattern_;
+    if (++index_ == pattern_->count) {
+      index_ = 0;
+      if (++pattern_ != end_) seek();
+    } else if (--row_left_ > 0) {
+      run_ += pattern_->axes[1];
+    } else {
+      seek();
+    }
   }
 
  private:
+  // Divides, so it is called only once for each row of a grid.
+  void seek() {
+    run_ = pattern_->address(index_);
+    row_left_ = pattern_->depth == 0 ? 1 : pattern_->axes[0] - (pattern_->skipped + index_) % pattern_->axes[0];
+  }
+
   const Pattern* pattern_;
   const Pattern* end_;
   std::uint64_t index_ = 0;
   std::uint64_t used_ = 0;
+  std::uint64_t run_ = 0;  ///< Where the current one starts.
+  std::uint64_t row_left_ = 0;
 };
 
 /// Collects runs one by one, and packs them into as few patterns as it can.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "crossdock/api.h"
 #include "crossdock/layout.h"
@@ -13,10 +14,17 @@ namespace crossdock {
 struct RegionState;
 struct Holding;
 
+struct Axis {
+  std::uint64_t count = 0;
+  std::uint64_t stride = 0;
+};
+
 struct BlockShape {
   std::uint64_t size = 0;
   std::optional<std::uint64_t> stride;  ///< From one id to the next; `size` by default.
   std::uint64_t offset = 0;             ///< Of the block with id 0.
+  /// If there are any, the slowest first, a block is a grid with `size` bytes at each point, and needs a `stride`.
+  std::vector<Axis> axes;
 };
 
 /// Says which bytes, in which order. Immutable; ids are copied. Bad ranges throw std::invalid_argument.
