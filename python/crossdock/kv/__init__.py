@@ -1,0 +1,21 @@
+"""Hands a request's KV cache from prefill to decode, whatever the layouts. docs/kv.md is the manual."""
+
+from crossdock.kv._cache import Blocks, Cache, State
+from crossdock.kv._errors import Aborted, BlocksInUse, Corrupted, Expired, Mismatch
+from crossdock.kv._handoff import HandOff, Outgoing
+from crossdock.kv._worker import Counterpart, Worker
+
+__all__ = [
+    "Aborted",
+    "Blocks",
+    "BlocksInUse",
+    "Cache",
+    "Corrupted",
+    "Counterpart",
+    "Expired",
+    "HandOff",
+    "Mismatch",
+    "Outgoing",
+    "State",
+    "Worker",
+]

@@ -1,0 +1,69 @@
+"""What differs between torch and numpy. It never imports torch: a tensor's owner has done so."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Array(NamedTuple):
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    device: str
+    raw: Any  # from its first byte to its last, gaps included: a numpy array, or a tensor on a GPU
+
+
+def describe(tensor: Any, what: str) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+            raise ValueError(f"{what} must be a strided tensor, on the CPU or a CUDA device")
+        size = tensor.element_size()
+        strides = tuple(step * size for step in tensor.stride())
+        count = _extent(tensor.shape, strides, size, what) // size
+        raw = tensor.detach().as_strided((count,), (1,)).view(torch.uint8)
+        return Array(
+            str(tensor.dtype).removeprefix("torch."),
+            size,
+            tuple(tensor.shape),
+            strides,
+            str(tensor.device),
+            raw,
+        )
+    if not isinstance(tensor, np.ndarray) or tensor.dtype.hasobject:
+        raise TypeError(
+            f"{what} must be a torch tensor or a numpy array of numbers, not {type(tensor).__name__}"
+        )
+    count = _extent(tensor.shape, tensor.strides, tensor.itemsize, what) // tensor.itemsize
+    raw = np.lib.stride_tricks.as_strided(tensor, (count,), (tensor.itemsize,)).view(np.uint8)
+    return Array(str(tensor.dtype), tensor.itemsize, tensor.shape, tensor.strides, "cpu", raw)
+
+
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, what: str) -> int:
+    if 0 in shape:
+        raise ValueError(f"{what} is empty: its shape is {list(shape)}")
+    extent = itemsize
+    for stride, count in sorted(zip(strides, shape, strict=True)):
+        if count > 1 and (stride < extent or stride % itemsize):
+            raise ValueError(
+                f"{what} overlaps itself or runs backwards: its strides in bytes are {list(strides)}"
+            )
+        extent += (count - 1) * stride
+    return extent
+
+
+def mark(after: Any, device: str) -> Any:
+    """An event for the work that `after` names now, as the endpoint takes it; False if there is none."""
+    if after is False or (after is None and device == "cpu"):
+        return False
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        if after is None:
+            return torch.cuda.current_stream(device).record_event()
+        if isinstance(after, torch.cuda.Stream):
+            return after.record_event()
+        if isinstance(after, torch.cuda.Event):
+            return after
+    raise TypeError(f"after must be None, False, or a torch.cuda event or stream, not {type(after).__name__}")

@@ -1,0 +1,88 @@
+"""Sending messages to other workers, and learning that they have gone."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import crossdock
+from crossdock._messages import pack
+from crossdock.kv._manifest import ID_BYTES, Manifest
+from crossdock.kv._protocol import PREFIX, Key
+
+_PULSE_SECONDS = 0.25
+
+
+class Mail:
+    def __init__(self, endpoint: crossdock.Endpoint) -> None:
+        self.endpoint = endpoint
+        self.worker = os.urandom(ID_BYTES)
+        self.prefix = PREFIX + self.worker
+        # Ordinary memory can't be mapped, so an atomic on it is answered only by a running owner.
+        self.ticket = endpoint.export(np.zeros(1, np.uint64))
+        self._self = endpoint.open(self.ticket).peer
+        self._posted: deque[crossdock.Transfer] = deque()
+
+    def send(
+        self,
+        peer: crossdock.Peer,
+        key: Key,
+        serial: int,
+        kind: str,
+        after: Sequence[crossdock.Transfer] = (),
+        **fields: Any,
+    ) -> crossdock.Transfer:
+        header = {
+            "kind": kind,
+            "worker": self.worker,
+            "request": key.request,
+            "sending": key.sending,
+            "serial": serial,
+        }
+        transfer = self.endpoint.notify(peer, PREFIX + key.worker + pack(header | fields), after=after)
+        while self._posted and self._posted[0].done():
+            self._posted.popleft()
+        self._posted.append(transfer)
+        return transfer
+
+    def ring(self, after: Sequence[crossdock.Transfer] = ()) -> None:
+        """Wakes the worker's own thread, once those transfers have succeeded."""
+        if not self.endpoint.closed:
+            self.endpoint.notify(self._self, self.prefix, after=after)
+
+    def close(self) -> None:
+        """Last words go first: a peer takes the revoked ticket to mean that no more will come."""
+        if not self.endpoint.closed:
+            crossdock.wait(list(self._posted), timeout=min(self.endpoint.timeout, 1.0))
+            self.endpoint.revoke(self.ticket)
+
+
+class Member:
+    """Another worker."""
+
+    def __init__(self, endpoint: crossdock.Endpoint, manifest: Manifest) -> None:
+        self.worker = manifest.worker
+        self.layouts = manifest.layouts
+        self._endpoint = endpoint
+        self._word = endpoint.open(manifest.ticket)
+        if self._word.nbytes != 8 or self._word.access != "rw":
+            raise ValueError("the manifest is damaged: its ticket is not a worker's")
+        self.peer = self._word.peer
+        self.name = self.peer.name
+        self._pulse: crossdock.Transfer | None = None
+        self._due = 0.0
+
+    def pulse(self) -> crossdock.Transfer:
+        """A recent question to it, which fails if it is dead, frozen or closed."""
+        now = time.monotonic()
+        if self._pulse is None or (self._pulse.done() and now >= self._due and self._pulse.error is None):
+            self._pulse, self._due = self._endpoint.fetch_add(self._word, 0), now + _PULSE_SECONDS
+        return self._pulse
+
+    def forgive(self) -> None:
+        """A new hand-off doesn't fail of an old silence."""
+        if self._pulse is not None and self._pulse.done():
+            self._pulse = None

@@ -1,0 +1,77 @@
+"""What a worker tells others of itself. docs/protocol.md has the format."""
+
+from dataclasses import dataclass
+
+from crossdock._messages import Fields, pack, unpack
+from crossdock.kv._layout import MAX_PLANES, Layout, Plane
+
+FORMAT = "crossdock.kv"
+VERSION = 1
+ID_BYTES = 16
+MAX_PARTS = 64
+MAX_TICKET_BYTES = 2048
+MAX_BYTES = 1 << 18
+
+_NUMBERS = "total_layers", "kv_heads", "tp_rank", "tp_size", "block_tokens", "plane_stride"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    worker: bytes  # random, so it names one life of one worker
+    ticket: bytes  # of one word, which shows that the worker is open
+    layouts: dict[str, Layout]
+
+    def encode(self) -> bytes:
+        parts = [
+            {
+                "name": name,
+                "model": layout.model,
+                "opaque": layout.opaque,
+                "first_layer": layout.layers.start,
+                "layers": len(layout.layers),
+                "planes": [plane._asdict() for plane in layout.planes],
+            }
+            | {field: getattr(layout, field) for field in _NUMBERS}
+            for name, layout in self.layouts.items()
+        ]
+        return pack(
+            {
+                "format": FORMAT,
+                "version": VERSION,
+                "worker": self.worker,
+                "ticket": self.ticket,
+                "parts": parts,
+            }
+        )
+
+    @staticmethod
+    def decode(data: bytes) -> "Manifest":
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"a manifest must be bytes, not {type(data).__name__}")
+        fields = unpack(bytes(data), "the manifest", MAX_BYTES)
+        if fields.text("format") != FORMAT:
+            raise ValueError("these bytes are not the manifest of a crossdock.kv.Worker")
+        if (version := fields.integer("version")) != VERSION:
+            raise ValueError(
+                f"the manifest is of format version {version}, and this crossdock reads version {VERSION}"
+            )
+        worker, parts = fields.binary("worker", ID_BYTES), fields.records("parts", MAX_PARTS)
+        layouts = {part.text("name"): _read_layout(part) for part in parts}
+        if len(worker) < ID_BYTES or len(layouts) < len(parts):
+            raise ValueError("the manifest is damaged: its id is short, or it names a part twice")
+        return Manifest(worker, fields.binary("ticket", MAX_TICKET_BYTES), layouts)
+
+
+def _read_layout(part: Fields) -> Layout:
+    first = part.integer("first_layer")
+    planes = tuple(
+        Plane(plane.text("dtype"), *(plane.integer(field) for field in Plane._fields[1:]))
+        for plane in part.records("planes", MAX_PLANES)
+    )
+    return Layout(
+        model=part.text("model"),
+        opaque=part.flag("opaque"),
+        layers=range(first, first + part.integer("layers")),
+        planes=planes,
+        **{field: part.integer(field, low=int(field == "block_tokens")) for field in _NUMBERS},
+    )

@@ -1,0 +1,205 @@
+"""One rank, and the ranks on the other side."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal
+
+import crossdock
+from crossdock.kv._arrays import mark
+from crossdock.kv._cache import Blocks, Cache
+from crossdock.kv._errors import Aborted, Mismatch
+from crossdock.kv._handoff import HandOff, Outgoing, await_safety, seconds_of
+from crossdock.kv._layout import Layout, require_match
+from crossdock.kv._mail import Member
+from crossdock.kv._manifest import MAX_PARTS, Manifest
+from crossdock.kv._office import Office
+from crossdock.kv._part import Part, Placement
+from crossdock.kv._plan import Plan, overlap, plan
+from crossdock.kv._protocol import Key
+from crossdock.kv._receiving import Receiving
+from crossdock.kv._sending import Sending
+
+SOLE_PART = "kv"
+
+
+class Worker:
+    """One rank's caches, by the names of their parts, on an endpoint. A cache alone is the part "kv"."""
+
+    def __init__(self, endpoint: crossdock.Endpoint, parts: Cache | Mapping[str, Cache]) -> None:
+        caches = dict(parts) if isinstance(parts, Mapping) else {SOLE_PART: parts}
+        if not 0 < len(caches) <= MAX_PARTS:
+            raise ValueError(f"a worker must have from 1 to {MAX_PARTS} parts, not {len(caches)}")
+        for name, cache in caches.items():
+            _require_name(name, "a part's name")
+            if not isinstance(cache, Cache):
+                raise TypeError(f"part {name!r} must be a kv.Cache or a kv.State, not {type(cache).__name__}")
+        self._parts = {name: Part(endpoint, name, cache) for name, cache in caches.items()}
+        self._office = Office(endpoint)
+        layouts = {name: part.layout for name, part in self._parts.items()}
+        self._manifest = Manifest(self._office.mail.worker, self._office.mail.ticket, layouts).encode()
+
+    @property
+    def manifest(self) -> bytes:
+        """What others need to connect. Send it by any means, but only to those who may have the cache."""
+        return self._manifest
+
+    def connect(self, manifests: bytes | Iterable[bytes]) -> "Counterpart":
+        """Takes the manifests of all ranks of another instance. Raises Mismatch if the caches can't match."""
+        listed = [manifests] if isinstance(manifests, bytes | str) else manifests
+        endpoint = self._office.mail.endpoint
+        return Counterpart(
+            self._office, self._parts, [Member(endpoint, Manifest.decode(one)) for one in listed]
+        )
+
+    def close(self) -> None:
+        """Aborts its hand-offs. The endpoint stays open."""
+        with self._office.entered():
+            unsafe = self._office.stop()
+        for exchange in unsafe:
+            await_safety(exchange)
+        self._office.join()
+        for part in self._parts.values():
+            part.close()
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Counterpart:
+    """The ranks of another instance, from `Worker.connect`. For a request, each rank makes its own call."""
+
+    def __init__(self, office: Office, parts: dict[str, Part], members: list[Member]) -> None:
+        self._office, self._parts = office, parts
+        self._shared = [name for name in parts if any(name in member.layouts for member in members)]
+        if not self._shared:
+            theirs = sorted({name for member in members for name in member.layouts})
+            raise Mismatch(f"the parts here are {list(parts)}, and the manifests have {theirs}")
+        for name in self._shared:
+            _require_whole(name, parts[name].layout, members)
+        self._targets, self._sources = (
+            self._routes(members, sending=True),
+            self._routes(members, sending=False),
+        )
+
+    def send(
+        self,
+        request: str,
+        blocks: Blocks | Mapping[str, Blocks],
+        *,
+        mode: Literal["push", "pull"] = "push",
+        stream: bool = False,
+        lease: float = 60.0,
+        checksum: bool | Collection[str] = False,
+        after: Any = None,
+    ) -> Outgoing:
+        """Offers a request's blocks, and returns at once. With `stream`, each layer waits for `ready`."""
+        common = self._common(request, blocks, lease)
+        names = set(common["placements"])
+        if mode not in ("push", "pull"):
+            raise ValueError(f"mode must be 'push' or 'pull', not {mode!r}")
+        checksums = (names if checksum else set()) if isinstance(checksum, bool) else set(checksum)
+        if not checksums <= names:
+            raise ValueError(
+                f"checksum must be a bool, or a list of some of {sorted(names)}, not {checksum!r}"
+            )
+        if stream and after is not None:
+            raise ValueError("with stream=True, give `after` to ready()")
+        events = {} if stream else self._mark(after, names)
+        exchange = Sending(self._office, request, mode == "pull", checksums, routes=self._targets, **common)
+        with self._office.entered():
+            self._office.start(exchange)
+            for name, event in events.items():
+                exchange.attempt(exchange.make_ready, name, self._parts[name].layout.layers, event)
+        return Outgoing(exchange)
+
+    def receive(
+        self, request: str, blocks: Blocks | Mapping[str, Blocks], *, lease: float = 60.0, after: Any = None
+    ) -> HandOff:
+        """Has the blocks filled, in the mode that the sender chooses, and returns at once."""
+        common = self._common(request, blocks, lease)
+        events = self._mark(after, common["placements"])
+        exchange = Receiving(self._office, request, events, routes=self._sources, **common)
+        with self._office.entered():
+            self._office.start(exchange)
+        return HandOff(exchange)
+
+    def renew(self, request: str, seconds: float) -> bool:
+        """Renews the senders' leases on a request not yet received. Returns whether all are offering it."""
+        keys, seconds = self._unreceived(request), seconds_of(seconds, "seconds")
+        with self._office.entered():
+            return sum(self._office.renew_offer(key, seconds) for key in keys) == len(keys)
+
+    def decline(self, request: str) -> None:
+        """Frees the senders' blocks of a request that will not be received."""
+        keys = self._unreceived(request)
+        with self._office.entered():
+            for key in keys:
+                self._office.decline(key, Aborted(f"the request {request!r} was declined"))
+
+    def _unreceived(self, request: str) -> list[Key]:
+        _require_name(request, "request")
+        return [Key(member.worker, request, sending=False) for member, _ in self._sources]
+
+    def _routes(self, members: list[Member], sending: bool) -> list[tuple[Member, dict[str, Plan]]]:
+        routes = []
+        for member in members:
+            pairs = {
+                name: (self._parts[name].layout, member.layouts[name])
+                for name in self._shared
+                if name in member.layouts
+            }
+            plans = {
+                name: found
+                for name, pair in pairs.items()
+                if (found := plan(*(pair if sending else pair[::-1])))
+            }
+            if plans:
+                routes.append((member, plans))
+        return routes
+
+    def _common(self, request: str, blocks: Blocks | Mapping[str, Blocks], lease: float) -> dict[str, Any]:
+        _require_name(request, "request")
+        if not isinstance(blocks, Mapping):
+            if len(self._parts) > 1:
+                raise TypeError(f"blocks must be a dict, by some of the parts {list(self._parts)}")
+            blocks = dict.fromkeys(self._parts, blocks)
+        if not blocks or not set(blocks) <= set(self._shared):
+            raise Mismatch(
+                f"blocks must name some of the parts that both sides have, {self._shared}, not {list(blocks)}"
+            )
+        placements: dict[str, Placement] = {
+            name: self._parts[name].place(place) for name, place in blocks.items()
+        }
+        return {"placements": placements, "lease": seconds_of(lease, "lease")}
+
+    def _mark(self, after: Any, names: Iterable[str]) -> dict[str, Any]:
+        return {name: mark(after, self._parts[name].device) for name in names}
+
+
+def _require_name(name: str, what: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be text, not {type(name).__name__}")
+    if len(name.encode()) > 255:
+        raise ValueError(f"{what} may have at most 255 bytes, not {len(name.encode()):,}")
+
+
+def _require_whole(part: str, here: Layout, members: list[Member]) -> None:
+    """Each of this rank's layers must be held there by every rank of one tensor-parallel group, once."""
+    theirs = [(member.name, member.layouts[part]) for member in members if part in member.layouts]
+    for name, layout in theirs:
+        require_match(here, layout, part, name)
+    holders: dict[int, list[Layout]] = {layer: [] for layer in here.layers}
+    for _, layout in theirs:
+        for layer in overlap(here.layers, layout.layers):
+            holders[layer].append(layout)
+    for layer, layouts in holders.items():
+        found = Counter((layout.tp_rank, layout.tp_size) for layout in layouts)
+        if not found or found != Counter((rank, len(layouts)) for rank in range(len(layouts))):
+            ranks = ", ".join(f"{rank} of {size}" for rank, size in sorted(found.elements())) or "none"
+            raise Mismatch(
+                f"give the manifest of each rank of one instance, once: for layer {layer} of part {part!r}, "
+                f"these have the tp_ranks {ranks}"
+            )

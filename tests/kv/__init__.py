@@ -1,0 +1,1 @@
+"""KV hand-offs."""

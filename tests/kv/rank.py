@@ -1,0 +1,186 @@
+"""One rank's caches, and what must be in them, by plain indexing. It runs in a helper or in the test itself."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+
+import crossdock
+import numpy as np
+from crossdock import kv
+
+CANONICAL = "kv", "block", "token", "head", "dim"
+UNTOUCHED = 0xEE
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A part, on one rank. With several widths, keys and values are tensors of their own."""
+
+    axes: str = "kv block token head dim"
+    widths: tuple[int, ...] = (16,)
+    dtype: str = "int16"
+    kv_heads: int = 4
+    block_tokens: int = 4
+    blocks: int = 32
+    tp_rank: int = 0
+    tp_size: int = 1
+    layers: range = range(3)
+    total_layers: int = 3
+    padding: int = 0  # unused entries at the end of each axis
+    model: str = "toy"
+    opaque: bool = False
+
+    def sharded(self, tp_size):
+        return [replace(self, tp_rank=rank, tp_size=tp_size) for rank in range(tp_size)]
+
+    @property
+    def heads(self):
+        if self.tp_size > self.kv_heads:
+            return [math.floor(self.tp_rank / self.tp_size * self.kv_heads + 1e-9)]
+        edges = [rank * self.kv_heads // self.tp_size for rank in range(self.tp_size + 1)]
+        return list(range(edges[self.tp_rank], edges[self.tp_rank + 1]))
+
+
+class Pool:
+    """The memory of one part. `expected` is kept beside it, gaps and free blocks included."""
+
+    def __init__(self, name, shape, endpoint, device):
+        self.name, self.shape, self.device = name, shape, device
+        names = shape.axes.split()
+        self._sizes = [
+            {
+                "kv": 2,
+                "block": shape.blocks,
+                "token": shape.block_tokens,
+                "head": len(shape.heads),
+                "dim": width,
+            }
+            for width in shape.widths
+        ]
+        self.expected = [
+            [
+                np.full([sizes[name] + shape.padding for name in names], UNTOUCHED).astype(shape.dtype)
+                for sizes in self._sizes
+            ]
+            for _ in shape.layers
+        ]
+        self.memory = [[self._place(array, endpoint) for array in layer] for layer in self.expected]
+        tensors = [list(map(self._unpadded, layer, self._sizes)) for layer in self.memory]
+        where = {
+            "model": shape.model,
+            "tp_rank": shape.tp_rank,
+            "tp_size": shape.tp_size,
+            "first_layer": shape.layers.start,
+            "total_layers": shape.total_layers,
+        }
+        if shape.opaque:
+            self.cache = kv.State(tensors, replicated=shape.kv_heads == 1, **where)
+        else:
+            self.cache = kv.Cache(tensors, shape.axes, kv_heads=shape.kv_heads, **where)
+
+    def _place(self, array, endpoint):
+        if self.device == "cuda":
+            import torch
+
+            return torch.from_numpy(array).cuda()
+        if self.device == "cpu":
+            return array.copy()
+        mapped = np.asarray(endpoint.allocate(array.nbytes)).view(array.dtype).reshape(array.shape)
+        mapped[...] = array
+        return mapped
+
+    def _unpadded(self, array, sizes):
+        return array[tuple(slice(sizes[name]) for name in self.shape.axes.split())]
+
+    def _planes(self, layer):
+        """Views shaped [block, token, head, dim]."""
+        names = self.shape.axes.split()
+        names += [name for name in CANONICAL if name not in names]
+        planes = []
+        for array, sizes in zip(layer, self._sizes, strict=True):
+            view = self._unpadded(array, sizes)
+            view = view[(..., *[None] * (5 - view.ndim))]
+            order = [names.index(name) for name in CANONICAL]
+            planes.extend(view.transpose(order) if isinstance(view, np.ndarray) else view.permute(order))
+        return planes
+
+    def put(self, arrays, request, blocks, layers=None):
+        """Writes the request's values into `memory` or `expected`. They depend on nothing but their meaning."""
+        size = self.shape.block_tokens
+        stop = len(blocks.ids) * size if blocks.tokens is None else blocks.tokens
+        tokens = np.arange(blocks.start, stop)
+        where = np.asarray(blocks.ids, np.int64)[tokens // size], tokens % size
+        for layer, tensors in zip(self.shape.layers, arrays, strict=True):
+            for index, plane in enumerate(self._planes(tensors) if layers is None or layer in layers else []):
+                random = np.random.default_rng(zlib.crc32(repr((request, self.name, layer, index)).encode()))
+                values = random.integers(1, 1 << 31, (stop, self.shape.kv_heads, plane.shape[-1]))
+                values = values[tokens][:, self.shape.heads].astype(self.shape.dtype)
+                if not isinstance(plane, np.ndarray):
+                    import torch
+
+                    values = torch.from_numpy(values).cuda()
+                plane[where] = values
+
+    def matches(self):
+        return all(
+            np.array_equal(found if isinstance(found, np.ndarray) else found.cpu().numpy(), wanted)
+            for layers in zip(self.memory, self.expected, strict=True)
+            for found, wanted in zip(*layers, strict=True)
+        )
+
+
+class Rank:
+    def __init__(self, endpoint, shapes, device="cpu"):
+        """`device` is "cpu", "mapped" or "cuda"."""
+        shapes = shapes if isinstance(shapes, dict) else {"kv": shapes}
+        self.pools = {name: Pool(name, shape, endpoint, device) for name, shape in shapes.items()}
+        self.worker = kv.Worker(endpoint, {name: pool.cache for name, pool in self.pools.items()})
+        self.endpoint = endpoint
+        self.other = None
+
+    def connect(self, manifests):
+        self.other = self.worker.connect(manifests)
+        return self.other
+
+    def _parts(self, blocks):
+        blocks = blocks if isinstance(blocks, dict) else {"kv": blocks}
+        return [(self.pools[name], place) for name, place in blocks.items()]
+
+    def expect(self, request, blocks):
+        for pool, place in self._parts(blocks):
+            pool.put(pool.expected, request, place)
+
+    def fill(self, request, blocks, layers=None):
+        for pool, place in self._parts(blocks):
+            pool.put(pool.expected, request, place, layers)
+            pool.put(pool.memory, request, place, layers)
+
+    def matches(self):
+        return all(pool.matches() for pool in self.pools.values())
+
+    def tickets(self):
+        """Those of hand-offs: the worker has one of its own."""
+        return self.endpoint.stats()["tickets"] - 1
+
+    def close(self):
+        self.worker.close()
+
+
+def make_rank(name, shapes, device="cpu", **options):
+    return Rank(crossdock.Endpoint(name, listen="127.0.0.1", **options), shapes, device)
+
+
+def outcome(handoff):
+    """Its error, or None."""
+    try:
+        handoff.wait()
+    except crossdock.Error as error:
+        return error
+    return None
+
+
+def connect(senders, receivers):
+    for ours, theirs in ((senders, receivers), (receivers, senders)):
+        manifests = [rank.worker.manifest for rank in theirs]
+        for rank in ours:
+            rank.connect(manifests)

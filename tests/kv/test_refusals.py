@@ -1,0 +1,196 @@
+"""Caches that can't match, bad arguments, and damaged manifests and messages."""
+
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import crossdock
+import msgpack
+import numpy as np
+import pytest
+from crossdock import kv
+from harness.waiting import PATIENCE, eventually
+
+from kv.rank import Shape, connect
+
+STATE = Shape(axes="block dim", kv_heads=1, block_tokens=1, opaque=True)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "field"),
+    [
+        (Shape(), Shape(model="other"), "model"),
+        (Shape(), Shape(dtype="float16"), "dtype"),
+        (Shape(), Shape(total_layers=4), "total_layers"),
+        (Shape(), Shape(widths=(32,)), "head size"),
+        (Shape(), Shape(kv_heads=8), "kv_heads"),
+        (Shape(), Shape(axes="block token head dim"), "number of tensors"),
+        (Shape(), STATE, "kind"),
+        (STATE, replace(STATE, widths=(8,)), "slot size"),
+        (STATE, replace(STATE, kv_heads=2, tp_size=2), "tp_size"),
+    ],
+)
+def test_caches_that_cant_match_are_refused_by_field(here, ours, theirs, field):
+    with pytest.raises(kv.Mismatch, match=f"the {field}.* of part 'kv' is .* here, and .* at 'decode'"):
+        here(ours).connect(here(theirs, name="decode").worker.manifest)
+
+
+def test_all_ranks_must_be_given_once(here):
+    rank = here()
+    first, second = (here(shape).worker.manifest for shape in Shape().sharded(2))
+    for manifests, words in (
+        ([first], "tp_ranks 0 of 2$"),
+        ([first, first], "tp_ranks 0 of 2, 0 of 2"),
+        ([first, second, here().worker.manifest], "0 of 1"),
+        ([here(Shape(layers=range(2))).worker.manifest], "layer 2 .* none"),
+        ([here({"other": Shape()}).worker.manifest], r"\['kv'\].*\['other'\]"),
+        ([], r"\[\]"),
+    ):
+        with pytest.raises(kv.Mismatch, match=words):
+            rank.connect(manifests)
+
+
+LAYER = np.zeros((2, 8, 4, 2, 16), np.float16)
+AXES = "kv block token head dim"
+
+
+@pytest.mark.parametrize(
+    ("layers", "axes", "options", "words"),
+    [
+        ([], AXES, {}, "at least one layer"),
+        ([LAYER], "kv token head dim", {}, "must name 'block'"),
+        ([LAYER], "kv block token head heads", {}, "must name 'block'"),
+        ([LAYER], "block token head dim", {}, "names 4 axes"),
+        ([LAYER], "block kv token head dim", {}, "'kv' axis has 8"),
+        ([(LAYER, LAYER)], AXES, {}, "not both"),
+        ([LAYER, LAYER[:, :4]], AXES, {}, "layer 1 has the shape"),
+        ([LAYER, LAYER.view(np.int16)], AXES, {}, "layer 1 has the dtype"),
+        ([(LAYER[0], LAYER[1, :4])], "block token head dim", {}, "only in 'dim'"),
+        ([LAYER[:, ::-1]], AXES, {}, "runs backwards"),
+        ([np.broadcast_to(LAYER[:1], LAYER.shape)], AXES, {}, "overlaps itself"),
+        ([LAYER[:, :0]], AXES, {}, "is empty"),
+        ([LAYER], AXES, {"tp_size": 2}, "give kv_heads"),
+        ([LAYER], AXES, {"tp_size": 2, "kv_heads": 8}, "holds 4 of 8 kv_heads, but its tensors have 2"),
+        ([LAYER], AXES, {"tp_rank": 1}, "tp_rank"),
+        ([LAYER], AXES, {"first_layer": 3, "total_layers": 3}, "total_layers"),
+        (["tensor"], AXES, {}, "layer 0 must be a torch tensor"),
+    ],
+)
+def test_a_bad_description_is_explained(layers, axes, options, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        kv.Cache(layers, axes, model="m", **options)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "options", "words"),
+    [
+        (kv.Blocks([0, 32]), {}, "block 1 of part 'kv' has the id 32, but the cache has 32 blocks"),
+        (kv.Blocks([-1]), {}, "the id -1"),
+        (kv.Blocks([1, 2, 1]), {}, "block 1 twice"),
+        (kv.Blocks([1], tokens=5), {}, "don't hold the tokens"),
+        (kv.Blocks([1], tokens=2, start=3), {}, "don't hold the tokens"),
+        (kv.Blocks([0.5]), {}, "integers"),
+        ([1], {}, "must be a kv.Blocks"),
+        ({"draft": kv.Blocks([1])}, {}, "parts that both sides have"),
+        (kv.Blocks([1]), {"mode": "shove"}, "mode must be"),
+        (kv.Blocks([1]), {"lease": float("nan")}, "lease must be"),
+        (kv.Blocks([1]), {"checksum": ["draft"]}, "checksum must be"),
+        (kv.Blocks([1]), {"after": 7}, "after must be"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_moves(here, blocks, options, words):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    with pytest.raises((ValueError, TypeError), match=words):
+        sender.other.send("r", blocks, **options)
+    sender.other.send("r", kv.Blocks([1]))
+    receiver.other.receive("r", kv.Blocks([1])).wait(PATIENCE)
+
+
+def test_a_name_or_a_layer_cant_be_used_twice(here):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    sent = sender.other.send("r", kv.Blocks([1]), stream=True)
+    with pytest.raises(ValueError, match="under way"):
+        sender.other.send("r", kv.Blocks([2]))
+    sent.ready(1)
+    for layers in (1, 3, range(2), range(1 << 60)):
+        with pytest.raises(ValueError, match="ready already, or is not this rank's"):
+            sent.ready(layers)
+    sent.ready()
+    receiver.other.receive("r", kv.Blocks([1])).wait(PATIENCE)
+
+
+def test_damaged_manifests_are_refused_or_harmless(here):
+    rank, manifest, draw = here(), here().worker.manifest, random.Random(0)
+    newer = msgpack.packb(msgpack.unpackb(manifest) | {"version": 2})
+    for damaged, words in (
+        (b"", "malformed"),
+        (manifest[:-1], "malformed"),
+        (newer, "version 2"),
+        (b"\x80\x04N.", "malformed"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            rank.connect(damaged)
+    refused = 0
+    for _ in range(1000):
+        damaged = bytearray(manifest)
+        damaged[draw.randrange(len(damaged))] = draw.randrange(256)
+        try:
+            rank.connect(bytes(damaged))
+        except ValueError:
+            refused += 1
+    assert refused > 800
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        {"kind": "commit"},
+        {"kind": "accept", "parts": []},
+        {"kind": "accept", "parts": [{"name": "kv", "start": 99}]},
+        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "ticket": b"junk"}]},
+        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "ticket": "too short"}]},
+        {"kind": "renew", "seconds": "for ever"},
+    ],
+)
+def test_a_message_that_makes_no_sense_fails_only_its_hand_off(here, caplog, lie):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    theirs, ours = (msgpack.unpackb(rank.worker.manifest) for rank in (sender, receiver))
+    peer, prefix = receiver.endpoint.open(theirs["ticket"]).peer, b"\0kv" + theirs["worker"]
+    victim, bystander = (sender.other.send(name, kv.Blocks([1])) for name in ("r", "other"))
+    if lie.get("parts") and lie["parts"][0].get("ticket") == "too short":
+        lie = lie | {"parts": [lie["parts"][0] | {"ticket": receiver.endpoint.export(np.zeros(8), "w")}]}
+    header = {
+        "worker": ours["worker"],
+        "request": "r",
+        "sending": False,
+        "serial": victim._exchange.legs[0].serial,
+    }
+    receiver.endpoint.notify(peer, prefix + b"\xc1")
+    receiver.endpoint.notify(peer, prefix + msgpack.packb(header | lie))
+    with pytest.raises(crossdock.Error, match="the hand-off failed"):
+        victim.wait(PATIENCE)
+    assert eventually(lambda: "ignoring a message" in caplog.text)
+    receiver.other.receive("other", kv.Blocks([1])).wait(PATIENCE)
+    bystander.wait(PATIENCE)
+
+
+def test_it_needs_neither_zmq_nor_torch_and_exits_with_nothing_closed():
+    program = """
+import sys
+sys.modules["zmq"] = sys.modules["torch"] = None
+import crossdock, numpy
+from crossdock import kv
+endpoint = crossdock.Endpoint(listen="127.0.0.1")
+worker = kv.Worker(endpoint, kv.State([numpy.arange(8).reshape(2, 4)], model="m"))
+itself = worker.connect(worker.manifest)
+itself.send("r", kv.Blocks([0]), checksum=True)
+itself.receive("r", kv.Blocks([1])).wait()
+itself.receive("never", kv.Blocks([1]))
+print("done")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")

@@ -1,0 +1,158 @@
+"""Any two layouts, against plain indexing."""
+
+import contextlib
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from crossdock import kv
+from harness.routes import on_routes
+
+from kv.conftest import device_of
+from kv.rank import Rank, Shape, connect, make_rank
+
+
+def random_side(draw, model, planes):
+    """The shapes of all ranks of one instance."""
+    names = ["block", "token"] + ["head"] * (model.kv_heads > 1 or draw.random() < 0.5)
+    widths = model.widths
+    if planes == "equal":
+        names, widths = draw.choice([([*names, "kv"], widths), (names, widths * 2)])
+    draw.shuffle(names)
+    names.insert(len(names) if draw.random() < 0.8 else draw.randrange(len(names)), "dim")
+    edges = sorted({0, model.total_layers, *draw.sample(range(model.total_layers), draw.randrange(2))})
+    shape = replace(
+        model,
+        axes=" ".join(names),
+        widths=widths,
+        block_tokens=draw.choice([1, 3, 4, 8, 16]),
+        padding=draw.choice([0, 0, 1]),
+    )
+    tp_size = draw.choice([1, 2, 3, 4])
+    return [
+        rank
+        for edge in itertools.pairwise(edges)
+        for rank in replace(shape, layers=range(*edge)).sharded(tp_size)
+    ]
+
+
+def hand_over(senders, receivers, sources, targets, draw, most_tokens=30):
+    tokens = draw.randrange(most_tokens + 1)
+    cached = draw.choice([0, draw.randrange(tokens + 1)])
+    options = {
+        "mode": draw.choice(["push", "pull"]),
+        "stream": draw.random() < 0.5,
+        "checksum": draw.random() < 0.5,
+    }
+    handoffs = []
+    for rank, shape in zip(receivers, targets, strict=True):
+        blocks = kv.Blocks(draw.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens, cached)
+        rank.expect("r", blocks)
+        handoffs.append(rank.other.receive("r", blocks))
+    for rank, shape in zip(senders, sources, strict=True):
+        blocks = kv.Blocks(draw.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens)
+        rank.fill("r", blocks)
+        handoffs.append(rank.other.send("r", blocks, **options))
+        for layer in draw.sample(shape.layers, len(shape.layers)) if options["stream"] else []:
+            handoffs[-1].ready(layer)
+    for handoff in handoffs:
+        handoff.wait(60)
+
+    assert all(rank.matches() and rank.tickets() == 0 for rank in senders + receivers)
+    # Only what is missing is sent, and only by one of the ranks that have it.
+    widths = (
+        sum(targets[0].widths) * (2 if "kv" in targets[0].axes else 1) * np.dtype(targets[0].dtype).itemsize
+    )
+    needed = [(tokens - cached) * len(shape.heads) * len(shape.layers) * widths for shape in targets]
+    assert [handoff.nbytes for handoff in handoffs[: len(targets)]] == needed
+    assert sum(handoff.nbytes for handoff in handoffs[len(targets) :]) == sum(needed)
+    return handoffs
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_layouts_give_what_indexing_gives(seed, device):
+    draw = random.Random(seed)
+    for _ in range(25 if device == "cpu" else 6):
+        planes = draw.choice(["equal", "equal", "unequal", "latent"])
+        width = draw.choice([1, 5, 8, 64])
+        model = Shape(
+            widths=(width, 7) if planes == "unequal" else (width,),
+            kv_heads=1 if planes == "latent" else draw.choice([1, 2, 3, 4, 8]),
+            dtype=draw.choice(["uint8", "int16", "float32"]),
+            total_layers=draw.randint(1, 4),
+        )
+        sources, targets = random_side(draw, model, planes), random_side(draw, model, planes)
+        transports = draw.choice([None, None, ["tcp"]])
+        with contextlib.ExitStack() as stack:
+            ranks = [make_rank("rank", shape, device, transports=transports) for shape in sources + targets]
+            for rank in ranks:
+                stack.enter_context(rank.endpoint)
+                stack.enter_context(rank.worker)
+            senders, receivers = ranks[: len(sources)], ranks[len(sources) :]
+            connect(senders, receivers)
+            hand_over(senders, receivers, sources, targets, draw)
+
+
+@on_routes(lambda route: not route.variant and route.transport != "rdma" or route.name == "cuda-expandable")
+def test_large_requests_are_resharded_between_processes(cluster):
+    """Large enough to be cut into slices, chunks and kernels' tiles."""
+    draw = random.Random(1)
+    model = Shape(widths=(128,), kv_heads=4, block_tokens=16, blocks=80)
+    one = [replace(model, axes="block kv token head dim", block_tokens=32)]
+    two = replace(model, axes="kv block head token dim").sharded(2)
+    nodes = [cluster.owner(), cluster.holder(), cluster.holder()]
+    ranks = [
+        node.run(Rank, node, shape, device_of(node)) for node, shape in zip(nodes, one + two, strict=True)
+    ]
+    connect(ranks[:1], ranks[1:])
+    used = set()
+    for _ in range(2):
+        for sides in ((ranks[:1], ranks[1:], one, two), (ranks[1:], ranks[:1], two, one)):
+            used.update(*(handoff.transports for handoff in hand_over(*sides, draw, most_tokens=1280)))
+    assert used == {cluster.route.transport}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_torch_views_of_one_allocation_across_layers(endpoint, device, dtype):
+    import torch
+
+    values = torch.randint(0, 120, (6, 3, 2, 4, 2, 16), dtype=torch.uint8, device=device)
+    source = values.view(getattr(torch, dtype))  # block, layer, kv, token, head, dim
+    target = torch.zeros_like(values).view(source.dtype).permute(1, 2, 0, 4, 3, 5)
+    with (
+        kv.Worker(endpoint, kv.Cache(source.unbind(1), "block kv token head dim", model="m")) as sender,
+        kv.Worker(
+            endpoint, kv.Cache([tuple(layer) for layer in target], "block head token dim", model="m")
+        ) as receiver,
+    ):
+        sender.connect(receiver.manifest).send("r", kv.Blocks([5, 1]), checksum=True)
+        receiver.connect(sender.manifest).receive("r", kv.Blocks(torch.tensor([0, 3]))).wait(60)
+    found = target.permute(2, 0, 1, 4, 3, 5).view(torch.uint8)
+    assert torch.equal(found[[0, 3]], values[[5, 1]])
+    assert not found[[1, 2, 4, 5]].any()
+
+
+def test_a_sliding_window_ignores_the_blocks_that_it_has_dropped(here):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    theirs, ours = kv.Blocks([-1, -1, 7, 3], 15, start=9), kv.Blocks([0, 0, 1, 2], 15, start=10)
+    sender.fill("r", theirs)
+    receiver.expect("r", ours)
+    sender.other.send("r", theirs)
+    receiver.other.receive("r", ours).wait(60)
+    assert receiver.matches()
+
+
+def test_replicas_share_the_receivers_out(here):
+    latent = Shape(axes="block token dim", kv_heads=1)
+    senders, receivers = ([here(shape) for shape in latent.sharded(size)] for size in (4, 2))
+    connect(senders, receivers)
+    sent = [rank.other.send("r", kv.Blocks([0])) for rank in senders]
+    received = [rank.other.receive("r", kv.Blocks([1])) for rank in receivers]
+    for handoff in sent + received:
+        handoff.wait(60)
+    assert sorted(handoff.nbytes for handoff in sent) == [0, 0, received[0].nbytes, received[1].nbytes]
