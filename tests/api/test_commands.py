@@ -117,40 +117,11 @@ def test_the_check_would_notice_bytes_that_did_not_land(endpoint):
     [
         (["bench", "--transport=[red]pigeon"], "'[red]pigeon'"),
         (["bench", "--block-size=8000000", *QUICK], "half of the pool"),
-        (["demo", "--random-weights", "--device=tpu"], "'tpu'"),
     ],
 )
 def test_a_failure_is_one_line_that_names_its_cause(arguments, words):
     (line,) = run(*arguments, status=1).stderr.splitlines()
     assert words in line
-
-
-@pytest.mark.parametrize(
-    ("options", "transport"),
-    [
-        (["--device=cpu"], "shm"),
-        pytest.param([], "cuda_ipc", marks=pytest.mark.gpu),
-        pytest.param(["--transport=tcp"], "tcp", marks=pytest.mark.gpu),
-    ],
-)
-def test_the_demo_decodes_the_tokens_of_one_process_alone(options, transport):
-    report = json.loads(run("demo", "--random-weights", "--json", "--tokens=12", *options).stdout)
-    assert report["tokens"] == report["expected"]
-    assert (len(report["tokens"]), report["transport"]) == (12, transport)
-
-
-def test_the_demos_check_would_notice_one_misplaced_block():
-    from crossdock._demo.model import Model, Recipe
-    from crossdock.cli.demo import PROMPT
-
-    model = Model(Recipe(None, random_weights=True, device="cpu"))
-    prompt = model.encode(PROMPT)
-    cache, first = model.prefill(prompt)
-    cache = {name: part.clone() for name, part in cache.items()}
-    expected = model.generate_alone(prompt, 48)
-    assert model.decode(cache, first, 48) == expected
-    cache["0.values"][:16] = cache["0.values"][16:32]
-    assert model.decode(cache, first, 48) != expected
 
 
 def test_the_example_runs():

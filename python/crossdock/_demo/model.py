@@ -1,15 +1,15 @@
-"""A causal language model, with its KV cache as a dict of tensors shaped [tokens, heads, width]."""
+"""A whole causal language model. Importing this takes seconds, so ranks that only hold a shard don't."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
+import transformers.models.llama.modeling_llama  # transformers is lazy: this is most of what it would put off
 
-import crossdock
-
-Cache = dict[str, torch.Tensor]
+from crossdock._demo.job import Recipe
+from crossdock._demo.paged import Layer, Shape
 
 # Large weights make every token depend on the cache, so that a wrong byte shows.
 TOY_CONFIG: dict[str, Any] = {
@@ -23,29 +23,25 @@ TOY_CONFIG: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """Gives the same weights in every process. With no name, it is a toy whose tokens are bytes."""
+class _Watched(transformers.DynamicCache):
+    """Hands over each layer in the middle of the forward pass."""
 
-    name: str | None
-    random_weights: bool
-    device: str
+    def __init__(self, on_layer: Callable[[int, Layer], object]) -> None:
+        super().__init__()
+        self._on_layer = on_layer
 
-
-def default_device() -> str:
-    usable = any(row["name"] == "cuda_ipc" and row["usable"] for row in crossdock.info()["backends"])
-    return "cuda:0" if usable and torch.cuda.is_available() else "cpu"
+    def update(self, keys: Any, values: Any, layer_idx: int, *more: Any, **options: Any) -> Any:  # type: ignore[override]
+        self._on_layer(layer_idx, [keys[0], values[0]])
+        return super().update(keys, values, layer_idx, *more, **options)
 
 
 class Model:
     def __init__(self, recipe: Recipe) -> None:
-        if recipe.device != "cpu" and not (recipe.device.startswith("cuda") and torch.cuda.is_available()):
-            raise ValueError(f"torch {torch.__version__} can't use the device {recipe.device!r} here")
         library: Any = transformers
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
         torch.manual_seed(0)
-        self.device = recipe.device
+        self._device = recipe.device
         self._tokenizer = library.AutoTokenizer.from_pretrained(recipe.name) if recipe.name else None
         if recipe.random_weights:
             config = (
@@ -56,9 +52,9 @@ class Model:
             network = library.AutoModelForCausalLM.from_config(config)
         else:
             network = library.AutoModelForCausalLM.from_pretrained(
-                recipe.name, dtype=torch.float32 if self.device == "cpu" else "auto"
+                recipe.name, dtype=torch.float32 if self._device == "cpu" else "auto"
             )
-        self._network = network.to(self.device).eval()
+        self._network = network.to(self._device).eval()
         # transformers has renamed it.
         renamed = "cache" in inspect.signature(network.forward).parameters
         self._cache_argument = "cache" if renamed else "past_key_values"
@@ -80,7 +76,7 @@ class Model:
 
     @torch.inference_mode()
     def _next_token(self, tokens: list[int], past: Any) -> int:
-        ids = torch.tensor([tokens], device=self.device)
+        ids = torch.tensor([tokens], device=self._device)
         logits = self._network(ids, use_cache=True, **{self._cache_argument: past}).logits
         return int(logits[0, -1].argmax())
 
@@ -90,26 +86,22 @@ class Model:
             tokens.append(self._next_token(tokens[-1:], past))
         return tokens
 
-    def generate_alone(self, prompt: list[int], most: int) -> list[int]:
-        past = transformers.DynamicCache()
-        return self._generate(past, self._next_token(prompt, past), most)
-
-    def prefill(self, prompt: list[int]) -> tuple[Cache, int]:
-        """Returns the cache and the first token."""
-        past: Any = transformers.DynamicCache()
+    def generate_alone(self, prompt: list[int], most: int) -> tuple[list[int], Shape]:
+        """Returns the tokens, and the shape of the prompt's cache."""
+        layers: dict[int, Layer] = {}
+        past = _Watched(layers.setdefault)
         first = self._next_token(prompt, past)
-        cache = {}
-        for index, layer in enumerate(past.layers):
-            if getattr(layer, "keys", None) is None:
-                raise ValueError("the demo takes models whose every layer has keys and values")
-            cache[f"{index}.keys"], cache[f"{index}.values"] = (
-                part[0].transpose(0, 1) for part in (layer.keys, layer.values)
-            )
-        return cache, first
+        if not layers or sorted(layers) != list(range(len(past.layers))):
+            raise ValueError("the demo takes models whose every layer has keys and values")
+        return self._generate(past, first, most), Shape.of(list(layers.values()))
 
-    def decode(self, cache: Cache, first: int, most: int) -> list[int]:
+    def prefill(self, prompt: list[int], on_layer: Callable[[int, Layer], object]) -> int:
+        """Returns the first token."""
+        return self._next_token(prompt, _Watched(on_layer))
+
+    def decode(self, layers: list[Layer], first: int, most: int) -> list[int]:
         past = transformers.DynamicCache()
-        for index in range(len(cache) // 2):
-            keys, values = (cache[f"{index}.{part}"].transpose(0, 1)[None] for part in ("keys", "values"))
+        for index, layer in enumerate(layers):
+            keys, values = (plane[None].to(self._device) for plane in layer)
             past.update(keys, values, index)
         return self._generate(past, first, most)

@@ -1,4 +1,4 @@
-"""A paged KV cache, as a server keeps it: a request's blocks lie in whichever slots were free."""
+"""One rank's paged KV cache, as a server keeps it: a request's blocks lie in whichever slots were free."""
 
 import math
 from dataclasses import dataclass
@@ -7,51 +7,78 @@ import numpy as np
 import torch
 
 import crossdock
-from crossdock._demo.model import Cache
+from crossdock import kv
+from crossdock._demo.job import Job, Side
 
-BLOCK_TOKENS = 16
+Layer = list[torch.Tensor]  # keys and values, each shaped [heads, tokens, width]
+
+# The axes, and the tokens in a block. Neither side's blocks line up with the other's.
+PAGING: dict[Side, tuple[str, int]] = {
+    "prefill": ("block head token dim", 16),
+    "decode": ("block token head dim", 24),
+}
 SLOTS_PER_BLOCK = 4
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that the decoder is told of the prompt."""
+    """Of the whole cache of a prompt."""
 
+    layers: int
+    heads: int
     tokens: int
-    dtype: str
-    parts: dict[str, list[int]]  # the shape of one token in each
+    widths: tuple[int, int]
+    dtype: torch.dtype
 
     @staticmethod
-    def of(cache: Cache) -> "Shape":
-        some = next(iter(cache.values()))
-        parts = {name: list(part.shape[1:]) for name, part in cache.items()}
-        return Shape(len(some), str(some.dtype).removeprefix("torch."), parts)
+    def of(layers: list[Layer]) -> "Shape":
+        keys, values = layers[0]
+        alike = all([plane.shape for plane in layer] == [keys.shape, values.shape] for layer in layers)
+        if not alike or keys.shape[:2] != values.shape[:2]:
+            raise ValueError(
+                "the demo takes models whose layers all have the same number and size of KV heads"
+            )
+        heads, tokens, width = keys.shape
+        return Shape(len(layers), heads, tokens, (width, values.shape[2]), keys.dtype)
 
 
-class PagedCache:
-    def __init__(self, endpoint: crossdock.Endpoint, shape: Shape, device: str) -> None:
-        dtype, blocks = getattr(torch, shape.dtype), math.ceil(shape.tokens / BLOCK_TOKENS)
-        slots = SLOTS_PER_BLOCK * blocks
-        block_bytes = {
-            name: BLOCK_TOKENS * math.prod(token) * dtype.itemsize for name, token in shape.parts.items()
+class Shard:
+    def __init__(self, endpoint: crossdock.Endpoint, job: Job, side: Side, rank: int, shape: Shape) -> None:
+        axes, block_tokens = PAGING[side]
+        names, device, tp_size = axes.split(), job.recipe.device, job.tp_sizes[side]
+        used = math.ceil(shape.tokens / block_tokens)
+        sizes = {
+            "block": SLOTS_PER_BLOCK * used,
+            "token": block_tokens,
+            "head": max(1, (rank + 1) * shape.heads // tp_size - rank * shape.heads // tp_size),
         }
-        region = endpoint.allocate(slots * sum(block_bytes.values()), device)
-        memory = torch.from_dlpack(region)
+        planes = [
+            _zeros(endpoint, [shape.layers, *(sizes.get(name, width) for name in names)], shape.dtype, device)
+            for width in shape.widths
+        ]
+        layers = list(zip(*planes, strict=True))
+        self.cache = kv.Cache(layers, axes, model="demo", kv_heads=shape.heads, tp_rank=rank, tp_size=tp_size)
 
-        self.table = np.random.default_rng().permutation(slots)[:blocks]
-        self.spans: dict[str, crossdock.Span] = {}
-        self._parts: Cache = {}
-        start = 0
-        for name, size in block_bytes.items():
-            self.spans[name] = region.blocks(self.table, size, offset=start)
-            self._parts[name] = memory[start : start + slots * size].view(dtype).view(-1, *shape.parts[name])
-            start += slots * size
-        rows = (BLOCK_TOKENS * self.table[:, None] + np.arange(BLOCK_TOKENS)).ravel()[: shape.tokens]
-        self._rows = torch.from_numpy(rows).to(device)
+        table = np.random.default_rng().permutation(sizes["block"])[:used]
+        self.blocks = kv.Blocks(table, shape.tokens)
+        self.block_count = used * shape.layers * len(planes)
 
-    def store(self, cache: Cache) -> None:
-        for name, part in cache.items():
-            self._parts[name][self._rows] = part
+        order = [names.index(name) for name in ("head", "block", "token", "dim")]
+        self._layers = [[plane.permute(order) for plane in layer] for layer in layers]
+        blocks, within = np.divmod(np.arange(shape.tokens), block_tokens)
+        self._slots, self._within = (torch.from_numpy(ids).to(device) for ids in (table[blocks], within))
 
-    def load(self) -> Cache:
-        return {name: part[self._rows] for name, part in self._parts.items()}
+    def store(self, index: int, layer: Layer) -> None:
+        for paged, plane in zip(self._layers[index], layer, strict=True):
+            paged[:, self._slots, self._within] = plane.to(paged.device)
+
+    def load(self) -> list[Layer]:
+        """Returns a copy, on the CPU."""
+        return [[paged[:, self._slots, self._within].cpu() for paged in layer] for layer in self._layers]
+
+
+def _zeros(endpoint: crossdock.Endpoint, sizes: list[int], dtype: torch.dtype, device: str) -> torch.Tensor:
+    if device != "cpu":
+        return torch.zeros(sizes, dtype=dtype, device=device)
+    # Peers can map this memory, which is the fastest path on the host.
+    return torch.from_dlpack(endpoint.allocate(math.prod(sizes) * dtype.itemsize)).view(dtype).view(sizes)

@@ -1,18 +1,28 @@
 from dataclasses import asdict
+from enum import Enum
 from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import crossdock
+from crossdock._demo.job import Job, Outcome, Recipe
 from crossdock.cli.meeting import Transports
-from crossdock.cli.output import JsonFlag, console, errors, in_bytes, print_json, printable
+from crossdock.cli.output import JsonFlag, console, errors, in_bytes, print_json, print_table, printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = (
     "A cross-dock is a warehouse where goods move straight from arriving trucks to departing ones, "
     "without being stored in between. In two sentences, why does that make deliveries faster?"
 )
+
+
+class Mode(Enum):
+    PUSH = "push"
+    PULL = "pull"
+
+
+TpSize = Annotated[int, typer.Option(min=1, max=8, help="How many processes share this side's KV heads.")]
 
 
 def demo(
@@ -25,33 +35,55 @@ def demo(
         bool, typer.Option("--random-weights", help="Download no weights. Without --model, download nothing.")
     ] = False,
     device: Annotated[str | None, typer.Option(help="cpu or cuda:N; a GPU if there is one.")] = None,
+    prefill_tp: TpSize = 1,
+    decode_tp: TpSize = 1,
+    mode: Annotated[
+        Mode, typer.Option(help="Whether prefill writes the cache, or decode reads it.")
+    ] = Mode.PUSH,
     transport: Transports = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Prefill a prompt in one process and decode it in another, from the transferred KV cache."""
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise crossdock.Error("the demo needs torch and transformers: pip install 'crossdock[demo]'")
+    """Prefill a prompt in some processes and decode it in others, from the transferred KV cache."""
+    if not all(map(find_spec, ("torch", "transformers", "zmq"))):
+        raise crossdock.Error("the demo needs torch, transformers and pyzmq: pip install 'crossdock[demo]'")
     if not prompt:
         raise typer.BadParameter("the prompt is empty")
-    with errors.status("Loading the model, prefilling and decoding"):
-        from crossdock._demo.model import Recipe, default_device
-        from crossdock._demo.roles import run
+    with errors.status("Importing torch"):
+        from crossdock._demo import launch
 
-        name = model if model or random_weights else MODEL
-        outcome = run(
-            Recipe(name, random_weights, device or default_device()), prompt, tokens, transport or None
-        )
+        device = launch.prepare(device)
+    recipe = Recipe(model if model or random_weights else MODEL, random_weights, device)
+    job = Job(recipe, tokens, {"prefill": prefill_tp, "decode": decode_tp}, mode.value, transport or None)
+    with launch.started(job, prompt) as ranks, errors.status("Loading the model, prefilling and decoding"):
+        outcome = launch.outcome_of(job, ranks)
 
     if as_json:
         print_json(asdict(outcome) | {"matches": outcome.matches})
     else:
-        console.print(f"Prompt:  {printable(prompt)}\nDecoded: {printable(outcome.text)}\n")
-        console.print(
-            f"The cache of {outcome.prompt_tokens} tokens crossed on {outcome.device} "
-            f"as {outcome.blocks:,} shuffled blocks: {in_bytes(outcome.nbytes)} "
-            f"over {outcome.transport} ({outcome.path}) in {outcome.seconds * 1e3:.2f} ms, "
-            f"{outcome.nbytes / outcome.seconds / 1e9:.2f} GB/s."
-        )
-        verdict = "equal" if outcome.matches else "DIFFER from"
-        console.print(f"The {len(outcome.tokens)} tokens {verdict} those of one process alone.")
+        _print(prompt, outcome)
     raise typer.Exit(0 if outcome.matches else 1)
+
+
+def _print(prompt: str, outcome: Outcome) -> None:
+    console.print(f"Prompt:  {printable(prompt)}\nDecoded: {printable(outcome.text)}\n")
+    print_table(
+        f"The cache of {outcome.prompt_tokens} tokens, on {outcome.device}",
+        ["Rank", "KV heads", "Axes", "Shuffled blocks", "Moved"],
+        [
+            [
+                held.name,
+                f"{held.heads[0]} to {held.heads[-1]}" if held.heads[1:] else str(held.heads[0]),
+                held.axes,
+                f"{held.blocks:,} of {held.block_tokens} tokens",
+                in_bytes(held.nbytes),
+            ]
+            for held in (*outcome.prefill, *outcome.decode)
+        ],
+    )
+    console.print(
+        f"It was {outcome.mode}ed layer by layer during the forward pass, over {outcome.transport} "
+        f"({outcome.path}). Handed over again all at once, its {in_bytes(outcome.nbytes)} took "
+        f"{outcome.seconds * 1e3:.2f} ms: {outcome.nbytes / outcome.seconds / 1e9:.2f} GB/s."
+    )
+    verdict = "equal" if outcome.matches else "DIFFER from"
+    console.print(f"The {len(outcome.tokens)} tokens {verdict} those of one process alone.")
