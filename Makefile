@@ -13,7 +13,7 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test build lint tidy test-engine test-python test-rdma test-vllm bench bench-rdma bench-ep format clean
+.PHONY: demo test build lint tidy test-engine test-python test-rdma test-vllm bench bench-rdma bench-ep bench-kv format clean
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
@@ -62,6 +62,9 @@ bench-rdma: build
 
 bench-ep: build
 	$(BIN)/python -m benchmarks.experts $(ARGS)
+
+bench-kv: build
+	$(BIN)/python -m benchmarks.handoff $(ARGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero

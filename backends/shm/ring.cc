@@ -15,6 +15,14 @@ namespace {
 constexpr std::uint64_t kCapacity = 1 << 20;
 // Published this often, so that the reader copies while the writer does.
 constexpr std::uint64_t kBatch = kCapacity / 4;
+constexpr std::size_t kPartsAhead = 6;
+
+// The processor finds its own way through a long run, but not from one short run to the next.
+void prefetch(const iovec& part) {
+  for (std::size_t at = 0; at < std::min<std::size_t>(part.iov_len, 512); at += 64) {
+    __builtin_prefetch(static_cast<const char*>(part.iov_base) + at, 0, 2);
+  }
+}
 
 /// What one side writes and the other reads. Counts only grow.
 struct Side {
@@ -71,7 +79,9 @@ class RingStream final : public Stream {
                        std::atomic<std::uint64_t>& published, const Copy& copy) {
     const std::uint64_t first = position;
     const std::uint64_t last = first + std::min(most, kBatch);
-    for (const iovec& part : parts) {
+    for (std::size_t index = 0; index < parts.size() && position < last; ++index) {
+      if (index + kPartsAhead < parts.size()) prefetch(parts[index + kPartsAhead]);
+      const iovec& part = parts[index];
       for (std::size_t done = 0; done < part.iov_len && position < last;) {
         const std::uint64_t at = position % kCapacity;
         const std::size_t length = std::min({part.iov_len - done, last - position, kCapacity - at});

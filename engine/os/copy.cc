@@ -31,6 +31,13 @@ constexpr std::size_t kLine = 64;
 constexpr std::size_t kLookAhead = 2048;
 constexpr std::size_t kWorthStreaming = 512;
 
+__attribute__((target("avx2"))) void stream_line(char* to, const char* from) {
+  const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + 32));
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), low);
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to + 32), high);
+}
+
 __attribute__((target("avx2"))) void stream(char* to, const char* from, std::size_t length, const char* upcoming) {
   if (length < kWorthStreaming) {
     std::memmove(to, from, length);
@@ -42,12 +49,30 @@ __attribute__((target("avx2"))) void stream(char* to, const char* from, std::siz
   for (; at + kLine <= length; at += kLine) {
     const std::size_t ahead = at + kLookAhead;
     __builtin_prefetch(pointer(ahead < length ? address_of(from) + ahead : address_of(upcoming) + ahead - length));
-    const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at));
-    const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at + 32));
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), low);
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at + 32), high);
+    stream_line(to + at, from + at);
   }
   if (at < length) std::memmove(to + at, from + at, length - at);
+}
+
+/// For runs so short that the next alone is not far enough ahead: a second cursor leads the way through the source.
+__attribute__((target("avx2"))) void stream_short_runs(const Layout& from, const Layout& to) {
+  Cursor source(from);
+  Cursor scout(from, 2 * kLookAhead);
+  for (Cursor target(to); !target.ended();) {
+    const std::uint64_t length = std::min({source.left(), target.left(), scout.ended() ? kLookAhead : scout.left()});
+    const char* origin = pointer(source.address());
+    const char* upcoming = scout.ended() ? origin : pointer(scout.address());
+    char* destination = pointer(target.address());
+    const bool whole_lines = (target.address() | length) % kLine == 0;
+    for (std::size_t at = 0; at < length; at += kLine) {
+      __builtin_prefetch(upcoming + at, 0, 2);
+      if (whole_lines) stream_line(destination + at, origin + at);
+    }
+    if (!whole_lines) std::memmove(destination, origin, length);
+    source.advance(length);
+    target.advance(length);
+    if (!scout.ended()) scout.advance(length);
+  }
 }
 #endif
 
@@ -56,7 +81,8 @@ __attribute__((target("avx2"))) void stream(char* to, const char* from, std::siz
 void copy(const Layout& from, const Layout& to, [[maybe_unused]] bool streaming) {
 #ifdef __x86_64__
   if (streaming && __builtin_cpu_supports("avx2")) {
-    for_each_piece(from, to, stream);
+    const bool short_runs = from.nbytes() < kLookAhead * std::max(from.runs(), to.runs());
+    short_runs ? stream_short_runs(from, to) : for_each_piece(from, to, stream);
     _mm_sfence();
     return;
   }

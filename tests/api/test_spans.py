@@ -13,7 +13,7 @@ ROOM = 3000
 @st.composite
 def selections(draw, nbytes):
     """Returns a function of a span, and the positions in the span that it picks."""
-    kind = draw(st.sampled_from(["slice", "blocks", "segments"] if nbytes else ["slice"]))
+    kind = draw(st.sampled_from(["slice", "blocks", "grids", "segments"] if nbytes else ["slice"]))
     if kind == "slice":
         start = draw(st.integers(0, nbytes))
         stop = draw(st.integers(start, nbytes))
@@ -24,6 +24,15 @@ def selections(draw, nbytes):
         ids = np.array(draw(st.lists(st.integers(0, (nbytes - size - offset) // stride), max_size=14)), int)
         positions = (offset + stride * ids[:, None] + np.arange(size)).ravel()
         return lambda span: span.blocks(ids, size, stride, offset), positions
+    if kind == "grids":
+        size = draw(st.integers(1, min(nbytes, 20)))
+        axes, block = [], np.arange(size)
+        for count in draw(st.lists(st.integers(1, 3), max_size=4)):
+            most = (nbytes - 1 - int(block.max())) // max(count - 1, 1)
+            stride = min(draw(st.sampled_from([len(block), draw(st.integers(0, 100))])), most)
+            axes, block = [(count, stride), *axes], (stride * np.arange(count)[:, None] + block).ravel()
+        ids = np.array(draw(st.lists(st.integers(0, nbytes - 1 - int(block.max())), max_size=3)), int)
+        return lambda span: span.blocks(ids, size, 1, axes=axes), (ids[:, None] + block).ravel()
     offsets = draw(st.lists(st.integers(0, nbytes), max_size=14))
     lengths = [draw(st.integers(0, min(200, nbytes - offset))) for offset in offsets]
     positions = [
@@ -86,6 +95,26 @@ def test_a_transfer_between_any_two_spans_equals_numpys_assignment(ends, data, w
     expected = np.zeros(3 * ROOM, np.uint8)
     expected[put] = contents[taken]
     assert not difference(load(view(target)), expected)
+
+
+@pytest.mark.parametrize("size", [16, 48, 256, 512, 1024])
+@pytest.mark.parametrize(("shift", "trim"), [(0, 0), (0, 1), (2, 0)])
+def test_many_short_runs_are_transposed_exactly(ends, size, shift, trim):
+    """Enough of them for the paths that only large transfers take, whole or cut, aligned or not."""
+    endpoint, ours, _ = ends
+    rows, columns, blocks = 6, 5, 200
+    block = rows * columns * size
+    source, target = (endpoint.allocate(blocks * block + shift, ours.device) for _ in range(2))
+    contents, ids = Noise(size).take(source.nbytes), np.random.default_rng(0).permutation(blocks)
+    store(view(source), contents)
+    grid = target.blocks(ids, size, block, shift, axes=[(rows, size), (columns, rows * size)])
+    length = grid.nbytes - trim * (size + 16)
+    endpoint.write(source[:length], endpoint.open(endpoint.export(grid))[:length]).wait()
+
+    expected = np.zeros((blocks, columns, rows, size), np.uint8)
+    contents[length:] = 0
+    expected[ids] = contents[: grid.nbytes].reshape(blocks, rows, columns, size).transpose(0, 2, 1, 3)
+    assert not difference(load(view(target))[shift:], expected.ravel())
 
 
 def cut(spans, length):

@@ -119,6 +119,23 @@ TEST_P(Layouts, StreamingStoresCopyExactlyAtAnyAlignment) {
   EXPECT_EQ(target, expected);
 }
 
+TEST_P(Layouts, StreamingStoresCopyShortRunsExactly) {
+  alignas(64) std::array<char, 1 << 15> source{};
+  alignas(64) std::array<char, 1 << 15> target{};
+  std::ranges::generate(source, [this] { return static_cast<char>(1 + random() % 100); });
+  const std::uint64_t size = random() % 2 == 0 ? 64 * (1 + random() % 4) : 1 + random() % 250;
+  Layout from;
+  Layout to;
+  auto expected = target;
+  for (std::uint64_t index = 0; index < 60; ++index) {
+    from.append(Pattern::run(os::address_of(&source[2 * size * index]), size));
+    to.append(Pattern::run(os::address_of(&target[2 * size * (59 - index)]), size));
+    std::copy_n(&source[2 * size * index], size, &expected[2 * size * (59 - index)]);
+  }
+  os::copy(from, to, true);
+  EXPECT_EQ(target, expected);
+}
+
 INSTANTIATE_TEST_SUITE_P(Seeded, Layouts, ::testing::Range(0U, 100U));
 
 TEST(Layout, OneKernelIsNeverGivenMorePatternsThanItsTableHolds) {

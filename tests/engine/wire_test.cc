@@ -66,6 +66,20 @@ TEST_F(Owner, HangsUpOnRangesThatWrap) {
   expect_unharmed();
 }
 
+TEST_F(Owner, ChecksTheFarCornerOfAGrid) {
+  const std::uint64_t id = 0;
+  const auto grid = [&](const std::array<std::uint64_t, 2>& axis, std::uint32_t skipped = 0) {
+    const Pattern pattern{
+        .count = 2, .size = 8, .ids = &id, .depth = 1, .axes = axis.data(), .cells = 8, .skipped = skipped};
+    return request(Action::write, ticket.credential, pattern);
+  };
+  EXPECT_EQ(round_trip(peer.lane(), grid({2, kBytes - 7})).status, Status::out_of_range);
+  for (const std::string& lie : {grid({2, ~0ULL - 7}), grid({0, 8}), grid({1ULL << 33, 8}), grid({2, 8}, 2)}) {
+    EXPECT_THROW(round_trip(peer.lane(), lie), os::SystemError);
+  }
+  expect_unharmed();
+}
+
 TEST_F(Owner, HangsUpOnLengthsThatLie) {
   const std::string honest = request(Action::write, ticket.credential, Pattern::run(0, 8));
   const auto header = Reader(honest).get<Request>();

@@ -96,7 +96,7 @@ def test_random_layouts_give_what_indexing_gives(seed, device):
             hand_over(senders, receivers, sources, targets, draw)
 
 
-@on_routes(lambda route: not route.variant and route.transport != "rdma" or route.name == "cuda-expandable")
+@on_routes(lambda route: (not route.variant and route.transport != "rdma") or route.name == "cuda-expandable")
 def test_large_requests_are_resharded_between_processes(cluster):
     """Large enough to be cut into slices, chunks and kernels' tiles."""
     draw = random.Random(1)
@@ -111,8 +111,8 @@ def test_large_requests_are_resharded_between_processes(cluster):
     used = set()
     for _ in range(2):
         for sides in ((ranks[:1], ranks[1:], one, two), (ranks[1:], ranks[:1], two, one)):
-            used.update(*(handoff.transports for handoff in hand_over(*sides, draw, most_tokens=1280)))
-    assert used == {cluster.route.transport}
+            used.update(*(handoff.routes for handoff in hand_over(*sides, draw, most_tokens=1280)))
+    assert {transport for transport, _ in used} == {cluster.route.transport}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

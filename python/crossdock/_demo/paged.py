@@ -50,7 +50,7 @@ class Shard:
         sizes = {
             "block": SLOTS_PER_BLOCK * used,
             "token": block_tokens,
-            "head": max(1, (rank + 1) * shape.heads // tp_size - rank * shape.heads // tp_size),
+            "head": len(kv.heads_of(shape.heads, rank, tp_size)),
         }
         planes = [
             _zeros(endpoint, [shape.layers, *(sizes.get(name, width) for name in names)], shape.dtype, device)

@@ -150,9 +150,7 @@ class Rank:
         holding = Holding(
             seat.name, list(shard.cache.heads), *PAGING[seat.side], shard.block_count, handoff.nbytes
         )
-        transfers = [transfer for leg in handoff._exchange.legs for transfer in leg.transfers]
-        ways = {(str(transfer.transport), str(transfer.path)) for transfer in transfers}
-        return Report(holding, ways, clock, self._findings)
+        return Report(holding, set(handoff.routes), clock, self._findings)
 
 
 def _cut(layer: Layer, heads: range) -> Layer:

@@ -3,6 +3,7 @@
 from crossdock.kv._cache import Blocks, Cache, State
 from crossdock.kv._errors import Aborted, BlocksInUse, Corrupted, Expired, Mismatch
 from crossdock.kv._handoff import HandOff, Outgoing
+from crossdock.kv._layout import heads_of
 from crossdock.kv._worker import Counterpart, Worker
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "Outgoing",
     "State",
     "Worker",
+    "heads_of",
 ]

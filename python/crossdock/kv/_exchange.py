@@ -81,7 +81,7 @@ class Exchange(ABC):
         self.deadline = time.monotonic() + lease
         self.error: crossdock.Error | None = None
         self.nbytes = 0
-        self.transports: set[str] = set()
+        self.routes: set[tuple[str, str]] = set()
         # The outcome is known; and then, the blocks are safe. Neither can be cancelled.
         self.decided: Future[None] = Future()
         self.ended: Future[None] = Future()
@@ -196,7 +196,8 @@ class Exchange(ABC):
                 self._last_word(self.tell, leg, "abort", **describe_failure(error))
             for transfer in leg.transfers:
                 transfer.cancel()
-                self.transports.update(filter(None, [transfer.transport]))
+                if transfer.transport and transfer.path:
+                    self.routes.add((transfer.transport, transfer.path))
         self.settle()
         self.decided.set_result(None)
 

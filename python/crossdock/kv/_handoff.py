@@ -39,9 +39,9 @@ class HandOff:
         return self._exchange.nbytes
 
     @property
-    def transports(self) -> list[str]:
-        """Once it has ended, what carried the data; known to a push's sender, and to a pull's receiver."""
-        return sorted(self._exchange.transports) if self.done() else []
+    def routes(self) -> list[tuple[str, str]]:
+        """Once it has ended, each transport and path; known to a push's sender, and to a pull's receiver."""
+        return sorted(self._exchange.routes) if self.done() else []
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns if it has succeeded, and raises if not. Running out of time, and Ctrl-C, abort it first."""

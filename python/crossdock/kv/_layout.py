@@ -10,6 +10,19 @@ MAX_PLANES = 16
 MAX_RANKS = 1 << 12
 
 
+def heads_of(kv_heads: int, tp_rank: int, tp_size: int) -> range:
+    """The heads that a rank holds. They go in order; if ranks outnumber them, neighbours hold the same."""
+    if not 0 <= tp_rank < tp_size <= MAX_RANKS:
+        raise ValueError(
+            f"tp_rank must be from 0 to below tp_size, and that at most {MAX_RANKS}, "
+            f"but they are {tp_rank} and {tp_size}"
+        )
+    if kv_heads < 1:
+        raise ValueError(f"kv_heads must be positive, not {kv_heads}")
+    first = tp_rank * kv_heads // tp_size
+    return range(first, max(first + 1, (tp_rank + 1) * kv_heads // tp_size))
+
+
 class Plane(NamedTuple):
     """A layer's keys, its values, or its latent. Strides are in bytes."""
 
@@ -36,26 +49,18 @@ class Layout:
     plane_stride: int  # 0 if each plane is a tensor of its own
 
     def __post_init__(self) -> None:
-        if not 0 <= self.tp_rank < self.tp_size <= MAX_RANKS:
-            raise ValueError(
-                f"tp_rank must be from 0 to below tp_size, and that at most {MAX_RANKS}, "
-                f"but they are {self.tp_rank} and {self.tp_size}"
-            )
+        heads_of(self.kv_heads, self.tp_rank, self.tp_size)
         if not 0 <= self.layers.start < self.layers.stop <= self.total_layers <= MAX_LAYERS:
             raise ValueError(
                 f"the layers {self.layers.start} to {self.layers.stop - 1} must be among total_layers, "
                 f"which is {self.total_layers} and may be at most {MAX_LAYERS}"
             )
-        if self.kv_heads < 1:
-            raise ValueError(f"kv_heads must be positive, not {self.kv_heads}")
         if not 0 < len(self.planes) <= MAX_PLANES:
             raise ValueError(f"a layer must have from 1 to {MAX_PLANES} tensors, not {len(self.planes)}")
 
     @property
     def heads(self) -> range:
-        """The heads are dealt out in order. Where ranks outnumber them, neighbours hold the same one."""
-        first = self.tp_rank * self.kv_heads // self.tp_size
-        return range(first, max(first + 1, (self.tp_rank + 1) * self.kv_heads // self.tp_size))
+        return heads_of(self.kv_heads, self.tp_rank, self.tp_size)
 
     @property
     def replicas(self) -> range:
