@@ -62,7 +62,7 @@ class Ranks:
 
     def time(self, mode: str, layer_seconds: float | None = None) -> float:
         """From when the last layer is ready on every rank, until every receiver has all."""
-        times = []
+        times: list[float] = []
         for _ in range(self.repeats + 2):
             marks = self.all("hand_off", mode, time.monotonic() + 0.02, layer_seconds)
             senders = len(self._sides[0])

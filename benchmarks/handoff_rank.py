@@ -96,7 +96,7 @@ class Rank:
         """It only takes time: by the clock, or in a kernel that spins."""
         for layer in range(LAYERS):
             if self._device == "cuda":
-                torch.cuda._sleep(int(layer_seconds * 2e9))  # type: ignore[attr-defined]
+                torch.cuda._sleep(int(layer_seconds * 2e9))  # type: ignore[no-untyped-call]
             else:
                 time.sleep(max(start + (layer + 1) * layer_seconds - time.monotonic(), 0))
             ready = time.monotonic()

@@ -6,6 +6,12 @@
 #include "engine/core/peer.h"
 
 namespace crossdock {
+namespace {
+
+// Starts the notifications of the layers above, which must not go to an application that takes all of its own.
+constexpr std::string_view kReserved{"\0crossdock.", 11};
+
+}  // namespace
 
 void Inbox::deliver(const std::shared_ptr<PeerState>& from, std::string_view payload) {
   if (closed_) throw Error(Fault::peer_lost, "it is closing its endpoint");
@@ -25,7 +31,10 @@ void Inbox::deliver(const std::shared_ptr<PeerState>& from, std::string_view pay
 }
 
 std::vector<Notification> Inbox::take(std::unique_lock<std::mutex>& lock, Duration patience, std::string_view prefix) {
-  const auto wanted = [&](const Notification& note) { return note.payload.starts_with(prefix); };
+  const bool reserved = prefix.starts_with(kReserved);
+  const auto wanted = [&](const Notification& note) {
+    return note.payload.starts_with(prefix) && note.payload.starts_with(kReserved) == reserved;
+  };
   if (patience > 0s) {
     arrived_.wait_until(lock, deadline_after(patience),
                         [&] { return closed_ || std::ranges::any_of(unread_, wanted); });

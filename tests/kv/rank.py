@@ -1,4 +1,4 @@
-"""One rank's caches, and what must be in them, by plain indexing. It runs in a helper or in the test itself."""
+"""One rank's caches, and what must be in them, by plain indexing."""
 
 import math
 import zlib
@@ -105,7 +105,7 @@ class Pool:
         return planes
 
     def put(self, arrays, request, blocks, layers=None):
-        """Writes the request's values into `memory` or `expected`. They depend on nothing but their meaning."""
+        """Writes the request's values into `memory` or `expected`. They depend only on their meaning."""
         size = self.shape.block_tokens
         stop = len(blocks.ids) * size if blocks.tokens is None else blocks.tokens
         tokens = np.arange(blocks.start, stop)

@@ -149,7 +149,7 @@ def test_a_pull_during_which_the_lease_expires_fails(pair):
     # It is granted the other layers, and reads them only after they have been overwritten.
     with receiver.process.frozen():
         sent.ready()
-        assert sender.tickets() == 2
+        assert eventually(lambda: sender.tickets() == 2)
         assert isinstance(ends(sent), kv.Expired)
         sender.fill("the next request", BLOCKS)
     assert isinstance(ends(received), kv.Expired | crossdock.AccessDenied)

@@ -112,8 +112,8 @@ def test_a_name_or_a_layer_cant_be_used_twice(here):
     sender, receiver = here(), here()
     connect([sender], [receiver])
     sent = sender.other.send("r", kv.Blocks([1]), stream=True)
-    with pytest.raises(ValueError, match="under way"):
-        sender.other.send("r", kv.Blocks([2]))
+    with pytest.raises(crossdock.Error, match="under way"):
+        sender.other.send("r", kv.Blocks([2])).wait(PATIENCE)
     sent.ready(1)
     for layers in (1, 3, range(2), range(1 << 60)):
         with pytest.raises(ValueError, match="ready already, or is not this rank's"):
@@ -150,8 +150,8 @@ def test_damaged_manifests_are_refused_or_harmless(here):
         {"kind": "commit"},
         {"kind": "accept", "parts": []},
         {"kind": "accept", "parts": [{"name": "kv", "start": 99}]},
-        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "ticket": b"junk"}]},
-        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "ticket": "too short"}]},
+        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "groups": [{"ticket": b"junk"}]}]},
+        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "groups": "too short"}]},
         {"kind": "renew", "seconds": "for ever"},
     ],
 )
@@ -159,10 +159,13 @@ def test_a_message_that_makes_no_sense_fails_only_its_hand_off(here, caplog, lie
     sender, receiver = here(), here()
     connect([sender], [receiver])
     theirs, ours = (msgpack.unpackb(rank.worker.manifest) for rank in (sender, receiver))
-    peer, prefix = receiver.endpoint.open(theirs["ticket"]).peer, b"\0kv" + theirs["worker"]
+    peer, prefix = receiver.endpoint.open(theirs["ticket"]).peer, b"\0crossdock.kv" + theirs["worker"]
     victim, bystander = (sender.other.send(name, kv.Blocks([1])) for name in ("r", "other"))
-    if lie.get("parts") and lie["parts"][0].get("ticket") == "too short":
-        lie = lie | {"parts": [lie["parts"][0] | {"ticket": receiver.endpoint.export(np.zeros(8), "w")}]}
+    if lie.get("parts") and lie["parts"][0].get("groups") == "too short":
+        lie = lie | {
+            "parts": [lie["parts"][0] | {"groups": [{"ticket": receiver.endpoint.export(np.zeros(8), "w")}]}]
+        }
+    assert eventually(lambda: receiver.other.renew("r", 1))
     header = {
         "worker": ours["worker"],
         "request": "r",

@@ -6,10 +6,12 @@ It finds them by plain indexing, so it checks the plan as well as the transfer.
 import contextlib
 import hashlib
 import sys
+import time
 from typing import Any
 
 import numpy as np
 
+from crossdock.kv._latch import Latch
 from crossdock.kv._part import Placement
 from crossdock.kv._plan import Plan
 
@@ -17,11 +19,14 @@ from crossdock.kv._plan import Plan
 _SALT, _MULTIPLIER = 0x1E3779B97F4A7C15, 0x5851F42D4C957F2D
 
 
-def checksum(placement: Placement, plan: Plan, tokens: range, after: list[Any]) -> bytes:
-    """Of what `plan` moves, once the events in `after` have fired. Blocks its thread."""
+def checksum(placement: Placement, plan: Plan, tokens: range, after: list[Any], needless: Latch) -> bytes:
+    """Of what `plan` moves, once the events in `after` have fired. Gives up once it is `needless`."""
     part, layout = placement.part, placement.part.layout
     for event in filter(None, after):
-        event.synchronize()
+        while not event.query():
+            if needless.is_set:
+                return b""
+            time.sleep(1e-4)
     torch: Any = None if part.device == "cpu" else sys.modules["torch"]
     blocks, within = np.divmod(np.arange(tokens.start, tokens.stop), layout.block_tokens)
     rows = [placement.table[blocks], within]
@@ -29,8 +34,10 @@ def checksum(placement: Placement, plan: Plan, tokens: range, after: list[Any]) 
     with torch.cuda.stream(torch.cuda.Stream(part.device)) if torch else contextlib.nullcontext():
         if torch:
             rows = [torch.from_numpy(index).to(part.device) for index in rows]
-        sums = []
+        sums: list[Any] = []
         for layer in plan.layers:
+            if needless.is_set and sums:
+                break
             for index, plane in enumerate(layout.planes):
                 shape = part.blocks, layout.block_tokens, len(layout.heads), plane.head_size, plane.itemsize
                 strides = plane.block_stride, plane.token_stride, plane.head_stride, plane.dim_stride, 1

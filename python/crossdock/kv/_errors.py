@@ -22,3 +22,8 @@ class BlocksInUse(TimeoutError):
 
     It is no `crossdock.Error`, so a handler that frees the blocks of a failed hand-off doesn't catch it.
     """
+
+
+def copy_of(error: crossdock.Error) -> crossdock.Error:
+    """Without its traceback, which would keep the frames that it passed through alive."""
+    return type(error)(*error.args)

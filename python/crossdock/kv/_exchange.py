@@ -1,8 +1,9 @@
 """What sending and receiving share: the lease, and ending only once the blocks are safe.
 
-The office's lock is held in every method.
+Once it has started, only the office's thread calls its methods.
 """
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import crossdock
 from crossdock.kv._checksum import checksum
-from crossdock.kv._errors import Aborted, Expired
+from crossdock.kv._errors import Expired, copy_of
+from crossdock.kv._latch import Latch
 from crossdock.kv._mail import Member
 from crossdock.kv._part import Placement
 from crossdock.kv._plan import Cut, Plan
@@ -20,6 +22,9 @@ from crossdock.kv._protocol import Key, Message, describe_failure, read_failure
 
 if TYPE_CHECKING:
     from crossdock.kv._office import Office
+
+# In one ticket or transfer, unless a single layer has more. It is part of the wire format.
+MAX_UNITS = 1 << 20
 
 
 @dataclass(eq=False)
@@ -40,6 +45,14 @@ class Share:
     def spans(self, layers: range) -> list[crossdock.Span]:
         return self.placement.part.spans(layers, self.cuts)
 
+    def groups(self) -> list[range]:
+        """Its layers, in as few groups as a span can list."""
+        layers, most = (
+            self.plan.layers,
+            max(MAX_UNITS // max(sum(len(cut.offsets) for cut in self.cuts), 1), 1),
+        )
+        return [layers[first : first + most] for first in range(0, len(layers), most)]
+
 
 @dataclass(eq=False)
 class Leg:
@@ -49,6 +62,7 @@ class Leg:
     key: Key
     shares: dict[str, Share]
     serial: int | None = None  # unknown to a receiver until the offer comes
+    failures_before: int = 0  # of that worker's pulse
     finished: bool = False  # nothing more is needed from that worker
     transfers: list[crossdock.Transfer] = field(default_factory=list)
     messages: list[crossdock.Transfer] = field(default_factory=list)
@@ -82,12 +96,11 @@ class Exchange(ABC):
         self.error: crossdock.Error | None = None
         self.nbytes = 0
         self.routes: set[tuple[str, str]] = set()
-        # The outcome is known; and then, the blocks are safe. Neither can be cancelled.
-        self.decided: Future[None] = Future()
-        self.ended: Future[None] = Future()
-        self.decided.set_running_or_notify_cancel()
-        self.ended.set_running_or_notify_cancel()
+        self.decided = Latch()  # the outcome is known
+        self.ended = Latch()  # and the blocks are safe
+        self.renewed = False
         self._over = False
+        self._checksums_due = 0
         self._fences: dict[bytes, crossdock.Transfer | None] = {}
 
     @abstractmethod
@@ -108,16 +121,25 @@ class Exchange(ABC):
     def on_success(self) -> None:
         return
 
+    def start(self) -> None:
+        for leg in self.legs:
+            leg.member.take_pulse()
+            leg.failures_before = leg.member.failures
+            if leg.member.closed and leg.member.error:  # nobody would take our messages
+                raise copy_of(leg.member.error)
+        self.begin()
+
     def attempt(self, step: Callable[..., None], *arguments: Any) -> None:
         """Takes a step unless the outcome is known. Whatever goes wrong in it fails the hand-off."""
         try:
             if not self._over:
                 step(*arguments)
         except Exception as error:
-            self.end(error if isinstance(error, crossdock.Error) else _as_error(error))
-        except BaseException:
-            self.end(Aborted("it was interrupted"))
-            raise
+            self.end(
+                error
+                if isinstance(error, crossdock.Error)
+                else crossdock.Error(f"the hand-off failed: {error}")
+            )
 
     def on_message(self, leg: Leg, message: Message) -> None:
         if message.kind == "abort":
@@ -152,19 +174,22 @@ class Exchange(ABC):
 
     def sum_up(self, share: Share, after: list[Any], then: Callable[[bytes], None]) -> None:
         def conclude(job: Future[bytes]) -> None:
-            with self.office.lock:
-                self.attempt(lambda: then(job.result()))
+            self._checksums_due -= 1
+            self.attempt(lambda: then(job.result()))
+            self.settle()
 
-        def compute() -> bytes:
-            return b"" if self._over else checksum(share.placement, share.plan, share.tokens, after)
-
-        self.office.checksums.submit(compute).add_done_callback(conclude)
+        job = self.office.checksums.submit(
+            checksum, share.placement, share.plan, share.tokens, after, self.decided
+        )
+        self._checksums_due += 1
+        job.add_done_callback(lambda _: self.office.submit(conclude, job))
 
     def extend(self, seconds: float) -> None:
         self.deadline = max(self.deadline, time.monotonic() + seconds)
 
     def renew(self, seconds: float) -> None:
         self.extend(seconds)
+        self.renewed = True
         for leg in self.legs:
             self.tell(leg, "renew", seconds=seconds)
 
@@ -178,10 +203,9 @@ class Exchange(ABC):
             for transfer in (*leg.transfers, *leg.messages):
                 if error := transfer.error:
                     return error
-            if error := leg.member.pulse().error:
-                if isinstance(error, crossdock.AccessDenied):
-                    return crossdock.PeerLost(f"the worker {leg.member.name!r} has closed or restarted")
-                return error
+            leg.member.take_pulse()
+            if leg.member.failures > leg.failures_before:
+                return leg.member.error
         if time.monotonic() > self.deadline:
             return Expired(f"the lease of {self.request!r} ran out while waiting for {self.awaited()}")
         return None
@@ -189,26 +213,27 @@ class Exchange(ABC):
     def end(self, error: crossdock.Error | None) -> None:
         if self._over:
             return
-        self._over, self.error = True, error
+        self._over, self.error = True, error and copy_of(error)
         self.office.release(self)
         for leg in self.legs:
             if error:
-                self._last_word(self.tell, leg, "abort", **describe_failure(error))
+                with contextlib.suppress(ValueError):  # the endpoint has closed, which peers will learn
+                    self.tell(leg, "abort", **describe_failure(error))
             for transfer in leg.transfers:
                 transfer.cancel()
                 if transfer.transport and transfer.path:
                     self.routes.add((transfer.transport, transfer.path))
         self.settle()
-        self.decided.set_result(None)
+        self.decided.set()
 
     def settle(self) -> None:
-        """Ends the hand-off if its outcome is known and all its tickets are fenced."""
-        if not self._over or self.ended.done():
+        """Ends the hand-off if its outcome is known, and neither a peer nor a checksum can touch its blocks."""
+        if not self._over or self.ended.is_set:
             return
         for ticket, fence in list(self._fences.items()):
             if fence is None or fence.done():
                 self._fence(ticket)  # again, if it has ended: that says at once whether it is fenced
-        if self._fences:
+        if self._fences or self._checksums_due:
             return
         if self.error is None:
             self.nbytes = sum(
@@ -216,9 +241,10 @@ class Exchange(ABC):
                 for leg in self.legs
                 for share in leg.shares.values()
             )
-            self._last_word(self.on_success)
+            with contextlib.suppress(ValueError):
+                self.on_success()
         self.office.forget(self)
-        self.ended.set_result(None)
+        self.ended.set()
 
     def _fence(self, ticket: bytes) -> None:
         try:
@@ -234,17 +260,3 @@ class Exchange(ABC):
                 del self._fences[ticket]
             except crossdock.Timeout:
                 pass
-
-    @staticmethod
-    def _last_word(say: Callable[..., None], *arguments: Any, **fields: Any) -> None:
-        """If the endpoint has closed, peers learn that instead."""
-        try:
-            say(*arguments, **fields)
-        except ValueError:
-            return
-
-
-def _as_error(cause: Exception) -> crossdock.Error:
-    error = crossdock.Error(f"the hand-off failed: {cause}")
-    error.__cause__ = cause
-    return error

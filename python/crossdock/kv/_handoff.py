@@ -1,7 +1,7 @@
 """The handles of a hand-off."""
 
 import asyncio
-import concurrent.futures
+import contextlib
 import math
 import operator
 from collections.abc import Generator
@@ -9,8 +9,9 @@ from typing import Any
 
 import crossdock
 from crossdock.kv._arrays import mark
-from crossdock.kv._errors import Aborted, BlocksInUse
+from crossdock.kv._errors import Aborted, BlocksInUse, copy_of
 from crossdock.kv._exchange import Exchange
+from crossdock.kv._latch import Latch
 from crossdock.kv._sending import Sending
 
 
@@ -26,7 +27,7 @@ class HandOff:
 
     def done(self) -> bool:
         """Whether it has ended, however it ended. If so, nothing touches its blocks any more."""
-        return self._exchange.ended.done()
+        return self._exchange.ended.is_set
 
     @property
     def error(self) -> crossdock.Error | None:
@@ -45,37 +46,36 @@ class HandOff:
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns if it has succeeded, and raises if not. Running out of time, and Ctrl-C, abort it first."""
-        if timeout is not None:
-            timeout = seconds_of(timeout, "timeout")
+        self._exchange.office.require_own_process()
+        patience = None if timeout is None else seconds_of(timeout, "timeout")
         try:
-            self._exchange.decided.result(timeout)
-        except concurrent.futures.TimeoutError:
-            self._end(
-                crossdock.Timeout(f"the hand-off of {self.request!r} had not ended after {timeout:g} s")
-            )
+            if not self._exchange.decided.wait(patience):
+                self._end(
+                    crossdock.Timeout(f"the hand-off of {self.request!r} had not ended after {timeout} s")
+                )
         except BaseException:
             self.abort("it was interrupted")
             raise
-        await_safety(self._exchange)
+        self._await_safety()
         if self._exchange.error:
-            raise self._exchange.error
+            raise copy_of(self._exchange.error)
 
     def abort(self, reason: str = "no reason was given") -> None:
         """Fails it on both sides, unless it has ended. Returns once the blocks are safe to reuse."""
         self._end(Aborted(f"the hand-off of {self.request!r} was aborted: {reason}"))
-        await_safety(self._exchange)
+        self._await_safety()
 
     def renew(self, seconds: float) -> None:
-        """Makes its lease last at least this long from now, here and at its peers."""
-        seconds = seconds_of(seconds, "seconds")
-        with self._exchange.office.entered():
-            self._exchange.attempt(self._exchange.renew, seconds)
+        """Makes its lease last at least this long from now, here and at the peers that have begun."""
+        self._exchange.office.submit(
+            self._exchange.attempt, self._exchange.renew, seconds_of(seconds, "seconds")
+        )
 
     def __await__(self) -> Generator[Any, None, None]:
         try:
-            yield from asyncio.wrap_future(self._exchange.decided).__await__()
+            yield from _future_of(self._exchange.decided).__await__()
             if not self.done():
-                yield from asyncio.to_thread(await_safety, self._exchange).__await__()
+                yield from asyncio.to_thread(self._await_safety).__await__()
         except asyncio.CancelledError:
             self.abort("its task was cancelled")
             raise
@@ -88,14 +88,26 @@ class HandOff:
         self.abort("its `with` block was left")
 
     def _end(self, error: crossdock.Error) -> None:
-        with self._exchange.office.entered():
-            self._exchange.end(error)
+        if not self.done():
+            self._exchange.office.submit(self._exchange.end, error)
+
+    def _await_safety(self) -> None:
+        if not self._exchange.ended.wait(self._exchange.endpoint.timeout):
+            raise BlocksInUse(
+                f"a peer may still be in the middle of a copy for {self.request!r}. "
+                "Don't reuse its blocks until done() is true"
+            )
 
 
 class Outgoing(HandOff):
     """A hand-off, on the side that sends."""
 
     _exchange: Sending
+
+    def __init__(self, exchange: Sending, ready: bool) -> None:
+        super().__init__(exchange)
+        places = exchange.placements.items()
+        self._unready = {name: set() if ready else set(place.part.layout.layers) for name, place in places}
 
     def ready(self, layers: int | range | None = None, *, part: str | None = None, after: Any = None) -> None:
         """Lets layers go, by the model's numbering; by default, all that are left. It never waits.
@@ -106,11 +118,11 @@ class Outgoing(HandOff):
         names = list(exchange.placements) if part is None else [part]
         if (part is not None and part not in exchange.placements) or (layers is not None and len(names) > 1):
             raise ValueError(f"part must be one of {list(exchange.placements)}, not {part!r}")
-        with exchange.office.entered():
-            for name in names:
-                event = mark(after, exchange.placements[name].part.device)
-                for run in _runs(layers, exchange.unready[name], name):
-                    exchange.attempt(exchange.make_ready, name, run, event)
+        for name in names:
+            event = mark(after, exchange.placements[name].part.device)
+            for run in _runs(layers, self._unready[name], name):
+                self._unready[name].difference_update(run)
+                exchange.office.submit(exchange.attempt, exchange.make_ready, name, run, event)
 
     def __enter__(self) -> "Outgoing":
         return self
@@ -137,11 +149,17 @@ def seconds_of(value: float, name: str) -> float:
     return min(value, 1e9)
 
 
-def await_safety(exchange: Exchange) -> None:
-    try:
-        exchange.ended.result(exchange.endpoint.timeout)
-    except concurrent.futures.TimeoutError:
-        raise BlocksInUse(
-            f"a peer may still be in the middle of a copy for {exchange.request!r}. "
-            "Don't reuse its blocks until done() is true"
-        ) from None
+def _future_of(latch: Latch) -> asyncio.Future[None]:
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+
+    def resolve() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    def call_loop() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(resolve)
+
+    latch.then(call_loop)
+    return future

@@ -1,5 +1,6 @@
 """Sending messages to other workers, and learning that they have gone."""
 
+import contextlib
 import os
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from crossdock._messages import pack
 from crossdock.kv._manifest import ID_BYTES, Manifest
 from crossdock.kv._protocol import PREFIX, Key
 
+LAST_WORDS_SECONDS = 1.0
 _PULSE_SECONDS = 0.25
 
 
@@ -50,13 +52,13 @@ class Mail:
 
     def ring(self, after: Sequence[crossdock.Transfer] = ()) -> None:
         """Wakes the worker's own thread, once those transfers have succeeded."""
-        if not self.endpoint.closed:
+        with contextlib.suppress(ValueError):  # closing the endpoint has woken it
             self.endpoint.notify(self._self, self.prefix, after=after)
 
     def close(self) -> None:
         """Last words go first: a peer takes the revoked ticket to mean that no more will come."""
         if not self.endpoint.closed:
-            crossdock.wait(list(self._posted), timeout=min(self.endpoint.timeout, 1.0))
+            crossdock.wait(list(self._posted), timeout=LAST_WORDS_SECONDS)
             self.endpoint.revoke(self.ticket)
 
 
@@ -74,15 +76,23 @@ class Member:
         self.name = self.peer.name
         self._pulse: crossdock.Transfer | None = None
         self._due = 0.0
+        self.failures = 0
+        self.error: crossdock.Error | None = None  # of the last failure
+        self.closed = False
 
-    def pulse(self) -> crossdock.Transfer:
-        """A recent question to it, which fails if it is dead, frozen or closed."""
-        now = time.monotonic()
-        if self._pulse is None or (self._pulse.done() and now >= self._due and self._pulse.error is None):
-            self._pulse, self._due = self._endpoint.fetch_add(self._word, 0), now + _PULSE_SECONDS
-        return self._pulse
-
-    def forgive(self) -> None:
-        """A new hand-off doesn't fail of an old silence."""
+    def take_pulse(self) -> None:
+        """Now and then, asks it a question that fails if it is dead, frozen or closed."""
         if self._pulse is not None and self._pulse.done():
+            if error := self._pulse.error:
+                self.closed = isinstance(error, crossdock.AccessDenied)
+                self.error = (
+                    crossdock.PeerLost(f"{self.name!r} has closed or restarted") if self.closed else error
+                )
+                self.failures += 1
+                self._due = 0.0
             self._pulse = None
+        elif self._pulse is None and time.monotonic() >= self._due:
+            self._pulse, self._due = (
+                self._endpoint.fetch_add(self._word, 0),
+                time.monotonic() + _PULSE_SECONDS,
+            )

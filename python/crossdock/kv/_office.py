@@ -1,23 +1,32 @@
-"""A worker's thread: it takes each message to its hand-off, and looks for failures and expired leases."""
+"""A worker's thread, which alone changes its hand-offs.
+
+Callers only queue commands. Signal handlers never run on this thread, so neither Ctrl-C nor a handler that
+calls `abort` can break into a step.
+"""
 
 import contextlib
 import logging
 import os
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import crossdock
+from crossdock.kv._errors import copy_of
 from crossdock.kv._exchange import Exchange, Leg
+from crossdock.kv._latch import Latch
 from crossdock.kv._mail import Mail
+from crossdock.kv._part import Part
 from crossdock.kv._protocol import Key, Message, Offer, describe_failure, read_failure
 from crossdock.kv._receiving import Receiving
 
 MAX_EARLY = 1 << 16
 _TICK_SECONDS = 0.02
+_IDLE_SECONDS = 1.0
 
 _log = logging.getLogger("crossdock")
 
@@ -37,40 +46,43 @@ class _Ended(NamedTuple):
 
 
 class Office:
-    def __init__(self, endpoint: crossdock.Endpoint) -> None:
+    def __init__(self, endpoint: crossdock.Endpoint, parts: list[Part]) -> None:
+        self._parts = parts
         self.mail = Mail(endpoint)
-        self.lock = threading.RLock()
         self.checksums = ThreadPoolExecutor(1, "crossdock-checksum")
+        self.orphaned = False  # no new hand-off can come
+        self.stopped = Latch()
+        self._commands: deque[Callable[[], None]] = deque()
         self._exchanges: set[Exchange] = set()  # until they have ended
         self._legs: dict[Key, tuple[Exchange, Leg]] = {}  # until their outcome is known
         self._watched: set[Exchange] = set()  # those that a ring may concern
         self._early: OrderedDict[Key, _Waiting | _Ended] = OrderedDict()
-        self._asleep = False
         self._closed = False
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, name="crossdock-kv", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="crossdock-kv", daemon=True).start()
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def require_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise ValueError("a forked child can't use its parent's worker")
-        with self.lock:
-            yield
 
-    def start(self, exchange: Exchange) -> None:
+    def submit(self, command: Callable[..., None], *arguments: Any) -> None:
+        """From any thread."""
+        self.require_own_process()
+        self._commands.append(partial(command, *arguments))
+        if self.stopped.is_set:
+            self._obey()  # all that a command can still do is to end a hand-off that never started
+        else:
+            self.mail.ring()
+
+    def launch(self, exchange: Exchange) -> None:
+        """From any thread."""
         if self._closed or self.mail.endpoint.closed:
             raise ValueError("the worker or its endpoint is closed")
-        if any(leg.key in self._legs for leg in exchange.legs):
-            raise ValueError(f"a hand-off named {exchange.request!r} is under way with those workers")
-        self._exchanges.add(exchange)
-        for leg in exchange.legs:
-            self._legs[leg.key] = exchange, leg
-            leg.member.forgive()
-        if self._asleep:
-            self._asleep = False
-            self.mail.ring()
-        exchange.attempt(exchange.begin)
+        self.submit(self._start, exchange)
+
+    def is_offered(self, key: Key) -> bool:
+        """From any thread."""
+        return isinstance(self._early.get(key), _Waiting)
 
     def claim_offer(self, leg: Leg) -> Offer | None:
         early = self._early.pop(leg.key, None)
@@ -85,6 +97,8 @@ class Office:
 
     def release(self, exchange: Exchange) -> None:
         """Its outcome is known, so its name is free."""
+        if exchange not in self._exchanges:
+            return
         self._watched.add(exchange)
         for leg in exchange.legs:
             del self._legs[leg.key]
@@ -98,69 +112,64 @@ class Office:
     def decline(self, key: Key, error: crossdock.Error) -> None:
         early = self._early.pop(key, None)
         if isinstance(early, _Waiting):
-            self._refuse(key, early, error)
+            self._tell(key, early, "abort", **describe_failure(error))
         elif early is None or not early.by_sender:
-            self._keep(key, _Ended(error, by_sender=False))
+            self._keep(key, _Ended(copy_of(error), by_sender=False))
 
-    def renew_offer(self, key: Key, seconds: float) -> bool:
-        early = self._early.get(key)
-        if isinstance(early, _Waiting):
-            self.mail.send(early.peer, key, early.offer.serial, "renew", seconds=seconds)
-        return isinstance(early, _Waiting)
+    def renew_offer(self, key: Key, seconds: float) -> None:
+        if isinstance(early := self._early.get(key), _Waiting):
+            self._tell(key, early, "renew", seconds=seconds)
 
-    def stop(self) -> list[Exchange]:
-        """Returns the hand-offs whose blocks aren't safe yet."""
+    def stop(self) -> None:
         self._closed = True
         for exchange in list(self._exchanges):
-            exchange.end(crossdock.Cancelled("the worker or its endpoint was closed"))
+            exchange.end(_cancelled())
         self._early.clear()
-        return list(self._exchanges)
 
-    def join(self) -> None:
-        if self._thread.is_alive():
-            self.mail.ring()
-            self._thread.join()
-        self.checksums.shutdown()
-        self.mail.close()
+    def _start(self, exchange: Exchange) -> None:
+        if self._closed:
+            exchange.end(_cancelled())
+        elif any(leg.key in self._legs for leg in exchange.legs):
+            exchange.end(crossdock.Error(f"another hand-off named {exchange.request!r} is under way"))
+        else:
+            self._exchanges.add(exchange)
+            self._legs.update((leg.key, (exchange, leg)) for leg in exchange.legs)
+            exchange.attempt(exchange.start)
 
     def _run(self) -> None:
         due = 0.0
-        while True:
-            with self.lock:
-                if self._closed and not self._exchanges:
-                    return
-                self._asleep = not self._exchanges
-                patience = None if self._asleep else max(due - time.monotonic(), 0)
+        while self._exchanges or self._commands or not (self._closed or self.orphaned):
             try:
-                notes = self.mail.endpoint.notifications(patience, self.mail.prefix)
-                with self.lock:
-                    self._deliver(notes)
-                    if time.monotonic() >= due:
-                        self._tick()
-                        due = time.monotonic() + _TICK_SECONDS
-            except ValueError:  # the endpoint has closed
-                with self.lock:
-                    for exchange in self.stop():
-                        exchange.settle()
+                self._take_notes(max(due - time.monotonic(), 0) if self._exchanges else _IDLE_SECONDS)
+                if time.monotonic() >= due:
+                    due = time.monotonic() + _TICK_SECONDS
+                    self._tick()
+            except Exception:
+                if not self.mail.endpoint.closed:
+                    _log.exception("a hand-off's worker failed, and is closing")
+                self.stop()
+                self._obey()
+                self._look_at_watched()
                 time.sleep(_TICK_SECONDS)
+        self.checksums.shutdown()
+        with contextlib.suppress(ValueError, crossdock.Error):
+            self.mail.close()
+            for part in self._parts:
+                part.close()
+        self.stopped.set()
+        self._obey()
 
-    def _tick(self) -> None:
-        troubled = [(exchange, error) for exchange in self._exchanges if (error := exchange.trouble())]
-        if troubled:
-            # What a peer said before it went has come by now.
-            self._deliver(self.mail.endpoint.notifications(0, self.mail.prefix))
-        for exchange, _ in troubled:
-            exchange.attempt(exchange.advance)
-            if error := exchange.trouble():
-                exchange.end(error)
-        self._look_at_watched()
+    def _obey(self) -> None:
+        while True:
+            try:
+                command = self._commands.popleft()
+            except IndexError:
+                return
+            command()
 
-    def _look_at_watched(self) -> None:
-        for exchange in list(self._watched):
-            exchange.attempt(exchange.advance)
-            exchange.settle()
-
-    def _deliver(self, notes: list[crossdock.Notification]) -> None:
+    def _take_notes(self, patience: float) -> None:
+        notes = self.mail.endpoint.notifications(patience, self.mail.prefix)
+        self._obey()
         rung = False
         for note in notes:
             if body := note.payload[len(self.mail.prefix) :]:
@@ -173,16 +182,33 @@ class Office:
         if rung:
             self._look_at_watched()
 
+    def _tick(self) -> None:
+        troubled = [exchange for exchange in self._exchanges if exchange.trouble()]
+        if troubled:
+            self._take_notes(0)  # what a peer said before it went has come by now
+        for exchange in troubled:
+            exchange.attempt(exchange.advance)
+            if error := exchange.trouble():
+                exchange.end(error)
+        self._look_at_watched()
+
+    def _look_at_watched(self) -> None:
+        for exchange in list(self._watched):
+            exchange.attempt(exchange.advance)
+            exchange.settle()
+
     def _route(self, peer: crossdock.Peer, message: Message) -> None:
         key, early = message.key, self._early.get(message.key)
         exchange, leg = self._legs.get(key, (None, None))
+        if leg and leg.member.peer != peer:
+            raise ValueError("it bears another worker's id")
         if message.kind == "offer" and not key.sending:
             waiting = _Waiting(peer, Offer.of(message))
             if isinstance(exchange, Receiving) and leg and leg.serial is None:
                 exchange.attempt(exchange.take_offer, leg, waiting.offer)
             elif isinstance(early, _Ended) and not early.by_sender:
                 del self._early[key]
-                self._refuse(key, waiting, early.error)
+                self._tell(key, waiting, "abort", **describe_failure(early.error))
             else:
                 self._keep(key, waiting)
         elif exchange and leg and leg.serial == message.serial:
@@ -196,10 +222,13 @@ class Office:
         if len(self._early) > MAX_EARLY:
             oldest, dropped = self._early.popitem(last=False)
             if isinstance(dropped, _Waiting):
-                self._refuse(
-                    oldest, dropped, crossdock.LimitExceeded(f"{MAX_EARLY:,} later offers have come")
-                )
+                error = crossdock.LimitExceeded(f"{MAX_EARLY:,} later offers have come")
+                self._tell(oldest, dropped, "abort", **describe_failure(error))
 
-    def _refuse(self, key: Key, waiting: _Waiting, error: Exception) -> None:
-        with contextlib.suppress(ValueError):  # a closed endpoint says as much
-            self.mail.send(waiting.peer, key, waiting.offer.serial, "abort", (), **describe_failure(error))
+    def _tell(self, key: Key, waiting: _Waiting, kind: str, **fields: Any) -> None:
+        with contextlib.suppress(ValueError):  # the endpoint has closed, which peers will learn
+            self.mail.send(waiting.peer, key, waiting.offer.serial, kind, **fields)
+
+
+def _cancelled() -> crossdock.Cancelled:
+    return crossdock.Cancelled("the worker or its endpoint was closed")

@@ -1,14 +1,15 @@
 """The messages of a hand-off, which travel as notifications. docs/protocol.md describes the exchange."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import crossdock
 from crossdock._messages import Fields, unpack
 from crossdock.kv._errors import Aborted, Corrupted, Expired, Mismatch
 from crossdock.kv._manifest import ID_BYTES, MAX_BYTES, MAX_PARTS
 
-PREFIX = b"\0kv"
+# The endpoint gives such notifications only to those who ask for them by prefix.
+PREFIX = b"\0crossdock.kv"
 MAX_REASON_BYTES = 1024
 
 # Subclasses come first.
@@ -61,7 +62,7 @@ class Offer:
         )
 
 
-def describe_failure(error: Exception) -> dict[str, str]:
+def describe_failure(error: Exception) -> dict[str, Any]:
     fault = next((name for name, kind in _FAULTS.items() if isinstance(error, kind)), "aborted")
     reason = str(error).encode(errors="replace")[:MAX_REASON_BYTES].decode(errors="ignore")
     return {"fault": fault, "reason": reason}

@@ -1,5 +1,6 @@
 """The side that wants the cache."""
 
+import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -35,9 +36,14 @@ class Receiving(Exchange):
             share.agree(share.tokens)
             part: dict[str, Any] = {"name": name, "start": share.tokens.start}
             if not offer.pull:
-                part["ticket"] = self.export(share.spans(share.plan.layers), "w", self._after[name])
+                tickets = [
+                    self.export(share.spans(layers), "w", self._after[name]) for layers in share.groups()
+                ]
+                part["groups"] = [{"ticket": ticket} for ticket in tickets]
             parts.append(part)
         self.tell(leg, "accept", parts=parts)
+        if self.renewed:
+            self.tell(leg, "renew", seconds=max(self.deadline - time.monotonic(), 0))
         if not parts:
             self._land(leg)
         self.advance()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import crossdock
 from crossdock.kv._exchange import Exchange, Leg, Share
+from crossdock.kv._layout import MAX_LAYERS
 from crossdock.kv._manifest import MAX_PARTS, MAX_TICKET_BYTES
 from crossdock.kv._plan import overlap
 from crossdock.kv._protocol import Message
@@ -18,15 +19,22 @@ _serials = itertools.count(1)
 
 class Sending(Exchange):
     def __init__(
-        self, office: "Office", request: str, pull: bool, checksums: set[str], **common: Any
+        self,
+        office: "Office",
+        request: str,
+        pull: bool,
+        checksums: set[str],
+        ready: dict[str, Any],
+        **common: Any,
     ) -> None:
         super().__init__(office, request, sending=True, **common)
         self._pull, self._checksums = pull, checksums
-        self.unready = {name: set(place.part.layout.layers) for name, place in self.placements.items()}
+        self._ready_at_first = ready  # the event of each part that is not streamed
+        self._unready = {name: set(place.part.layout.layers) for name, place in self.placements.items()}
         # Layers that were declared together, and the event after which they are filled.
         self._ready: dict[str, list[tuple[range, Any]]] = {name: [] for name in self.placements}
         self._accepted: set[Leg] = set()
-        self._remotes: dict[Share, crossdock.Remote] = {}
+        self._remotes: dict[Share, list[crossdock.Remote]] = {}
 
     def begin(self) -> None:
         serial = next(_serials)
@@ -42,9 +50,11 @@ class Sending(Exchange):
                 for name, share in leg.shares.items()
             ]
             self.tell(leg, "offer", pull=self._pull, parts=parts)
+        for name, after in self._ready_at_first.items():
+            self.make_ready(name, self.placements[name].part.layout.layers, after)
 
     def make_ready(self, name: str, layers: range, after: Any) -> None:
-        self.unready[name].difference_update(layers)
+        self._unready[name].difference_update(layers)
         self._ready[name].append((layers, after))
         for leg in self.legs:
             if leg in self._accepted and name in leg.shares:
@@ -60,11 +70,11 @@ class Sending(Exchange):
             raise ValueError(f"{leg.member.name!r} sent {message.kind!r} out of turn")
 
     def advance(self) -> None:
-        if all(leg.finished for leg in self.legs) and not any(self.unready.values()):
+        if all(leg.finished for leg in self.legs) and not any(self._unready.values()):
             self.end(None)
 
     def awaited(self) -> str:
-        for name, layers in self.unready.items():
+        for name, layers in self._unready.items():
             if layers:
                 return f"layer {min(layers)} of part {name!r} to be ready"
         leg = next(leg for leg in self.legs if not leg.finished)
@@ -79,8 +89,12 @@ class Sending(Exchange):
                 range(parts[name].integer("start", share.tokens.start, share.tokens.stop), share.tokens.stop)
             )
             if not self._pull:
-                ticket = parts[name].binary("ticket", MAX_TICKET_BYTES)
-                self._remotes[share] = self.open(leg, ticket, share, share.plan.layers)
+                self._remotes[share] = [
+                    self.open(leg, group.binary("ticket", MAX_TICKET_BYTES), share, layers)
+                    for group, layers in zip(
+                        parts[name].records("groups", MAX_LAYERS), share.groups(), strict=True
+                    )
+                ]
         self._accepted.add(leg)
         for name in leg.shares:
             for layers, after in self._ready[name]:
@@ -88,16 +102,21 @@ class Sending(Exchange):
 
     def _move(self, leg: Leg, name: str, ready: range, after: Any) -> None:
         share = leg.shares[name]
-        if not (layers := overlap(ready, share.plan.layers)):
+        if not overlap(ready, share.plan.layers):
             return
-        if self._pull:
-            ticket = self.export(share.spans(layers), "r", after)
-            self.tell(leg, "grant", part=name, first_layer=layers.start, layers=len(layers), ticket=ticket)
-        else:
-            size, first = share.plan.layer_bytes(share.tokens), share.plan.layers.start
-            target = self._remotes[share][(layers.start - first) * size : (layers.stop - first) * size]
-            leg.transfers.append(self.endpoint.write(share.spans(layers), target, after=after))
-        share.unmoved.difference_update(layers)
+        for index, group in enumerate(share.groups()):
+            if not (layers := overlap(ready, group)):
+                continue
+            if self._pull:
+                ticket = self.export(share.spans(layers), "r", after)
+                self.tell(
+                    leg, "grant", part=name, first_layer=layers.start, layers=len(layers), ticket=ticket
+                )
+            else:
+                size, skipped = share.plan.layer_bytes(share.tokens), layers.start - group.start
+                target = self._remotes[share][index][skipped * size : (skipped + len(layers)) * size]
+                leg.transfers.append(self.endpoint.write(share.spans(layers), target, after=after))
+            share.unmoved.difference_update(layers)
         if not self._pull and not _has_unmoved(leg):
             self.tell(leg, "written", leg.transfers)
         if name in self._checksums and not share.unmoved:

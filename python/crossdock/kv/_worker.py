@@ -1,5 +1,6 @@
 """One rank, and the ranks on the other side."""
 
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
@@ -7,10 +8,10 @@ from typing import Any, Literal
 import crossdock
 from crossdock.kv._arrays import mark
 from crossdock.kv._cache import Blocks, Cache
-from crossdock.kv._errors import Aborted, Mismatch
-from crossdock.kv._handoff import HandOff, Outgoing, await_safety, seconds_of
+from crossdock.kv._errors import Aborted, BlocksInUse, Mismatch
+from crossdock.kv._handoff import HandOff, Outgoing, seconds_of
 from crossdock.kv._layout import Layout, require_match
-from crossdock.kv._mail import Member
+from crossdock.kv._mail import LAST_WORDS_SECONDS, Member
 from crossdock.kv._manifest import MAX_PARTS, Manifest
 from crossdock.kv._office import Office
 from crossdock.kv._part import Part, Placement
@@ -34,7 +35,8 @@ class Worker:
             if not isinstance(cache, Cache):
                 raise TypeError(f"part {name!r} must be a kv.Cache or a kv.State, not {type(cache).__name__}")
         self._parts = {name: Part(endpoint, name, cache) for name, cache in caches.items()}
-        self._office = Office(endpoint)
+        self._office = Office(endpoint, list(self._parts.values()))
+        weakref.finalize(self, setattr, self._office, "orphaned", True)
         layouts = {name: part.layout for name, part in self._parts.items()}
         self._manifest = Manifest(self._office.mail.worker, self._office.mail.ticket, layouts).encode()
 
@@ -47,19 +49,13 @@ class Worker:
         """Takes the manifests of all ranks of another instance. Raises Mismatch if the caches can't match."""
         listed = [manifests] if isinstance(manifests, bytes | str) else manifests
         endpoint = self._office.mail.endpoint
-        return Counterpart(
-            self._office, self._parts, [Member(endpoint, Manifest.decode(one)) for one in listed]
-        )
+        return Counterpart(self, [Member(endpoint, Manifest.decode(one)) for one in listed])
 
     def close(self) -> None:
         """Aborts its hand-offs. The endpoint stays open."""
-        with self._office.entered():
-            unsafe = self._office.stop()
-        for exchange in unsafe:
-            await_safety(exchange)
-        self._office.join()
-        for part in self._parts.values():
-            part.close()
+        self._office.submit(self._office.stop)
+        if not self._office.stopped.wait(self._office.mail.endpoint.timeout + LAST_WORDS_SECONDS):
+            raise BlocksInUse("a peer may still be in the middle of a copy; repeat the call later")
 
     def __enter__(self) -> "Worker":
         return self
@@ -71,8 +67,10 @@ class Worker:
 class Counterpart:
     """The ranks of another instance, from `Worker.connect`. For a request, each rank makes its own call."""
 
-    def __init__(self, office: Office, parts: dict[str, Part], members: list[Member]) -> None:
-        self._office, self._parts = office, parts
+    def __init__(self, worker: Worker, members: list[Member]) -> None:
+        self._worker = worker  # which stops once it is collected
+        self._office, self._parts = worker._office, worker._parts
+        parts = self._parts
         self._shared = [name for name in parts if any(name in member.layouts for member in members)]
         if not self._shared:
             theirs = sorted({name for member in members for name in member.layouts})
@@ -108,12 +106,11 @@ class Counterpart:
         if stream and after is not None:
             raise ValueError("with stream=True, give `after` to ready()")
         events = {} if stream else self._mark(after, names)
-        exchange = Sending(self._office, request, mode == "pull", checksums, routes=self._targets, **common)
-        with self._office.entered():
-            self._office.start(exchange)
-            for name, event in events.items():
-                exchange.attempt(exchange.make_ready, name, self._parts[name].layout.layers, event)
-        return Outgoing(exchange)
+        exchange = Sending(
+            self._office, request, mode == "pull", checksums, events, routes=self._targets, **common
+        )
+        self._office.launch(exchange)
+        return Outgoing(exchange, ready=not stream)
 
     def receive(
         self, request: str, blocks: Blocks | Mapping[str, Blocks], *, lease: float = 60.0, after: Any = None
@@ -122,22 +119,21 @@ class Counterpart:
         common = self._common(request, blocks, lease)
         events = self._mark(after, common["placements"])
         exchange = Receiving(self._office, request, events, routes=self._sources, **common)
-        with self._office.entered():
-            self._office.start(exchange)
+        self._office.launch(exchange)
         return HandOff(exchange)
 
     def renew(self, request: str, seconds: float) -> bool:
         """Renews the senders' leases on a request not yet received. Returns whether all are offering it."""
         keys, seconds = self._unreceived(request), seconds_of(seconds, "seconds")
-        with self._office.entered():
-            return sum(self._office.renew_offer(key, seconds) for key in keys) == len(keys)
+        offered = all(map(self._office.is_offered, keys))
+        for key in keys:
+            self._office.submit(self._office.renew_offer, key, seconds)
+        return offered
 
     def decline(self, request: str) -> None:
         """Frees the senders' blocks of a request that will not be received."""
-        keys = self._unreceived(request)
-        with self._office.entered():
-            for key in keys:
-                self._office.decline(key, Aborted(f"the request {request!r} was declined"))
+        for key in self._unreceived(request):
+            self._office.submit(self._office.decline, key, Aborted(f"the request {request!r} was declined"))
 
     def _unreceived(self, request: str) -> list[Key]:
         _require_name(request, "request")
