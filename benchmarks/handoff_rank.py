@@ -86,7 +86,9 @@ class Rank:
         if not self._sends:
             self._other.receive(request, blocks).wait()
             return time.monotonic()
-        time.sleep(max(start - time.monotonic(), 0))
+        time.sleep(max(start - time.monotonic() - 3e-3, 0))
+        while time.monotonic() < start:  # a sleep may end a millisecond late
+            time.sleep(0)
         sent = self._other.send(request, blocks, mode=mode, stream=layer_seconds is not None)
         ready = start if layer_seconds is None else self._prefill(sent, start, layer_seconds)
         sent.wait()

@@ -103,6 +103,8 @@ class Prerequisite final : public Watcher {
   void ended() noexcept override {
     const std::shared_ptr<Operation> later = later_.lock();
     if (!later) return;
+    // The caller has the lock of the earlier one's endpoint. If that is ours, a thread switch can be saved.
+    if (!earlier_.error() && earlier_.operation()->core == later->core) return later->core->transfers.satisfy(*later);
     later->core->defer([later, earlier = earlier_] {
       Transfers& transfers = later->core->transfers;
       const Error* error = earlier.error();

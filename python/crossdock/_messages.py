@@ -7,6 +7,7 @@ import msgpack
 
 MAX_DEPTH = 8
 MAX_INTEGER = 2**62
+_HARMLESS_BYTES = 256
 
 
 class Fields:
@@ -82,9 +83,10 @@ def unpack(data: bytes, what: str, limit: int) -> Fields:
         raise ValueError(f"{what} is {len(data):,} bytes long; the limit is {limit:,}")
     try:
         # Skipping allocates nothing, so a list that claims more items than follow is never made.
-        scout = msgpack.Unpacker(max_buffer_size=len(data))
-        scout.feed(data)
-        scout.skip()
+        if len(data) > _HARMLESS_BYTES:
+            scout = msgpack.Unpacker(max_buffer_size=len(data))
+            scout.feed(data)
+            scout.skip()
         # Timestamps bypass the hook, but not the length.
         value = msgpack.unpackb(data, ext_hook=_refuse_extension, max_ext_len=0)
     except (ValueError, TypeError, msgpack.UnpackException):

@@ -55,6 +55,9 @@ class CROSSDOCK_API Transfer {
   /// The watcher is told once, at once if the transfer has ended, unless it has been destroyed by then.
   void watch(const std::shared_ptr<Watcher>& watcher) const;
 
+  /// For the engine.
+  const Operation* operation() const { return operation_.get(); }
+
  private:
   std::shared_ptr<Operation> operation_;
 };

@@ -241,10 +241,12 @@ class Exchange(ABC):
                 for leg in self.legs
                 for share in leg.shares.values()
             )
-            with contextlib.suppress(ValueError):
-                self.on_success()
         self.office.forget(self)
         self.ended.set()
+        self.decided.set()
+        if self.error is None:  # last, since waking the caller takes as long
+            with contextlib.suppress(ValueError):
+                self.on_success()
 
     def _fence(self, ticket: bytes) -> None:
         try:
