@@ -1,0 +1,120 @@
+"""The tensors of one Ray object: one ticket on the source, and one read on each receiver."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import torch
+from ray.experimental import TensorTransportMetadata
+
+import crossdock
+from crossdock.ray._process import device_for_cuda_tensors, endpoint
+
+
+@dataclass
+class Parcel(TensorTransportMetadata):
+    """What travels through Ray in place of the bytes."""
+
+    # None if there are no bytes. It is a key, so it stays out of logs.
+    ticket: bytes | None = field(default=None, repr=False)
+    # Where each tensor starts in the ticket. Tied tensors start at the same place; an empty one, nowhere.
+    offsets: list[int | None] = field(default_factory=list)
+    on_cuda: list[bool] = field(default_factory=list)
+
+
+def pack(tensors: Sequence[torch.Tensor]) -> Parcel:
+    """Exports the tensors in place, or a copy of those that aren't contiguous. The ticket holds both."""
+    parcel = Parcel(tensor_meta=[(_checked(tensor).shape, tensor.dtype) for tensor in tensors])
+    parcel.on_cuda = [tensor.is_cuda for tensor in tensors]
+    parcel.tensor_device = "cuda" if any(parcel.on_cuda) else "cpu"
+    starts: dict[Hashable, int] = {}
+    exported = []
+    end = 0
+    for tensor in tensors:
+        if not tensor.numel():
+            parcel.offsets.append(None)
+            continue
+        view = _view_of(tensor)
+        if view not in starts:
+            starts[view] = end
+            end += tensor.nbytes
+            exported.append(tensor.detach().resolve_conj().resolve_neg().contiguous())
+        parcel.offsets.append(starts[view])
+    if exported:
+        parcel.ticket = endpoint().export(exported, access="r")
+    return parcel
+
+
+def _checked(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ValueError("crossdock can't carry a sparse, nested or quantized tensor; send its dense parts")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(f"crossdock carries CPU and CUDA tensors, not one on {tensor.device}")
+    return tensor
+
+
+def _view_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are tied."""
+    lazy = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), lazy
+
+
+def allocate(parcel: Parcel) -> list[torch.Tensor]:
+    """Tensors to receive into, tied as the source's are."""
+    gpu = device_for_cuda_tensors() if any(parcel.on_cuda) else None
+    first: dict[int | None, torch.Tensor] = {}
+    tensors = []
+    for (shape, dtype), offset, on_cuda in zip(
+        parcel.tensor_meta, parcel.offsets, parcel.on_cuda, strict=True
+    ):
+        if offset is not None and offset in first:
+            # Ray's store can't hold one Python object twice.
+            tensors.append(first[offset].detach())
+        else:
+            device = gpu if on_cuda else "cpu"
+            first[offset] = torch.empty(shape, dtype=cast(torch.dtype, dtype), device=device)
+            tensors.append(first[offset])
+    return tensors
+
+
+class Read:
+    """Fills `tensors` from a parcel, starting now."""
+
+    def __init__(self, parcel: Parcel, tensors: Sequence[torch.Tensor]) -> None:
+        self._remote: crossdock.Remote | None = None
+        self._transfer: crossdock.Transfer | None = None
+        if parcel.ticket is None:
+            return
+        offsets, targets = _distinct_targets(parcel, tensors)
+        self._remote = endpoint().open(parcel.ticket)
+        source = self._remote.segments(offsets, [target.nbytes for target in targets])
+        self._transfer = endpoint().read(source, targets)
+
+    def wait(self, timeout: float | None) -> None:
+        """However this ends, nothing touches the tensors afterwards."""
+        if self._remote is not None and self._transfer is not None:
+            with self._remote:
+                self._transfer.wait(timeout)
+
+    def cancel(self) -> None:
+        if self._transfer is not None:
+            self._transfer.cancel()
+
+
+def _distinct_targets(
+    parcel: Parcel, tensors: Sequence[torch.Tensor]
+) -> tuple[list[int], list[torch.Tensor]]:
+    """Each target once, with its offset in the ticket. Refuses those that would overwrite each other."""
+    indices: dict[tuple[int, int, int], int] = {}
+    for index, (tensor, offset) in enumerate(zip(tensors, parcel.offsets, strict=True)):
+        if offset is not None:
+            # The host and all GPUs share one address space.
+            start = _checked(tensor).data_ptr()
+            indices.setdefault((start, start + tensor.nbytes, offset), index)
+    for low, high in itertools.pairwise(sorted(indices)):
+        if high[0] < low[1]:
+            raise ValueError(
+                f"target buffers {indices[low]} and {indices[high]} share memory, but their sources differ"
+            )
+    return [offset for _, _, offset in indices], [tensors[index] for index in indices.values()]

@@ -1,0 +1,126 @@
+"""Ray's interface. Ray makes one `Transport` in each process, and calls it from several threads."""
+
+import logging
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from ray.experimental import CommunicatorMetadata, TensorTransportManager, TensorTransportMetadata
+from ray.experimental.rdt.tensor_transport_manager import FetchRequest
+
+import crossdock
+from crossdock.ray._parcel import Parcel, Read, allocate, pack
+from crossdock.ray._process import endpoint
+
+NAME = "crossdock"
+
+_log = logging.getLogger("crossdock")
+
+
+@dataclass
+class Delivery(CommunicatorMetadata):
+    """Names one read, so that an abort spares other reads of the same object."""
+
+    key: uuid.UUID = field(default_factory=uuid.uuid4)
+
+
+@dataclass
+class _Fetch(FetchRequest):
+    parcel: Parcel
+    read: Read | None
+
+    def __del__(self) -> None:
+        if self.read is not None:
+            self.read.cancel()
+
+
+class Transport(TensorTransportManager):
+    def __init__(self) -> None:
+        self._parcels: dict[str, Parcel] = {}
+        self._reads: dict[uuid.UUID, Read] = {}
+
+    def tensor_transport_backend(self) -> str:
+        return NAME.upper()
+
+    @staticmethod
+    def is_one_sided() -> bool:
+        return True
+
+    @staticmethod
+    def can_abort_transport() -> bool:
+        return True
+
+    def actor_has_tensor_transport(self, actor: Any) -> bool:
+        return True
+
+    def get_communicator_metadata(
+        self, src_actor: Any, dst_actor: Any, backend: str | None = None
+    ) -> Delivery:
+        return Delivery()
+
+    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[torch.Tensor]) -> Parcel:
+        # A retried task asks again, but its object is collected once.
+        if obj_id not in self._parcels:
+            self._parcels[obj_id] = pack(rdt_object)
+        return self._parcels[obj_id]
+
+    def garbage_collect(
+        self, obj_id: str, tensor_transport_meta: TensorTransportMetadata, tensors: list[torch.Tensor]
+    ) -> None:
+        parcel = self._parcels.pop(obj_id, None)
+        if parcel is None or parcel.ticket is None:
+            return
+        # This waits, since Ray next tells the source that it may change the tensors.
+        try:
+            endpoint().revoke(parcel.ticket)
+        except crossdock.Timeout as error:
+            _log.warning("the memory of Ray object %s is kept for a frozen reader: %s", obj_id, error)
+
+    def send_multiple_tensors(
+        self,
+        tensors: list[torch.Tensor],
+        tensor_transport_metadata: TensorTransportMetadata,
+        communicator_metadata: CommunicatorMetadata,
+    ) -> None:
+        raise NotImplementedError("crossdock is one-sided: the receiver reads")
+
+    def recv_multiple_tensors(
+        self,
+        obj_id: str,
+        tensor_transport_metadata: TensorTransportMetadata,
+        communicator_metadata: CommunicatorMetadata,
+        target_buffers: list[torch.Tensor] | None = None,
+    ) -> list[torch.Tensor]:
+        parcel, key = cast(Parcel, tensor_transport_metadata), cast(Delivery, communicator_metadata).key
+        tensors = allocate(parcel) if target_buffers is None else target_buffers
+        read = self._reads[key] = Read(parcel, tensors)
+        try:
+            read.wait(None)
+        finally:
+            del self._reads[key]
+        return tensors
+
+    def abort_transport(self, obj_id: str, communicator_metadata: CommunicatorMetadata) -> None:
+        if read := self._reads.get(cast(Delivery, communicator_metadata).key):
+            read.cancel()
+
+    def fetch_multiple_tensors(
+        self,
+        obj_id: str,
+        tensor_transport_metadata: TensorTransportMetadata,
+        communicator_metadata: CommunicatorMetadata,
+        target_buffers: list[torch.Tensor] | None = None,
+    ) -> FetchRequest:
+        parcel = cast(Parcel, tensor_transport_metadata)
+        if target_buffers is not None:
+            # `ray.get` may raise without waiting, and must leave no read running into the caller's memory.
+            return _Fetch(obj_id, target_buffers, parcel, None)
+        tensors = allocate(parcel)
+        return _Fetch(obj_id, tensors, parcel, Read(parcel, tensors))
+
+    def wait_fetch_complete(self, fetch_request: FetchRequest, timeout: float = -1) -> list[torch.Tensor]:
+        fetch = cast(_Fetch, fetch_request)
+        read = fetch.read or Read(fetch.parcel, fetch.tensors)
+        read.wait(None if timeout < 0 else timeout)
+        return fetch.tensors
