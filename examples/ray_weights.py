@@ -1,0 +1,200 @@
+"""A trainer actor sends a model's weights to two inference actors, through crossdock and the object store.
+
+    python examples/ray_weights.py [--relay] [--toy] [--device cuda]
+
+It needs `pip install 'crossdock[ray]' transformers`, and runs its cluster in a network namespace of its own.
+"""
+
+import argparse
+import fcntl
+import hashlib
+import os
+import secrets
+import socket
+import statistics
+import struct
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import crossdock.ray
+import ray
+import torch
+from ray.experimental import set_target_for_ref
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIOCGIFFLAGS, SIOCSIFFLAGS, IFF_UP = 0x8913, 0x8914, 1
+
+
+@dataclass
+class Weights:
+    names: list[str]
+    ref: Any
+
+
+def build(folder: str | None, device: str, trained: bool) -> Any:
+    if folder is None:
+        toy = torch.nn.Sequential(
+            torch.nn.Embedding(256, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, 256)
+        )
+        toy[2].weight = toy[0].weight
+        return toy.to(device)
+    import transformers
+
+    library: Any = transformers
+    library.logging.disable_progress_bar()
+    if trained:
+        return library.AutoModelForCausalLM.from_pretrained(folder, dtype="auto").to(device)
+    return library.AutoModelForCausalLM.from_config(library.AutoConfig.from_pretrained(folder)).to(device)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+class Worker:
+    """The trainer, or an inference actor, which starts with random weights."""
+
+    def __init__(self, folder: str | None, device: str, trained: bool) -> None:
+        self.model = build(folder, device, trained)
+
+    def train(self) -> None:
+        """Stands in for an optimizer's step: every tensor changes."""
+        for parameter in self.model.parameters():
+            parameter.data.add_(torch.randn(parameter.shape[-1]).to(parameter), alpha=0.01)
+
+    def publish(self) -> Weights:
+        """Copies nothing, so the weights must not change until every reader has them."""
+        state = self.model.state_dict()
+        return Weights(list(state), ray.put(state, _tensor_transport=crossdock.ray.NAME))
+
+    def load(self, weights: Weights) -> None:
+        """One batched read, straight into the parameters with those names."""
+        state = self.model.state_dict()
+        set_target_for_ref(weights.ref, [state[name] for name in weights.names])
+        ray.get(weights.ref)
+
+    def publish_to_store(self) -> Weights:
+        """The store at its best: it maps numpy arrays into their readers, where it would pickle tensors."""
+        arrays = {name: as_bytes(tensor).cpu().numpy() for name, tensor in self.model.named_parameters()}
+        return Weights(list(arrays), ray.put(arrays))
+
+    def load_from_store(self, weights: Weights) -> None:
+        for name, array in ray.get(weights.ref).items():
+            as_bytes(self.model.get_parameter(name)).copy_(torch.from_numpy(array))
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in self.model.state_dict().items():
+            digest.update(name.encode())
+            digest.update(as_bytes(tensor).cpu().numpy().data)
+        return digest.hexdigest()
+
+    def size(self) -> str:
+        nbytes = sum(parameter.nbytes for parameter in self.model.parameters())
+        return f"{len(self.model.state_dict())} tensors, {nbytes / 1e6:.1f} MB"
+
+    def reads(self) -> str:
+        stats = crossdock.ray.endpoint().stats()
+        used = ", ".join(name for name, counts in stats["transports"].items() if counts["bytes_read"])
+        return f"{stats['transfers']['succeeded']} reads over {used}"
+
+
+def through_crossdock(trainer: Any, replicas: list[Any]) -> None:
+    weights = trainer.publish.remote()
+    ray.get([replica.load.remote(weights) for replica in replicas])
+
+
+def relayed(trainer: Any, replicas: list[Any]) -> None:
+    source = trainer
+    for replica in replicas:
+        ray.get(replica.load.remote(source.publish.remote()))
+        source = replica
+
+
+def through_store(trainer: Any, replicas: list[Any]) -> None:
+    weights = trainer.publish_to_store.remote()
+    ray.get([replica.load_from_store.remote(weights) for replica in replicas])
+
+
+def compare(options: argparse.Namespace) -> None:
+    needs: dict[str, Any] = {"enable_tensor_transport": True, "num_gpus": 0.25 * (options.device == "cuda")}
+    actor: Any = ray.remote(**needs)(Worker)
+    trainer, *replicas = (actor.remote(options.folder, options.device, rank == 0) for rank in range(3))
+    print(f"{ray.get(trainer.size.remote())}, to {len(replicas)} inference actors")
+    ours = ("crossdock, relayed", relayed) if options.relay else ("crossdock", through_crossdock)
+    for label, send in (ours, ("object store", through_store)):
+        seconds = []
+        for _ in range(1 + options.steps):
+            ray.get([trainer.train.remote(), *(replica.size.remote() for replica in replicas)])
+            expected = ray.get(trainer.digest.remote())
+            start = time.perf_counter()
+            send(trainer, replicas)
+            seconds.append(time.perf_counter() - start)
+            if any(found != expected for found in ray.get([each.digest.remote() for each in replicas])):
+                sys.exit(f"{label}: the weights that arrived are not the trainer's")
+        first, rest = 1e3 * seconds[0], 1e3 * statistics.median(seconds[1:])
+        print(f"{label}: {rest:.1f} ms a step ({first:.1f} ms at first), weights verified")
+    for index, replica in enumerate(replicas):
+        print(f"inference actor {index}: {ray.get(replica.reads.remote())}")
+
+
+def restart_in_namespace(options: argparse.Namespace) -> None:
+    """Ray looks for cloud metadata when it starts, so it gets no route out. The model is fetched first."""
+    arguments = [*sys.argv, "--isolated"]
+    if not options.toy and options.folder is None:
+        from huggingface_hub import snapshot_download
+
+        arguments += ["--folder", snapshot_download(MODEL, allow_patterns=["config.json", "*.safetensors"])]
+    as_user = ["--user", "--map-root-user"] if os.geteuid() else []
+    os.execvp("unshare", ["unshare", "--net", *as_user, sys.executable, *arguments])
+
+
+def raise_loopback() -> None:
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("this network namespace has more than loopback, so Ray will not be started in it")
+    with socket.socket() as any_socket:
+        request = struct.Struct("16sH22x")
+        _, flags = request.unpack(fcntl.ioctl(any_socket, SIOCGIFFLAGS, request.pack(b"lo", 0)))
+        if not flags & IFF_UP:
+            fcntl.ioctl(any_socket, SIOCSIFFLAGS, request.pack(b"lo", flags | IFF_UP))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "--relay", action="store_true", help="the first inference actor passes the weights on"
+    )
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--toy", action="store_true", help=f"a tiny model with random weights, not {MODEL}")
+    model.add_argument("--folder", help="another model, saved in this folder")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after the first")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device")
+    if not options.isolated:
+        restart_in_namespace(options)
+    raise_loopback()
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_AUTH_TOKEN=secrets.token_hex(),  # or Ray leaves one in the home folder
+        HF_HUB_OFFLINE="1",
+        PYTHONWARNINGS="ignore:The given NumPy array is not writable",
+    )
+    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as scratch:
+        gpus = int(options.device == "cuda")
+        ray.init("local", num_cpus=3, num_gpus=gpus, include_dashboard=False, _temp_dir=scratch)
+        try:
+            compare(options)
+        finally:
+            ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()
