@@ -1,0 +1,1 @@
+"""The Ray transport, on a real local cluster."""
