@@ -14,7 +14,8 @@ constexpr std::uint64_t kChunkBytes = 1 << 20;
 constexpr std::uint64_t kChunkRuns = 1 << 14;
 // More than this would only push the application's own data out of the cache.
 constexpr std::uint64_t kStreamingBytes = 4 << 20;
-// A cross-memory call pins the owner's pages anew for each run. Below this size, two copies through the ring cost less,
+// A cross-memory call starts cold on each run, and pins the owner's pages anew. Below this size, two copies through the
+// ring cost less,
 constexpr std::uint64_t kRunWorthPinning = 2048;
 // once there are enough runs to pay for waking the owner.
 constexpr std::uint64_t kManyRuns = 256;
@@ -69,7 +70,7 @@ std::optional<std::uint64_t> CopyLink::carry(const Leg& leg, std::uint64_t offse
 
 bool CopyLink::declines(const Leg& leg) const {
   if (mapped_) return false;
-  const std::uint64_t runs = leg.owner_runs();
+  const std::uint64_t runs = std::max(leg.local.runs(), leg.owner_runs());
   return runs >= kManyRuns && leg.nbytes() / runs < kRunWorthPinning;
 }
 

@@ -53,40 +53,83 @@ void define_options(py::module_& module) {
       });
 }
 
-int send_tokens(ExpertGroup& self, Address x, std::int64_t count, Address experts, Address weights, bool quantize,
-                bool exact, Address handle, Address counts, Address offsets, bool fused, Address stream) {
-  return self.send_tokens(
-      {os::pointer(x), count, os::pointer<std::int64_t>(experts), os::pointer<float>(weights), quantize, exact,
-       os::pointer<int>(handle), os::pointer<int>(counts), os::pointer<int>(offsets)},
-      fused, os::pointer(stream));
+/// Lets Python set a pointer as a number.
+template <class Struct, class Pointer>
+void define_address(py::class_<Struct>& type, const char* name, Pointer Struct::* member) {
+  type.def_property(
+      name, [member](const Struct& self) { return os::address_of(self.*member); },
+      [member](Struct& self, Address address) { self.*member = os::pointer<std::remove_pointer_t<Pointer>>(address); });
+}
+
+void define_tokens(py::module_& module) {
+  using Tokens = ExpertGroup::Tokens;
+  py::class_<ExpertGroup::Routing>(module, "ExpertRouting")
+      .def(py::init<std::int64_t, std::int64_t, std::int64_t, bool, std::int64_t, bool>());
+  py::class_<Tokens> type(module, "ExpertTokens");
+  type.def(py::init([](const ExpertGroup::Routing& routing, std::int64_t count, std::int64_t width, std::string dtype,
+                       std::uint8_t quantize, bool exact) {
+        return Tokens{.routing = routing,
+                      .count = count,
+                      .width = width,
+                      .dtype = std::move(dtype),
+                      .quantize = static_cast<ExpertGroup::Quantize>(quantize),
+                      .exact = exact};
+      }))
+      .def_readwrite("scale_words", &Tokens::scale_words)
+      .def_readwrite("may_overflow", &Tokens::may_overflow)
+      .def_readwrite("rows", &Tokens::rows)
+      .def_readwrite("sms", &Tokens::sms);
+  define_address(type, "x", &Tokens::x);
+  define_address(type, "scales", &Tokens::scales);
+  define_address(type, "experts", &Tokens::experts);
+  define_address(type, "weights", &Tokens::weights);
+  define_address(type, "handle", &Tokens::handle);
+  define_address(type, "counts", &Tokens::counts);
+  define_address(type, "offsets", &Tokens::offsets);
+  define_address(type, "ranges", &Tokens::ranges);
+  define_address(type, "waits", &Tokens::waits);
+}
+
+void define_results(py::module_& module) {
+  using Results = ExpertGroup::Results;
+  py::class_<Results> type(module, "ExpertResults");
+  type.def(py::init([](const ExpertGroup::Routing& routing, std::int64_t tokens, std::int64_t width, std::string dtype,
+                       bool weighted) {
+        return Results{
+            .routing = routing, .width = width, .dtype = std::move(dtype), .weighted = weighted, .tokens = tokens};
+      }))
+      .def_readwrite("stride", &Results::stride)
+      .def_readwrite("apart", &Results::apart)
+      .def_readwrite("by_slot", &Results::by_slot)
+      .def_readwrite("sms", &Results::sms)
+      .def("set_bias",
+           [](Results& self, std::size_t index, Address bias) { self.biases.at(index) = os::pointer(bias); });
+  define_address(type, "rows", &Results::rows);
+  define_address(type, "experts", &Results::experts);
+  define_address(type, "weights", &Results::weights);
+  define_address(type, "handle", &Results::handle);
+  define_address(type, "waits", &Results::waits);
 }
 
 py::tuple await_tokens(ExpertGroup& self, int lane, Address stream) {
   const ExpertGroup::Rows rows = without_gil([&] { return self.await_tokens(lane, os::pointer(stream)); });
   catch_up();
-  return py::make_tuple(rows.count, capsule_or_none(rows.pooled), rows.scales_offset);
+  return py::make_tuple(rows.count, capsule_or_none(rows.pooled), rows.scales_offset, rows.counts, rows.overflowed);
 }
 
 void place_tokens(ExpertGroup& self, int lane, Address rows, Address scales, Address experts, Address weights,
-                  Address stream) {
-  self.place_tokens(
-      lane, {os::pointer(rows), os::pointer(scales), os::pointer<std::int64_t>(experts), os::pointer<float>(weights)},
-      os::pointer(stream));
-}
-
-int send_results(ExpertGroup& self, Address rows, std::int64_t count, std::int64_t width, std::string dtype,
-                 bool weighted, Address handle, std::int64_t tokens, bool fused, Address stream) {
-  return self.send_results(
-      {os::pointer(rows), count, width, std::move(dtype), weighted, os::pointer<int>(handle), tokens}, fused,
-      os::pointer(stream));
+                  Address tokens, bool scales_by_column, bool keeps_weights, Address stream) {
+  self.place_tokens(lane,
+                    {os::pointer(rows), os::pointer(scales), scales_by_column, os::pointer<std::int64_t>(experts),
+                     os::pointer<float>(weights), keeps_weights, os::pointer<int>(tokens)},
+                    os::pointer(stream));
 }
 
 py::dict facts(const ExpertGroup& self) {
   using namespace py::literals;
   const ExpertGroup::Facts found = without_gil([&] { return self.facts(); });
   catch_up();
-  return py::dict("nodes"_a = found.nodes, "sms"_a = found.sms, "handle_words"_a = found.handle_words,
-                  "entries_at"_a = found.entries_at, "buffer_bytes"_a = found.buffer_bytes,
+  return py::dict("nodes"_a = found.nodes, "sms"_a = found.sms, "buffer_bytes"_a = found.buffer_bytes,
                   "proxy_commands"_a = found.proxy_commands, "masked"_a = found.masked,
                   "endpoint"_a = dict_of(self.stats()));
 }
@@ -95,14 +138,45 @@ py::dict facts(const ExpertGroup& self) {
 
 void define_experts(py::module_& module) {
   define_options(module);
+  define_tokens(module);
+  define_results(module);
   py::class_<ExpertGroup>(module, "ExpertGroup")
       .def(py::init([](const ExpertOptions& options, const py::handle& all_gather) {
         return without_gil([&] { return std::make_unique<ExpertGroup>(options, with_gil(all_gather)); });
       }))
-      .def("send_tokens", send_tokens, Unlocked())
+      .def(
+          "send_tokens",
+          [](ExpertGroup& self, const ExpertGroup::Tokens& tokens, bool fused, Address stream) {
+            return self.send_tokens(tokens, fused, os::pointer(stream));
+          },
+          Unlocked())
       .def("await_tokens", await_tokens)
       .def("place_tokens", place_tokens, Unlocked())
-      .def("send_results", send_results, Unlocked())
+      .def(
+          "send_results",
+          [](ExpertGroup& self, const ExpertGroup::Results& results, bool fused, Address stream) {
+            return self.send_results(results, fused, os::pointer(stream));
+          },
+          Unlocked())
+      .def(
+          "set_mask",
+          [](ExpertGroup& self, int rank, bool masked, Address stream) {
+            self.set_mask(rank, masked, os::pointer(stream));
+          },
+          Unlocked())
+      .def(
+          "read_masks",
+          [](ExpertGroup& self, Address masks, Address stream) {
+            self.read_masks(os::pointer<int>(masks), os::pointer(stream));
+          },
+          Unlocked())
+      .def(
+          "handle_size",
+          [](const ExpertGroup& self, const ExpertGroup::Routing& routing) {
+            const auto [words, entries_at] = self.handle_size(routing);
+            return std::pair(words, entries_at);
+          },
+          Unlocked())
       .def(
           "sum_results",
           [](ExpertGroup& self, int lane, Address output, Address stream) {

@@ -28,20 +28,13 @@ std::vector<std::pair<const char*, std::string>> fields_of(const ExpertOptions& 
           {"pool_bytes", options.pool_bytes ? cat(*options.pool_bytes) : "None"}};
 }
 
-void require_within(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
-  if (value < least || value > most) {
-    throw std::invalid_argument(
-        cat(name, " must be from ", least, " to ", grouped(static_cast<std::uint64_t>(most)), ", not ", value));
-  }
-}
-
 void check(const ExpertOptions& options) {
   if (!options.objection.empty()) throw std::invalid_argument(options.objection);
   require_within("num_experts", options.num_experts, 1, kMaxExperts);
   require_within("hidden", options.hidden, 1, 1 << 24);
   require_within("top_k", options.top_k, 1, kMaxTopK);
   require_within("max_tokens", options.max_tokens, 1, 1 << 24);
-  require_within("align", options.align, 1, 1 << 16);
+  require_within("align", options.align, 1, kMaxAlign);
   require_within("max_sms", options.max_sms.value_or(1), 1, kMaxInt);
   require_within("pool_bytes", options.pool_bytes.value_or(0), 0, std::int64_t{1} << 44);
   element_named(options.dtype);
@@ -51,6 +44,19 @@ void check(const ExpertOptions& options) {
 }
 
 }  // namespace
+
+void require_within(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value < least || value > most) {
+    throw std::invalid_argument(
+        cat(name, " must be from ", least, " to ", grouped(static_cast<std::uint64_t>(most)), ", not ", value));
+  }
+}
+
+void require_experts_divide(std::int64_t experts, std::int64_t ranks) {
+  if (experts % ranks != 0) {
+    throw std::invalid_argument(cat("num_experts, ", experts, ", must be a multiple of the ", ranks, " ranks"));
+  }
+}
 
 Element element_named(const std::string& dtype) {
   if (dtype == "bfloat16") return Element::bf16;
@@ -108,10 +114,7 @@ int agree(const ExpertOptions& options, const AllGather& all_gather) {
   }
   const std::int64_t ranks = std::ssize(all);
   require_within("the number of ranks", ranks, 1, kMaxRanks);
-  if (options.num_experts % ranks != 0) {
-    throw std::invalid_argument(
-        cat("num_experts, ", options.num_experts, ", must be a multiple of the ", ranks, " ranks"));
-  }
+  require_experts_divide(options.num_experts, ranks);
   if (ranks * options.max_tokens * options.top_k > kMaxInt / 4) {
     throw std::invalid_argument("max_tokens is too large: the ranks' tokens times top_k must stay below 2**29");
   }

@@ -17,6 +17,8 @@ std::vector<std::string> exchange(const AllGather& all_gather, int rank, const s
 /// Returns the number of ranks. Throws, naming the field, if options are wrong or differ.
 int agree(const ExpertOptions& options, const AllGather& all_gather);
 
+void require_within(const char* name, std::int64_t value, std::int64_t least, std::int64_t most);
+void require_experts_divide(std::int64_t experts, std::int64_t ranks);
 Element element_named(const std::string& dtype);
 
 /// Numbers each rank's node, in the order of their first ranks. `reaches[a][b]` has a bit for each kind of b's memory

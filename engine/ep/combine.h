@@ -47,7 +47,7 @@ class Combine {
       state.their_rows[rank] = nullptr;
       if (step_.is_masked(rank) || theirs.header().direct == 0) return;
       state.their_rows[rank] = state.contacts[rank].arena + theirs.header().offset +
-                               std::int64_t{theirs.counts()[shape_.rank]} * call_.row_bytes();
+                               std::int64_t{theirs.counts()[shape_.rank]} * call_.row_bytes;
       lends = true;
     });
     const bool any_lender = crew_.any(lends);
@@ -102,7 +102,7 @@ class Combine {
 
   CROSSDOCK_STEP void spoil() {
     crew_.share_out(call_.tokens, [&](int token) {
-      crew_.fill(call_.output + std::int64_t{token} * call_.row_bytes(), call_.row_bytes(), 0xff);
+      crew_.fill(call_.output + std::int64_t{token} * call_.row_bytes, call_.row_bytes, 0xff);
     });
   }
 

@@ -125,8 +125,8 @@ class Dispatch {
     crew_.each(shape_.ranks, [&](int rank) {
       const Header& theirs = step_.parcel_of(rank).header();
       const std::int64_t rows = starts[(rank + 1) * bins] - starts[rank * bins];
-      const std::int64_t scales = scales_offset(rows, call_.row_bytes());
-      const bool takes = theirs.direct != 0 && scales + rows * call_.scale_bytes() <= theirs.room;
+      const std::int64_t scales = scales_offset(rows, call_.row_bytes);
+      const bool takes = theirs.direct != 0 && scales + rows * call_.scale_bytes <= theirs.room;
       state.their_rows[rank] = takes ? state.contacts[rank].arena + theirs.offset : nullptr;
       state.their_scales[rank] = takes ? state.their_rows[rank] + scales : nullptr;
     });
@@ -144,6 +144,8 @@ class Dispatch {
       counts[index] = failed ? 0 : count_of(source, shape_.rank * bins + index / ranks);
       if (index >= ranks) return;
       const bool absent = failed || step_.is_masked(source);
+      if (call_.exact && !absent && step_.parcel_of(source).header().overflows != 0)
+        step_.state.desk->overflows[call_.lane] = 1;
       const int tokens = absent ? 0 : step_.parcel_of(source).header().tokens;
       step_.handle.tokens(source) = tokens >= 0 && tokens <= shape_.max_tokens ? tokens : 0;
       step_.handle.stored(source) = !absent && call_.direct && step_.state.their_rows[shape_.rank] &&
@@ -154,10 +156,12 @@ class Dispatch {
       for (int source = 0; source < ranks; ++source) {
         const int count = counts[bin * ranks + source];
         counts[bin * ranks + source] = total;
+        if (call_.ranges) call_.ranges[bin * ranks + source] = std::int64_t{total} << 32 | count;
         total += count;
       }
-      starts[bin] = static_cast<int>(round_up(total, shape_.align));
-      if (shape_.expand) call_.counts[bin] = total;
+      starts[bin] = shape_.slab != 0 ? shape_.slab : static_cast<int>(round_up(total, shape_.align));
+      if (total > starts[bin]) step_.fail(Cause::too_many_rows, shape_.rank);
+      if (shape_.expand) report(bin, total);
     });
     crew_.scan(starts, bins);
     const int rows = starts[bins];
@@ -178,13 +182,18 @@ class Dispatch {
       for (int source = 0; source < ranks && !failed; ++source) {
         total += count_of(source, shape_.expert_counts_at() + shape_.rank * shape_.local_experts + expert);
       }
-      call_.counts[expert] = total;
+      report(expert, total);
     });
   }
 
+  CROSSDOCK_STEP void report(int expert, int count) {
+    call_.counts[expert] = count;
+    if (call_.exact) step_.state.desk->counts[call_.lane][expert] = count;
+  }
+
   CROSSDOCK_STEP void fill_rows(std::int64_t first, std::int64_t count, int value) {
-    crew_.fill(call_.output + first * call_.row_bytes(), count * call_.row_bytes(), value);
-    if (call_.quantizes) crew_.fill(call_.scales + first * call_.scale_bytes(), count * call_.scale_bytes(), value);
+    crew_.fill(call_.output + first * call_.row_bytes, count * call_.row_bytes, value);
+    if (call_.scale_bytes > 0) crew_.fill(call_.scales + first * call_.scale_bytes, count * call_.scale_bytes, value);
   }
 
   CROSSDOCK_STEP void zero_padding() {

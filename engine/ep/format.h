@@ -16,6 +16,7 @@ inline constexpr int kLayoutVersion = 1;
 inline constexpr int kMaxRanks = 1024;
 inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxTopK = 32;
+inline constexpr int kMaxAlign = 1 << 16;
 inline constexpr int kScaleChannels = 128;
 /// A scale is the largest magnitude of its channels, but at least the first of these, over the second.
 inline constexpr float kLeastMagnitude = 1e-4F;
@@ -28,9 +29,14 @@ inline constexpr int kSlots = 2 * kLanes;
 
 using Word = unsigned long long;
 
-enum class Element : std::uint8_t { bf16, fp16, fp32 };
+enum class Element : std::uint8_t { bf16, fp16, fp32, byte };
+/// Of FP8 rows: as floats; raised to powers of two; and those as one byte each, the exponent.
+enum class Scaling : std::uint8_t { none, plain, rounded, packed };
 
-CROSSDOCK_ANYWHERE int bytes_of(Element element) { return element == Element::fp32 ? 4 : 2; }
+CROSSDOCK_ANYWHERE int bytes_of(Element element) {
+  if (element == Element::byte) return 1;
+  return element == Element::fp32 ? 4 : 2;
+}
 CROSSDOCK_ANYWHERE std::int64_t round_up(std::int64_t value, std::int64_t unit) {
   return (value + unit - 1) / unit * unit;
 }
@@ -49,10 +55,17 @@ struct Entry {
 };
 
 struct Header {
-  Word signature;  ///< Equal on ranks that make the same call.
-  int tokens;
+  /// These four are equal on ranks that make the same call.
+  Word signature;
+  Word routing;
   int row_bytes;
   int scale_bytes;
+  int tokens;
+  int overflows;  ///< It has more tokens than there is room for, and sends none.
+  /// These three are for its own proxy.
+  int top_k;
+  int local_experts;
+  int rows_a_token;
   /// In a dispatch: it stores rows in their final place, and takes them there if they fit in `room`. In a combine: its
   /// experts' results may be read where they are.
   int direct;
@@ -65,6 +78,7 @@ CROSSDOCK_ANYWHERE std::int64_t scales_offset(std::int64_t rows, int row_bytes) 
   return round_up(rows * row_bytes, 256);
 }
 
+/// The group's, but for what a call's routing replaces.
 struct Shape {
   int rank;
   int ranks;
@@ -74,6 +88,7 @@ struct Shape {
   int local_experts;
   int max_tokens;
   int align;
+  int slab;     ///< If not 0, each expert has this many rows, live or not.
   bool expand;  ///< A row for each token and expert, or else for each token and rank.
   bool masks;
   bool alone;  ///< There are several nodes, and this rank is all of its own.
@@ -95,7 +110,8 @@ struct Shape {
 /// What one rank sends in one step. Rows are found by their token's index.
 class Parcel {
  public:
-  static constexpr std::int64_t kCountsAt = 64;
+  static constexpr std::int64_t kCountsAt = 128;
+  static_assert(sizeof(Header) <= kCountsAt);
 
   CROSSDOCK_ANYWHERE Parcel(char* bytes, const Shape& shape) : bytes_(bytes), shape_(shape) {}
 
@@ -103,7 +119,7 @@ class Parcel {
   /// In a direct combine, the first row of each source instead.
   CROSSDOCK_ANYWHERE int* counts() const { return reinterpret_cast<int*>(bytes_ + kCountsAt); }
   CROSSDOCK_ANYWHERE Entry* entries() const { return reinterpret_cast<Entry*>(bytes_ + shape_.entries_at); }
-  /// In a combine, instead of the entries: whether each token has a row.
+  /// In a combine, instead of the entries: a bit for each row that each token has.
   CROSSDOCK_ANYWHERE int* marks() const { return reinterpret_cast<int*>(bytes_ + shape_.entries_at); }
   CROSSDOCK_ANYWHERE char* scales() const { return bytes_ + shape_.scales_at; }
   CROSSDOCK_ANYWHERE char* rows() const { return bytes_ + shape_.rows_at; }
@@ -188,7 +204,10 @@ struct Desk {
   Word masked[kMaxRanks];
   /// The queue to the proxy: twice the flag of a step whose parcels are ready, plus one for a combine.
   Word commands[kSlots];
+  /// Of an exact dispatch.
   Word rows[kLanes];
+  Word overflows[kLanes];
+  int counts[kLanes][kMaxExperts];
   std::uint32_t doorbell;
 };
 
@@ -211,6 +230,9 @@ struct Contact {
   Word* reply_flag;
 };
 
+/// A mask that the caller has asked for can be lifted until a step has gone on without that rank.
+enum class Mask : int { none, asked, applied };
+
 /// A rank's own memory on its device. Captured graphs hold its address, and find all else through it.
 struct State {
   Word failure;
@@ -223,7 +245,7 @@ struct State {
   Desk* desk;
   char* far_parcels[kSlots];  ///< What the proxy sends to other nodes.
   Contact contacts[kMaxRanks];
-  int masked[kMaxRanks];
+  Mask masked[kMaxRanks];
   // For the direct call that is under way.
   char* their_rows[kMaxRanks];
   char* their_scales[kMaxRanks];
@@ -231,7 +253,7 @@ struct State {
 };
 
 /// One kernel each, in this order. A call skips those that it doesn't need.
-enum class Stage : std::uint8_t { count, send, meet, gather, share, await_shares, forward, finish, abandon };
+enum class Stage : std::uint8_t { count, send, meet, gather, share, await_shares, forward, finish, abandon, mask };
 
 /// The arguments of a dispatch or a combine.
 struct Call {
@@ -241,32 +263,47 @@ struct Call {
   bool combines;
   bool fused;  ///< Its first half ends with the wait of its second.
   bool direct;
-  bool quantizes;
-  bool exact;  ///< The host needs to know how many rows there are.
-  bool weighted;
+  Scaling scaling;  ///< How the sender quantizes.
+  bool exact;       ///< The host needs to know how many rows there are.
+  bool weighted;    ///< Each rank's share is, by the weights of the dispatch.
   Element element;
   int width;
+  int row_bytes;
+  int scale_bytes;
   int tokens;
   int rows;
+  unsigned sms;
   std::int64_t pool_offset;
   std::int64_t pool_room;
   int* handle;
   const char* input;
   char* output;
-
-  // Only for a dispatch.
+  /// Of this rank's tokens. A combine has them only if it keeps rows apart. The weights are 1 if null.
   const std::int64_t* experts;
   const float* weights;
+  std::int64_t* waits;  ///< Null, or the nanoseconds spent waiting for each rank.
+
+  // Only for a dispatch. ExpertGroup::Tokens and Arrivals describe them.
+  bool overflows;
+  bool keeps_weights;
+  int scale_panel;
+  const char* input_scales;
   int* counts;
   int* offsets;
+  std::int64_t* ranges;
   char* scales;
-  std::int64_t* row_experts;  ///< These two only without `expand`.
+  std::int64_t* row_experts;
   float* row_weights;
+  int* row_tokens;
 
-  CROSSDOCK_ANYWHERE int row_bytes() const { return quantizes ? width : width * bytes_of(element); }
-  CROSSDOCK_ANYWHERE int scale_bytes() const {
-    return quantizes ? (width + kScaleChannels - 1) / kScaleChannels * 4 : 0;
-  }
+  // Only for a combine. ExpertGroup::Results describes them.
+  bool apart;
+  bool by_slot;
+  std::int64_t input_stride;
+  const char* biases[2];
+
+  CROSSDOCK_ANYWHERE bool quantizes() const { return scaling != Scaling::none; }
+  CROSSDOCK_ANYWHERE int rows_a_token() const { return apart ? shape.top_k : 1; }
 };
 
 }  // namespace crossdock::ep

@@ -43,7 +43,8 @@ Geometry::Geometry(const ExpertOptions& options, std::vector<int> nodes, Duratio
   row_bytes_ = std::max(token_bytes, 4 * options.top_k);
   shape_.entries_at = round_up(Parcel::kCountsAt + 4 * (shape_.experts + shape_.ranks), kUnit);
   shape_.scales_at = shape_.entries_at + round_up(size_of_entries(shape_), kUnit);
-  shape_.rows_at = shape_.scales_at + round_up(4 * options.max_tokens * (options.hidden / kScaleChannels + 1), kUnit);
+  scale_words_ = options.hidden / kScaleChannels + 1;
+  shape_.rows_at = shape_.scales_at + round_up(4 * options.max_tokens * scale_words_, kUnit);
   parcel_bytes_ = shape_.rows_at + round_up(options.max_tokens * row_bytes_, kUnit);
 
   // Under even routing and a bit more: one round's rows and their results, and the next round's rows.

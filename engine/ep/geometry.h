@@ -22,6 +22,7 @@ class Geometry {
   /// The rank of that node through which the source's tokens go, and their sums return.
   int gateway(int source, int node) const;
   /// The most bytes in a row of any call.
+  std::int64_t scale_words() const { return scale_words_; }
   std::int64_t row_bytes() const { return row_bytes_; }
 
   std::int64_t slot_at(int rank, int slot) const;
@@ -56,6 +57,7 @@ class Geometry {
   std::vector<std::vector<int>> members_;
   std::vector<int> served_;  ///< For how many sources each rank is a gateway.
   int inboxes_ = 0;
+  std::int64_t scale_words_ = 0;
   std::int64_t row_bytes_;
   std::int64_t parcel_bytes_;
   std::int64_t pool_bytes_;

@@ -5,6 +5,7 @@
 #include "crossdock/experts.h"
 #include "engine/device/gpu.h"
 #include "engine/ep/agreement.h"
+#include "engine/ep/calls.h"
 #include "engine/ep/proxy.h"
 #include "engine/ep/runner.h"
 #include "engine/os/fd.h"
@@ -32,7 +33,8 @@ Error error_of(const Failure& failure, const Shape& shape, const std::string& tr
       return {Fault::failed, cat(who, " gave an expert id outside -1 to ", shape.experts - 1, sequel)};
     case Cause::too_many_rows:
       return {Fault::failed,
-              cat(who, " got more rows than exact=False has room for: a token names one expert twice", sequel)};
+              cat(who, " got more rows than it has room for, as when a token names one expert twice with exact=False",
+                  sequel)};
     case Cause::overlapped:
       return {Fault::failed, cat(who, " replayed a graph while a call was in flight", sequel)};
     case Cause::abandoned:
@@ -40,16 +42,9 @@ Error error_of(const Failure& failure, const Shape& shape, const std::string& tr
     case Cause::masked:
       return {Fault::timeout, cat(who, " was too slow, and rank ", failure.witness, " has masked it", sequel)};
     default:
-      return {Fault::failed, cat(who, " and rank ", failure.witness,
-                                 " made different calls, or combined different dispatches", sequel)};
-  }
-}
-
-void check_experts(const ExpertGroup::Tokens& tokens, const Shape& shape) {
-  for (std::int64_t index = 0; index < tokens.count * shape.top_k; ++index) {
-    if (tokens.experts[index] >= -1 && tokens.experts[index] < shape.experts) continue;
-    throw std::invalid_argument(cat("token ", index / shape.top_k, " has the expert id ", tokens.experts[index],
-                                    ", outside -1 to ", shape.experts - 1));
+      return {Fault::failed,
+              cat(who, " and rank ", failure.witness,
+                  " made different calls, gave different shapes, or combined different dispatches", sequel)};
   }
 }
 
@@ -76,12 +71,16 @@ struct ExpertGroup::Parts {
   void join(const AllGather& all_gather);
   void leave();
   void check() const;
-  const Shape& shape() const { return membership->geometry->shape(); }
+  const Geometry& geometry() const {
+    if (!membership) throw std::invalid_argument("the group is closed");
+    return *membership->geometry;
+  }
+  const Shape& shape() const { return geometry().shape(); }
   std::unique_lock<std::mutex> lock() const {
     if (birth.inherited()) throw Error(Fault::failed, "this group belongs to the parent process");
     return std::unique_lock(mutex);
   }
-  Lane& open_lane(bool fused);
+  Lane& open_lane(const Call& call);
   Lane& pending(int lane, bool combines);
 
   ExpertOptions options;
@@ -108,7 +107,7 @@ void ExpertGroup::Parts::join(const AllGather& all_gather) {
   });
   auto joined = std::make_unique<Membership>(*endpoint, options, all_gather);
   exchange(all_gather, options.rank, [&] {
-    if (!runner || std::exchange(nodes, {}) != joined->geometry->nodes()) {
+    if (!runner || nodes != joined->geometry->nodes()) {
       runner = std::make_unique<Runner>(*endpoint, options.place, sms_for(options, joined->ranks_on_this_gpu));
     }
     nodes = joined->geometry->nodes();
@@ -142,25 +141,27 @@ void ExpertGroup::Parts::leave() {
 }
 
 void ExpertGroup::Parts::check() const {
-  if (!membership) throw std::invalid_argument("the group is closed");
+  const Shape& whole = shape();
   if (const Word word = std::atomic_ref(desk->failure).load()) {
-    throw error_of(Failure::of(word), shape(), proxy->trouble_with(Failure::of(word).culprit));
+    throw error_of(Failure::of(word), whole, proxy->trouble_with(Failure::of(word).culprit));
   }
 }
 
-ExpertGroup::Parts::Lane& ExpertGroup::Parts::open_lane(bool fused) {
+ExpertGroup::Parts::Lane& ExpertGroup::Parts::open_lane(const Call& call) {
   if (lanes[next_lane]) {
     throw std::invalid_argument(
         "a call can't start until the last but one has been waited for: at most two are in flight");
   }
   Lane& lane = lanes[next_lane].emplace();
-  lane.call = {.shape = shape(), .state = runner->state(), .lane = static_cast<int>(next_lane), .fused = fused};
+  lane.call = call;
+  lane.call.state = runner->state();
+  lane.call.lane = static_cast<int>(next_lane);
   next_lane = (next_lane + 1) % kLanes;
   return lane;
 }
 
 ExpertGroup::Parts::Lane& ExpertGroup::Parts::pending(int lane, bool combines) {
-  if (!membership) throw std::invalid_argument("the group is closed");
+  geometry();  // throws if it is closed
   std::optional<Lane>& found = lanes.at(static_cast<std::size_t>(lane));
   if (!found || found->call.combines != combines) throw std::invalid_argument("that call is not in flight");
   return *found;
@@ -180,31 +181,9 @@ ExpertGroup::~ExpertGroup() {
 int ExpertGroup::send_tokens(const Tokens& tokens, bool fused, void* stream) {
   const auto lock = parts_->lock();
   parts_->check();
-  const Shape& shape = parts_->shape();
-  if (tokens.count < 0 || tokens.count > shape.max_tokens) {
-    throw std::invalid_argument(
-        cat("there are ", tokens.count, " tokens, and the group's max_tokens is ", shape.max_tokens));
-  }
-  if (!parts_->options.place.on_gpu()) check_experts(tokens, shape);
-
-  Parts::Lane& lane = parts_->open_lane(fused);
+  Parts::Lane& lane =
+      parts_->open_lane(dispatch_call(parts_->geometry(), tokens, fused, !parts_->options.place.on_gpu()));
   Call& call = lane.call;
-  call.exact = tokens.exact;
-  // Rows can be placed only by those who know every count, and so agree on who is masked.
-  call.direct = fused && tokens.exact && shape.nodes == 1 && !shape.masks;
-  call.quantizes = tokens.quantize;
-  call.element = element_named(parts_->options.dtype);
-  call.width = static_cast<int>(parts_->options.hidden);
-  call.tokens = static_cast<int>(tokens.count);
-  const int each = !shape.expand ? 1 : (tokens.exact ? shape.top_k : std::min(shape.top_k, shape.local_experts));
-  call.rows = static_cast<int>(
-      round_up(shape.ranks * shape.max_tokens * each + shape.local_bins() * (shape.align - 1), shape.align));
-  call.handle = tokens.handle;
-  call.input = static_cast<const char*>(tokens.x);
-  call.experts = tokens.experts;
-  call.weights = tokens.weights;
-  call.counts = tokens.counts;
-  call.offsets = tokens.offsets;
   if (!call.direct) {
     parts_->runner->run(call, Stage::send, stream);
     return call.lane;
@@ -227,8 +206,10 @@ ExpertGroup::Rows ExpertGroup::await_tokens(int index, void* stream) {
   parts_->check();
 
   call.rows = static_cast<int>(std::atomic_ref(parts_->desk->rows[index]).load());
-  Rows rows{call.rows, {}, scales_offset(call.rows, call.row_bytes())};
-  const auto nbytes = static_cast<std::uint64_t>(rows.scales_offset + rows.count * call.scale_bytes());
+  Rows rows{call.rows, {}, scales_offset(call.rows, call.row_bytes)};
+  rows.counts.assign(parts_->desk->counts[index], parts_->desk->counts[index] + call.shape.local_experts);
+  rows.overflowed = std::atomic_ref(parts_->desk->overflows[index]).exchange(0) != 0;
+  const auto nbytes = static_cast<std::uint64_t>(rows.scales_offset + rows.count * call.scale_bytes);
   Pool& pool = *parts_->membership->pool;
   // On the host, fresh pages would cost more than the copy.
   if (!call.direct && !parts_->options.place.on_gpu()) rows.pooled = pool.take(nbytes);
@@ -247,6 +228,9 @@ void ExpertGroup::place_tokens(int index, const Arrivals& arrivals, void* stream
   call.scales = static_cast<char*>(arrivals.scales);
   call.row_experts = arrivals.experts;
   call.row_weights = arrivals.weights;
+  call.row_tokens = arrivals.tokens;
+  call.keeps_weights = arrivals.keeps_weights;
+  call.scale_panel = arrivals.scales_by_column ? std::max(call.shape.slab, 1) : 1;
   parts_->runner->run(call, Stage::gather, stream);
   if (!parts_->options.place.on_gpu()) parts_->check();
 }
@@ -254,23 +238,11 @@ void ExpertGroup::place_tokens(int index, const Arrivals& arrivals, void* stream
 int ExpertGroup::send_results(const Results& results, bool fused, void* stream) {
   const auto lock = parts_->lock();
   parts_->check();
-  const Shape& shape = parts_->shape();
-  const Element element = element_named(results.dtype);
-  if (results.width < 1 || results.width * bytes_of(element) > parts_->membership->geometry->row_bytes()) {
-    throw std::invalid_argument("the rows are wider than the group's tokens");
-  }
-  Call& call = parts_->open_lane(fused).call;
-  call.combines = true;
-  call.weighted = results.weighted && shape.expand;
-  call.element = element;
-  call.width = static_cast<int>(results.width);
-  call.tokens = static_cast<int>(results.tokens);
-  call.rows = static_cast<int>(results.count);
-  call.handle = results.handle;
-  call.input = static_cast<const char*>(results.rows);
+  Call& call = parts_->open_lane(combine_call(parts_->geometry(), results, fused)).call;
+  const Shape& shape = call.shape;
   // With a row for each expert, adding a token's up here first sends fewer bytes.
-  call.direct =
-      fused && !shape.expand && shape.nodes == 1 && !shape.masks && parts_->membership->pool->holds(results.rows);
+  call.direct = fused && !shape.expand && shape.nodes == 1 && !shape.masks && !results.stride &&
+                parts_->membership->pool->holds(results.rows);
   if (call.direct) call.pool_offset = call.input - parts_->arena;
   parts_->runner->run(call, Stage::share, stream);
   return call.lane;
@@ -293,6 +265,28 @@ void ExpertGroup::abandon(void* stream) {
     parts_->runner->run({.shape = parts_->shape(), .state = parts_->runner->state()}, Stage::abandon, stream);
 }
 
+void ExpertGroup::set_mask(int rank, bool masked, void* stream) {
+  const auto lock = parts_->lock();
+  const Shape& shape = parts_->shape();
+  if (!shape.masks) throw std::invalid_argument("the group was made without mask_failures");
+  require_within("rank", rank, 0, shape.ranks - 1);
+  parts_->runner->run({.shape = shape, .state = parts_->runner->state(), .tokens = rank, .rows = masked ? 1 : 0},
+                      Stage::mask, stream);
+}
+
+void ExpertGroup::read_masks(int* masks, void* stream) {
+  const auto lock = parts_->lock();
+  parts_->runner->run({.shape = parts_->shape(), .state = parts_->runner->state(), .counts = masks}, Stage::mask,
+                      stream);
+}
+
+ExpertGroup::HandleSize ExpertGroup::handle_size(const Routing& routing) const {
+  const auto lock = parts_->lock();
+  const Shape shape = shape_for(parts_->geometry(), routing);
+  const std::int64_t entries_at = Handle::entries_at(shape);
+  return {entries_at + std::int64_t{3} * shape.ranks * shape.max_tokens * shape.top_k, entries_at};
+}
+
 std::optional<Memory> ExpertGroup::take_from_pool(std::uint64_t nbytes) {
   const auto lock = parts_->lock();
   parts_->check();
@@ -306,15 +300,8 @@ void ExpertGroup::check() const {
 
 ExpertGroup::Facts ExpertGroup::facts() const {
   const auto lock = parts_->lock();
-  if (!parts_->membership) throw std::invalid_argument("the group is closed");
   const Shape& shape = parts_->shape();
-  const std::int64_t entries_at = Handle::entries_at(shape);
-  Facts facts{parts_->nodes,
-              parts_->runner->sms(),
-              entries_at + std::int64_t{3} * shape.ranks * shape.max_tokens * shape.top_k,
-              entries_at,
-              parts_->membership->buffer_bytes(),
-              parts_->proxy->commands()};
+  Facts facts{parts_->nodes, parts_->runner->sms(), parts_->membership->buffer_bytes(), parts_->proxy->commands()};
   for (int rank = 0; rank < shape.ranks; ++rank) {
     if (std::atomic_ref(parts_->desk->masked[rank]).load() != 0) facts.masked.push_back(rank);
   }

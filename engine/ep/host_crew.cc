@@ -38,10 +38,7 @@ class HostCrew {
   static void pause(const Word* flag, Word seen) {
     flag ? os::futex_wait(flag, static_cast<std::uint32_t>(seen), 5ms) : static_cast<void>(sched_yield());
   }
-  static void ring(Desk& desk) {
-    std::atomic_ref(desk.doorbell).fetch_add(1);
-    os::futex_wake(&desk.doorbell);
-  }
+  static void ring(Desk& desk) { ring_doorbell(desk); }
 
   static bool any(bool condition) { return condition; }
   static bool is_first_block() { return true; }
@@ -90,16 +87,17 @@ class HostCrew {
   template <class AnyJob>
   static void spread(const AnyJob& job, bool /*spares_first_block*/) {
     const Call& call = job.step.call;
-    const bool streaming = std::int64_t{call.tokens} * call.shape.top_k * call.row_bytes() > kWorthStreaming;
+    const bool streaming = std::int64_t{call.tokens} * call.shape.top_k * call.row_bytes > kWorthStreaming;
     for_each_token(job, [&](Row source, std::span<const Term> targets) {
       if (job.quantizes()) {
-        quantize_row(call.element, call.width, source.bytes, targets.front().row);
+        quantize_row(call.element, call.scaling, call.width, source.bytes, targets.front().row);
         source = targets.front().row;
         targets = targets.subspan(1);
       }
       for (const Term& target : targets) {
-        copy(source.bytes, target.row.bytes, call.row_bytes(), streaming);
-        if (call.quantizes) copy(source.scales, target.row.scales, call.scale_bytes(), false);
+        copy(source.bytes, target.row.bytes, call.row_bytes, streaming);
+        for (std::int64_t at = 0; at < call.scale_bytes; at += 4)
+          std::memcpy(target.row.scales + at * job.scale_stride(), source.scales + at, 4);
       }
     });
   }
@@ -108,8 +106,13 @@ class HostCrew {
   static void sum(const AnyJob& job) {
     const Call& call = job.step.call;
     for_each_token(job, [&](const Row& target, std::span<const Term> terms) {
+      if (job.keeps_apart()) {
+        for (const Term& term : terms)
+          copy(term.row.bytes, job.row(target.bytes, term.key).bytes, call.row_bytes, false);
+        return;
+      }
       if (AnyJob::kCopies && terms.size() == 1 && !call.weighted)
-        return copy(terms[0].row.bytes, target.bytes, call.row_bytes(), false);
+        return copy(terms[0].row.bytes, target.bytes, call.row_bytes, false);
       sum_rows(call.element, call.width, terms, target.bytes);
     });
   }
@@ -126,12 +129,14 @@ class HostCrew {
     std::vector<Term> terms;
     for (int source = 0; source < job.sources(); ++source) {
       for (int token = 0; token < job.tokens(source); ++token, terms.clear()) {
-        for (int k = 0; k < job.step.shape.top_k; ++k) {
+        unsigned present = 0;
+        for (int k = 0; k < job.entries(); ++k) {
           const Term term = job.term(source, token, k);
+          present |= term.key != Term::kNone ? 1U << k : 0;
           const auto place = std::ranges::lower_bound(terms, term.key, {}, &Term::key);
           if (term.key != Term::kNone && (place == terms.end() || place->key != term.key)) terms.insert(place, term);
         }
-        job.note(source, token, !terms.empty());
+        job.note(source, token, present);
         if (!terms.empty() || AnyJob::kZeroes) move(job.pivot(source, token), terms);
       }
     }
@@ -141,6 +146,11 @@ class HostCrew {
 };
 
 }  // namespace
+
+void ring_doorbell(Desk& desk) {
+  std::atomic_ref(desk.doorbell).fetch_add(1);
+  os::futex_wake(&desk.doorbell);
+}
 
 void run_on_host(const Call& call, Stage stage) {
   HostCrew crew;

@@ -85,7 +85,7 @@ CROSSDOCK_LOOP void sum(int width, std::span<const Term> terms, char* target) {
 }
 
 template <class Format>
-CROSSDOCK_LOOP void quantize(int width, const char* source, const Row& target) {
+CROSSDOCK_LOOP void quantize(Scaling scaling, int width, const char* source, const Row& target) {
   for (int first = 0; first < width; first += kScaleChannels) {
     const int count = std::min(kScaleChannels, width - first);
     const auto* __restrict row = reinterpret_cast<const typename Format::Stored*>(source) + first;
@@ -94,8 +94,14 @@ CROSSDOCK_LOOP void quantize(int width, const char* source, const Row& target) {
       const Bits magnitude = bits_of(Format::widen(row[index])) & kMagnitude;
       largest = std::max(largest, either(magnitude > kInfinity, 0, magnitude));
     }
-    reinterpret_cast<float*>(target.scales)[first / kScaleChannels] = float_of(largest) / kLargestFp8;
-    const float factor = kLargestFp8 / float_of(largest);
+    float scale = float_of(largest) / kLargestFp8;
+    if (scaling != Scaling::plain) scale = float_of((bits_of(scale) + 0x7fffff) & kInfinity);
+    if (scaling == Scaling::packed) {
+      target.scales[first / kScaleChannels] = static_cast<char>(bits_of(scale) >> 23);
+    } else {
+      reinterpret_cast<float*>(target.scales)[first / kScaleChannels] = scale;
+    }
+    const float factor = scaling == Scaling::plain ? kLargestFp8 / float_of(largest) : 1 / scale;
     char* __restrict out = target.bytes + first;
     for (int index = 0; index < count; ++index)
       out[index] = static_cast<char>(narrow<3, 7, 0x7e, 7>(Format::widen(row[index]) * factor));
@@ -109,9 +115,11 @@ CROSSDOCK_VECTORISED void sum_rows(Element element, int width, std::span<const T
   element == Element::fp16 ? sum<Fp16>(width, terms, target) : sum<Fp32>(width, terms, target);
 }
 
-CROSSDOCK_VECTORISED void quantize_row(Element element, int width, const char* source, const Row& target) {
-  if (element == Element::bf16) return quantize<Bf16>(width, source, target);
-  element == Element::fp16 ? quantize<Fp16>(width, source, target) : quantize<Fp32>(width, source, target);
+CROSSDOCK_VECTORISED void quantize_row(Element element, Scaling scaling, int width, const char* source,
+                                       const Row& target) {
+  if (element == Element::bf16) return quantize<Bf16>(scaling, width, source, target);
+  element == Element::fp16 ? quantize<Fp16>(scaling, width, source, target)
+                           : quantize<Fp32>(scaling, width, source, target);
 }
 
 }  // namespace crossdock::ep

@@ -12,6 +12,6 @@ namespace crossdock::ep {
 void sum_rows(Element element, int width, std::span<const Term> terms, char* target);
 
 /// To FP8 E4M3, with a scale for each 128 channels.
-void quantize_row(Element element, int width, const char* source, const Row& target);
+void quantize_row(Element element, Scaling scaling, int width, const char* source, const Row& target);
 
 }  // namespace crossdock::ep

@@ -3,7 +3,8 @@
 // Which rows each stage moves. A job has `sources()` ranks with up to `most_tokens()` each. For each of a token's k
 // entries it gives a term. Of terms with one key only the first counts, and they are taken in the order of their keys.
 //
-// To spread is to copy the token's `pivot` to each term. To sum is to add the terms, by their weights, into its pivot.
+// To spread is to copy the token's `pivot` to each term. To sum is to add the terms, by their weights, into its pivot;
+// or, if the job keeps them apart, to copy each to the row that its key counts from the pivot.
 
 #include "engine/ep/step.h"
 
@@ -32,15 +33,37 @@ struct Job {
   CROSSDOCK_STEP int most_tokens() const { return step.shape.max_tokens; }
   CROSSDOCK_STEP int tokens(int source) const { return step.handle.tokens(source); }
   CROSSDOCK_STEP bool quantizes() const { return false; }
-  /// Called once for each token, by one thread.
-  CROSSDOCK_STEP void note(int /*source*/, int /*token*/, bool /*has_terms*/) const {}
+  CROSSDOCK_STEP bool keeps_apart() const { return false; }
+  CROSSDOCK_STEP int entries() const { return step.shape.top_k; }
+  /// From one of a term's scales to the next, in words.
+  CROSSDOCK_STEP int scale_stride() const { return 1; }
+  /// Called once for each token, by one thread, with a bit for each entry that has a term.
+  CROSSDOCK_STEP void note(int /*source*/, int /*token*/, unsigned /*terms*/) const {}
 
   CROSSDOCK_STEP Row row(const char* rows, std::int64_t index, char* scales = nullptr) const {
-    return {const_cast<char*>(rows) + index * step.call.row_bytes(),
-            scales ? scales + index * step.call.scale_bytes() : nullptr};
+    return {const_cast<char*>(rows) + index * step.call.row_bytes,
+            scales ? scales + index * step.call.scale_bytes : nullptr};
   }
   CROSSDOCK_STEP Row row(const Parcel& parcel, std::int64_t index) const {
     return row(parcel.rows(), index, parcel.scales());
+  }
+
+  // For combines.
+  CROSSDOCK_STEP Row result(int index) const {
+    return {const_cast<char*>(step.call.input) + index * step.call.input_stride};
+  }
+  /// Where a rank of this node leaves its share of a token, or of its kth entry.
+  CROSSDOCK_STEP Row share(int rank, int source, int token, int k = 0) const {
+    return answer(step.slot_of(rank), std::int64_t{source} * step.shape.max_tokens + token, k);
+  }
+  CROSSDOCK_STEP Row answer(const Parcel& parcel, std::int64_t token, int k = 0) const {
+    return row(parcel, step.call.apart ? token * step.shape.top_k + k : token);
+  }
+  CROSSDOCK_STEP Parcel answers(int source) const {
+    return {step.state.contacts[source].answers[step.slot], step.shape};
+  }
+  CROSSDOCK_STEP void mark(int source, int token, unsigned terms) const {
+    answers(source).marks()[token] = static_cast<int>(step.call.apart || terms == 0 ? terms : 1);
   }
 
   const Step<Crew>& step;
@@ -59,9 +82,11 @@ template <class Crew>
 struct Send : OwnJob<Crew> {
   using Job<Crew>::step;
 
-  CROSSDOCK_STEP bool quantizes() const { return step.call.quantizes; }
+  CROSSDOCK_STEP bool quantizes() const { return step.call.quantizes(); }
   CROSSDOCK_STEP Row pivot(int /*source*/, int token) const {
-    return {const_cast<char*>(step.call.input) + std::int64_t{token} * step.call.width * bytes_of(step.call.element)};
+    const Call& call = step.call;
+    if (!quantizes()) return this->row(call.input, token, const_cast<char*>(call.input_scales));
+    return {const_cast<char*>(call.input) + std::int64_t{token} * call.width * bytes_of(call.element)};
   }
 
   CROSSDOCK_STEP Term term(int /*source*/, int token, int k) const {
@@ -105,7 +130,13 @@ struct Gather : Job<Crew> {
     }
     return -1;
   }
-  CROSSDOCK_STEP Row final_row(int index) const { return this->row(step.call.output, index, step.call.scales); }
+  CROSSDOCK_STEP int scale_stride() const { return step.call.scale_panel; }
+  CROSSDOCK_STEP Row final_row(int index) const {
+    const Call& call = step.call;
+    Row found = this->row(call.output, index, call.scales);
+    if (call.scale_panel > 1) found.scales -= std::int64_t{index % call.scale_panel} * (call.scale_bytes - 4);
+    return found;
+  }
 
   CROSSDOCK_STEP Row pivot(int source, int token) const {
     if (step.handle.stored(source) == 0) return this->row(step.parcel_of(source), token);
@@ -125,22 +156,26 @@ struct Gather : Job<Crew> {
     return {step.shape.expand ? k : 0, final_row(found.position)};
   }
 
-  /// Puts an entry in the handle; and without `expand`, beside its row.
+  /// Puts an entry in the handle, and beside its row.
   CROSSDOCK_STEP void record(int source, int token, int k) const {
     const Entry found = step.handle.entry(source, token, k) = entry(source, token, k);
-    if (step.shape.expand) return;
     const bool local = step.is_local(found.expert);
+    if (local && step.call.row_tokens) step.call.row_tokens[found.position] = token;
+    if (step.shape.expand) {
+      if (local && step.call.row_weights) step.call.row_weights[found.position] = found.weight;
+      return;
+    }
     const int index = local ? found.position : first_row(source, token);
     if (index < 0) return;
     const std::int64_t at = std::int64_t{index} * step.shape.top_k + k;
     step.call.row_experts[at] = local ? found.expert - step.first_expert() : -1;
-    step.call.row_weights[at] = local ? found.weight : 0;
+    step.call.row_weights[at] = local || step.call.keeps_weights ? found.weight : 0;
   }
 };
 
 /// Whether the last sum takes this rank's own share from the caller's tensor.
 CROSSDOCK_STEP bool reads_own_results(const Call& call) {
-  return call.fused && !call.shape.expand && call.shape.nodes == 1;
+  return call.fused && (!call.shape.expand || call.apart) && call.shape.nodes == 1;
 }
 
 /// This rank's share of each token.
@@ -152,22 +187,18 @@ struct Share : Job<Crew> {
   CROSSDOCK_STEP int tokens(int source) const {
     return source == step.shape.rank && reads_own_results(step.call) ? 0 : step.handle.tokens(source);
   }
-  CROSSDOCK_STEP Parcel answer(int source) const {
-    return {step.state.contacts[source].answers[step.slot], step.shape};
-  }
+  CROSSDOCK_STEP bool keeps_apart() const { return step.call.apart; }
   CROSSDOCK_STEP Row pivot(int source, int token) const {
-    if (step.shape.alone) return this->row(answer(source), token);
-    return this->row(step.slot_of(step.shape.rank), std::int64_t{source} * step.shape.max_tokens + token);
+    return step.shape.alone ? this->answer(this->answers(source), token) : this->share(step.shape.rank, source, token);
   }
-  CROSSDOCK_STEP void note(int source, int token, bool has_terms) const {
-    if (step.shape.alone) answer(source).marks()[token] = has_terms ? 1 : 0;
+  CROSSDOCK_STEP void note(int source, int token, unsigned terms) const {
+    if (step.shape.alone) this->mark(source, token, terms);
   }
 
   CROSSDOCK_STEP Term term(int source, int token, int k) const {
     const Entry found = step.handle.entry(source, token, k);
     if (!step.is_local(found.expert)) return {};
-    return {step.shape.expand ? k : 0, this->row(step.call.input, found.position),
-            step.call.weighted ? found.weight : 1};
+    return {step.shape.expand ? k : 0, this->result(found.position), step.call.weighted ? found.weight : 1};
   }
 };
 
@@ -179,43 +210,63 @@ struct Forward : Job<Crew> {
   CROSSDOCK_STEP int tokens(int source) const {
     return step.state.contacts[source].answers[0] ? step.handle.tokens(source) : 0;
   }
-  CROSSDOCK_STEP Parcel answer(int source) const {
-    return {step.state.contacts[source].answers[step.slot], step.shape};
-  }
-  CROSSDOCK_STEP Row pivot(int source, int token) const { return this->row(answer(source), token); }
-  CROSSDOCK_STEP void note(int source, int token, bool has_terms) const {
-    answer(source).marks()[token] = has_terms ? 1 : 0;
-  }
+  CROSSDOCK_STEP bool keeps_apart() const { return step.call.apart; }
+  CROSSDOCK_STEP Row pivot(int source, int token) const { return this->answer(this->answers(source), token); }
+  CROSSDOCK_STEP void note(int source, int token, unsigned terms) const { this->mark(source, token, terms); }
 
   CROSSDOCK_STEP Term term(int source, int token, int k) const {
     const int expert = step.handle.entry(source, token, k).expert;
     if (expert < 0) return {};
     const int rank = step.shape.rank_of(expert);
     if (!step.is_near(rank)) return {};
-    return {rank, this->row(step.slot_of(rank), std::int64_t{source} * step.shape.max_tokens + token)};
+    return {step.call.apart ? k : rank, this->share(rank, source, token, k)};
   }
 };
 
-/// Each of this rank's tokens, from the ranks' shares or from the nodes' sums.
+/// Each of this rank's tokens, from its biases, and the ranks' shares or the nodes' sums.
 template <class Crew>
 struct Finish : OwnJob<Crew> {
   using Job<Crew>::step;
   static constexpr bool kZeroes = true;
 
+  CROSSDOCK_STEP int entries() const { return step.shape.top_k + (step.call.biases[0] ? 2 : 0); }
   CROSSDOCK_STEP Row pivot(int /*source*/, int token) const { return this->row(step.call.output, token); }
 
   CROSSDOCK_STEP Term term(int /*source*/, int token, int k) const {
     const Shape& shape = step.shape;
+    const Call& call = step.call;
+    if (k >= shape.top_k) {
+      const char* bias = k == shape.top_k ? call.biases[0] : call.biases[1];
+      return bias ? Term{k - entries(), this->row(bias, token)} : Term{};
+    }
     const Entry found = step.handle.entry(shape.rank, token, k);
-    if (found.expert < 0) return {};
+    const int at = token * shape.top_k + k;
+    if (found.expert < 0 || (call.experts && call.experts[at] < 0)) return {};
     const int rank = shape.rank_of(found.expert);
     if (step.is_masked(rank)) return {};
-    const Contact& contact = step.state.contacts[rank];
+    return {key(token, k, rank), source_row(token, k, rank, found.position), call.weights ? call.weights[at] : 1};
+  }
+
+  CROSSDOCK_STEP int sender(int rank) const { return step.shape.nodes > 1 ? step.state.contacts[rank].node : rank; }
+
+  CROSSDOCK_STEP int key(int token, int k, int rank) const {
+    if (step.call.apart) return k;
+    if (!step.call.by_slot) return sender(rank);
+    for (int later = step.shape.top_k - 1; later > k; --later) {
+      const int expert = step.handle.entry(step.shape.rank, token, later).expert;
+      if (expert >= 0 && sender(step.shape.rank_of(expert)) == sender(rank)) return later;
+    }
+    return k;
+  }
+
+  CROSSDOCK_STEP Row source_row(int token, int k, int rank, int position) const {
+    const Shape& shape = step.shape;
+    const State& state = step.state;
     if (shape.nodes > 1)
-      return {contact.node, this->row(Parcel(step.state.contacts[contact.replier].replies[step.slot], shape), token)};
-    if (rank == shape.rank && reads_own_results(step.call)) return {rank, this->row(step.call.input, found.position)};
-    if (const char* lent = step.state.their_rows[rank]) return {rank, this->row(lent, found.position)};
-    return {rank, this->row(step.slot_of(rank), std::int64_t{shape.rank} * shape.max_tokens + token)};
+      return this->answer({state.contacts[state.contacts[rank].replier].replies[step.slot], shape}, token, k);
+    if (rank == shape.rank && reads_own_results(step.call)) return this->result(position);
+    if (const char* lent = state.their_rows[rank]) return this->row(lent, position);
+    return this->share(rank, shape.rank, token, k);
   }
 };
 

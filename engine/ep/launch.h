@@ -7,6 +7,8 @@ namespace crossdock::ep {
 
 /// Runs the stage on this thread.
 void run_on_host(const Call& call, Stage stage);
+/// Wakes the proxy.
+void ring_doorbell(Desk& desk);
 
 /// Entry points of the CUDA module, for a thread whose current device is the group's. They throw std::runtime_error.
 /// Loading may wait for the device, so it comes before any kernel spins.

@@ -2,7 +2,10 @@
 
 #include <sched.h>
 
+#include <bit>
+
 #include "crossdock/log.h"
+#include "engine/ep/launch.h"
 #include "engine/os/executor.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
@@ -41,10 +44,7 @@ class Proxy::Bell final : public Watcher {
   explicit Bell(Memory desk) : desk_(std::move(desk)) {}
 
   std::uint32_t& word() const { return static_cast<Desk*>(desk_.data)->doorbell; }
-  void ended() noexcept override {
-    std::atomic_ref(word()).fetch_add(1);
-    os::futex_wake(&word());
-  }
+  void ended() noexcept override { ring_doorbell(*static_cast<Desk*>(desk_.data)); }
 
  private:
   Memory desk_;
@@ -116,13 +116,15 @@ bool Proxy::obey() {
 void Proxy::send_tokens(int slot, Word flag) {
   const std::int64_t from = geometry_.far_parcel_at(slot);
   const Parcel parcel(relay_ + from, shape_);
-  const int entries = parcel.header().tokens * shape_.top_k;
+  const Header header = parcel.header();
+  const int entries = header.tokens * header.top_k;
   std::vector<std::vector<std::int64_t>> by_node(static_cast<std::size_t>(shape_.nodes));
   for (int index = 0; index < entries; ++index) {
     const int expert = parcel.entries()[index].expert;
     if (expert < 0) continue;
-    std::vector<std::int64_t>& tokens = by_node[static_cast<std::size_t>(geometry_.node_of(shape_.rank_of(expert)))];
-    if (tokens.empty() || tokens.back() != index / shape_.top_k) tokens.push_back(index / shape_.top_k);
+    std::vector<std::int64_t>& tokens =
+        by_node[static_cast<std::size_t>(geometry_.node_of(expert / header.local_experts))];
+    if (tokens.empty() || tokens.back() != index / header.top_k) tokens.push_back(index / header.top_k);
   }
   // Each rank starts with its next neighbour, so that all don't crowd one node.
   for (int turn = 1; turn < shape_.nodes; ++turn) {
@@ -142,7 +144,9 @@ void Proxy::send_sums(int slot, Word flag) {
     const Parcel parcel(relay_ + from, shape_);
     std::vector<std::int64_t> tokens;
     for (int token = 0; token < parcel.header().tokens; ++token) {
-      if (parcel.marks()[token] != 0) tokens.push_back(token);
+      for (auto bits = static_cast<unsigned>(parcel.marks()[token]); bits != 0; bits &= bits - 1) {
+        tokens.push_back(std::int64_t{token} * parcel.header().rows_a_token + std::countr_zero(bits));
+      }
     }
     send(source, from, geometry_.reply_at(source, here, slot), sizeof(Header), tokens, slot, flag);
   }

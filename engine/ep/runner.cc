@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <utility>
@@ -58,18 +59,19 @@ void Runner::reset(const State& fresh) const {
 }
 
 void Runner::stop() const {
+  if (!kept_) return;
   const auto closed = std::make_unique<State>();
   closed->failure = Failure{Failure::Cause::closed, 0, 0}.word();
-  if (kept_) reset(*closed);
+  reset(*closed);
 }
 
 void Runner::run(const Call& call, Stage stage, void* stream) const {
   if (!state_.place.on_gpu()) return run_on_host(call, stage);
   static auto* const launch = entry<decltype(crossdock_launch_ep)>("crossdock_launch_ep");
   const bool one_block = stage == Stage::count || stage == Stage::meet || stage == Stage::await_shares ||
-                         stage == Stage::abandon || (stage == Stage::share && call.direct);
+                         stage >= Stage::abandon || (stage == Stage::share && call.direct);
   const auto bound = gpu().bind_thread(state_.place.device);
-  launch(call, stage, one_block ? 1 : sms_, stream);
+  launch(call, stage, one_block ? 1 : std::min(call.sms != 0 ? call.sms : sms_, sms_), stream);
 }
 
 void Runner::await(void* stream, const std::function<void()>& meanwhile) const {

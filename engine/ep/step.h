@@ -39,7 +39,7 @@ struct Step {
 
   CROSSDOCK_STEP const Contact& self() const { return state.contacts[shape.rank]; }
   CROSSDOCK_STEP bool is_near(int rank) const { return shape.nodes == 1 || state.contacts[rank].flags != nullptr; }
-  CROSSDOCK_STEP bool is_masked(int rank) const { return shape.masks && state.masked[rank] != 0; }
+  CROSSDOCK_STEP bool is_masked(int rank) const { return shape.masks && state.masked[rank] != Mask::none; }
   CROSSDOCK_STEP int first_expert() const { return shape.rank * shape.local_experts; }
   CROSSDOCK_STEP bool is_local(int expert) const {
     return expert >= first_expert() && expert < first_expert() + shape.local_experts;
@@ -50,12 +50,17 @@ struct Step {
 
   /// A combine's names the dispatch that it answers.
   CROSSDOCK_STEP Word signature() const {
-    const Word form = static_cast<Word>(call.width) << 5 | static_cast<Word>(call.element) << 3 |
-                      (call.weighted ? 4U : 0U) | (call.quantizes ? 2U : 0U);
+    const Word form = static_cast<Word>(call.element) << 5 | static_cast<Word>(call.scaling) << 3 |
+                      (call.weighted ? 4U : 0U) | (call.apart ? 2U : 0U);
     return call.combines ? static_cast<Word>(handle.step()) << 32 | form | 1 : form;
   }
   CROSSDOCK_STEP Header header(int tokens) const {
-    return {signature(), tokens, call.row_bytes(), call.scale_bytes(), call.direct, call.pool_offset, call.pool_room};
+    const Word routing = static_cast<Word>(shape.max_tokens) << 37 | static_cast<Word>(shape.align) << 20 |
+                         static_cast<Word>(shape.experts) << 7 | static_cast<Word>(shape.top_k) << 1 |
+                         (shape.expand ? 1U : 0U);
+    return {signature(),      routing,       call.row_bytes,      call.scale_bytes,    tokens,
+            call.overflows,   shape.top_k,   shape.local_experts, call.rows_a_token(), call.direct,
+            call.pool_offset, call.pool_room};
   }
 
   /// By one thread, once every block has read the number. The host keeps calls in turn, but not those of a graph.
@@ -95,7 +100,7 @@ struct Step {
     const std::int64_t expert = call.experts[index];
     const bool valid = expert >= -1 && expert < shape.experts;
     if (!valid) fail(Cause::bad_expert, shape.rank);
-    return {valid ? static_cast<int>(expert) : -1, 0, call.weights[index]};
+    return {valid ? static_cast<int>(expert) : -1, 0, call.weights ? call.weights[index] : 1};
   }
 
   /// After reading a peer's memory: it raises the alarm before it stops keeping that memory for us.
@@ -104,6 +109,7 @@ struct Step {
   }
 
   CROSSDOCK_STEP void await(int rank, const Word* flag) const {
+    if (shape.masks && state.masked[rank] == Mask::asked) mask(rank);
     if (is_masked(rank) || Crew::load(flag) > number) return;
     const Word began = Crew::now();
     if (first_wait_ == 0) first_wait_ = began;
@@ -143,10 +149,16 @@ struct Step {
 
   /// Waits for the rank's parcel, and checks that it is of the same call.
   CROSSDOCK_STEP void await_parcel(int rank, const Word* first_flag, const Parcel& parcel) const {
+    const Word began = call.waits ? Crew::now() : 0;
     await(rank, first_flag + slot * kMaxRanks);
+    if (call.waits) call.waits[rank] += static_cast<std::int64_t>(Crew::now() - began);
     if (is_masked(rank) || failed()) return;
-    const Header& theirs = parcel.header();
-    if (theirs.signature == signature()) return;
+    const Header theirs = parcel.header();
+    const Header ours = header(0);
+    if (theirs.signature == ours.signature && theirs.routing == ours.routing && theirs.row_bytes == ours.row_bytes &&
+        theirs.scale_bytes == ours.scale_bytes) {
+      return;
+    }
     heed_alarm();
     fail(Cause::out_of_step, rank);
   }
@@ -165,7 +177,7 @@ struct Step {
   mutable Word first_wait_ = 0;
 
   CROSSDOCK_STEP void mask(int rank) const {
-    state.masked[rank] = 1;
+    state.masked[rank] = Mask::applied;
     if (Flags* flags = state.contacts[rank].flags)
       Crew::store(&flags->alarm, Failure{Cause::masked, rank, shape.rank}.word());
     Crew::store(&state.desk->masked[rank], 1);

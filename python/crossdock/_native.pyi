@@ -204,40 +204,65 @@ class ExpertOptions:
         self, device: Any, listen: str | None, transports: Sequence[str] | None, timeout: float | None, /
     ) -> None: ...
 
+class ExpertRouting:
+    def __init__(
+        self, num_experts: int, top_k: int, max_tokens: int, expand: bool, align: int, slabs: bool, /
+    ) -> None: ...
+
+class ExpertTokens:
+    scale_words: int
+    may_overflow: bool
+    rows: int | None
+    sms: int
+    x: int
+    scales: int
+    experts: int
+    weights: int
+    handle: int
+    counts: int
+    offsets: int
+    ranges: int
+    waits: int
+    def __init__(
+        self, routing: ExpertRouting, count: int, width: int, dtype: str, quantize: int, exact: bool, /
+    ) -> None: ...
+
+class ExpertResults:
+    stride: int | None
+    apart: bool
+    by_slot: bool
+    sms: int
+    rows: int
+    experts: int
+    weights: int
+    handle: int
+    waits: int
+    def __init__(
+        self, routing: ExpertRouting, tokens: int, width: int, dtype: str, weighted: bool, /
+    ) -> None: ...
+    def set_bias(self, index: int, bias: int, /) -> None: ...
+
 class ExpertGroup:
     def __init__(self, options: ExpertOptions, all_gather: Callable[[bytes], list[bytes]], /) -> None: ...
-    def send_tokens(
+    def handle_size(self, routing: ExpertRouting, /) -> tuple[int, int]: ...
+    def send_tokens(self, tokens: ExpertTokens, fused: bool, stream: int, /) -> int: ...
+    def await_tokens(self, lane: int, stream: int, /) -> tuple[int, Any, int, list[int], bool]: ...
+    def place_tokens(
         self,
-        x: int,
-        count: int,
+        lane: int,
+        rows: int,
+        scales: int,
         experts: int,
         weights: int,
-        quantize: bool,
-        exact: bool,
-        handle: int,
-        counts: int,
-        offsets: int,
-        fused: bool,
-        stream: int,
-        /,
-    ) -> int: ...
-    def await_tokens(self, lane: int, stream: int, /) -> tuple[int, Any, int]: ...
-    def place_tokens(
-        self, lane: int, rows: int, scales: int, experts: int, weights: int, stream: int, /
-    ) -> None: ...
-    def send_results(
-        self,
-        rows: int,
-        count: int,
-        width: int,
-        dtype: str,
-        weighted: bool,
-        handle: int,
         tokens: int,
-        fused: bool,
+        scales_by_column: bool,
+        keeps_weights: bool,
         stream: int,
         /,
-    ) -> int: ...
+    ) -> None: ...
+    def send_results(self, results: ExpertResults, fused: bool, stream: int, /) -> int: ...
+    def set_mask(self, rank: int, masked: bool, stream: int, /) -> None: ...
+    def read_masks(self, masks: int, stream: int, /) -> None: ...
     def sum_results(self, lane: int, output: int, stream: int, /) -> None: ...
     def abandon(self, stream: int, /) -> None: ...
     def take_from_pool(self, nbytes: int, /) -> Any: ...

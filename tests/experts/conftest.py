@@ -70,6 +70,14 @@ class Team:
     def run(self, function, *args, **options):
         return self._checked(self.attempt(function, *args, **options))
 
+    def play(self, spec, scenario, **options):
+        """Calls `scenario(rank, spec, store, ...)` in as many processes as there are ranks."""
+        self.disband()
+        self.processes, store = [self.new_process(spec) for _ in range(spec.ranks)], self.new_store()
+        for rank, process in enumerate(self.processes):
+            process.send(scenario, rank, spec, store, **options)
+        return self._checked([self.outcome(process) for process in self.processes])
+
     def retire(self):
         """Lets the processes exit by themselves."""
         for step in (leave, close):

@@ -162,17 +162,15 @@ class BlockCrew {
                        const bool wide = is_wide(call, source, portion);
                        if (job.quantizes()) {
                          if (call.element == Element::bf16)
-                           return quantize_row<__nv_bfloat16>(source.bytes, call.width, wide, portion);
+                           return quantize_row<__nv_bfloat16>(source.bytes, call.scaling, call.width, wide, portion);
                          if (call.element == Element::fp16)
-                           return quantize_row<__half>(source.bytes, call.width, wide, portion);
-                         return quantize_row<float>(source.bytes, call.width, wide, portion);
+                           return quantize_row<__half>(source.bytes, call.scaling, call.width, wide, portion);
+                         return quantize_row<float>(source.bytes, call.scaling, call.width, wide, portion);
                        }
                        // The part that has least of the row.
-                       if (call.quantizes && portion.part == portion.parts - 1) {
-                         copy_units<float, 2>(source.scales, call.scale_bytes(), {0, 1, portion.terms},
-                                              [&](int term) { return portion.scales(term); });
-                       }
-                       copy_row<kSpreadUnroll>(source.bytes, call.row_bytes(), wide, portion,
+                       if (portion.part == portion.parts - 1)
+                         copy_scales(source.scales, call.scale_bytes / 4, job.scale_stride(), portion);
+                       copy_row<kSpreadUnroll>(source.bytes, call.row_bytes, wide, portion,
                                                [&](int term) { return portion.bytes(term); });
                      });
   }
@@ -182,9 +180,16 @@ class BlockCrew {
     const Call& call = job.step.call;
     for_each_portion(job, kSumUnroll * kWarp * 16, false, [&](const Row& target, const Portion& portion) {
       const bool wide = is_wide(call, target, portion);
+      if (job.keeps_apart()) {
+        for (int term = 0; term < portion.terms; ++term) {
+          char* out = job.row(target.bytes, portion.key(term)).bytes;
+          copy_row<kSumUnroll>(portion.bytes(term), call.row_bytes, wide, {portion.part, portion.parts, 1},
+                               [&](int) { return out; });
+        }
+        return;
+      }
       if (AnyJob::kCopies && portion.terms == 1 && !call.weighted) {
-        return copy_row<kSumUnroll>(portion.bytes(0), call.row_bytes(), wide, portion,
-                                    [&](int) { return target.bytes; });
+        return copy_row<kSumUnroll>(portion.bytes(0), call.row_bytes, wide, portion, [&](int) { return target.bytes; });
       }
       if (call.element == Element::bf16) return sum_row<__nv_bfloat16>(target.bytes, call.width, wide, portion);
       if (call.element == Element::fp16) return sum_row<__half>(target.bytes, call.width, wide, portion);
@@ -197,7 +202,7 @@ class BlockCrew {
   CROSSDOCK_STEP static int warp() { return static_cast<int>(threadIdx.x / kWarp); }
   CROSSDOCK_STEP static bool is_wide(const char* bytes) { return reinterpret_cast<Word>(bytes) % 16 == 0; }
   CROSSDOCK_STEP static bool is_wide(const Call& call, const Row& pivot, const Portion& portion) {
-    return __all_sync(kAllLanes, call.row_bytes() % 16 == 0 && is_wide(pivot.bytes) &&
+    return __all_sync(kAllLanes, call.row_bytes % 16 == 0 && is_wide(pivot.bytes) &&
                                      (lane() >= portion.terms || is_wide(portion.own.row.bytes)));
   }
 
@@ -210,6 +215,7 @@ class BlockCrew {
       if (key == least) key = Term::kNone;
     }
     portion.own.row = {Portion::pointer_of(term.row.bytes, from), Portion::pointer_of(term.row.scales, from)};
+    portion.own.key = __shfl_sync(kAllLanes, term.key, from);
     portion.own.weight = __shfl_sync(kAllLanes, term.weight, from);
   }
 
@@ -225,7 +231,7 @@ class BlockCrew {
     const unsigned sources = job.sources();
     const unsigned rows = sources * job.most_tokens();
     if (blockIdx.x < spared || rows == 0) return;
-    const unsigned pieces = divide_up(call.row_bytes(), piece_bytes);
+    const unsigned pieces = divide_up(call.row_bytes, piece_bytes);
     const unsigned parts =
         divide_up(pieces, divide_up(pieces, divide_up(kPartsForEachWarp * blocks * block_warps(), rows)));
     each(1, [](int) { taken = block_warps(); });
@@ -237,8 +243,10 @@ class BlockCrew {
       const int source = static_cast<int>((item / parts + (token * 0x9e3779b1U >> 16)) % sources);
       if (token >= job.tokens(source)) continue;
       Portion portion{static_cast<int>(item % parts), static_cast<int>(parts), 0};
-      order_terms(lane() < call.shape.top_k ? job.term(source, token, lane()) : Term{}, portion);
-      if (portion.part == 0 && lane() == 0) job.note(source, token, portion.terms > 0);
+      const Term term = lane() < job.entries() ? job.term(source, token, lane()) : Term{};
+      const unsigned present = __ballot_sync(kAllLanes, term.key != Term::kNone);
+      order_terms(term, portion);
+      if (portion.part == 0 && lane() == 0) job.note(source, token, present);
       if (portion.terms > 0 || AnyJob::kZeroes) move(job.pivot(source, token), portion);
     }
   }
@@ -258,9 +266,9 @@ __global__ void __launch_bounds__(kThreads<kStage>, 1) run(const __grid_constant
   run_stage(crew, call, kStage);
 }
 
-constexpr void (*kKernels[])(Call) = {run<Stage::count>,   run<Stage::send>,   run<Stage::meet>,
-                                      run<Stage::gather>,  run<Stage::share>,  run<Stage::await_shares>,
-                                      run<Stage::forward>, run<Stage::finish>, run<Stage::abandon>};
+constexpr void (*kKernels[])(Call) = {
+    run<Stage::count>,        run<Stage::send>,    run<Stage::meet>,   run<Stage::gather>,  run<Stage::share>,
+    run<Stage::await_shares>, run<Stage::forward>, run<Stage::finish>, run<Stage::abandon>, run<Stage::mask>};
 
 void check(cudaError_t result, const char* doing) {
   if (result != cudaSuccess)

@@ -36,6 +36,7 @@ struct Portion {
   }
   CROSSDOCK_STEP char* bytes(int term) const { return pointer_of(own.row.bytes, term); }
   CROSSDOCK_STEP char* scales(int term) const { return pointer_of(own.row.scales, term); }
+  CROSSDOCK_STEP int key(int term) const { return __shfl_sync(kAllLanes, own.key, term); }
   CROSSDOCK_STEP float weight(int term) const { return __shfl_sync(kAllLanes, own.weight, term); }
 };
 
@@ -64,6 +65,24 @@ template <int kUnroll, class Target>
 CROSSDOCK_STEP void copy_row(const char* source, int nbytes, bool wide, const Portion& portion, const Target& target) {
   wide ? copy_units<int4, kUnroll>(source, nbytes, portion, target)
        : copy_units<char, kUnroll>(source, nbytes, portion, target);
+}
+
+/// `stride` is from one of a term's scales to the next.
+CROSSDOCK_STEP void copy_scales(const char* source, int count, int stride, const Portion& portion) {
+  for (int first = 0; first < count; first += 2 * kWarp) {
+    const int at[] = {first + lane(), first + lane() + kWarp};
+    int words[2];
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn)
+      words[turn] = __ldcs(reinterpret_cast<const int*>(source) + min(at[turn], count - 1));
+    for (int term = 0; term < portion.terms; ++term) {
+      int* out = reinterpret_cast<int*>(portion.scales(term));
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        if (at[turn] < count) out[std::int64_t{at[turn]} * stride] = words[turn];
+      }
+    }
+  }
 }
 
 /// Numbers that one lane loads or stores at once: one, or 16 bytes of them.
@@ -152,7 +171,7 @@ CROSSDOCK_STEP void sum_row(char* target, int width, bool wide, const Portion& p
 
 /// Each lane takes eight channels, so half a warp shares a scale.
 template <class Number>
-CROSSDOCK_STEP void quantize_row(const char* source, int width, bool wide, const Portion& portion) {
+CROSSDOCK_STEP void quantize_row(const char* source, Scaling scaling, int width, bool wide, const Portion& portion) {
   constexpr int kCount = 16 / sizeof(Number);
   constexpr int kTurns = kPieceChannels / kWarp / 8;
   for (int first = portion.part * kPieceChannels; first < width; first += portion.parts * kPieceChannels) {
@@ -182,7 +201,9 @@ CROSSDOCK_STEP void quantize_row(const char* source, int width, bool wide, const
 #pragma unroll
       for (int distance = 8; distance > 0; distance /= 2)
         largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-      const float factor = __fdiv_rn(kLargestFp8, largest);
+      float scale = __fdiv_rn(largest, kLargestFp8);
+      if (scaling != Scaling::plain) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
+      const float factor = scaling == Scaling::plain ? __fdiv_rn(kLargestFp8, largest) : __frcp_rn(scale);
       Word packed = 0;
 #pragma unroll
       for (int index = 0; index < 8; index += 2) {
@@ -191,8 +212,14 @@ CROSSDOCK_STEP void quantize_row(const char* source, int width, bool wide, const
       }
       for (int term = 0; term < portion.terms; ++term) {
         char* out = portion.bytes(term) + at;
-        auto* scales = reinterpret_cast<float*>(portion.scales(term));
-        if (at < width && at % kScaleChannels == 0) scales[at / kScaleChannels] = __fdiv_rn(largest, kLargestFp8);
+        char* scales = portion.scales(term);
+        if (at < width && at % kScaleChannels == 0) {
+          if (scaling == Scaling::packed) {
+            scales[at / kScaleChannels] = static_cast<char>(__float_as_uint(scale) >> 23);
+          } else {
+            reinterpret_cast<float*>(scales)[at / kScaleChannels] = scale;
+          }
+        }
         if (wide && at < width) *reinterpret_cast<Word*>(out) = packed;
         for (int index = 0; !wide && index < min(8, width - at); ++index)
           out[index] = static_cast<char>(packed >> (8 * index));

@@ -2,6 +2,7 @@
 
 // Expert-parallel dispatch and combine. docs/experts.md says what they do.
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -42,17 +43,41 @@ using AllGather = std::function<std::vector<std::string>(const std::string&)>;
 /// two halves, of which the first returns a lane for the second. Pointers are to dense memory on the group's device.
 class CROSSDOCK_API ExpertGroup {
  public:
+  /// Of one dispatch and its combines, and equal on all ranks. The group's options are the most that it may have.
+  struct Routing {
+    std::int64_t num_experts = 0;
+    std::int64_t top_k = 0;
+    std::int64_t max_tokens = 0;
+    bool expand = true;
+    std::int64_t align = 1;
+    bool slabs = false;  ///< Each expert has `ranks * max_tokens` rows, live or not.
+  };
+
+  /// To FP8: with float scales; with those raised to powers of two; and with those as one byte each.
+  enum class Quantize : std::uint8_t { no, plain, rounded, packed };
+
   struct Tokens {
+    Routing routing;
     const void* x = nullptr;
     std::int64_t count = 0;
+    std::int64_t width = 0;
+    std::string dtype;  ///< As in the options, or "byte".
+    Quantize quantize = Quantize::no;
+    const void* scales = nullptr;  ///< Words that travel with rows that aren't quantized here.
+    std::int64_t scale_words = 0;
     const std::int64_t* experts = nullptr;
-    const float* weights = nullptr;
-    bool quantize = false;
+    const float* weights = nullptr;  ///< All 1 if null.
     bool exact = true;
-    /// These are filled. The handle has `handle_words()`, and serves the rows' combines.
+    bool may_overflow = false;         ///< If it is exact, too many tokens are no error: see `Rows`.
+    std::optional<std::int64_t> rows;  ///< If it isn't, room for these instead of the worst case.
+    unsigned sms = 0;                  ///< Fewer than the group's.
+    /// These are filled. The handle serves the rows' combines.
     int* handle = nullptr;
     int* counts = nullptr;
     int* offsets = nullptr;
+    /// These may be null. For each local expert and source: its first row in the expert's, times 2^32, plus its rows.
+    std::int64_t* ranges = nullptr;
+    std::int64_t* waits = nullptr;  ///< The nanoseconds spent waiting for each rank are added.
   };
 
   struct Rows {
@@ -60,30 +85,49 @@ class CROSSDOCK_API ExpertGroup {
     /// If there is any, the rows must go there, and their scales at `scales_offset` in it.
     std::optional<Memory> pooled;
     std::int64_t scales_offset = 0;
+    /// These two only if it is exact.
+    std::vector<int> counts;
+    bool overflowed = false;  ///< Some rank had too many tokens, and sent none. All ranks learn it.
   };
 
   struct Arrivals {
     void* rows = nullptr;
     void* scales = nullptr;
-    std::int64_t* experts = nullptr;  ///< These two only without `expand`.
-    float* weights = nullptr;
+    bool scales_by_column = false;    ///< Within each slab.
+    std::int64_t* experts = nullptr;  ///< Only without `expand`: `top_k` for each row.
+    float* weights = nullptr;         ///< Likewise; or with `expand`, null or one for each row.
+    bool keeps_weights = false;       ///< Those of other ranks' experts are not zeroed.
+    int* tokens = nullptr;            ///< Null, or each row's index among its sender's tokens.
   };
 
   struct Results {
+    Routing routing;
     const void* rows = nullptr;
-    std::int64_t count = 0;
     std::int64_t width = 0;  ///< A row may have no more bytes than a token, or than `top_k` floats.
+    std::optional<std::int64_t> stride;
     std::string dtype;
-    bool weighted = true;
+    bool weighted = true;  ///< By the weights of the dispatch.
+    /// Each expert's row goes back by itself, and is added in top-k order. The group needs room for `top_k` times the
+    /// tokens. Then these two may say which of the caller's entries are -1 now, and give their weights.
+    bool apart = false;
+    const std::int64_t* experts = nullptr;
+    const float* weights = nullptr;
+    bool by_slot = false;                 ///< Shares are added in the order of their last entries, not of their ranks.
+    std::array<const void*, 2> biases{};  ///< Shaped as the output, and added first.
     int* handle = nullptr;
     std::int64_t tokens = 0;  ///< As were dispatched.
+    unsigned sms = 0;
+    std::int64_t* waits = nullptr;
+  };
+
+  struct HandleSize {
+    std::int64_t words = 0;
+    std::int64_t entries_at = 0;  ///< For each rank, token and k: an expert, a row and a weight.
   };
 
   struct Facts {
     std::vector<int> nodes;  ///< Of each rank.
     std::int64_t sms = 0;
-    std::int64_t handle_words = 0;
-    std::int64_t entries_at = 0;  ///< In a handle: for each rank, token and k, an expert, a row and a weight.
     std::int64_t buffer_bytes = 0;
     std::int64_t proxy_commands = 0;
     std::vector<int> masked;
@@ -104,6 +148,11 @@ class CROSSDOCK_API ExpertGroup {
   /// For a call whose second half will never come. It fails the group on every rank.
   void abandon(void* stream);
 
+  /// A mask can be lifted only until a call has gone on without that rank; then it takes `rejoin`.
+  void set_mask(int rank, bool masked, void* stream);
+  void read_masks(int* masks, void* stream);
+
+  HandleSize handle_size(const Routing& routing) const;
   /// Memory that peers can read in place, if there is room.
   std::optional<Memory> take_from_pool(std::uint64_t nbytes);
   /// Throws if a step has failed. It doesn't wait for the device.

@@ -5,7 +5,7 @@ import logging
 import typer
 
 import crossdock
-from crossdock.cli import nixl
+from crossdock.cli import deep_ep, nixl
 from crossdock.cli.bench import bench
 from crossdock.cli.bench_ep import ep
 from crossdock.cli.check import check
@@ -25,6 +25,7 @@ benchmarks.callback(invoke_without_command=True)(bench)
 benchmarks.command()(ep)
 app.add_typer(benchmarks, name="bench")
 app.add_typer(nixl.app, name="nixl")
+app.add_typer(deep_ep.app, name="deep-ep")
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import crossdock
-from crossdock.ep._rank import Arrival, Rank, Route
+from crossdock.ep._calls import Arrival, Dispatch, combine
+from crossdock.ep._rank import Rank, Route
 
 
 class Unchanged:
@@ -50,10 +51,12 @@ class Dispatched(torch.autograd.Function):
     def backward(ctx: Any, of_rows: torch.Tensor, of_row_weights: torch.Tensor | None) -> tuple[Any, ...]:
         of_x = of_weights = None
         if ctx.needs_input_grad[0]:
-            of_x = ctx.rank.combine(of_rows, ctx.route, weighted=False, fused=True)()
+            of_x = combine(ctx.rank, of_rows, ctx.route, weighted=False, fused=True)()
         if ctx.needs_input_grad[1] and of_row_weights is not None:
             ours = of_row_weights.where(ctx.topk_idx >= 0, 0)
-            of_weights = ctx.rank.combine(ours, ctx.route, weighted=False, fused=True)().to(ctx.weights_dtype)
+            of_weights = combine(ctx.rank, ours, ctx.route, weighted=False, fused=True)().to(
+                ctx.weights_dtype
+            )
         return of_x, of_weights, None, None
 
 
@@ -77,21 +80,24 @@ class Combined(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_output: torch.Tensor) -> tuple[Any, ...]:
-        rank, route = ctx.rank, ctx.route
+        rank, route, routing = ctx.rank, ctx.route, ctx.route.routing
         if route.membership is not rank.membership:
             raise ValueError("the forward pass is from before rejoin()")
-        experts, rows, weights = rank.entries(route)
+        table = rank.table(route)
+        experts, rows, weights = table.live_experts(), table.rows, table.weights
         own = rank.index, slice(route.tokens)
-        again = rank.dispatch(
-            of_output, experts[own], weights[own], quantize=False, exact=route.exact, fused=True
-        )()
-        senders = slice(1, 1 + rank.ranks)
-        if rank.masks and not torch.equal(again.route.handle[senders], route.handle[senders]):
+        again = Dispatch(
+            rank, routing, of_output, experts[own], weights[own], exact=route.exact, fused=True
+        ).receive()
+        if rank.masks and not torch.equal(rank.table(again.route).sent, table.sent):
             raise crossdock.Error("a rank has been masked since the forward pass, so its rows are missing")
 
         # Entries of other ranks' experts all go to one row more, which is dropped.
         index = (
-            rows.where(experts.div(rank.local_experts, rounding_mode="floor") == rank.index, route.rows)
+            rows.where(
+                experts.div(routing.num_experts // rank.ranks, rounding_mode="floor") == rank.index,
+                route.rows,
+            )
             .flatten()
             .long()
         )
@@ -102,10 +108,10 @@ class Combined(torch.autograd.Function):
         of_results = again.tokens.where(by_row(experts >= 0), 0)
         of_weights = None
         if ctx.needs_input_grad[1]:
-            slots = by_row(torch.arange(rank.top_k, device=rank.device).expand_as(rows))
+            slots = by_row(torch.arange(routing.top_k, device=rank.device).expand_as(rows))
             dots = (of_results.float() * ctx.saved_tensors[0].float()).sum(1, keepdim=True)
-            spread = dots.new_zeros(route.rows, rank.top_k).scatter_(1, slots, dots)
-            of_weights = rank.combine(spread, route, weighted=False, fused=True)().to(ctx.weights_dtype)
-        if rank.expand:
+            spread = dots.new_zeros(route.rows, routing.top_k).scatter_(1, slots, dots)
+            of_weights = combine(rank, spread, route, weighted=False, fused=True)().to(ctx.weights_dtype)
+        if routing.expand:
             of_results = (of_results * by_row(weights)).to(of_output.dtype)
         return of_results, of_weights, *[None] * (len(ctx.needs_input_grad) - 2)

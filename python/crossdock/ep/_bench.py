@@ -106,7 +106,7 @@ class _Case:
 
     def figure(self, what: str, seconds: float, row_bytes: list[int], trips: int, **more: Any) -> Figure:
         """`row_bytes` has an item for each dispatch or combine that was timed."""
-        group, expands = self.group, self.group._rank.expand
+        group, expands = self.group, self.group._routing.expand
         crossings = self.reached.sum() - self.reached[:, group.rank].sum()
         totals = torch.tensor([int(crossings), self.experts.numel() if expands else int(self.reached.sum())])
         dist.all_reduce(totals)

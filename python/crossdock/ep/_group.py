@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from crossdock import _native
 from crossdock.ep._autograd import Combined, Dispatched, Unchanged
-from crossdock.ep._rank import Arrival, Rank, name_of
+from crossdock.ep._calls import Arrival, Dispatch, Quantize, combine
+from crossdock.ep._rank import Rank, Routing, all_gather_of, name_of
 
 Result = TypeVar("Result")
 
@@ -44,7 +45,7 @@ class Routed:
             dtype,
             arrival.tokens.shape[1],
         )
-        self._weights = weights if rank.expand else None
+        self._weights = weights if arrival.route.routing.expand else None
         self._weights_as_sent = Unchanged(topk_weights=self._weights)
         self._tracked: tuple[torch.Tensor | None, ...] = ()
 
@@ -119,12 +120,12 @@ class ExpertGroup:
         except (TypeError, ValueError, RuntimeError) as error:
             options.objection = f"device, transports, listen or timeout is wrong: {error}"
 
-        self._rank = Rank(members, options, self.device)
-        self.rank, self.ranks, self.local_experts = (
-            self._rank.index,
-            self._rank.ranks,
-            self._rank.local_experts,
+        self._rank = Rank(all_gather_of(members, self.device), options, self.device)
+        self._routing = Routing(
+            options.num_experts, options.top_k, options.max_tokens, options.expand, options.align
         )
+        self.rank, self.ranks = self._rank.index, self._rank.ranks
+        self.local_experts = options.num_experts // self.ranks
         self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
         self.dtype, self.fp8 = dtype, bool(fp8)
 
@@ -196,8 +197,18 @@ class ExpertGroup:
         rank, tracks = self._rank, torch.is_grad_enabled()
         if tracks and x.requires_grad and self.fp8:
             raise ValueError("no gradient flows through FP8: detach x, or make the group with fp8=False")
-        tracks &= x.requires_grad or (topk_weights.requires_grad and not rank.expand)
-        receive = rank.dispatch(x, topk_idx, topk_weights, self.fp8, bool(exact), bool(wait))
+        tracks &= x.requires_grad or (topk_weights.requires_grad and not self._routing.expand)
+        quantize = Quantize.PLAIN if self.fp8 else Quantize.NO
+        sent = Dispatch(
+            rank,
+            self._routing,
+            x,
+            topk_idx,
+            topk_weights,
+            exact=bool(exact),
+            fused=bool(wait),
+            quantize=quantize,
+        )
 
         as_sent = (
             Unchanged(x=x, topk_weights=topk_weights)
@@ -206,7 +217,7 @@ class ExpertGroup:
         )
 
         def finish() -> Routed:
-            arrival = receive()
+            arrival = sent.receive()
             as_sent.check()
             routed = Routed(rank, arrival, topk_weights, self.dtype)
             if tracks:
@@ -241,7 +252,7 @@ class ExpertGroup:
         )
         if tracks:
             routed._weights_as_sent.check()
-        receive = rank.combine(expert_output, route, weighted=True, fused=bool(wait))
+        receive = combine(rank, expert_output, route, weighted=True, fused=bool(wait))
         if not tracks:
             return receive() if wait else Pending(receive)
         as_sent = Unchanged(expert_output=expert_output, topk_weights=weights)
@@ -269,7 +280,12 @@ class ExpertGroup:
 
     def rejoin(self, process_group: dist.ProcessGroup | None = None) -> None:
         """Starts afresh, with no rank masked. Every other rank calls this too, or makes a new group."""
-        self._rank.rejoin(self._members(process_group))
+        members = self._members(process_group)
+        if (members.rank(), members.size()) != (self.rank, self.ranks):
+            raise ValueError(
+                f"in the new process group this must be rank {self.rank} of {self.ranks}, as before"
+            )
+        self._rank.rejoin(all_gather_of(members, self.device))
 
     def close(self) -> None:
         """Waits for the device, and up to the timeout for the ranks that map this one's memory to close."""

@@ -1,22 +1,39 @@
-"""One rank's engine, in terms of tensors that have been checked. It knows nothing of autograd."""
+"""One rank's engine: its membership, its streams and its memory."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from crossdock import _native
 from crossdock.ep._engines import engines
 
-SCALE_CHANNELS = 128
+AllGather = Callable[[bytes], list[bytes]]
+
+
+class Routing(NamedTuple):
+    """Of one dispatch and its combines. The engine's options are the most that it may have."""
+
+    num_experts: int
+    top_k: int
+    max_tokens: int
+    expand: bool
+    align: int = 1
+    slabs: bool = False
+
+
+class Prepared(NamedTuple):
+    native: _native.ExpertRouting
+    handle_words: int
+    entries_at: int
 
 
 @dataclass(frozen=True)
 class Route:
     """What the combines of one dispatch need."""
 
+    routing: Routing
     handle: torch.Tensor
     tokens: int
     rows: int
@@ -24,26 +41,40 @@ class Route:
     membership: object
 
 
-@dataclass(frozen=True)
-class Arrival:
-    route: Route
-    tokens: torch.Tensor
-    scales: torch.Tensor | None
-    counts: torch.Tensor
-    offsets: torch.Tensor
-    topk_idx: torch.Tensor | None
-    topk_weights: torch.Tensor | None
+class Table:
+    """Views of a handle's entries, by source rank, token and k."""
+
+    def __init__(self, handle: torch.Tensor, entries_at: int, shape: tuple[int, int, int, int]) -> None:
+        self._handle, self._entries_at, self._shape = handle, entries_at, shape
+
+    @property
+    def sent(self) -> torch.Tensor:
+        """How many tokens each source has."""
+        return self._handle[1 : 1 + self._shape[0]]
+
+    @property
+    def rows(self) -> torch.Tensor:
+        """Of the entries for this rank's experts."""
+        return self._entries()[..., 1]
+
+    @property
+    def weights(self) -> torch.Tensor:
+        return self._entries().view(torch.float32)[..., 2]
+
+    def live_experts(self) -> torch.Tensor:
+        """-1 past a source's tokens."""
+        live = torch.arange(self._shape[1], device=self._handle.device) < self.sent[:, None]
+        return self._entries()[..., 0].where(live[..., None], -1)
+
+    def _entries(self) -> torch.Tensor:
+        return self._handle[self._entries_at :].view(self._shape)
 
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _all_gather(process_group: Any, device: torch.device) -> Callable[[bytes], list[bytes]]:
+def all_gather_of(process_group: Any, device: torch.device) -> AllGather:
     where = device if process_group.name() == "nccl" else torch.device("cpu")
 
     def gather(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -59,49 +90,18 @@ def _all_gather(process_group: Any, device: torch.device) -> Callable[[bytes], l
     return all_gather
 
 
-class _Flight:
-    """A call between its halves. If it is interrupted or dropped there, the group fails on every rank."""
-
-    def __init__(self, rank: "Rank") -> None:
-        self.rank, self.membership, self.open = rank, rank.membership, False
-
-    @contextmanager
-    def half(self, last: bool) -> Iterator[None]:
-        if self.membership is not self.rank.membership:
-            raise ValueError("this call is stale: it was sent before rejoin()")
-        if last and not self.open:
-            raise ValueError("this call is over: its wait() has raised before")
-        self.open = True
-        try:
-            yield
-        except (ValueError, _native.Error):  # nothing has been done, or the group has failed already
-            self.open = last
-            raise
-        except BaseException:
-            self.abandon()
-            raise
-        self.open = not last
-
-    def abandon(self) -> None:
-        if self.open and self.membership is self.rank.membership:
-            self.open = False
-            with suppress(_native.Error):
-                self.rank.native.abandon(self.rank.enter())
-
-    __del__ = abandon
-
-
 class Rank:
-    def __init__(self, process_group: Any, options: _native.ExpertOptions, device: torch.device) -> None:
+    def __init__(self, all_gather: AllGather, options: _native.ExpertOptions, device: torch.device) -> None:
         dropped = engines.dropped()
         engines.leave(*dropped)
-        self.native = _native.ExpertGroup(options, _all_gather(process_group, device))
+        self.native = _native.ExpertGroup(options, all_gather)
         engines.close(*dropped)
-        self.device, self.index, self.ranks = device, options.rank, int(process_group.size())
-        self.top_k, self.max_tokens, self.expand = options.top_k, options.max_tokens, options.expand
-        self.local_experts, self.masks = options.num_experts // self.ranks, options.mask_failures
-        facts = self.native.facts()
-        self._handle_words, self._entries_at = facts["handle_words"], facts["entries_at"]
+        self.device, self.index, self.ranks = device, options.rank, len(self.native.facts()["nodes"])
+        self.masks = options.mask_failures
+        self.captured = False
+        # Sees each block of the pool before it is given out, and may put another tensor of it in its place.
+        self.lend: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self._prepared: dict[Routing, Prepared] = {}
         self.membership = object()
         self._stream: torch.cuda.Stream | None = None
         engines.add(self.native, self, device)
@@ -112,14 +112,16 @@ class Rank:
     def close(self) -> None:
         engines.close(self.native)
 
-    def rejoin(self, process_group: Any) -> None:
-        if (process_group.rank(), process_group.size()) != (self.index, self.ranks):
-            raise ValueError(
-                f"in the new process group this must be rank {self.index} of {self.ranks}, as before"
-            )
+    def rejoin(self, all_gather: AllGather) -> None:
         self.leave()
         self.membership = object()
-        self.native.rejoin(_all_gather(process_group, self.device))
+        self.native.rejoin(all_gather)
+
+    def prepare(self, routing: Routing) -> Prepared:
+        if routing not in self._prepared:
+            native = _native.ExpertRouting(*routing)
+            self._prepared[routing] = Prepared(native, *self.native.handle_size(native))
+        return self._prepared[routing]
 
     def enter(self, handle: torch.Tensor | None = None, synchronises: bool = False) -> int:
         """The current stream, ordered after that of the last call."""
@@ -135,94 +137,34 @@ class Rank:
                 stream.wait_stream(self._stream)
         self._stream = stream
         if capturing:
+            self.captured = True
             self.native.note_capture()
         elif handle is not None:
             handle.record_stream(stream)
         return int(stream.cuda_stream)
 
-    def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _carve(
-        self, block: torch.Tensor | None, offset: int, dtype: torch.dtype, *shape: int
-    ) -> torch.Tensor:
+    def carve(self, block: torch.Tensor | None, offset: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         """A tensor of its own, not a view, so that autograd lets it be changed in place."""
         if block is None:
-            return self._empty(dtype, *shape)
-        return self._empty(dtype, 0).set_(block.untyped_storage(), offset // dtype.itemsize, shape)  # type: ignore[call-overload,no-any-return]
+            return self.empty(dtype, *shape)
+        return self.empty(dtype, 0).set_(block.untyped_storage(), offset // dtype.itemsize, shape)  # type: ignore[call-overload,no-any-return]
+
+    def pooled(self, capsule: Any) -> torch.Tensor | None:
+        if capsule is None:
+            return None
+        block = torch.from_dlpack(capsule)
+        return self.lend(block) if self.lend else block
 
     def mapped_rows(self, route: Route, width: int, dtype: torch.dtype) -> torch.Tensor:
         """Memory that peers can read in place, where that saves a copy and there is room."""
-        wanted = route.exact and (not self.expand or self.device.type == "cpu")
+        wanted = route.exact and (not route.routing.expand or self.device.type == "cpu")
         self.enter()  # earlier calls may still be using what the pool has taken back
         capsule = self.native.take_from_pool(route.rows * width * dtype.itemsize) if wanted else None
-        return self._carve(capsule and torch.from_dlpack(capsule), 0, dtype, route.rows, width)
+        return self.carve(self.pooled(capsule), 0, dtype, route.rows, width)
 
-    def dispatch(
-        self,
-        x: torch.Tensor,
-        experts: torch.Tensor,
-        weights: torch.Tensor,
-        quantize: bool,
-        exact: bool,
-        fused: bool,
-    ) -> Callable[[], Arrival]:
-        """Sends, and returns the function that receives."""
-        x, experts, weights = x.contiguous(), experts.long().contiguous(), weights.float().contiguous()
-        (count, width), dtype = x.shape, torch.float8_e4m3fn if quantize else x.dtype
-        handle, counts = (
-            self._empty(torch.int32, self._handle_words),
-            self._empty(torch.int32, self.local_experts),
-        )
-        offsets = self._empty(torch.int32, (self.local_experts if self.expand else self.ranks) + 1)
-        flight = _Flight(self)
-        with flight.half(last=False):
-            inputs = x.data_ptr(), count, experts.data_ptr(), weights.data_ptr()
-            outputs = handle.data_ptr(), counts.data_ptr(), offsets.data_ptr()
-            lane = self.native.send_tokens(
-                *inputs, quantize, exact, *outputs, fused, self.enter(handle, exact)
-            )
-
-        def receive() -> Arrival:
-            with flight.half(last=True):
-                stream = self.enter(handle, exact)
-                rows, capsule, scales_at = self.native.await_tokens(lane, stream)
-                block, groups = capsule and torch.from_dlpack(capsule), -(-width // SCALE_CHANNELS)
-                tokens = self._carve(block, 0, dtype, rows, width)
-                scales = self._carve(block, scales_at, torch.float32, rows, groups) if quantize else None
-                topk_idx = None if self.expand else self._empty(torch.int64, rows, self.top_k)
-                topk_weights = None if self.expand else self._empty(torch.float32, rows, self.top_k)
-                extras = _address(scales), _address(topk_idx), _address(topk_weights)
-                self.native.place_tokens(lane, tokens.data_ptr(), *extras, stream)
-            route = Route(handle, count, rows, exact, self.membership)
-            return Arrival(route, tokens, scales, counts, offsets, topk_idx, topk_weights)
-
-        return receive
-
-    def combine(
-        self, results: torch.Tensor, route: Route, weighted: bool, fused: bool
-    ) -> Callable[[], torch.Tensor]:
-        """Sends, and returns the function that receives."""
-        if route.membership is not self.membership:
-            raise ValueError("`routed` is stale: it comes from another group, or from before rejoin()")
-        results = results.contiguous()
-        width, dtype, flight = results.shape[1], results.dtype, _Flight(self)
-        with flight.half(last=False):
-            rows = results.data_ptr(), route.rows, width, name_of(dtype)
-            lane = self.native.send_results(
-                *rows, weighted, route.handle.data_ptr(), route.tokens, fused, self.enter(route.handle)
-            )
-
-        def receive(still_read: torch.Tensor | None = results if fused else None) -> torch.Tensor:
-            with flight.half(last=True):
-                output = self._empty(dtype, route.tokens, width)
-                self.native.sum_results(lane, output.data_ptr(), self.enter(route.handle))
-            return output
-
-        return receive
-
-    def entries(self, route: Route) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """By source rank, token and k: the expert or -1, the row if it is local, and the weight."""
-        table = route.handle[self._entries_at :].view(self.ranks, self.max_tokens, self.top_k, 3)
-        sent = torch.arange(self.max_tokens, device=self.device) < route.handle[1 : 1 + self.ranks, None]
-        return table[..., 0].where(sent[..., None], -1), table[..., 1], table.view(torch.float32)[..., 2]
+    def table(self, route: Route) -> Table:
+        shape = self.ranks, route.routing.max_tokens, route.routing.top_k, 3
+        return Table(route.handle, self.prepare(route.routing).entries_at, shape)

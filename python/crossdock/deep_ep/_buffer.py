@@ -1,0 +1,278 @@
+"""`Buffer`: DeepEP's signatures, for its normal and low-latency modes."""
+
+from typing import Any
+
+import torch
+
+from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, refuse, refuse_forks, require, split_tokens
+from crossdock.deep_ep._config import Config
+from crossdock.deep_ep._engine import Engine, Members, default_device
+from crossdock.deep_ep._low_latency import Hook, LowLatency
+from crossdock.deep_ep._normal import Normal
+from crossdock.deep_ep._streams import Previous, Streams
+from crossdock.deep_ep.utils import EventHandle, EventOverlap
+from crossdock.ep._calls import Quantize
+
+_TIMEOUT = 100.0
+_OVERLAP_TUNINGS = (
+    "src_signals",
+    "src_signal_expect_value",
+    "packed_recv_count",
+    "comp_signal",
+    "block_m",
+    "threshold",
+    "num_sms",
+)
+
+
+class Buffer:
+    """It allocates what its calls need, when they first need it: the sizes that it is given are only kept."""
+
+    num_sms = 20
+
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        **forks: Any,
+    ) -> None:
+        refuse_forks("Buffer", forks, (), ["use_fabric"])
+        members = Members(group, comm)
+        self.group, self.rank, self.group_size = group, members.rank, members.size
+        self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
+        self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
+        self.enable_shrink = enable_shrink
+        self._streams = Streams()
+        normal = Engine(members, self._streams, _TIMEOUT)
+        low_latency = Engine(members, self._streams, _TIMEOUT, masks=bool(enable_shrink))
+        self.runtime: tuple[Engine, ...] | None = normal, low_latency
+        self._normal, self._low_latency = Normal(normal, members), LowLatency(low_latency, members)
+        self._scratch: dict[bool, torch.Tensor] = {}
+
+    def destroy(self) -> None:
+        engines, self.runtime = self.runtime or (), None
+        for engine in engines:
+            engine.destroy()
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        return True
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        if new_num_sms < 0 or new_num_sms % 2:
+            raise ValueError(f"the number of SMs must be even, not {new_num_sms}")
+        Buffer.num_sms = new_num_sms
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    @staticmethod
+    def get_combine_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """About what low-latency calls will allocate, with a top-k of 8."""
+        return 4 * num_ranks * 8 * num_max_dispatch_tokens_per_rank * 2 * hidden
+
+    def get_comm_stream(self) -> torch.cuda.Stream:
+        return self._streams.comm(default_device())
+
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> torch.Tensor:
+        """Scratch memory of the size that the constructor was given. No call reads it."""
+        if use_rdma_buffer not in self._scratch:
+            nbytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+            self._scratch[use_rdma_buffer] = torch.zeros(nbytes, dtype=torch.uint8, device=default_device())
+        scratch = self._scratch[use_rdma_buffer]
+        items = scratch[: len(scratch) // dtype.itemsize * dtype.itemsize].view(dtype)[offset:]
+        return items if size is None else items[: torch.Size(size).numel()].view(size)
+
+    def get_dispatch_layout(
+        self,
+        topk_idx: torch.Tensor,
+        num_experts: int,
+        previous_event: Previous = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, ...]:
+        """Returns the tokens for each rank, node and expert; `is_token_in_rank`; and the event."""
+
+        def call() -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+            layout = self._normal.layout(topk_idx, num_experts)
+            return layout, layout
+
+        device = require("topk_idx", topk_idx, (None, None), IDS).device
+        layout, event = self._streams.run(call, device, [topk_idx], previous_event, async_finish)
+        return *layout, event
+
+    def dispatch(
+        self,
+        x: Tokens,
+        handle: Any = None,
+        num_tokens_per_rank: torch.Tensor | None = None,
+        num_tokens_per_rdma_rank: torch.Tensor | None = None,
+        is_token_in_rank: Any = None,
+        num_tokens_per_expert: Any = None,
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: Previous = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, ...]:
+        """Returns the rows; their ids and weights; a list of the experts' counts; the handle; the event."""
+        if handle is not None and (topk_idx is not None or topk_weights is not None):
+            raise ValueError("with a handle, topk_idx and topk_weights must be None")
+        routing, sms = (is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights), _sms_of(config)
+
+        def call() -> tuple[tuple[Any, ...], list[Any]]:
+            if handle is not None:
+                return self._normal.dispatch_again(x, handle, sms)
+            return self._normal.dispatch(x, *routing, expert_alignment, num_worst_tokens, sms)
+
+        rows, scales = split_tokens(x)
+        result, event = self._streams.run(
+            call, rows.device, (rows, scales, *routing), previous_event, async_finish, uses_pool=True
+        )
+        return *result, event
+
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: Any,
+        topk_weights: torch.Tensor | None = None,
+        bias: Bias = None,
+        config: Config | None = None,
+        previous_event: Previous = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, ...]:
+        """Returns each token's sum, without weights; the sums of `topk_weights`; and the event."""
+        result, event = self._streams.run(
+            lambda: self._normal.combine(x, handle, topk_weights, bias, _sms_of(config)),
+            require("x", x, (None, None), FLOATS).device,
+            (x, topk_weights, *(bias if isinstance(bias, tuple | list) else [bias])),
+            previous_event,
+            async_finish,
+        )
+        return *result, event
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """The modes share no memory, so there is nothing to clean."""
+
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        **forks: Any,
+    ) -> tuple[Any, ...]:
+        """Returns the rows; each expert's count; the handle; the event; and the hook."""
+        refuse_forks("low_latency_dispatch", forks, ["use_nvfp4", "x_global_scale"])
+        _refuse_both(async_finish, return_recv_hook)
+        if use_fp8 and use_ue8m0 and not round_scale:
+            raise ValueError("use_ue8m0 needs round_scale")
+        quantize = Quantize(1 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else 0)
+        stats = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
+        (*result, hook), event = self._streams.run(
+            lambda: self._low_latency.dispatch(
+                x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, quantize, *stats, return_recv_hook
+            ),
+            require("x", x, (None, None), FLOATS).device,
+            (x, topk_idx, *stats),
+            asynchronous=async_finish,
+        )
+        return *result, event, hook
+
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: Any,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: torch.Tensor | None = None,
+        combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        **forks: Any,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook]:
+        """Returns each token's weighted sum; the event; and the hook."""
+        refuse(use_logfmt=use_logfmt)
+        refuse_forks("low_latency_combine", forks, ["overlap"], _OVERLAP_TUNINGS)
+        _refuse_both(async_finish, return_recv_hook)
+        waits = combine_wait_recv_cost_stats
+        (tokens, hook), event = self._streams.run(
+            lambda: self._low_latency.combine(
+                x, topk_idx, topk_weights, handle, zero_copy, out, waits, return_recv_hook
+            ),
+            require("x", x, (None, None, None), FLOATS).device,
+            (x, topk_idx, topk_weights, out, waits),
+            asynchronous=async_finish,
+        )
+        return tokens, event, hook
+
+    def get_next_low_latency_combine_buffer(self, handle: Any) -> torch.Tensor:
+        return self._low_latency.room_for_results(handle)
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        self._require_shrink()
+        if not 0 <= rank_to_mask < self.group_size:
+            raise ValueError(f"rank_to_mask must be from 0 to {self.group_size - 1}, not {rank_to_mask}")
+        self._low_latency.mask(rank_to_mask) if mask else self._low_latency.unmask({rank_to_mask})
+
+    def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
+        self._require_shrink()
+        self._low_latency.read_masks(mask_status)
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._require_shrink()
+        self._low_latency.unmask(set(range(self.group_size)))
+
+    def _require_shrink(self) -> None:
+        if not self.enable_shrink:
+            raise ValueError("masks need a buffer that was made with enable_shrink=True")
+
+
+def _sms_of(config: Config | None) -> int:
+    return Buffer.num_sms if config is None else config.num_sms
+
+
+def _refuse_both(async_finish: bool, return_recv_hook: bool) -> None:
+    if async_finish and return_recv_hook:
+        raise ValueError("async_finish and return_recv_hook exclude each other")

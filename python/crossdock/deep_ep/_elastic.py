@@ -1,0 +1,324 @@
+"""`ElasticBuffer`: DeepEP's signatures, for its second version."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, refuse, require, split_tokens
+from crossdock.deep_ep._config import NOMINAL_BYTES
+from crossdock.deep_ep._engine import Engine, Members, Room, default_device, round_up, with_scales
+from crossdock.deep_ep._handle import EPHandle
+from crossdock.deep_ep._normal import redispatch
+from crossdock.deep_ep._streams import Previous, Streams
+from crossdock.deep_ep.utils import EventHandle, EventOverlap
+from crossdock.ep._calls import Arrival, Dispatch, combine
+from crossdock.ep._rank import Routing
+
+_SMS_BESIDE_COMPUTE = 24
+
+
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    """Rows are ordered by source rank wherever that is, so all ranks are one scale-up domain."""
+    return 1, Members(group).size
+
+
+def get_physical_domain_size(group: Any) -> tuple[int, int]:
+    """The nodes, and the ranks of each. All ranks must call it."""
+    members = Members(group)
+    engine = Engine(members, Streams(), timeout=100)
+    try:
+        nodes = max(engine.grow(Room(1, 2, members.size), default_device()).native.facts()["nodes"]) + 1
+    finally:
+        engine.destroy()
+    return nodes, members.size // nodes
+
+
+class ElasticBuffer:
+    """Its order of rows is always the deterministic one, and its padding always zero."""
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: int = 100,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        refuse(num_cpu_bytes=num_cpu_bytes)
+        self._members = members = Members(group)
+        self.group, self.rank_idx, self.num_ranks = group, members.rank, members.size
+        self.num_bytes = num_bytes or self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden)
+        self.num_max_tokens_per_rank, self.num_allocated_qps = num_max_tokens_per_rank, num_allocated_qps or 1
+        self.num_scaleout_ranks, self.num_scaleup_ranks = get_logical_domain_size(group)
+        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, members.rank
+        self.num_rdma_ranks, self.num_nvlink_ranks = get_physical_domain_size(group)
+        self.deterministic, self.allow_hybrid_mode = deterministic, allow_hybrid_mode
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.prefer_overlap_with_compute, self.explicitly_destroy = (
+            prefer_overlap_with_compute,
+            explicitly_destroy,
+        )
+        self._streams = Streams()
+        self._engine = Engine(members, self._streams, num_gpu_timeout_secs)
+
+    def destroy(self) -> None:
+        self._engine.destroy()
+
+    def __getattr__(self, name: str) -> Any:
+        def refused(*arguments: Any, **options: Any) -> NoReturn:
+            raise NotImplementedError(f"crossdock.deep_ep doesn't implement {name}")
+
+        if name == "all_gather" or {"engram", "pp", "agrs"} & set(name.split("_")):
+            return refused
+        raise AttributeError(f"'ElasticBuffer' object has no attribute {name!r}")
+
+    @staticmethod
+    def capture() -> EventHandle:
+        return EventHandle()
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """About what its calls will allocate, but for their results."""
+        return int(
+            round_up(4 * Members(group).size * num_max_tokens_per_rank * 2 * hidden + 1, NOMINAL_BYTES)
+        )
+
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 200,
+        sm_write_gbs: float = 50,
+    ) -> int:
+        """The most that a call takes by default."""
+        device = default_device()
+        if device.type != "cuda":
+            return _SMS_BESIDE_COMPUTE
+        whole = int(torch.cuda.get_device_properties(device).multi_processor_count) // 2 * 2
+        return min(_SMS_BESIDE_COMPUTE, whole) if self.prefer_overlap_with_compute else whole
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        return self.num_allocated_qps
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
+    def get_comm_stream(self) -> torch.cuda.Stream:
+        return self._streams.comm(default_device())
+
+    def barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
+        """On the current stream: a dispatch of no tokens."""
+        device = default_device() if self._engine.rank is None else self._engine.rank.device
+        if self._engine.rank is None:
+            self._members.exchange(None, device)
+        else:
+            nothing = torch.empty(0, 1, dtype=torch.bfloat16, device=device)
+            routing = Routing(self.num_ranks, 1, 1, expand=False)
+            Dispatch(
+                self._engine.rank, routing, nothing, nothing, None, exact=False, fused=True, sms=1
+            ).receive()
+        if with_cpu_sync and device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def dispatch(
+        self,
+        x: Tokens,
+        topk_idx: Any = None,
+        topk_weights: torch.Tensor | None = None,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Previous = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
+        """Returns the rows; their ids and weights; the handle; and the event."""
+        rows, scales = split_tokens(x)
+        totals = cumulative_local_expert_recv_stats
+        if handle is None:
+            if num_experts is None:
+                raise ValueError("give num_experts, or a handle")
+            top_k = require("topk_idx", topk_idx, (len(rows), None), IDS, rows.device).shape[1]
+            align = 1 if expert_alignment is None else expert_alignment
+            if align < 1:
+                raise ValueError(f"expert_alignment must be positive, not {align}")
+            tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+            routing = Routing(num_experts, top_k, tokens, bool(do_expand), align if do_expand else 1)
+        else:
+            routing = _checked(handle)._route.routing
+            if topk_idx is not None or do_cpu_sync:
+                raise ValueError("with a handle, topk_idx must be None, and do_cpu_sync not true")
+            given = {
+                "do_expand": bool(do_expand),
+                "num_experts": num_experts,
+                "expert_alignment": expert_alignment,
+            }
+            for name, value in (given | {"num_max_tokens_per_rank": num_max_tokens_per_rank}).items():
+                if value not in (None, getattr(handle, name)):
+                    raise ValueError(f"{name} is {value}, and {getattr(handle, name)} in the handle")
+        if topk_weights is not None:
+            require("topk_weights", topk_weights, (len(rows), routing.top_k), [torch.float32], rows.device)
+        if totals is not None:
+            local = routing.num_experts // self.num_ranks
+            require("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], rows.device)
+        sms = num_sms or (
+            handle.num_sms if handle else self.get_theoretical_num_sms(routing.num_experts, routing.top_k)
+        )
+
+        def call() -> tuple[tuple[Any, Any, Any, EPHandle], list[Any]]:
+            if previous_event_before_epilogue is not None:
+                previous_event_before_epilogue.current_stream_wait()
+            if handle is None:
+                arrival = self._send(
+                    routing, rows, scales, topk_idx, topk_weights, do_cpu_sync is not False, sms
+                )
+                kept = topk_idx.clone() if do_handle_copy else topk_idx
+                made = EPHandle(self._engine.on(rows.device), arrival, kept, align, sms)
+            else:
+                arrival, made = (
+                    redispatch(self._engine, handle._route, rows, scales, topk_weights, sms),
+                    handle,
+                )
+            if totals is not None:
+                totals.add_(arrival.counts)
+            got_scales = _by_column(arrival.scales) if use_tma_aligned_col_major_sf else arrival.scales
+            weights = None if topk_weights is None else arrival.topk_weights
+            result = with_scales(arrival.tokens, got_scales), arrival.topk_idx, weights, made
+            return result, [*vars(arrival).values(), *vars(made).values(), made._route.handle, got_scales]
+
+        inputs = rows, scales, topk_idx, topk_weights, totals
+        result, event = self._streams.run(
+            call, rows.device, inputs, previous_event, async_with_compute_stream, uses_pool=True
+        )
+        return *result, event
+
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: EPHandle,
+        topk_weights: torch.Tensor | None = None,
+        bias: Bias = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Previous = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
+        """Returns each token's unweighted sum; each entry's weight, from its expert's rank; the event."""
+        route = _checked(handle)._route
+        require("x", x, (route.rows, None), FLOATS, route.handle.device)
+        if topk_weights is not None:
+            shape = (route.rows,) if handle.do_expand else (route.rows, route.routing.top_k)
+            require("topk_weights", topk_weights, shape, [torch.float32], x.device)
+
+        def call() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+            if previous_event_before_epilogue is not None:
+                previous_event_before_epilogue.current_stream_wait()
+            biases, apart = biases_of(bias, x, route.tokens), not self.allow_multiple_reduction
+            rank = self._engine.fit(Room.for_rows(x, 0, 0, 0), x.device)
+            adopted, sms = self._engine.adopt(route), num_sms or handle.num_sms
+            tokens = combine(
+                rank,
+                x,
+                adopted,
+                weighted=False,
+                fused=True,
+                apart=apart,
+                by_slot=True,
+                biases=biases,
+                sms=sms,
+            )()
+            weights = None
+            if topk_weights is not None:
+                weights = combine(
+                    rank, handle._by_entry(topk_weights), adopted, weighted=False, fused=True, sms=sms
+                )()
+            return (tokens, weights), (tokens, weights)
+
+        inputs = x, topk_weights, *(bias if isinstance(bias, tuple | list) else [bias])
+        result, event = self._streams.run(call, x.device, inputs, previous_event, async_with_compute_stream)
+        return *result, event
+
+    def _send(
+        self,
+        routing: Routing,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        topk_idx: torch.Tensor,
+        weights: torch.Tensor | None,
+        exact: bool,
+        sms: int,
+    ) -> Arrival:
+        tokens = max(routing.max_tokens, self.num_max_tokens_per_rank)
+        copies = routing.top_k if routing.expand else min(routing.top_k, self.num_ranks)
+        room = Room.for_rows(
+            rows,
+            0 if scales is None else scales.shape[1],
+            tokens * (routing.top_k if routing.expand and not self.allow_multiple_reduction else 1),
+            routing.num_experts,
+            tokens * copies,  # whether or not this call is exact, which may differ from rank to rank
+        )
+        return Dispatch(
+            self._engine.fit(room, rows.device),
+            routing,
+            rows,
+            topk_idx,
+            weights,
+            exact=exact,
+            fused=True,
+            scales=scales,
+            row_weights=weights is not None,
+            keeps_weights=True,
+            sms=sms,
+        ).receive()
+
+
+def _checked(handle: EPHandle) -> EPHandle:
+    if not isinstance(handle, EPHandle):
+        raise TypeError(f"handle must be the one that dispatch() returned, not a {type(handle).__name__}")
+    return handle
+
+
+def _by_column(scales: torch.Tensor | None) -> torch.Tensor | None:
+    if scales is None:
+        return None
+    rows, words = scales.shape
+    return scales.new_empty(words, round_up(rows, 4)).T[:rows].copy_(scales)

@@ -1,0 +1,253 @@
+"""`Buffer`'s normal mode: a row for each token and rank."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, require, split_tokens
+from crossdock.deep_ep._engine import MAX_TOP_K, Engine, Members, Room, round_up, with_scales
+from crossdock.ep._calls import Arrival, Dispatch, combine
+from crossdock.ep._rank import Rank, Route, Routing
+
+NODE_RANKS = 8  # DeepEP's shapes assume it
+_MOST_DESTINATIONS = MAX_TOP_K - 2  # which leaves room for biases
+
+
+class Handle(tuple[Any, ...]):
+    """DeepEP's tuple, with None for its private fields."""
+
+    route: Route
+
+
+class Normal:
+    def __init__(self, engine: Engine, members: Members) -> None:
+        self._engine, self._members = engine, members
+
+    def layout(self, topk_idx: torch.Tensor, num_experts: int) -> tuple[Any, ...]:
+        ranks = self._members.size
+        if num_experts < 1 or num_experts % ranks:
+            raise ValueError(f"num_experts, {num_experts}, must be a multiple of the {ranks} ranks")
+        local = num_experts // ranks
+        # Ids that name no expert go to a place before the first, or after the last.
+        ids = topk_idx.long().clamp(-1, num_experts).add_(local)
+        ones = torch.ones(1, dtype=torch.int32, device=ids.device).expand(ids.numel())
+        per_expert = ones.new_zeros(local + num_experts + 1).scatter_add_(0, ids.flatten(), ones)[local:-1]
+        owners = ids.div_(local, rounding_mode="floor")
+        in_rank = (
+            ids.new_zeros((len(ids), ranks + 2), dtype=torch.bool)
+            .scatter_(1, owners, True)[:, 1:-1]
+            .contiguous()
+        )
+        per_node = None
+        if ranks > NODE_RANKS and ranks % NODE_RANKS == 0:
+            per_node = (
+                in_rank.view(len(ids), ranks // NODE_RANKS, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
+            )
+        vars(in_rank)["_crossdock_origin"] = weakref.ref(topk_idx), _versions(topk_idx, in_rank), num_experts
+        return in_rank.sum(0, dtype=torch.int32), per_node, per_expert, in_rank
+
+    def dispatch(
+        self,
+        x: Tokens,
+        in_rank: torch.Tensor,
+        per_expert: torch.Tensor,
+        topk_idx: torch.Tensor | None,
+        topk_weights: torch.Tensor | None,
+        align: int,
+        worst: int,
+        sms: int,
+    ) -> tuple[tuple[Any, ...], list[Any]]:
+        rows, scales = split_tokens(x)
+        ranks, device = self._members.size, rows.device
+        require("is_token_in_rank", in_rank, (len(rows), ranks), [torch.bool], device)
+        experts = len(require("num_tokens_per_expert", per_expert, (None,), IDS, device))
+        if (topk_idx is None) != (topk_weights is None) or (worst > 0 and topk_idx is None):
+            raise ValueError("give topk_idx and topk_weights together; num_worst_tokens needs both")
+        if align < 1 or worst < 0:
+            raise ValueError("expert_alignment must be positive, and num_worst_tokens not negative")
+        if topk_idx is not None:
+            require("topk_idx", topk_idx, (len(rows), None), IDS, device)
+            require("topk_weights", topk_weights, topk_idx.shape, [torch.float32], device)
+
+        if topk_idx is not None and _derives_from(in_rank, topk_idx, experts):
+            arrival = self._send(rows, scales, topk_idx, topk_weights, experts, worst, sms)
+            received = arrival.scales, arrival.topk_idx, arrival.topk_weights
+            counts = arrival.host_counts
+        else:
+            arrival, received = self._send_by_mask(
+                rows, scales, in_rank, topk_idx, topk_weights, experts, worst, sms
+            )
+            counts = [] if worst else self._count_on_host(per_expert)
+
+        ends = arrival.offsets[1:]
+        fields: dict[int, Any] = {0: ends[:, None].expand(ranks, ranks), 3: arrival.origins, 4: in_rank}
+        if ranks > NODE_RANKS:
+            fields = {0: in_rank, 6: ends}
+        handle = Handle(fields.get(index) for index in range(10 if ranks > NODE_RANKS else 6))
+        handle.route = arrival.route
+        result = (
+            with_scales(arrival.tokens, received[0]),
+            *received[1:],
+            [round_up(n, align) for n in counts],
+            handle,
+        )
+        return result, [arrival.tokens, *received, arrival.offsets, arrival.origins]
+
+    def dispatch_again(self, x: Tokens, handle: Handle, sms: int) -> tuple[tuple[Any, ...], list[Any]]:
+        rows, scales = split_tokens(x)
+        arrival = redispatch(self._engine, _route_of(handle), rows, scales, None, sms)
+        return (with_scales(arrival.tokens, arrival.scales), None, None, None, None), [
+            arrival.tokens,
+            arrival.scales,
+        ]
+
+    def combine(
+        self, x: torch.Tensor, handle: Handle, weights: torch.Tensor | None, bias: Bias, sms: int
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        route = _route_of(handle)
+        require("x", x, (route.rows, None), FLOATS, route.handle.device)
+        if weights is not None:
+            require("topk_weights", weights, (route.rows, None), [torch.float32], x.device)
+        biases = biases_of(bias, x, route.tokens)
+        rank = self._engine.fit(Room.for_rows(x, 0, 0, 0), x.device)
+        route = self._engine.adopt(route)
+        tokens = combine(rank, x, route, weighted=False, fused=True, biases=biases, sms=sms)()
+        sums = (
+            None if weights is None else combine(rank, weights, route, weighted=False, fused=True, sms=sms)()
+        )
+        return (tokens, sums), (tokens, sums)
+
+    def _send(
+        self,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+        experts: int,
+        worst: int,
+        sms: int,
+    ) -> Arrival:
+        """Only a rank knows its own tokens. One that has too many says so in the call, and then all grow."""
+        engine, ranks, top_k = self._engine, self._members.size, ids.shape[1]
+
+        def room(tokens: int) -> Room:
+            pooled = 0 if worst else tokens * min(top_k, ranks)
+            return Room.for_rows(rows, 0 if scales is None else scales.shape[1], tokens, experts, pooled)
+
+        def send(rank: Rank) -> Arrival:
+            routing = Routing(experts, top_k, engine.room.tokens, expand=False)
+            options: dict[str, Any] = {"rows": worst} if worst else {"may_overflow": True}
+            return Dispatch(
+                rank,
+                routing,
+                rows,
+                ids,
+                weights,
+                exact=not worst,
+                fused=True,
+                scales=scales,
+                origins=True,
+                sms=sms,
+                **options,
+            ).receive()
+
+        least = _roomy(-(-worst // ranks))
+        enough = room(max(_roomy(len(rows)), least))
+        first = engine.rank is None
+        arrival = send(
+            engine.grow(enough, rows.device)
+            if first
+            else engine.fit(room(max(engine.room.tokens, least)), rows.device)
+        )
+        return send(engine.grow(enough, rows.device)) if arrival.overflowed else arrival
+
+    def _send_by_mask(
+        self,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        in_rank: torch.Tensor,
+        topk_idx: torch.Tensor | None,
+        topk_weights: torch.Tensor | None,
+        experts: int,
+        worst: int,
+        sms: int,
+    ) -> tuple[Arrival, tuple[Any, Any, Any]]:
+        """Each rank stands for one expert. The real ids and weights travel as further scales."""
+        ranks = self._members.size
+        if ranks > _MOST_DESTINATIONS and len(rows) and int(in_rank.sum(1).max()) > _MOST_DESTINATIONS:
+            raise ValueError(f"is_token_in_rank may send a token to at most {_MOST_DESTINATIONS} ranks")
+        destinations = torch.arange(ranks, device=rows.device).where(in_rank, -1)
+        destinations = destinations.topk(min(ranks, _MOST_DESTINATIONS), dim=1).values
+        payloads = scales, None if topk_idx is None else topk_idx.int(), topk_weights
+        words = [part.contiguous().view(torch.int32) for part in payloads if part is not None]
+        arrival = self._send(
+            rows, torch.cat(words, 1) if words else None, destinations, None, ranks, worst, sms
+        )
+        if arrival.scales is None:
+            return arrival, (None, None, None)
+
+        parts = iter(arrival.scales.split_with_sizes([part.shape[1] for part in words], 1))
+        got_scales, ids, weights = (
+            None if part is None else next(parts).contiguous().view(part.dtype) for part in payloads
+        )
+        if ids is None or weights is None:
+            return arrival, (got_scales, None, None)
+        local = experts // ranks
+        ids = ids.long() - self._members.rank * local
+        live = torch.arange(len(ids), device=ids.device)[:, None] < arrival.offsets[-1]
+        ours = live & (ids >= 0) & (ids < local)
+        return arrival, (got_scales, ids.where(ours, -1), weights.where(ours, 0))
+
+    def _count_on_host(self, per_expert: torch.Tensor) -> list[int]:
+        everyone = torch.tensor(self._members.exchange(per_expert.tolist(), per_expert.device), device="cpu")
+        counts: list[int] = everyone.sum(0).view(self._members.size, -1)[self._members.rank].tolist()
+        return counts
+
+
+def redispatch(
+    engine: Engine,
+    route: Route,
+    rows: torch.Tensor,
+    scales: torch.Tensor | None,
+    weights: torch.Tensor | None,
+    sms: int,
+) -> Arrival:
+    """Other values along an earlier route. The rows are known, so nothing waits for the device."""
+    require("x", rows, (route.tokens, None), None, route.handle.device)
+    rank = engine.fit(Room.for_rows(rows, 0 if scales is None else scales.shape[1], 0, 0), rows.device)
+    experts = rank.table(route).live_experts()[rank.index, : route.tokens]
+    return Dispatch(
+        rank,
+        route.routing,
+        rows,
+        experts,
+        weights,
+        exact=False,
+        fused=True,
+        scales=scales,
+        rows=route.rows,
+        row_weights=weights is not None,
+        keeps_weights=True,
+        sms=sms,
+    ).receive()
+
+
+def _roomy(tokens: int) -> int:
+    return round_up(tokens, 1024) if tokens > 1024 else max(64, 1 << (tokens - 1).bit_length())
+
+
+def _versions(*tensors: torch.Tensor) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _derives_from(in_rank: torch.Tensor, topk_idx: torch.Tensor, experts: int) -> bool:
+    """If so, the ids can do the routing."""
+    origin, *rest = vars(in_rank).get("_crossdock_origin", (None,))
+    return origin is not None and origin() is topk_idx and rest == [_versions(topk_idx, in_rank), experts]
+
+
+def _route_of(handle: Handle) -> Route:
+    if not isinstance(handle, Handle):
+        raise TypeError("handle must be the one that dispatch() returned")
+    return handle.route
