@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
-from benchmarks.run import verdicts_table
+from benchmarks.run import conclude
 from benchmarks.targets import Verdict
 
 # DeepEP V1 (commit 567632d), in microseconds, with four ranks under MPS on one such card and the same
@@ -86,8 +85,7 @@ def on_host() -> Iterator[Verdict]:
 def run(device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu") -> None:
     """Exits 1 if a target is missed."""
     judged = list(on_gpu() if device == "cuda" else on_host())
-    Console(width=140).print(verdicts_table(judged))
-    raise typer.Exit(0 if all(verdict.met for verdict in judged) else 1)
+    raise typer.Exit(conclude(judged))
 
 
 if __name__ == "__main__":

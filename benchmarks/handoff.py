@@ -9,12 +9,11 @@ from multiprocessing.connection import Connection
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from benchmarks import handoff_rank
 from benchmarks.experts import mps
 from benchmarks.handoff_rank import CACHE_BYTES, HEAD_MAJOR, LAYERS, TOKEN_MAJOR
-from benchmarks.run import verdicts_table
+from benchmarks.run import conclude
 from benchmarks.targets import Verdict
 
 MOST_RANKS = 4
@@ -113,8 +112,7 @@ def run(
         if memory == "cuda":
             stack.enter_context(mps())
         judged = list(judge(Ranks(stack, memory, transport, repeats)))
-    Console(width=140).print(verdicts_table(judged))
-    raise typer.Exit(0 if all(verdict.met for verdict in judged) else 1)
+    raise typer.Exit(conclude(judged))
 
 
 if __name__ == "__main__":

@@ -74,6 +74,12 @@ def verdicts_table(judged: list[Verdict]) -> Table:
     return table
 
 
+def conclude(judged: list[Verdict]) -> int:
+    """Prints them, and returns the exit status."""
+    Console(width=140).print(verdicts_table(judged))
+    return 0 if all(verdict.met for verdict in judged) else 1
+
+
 def run(
     device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu",
     only: Annotated[str, typer.Option(help="A pattern for the contenders, 'plain' and 'overheads'.")] = "",

@@ -83,7 +83,7 @@ class Player:
 
 
 def check(actual, expected):
-    assert same_bits(actual.contiguous(), expected.contiguous()), (actual, expected)
+    assert same_bits(actual.contiguous(), expected.contiguous()), f"{actual}\nis not\n{expected}"
 
 
 def scenario(function):

@@ -6,10 +6,12 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from experts import test_deep_ep
 from experts.member import Member, Spec
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CROSSDOCK_LISTEN": "127.0.0.1"}
@@ -23,12 +25,21 @@ def run(*arguments):
     return done.stdout
 
 
-def test_the_example_generates_the_tokens_of_the_whole_model():
+def torchrun(example, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    example = Path(__file__).parents[2] / "examples" / "split_experts.py"
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    assert run("torch.distributed.run", *options, example, "--random-weights").count("the tokens equal") == 2
+    return run(
+        "torch.distributed.run", *options, Path(__file__).parents[2] / "examples" / example, *arguments
+    )
+
+
+def test_the_example_generates_the_tokens_of_the_whole_model():
+    assert torchrun("split_experts.py", "--random-weights").count("the tokens equal") == 2
+
+
+def test_the_example_of_deep_eps_api_gets_its_sums():
+    assert torchrun("deep_ep_layer.py").count("sums are right") == 2
 
 
 def test_bench_ep_counts_the_bytes_between_ranks(device):
@@ -52,6 +63,14 @@ def test_compute_sanitizer_finds_nothing(team, tmp_path, monkeypatch, tool):
         "--report-api-errors=no",
         f"--log-file={tmp_path}/log-%p",
     )
+    for nodes in (None, (0, 0, 1)):
+        spec = replace(test_deep_ep.SPEC, device="cuda", nodes=nodes, timeout=60)
+        for scenario in (
+            test_deep_ep.low_latency_casts,
+            test_deep_ep.low_latency_round_trips,
+            test_deep_ep.elastic_by_rank,
+        ):
+            team.play(spec, scenario)
     for options in (
         {"fp8": True, "align": 4},
         {"expand": False, "hidden": 7},

@@ -75,5 +75,5 @@ class Streams:
         for user, block, stream in lent:
             if not user.expired():  # type: ignore[no-untyped-call]
                 self._lent.append((user, block, stream))
-            elif stream != follows:
+            elif follows is None or stream != follows:  # torch finds no stream unequal to None
                 self._cooling.append((block, stream.record_event()))
