@@ -1,0 +1,268 @@
+"""Carries out a group's operations. One thread at a time uses it.
+
+A small tensor on the host travels inside a notification. Any other is offered by a ticket, and its receiver
+reads it. So no rank ever writes to another's memory, and giving up never waits for a peer.
+"""
+
+import contextlib
+import itertools
+import time
+from collections import deque
+
+import torch
+
+import crossdock
+from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
+from crossdock.distributed._matching import Queues
+from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, unpack
+from crossdock.distributed._operation import ANY_RANK, Operation, Round
+from crossdock.distributed._roster import Roster
+from crossdock.distributed._tensors import bytes_of, fill
+
+INLINE_BYTES = 64 << 10
+# Unreceived DATA for one rank, each counted as a little longer, stays well inside an endpoint's limits.
+_WINDOW_BYTES = 4 << 20
+_MESSAGE_BYTES = 256
+
+_TICK_SECONDS = 0.02
+_DEVICE_POLL_SECONDS = 50e-6
+# Most notifications are acknowledged within this, and waiting for that in place saves two thread switches.
+_MOMENT_SECONDS = 200e-6
+
+
+class Exchange:
+    """Any error that it raises is the group's: `abandon` must follow."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster, self._endpoint = roster, roster.endpoint
+        self.operations: dict[Operation, None] = {}  # until they have ended, oldest first
+        self._collectives: deque[Operation] = deque()  # only the first is under way
+        self._stirred: deque[Operation] = deque()
+        self._moving: set[Operation] = set()  # they wait only for transfers
+        self._finishing: set[Operation] = set()  # they wait only for the device
+        self._early: Queues[Message] = Queues()
+        self._posted: Queues[tuple[Operation, int, torch.Tensor | None]] = Queues()
+        self._offers: dict[int, Operation] = {}
+        self._serials = itertools.count()
+        self._window = [_WINDOW_BYTES] * roster.size
+        self._owed = [0] * roster.size
+        self._heard_at = self._tick_at = 0.0
+
+    def add(self, operation: Operation) -> None:
+        self.operations[operation] = None
+        if operation.tag is None:
+            self._collectives.append(operation)
+            if len(self._collectives) > 1:
+                return
+        self._start(operation)
+
+    def step(self, may_wait: bool) -> None:
+        """Takes the messages that have come, and does all that can be done."""
+        self._heard_at = now = time.monotonic()
+        patience = 0.0
+        if may_wait and not self._stirred:
+            patience = _DEVICE_POLL_SECONDS if self._finishing else max(self._tick_at - now, 0.0)
+        notes = self._endpoint.notifications(patience, PREFIX)
+        ticks = now >= self._tick_at
+        rung = ticks
+        for note in notes:
+            if (payload := note.payload) == PREFIX:
+                rung = True
+            else:
+                self._hear(unpack(payload))
+        if rung:
+            self._stirred.extend(self._moving)
+        self._stirred.extend(self._finishing)
+        while self._stirred:
+            self._advance(self._stirred.popleft())
+        if ticks:
+            self._tick_at = now + _TICK_SECONDS
+            self._tick(now)
+
+    def abandon(self, error: GroupError) -> None:
+        """Ends every operation, once nothing can touch its tensors. It may be repeated if interrupted."""
+        for operation in self.operations:
+            with contextlib.suppress(ValueError):  # closing the endpoint has done the same
+                self._release(operation)
+        for stream in {operation.stream for operation in self.operations if operation.stream}:
+            with contextlib.suppress(RuntimeError):  # a device that has failed runs nothing more
+                stream.synchronize()
+        for operation in self.operations:
+            operation.script.close()
+            operation.end(error)
+        for held in (self._collectives, self._stirred, self._moving, self._finishing, self._offers):
+            held.clear()
+        self._early.clear()
+        self._posted.clear()
+        self.operations.clear()
+
+    def _start(self, operation: Operation) -> None:
+        operation.start()
+        self._stirred.append(operation)
+
+    def _advance(self, operation: Operation) -> None:
+        if operation.ended.is_set:
+            return
+        if operation not in self._finishing:
+            with operation.on_stream():
+                while True:
+                    if not self._round_is_over(operation):
+                        return
+                    self._release(operation)
+                    if (following := next(operation.script, None)) is None:
+                        break
+                    self._begin(operation, following)
+        if not operation.device_has_finished():
+            self._finishing.add(operation)
+            return
+        self._finishing.discard(operation)
+        operation.end()
+        del self.operations[operation]
+        if operation.tag is None:
+            self._collectives.popleft()
+            if self._collectives:
+                self._start(self._collectives[0])
+
+    def _round_is_over(self, operation: Operation) -> bool:
+        if operation.missing or operation.readers:
+            return False
+        if not operation.transfers:
+            return True
+        pending = [
+            transfer for _, transfer in operation.transfers + operation.receipts if not transfer.done()
+        ]
+        if pending and not operation.rings:
+            _, pending = crossdock.wait(pending, _MOMENT_SECONDS)
+            if pending:
+                operation.rings = True
+                self._roster.ring(pending)
+        # A receipt may fail: its rank needs nothing more from us if it has gone.
+        if pending or any(transfer.error for _, transfer in operation.transfers):
+            self._moving.add(operation)
+            return False
+        self._moving.discard(operation)
+        return True
+
+    def _release(self, operation: Operation) -> None:
+        for remote in operation.remotes:
+            remote.close()  # cancels a read
+        for ticket in operation.tickets:
+            self._endpoint.revoke(ticket, wait=False)
+        operation.remotes, operation.tickets, operation.transfers, operation.receipts = [], [], [], []
+        operation.rings = False
+
+    def _begin(self, operation: Operation, step: Round) -> None:
+        self._roster.require(step.sends, operation.call, self._heard_at)
+        tickets: dict[int, bytes] = {}
+        for rank, tensor in step.sends.items():
+            self._send(operation, rank, tensor, tickets)
+        tag = operation.tag
+        for rank, tensor in step.receives.items():
+            senders = range(self._roster.size) if rank == ANY_RANK else (rank,)
+            if message := self._early.take([(sender, tag) for sender in senders]):
+                self._receive(operation, message, tensor)
+            else:
+                operation.missing.add(rank)
+                self._posted.put((rank, tag), (operation, rank, tensor))
+        if step.meanwhile:
+            step.meanwhile()
+
+    def _send(
+        self, operation: Operation, rank: int, tensor: torch.Tensor | None, tickets: dict[int, bytes]
+    ) -> None:
+        nbytes = 0 if tensor is None else tensor.nbytes
+        kind, serial, body = DATA, 0, b""
+        if tensor is None or not nbytes:
+            pass
+        elif tensor.is_cpu and nbytes <= INLINE_BYTES and self._window[rank] > 0:
+            self._window[rank] -= nbytes + _MESSAGE_BYTES
+            body = bytes_of(tensor)
+        else:
+            if id(tensor) not in tickets:
+                tickets[id(tensor)] = self._endpoint.export(tensor, "r", after=operation.stream)
+                operation.tickets.append(tickets[id(tensor)])
+            kind, serial, body = OFFER, next(self._serials), tickets[id(tensor)]
+            self._offers[serial] = operation
+            operation.readers.add(rank)
+        message = Message(kind, self._roster.rank, serial, nbytes, operation.tag, operation.call, body)
+        operation.transfers.append((rank, self._endpoint.notify(self._roster.peers[rank], message.pack())))
+
+    def _hear(self, message: Message) -> None:
+        sender = message.sender
+        if message.kind in (DATA, OFFER):
+            if posted := self._posted.take([(sender, message.tag), (ANY_RANK, message.tag)]):
+                operation, rank, tensor = posted
+                self._receive(operation, message, tensor)
+                operation.missing.remove(rank)
+                self._stirred.append(operation)
+            else:
+                self._early.put((sender, message.tag), message)
+        elif message.kind == RECEIPT:
+            operation = self._offers.pop(message.number)
+            operation.readers.remove(sender)
+            self._stirred.append(operation)
+        elif message.kind == CREDIT:
+            self._window[sender] += message.nbytes
+        else:
+            self._roster.hear_farewell(message)
+
+    def _receive(self, operation: Operation, message: Message, tensor: torch.Tensor | None) -> None:
+        roster, sender = self._roster, message.sender
+        nbytes = 0 if tensor is None else tensor.nbytes
+        if message.call != operation.call or message.nbytes != nbytes:
+            raise self._mismatch(operation, message, nbytes)
+        operation.source = sender
+        if tensor is None or not nbytes:
+            return
+        if message.kind == DATA:
+            with operation.on_stream():
+                fill(tensor, message.body)
+            self._owed[sender] += nbytes + _MESSAGE_BYTES
+            if self._owed[sender] >= _WINDOW_BYTES // 4:
+                credit = Message(CREDIT, roster.rank, nbytes=self._owed[sender])
+                self._endpoint.notify(roster.peers[sender], credit.pack())
+                self._owed[sender] = 0
+            return
+        remote = self._endpoint.open(message.body)
+        operation.remotes.append(remote)
+        # The signal fails if the sender gave up before the last byte was copied, and may have changed some.
+        read = self._endpoint.read(remote, tensor, signal=roster.words[sender], after=operation.stream)
+        receipt = Message(RECEIPT, roster.rank, message.number).pack()
+        operation.transfers.append((sender, read))
+        operation.receipts.append((sender, self._endpoint.notify(roster.peers[sender], receipt, after=read)))
+
+    def _mismatch(self, operation: Operation, message: Message, nbytes: int) -> Mismatch:
+        theirs, ours = self._roster.name([message.sender]), self._roster.name([self._roster.rank])
+        if message.call != operation.call:
+            return Mismatch(
+                f"the calls differ: {theirs} is in {message.call}, and {ours} in {operation.call}"
+            )
+        return Mismatch(
+            f"in {operation.call}, {theirs} sends {message.nbytes:,} bytes where {ours} expects {nbytes:,}"
+        )
+
+    def _tick(self, now: float) -> None:
+        roster = self._roster
+        for operation in self.operations:
+            if operation.since is None:
+                continue
+            for rank, transfer in operation.transfers:
+                if error := transfer.error:
+                    roster.blame(rank, error)
+            needed = self._ranks(operation.stuck_on())
+            roster.require(needed, operation.call, self._heard_at)
+            if operation.is_overdue(now):
+                raise self._timeout(operation)
+            if now - operation.since >= _TICK_SECONDS:
+                for rank in needed:
+                    roster.take_pulse(rank, now)
+
+    def _ranks(self, ranks: set[int]) -> set[int]:
+        return self._roster.possible_senders() if ANY_RANK in ranks else ranks
+
+    def _timeout(self, operation: Operation) -> RankTimeout:
+        under_way = self._collectives[0] if operation.tag is None else operation
+        # A rank that has come may well be waiting for one that has not.
+        ranks = self._ranks(under_way.missing or under_way.awaited())
+        awaited = self._roster.name(ranks) if ranks else "this rank's own work"
+        return RankTimeout(f"{operation.call} timed out after {operation.timeout:g} s, waiting for {awaited}")

@@ -1,0 +1,312 @@
+"""The process group that torch calls, and the checks on what users give it."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Store
+
+from crossdock.distributed._driver import Driver
+from crossdock.distributed._errors import GroupError
+from crossdock.distributed._operation import ANY_RANK, Operation, Script
+from crossdock.distributed._reductions import Reduction
+from crossdock.distributed._roster import Roster
+from crossdock.distributed._scripts import Scripts
+from crossdock.distributed._tensors import checked, name_of
+from crossdock.distributed._work import Work
+
+NAME = "crossdock"
+
+
+def _missing(name: str) -> Callable[..., Any]:
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(f"crossdock has no {name}")
+
+    return refuse
+
+
+def _one(call: str, tensors: Any) -> list[Tensor]:
+    """torch wraps a tensor in a list, and the group's own methods also take it bare."""
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    if len(tensors) != 1:
+        raise NotImplementedError(f"crossdock has no {call} of {len(tensors)} tensors at once")
+    return list(tensors)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.numel():,} x {name_of(tensor.dtype)}"
+
+
+def _require_length(what: str, tensor: Tensor, length: int) -> None:
+    if tensor.numel() != length:
+        raise ValueError(f"{what} must have {length:,} elements, not {tensor.numel():,}")
+
+
+def _split_lengths(what: str, tensor: Tensor, splits: Sequence[int] | None, size: int) -> list[int]:
+    if tensor.ndim == 0:
+        raise ValueError(f"the {what} of all_to_all_single needs an axis to split")
+    rows = tensor.shape[0]
+    if splits is None or len(splits) == 0:
+        if rows % size:
+            raise ValueError(f"the {what}'s {rows:,} rows don't split evenly among {size} ranks")
+        splits = [rows // size] * size
+    elif len(splits) != size or min(splits) < 0 or sum(splits) != rows:
+        raise ValueError(f"the {what}'s splits must be {size} counts that add up to {rows:,}, not {splits}")
+    return [int(split) * math.prod(tensor.shape[1:]) for split in splits]
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """Has an endpoint of its own. `global_ranks` are the numbers by which errors name its members."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
+
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        timeout: timedelta = timedelta(minutes=30),
+        global_ranks: Sequence[int] = (),
+    ) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self._rank, self._size, self._timeout = rank, size, timeout.total_seconds()
+        self._name = self._description = ""
+        self._scripts = Scripts(rank, size)
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._kept: dict[Work, None] = {}
+        self._batch: list[Operation] | None = None
+        self._roster = Roster(store, rank, global_ranks or range(size), timeout)
+        self._driver = Driver(self._roster)
+        weakref.finalize(self, self._driver.close_soon)  # torch 2.6 never calls `shutdown`
+        try:
+            try:
+                self._meet()  # every rank has read our ticket
+            finally:
+                self._roster.withdraw(store)
+            self._meet()  # and none is left in the store
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def _meet(self) -> None:
+        self._post("joining the group", self._scripts.barrier(), None, []).wait()
+
+    def _post(
+        self,
+        call: str,
+        script: Script,
+        like: Tensor | None,
+        outputs: list[Tensor],
+        options: Any = None,
+        tag: int | None = None,
+    ) -> Work:
+        timeout = self._timeout
+        if (given := getattr(options, "timeout", None)) and given > timedelta(0):
+            timeout = given.total_seconds()
+        stream = self._stream_for(call, like.device) if like is not None and like.is_cuda else None
+        operation = Operation(call, script, outputs, timeout, tag, stream)
+        self._driver.submit(operation, getattr(options, "asyncOp", False))
+        if self._batch is not None:
+            self._batch.append(operation)
+        return Work(self._driver, [operation], self._kept)
+
+    def _stream_for(self, call: str, device: torch.device) -> torch.cuda.Stream:
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise NotImplementedError(f"crossdock can't capture {call} in a CUDA graph")
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        return self._streams[device]
+
+    def _member(self, call: str, rank: int) -> int:
+        if not 0 <= rank < self._size:
+            raise ValueError(f"{call} names rank {rank} of a group of {self._size}")
+        return rank
+
+    def _root(self, call: str, options: Any) -> int:
+        return self._member(call, getattr(options, "rootRank", options or 0))
+
+    def _one_each(self, call: str, lists: Any) -> list[Tensor]:
+        tensors = lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists
+        if len(tensors) != self._size:
+            raise ValueError(f"{call} needs a tensor for each of {self._size} ranks, and has {len(tensors)}")
+        return list(tensors)
+
+    def _post_tagged(self, script: Script, tensor: Tensor, outputs: list[Tensor], tag: int) -> Work:
+        if not isinstance(tag, int) or not -(2**63) <= tag < 2**63:
+            raise ValueError(f"a tag must be a whole number of at most 63 bits, not {tag!r}")
+        return self._post(f"send/recv({_describe(tensor)}, tag {tag:d})", script, tensor, outputs, tag=tag)
+
+    def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
+        (tensor,), _ = checked("send", _one("send", tensors), [])
+        return self._post_tagged(self._scripts.send(tensor, self._member("send", rank)), tensor, [], tag)
+
+    def recv(self, tensors: Any, rank: int, tag: int = 0) -> Work:
+        return self._recv(tensors, self._member("recv", rank), tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        return self._recv(tensors, ANY_RANK, tag)
+
+    def _recv(self, tensors: Any, rank: int, tag: int) -> Work:
+        _, (tensor,) = checked("recv", [], _one("recv", tensors))
+        return self._post_tagged(self._scripts.recv(tensor, rank), tensor, [tensor], tag)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._post("barrier", self._scripts.barrier(), None, [], opts)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        root, given = self._root("broadcast", opts), _one("broadcast", tensors)
+        read, written = checked("broadcast", *((given, []) if root == self._rank else ([], given)))
+        (tensor,) = read + written
+        call = f"broadcast({_describe(tensor)}, from {self._roster.name([root])})"
+        return self._post(call, self._scripts.broadcast(tensor, root), tensor, [tensor], opts)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        _, (tensor,) = checked("all_reduce", [], _one("all_reduce", tensors))
+        reduction = Reduction("all_reduce", getattr(opts, "reduceOp", opts), tensor.dtype)
+        call = f"all_reduce({_describe(tensor)}, {reduction.name})"
+        return self._post(call, self._scripts.all_reduce(tensor, reduction), tensor, [tensor], opts)
+
+    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
+        (tensor,), outputs = checked(
+            "all_gather", _one("all_gather", input_tensors), self._one_each("all_gather", output_tensors)
+        )
+        _require_length("this rank's output of all_gather", outputs[self._rank], tensor.numel())
+        call = f"all_gather({name_of(tensor.dtype)})"
+        return self._post(call, self._scripts.gather(outputs, tensor, None), tensor, outputs, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        (tensor,), (output,) = checked("all_gather_into_tensor", [input], [output])
+        _require_length("the output of all_gather_into_tensor", output, self._size * tensor.numel())
+        call = f"all_gather({name_of(tensor.dtype)})"
+        return self._post(call, self._scripts.all_gather_single(output, tensor), tensor, [output], opts)
+
+    def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        root = self._root("gather", opts)
+        given = self._one_each("gather", output_tensors) if root == self._rank else []
+        (tensor,), outputs = checked("gather", _one("gather", input_tensors), given)
+        for output in outputs:
+            _require_length("each output of gather", output, tensor.numel())
+        call = f"gather({_describe(tensor)}, to {self._roster.name([root])})"
+        return self._post(call, self._scripts.gather(outputs, tensor, root), tensor, outputs, opts)
+
+    def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        root = self._root("scatter", opts)
+        given = self._one_each("scatter", input_tensors) if root == self._rank else []
+        inputs, (output,) = checked("scatter", given, _one("scatter", output_tensors))
+        for tensor in inputs:
+            _require_length("each input of scatter", tensor, output.numel())
+        call = f"scatter({_describe(output)}, from {self._roster.name([root])})"
+        return self._post(call, self._scripts.scatter(output, inputs, root), output, [output], opts)
+
+    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        name = "reduce_scatter"
+        inputs, (output,) = checked(name, self._one_each(name, input_tensors), _one(name, output_tensors))
+        _require_length("the output of reduce_scatter", output, inputs[self._rank].numel())
+        reduction = Reduction(name, getattr(opts, "reduceOp", opts), output.dtype)
+        call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
+        return self._post(
+            call, self._scripts.reduce_scatter(output, inputs, reduction), output, [output], opts
+        )
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        (tensor,), (output,) = checked("reduce_scatter_tensor", [input], [output])
+        _require_length("the input of reduce_scatter_tensor", tensor, self._size * output.numel())
+        reduction = Reduction("reduce_scatter_tensor", getattr(opts, "reduceOp", opts), output.dtype)
+        call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
+        script = self._scripts.reduce_scatter_single(output, tensor, reduction)
+        return self._post(call, script, output, [output], opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int] | None,
+        input_split_sizes: Sequence[int] | None,
+        opts: Any = None,
+    ) -> Work:
+        (tensor,), (output,) = checked("all_to_all_single", [input], [output])
+        taken = _split_lengths("output", output, output_split_sizes, self._size)
+        given = _split_lengths("input", tensor, input_split_sizes, self._size)
+        if taken[self._rank] != given[self._rank]:
+            raise ValueError(
+                f"in all_to_all_single, this rank sends itself {given[self._rank]:,} elements "
+                f"and expects {taken[self._rank]:,}"
+            )
+        script = self._scripts.all_to_all_single(output, tensor, taken, given)
+        return self._post(f"all_to_all_single({name_of(tensor.dtype)})", script, tensor, [output], opts)
+
+    # Their names up to torch 2.11.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+
+    reduce = _missing("reduce")
+    alltoall = _missing("all_to_all of lists; all_to_all_single takes uneven splits")
+    allreduce_coalesced = _missing("all_reduce_coalesced")
+    allgather_coalesced = _missing("all_gather_coalesced")
+    all_gather_single_coalesced = _missing("all_gather_single_coalesced")
+    allgather_into_tensor_coalesced = _missing("allgather_into_tensor_coalesced")
+    reduce_scatter_single_coalesced = _missing("reduce_scatter_single_coalesced")
+    reduce_scatter_tensor_coalesced = _missing("reduce_scatter_tensor_coalesced")
+    monitored_barrier = _missing("monitored_barrier; barrier names the ranks that are missing")
+    split_group = _missing("split_group; use new_group")
+    merge_remote_group = _missing("merge_remote_group")
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """torch 2.6 brackets a `batch_isend_irecv` of CUDA tensors with these two."""
+        self._batch = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        batch, self._batch = self._batch or [], None
+        return Work(self._driver, batch, self._kept)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch asks a backend what it supports."""
+        return self
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    def stats(self) -> dict[str, Any]:
+        """Those of the group's endpoint."""
+        return self._roster.endpoint.stats()
+
+    def shutdown(self) -> None:
+        """Gives unfinished calls a second, fails the rest, and closes the endpoint."""
+        self._driver.close()
+        self._scripts.scratch.clear()
+        self._kept.clear()
+
+    def abort(self) -> None:
+        self._driver.fail(GroupError("the process group was aborted"))
+        self.shutdown()
+
+    # C++ calls these by name.
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def create(options: Any, backend_options: Any) -> ProcessGroup:
+    return ProcessGroup(
+        options.store, options.group_rank, options.group_size, options.timeout, options.global_ranks_in_group
+    )

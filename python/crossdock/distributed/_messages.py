@@ -1,0 +1,35 @@
+"""The notifications between ranks. Only holders of a member's ticket can send one."""
+
+import struct
+from typing import NamedTuple
+
+PREFIX = b"\0crossdock.distributed1"
+
+# DATA holds a tensor's bytes, and OFFER a ticket to read them by. A RECEIPT says that an offer has been read.
+# CREDIT returns room for more DATA. A FAREWELL says why a rank will send nothing more.
+DATA, OFFER, RECEIPT, CREDIT, FAREWELL = range(5)
+
+_HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQH")
+
+
+class Message(NamedTuple):
+    kind: int
+    sender: int
+    number: int = 0  # an offer's serial, or the kind of error in a farewell
+    nbytes: int = 0
+    tag: int | None = None
+    call: str = ""
+    body: bytes = b""
+
+    def pack(self) -> bytes:
+        kind, sender, number, nbytes, tag, call, body = self
+        text = call.encode()
+        header = _HEADER.pack(PREFIX, kind, sender, tag is not None, tag or 0, number, nbytes, len(text))
+        return b"".join((header, text, body))
+
+
+def unpack(payload: bytes) -> Message:
+    _, kind, sender, tagged, tag, number, nbytes, length = _HEADER.unpack_from(payload)
+    end = _HEADER.size + length
+    call = payload[_HEADER.size : end].decode()
+    return Message(kind, sender, number, nbytes, tag if tagged else None, call, payload[end:])

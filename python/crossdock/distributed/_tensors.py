@@ -1,0 +1,131 @@
+"""Checking users' tensors, and turning them into rows of bytes that the endpoint can move."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+
+# torch can't copy every dtype, but it can copy an integer of the same width.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_KEPT_BYTES = 128 << 20
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def checked(
+    call: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Aliases that autograd doesn't watch, and that an assignment to `.data` can't redirect."""
+    tensors = [*inputs, *outputs]
+    first = tensors[0]
+    for tensor in tensors:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise NotImplementedError(f"crossdock has no {call} of sparse, quantized or nested tensors")
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise NotImplementedError(f"crossdock has no {call} of tensors on {tensor.device}")
+        if tensor is not first and (tensor.dtype != first.dtype or tensor.device != first.device):
+            raise ValueError(
+                f"{call} needs one dtype and device, and has {name_of(first.dtype)} on {first.device} "
+                f"and {name_of(tensor.dtype)} on {tensor.device}"
+            )
+        if tensor.numel() and not (tensor.data_ptr() and _fits_storage(tensor)):
+            raise ValueError(f"a tensor of {call} has no memory; has its storage been freed or resized?")
+    for tensor in outputs:
+        if not tensor.is_contiguous() and any(
+            length > 1 and step == 0 for length, step in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
+            raise ValueError(f"{call} can't write to an expanded tensor, whose elements share memory")
+    return [tensor.data for tensor in inputs], [tensor.data for tensor in outputs]
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def _fits_storage(tensor: torch.Tensor) -> bool:
+    end = int(tensor.storage_offset()) * tensor.itemsize + _extent(tensor)
+    return end <= tensor.untyped_storage().nbytes()
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not _is_lazy(tensor)
+
+
+def _room_for(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Between tensors of as many elements. If their shapes differ, the source is contiguous."""
+    if source.shape != target.shape:
+        source = source.view(target.shape)
+    if (integer := _INTEGERS.get(source.itemsize)) and not (_is_lazy(source) or _is_lazy(target)):
+        source, target = source.view(integer), target.view(integer)
+    target.copy_(source)
+
+
+def cloned(tensor: torch.Tensor) -> torch.Tensor:
+    clone = _room_for(tensor)
+    copy(tensor, clone)
+    return clone
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values, adjacent and in order: itself if they are so already."""
+    return tensor if _is_plain(tensor) else cloned(tensor)
+
+
+def writable(tensor: torch.Tensor) -> torch.Tensor:
+    """Itself, or room that `put_back` then copies from."""
+    return tensor if _is_plain(tensor) else _room_for(tensor)
+
+
+def put_back(room: torch.Tensor, tensor: torch.Tensor) -> None:
+    if room is not tensor:
+        copy(room, tensor)
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of contiguous tensors."""
+    return one.data_ptr() < other.data_ptr() + other.nbytes and other.data_ptr() < one.data_ptr() + one.nbytes
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """Of a contiguous tensor on the host. Going through numpy would make its storage unresizable for good."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def fill(tensor: torch.Tensor, data: bytes) -> None:
+    """The tensor is contiguous, and as long as the data."""
+    if tensor.is_cpu:
+        ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
+    else:
+        copy(torch.frombuffer(bytearray(data), dtype=torch.uint8).view(tensor.dtype), tensor)
+
+
+class Scratch:
+    """Room for one collective at a time. On the host it is kept, since fresh pages cost more than a copy."""
+
+    def __init__(self) -> None:
+        self._kept: torch.Tensor | None = None
+
+    def take(self, count: int, like: torch.Tensor) -> list[torch.Tensor]:
+        nbytes = count * like.nbytes
+        if like.is_cuda or not 1 << 16 <= nbytes <= _MOST_KEPT_BYTES:
+            return [_room_for(like) for _ in range(count)]
+        if self._kept is None or len(self._kept) < nbytes:
+            self._kept = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        return list(self._kept[:nbytes].view(like.dtype).view(count, *like.shape).unbind())
+
+    def clear(self) -> None:
+        self._kept = None

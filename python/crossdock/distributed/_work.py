@@ -1,0 +1,95 @@
+"""The handles that torch waits on."""
+
+import itertools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from crossdock.distributed._driver import Driver
+from crossdock.distributed._operation import ANY_RANK, Operation
+
+# An older torch may keep only the C++ half of a handle, whose `wait` never returns.
+_MUST_BE_KEPT = torch.__version__ < "2.11"
+_MOST_KEPT = 64
+
+
+class Work(dist.Work):
+    """Of one operation, or of a batch. The group's `kept` holds the last that nobody has waited for."""
+
+    def __init__(self, driver: Driver, operations: Sequence[Operation], kept: dict["Work", None]) -> None:
+        super().__init__()
+        self._driver, self._operations, self._kept = driver, operations, kept
+        self._future: torch.futures.Future[Any] | None = None
+        if _MUST_BE_KEPT:
+            kept[self] = None
+            if len(kept) > _MOST_KEPT:
+                kept.pop(next(iter(kept.copy())), None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """A timeout replaces the group's, and counts from now."""
+        self._kept.pop(self, None)
+        if timeout and (seconds := timeout.total_seconds()) > 0:
+            for operation in self._operations:
+                operation.limit(seconds)
+        for operation in self._operations:
+            self._driver.wait(operation)
+            operation.outcome()
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return all(operation.ended.is_set for operation in self._operations)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        return next((operation.error for operation in self._operations if operation.error), None)
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return [tensor for operation in self._operations for tensor in operation.outputs]
+
+    def _source_rank(self) -> int:
+        (operation,) = self._operations
+        if operation.tag is None or operation.source == ANY_RANK:
+            raise ValueError("only a receive that has been waited for has a source")
+        return operation.source
+
+    source_rank = _source_rank
+
+    def get_future_result(self) -> Any:
+        raise NotImplementedError("crossdock has no get_future_result")
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        self._kept.pop(self, None)
+        if self._future is None:
+            self._future = _future_of(self._driver, self._operations)
+        return self._future
+
+
+def _future_of(driver: Driver, operations: Sequence[Operation]) -> torch.futures.Future[Any]:
+    devices: set[Any] = {operation.stream.device for operation in operations if operation.stream}
+    ended: torch.futures.Future[None] = torch.futures.Future(devices=list(devices))
+    # To C++, what `set_exception` stores is a result. Only what a callback raises is an error there.
+    future = ended.then(lambda _: [tensor for operation in operations for tensor in operation.outcome()])
+    count = itertools.count(1)
+
+    def one_has_ended() -> None:
+        if next(count) == len(operations):
+            driver.call_back(lambda: ended.set_result(None))
+
+    if all(operation.ended.is_set for operation in operations):
+        ended.set_result(None)
+    else:
+        for operation in operations:
+            operation.ended.then(one_has_ended)
+    return future
