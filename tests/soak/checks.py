@@ -1,0 +1,131 @@
+"""Memory whose contents are always known, and shapes that numpy can follow without the engine."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from harness.memory import KIB, MIB, Buffer, Memory, Noise, difference
+from numpy.lib.stride_tricks import sliding_window_view
+
+SMALL, LARGE = 256 * KIB, 6 * MIB
+FORMS = ("range", "blocks", "grid", "segments")
+
+
+class Violation(Exception):
+    pass
+
+
+def require(condition, complaint):
+    if not condition:
+        raise Violation(complaint)
+
+
+def noise(rng):
+    return Noise(rng.getrandbits(63))
+
+
+def require_one_of(actual, candidates):
+    """Each byte must be that of some candidate."""
+    wrong = actual != candidates[0]
+    for other in candidates[1:]:
+        wrong &= actual != other
+    if wrong.any():
+        raise Violation(f"wrong byte: {wrong.sum()} of {wrong.size}, the first at {wrong.argmax()}")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`count` runs of `run` bytes, at places that `seed` picks, in a buffer of `size` bytes."""
+
+    form: str
+    size: int
+    run: int
+    count: int
+    seed: int
+
+    @classmethod
+    def pair(cls, rng, size):
+        """Two shapes of one length, which may be cut differently."""
+        most = size // 2 if size == LARGE or rng.random() < 0.5 else 4 * KIB
+        run = rng.choice(
+            [run for run in (1, 24, 512, 4 * KIB, 4099, 32 * KIB) if most >> 13 < run <= most // 8]
+        )
+        count = 8 * rng.randint(max(1, most // run // 16), most // run // 8)
+        return [
+            cls(rng.choice(FORMS), size, run * joined, count // joined, rng.getrandbits(63))
+            for joined in (rng.choice((1, 2)), rng.choice((1, 2)))
+        ]
+
+    def _lay_out(self):
+        """Each run's offset, and a function that names the same bytes of a span."""
+        rng, run, count = np.random.default_rng(self.seed), self.run, self.count
+        if self.form == "range":
+            start = int(rng.integers(self.size - run * count))
+            return start + run * np.arange(count), lambda span: span[start : start + run * count]
+        pitch = run + int(rng.integers(run // 2 + 1))
+        offset = int(rng.integers(64))
+        cells = (self.size - offset) // pitch
+        if self.form == "grid":
+            ids = rng.permutation(cells // 4)[: count // 4]
+            starts = offset + pitch * (4 * ids[:, None] + [0, 2, 1, 3]).ravel()
+            axes = [(2, pitch), (2, 2 * pitch)]
+            return starts, lambda span: span.blocks(ids, run, 4 * pitch, offset, axes=axes)
+        ids = rng.permutation(cells)[:count]
+        starts = offset + pitch * ids
+        if self.form == "blocks":
+            return starts, lambda span: span.blocks(ids, run, pitch, offset)
+        cuts = rng.integers(run + 1, size=count)
+        offsets, lengths = np.c_[starts, starts + cuts].ravel(), np.c_[cuts, run - cuts].ravel()
+        return starts, lambda span: span.segments(offsets, lengths)
+
+    def of(self, span):
+        return self._lay_out()[1](span)
+
+    def gather(self, contents):
+        return sliding_window_view(contents.take(self.size), self.run)[self._lay_out()[0]]
+
+    def scatter(self, values, over):
+        result = over.take(self.size)
+        sliding_window_view(result, self.run, writeable=True)[self._lay_out()[0]] = values.reshape(
+            -1, self.run
+        )
+        return result
+
+
+class Arena(Buffer):
+    """Between uses it holds `contents`, so any other byte was written late."""
+
+    def __init__(self, endpoint, memory, size, rng):
+        super().__init__(endpoint, memory, size)
+        self._rng = rng
+        self.refill()
+
+    def refill(self):
+        self.contents = noise(self._rng)
+        self.fill(self.contents)
+
+    def require_untouched(self):
+        found = difference(self.tensor, self.contents)
+        require(not found, f"late write: {found}")
+        found = self.damage()
+        require(not found, f"stray write: {found}")
+
+
+class Arenas:
+    """One thread's arenas. Each lies idle for some rounds, and is checked before it is used or dropped."""
+
+    def __init__(self, endpoint, rng):
+        self._endpoint, self._rng = endpoint, rng
+        self._kept = {}
+
+    def take(self, memory: Memory, size):
+        if arena := self._kept.get((memory, size)):
+            arena.require_untouched()
+        if arena is None or arena.region.closed:
+            arena = self._kept[memory, size] = Arena(self._endpoint, memory, size, self._rng)
+        return arena
+
+    def close(self):
+        while self._kept:
+            _, arena = self._kept.popitem()
+            arena.require_untouched()
+            arena.region.close()
