@@ -1,7 +1,24 @@
 cmake_minimum_required(VERSION 3.24)
-project(crossdock LANGUAGES CXX)
 
-option(CROSSDOCK_PYTHON "Build the Python extension" ON)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(crossdock VERSION ${version} LANGUAGES CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# The library loads its modules from its own folder, so all go to one.
+include(GNUInstallDirs)
+if(SKBUILD)
+  set(in_wheel ON)
+  set(library_folder crossdock)
+else()
+  set(in_wheel OFF)
+  set(library_folder "${CMAKE_INSTALL_LIBDIR}")
+endif()
+
+option(CROSSDOCK_PYTHON "Build the Python extension" ${in_wheel})
 option(CROSSDOCK_CUDA "Build GPU support if nvcc is found" ON)
 option(CROSSDOCK_TESTS "Build the C++ tests" OFF)
 
@@ -32,7 +49,7 @@ set_source_files_properties(engine/ep/host_rows.cc PROPERTIES COMPILE_OPTIONS -f
 add_library(crossdock SHARED)
 target_link_libraries(crossdock PRIVATE engine)
 target_link_options(crossdock PRIVATE LINKER:-Bsymbolic-functions)
-install(TARGETS crossdock LIBRARY DESTINATION crossdock)
+include(cmake/package.cmake)
 
 include(backends/modules.cmake)
 
@@ -45,10 +62,10 @@ endif()
 file(GLOB nixl_sources CONFIGURE_DEPENDS bindings/nixl/*.cc)
 add_library(plugin_CROSSDOCK MODULE ${nixl_sources})
 target_link_libraries(plugin_CROSSDOCK PRIVATE crossdock)
-target_compile_definitions(plugin_CROSSDOCK PRIVATE CROSSDOCK_VERSION="${SKBUILD_PROJECT_VERSION}")
+target_compile_definitions(plugin_CROSSDOCK PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")
 target_link_options(plugin_CROSSDOCK PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
 set_target_properties(plugin_CROSSDOCK PROPERTIES INSTALL_RPATH "$ORIGIN/crossdock:$ORIGIN/..")
-install(TARGETS plugin_CROSSDOCK LIBRARY DESTINATION crossdock/nixl_plugins)
+install(TARGETS plugin_CROSSDOCK LIBRARY DESTINATION "${library_folder}/nixl_plugins")
 
 if(CROSSDOCK_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
@@ -56,7 +73,7 @@ if(CROSSDOCK_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/python/*.cc)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE crossdock)
-  install(TARGETS _native LIBRARY DESTINATION crossdock)
+  install(TARGETS _native LIBRARY DESTINATION "${library_folder}")
 endif()
 
 if(CROSSDOCK_TESTS)

@@ -10,7 +10,7 @@ function(add_backend_module name folder headers library)
   target_include_directories(${name} SYSTEM PRIVATE "${headers}")
   target_link_libraries(${name} PRIVATE "${library}")
   target_link_options(${name} PRIVATE LINKER:--no-undefined)
-  install(TARGETS ${name} LIBRARY DESTINATION crossdock)
+  install(TARGETS ${name} LIBRARY DESTINATION "${library_folder}")
 endfunction()
 
 find_path(VERBS_HEADERS infiniband/verbs.h)

@@ -33,4 +33,4 @@ set_target_properties(crossdock_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY
 target_link_libraries(crossdock_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 # Its copy of the CUDA runtime must not be mistaken for torch's.
 target_link_options(crossdock_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
-install(TARGETS crossdock_cuda LIBRARY DESTINATION crossdock)
+install(TARGETS crossdock_cuda LIBRARY DESTINATION "${library_folder}")
