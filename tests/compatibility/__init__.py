@@ -1,0 +1,1 @@
+"""Holds this release to what earlier ones wrote, said and named."""
