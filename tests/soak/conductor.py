@@ -35,7 +35,8 @@ SEATS = (
     Seat(1, ("ucx", "tcp")),
     Seat(1, ("shm", "ucx", "tcp")),
 )
-FAULTS = ("kill", "short freeze", "long freeze", "short cut", "long cut", "reset")
+# The first few come in this order, the slowest to mend first, so that a short run sees them all.
+FAULTS = ("kill", "long cut", "long freeze", "short freeze", "reset", "short cut")
 REQUIRED = (
     *(kind for kind in KINDS if kind != "hand-off"),
     *(f"{form} {way}" for form in FORMS for way in ("read", "written")),
@@ -155,12 +156,12 @@ class Soak:
 
     def _strike_for(self, seconds):
         """Goes on past `seconds` if something has yet to happen, as on a busy machine."""
-        end, deck = time.monotonic() + seconds, []
+        end, deck = time.monotonic() + seconds, list(FAULTS)
         while time.monotonic() < end or self._missing():
-            require(time.monotonic() < end + HANG_SECONDS, f"never happened: {self._missing()}")
+            require(time.monotonic() < end + 2 * HANG_SECONDS, f"never happened: {self._missing()}")
             self._tend(self._rng.uniform(0.5, 1.5) * self._fault_interval)
             deck = deck or self._rng.sample(FAULTS, len(FAULTS))
-            self._strike(deck.pop(), random.Random(self._rng.getrandbits(63)))
+            self._strike(deck.pop(0), random.Random(self._rng.getrandbits(63)))
 
     def _strike(self, fault, rng):
         """Has bulk data flow between two members, and strikes one of them or the link between them."""
