@@ -1,0 +1,1 @@
+"""Installs crossdock as its users do, away from the checkout."""

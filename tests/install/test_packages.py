@@ -1,0 +1,128 @@
+"""What needs no new objects, and so is part of `make test`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import crossdock
+import pytest
+
+from install import tools
+from install.tools import ROOT
+
+# The library that each backend can't do without.
+LIBRARIES = {"cuda": "libcuda.so", "verbs": "libibverbs.so", "ucx": "libucp.so"}
+BACKENDS = {"cuda": "cuda_ipc", "verbs": "rdma", "ucx": "ucx"}
+
+
+@pytest.fixture(scope="module")
+def venv(wheel, tmp_path_factory):
+    made = tools.Venv(tmp_path_factory.mktemp("clean"))
+    made.install(wheel)
+    return made
+
+
+@pytest.fixture(scope="module")
+def prefix(venv):
+    return Path(venv.evaluate("crossdock", "crossdock.cmake_prefix()"))
+
+
+def test_the_wheel_runs_the_benchmark_without_torch(venv):
+    tools.check_bench_without_torch(venv)
+
+
+def test_the_wheel_holds_the_package_and_its_headers_and_no_junk(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name for name in archive.namelist() if not name.endswith("/") and ".dist-info/" not in name}
+    places = {"python/": "", "engine/include/": "crossdock/include/"}
+    expected = {
+        target + name.removeprefix(source)
+        for name in tools.source_files()
+        for source, target in places.items()
+        if name.startswith(source)
+    }
+    assert {name for name in held if not name.endswith((".so", ".cmake"))} == expected
+
+
+def test_the_wheel_works_without_any_vendors_library_and_says_why(venv, prefix, tmp_path):
+    unshare = "unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])
+    if subprocess.run([*unshare, "true"], check=False).returncode:
+        pytest.skip("cannot make a mount namespace")
+
+    def bare(*arguments):
+        hider = Path(__file__).with_name("without_vendors.py")
+        scratch = tmp_path / arguments[0]
+        done = venv.run(*unshare, sys.executable, hider, scratch, venv.crossdock, *arguments, "--json")
+        return json.loads(done.stdout)
+
+    backends = {row["name"]: row for row in bare("info")["backends"]}
+    assert {name for name, row in backends.items() if row["usable"]} == {"shm", "tcp"}
+    assert all(row["detail"] for row in backends.values() if not row["usable"])
+    for module, library in LIBRARIES.items():
+        reason = backends[BACKENDS[module]]["detail"]
+        if (prefix / f"libcrossdock_{module}.so").exists():
+            assert library in reason
+            assert "No such file" in reason
+        else:
+            assert "built without" in reason
+    assert bare("bench", "--seconds=0.01")["results"]
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"),
+    [
+        ("ep", "torch"),
+        ("deep_ep", "torch"),
+        ("distributed", "torch"),
+        ("ray", "ray"),
+        ("directory", "directory"),
+        ("metrics", "metrics"),
+    ],
+)
+def test_a_subpackage_names_the_extra_that_it_lacks(venv, module, extra):
+    last = venv.run(venv.python, "-c", f"import crossdock.{module}", status=1).stderr.splitlines()[-1]
+    assert last.startswith("ModuleNotFoundError")
+    assert f"[{extra}]" in last
+
+
+@pytest.mark.parametrize(("command", "extra"), [("demo", "demo"), ("bench ep", "torch")])
+def test_a_command_names_the_extra_that_it_lacks(venv, command, extra):
+    (line,) = venv.run(venv.crossdock, *command.split(), status=1).stderr.splitlines()
+    assert f"[{extra}]" in line
+
+
+def test_hand_offs_need_no_extra(venv):
+    assert venv.evaluate("crossdock.kv", "crossdock.kv.Worker.__name__") == "Worker"
+
+
+def test_a_cpp_program_builds_against_the_wheel(prefix, tmp_path):
+    tools.check_cpp_example(prefix, tmp_path)
+
+
+def test_the_installed_headers_need_nothing_from_the_checkout(prefix, tmp_path):
+    headers = sorted((prefix / "include/crossdock").iterdir())
+    (tmp_path / "all.cc").write_text("".join(f"#include <crossdock/{header.name}>\n" for header in headers))
+    tools.run("c++", "-std=c++20", "-fsyntax-only", f"-I{prefix}/include", "all.cc", cwd=tmp_path)
+
+
+def test_cmake_refuses_a_release_that_is_too_old(prefix, tmp_path):
+    lines = "cmake_minimum_required(VERSION 3.24)", "project(p NONE)", "find_package(crossdock 99 REQUIRED)"
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    assert f"version: {crossdock.__version__}" in tools.configure(tmp_path, prefix, status=1).stderr
+
+
+def test_the_sdist_holds_the_sources_and_no_junk(tmp_path):
+    sources = tools.source_files()
+    checkout = tmp_path / "checkout"
+    for name in [*sources, "notes.txt", "build/dev/a.o", "python/crossdock/__pycache__/a.pyc"]:
+        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, checkout / name) if name in sources else (checkout / name).touch()
+    with tarfile.open(tools.build_sdist(checkout, tmp_path)) as archive:
+        held = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    for_developers = ".", "Makefile", "benchmarks/", "requirements/", "tests/"
+    assert held == {name for name in sources if not name.startswith(for_developers)} | {"PKG-INFO"}
