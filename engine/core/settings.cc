@@ -177,8 +177,9 @@ Settings Settings::from_environment(const std::map<std::string, std::string>& gi
     const auto argument = given.find(std::string(row.name));
     const bool is_given = argument != given.end() && !argument->second.empty();
     // NOLINTNEXTLINE(concurrency-mt-unsafe): we never set any
-    const char* value = is_given ? argument->second.c_str() : std::getenv(row.variable().c_str());
-    const std::string_view text = value && *value != '\0' ? value : row.fallback;
+    const char* variable = std::getenv(row.variable().c_str());
+    const std::string_view inherited = variable && *variable != '\0' ? variable : row.fallback;
+    const std::string_view text = is_given ? argument->second : inherited;
     try {
       std::visit([&](const auto& type) { settings.*type.field = type.parse(text); }, row.type);
     } catch (const std::invalid_argument& expected) {

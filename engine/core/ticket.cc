@@ -58,14 +58,16 @@ std::string Ticket::encode() const {
 Ticket Ticket::decode(std::string_view bytes) {
   if (!bytes.starts_with(kMagic)) throw std::invalid_argument("these bytes are not a crossdock ticket");
   try {
-    Reader in(bytes.substr(kMagic.size()));
-    if (const auto version = in.get<std::uint32_t>(); version != kVersion) {
+    Reader sealed(bytes.substr(kMagic.size()));
+    if (const auto version = sealed.get<std::uint32_t>(); version != kVersion) {
       throw std::invalid_argument(cat("the ticket is of format version ", version,
                                       ", and this crossdock reads version ", kVersion,
                                       ": it is damaged, or from a newer crossdock"));
     }
     const std::string_view body = bytes.substr(0, bytes.size() - sizeof(std::uint64_t));
     if (Reader(bytes.substr(body.size())).get<std::uint64_t>() != checksum(body)) throw Malformed("wrong checksum");
+    Reader in(body);
+    in.raw(kMagic.size() + sizeof kVersion);
     return read_body(in);
   } catch (const Malformed& error) {
     throw std::invalid_argument(cat("the ticket is damaged (", error.what(), "). Was it cut short, or sent as text?"));

@@ -72,18 +72,25 @@ class RawPeer {
     return socket;
   }
 
- private:
   Frame next_frame() {
     for (;; await(control_.socket(), POLLIN)) {
       if (std::optional<Frame> whole = control_.receive(1 << 20, false)) return std::move(*whole);
     }
   }
 
+ private:
   Incarnation self_ = os::random<Incarnation>();
   os::Address address_;
   Channel control_;
   Key pairing_;
 };
+
+/// Makes any bytes pass a ticket's checksum.
+inline std::string with_ticket_checksum(std::string_view body) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char byte : body) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
+  return Writer().raw(body).put(hash).take();
+}
 
 /// With a write's payload of 0xEE bytes.
 inline std::string request(Action action, const Credential& credential, const Pattern& pattern) {
