@@ -128,7 +128,7 @@ class Driver:
             self._driver = me
             # Only in this mode may a thread change every kind of tensor.
             with torch.inference_mode():
-                self._step(until is not None)
+                self._step(until is not None and not until())
                 while until and not until():
                     self._step(True)
             return True
