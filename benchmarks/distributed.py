@@ -1,0 +1,108 @@
+"""The `torch.distributed` backend against Gloo, in the same processes on one host, taking turns."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Annotated, Any
+
+import crossdock.distributed  # noqa: F401
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+import typer
+from rich.console import Console
+
+from benchmarks.run import verdicts_table
+from benchmarks.targets import Verdict
+
+SIZES = {"8 bytes": 8, "32 KiB": 32 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
+TARGETS = ("64 MiB send", "64 MiB all_gather", "64 MiB all_gather_into_tensor")
+GOAL, AIM = 1, 2
+
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def there_and_back(tensor: torch.Tensor, group: Any) -> None:
+    """Gloo can send only from the host, so its users copy."""
+    rank = dist.get_rank()
+    if rank > 1:
+        return
+    carried = tensor.cpu() if group.name() == "gloo" else tensor
+    for step in (dist.send, dist.recv) if rank == 0 else (dist.recv, dist.send):
+        step(carried, 1 - rank, group)
+    if carried is not tensor:
+        tensor.copy_(carried)
+
+
+def cases(nbytes: int, device: str) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Each rank gives `nbytes`; to reduce_scatter and all_to_all_single, that many for each rank."""
+    ranks = dist.get_world_size()
+    one = torch.rand(nbytes // 4, device=device)
+    many, others = (torch.rand(ranks * len(one), device=device) for _ in range(2))
+    yield "send", partial(there_and_back, one)
+    yield "all_gather", partial(dist.all_gather, [part.clone() for part in many.chunk(ranks)], one)
+    yield "all_gather_into_tensor", partial(all_gather_single, many, one)
+    yield "broadcast", partial(dist.broadcast, one, 0)
+    yield "all_reduce", partial(dist.all_reduce, torch.zeros_like(one))
+    yield "reduce_scatter_tensor", partial(reduce_scatter_single, one, many)
+    yield "all_to_all_single", partial(dist.all_to_all_single, others, many)
+
+
+def time_calls(call: Callable[..., Any], group: Any, count: int, device: str) -> float:
+    """The slowest rank's seconds for one."""
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(count):
+        call(group=group)
+    if device != "cpu":
+        torch.cuda.synchronize()
+    seconds = torch.tensor((time.perf_counter() - start) / count)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def measure(rank: int, ranks: int, store: str, device: str, repeats: int, ratios: Any) -> None:
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+    groups = dist.new_group(backend="crossdock"), dist.group.WORLD
+    found: dict[str, float] = {}
+    for size, nbytes in SIZES.items():
+        count = max(1, min(100, (16 << 20) // nbytes))
+        for name, call in cases(nbytes, device):
+            turns = [[time_calls(call, group, count, device) for group in groups] for _ in range(repeats + 1)]
+            scale = 1e6 / (2 if name == "send" else 1)
+            ours, gloo = (scale * statistics.median(times) for times in zip(*turns[1:], strict=True))
+            found[f"{size} {name}"] = gloo / ours
+            if rank == 0:
+                print(f"{size} {name}: {ours:,.0f} µs, Gloo {gloo:,.0f} µs, {gloo / ours:.2f} x", flush=True)
+    dist.destroy_process_group()
+    if rank == 0:
+        ratios.put(found)
+
+
+def run(
+    device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu",
+    ranks: Annotated[int, typer.Option(min=2)] = 2,
+    repeats: Annotated[int, typer.Option(min=1)] = 7,
+) -> None:
+    """Exits 1 if a target is missed."""
+    # One thread for torch, as under torchrun.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", CROSSDOCK_LISTEN="127.0.0.1", OMP_NUM_THREADS="1")
+    ratios = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (ranks, f"{folder}/store", device, repeats, ratios)
+        torch.multiprocessing.spawn(measure, arguments, ranks)  # type: ignore[no-untyped-call]
+    found = ratios.get()
+    judged = [
+        Verdict(case, f"{GOAL} x Gloo, aiming for {AIM}", f"{found[case]:.2f} x", found[case] >= GOAL)
+        for case in TARGETS
+    ]
+    Console(width=140).print(verdicts_table(judged))
+    raise typer.Exit(0 if all(verdict.met for verdict in judged) else 1)
+
+
+if __name__ == "__main__":
+    typer.run(run)
