@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::uint32_t kRingBytes = 512 << 10;
 constexpr std::uint32_t kWriteBytes = 64 << 10;
-constexpr unsigned kDepth = 32;
+constexpr unsigned kQueueDepth = 32;
 
 /// Counts of bytes wrap. Each write's tag says how many its sender has consumed, so an empty write gives room back.
 class RingPipe final : public Pipe {
@@ -21,7 +21,7 @@ class RingPipe final : public Pipe {
       : failed_(std::move(failed)),
         out_key_(nic.pin({os::address_of(out_.data()), kRingBytes})),
         in_key_(nic.pin({os::address_of(in_.data()), kRingBytes, true})),
-        wire_(nic.open({.depth = kDepth, .arrivals = 4 * kDepth})),
+        wire_(nic.open({.depth = kQueueDepth, .arrivals = 4 * kQueueDepth})),
         limits_(wire_->limits()) {
     out_.hide_from_children();
     in_.hide_from_children();

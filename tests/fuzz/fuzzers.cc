@@ -1,0 +1,430 @@
+// Fuzzes the engine's parsers: fuzzers TARGET CORPUS [libFuzzer's flags]. A corpus that is a folder is given seeds.
+// An exception that the parser's callers don't expect escapes, and so is a failure.
+
+#include <sys/socket.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <source_location>
+
+#include "engine/core/rails/served_rails.h"
+#include "engine/core/settings.h"
+#include "engine/device/atomic.h"
+#include "tests/engine/raw_peer.h"
+
+extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*run)(const std::uint8_t*, std::size_t));
+
+namespace crossdock::testing {
+namespace {
+
+using Seeds = std::vector<std::string>;
+
+/// In an input, it stands for a valid credential, which no fuzzer would guess.
+constexpr Credential kStandIn{TicketId{0x1111111111111111}, {{0x2222222222222222, 0x3333333333333333}}};
+
+void require(bool holds, std::source_location where = std::source_location::current()) {
+  if (holds) return;
+  std::cerr << where.file_name() << ':' << where.line() << ": an invariant is broken\n";
+  std::abort();
+}
+
+template <class Refusal = Malformed, class Parse>
+auto unless_refused(const Parse& parse) -> std::optional<decltype(parse())> {
+  try {
+    return parse();
+  } catch (const Refusal&) {
+    return {};
+  }
+}
+
+// Patterns and grants
+
+std::vector<Pattern> sample_patterns() {
+  static constexpr std::array<std::uint64_t, 3> kIds = {5, 0, 9};
+  static constexpr std::array<std::uint64_t, 4> kMarks = {7, 8, 24, 29};
+  static constexpr std::array<std::uint64_t, 4> kAxes = {2, 16, 3, 40};
+  const Pattern blocks{.base = 8, .count = 3, .size = 8, .stride = 128, .ids = kIds.data()};
+  Pattern segments = blocks;
+  segments.marks = kMarks.data();
+  Pattern grid = blocks;
+  grid.count = 14;
+  grid.depth = 2;
+  grid.axes = kAxes.data();
+  grid.cells = 6;
+  grid.skipped = 1;
+  return {Pattern::run(16, 200), blocks, segments, grid};
+}
+
+// A grid may have 2^31 runs, so only the first and the last few are looked at.
+void check_runs(const Pattern& pattern) {
+  constexpr std::uint64_t kAtEachEnd = 64;
+  for (std::uint64_t index = 0; index < pattern.count; ++index) {
+    if (index == kAtEachEnd) index = std::max(index, pattern.count - kAtEachEnd);
+    const std::uint64_t address = pattern.address(index);
+    const std::uint64_t length = pattern.length(index);
+    require(length > 0 && pattern.low <= address && address < pattern.high && length <= pattern.high - address);
+    require(pattern.index_of(pattern.bytes_before(index)) == index);
+    require(pattern.bytes_before(index) + length <= pattern.nbytes());
+  }
+}
+
+// A slice, sent as a holder would send it, names the same bytes.
+void check_slice(const Layout& whole) {
+  const std::uint64_t offset = whole.nbytes() / 3;
+  const Layout part = whole.slice(offset, whole.fit(offset, kMaxSliceBytes, 32));
+  Cursor expected(whole, offset);
+  for (const Pattern& pattern : part.patterns()) {
+    const std::string bytes = Writer().pattern(pattern).take();
+    const std::optional<Pattern> sent = unless_refused([&] { return Reader(bytes).pattern(); });
+    if (!sent) return require(pattern.high >> 62 != 0);
+    const Layout received(*sent);
+    require(received.nbytes() == pattern.nbytes());
+    for (Cursor at(received); !at.ended();) {
+      require(at.address() == expected.address() && at.tag() == expected.tag());
+      const std::uint64_t step = std::min(at.left(), expected.left());
+      at.advance(step);
+      expected.advance(step);
+    }
+  }
+}
+
+Seeds pattern_seeds() {
+  Seeds seeds;
+  for (const Pattern& pattern : sample_patterns()) seeds.push_back(Writer().pattern(pattern).take());
+  return seeds;
+}
+
+void fuzz_pattern(std::string_view input) {
+  Reader in(input);
+  const std::optional<Pattern> pattern = unless_refused([&] { return in.pattern(); });
+  if (!pattern) return;
+  check_runs(*pattern);
+  require(Writer().pattern(*pattern).raw(in.rest()).bytes() == input);
+  check_slice(Layout(*pattern));
+}
+
+Seeds grant_seeds() {
+  Grant grant;
+  grant.buffers = {{.size = 4096, .mappable = true, .lent = true}, {.kind = MemoryKind::cuda, .size = 64}};
+  Seeds seeds;
+  for (const Pattern& pattern : sample_patterns()) {
+    grant.layout.append(pattern);
+    seeds.push_back(grant.encode());
+    grant.layout.append(Pattern::run(0, 64, 1));
+  }
+  return seeds;
+}
+
+void fuzz_grant(std::string_view input) {
+  Reader in(input);
+  const std::optional<Grant> grant = unless_refused([&] { return Grant::read(in); });
+  if (!grant) return;
+  for (const Pattern& pattern : grant->layout.patterns()) {
+    check_runs(pattern);
+    const RemoteBuffer& buffer = grant->buffers.at(pattern.tag);
+    require(!buffer.lent || !buffer.mappable || pattern.high <= buffer.size);
+  }
+  const std::string bytes = grant->encode();
+  Reader again(bytes);
+  require(Grant::read(again).encode() == bytes);
+  check_slice(grant->layout);
+}
+
+// Tickets. An input lacks the checksum, which would stop nearly every mutation.
+
+Seeds ticket_seeds() {
+  Seeds seeds = {
+      Ticket{Incarnation{1}, "decode-0", "127.0.0.1:7", kStandIn, Access::read, false, {{.nbytes = 64}}}.encode(),
+      Ticket{Incarnation{2}, "d", "[::1]:7", kStandIn, Access::write, true, {{"k", 0, 8, 0}, {"v", 8, 9}}}.encode()};
+  for (std::string& seed : seeds) seed.resize(seed.size() - sizeof(std::uint64_t));
+  return seeds;
+}
+
+void fuzz_ticket(std::string_view input) {
+  unless_refused<std::invalid_argument>([&] { return Ticket::decode(input); });
+  const std::string sealed = with_ticket_checksum(input);
+  const auto ticket = unless_refused<std::invalid_argument>([&] { return Ticket::decode(sealed); });
+  if (!ticket) return;
+  std::uint64_t total = 0;
+  for (const Ticket::Part& part : ticket->parts) {
+    require(part.start == total && !__builtin_add_overflow(total, part.nbytes, &total));
+  }
+  const std::string bytes = ticket->encode();
+  require(bytes.size() <= sealed.size());
+  require(Ticket::decode(bytes).encode() == bytes);
+}
+
+// The handshake and the frames. The first byte of an input says how the rest is cut up and read.
+
+// Whatever was accepted is written in as many bytes, unless something in it was escaped.
+template <class Message>
+void check_message(Reader in) {
+  const auto encode = [](const Message& message) {
+    if constexpr (requires { message.encode(); }) {
+      return message.encode();
+    } else {
+      Writer out;
+      message.write(out);
+      return out.take();
+    }
+  };
+  const std::size_t size = Reader(in).rest().size();
+  const std::optional<Message> message = unless_refused([&] { return Message::read(in); });
+  if (!message) return;
+  const std::string bytes = encode(*message);
+  if (bytes.find("\\x") != std::string::npos) return;
+  require(bytes.size() + in.rest().size() == size);
+  Reader again(bytes);
+  require(encode(Message::read(again)) == bytes);
+}
+
+void check_body(Frame received) {
+  Reader& in = received.body;
+  if (received.kind == FrameKind::hello) check_message<Hello>(in);
+  if (received.kind == FrameKind::lane_hello) check_message<LaneHello>(in);
+  if (received.kind == FrameKind::welcome) check_message<Card>(in);
+  if (received.kind == FrameKind::call) check_message<RailRequest>(in);
+  if (received.kind == FrameKind::card) check_message<NicAddress>(in);
+  if (received.kind != FrameKind::refusal) return;
+  if (const auto error = unless_refused([&] { return read_error(in, in.get<Fault>()); })) {
+    require(error->fault() >= Fault::failed && error->fault() <= Fault::limit_exceeded);
+    require(std::ranges::none_of(std::string_view(error->what()), [](unsigned char code) { return code < ' '; }));
+  }
+}
+
+Seeds frames_seeds() {
+  const Card card{"decode-0", "127.0.0.1:7", "boot", {"shm", "tcp"}, kStandIn.key};
+  Writer welcome;
+  card.write(welcome);
+  Writer refusal;
+  write_error(refusal, {Fault::access_denied, "the ticket was revoked"});
+  Writer nic;
+  NicAddress{"mlx5_0", 1, 2}.write(nic);
+  Seeds seeds;
+  for (const std::string& first :
+       {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, kStandIn, card}.encode()),
+        frame(FrameKind::lane_hello, LaneHello{Incarnation{1}, kStandIn.key, 3, true, "tcp"}.encode()),
+        frame(FrameKind::welcome, welcome.bytes()), frame(FrameKind::refusal, refusal.bytes()),
+        frame(FrameKind::call, RailRequest{"rdma", 1, {0, 1}, 4, "card"}.encode()),
+        frame(FrameKind::card, nic.bytes())}) {
+    seeds.push_back(static_cast<char>(41 * seeds.size()) + preamble() + first + frame(FrameKind::goodbye, {}));
+  }
+  return seeds;
+}
+
+void fuzz_frames(std::string_view input) {
+  constexpr std::size_t kMaxBytes = 2048;
+  if (input.empty()) return;
+  const auto manner = static_cast<unsigned char>(input.front());
+  input.remove_prefix(1);
+  std::array<int, 2> ends{};
+  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  const os::Fd sender(ends[0], "make a socket pair");
+  Channel channel{os::Fd(ends[1], "make a socket pair")};
+  std::string seen = preamble();
+  try {
+    for (std::size_t sent = 0; sent < input.size();) {
+      const std::string_view piece = input.substr(sent, 1 + manner / 2U + sent / 4);
+      send_all(sender, std::string(piece));
+      sent += piece.size();
+      while (std::optional<Frame> received = channel.receive(kMaxBytes, manner % 2 == 0)) {
+        const std::string_view body = Reader(received->body).rest();
+        seen += frame(received->kind, body);
+        require(body.size() <= kMaxBytes && input.starts_with(seen));
+        check_body(std::move(*received));
+      }
+    }
+  } catch (const WrongVersion&) {
+    require(!input.starts_with(preamble()));
+  } catch (const Malformed&) {
+    require(input != seen);
+  }
+}
+
+// Settings. An input is a name, `=` and a value.
+
+Seeds settings_seeds() {
+  Seeds seeds = {"transports=shm, tcp", "timeout=0.25", "rdma_gid_index=3"};
+  for (const SettingInfo& row : Settings::from_environment().describe()) seeds.push_back(row.name + '=' + row.value);
+  return seeds;
+}
+
+void fuzz_settings(std::string_view input) {
+  const std::size_t cut = input.find('=');
+  if (cut == std::string_view::npos) return;
+  const std::string name(input.substr(0, cut));
+  const std::string value(input.substr(cut + 1));
+  const auto settings =
+      unless_refused<std::invalid_argument>([&] { return Settings::from_environment({{name, value}}); });
+  if (!settings) return;
+  require(settings->timeout > Duration{} && settings->timeout <= kMaxTimeout);
+  require(settings->threads > 0 && settings->tcp_streams > 0);
+  require(settings->queue_depth > 0 && settings->queue_depth <= kMaxQueueDepth);
+  require(settings->rdma_queue_pairs > 0 && settings->rdma_queue_pairs <= kMaxQueuePairs);
+  for (const SettingInfo& row : settings->describe()) {
+    if (row.name != name) continue;
+    if (row.type == "integer") require(value.find_first_not_of("0123456789") == std::string::npos);
+    Settings::from_environment({{name, row.value}});  // what is shown can be given back
+  }
+}
+
+// A real owner, over loopback. It only ever answers: no input reaches a hello, which names an address.
+
+/// Lends every other block of a region to be written, and of another to be read. The rest are guards.
+class Lender {
+ public:
+  static constexpr std::size_t kBlock = 256;
+  static constexpr std::size_t kBytes = 17 * kBlock;
+  static constexpr char kGuard = 'G';
+  static constexpr char kLent = 'L';
+
+  static Lender& instance() {
+    // Never destroyed: libFuzzer exits from whichever thread it likes.
+    static auto* const lender = new Lender;
+    return *lender;
+  }
+
+  static std::string with_credential(std::string_view input, const Ticket& ticket) {
+    std::string bytes(input);
+    const std::string stand_in = encoded(kStandIn);
+    for (std::size_t at = 0; (at = bytes.find(stand_in, at)) != std::string::npos;) {
+      bytes.replace(at, stand_in.size(), encoded(ticket.credential));
+    }
+    return bytes;
+  }
+
+  void check_guards() const {
+    require(bytes_of(readable_) == untouched_);
+    for (std::size_t at = 0; at < kBytes; at += 2 * kBlock) {
+      require(bytes_of(writable_).substr(at, kBlock) == untouched_.substr(at, kBlock));
+    }
+  }
+
+  Endpoint endpoint{{.name = "owner", .listen = "127.0.0.1", .transports = {{"tcp"}}}};
+
+ private:
+  static std::string_view bytes_of(const Region& region) { return {static_cast<char*>(region.memory().data), kBytes}; }
+
+  Ticket lend(const Region& region, Access access) {
+    for (std::size_t at = 0; at < kBytes; ++at) untouched_[at] = at / kBlock % 2 == 0 ? kGuard : kLent;
+    std::ranges::copy(untouched_, static_cast<char*>(region.memory().data));
+    const std::array<std::int64_t, 8> ids = {3, 1, 15, 7, 5, 13, 9, 11};
+    return Ticket::decode(endpoint.export_span(region.blocks(ids, {.size = kBlock}), access));
+  }
+
+  std::string untouched_ = std::string(kBytes, '\0');
+  Region writable_ = endpoint.allocate(kBytes);
+  Region readable_ = endpoint.allocate(kBytes);
+
+ public:
+  const Ticket to_change = lend(writable_, Access::read_write);
+  const Ticket to_read = lend(readable_, Access::read);
+};
+
+Seeds lane_seeds() {
+  Seeds seeds;
+  for (const Pattern& pattern : sample_patterns()) {
+    seeds.push_back(request(Action::write, kStandIn, pattern) + empty_request());
+    seeds.push_back(request(Action::read, kStandIn, pattern));
+  }
+  seeds.push_back(request(Action::write, kStandIn, Pattern::run(8 * Lender::kBlock - 8, 8)) + seeds.back());
+  return seeds;
+}
+
+// Everything that the owner says before it hangs up.
+std::string converse(const os::Fd& lane, const std::string& requests) {
+  std::string replies;
+  try {
+    send_all(lane, requests);
+    shutdown(lane.get(), SHUT_WR);
+    for (std::array<char, 4096> bytes;;) {
+      await(lane, POLLIN);
+      const iovec room{bytes.data(), bytes.size()};
+      replies.append(bytes.data(), os::receive(lane, {&room, 1}));
+    }
+  } catch (const os::SystemError&) {
+    return replies;
+  }
+}
+
+void fuzz_lane(std::string_view input) {
+  Lender& lender = Lender::instance();
+  static const RawPeer peer(lender.to_read);
+  converse(peer.lane(), Lender::with_credential(input, lender.to_change));
+  const std::string replies = converse(peer.lane(), Lender::with_credential(input, lender.to_read));
+  for (std::string_view rest = replies; rest.size() >= sizeof(Reply);) {
+    const auto reply = Reader(rest).get<Reply>();
+    const std::string_view data = rest.substr(sizeof reply, reply.nbytes);
+    require(reply.status <= Status::out_of_range && (reply.status == Status::done) == (reply.nbytes > 0));
+    require(data.find_first_not_of(Lender::kLent) == std::string_view::npos);
+    rest.remove_prefix(sizeof reply + data.size());
+  }
+  lender.check_guards();
+}
+
+Seeds calls_seeds() {
+  const auto call = [](CallKind kind) { return Writer().put(kind); };
+  return {call(CallKind::open).put(kStandIn).count(0).take(),
+          call(CallKind::describe).put(kStandIn).count(0).put<std::uint64_t>(0).text("tcp").take(),
+          call(CallKind::drain).put(kStandIn.id).flag(false).take(),
+          call(CallKind::rail).raw(RailRequest{"tcp", 1, {0, 1}, 4, "card"}.encode()).take(),
+          call(CallKind::atomic).put(kStandIn).put<std::uint64_t>(248).put(Atomic{.operand = 1}).flag(false).take(),
+          call(CallKind::note).raw("request-7").take(),
+          call(CallKind::fence).put<std::uint64_t>(1).take()};
+}
+
+// Every call gets an answer, if only an error.
+void fuzz_calls(std::string_view input) {
+  if (input.empty()) return;
+  Lender& lender = Lender::instance();
+  static RawPeer peer(lender.to_read);
+  static std::uint64_t number = 0;
+  for (const Ticket* ticket : {&lender.to_change, &lender.to_read}) {
+    const std::string body = Lender::with_credential(input.substr(1), *ticket);
+    ++number;
+    peer.send_call(number, static_cast<CallKind>(input.front()), body, number);
+    require(peer.next_frame().body.get<std::uint64_t>() == number);
+  }
+  lender.endpoint.notifications();
+  lender.check_guards();
+}
+
+struct Target {
+  std::string_view name;
+  Seeds (*seeds)();
+  void (*run)(std::string_view);
+};
+
+constexpr std::array kTargets = {
+    Target{"pattern", pattern_seeds, fuzz_pattern},    Target{"grant", grant_seeds, fuzz_grant},
+    Target{"ticket", ticket_seeds, fuzz_ticket},       Target{"frames", frames_seeds, fuzz_frames},
+    Target{"settings", settings_seeds, fuzz_settings}, Target{"lane", lane_seeds, fuzz_lane},
+    Target{"calls", calls_seeds, fuzz_calls},
+};
+
+}  // namespace
+}  // namespace crossdock::testing
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is how a fuzzer fails
+  using crossdock::testing::kTargets;
+  static const auto* const target =
+      std::ranges::find(kTargets, argc > 2 ? argv[1] : "", &crossdock::testing::Target::name);
+  if (target == kTargets.end()) {
+    std::cerr << "usage: fuzzers TARGET CORPUS [libFuzzer's flags]\n";
+    return 2;
+  }
+  if (const std::filesystem::path corpus = argv[2]; is_directory(corpus)) {
+    int number = 0;
+    for (const std::string& seed : target->seeds())
+      std::ofstream(corpus / ("seed-" + std::to_string(++number))) << seed;
+  }
+  argv[1] = argv[0];
+  --argc;
+  ++argv;
+  return LLVMFuzzerRunDriver(&argc, &argv, [](const std::uint8_t* data, std::size_t size) {
+    target->run({reinterpret_cast<const char*>(data), size});
+    return 0;
+  });
+}

@@ -1,0 +1,216 @@
+"""Fuzzes the package's parsers: fuzzers.py TARGET CORPUS [libFuzzer's flags].
+
+A corpus that is a folder is given seeds. Any exception but the one that a parser promises is a failure.
+"""
+
+import contextlib
+import gc
+import sys
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+
+import atheris
+import crossdock
+import msgpack
+from crossdock._messages import MAX_INTEGER, pack, unpack
+from crossdock.directory import _wire
+from crossdock.directory._listing import Listing
+from crossdock.directory._service import Service
+from crossdock.kv import Expired
+from crossdock.kv._layout import Layout, Plane, require_match
+from crossdock.kv._manifest import Manifest
+from crossdock.kv._protocol import Message, Offer, describe_failure, read_failure
+
+EDGES = [0, 1, -1, 4096, 4097, MAX_INTEGER, 2**64 - 1, 0.5, float("nan"), float("inf"), True, None]
+EDGES += ["", "\0", "é" * 128, b"", bytes(17), [], [[]], [{}], {}]
+
+
+def mutate(data, max_size, seed):
+    """Half the time, replaces one value of a map: most changes to bytes only break the msgpack."""
+    seed, by_value = divmod(seed, 2)
+    with contextlib.suppress(ValueError, TypeError):
+        if by_value and (found := list(places(whole := msgpack.unpackb(data)))):
+            seed, index = divmod(seed, len(found))
+            container, key = found[index]
+            container[key] = EDGES[seed % len(EDGES)]
+            return msgpack.packb(whole)[:max_size]
+    return atheris.Mutate(data, max_size)
+
+
+def with_variants(seeds):
+    """Each seed, and each way to put an edge case in place of one of its values."""
+    for seed in seeds:
+        yield seed
+        for container, key in list(places(whole := msgpack.unpackb(seed))):
+            original = container[key]
+            for edge in EDGES:
+                container[key] = edge
+                yield msgpack.packb(whole)
+            container[key] = original
+
+
+def places(value, depth=10):
+    if depth and isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key], depth - 1)
+
+
+def fields_seeds():
+    return [pack({"v": value}) for value in (7, 0.5, True, "text", b"bytes", [1, 2], [{"v": [{"v": 1}]}])]
+
+
+def fuzz_fields(data):
+    try:
+        fields = unpack(data, "the input", 2048)
+    except ValueError:
+        return
+    for holds in (
+        lambda: 1 <= fields.integer("v", 1, 9) <= 9,
+        lambda: 0 <= fields.number("v") < float("inf"),
+        lambda: type(fields.flag("v")) is bool,
+        lambda: len(fields.text("v", 200).encode()) <= 200,
+        lambda: len(fields.binary("v", 16)) <= 16,
+        lambda: all(type(one) is int and 0 <= one <= MAX_INTEGER for one in fields.integers("v", 4)),
+        lambda: len(fields.records("v", 4)) <= 4,
+    ):
+        with contextlib.suppress(ValueError):
+            assert holds()
+
+
+def manifest_seeds():
+    plane = Plane("bfloat16", 2, 64, 8192, 512, 128, 2)
+    cache = Layout("llama", False, 32, range(8, 16), 8, 1, 2, 16, (plane, plane), 4096)
+    state = Layout("llama", True, 4, range(4), 1, 3, 4, 1, (plane,), 0)
+    return [
+        Manifest(bytes(16), b"ticket", layouts).encode()
+        for layouts in ({"kv": cache}, {"kv": cache, "state": state})
+    ]
+
+
+def fuzz_manifest(data):
+    try:
+        manifest = Manifest.decode(data)
+    except ValueError:
+        return
+    assert Manifest.decode(manifest.encode()) == manifest
+    for name, layout in manifest.layouts.items():
+        assert 0 <= layout.heads.start < layout.heads.stop <= layout.kv_heads
+        assert layout.tp_rank in layout.replicas
+        assert layout.replicas.stop <= layout.tp_size
+        assert layout.block_tokens > 0
+        require_match(layout, layout, name, "itself")
+
+
+def handoff_seeds():
+    header = {"worker": bytes(16), "request": "request-7", "sending": True, "serial": 3}
+    parts = [{"name": "kv", "start": 0, "stop": 100, "checksum": True}]
+    return [
+        pack(header | {"kind": "offer", "pull": False, "parts": parts}),
+        pack(header | {"kind": "abort"} | describe_failure(Expired("the lease ran out"))),
+    ]
+
+
+def fuzz_handoff(data):
+    try:
+        message = Message.decode(data)
+    except ValueError:
+        return
+    with contextlib.suppress(ValueError):
+        offer = Offer.of(message)
+        assert offer.checksums <= offer.tokens.keys()
+        assert all(len(tokens) <= MAX_INTEGER for tokens in offer.tokens.values())
+    with contextlib.suppress(ValueError):
+        error = read_failure(message, "peer")
+        assert isinstance(error, crossdock.Error)
+        assert str(error).isprintable()
+
+
+def request(op, **fields):
+    return pack({"version": _wire.VERSION, "id": 1, "op": op} | fields)
+
+
+REGISTER = request("register", owner=bytes(16), number=1, name="decode-0", role="decode", manifest=b"m")
+LIST = request("list", role="", name="", run=0, newest=0, count=0)
+
+
+def serve(*requests):
+    replies = []
+    service = Service(10.0, lambda _peer, reply: replies.append(reply))
+    service._run = 1  # in place of a random one, so that an input can name it
+    for one in requests:
+        service.handle(b"client", one)
+        service.tick()
+    return replies
+
+
+def list_from(reply):
+    """What a client makes of a reply; None if it asks for a further page."""
+    replies = iter([unpack(reply, "the reply", _wire.MAX_REPLY)])
+    with contextlib.suppress(StopIteration):
+        return Listing(SimpleNamespace(ask=lambda *_: next(replies)), "", "").refresh(0)
+
+
+def directory_seeds():
+    return [
+        REGISTER,
+        request("register", owner=b"another", number=2, name="prefill-0", role="prefill", manifest=b""),
+        request("heartbeat", owner=bytes(16), numbers=[1, 2]),
+        request("unregister", owner=bytes(16), numbers=[1]),
+        request("list", role="decode", name="decode-0", run=1, newest=1, count=1),
+        LIST,
+    ]
+
+
+def fuzz_directory(data):
+    """Whatever one client says, the server raises nothing, and the others can still read its listing."""
+    replies = serve(REGISTER, data, data, LIST)
+    for reply in replies:
+        fields = unpack(reply, "the reply", _wire.MAX_REPLY)
+        if fields.text("status") != "ok":
+            fields.text("reason", 1024)
+    assert list_from(replies[-1]) is not None
+
+
+def listing_seeds():
+    return serve(LIST, *directory_seeds()[:2], LIST)[::3]
+
+
+def fuzz_listing(data):
+    try:
+        entries = list_from(data) or {}
+    except ValueError:
+        return
+    for name, entry in entries.items():
+        assert 0 < len(name.encode()) <= _wire.MAX_NAME
+        assert entry.role
+
+
+TARGETS = {
+    "fields": (fields_seeds, fuzz_fields),
+    "manifest": (manifest_seeds, fuzz_manifest),
+    "handoff": (handoff_seeds, fuzz_handoff),
+    "directory": (directory_seeds, fuzz_directory),
+    "listing": (listing_seeds, fuzz_listing),
+}
+
+
+def instrument():
+    """atheris's import hook doesn't see the modules of an editable install."""
+    for function in [one for one in gc.get_objects() if type(one) is FunctionType]:
+        if str(function.__module__).startswith("crossdock."):
+            atheris.instrument_func(function)
+
+
+def main():
+    instrument()
+    seeds, run = TARGETS[sys.argv.pop(1)]
+    if (corpus := Path(sys.argv[1])).is_dir():
+        for number, seed in enumerate(with_variants(seeds())):
+            (corpus / f"seed-{number}").write_bytes(seed)
+    atheris.Setup(sys.argv, run, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
