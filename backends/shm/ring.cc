@@ -8,6 +8,7 @@
 
 #include "engine/core/wire.h"
 #include "engine/os/mapping.h"
+#include "engine/os/system.h"
 
 namespace crossdock {
 namespace {
@@ -16,6 +17,9 @@ constexpr std::uint64_t kCapacity = 1 << 20;
 // Published this often, so that the reader copies while the writer does.
 constexpr std::uint64_t kBatch = kCapacity / 4;
 constexpr std::size_t kPartsAhead = 6;
+// A ring that has been quiet for this long frees all but its start, which small messages use.
+constexpr Duration kQuietBeforeTrim = 500ms;
+constexpr std::uint64_t kKeptBytes = 8 << 10;
 
 // The processor finds its own way through a long run, but not from one short run to the next.
 void prefetch(const iovec& part) {
@@ -27,6 +31,8 @@ void prefetch(const iovec& part) {
 /// What one side writes and the other reads. Counts only grow.
 struct Side {
   alignas(64) std::atomic<std::uint64_t> written;
+  /// The count at which the ring last began again at its first byte. Changes only while the ring is empty.
+  std::atomic<std::uint64_t> origin;
   alignas(64) std::atomic<std::uint64_t> read;
   alignas(64) std::atomic<std::uint32_t> asleep;
   alignas(4096) std::array<char, kCapacity> bytes;
@@ -45,24 +51,33 @@ class RingStream final : public Stream {
   }
 
   std::size_t send(std::span<const iovec> data) override {
-    return transfer(data, room(), ours_.bytes.data(), written_, ours_.written,
-                    [](char* ring, void* user, std::size_t length) { std::memcpy(ring, user, length); });
+    const std::uint64_t free = room();
+    if (free == kCapacity) ours_.origin.store(origin_ = written_, std::memory_order_relaxed);
+    const std::size_t sent =
+        transfer(data, free, ours_.bytes.data(), origin_, written_, ours_.written,
+                 [](char* ring, void* user, std::size_t length) { std::memcpy(ring, user, length); });
+    if (sent > 0 && written_ - origin_ > kKeptBytes) trim_at_ = Clock::now() + kQuietBeforeTrim;
+    return sent;
   }
 
   std::size_t receive(std::span<const iovec> space) override {
-    return transfer(space, waiting(), theirs_.bytes.data(), read_, ours_.read,
+    // In this order: the origin is published by the count, and stays put while there is anything to read.
+    const std::uint64_t available = waiting();
+    const std::uint64_t origin = theirs_.origin.load(std::memory_order_relaxed);
+    return transfer(space, available, theirs_.bytes.data(), origin, read_, ours_.read,
                     [](char* ring, void* user, std::size_t length) { std::memcpy(user, ring, length); });
   }
 
   os::Next await(bool sending, bool receiving) override {
     const auto can_go_on = [&] { return (sending && room() > 0) || (receiving && waiting() > 0); };
     if (can_go_on()) return os::Next::again();
+    trim();
     std::array<char, 64> rings;
     const iovec space{rings.data(), rings.size()};
     os::receive(socket_, {&space, 1});
     // Say so before looking again: the peer publishes first, so one of us sees the other.
     ours_.asleep = 1;
-    return can_go_on() ? os::Next::again() : os::Next{.fd = socket_.get(), .events = EPOLLIN};
+    return can_go_on() ? os::Next::again() : os::Next{.fd = socket_.get(), .events = EPOLLIN, .until = trim_at_};
   }
 
  private:
@@ -74,16 +89,27 @@ class RingStream final : public Stream {
   std::uint64_t room() const { return kCapacity - checked(written_ - theirs_.read); }
   std::uint64_t waiting() const { return checked(theirs_.written - read_); }
 
+  void trim() {
+    if (trim_at_ == kNever || Clock::now() < trim_at_) return;
+    if (room() < kCapacity) {
+      trim_at_ = Clock::now() + kQuietBeforeTrim;
+      return;
+    }
+    const std::uint64_t start = os::address_of(ours_.bytes.data()) - os::address_of(mapping_.data());
+    mapping_.discard(start + kKeptBytes, kCapacity - kKeptBytes);
+    trim_at_ = kNever;
+  }
+
   template <class Copy>
-  std::size_t transfer(std::span<const iovec> parts, std::uint64_t most, char* ring, std::uint64_t& position,
-                       std::atomic<std::uint64_t>& published, const Copy& copy) {
+  std::size_t transfer(std::span<const iovec> parts, std::uint64_t most, char* ring, std::uint64_t origin,
+                       std::uint64_t& position, std::atomic<std::uint64_t>& published, const Copy& copy) {
     const std::uint64_t first = position;
     const std::uint64_t last = first + std::min(most, kBatch);
     for (std::size_t index = 0; index < parts.size() && position < last; ++index) {
       if (index + kPartsAhead < parts.size()) prefetch(parts[index + kPartsAhead]);
       const iovec& part = parts[index];
       for (std::size_t done = 0; done < part.iov_len && position < last;) {
-        const std::uint64_t at = position % kCapacity;
+        const std::uint64_t at = (position - origin) % kCapacity;
         const std::size_t length = std::min({part.iov_len - done, last - position, kCapacity - at});
         copy(ring + at, static_cast<char*>(part.iov_base) + done, length);
         done += length;
@@ -103,6 +129,8 @@ class RingStream final : public Stream {
   Side& theirs_;
   std::uint64_t written_ = 0;
   std::uint64_t read_ = 0;
+  std::uint64_t origin_ = 0;
+  Instant trim_at_ = kNever;
 };
 
 }  // namespace

@@ -109,6 +109,13 @@ void Mapping::prefault(std::uint64_t offset, std::uint64_t length) const {
   madvise(data_ + offset, std::min(length, size_ - offset), kPopulateWrite);
 }
 
+void Mapping::discard(std::uint64_t offset, std::uint64_t length) const {
+  const std::uint64_t page = whole_pages(1);
+  const std::uint64_t first = round_up(offset, page);
+  const std::uint64_t end = (offset + length) / page * page;
+  if (first < end) madvise(data_ + first, end - first, MADV_REMOVE);
+}
+
 void Mapping::hide_from_children() const { madvise(data_, whole_pages(size_), MADV_DONTFORK); }
 
 }  // namespace crossdock::os

@@ -30,6 +30,8 @@ class Mapping {
   void commit(const Fd& file) const;
   /// Fills page tables ahead of use.
   void prefault(std::uint64_t offset, std::uint64_t length) const;
+  /// Frees whole pages of a shared file, in every process that maps them. They read as zeros afterwards.
+  void discard(std::uint64_t offset, std::uint64_t length) const;
   void hide_from_children() const;
 
  private:

@@ -15,11 +15,15 @@ constexpr std::uint64_t kBytesPerTurn = 2 << 20;
 
 }  // namespace
 
-Intake::Intake(Stream& stream) : stream_(stream), buffer_(std::make_unique_for_overwrite<char[]>(kCapacity)) {}
-
 void Intake::begin_turn() {
   received_ = 0;
   dry_ = false;
+}
+
+void Intake::rest() {
+  if (buffered() > 0) return;
+  buffer_.reset();
+  begin_ = end_ = 0;
 }
 
 std::size_t Intake::receive(std::span<const iovec> room) {
@@ -33,6 +37,8 @@ std::size_t Intake::receive(std::span<const iovec> room) {
 }
 
 bool Intake::refill() {
+  if (dry_) return false;
+  if (!buffer_) buffer_ = std::make_unique_for_overwrite<char[]>(kCapacity);
   std::memmove(buffer_.get(), buffer_.get() + begin_, buffered());
   end_ -= std::exchange(begin_, 0);
   const iovec room{buffer_.get() + end_, kCapacity - end_};

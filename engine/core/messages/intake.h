@@ -12,10 +12,12 @@ namespace crossdock {
 /// The receiving side of a stream. It reads ahead, so that a small message costs one call.
 class Intake {
  public:
-  explicit Intake(Stream& stream);
+  explicit Intake(Stream& stream) : stream_(stream) {}
 
   /// Starts a turn: reading stops when the stream runs dry, or has given its share.
   void begin_turn();
+  /// Frees the buffer if it is empty, so that a sleeping lane holds none.
+  void rest();
   std::uint64_t received_in_turn() const { return received_; }
   Courier* courier() const { return stream_.courier(); }
 

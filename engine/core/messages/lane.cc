@@ -79,6 +79,7 @@ os::Next Lane::turn() {
     return os::Next::again();
   }
 
+  intake().rest();
   os::Next next = stream_->await(can_send, wants_input() && !starved);
   next.until = std::min({next.until, polls ? now + poll_interval(quiet) : kNever, return_overdue_staging(now)});
   return next;
