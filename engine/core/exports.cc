@@ -10,6 +10,17 @@ namespace {
 
 constexpr Duration kPatienceForDrain = 1s;
 
+// Only when their number has doubled, so that an open costs the same however many hold the ticket.
+void sweep_neighbours(Export& exported) {
+  if (exported.neighbours.size() <= 2 * exported.neighbours_after_sweep) return;
+  const TicketId ticket = exported.credential.id;
+  std::erase_if(exported.neighbours, [&](const auto& entry) {
+    const auto& [page, slot] = entry.first;
+    return page->alive() ? !page->holds(slot, ticket) : !page->may_be_copying(slot, ticket);
+  });
+  exported.neighbours_after_sweep = exported.neighbours.size();
+}
+
 }  // namespace
 
 std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::uint64_t offset) {
@@ -96,14 +107,9 @@ Grant Exports::grant(Export& exported, const std::shared_ptr<Session>& session, 
     grant.layout.append(lent ? std::move(pattern) : Pattern::run(pattern.start, pattern.nbytes(), pattern.tag));
   }
 
-  const TicketId ticket = exported.credential.id;
   if (peer.local) {
-    std::erase_if(exported.neighbours, [&](const Export::Neighbour& holder) {
-      if (holder.page == session->page() && holder.slot == claim_slot) return true;
-      if (holder.page->alive()) return !holder.page->holds(holder.slot, ticket);
-      return !holder.page->may_be_copying(holder.slot, ticket);
-    });
-    exported.neighbours.push_back({session->page(), claim_slot, session->peer()->label()});
+    sweep_neighbours(exported);
+    exported.neighbours.try_emplace({session->page(), claim_slot}, session->peer()->label());
   }
   if (grant.drained) {
     std::erase_if(exported.distant, [&](const auto& holder) {
@@ -156,10 +162,10 @@ Transfer Exports::revoke(const std::vector<TicketId>& tickets) {
 std::string Exports::straggler(Export& exported) {
   const TicketId ticket = exported.credential.id;
   std::erase_if(exported.neighbours,
-                [&](const auto& holder) { return !holder.page->may_be_copying(holder.slot, ticket); });
+                [&](const auto& entry) { return !entry.first.page->may_be_copying(entry.first.slot, ticket); });
   std::erase_if(exported.distant, [](const auto& holder) { return holder->fenced(); });
   for (const auto& holder : exported.distant) ask_to_drain(ticket, holder);
-  if (!exported.neighbours.empty()) return cat("peer ", exported.neighbours.front().label);
+  if (!exported.neighbours.empty()) return cat("peer ", exported.neighbours.begin()->second);
   if (!exported.distant.empty()) return cat("peer ", exported.distant.front()->peer->label());
   return exported.gate.empty() ? "" : "this endpoint";
 }

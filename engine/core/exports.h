@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -19,7 +20,8 @@ struct Export {
   struct Neighbour {
     std::shared_ptr<PeerPage> page;
     std::uint32_t slot;
-    std::string label;
+
+    auto operator<=>(const Neighbour&) const = default;
   };
   /// One that copies by itself from elsewhere, or through NICs, and must be asked to drain.
   struct Distant {
@@ -42,8 +44,9 @@ struct Export {
   Gate gate;
 
   Span::Sources regions;
-  GpuWorks unfinished;  ///< What the owner had queued. No access is served before it is done.
-  std::vector<Neighbour> neighbours;
+  GpuWorks unfinished;                          ///< What the owner had queued. No access is served before it is done.
+  std::map<Neighbour, std::string> neighbours;  ///< With their labels.
+  std::size_t neighbours_after_sweep = 0;
   std::vector<std::shared_ptr<Distant>> distant;
 };
 

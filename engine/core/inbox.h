@@ -1,8 +1,10 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
+#include <cstdint>
+#include <map>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,10 +21,21 @@ class Inbox {
   std::vector<Notification> take(std::unique_lock<std::mutex>& lock, Duration patience, std::string_view prefix);
   /// Drops them all, and ends every wait.
   void close();
-  std::size_t count() const { return unread_.size(); }
+  std::size_t count() const { return ordinary_.size() + reserved_.size(); }
 
  private:
-  std::deque<Notification> unread_;
+  struct Arrival {
+    Peer from;
+    std::uint64_t number;
+  };
+  /// By payload, so that a reader's cost doesn't depend on how many it leaves unread.
+  using Shelf = std::multimap<std::string, Arrival, std::less<>>;
+
+  Shelf& shelf_for(std::string_view start);
+
+  Shelf ordinary_;
+  Shelf reserved_;
+  std::uint64_t arrivals_ = 0;
   std::condition_variable arrived_;
   bool closed_ = false;
 };
