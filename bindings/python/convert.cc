@@ -2,6 +2,7 @@
 
 #include <pybind11/numpy.h>
 
+#include "crossdock/limits.h"
 #include "engine/os/text.h"
 
 namespace crossdock::python {
@@ -17,6 +18,12 @@ py::object index_of(const py::handle& value, const char* what) {
   return number;
 }
 
+void require_bytes(const py::handle& value, const char* what) {
+  if (!PyBytes_Check(value.ptr()) && !PyByteArray_Check(value.ptr()) && !PyMemoryView_Check(value.ptr())) {
+    throw py::type_error(cat(what, " must be bytes, not ", type_name(value)));
+  }
+}
+
 }  // namespace
 
 py::str text_of(std::string_view bytes) {
@@ -25,13 +32,21 @@ py::str text_of(std::string_view bytes) {
 
 std::string type_name(const py::handle& value) { return Py_TYPE(value.ptr())->tp_name; }
 
-std::string bytes_of(const py::handle& value, const char* what) {
-  if (!PyBytes_Check(value.ptr()) && !PyByteArray_Check(value.ptr()) && !PyMemoryView_Check(value.ptr())) {
-    throw py::type_error(cat(what, " must be bytes, not ", type_name(value)));
-  }
-  const auto bytes = py::reinterpret_steal<py::bytes>(PyBytes_FromObject(value.ptr()));
+py::bytes bytes_of(const py::handle& value, const char* what) {
+  require_bytes(value, what);
+  auto bytes = py::reinterpret_steal<py::bytes>(PyBytes_FromObject(value.ptr()));
   if (!bytes) throw py::error_already_set();
   return bytes;
+}
+
+std::string notification_of(const py::handle& value, const char* what) {
+  require_bytes(value, what);
+  const auto nbytes = PyMemoryView_Check(value.ptr()) ? value.attr("nbytes").cast<std::size_t>() : py::len(value);
+  if (nbytes > limits::kNotificationBytes) {
+    throw py::value_error(cat(what, " has ", grouped(nbytes), " bytes, and a notification may have at most ",
+                              grouped(limits::kNotificationBytes), "; write large data instead"));
+  }
+  return bytes_of(value, what);
 }
 
 std::uint64_t unsigned_of(const py::handle& value, const char* what) {
@@ -57,6 +72,10 @@ std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::ui
 
 Integers::Integers(const py::handle& values, const char* what) {
   if (view_in_place(values)) return;
+  if (const std::size_t count = py::len_hint(values); count > limits::kSegments) {
+    throw py::value_error(cat("there are ", grouped(count), " ", what, ", and a span may have at most ",
+                              grouped(limits::kSegments), " segments; split the transfer"));
+  }
   if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
     const std::string each = std::string("each of the ") + what;
     for (const py::handle value : values) {

@@ -18,12 +18,15 @@ namespace py = pybind11;
 /// Bytes that aren't UTF-8 become escapes.
 py::str text_of(std::string_view bytes);
 std::string type_name(const py::handle& value);
-std::string bytes_of(const py::handle& value, const char* what);
+py::bytes bytes_of(const py::handle& value, const char* what);
+/// Refuses one that is too long before copying it.
+std::string notification_of(const py::handle& value, const char* what);
 std::uint64_t unsigned_of(const py::handle& value, const char* what);
 /// The bounds of `[a:b]`. They are not clipped.
 std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::uint64_t nbytes);
 
-/// A list or array of integers, as 64-bit words. It is viewed in place if it has that form already.
+/// A list or array of integers, as 64-bit words. It is viewed in place if it has that form already, and more than
+/// a span can take are refused before they are converted.
 class Integers {
  public:
   Integers(const py::handle& values, const char* what);

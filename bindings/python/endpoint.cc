@@ -84,7 +84,7 @@ py::object revoke(const PyEndpoint& self, const py::handle& ticket, bool wait) {
 TransferOptions options_of(const Arguments<5>& arguments) {
   const auto& [source, target, notify, signal, after] = arguments;
   TransferOptions options{.after = after_of(after)};
-  if (!notify.is_none()) options.notify = bytes_of(notify, "notify");
+  if (!notify.is_none()) options.notify = notification_of(notify, "notify");
   if (!signal.is_none()) options.signal = remote_span_of(signal, "signal");
   return options;
 }
@@ -145,7 +145,7 @@ std::uint64_t wait_signal(const PyEndpoint& self, const py::handle& word, const 
 
 PyTransfer notify(const PyEndpoint& self, const PyPeer& peer, const py::handle& payload, const py::handle& after) {
   const std::vector<Transfer> earlier = after.is_none() ? std::vector<Transfer>() : transfers_of(after);
-  return {self.ref->notify(peer, bytes_of(payload, "the payload"), earlier), self.ref};
+  return {self.ref->notify(peer, notification_of(payload, "the payload"), earlier), self.ref};
 }
 
 py::list notifications(const PyEndpoint& self, const py::handle& timeout, const py::handle& prefix) {
