@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from harness import inside
-from harness.memory import MIB
+from harness.memory import KIB, MIB
 from harness.process import Flavour, Process
 
 from soak.checks import FORMS, require
@@ -59,6 +59,8 @@ REQUIRED = (
 SLACK = {"heap bytes": 2 * MIB, "resident bytes": 24 * MIB}
 # What an open endpoint may have besides: UCX's context, and its connections to the other elder.
 OPEN_SLACK = SLACK | {"descriptors": 16, "threads": 4, "shared mappings": 2}
+# An open endpoint remembers the peers that it has lost, with its answers to their last calls.
+BYTES_PER_LOST_PEER = 32 * KIB
 
 
 class Soak:
@@ -237,6 +239,10 @@ class Soak:
 
     def _excess(self, seat, is_open):
         base, slack = self._bases[seat][is_open], OPEN_SLACK if is_open else SLACK
+        if is_open:
+            slack = slack | {
+                "heap bytes": slack["heap bytes"] + BYTES_PER_LOST_PEER * self.counts["fault: kill"]
+            }
         growth = {what: now - base[what] for what, now in self._processes[seat].run(footprint).items()}
         label = f"member {seat}, {'open' if is_open else 'closed'}"
         self.growth[label] = growth
