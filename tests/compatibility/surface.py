@@ -147,7 +147,7 @@ def setting_lines():
 
 
 def key_lines(path, value):
-    if not isinstance(value, dict) or not value:
+    if not isinstance(value, dict) or not any(isinstance(key, str) for key in value):
         yield f"{path}: {type(value).__name__}"
         return
     for key in sorted(value):

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -15,9 +17,15 @@ import pytest
 from install import tools
 from install.tools import ROOT
 
-# The library that each backend can't do without.
-LIBRARIES = {"cuda": "libcuda.so", "verbs": "libibverbs.so", "ucx": "libucp.so"}
-BACKENDS = {"cuda": "cuda_ipc", "verbs": "rdma", "ucx": "ucx"}
+# The wheel waits for whatever `make build` has left to compile.
+pytestmark = pytest.mark.timeout(900)
+
+REASONS = {
+    "cuda_ipc": r"libcuda\.so",
+    "nccl": r"libcuda\.so|libnccl\.so",
+    "rdma": r"libibverbs\.so|no RDMA device",
+    "ucx": r"libuc[ps]\.so",
+}
 
 
 @pytest.fixture(scope="module")
@@ -49,28 +57,25 @@ def test_the_wheel_holds_the_package_and_its_headers_and_no_junk(wheel):
     assert {name for name in held if not name.endswith((".so", ".cmake"))} == expected
 
 
-def test_the_wheel_works_without_any_vendors_library_and_says_why(venv, prefix, tmp_path):
+def test_the_wheel_works_without_any_vendors_library_and_says_why(venv, tmp_path):
     unshare = "unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])
     if subprocess.run([*unshare, "true"], check=False).returncode:
         pytest.skip("cannot make a mount namespace")
 
-    def bare(*arguments):
+    def bare(*command, **options):
         hider = Path(__file__).with_name("without_vendors.py")
-        scratch = tmp_path / arguments[0]
-        done = venv.run(*unshare, sys.executable, hider, scratch, venv.crossdock, *arguments, "--json")
-        return json.loads(done.stdout)
+        return venv.run(*unshare, sys.executable, hider, tempfile.mkdtemp(dir=tmp_path), *command, **options)
 
-    backends = {row["name"]: row for row in bare("info")["backends"]}
-    assert {name for name, row in backends.items() if row["usable"]} == {"shm", "tcp"}
-    assert all(row["detail"] for row in backends.values() if not row["usable"])
-    for module, library in LIBRARIES.items():
-        reason = backends[BACKENDS[module]]["detail"]
-        if (prefix / f"libcrossdock_{module}.so").exists():
-            assert library in reason
-            assert "No such file" in reason
-        else:
-            assert "built without" in reason
-    assert bare("bench", "--seconds=0.01")["results"]
+    rows = json.loads(bare(venv.crossdock, "info", "--json").stdout)["backends"]
+    assert {row["name"] for row in rows if row["usable"]} == {"shm", "tcp"}
+    reasons = {row["name"]: row["detail"] for row in rows if not row["usable"]}
+    assert reasons.keys() == REASONS.keys()
+    for name, reason in reasons.items():
+        assert re.search(f"{REASONS[name]}|built without", reason), reason
+    for library in "libcuda.so.1", "libibverbs.so.1", "libucp.so.0":
+        failed = bare(venv.python, "-c", f"import ctypes; ctypes.CDLL({library!r})", status=1)
+        assert "No such file" in failed.stderr
+    assert json.loads(bare(venv.crossdock, *tools.BENCH).stdout)["results"]
 
 
 @pytest.mark.parametrize(

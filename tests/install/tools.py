@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+BENCH = "bench", "--json", "--seconds=0.01", "--pool-mib=16"
 
 
 def run(*command, cwd, status=0, **variables):
@@ -60,7 +61,7 @@ class Venv:
 def check_bench_without_torch(venv):
     assert venv.evaluate("importlib.util", "importlib.util.find_spec('torch')") == "None"
     assert Path(venv.evaluate("crossdock", "crossdock.__file__")).is_relative_to(venv.folder)
-    figures = json.loads(venv.run(venv.crossdock, "bench", "--json", "--seconds=0.01").stdout)["results"]
+    figures = json.loads(venv.run(venv.crossdock, *BENCH).stdout)["results"]
     assert figures
     assert all(figure["bytes_per_second"] > 0 for figure in figures)
 
