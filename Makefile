@@ -8,18 +8,18 @@ VLLM := build/vllm
 JOBS ?= $(shell nproc)
 export PATH := $(BIN):$(PATH)
 
-CXX_FILES = $(shell find engine backends bindings benchmarks tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
+CXX_FILES = $(shell find engine backends bindings benchmarks examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test build lint tidy test-engine test-python test-rdma test-vllm bench bench-rdma bench-ep bench-kv format clean
+.PHONY: demo test build lint tidy test-engine test-python test-rdma test-install test-vllm soak bench bench-rdma bench-ep bench-kv bench-scale record-surface format clean
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
 	$(BIN)/crossdock demo
 
-test: lint test-engine test-python test-rdma tidy
+test: lint test-engine test-sanitizers fuzz test-python test-rdma tidy
 
 build: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
@@ -49,9 +49,17 @@ else
 	@echo "Skipping the rdma tests: they need QEMU, on Debian. .ci/run lists the packages."
 endif
 
+# `test` runs only the part that reuses the objects of `build`. The rest compiles from scratch, and installs torch.
+test-install: build
+	$(BIN)/pytest tests/install -o python_files='test_*.py slow_*.py' $(ARGS)
+
 # Not part of `test`: its venv takes 3.5 GB. Without cached bytecode, vLLM takes minutes to start.
 test-vllm: build $(VLLM)/.ready
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python tests/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
+
+# Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test` runs a short one.
+soak: build
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 bench: build $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -65,6 +73,13 @@ bench-ep: build
 
 bench-kv: build
 	$(BIN)/python -m benchmarks.handoff $(ARGS)
+
+bench-scale: build
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+# Lists the public names, commands and settings anew, for the test that holds us to them.
+record-surface: build
+	$(BIN)/python tests/compatibility/surface.py
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero
@@ -94,3 +109,5 @@ $(VLLM)/.ready: tests/vllm/install.py
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python $<
 	touch $@
+
+include tests/checks.mk
