@@ -97,6 +97,7 @@ def test_normal_mode(team, device, topology, framework):
 
 
 @scenario
+@torch.inference_mode()
 def layout_and_masks(player):
     spec, buffer = player.spec, player.buffer()
     x, ids, weights = player.draw(0, [7, 20, 11])
@@ -120,6 +121,8 @@ def layout_and_masks(player):
     check(rows, player.x[: 0 if player.rank == 1 else None])
     assert no_ids is no_weights is None
     check(buffer.combine(rows, handle)[0], player.own.x * 2)
+    rows = buffer.dispatch(x, is_token_in_rank=in_rank, topk_idx=ids, topk_weights=weights, **layout)[0]
+    check(rows, player.x[: 0 if player.rank == 1 else None])
 
     rows, got_ids, _, counts, handle = normal_dispatch(
         buffer, x, ids, weights, spec.experts, num_worst_tokens=60
@@ -244,6 +247,7 @@ def low_latency_round_trips(player):
         with event:
             pass
         check(tokens, player.weighted_sum(player.own.x))
+    assert buffer.get_next_low_latency_combine_buffer(route[2]).data_ptr() != room.data_ptr()
 
     # Two micro-batches, each sent before the other is received.
     batches = []
@@ -302,8 +306,10 @@ def shrinking(player):
         if player.rank != 2:
             round_trip(5, absent=[2])
             assert masks() == [0, 0, 1]
+            with pytest.raises(ValueError, match="clean_mask_buffer"):
+                buffer.low_latency_update_mask_buffer(2, False)
         player.group.barrier().wait()
-        if player.rank == 2:
+        if player.rank == 2 and asked:  # otherwise it never learns that it was masked
             with pytest.raises((AssertionError, crossdock.Error)):
                 round_trip(5)
         # As vLLM recovers.
@@ -360,6 +366,7 @@ def elastic_by_rank(player):
         assert handle.topk_idx is not ids
         check(handle.topk_idx, player.own.topk_idx)
 
+        got_ids.fill_(0)  # as a server may
         buffer.barrier(with_cpu_sync=True)
         again, _, no_weights, same, _ = buffer.dispatch(x * 2, handle=handle)
         assert (no_weights, same) == (None, handle)
@@ -532,6 +539,11 @@ def refusals(player):
 
     rows, _, handle, _, _ = dispatch(use_fp8=False, use_nvfp4=False, x_global_scale=None)
 
+    other = low_latency_buffer(player)
+    _, _, hooked, _, hook = other.low_latency_dispatch(
+        x, ids, spec.max_tokens, spec.experts, return_recv_hook=True
+    )
+
     def combine(**options):
         return buffer.low_latency_combine(run_slabs(player, rows), ids, weights, handle, **options)
 
@@ -550,6 +562,8 @@ def refusals(player):
         (lambda: dispatch(ids=ids[1:]), ValueError, r"topk_idx must have the shape \[5, any\]"),
         (lambda: dispatch(x=x.double()), TypeError, "dtype"),
         (lambda: combine(out=x[1:]), ValueError, "out must have the shape"),
+        (lambda: other.low_latency_combine(rows, ids, weights, handle), ValueError, "another buffer's"),
+        (lambda: other.low_latency_combine(rows, ids, weights, hooked), ValueError, "hook must be called"),
         (lambda: combine(zero_copy=True), ValueError, "get_next_low_latency_combine_buffer"),
         (lambda: buffer.combine(x, tuple(handle)), TypeError, "handle must be"),
         (lambda: buffer.get_dispatch_layout(ids, 13), ValueError, "multiple of the 3 ranks"),
@@ -558,6 +572,7 @@ def refusals(player):
     ]:
         with pytest.raises(error, match=words):
             call()
+    hook()
     check(combine(overlap=False, block_m=64, num_sms=3)[0], player.weighted_sum(player.own.x))
     buffer.destroy()
     with pytest.raises(ValueError, match="destroyed"):

@@ -254,7 +254,7 @@ class Buffer:
         self._require_shrink()
         if not 0 <= rank_to_mask < self.group_size:
             raise ValueError(f"rank_to_mask must be from 0 to {self.group_size - 1}, not {rank_to_mask}")
-        self._low_latency.mask(rank_to_mask) if mask else self._low_latency.unmask({rank_to_mask})
+        self._low_latency.mask(rank_to_mask) if mask else self._low_latency.unmask(rank_to_mask)
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         self._require_shrink()
@@ -262,7 +262,7 @@ class Buffer:
 
     def low_latency_clean_mask_buffer(self) -> None:
         self._require_shrink()
-        self._low_latency.unmask(set(range(self.group_size)))
+        self._low_latency.clean_masks()
 
     def _require_shrink(self) -> None:
         if not self.enable_shrink:

@@ -76,6 +76,7 @@ class Engine:
         self.room = Room(0, 0, 0)
         self.on_start: Callable[[Rank], None] | None = None
         self._outgrown: list[Rank] = []  # those that graphs may still use
+        self._memberships: set[object] = set()  # of all that it has outgrown
         self._destroyed = False
 
     def fit(self, room: Room, device: torch.device) -> Rank:
@@ -94,7 +95,8 @@ class Engine:
         """Ranks may ask for different rooms, and get the largest."""
         self._require_open()
         if self.rank is not None:
-            self.on(device)
+            self.on(device).native.check()
+            self._memberships.add(self.rank.membership)
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise ValueError(
                 "the buffer must be set up for this shape first: make the call once before capturing it"
@@ -122,7 +124,11 @@ class Engine:
     def adopt(self, route: Route) -> Route:
         """A handle outlives the engine that made it, since it says all that its combines need."""
         rank = self.on(route.handle.device)
-        return route if route.membership is rank.membership else replace(route, membership=rank.membership)
+        if route.membership in self._memberships:
+            return replace(route, membership=rank.membership)
+        if route.membership is not rank.membership:
+            raise ValueError("the handle is another buffer's, or from before its masks were cleaned")
+        return route
 
     def has_failed(self) -> bool:
         try:
@@ -138,6 +144,7 @@ class Engine:
         for step in (Rank.leave, Rank.close):
             for rank in ranks:
                 step(rank)
+        self._streams.forget()
 
     def _require_open(self) -> None:
         if self._destroyed:

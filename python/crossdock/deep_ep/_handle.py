@@ -19,7 +19,6 @@ class EPHandle:
         self._route = route = arrival.route
         self._table, self._rank = rank.table(route), rank.index
         self._source_ends = None if route.routing.expand else arrival.offsets[1:]
-        self._row_experts = arrival.topk_idx
         self._metadata: torch.Tensor | None = None
         self.do_expand, self.num_experts = route.routing.expand, route.routing.num_experts
         self.num_max_tokens_per_rank = route.routing.max_tokens
@@ -84,12 +83,10 @@ class EPHandle:
 
     def _by_entry(self, weights: torch.Tensor) -> torch.Tensor:
         """Each row's weights for this rank's experts, in their columns, and zero in the rest."""
-        if self._row_experts is not None:
-            return weights.where(self._row_experts >= 0, 0)
         local, top_k, rows = self._is_local(), self._route.routing.top_k, self._route.rows
         # Other ranks' entries all go to one row more, which is dropped.
         cells = self._table.rows.long().where(local, rows) * top_k + torch.arange(
             top_k, device=weights.device
         )
         chosen = local.new_zeros((rows + 1) * top_k).scatter_(0, cells.flatten(), True)
-        return weights[:, None].where(chosen.view(-1, top_k)[:-1], 0)
+        return (weights[:, None] if self.do_expand else weights).where(chosen.view(-1, top_k)[:-1], 0)

@@ -1,6 +1,7 @@
 """`Buffer`'s low-latency mode: a slab of rows for each expert, and nothing that waits for the device."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,13 +18,15 @@ class Handle(tuple[Any, ...]):
     """DeepEP's tuple: src_info, layout_range, and the most tokens, the hidden size and the experts."""
 
     route: Route
+    received = False
 
 
 class LowLatency:
     def __init__(self, engine: Engine, members: Members) -> None:
         self._engine, self._members = engine, members
         self._asked: set[int] = set()  # the masks that a new engine starts with
-        self._room_for_results: torch.Tensor | None = None
+        # For zero_copy: two of each shape take turns, the next one first. Graphs may hold their addresses.
+        self._rooms_for_results: dict[tuple[int, ...], deque[torch.Tensor | None]] = {}
         engine.on_start = self._apply_masks
 
     def dispatch(
@@ -64,6 +67,7 @@ class LowLatency:
 
         def receive() -> None:
             counts = sent.receive().counts
+            handle.received = True
             if totals is not None:
                 totals.add_(counts)
 
@@ -90,6 +94,8 @@ class LowLatency:
         hooked: bool,
     ) -> tuple[tuple[torch.Tensor, Hook], list[Any]]:
         route = self._engine.adopt(_route_of(handle))
+        if not handle.received:
+            raise ValueError("the dispatch's hook must be called before its combine")
         rank, hidden = self._engine.on(route.handle.device), handle[3]
         require("x", x, (*handle[0].shape, hidden), FLOATS, rank.device)
         entries = route.tokens, route.routing.top_k
@@ -97,11 +103,13 @@ class LowLatency:
         weights = require("topk_weights", topk_weights, entries, FLOATS, rank.device).float().contiguous()
         waits = self._checked_waits("combine_wait_recv_cost_stats", waits, rank.device)
         if zero_copy:
-            if self._room_for_results is None or self._room_for_results.shape != x.shape:
+            rooms = self._rooms_for_results.get(x.shape)
+            if rooms is None or rooms[0] is None:
                 raise ValueError(
                     "with zero_copy, put the results in get_next_low_latency_combine_buffer(handle)"
                 )
-            x = self._room_for_results
+            x = rooms[0]
+            rooms.rotate()
         if out is None:
             out = rank.empty(x.dtype, route.tokens, hidden)
         require("out", out, (route.tokens, hidden), [x.dtype], rank.device, written=True)
@@ -122,10 +130,11 @@ class LowLatency:
     def room_for_results(self, handle: Handle) -> torch.Tensor:
         device, hidden = _route_of(handle).handle.device, handle[3]
         shape = *handle[0].shape, hidden
-        if self._room_for_results is None or self._room_for_results.shape != shape:
+        rooms = self._rooms_for_results.setdefault(shape, deque([None, None]))
+        if (room := rooms[0]) is None:
             padded = torch.empty(*shape[:2], hidden + hidden // 64, dtype=torch.bfloat16, device=device)
-            self._room_for_results = padded[..., :hidden]
-        return self._room_for_results
+            room = rooms[0] = padded[..., :hidden]
+        return room
 
     def mask(self, other: int) -> None:
         self._asked.add(other)
@@ -147,22 +156,31 @@ class LowLatency:
         else:
             status.copy_(torch.tensor([other in self._asked for other in range(len(status))]))
 
-    def unmask(self, others: set[int]) -> None:
-        """Once a call has gone on without a rank, the ranks are out of step, and all must meet again."""
-        self._asked -= others
+    def unmask(self, other: int) -> None:
+        if (rank := self._engine.rank) and other in self._lift([other], rank):
+            raise ValueError(
+                f"calls have gone on without rank {other}, so the ranks are out of step: "
+                "call low_latency_clean_mask_buffer() on every rank"
+            )
+        self._asked.discard(other)
+
+    def clean_masks(self) -> None:
+        """Only the ranks that masked another know it, so all must ask."""
+        self._asked.clear()
         if (rank := self._engine.rank) is None:
             return
+        out_of_step = bool(self._lift(range(self._members.size), rank)) or self._engine.has_failed()
+        if any(self._members.exchange(out_of_step, rank.device)):
+            rank.rejoin(self._members.all_gather(rank.device))
+
+    @staticmethod
+    def _lift(others: Iterable[int], rank: Rank) -> list[int]:
+        """Returns the ranks that stay masked, since calls have gone on without them."""
         for other in others:
             rank.native.set_mask(other, False, rank.enter())
         if rank.device.type == "cuda":
             torch.cuda.synchronize(rank.device)
-        masked = set(rank.native.facts()["masked"])
-        if masked & others or self._engine.has_failed():
-            # First, so that if a rank is dead, the others still work without it.
-            self._members.exchange(None, rank.device)
-            self._asked |= masked - others
-            rank.rejoin(self._members.all_gather(rank.device))
-            self._apply_masks(rank)
+        return list(rank.native.facts()["masked"])
 
     def _apply_masks(self, rank: Rank) -> None:
         for other in self._asked:

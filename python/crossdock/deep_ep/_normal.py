@@ -34,11 +34,9 @@ class Normal:
         ones = torch.ones(1, dtype=torch.int32, device=ids.device).expand(ids.numel())
         per_expert = ones.new_zeros(local + num_experts + 1).scatter_add_(0, ids.flatten(), ones)[local:-1]
         owners = ids.div_(local, rounding_mode="floor")
-        in_rank = (
-            ids.new_zeros((len(ids), ranks + 2), dtype=torch.bool)
-            .scatter_(1, owners, True)[:, 1:-1]
-            .contiguous()
-        )
+        padded = ids.new_zeros((len(ids), ranks + 2), dtype=torch.bool).scatter_(1, owners, True)
+        with torch.inference_mode(False):  # so that it has a version, which shows an edit
+            in_rank = padded[:, 1:-1].clone(memory_format=torch.contiguous_format)
         per_node = None
         if ranks > NODE_RANKS and ranks % NODE_RANKS == 0:
             per_node = (
@@ -215,7 +213,9 @@ def redispatch(
 ) -> Arrival:
     """Other values along an earlier route. The rows are known, so nothing waits for the device."""
     require("x", rows, (route.tokens, None), None, route.handle.device)
+    engine.adopt(route)
     rank = engine.fit(Room.for_rows(rows, 0 if scales is None else scales.shape[1], 0, 0), rows.device)
+    rank.enter(route.handle)  # which this stream is about to read
     experts = rank.table(route).live_experts()[rank.index, : route.tokens]
     return Dispatch(
         rank,

@@ -68,6 +68,10 @@ class Streams:
         self._lent.append((StorageWeakRef(lent.untyped_storage()), block, self._caller))  # type: ignore[no-untyped-call]
         return lent
 
+    def forget(self) -> None:
+        """Once the device is idle."""
+        self._lent, self._cooling = [], []
+
     def _take_back(self, follows: torch.cuda.Stream | None) -> None:
         """`follows` is a stream whose work so far the coming call waits for anyway."""
         self._cooling = [(block, event) for block, event in self._cooling if not event.query()]  # type: ignore[no-untyped-call]
