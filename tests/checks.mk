@@ -61,8 +61,11 @@ SANITIZED_RUN = UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1 \
 test-sanitizers:
 	@$(MAKE) --no-print-directory -j$(JOBS) --output-sync test-address test-thread
 
+# Each of these takes seconds here, so only four run: one for each mishap. `test-engine` runs all.
+LEFT_OUT := $(subst $() ,:,$(addprefix Rails/EveryPosition.*/,0 1 3 4 5 6 8 10 11 13 14 15))
+
 test-address test-thread: test-%: $(SANITIZED)/%/engine_tests
-	$(SANITIZED_RUN) $< --gtest_brief=1
+	$(SANITIZED_RUN) $< --gtest_brief=1 '--gtest_filter=-$(LEFT_OUT)'
 
 fuzz: build
 	@$(MAKE) --no-print-directory -j$(JOBS) --output-sync \

@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <atomic>
 #include <random>
 #include <thread>
 
@@ -13,6 +12,11 @@ namespace crossdock::testing {
 namespace {
 
 constexpr std::uint64_t kBytes = 4096;
+
+// It races with the write on purpose: nothing announces that half of a message has landed.
+[[gnu::no_sanitize("thread")]] void await_arrival(const volatile char* byte) {
+  while (*byte == 0) std::this_thread::yield();
+}
 
 /// The ticket covers the middle third of the region; the rest are guard bytes.
 class Owner : public ::testing::Test {
@@ -118,7 +122,7 @@ TEST_F(Owner, RevokesInTheMiddleOfAMessageWithoutWaitingForItsRest) {
   const os::Fd lane = peer.lane();
   const std::string bytes = request(Action::write, doomed.credential, Pattern::run(0, kBytes));
   send_all(lane, bytes.substr(0, bytes.size() - 100));
-  while (std::atomic_ref(memory()[2 * kBytes - 101]) == 0) std::this_thread::yield();
+  await_arrival(&memory()[2 * kBytes - 101]);
 
   endpoint.revoke(doomed.encode()).wait();
   std::ranges::fill(memory(), 0);
