@@ -13,7 +13,8 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test build lint tidy test-engine test-python test-rdma test-install test-vllm soak bench bench-rdma bench-ep bench-kv bench-scale record-surface format clean
+.PHONY: demo test build lint tidy test-engine test-python test-rdma test-install test-vllm soak record-surface format clean
+.PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-distributed bench-deep-ep
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
@@ -77,6 +78,12 @@ bench-kv: build
 bench-scale: build
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 
+bench-distributed: build
+	$(BIN)/python -m benchmarks.distributed $(ARGS)
+
+bench-deep-ep: build
+	$(BIN)/python -m benchmarks.deep_ep
+
 # Lists the public names, commands and settings anew, for the test that holds us to them.
 record-surface: build
 	$(BIN)/python tests/compatibility/surface.py
@@ -84,7 +91,7 @@ record-surface: build
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero
 	$(BIN)/ruff format --quiet
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
 	rm -rf build $(VENV)

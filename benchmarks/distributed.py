@@ -13,9 +13,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 import typer
-from rich.console import Console
 
-from benchmarks.run import verdicts_table
+from benchmarks.run import conclude
 from benchmarks.targets import Verdict
 
 SIZES = {"8 bytes": 8, "32 KiB": 32 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
@@ -100,8 +99,7 @@ def run(
         Verdict(case, f"{GOAL} x Gloo, aiming for {AIM}", f"{found[case]:.2f} x", found[case] >= GOAL)
         for case in TARGETS
     ]
-    Console(width=140).print(verdicts_table(judged))
-    raise typer.Exit(0 if all(verdict.met for verdict in judged) else 1)
+    raise typer.Exit(conclude(judged))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python examples/ray_weights.py [--relay] [--toy] [--device cuda]
 
-It needs `pip install 'crossdock[ray]' transformers`, and runs its cluster in a network namespace of its own.
+It needs `pip install '.[ray]' transformers`, and runs its cluster in a network namespace of its own.
 """
 
 import argparse
