@@ -18,7 +18,6 @@ enum class Status : int {
   not_posted = -1,
   invalid_parameter = -2,
   backend = -3,
-  not_found = -4,
   repost_active = -7,
   not_supported = -9,
   remote_disconnect = -10,

@@ -23,17 +23,19 @@ void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
-    PyErr_SetObject(classes().at(error.fault()).ptr(), text_of(error.what()).ptr());
+    PyErr_SetObject(class_of(error.fault()).ptr(), text_of(error.what()).ptr());
   } catch (const std::invalid_argument& error) {
     PyErr_SetObject(PyExc_ValueError, text_of(error.what()).ptr());
   } catch (const py::builtin_exception& error) {
     error.set_error();
   } catch (const std::runtime_error& error) {  // from the GPU module
-    PyErr_SetObject(classes().at(Fault::failed).ptr(), text_of(error.what()).ptr());
+    PyErr_SetObject(class_of(Fault::failed).ptr(), text_of(error.what()).ptr());
   }
 }
 
 }  // namespace
+
+py::handle class_of(Fault fault) { return classes().at(fault); }
 
 void raise_current() {
   try {
@@ -47,7 +49,7 @@ void raise_current() {
   }
 }
 
-py::object exception_of(const Error& error) { return classes().at(error.fault())(text_of(error.what())); }
+py::object exception_of(const Error& error) { return class_of(error.fault())(text_of(error.what())); }
 
 void define_errors(py::module_& module) {
   const py::handle root = define(module, Fault::failed, "Error", py::make_tuple(py::handle(PyExc_Exception)),

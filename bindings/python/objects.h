@@ -48,6 +48,7 @@ void define_endpoint(py::module_& module);
 void define_reports(py::module_& module);
 void define_experts(py::module_& module);
 
+py::handle class_of(Fault fault);
 py::object exception_of(const Error& error);
 py::dict dict_of(const Stats& stats);
 /// Cancels it if the time runs out, or at Ctrl-C.

@@ -1,5 +1,7 @@
 #include <pybind11/stl.h>
 
+#include <cmath>
+
 #include "bindings/python/convert.h"
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
@@ -43,12 +45,43 @@ py::list rows(const std::vector<Item>& items) {
   return all;
 }
 
-py::dict traffic_by_name(const decltype(Stats::transports)& all) {
-  const py::dict named;
-  for (const auto& [name, traffic] : all) {
-    named[name.c_str()] = py::dict("bytes_written"_a = traffic.bytes_written, "bytes_read"_a = traffic.bytes_read);
+py::dict row(const Stats::Traffic& traffic) {
+  return py::dict("bytes_written"_a = traffic.bytes_written, "bytes_read"_a = traffic.bytes_read);
+}
+
+py::dict row(const Stats::Latency& latency) {
+  const py::dict buckets;
+  for (std::size_t index = 0; index < latency.buckets.size(); ++index) {
+    const double bound = index < Stats::Latency::kBounds ? static_cast<double>(2U << index) / 1e6 : HUGE_VAL;
+    buckets[py::float_(bound)] = latency.buckets[index];
   }
+  return py::dict("buckets"_a = buckets, "seconds"_a = static_cast<double>(latency.nanoseconds) / 1e9);
+}
+
+py::dict row(const Stats::Transport& transport) {
+  const py::dict latency;
+  for (std::size_t index = 0; index < transport.latencies.size(); ++index) {
+    const Stats::Latency& found = transport.latencies[index];
+    if (found.nanoseconds > 0) latency[Stats::Transport::kOperations[index]] = row(found);
+  }
+  const py::dict failures;
+  for (const auto& [fault, count] : transport.failures) failures[class_of(fault).attr("__name__")] = count;
+  return py::dict(**row(static_cast<const Stats::Traffic&>(transport)), "latency"_a = latency, "failures"_a = failures,
+                  "failovers"_a = transport.failovers, "route_hits"_a = transport.route_hits,
+                  "route_misses"_a = transport.route_misses);
+}
+
+template <class Counts>
+py::dict by_name(const std::map<std::string, Counts, std::less<>>& all) {
+  const py::dict named;
+  for (const auto& [name, counts] : all) named[text_of(name)] = row(counts);
   return named;
+}
+
+py::list stats_of_all() {
+  py::list all;
+  for (const Stats& stats : without_gil(all_stats)) all.append(dict_of(stats));
+  return all;
 }
 
 py::dict machine_info() {
@@ -68,9 +101,10 @@ py::dict machine_info() {
 py::dict dict_of(const Stats& stats) {
   const Stats::Transfers& counts = stats.transfers;
   const Stats::Cache& cache = stats.registration_cache;
-  return py::dict("transfers"_a = py::dict("started"_a = counts.started, "succeeded"_a = counts.succeeded,
+  return py::dict("name"_a = text_of(stats.name), "address"_a = stats.address,
+                  "transfers"_a = py::dict("started"_a = counts.started, "succeeded"_a = counts.succeeded,
                                            "failed"_a = counts.failed, "active"_a = counts.active),
-                  "transports"_a = traffic_by_name(stats.transports), "nics"_a = traffic_by_name(stats.nics),
+                  "transports"_a = by_name(stats.transports), "nics"_a = by_name(stats.nics),
                   "registration_cache"_a =
                       py::dict("hits"_a = cache.hits, "misses"_a = cache.misses, "evictions"_a = cache.evictions,
                                "entries"_a = cache.entries, "bytes"_a = cache.bytes),
@@ -81,6 +115,7 @@ py::dict dict_of(const Stats& stats) {
 }
 
 void define_reports(py::module_& module) {
+  module.def("all_stats", stats_of_all);
   module.def("info", machine_info,
              "This machine's backends, GPUs and NICs, and the settings and limits. Starts the CUDA driver.");
 }

@@ -11,6 +11,7 @@
 #include "engine/core/deadlines.h"
 #include "engine/core/exports.h"
 #include "engine/core/inbox.h"
+#include "engine/core/meter.h"
 #include "engine/core/regions.h"
 #include "engine/core/router.h"
 #include "engine/core/service.h"
@@ -81,6 +82,7 @@ struct Core : std::enable_shared_from_this<Core> {
   Connections connections{*this};
   Service service{*this};
   Router router{*this};
+  Meter meter;
   Transfers transfers{*this};
   Deadlines deadlines{*this};
   Inbox inbox;

@@ -120,9 +120,13 @@ class Prerequisite final : public Watcher {
 
 }  // namespace
 
-Endpoint::Endpoint(const EndpointOptions& options) : core_(std::make_shared<Core>(options)) { core_->start(); }
+Endpoint::Endpoint(const EndpointOptions& options) : core_(std::make_shared<Core>(options)) {
+  core_->start();
+  list_endpoint(*this);
+}
 
 void Endpoint::close_regardless() noexcept {
+  unlist_endpoint(*this);
   if (core_->birth.inherited()) {
     core_->orphan = core_;
     return;
@@ -244,7 +248,7 @@ std::vector<Notification> Endpoint::notifications(Duration patience, std::string
 }
 
 Stats Endpoint::stats() const {
-  Stats stats;
+  Stats stats{.name = name(), .address = address()};
   const auto lock = core_->lock();
   core_->transfers.count(stats);
   core_->connections.count(stats);

@@ -8,9 +8,13 @@ void owe_fence(PeerState& peer) { ++peer.fences_owed; }
 
 void interrupt_links(PeerState& peer) {
   bool in_flight = false;
-  for (const auto& [key, link] : peer.links) in_flight |= link->interrupt();
+  for (const auto& [key, link] : peer.links) {
+    if (!link->interrupt()) continue;
+    ++peer.core->meter.of(link->transport()).failovers;
+    in_flight = true;
+  }
   if (!in_flight) return;
-  peer.core->transfers.count_failover();
+  peer.core->meter.count_failover();
   peer.stale_epoch = std::exchange(peer.epoch, peer.core->next_number());
   owe_fence(peer);
   peer.core->transfers.stir(peer);

@@ -15,9 +15,10 @@ namespace crossdock {
 struct Choice {
   RemoteBuffer buffer;
   bool settled = false;
-  std::size_t rank = 0;  ///< Of its backend.
-  Route route;           ///< Its link is null if there is none,
-  std::string refusal;   ///< and this says why.
+  mutable bool used = false;  ///< By some ticket; only for the counters.
+  std::size_t rank = 0;       ///< Of its backend.
+  Route route;                ///< Its link is null if there is none,
+  std::string refusal;        ///< and this says why.
 };
 
 /// The routes from one kind of local memory to all of a ticket. Immutable.

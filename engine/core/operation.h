@@ -18,6 +18,7 @@ struct Call;
 
 /// What a Transfer refers to. Guarded by the endpoint's lock; immutable once it has ended.
 struct Operation : std::enable_shared_from_this<Operation> {
+  /// In the order of Stats::Transport::kOperations.
   enum class Kind : std::uint8_t { write, read, fetch_add, compare_swap, notify, revoke };
   /// In this order. Each of the middle three is skipped if there is nothing for it.
   enum class Stage : std::uint8_t { held, data, word, note, closing, ended };
@@ -56,7 +57,8 @@ struct Operation : std::enable_shared_from_this<Operation> {
   // How far it has come.
   Stage stage = Stage::held;
   std::size_t holds = 0;  ///< What must happen before it starts.
-  Instant since;          ///< When it was last free to move, if it didn't end at once.
+  Instant began;
+  Instant since;  ///< When it was last free to move, if it didn't end at once.
   bool parked = false;
   bool awaits_outage = false;  ///< It is parked because every route is down.
   BackendSet shunned = 0;      ///< These can't use its local memory,

@@ -50,6 +50,7 @@ Transfer Transfers::start(const std::shared_ptr<Operation>& operation, GpuWorks 
     }
     if (operation->holds == 0) {
       operation->stage = Stage::data;
+      operation->began = Clock::now();
       advance(*operation, true);
     }
     if (std::exchange(operation->helper.start_here, false)) task = operation->helper.task;
@@ -60,6 +61,7 @@ Transfer Transfers::start(const std::shared_ptr<Operation>& operation, GpuWorks 
 
 void Transfers::satisfy(Operation& operation) {
   if (operation.ending() || --operation.holds > 0) return;
+  operation.began = Clock::now();
   finish_stage(operation);
 }
 
@@ -206,15 +208,7 @@ void Transfers::on_answer(Operation& operation, const Answer& answer) {
 }
 
 void Transfers::succeed(Operation& operation) {
-  if (operation.ending()) return;
-  for (const auto& leg : operation.legs) {
-    if (leg->action == Action::atomic) continue;
-    auto traffic = traffic_.find(leg->link->transport());
-    if (traffic == traffic_.end()) traffic = traffic_.emplace(leg->link->transport(), Stats::Traffic{}).first;
-    (leg->action == Action::write ? traffic->second.bytes_written : traffic->second.bytes_read) +=
-        leg->nbytes() - leg->stranded;
-  }
-  close(operation);
+  if (!operation.ending()) close(operation);
 }
 
 void Transfers::fail(Operation& operation, const Error& error) {
@@ -236,6 +230,7 @@ std::vector<Transfer> Transfers::fail_if(const std::function<bool(const Operatio
 
 void Transfers::close(Operation& operation) {
   operation.stage = Stage::closing;
+  core_.meter.record(operation);
   if (operation.parked) stir(*operation.peer);  // which drops it from the list
   // It stays in `active_` until it is concluded, so the plain references hold.
   const bool empty =
@@ -273,8 +268,7 @@ void Transfers::conclude(Operation& operation) {
 void Transfers::count(Stats& stats) const {
   stats.transfers = counts_;
   stats.transfers.active = active_.size();
-  stats.transports = traffic_;
-  stats.failovers = failovers_;
+  core_.meter.count(stats);
   for (const auto& backend : core_.backends) {
     stats.transports.try_emplace(std::string(backend->name()));
     if (const Nics* nics = backend->nics()) nics->count(stats);

@@ -27,7 +27,6 @@ class Transfers {
   void moved(const Leg& leg, std::uint64_t bytes, std::uint64_t old_word = 0);
   /// The link hands these bytes back, to be routed anew once the peer is fenced. It touches them no more.
   void strand(const Leg& leg, std::uint64_t offset, std::uint64_t length, Instant last_progress);
-  void count_failover() { ++failovers_; }
 
   /// These do nothing to a transfer that is ending already. It ends once nothing touches its memory.
   void succeed(Operation& operation);
@@ -58,8 +57,6 @@ class Transfers {
   std::list<std::shared_ptr<Operation>> active_;
   std::shared_ptr<Readiness> readiness_;
   Stats::Transfers counts_;
-  std::uint64_t failovers_ = 0;
-  decltype(Stats::transports) traffic_;
 };
 
 }  // namespace crossdock

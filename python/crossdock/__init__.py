@@ -2,8 +2,10 @@
 
 import atexit
 from importlib.metadata import version
+from pathlib import Path
 
 from crossdock import _native
+from crossdock._diagnosis import info
 from crossdock._native import (
     AccessDenied,
     Cancelled,
@@ -20,7 +22,6 @@ from crossdock._native import (
     Span,
     Timeout,
     Transfer,
-    info,
     wait,
 )
 
@@ -42,9 +43,16 @@ __all__ = [
     "Span",
     "Timeout",
     "Transfer",
+    "cmake_prefix",
     "info",
     "wait",
 ]
+
+
+def cmake_prefix() -> str:
+    """The folder to put in CMAKE_PREFIX_PATH, so that `find_package(crossdock)` finds this installation."""
+    return str(Path(_native.__file__).parent)
+
 
 # The engine's threads must stop before the interpreter frees the tensors that they serve.
 atexit.register(_native.shut_down)

@@ -23,7 +23,8 @@ def test_one_endpoint_uses_shm_and_tcp_at_once(cluster):
     assert not far.owned.differs_from(Noise(2))
     assert "shm: not used: the peer has only tcp" in far.remote.peer.explain()
     traffic = holder.stats()["transports"]
-    assert traffic["shm"] == traffic["tcp"] == {"bytes_written": 8 * MIB, "bytes_read": 0}
+    for name in ("shm", "tcp"):
+        assert (traffic[name]["bytes_written"], traffic[name]["bytes_read"]) == (8 * MIB, 0)
 
 
 @on_route(MAPPED)

@@ -58,7 +58,7 @@ class Scene {
   /// Moves fresh contents, with a signal and a notification.
   Transfer post(Action action) {
     Words& source = action == Action::write ? ours : theirs;
-    std::iota(source.begin(), source.end(), ++rounds_ << 32);
+    std::iota(source.data(), source.data() + source.size(), ++rounds_ << 32);  // iterators are slow unoptimised
     const TransferOptions news{.notify = cat(rounds_), .signal = signal_};
     const Span here = local.blocks(ids_, shape_);
     const RemoteSpan there = remote.blocks(ids_, shape_);
@@ -140,7 +140,10 @@ TEST_P(EveryPosition, AFailedSliceIsSentAgainAndNeverLandsLate) {
     scene.fabric.fail_at(position, mishap);
     EXPECT_EQ(scene.move(action).path(), tiny ? "packed" : "one-sided");
     if (!scene.fabric.struck()) break;
-    EXPECT_TRUE(tiny || scene.holder.stats().failovers > 0);
+    const Stats stats = scene.holder.stats();
+    EXPECT_TRUE(tiny || stats.failovers > 0);
+    EXPECT_TRUE(tiny ||
+                std::ranges::any_of(stats.transports, [](const auto& one) { return one.second.failovers > 0; }));
     scene.move();
     scene.fabric.deliver_stragglers();
     ASSERT_TRUE(scene.ours == scene.theirs);
@@ -213,7 +216,8 @@ TEST(Rails, RailsThatLoseOnlyLargePacketsAreGivenUpThoughSmallTransfersPass) {
     scene.fabric.lose_all_above(2048);
     const Transfer bulk = scene.post(Action::read);
     const std::vector<std::int64_t> ids(300);
-    while (!bulk.done()) scene.holder.read(scene.remote.blocks(ids, {1}), scene.local.blocks(ids, {1})).wait();
+    const Region aside = scene.holder.allocate(8);
+    while (!bulk.done()) scene.holder.read(scene.remote.blocks(ids, {1}), aside.blocks(ids, {1})).wait();
     scene.expect_success(bulk);
     EXPECT_EQ(bulk.transport(), "tcp");
   }

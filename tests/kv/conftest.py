@@ -30,7 +30,6 @@ def pair(cluster):
         connect(ranks[:1], ranks[1:])
         return ranks
 
-    make.transport = cluster.route.transport
     return make
 
 

@@ -158,6 +158,10 @@ class Rank:
     def matches(self):
         return all(pool.matches() for pool in self.pools.values())
 
+    def has_moved_data(self):
+        transports = self.endpoint.stats()["transports"].values()
+        return any(counts["bytes_written"] + counts["bytes_read"] for counts in transports)
+
     def tickets(self):
         """Those of hand-offs: the worker has one of its own."""
         return self.endpoint.stats()["tickets"] - 1

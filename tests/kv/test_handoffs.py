@@ -145,7 +145,7 @@ def test_a_pull_during_which_the_lease_expires_fails(pair):
     received = receiver.other.receive("r", BLOCKS)
     sent = sender.other.send("r", BLOCKS, mode="pull", stream=True, lease=1.0)
     sent.ready(0)
-    assert eventually(lambda: receiver.endpoint.stats()["transports"][pair.transport]["bytes_read"])
+    assert eventually(receiver.has_moved_data)
     # It is granted the other layers, and reads them only after they have been overwritten.
     with receiver.process.frozen():
         sent.ready()
@@ -270,7 +270,7 @@ def test_a_death_at_any_step_leaks_no_block(pair, mode, victim, step):
     def move_one_layer():
         handoffs["sender"].ready(0)
         mover = sender if mode == "push" else receiver
-        assert eventually(lambda: any(mover.endpoint.stats()["transports"][pair.transport].values()))
+        assert eventually(mover.has_moved_data)
 
     steps = [lambda: begin(victim), lambda: begin(role), move_one_layer, lambda: handoffs["sender"].ready()]
     for action in steps[: STEPS.index(step)]:
@@ -329,9 +329,7 @@ def test_a_checksum_catches_blocks_that_changed(here, mode, device):
     received = receiver.other.receive("r", BLOCKS)
     sent.ready(0)
     mover = sender if mode == "push" else receiver
-    assert eventually(
-        lambda: any(sum(counts.values()) for counts in mover.endpoint.stats()["transports"].values())
-    )
+    assert eventually(mover.has_moved_data)
     receiver.pools["kv"].memory[0][0][1, 4, 1, 3, 15] ^= 1
     sent.ready()
     assert isinstance(outcome(received), kv.Corrupted)

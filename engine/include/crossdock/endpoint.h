@@ -13,6 +13,7 @@
 #include "crossdock/error.h"
 #include "crossdock/memory.h"
 #include "crossdock/span.h"
+#include "crossdock/stats.h"
 #include "crossdock/transfer.h"
 
 namespace crossdock {
@@ -117,25 +118,6 @@ struct EndpointOptions {
   std::optional<Duration> timeout;
   /// Any setting, by its name and as text. The fields above beat these.
   std::map<std::string, std::string> settings;
-};
-
-struct Stats {
-  struct Transfers {
-    std::uint64_t started = 0, succeeded = 0, failed = 0, active = 0;
-  };
-  struct Traffic {
-    std::uint64_t bytes_written = 0, bytes_read = 0;
-  };
-  struct Cache {
-    std::uint64_t hits = 0, misses = 0, evictions = 0, entries = 0, bytes = 0;
-  };
-
-  Transfers transfers;
-  std::map<std::string, Traffic, std::less<>> transports;  ///< Of this endpoint's own successful transfers.
-  std::map<std::string, Traffic, std::less<>> nics;        ///< What each RDMA port has moved one-sidedly for it.
-  Cache registration_cache;
-  std::uint64_t peers = 0, connections = 0, regions = 0, tickets = 0, mappings = 0;
-  std::uint64_t notifications_queued = 0, reconnects = 0, failovers = 0;
 };
 
 /// Serves this process's memory to the holders of its tickets, and reaches the memory of others.

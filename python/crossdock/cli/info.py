@@ -5,7 +5,7 @@ from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_
 
 
 def info(as_json: JsonFlag = False) -> None:
-    """Show each backend, usable or why not, and the GPUs, NICs, settings and limits."""
+    """Show each backend, usable or why not, the GPUs, NICs, settings and limits, and what to mend."""
     found: dict[str, Any] = {"version": crossdock.__version__} | crossdock.info()
     if as_json:
         print_json(found)
@@ -60,3 +60,7 @@ def info(as_json: JsonFlag = False) -> None:
         [[row["variable"], printable(row["value"]), row["help"]] for row in found["settings"]],
     )
     print_table("Limits", ["Name", "Most"], [[name, f"{most:,}"] for name, most in found["limits"].items()])
+    for problem in found["problems"]:
+        console.print(f"Problem: {problem['detail']}.\n Remedy: {problem['remedy']}.\n", soft_wrap=True)
+    if not found["problems"]:
+        console.print("No problem was found in this machine's set-up.")

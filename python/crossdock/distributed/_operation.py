@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 import crossdock
+from crossdock._latch import Latch
 from crossdock.distributed._errors import GroupError
-from crossdock.kv._latch import Latch
 
 ANY_RANK = -1
 _NO_STREAM = contextlib.nullcontext()

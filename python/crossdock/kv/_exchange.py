@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import crossdock
+from crossdock._latch import Latch
 from crossdock.kv._checksum import checksum
 from crossdock.kv._errors import Expired, copy_of
-from crossdock.kv._latch import Latch
 from crossdock.kv._mail import Member
 from crossdock.kv._part import Placement
 from crossdock.kv._plan import Cut, Plan
@@ -227,7 +227,7 @@ class Exchange(ABC):
         self.decided.set()
 
     def settle(self) -> None:
-        """Ends the hand-off if its outcome is known, and neither a peer nor a checksum can touch its blocks."""
+        """Ends the hand-off once its outcome is known and no peer or checksum can touch its blocks."""
         if not self._over or self.ended.is_set:
             return
         for ticket, fence in list(self._fences.items()):

@@ -8,10 +8,10 @@ from collections.abc import Generator
 from typing import Any
 
 import crossdock
+from crossdock._latch import Latch
 from crossdock.kv._arrays import mark
 from crossdock.kv._errors import Aborted, BlocksInUse, copy_of
 from crossdock.kv._exchange import Exchange
-from crossdock.kv._latch import Latch
 from crossdock.kv._sending import Sending
 
 

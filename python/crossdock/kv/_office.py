@@ -16,9 +16,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import crossdock
+from crossdock._latch import Latch
 from crossdock.kv._errors import copy_of
 from crossdock.kv._exchange import Exchange, Leg
-from crossdock.kv._latch import Latch
 from crossdock.kv._mail import Mail
 from crossdock.kv._part import Part
 from crossdock.kv._protocol import Key, Message, Offer, describe_failure, read_failure

@@ -1,0 +1,81 @@
+#include "engine/core/meter.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <bit>
+#include <mutex>
+
+#include "engine/core/operation.h"
+
+namespace crossdock {
+namespace {
+
+struct Listing {
+  std::mutex mutex;
+  std::vector<const Endpoint*> endpoints;
+};
+
+// Never destroyed: an endpoint may be closed at exit. A forked child starts with none.
+Listing& listing() {
+  static Listing* all = [] {
+    pthread_atfork(nullptr, nullptr, [] { all = new Listing; });
+    return new Listing;
+  }();
+  return *all;
+}
+
+void add(Stats::Latency& latency, Duration taken) {
+  const auto nanoseconds = static_cast<std::uint64_t>(std::max<Duration::rep>(taken.count(), 1));
+  ++latency.buckets[std::min<std::size_t>(std::bit_width((nanoseconds - 1) / 2000), Stats::Latency::kBounds)];
+  latency.nanoseconds += nanoseconds;
+}
+
+}  // namespace
+
+Stats::Transport& Meter::of(std::string_view transport) {
+  const auto found = transports_.find(transport);
+  return found != transports_.end() ? found->second : transports_[std::string(transport)];
+}
+
+void Meter::record(const Operation& operation) {
+  if (operation.kind == Operation::Kind::revoke) return;
+  // One that took several transports counts for the first.
+  Stats::Transport& first = of(operation.ways.empty() ? "none" : operation.ways.front().first);
+  if (operation.error) {
+    ++first.failures[operation.error->fault()];
+    return;
+  }
+  add(first.latencies[static_cast<std::size_t>(operation.kind)], Clock::now() - operation.began);
+  for (const auto& leg : operation.legs) {
+    if (leg->action == Action::atomic) continue;
+    Stats::Traffic& traffic = of(leg->link->transport());
+    (leg->action == Action::write ? traffic.bytes_written : traffic.bytes_read) += leg->nbytes() - leg->stranded;
+  }
+}
+
+void Meter::count(Stats& stats) const {
+  stats.transports = transports_;
+  stats.failovers = failovers_;
+}
+
+void list_endpoint(const Endpoint& endpoint) {
+  const std::scoped_lock lock(listing().mutex);
+  listing().endpoints.push_back(&endpoint);
+}
+
+void unlist_endpoint(const Endpoint& endpoint) {
+  const std::scoped_lock lock(listing().mutex);
+  std::erase(listing().endpoints, &endpoint);
+}
+
+std::vector<Stats> all_stats() {
+  const std::scoped_lock lock(listing().mutex);
+  std::vector<Stats> all;
+  for (const Endpoint* endpoint : listing().endpoints) {
+    if (!endpoint->closed()) all.push_back(endpoint->stats());
+  }
+  return all;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+
+#include "crossdock/endpoint.h"
+
+namespace crossdock {
+
+struct Operation;
+
+/// An endpoint's counters by transport. Guarded by its lock.
+class Meter {
+ public:
+  Stats::Transport& of(std::string_view transport);
+  /// For a transfer whose outcome is known.
+  void record(const Operation& operation);
+  void count_failover() { ++failovers_; }
+  void count(Stats& stats) const;
+
+ private:
+  decltype(Stats::transports) transports_;
+  std::uint64_t failovers_ = 0;
+};
+
+/// Which endpoints `all_stats` reports. Not under an endpoint's lock.
+void list_endpoint(const Endpoint& endpoint);
+void unlist_endpoint(const Endpoint& endpoint);
+
+}  // namespace crossdock

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "crossdock/api.h"
+#include "crossdock/error.h"
+
+namespace crossdock {
+
+/// An endpoint's counters. Those of transfers are of its own, not of what peers have done to its memory.
+struct Stats {
+  struct Transfers {
+    std::uint64_t started = 0, succeeded = 0, failed = 0, active = 0;
+  };
+  struct Traffic {
+    std::uint64_t bytes_written = 0, bytes_read = 0;
+  };
+  /// Of successful transfers, from when they were free to start.
+  struct Latency {
+    static constexpr std::size_t kBounds = 24;
+
+    /// Bucket `i` has those of at most `2 << i` microseconds that no earlier one has, and the last the rest.
+    std::array<std::uint64_t, kBounds + 1> buckets{};
+    std::uint64_t nanoseconds = 0;
+  };
+  struct Transport : Traffic {
+    static constexpr std::array kOperations = {"write", "read", "fetch_add", "compare_swap", "notify"};
+
+    std::array<Latency, kOperations.size()> latencies{};
+    std::map<Fault, std::uint64_t> failures;
+    std::uint64_t failovers = 0;
+    /// Whether a ticket's memory was mapped, or its keys known, from an earlier ticket.
+    std::uint64_t route_hits = 0, route_misses = 0;
+  };
+  struct Cache {
+    std::uint64_t hits = 0, misses = 0, evictions = 0, entries = 0, bytes = 0;
+  };
+
+  std::string name;
+  std::string address;
+  Transfers transfers;
+  std::map<std::string, Transport, std::less<>> transports;  ///< "none" has those that never had a route.
+  std::map<std::string, Traffic, std::less<>> nics;          ///< What each RDMA port has moved one-sidedly.
+  Cache registration_cache;
+  std::uint64_t peers = 0, connections = 0, regions = 0, tickets = 0, mappings = 0;
+  std::uint64_t notifications_queued = 0, reconnects = 0, failovers = 0;
+};
+
+/// Of each open endpoint of this process, those inside expert groups and NIXL agents included.
+CROSSDOCK_API std::vector<Stats> all_stats();
+
+}  // namespace crossdock
