@@ -138,7 +138,7 @@ class CudaIpc final : public Backend {
     const std::scoped_lock lock(mutex_);
     std::unique_ptr<KernelLink>& link = links_[{device, with_host}];
     if (!link) {
-      const std::uint64_t cap = context_.settings.cuda_sms;
+      const std::uint64_t cap = context_.settings.cuda_max_sms;
       link = with_host ? std::make_unique<KernelLink>(context_, device, sms_for_host_copy(cap), kMaxBytesWithHost)
                        : std::make_unique<KernelLink>(context_, device, cap, kMaxBytesOnGpu);
     }

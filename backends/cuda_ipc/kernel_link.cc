@@ -1,5 +1,7 @@
 #include "backends/cuda_ipc/kernel_link.h"
 
+#include "engine/os/cursor.h"
+
 namespace crossdock {
 namespace {
 

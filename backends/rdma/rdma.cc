@@ -3,8 +3,8 @@
 #include "backends/rdma/ports.h"
 #include "backends/rdma/topology.h"
 #include "backends/rdma/verbs.h"
-#include "crossdock/log.h"
 #include "engine/core/rails/rail_backend.h"
+#include "engine/os/log.h"
 #include "engine/os/module.h"
 #include "engine/os/text.h"
 

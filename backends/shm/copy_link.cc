@@ -6,6 +6,7 @@
 #include <climits>
 
 #include "engine/os/copy.h"
+#include "engine/os/cursor.h"
 
 namespace crossdock {
 namespace {

@@ -28,7 +28,7 @@ void prefetch(const iovec& part) {
   }
 }
 
-/// What one side writes and the other reads. Counts only grow.
+/// What one side writes and the other reads. Counts only grow. Its layout is part of the protocol's version.
 struct Side {
   alignas(64) std::atomic<std::uint64_t> written;
   /// The count at which the ring last began again at its first byte. Changes only while the ring is empty.

@@ -1,6 +1,6 @@
 // crossdock.ep is the public face of this. It checks the tensors whose addresses come here.
 
-#include "crossdock/experts.h"
+#include "engine/ep/experts.h"
 
 #include <pybind11/stl.h>
 

@@ -87,11 +87,11 @@ py::list stats_of_all() {
 py::dict machine_info() {
   const Info found = without_gil(info);
   catch_up();
-  const py::dict bounds("segments"_a = limits::kSegments, "notification_bytes"_a = limits::kNotificationBytes,
-                        "queued_notifications"_a = limits::kQueuedNotifications,
-                        "queued_notification_bytes"_a = limits::kQueuedNotificationBytes,
-                        "connections"_a = limits::kConnections, "handshakes"_a = limits::kHandshakes,
-                        "tickets"_a = limits::kTickets, "name_bytes"_a = limits::kNameBytes);
+  const py::dict bounds(
+      "segments"_a = limits::kSegments, "axes"_a = limits::kAxes, "grid_points"_a = limits::kRuns,
+      "notification_bytes"_a = limits::kNotificationBytes, "queued_notifications"_a = limits::kQueuedNotifications,
+      "queued_notification_bytes"_a = limits::kQueuedNotificationBytes, "connections"_a = limits::kConnections,
+      "handshakes"_a = limits::kHandshakes, "tickets"_a = limits::kTickets, "name_bytes"_a = limits::kNameBytes);
   return py::dict("backends"_a = rows(found.backends), "gpus"_a = rows(found.gpus), "nics"_a = rows(found.nics),
                   "rdma_ports"_a = rows(found.rdma_ports), "settings"_a = rows(found.settings), "limits"_a = bounds);
 }
@@ -104,13 +104,13 @@ py::dict dict_of(const Stats& stats) {
   return py::dict("name"_a = text_of(stats.name), "address"_a = stats.address,
                   "transfers"_a = py::dict("started"_a = counts.started, "succeeded"_a = counts.succeeded,
                                            "failed"_a = counts.failed, "active"_a = counts.active),
-                  "transports"_a = by_name(stats.transports), "nics"_a = by_name(stats.nics),
+                  "transports"_a = by_name(stats.transports), "rdma_ports"_a = by_name(stats.rdma_ports),
                   "registration_cache"_a =
                       py::dict("hits"_a = cache.hits, "misses"_a = cache.misses, "evictions"_a = cache.evictions,
                                "entries"_a = cache.entries, "bytes"_a = cache.bytes),
                   "peers"_a = stats.peers, "connections"_a = stats.connections, "regions"_a = stats.regions,
                   "tickets"_a = stats.tickets, "mappings"_a = stats.mappings,
-                  "notifications_queued"_a = stats.notifications_queued, "reconnects"_a = stats.reconnects,
+                  "queued_notifications"_a = stats.queued_notifications, "reconnects"_a = stats.reconnects,
                   "failovers"_a = stats.failovers);
 }
 

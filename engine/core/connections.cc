@@ -3,11 +3,11 @@
 #include <sys/epoll.h>
 
 #include "crossdock/limits.h"
-#include "crossdock/log.h"
 #include "engine/core/core.h"
 #include "engine/core/fences.h"
 #include "engine/core/messages/served_lane.h"
 #include "engine/os/interfaces.h"
+#include "engine/os/log.h"
 #include "engine/os/system.h"
 
 namespace crossdock {

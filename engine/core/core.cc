@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "crossdock/limits.h"
-#include "crossdock/log.h"
+#include "engine/os/log.h"
 #include "engine/os/system.h"
 
 namespace crossdock {
@@ -58,7 +58,8 @@ Core::Core(const EndpointOptions& options)
       chores("crossdock-chore", 1),
       workers("crossdock-work", static_cast<unsigned>(settings.threads)),
       joiners("crossdock-join", 2),
-      cache(settings.cache_bytes, [this](BufferId id) { defer([this, id] { service.buffer_dropped(id); }); }) {}
+      cache(settings.registration_cache_bytes,
+            [this](BufferId id) { defer([this, id] { service.buffer_dropped(id); }); }) {}
 
 Core::~Core() {
   for (os::Executor* executor : {&loop, &workers, &joiners, &chores}) executor->stop();

@@ -4,9 +4,9 @@
 #include <stdexcept>
 
 #include "crossdock/limits.h"
-#include "crossdock/log.h"
 #include "engine/core/core.h"
 #include "engine/core/signal.h"
+#include "engine/os/log.h"
 
 namespace crossdock {
 namespace {
@@ -255,7 +255,7 @@ Stats Endpoint::stats() const {
   stats.registration_cache = core_->cache.stats();
   stats.regions = core_->regions.count();
   stats.tickets = core_->exports.count();
-  stats.notifications_queued = core_->inbox.count();
+  stats.queued_notifications = core_->inbox.count();
   return stats;
 }
 

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "engine/core/core.h"
+#include "engine/os/cursor.h"
 #include "engine/os/system.h"
 
 namespace crossdock {

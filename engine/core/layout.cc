@@ -2,7 +2,9 @@
 
 #include <limits>
 
+#include "engine/core/run_list.h"
 #include "engine/core/words.h"
+#include "engine/os/cursor.h"
 
 namespace crossdock {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/core/core.h"
+#include "engine/os/cursor.h"
 
 namespace crossdock {
 

@@ -31,6 +31,12 @@ void add(Stats::Latency& latency, Duration taken) {
   latency.nanoseconds += nanoseconds;
 }
 
+// The first that carried any of it, or else the last that was tried.
+std::string_view transport_of(const Operation& operation) {
+  if (!operation.ways.empty()) return operation.ways.front().first;
+  return operation.legs.empty() ? "none" : operation.legs.back()->link->transport();
+}
+
 }  // namespace
 
 Stats::Transport& Meter::of(std::string_view transport) {
@@ -38,10 +44,9 @@ Stats::Transport& Meter::of(std::string_view transport) {
   return found != transports_.end() ? found->second : transports_[std::string(transport)];
 }
 
-void Meter::record(const Operation& operation) {
+void Meter::record(const Operation& operation) noexcept try {
   if (operation.kind == Operation::Kind::revoke) return;
-  // One that took several transports counts for the first.
-  Stats::Transport& first = of(operation.ways.empty() ? "none" : operation.ways.front().first);
+  Stats::Transport& first = of(transport_of(operation));
   if (operation.error) {
     ++first.failures[operation.error->fault()];
     return;
@@ -52,6 +57,8 @@ void Meter::record(const Operation& operation) {
     Stats::Traffic& traffic = of(leg->link->transport());
     (leg->action == Action::write ? traffic.bytes_written : traffic.bytes_read) += leg->nbytes() - leg->stranded;
   }
+} catch (const std::bad_alloc&) {
+  return;
 }
 
 void Meter::count(Stats& stats) const {

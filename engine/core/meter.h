@@ -12,8 +12,8 @@ struct Operation;
 class Meter {
  public:
   Stats::Transport& of(std::string_view transport);
-  /// For a transfer whose outcome is known.
-  void record(const Operation& operation);
+  /// For a transfer whose outcome is known. Without memory, it goes uncounted.
+  void record(const Operation& operation) noexcept;
   void count_failover() { ++failovers_; }
   void count(Stats& stats) const;
 

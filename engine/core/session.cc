@@ -3,8 +3,8 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "crossdock/log.h"
 #include "engine/core/core.h"
+#include "engine/os/log.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 

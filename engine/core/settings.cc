@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <variant>
 
-#include "crossdock/log.h"
+#include "engine/os/log.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 
@@ -127,10 +127,11 @@ constexpr std::array kTable = {
         "slices in flight on one connection, or kernels on one GPU"},
     Row{"shm_cross_memory", Flag{&Settings::shm_cross_memory}, "on",
         "copy a local peer's ordinary memory by process_vm_readv and process_vm_writev"},
-    Row{"cuda_sms", Integer{&Settings::cuda_sms, 0, 1024}, "0", "the most SMs that a copy kernel takes; 0 is no cap"},
+    Row{"cuda_max_sms", Integer{&Settings::cuda_max_sms, 0, 1024}, "0",
+        "the most SMs that a copy kernel takes; 0 is no cap"},
     Row{"staging_bytes", Integer{&Settings::staging_bytes, 4 << 20, kTebibyte}, "67108864",
         "pinned memory that carries GPU data over host transports"},
-    Row{"cache_bytes", Integer{&Settings::cache_bytes, 0, 1024 * kTebibyte}, "8589934592",
+    Row{"registration_cache_bytes", Integer{&Settings::registration_cache_bytes, 0, 1024 * kTebibyte}, "8589934592",
         "GPU memory that stays in the registration cache while nothing uses it"},
     Row{"rdma_devices", List{&Settings::rdma_devices}, "",
         "the RDMA devices allowed, as mlx5_0 or mlx5_0:1; empty allows all"},

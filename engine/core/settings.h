@@ -20,9 +20,9 @@ struct Settings {
   std::uint64_t tcp_streams = 0;
   std::uint64_t queue_depth = 0;
   bool shm_cross_memory = false;
-  std::uint64_t cuda_sms = 0;
+  std::uint64_t cuda_max_sms = 0;
   std::uint64_t staging_bytes = 0;
-  std::uint64_t cache_bytes = 0;
+  std::uint64_t registration_cache_bytes = 0;
   std::vector<std::string> rdma_devices;
   std::optional<std::uint64_t> rdma_gid_index;
   std::uint64_t rdma_queue_pairs = 0;

@@ -8,6 +8,7 @@
 #include "crossdock/limits.h"
 #include "engine/core/peer.h"
 #include "engine/core/regions.h"
+#include "engine/core/run_list.h"
 #include "engine/core/words.h"
 #include "engine/os/system.h"
 

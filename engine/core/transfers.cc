@@ -27,6 +27,10 @@ void note_way(Operation& operation, std::string_view transport, std::string_view
   if (std::ranges::count(operation.ways, way) == 0) operation.ways.push_back(way);
 }
 
+void note_control(Operation& operation, const Session& session) {
+  if (operation.ways.empty()) note_way(operation, session.acquaintance().local ? "shm" : "tcp", "control");
+}
+
 }  // namespace
 
 Transfers::Transfers(Core& core) : core_(core), readiness_(std::make_shared<Readiness>(core.workers)) {}
@@ -190,6 +194,7 @@ void Transfers::strand(const Leg& leg, std::uint64_t offset, std::uint64_t lengt
 }
 
 bool Transfers::call(Operation& operation, CallKind kind, std::string body) {
+  if (operation.peer->session) note_control(operation, *operation.peer->session);
   // The operation is active, and so alive, until it abandons the call.
   operation.call = operation.peer->calls.call(
       kind, std::move(body), [this, &operation](const Answer& answer) { on_answer(operation, answer); });
@@ -203,7 +208,7 @@ void Transfers::on_answer(Operation& operation, const Answer& answer) {
   }
   if (operation.is_atomic()) operation.value = answer.frame->body.get<std::uint64_t>();
   operation.call.reset();
-  if (operation.ways.empty()) note_way(operation, answer.session->acquaintance().local ? "shm" : "tcp", "control");
+  note_control(operation, *answer.session);
   operation.stage == Stage::note ? succeed(operation) : finish_stage(operation);
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "crossdock/experts.h"
+#include "engine/ep/experts.h"
 #include "engine/ep/format.h"
 
 namespace crossdock::ep {

@@ -2,7 +2,7 @@
 
 // From a caller's arguments to a kernel's. These throw std::invalid_argument for what the group has no room for.
 
-#include "crossdock/experts.h"
+#include "engine/ep/experts.h"
 #include "engine/ep/geometry.h"
 
 namespace crossdock::ep {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "crossdock/experts.h"
+#include "engine/ep/experts.h"
 #include "engine/ep/format.h"
 
 namespace crossdock::ep {

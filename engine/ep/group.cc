@@ -2,10 +2,10 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "crossdock/experts.h"
 #include "engine/device/gpu.h"
 #include "engine/ep/agreement.h"
 #include "engine/ep/calls.h"
+#include "engine/ep/experts.h"
 #include "engine/ep/proxy.h"
 #include "engine/ep/runner.h"
 #include "engine/os/fd.h"

@@ -4,9 +4,9 @@
 
 #include <bit>
 
-#include "crossdock/log.h"
 #include "engine/ep/launch.h"
 #include "engine/os/executor.h"
+#include "engine/os/log.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 

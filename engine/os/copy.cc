@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "engine/os/cursor.h"
 #include "engine/os/system.h"
 
 #ifdef __x86_64__

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "crossdock/layout.h"
+#include "engine/os/cursor.h"
 
 namespace crossdock::os {
 

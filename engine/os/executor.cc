@@ -9,7 +9,7 @@
 #include <array>
 #include <csignal>
 
-#include "crossdock/log.h"
+#include "engine/os/log.h"
 #include "engine/os/text.h"
 
 namespace crossdock::os {

@@ -1,4 +1,4 @@
-#include "crossdock/log.h"
+#include "engine/os/log.h"
 
 #include <atomic>
 

@@ -39,7 +39,7 @@ def diagnose(root: Path) -> Iterator[Problem]:
         yield from _rdma_problems(root, nics)
     if (has_gpu or driver) and not any((root / "dev" / name).exists() for name in ("nvidiactl", "dxg")):
         yield Problem(
-            "gpu devices",
+            "gpu_devices",
             "the machine has an NVIDIA GPU, but there is no /dev/nvidiactl",
             "start the container with `--gpus all`, or request nvidia.com/gpu"
             if driver
@@ -64,7 +64,7 @@ def _rdma_problems(root: Path, nics: list[str]) -> Iterator[Problem]:
     if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
         there = any(node.exists() for node in nodes)
         yield Problem(
-            "rdma devices",
+            "rdma_devices",
             f"the machine has RDMA devices, but {nodes[0].name} is {'forbidden' if there else 'not'} in /dev",
             "start the container with `--device /dev/infiniband`, or request an RDMA resource; "
             "on a host, install rdma-core's udev rules",
@@ -89,7 +89,7 @@ def _cross_memory_problems(root: Path) -> Iterator[Problem]:
             else "run `sysctl kernel.yama.ptrace_scope=0`, grant CAP_SYS_PTRACE"
         )
         yield Problem(
-            "ptrace scope", f"kernel.yama.ptrace_scope is {scope}, {effect}", f"{lower}, {otherwise}"
+            "ptrace_scope", f"kernel.yama.ptrace_scope is {scope}, {effect}", f"{lower}, {otherwise}"
         )
     # With nothing to copy, only a filter can make it fail.
     if ctypes.CDLL(None).process_vm_readv(os.getpid(), *[ctypes.c_ulong(0)] * 5) != 0:

@@ -5,16 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from crossdock import _native
+from crossdock._extras import needs_extra
 
-try:
+with needs_extra("crossdock.metrics", "metrics"):
     from prometheus_client import registry
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
     from prometheus_client.utils import floatToGoString
-except ModuleNotFoundError as missing:
-    raise ModuleNotFoundError(
-        "crossdock.metrics needs prometheus-client: install crossdock with the extra [metrics]",
-        name=missing.name,
-    ) from None
 
 __all__ = ["Collector"]
 
@@ -25,7 +21,7 @@ _GAUGES = {
     "regions": "Registered regions.",
     "tickets": "Tickets that it has exported and not revoked.",
     "mappings": "Buffers of peers that it has mapped.",
-    "notifications_queued": "Notifications that nobody has read.",
+    "queued_notifications": "Notifications that nobody has read.",
 }
 
 

@@ -71,6 +71,16 @@ def test_metrics_count_by_transport_and_keep_names_as_text(endpoint):
     assert scrape(holder)("peers") == 0  # it has closed
 
 
+def test_a_refused_notification_counts_for_the_transport_that_carried_it(endpoint):
+    with crossdock.Endpoint(listen="127.0.0.1") as deaf:
+        peer = endpoint.open(deaf.export({})).peer
+        for _ in range(16):
+            endpoint.notify(peer, bytes(1 << 20)).wait()
+        with pytest.raises(crossdock.LimitExceeded):
+            endpoint.notify(peer, bytes(1 << 20)).wait()
+    assert scrape(endpoint)("failures_total", transport="shm", error="LimitExceeded") == 1
+
+
 def test_each_latency_lies_in_its_own_bucket(endpoint):
     endpoint.fetch_add(endpoint.open(endpoint.export(np.zeros(1, np.uint64))), 1).wait()
     found = endpoint.stats()["transports"]["shm"]["latency"]["fetch_add"]
@@ -105,13 +115,13 @@ SCOPE, PRIVILEGED = (
     ("files", "expected"),
     [
         ({SCOPE: "0"}, {}),
-        ({SCOPE: "1"}, {"ptrace scope": "sysctl kernel.yama.ptrace_scope=0"}),
+        ({SCOPE: "1"}, {"ptrace_scope": "sysctl kernel.yama.ptrace_scope=0"}),
         ({SCOPE: "2"} | PRIVILEGED, {}),
-        ({SCOPE: "3"} | PRIVILEGED, {"ptrace scope": "restart"}),
+        ({SCOPE: "3"} | PRIVILEGED, {"ptrace_scope": "restart"}),
         (NIC, {"memlock": "ulimit -l unlimited"}),
-        (NIC | PRIVILEGED | {"dev/infiniband/uverbs0": None}, {"rdma devices": "--device /dev/infiniband"}),
-        (GPU, {"gpu devices": "driver"}),
-        (GPU | DRIVER | {"dev/nvidiactl": None}, {"gpu devices": "--gpus all"}),
+        (NIC | PRIVILEGED | {"dev/infiniband/uverbs0": None}, {"rdma_devices": "--device /dev/infiniband"}),
+        (GPU, {"gpu_devices": "driver"}),
+        (GPU | DRIVER | {"dev/nvidiactl": None}, {"gpu_devices": "--gpus all"}),
         (GPU | DRIVER, {}),
         (NIC | DRIVER | PRIVILEGED, {"peermem": "modprobe nvidia-peermem"}),
         (NIC | DRIVER | PRIVILEGED | {"sys/module/nvidia_peermem/refcnt": "0"}, {}),

@@ -26,7 +26,7 @@ def test_a_flag_takes_the_usual_spellings(monkeypatch, text, value):
         ("CROSSDOCK_THREADS", "-1"),
         ("CROSSDOCK_THREADS", "2x"),
         ("CROSSDOCK_QUEUE_DEPTH", "0"),
-        ("CROSSDOCK_CACHE_BYTES", str(2**64)),
+        ("CROSSDOCK_REGISTRATION_CACHE_BYTES", str(2**64)),
         ("CROSSDOCK_TIMEOUT", "nan"),
         ("CROSSDOCK_TIMEOUT", "1e300"),
         ("CROSSDOCK_TRANSPORTS", "tcp,pigeon"),

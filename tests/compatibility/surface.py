@@ -13,6 +13,7 @@ import crossdock
 import numpy as np
 import typer
 from crossdock.cli import app
+from crossdock.metrics import Collector
 
 RECORD = Path(__file__).with_name("surface.txt")
 STUB = ast.parse(Path(crossdock.__file__).with_name("_native.pyi").read_text())
@@ -20,7 +21,7 @@ NATIVE = {node.name: node for node in STUB.body if isinstance(node, ast.ClassDef
 # Special methods that no caller names or relies on.
 UNLISTED = {"__repr__", "__str__", "__del__", "__post_init__"}
 # Only the library makes these, so their constructors are its own.
-RETURNED = {"Counterpart", "HandOff", "Outgoing", "Pending", "Routed", "Watch"}
+RETURNED = {"Counterpart", "EPHandle", "HandOff", "Outgoing", "Pending", "Routed", "Watch"}
 
 
 def is_public(name):
@@ -157,8 +158,20 @@ def key_lines(path, value):
 def stats_lines():
     options = {"listen": "127.0.0.1", "transports": ["tcp"]}
     with crossdock.Endpoint(**options) as owner, crossdock.Endpoint(**options) as holder:
-        holder.write(np.ones(8), holder.open(owner.export(np.zeros(8)))).wait()
+        ticket = owner.export(np.zeros(8))
+        remote = holder.open(ticket)
+        holder.write(np.ones(8), remote).wait()
+        owner.revoke(ticket)
+        crossdock.wait([holder.write(np.ones(8), remote)])
         yield from key_lines("stats()", holder.stats())
+        for family in Collector().collect():
+            labels = {label for sample in family.samples for label in sample.labels}
+            yield f"{family.type} {family.name}" + "".join(f" {label}" for label in sorted(labels))
+
+
+def info_lines():
+    """What the lists hold depends on the machine."""
+    yield from key_lines("info()", crossdock.info())
 
 
 def describe():
@@ -166,7 +179,8 @@ def describe():
         "Python": python_lines(),
         "Command line": command_lines("crossdock", typer.main.get_command(app)),
         "Settings": setting_lines(),
-        "Endpoint.stats(), after a write over TCP": stats_lines(),
+        "Endpoint.stats() and the metrics, after a write over TCP and a refused one": stats_lines(),
+        "crossdock.info()": info_lines(),
     }
     return "\n".join("\n".join([f"# {title}", *lines, ""]) for title, lines in sections.items())
 

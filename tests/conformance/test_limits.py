@@ -271,9 +271,9 @@ def test_a_flood_of_unread_notifications_starves_no_peer(cluster):
         # A reader of another prefix is woken by each arrival, and must not walk all that are unread.
         reader = owner.start(inside.collect, owner, 1, b"last")
         flood = flooder.run(flood_of_notifications, flooder, peer)
-        assert eventually(lambda: owner.stats()["notifications_queued"] == most)
+        assert eventually(lambda: owner.stats()["queued_notifications"] == most)
         assert_served_throughout(cluster, old, flood, 20)
         assert owner.run(seconds_to_read_nothing, owner) < 0.1
         old.holder.notify(old.remote.peer, b"last").wait()
         assert reader.result() == [b"last"]
-    assert owner.stats()["notifications_queued"] == most
+    assert owner.stats()["queued_notifications"] == most

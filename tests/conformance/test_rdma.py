@@ -32,7 +32,7 @@ def rails_up(pair):
 
 
 def written_by_nic(node):
-    return np.array([traffic["bytes_written"] for traffic in node.stats()["nics"].values()])
+    return np.array([traffic["bytes_written"] for traffic in node.stats()["rdma_ports"].values()])
 
 
 def test_one_endpoint_serves_shm_rdma_and_tcp_at_once_and_their_counter_is_exact(cluster):
@@ -223,6 +223,6 @@ def test_devices_gids_and_classes_can_be_set(cluster):
     pair.write().wait()
     assert not pair.owned.differs_from(Noise(1))
     assert "rdma: up from rxe1 to rxe2" in pair.remote.peer.explain()
-    assert list(holder.stats()["nics"]) == ["rxe1"]
+    assert list(holder.stats()["rdma_ports"]) == ["rxe1"]
     with pytest.raises(crossdock.NoRoute, match="no GID at index 99"):
         cluster.holder(process=holder.process, environment=settings("rxe1", "99"))

@@ -4,10 +4,12 @@
 
 #include <random>
 
+#include "engine/core/run_list.h"
 #include "engine/core/wire.h"
 #include "engine/core/words.h"
 #include "engine/device/gpu.h"
 #include "engine/os/copy.h"
+#include "engine/os/cursor.h"
 #include "engine/os/system.h"
 
 namespace crossdock {

@@ -82,7 +82,7 @@ class Scene {
     return transfer;
   }
 
-  std::uint64_t written_by(const char* nic) const { return holder.stats().nics.at(nic).bytes_written; }
+  std::uint64_t written_by(const char* nic) const { return holder.stats().rdma_ports.at(nic).bytes_written; }
   bool says(std::string_view words) const { return peer_of(remote).explain().find(words) != std::string::npos; }
   bool both_rails_come_up() {
     return eventually([this] { return move().done() && says("up from nic0") && says("up from nic1"); });

@@ -12,6 +12,7 @@
 #include "engine/core/rails/served_rails.h"
 #include "engine/core/settings.h"
 #include "engine/device/atomic.h"
+#include "engine/os/cursor.h"
 #include "tests/engine/raw_peer.h"
 
 extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*run)(const std::uint8_t*, std::size_t));

@@ -116,7 +116,7 @@ def test_messages_dont_pile_up_for_a_closed_worker(here):
     receiver.close()
     for index in range(50):
         assert isinstance(outcome(sender.other.send(str(index), BLOCKS)), crossdock.PeerLost)
-    assert receiver.endpoint.stats()["notifications_queued"] < 10
+    assert receiver.endpoint.stats()["queued_notifications"] < 10
 
 
 @pytest.mark.parametrize("mode", ["push", "pull"])

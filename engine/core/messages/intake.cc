@@ -5,6 +5,7 @@
 
 #include "engine/core/messages/frames.h"
 #include "engine/os/copy.h"
+#include "engine/os/cursor.h"
 #include "engine/os/system.h"
 
 namespace crossdock {

@@ -7,6 +7,7 @@
 #include "engine/core/core.h"
 #include "engine/core/messages/frames.h"
 #include "engine/os/copy.h"
+#include "engine/os/cursor.h"
 
 namespace crossdock {
 namespace {

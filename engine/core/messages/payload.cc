@@ -74,7 +74,7 @@ bool Payload::run_kernel(const Layout& from, const Layout& to) {
     if (!pass_.recalled()) {
       const std::uint64_t length = fit_one_copy(memory_, launched_, nbytes_);
       kernel_ = gpu().copy(place_.device, from.slice(launched_, length), to.slice(launched_, length),
-                           sms_for_host_copy(core_->settings.cuda_sms));
+                           sms_for_host_copy(core_->settings.cuda_max_sms));
       if (kernel_) launched_ += length;
       return false;
     }

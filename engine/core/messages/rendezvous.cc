@@ -2,7 +2,7 @@
 
 #include <sys/epoll.h>
 
-#include "crossdock/log.h"
+#include "engine/os/log.h"
 #include "engine/os/text.h"
 
 namespace crossdock {

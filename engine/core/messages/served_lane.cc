@@ -1,7 +1,7 @@
 #include "engine/core/messages/served_lane.h"
 
-#include "crossdock/log.h"
 #include "engine/core/core.h"
+#include "engine/os/log.h"
 
 namespace crossdock {
 namespace {

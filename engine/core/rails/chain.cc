@@ -1,6 +1,7 @@
 #include "engine/core/rails/chain.h"
 
 #include "engine/core/holding.h"
+#include "engine/os/cursor.h"
 
 namespace crossdock {
 

@@ -127,7 +127,7 @@ void Nics::add_traffic(std::size_t port, Action action, std::uint64_t bytes) {
 
 void Nics::count(Stats& stats) const {
   for (std::size_t index = 0; index < ports_.size(); ++index) {
-    stats.nics[addresses_[index].name] = {traffic_[index][0], traffic_[index][1]};
+    stats.rdma_ports[addresses_[index].name] = {traffic_[index][0], traffic_[index][1]};
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "engine/core/core.h"
 #include "engine/core/fences.h"
+#include "engine/os/cursor.h"
 
 namespace crossdock {
 namespace {

@@ -1,9 +1,8 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 
+#include "engine/device/cuda/check.h"
 #include "engine/device/cuda/kernels.h"
 
 namespace crossdock::cuda {
@@ -159,12 +158,6 @@ __global__ void __launch_bounds__(kLargestBlock, 1) gather_scatter(const __grid_
 __global__ void apply_atomic(Atomic atomic, unsigned long long* word, std::uint64_t* old_word) {
   *old_word = atomic.kind == Atomic::Kind::add ? atomicAdd_system(word, atomic.operand)
                                                : atomicCAS_system(word, atomic.expected, atomic.operand);
-}
-
-void check(cudaError_t result, const char* doing) {
-  if (result == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string("cannot ") + doing + ": " + cudaGetErrorString(result));
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 // The stages on a GPU. No block waits for another of its kernel, so a kernel ends however few of them are resident.
 
 #include <cuda/atomic>
-#include <stdexcept>
-#include <string>
 
+#include "engine/device/cuda/check.h"
 #include "engine/ep/cuda/rows.h"
 #include "engine/ep/launch.h"
 #include "engine/ep/stages.h"
@@ -269,11 +268,6 @@ __global__ void __launch_bounds__(kThreads<kStage>, 1) run(const __grid_constant
 constexpr void (*kKernels[])(Call) = {
     run<Stage::count>,        run<Stage::send>,    run<Stage::meet>,   run<Stage::gather>,  run<Stage::share>,
     run<Stage::await_shares>, run<Stage::forward>, run<Stage::finish>, run<Stage::abandon>, run<Stage::mask>};
-
-void check(cudaError_t result, const char* doing) {
-  if (result != cudaSuccess)
-    throw std::runtime_error(std::string("cannot ") + doing + ": " + cudaGetErrorString(result));
-}
 
 }  // namespace
 

@@ -27,6 +27,7 @@ enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
 /// Registered memory. It lives until it or its endpoint is closed.
 class CROSSDOCK_API Region : public Span {
  public:
+  /// For the engine.
   explicit Region(const std::shared_ptr<RegionState>& state);
 
   Place place() const;
@@ -40,6 +41,7 @@ class CROSSDOCK_API Region : public Span {
 /// Another endpoint, for as long as that one lives: a restart makes another peer.
 class CROSSDOCK_API Peer {
  public:
+  /// For the engine.
   explicit Peer(std::shared_ptr<PeerState> state) : state_(std::move(state)) {}
 
   const std::string& name() const;
@@ -48,6 +50,7 @@ class CROSSDOCK_API Peer {
   std::string explain() const;
 
   bool operator==(const Peer&) const = default;
+  /// For the engine.
   const std::shared_ptr<PeerState>& state() const { return state_; }
 
  private:
@@ -57,6 +60,7 @@ class CROSSDOCK_API Peer {
 /// An opened ticket.
 class CROSSDOCK_API Remote : public RemoteSpan {
  public:
+  /// For the engine.
   explicit Remote(const std::shared_ptr<Holding>& holding);
 
   Access access() const;
@@ -73,6 +77,7 @@ CROSSDOCK_API Peer peer_of(const RemoteSpan& span);
 /// waits.
 class CROSSDOCK_API Loan {
  public:
+  /// Both for the engine.
   struct Held;
   explicit Loan(std::shared_ptr<Held> held) : held_(std::move(held)) {}
 
@@ -145,7 +150,7 @@ class CROSSDOCK_API Endpoint {
   std::string export_named(std::span<const NamedSpan> spans, Access access = Access::read_write,
                            const After& after = {});
   /// The ticket is revoked at once. When the transfer succeeds, nothing more can land through it.
-  Transfer revoke(std::string_view ticket);
+  [[nodiscard]] Transfer revoke(std::string_view ticket);
   Remote open(std::string_view ticket);
   /// For code that runs where memory of that place is. Nothing unless the ticket is one range, on a route that maps it.
   /// It needs "rw" access, and waits for the owner.

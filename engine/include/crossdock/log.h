@@ -14,6 +14,5 @@ using LogSink = void (*)(LogLevel, const std::string&);
 
 /// Without a sink, messages are dropped. Returns the sink that it replaces.
 CROSSDOCK_API LogSink set_log_sink(LogSink sink);
-void log(LogLevel level, const std::string& message);
 
 }  // namespace crossdock

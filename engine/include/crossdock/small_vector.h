@@ -6,8 +6,8 @@
 
 namespace crossdock {
 
-/// A vector that holds one item without allocating. Most lists in a small transfer have one, and allocating each
-/// would take most of its time. Moving it invalidates pointers to its items.
+/// For the engine. A vector that holds one item without allocating. Most lists in a small transfer have one, and
+/// allocating each would take most of its time. Moving it invalidates pointers to its items.
 template <class T>
 class SmallVector {
  public:
@@ -36,6 +36,7 @@ class SmallVector {
   const T& operator[](std::size_t index) const { return data()[index]; }
   const T& front() const { return *data(); }
   T& back() { return data()[size_ - 1]; }
+  const T& back() const { return data()[size_ - 1]; }
 
   void push_back(T item) {
     if (size_ == 0) {

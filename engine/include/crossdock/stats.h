@@ -44,10 +44,10 @@ struct Stats {
   std::string address;
   Transfers transfers;
   std::map<std::string, Transport, std::less<>> transports;  ///< "none" has those that never had a route.
-  std::map<std::string, Traffic, std::less<>> nics;          ///< What each RDMA port has moved one-sidedly.
+  std::map<std::string, Traffic, std::less<>> rdma_ports;    ///< What each has moved one-sidedly.
   Cache registration_cache;
   std::uint64_t peers = 0, connections = 0, regions = 0, tickets = 0, mappings = 0;
-  std::uint64_t notifications_queued = 0, reconnects = 0, failovers = 0;
+  std::uint64_t queued_notifications = 0, reconnects = 0, failovers = 0;
 };
 
 /// Of each open endpoint of this process, those inside expert groups and NIXL agents included.

@@ -29,6 +29,7 @@ class CROSSDOCK_API Watcher {
 /// touches its local memory again.
 class CROSSDOCK_API Transfer {
  public:
+  /// For the engine.
   explicit Transfer(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
 
   bool done() const;
@@ -49,7 +50,7 @@ class CROSSDOCK_API Transfer {
   std::optional<std::uint64_t> wait(std::optional<Duration> timeout = {}) const;
   /// Blocks until the transfer has ended, but never for a peer. Returns whether this call is what ended it.
   bool cancel() const;
-  /// As `cancel`, but the error is a timeout that names `waited`.
+  /// For the engine. As `cancel`, but the error is a timeout that names `waited`.
   bool expire(Duration waited) const;
 
   /// The watcher is told once, at once if the transfer has ended, unless it has been destroyed by then.

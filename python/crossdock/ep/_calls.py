@@ -8,7 +8,8 @@ from enum import IntEnum
 import torch
 
 from crossdock import _native
-from crossdock.ep._rank import Rank, Route, Routing, name_of
+from crossdock._tensors import name_of
+from crossdock.ep._rank import Rank, Route, Routing
 
 SCALE_CHANNELS = 128
 
@@ -73,7 +74,7 @@ class _Flight:
 
 
 class Dispatch:
-    """Making it sends. engine/include/crossdock/experts.h describes the options."""
+    """Making it sends. engine/ep/experts.h describes the options."""
 
     def __init__(
         self,
