@@ -159,6 +159,9 @@ def share_memory(device):
         whole = rows[rank].to(device, copy=True)
         dist.all_to_all_single(whole, whole)
         assert_same_bits(whole, torch.stack([each[rank] for each in rows]))
+    whole = torch.arange(36, device=device)
+    dist.scatter(whole[::3], [whole[12:24]] * 3 if rank == 0 else None, 0)
+    assert whole[::3].tolist() == list(range(12, 24))
 
 
 def test_an_output_may_share_memory_with_the_input(world, device):

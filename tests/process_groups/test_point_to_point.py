@@ -1,6 +1,8 @@
+import pytest
 import torch
 import torch.distributed as dist
-from harness.waiting import eventually
+from crossdock.distributed import _exchange
+from harness.waiting import eventually, linger
 
 from process_groups.rank import LARGE, SMALL, assert_same_bits, gloo, noise
 
@@ -109,3 +111,43 @@ def test_a_sender_may_run_far_ahead_of_its_receiver(world):
         assert not works[-1].is_completed()
         receiver.run(drain)
         assert works[-1].wait()
+
+
+def set_window(nbytes):
+    _exchange._WINDOW_BYTES = nbytes
+
+
+@pytest.fixture
+def narrow(world):
+    """Two ranks, and a group of theirs whose window holds 8 empty messages."""
+    world.form(2).run(set_window, 2048)
+    yield zip(world.processes, world.run(dist.new_group), strict=True)
+    world.run(set_window, _exchange._WINDOW_BYTES)
+
+
+def send_many(group, count):
+    works = [dist.isend(torch.full((count,), float(index)), 1, group) for index in range(40)]
+    return [*works, dist.isend(torch.zeros(0), 1, group, tag=1)]
+
+
+def unheard(group):
+    return group.stats()["queued_notifications"]
+
+
+def receive_the_last_first(group, count):
+    dist.recv(torch.zeros(0), 0, group, tag=1)
+    tensor = torch.empty(count)
+    for index in range(40):
+        dist.recv(tensor, 0, group)
+        assert tensor.eq(index).all()
+
+
+@pytest.mark.parametrize("count", [0, SMALL, LARGE])
+def test_sends_of_any_size_wait_in_order_for_room_at_an_idle_receiver(narrow, count):
+    (sender, ours), (receiver, theirs) = narrow
+    works = sender.run(send_many, ours, count)
+    linger()
+    assert receiver.run(unheard, theirs) <= 20
+    assert not works[-1].is_completed()
+    receiver.run(receive_the_last_first, theirs, count)
+    assert all(work.wait() for work in works)

@@ -6,7 +6,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from crossdock.distributed import GroupError, Mismatch, ProcessGroup, RankLost, RankTimeout
+from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout
+from crossdock.distributed._group import ProcessGroup
+from crossdock.distributed._messages import DATA, FAREWELL, RECEIPT, Message
 from harness.waiting import eventually, linger
 
 from process_groups.rank import LARGE, SMALL, all_gather_single, leave, reduce_scatter_single
@@ -192,3 +194,28 @@ def test_a_rank_that_has_left_fails_only_what_needs_it(world):
     assert first.receive() == 1
     with pytest.raises(RankLost, match="rank 2 has left"):
         first.run(dist.barrier)
+
+
+RECEIVE = "send/recv(256 x uint8, tag 0)"
+MALFORMED = [
+    ("the wrong length", Message(DATA, 0, 0, 256, 0, RECEIVE, b"x").pack()),
+    ("the wrong length", Message(DATA, 0, 0, 256, 0, RECEIVE, b"x" * 257).pack()),
+    ("a short header", Message(DATA, 0).pack()[:-1]),
+    ("an unknown sender", Message(DATA, 1).pack()),
+    ("an unknown serial", Message(RECEIPT, 0, 99).pack()),
+    ("an unknown kind", Message(FAREWELL, 0, 99).pack()),
+    ("an unknown kind", Message(99, 0).pack()),
+]
+
+
+def hear_nonsense():
+    for text, payload in MALFORMED:
+        group, tensor = dist.new_group(), torch.zeros(256, dtype=torch.uint8)
+        group._roster.endpoint.notify(group._roster.peers[0], payload).wait()
+        with pytest.raises(GroupError, match=text):
+            group.recv([tensor], 0).wait()
+        assert not tensor.any()
+
+
+def test_a_malformed_message_fails_the_group_and_lands_nowhere(world):
+    world.form(1).run(hear_nonsense)

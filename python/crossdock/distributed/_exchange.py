@@ -14,13 +14,14 @@ import torch
 import crossdock
 from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
 from crossdock.distributed._matching import Queues
-from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, unpack
+from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, malformed, unpack
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
 from crossdock.distributed._roster import Roster
 from crossdock.distributed._tensors import bytes_of, fill
 
 INLINE_BYTES = 64 << 10
-# Unreceived DATA for one rank, each counted as a little longer, stays well inside an endpoint's limits.
+# Unreceived DATA for one rank may fill a window, and offers that it has yet to hear may overdraw it by as
+# much again. With each counted as a little longer, that stays well inside an endpoint's limits.
 _WINDOW_BYTES = 4 << 20
 _MESSAGE_BYTES = 256
 
@@ -28,6 +29,10 @@ _TICK_SECONDS = 0.02
 _DEVICE_POLL_SECONDS = 50e-6
 # Most notifications are acknowledged within this, and waiting for that in place saves two thread switches.
 _MOMENT_SECONDS = 200e-6
+
+
+def _cost(message: Message) -> int:
+    return _MESSAGE_BYTES + len(message.body)
 
 
 class Exchange:
@@ -42,10 +47,11 @@ class Exchange:
         self._finishing: set[Operation] = set()  # they wait only for the device
         self._early: Queues[Message] = Queues()
         self._posted: Queues[tuple[Operation, int, torch.Tensor | None]] = Queues()
-        self._offers: dict[int, Operation] = {}
+        self._offers: dict[tuple[int, int], Operation] = {}  # by serial and reader
         self._serials = itertools.count()
         self._window = [_WINDOW_BYTES] * roster.size
         self._owed = [0] * roster.size
+        self._unsent: list[deque[tuple[Operation, Message]]] = [deque() for _ in range(roster.size)]
         self._heard_at = self._tick_at = 0.0
 
     def add(self, operation: Operation) -> None:
@@ -69,15 +75,15 @@ class Exchange:
             if (payload := note.payload) == PREFIX:
                 rung = True
             else:
-                self._hear(unpack(payload))
+                self._hear(unpack(payload, self._roster.size))
         if rung:
             self._stirred.extend(self._moving)
         self._stirred.extend(self._finishing)
         while self._stirred:
             self._advance(self._stirred.popleft())
         if ticks:
-            self._tick_at = now + _TICK_SECONDS
             self._tick(now)
+            self._tick_at = time.monotonic() + _TICK_SECONDS  # among many operations a tick is slow
 
     def abandon(self, error: GroupError) -> None:
         """Ends every operation, once nothing can touch its tensors. It may be repeated if interrupted."""
@@ -92,6 +98,8 @@ class Exchange:
             operation.end(error)
         for held in (self._collectives, self._stirred, self._moving, self._finishing, self._offers):
             held.clear()
+        for unsent in self._unsent:
+            unsent.clear()
         self._early.clear()
         self._posted.clear()
         self.operations.clear()
@@ -171,24 +179,44 @@ class Exchange:
         self, operation: Operation, rank: int, tensor: torch.Tensor | None, tickets: dict[int, bytes]
     ) -> None:
         nbytes = 0 if tensor is None else tensor.nbytes
-        kind, serial, body = DATA, 0, b""
+        kind, serial, body = DATA if self._window[rank] > 0 else OFFER, 0, b""
         if tensor is None or not nbytes:
             pass
-        elif tensor.is_cpu and nbytes <= INLINE_BYTES and self._window[rank] > 0:
-            self._window[rank] -= nbytes + _MESSAGE_BYTES
+        elif kind == DATA and tensor.is_cpu and nbytes <= INLINE_BYTES:
             body = bytes_of(tensor)
         else:
             if id(tensor) not in tickets:
                 tickets[id(tensor)] = self._endpoint.export(tensor, "r", after=operation.stream)
                 operation.tickets.append(tickets[id(tensor)])
-            kind, serial, body = OFFER, next(self._serials), tickets[id(tensor)]
-            self._offers[serial] = operation
+            kind, body = OFFER, tickets[id(tensor)]
+        if kind == OFFER:
+            serial = next(self._serials)
+            self._offers[serial, rank] = operation
             operation.readers.add(rank)
         message = Message(kind, self._roster.rank, serial, nbytes, operation.tag, operation.call, body)
-        operation.transfers.append((rank, self._endpoint.notify(self._roster.peers[rank], message.pack())))
+        self._unsent[rank].append((operation, message))
+        self._flush(rank)
+
+    def _flush(self, rank: int) -> None:
+        """Only offers are ever left unsent, so their operations wait."""
+        unsent, peer = self._unsent[rank], self._roster.peers[rank]
+        while unsent and self._window[rank] > -_WINDOW_BYTES:
+            operation, message = unsent.popleft()
+            self._window[rank] -= _cost(message)
+            operation.transfers.append((rank, self._endpoint.notify(peer, message.pack())))
+
+    def _repay(self, message: Message) -> None:
+        sender = message.sender
+        self._owed[sender] += _cost(message)
+        if self._owed[sender] >= _WINDOW_BYTES // 4:
+            credit = Message(CREDIT, self._roster.rank, nbytes=self._owed[sender])
+            self._endpoint.notify(self._roster.peers[sender], credit.pack())
+            self._owed[sender] = 0
 
     def _hear(self, message: Message) -> None:
         sender = message.sender
+        if message.kind == OFFER:
+            self._repay(message)  # before it is matched, or one tag could hold up another for good
         if message.kind in (DATA, OFFER):
             if posted := self._posted.take([(sender, message.tag), (ANY_RANK, message.tag)]):
                 operation, rank, tensor = posted
@@ -198,11 +226,14 @@ class Exchange:
             else:
                 self._early.put((sender, message.tag), message)
         elif message.kind == RECEIPT:
-            operation = self._offers.pop(message.number)
+            if (message.number, sender) not in self._offers:
+                raise malformed("an unknown serial")
+            operation = self._offers.pop((message.number, sender))
             operation.readers.remove(sender)
             self._stirred.append(operation)
         elif message.kind == CREDIT:
             self._window[sender] += message.nbytes
+            self._flush(sender)
         else:
             self._roster.hear_farewell(message)
 
@@ -212,22 +243,20 @@ class Exchange:
         if message.call != operation.call or message.nbytes != nbytes:
             raise self._mismatch(operation, message, nbytes)
         operation.source = sender
-        if tensor is None or not nbytes:
-            return
         if message.kind == DATA:
-            with operation.on_stream():
-                fill(tensor, message.body)
-            self._owed[sender] += nbytes + _MESSAGE_BYTES
-            if self._owed[sender] >= _WINDOW_BYTES // 4:
-                credit = Message(CREDIT, roster.rank, nbytes=self._owed[sender])
-                self._endpoint.notify(roster.peers[sender], credit.pack())
-                self._owed[sender] = 0
+            if tensor is not None and nbytes:
+                with operation.on_stream():
+                    fill(tensor, message.body)
+            self._repay(message)
+            return
+        receipt = Message(RECEIPT, roster.rank, message.number).pack()
+        if not nbytes:
+            self._endpoint.notify(roster.peers[sender], receipt)
             return
         remote = self._endpoint.open(message.body)
         operation.remotes.append(remote)
         # The signal fails if the sender gave up before the last byte was copied, and may have changed some.
         read = self._endpoint.read(remote, tensor, signal=roster.words[sender], after=operation.stream)
-        receipt = Message(RECEIPT, roster.rank, message.number).pack()
         operation.transfers.append((sender, read))
         operation.receipts.append((sender, self._endpoint.notify(roster.peers[sender], receipt, after=read)))
 

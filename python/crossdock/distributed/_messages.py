@@ -3,11 +3,14 @@
 import struct
 from typing import NamedTuple
 
+from crossdock.distributed._errors import KINDS, GroupError
+
 PREFIX = b"\0crossdock.distributed1"
 
 # DATA holds a tensor's bytes, and OFFER a ticket to read them by. A RECEIPT says that an offer has been read.
-# CREDIT returns room for more DATA. A FAREWELL says why a rank will send nothing more.
+# CREDIT returns room for more of both. A FAREWELL says why a rank will send nothing more.
 DATA, OFFER, RECEIPT, CREDIT, FAREWELL = range(5)
+LEFT = len(KINDS)  # a farewell with no error
 
 _HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQH")
 
@@ -28,8 +31,20 @@ class Message(NamedTuple):
         return b"".join((header, text, body))
 
 
-def unpack(payload: bytes) -> Message:
+def malformed(what: str) -> GroupError:
+    return GroupError(f"a message of the group has {what}. Do all ranks run the same release of crossdock?")
+
+
+def unpack(payload: bytes, group_size: int) -> Message:
+    if len(payload) < _HEADER.size:
+        raise malformed("a short header")
     _, kind, sender, tagged, tag, number, nbytes, length = _HEADER.unpack_from(payload)
     end = _HEADER.size + length
-    call = payload[_HEADER.size : end].decode()
+    if sender >= group_size:
+        raise malformed("an unknown sender")
+    if kind > FAREWELL or (kind == FAREWELL and number > LEFT):
+        raise malformed("an unknown kind")
+    if len(payload) < end or (kind == DATA and len(payload) != end + nbytes):
+        raise malformed("the wrong length")
+    call = payload[_HEADER.size : end].decode(errors="replace")
     return Message(kind, sender, number, nbytes, tag if tagged else None, call, payload[end:])

@@ -11,13 +11,12 @@ from torch._C._distributed_c10d import Store
 
 import crossdock
 from crossdock.distributed._errors import KINDS, GroupError, RankLost, RankTimeout
-from crossdock.distributed._messages import FAREWELL, PREFIX, Message
+from crossdock.distributed._messages import FAREWELL, LEFT, PREFIX, Message
 
 _PULSE_SECONDS = 0.25
 # A rank's farewell explains its loss better than the failure of a transfer, and may come just after that.
 _EXPLANATION_SECONDS = 0.2
 _MOST_NAMED = 16
-_LEFT = len(KINDS)
 
 
 class _Loss(NamedTuple):
@@ -113,7 +112,7 @@ class Roster:
         who = self.name([message.sender])
         self._losses[message.sender] = (
             _Loss(RankLost, f"{who} has left the group", orderly=True)
-            if message.number == _LEFT
+            if message.number == LEFT
             else _Loss(KINDS[message.number], f"{who} gave up: {message.body.decode(errors='replace')}")
         )
 
@@ -136,7 +135,7 @@ class Roster:
         """Every read of our memory ends by signalling the word, so none can succeed after this."""
         if self._has_left:
             return
-        kind, reason = (KINDS.index(type(error)), str(error).encode()[:4096]) if error else (_LEFT, b"")
+        kind, reason = (KINDS.index(type(error)), str(error).encode()[:4096]) if error else (LEFT, b"")
         farewell = Message(FAREWELL, self.rank, kind, body=reason).pack()
         for rank in self.others() - self._losses.keys():
             self.endpoint.notify(self.peers[rank], farewell)

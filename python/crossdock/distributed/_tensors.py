@@ -96,8 +96,8 @@ def put_back(room: torch.Tensor, tensor: torch.Tensor) -> None:
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Of contiguous tensors."""
-    return one.data_ptr() < other.data_ptr() + other.nbytes and other.data_ptr() < one.data_ptr() + one.nbytes
+    """Gaps count as part of a tensor."""
+    return -_extent(other) < other.data_ptr() - one.data_ptr() < _extent(one)
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:
