@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 import msgpack
 
+from crossdock._text import MAX_NAME_BYTES
+
 MAX_DEPTH = 8
 MAX_INTEGER = 2**62
 _HARMLESS_BYTES = 256
@@ -35,7 +37,7 @@ class Fields:
             self._refuse(name, "true or false")
         return value
 
-    def text(self, name: str, limit: int = 255) -> str:
+    def text(self, name: str, limit: int = MAX_NAME_BYTES) -> str:
         """The limit counts bytes of UTF-8."""
         value = self._values.get(name)
         if type(value) is not str or len(value.encode()) > limit:

@@ -39,6 +39,10 @@ def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, Any] | No
     return tensor.data_ptr(), kind, device, tensor.element_size(), tensor.shape, tensor.stride(), storage
 
 
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def capsule_of(tensor: Any) -> Any:
     try:
         return tensor.__dlpack__(max_version=(1, 0))

@@ -327,6 +327,25 @@ def test_masked_ranks_are_left_out_and_come_back(team, device, transports):
 
 
 @scenario
+def waiting_briefly(player):
+    buffer = player.elastic(num_max_tokens_per_rank=player.spec.max_tokens, num_gpu_timeout_secs=2)
+    x, ids, weights = player.draw(0)
+
+    def dispatch():
+        buffer.dispatch(x, topk_idx=ids, topk_weights=weights, num_experts=player.spec.experts)
+
+    dispatch()
+    if player.rank == 0:
+        with pytest.raises(crossdock.Timeout):
+            dispatch()
+    player.group.barrier().wait()
+
+
+def test_a_timeout_that_is_given_beats_the_environments(team):
+    team.play(replace(SPEC, device="cpu", timeout=3600), waiting_briefly)
+
+
+@scenario
 def elastic_by_rank(player):
     spec = player.spec
     buffer = player.elastic(num_max_tokens_per_rank=64, hidden=spec.hidden, num_topk=spec.top_k)

@@ -65,9 +65,9 @@ def make_bad_calls(member):
         ([part.repeat(2, 1) for part in (x, experts, weights)], ValueError, "40 tokens.*max_tokens is 20"),
         ((x.float(), experts, weights), TypeError, "x must be of dtype bfloat16, not float32"),
         ((x, weights, weights), TypeError, "topk_idx must be of dtype int64 or int32"),
-        ((x[:, :8], experts, weights), ValueError, r"x must have the shape \[tokens, 256\]"),
+        ((x[:, :8], experts, weights), ValueError, r"x must have the shape \[any, 256\]"),
         ((x, experts[1:], weights), ValueError, r"topk_idx must have the shape \[20, 4\]"),
-        ((x.to("meta"), experts, weights), ValueError, "the group's device"),
+        ((x.to("meta"), experts, weights), ValueError, "not on meta"),
         ((x.tolist(), experts, weights), TypeError, "not list"),
     ]:
         with pytest.raises(error, match=words):

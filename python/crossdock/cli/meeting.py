@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
 import crossdock
+from crossdock._address import split_address
 from crossdock.cli.output import console, print_json
 
 DEFAULT_PORT = 18520
@@ -22,25 +22,18 @@ Connect = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Run ag
 Transports = Annotated[list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")]
 
 
-def _split(address: str) -> tuple[str, int]:
-    parts = urlsplit(f"//{address}")
-    if not parts.hostname:
-        raise ValueError(f"expected HOST or HOST:PORT, with an IPv6 host in brackets, not {address!r}")
-    return parts.hostname, DEFAULT_PORT if parts.port is None else parts.port
-
-
 def own_host(listen: str | None, connect: str | None) -> str | None:
     """Where this side's endpoints listen."""
     if listen is not None and connect is not None:
         raise typer.BadParameter("give --listen on one host and --connect on the other")
     if listen is not None:
-        return _split(listen)[0]
+        return split_address(listen, DEFAULT_PORT)[0]
     return "127.0.0.1" if connect is None else None
 
 
 def await_visitor(command: str, listen: str, endpoint: crossdock.Endpoint, as_json: bool) -> socket.socket:
     """Says how to reach this host, by the endpoint's address, and takes the first who connects."""
-    host, port = _split(listen)
+    host, port = split_address(listen, DEFAULT_PORT)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family) as listener:
         address = f"{endpoint.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
@@ -55,7 +48,7 @@ def await_visitor(command: str, listen: str, endpoint: crossdock.Endpoint, as_js
 
 def _dial(command: str, address: str) -> socket.socket:
     try:
-        return socket.create_connection(_split(address), CONNECT_SECONDS)
+        return socket.create_connection(split_address(address, DEFAULT_PORT), CONNECT_SECONDS)
     except OSError as error:
         raise crossdock.Error(
             f"cannot reach {address} ({error}); is `crossdock {command} --listen` running there?"

@@ -8,6 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from crossdock._text import escaped
+
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
@@ -36,6 +38,4 @@ def in_bytes(count: int) -> str:
 
 def printable(text: str) -> str:
     """Keeps a model's or a peer's control characters from reaching the terminal."""
-    return "".join(
-        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
-    )
+    return "\n".join(map(escaped, text.split("\n")))

@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 
-from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, refuse, refuse_forks, require, split_tokens
+from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, refuse, refuse_forks, split_tokens
 from crossdock.deep_ep._config import Config
-from crossdock.deep_ep._engine import Engine, Members, default_device
+from crossdock.deep_ep._engine import Engine, Members
 from crossdock.deep_ep._low_latency import Hook, LowLatency
 from crossdock.deep_ep._normal import Normal
 from crossdock.deep_ep._streams import Previous, Streams
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
 from crossdock.ep._calls import Quantize
+from crossdock.ep._checks import require
+from crossdock.ep._rank import device_of
 
-_TIMEOUT = 100.0
 _OVERLAP_TUNINGS = (
     "src_signals",
     "src_signal_expect_value",
@@ -51,8 +52,8 @@ class Buffer:
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
         self._streams = Streams()
-        normal = Engine(members, self._streams, _TIMEOUT)
-        low_latency = Engine(members, self._streams, _TIMEOUT, masks=bool(enable_shrink))
+        normal = Engine(members, self._streams)
+        low_latency = Engine(members, self._streams, masks=bool(enable_shrink))
         self.runtime: tuple[Engine, ...] | None = normal, low_latency
         self._normal, self._low_latency = Normal(normal, members), LowLatency(low_latency, members)
         self._scratch: dict[bool, torch.Tensor] = {}
@@ -92,7 +93,7 @@ class Buffer:
         return 4 * num_ranks * 8 * num_max_dispatch_tokens_per_rank * 2 * hidden
 
     def get_comm_stream(self) -> torch.cuda.Stream:
-        return self._streams.comm(default_device())
+        return self._streams.comm(device_of())
 
     def get_local_buffer_tensor(
         self,
@@ -104,7 +105,7 @@ class Buffer:
         """Scratch memory of the size that the constructor was given. No call reads it."""
         if use_rdma_buffer not in self._scratch:
             nbytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
-            self._scratch[use_rdma_buffer] = torch.zeros(nbytes, dtype=torch.uint8, device=default_device())
+            self._scratch[use_rdma_buffer] = torch.zeros(nbytes, dtype=torch.uint8, device=device_of())
         scratch = self._scratch[use_rdma_buffer]
         items = scratch[: len(scratch) // dtype.itemsize * dtype.itemsize].view(dtype)[offset:]
         return items if size is None else items[: torch.Size(size).numel()].view(size)

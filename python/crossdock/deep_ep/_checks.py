@@ -5,45 +5,12 @@ from typing import Any
 
 import torch
 
-from crossdock.ep._rank import name_of
+from crossdock.ep._checks import require
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 IDS = torch.int64, torch.int32
 Tokens = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Bias = torch.Tensor | Sequence[torch.Tensor | None] | None
-
-
-def require(
-    name: str,
-    tensor: Any,
-    shape: Sequence[int | None],
-    dtypes: Collection[torch.dtype] | None,
-    device: torch.device | None = None,
-    written: bool = False,
-) -> torch.Tensor:
-    """`None` in the shape is any size."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if dtypes is not None and tensor.dtype not in dtypes:
-        raise TypeError(
-            f"{name} must be of dtype {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}"
-        )
-    if tensor.ndim != len(shape) or any(
-        size not in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
-    ):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} must have the shape [{wanted}], not {list(tensor.shape)}")
-    if (
-        tensor.layout != torch.strided
-        or not (tensor.is_cuda or tensor.is_cpu)
-        or device not in (None, tensor.device)
-    ):
-        raise ValueError(
-            f"{name} must be dense and on {device or 'the CPU or a GPU'}, not on {tensor.device}"
-        )
-    if written and not tensor.is_contiguous():
-        raise ValueError(f"{name} must be contiguous")
-    return tensor
 
 
 def split_tokens(x: Tokens) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -4,15 +4,16 @@ from typing import Any, NoReturn
 
 import torch
 
-from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, refuse, require, split_tokens
+from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, refuse, split_tokens
 from crossdock.deep_ep._config import NOMINAL_BYTES
-from crossdock.deep_ep._engine import Engine, Members, Room, default_device, round_up, with_scales
+from crossdock.deep_ep._engine import Engine, Members, Room, round_up, with_scales
 from crossdock.deep_ep._handle import EPHandle
 from crossdock.deep_ep._normal import redispatch
 from crossdock.deep_ep._streams import Previous, Streams
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
 from crossdock.ep._calls import Arrival, Dispatch, combine
-from crossdock.ep._rank import Routing
+from crossdock.ep._checks import require
+from crossdock.ep._rank import Routing, device_of
 
 _SMS_BESIDE_COMPUTE = 24
 
@@ -25,9 +26,9 @@ def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
     """The nodes, and the ranks of each. All ranks must call it."""
     members = Members(group)
-    engine = Engine(members, Streams(), timeout=100)
+    engine = Engine(members, Streams())
     try:
-        nodes = max(engine.grow(Room(1, 2, members.size), default_device()).native.facts()["nodes"]) + 1
+        nodes = max(engine.grow(Room(1, 2, members.size), device_of()).native.facts()["nodes"]) + 1
     finally:
         engine.destroy()
     return nodes, members.size // nodes
@@ -52,7 +53,7 @@ class ElasticBuffer:
         sl_idx: int = 3,
         num_allocated_qps: int = 0,
         num_cpu_timeout_secs: int = 300,
-        num_gpu_timeout_secs: int = 100,
+        num_gpu_timeout_secs: int | None = None,
         explicitly_destroy: bool = False,
     ) -> None:
         refuse(num_cpu_bytes=num_cpu_bytes)
@@ -113,7 +114,7 @@ class ElasticBuffer:
         sm_write_gbs: float = 50,
     ) -> int:
         """The most that a call takes by default."""
-        device = default_device()
+        device = device_of()
         if device.type != "cuda":
             return _SMS_BESIDE_COMPUTE
         whole = int(torch.cuda.get_device_properties(device).multi_processor_count) // 2 * 2
@@ -129,13 +130,13 @@ class ElasticBuffer:
         return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_comm_stream(self) -> torch.cuda.Stream:
-        return self._streams.comm(default_device())
+        return self._streams.comm(device_of())
 
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
         """On the current stream: a dispatch of no tokens."""
-        device = default_device() if self._engine.rank is None else self._engine.rank.device
+        device = device_of() if self._engine.rank is None else self._engine.rank.device
         if self._engine.rank is None:
             self._members.exchange(None, device)
         else:

@@ -15,6 +15,7 @@ from crossdock.ep._calls import SCALE_CHANNELS
 from crossdock.ep._rank import AllGather, Rank, Route, all_gather_of
 
 MAX_TOP_K = 32
+DEFAULT_TIMEOUT = 100.0  # DeepEP's
 
 
 class Room(NamedTuple):
@@ -60,18 +61,14 @@ class Members:
         return [json.loads(one) for one in self.all_gather(device)(json.dumps(value).encode())]
 
 
-def default_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
-
-
 class Engine:
-    def __init__(self, members: Members, streams: Streams, timeout: float, masks: bool = False) -> None:
+    def __init__(
+        self, members: Members, streams: Streams, timeout: float | None = None, masks: bool = False
+    ) -> None:
         self._members, self._streams, self._masks = members, streams, masks
-        self._timeout = None if os.environ.get("CROSSDOCK_TIMEOUT") else timeout
+        self._timeout = (
+            DEFAULT_TIMEOUT if timeout is None and not os.environ.get("CROSSDOCK_TIMEOUT") else timeout
+        )
         self.rank: Rank | None = None
         self.room = Room(0, 0, 0)
         self.on_start: Callable[[Rank], None] | None = None

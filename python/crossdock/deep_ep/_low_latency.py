@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from crossdock.deep_ep._checks import FLOATS, IDS, require
+from crossdock.deep_ep._checks import FLOATS, IDS
 from crossdock.deep_ep._engine import Engine, Members, Room
 from crossdock.ep._calls import Dispatch, Quantize, combine
+from crossdock.ep._checks import require
 from crossdock.ep._rank import Rank, Route, Routing
 
 Hook = Callable[[], None] | None

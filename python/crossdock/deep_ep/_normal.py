@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, require, split_tokens
+from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, split_tokens
 from crossdock.deep_ep._engine import MAX_TOP_K, Engine, Members, Room, round_up, with_scales
 from crossdock.ep._calls import Arrival, Dispatch, combine
+from crossdock.ep._checks import require
 from crossdock.ep._rank import Rank, Route, Routing
 
 NODE_RANKS = 8  # DeepEP's shapes assume it

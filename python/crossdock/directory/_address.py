@@ -1,11 +1,10 @@
 """Addresses, and the rule that manifests leave the host only under a key."""
 
 import ipaddress
-import re
 import socket
 from dataclasses import dataclass
 
-_FORM = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII)
+from crossdock._address import split_address
 
 
 @dataclass(frozen=True)
@@ -15,10 +14,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, default_port: int) -> "Address":
-        parts = _FORM.fullmatch(text)
-        if not parts or (port := int(parts["port"] or default_port)) > 65535:
-            raise ValueError(f"expected HOST or HOST:PORT, with an IPv6 host in brackets, not {text!r}")
-        return cls(parts["ipv6"] or parts["host"], port)
+        return cls(*split_address(text, default_port))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from crossdock import _text
 from crossdock._messages import Fields
 
 VERSION = 1
 DEFAULT_PORT = 18521
 
-MAX_NAME = 255
+MAX_NAME = _text.MAX_NAME_BYTES
 MAX_MANIFEST = 64 << 10
 MAX_ENTRIES = 8192
 MAX_REQUEST = 128 << 10
@@ -29,11 +30,8 @@ class Entry:
 
 
 def check_name(what: str, value: str) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"the {what} must be a str, not {type(value).__name__}")
-    if not 0 < (size := len(value.encode())) <= MAX_NAME:
-        raise ValueError(f"the {what} must be 1 to {MAX_NAME} bytes of UTF-8, not {size:,}")
-    return value
+    """None may be empty, since that stands for any in a listing."""
+    return _text.check_name(f"the {what}", value, least=1)
 
 
 def read_entry(fields: Fields) -> Entry:

@@ -8,11 +8,16 @@ import torch
 import torch.distributed as dist
 
 from crossdock import _native
+from crossdock._tensors import name_of
 from crossdock.ep._autograd import Combined, Dispatched, Unchanged
 from crossdock.ep._calls import Arrival, Dispatch, Quantize, combine
-from crossdock.ep._rank import Rank, Routing, all_gather_of, name_of
+from crossdock.ep._checks import require
+from crossdock.ep._rank import Rank, Routing, all_gather_of, device_of
 
 Result = TypeVar("Result")
+
+_IDS = torch.int64, torch.int32
+_WEIGHTS = torch.float32, torch.bfloat16, torch.float16
 
 
 class Pending(Generic[Result]):
@@ -53,15 +58,6 @@ class Routed:
     def output(self) -> torch.Tensor:
         """Room for the experts' results. With `expand=False`, peers read them there, which saves a copy."""
         return self._rank.mapped_rows(self._route, self._width, self._dtype)
-
-
-def _device_of(device: torch.device | str | None) -> torch.device:
-    found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if found.type != "cuda":
-        return torch.device(found.type)
-    if not torch.cuda.is_available():
-        raise ValueError("device is a GPU, and torch sees none")
-    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
 
 
 class ExpertGroup:
@@ -115,7 +111,7 @@ class ExpertGroup:
             except TypeError:
                 options.objection = f"{name} must be a whole number of at most 63 bits, not {number!r}"
         try:
-            self.device = _device_of(device)
+            self.device = device_of(device)
             options.set_endpoint(self.device, listen, transports, timeout)
         except (TypeError, ValueError, RuntimeError) as error:
             options.objection = f"device, transports, listen or timeout is wrong: {error}"
@@ -137,23 +133,6 @@ class ExpertGroup:
                 "this process is in no process group: call torch.distributed.init_process_group first"
             )
         return members
-
-    def _require(
-        self, name: str, tensor: Any, rows: int | None, width: int, dtypes: Sequence[torch.dtype]
-    ) -> None:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.dtype not in dtypes:
-            raise TypeError(
-                f"{name} must be of dtype {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}"
-            )
-        if tensor.device != self.device or tensor.layout != torch.strided:
-            raise ValueError(
-                f"{name} must be dense and on the group's device, {self.device}, not on {tensor.device}"
-            )
-        if tensor.ndim != 2 or tensor.shape[1] != width or rows not in (None, tensor.shape[0]):
-            wanted = "tokens" if rows is None else rows
-            raise ValueError(f"{name} must have the shape [{wanted}, {width}], not {list(tensor.shape)}")
 
     @overload
     def dispatch(
@@ -189,11 +168,10 @@ class ExpertGroup:
         With `exact=False` the rows are the worst case, and nothing waits for the device.
         With `wait=False` it only sends.
         """
-        self._require("x", x, None, self.hidden, [self.dtype])
-        self._require("topk_idx", topk_idx, len(x), self.top_k, [torch.int64, torch.int32])
-        self._require(
-            "topk_weights", topk_weights, len(x), self.top_k, [torch.float32, torch.bfloat16, torch.float16]
-        )
+        require("x", x, (None, self.hidden), (self.dtype,), self.device)
+        choices = x.shape[0], self.top_k
+        require("topk_idx", topk_idx, choices, _IDS, self.device)
+        require("topk_weights", topk_weights, choices, _WEIGHTS, self.device)
         rank, tracks = self._rank, torch.is_grad_enabled()
         if tracks and x.requires_grad and self.fp8:
             raise ValueError("no gradient flows through FP8: detach x, or make the group with fp8=False")
@@ -245,7 +223,7 @@ class ExpertGroup:
                 f"routed must be what dispatch() or its wait() returned, not {type(routed).__name__}"
             )
         rank, route, weights = self._rank, routed._route, routed._weights
-        self._require("expert_output", expert_output, route.rows, self.hidden, [self.dtype])
+        require("expert_output", expert_output, (route.rows, self.hidden), (self.dtype,), self.device)
         inputs = expert_output, weights, *routed._tracked
         tracks = torch.is_grad_enabled() and any(
             tensor is not None and tensor.requires_grad for tensor in inputs

@@ -70,8 +70,14 @@ class Table:
         return self._handle[self._entries_at :].view(self._shape)
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def device_of(device: torch.device | str | None = None) -> torch.device:
+    """By default the current GPU, if there is one."""
+    found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if found.type != "cuda":
+        return torch.device(found.type)
+    if not torch.cuda.is_available():
+        raise ValueError("device is a GPU, and torch sees none")
+    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
 
 
 def all_gather_of(process_group: Any, device: torch.device) -> AllGather:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from crossdock._tensors import name_of
+
 
 class Array(NamedTuple):
     dtype: str
@@ -24,14 +26,7 @@ def describe(tensor: Any, what: str) -> Array:
         strides = tuple(step * size for step in tensor.stride())
         count = _extent(tensor.shape, strides, size, what) // size
         raw = tensor.detach().as_strided((count,), (1,)).view(torch.uint8)
-        return Array(
-            str(tensor.dtype).removeprefix("torch."),
-            size,
-            tuple(tensor.shape),
-            strides,
-            str(tensor.device),
-            raw,
-        )
+        return Array(name_of(tensor.dtype), size, tuple(tensor.shape), strides, str(tensor.device), raw)
     if not isinstance(tensor, np.ndarray) or tensor.dtype.hasobject:
         raise TypeError(
             f"{what} must be a torch tensor or a numpy array of numbers, not {type(tensor).__name__}"

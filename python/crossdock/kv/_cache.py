@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from crossdock._tensors import as_int64
+from crossdock._text import check_name
 from crossdock.kv._arrays import Array, describe
 from crossdock.kv._layout import Layout, Plane
 from crossdock.kv._plan import Table
@@ -50,8 +51,7 @@ class Cache:
         first_layer: int = 0,
         total_layers: int | None = None,
     ) -> None:
-        if not isinstance(model, str) or len(model.encode()) > 255:
-            raise ValueError(f"model must be text of at most 255 bytes, not {model!r:.80}")
+        check_name("model", model)
         self._arrays = _describe_layers(layers)
         sizes, planes, plane_stride = _read_axes(self._arrays[0], axes, self._opaque)
         tp_rank, tp_size, first_layer = map(operator.index, (tp_rank, tp_size, first_layer))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import crossdock
 from crossdock._messages import Fields, unpack
+from crossdock._text import escaped
 from crossdock.kv._errors import Aborted, Corrupted, Expired, Mismatch
 from crossdock.kv._manifest import ID_BYTES, MAX_BYTES, MAX_PARTS
 
@@ -70,5 +71,4 @@ def describe_failure(error: Exception) -> dict[str, Any]:
 
 def read_failure(message: Message, peer: str) -> crossdock.Error:
     reason = message.fields.text("reason", MAX_REASON_BYTES)
-    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in reason)
-    return _FAULTS.get(message.fields.text("fault"), Aborted)(f"at {peer!r}: {shown}")
+    return _FAULTS.get(message.fields.text("fault"), Aborted)(f"at {peer!r}: {escaped(reason)}")

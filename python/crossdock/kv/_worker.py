@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import crossdock
+from crossdock._text import check_name
 from crossdock.kv._arrays import mark
 from crossdock.kv._cache import Blocks, Cache
 from crossdock.kv._errors import Aborted, BlocksInUse, Mismatch
@@ -31,7 +32,7 @@ class Worker:
         if not 0 < len(caches) <= MAX_PARTS:
             raise ValueError(f"a worker must have from 1 to {MAX_PARTS} parts, not {len(caches)}")
         for name, cache in caches.items():
-            _require_name(name, "a part's name")
+            check_name("a part's name", name)
             if not isinstance(cache, Cache):
                 raise TypeError(f"part {name!r} must be a kv.Cache or a kv.State, not {type(cache).__name__}")
         self._parts = {name: Part(endpoint, name, cache) for name, cache in caches.items()}
@@ -136,7 +137,7 @@ class Counterpart:
             self._office.submit(self._office.decline, key, Aborted(f"the request {request!r} was declined"))
 
     def _unreceived(self, request: str) -> list[Key]:
-        _require_name(request, "request")
+        check_name("request", request)
         return [Key(member.worker, request, sending=False) for member, _ in self._sources]
 
     def _routes(self, members: list[Member], sending: bool) -> list[tuple[Member, dict[str, Plan]]]:
@@ -157,7 +158,7 @@ class Counterpart:
         return routes
 
     def _common(self, request: str, blocks: Blocks | Mapping[str, Blocks], lease: float) -> dict[str, Any]:
-        _require_name(request, "request")
+        check_name("request", request)
         if not isinstance(blocks, Mapping):
             if len(self._parts) > 1:
                 raise TypeError(f"blocks must be a dict, by some of the parts {list(self._parts)}")
@@ -173,13 +174,6 @@ class Counterpart:
 
     def _mark(self, after: Any, names: Iterable[str]) -> dict[str, Any]:
         return {name: mark(after, self._parts[name].device) for name in names}
-
-
-def _require_name(name: str, what: str) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"{what} must be text, not {type(name).__name__}")
-    if len(name.encode()) > 255:
-        raise ValueError(f"{what} may have at most 255 bytes, not {len(name.encode()):,}")
 
 
 def _require_whole(part: str, here: Layout, members: list[Member]) -> None:
