@@ -1,12 +1,13 @@
 import math
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import crossdock
 import pytest
 from conftest import require_ipv6
 from crossdock.directory import Change, Client, Entry, Server, _table
+from crossdock.directory._client import FIRST_ANSWER_SECONDS
 from harness.waiting import PATIENCE, eventually, linger
 
 from directory.conftest import names, news
@@ -29,6 +30,15 @@ def test_workers_are_found_by_role_and_by_name(serve, connect, host):
     assert names(finder.find()) == ["d1", "p0"]
     worker.close()
     assert finder.find(count=0) == []
+
+
+def test_find_without_a_timeout_outlasts_the_clients(serve, connect):
+    address = serve().address
+    with ThreadPoolExecutor() as threads, Client(address, timeout=0.01) as impatient:
+        found = threads.submit(impatient.find, timeout=None)
+        assert not wait([found], FIRST_ANSWER_SECONDS + 0.2).done
+        connect(address).register("a", role="decode")
+        assert names(found.result(PATIENCE)) == ["a"]
 
 
 def test_find_waits_for_the_count(serve, connect):
@@ -56,7 +66,7 @@ def test_a_watch_starts_from_those_present(serve, connect):
         ]
         client.unregister("a")
         assert news(watch) == ["-a"]
-    with pytest.raises(crossdock.Error, match="closed"):
+    with pytest.raises(ValueError, match="closed"):
         watch.changes()
 
 
@@ -103,8 +113,10 @@ def test_closing_ends_waiting_calls_and_frees_everything():
         ]
         linger()
     for call in calls:
-        with pytest.raises(crossdock.Error, match="closed"):
+        with pytest.raises(ValueError, match="closed"):
             call.result()
+    with pytest.raises(ValueError, match="closed"):
+        client.register("b", role="decode")
     client.close()
     server.close()
     assert eventually(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))

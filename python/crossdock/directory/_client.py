@@ -1,5 +1,6 @@
 """The calls that a worker makes."""
 
+import math
 import time
 
 import crossdock
@@ -50,16 +51,16 @@ class Client:
         role: str | None = None,
         name: str | None = None,
         count: int = 1,
-        timeout: float | None = None,
+        timeout: float | None = 10.0,
     ) -> list[Entry]:
         """Waits until at least `count` entries match, and returns all that do, sorted by name.
 
-        Raises `crossdock.Timeout` after `timeout` seconds, which is the client's by default.
+        Raises `crossdock.Timeout` after `timeout` seconds, whatever the client's is. None waits for ever.
         """
         most = MAX_ENTRIES if name is None else 1
         if not 0 <= count <= most:
             raise ValueError(f"the count must be 0 to {most:,}, not {count}")
-        seconds = self._timeout if timeout is None else timeout
+        seconds = math.inf if timeout is None else timeout
         if not seconds >= 0:
             raise ValueError(f"the timeout must be 0 or more seconds, not {seconds}")
         listing, began = self._listing(role, name), time.monotonic()

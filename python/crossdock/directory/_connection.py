@@ -49,7 +49,7 @@ class Connection:
         if self.inherited:
             raise crossdock.Error("this directory client is the parent process's; make another after a fork")
         if self.closed:
-            raise crossdock.Error("this directory client is closed")
+            raise ValueError("this directory client is closed")
 
     def ask(self, op: str, fields: dict[str, Any], deadline: float) -> Fields:
         """Raises Timeout at the deadline, and ValueError for a malformed reply."""

@@ -48,7 +48,7 @@ class Keeper:
                     self._thread.start()
         if stopped:
             self._withdraw([registration])
-            raise crossdock.Error("this directory client is closed")
+            raise ValueError("this directory client is closed")
 
     def unregister(self, name: str) -> None:
         with self._lock:

@@ -46,7 +46,7 @@ class Watch:
                 None if timeout is None else min(timeout, threading.TIMEOUT_MAX),
             )
             if self._closed.is_set():
-                raise crossdock.Error("this watch is closed")
+                raise ValueError("this watch is closed")
             before, now = self._told, self._present
             self._told = now
         departed = [Change(before[name], False) for name in sorted(before) if now.get(name) != before[name]]
