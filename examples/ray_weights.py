@@ -68,7 +68,7 @@ class Worker:
     def publish(self) -> Weights:
         """Copies nothing, so the weights must not change until every reader has them."""
         state = self.model.state_dict()
-        return Weights(list(state), ray.put(state, _tensor_transport=crossdock.ray.NAME))
+        return Weights(list(state), ray.put(state, _tensor_transport="crossdock"))
 
     def load(self, weights: Weights) -> None:
         """One batched read, straight into the parameters with those names."""

@@ -39,4 +39,5 @@ def test_without_pyzmq_only_the_directory_fails_and_says_what_to_install():
     done = subprocess.run([sys.executable, "-c", WITHOUT_PYZMQ], capture_output=True, text=True)
     assert "directory" in done.stdout
     assert done.returncode == 1
-    assert done.stderr == "crossdock: the directory needs pyzmq: pip install 'crossdock[directory]'\n"
+    (line,) = done.stderr.splitlines()
+    assert "needs the module zmq: run `pip install '.[directory]'` in a clone" in line

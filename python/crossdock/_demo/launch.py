@@ -12,6 +12,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
+import transformers  # noqa: F401 - so that its absence is found before any rank starts
 
 import crossdock
 from crossdock import directory

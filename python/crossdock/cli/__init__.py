@@ -32,6 +32,6 @@ def main() -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
         app(prog_name="crossdock")
-    except (crossdock.Error, ValueError, OSError) as error:
+    except (crossdock.Error, ValueError, OSError, ModuleNotFoundError) as error:
         errors.print(f"crossdock: {error}", soft_wrap=True)
         raise SystemExit(1) from None

@@ -1,12 +1,11 @@
 from dataclasses import asdict
 from enum import Enum
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
-import crossdock
 from crossdock._demo.job import Job, Outcome, Recipe
+from crossdock._extras import needs_extra
 from crossdock.cli.meeting import Transports
 from crossdock.cli.output import JsonFlag, console, errors, in_bytes, print_json, print_table, printable
 
@@ -44,11 +43,9 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Prefill a prompt in some processes and decode it in others, from the transferred KV cache."""
-    if not all(map(find_spec, ("torch", "transformers", "zmq"))):
-        raise crossdock.Error("the demo needs torch, transformers and pyzmq: pip install 'crossdock[demo]'")
     if not prompt:
         raise typer.BadParameter("the prompt is empty")
-    with errors.status("Importing torch"):
+    with errors.status("Importing torch"), needs_extra("the demo", "demo"):
         from crossdock._demo import launch
 
         device = launch.prepare(device)

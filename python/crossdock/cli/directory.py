@@ -33,10 +33,7 @@ def directory(
     as_json: JsonFlag = False,
 ) -> None:
     """Serve a directory in which workers register, and find each other."""
-    try:
-        import crossdock.directory as service
-    except ModuleNotFoundError as error:
-        raise crossdock.Error(str(error)) from None
+    import crossdock.directory as service
     from crossdock.directory._address import Address
     from crossdock.directory._wire import DEFAULT_PORT
 

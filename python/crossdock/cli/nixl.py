@@ -88,7 +88,9 @@ def _report(done: str, installations: list[Installation], as_json: bool) -> None
 def install(as_json: JsonFlag = False) -> None:
     """Link the plugin into the installed NIXL, beside UCX, and test it between two processes."""
     if not (installations := _installations()):
-        raise crossdock.Error("NIXL is not installed in this environment: pip install nixl")
+        raise crossdock.Error(
+            f"NIXL is not installed in this environment: pip install nixl=={CHECKED_VERSIONS[-1]}"
+        )
     try:
         for installation in installations:
             installation.unlink()  # first, since NIXL may have been upgraded under it

@@ -1,11 +1,9 @@
 """DeepEP's API, on the kernels of `crossdock.ep`. docs/deep-ep.md says what differs."""
 
-try:
+from crossdock._extras import needs_extra
+
+with needs_extra(__name__, "torch"):
     import torch
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "crossdock.deep_ep needs torch: pip install 'crossdock[torch]'", name=error.name
-    ) from error
 
 from crossdock.deep_ep import utils
 from crossdock.deep_ep._buffer import Buffer

@@ -1,11 +1,9 @@
 """A directory of workers: they register by name and role, and are found and watched. It needs pyzmq."""
 
-try:
+from crossdock._extras import needs_extra
+
+with needs_extra(__name__, "directory"):
     import zmq  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "the directory needs pyzmq: pip install 'crossdock[directory]'", name="zmq"
-    ) from error
 
 from crossdock.directory._client import Client
 from crossdock.directory._keys import new_key
