@@ -1,7 +1,6 @@
 """DeepSeek-V3's exchange through `crossdock.deep_ep`, on four ranks of one GPU, against DeepEP's figures."""
 
 import os
-import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from multiprocessing.queues import SimpleQueue
@@ -10,32 +9,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from crossdock.deep_ep import Buffer
+from crossdock.ep._bench import repeated, timed
 
-from benchmarks.experts import DEEP_EP, mps
-from benchmarks.run import conclude
-from benchmarks.targets import Verdict
+from benchmarks.experts import against_deep_ep
+from benchmarks.mps import mps
+from benchmarks.verdicts import Verdict, conclude
 
 RANKS, HIDDEN, TOP_K, EXPERTS = 4, 7168, 8, 256
-GOALS = {"FP8 dispatch and BF16 combine": 1.3, "dispatch": 1.5, "combine": 1.1}
 cuda: Any = torch.cuda
 
 
-def microseconds(step: Callable[[], object], rounds: int) -> float:
-    """The slowest rank's median. A first step, which isn't timed, lines the ranks up on the GPU."""
-    times = []
-    for _ in range(12):
-        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-        cuda.synchronize()
-        dist.barrier()
-        step()
-        start.record()
-        step()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / rounds)
-    slowest = torch.tensor(statistics.median(times[2:]))
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return float(slowest)
+def seconds(step: Callable[[], object], rounds: int) -> float:
+    cuda.synchronize()
+    return timed(step, torch.device("cuda"), rounds)
 
 
 def batch(tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -54,7 +40,7 @@ def decode(buffer: Buffer) -> dict[str, float]:
             buffer.low_latency_combine(
                 results, ids, weights, buffer.low_latency_dispatch(x, ids, 128, EXPERTS)[2]
             )
-    return {"FP8 dispatch and BF16 combine": microseconds(graph.replay, 50)}
+    return {"FP8 dispatch and BF16 combine": seconds(graph.replay, 50)}
 
 
 def prefill(buffer: Buffer) -> dict[str, float]:
@@ -66,12 +52,15 @@ def prefill(buffer: Buffer) -> dict[str, float]:
         return buffer.dispatch(x, None, per_rank, per_node, in_rank, per_expert, ids, weights)
 
     def five(step: Callable[[], object]) -> float:
-        return microseconds(lambda: [step() is None for _ in range(5)], 5)
+        return seconds(repeated(step, 5), 5)
 
     results, _, _, _, handle, _ = dispatch()
     results = results.clone()  # as an expert's output is a tensor of its own
     torch.testing.assert_close(buffer.combine(results, handle)[0], x * handle[4].sum(1, True))
-    return {"dispatch": five(dispatch), "combine": five(lambda: buffer.combine(results, handle))}
+    return {
+        "dispatch": five(dispatch),
+        "combine from another tensor": five(lambda: buffer.combine(results, handle)),
+    }
 
 
 def rank_main(rank: int, store: str, reports: "SimpleQueue[Any]") -> None:
@@ -86,12 +75,9 @@ def rank_main(rank: int, store: str, reports: "SimpleQueue[Any]") -> None:
 
 
 def judge(device: str, figures: dict[str, float]) -> Iterator[Verdict]:
-    theirs = next((times for card, times in DEEP_EP.items() if card in device), {})
     for what, taken in figures.items():
-        print(f"{device}: {what}: {taken:.1f} µs")
-        if theirs:
-            ratio = theirs[what] / taken
-            yield Verdict(what, f"{GOALS[what]} x DeepEP", f"{ratio:.2f} x", ratio >= GOALS[what])
+        print(f"{device}: {what}: {taken * 1e6:.1f} µs")
+        yield from against_deep_ep(what, device, what, taken)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 import typer
 
-from benchmarks.run import conclude
-from benchmarks.targets import Verdict
+from benchmarks.verdicts import Verdict, conclude
 
 SIZES = {"8 bytes": 8, "32 KiB": 32 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 TARGETS = ("64 MiB send", "64 MiB all_gather", "64 MiB all_gather_into_tensor")

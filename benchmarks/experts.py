@@ -1,18 +1,15 @@
 """`crossdock bench ep` at DeepSeek-V3's shape, against its targets."""
 
 import json
-import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
-from benchmarks.run import conclude
-from benchmarks.targets import Verdict
+from benchmarks.mps import mps
+from benchmarks.verdicts import Verdict, conclude
 
 # DeepEP V1 (commit 567632d), in microseconds, with four ranks under MPS on one such card and the same
 # caps on SMs. It needs a patch to run without a NIC, so it is not run here.
@@ -29,23 +26,19 @@ GOALS = {
 }
 
 
-@contextmanager
-def mps() -> Iterator[None]:
-    """Without it, the kernels of different processes take turns."""
-    with tempfile.TemporaryDirectory() as pipes, tempfile.TemporaryDirectory() as logs:
-        os.environ.update(CUDA_MPS_PIPE_DIRECTORY=pipes, CUDA_MPS_LOG_DIRECTORY=logs)
-        subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
-        try:
-            yield
-        finally:
-            subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", check=True, timeout=60)
+def against_deep_ep(target: str, device: str, what: str, seconds: float) -> Iterator[Verdict]:
+    """Nothing, unless `what` has a goal and DeepEP was timed on such a card."""
+    theirs = next((times for card, times in DEEP_EP.items() if card in device), {})
+    if theirs and (goal := GOALS.get(what)):
+        ratio = theirs[what.partition(" from")[0]] / (seconds * 1e6)
+        yield Verdict(target, f"{goal} x DeepEP", f"{ratio:.2f} x", ratio >= goal)
 
 
 def measure(*options: str) -> Any:
     found = json.loads(
         subprocess.check_output([sys.executable, "-m", "crossdock", "bench", "ep", "--json", *options])
     )
-    for figure in found["figures"]:
+    for figure in found["results"]:
         print(
             *(
                 f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
@@ -59,20 +52,16 @@ def measure(*options: str) -> Any:
 def on_gpu() -> Iterator[Verdict]:
     with mps():
         found = measure("--device=cuda:0", "--ranks=4")
-    theirs = next((times for card, times in DEEP_EP.items() if card in found["device"]), {})
-    for figure in found["figures"]:
-        if theirs and (goal := GOALS.get(figure["what"])):
-            ratio = theirs[figure["what"].partition(" from")[0]] / (figure["seconds"] * 1e6)
-            yield Verdict(
-                f"{figure['phase']}: {figure['what']}", f"{goal} x DeepEP", f"{ratio:.2f} x", ratio >= goal
-            )
-    mib, most = found["figures"][0]["buffer_bytes"] / 2**20, DEEP_EP_BUFFER_MIB / 8
+    for figure in found["results"]:
+        what = figure["what"]
+        yield from against_deep_ep(f"{figure['phase']}: {what}", found["device"], what, figure["seconds"])
+    mib, most = found["results"][0]["buffer_bytes"] / 2**20, DEEP_EP_BUFFER_MIB / 8
     yield Verdict("decode: buffers", f"under {most:g} MiB", f"{mib:.0f} MiB", mib <= most)
 
 
 def on_host() -> Iterator[Verdict]:
     for transport, goal in (("shm", 5), ("tcp", 3)):
-        for figure in measure("--device=cpu", f"--transport={transport}")["figures"]:
+        for figure in measure("--device=cpu", f"--transport={transport}")["results"]:
             ratio = figure["gloo_seconds"] / figure["seconds"]
             yield Verdict(
                 f"{figure['tokens']} tokens over {transport}",

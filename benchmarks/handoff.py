@@ -11,10 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks import handoff_rank
-from benchmarks.experts import mps
 from benchmarks.handoff_rank import CACHE_BYTES, HEAD_MAJOR, LAYERS, TOKEN_MAJOR
-from benchmarks.run import conclude
-from benchmarks.targets import Verdict
+from benchmarks.mps import mps
+from benchmarks.verdicts import Verdict, conclude
 
 MOST_RANKS = 4
 

@@ -16,7 +16,8 @@ from rich.table import Table
 from benchmarks import overheads, pair, plain, torch_nccl
 from benchmarks.engines import Crossdock, Mooncake, Nixl, Ucxx
 from benchmarks.pair import Contender
-from benchmarks.targets import Verdict, verdicts
+from benchmarks.targets import verdicts
+from benchmarks.verdicts import verdicts_table
 from benchmarks.workload import CASES, LARGE, OPS, SMALL, TINY, Results
 
 OVER_TCP = Contender("crossdock: TCP", partial(Crossdock, only="tcp"), "cpu", "cpu")
@@ -65,19 +66,6 @@ def figures_table(results: Results) -> Table:
                 cells.append("" if seconds is None else f"{seconds * 1e6:,.1f} µs{rate}")
             table.add_row(engine, op, *cells)
     return table
-
-
-def verdicts_table(judged: list[Verdict]) -> Table:
-    table = Table("Target", "Goal", "Measured", "")
-    for verdict in judged:
-        table.add_row(verdict.target, verdict.goal, verdict.measured, "met" if verdict.met else "[red]MISSED")
-    return table
-
-
-def conclude(judged: list[Verdict]) -> int:
-    """Prints them, and returns the exit status."""
-    Console(width=140).print(verdicts_table(judged))
-    return 0 if all(verdict.met for verdict in judged) else 1
 
 
 def run(

@@ -16,9 +16,8 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks import scale_side
-from benchmarks.run import conclude
 from benchmarks.scale_side import BULK, PATHS, SMALL
-from benchmarks.targets import Verdict
+from benchmarks.verdicts import Verdict, conclude
 
 PEERS_PER_PROCESS = 250
 SAMPLES = 250

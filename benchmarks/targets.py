@@ -3,15 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from benchmarks.verdicts import Verdict
 from benchmarks.workload import LARGE, OPS, SMALL, TINY, Case, Results
-
-
-@dataclass(frozen=True)
-class Verdict:
-    target: str
-    goal: str
-    measured: str
-    met: bool
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def test_info_says_why_a_backend_is_usable_or_not():
 )
 def test_bench_measures_between_two_local_processes(options, way):
     results = json.loads(run("bench", "--json", *QUICK, *options).stdout)["results"]
-    assert [(row["op"], row["block_bytes"]) for row in results[::2]] == [
+    assert [(row["operation"], row["block_size"]) for row in results[::2]] == [
         ("write", 1 << n) for n in (3, 12, 15, 22)
     ]
     assert {(row["transport"], row["path"]) for row in results} == {way}
@@ -60,7 +60,7 @@ def test_bench_measures_between_two_hosts(cluster):
 
 
 def verdicts_of(done):
-    return {(row["transport"], row["memory"]): row["verdict"] for row in json.loads(done.stdout)["results"]}
+    return {(row["transport"], row["device"]): row["verdict"] for row in json.loads(done.stdout)["results"]}
 
 
 @on_route(TCP_NAMESPACES)
@@ -108,7 +108,7 @@ def test_the_check_would_notice_bytes_that_did_not_land(endpoint):
         return digest(before)
 
     outcome = try_transport("tcp", "127.0.0.1", ours, endpoint.export(theirs.region), turn_over)
-    assert outcome.verdict == "FAILED"
+    assert outcome.verdict == "failed"
     assert "wrong bytes after a write" in outcome.detail
 
 
@@ -122,6 +122,26 @@ def test_the_check_would_notice_bytes_that_did_not_land(endpoint):
 def test_a_failure_is_one_line_that_names_its_cause(arguments, words):
     (line,) = run(*arguments, status=1).stderr.splitlines()
     assert words in line
+
+
+@pytest.mark.parametrize("option", ["--json", "--device=cpu"])
+def test_an_option_before_a_subcommand_is_refused(option):
+    assert f"{option.partition('=')[0]} is before `ep`" in run("bench", option, "ep", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "module", "extra"),
+    [
+        (["bench", "ep"], "torch", "torch"),
+        *((["demo", "--random-weights"], module, "demo") for module in ("torch", "transformers", "zmq")),
+    ],
+)
+def test_a_command_names_the_extra_that_it_lacks(arguments, module, extra):
+    program = f"import sys; sys.modules[{module!r}] = None; from crossdock.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert f"needs the module {module}: run `pip install '.[{extra}]'`" in line
 
 
 def test_the_example_runs():

@@ -43,10 +43,10 @@ def test_the_example_of_deep_eps_api_gets_its_sums():
 
 
 def test_bench_ep_counts_the_bytes_between_ranks(device):
-    shape = ["--hidden=256", "--experts=2", "--top-k=2", "--decode-tokens=4", "--prefill-tokens=16"]
+    shape = ["--hidden=256", "--num-experts=2", "--top-k=2", "--decode-tokens=4", "--prefill-tokens=16"]
     report = json.loads(run("crossdock", "bench", "ep", "--json", f"--device={device}", *shape))
     both_ways = 2 if device == "cpu" else 1
-    assert report["figures"][-1]["between_ranks"] == both_ways * 16 * 256 * 2
+    assert report["results"][-1]["between_ranks_bytes"] == both_ways * 16 * 256 * 2
     assert report["proxy_commands_per_second"] > 0
 
 

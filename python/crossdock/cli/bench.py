@@ -9,8 +9,9 @@ from rich.progress import track
 
 import crossdock
 from crossdock.cli import meeting
-from crossdock.cli.measure import Figure, Pool, cases_for, measure
+from crossdock.cli.measure import Figure, cases_for, measure
 from crossdock.cli.output import JsonFlag, errors, in_bytes, print_json, print_table, printable
+from crossdock.cli.pool import Pool
 
 MAX_TICKET_BYTES = 4096
 
@@ -35,8 +36,8 @@ def _report(peer: crossdock.Peer, figures: list[Figure], as_json: bool) -> None:
         return
     rows = [
         [
-            figure.op,
-            f"{figure.blocks:,} x {in_bytes(figure.block_bytes)}",
+            figure.operation,
+            f"{figure.blocks:,} x {in_bytes(figure.block_size)}",
             f"{figure.transport} ({figure.path})",
             f"{figure.seconds * 1e6:,.1f}",
             f"{figure.bytes_per_second / 1e9:.2f}",
@@ -48,6 +49,15 @@ def _report(peer: crossdock.Peer, figures: list[Figure], as_json: bool) -> None:
         ["", "Blocks", "Transport", "µs", "GB/s"],
         rows,
     )
+
+
+def _refuse_own_options(context: typer.Context) -> None:
+    """A subcommand would never see them."""
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if source is not None and source.name == "COMMANDLINE":
+            name = context.invoked_subcommand
+            raise typer.BadParameter(f"{option.opts[0]} is before `{name}`; give its options after it")
 
 
 def bench(
@@ -68,6 +78,7 @@ def bench(
 ) -> None:
     """Time writes and reads of scattered blocks, between two local processes or two hosts."""
     if context.invoked_subcommand:
+        _refuse_own_options(context)
         return
     if ordinary and device != "cpu":
         raise typer.BadParameter("--ordinary is for --device cpu")

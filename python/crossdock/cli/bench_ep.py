@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
 
 import crossdock
+from crossdock._extras import needs_extra
 from crossdock.cli.meeting import Transports
 from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_table
 
@@ -23,11 +23,11 @@ def _report(found: dict[str, Any], as_json: bool) -> None:
             f"{figure['seconds'] * 1e6:,.0f}",
             f"{figure['floor_seconds'] * 1e6:,.0f}",
             f"{figure['gloo_seconds'] * 1e6:,.0f}" if figure["gloo_seconds"] else "",
-            in_bytes(figure["between_ranks"]),
+            in_bytes(figure["between_ranks_bytes"]),
             str(figure["one_way_trips"]),
             in_bytes(figure["buffer_bytes"]),
         ]
-        for figure in found["figures"]
+        for figure in found["results"]
     ]
     print_table(
         f"{found['ranks']} ranks on {found['device']}; the slowest rank's medians, sums checked",
@@ -61,7 +61,7 @@ def ep(
     ] = None,
     ranks: Annotated[int, typer.Option(min=1, help="Processes to start, unless torchrun has.")] = 2,
     hidden: Annotated[int, typer.Option(min=1)] = 7168,
-    experts: Annotated[int, typer.Option(min=1)] = 256,
+    num_experts: Annotated[int, typer.Option(min=1)] = 256,
     top_k: Annotated[int, typer.Option(min=1)] = 8,
     decode_tokens: Annotated[int, typer.Option(min=1, help="On each rank.")] = 128,
     prefill_tokens: Annotated[
@@ -71,11 +71,10 @@ def ep(
     as_json: JsonFlag = False,
 ) -> None:
     """Time dispatch and combine, by default at DeepSeek-V3's shape. Ranks that share a GPU need MPS."""
-    if not find_spec("torch"):
-        raise crossdock.Error("this needs torch: pip install 'crossdock[torch]'")
-    if top_k > experts:
-        raise typer.BadParameter("--top-k can't be more than --experts")
-    import torch
+    if top_k > num_experts:
+        raise typer.BadParameter("--top-k can't be more than --num-experts")
+    with needs_extra("`bench ep`", "torch"):
+        import torch
 
     from crossdock.ep._bench import Setup
 
@@ -85,7 +84,7 @@ def ep(
     setup = Setup(
         device,
         hidden,
-        experts,
+        num_experts,
         top_k,
         decode_tokens,
         prefill_tokens,

@@ -79,15 +79,15 @@ def _report(outcomes: list[Outcome], as_json: bool) -> None:
     rows = [
         [
             outcome.transport,
-            outcome.memory,
-            outcome.verdict,
+            outcome.device,
+            "FAILED" if outcome.verdict == "failed" else outcome.verdict,
             f"{outcome.bytes_per_second / 1e9:.2f}" if outcome.bytes_per_second else "",
             printable(outcome.detail),
         ]
         for outcome in outcomes
     ]
     print_table(
-        "Reads, writes and atomics; every byte checked", ["Transport", "Memory", "", "GB/s", ""], rows
+        "Reads, writes and atomics; every byte checked", ["Transport", "Device", "", "GB/s", ""], rows
     )
 
 
@@ -129,4 +129,4 @@ def check(
     missed = transport and {outcome.transport for outcome in outcomes if outcome.verdict == "ok"} != set(
         transport
     )
-    raise typer.Exit(1 if "FAILED" in verdicts or "ok" not in verdicts or missed else 0)
+    raise typer.Exit(1 if "failed" in verdicts or "ok" not in verdicts or missed else 0)

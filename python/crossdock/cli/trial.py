@@ -7,15 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 import crossdock
-
-Bytes = NDArray[np.uint8]
-
-
-def noise(seed: int, nbytes: int) -> Bytes:
-    return np.random.SFC64(seed).random_raw(nbytes // 8).view(np.uint8)
+from crossdock.cli.pool import Bytes, Pool, noise
 
 
 def digest(contents: Bytes) -> str:
@@ -23,30 +17,27 @@ def digest(contents: Bytes) -> str:
 
 
 class Scratch:
-    """One side's memory on one device. `endpoint` reaches it locally."""
+    """A pool that is filled and read whole. `endpoint` reaches it locally."""
 
     def __init__(self, endpoint: crossdock.Endpoint, nbytes: int, device: str) -> None:
-        self.region = endpoint.allocate(nbytes, device)
-        self._endpoint = endpoint
-        self._ticket = endpoint.open(endpoint.export(self.region))
-        self._mirror = endpoint.allocate(nbytes, "cpu" if device == "cpu" else "pinned")
+        self._pool = Pool(endpoint, nbytes, device)
+        self.region = self._pool.region
+        self._whole = endpoint.open(endpoint.export(self.region))
 
     def fill(self, seed: int) -> Bytes:
         contents = noise(seed, self.region.nbytes)
-        np.asarray(self._mirror)[:] = contents
-        self._endpoint.write(self._mirror, self._ticket).wait()
+        self._pool.store(self._whole, contents)
         return contents
 
     def load(self) -> Bytes:
-        self._endpoint.read(self._ticket, self._mirror).wait()
-        return np.asarray(self._mirror)
+        return self._pool.load(self._whole)
 
 
 @dataclass(frozen=True)
 class Outcome:
     transport: str
-    memory: str
-    verdict: Literal["ok", "unavailable", "FAILED"]
+    device: str
+    verdict: Literal["ok", "unavailable", "failed"]
     detail: str
     bytes_per_second: float | None = None
 
@@ -91,12 +82,12 @@ def try_transport(
     transport: str, host: str | None, scratch: Scratch, ticket: bytes, turn_over: Callable[[int], str]
 ) -> Outcome:
     """`turn_over` has the other side hash its memory, and then fill it from a seed."""
-    memory = scratch.region.device
+    device = scratch.region.device
     try:
         with crossdock.Endpoint(listen=host, transports=[transport]) as endpoint:
             paths, rate = _exercise(endpoint, scratch, endpoint.open(ticket), turn_over)
     except crossdock.NoRoute as error:
-        return Outcome(transport, memory, "unavailable", str(error))
+        return Outcome(transport, device, "unavailable", str(error))
     except crossdock.Error as error:
-        return Outcome(transport, memory, "FAILED", str(error))
-    return Outcome(transport, memory, "ok", paths, rate)
+        return Outcome(transport, device, "failed", str(error))
+    return Outcome(transport, device, "ok", paths, rate)

@@ -32,15 +32,16 @@ class Figure:
     tokens: int
     what: str
     seconds: float
-    between_ranks: int
-    least_memory: int  # read and written, were each row to move once
-    floor_seconds: float  # for that, at the rate of a large copy that all ranks make at once
+    between_ranks_bytes: int
+    floor_seconds: float  # to move each row once, at the rate of a large copy that all ranks make at once
     one_way_trips: int
     buffer_bytes: int
     gloo_seconds: float | None = None
 
 
-def _timed(step: Callable[[], object], device: torch.device, inner: int = 1) -> float:
+def timed(step: Callable[[], object], device: torch.device, inner: int = 1) -> float:
+    """The slowest rank's median seconds, for each of the `inner` rounds in a step."""
+
     def once() -> float:
         if device.type != "cuda":
             began = time.perf_counter()
@@ -63,7 +64,7 @@ def _timed(step: Callable[[], object], device: torch.device, inner: int = 1) -> 
     return float(slowest)
 
 
-def _repeated(step: Callable[[], object], count: int) -> Callable[[], None]:
+def repeated(step: Callable[[], object], count: int) -> Callable[[], None]:
     def steps() -> None:
         for _ in range(count):
             step()
@@ -91,7 +92,7 @@ class _Case:
         self.reached = (self.experts[..., None] // self.group.local_experts == ranks).any(1)
         self.one_node = max(self.group.stats()["nodes"]) == 0
         source, target = (torch.ones(1 << 27, dtype=torch.uint8, device=device) for _ in range(2))
-        self.seconds_a_byte = _timed(_repeated(lambda: target.copy_(source), 4), device, 4) / (
+        self.seconds_a_byte = timed(repeated(lambda: target.copy_(source), 4), device, 4) / (
             2 * source.nbytes
         )
 
@@ -112,7 +113,7 @@ class _Case:
         dist.all_reduce(totals)
         between, rows = (int(total) * sum(row_bytes) // group.ranks for total in totals)
         least = rows + len(row_bytes) * self.x.nbytes
-        sizes = (between, least, least * self.seconds_a_byte, trips, group.stats()["buffer_bytes"])
+        sizes = (between, least * self.seconds_a_byte, trips, group.stats()["buffer_bytes"])
         return Figure(self.phase, len(self.x), what, seconds, *sizes, **more)
 
 
@@ -130,8 +131,8 @@ def _decode(setup: Setup, device: torch.device) -> Iterator[Figure]:
         def in_graph(step: Callable[[], object]) -> float:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                _repeated(step, rounds)()
-            seconds = _timed(graph.replay, device, rounds)
+                repeated(step, rounds)()
+            seconds = timed(graph.replay, device, rounds)
             group.check()
             return seconds
 
@@ -144,14 +145,14 @@ def _prefill(setup: Setup, device: torch.device) -> Iterator[Figure]:
     case = _Case(setup, device, "prefill", setup.prefill_tokens, expand=False, max_sms=24)
     row, direct_trips = [2 * setup.hidden], 2 if case.one_node else 1
     with case.group as group:
-        yield case.figure("dispatch", _timed(_repeated(case.dispatch, 5), device, 5), row, direct_trips)
+        yield case.figure("dispatch", timed(repeated(case.dispatch, 5), device, 5), row, direct_trips)
         routed = case.dispatch()
         for what, results, trips in (
             ("combine from routed.output", routed.output.copy_(routed.tokens), direct_trips),
             ("combine from another tensor", routed.tokens.clone(), 1),
         ):
             case.verify(group.combine(results, routed), case.reached, 0.01)
-            seconds = _timed(_repeated(lambda: group.combine(results, routed), 5), device, 5)  # noqa: B023
+            seconds = timed(repeated(lambda: group.combine(results, routed), 5), device, 5)  # noqa: B023
             yield case.figure(what, seconds, row, trips)
         group.check()
 
@@ -183,7 +184,7 @@ def _on_host(setup: Setup, device: torch.device, phase: str, tokens: int) -> Fig
     with case.group:
         for output in (round_trip(), _with_gloo(case)):
             case.verify(output, case.weights, 0.01)
-        seconds, gloo = _timed(round_trip, device), _timed(lambda: _with_gloo(case), device)
+        seconds, gloo = timed(round_trip, device), timed(lambda: _with_gloo(case), device)
         return case.figure(
             "dispatch and combine",
             seconds,
@@ -209,7 +210,7 @@ def _proxy_commands_a_second(setup: Setup, device: torch.device) -> float:
     ) as group:
         ones = torch.ones(1, 8, dtype=torch.bfloat16, device=device)
         inputs = ones, torch.tensor([[(group.rank + 1) % ranks]], device=device), ones[:, :1].float()
-        seconds = _timed(_repeated(lambda: group.dispatch(*inputs, exact=False), rounds), device, rounds)
+        seconds = timed(repeated(lambda: group.dispatch(*inputs, exact=False), rounds), device, rounds)
         group.check()
         return (ranks - 1) / seconds
 
@@ -232,6 +233,6 @@ def measure(setup: Setup, local_rank: int) -> dict[str, Any]:
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "ranks": dist.get_world_size(),
-        "figures": [vars(figure) for figure in figures],
+        "results": [vars(figure) for figure in figures],
         "proxy_commands_per_second": _proxy_commands_a_second(setup, device),
     }

@@ -1,0 +1,27 @@
+"""Whether a target was met, and how every benchmark reports that."""
+
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.table import Table
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    goal: str
+    measured: str
+    met: bool
+
+
+def verdicts_table(judged: list[Verdict]) -> Table:
+    table = Table("Target", "Goal", "Measured", "")
+    for verdict in judged:
+        table.add_row(verdict.target, verdict.goal, verdict.measured, "met" if verdict.met else "[red]MISSED")
+    return table
+
+
+def conclude(judged: list[Verdict]) -> int:
+    """Prints them, and returns the exit status."""
+    Console(width=140).print(verdicts_table(judged))
+    return 0 if all(verdict.met for verdict in judged) else 1
