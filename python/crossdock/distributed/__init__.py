@@ -6,7 +6,7 @@ with needs_extra(__name__, "torch"):
     import torch.distributed as dist
 
 from crossdock.distributed._errors import GroupError, Mismatch, RankLost, RankTimeout
-from crossdock.distributed._group import NAME, ProcessGroup, create  # noqa: F401
+from crossdock.distributed._group import NAME, create
 
 __all__ = ["GroupError", "Mismatch", "RankLost", "RankTimeout"]
 
