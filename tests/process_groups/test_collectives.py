@@ -1,9 +1,15 @@
 """Collectives give what Gloo gives."""
 
+import threading
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+from crossdock.distributed._operation import Operation
 from crossdock.ep import ExpertGroup
+from harness.waiting import PATIENCE, eventually
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from process_groups.rank import (
     LARGE,
@@ -166,6 +172,23 @@ def share_memory(device):
 
 def test_an_output_may_share_memory_with_the_input(world, device):
     world.form(3, device).run(share_memory, device)
+
+
+def drop_the_input(device):
+    tensor, output = torch.ones(SMALL, device=device), torch.zeros(SMALL, device=device)
+    storage, polled = StorageWeakRef(tensor.untyped_storage()), threading.Event()
+    with mock.patch.object(Operation, "device_has_finished", side_effect=polled.set):  # None: not yet
+        work = reduce_scatter_single(output, tensor, async_op=True)
+        del tensor
+        assert polled.wait(PATIENCE)
+        assert not storage.expired()
+    work.wait()
+    assert output.tolist() == [1] * SMALL
+    assert eventually(storage.expired)
+
+
+def test_an_input_is_held_for_just_as_long_as_the_device_may_read_it(world, device):
+    world.form(1, device).run(drop_the_input, device)
 
 
 def move_odd_tensors(device):

@@ -1,8 +1,11 @@
 """A call follows the work on its caller's stream, and what comes after its wait follows the call."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
+from crossdock.distributed import RankTimeout
 
 from process_groups.rank import LARGE, SMALL, all_gather_single
 
@@ -58,6 +61,51 @@ def on_another_stream():
 
 def test_results_are_valid_on_whichever_stream_waits(world):
     world.form(2, "cuda").run(on_another_stream)
+
+
+def behind_a_stuck_stream():
+    tensor = torch.ones(SMALL, device="cuda")
+    dist.all_reduce(tensor)  # a first call may wait for the device, as kernels are loaded
+    torch.cuda._sleep(30 * CYCLES)
+    unstuck = torch.cuda.current_stream().record_event()
+    with pytest.raises(RankTimeout, match="this rank's own work"):
+        dist.all_reduce(tensor, async_op=True).wait(timedelta(seconds=0.01))
+    assert not unstuck.query()
+    torch.cuda.synchronize()
+
+
+def test_a_call_times_out_while_its_callers_stream_is_stuck(world):
+    world.form(1, "cuda").run(behind_a_stuck_stream)
+
+
+def send_from_a_slow_stream_first():
+    if dist.get_rank() == 0:
+        slow = dist.isend(late(torch.zeros(SMALL, device="cuda"), 1), 1)
+        dist.send(torch.full((SMALL,), 2.0), 1)
+        slow.wait()
+        return
+    for value in (1, 2):
+        tensor = torch.zeros(SMALL, device="cuda")
+        dist.recv(tensor, 0)
+        assert tensor.tolist() == [value] * SMALL
+
+
+def test_a_send_that_is_ready_does_not_overtake_one_that_is_not(world):
+    world.form(2, "cuda").run(send_from_a_slow_stream_first)
+
+
+def ask_a_callback_for_its_device():
+    group, last, seen = dist.group.WORLD, torch.cuda.device_count() - 1, []
+    future = group.recv(torch.zeros(SMALL, device=f"cuda:{last}"), 0).get_future()
+    chained = future.then(lambda _: seen.append(torch.cuda.current_device()))
+    group.send(torch.ones(SMALL), 0).wait()
+    chained.wait()
+    assert seen == [last]
+
+
+def test_a_callback_runs_on_its_tensors_device(world):
+    """It can fail only where there are two GPUs."""
+    world.form(1, "cuda").run(ask_a_callback_for_its_device)
 
 
 def capture():

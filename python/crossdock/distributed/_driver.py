@@ -9,8 +9,10 @@ import contextlib
 import logging
 import os
 import queue
+import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +23,13 @@ import crossdock
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._exchange import Exchange
 from crossdock.distributed._operation import Operation
+from crossdock.distributed._order import Order
 from crossdock.distributed._roster import Roster
 
 # `send` can't be told from `isend`, so the group's thread leaves the caller this long to come and wait.
 _NAP_SECONDS = 0.002
 _LINGER_SECONDS = 1.0
-# A future's callback may wait for another future, so each busy one needs a thread.
-_CALLBACK_THREADS = 64
+_CALLBACK_THREAD = "crossdock-future"
 
 _log = logging.getLogger("crossdock")
 
@@ -35,7 +37,8 @@ _log = logging.getLogger("crossdock")
 class Driver:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._exchange = Exchange(roster)
+        self._order = Order()
+        self._exchange = Exchange(roster, self._order)
         self._submitted: deque[Operation] = deque()
         self._failure: GroupError | None = None
         self._closes_at: float | None = None
@@ -46,10 +49,12 @@ class Driver:
         self._driver: int | None = None
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._napping = self._wanted = False
-        self._callbacks = ThreadPoolExecutor(_CALLBACK_THREADS, "crossdock-future")
+        # A future's callback may wait for another future, so each busy one needs a thread.
+        self._callbacks = ThreadPoolExecutor(sys.maxsize, _CALLBACK_THREAD)
+        self._late_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._thread = threading.Thread(target=self._run, name="crossdock-group", daemon=True)
         self._thread.start()
-        atexit.register(self.close)
+        atexit.register(self.close, at_exit=True)
 
     def submit(self, operation: Operation, in_background: bool) -> None:
         if os.getpid() != self._pid:
@@ -58,7 +63,14 @@ class Driver:
             raise GroupError(f"{operation.call} was called on a process group that has been destroyed")
         if self._failure:
             raise type(self._failure)(f"{operation.call} was called on a failed group: {self._failure}")
-        self._submitted.append(operation)
+        if operation.tag is not None:
+            self._submitted.append(operation)
+        else:
+            try:
+                self._order.admit(operation, self._submitted.append)
+            except BaseException as error:
+                self.fail(GroupError(str(error) or f"{operation.call} was interrupted"))
+                raise
         try:
             if in_background or not self._drive(None):
                 self._wake()
@@ -81,12 +93,31 @@ class Driver:
             self._give_up(operation, error)
             raise
 
+    def in_turn(self, collective: Operation, callback: Callable[[], None]) -> Callable[[], None]:
+        """Collectives that are called from now on wait until what this returns has been run."""
+        turn = self._order.open_turn(collective)
+
+        def run() -> None:
+            try:
+                self._order.run_turn(turn, callback)
+            finally:
+                # After a failure nothing may begin, even in a step that is under way.
+                if not self._failure and self._order.close_turn(turn):
+                    self._roster.ring()
+
+        return run
+
     def call_back(self, callback: Callable[[], None]) -> None:
         """On a thread that doesn't drive."""
         try:
             self._callbacks.submit(callback)
-        except RuntimeError:  # the interpreter is exiting
-            callback()
+        except RuntimeError:  # the main thread has returned
+            thread = threading.Thread(target=callback, name=_CALLBACK_THREAD, daemon=False)
+            try:
+                thread.start()
+                self._late_threads.add(thread)
+            except RuntimeError:  # the interpreter is exiting, and allows no more threads
+                callback()
 
     def fail(self, error: GroupError) -> None:
         self._failure = self._failure or error
@@ -97,12 +128,19 @@ class Driver:
             self._closes_at = time.monotonic() + _LINGER_SECONDS
             self._wake()
 
-    def close(self) -> None:
+    def close(self, at_exit: bool = False) -> None:
+        """Every call has then ended. A frozen reader holds up the endpoint, which only exit waits for."""
         self.close_soon()
-        if os.getpid() == self._pid and self._driver != threading.get_ident():
-            self._thread.join()
-            in_callback = threading.current_thread().name.startswith("crossdock-future")
-            self._callbacks.shutdown(wait=not in_callback)
+        if os.getpid() != self._pid or self._driver == threading.get_ident():
+            return
+        while self._thread.is_alive():
+            self._thread.join(2 * _LINGER_SECONDS)
+            if self._closed and not at_exit:
+                break
+        if not threading.current_thread().name.startswith(_CALLBACK_THREAD):
+            self._callbacks.shutdown()
+            for thread in list(self._late_threads):
+                thread.join()
 
     def _give_up(self, operation: Operation, error: BaseException) -> None:
         self.fail(GroupError(f"{operation.call} was interrupted by {type(error).__name__}"))

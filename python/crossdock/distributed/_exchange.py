@@ -16,6 +16,7 @@ from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
 from crossdock.distributed._matching import Queues
 from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, malformed, unpack
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
+from crossdock.distributed._order import Order
 from crossdock.distributed._roster import Roster
 from crossdock.distributed._tensors import bytes_of, fill
 
@@ -38,13 +39,14 @@ def _cost(message: Message) -> int:
 class Exchange:
     """Any error that it raises is the group's: `abandon` must follow."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster, self._endpoint = roster, roster.endpoint
+    def __init__(self, roster: Roster, order: Order) -> None:
+        self._roster, self._endpoint, self._order = roster, roster.endpoint, order
         self.operations: dict[Operation, None] = {}  # until they have ended, oldest first
-        self._collectives: deque[Operation] = deque()  # only the first is under way
+        # By tag. Only the first may advance; a collective leaves when it ends, any other as it begins.
+        self._lines: dict[int | None, deque[Operation]] = {}
         self._stirred: deque[Operation] = deque()
-        self._moving: set[Operation] = set()  # they wait only for transfers
-        self._finishing: set[Operation] = set()  # they wait only for the device
+        self._moving: set[Operation] = set()  # they wait only for transfers, or for callbacks
+        self._polled: set[Operation] = set()  # they wait only for the device, to begin or to end
         self._early: Queues[Message] = Queues()
         self._posted: Queues[tuple[Operation, int, torch.Tensor | None]] = Queues()
         self._offers: dict[tuple[int, int], Operation] = {}  # by serial and reader
@@ -56,18 +58,17 @@ class Exchange:
 
     def add(self, operation: Operation) -> None:
         self.operations[operation] = None
-        if operation.tag is None:
-            self._collectives.append(operation)
-            if len(self._collectives) > 1:
-                return
-        self._start(operation)
+        line = self._lines.setdefault(operation.tag, deque())
+        line.append(operation)
+        if len(line) == 1:
+            self._start(operation)
 
     def step(self, may_wait: bool) -> None:
         """Takes the messages that have come, and does all that can be done."""
         self._heard_at = now = time.monotonic()
         patience = 0.0
         if may_wait and not self._stirred:
-            patience = _DEVICE_POLL_SECONDS if self._finishing else max(self._tick_at - now, 0.0)
+            patience = _DEVICE_POLL_SECONDS if self._polled else max(self._tick_at - now, 0.0)
         notes = self._endpoint.notifications(patience, PREFIX)
         ticks = now >= self._tick_at
         rung = ticks
@@ -78,7 +79,7 @@ class Exchange:
                 self._hear(unpack(payload, self._roster.size))
         if rung:
             self._stirred.extend(self._moving)
-        self._stirred.extend(self._finishing)
+        self._stirred.extend(self._polled)
         while self._stirred:
             self._advance(self._stirred.popleft())
         if ticks:
@@ -96,7 +97,7 @@ class Exchange:
         for operation in self.operations:
             operation.script.close()
             operation.end(error)
-        for held in (self._collectives, self._stirred, self._moving, self._finishing, self._offers):
+        for held in (self._lines, self._stirred, self._moving, self._polled, self._offers):
             held.clear()
         for unsent in self._unsent:
             unsent.clear()
@@ -108,10 +109,35 @@ class Exchange:
         operation.start()
         self._stirred.append(operation)
 
+    def _leave_line(self, operation: Operation) -> None:
+        line = self._lines[operation.tag]
+        line.popleft()
+        if line:
+            self._start(line[0])
+        else:
+            del self._lines[operation.tag]
+
+    def _may_begin(self, operation: Operation) -> bool:
+        if self._order.holds(operation):
+            self._moving.add(operation)
+            return False
+        self._moving.discard(operation)
+        if not operation.inputs_are_ready():
+            self._polled.add(operation)
+            return False
+        self._polled.discard(operation)
+        return True
+
     def _advance(self, operation: Operation) -> None:
         if operation.ended.is_set:
             return
-        if operation not in self._finishing:
+        if not operation.has_begun:
+            if not self._may_begin(operation):
+                return
+            operation.has_begun = True
+            if operation.tag is not None:
+                self._leave_line(operation)
+        if operation not in self._polled:
             with operation.on_stream():
                 while True:
                     if not self._round_is_over(operation):
@@ -121,15 +147,13 @@ class Exchange:
                         break
                     self._begin(operation, following)
         if not operation.device_has_finished():
-            self._finishing.add(operation)
+            self._polled.add(operation)
             return
-        self._finishing.discard(operation)
+        self._polled.discard(operation)
         operation.end()
         del self.operations[operation]
         if operation.tag is None:
-            self._collectives.popleft()
-            if self._collectives:
-                self._start(self._collectives[0])
+            self._leave_line(operation)
 
     def _round_is_over(self, operation: Operation) -> bool:
         if operation.missing or operation.readers:
@@ -290,8 +314,10 @@ class Exchange:
         return self._roster.possible_senders() if ANY_RANK in ranks else ranks
 
     def _timeout(self, operation: Operation) -> RankTimeout:
-        under_way = self._collectives[0] if operation.tag is None else operation
+        under_way = self._lines[None][0] if operation.tag is None else operation
         # A rank that has come may well be waiting for one that has not.
         ranks = self._ranks(under_way.missing or under_way.awaited())
         awaited = self._roster.name(ranks) if ranks else "this rank's own work"
+        if self._order.holds(under_way):
+            awaited = "the callback of an earlier future"
         return RankTimeout(f"{operation.call} timed out after {operation.timeout:g} s, waiting for {awaited}")

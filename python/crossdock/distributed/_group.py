@@ -95,13 +95,13 @@ class ProcessGroup(dist.ProcessGroup):
             raise
 
     def _meet(self) -> None:
-        self._post("joining the group", self._scripts.barrier(), None, []).wait()
+        self._post("joining the group", self._scripts.barrier(), [], []).wait()
 
     def _post(
         self,
         call: str,
         script: Script,
-        like: Tensor | None,
+        inputs: list[Tensor],
         outputs: list[Tensor],
         options: Any = None,
         tag: int | None = None,
@@ -109,8 +109,9 @@ class ProcessGroup(dist.ProcessGroup):
         timeout = self._timeout
         if (given := getattr(options, "timeout", None)) and given > timedelta(0):
             timeout = given.total_seconds()
-        stream = self._stream_for(call, like.device) if like is not None and like.is_cuda else None
-        operation = Operation(call, script, outputs, timeout, tag, stream)
+        tensors = inputs or outputs
+        stream = self._stream_for(call, tensors[0].device) if tensors and tensors[0].is_cuda else None
+        operation = Operation(call, script, inputs, outputs, timeout, tag, stream)
         self._driver.submit(operation, getattr(options, "asyncOp", False))
         if self._batch is not None:
             self._batch.append(operation)
@@ -141,7 +142,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _post_tagged(self, script: Script, tensor: Tensor, outputs: list[Tensor], tag: int) -> Work:
         if not isinstance(tag, int) or not -(2**63) <= tag < 2**63:
             raise ValueError(f"a tag must be a whole number of at most 63 bits, not {tag!r}")
-        return self._post(f"send/recv({_describe(tensor)}, tag {tag:d})", script, tensor, outputs, tag=tag)
+        return self._post(f"send/recv({_describe(tensor)}, tag {tag:d})", script, [tensor], outputs, tag=tag)
 
     def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
         (tensor,), _ = checked("send", _one("send", tensors), [])
@@ -158,20 +159,20 @@ class ProcessGroup(dist.ProcessGroup):
         return self._post_tagged(self._scripts.recv(tensor, rank), tensor, [tensor], tag)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._post("barrier", self._scripts.barrier(), None, [], opts)
+        return self._post("barrier", self._scripts.barrier(), [], [], opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root, given = self._root("broadcast", opts), _one("broadcast", tensors)
         read, written = checked("broadcast", *((given, []) if root == self._rank else ([], given)))
         (tensor,) = read + written
         call = f"broadcast({_describe(tensor)}, from {self._roster.name([root])})"
-        return self._post(call, self._scripts.broadcast(tensor, root), tensor, [tensor], opts)
+        return self._post(call, self._scripts.broadcast(tensor, root), read, [tensor], opts)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         _, (tensor,) = checked("all_reduce", [], _one("all_reduce", tensors))
         reduction = Reduction("all_reduce", getattr(opts, "reduceOp", opts), tensor.dtype)
         call = f"all_reduce({_describe(tensor)}, {reduction.name})"
-        return self._post(call, self._scripts.all_reduce(tensor, reduction), tensor, [tensor], opts)
+        return self._post(call, self._scripts.all_reduce(tensor, reduction), [], [tensor], opts)
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         (tensor,), outputs = checked(
@@ -179,13 +180,13 @@ class ProcessGroup(dist.ProcessGroup):
         )
         _require_length("this rank's output of all_gather", outputs[self._rank], tensor.numel())
         call = f"all_gather({name_of(tensor.dtype)})"
-        return self._post(call, self._scripts.gather(outputs, tensor, None), tensor, outputs, opts)
+        return self._post(call, self._scripts.gather(outputs, tensor, None), [tensor], outputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         (tensor,), (output,) = checked("all_gather_into_tensor", [input], [output])
         _require_length("the output of all_gather_into_tensor", output, self._size * tensor.numel())
         call = f"all_gather({name_of(tensor.dtype)})"
-        return self._post(call, self._scripts.all_gather_single(output, tensor), tensor, [output], opts)
+        return self._post(call, self._scripts.all_gather_single(output, tensor), [tensor], [output], opts)
 
     def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root = self._root("gather", opts)
@@ -194,7 +195,7 @@ class ProcessGroup(dist.ProcessGroup):
         for output in outputs:
             _require_length("each output of gather", output, tensor.numel())
         call = f"gather({_describe(tensor)}, to {self._roster.name([root])})"
-        return self._post(call, self._scripts.gather(outputs, tensor, root), tensor, outputs, opts)
+        return self._post(call, self._scripts.gather(outputs, tensor, root), [tensor], outputs, opts)
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root = self._root("scatter", opts)
@@ -203,7 +204,7 @@ class ProcessGroup(dist.ProcessGroup):
         for tensor in inputs:
             _require_length("each input of scatter", tensor, output.numel())
         call = f"scatter({_describe(output)}, from {self._roster.name([root])})"
-        return self._post(call, self._scripts.scatter(output, inputs, root), output, [output], opts)
+        return self._post(call, self._scripts.scatter(output, inputs, root), inputs, [output], opts)
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         name = "reduce_scatter"
@@ -212,7 +213,7 @@ class ProcessGroup(dist.ProcessGroup):
         reduction = Reduction(name, getattr(opts, "reduceOp", opts), output.dtype)
         call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
         return self._post(
-            call, self._scripts.reduce_scatter(output, inputs, reduction), output, [output], opts
+            call, self._scripts.reduce_scatter(output, inputs, reduction), inputs, [output], opts
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -221,7 +222,7 @@ class ProcessGroup(dist.ProcessGroup):
         reduction = Reduction("reduce_scatter_tensor", getattr(opts, "reduceOp", opts), output.dtype)
         call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
         script = self._scripts.reduce_scatter_single(output, tensor, reduction)
-        return self._post(call, script, output, [output], opts)
+        return self._post(call, script, [tensor], [output], opts)
 
     def all_to_all_single(
         self,
@@ -240,7 +241,7 @@ class ProcessGroup(dist.ProcessGroup):
                 f"and expects {taken[self._rank]:,}"
             )
         script = self._scripts.all_to_all_single(output, tensor, taken, given)
-        return self._post(f"all_to_all_single({name_of(tensor.dtype)})", script, tensor, [output], opts)
+        return self._post(f"all_to_all_single({name_of(tensor.dtype)})", script, [tensor], [output], opts)
 
     # Their names up to torch 2.11.
     _allgather_base = all_gather_single

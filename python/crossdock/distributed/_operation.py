@@ -35,7 +35,7 @@ def _using(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 class Operation:
-    """With CUDA tensors it works on the group's stream, which first waits for the caller's.
+    """With CUDA tensors it works on the group's stream, once the caller's has reached the call.
 
     It ends only once that work has finished, so its results are then valid on every stream.
     """
@@ -44,6 +44,7 @@ class Operation:
         self,
         call: str,
         script: Script,
+        inputs: list[torch.Tensor],
         outputs: list[torch.Tensor],
         timeout: float,
         tag: int | None,
@@ -51,11 +52,14 @@ class Operation:
     ) -> None:
         self.call = call  # the ranks must agree on it
         self.script = script
+        self._inputs = inputs  # the group's stream may read them after the script has let go
         self.outputs = outputs
         self.tag = tag  # None for a collective
         self.stream = stream
         self.timeout = timeout
         self.since: float | None = None
+        self.has_begun = False
+        self.lineage: frozenset[int] = frozenset()  # see `Order`
         self.source = ANY_RANK
         self.error: GroupError | None = None
         self.ended = Latch()
@@ -74,8 +78,10 @@ class Operation:
     def start(self) -> None:
         if self.since is None:
             self.since = time.monotonic()
-        if self.stream:
-            self.stream.wait_event(self._inputs_ready)
+
+    def inputs_are_ready(self) -> bool:
+        """Had the group's stream waited for them instead, giving up would have to wait as well."""
+        return not self.stream or bool(self._inputs_ready.query())
 
     def limit(self, timeout: float) -> None:
         """From any thread."""
@@ -108,6 +114,7 @@ class Operation:
     def end(self, error: GroupError | None = None) -> None:
         if not self.ended.is_set:
             self.error = error
+        self._inputs = []
         self.ended.set()
 
     def outcome(self) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """The handles that torch waits on."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta
@@ -83,13 +84,20 @@ def _future_of(driver: Driver, operations: Sequence[Operation]) -> torch.futures
     future = ended.then(lambda _: [tensor for operation in operations for tensor in operation.outcome()])
     count = itertools.count(1)
 
-    def one_has_ended() -> None:
-        if next(count) == len(operations):
-            driver.call_back(lambda: ended.set_result(None))
+    def complete() -> None:
+        # Callbacks get the device that is current here, and a new thread's is GPU 0.
+        with torch.cuda.device(next(iter(devices))) if devices else contextlib.nullcontext():
+            ended.set_result(None)
 
     if all(operation.ended.is_set for operation in operations):
-        ended.set_result(None)
-    else:
-        for operation in operations:
-            operation.ended.then(one_has_ended)
+        complete()
+        return future
+    callback = driver.in_turn(operations[0], complete) if operations[0].tag is None else complete
+
+    def one_has_ended() -> None:
+        if next(count) == len(operations):
+            driver.call_back(callback)
+
+    for operation in operations:
+        operation.ended.then(one_has_ended)
     return future
