@@ -10,6 +10,10 @@
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace crossdock {
 
 /// Sparse: only the pages in use take memory.
@@ -33,6 +37,16 @@ std::uint64_t tag_of(TicketId ticket) { return static_cast<std::uint64_t>(ticket
 bool is_held(const pthread_mutex_t& mutex) {
   return (__atomic_load_n(&mutex.__data.__lock, __ATOMIC_SEQ_CST) & FUTEX_TID_MASK) != 0;
 }
+
+// An owner and its holder see a count at two addresses, so ThreadSanitizer must be told that it is one.
+#ifdef __SANITIZE_THREAD__
+std::array<char, 4096> stand_ins;
+void note_release(TicketId ticket) { __tsan_release(&stand_ins[slot_of(ticket) % stand_ins.size()]); }
+void note_acquire(TicketId ticket) { __tsan_acquire(&stand_ins[slot_of(ticket) % stand_ins.size()]); }
+#else
+void note_release(TicketId /*ticket*/) {}
+void note_acquire(TicketId /*ticket*/) {}
+#endif
 
 }  // namespace
 
@@ -101,11 +115,14 @@ bool PeerPage::alive() const { return is_held(contents_.life); }
 bool PeerPage::valid(TicketId ticket) const { return TicketId{contents_.tickets[slot_of(ticket)].load()} == ticket; }
 
 bool PeerPage::holds(std::uint32_t slot, TicketId ticket) const {
-  return (contents_.claims[slot] & ~kCountMask) == tag_of(ticket);
+  const std::uint64_t claim = contents_.claims[slot];
+  note_acquire(ticket);
+  return (claim & ~kCountMask) == tag_of(ticket);
 }
 
 bool PeerPage::may_be_copying(std::uint32_t slot, TicketId ticket) {
   const std::uint64_t claim = contents_.claims[slot];
+  note_acquire(ticket);
   if ((claim & ~kCountMask) != tag_of(ticket) || (claim & kCountMask) == 0) return false;
   if (alive()) return true;
   const Instant now = Clock::now();
@@ -134,6 +151,11 @@ void Claim::enter() {
   if (alive && (owner_ ? owner_->valid(ticket_) : !revoked_)) return;
   leave();
   throw alive ? revoked_ticket() : owner_gone();
+}
+
+void Claim::leave() {
+  note_release(ticket_);
+  counter_->fetch_sub(1, std::memory_order_release);
 }
 
 void Claim::check_owner() const {

@@ -95,7 +95,7 @@ class Claim {
 
   /// Until `leave`, the owner's revoke waits. Throws if the ticket is revoked or the owner is gone.
   void enter();
-  void leave() { counter_->fetch_sub(1, std::memory_order_release); }
+  void leave();
   bool owner_lives() const { return owner_ ? owner_->alive() : !cut_off_; }
   void check_owner() const;
 
