@@ -22,13 +22,21 @@ std::vector<std::weak_ptr<Endpoint>>& all_endpoints() {
   return *all;
 }
 
+// Tensors that aren't fenced by then are kept alive for ever, so a longer wait would protect nothing.
+void abandon(Endpoint& endpoint) {
+  endpoint.close_regardless(std::min<Duration>(std::chrono::seconds(2), endpoint.timeout()));
+}
+
 PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::string> listen,
                          std::optional<std::vector<std::string>> transports, const py::handle& timeout) {
   EndpointOptions options{std::move(name), std::move(listen), std::move(transports)};
   if (!timeout.is_none()) options.timeout = patience_of(timeout);
   // Only Python objects hold these references, so the last is dropped with the GIL.
   const EndpointRef endpoint(without_gil([&] { return new Endpoint(options); }), [](Endpoint* unused) {
-    without_gil([&] { delete unused; });
+    without_gil([&] {
+      abandon(*unused);
+      delete unused;
+    });
     catch_up();
   });
   std::erase_if(all_endpoints(), [](const auto& weak) { return weak.expired(); });
@@ -37,14 +45,15 @@ PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::str
   return {{}, endpoint};
 }
 
-void close(const PyEndpoint& self) {
-  without_gil([&] { self.ref->close(); });
+void close(const PyEndpoint& self, const py::handle& timeout) {
+  const auto patience = timeout.is_none() ? std::nullopt : std::optional(patience_of(timeout));
+  without_gil([&] { self.ref->close(patience); });
   catch_up();
 }
 
 void shut_down() {
   for (const auto& weak : std::exchange(all_endpoints(), {})) {
-    if (const EndpointRef endpoint = weak.lock()) without_gil([&] { endpoint->close_regardless(); });
+    if (const EndpointRef endpoint = weak.lock()) without_gil([&] { abandon(*endpoint); });
   }
   stop_scheduling();
   catch_up();
@@ -206,9 +215,10 @@ void define_endpoint(py::module_& module) {
             return dict_of(self.ref->stats());
           },
           "Counters, as a dict.")
-      .def("close", close, "Cancels its transfers, and revokes its tickets.")
+      .def("close", close, "timeout"_a = py::none(),
+           "Cancels its transfers, and revokes its tickets. The timeout is the endpoint's by default.")
       .def("__enter__", [](py::object self) { return self; })
-      .def("__exit__", [](const PyEndpoint& self, const py::args&) { close(self); })
+      .def("__exit__", [](const PyEndpoint& self, const py::args&) { close(self, py::none()); })
       .def("__repr__", [](const PyEndpoint& self) {
         return py::str("<crossdock.Endpoint {!r} at {}>").format(text_of(self.ref->name()), self.ref->address());
       });

@@ -97,7 +97,7 @@ void Core::choose_backends() {
   if (!settings.transports.empty() && !missing.empty()) log(LogLevel::warning, joined(missing, "; "));
 }
 
-void Core::close(bool regardless) {
+void Core::close(Duration patience, bool regardless) {
   const std::scoped_lock one_closer(closing_);
   if (stopped_) return;
   std::unique_lock guard(mutex);
@@ -108,14 +108,14 @@ void Core::close(bool regardless) {
     }
   }
   guard.unlock();
-  wait_for(notes, std::min(kLinger, settings.timeout), false);
+  wait_for(notes, std::min(kLinger, patience), false);
 
   guard.lock();
   inbox.close();
   changed.notify_all();
   const auto ending =
       transfers.fail_if([](const Operation&) { return true; }, {Fault::cancelled, "the endpoint was closed"});
-  const Transfer fenced = exports.revoke_all();
+  const Transfer fenced = exports.revoke_all(patience);
   guard.unlock();
   wait_for(ending, Duration::max(), false);
   fenced.wait_for(Duration::max());

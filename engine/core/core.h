@@ -32,7 +32,7 @@ struct Core : std::enable_shared_from_this<Core> {
   /// The second half of construction, for what needs a shared pointer.
   void start();
   /// Throws a timeout if a ticket can't be fenced. With `regardless`, the threads stop all the same.
-  void close(bool regardless);
+  void close(Duration patience, bool regardless);
 
   void require_own_process() const;
   /// For the user's threads.

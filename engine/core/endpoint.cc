@@ -125,14 +125,14 @@ Endpoint::Endpoint(const EndpointOptions& options) : core_(std::make_shared<Core
   list_endpoint(*this);
 }
 
-void Endpoint::close_regardless() noexcept {
+void Endpoint::close_regardless(std::optional<Duration> patience) noexcept {
   unlist_endpoint(*this);
   if (core_->birth.inherited()) {
     core_->orphan = core_;
     return;
   }
   try {
-    core_->close(true);
+    core_->close(patience.value_or(timeout()), true);
   } catch (const std::exception& error) {
     log(LogLevel::warning, error.what());
   }
@@ -259,8 +259,8 @@ Stats Endpoint::stats() const {
   return stats;
 }
 
-void Endpoint::close() {
-  if (!core_->birth.inherited()) core_->close(false);
+void Endpoint::close(std::optional<Duration> patience) {
+  if (!core_->birth.inherited()) core_->close(patience.value_or(timeout()), false);
 }
 
 }  // namespace crossdock

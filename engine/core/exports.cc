@@ -126,19 +126,19 @@ Transfer Exports::revoke(const Credential& credential) {
   if (found != live_.end() && found->second->credential.key != credential.key) {
     throw std::invalid_argument("the ticket's key is wrong");
   }
-  return revoke(std::vector{credential.id});
+  return revoke(std::vector{credential.id}, core_.settings.timeout);
 }
 
-Transfer Exports::revoke_all() {
+Transfer Exports::revoke_all(Duration patience) {
   std::vector<TicketId> tickets;
   for (const auto* table : {&live_, &retiring_}) {
     for (const auto& [ticket, exported] : *table) tickets.push_back(ticket);
   }
-  return revoke(tickets);
+  return revoke(tickets, patience);
 }
 
-Transfer Exports::revoke(const std::vector<TicketId>& tickets) {
-  Revocation revocation{std::make_shared<Operation>(core_.shared_from_this(), Operation::Kind::revoke)};
+Transfer Exports::revoke(const std::vector<TicketId>& tickets, Duration patience) {
+  Revocation revocation{std::make_shared<Operation>(core_.shared_from_this(), Operation::Kind::revoke), patience};
   for (const TicketId ticket : tickets) {
     if (auto node = live_.extract(ticket)) {
       core_.page->withdraw(ticket);
@@ -212,7 +212,7 @@ void Exports::time_out(const Revocation& revocation) {
   core_.transfers.fail(
       *revocation.operation,
       {Fault::timeout,
-       cat(who, " may still be in the middle of a copy after ", in_seconds(core_.settings.timeout),
+       cat(who, " may still be in the middle of a copy after ", in_seconds(revocation.patience),
            ". The ticket stays revoked and its memory is kept: don't reuse it, and repeat the call later")});
 }
 
@@ -223,7 +223,7 @@ os::Next Exports::poll() {
     std::erase_if(revocation.tickets, [&](TicketId ticket) { return !retiring_.contains(ticket); });
     if (revocation.tickets.empty()) {
       core_.transfers.succeed(*revocation.operation);
-    } else if (Clock::now() - revocation.began >= core_.settings.timeout) {
+    } else if (Clock::now() - revocation.began >= revocation.patience) {
       time_out(revocation);
     }
     return revocation.operation->ending();

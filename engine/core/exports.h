@@ -66,8 +66,8 @@ class Exports {
   /// Throws std::invalid_argument if the ticket is in use and the key is not its own.
   Transfer revoke(const Credential& credential);
   /// The transfer succeeds once all of them are fenced.
-  Transfer revoke(const std::vector<TicketId>& tickets);
-  Transfer revoke_all();
+  Transfer revoke(const std::vector<TicketId>& tickets, Duration patience);
+  Transfer revoke_all(Duration patience);
   /// After the threads have stopped.
   void clear();
   std::size_t count() const { return live_.size(); }
@@ -75,6 +75,7 @@ class Exports {
  private:
   struct Revocation {
     std::shared_ptr<Operation> operation;
+    Duration patience;
     std::vector<TicketId> tickets;
     Instant began;
   };

@@ -86,7 +86,8 @@ void Regions::close(const std::shared_ptr<RegionState>& region) {
   const auto ending = core_.transfers.fail_if(
       [&](const Operation& operation) { return std::ranges::count(operation.regions, region) > 0; },
       {Fault::cancelled, "its region was closed"});
-  const Transfer fenced = core_.exports.revoke({region->tickets.begin(), region->tickets.end()});
+  const Transfer fenced =
+      core_.exports.revoke({region->tickets.begin(), region->tickets.end()}, core_.settings.timeout);
   lock.unlock();
 
   wait_for(ending, Duration::max(), false);

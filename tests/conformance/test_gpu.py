@@ -175,7 +175,9 @@ def write_bare_tensors(endpoint, remote):
 def test_the_cache_evicts_the_least_recently_used_under_its_cap(cluster):
     process = cluster.process(Memory.TORCH_CUDA)
     process.run(empty_torchs_cache)
-    holder = cluster.holder(process=process, environment={"CROSSDOCK_REGISTRATION_CACHE_BYTES": str(64 * MIB)})
+    holder = cluster.holder(
+        process=process, environment={"CROSSDOCK_REGISTRATION_CACHE_BYTES": str(64 * MIB)}
+    )
     owner = cluster.owner()
     cache = holder.run(write_bare_tensors, holder, holder.open(owner.export(owner.buffer(KIB).span)))
     assert cache == {"hits": 3, "misses": 4, "evictions": 2, "entries": 2, "bytes": 64 * MIB}
@@ -189,7 +191,11 @@ def empty_torchs_cache():
 
 @on_routes(lambda route: route.name in ("cuda-legacy", "cuda-over-tcp", "nccl"))
 def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
-    small = {"CROSSDOCK_STAGING_BYTES": str(4 * MIB), "CROSSDOCK_CUDA_MAX_SMS": "1", "CROSSDOCK_QUEUE_DEPTH": "1"}
+    small = {
+        "CROSSDOCK_STAGING_BYTES": str(4 * MIB),
+        "CROSSDOCK_CUDA_MAX_SMS": "1",
+        "CROSSDOCK_QUEUE_DEPTH": "1",
+    }
     left, right = cluster.holder(environment=small), cluster.owner(environment=small)
     pairs = [
         grant(*nodes, 32 * MIB, local=Noise(n)) for n, nodes in enumerate([(left, right), (right, left)])

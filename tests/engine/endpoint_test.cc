@@ -99,6 +99,16 @@ TEST_P(Pair, MappedMemoryIsLentAsAPointerAndARevokeWaitsForItsReturn) {
   EXPECT_THROW(holder.map(holder.open(ticket), {}), Error);
 }
 
+TEST(Closing, WaitsForAFenceOnlyAsLongAsItIsTold) {
+  Endpoint owner({.listen = "127.0.0.1", .timeout = 1000h});
+  Endpoint holder({.listen = "127.0.0.1"});
+  std::optional<Loan> loan = holder.map(holder.open(owner.export_span(owner.allocate(4096))), {});
+  ASSERT_TRUE(loan);
+  EXPECT_THROW(owner.close(1ms), Error);
+  loan.reset();
+  owner.close();
+}
+
 INSTANTIATE_TEST_SUITE_P(Transports, Pair, ::testing::Values("shm", "tcp"));
 
 TEST(Tickets, AreLimitedAndAnIdNeverComesBack) {

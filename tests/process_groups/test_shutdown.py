@@ -7,12 +7,11 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from crossdock.distributed import RankLost, _driver
-from harness.waiting import PATIENCE, eventually
+from crossdock.distributed import RankLost
+from harness.waiting import eventually
 
 from process_groups.rank import LARGE, leave
 
@@ -37,25 +36,6 @@ def test_destroying_the_groups_leaves_no_thread_or_descriptor(world):
     before = world.run(held)
     world.form(2).run(use_groups)
     assert eventually(lambda: all(now <= then for now, then in zip(world.run(held), before, strict=True)))
-
-
-def destroy_while_the_endpoint_is_held_up():
-    group, thawed = dist.new_group(), threading.Event()
-    endpoint, work = group._roster.endpoint, group.recv(torch.zeros(1), 0)
-    # As when a reader is frozen in the middle of a copy, a moment that a test can't be sure to hit.
-    group._roster.endpoint = mock.Mock(
-        wraps=endpoint, close=lambda: (thawed.wait(PATIENCE), endpoint.close())
-    )
-    with mock.patch.object(_driver, "_LINGER_SECONDS", 0.05):
-        group.shutdown()
-    assert "destroyed" in str(work.exception())
-    assert not endpoint.closed
-    thawed.set()
-    assert eventually(lambda: endpoint.closed)
-
-
-def test_destroying_a_group_does_not_wait_for_a_frozen_reader(world):
-    world.form(1).run(destroy_while_the_endpoint_is_held_up)
 
 
 def prepare():

@@ -16,9 +16,7 @@ except ModuleNotFoundError as error:
 
 
 def test_only_the_transport_needs_ray():
-    assert "pip install '.[ray]'" in subprocess.check_output(
-        [sys.executable, "-c", WITHOUT_RAY], text=True
-    )
+    assert "pip install '.[ray]'" in subprocess.check_output([sys.executable, "-c", WITHOUT_RAY], text=True)
 
 
 @pytest.mark.usefixtures("unshare")

@@ -169,10 +169,11 @@ class CROSSDOCK_API Endpoint {
   std::vector<Notification> notifications(Duration patience = {}, std::string_view prefix = {});
 
   Stats stats() const;
-  /// Cancels its transfers and revokes its tickets. After a timeout it can be called again.
-  void close();
+  /// Cancels its transfers and revokes its tickets, waiting for the fence for `patience`, or else `timeout()`. After a
+  /// timeout it can be called again.
+  void close(std::optional<Duration> patience = {});
   /// As `close`, but the threads stop whatever happens. Memory that can't be fenced in time is kept alive for ever.
-  void close_regardless() noexcept;
+  void close_regardless(std::optional<Duration> patience = {}) noexcept;
 
  private:
   std::shared_ptr<Core> core_;

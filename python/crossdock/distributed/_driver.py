@@ -54,7 +54,7 @@ class Driver:
         self._late_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._thread = threading.Thread(target=self._run, name="crossdock-group", daemon=True)
         self._thread.start()
-        atexit.register(self.close, at_exit=True)
+        atexit.register(self.close)
 
     def submit(self, operation: Operation, in_background: bool) -> None:
         if os.getpid() != self._pid:
@@ -128,15 +128,11 @@ class Driver:
             self._closes_at = time.monotonic() + _LINGER_SECONDS
             self._wake()
 
-    def close(self, at_exit: bool = False) -> None:
-        """Every call has then ended. A frozen reader holds up the endpoint, which only exit waits for."""
+    def close(self) -> None:
         self.close_soon()
         if os.getpid() != self._pid or self._driver == threading.get_ident():
             return
-        while self._thread.is_alive():
-            self._thread.join(2 * _LINGER_SECONDS)
-            if self._closed and not at_exit:
-                break
+        self._thread.join()
         if not threading.current_thread().name.startswith(_CALLBACK_THREAD):
             self._callbacks.shutdown()
             for thread in list(self._late_threads):
@@ -234,7 +230,7 @@ class Driver:
             self._closed = True
             self._step(False)
             try:
-                self._roster.endpoint.close()
+                self._roster.endpoint.close(_LINGER_SECONDS)
             except crossdock.Timeout as error:
                 _log.warning("a destroyed process group keeps some tensors alive: %s", error)
         self._callbacks.shutdown(wait=False)
