@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from crossdock._tensors import name_of
 from crossdock.distributed._driver import Driver
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._operation import ANY_RANK, Operation, Script
 from crossdock.distributed._reductions import Reduction
 from crossdock.distributed._roster import Roster
 from crossdock.distributed._scripts import Scripts
-from crossdock.distributed._tensors import checked, name_of
+from crossdock.distributed._tensors import checked
 from crossdock.distributed._work import Work
 
 NAME = "crossdock"

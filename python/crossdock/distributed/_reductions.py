@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from crossdock.distributed._tensors import name_of
+from crossdock._tensors import name_of
 
 _WHOLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _REAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}

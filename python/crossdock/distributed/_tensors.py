@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
+from crossdock._tensors import name_of
+
 # torch can't copy every dtype, but it can copy an integer of the same width.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_KEPT_BYTES = 128 << 20
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def checked(
