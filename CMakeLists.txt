@@ -35,6 +35,7 @@ set(warnings -Wall -Wextra -Wconversion -Wsign-conversion -Wshadow -Wno-missing-
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 include_directories("${PROJECT_SOURCE_DIR}" engine/include)
 find_package(Threads REQUIRED)
+include(cmake/unity.cmake)
 
 # The tests link these objects directly, to reach what the library hides.
 file(GLOB engine_sources CONFIGURE_DEPENDS
@@ -85,3 +86,5 @@ if(CROSSDOCK_TESTS)
   add_executable(engine_cost benchmarks/engine_cost.cc)
   target_link_libraries(engine_cost PRIVATE engine)
 endif()
+
+compile_by_folder()

@@ -33,7 +33,7 @@ lint: $(VENV)/.dev
 
 # The compiler's own warnings are the build's to judge: clang finds fault with libstdc++.
 tidy: build
-	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.cc$$'
+	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.(cc|cxx)$$'
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1

@@ -48,7 +48,7 @@ struct Versioned {
   Tensor tensor;
 };
 
-Place place_of(const Tensor& tensor) {
+Place place_of_tensor(const Tensor& tensor) {
   if (tensor.device_type == kCpu) return {};
   if (tensor.device_type == kCudaHost) return {MemoryKind::pinned};
   if (tensor.device_type == kCuda || tensor.device_type == kCudaManaged) return {MemoryKind::cuda, tensor.device_id};
@@ -76,7 +76,7 @@ Strided consume(const py::handle& capsule) {
   if (item_bits == 0 || item_bits % 8 != 0)
     throw py::value_error("the tensor's items are not whole bytes; view it as uint8");
   found.memory.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-  found.memory.place = place_of(tensor);
+  found.memory.place = place_of_tensor(tensor);
   found.item_bytes = item_bits / 8;
   found.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
   for (std::int32_t axis = 0; tensor.strides && axis < tensor.ndim; ++axis) {

@@ -45,7 +45,7 @@ PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::str
   return {{}, endpoint};
 }
 
-void close(const PyEndpoint& self, const py::handle& timeout) {
+void close_endpoint(const PyEndpoint& self, const py::handle& timeout) {
   const auto patience = timeout.is_none() ? std::nullopt : std::optional(patience_of(timeout));
   without_gil([&] { self.ref->close(patience); });
   catch_up();
@@ -215,10 +215,10 @@ void define_endpoint(py::module_& module) {
             return dict_of(self.ref->stats());
           },
           "Counters, as a dict.")
-      .def("close", close, "timeout"_a = py::none(),
+      .def("close", close_endpoint, "timeout"_a = py::none(),
            "Cancels its transfers, and revokes its tickets. The timeout is the endpoint's by default.")
       .def("__enter__", [](py::object self) { return self; })
-      .def("__exit__", [](const PyEndpoint& self, const py::args&) { close(self, py::none()); })
+      .def("__exit__", [](const PyEndpoint& self, const py::args&) { close_endpoint(self, py::none()); })
       .def("__repr__", [](const PyEndpoint& self) {
         return py::str("<crossdock.Endpoint {!r} at {}>").format(text_of(self.ref->name()), self.ref->address());
       });

@@ -137,7 +137,9 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
   }
   pattern.ids = copy;
   const auto [least, most] = copy_ids(ids, copy);
-  const auto end_of_block = [&](std::uint64_t id) { return Wide{id} * pattern.stride + pattern.base + grid.extent; };
+  const auto end_of_block = [&, extent = grid.extent](std::uint64_t id) {
+    return Wide{id} * pattern.stride + pattern.base + extent;
+  };
   if (least < 0 || end_of_block(static_cast<std::uint64_t>(most)) > nbytes()) {
     for (std::size_t index = 0;; ++index) {
       const auto id = static_cast<std::int64_t>(copy[index]);
