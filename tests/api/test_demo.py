@@ -25,6 +25,7 @@ HEADS = {
 
 def be_the_command(arguments, folder, sabotage):
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs without it
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT), descriptor)
     if sabotage:

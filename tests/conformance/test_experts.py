@@ -24,6 +24,11 @@ def gather_through(folder, rank):
     return all_gather
 
 
+def point(call, **arrays):
+    for name, array in arrays.items():
+        setattr(call, name, array.ctypes.data)
+
+
 def run_rounds(rank, folder, listen, transports):
     """Each expert multiplies by its id. Small whole numbers make every order of summing exact."""
     options = _native.ExpertOptions()
@@ -32,25 +37,24 @@ def run_rounds(rank, folder, listen, transports):
     options.set_endpoint("cpu", listen, transports, 20)
     group = _native.ExpertGroup(options, gather_through(folder, rank))
     local = EXPERTS // RANKS
+    routing = _native.ExpertRouting(EXPERTS, TOP_K, TOKENS, True, 1, False)
     handle, counts, offsets = (
-        np.zeros(size, np.int32) for size in (group.facts()["handle_words"], local, local + 1)
+        np.zeros(size, np.int32) for size in (group.handle_size(routing)[0], local, local + 1)
     )
     for seed, count in enumerate([TOKENS, rank * 7, 0, TOKENS, 1]):
         random = np.random.default_rng([seed, rank])
         x, weights = (random.integers(-9, 9, (count, width)).astype(np.float32) for width in (HIDDEN, TOP_K))
         experts = random.random((count, EXPERTS + 1)).argsort()[:, :TOP_K] - 1
-        inputs, outputs = (
-            [array.ctypes.data for array in arrays]
-            for arrays in ((experts, weights), (handle, counts, offsets))
-        )
-        lane = group.send_tokens(x.ctypes.data, count, *inputs, False, True, *outputs, True, 0)
+        tokens = _native.ExpertTokens(routing, count, HIDDEN, "float32", 0, True)
+        point(tokens, x=x, experts=experts, weights=weights, handle=handle, counts=counts, offsets=offsets)
+        lane = group.send_tokens(tokens, True, 0)
         rows = np.empty((group.await_tokens(lane, 0)[0], HIDDEN), np.float32)
-        group.place_tokens(lane, rows.ctypes.data, 0, 0, 0, 0)
+        group.place_tokens(lane, rows.ctypes.data, 0, 0, 0, 0, False, False, 0)
         rows *= np.repeat(rank * local + np.arange(local), counts)[:, None]
         sums = np.empty_like(x)
-        lane = group.send_results(
-            rows.ctypes.data, len(rows), HIDDEN, "float32", True, handle.ctypes.data, count, True, 0
-        )
+        results = _native.ExpertResults(routing, count, HIDDEN, "float32", True)
+        point(results, rows=rows, handle=handle)
+        lane = group.send_results(results, True, 0)
         group.sum_results(lane, sums.ctypes.data, 0)
         assert np.array_equal(sums, x * (weights * experts.clip(0)).sum(1, keepdims=True))
     traffic = group.facts()["endpoint"]["transports"]
