@@ -144,11 +144,14 @@ CROSSDOCK_STEP void sum_packs(char* target, int width, const Portion& portion) {
     const int at = first + lane();
     float sums[kUnroll][kCount] = {};
     for (int term = 0; term < portion.terms; ++term) {
-      const char* row = portion.bytes(term);
+      // One address serves all the loads. With one each, registers run out, and the compiler issues them in turn.
+      const char* row = portion.bytes(term) + std::int64_t{at} * sizeof(Unit);
       const float weight = portion.weight(term);
-      Unit units[kUnroll];
+      Unit units[kUnroll] = {};
 #pragma unroll
-      for (int turn = 0; turn < kUnroll; ++turn) units[turn] = Unit::load(row, min(at + turn * kWarp, count - 1));
+      for (int turn = 0; turn < kUnroll; ++turn) {
+        if (turn * kWarp < count - at) units[turn] = Unit::load(row, turn * kWarp);
+      }
 #pragma unroll
       for (int turn = 0; turn < kUnroll; ++turn) {
 #pragma unroll
