@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 import typer
 
+from benchmarks.mps import mps
 from benchmarks.verdicts import Verdict, conclude
 
 SIZES = {"8 bytes": 8, "32 KiB": 32 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
@@ -90,7 +92,7 @@ def run(
     # One thread for torch, as under torchrun.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CROSSDOCK_LISTEN="127.0.0.1", OMP_NUM_THREADS="1")
     ratios = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
+    with nullcontext() if device == "cpu" else mps(), tempfile.TemporaryDirectory() as folder:
         arguments = (ranks, f"{folder}/store", device, repeats, ratios)
         torch.multiprocessing.spawn(measure, arguments, ranks)  # type: ignore[no-untyped-call]
     found = ratios.get()
