@@ -8,6 +8,7 @@
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
 #include "bindings/python/tensors.h"
+#include "engine/ep/tally.h"
 #include "engine/os/system.h"
 
 namespace crossdock::python {
@@ -125,6 +126,13 @@ void place_tokens(ExpertGroup& self, int lane, Address rows, Address scales, Add
                     os::pointer(stream));
 }
 
+void count_up(Address experts, std::int64_t tokens, std::int64_t top_k, int num_experts, int ranks, Address in_rank,
+              Address per_rank, Address per_expert, int device, Address stream) {
+  ep::count_up({os::pointer<std::int64_t>(experts), tokens, top_k, num_experts, ranks, os::pointer<bool>(in_rank),
+                os::pointer<int>(per_rank), os::pointer<int>(per_expert)},
+               device, os::pointer(stream));
+}
+
 py::dict facts(const ExpertGroup& self) {
   using namespace py::literals;
   const ExpertGroup::Facts found = without_gil([&] { return self.facts(); });
@@ -140,6 +148,7 @@ void define_experts(py::module_& module) {
   define_options(module);
   define_tokens(module);
   define_results(module);
+  module.def("count_up", count_up, Unlocked());
   py::class_<ExpertGroup>(module, "ExpertGroup")
       .def(py::init([](const ExpertOptions& options, const py::handle& all_gather) {
         return without_gil([&] { return std::make_unique<ExpertGroup>(options, with_gil(all_gather)); });

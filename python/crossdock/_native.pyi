@@ -273,6 +273,19 @@ class ExpertGroup:
     def leave(self) -> None: ...
     def close(self) -> None: ...
 
+def count_up(
+    experts: int,
+    tokens: int,
+    top_k: int,
+    num_experts: int,
+    ranks: int,
+    in_rank: int,
+    per_rank: int,
+    per_expert: int,
+    device: int,
+    stream: int,
+    /,
+) -> None: ...
 def all_stats() -> list[dict[str, Any]]: ...
 def info() -> dict[str, Any]: ...
 def shut_down() -> None: ...

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import crossdock
 import pytest
@@ -130,6 +131,31 @@ def layout_and_masks(player):
     assert (len(rows), counts) == (60, [])
     check(got_ids, torch.cat([player.local_ids(), torch.full((60 - len(player.arrived), spec.top_k), -1)]))
     check(buffer.combine(rows, handle)[0], player.sum_of_ranks(lambda _: player.own.x))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "ranks"),
+    [
+        (0, 8, 256, 4),
+        (5, 0, 4, 4),
+        (4099, 8, 256, 4),
+        (1500, 6, 60, 3),
+        (300, 32, 4096, 1024),
+        (999, 5, 96, 24),
+    ],
+)
+def test_a_layout_counts_each_token_once_for_a_rank_and_ignores_stray_ids(
+    device, tokens, top_k, experts, ranks
+):
+    ids = torch.randint(-2, experts + 2, (tokens, top_k), generator=torch.Generator().manual_seed(tokens))
+    buffer = Buffer(SimpleNamespace(allgather=None, rank=lambda: 0, size=lambda: ranks))
+    per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids.to(device), experts)
+    wanted = (ids[..., None] // (experts // ranks) == torch.arange(ranks)).any(1)
+    check(in_rank, wanted)
+    check(per_rank, wanted.sum(0).int())
+    check(per_expert, torch.bincount(ids.flatten() + 2, minlength=experts + 4)[2:-2].int())
+    if ranks > 8:
+        check(per_node, wanted.view(tokens, -1, 8).any(2).sum(0).int())
 
 
 def test_layouts_masks_and_worst_case_rows(team, device):

@@ -14,7 +14,7 @@ from crossdock.deep_ep._streams import Streams
 from crossdock.ep._calls import SCALE_CHANNELS
 from crossdock.ep._rank import AllGather, Rank, Route, all_gather_of
 
-MAX_TOP_K = 32
+MAX_EXPERTS, MAX_TOP_K = 4096, 32
 DEFAULT_TIMEOUT = 100.0  # DeepEP's
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from crossdock import _native
+from crossdock._tensors import current_stream
 from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, split_tokens
-from crossdock.deep_ep._engine import MAX_TOP_K, Engine, Members, Room, round_up, with_scales
+from crossdock.deep_ep._engine import MAX_EXPERTS, MAX_TOP_K, Engine, Members, Room, round_up, with_scales
 from crossdock.ep._calls import Arrival, Dispatch, combine
 from crossdock.ep._checks import require
 from crossdock.ep._rank import Rank, Route, Routing
@@ -26,25 +28,24 @@ class Normal:
         self._engine, self._members = engine, members
 
     def layout(self, topk_idx: torch.Tensor, num_experts: int) -> tuple[Any, ...]:
-        ranks = self._members.size
-        if num_experts < 1 or num_experts % ranks:
-            raise ValueError(f"num_experts, {num_experts}, must be a multiple of the {ranks} ranks")
-        local = num_experts // ranks
-        # Ids that name no expert go to a place before the first, or after the last.
-        ids = topk_idx.long().clamp(-1, num_experts).add_(local)
-        ones = torch.ones(1, dtype=torch.int32, device=ids.device).expand(ids.numel())
-        per_expert = ones.new_zeros(local + num_experts + 1).scatter_add_(0, ids.flatten(), ones)[local:-1]
-        owners = ids.div_(local, rounding_mode="floor")
-        padded = ids.new_zeros((len(ids), ranks + 2), dtype=torch.bool).scatter_(1, owners, True)
+        ranks, ids, device = self._members.size, topk_idx.long().contiguous(), topk_idx.device
+        if not 1 <= num_experts <= MAX_EXPERTS:
+            raise ValueError(f"num_experts must be from 1 to {MAX_EXPERTS}, not {num_experts}")
+        tokens, top_k = ids.shape
+        per_rank = torch.empty(ranks, dtype=torch.int32, device=device)
+        per_expert = torch.empty(num_experts, dtype=torch.int32, device=device)
         with torch.inference_mode(False):  # so that it has a version, which shows an edit
-            in_rank = padded[:, 1:-1].clone(memory_format=torch.contiguous_format)
+            in_rank = torch.empty(tokens, ranks, dtype=torch.bool, device=device)
+        outputs = in_rank.data_ptr(), per_rank.data_ptr(), per_expert.data_ptr()
+        stream = current_stream(device.index) if ids.is_cuda else 0
+        _native.count_up(
+            ids.data_ptr(), tokens, top_k, num_experts, ranks, *outputs, ids.get_device(), stream
+        )
         per_node = None
         if ranks > NODE_RANKS and ranks % NODE_RANKS == 0:
-            per_node = (
-                in_rank.view(len(ids), ranks // NODE_RANKS, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
-            )
+            per_node = in_rank.view(tokens, ranks // NODE_RANKS, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
         vars(in_rank)["_crossdock_origin"] = weakref.ref(topk_idx), _versions(topk_idx, in_rank), num_experts
-        return in_rank.sum(0, dtype=torch.int32), per_node, per_expert, in_rank
+        return per_rank, per_node, per_expert, in_rank
 
     def dispatch(
         self,
@@ -58,15 +59,15 @@ class Normal:
         sms: int,
     ) -> tuple[tuple[Any, ...], list[Any]]:
         rows, scales = split_tokens(x)
-        ranks, device = self._members.size, rows.device
-        require("is_token_in_rank", in_rank, (len(rows), ranks), [torch.bool], device)
-        experts = len(require("num_tokens_per_expert", per_expert, (None,), IDS, device))
+        ranks, device, tokens = self._members.size, rows.device, rows.shape[0]
+        require("is_token_in_rank", in_rank, (tokens, ranks), [torch.bool], device)
+        (experts,) = require("num_tokens_per_expert", per_expert, (None,), IDS, device).shape
         if (topk_idx is None) != (topk_weights is None) or (worst > 0 and topk_idx is None):
             raise ValueError("give topk_idx and topk_weights together; num_worst_tokens needs both")
         if align < 1 or worst < 0:
             raise ValueError("expert_alignment must be positive, and num_worst_tokens not negative")
         if topk_idx is not None:
-            require("topk_idx", topk_idx, (len(rows), None), IDS, device)
+            require("topk_idx", topk_idx, (tokens, None), IDS, device)
             require("topk_weights", topk_weights, topk_idx.shape, [torch.float32], device)
 
         if topk_idx is not None and _derives_from(in_rank, topk_idx, experts):
@@ -79,16 +80,16 @@ class Normal:
             )
             counts = [] if worst else self._count_on_host(per_expert)
 
-        ends = arrival.offsets[1:]
-        fields: dict[int, Any] = {0: ends[:, None].expand(ranks, ranks), 3: arrival.origins, 4: in_rank}
         if ranks > NODE_RANKS:
-            fields = {0: in_rank, 6: ends}
-        handle = Handle(fields.get(index) for index in range(10 if ranks > NODE_RANKS else 6))
+            handle = Handle((in_rank, *[None] * 5, arrival.offsets[1:], *[None] * 3))
+        else:
+            ends = arrival.offsets.as_strided((ranks, ranks), (1, 0), 1)  # each source's, in every column
+            handle = Handle((ends, None, None, arrival.origins, in_rank, None))
         handle.route = arrival.route
         result = (
             with_scales(arrival.tokens, received[0]),
             *received[1:],
-            [round_up(n, align) for n in counts],
+            counts if align == 1 else [round_up(n, align) for n in counts],
             handle,
         )
         return result, [arrival.tokens, *received, arrival.offsets, arrival.origins]
@@ -152,7 +153,7 @@ class Normal:
             ).receive()
 
         least = _roomy(-(-worst // ranks))
-        enough = room(max(_roomy(len(rows)), least))
+        enough = room(max(_roomy(rows.shape[0]), least))
         first = engine.rank is None
         arrival = send(
             engine.grow(enough, rows.device)

@@ -8,6 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
+from crossdock.ep._rank import stream_of
 
 Result = TypeVar("Result")
 Previous = EventHandle | EventOverlap | None
@@ -41,7 +42,7 @@ class Streams:
         earlier = previous.event if isinstance(previous, EventOverlap) else previous
         if device.type != "cuda":
             return call()[0], EventOverlap(EventHandle() if asynchronous else None)
-        self._caller = caller = torch.cuda.current_stream(device)
+        self._caller = caller = stream_of(device)
         if uses_pool and not torch.cuda.is_current_stream_capturing():
             self._take_back(follows=caller if earlier is None or not asynchronous else None)
         if not asynchronous:
@@ -79,5 +80,5 @@ class Streams:
         for user, block, stream in lent:
             if not user.expired():  # type: ignore[no-untyped-call]
                 self._lent.append((user, block, stream))
-            elif follows is None or stream != follows:  # torch finds no stream unequal to None
+            elif stream is not follows:
                 self._cooling.append((block, stream.record_event()))

@@ -131,7 +131,7 @@ class Dispatch:
 
         self._flight = _Flight(rank)
         with self._flight.half(last=False):
-            self._lane = rank.native.send_tokens(tokens, fused, rank.enter(self._handle, exact))
+            self._lane = rank.native.send_tokens(tokens, fused, rank.enter(None, exact))
 
     def receive(self) -> Arrival:
         native = self._rank.native

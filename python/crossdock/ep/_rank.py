@@ -1,5 +1,6 @@
 """One rank's engine: its membership, its streams and its memory."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from crossdock import _native
+from crossdock._tensors import current_stream
 from crossdock.ep._engines import engines
 
 AllGather = Callable[[bytes], list[bytes]]
@@ -80,6 +82,16 @@ def device_of(device: torch.device | str | None = None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
 
 
+def stream_of(device: torch.device) -> torch.cuda.Stream:
+    """The current one, as the same object each time: torch takes microseconds to make one."""
+    return _stream_object(device.index, current_stream(device.index))
+
+
+@functools.lru_cache(256)
+def _stream_object(index: int, current: int) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(index)
+
+
 def all_gather_of(process_group: Any, device: torch.device) -> AllGather:
     where = device if process_group.name() == "nccl" else torch.device("cpu")
 
@@ -133,10 +145,10 @@ class Rank:
         """The current stream, ordered after that of the last call."""
         if self.device.type != "cuda":
             return 0
-        stream, capturing = torch.cuda.current_stream(self.device), torch.cuda.is_current_stream_capturing()
+        stream, capturing = stream_of(self.device), torch.cuda.is_current_stream_capturing()
         if capturing and synchronises:
             raise ValueError("a dispatch in a CUDA graph needs exact=False: exact sizes wait for the device")
-        if self._stream is not None and self._stream != stream:
+        if self._stream is not None and self._stream is not stream:
             with torch.cuda.stream(self._stream):
                 same_world = torch.cuda.is_current_stream_capturing() == capturing
             if same_world:
@@ -150,7 +162,7 @@ class Rank:
         return int(stream.cuda_stream)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(*shape, dtype=dtype, device=self.device)
 
     def carve(self, block: torch.Tensor | None, offset: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         """A tensor of its own, not a view, so that autograd lets it be changed in place."""
