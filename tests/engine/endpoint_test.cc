@@ -51,8 +51,10 @@ TEST_P(Pair, ThreadsRaceToPostCancelAndRevokeAndNothingLandsLate) {
   const auto race = [this](unsigned first_delay) {
     std::vector<char> ours(kBytes);
     std::vector<char> theirs(kBytes);
+    const std::vector<char> untouched(kBytes, 3);
+    // libc's loops, since the sanitized builds would check ours a byte at a time.
     for (unsigned round = 0; round < 40; ++round) {
-      std::ranges::fill(ours, 1);
+      std::memset(ours.data(), 1, kBytes);
       const Region region = owner.register_memory(memory_of(theirs));
       const Remote remote = holder.open(owner.export_span(region));
       const Span local = holder.borrow(memory_of(ours));
@@ -60,13 +62,13 @@ TEST_P(Pair, ThreadsRaceToPostCancelAndRevokeAndNothingLandsLate) {
       std::this_thread::sleep_for(50us * (first_delay + round));
       if (round % 2 == 0) {
         transfer.cancel();
-        std::ranges::fill(ours, 2);
+        std::memset(ours.data(), 2, kBytes);
       }
       region.close();
-      EXPECT_EQ(std::ranges::count(theirs, 2), 0);
-      std::ranges::fill(theirs, 3);
+      EXPECT_EQ(std::memchr(theirs.data(), 2, kBytes), nullptr);
+      std::memset(theirs.data(), 3, kBytes);
       ASSERT_TRUE(transfer.wait_for(20s));
-      EXPECT_EQ(std::ranges::count(theirs, 3), kBytes);
+      EXPECT_EQ(std::memcmp(theirs.data(), untouched.data(), kBytes), 0);
     }
   };
   const std::array<std::jthread, 3> threads = {std::jthread(race, 0), std::jthread(race, 3), std::jthread(race, 9)};
