@@ -39,7 +39,7 @@ test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1
 
 test-python: build
-	$(BIN)/pytest --quiet -m 'not rdma'
+	$(BIN)/pytest --quiet -m 'not rdma' --numprocesses 2 --dist loadfile
 
 # One test pins 8 GiB. Under emulation, each plugin that pytest loads costs seconds.
 test-rdma: build
