@@ -22,9 +22,10 @@ std::vector<std::weak_ptr<Endpoint>>& all_endpoints() {
   return *all;
 }
 
-// Tensors that aren't fenced by then are kept alive for ever, so a longer wait would protect nothing.
+// Tensors that aren't fenced by then are kept alive for ever, so a longer wait would protect nothing. This one outlasts
+// the two seconds for which a dead holder's copies may go on.
 void abandon(Endpoint& endpoint) {
-  endpoint.close_regardless(std::min<Duration>(std::chrono::seconds(2), endpoint.timeout()));
+  endpoint.close_regardless(std::min<Duration>(std::chrono::seconds(3), endpoint.timeout()));
 }
 
 PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::string> listen,

@@ -98,8 +98,7 @@ void Core::choose_backends() {
 }
 
 void Core::close(Duration patience, bool regardless) {
-  const std::scoped_lock one_closer(closing_);
-  if (stopped_) return;
+  if (const std::scoped_lock one_closer(closing_); stopped_) return;
   std::unique_lock guard(mutex);
   std::vector<Transfer> notes;
   if (!std::exchange(closed, true)) {
@@ -121,7 +120,8 @@ void Core::close(Duration patience, bool regardless) {
   fenced.wait_for(Duration::max());
 
   // Memory that isn't fenced stays with its export, which keeps this core alive in turn.
-  if (!fenced.error() || regardless) stop();
+  const std::scoped_lock one_closer(closing_);
+  if (!stopped_ && (!fenced.error() || regardless)) stop();
   fenced.wait();
   regions.clear();
   staging.clear();

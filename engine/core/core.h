@@ -95,7 +95,7 @@ struct Core : std::enable_shared_from_this<Core> {
   void stop();
 
   std::uint64_t last_number_ = 0;
-  std::mutex closing_;
+  std::mutex closing_;  ///< Never held while waiting for a fence, so that each closer keeps its own bound.
   bool stopped_ = false;
 };
 

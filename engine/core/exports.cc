@@ -145,7 +145,10 @@ Transfer Exports::revoke(const std::vector<TicketId>& tickets, Duration patience
       node.mapped()->gate.close();
       retiring_.insert(std::move(node));
     }
-    if (!retire_if_fenced(ticket)) revocation.tickets.push_back(ticket);
+    if (retire_if_fenced(ticket)) continue;
+    Duration& least = retiring_.at(ticket)->patience;
+    least = std::min(least, patience);
+    revocation.tickets.push_back(ticket);
   }
   Transfer transfer(revocation.operation);
   if (revocation.tickets.empty()) {
@@ -165,23 +168,23 @@ std::string Exports::straggler(Export& exported) {
   std::erase_if(exported.neighbours,
                 [&](const auto& entry) { return !entry.first.page->may_be_copying(entry.first.slot, ticket); });
   std::erase_if(exported.distant, [](const auto& holder) { return holder->fenced(); });
-  for (const auto& holder : exported.distant) ask_to_drain(ticket, holder);
+  for (const auto& holder : exported.distant) ask_to_drain(exported, holder);
   if (!exported.neighbours.empty()) return cat("peer ", exported.neighbours.begin()->second);
   if (!exported.distant.empty()) return cat("peer ", exported.distant.front()->peer->label());
   return exported.gate.empty() ? "" : "this endpoint";
 }
 
-void Exports::ask_to_drain(TicketId ticket, const std::shared_ptr<Export::Distant>& holder) {
+void Exports::ask_to_drain(const Export& exported, const std::shared_ptr<Export::Distant>& holder) {
   const Instant now = Clock::now();
   holder->first_asked = std::min(holder->first_asked, now);
   // A silent holder loses its connection, and with it its rails. Its transfers under other tickets start again.
-  if (now - holder->first_asked > std::min(core_.settings.timeout / 2, kPatienceForDrain) && !holder->peer->maps_afar &&
+  if (now - holder->first_asked > std::min(exported.patience / 2, kPatienceForDrain) && !holder->peer->maps_afar &&
       !holder->peer->rails.closing()) {
     return core_.connections.reconnect(*holder->peer, kNever);
   }
   if (holder->asking || holder->drained != kNever) return;
   holder->asking = true;
-  holder->peer->calls.call(CallKind::drain, Writer().put(ticket).flag(core_.closed).take(),
+  holder->peer->calls.call(CallKind::drain, Writer().put(exported.credential.id).flag(core_.closed).take(),
                            [holder](const Answer& answer) {
                              holder->asking = false;
                              if (!answer.error) {

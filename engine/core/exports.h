@@ -48,6 +48,7 @@ struct Export {
   std::map<Neighbour, std::string> neighbours;  ///< With their labels.
   std::size_t neighbours_after_sweep = 0;
   std::vector<std::shared_ptr<Distant>> distant;
+  Duration patience = Duration::max();  ///< The least of its revocations'.
 };
 
 /// The tickets that an endpoint has issued, and their revocation. Used under its lock.
@@ -82,7 +83,7 @@ class Exports {
 
   /// Who may still be touching the memory; empty if nobody.
   std::string straggler(Export& exported);
-  void ask_to_drain(TicketId ticket, const std::shared_ptr<Export::Distant>& holder);
+  void ask_to_drain(const Export& exported, const std::shared_ptr<Export::Distant>& holder);
   bool retire_if_fenced(TicketId ticket);
   void time_out(const Revocation& revocation);
   os::Next poll();

@@ -138,6 +138,13 @@ def test_work_in_the_network_from_a_stopped_holder_lands_unless_it_was_revoked(c
     assert not other.owned.differs_from(Noise(1))
 
 
+def test_a_short_close_cuts_a_stopped_holder_off_in_time(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 128 * KIB)
+    assert eventually(lambda: rails_up(pair) == 2)
+    with pair.holder.process.frozen():
+        pair.owner.close(0.9)
+
+
 def post_and_stop(endpoint, local, remote):
     transfer = endpoint.write(local, remote)
     time.sleep(0.1)  # long enough for the engine to post it, and too short for the NIC to give up

@@ -108,8 +108,10 @@ TEST(Closing, WaitsForAFenceOnlyAsLongAsItIsTold) {
   std::optional<Loan> loan = holder.map(holder.open(owner.export_span(owner.allocate(4096))), {});
   ASSERT_TRUE(loan);
   EXPECT_THROW(owner.close(1ms), Error);
+
+  const std::jthread patient([&] { owner.close(); });
+  for (int attempt = 0; attempt < 20; ++attempt) EXPECT_THROW(owner.close(1ms), Error);
   loan.reset();
-  owner.close();
 }
 
 INSTANTIATE_TEST_SUITE_P(Transports, Pair, ::testing::Values("shm", "tcp"));
