@@ -13,14 +13,20 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test build lint tidy test-engine test-python test-rdma test-install test-vllm soak record-surface format clean
+.PHONY: demo test test-in-turn build lint tidy test-engine test-python test-rdma test-install test-vllm soak record-surface format clean
 .PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-distributed bench-deep-ep
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
 	$(BIN)/crossdock demo
 
-test: lint test-engine test-sanitizers fuzz test-python test-rdma tidy
+# Tests run one after another. Compiling and clang-tidy take the time that set-up and the tests leave idle.
+test:
+	@$(MAKE) --no-print-directory -j$$(($(JOBS) + 1)) lint build build-sanitized
+	@$(MAKE) --no-print-directory -j2 --assume-old=build test-in-turn tidy
+
+test-in-turn:
+	@$(MAKE) --no-print-directory -j1 --assume-old=build test-engine test-sanitizers fuzz test-python test-rdma
 
 build: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
@@ -33,7 +39,7 @@ lint: $(VENV)/.dev
 
 # The compiler's own warnings are the build's to judge: clang finds fault with libstdc++.
 tidy: build
-	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.(cc|cxx)$$'
+	nice -n 19 $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.(cc|cxx)$$'
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1

@@ -7,7 +7,7 @@ ENGINE_FUZZERS := ticket pattern grant frames settings
 OWNER_FUZZERS := lane calls
 PYTHON_FUZZERS := fields manifest handoff directory listing
 
-.PHONY: test-sanitizers test-address test-thread fuzz
+.PHONY: build-sanitized test-sanitizers test-address test-thread fuzz
 
 # Each unit is compiled as one file, in a fraction of the time. So its sources can't share a private name.
 UNITS := parsers core rails backends
@@ -57,6 +57,8 @@ $(SANITIZED)/fuzzers: $(patsubst %,$(SANITIZED)/address/%.o,$(UNITS) fuzzers) $(
 # GCC 12's sanitizers can't start where the kernel randomises addresses by more than 28 bits.
 SANITIZED_RUN = UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1 \
 	$(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+build-sanitized: $(SANITIZED)/address/engine_tests $(SANITIZED)/thread/engine_tests $(SANITIZED)/fuzzers
 
 test-sanitizers:
 	@$(MAKE) --no-print-directory -j$(JOBS) --output-sync test-address test-thread
