@@ -22,7 +22,7 @@ demo: $(VENV)/.demo
 
 # Tests run one after another. Compiling and clang-tidy take the time that set-up and the tests leave idle.
 test:
-	@$(MAKE) --no-print-directory -j$$(($(JOBS) + 1)) lint build build-sanitized
+	@$(MAKE) --no-print-directory -j3 lint build build-sanitized
 	@$(MAKE) --no-print-directory -j2 --assume-old=build test-in-turn tidy
 
 test-in-turn:

@@ -58,7 +58,8 @@ $(SANITIZED)/fuzzers: $(patsubst %,$(SANITIZED)/address/%.o,$(UNITS) fuzzers) $(
 SANITIZED_RUN = UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1 \
 	$(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-build-sanitized: $(SANITIZED)/address/engine_tests $(SANITIZED)/thread/engine_tests $(SANITIZED)/fuzzers
+build-sanitized:
+	@nice -n 19 $(MAKE) --no-print-directory -j$(JOBS) $(addprefix $(SANITIZED)/,address/engine_tests thread/engine_tests address/fuzzers.o)
 
 test-sanitizers:
 	@$(MAKE) --no-print-directory -j$(JOBS) --output-sync test-address test-thread
