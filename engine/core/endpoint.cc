@@ -100,6 +100,7 @@ class Prerequisite final : public Watcher {
   Prerequisite(Transfer earlier, const std::shared_ptr<Operation>& later)
       : earlier_(std::move(earlier)), later_(later) {}
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): an operation keeps its peer shared
   void ended() noexcept override {
     const std::shared_ptr<Operation> later = later_.lock();
     if (!later) return;

@@ -96,6 +96,7 @@ class Launcher::Launch final : public GpuWork {
  public:
   Launch(Launcher& launcher, const Slot& slot) : launcher_(launcher), slot_(slot) {}
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
   ~Launch() override {
     if (!finished_) {
       const Scope scope(launcher_.context_);

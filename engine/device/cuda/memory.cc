@@ -75,6 +75,7 @@ struct Physical {
   Physical() = default;
   Physical(const Physical&) = delete;
   Physical& operator=(const Physical&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
   ~Physical() {
     if (handle != 0) driver().cuMemRelease(handle);
   }
@@ -89,6 +90,7 @@ class Row final : public GpuImport {
     check(driver().cuMemAddressReserve(&base_, size, 0, 0, 0), "reserve GPU addresses");
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
   ~Row() override {
     if (!in_own_process()) return;
     const Scope scope(device_.context);
@@ -134,6 +136,7 @@ class LegacyImport final : public GpuImport {
  public:
   explicit LegacyImport(Device device) : device_(device) {}
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
   ~LegacyImport() override {
     if (base_ == 0 || !in_own_process()) return;
     const Scope scope(device_.context);
