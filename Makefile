@@ -13,20 +13,21 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test test-in-turn build lint tidy test-engine test-python test-rdma test-install test-vllm soak record-surface format clean
+.PHONY: demo test test-cxx build lint tidy test-engine test-python test-rdma test-install test-vllm soak record-surface format clean
 .PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-distributed bench-deep-ep
 
 demo: $(VENV)/.demo
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
 	$(BIN)/crossdock demo
 
-# Tests run one after another. Compiling and clang-tidy take the time that set-up and the tests leave idle.
+# Set-up and the virtual machine each leave a core idle, so other work runs beside them.
 test:
 	@$(MAKE) --no-print-directory -j3 lint build build-sanitized
-	@$(MAKE) --no-print-directory -j2 --assume-old=build test-in-turn tidy
+	@$(MAKE) --no-print-directory -j3 --assume-old=build test-rdma test-cxx tidy
+	@$(MAKE) --no-print-directory --assume-old=build test-python
 
-test-in-turn:
-	@$(MAKE) --no-print-directory -j1 --assume-old=build test-engine test-sanitizers fuzz test-python test-rdma
+test-cxx: build
+	@$(MAKE) --no-print-directory -j1 --assume-old=build test-engine test-sanitizers fuzz
 
 build: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
