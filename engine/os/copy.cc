@@ -30,7 +30,9 @@ void for_each_piece(const Layout& from, const Layout& to, const Move& move) {
 #ifdef __x86_64__
 constexpr std::size_t kLine = 64;
 constexpr std::size_t kLookAhead = 2048;
+constexpr std::size_t kScoutsLead = 8192;
 constexpr std::size_t kWorthStreaming = 512;
+constexpr int kIntoSecondLevel = 2;
 
 __attribute__((target("avx2"))) void stream_line(char* to, const char* from) {
   const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
@@ -55,24 +57,52 @@ __attribute__((target("avx2"))) void stream(char* to, const char* from, std::siz
   if (at < length) std::memmove(to + at, from + at, length - at);
 }
 
+/// Copies whole groups of `kLines` from `at` on, and returns where it stopped.
+///
+/// Unrolled, each load sees one stride from run to run. In a plain loop it would see that of a line, and the processor
+/// would fetch the gaps between short runs too.
+template <std::uint64_t kLines>
+__attribute__((target("avx2"))) std::uint64_t stream_lines(char* to, const char* from, std::uint64_t upcoming,
+                                                           std::uint64_t at, std::uint64_t length) {
+  while (length - at >= kLines * kLine) {
+#pragma GCC unroll 8
+    for (std::uint64_t line = 0; line < kLines; ++line, at += kLine) {
+      __builtin_prefetch(pointer(upcoming + at), 0, kIntoSecondLevel);
+      stream_line(to + at, from + at);
+    }
+  }
+  return at;
+}
+
 /// For runs so short that the next alone is not far enough ahead: a second cursor leads the way through the source.
 __attribute__((target("avx2"))) void stream_short_runs(const Layout& from, const Layout& to) {
   Cursor source(from);
-  Cursor scout(from, 2 * kLookAhead);
+  Cursor scout(from, kScoutsLead);
   for (Cursor target(to); !target.ended();) {
-    const std::uint64_t length = std::min({source.left(), target.left(), scout.ended() ? kLookAhead : scout.left()});
+    std::uint64_t length = std::min(source.left(), target.left());
     const char* origin = pointer(source.address());
-    const char* upcoming = scout.ended() ? origin : pointer(scout.address());
     char* destination = pointer(target.address());
-    const bool whole_lines = (target.address() | length) % kLine == 0;
-    for (std::size_t at = 0; at < length; at += kLine) {
-      __builtin_prefetch(upcoming + at, 0, 2);
-      if (whole_lines) stream_line(destination + at, origin + at);
+    const std::uint64_t upcoming = scout.ended() ? source.address() : scout.address();
+    const std::uint64_t head = -target.address() % kLine;
+    if (head == 0 && (length >= kWorthStreaming || length % kLine == 0)) {
+      if (!scout.ended()) length = std::min(length, scout.left() + kLine - 1);
+      std::uint64_t at = stream_lines<8>(destination, origin, upcoming, 0, length);
+      at = stream_lines<4>(destination, origin, upcoming, at, length);
+      length = stream_lines<1>(destination, origin, upcoming, at, length);
+    } else {
+      if (length >= kWorthStreaming) length = head;
+      for (std::uint64_t at = 0; at < length; at += kLine) {
+        __builtin_prefetch(pointer(upcoming + at), 0, kIntoSecondLevel);
+      }
+      std::memmove(destination, origin, length);
     }
-    if (!whole_lines) std::memmove(destination, origin, length);
     source.advance(length);
     target.advance(length);
-    if (!scout.ended()) scout.advance(length);
+    while (length > 0 && !scout.ended()) {
+      const std::uint64_t step = std::min(length, scout.left());
+      scout.advance(step);
+      length -= step;
+    }
   }
 }
 #endif
@@ -82,7 +112,7 @@ __attribute__((target("avx2"))) void stream_short_runs(const Layout& from, const
 void copy(const Layout& from, const Layout& to, [[maybe_unused]] bool streaming) {
 #ifdef __x86_64__
   if (streaming && __builtin_cpu_supports("avx2")) {
-    const bool short_runs = from.nbytes() < kLookAhead * std::max(from.runs(), to.runs());
+    const bool short_runs = from.nbytes() < kScoutsLead * std::max(from.runs(), to.runs());
     short_runs ? stream_short_runs(from, to) : for_each_piece(from, to, stream);
     _mm_sfence();
     return;

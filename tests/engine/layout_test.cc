@@ -122,10 +122,10 @@ TEST_P(Layouts, StreamingStoresCopyExactlyAtAnyAlignment) {
 }
 
 TEST_P(Layouts, StreamingStoresCopyShortRunsExactly) {
-  alignas(64) std::array<char, 1 << 15> source{};
-  alignas(64) std::array<char, 1 << 15> target{};
+  alignas(64) std::array<char, 1 << 17> source{};
+  alignas(64) std::array<char, 1 << 17> target{};
   std::ranges::generate(source, [this] { return static_cast<char>(1 + random() % 100); });
-  const std::uint64_t size = random() % 2 == 0 ? 64 * (1 + random() % 4) : 1 + random() % 250;
+  const std::uint64_t size = random() % 2 == 0 ? 64 * (1 + random() % 17) : 1 + random() % 1088;
   Layout from;
   Layout to;
   auto expected = target;
