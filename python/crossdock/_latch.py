@@ -1,4 +1,3 @@
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,9 +12,12 @@ class Latch:
 
     def set(self) -> None:
         self.is_set = True
-        with contextlib.suppress(IndexError):
-            while True:
-                self._callbacks.popleft()()
+        while self._callbacks:
+            try:
+                callback = self._callbacks.popleft()
+            except IndexError:  # another thread has taken the last
+                return
+            callback()
 
     def then(self, callback: Callable[[], object]) -> None:
         """Calls it once, on any thread."""

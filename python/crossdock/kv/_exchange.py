@@ -34,11 +34,13 @@ class Share:
     placement: Placement
     plan: Plan
     tokens: range
+    nbytes: int = 0
     cuts: list[Cut] = field(default_factory=list)
     unmoved: set[int] = field(default_factory=set)  # layers whose transfer has yet to be posted
 
     def agree(self, tokens: range) -> None:
         self.tokens = tokens
+        self.nbytes = len(self.plan.layers) * self.plan.layer_bytes(tokens)
         self.cuts = self.plan.cuts(self.placement.part.layout, self.placement.table, tokens)
         self.unmoved = set(self.plan.layers)
 
@@ -64,6 +66,7 @@ class Leg:
     serial: int | None = None  # unknown to a receiver until the offer comes
     failures_before: int = 0  # of that worker's pulse
     finished: bool = False  # nothing more is needed from that worker
+    foreseen: bytes = b""
     transfers: list[crossdock.Transfer] = field(default_factory=list)
     messages: list[crossdock.Transfer] = field(default_factory=list)
 
@@ -236,17 +239,13 @@ class Exchange(ABC):
         if self._fences or self._checksums_due:
             return
         if self.error is None:
-            self.nbytes = sum(
-                len(share.plan.layers) * share.plan.layer_bytes(share.tokens)
-                for leg in self.legs
-                for share in leg.shares.values()
-            )
+            self.nbytes = sum(share.nbytes for leg in self.legs for share in leg.shares.values())
+            # Before the caller wakes, since it may close the endpoint at once.
+            with contextlib.suppress(ValueError):
+                self.on_success()
         self.office.forget(self)
         self.ended.set()
         self.decided.set()
-        if self.error is None:  # last, since waking the caller takes as long
-            with contextlib.suppress(ValueError):
-                self.on_success()
 
     def _fence(self, ticket: bytes) -> None:
         try:

@@ -92,7 +92,7 @@ class HandOff:
             self._exchange.office.submit(self._exchange.end, error)
 
     def _await_safety(self) -> None:
-        if not self._exchange.ended.wait(self._exchange.endpoint.timeout):
+        if not self.done() and not self._exchange.ended.wait(self._exchange.endpoint.timeout):
             raise BlocksInUse(
                 f"a peer may still be in the middle of a copy for {self.request!r}. "
                 "Don't reuse its blocks until done() is true"

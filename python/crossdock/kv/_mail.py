@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 import crossdock
-from crossdock._messages import pack
 from crossdock.kv._manifest import ID_BYTES, Manifest
-from crossdock.kv._protocol import PREFIX, Key
+from crossdock.kv._protocol import PREFIX, Key, Message
 
 LAST_WORDS_SECONDS = 1.0
 _PULSE_SECONDS = 0.25
@@ -37,14 +36,8 @@ class Mail:
         after: Sequence[crossdock.Transfer] = (),
         **fields: Any,
     ) -> crossdock.Transfer:
-        header = {
-            "kind": kind,
-            "worker": self.worker,
-            "request": key.request,
-            "sending": key.sending,
-            "serial": serial,
-        }
-        transfer = self.endpoint.notify(peer, PREFIX + key.worker + pack(header | fields), after=after)
+        body = Message.encode(self.worker, key.request, key.sending, serial, kind, **fields)
+        transfer = self.endpoint.notify(peer, PREFIX + key.worker + body, after=after)
         while self._posted and self._posted[0].done():
             self._posted.popleft()
         self._posted.append(transfer)

@@ -57,6 +57,7 @@ class Office:
         self._legs: dict[Key, tuple[Exchange, Leg]] = {}  # until their outcome is known
         self._watched: set[Exchange] = set()  # those that a ring may concern
         self._early: OrderedDict[Key, _Waiting | _Ended] = OrderedDict()
+        self._foreseen: dict[bytes, Message] = {}
         self._closed = False
         self._pid = os.getpid()
         threading.Thread(target=self._run, name="crossdock-kv", daemon=True).start()
@@ -91,6 +92,11 @@ class Office:
             raise early.error
         return early.offer if isinstance(early, _Waiting) else None
 
+    def foresee(self, leg: Leg, serial: int, kind: str) -> None:
+        """Decodes a message that is awaited now. Once this thread has slept, that takes 0.1 ms."""
+        leg.foreseen = Message.encode(leg.key.worker, leg.key.request, not leg.key.sending, serial, kind)
+        self._foreseen[leg.foreseen] = Message.decode(leg.foreseen)
+
     def advance_after(self, exchange: Exchange, transfers: Sequence[crossdock.Transfer]) -> None:
         self._watched.add(exchange)
         self.mail.ring(transfers)
@@ -102,6 +108,7 @@ class Office:
         self._watched.add(exchange)
         for leg in exchange.legs:
             del self._legs[leg.key]
+            self._foreseen.pop(leg.foreseen, None)
             if exchange.error and leg.serial is None and not leg.finished and not leg.key.sending:
                 self.decline(leg.key, exchange.error)
 
@@ -160,10 +167,10 @@ class Office:
         self._obey()
 
     def _obey(self) -> None:
-        while True:
+        while self._commands:
             try:
                 command = self._commands.popleft()
-            except IndexError:
+            except IndexError:  # another thread has taken the last
                 return
             command()
 
@@ -174,7 +181,7 @@ class Office:
         for note in notes:
             if body := note.payload[len(self.mail.prefix) :]:
                 try:
-                    self._route(note.peer, Message.decode(body))
+                    self._route(note.peer, self._foreseen.get(body) or Message.decode(body))
                 except ValueError as error:
                     _log.warning("ignoring a message from %r: %s", note.peer.name, error)
             else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import crossdock
-from crossdock._messages import Fields, unpack
+from crossdock._messages import Fields, pack, unpack
 from crossdock._text import escaped
 from crossdock.kv._errors import Aborted, Corrupted, Expired, Mismatch
 from crossdock.kv._manifest import ID_BYTES, MAX_BYTES, MAX_PARTS
@@ -37,6 +37,12 @@ class Message:
     key: Key
     serial: int  # the sender's number for this hand-off, which tells it from an earlier one of the same name
     fields: Fields
+
+    @staticmethod
+    def encode(worker: bytes, request: str, sending: bool, serial: int, kind: str, **fields: Any) -> bytes:
+        """`worker` and `sending` are its author's."""
+        header = {"kind": kind, "worker": worker, "request": request, "sending": sending, "serial": serial}
+        return pack(header | fields)
 
     @staticmethod
     def decode(body: bytes) -> "Message":

@@ -42,6 +42,8 @@ class Receiving(Exchange):
                 part["groups"] = [{"ticket": ticket} for ticket in tickets]
             parts.append(part)
         self.tell(leg, "accept", parts=parts)
+        if not offer.pull:
+            self.office.foresee(leg, offer.serial, "written")
         if self.renewed:
             self.tell(leg, "renew", seconds=max(self.deadline - time.monotonic(), 0))
         if not parts:
