@@ -65,7 +65,10 @@ os::Next Readiness::step() {
     arrived_.clear();
   }
   if (std::erase_if(held_, release) > 0 || changed) last_change_ = Clock::now();
-  return held_.empty() ? os::Next{} : os::Next::poll(last_change_, 200us);
+  if (held_.empty()) return {};
+  // While many wait, a late start hides behind the rest, and each step costs a query for every one.
+  constexpr std::size_t kFew = 8;
+  return os::Next::poll(last_change_, held_.size() <= kFew ? 2000us : 200us);
 }
 
 }  // namespace crossdock

@@ -30,7 +30,7 @@ void for_each_piece(const Layout& from, const Layout& to, const Move& move) {
 #ifdef __x86_64__
 constexpr std::size_t kLine = 64;
 constexpr std::size_t kLookAhead = 2048;
-constexpr std::size_t kScoutsLead = 8192;
+constexpr std::size_t kScoutsLead = 4096;
 constexpr std::size_t kWorthStreaming = 512;
 constexpr int kIntoSecondLevel = 2;
 
@@ -112,7 +112,9 @@ __attribute__((target("avx2"))) void stream_short_runs(const Layout& from, const
 void copy(const Layout& from, const Layout& to, [[maybe_unused]] bool streaming) {
 #ifdef __x86_64__
   if (streaming && __builtin_cpu_supports("avx2")) {
-    const bool short_runs = from.nbytes() < kScoutsLead * std::max(from.runs(), to.runs());
+    // Blocks of 4 KiB go a quarter faster as short runs on an EPYC, and a fifth slower on a Xeon.
+    const std::uint64_t shortest_long_run = __builtin_cpu_is("amd") ? 8192 : 2048;
+    const bool short_runs = from.nbytes() < shortest_long_run * std::max(from.runs(), to.runs());
     short_runs ? stream_short_runs(from, to) : for_each_piece(from, to, stream);
     _mm_sfence();
     return;

@@ -320,6 +320,17 @@ def test_closing_ends_hand_offs_on_both_sides(local, closed):
 
 
 @in_both_modes
+def test_the_sender_succeeds_though_the_receiver_closes_the_moment_that_it_has_all(local, mode):
+    sender, receiver = local()
+    received = receiver.other.receive("r", BLOCKS)
+    received._exchange.ended.then(receiver.endpoint.close)
+    sent = sender.other.send("r", BLOCKS, mode=mode)
+    sent.wait(PATIENCE)
+    received.wait(PATIENCE)
+    assert sent.nbytes == received.nbytes > 0
+
+
+@in_both_modes
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_checksum_catches_blocks_that_changed(here, mode, device):
     sender, receiver = here(device=device), here(device=device)

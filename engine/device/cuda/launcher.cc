@@ -83,10 +83,11 @@ std::uint32_t cell_for(const Layout& from, const Layout& to) {
 }
 
 // A warp takes the runs of its tile one after another, so small runs get small tiles. Large tiles save look-ups, but
-// only a large copy has enough of them to keep every SM busy.
-std::uint32_t tile_for(const Layout& from, const Layout& to) {
+// only a large copy has enough of them to keep every SM busy. They also slow writes to the host, which are always
+// capped.
+std::uint32_t tile_for(const Layout& from, const Layout& to, bool capped) {
   const std::uint64_t mean_run = from.nbytes() / std::max(from.runs(), to.runs());
-  const std::uint64_t largest = from.nbytes() >= (256 << 20) ? 16384 : 4096;
+  const std::uint64_t largest = !capped && from.nbytes() >= (256 << 20) ? 16384 : 4096;
   return static_cast<std::uint32_t>(std::clamp<std::uint64_t>(std::bit_ceil(4 * mean_run), 64, largest));
 }
 
@@ -157,7 +158,7 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
   const Scope scope(context_);
 
   CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
-                static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to)};
+                static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to, sms > 0)};
   plan.cell_bytes = cell_for(from, to);
   if (plan.cell_bytes != 0) plan.tile_bytes = kWarp * plan.cell_bytes;
   const std::size_t used = fill_table(slot.host_table, from, to);

@@ -34,13 +34,11 @@ class Share:
     placement: Placement
     plan: Plan
     tokens: range
-    nbytes: int = 0
     cuts: list[Cut] = field(default_factory=list)
     unmoved: set[int] = field(default_factory=set)  # layers whose transfer has yet to be posted
 
     def agree(self, tokens: range) -> None:
         self.tokens = tokens
-        self.nbytes = len(self.plan.layers) * self.plan.layer_bytes(tokens)
         self.cuts = self.plan.cuts(self.placement.part.layout, self.placement.table, tokens)
         self.unmoved = set(self.plan.layers)
 
@@ -97,7 +95,6 @@ class Exchange(ABC):
         ]
         self.deadline = time.monotonic() + lease
         self.error: crossdock.Error | None = None
-        self.nbytes = 0
         self.routes: set[tuple[str, str]] = set()
         self.decided = Latch()  # the outcome is known
         self.ended = Latch()  # and the blocks are safe
@@ -158,9 +155,8 @@ class Exchange(ABC):
     def tell(self, leg: Leg, kind: str, after: Sequence[crossdock.Transfer] = (), **fields: Any) -> None:
         if leg.serial is not None:
             leg.messages = [message for message in leg.messages if not message.done() or message.error]
-            leg.messages.append(
-                self.office.mail.send(leg.member.peer, leg.key, leg.serial, kind, after, **fields)
-            )
+            letter = self.office.mail.write(leg.key, leg.serial, kind, **fields)
+            leg.messages.append(self.office.mail.post(leg.member.peer, letter, after))
 
     def export(self, spans: list[crossdock.Span], access: Any, after: Any) -> bytes:
         ticket = self.endpoint.export(spans, access, after=after)
@@ -239,10 +235,7 @@ class Exchange(ABC):
         if self._fences or self._checksums_due:
             return
         if self.error is None:
-            self.nbytes = sum(share.nbytes for leg in self.legs for share in leg.shares.values())
-            # Before the caller wakes, since it may close the endpoint at once.
-            with contextlib.suppress(ValueError):
-                self.on_success()
+            self.on_success()  # before the caller wakes, since it may close the endpoint at once
         self.office.forget(self)
         self.ended.set()
         self.decided.set()

@@ -37,7 +37,10 @@ class HandOff:
     @property
     def nbytes(self) -> int:
         """What this rank has sent or received, once it has succeeded."""
-        return self._exchange.nbytes
+        if not self.done() or self.error:
+            return 0
+        shares = [share for leg in self._exchange.legs for share in leg.shares.values()]
+        return sum(len(share.plan.layers) * share.plan.layer_bytes(share.tokens) for share in shares)
 
     @property
     def routes(self) -> list[tuple[str, str]]:

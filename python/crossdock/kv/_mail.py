@@ -27,21 +27,23 @@ class Mail:
         self._self = endpoint.open(self.ticket).peer
         self._posted: deque[crossdock.Transfer] = deque()
 
-    def send(
-        self,
-        peer: crossdock.Peer,
-        key: Key,
-        serial: int,
-        kind: str,
-        after: Sequence[crossdock.Transfer] = (),
-        **fields: Any,
+    def write(self, key: Key, serial: int, kind: str, **fields: Any) -> bytes:
+        return (
+            PREFIX
+            + key.worker
+            + Message.encode(self.worker, key.request, key.sending, serial, kind, **fields)
+        )
+
+    def post(
+        self, peer: crossdock.Peer, letter: bytes, after: Sequence[crossdock.Transfer] = ()
     ) -> crossdock.Transfer:
-        body = Message.encode(self.worker, key.request, key.sending, serial, kind, **fields)
-        transfer = self.endpoint.notify(peer, PREFIX + key.worker + body, after=after)
-        while self._posted and self._posted[0].done():
-            self._posted.popleft()
+        transfer = self.endpoint.notify(peer, letter, after=after)
         self._posted.append(transfer)
         return transfer
+
+    def forget_delivered(self) -> None:
+        while self._posted and self._posted[0].done():
+            self._posted.popleft()
 
     def ring(self, after: Sequence[crossdock.Transfer] = ()) -> None:
         """Wakes the worker's own thread, once those transfers have succeeded."""

@@ -190,6 +190,7 @@ class Office:
             self._look_at_watched()
 
     def _tick(self) -> None:
+        self.mail.forget_delivered()
         troubled = [exchange for exchange in self._exchanges if exchange.trouble()]
         if troubled:
             self._take_notes(0)  # what a peer said before it went has come by now
@@ -234,7 +235,7 @@ class Office:
 
     def _tell(self, key: Key, waiting: _Waiting, kind: str, **fields: Any) -> None:
         with contextlib.suppress(ValueError):  # the endpoint has closed, which peers will learn
-            self.mail.send(waiting.peer, key, waiting.offer.serial, kind, **fields)
+            self.mail.post(waiting.peer, self.mail.write(key, waiting.offer.serial, kind, **fields))
 
 
 def _cancelled() -> crossdock.Cancelled:

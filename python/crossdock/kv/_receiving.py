@@ -1,5 +1,6 @@
 """The side that wants the cache."""
 
+import contextlib
 import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ class Receiving(Exchange):
         super().__init__(office, request, sending=False, **common)
         self._after = after  # for each part, the event after which its blocks may be filled
         self._offers: dict[Leg, Offer] = {}
+        self._commits: dict[Leg, bytes] = {}  # written beforehand, since the caller waits for them
         self._landed: set[Leg] = set()
         self._told_sums: dict[Share, bytes] = {}
         self._found_sums: dict[Share, bytes] = {}
@@ -42,6 +44,7 @@ class Receiving(Exchange):
                 part["groups"] = [{"ticket": ticket} for ticket in tickets]
             parts.append(part)
         self.tell(leg, "accept", parts=parts)
+        self._commits[leg] = self.office.mail.write(leg.key, offer.serial, "commit")
         if not offer.pull:
             self.office.foresee(leg, offer.serial, "written")
         if self.renewed:
@@ -77,8 +80,9 @@ class Receiving(Exchange):
             self.end(None)
 
     def on_success(self) -> None:
-        for leg in self.legs:
-            self.tell(leg, "commit")
+        with contextlib.suppress(ValueError):  # the endpoint has closed, which peers will learn
+            for leg, letter in self._commits.items():
+                self.office.mail.post(leg.member.peer, letter)
 
     def awaited(self) -> str:
         leg = next(leg for leg in self.legs if not leg.finished)
