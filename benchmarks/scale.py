@@ -93,10 +93,11 @@ def judge(path: str, role: str, peers: int, rounds: int) -> Iterator[Verdict]:
             f"{(idle.buffered - alone.buffered) / peers / KIB:.1f} KiB of the kernel's buffers"
         )
 
-        times: dict[str, list[float]] = {"one": [], "same": [], "each": [], "beside": []}
+        times: dict[str, list[float]] = {"one": [], "rested": [], "same": [], "each": [], "beside": []}
         for turn in range(rounds):
             holder = many.holders[turn % len(many.holders)]
             times["one"] += one.holders[0]("time", SAMPLES, False)
+            times["rested"] += one.holders[0]("time_rested", SAMPLES)
             times["same"] += holder("time", SAMPLES, False)
             times["each"] += holder("time", SAMPLES, True)
             times["beside"] += holder("time_beside_bulk", SAMPLES)
@@ -105,6 +106,7 @@ def judge(path: str, role: str, peers: int, rounds: int) -> Iterator[Verdict]:
             ratio = medians[name] / medians["one"]
             measured = f"{ratio:.2f}x: {medians[name] * 1e6:.1f} against {medians['one'] * 1e6:.1f} µs"
             yield Verdict(f"{case}: 1 KiB {words}", "at most 2x one peer's time", measured, ratio <= 2)
+        print(f"{case}: one peer that has had time to fall asleep takes {medians['rested'] * 1e6:.1f} µs")
         quiet, beside = (percentile(times[name], 0.99) * 1e6 for name in ("same", "beside"))
         print(
             f"{case}: the p99 of 1 KiB is {quiet:.0f} µs alone and {beside:.0f} µs beside bulk writes, "

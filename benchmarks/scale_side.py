@@ -17,6 +17,7 @@ SMALL = 1 << 10
 BULK = 5 << 20
 BACKGROUND = 256 << 20
 RUN = 16 << 10
+REST_SECONDS = 500e-6
 SO_MEMINFO = 55
 
 
@@ -69,6 +70,16 @@ class Side:
             return [self._time_one(0) for _ in range(count)]
         self._next += count
         return [self._time_one((self._next + n) % len(self._small)) for n in range(count)]
+
+    def time_rested(self, count: int) -> list[float]:
+        """Each after a pause that lets the owner's thread fall asleep, as peers do that are taken in turn."""
+        times = []
+        for _ in range(count):
+            resume = time.perf_counter() + REST_SECONDS
+            while time.perf_counter() < resume:
+                pass
+            times.append(self._time_one(0))
+        return times
 
     def time_beside_bulk(self, count: int) -> list[float]:
         """A bulk write between the same two endpoints is under way as each small one starts."""

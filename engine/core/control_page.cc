@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <array>
+#include <cstddef>
 #include <thread>
 
 #include "crossdock/limits.h"
@@ -16,14 +17,16 @@
 
 namespace crossdock {
 
-/// Sparse: only the pages in use take memory.
+/// Sparse: only the pages in use take memory. Its layout is part of the protocol's version.
 struct PageContents {
   alignas(4096) pthread_mutex_t life;
-  /// By slot: the id of the valid ticket there, or 0.
-  alignas(4096) std::array<std::atomic<std::uint64_t>, limits::kTickets> tickets;
+  /// By slot: the id of the valid ticket there, or 0. Each copy reads one and `life`, so the first share its page.
+  alignas(64) std::array<std::atomic<std::uint64_t>, limits::kTickets> tickets;
   /// By slot: a ticket's tag, above a count of copies in flight.
   std::array<std::atomic<std::uint64_t>, limits::kTickets> claims;
 };
+
+static_assert(offsetof(PageContents, tickets) == 64 && offsetof(PageContents, claims) == 64 + (8 << 20));
 
 namespace {
 
