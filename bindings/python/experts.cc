@@ -8,6 +8,7 @@
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
 #include "bindings/python/tensors.h"
+#include "engine/ep/format.h"
 #include "engine/ep/tally.h"
 #include "engine/os/system.h"
 
@@ -148,6 +149,8 @@ void define_experts(py::module_& module) {
   define_options(module);
   define_tokens(module);
   define_results(module);
+  module.attr("MAX_EXPERTS") = ep::kMaxExperts;
+  module.attr("MAX_TOP_K") = ep::kMaxTopK;
   module.def("count_up", count_up, Unlocked());
   py::class_<ExpertGroup>(module, "ExpertGroup")
       .def(py::init([](const ExpertOptions& options, const py::handle& all_gather) {

@@ -273,6 +273,9 @@ class ExpertGroup:
     def leave(self) -> None: ...
     def close(self) -> None: ...
 
+MAX_EXPERTS: int
+MAX_TOP_K: int
+
 def count_up(
     experts: int,
     tokens: int,

@@ -105,6 +105,20 @@ def test_a_region_closed_after_a_forced_shutdown_raises_and_does_not_hang(cluste
         pair.owned.region.close()
 
 
+@on_routes(lambda route: route is MAPPED)
+@pytest.mark.parametrize("ending", ["stays frozen", "dies"])
+def test_exiting_waits_a_while_for_a_stopped_copy_and_not_for_the_timeout(cluster, ending):
+    holder, owner = cluster.holder(), cluster.owner(timeout=1e6)
+    freeze_in_mid_copy(holder, owner)
+    owner.process.reusable = False
+    exiting = owner.start(run_exit_handlers)
+    if ending == "dies":
+        linger()
+        holder.process.kill()
+    exiting.result()
+    assert (owner.stats()["regions"] > 0) == (ending == "stays frozen")
+
+
 def run_exit_handlers():
     atexit._run_exitfuncs()
 

@@ -5,12 +5,18 @@ import functools
 import os
 from unittest import mock
 
+import pytest
 import torch
 from crossdock import deep_ep
 from crossdock.ep._rank import Rank
 
 from experts import reference
-from experts.member import process_group, same_bits
+from experts.member import Spec, process_group, same_bits
+
+SPEC = Spec(ranks=3, experts=12, hidden=512, top_k=4, max_tokens=20)
+in_each_topology = pytest.mark.parametrize(
+    "topology", [{}, {"transports": ("tcp",)}, {"nodes": (0, 0, 1)}], ids=["one node", "tcp", "two nodes"]
+)
 
 
 class Player:
@@ -127,3 +133,20 @@ def pack_exponents(scales):
         .view(torch.int32)
         .view(len(scales), scales.shape[1] // 4)
     )
+
+
+def aligned(count, unit):
+    return -(-count // unit) * unit
+
+
+def run_slabs(player, rows):
+    ids = player.rank * player.local + torch.arange(player.local, device=player.device)
+    return reference.run_expert(rows.flatten(0, 1), ids.repeat_interleave(rows.shape[1])).view(rows.shape)
+
+
+def low_latency_buffer(player, **options):
+    spec = player.spec
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(
+        spec.max_tokens, spec.hidden, spec.ranks, spec.experts
+    )
+    return player.buffer(0, size, True, player.local, allow_mnnvl=False, **options)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from experts import test_deep_ep
+from experts import deep_ep_rank, test_deep_ep_elastic, test_deep_ep_low_latency
 from experts.member import Member, Spec
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CROSSDOCK_LISTEN": "127.0.0.1"}
@@ -64,11 +64,11 @@ def test_compute_sanitizer_finds_nothing(team, tmp_path, monkeypatch, tool):
         f"--log-file={tmp_path}/log-%p",
     )
     for nodes in (None, (0, 0, 1)):
-        spec = replace(test_deep_ep.SPEC, device="cuda", nodes=nodes, timeout=60)
+        spec = replace(deep_ep_rank.SPEC, device="cuda", nodes=nodes, timeout=60)
         for scenario in (
-            test_deep_ep.low_latency_casts,
-            test_deep_ep.low_latency_round_trips,
-            test_deep_ep.elastic_by_rank,
+            test_deep_ep_low_latency.low_latency_casts,
+            test_deep_ep_low_latency.low_latency_round_trips,
+            test_deep_ep_elastic.elastic_by_rank,
         ):
             team.play(spec, scenario)
     for options in (

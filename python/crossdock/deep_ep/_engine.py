@@ -14,7 +14,6 @@ from crossdock.deep_ep._streams import Streams
 from crossdock.ep._calls import SCALE_CHANNELS
 from crossdock.ep._rank import AllGather, Rank, Route, all_gather_of
 
-MAX_EXPERTS, MAX_TOP_K = 4096, 32
 DEFAULT_TIMEOUT = 100.0  # DeepEP's
 
 
@@ -104,7 +103,11 @@ class Engine:
         self.rank = None  # so that it is closed as the next is made, unless a hook still needs it
 
         options = _native.ExpertOptions()
-        options.rank, options.top_k, options.mask_failures = self._members.rank, MAX_TOP_K, self._masks
+        options.rank, options.top_k, options.mask_failures = (
+            self._members.rank,
+            _native.MAX_TOP_K,
+            self._masks,
+        )
         options.max_tokens, options.hidden, options.num_experts = (
             room.tokens,
             room.row_bytes // 2,

@@ -8,13 +8,13 @@ import torch
 from crossdock import _native
 from crossdock._tensors import current_stream
 from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, split_tokens
-from crossdock.deep_ep._engine import MAX_EXPERTS, MAX_TOP_K, Engine, Members, Room, round_up, with_scales
+from crossdock.deep_ep._engine import Engine, Members, Room, round_up, with_scales
 from crossdock.ep._calls import Arrival, Dispatch, combine
 from crossdock.ep._checks import require
 from crossdock.ep._rank import Rank, Route, Routing
 
 NODE_RANKS = 8  # DeepEP's shapes assume it
-_MOST_DESTINATIONS = MAX_TOP_K - 2  # which leaves room for biases
+_MOST_DESTINATIONS = _native.MAX_TOP_K - 2  # which leaves room for biases
 
 
 class Handle(tuple[Any, ...]):
@@ -29,8 +29,8 @@ class Normal:
 
     def layout(self, topk_idx: torch.Tensor, num_experts: int) -> tuple[Any, ...]:
         ranks, ids, device = self._members.size, topk_idx.long().contiguous(), topk_idx.device
-        if not 1 <= num_experts <= MAX_EXPERTS:
-            raise ValueError(f"num_experts must be from 1 to {MAX_EXPERTS}, not {num_experts}")
+        if not 1 <= num_experts <= _native.MAX_EXPERTS:  # before it sizes a tensor
+            raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {num_experts}")
         tokens, top_k = ids.shape
         per_rank = torch.empty(ranks, dtype=torch.int32, device=device)
         per_expert = torch.empty(num_experts, dtype=torch.int32, device=device)
