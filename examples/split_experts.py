@@ -26,7 +26,7 @@ class SplitExperts(torch.nn.Module):
 
     def __init__(self, whole: Any, group: ExpertGroup) -> None:
         super().__init__()
-        ours = slice(group.rank * group.local_experts, (group.rank + 1) * group.local_experts)
+        ours = slice(group.rank * group.num_local_experts, (group.rank + 1) * group.num_local_experts)
         self.group, self.activation = group, whole.act_fn
         self.gate_up, self.down = whole.gate_up_proj[ours].clone(), whole.down_proj[ours].clone()
 

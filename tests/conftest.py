@@ -32,7 +32,7 @@ def why_no_gpu():
 
 @functools.cache
 def why_no_ucx():
-    (row,) = (row for row in crossdock.info()["backends"] if row["name"] == "ucx")
+    (row,) = (row for row in crossdock.info()["transports"] if row["name"] == "ucx")
     return None if row["usable"] else row["detail"]
 
 

@@ -123,7 +123,7 @@ std::vector<FoundPort> find_ports(const fs::path& sysfs, const Settings& setting
       port.pci = fs::canonical(device / "device", absent);
       port.info.link_layer = first_line(folder / "link_layer");
       port.info.speed_mbps = static_cast<std::uint64_t>(1000 * leading_number<double>(first_line(folder / "rate")));
-      port.info.obstacle = obstacle_of(device, folder, settings, port);
+      port.info.detail = obstacle_of(device, folder, settings, port);
     }
   }
   std::ranges::sort(ports, {},

@@ -29,20 +29,20 @@ std::shared_ptr<Nic> open_nic(const FoundPort& port, const Settings& settings) {
 struct Survey {
   explicit Survey(const Settings& settings) : found(find_ports(kSysfs, settings)) {
     for (FoundPort& port : found) {
-      if (port.info.obstacle.empty() && ports.size() == kMaxNics) port.info.obstacle = "there are too many";
-      if (!port.info.obstacle.empty()) continue;
+      if (port.info.detail.empty() && ports.size() == kMaxNics) port.info.detail = "there are too many";
+      if (!port.info.detail.empty()) continue;
       try {
         ports.push_back({open_nic(port, settings), port.address, port.info.speed_mbps * 125'000});
         sites.push_back(Site::of_device(port.pci));
       } catch (const std::runtime_error& error) {
-        port.info.obstacle = error.what();
+        port.info.detail = error.what();
       }
     }
   }
 
   std::string obstacle() const {
     std::vector<std::string> reasons;
-    for (const FoundPort& port : found) reasons.push_back(cat(port.info.name, ": ", port.info.obstacle));
+    for (const FoundPort& port : found) reasons.push_back(cat(port.info.name, ": ", port.info.detail));
     return ports.empty() ? cat("no RDMA port is usable (", joined(reasons, "; "), ")") : "";
   }
 
@@ -82,9 +82,9 @@ std::unique_ptr<Backend> make_rdma(const BackendContext& context) {
   for (const std::string& name : context.settings.rdma_devices) {
     const auto is_it = [&](const FoundPort& port) { return port.is_called(name); };
     const auto port = std::ranges::find_if(survey.found, is_it);
-    if (port == survey.found.end() || !port->info.obstacle.empty()) {
+    if (port == survey.found.end() || !port->info.detail.empty()) {
       log(LogLevel::warning, cat("'", printable(name), "' in CROSSDOCK_RDMA_DEVICES isn't used: ",
-                                 port == survey.found.end() ? "there is no such device" : port->info.obstacle));
+                                 port == survey.found.end() ? "there is no such device" : port->info.detail));
     }
   }
   return make_rail_backend("rdma", context, std::move(survey.ports),
@@ -99,7 +99,7 @@ bool has_other_fabric(const Settings& settings) {
 
 std::vector<RdmaPortInfo> describe_rdma_ports(const Settings& settings) {
   std::vector<RdmaPortInfo> all;
-  for (const FoundPort& port : Survey(settings).found) all.push_back(port.info);
+  for (const FoundPort& port : Survey(settings).found) all.emplace_back(port.info).usable = port.info.detail.empty();
   return all;
 }
 

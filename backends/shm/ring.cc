@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstring>
 
 #include "engine/core/wire.h"
@@ -37,6 +38,8 @@ struct Side {
   alignas(64) std::atomic<std::uint32_t> asleep;
   alignas(4096) std::array<char, kCapacity> bytes;
 };
+
+static_assert(offsetof(Side, read) == 64 && offsetof(Side, asleep) == 128 && sizeof(Side) == 4096 + (1 << 20));
 
 using Rings = std::array<Side, 2>;
 

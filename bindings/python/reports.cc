@@ -13,8 +13,8 @@ namespace {
 
 using namespace py::literals;
 
-py::dict row(const BackendInfo& backend) {
-  return py::dict("name"_a = backend.name, "usable"_a = backend.usable, "detail"_a = text_of(backend.detail));
+py::dict row(const TransportInfo& transport) {
+  return py::dict("name"_a = transport.name, "usable"_a = transport.usable, "detail"_a = text_of(transport.detail));
 }
 
 py::dict row(const GpuInfo& gpu) {
@@ -30,7 +30,7 @@ py::dict row(const NicInfo& nic) {
 py::dict row(const RdmaPortInfo& port) {
   return py::dict("name"_a = text_of(port.name), "link_layer"_a = text_of(port.link_layer),
                   "speed_mbps"_a = port.speed_mbps, "gid_index"_a = port.gid_index, "gid"_a = port.gid,
-                  "usable"_a = port.obstacle.empty(), "detail"_a = text_of(port.obstacle));
+                  "usable"_a = port.usable, "detail"_a = text_of(port.detail));
 }
 
 py::dict row(const SettingInfo& setting) {
@@ -60,15 +60,16 @@ py::dict row(const Stats::Latency& latency) {
 
 py::dict row(const Stats::Transport& transport) {
   const py::dict latency;
-  for (std::size_t index = 0; index < transport.latencies.size(); ++index) {
-    const Stats::Latency& found = transport.latencies[index];
+  for (std::size_t index = 0; index < transport.latency.size(); ++index) {
+    const Stats::Latency& found = transport.latency[index];
     if (found.nanoseconds > 0) latency[Stats::Transport::kOperations[index]] = row(found);
   }
   const py::dict failures;
   for (const auto& [fault, count] : transport.failures) failures[class_of(fault).attr("__name__")] = count;
-  return py::dict(**row(static_cast<const Stats::Traffic&>(transport)), "latency"_a = latency, "failures"_a = failures,
-                  "failovers"_a = transport.failovers, "route_hits"_a = transport.route_hits,
-                  "route_misses"_a = transport.route_misses);
+  return py::dict(
+      **row(static_cast<const Stats::Traffic&>(transport)), "latency"_a = latency, "failures"_a = failures,
+      "failovers"_a = transport.failovers,
+      "route_cache"_a = py::dict("hits"_a = transport.route_cache.hits, "misses"_a = transport.route_cache.misses));
 }
 
 template <class Counts>
@@ -88,11 +89,11 @@ py::dict machine_info() {
   const Info found = without_gil(info);
   catch_up();
   const py::dict bounds(
-      "segments"_a = limits::kSegments, "axes"_a = limits::kAxes, "grid_points"_a = limits::kRuns,
+      "segments"_a = limits::kSegments, "axes"_a = limits::kAxes, "grid_points"_a = limits::kGridPoints,
       "notification_bytes"_a = limits::kNotificationBytes, "queued_notifications"_a = limits::kQueuedNotifications,
       "queued_notification_bytes"_a = limits::kQueuedNotificationBytes, "connections"_a = limits::kConnections,
       "handshakes"_a = limits::kHandshakes, "tickets"_a = limits::kTickets, "name_bytes"_a = limits::kNameBytes);
-  return py::dict("backends"_a = rows(found.backends), "gpus"_a = rows(found.gpus), "nics"_a = rows(found.nics),
+  return py::dict("transports"_a = rows(found.transports), "gpus"_a = rows(found.gpus), "nics"_a = rows(found.nics),
                   "rdma_ports"_a = rows(found.rdma_ports), "settings"_a = rows(found.settings), "limits"_a = bounds);
 }
 
@@ -117,7 +118,7 @@ py::dict dict_of(const Stats& stats) {
 void define_reports(py::module_& module) {
   module.def("all_stats", stats_of_all);
   module.def("info", machine_info,
-             "This machine's backends, GPUs and NICs, and the settings and limits. Starts the CUDA driver.");
+             "This machine's transports, GPUs and NICs, and the settings and limits. Starts the CUDA driver.");
 }
 
 }  // namespace crossdock::python

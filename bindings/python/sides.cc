@@ -38,7 +38,7 @@ std::string in_quotes(const std::string& name) { return cat("'", printable(name)
 
 std::vector<std::pair<std::string, RemoteSpan>> named_remotes_of(const py::handle& value, const char* what) {
   std::vector<std::pair<std::string, RemoteSpan>> named;
-  if (const auto* opened = unbox<PyRemote>(value)) return opened->remote().parts();
+  if (const auto* opened = unbox<PyRemote>(value)) return opened->remote().named_spans();
   if (!PyDict_Check(value.ptr())) {
     throw py::type_error(cat("the other side is a dict, so ", what, " must be a dict or a whole opened ticket"));
   }

@@ -127,7 +127,7 @@ void define_region(py::module_& module, py::handle base) {
 
 PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
   if (!PyUnicode_Check(key.ptr())) return slice<PyRemoteSpan>(self, key);
-  std::optional<RemoteSpan> part = self.remote().part(key.cast<std::string_view>());
+  std::optional<RemoteSpan> part = self.remote().named_span(key.cast<std::string_view>());
   if (!part) throw py::key_error(cat("the ticket has no span named '", printable(key.cast<std::string_view>()), "'"));
   return {std::move(*part), self.endpoint};
 }
@@ -138,7 +138,7 @@ void define_remote(py::module_& module, py::handle base) {
       .def_property_readonly("names",
                              [](const PyRemote& self) {
                                py::list names;
-                               for (const auto& [name, span] : self.remote().parts()) names.append(text_of(name));
+                               for (const auto& [name, span] : self.remote().named_spans()) names.append(text_of(name));
                                return names;
                              })
       .def_property_readonly("access", [](const PyRemote& self) {

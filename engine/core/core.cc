@@ -101,10 +101,9 @@ void Core::close(Duration patience, bool regardless) {
   if (const std::scoped_lock one_closer(closing_); stopped_) return;
   std::unique_lock guard(mutex);
   std::vector<Transfer> notes;
-  if (!std::exchange(closed, true)) {
-    for (const auto& operation : transfers.active()) {
-      if (operation->stage == Operation::Stage::note) notes.emplace_back(operation);
-    }
+  closed = true;
+  for (const auto& operation : transfers.active()) {
+    if (operation->stage == Operation::Stage::note) notes.emplace_back(operation);
   }
   guard.unlock();
   wait_for(notes, std::min(kLinger, patience), false);

@@ -51,7 +51,7 @@ void Meter::record(const Operation& operation) noexcept try {
     ++first.failures[operation.error->fault()];
     return;
   }
-  add(first.latencies[static_cast<std::size_t>(operation.kind)], Clock::now() - operation.began);
+  add(first.latency[static_cast<std::size_t>(operation.kind)], Clock::now() - operation.began);
   for (const auto& leg : operation.legs) {
     if (leg->action == Action::atomic) continue;
     Stats::Traffic& traffic = of(leg->link->transport());

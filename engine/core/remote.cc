@@ -28,7 +28,7 @@ Remote::Remote(const std::shared_ptr<Holding>& holding)
 
 Access Remote::access() const { return sources()[0]->ticket.access; }
 
-std::vector<std::pair<std::string, RemoteSpan>> Remote::parts() const {
+std::vector<std::pair<std::string, RemoteSpan>> Remote::named_spans() const {
   const Ticket& ticket = sources()[0]->ticket;
   std::vector<std::pair<std::string, RemoteSpan>> all;
   if (!ticket.named) return all;
@@ -37,7 +37,7 @@ std::vector<std::pair<std::string, RemoteSpan>> Remote::parts() const {
   return all;
 }
 
-std::optional<RemoteSpan> Remote::part(std::string_view name) const {
+std::optional<RemoteSpan> Remote::named_span(std::string_view name) const {
   const Ticket& ticket = sources()[0]->ticket;
   const auto found = std::ranges::find(ticket.parts, name, &Ticket::Part::name);
   if (!ticket.named || found == ticket.parts.end()) return {};

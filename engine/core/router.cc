@@ -190,7 +190,7 @@ std::shared_ptr<const Routing> Router::routing(const std::shared_ptr<Holding>& h
   for (const auto& choice : routing.choices) {
     if (!choice->route.link) continue;
     Stats::Transport& counts = core_.meter.of(choice->route.link->transport());
-    ++(std::exchange(choice->used, true) ? counts.route_hits : counts.route_misses);
+    ++(std::exchange(choice->used, true) ? counts.route_cache.hits : counts.route_cache.misses);
   }
   return holding->routings.emplace_back(assemble(*holding, grant, std::move(routing)));
 }

@@ -116,8 +116,9 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
   check_segments(ids.size());
   const Grid grid(shape);
   if (ids.empty()) return {{}, sources_};
-  if (Wide{grid.cells} * ids.size() > limits::kRuns) {
-    throw std::invalid_argument(cat("the blocks have more than ", grouped(limits::kRuns), " runs; split the transfer"));
+  if (Wide{grid.cells} * ids.size() > limits::kGridPoints) {
+    throw std::invalid_argument(
+        cat("the blocks have more than ", grouped(limits::kGridPoints), " runs; split the transfer"));
   }
 
   Pattern pattern{.base = shape.offset,

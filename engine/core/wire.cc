@@ -29,7 +29,7 @@ std::uint64_t measure_grid(Pattern& pattern, std::span<const std::uint64_t> axes
   for (std::size_t index = 0; index < axes.size(); index += 2) {
     const std::uint64_t count = axes[index];
     cells = bounded_product(cells, count);
-    if (count < 2 || cells > limits::kRuns) throw Malformed("an axis has a bad count");
+    if (count < 2 || cells > limits::kGridPoints) throw Malformed("an axis has a bad count");
     reach += bounded_product(count - 1, axes[index + 1]);
     if (reach > kLargest) throw Malformed("a layout is too large");
   }
@@ -52,7 +52,7 @@ Writer& Writer::pattern(const Pattern& value) {
 Pattern Reader::pattern() {
   Pattern value;
   value.tag = get<std::uint32_t>();
-  value.count = count(limits::kRuns);
+  value.count = count(limits::kGridPoints);
   value.base = get<std::uint64_t>();
   value.size = get<std::uint64_t>();
   value.stride = get<std::uint64_t>();

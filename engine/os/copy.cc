@@ -98,7 +98,7 @@ __attribute__((target("avx2"))) void stream_short_runs(const Layout& from, const
     }
     source.advance(length);
     target.advance(length);
-    while (length > 0 && !scout.ended()) {
+    while (length > 0 && !scout.ended()) {  // no run is empty
       const std::uint64_t step = std::min(length, scout.left());
       scout.advance(step);
       length -= step;

@@ -23,7 +23,7 @@ class Problem(NamedTuple):
 
 
 def info() -> dict[str, Any]:
-    """This machine's backends, devices, problems, settings and limits. Starts the CUDA driver."""
+    """This machine's transports, devices, problems, settings and limits. Starts the CUDA driver."""
     return _native.info() | {"problems": [problem._asdict() for problem in diagnose(Path("/"))]}
 
 

@@ -55,8 +55,8 @@ def _by_transport(rows: list[tuple[list[str], Any]]) -> Iterator[Metric]:
         moved.add_metric([*labels, "write"], counts["bytes_written"])
         moved.add_metric([*labels, "read"], counts["bytes_read"])
         failovers.add_metric(labels, counts["failovers"])
-        routes.add_metric([*labels, "hit"], counts["route_hits"])
-        routes.add_metric([*labels, "miss"], counts["route_misses"])
+        routes.add_metric([*labels, "hit"], counts["route_cache"]["hits"])
+        routes.add_metric([*labels, "miss"], counts["route_cache"]["misses"])
         for error, count in counts["failures"].items():
             failures.add_metric([*labels, error], count)
         for operation, found in counts["latency"].items():

@@ -18,7 +18,7 @@ def run(*arguments, status=0, launcher=()):
 
 def test_info_says_why_a_backend_is_usable_or_not():
     report = json.loads(run("info", "--json").stdout)
-    usable = {row["name"]: row["usable"] for row in report["backends"] if row["detail"]}
+    usable = {row["name"]: row["usable"] for row in report["transports"] if row["detail"]}
     assert list(usable) == ["cuda_ipc", "shm", "rdma", "ucx", "nccl", "tcp"]
     assert usable["shm"] is usable["tcp"] is True
     assert usable["cuda_ipc"] == bool(report["gpus"])

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 import textwrap
 from enum import Enum
@@ -12,10 +13,12 @@ from pathlib import Path
 import crossdock
 import numpy as np
 import typer
+from crossdock._diagnosis import Problem
 from crossdock.cli import app
 from crossdock.metrics import Collector
 
 RECORD = Path(__file__).with_name("surface.txt")
+ROOT = Path(__file__).parents[2]
 STUB = ast.parse(Path(crossdock.__file__).with_name("_native.pyi").read_text())
 NATIVE = {node.name: node for node in STUB.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
 # Special methods that no caller names or relies on.
@@ -125,6 +128,20 @@ def python_lines():
     exported = set(filter(inspect.isclass, things))
     for module in modules:
         yield from module_lines(module, exported)
+        if hasattr(module, "__version__") and "__version__" not in module.__all__:
+            yield f"{module.__name__}.__version__"
+
+
+def header_lines():
+    """Without comments, private members, and the files and paragraphs that are marked as the engine's."""
+    for header in sorted((ROOT / "engine/include/crossdock").glob("*.h")):
+        text = header.read_text()
+        if re.search(r"^// For the engine", text, re.MULTILINE):
+            continue
+        text = re.sub(r"/// For the engine.*?(?=^$|^};)|^ private:.*?(?=^};)", "", text, flags=re.M | re.S)
+        for line in text.splitlines():
+            if (code := " ".join(line.partition("//")[0].split())) and not code.startswith("#"):
+                yield f"{header.name}: {code}"
 
 
 def command_lines(path, command):
@@ -170,13 +187,18 @@ def stats_lines():
 
 
 def info_lines():
-    """What the lists hold depends on the machine."""
+    """A list may be empty on this machine, so the keys of its rows come from the source."""
     yield from key_lines("info()", crossdock.info())
+    source = (ROOT / "bindings/python/reports.cc").read_text()
+    for kind, body in re.findall(r"py::dict row\(const (\w+Info)&(.*?)^}", source, re.M | re.S):
+        yield f"{kind}: " + ", ".join(re.findall(r'"(\w+)"_a', body))
+    yield f"Problem: {', '.join(Problem._fields)}"
 
 
 def describe():
     sections = {
         "Python": python_lines(),
+        "C++": header_lines(),
         "Command line": command_lines("crossdock", typer.main.get_command(app)),
         "Settings": setting_lines(),
         "Endpoint.stats() and the metrics, after a write over TCP and a refused one": stats_lines(),

@@ -138,6 +138,32 @@ TEST_P(Layouts, StreamingStoresCopyShortRunsExactly) {
   EXPECT_EQ(target, expected);
 }
 
+TEST_P(Layouts, StreamingStoresCopyRunsThatTheSidesCutDifferently) {
+  constexpr std::uint64_t kBytes = 1 << 16;
+  std::vector<char> source(3 * kBytes);
+  std::vector<char> target(3 * kBytes);
+  std::ranges::generate(source, [this] { return static_cast<char>(1 + random() % 100); });
+  const auto cut = [this](std::vector<char>& memory) {
+    const std::uint64_t longest = std::uint64_t{128} << random() % 8;
+    const std::uint64_t unit = random() % 2 == 0 ? 64 : 1;
+    Layout layout;
+    for (std::uint64_t at = -os::address_of(memory.data()) % unit; layout.nbytes() < kBytes;) {
+      const std::uint64_t length = std::min((1 + random() % (longest / unit)) * unit, kBytes - layout.nbytes());
+      layout.append(Pattern::run(os::address_of(&memory[at]), length));
+      at += 2 * length;
+    }
+    return layout;
+  };
+  const Layout from = cut(source);
+  const Layout to = cut(target);
+  os::copy(from, to);
+  const std::vector<char> expected = target;
+  std::ranges::fill(target, 0);
+  os::copy(from, to, true);
+  EXPECT_EQ(target, expected);
+  EXPECT_EQ(std::ranges::count(target, 0), 2 * kBytes);
+}
+
 INSTANTIATE_TEST_SUITE_P(Seeded, Layouts, ::testing::Range(0U, 100U));
 
 TEST(Layout, OneKernelIsNeverGivenMorePatternsThanItsTableHolds) {

@@ -94,13 +94,13 @@ TEST_F(Sysfs, TheGidIsARoutableOneOfRoceV2) {
   gappy[2] = {kLinkLocal};
   gappy[11] = {kIpv4};
   EXPECT_EQ(port_with(gappy).gid_index, 11);
-  EXPECT_TRUE(port_with({{kGap}, {"fe80:0000:0000:0000:0000:0000:0000:0000"}}).obstacle.starts_with("it has no GID"));
+  EXPECT_TRUE(port_with({{kGap}, {"fe80:0000:0000:0000:0000:0000:0000:0000"}}).detail.starts_with("it has no GID"));
 }
 
 TEST_F(Sysfs, AGidThatIsSetIsUsedOrNamedAsMissing) {
   settings.rdma_gid_index = 0;
   EXPECT_EQ(port_with({{kLinkLocal, kV1}, {kIpv4}}).gid_index, 0);
-  EXPECT_NE(port_with({{kGap}, {kIpv4}}).obstacle.find("CROSSDOCK_RDMA_GID_INDEX"), std::string::npos);
+  EXPECT_NE(port_with({{kGap}, {kIpv4}}).detail.find("CROSSDOCK_RDMA_GID_INDEX"), std::string::npos);
 }
 
 TEST_F(Sysfs, EachPortThatIsNotUsedSaysWhy) {
@@ -112,7 +112,7 @@ TEST_F(Sysfs, EachPortThatIsNotUsedSaysWhy) {
   settings.rdma_devices = {"a_infiniband", "b_down", "d_dual:2"};
   std::vector<std::string> lines;
   for (const FoundPort& port : ports())
-    lines.push_back(cat(port.info.name, "|", port.other_fabric, "|", port.info.obstacle));
+    lines.push_back(cat(port.info.name, "|", port.other_fabric, "|", port.info.detail));
   EXPECT_EQ(lines, (std::vector<std::string>{"a_infiniband|0|", "b_down|0|its link is down",
                                              "c_efa|1|it is neither InfiniBand nor RoCE; ucx or nccl may drive it",
                                              "d_dual:1|0|it isn't in CROSSDOCK_RDMA_DEVICES", "d_dual:2|0|"}));

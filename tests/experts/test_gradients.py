@@ -34,7 +34,7 @@ def split(group, x, topk_idx, topk_weights, matrices, exact, wait):
 
 def compare_gradients(member, counts, exact, wait):
     """Two layers, so that the first's rows must outlast the second's."""
-    spec, rank, local = member.spec, member.rank, member.group.local_experts
+    spec, rank, local = member.spec, member.rank, member.group.num_local_experts
     batches = member.batches(3, counts)
     random = torch.Generator().manual_seed(0)
     matrices = torch.randn(spec.experts, spec.hidden, spec.hidden, generator=random) / spec.hidden**0.5

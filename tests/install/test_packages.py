@@ -66,7 +66,7 @@ def test_the_wheel_works_without_any_vendors_library_and_says_why(venv, tmp_path
         hider = Path(__file__).with_name("without_vendors.py")
         return venv.run(*unshare, sys.executable, hider, tempfile.mkdtemp(dir=tmp_path), *command, **options)
 
-    rows = json.loads(bare(venv.crossdock, "info", "--json").stdout)["backends"]
+    rows = json.loads(bare(venv.crossdock, "info", "--json").stdout)["transports"]
     assert {row["name"] for row in rows if row["usable"]} == {"shm", "tcp"}
     reasons = {row["name"]: row["detail"] for row in rows if not row["usable"]}
     assert reasons.keys() == REASONS.keys()

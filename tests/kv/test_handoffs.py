@@ -238,7 +238,7 @@ def test_an_abort_that_cant_be_fenced_says_so_and_ends_later(pair):
                 received.abort()
                 continue
             except kv.BlocksInUse as error:
-                assert not isinstance(error, crossdock.Error)  # noqa: PT017
+                assert not isinstance(error, crossdock.Error | TimeoutError)  # noqa: PT017
                 assert not received.done()
         assert eventually(received.done)
         assert receiver.tickets() == 0

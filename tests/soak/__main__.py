@@ -15,7 +15,7 @@ parser.add_argument("--seed", type=int, default=random.getrandbits(32))
 parser.add_argument("--pause", type=float, default=2.0, help="the most seconds that a pair idles in a round")
 parser.add_argument("--fault-interval", type=float, default=2.0, help="the mean seconds between faults")
 options = parser.parse_args()
-ucx = any(row["name"] == "ucx" and row["usable"] for row in crossdock.info()["backends"])
+ucx = any(row["name"] == "ucx" and row["usable"] for row in crossdock.info()["transports"])
 print(f"Seed {options.seed}, for {options.seconds:g} s, {'with' if ucx else 'without'} UCX", flush=True)
 
 with contextlib.ExitStack() as stack:

@@ -50,6 +50,7 @@ class CROSSDOCK_API Peer {
   std::string explain() const;
 
   bool operator==(const Peer&) const = default;
+
   /// For the engine.
   const std::shared_ptr<PeerState>& state() const { return state_; }
 
@@ -64,9 +65,9 @@ class CROSSDOCK_API Remote : public RemoteSpan {
   explicit Remote(const std::shared_ptr<Holding>& holding);
 
   Access access() const;
-  /// The named spans, in order; none if the ticket has no names.
-  std::vector<std::pair<std::string, RemoteSpan>> parts() const;
-  std::optional<RemoteSpan> part(std::string_view name) const;
+  /// In order; none if the ticket has no names.
+  std::vector<std::pair<std::string, RemoteSpan>> named_spans() const;
+  std::optional<RemoteSpan> named_span(std::string_view name) const;
   /// Cancels its transfers. The ticket stays valid.
   void close() const;
 };
@@ -77,7 +78,7 @@ CROSSDOCK_API Peer peer_of(const RemoteSpan& span);
 /// waits.
 class CROSSDOCK_API Loan {
  public:
-  /// Both for the engine.
+  /// For the engine.
   struct Held;
   explicit Loan(std::shared_ptr<Held> held) : held_(std::move(held)) {}
 
@@ -100,7 +101,8 @@ struct After {
   std::shared_ptr<void> event;
   /// A cudaStream_t and its device: the work queued there now.
   std::optional<std::pair<void*, int>> stream;
-  /// Gives a cudaStream_t for each GPU that the memory is on: the work queued there now.
+
+  /// For the engine. Gives a cudaStream_t for each GPU that the memory is on: the work queued there now.
   void* (*current_stream)(int device) = nullptr;
 };
 
@@ -172,7 +174,9 @@ class CROSSDOCK_API Endpoint {
   /// Cancels its transfers and revokes its tickets, waiting for the fence for `patience`, or else `timeout()`. After a
   /// timeout it can be called again.
   void close(std::optional<Duration> patience = {});
-  /// As `close`, but the threads stop whatever happens. Memory that can't be fenced in time is kept alive for ever.
+
+  /// For the engine. As `close`, but the threads stop whatever happens. Memory that can't be fenced in time is kept
+  /// alive for ever.
   void close_regardless(std::optional<Duration> patience = {}) noexcept;
 
  private:

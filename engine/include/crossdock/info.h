@@ -9,7 +9,7 @@
 
 namespace crossdock {
 
-struct BackendInfo {
+struct TransportInfo {
   std::string name;
   bool usable = false;
   std::string detail;  ///< What it carries, or why it can't.
@@ -38,7 +38,8 @@ struct RdmaPortInfo {
   std::uint64_t speed_mbps = 0;
   unsigned gid_index = 0;
   std::string gid;
-  std::string obstacle;  ///< Why it isn't used; empty if it is.
+  bool usable = false;
+  std::string detail;  ///< Why it isn't; empty if it is.
 };
 
 struct SettingInfo {
@@ -51,7 +52,7 @@ struct SettingInfo {
 };
 
 struct Info {
-  std::vector<BackendInfo> backends;
+  std::vector<TransportInfo> transports;
   std::vector<GpuInfo> gpus;
   std::vector<NicInfo> nics;
   std::vector<RdmaPortInfo> rdma_ports;
@@ -61,6 +62,7 @@ struct Info {
 /// What this machine offers. Starts the CUDA driver, if there is one.
 CROSSDOCK_API Info info();
 
+/// For the engine.
 CROSSDOCK_API std::vector<std::string> setting_names();
 
 }  // namespace crossdock

@@ -1,5 +1,7 @@
 #pragma once
 
+// For the engine.
+
 #include <cstddef>
 #include <utility>
 #include <vector>

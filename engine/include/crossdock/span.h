@@ -43,7 +43,7 @@ class CROSSDOCK_API BasicSpan {
   BasicSpan segments(std::span<const std::int64_t> offsets, std::span<const std::int64_t> lengths) const;
   static BasicSpan join(std::span<const BasicSpan> parts);
 
-  /// Both for the engine.
+  /// For the engine.
   const Layout& layout() const { return layout_; }
   const Sources& sources() const { return sources_; }
 

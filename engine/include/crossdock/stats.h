@@ -27,14 +27,17 @@ struct Stats {
     std::array<std::uint64_t, kBounds + 1> buckets{};
     std::uint64_t nanoseconds = 0;
   };
+  struct Lookups {
+    std::uint64_t hits = 0, misses = 0;
+  };
   struct Transport : Traffic {
     static constexpr std::array kOperations = {"write", "read", "fetch_add", "compare_swap", "notify"};
 
-    std::array<Latency, kOperations.size()> latencies{};
+    std::array<Latency, kOperations.size()> latency{};
     std::map<Fault, std::uint64_t> failures;
     std::uint64_t failovers = 0;
     /// Whether a ticket's memory was mapped, or its keys known, from an earlier ticket.
-    std::uint64_t route_hits = 0, route_misses = 0;
+    Lookups route_cache;
   };
   struct Cache {
     std::uint64_t hits = 0, misses = 0, evictions = 0, entries = 0, bytes = 0;

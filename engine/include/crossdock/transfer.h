@@ -50,14 +50,13 @@ class CROSSDOCK_API Transfer {
   std::optional<std::uint64_t> wait(std::optional<Duration> timeout = {}) const;
   /// Blocks until the transfer has ended, but never for a peer. Returns whether this call is what ended it.
   bool cancel() const;
-  /// For the engine. As `cancel`, but the error is a timeout that names `waited`.
-  bool expire(Duration waited) const;
-
   /// The watcher is told once, at once if the transfer has ended, unless it has been destroyed by then.
   void watch(const std::shared_ptr<Watcher>& watcher) const;
 
   /// For the engine.
   const Operation* operation() const { return operation_.get(); }
+  /// As `cancel`, but the error is a timeout that names `waited`.
+  bool expire(Duration waited) const;
 
  private:
   std::shared_ptr<Operation> operation_;

@@ -25,7 +25,7 @@ Ranks = dict[BaseProcess, Connection]
 def prepare(device: str | None) -> str:
     """Returns the device to use. For the CPU, it imports what the ranks will inherit."""
     if device is None:
-        usable = any(row["name"] == "cuda_ipc" and row["usable"] for row in crossdock.info()["backends"])
+        usable = any(row["name"] == "cuda_ipc" and row["usable"] for row in crossdock.info()["transports"])
         device = "cuda:0" if usable and torch.cuda.is_available() else "cpu"
     if device == "cpu":
         importlib.import_module("crossdock._demo.model")

@@ -107,7 +107,7 @@ def check(
         # Both sides are here. NCCL lets two ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
     device = device or ("cuda:0" if found["gpus"] else "cpu")
-    usable = [row["name"] for row in found["backends"] if row["usable"]]
+    usable = [row["name"] for row in found["transports"] if row["usable"]]
     with crossdock.Endpoint(listen=host, transports=usable) as endpoint:
         scratches = {
             name.partition(":")[0]: Scratch(endpoint, pool_mib << 20, name)

@@ -5,16 +5,16 @@ from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_
 
 
 def info(as_json: JsonFlag = False) -> None:
-    """Show each backend, usable or why not, the GPUs, NICs, settings and limits, and what to mend."""
+    """Show each transport, usable or why not, the GPUs, NICs, settings and limits, and what to mend."""
     found: dict[str, Any] = {"version": crossdock.__version__} | crossdock.info()
     if as_json:
         print_json(found)
         return
     console.print(f"crossdock {crossdock.__version__}\n")
     print_table(
-        "Backends",
+        "Transports",
         ["Name", "Usable", ""],
-        [[row["name"], "yes" if row["usable"] else "no", row["detail"]] for row in found["backends"]],
+        [[row["name"], "yes" if row["usable"] else "no", row["detail"]] for row in found["transports"]],
     )
     if found["gpus"]:
         print_table(

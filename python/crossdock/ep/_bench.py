@@ -88,8 +88,8 @@ class _Case:
         )
         self.x = torch.randn(tokens, setup.hidden, device=device).bfloat16()
         self.weights, self.experts = torch.rand(tokens, setup.experts, device=device).topk(setup.top_k)
-        ranks = torch.arange(self.group.ranks, device=device)
-        self.reached = (self.experts[..., None] // self.group.local_experts == ranks).any(1)
+        ranks = torch.arange(self.group.num_ranks, device=device)
+        self.reached = (self.experts[..., None] // self.group.num_local_experts == ranks).any(1)
         self.one_node = max(self.group.stats()["nodes"]) == 0
         source, target = (torch.ones(1 << 27, dtype=torch.uint8, device=device) for _ in range(2))
         self.seconds_a_byte = timed(repeated(lambda: target.copy_(source), 4), device, 4) / (
@@ -111,7 +111,7 @@ class _Case:
         crossings = self.reached.sum() - self.reached[:, group.rank].sum()
         totals = torch.tensor([int(crossings), self.experts.numel() if expands else int(self.reached.sum())])
         dist.all_reduce(totals)
-        between, rows = (int(total) * sum(row_bytes) // group.ranks for total in totals)
+        between, rows = (int(total) * sum(row_bytes) // group.num_ranks for total in totals)
         least = rows + len(row_bytes) * self.x.nbytes
         sizes = (between, least * self.seconds_a_byte, trips, group.stats()["buffer_bytes"])
         return Figure(self.phase, len(self.x), what, seconds, *sizes, **more)
@@ -161,7 +161,7 @@ def _with_gloo(case: _Case) -> torch.Tensor:
     """Sort, exchange, exchange back and unsort. It is spared ordering the rows by expert."""
     (tokens, top_k), group = case.experts.shape, case.group
     order = case.experts.flatten().argsort()
-    sent = torch.bincount(case.experts.flatten() // group.local_experts, minlength=group.ranks)
+    sent = torch.bincount(case.experts.flatten() // group.num_local_experts, minlength=group.num_ranks)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent)
     outgoing, rows = (

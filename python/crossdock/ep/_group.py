@@ -120,8 +120,8 @@ class ExpertGroup:
         self._routing = Routing(
             options.num_experts, options.top_k, options.max_tokens, options.expand, options.align
         )
-        self.rank, self.ranks = self._rank.index, self._rank.ranks
-        self.local_experts = options.num_experts // self.ranks
+        self.rank, self.num_ranks = self._rank.index, self._rank.ranks
+        self.num_local_experts = options.num_experts // self.num_ranks
         self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
         self.dtype, self.fp8 = dtype, bool(fp8)
 
@@ -259,9 +259,9 @@ class ExpertGroup:
     def rejoin(self, process_group: dist.ProcessGroup | None = None) -> None:
         """Starts afresh, with no rank masked. Every other rank calls this too, or makes a new group."""
         members = self._members(process_group)
-        if (members.rank(), members.size()) != (self.rank, self.ranks):
+        if (members.rank(), members.size()) != (self.rank, self.num_ranks):
             raise ValueError(
-                f"in the new process group this must be rank {self.rank} of {self.ranks}, as before"
+                f"in the new process group this must be rank {self.rank} of {self.num_ranks}, as before"
             )
         self._rank.rejoin(all_gather_of(members, self.device))
 

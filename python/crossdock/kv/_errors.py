@@ -17,10 +17,11 @@ class Corrupted(crossdock.Error):
     """A part arrived with another checksum than it was sent with."""
 
 
-class BlocksInUse(TimeoutError):
+class BlocksInUse(Exception):
     """A peer is frozen in the middle of a copy, so the blocks can't be reused until `done()` is true.
 
-    It is no `crossdock.Error`, so a handler that frees the blocks of a failed hand-off doesn't catch it.
+    It is neither a `crossdock.Error` nor a `TimeoutError`, so a handler that frees the blocks of a failed
+    hand-off doesn't catch it.
     """
 
 

@@ -93,7 +93,7 @@ class Office:
         return early.offer if isinstance(early, _Waiting) else None
 
     def foresee(self, leg: Leg, serial: int, kind: str) -> None:
-        """Decodes a message that is awaited now. Once this thread has slept, that takes 0.1 ms."""
+        """Decodes an awaited message ahead of time, since decoding is slow after a sleep."""
         leg.foreseen = Message.encode(leg.key.worker, leg.key.request, not leg.key.sending, serial, kind)
         self._foreseen[leg.foreseen] = Message.decode(leg.foreseen)
 

@@ -18,7 +18,7 @@ _FAULTS: dict[str, type[crossdock.Error]] = {
     "expired": Expired,
     "mismatch": Mismatch,
     "corrupted": Corrupted,
-    "lost": crossdock.PeerLost,
+    "peer_lost": crossdock.PeerLost,
     "timeout": crossdock.Timeout,
 }
 
