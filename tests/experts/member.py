@@ -73,7 +73,7 @@ class Member:
 
     def compute(self, routed):
         """What the experts make of their rows. It never waits for the device."""
-        spec, first = self.spec, self.rank * self.group.local_experts
+        spec, first = self.spec, self.rank * self.group.num_local_experts
         rows = reference.dequantize(routed.tokens, routed.scales, spec.dtype) if spec.fp8 else routed.tokens
         if not spec.expand:
             ids = (routed.topk_idx + first).where(routed.topk_idx >= 0, -1)
@@ -84,7 +84,7 @@ class Member:
         )
 
     def check_rows(self, batches, routed, exact):
-        spec, local = self.spec, self.group.local_experts
+        spec, local = self.spec, self.group.num_local_experts
         x, experts, weights = (
             torch.cat(parts) for parts in zip(*(batch.to("cpu") for batch in batches), strict=True)
         )

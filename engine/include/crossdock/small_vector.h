@@ -8,7 +8,7 @@
 
 namespace crossdock {
 
-/// For the engine. A vector that holds one item without allocating. Most lists in a small transfer have one, and
+/// A vector that holds one item without allocating. Most lists in a small transfer have one, and
 /// allocating each would take most of its time. Moving it invalidates pointers to its items.
 template <class T>
 class SmallVector {
