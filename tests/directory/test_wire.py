@@ -62,6 +62,14 @@ def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, r
     assert names(connect(address).find()) == ["a"]
 
 
+def test_no_reply_to_a_quick_client_is_dropped(serve, raw):
+    address = serve().address
+    for _ in range(800):
+        with raw() as socket:
+            socket.connect(f"tcp://{address}")
+            assert all(ask(socket, b"")["status"] == "refused" for _ in range(25))
+
+
 def test_an_oversized_request_ends_only_its_connection(serve, connect, raw):
     address = serve().address
     socket = raw()
@@ -89,7 +97,7 @@ def test_a_client_that_never_reads_holds_up_nobody(serve, connect, raw):
     client.register("a", role="decode", manifest=bytes(65536))
     socket.rcvhwm = 1
     socket.connect(f"tcp://{address}")
-    for _ in range(500):
+    for _ in range(800):
         socket.send(msgpack.packb(REGISTER | {"op": "list", "run": 0, "newest": 0, "count": 0}))
     socket.send(msgpack.packb(REGISTER | {"name": "b"}))
     assert names(client.find(count=2)) == ["a", "b"]

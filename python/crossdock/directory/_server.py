@@ -110,4 +110,6 @@ class Server:
 
     def _send(self, peer: bytes, data: bytes) -> None:
         """Never blocks: a ROUTER drops what a slow or departed peer can't take."""
+        # A send alone may go by a stale count of what is queued, and drop a reply to a peer that is quick.
+        self._router.getsockopt(zmq.EVENTS)
         self._router.send_multipart([peer, data])
