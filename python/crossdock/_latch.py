@@ -3,6 +3,16 @@ from collections import deque
 from collections.abc import Callable
 
 
+def call_all(calls: deque[Callable[[], object]]) -> None:
+    """Empties the queue. Each is called once, however many threads do this."""
+    while calls:
+        try:
+            call = calls.popleft()
+        except IndexError:  # another thread has taken the last
+            return
+        call()
+
+
 class Latch:
     """A flag that is set once. No lock is shared with those who wait, so Ctrl-C can't leave one held."""
 
@@ -12,12 +22,7 @@ class Latch:
 
     def set(self) -> None:
         self.is_set = True
-        while self._callbacks:
-            try:
-                callback = self._callbacks.popleft()
-            except IndexError:  # another thread has taken the last
-                return
-            callback()
+        call_all(self._callbacks)
 
     def then(self, callback: Callable[[], object]) -> None:
         """Calls it once, on any thread."""

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import crossdock
-from crossdock._latch import Latch
+from crossdock._latch import Latch, call_all
 from crossdock.kv._errors import copy_of
 from crossdock.kv._exchange import Exchange, Leg
 from crossdock.kv._mail import Mail
@@ -52,7 +52,7 @@ class Office:
         self.checksums = ThreadPoolExecutor(1, "crossdock-checksum")
         self.orphaned = False  # no new hand-off can come
         self.stopped = Latch()
-        self._commands: deque[Callable[[], None]] = deque()
+        self._commands: deque[Callable[[], object]] = deque()
         self._exchanges: set[Exchange] = set()  # until they have ended
         self._legs: dict[Key, tuple[Exchange, Leg]] = {}  # until their outcome is known
         self._watched: set[Exchange] = set()  # those that a ring may concern
@@ -71,7 +71,7 @@ class Office:
         self.require_own_process()
         self._commands.append(partial(command, *arguments))
         if self.stopped.is_set:
-            self._obey()  # all that a command can still do is to end a hand-off that never started
+            call_all(self._commands)  # all that one can still do is to end a hand-off that never started
         else:
             self.mail.ring()
 
@@ -155,7 +155,7 @@ class Office:
                 if not self.mail.endpoint.closed:
                     _log.exception("a hand-off's worker failed, and is closing")
                 self.stop()
-                self._obey()
+                call_all(self._commands)
                 self._look_at_watched()
                 time.sleep(_TICK_SECONDS)
         self.checksums.shutdown()
@@ -164,19 +164,11 @@ class Office:
             for part in self._parts:
                 part.close()
         self.stopped.set()
-        self._obey()
-
-    def _obey(self) -> None:
-        while self._commands:
-            try:
-                command = self._commands.popleft()
-            except IndexError:  # another thread has taken the last
-                return
-            command()
+        call_all(self._commands)
 
     def _take_notes(self, patience: float) -> None:
         notes = self.mail.endpoint.notifications(patience, self.mail.prefix)
-        self._obey()
+        call_all(self._commands)
         rung = False
         for note in notes:
             if body := note.payload[len(self.mail.prefix) :]:
