@@ -52,7 +52,10 @@ class Team:
 
     @staticmethod
     def _checked(outcomes):
-        # A wrong result is more telling than the errors that it causes on other ranks.
+        # One rank's error causes others. All are shown, and a wrong result is the one that is raised.
+        for rank, outcome in enumerate(outcomes):
+            if isinstance(outcome, Exception):
+                print(f"Rank {rank}: {outcome.__cause__ or repr(outcome)}")
         for error in sorted(outcomes, key=lambda outcome: not isinstance(outcome, AssertionError)):
             if isinstance(error, Exception):
                 raise error

@@ -156,6 +156,7 @@ def shrinking(player):
         round_trip(seed)
 
     for asked in (True, False):
+        player.group.barrier().wait()  # a rank that is masked fails even the round that it is finishing
         if asked:
             buffer.low_latency_update_mask_buffer(2, True)
         if player.rank != 2:
