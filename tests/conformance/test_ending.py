@@ -1,11 +1,12 @@
 """Promise 2: ended means hands off."""
 
 import asyncio
+import threading
 import time
 
 import crossdock
 import pytest
-from harness.cluster import grant, succeeds
+from harness.cluster import grant, meet, succeeds
 from harness.memory import KIB, MIB, Noise, bare_tensor, store
 from harness.routes import TCP_NAMESPACES, on_every_route, on_main_routes, on_route, on_routes
 from harness.waiting import eventually, linger
@@ -167,6 +168,27 @@ def test_closing_cancels_the_transfers_that_use_it(cluster, closed):
     assert isinstance(transfer.error, crossdock.Cancelled)
     with pytest.raises(ValueError, match="closed"):
         pair.read()
+
+
+def notify_and_close_twice(endpoint, peer):
+    """Returns the seconds until the second `close` has ended."""
+    began = time.monotonic()
+    endpoint.notify(peer, b"last words")
+    first = threading.Thread(target=endpoint.close)
+    first.start()
+    assert eventually(lambda: endpoint.closed)
+    endpoint.close()
+    seconds = time.monotonic() - began
+    first.join()
+    return seconds
+
+
+@on_route(TCP_NAMESPACES)
+def test_a_second_close_also_gives_a_notification_its_second(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    peer = meet(holder, owner)
+    with owner.process.frozen():
+        assert holder.run(notify_and_close_twice, holder, peer) >= 1
 
 
 def write_and_forget(endpoint, memory, remote, nbytes):
