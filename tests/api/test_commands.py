@@ -3,7 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import crossdock
 import pytest
+from compatibility import reports
 from harness.routes import NCCL, RDMA, TCP_NAMESPACES, UCX, on_route, on_routes
 
 COMMAND = [sys.executable, "-m", "crossdock"]
@@ -23,6 +25,7 @@ def test_info_says_why_a_backend_is_usable_or_not():
     assert usable["shm"] is usable["tcp"] is True
     assert usable["cuda_ipc"] == bool(report["gpus"])
     assert usable["rdma"] == any(port["usable"] for port in report["rdma_ports"])
+    assert report["version"] == crossdock.__version__
     assert "CROSSDOCK_TIMEOUT" in run("info").stdout
 
 
@@ -35,7 +38,9 @@ def test_info_says_why_a_backend_is_usable_or_not():
     ],
 )
 def test_bench_measures_between_two_local_processes(options, way):
-    results = json.loads(run("bench", "--json", *QUICK, *options).stdout)["results"]
+    report = json.loads(run("bench", "--json", *QUICK, *options).stdout)
+    assert not reports.BENCH.missing_from(report)
+    results = report["results"]
     assert [(row["operation"], row["block_size"]) for row in results[::2]] == [
         ("write", 1 << n) for n in (3, 12, 15, 22)
     ]
@@ -60,7 +65,9 @@ def test_bench_measures_between_two_hosts(cluster):
 
 
 def verdicts_of(done):
-    return {(row["transport"], row["device"]): row["verdict"] for row in json.loads(done.stdout)["results"]}
+    report = json.loads(done.stdout)
+    assert not reports.CHECK.missing_from(report)
+    return {(row["transport"], row["device"]): row["verdict"] for row in report["results"]}
 
 
 @on_route(TCP_NAMESPACES)

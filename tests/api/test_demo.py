@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from compatibility import reports
 from crossdock import cli
 from harness.waiting import eventually
 
@@ -87,6 +88,7 @@ def sharding(prefill, decode, mode):
 
 def check(output, prefill, decode, mode, transport):
     report = json.loads(output)
+    assert not reports.DEMO.missing_from(report)
     assert report["tokens"] == report["expected"]
     assert (len(report["tokens"]), report["mode"], report["transport"]) == (12, mode, transport)
     assert [rank["heads"] for rank in report["prefill"]] == HEADS[prefill]

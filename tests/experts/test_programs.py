@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from compatibility import reports
 
 from experts import deep_ep_rank, test_deep_ep_elastic, test_deep_ep_low_latency
 from experts.member import Member, Spec
@@ -45,6 +46,7 @@ def test_the_example_of_deep_eps_api_gets_its_sums():
 def test_bench_ep_counts_the_bytes_between_ranks(device):
     shape = ["--hidden=256", "--num-experts=2", "--top-k=2", "--decode-tokens=4", "--prefill-tokens=16"]
     report = json.loads(run("crossdock", "bench", "ep", "--json", f"--device={device}", *shape))
+    assert not reports.BENCH_EP.missing_from(report)
     both_ways = 2 if device == "cpu" else 1
     assert report["results"][-1]["between_ranks_bytes"] == both_ways * 16 * 256 * 2
     assert report["proxy_commands_per_second"] > 0

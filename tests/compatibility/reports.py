@@ -1,0 +1,29 @@
+"""The keys that scripts may read from the commands' `--json`. Keys may be added here, and never removed."""
+
+from typing import NamedTuple
+
+
+class Report(NamedTuple):
+    keys: str
+    lists: str  # the keys that hold rows
+    row_keys: str
+
+    def missing_from(self, report):
+        missing = set(self.keys.split()) - report.keys()
+        for name in self.lists.split():
+            missing |= {f"{name}.{key}" for key in self.row_keys.split() if key not in report[name][0]}
+        return missing
+
+
+CHECK = Report("", "results", "transport device verdict detail bytes_per_second")
+BENCH = Report("peer", "results", "operation block_size blocks transport path seconds bytes_per_second")
+BENCH_EP = Report(
+    "device ranks proxy_commands_per_second",
+    "results",
+    "phase tokens what seconds floor_seconds gloo_seconds between_ranks_bytes one_way_trips buffer_bytes",
+)
+DEMO = Report(
+    "text tokens expected matches prompt_tokens device mode transport path blocks nbytes seconds",
+    "prefill decode",
+    "name heads axes block_tokens blocks nbytes",
+)
