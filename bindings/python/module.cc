@@ -1,8 +1,10 @@
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
+#include "crossdock/version.h"
 
 PYBIND11_MODULE(_native, module) {
   using namespace crossdock::python;
+  module.attr("WIRE_VERSION") = crossdock::kWireVersion;
   take_over_logging();
   define_errors(module);
   define_spans(module);

@@ -153,8 +153,12 @@ void define_transfers(py::module_& module) {
           "done", [](const PyTransfer& self) { return self.value.done(); }, "Whether it has ended, however it ended.")
 
       .def(
-          "cancel", [](const PyTransfer& self) { return cancel(self.value); },
-          "Returns once its local memory is safe to reuse: True if this call is what ended it.")
+          "cancel",
+          [](const PyTransfer& self, bool wait) { return wait ? cancel(self.value) : self.value.request_cancel(); },
+          py::kw_only(), "wait"_a = true,
+          "Returns True if this call is what ends it. Its local memory is then safe to reuse; without `wait`, only "
+          "once "
+          "it is done().")
       .def("__await__", [](const PyTransfer& self) { return aio("result_of")(self); })
       .def(
           "send", [](const PyTransfer& self, const py::handle& /*value*/) { return aio("send")(self); }, "For asyncio.")

@@ -16,7 +16,7 @@ constexpr std::size_t kLargeInput = 64 << 10;
 
 WrongVersion::WrongVersion(std::uint32_t theirs)
     : Error(Fault::no_route, cat("it speaks protocol version ", theirs, ", and this crossdock speaks version ",
-                                 kProtocolVersion, "; install the same release on both sides")) {}
+                                 kWireVersion, "; install the same release on both sides")) {}
 
 void Channel::queue(std::string bytes, std::vector<os::Fd> descriptors) {
   backlog_ += bytes.size();
@@ -61,11 +61,11 @@ bool Channel::fill(std::size_t wanted, bool exact) {
 
 std::optional<Frame> Channel::receive(std::size_t max_bytes, bool exact) {
   if (!greeted_) {
-    constexpr std::size_t kPreambleBytes = kProtocolMagic.size() + sizeof kProtocolVersion;
+    constexpr std::size_t kPreambleBytes = kProtocolMagic.size() + sizeof kWireVersion;
     if (!fill(kPreambleBytes, exact)) return {};
     Reader in(unread());
     if (in.raw(kProtocolMagic.size()) != kProtocolMagic) throw Malformed("this is not crossdock's protocol");
-    if (const auto version = in.get<std::uint32_t>(); version != kProtocolVersion) throw WrongVersion(version);
+    if (const auto version = in.get<std::uint32_t>(); version != kWireVersion) throw WrongVersion(version);
     begin_ += kPreambleBytes;
     greeted_ = true;
   }

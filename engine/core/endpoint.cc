@@ -74,8 +74,11 @@ Transfer apply_atomic(const std::shared_ptr<Core>& core, Kind kind, const Remote
   return core->transfers.start(operation);
 }
 
-Ticket::Part part_of(std::string name, const Span& span) {
-  Ticket::Part part{.name = std::move(name), .nbytes = span.nbytes()};
+Ticket::Part part_of(std::string name, const Span& span, std::string description) {
+  if (description.size() > limits::kDescriptionBytes) {
+    throw std::invalid_argument(cat("a span's description may have at most ", limits::kDescriptionBytes, " bytes"));
+  }
+  Ticket::Part part{.name = std::move(name), .nbytes = span.nbytes(), .description = std::move(description)};
   if (span.layout().runs() == 1) part.phase = span.layout().patterns().front().base % kWordBytes;
   return part;
 }
@@ -159,20 +162,20 @@ Region Endpoint::allocate(std::uint64_t nbytes, Place place) { return core_->reg
 
 Span Endpoint::borrow(Memory memory) { return core_->regions.borrow(std::move(memory)); }
 
-std::string Endpoint::export_span(const Span& span, Access access, const After& after) {
-  return issue(*core_, {.access = access, .parts = {part_of("", span)}}, span, after);
+std::string Endpoint::export_span(const Span& span, Access access, const After& after, std::string description) {
+  return issue(*core_, {.access = access, .parts = {part_of("", span, std::move(description))}}, span, after);
 }
 
 std::string Endpoint::export_named(std::span<const NamedSpan> spans, Access access, const After& after) {
   Ticket ticket{.access = access, .named = true};
   std::vector<Span> parts;
   std::set<std::string_view> names;
-  for (const auto& [name, span] : spans) {
+  for (const auto& [name, span, description] : spans) {
     if (name.size() > limits::kNameBytes) {
       throw std::invalid_argument(cat("a span's name may have at most ", limits::kNameBytes, " bytes"));
     }
     if (!names.insert(name).second) throw std::invalid_argument(cat("the name '", printable(name), "' is used twice"));
-    ticket.parts.push_back(part_of(name, span));
+    ticket.parts.push_back(part_of(name, span, description));
     parts.push_back(span);
   }
   return issue(*core_, std::move(ticket), Span::join(parts), after);

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "engine/core/backend.h"
@@ -37,6 +39,9 @@ inline const Routing& routing_of(const Target& target) { return static_cast<cons
 struct Holding {
   Holding(std::shared_ptr<PeerState> owner, Ticket opened) : peer(std::move(owner)), ticket(std::move(opened)) {}
 
+  /// Null if the ticket has no span of that name. Needs no lock.
+  const Ticket::Part* part_named(std::string_view name) const;
+
   const std::shared_ptr<PeerState> peer;
   const Ticket ticket;
 
@@ -53,6 +58,10 @@ struct Holding {
     claim.reset();
     routings.clear();
   }
+
+ private:
+  mutable std::once_flag indexed_;
+  mutable std::unordered_map<std::string_view, const Ticket::Part*> parts_by_name_;
 };
 
 }  // namespace crossdock

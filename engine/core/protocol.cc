@@ -84,7 +84,7 @@ Grant Grant::read(Reader& in) {
   return grant;
 }
 
-std::string preamble() { return Writer().raw(kProtocolMagic).put(kProtocolVersion).take(); }
+std::string preamble() { return Writer().raw(kProtocolMagic).put(kWireVersion).take(); }
 
 std::string frame(FrameKind kind, std::string_view body, std::size_t descriptors) {
   const FrameHeader header{static_cast<std::uint32_t>(body.size()), kind, static_cast<std::uint16_t>(descriptors)};

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "crossdock/version.h"
 #include "engine/core/backend.h"
 #include "engine/core/ticket.h"
 #include "engine/core/wire.h"
@@ -13,7 +14,6 @@
 namespace crossdock {
 
 inline constexpr std::string_view kProtocolMagic = "XDCK";
-inline constexpr std::uint32_t kProtocolVersion = 1;
 
 enum class FrameKind : std::uint16_t {
   hello = 1,

@@ -38,10 +38,25 @@ std::vector<std::pair<std::string, RemoteSpan>> Remote::named_spans() const {
 }
 
 std::optional<RemoteSpan> Remote::named_span(std::string_view name) const {
-  const Ticket& ticket = sources()[0]->ticket;
-  const auto found = std::ranges::find(ticket.parts, name, &Ticket::Part::name);
-  if (!ticket.named || found == ticket.parts.end()) return {};
+  const Ticket::Part* found = sources()[0]->part_named(name);
+  if (!found) return {};
   return slice(found->start, found->start + found->nbytes);
+}
+
+std::string_view Remote::description(std::string_view name) const {
+  const Ticket& ticket = sources()[0]->ticket;
+  if (!ticket.named) return name.empty() && ticket.parts.size() == 1 ? ticket.parts[0].description : std::string_view();
+  const Ticket::Part* found = sources()[0]->part_named(name);
+  return found ? found->description : std::string_view();
+}
+
+const Ticket::Part* Holding::part_named(std::string_view name) const {
+  if (!ticket.named) return nullptr;
+  std::call_once(indexed_, [this] {
+    for (const Ticket::Part& part : ticket.parts) parts_by_name_.emplace(part.name, &part);
+  });
+  const auto found = parts_by_name_.find(name);
+  return found == parts_by_name_.end() ? nullptr : found->second;
 }
 
 void Remote::close() const {

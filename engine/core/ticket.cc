@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "crossdock/limits.h"
+#include "crossdock/version.h"
 #include "engine/core/wire.h"
 #include "engine/os/socket.h"
 #include "engine/os/text.h"
@@ -11,7 +12,6 @@ namespace crossdock {
 namespace {
 
 constexpr std::string_view kMagic = "XDTK";
-constexpr std::uint32_t kVersion = 1;
 
 // FNV-1a. It catches damage; the key is what stops forgery.
 std::uint64_t checksum(std::string_view bytes) {
@@ -34,6 +34,7 @@ Ticket read_body(Reader& in) {
     part.nbytes = in.get<std::uint64_t>();
     part.phase = in.get<std::uint8_t>();
     if (((part.nbytes | (part.start + part.nbytes)) >> 62) != 0) throw Malformed("a length is too large");
+    part.description = in.text(limits::kDescriptionBytes);
     ticket.parts.push_back(std::move(part));
   }
   return ticket;
@@ -49,9 +50,9 @@ void require_access(Access granted, Access wanted) {
 
 std::string Ticket::encode() const {
   Writer out;
-  out.raw(kMagic).put(kVersion).put(owner).text(owner_name).text(owner_address);
+  out.raw(kMagic).put(kWireVersion).put(owner).text(owner_name).text(owner_address);
   out.put(credential).put(access).flag(named).count(parts.size());
-  for (const Part& part : parts) out.text(part.name).put(part.nbytes).put(part.phase);
+  for (const Part& part : parts) out.text(part.name).put(part.nbytes).put(part.phase).text(part.description);
   return out.put(checksum(out.bytes())).take();
 }
 
@@ -59,15 +60,15 @@ Ticket Ticket::decode(std::string_view bytes) {
   if (!bytes.starts_with(kMagic)) throw std::invalid_argument("these bytes are not a crossdock ticket");
   try {
     Reader sealed(bytes.substr(kMagic.size()));
-    if (const auto version = sealed.get<std::uint32_t>(); version != kVersion) {
+    if (const auto version = sealed.get<std::uint32_t>(); version != kWireVersion) {
       throw std::invalid_argument(cat("the ticket is of format version ", version,
-                                      ", and this crossdock reads version ", kVersion,
-                                      ": it is damaged, or from a newer crossdock"));
+                                      ", and this crossdock reads version ", kWireVersion,
+                                      ": it is damaged, or from another release"));
     }
     const std::string_view body = bytes.substr(0, bytes.size() - sizeof(std::uint64_t));
     if (Reader(bytes.substr(body.size())).get<std::uint64_t>() != checksum(body)) throw Malformed("wrong checksum");
     Reader in(body);
-    in.raw(kMagic.size() + sizeof kVersion);
+    in.raw(kMagic.size() + sizeof kWireVersion);
     return read_body(in);
   } catch (const Malformed& error) {
     throw std::invalid_argument(cat("the ticket is damaged (", error.what(), "). Was it cut short, or sent as text?"));

@@ -47,6 +47,7 @@ struct Ticket {
     std::uint64_t start = 0;  ///< Follows from the parts before.
     std::uint64_t nbytes = 0;
     std::uint8_t phase = kScattered;  ///< Its address modulo 8, if it is one run.
+    std::string description;
   };
 
   Incarnation owner{};

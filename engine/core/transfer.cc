@@ -51,15 +51,11 @@ class FirstEnd final : public Watcher {
   bool seen_ = false;
 };
 
-bool end_early(const Transfer& transfer, Operation& operation, const Error& error) {
+bool end_early(Operation& operation, const Error& error) {
   if (operation.ended()) return false;
-  bool ends_it = false;
-  {
-    const auto lock = operation.core->lock();
-    ends_it = !operation.ending();
-    operation.core->transfers.fail(operation, error);
-  }
-  transfer.wait_for(Duration::max());
+  const auto lock = operation.core->lock();
+  const bool ends_it = !operation.ending();
+  operation.core->transfers.fail(operation, error);
   return ends_it;
 }
 
@@ -118,11 +114,19 @@ std::optional<std::uint64_t> Transfer::wait(std::optional<Duration> timeout) con
   return value();
 }
 
-bool Transfer::cancel() const { return end_early(*this, *operation_, {Fault::cancelled, "it was cancelled"}); }
+bool Transfer::request_cancel() const { return end_early(*operation_, {Fault::cancelled, "it was cancelled"}); }
+
+bool Transfer::cancel() const {
+  const bool ends_it = request_cancel();
+  wait_for(Duration::max());
+  return ends_it;
+}
 
 bool Transfer::expire(Duration waited) const {
-  return end_early(*this, *operation_,
-                   {Fault::timeout, cat("it had not ended after ", in_seconds(waited), ", and was cancelled")});
+  const bool ends_it = end_early(
+      *operation_, {Fault::timeout, cat("it had not ended after ", in_seconds(waited), ", and was cancelled")});
+  wait_for(Duration::max());
+  return ends_it;
 }
 
 void Transfer::watch(const std::shared_ptr<Watcher>& watcher) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "crossdock/version.h"
 #include "engine/os/text.h"
 
 namespace crossdock::ep {
@@ -14,7 +15,7 @@ constexpr std::int64_t kMaxInt = 0x7fffffff;
 
 std::vector<std::pair<const char*, std::string>> fields_of(const ExpertOptions& options) {
   const auto flag = [](bool value) { return value ? "True" : "False"; };
-  return {{"the version of crossdock's layout", cat(kLayoutVersion)},
+  return {{"crossdock's wire version", cat(kWireVersion)},
           {"num_experts", cat(options.num_experts)},
           {"hidden", cat(options.hidden)},
           {"top_k", cat(options.top_k)},

@@ -12,7 +12,6 @@
 
 namespace crossdock::ep {
 
-inline constexpr int kLayoutVersion = 1;
 inline constexpr int kMaxRanks = 1024;
 inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxTopK = 32;

@@ -2,7 +2,9 @@
 
 import struct
 
-PREAMBLE = b"XDCK" + struct.pack("<I", 1)
+from crossdock._native import WIRE_VERSION
+
+PREAMBLE = b"XDCK" + struct.pack("<I", WIRE_VERSION)
 
 
 def _resealed(body):
@@ -12,11 +14,12 @@ def _resealed(body):
     return bytes(body) + struct.pack("<Q", checksum)
 
 
-# These take a ticket of one unnamed span, or of none, and count from the end of its body.
 def _body_and_access(ticket):
-    body = bytearray(ticket[:-8])
-    empty = body[-5:] == b"\x01\0\0\0\0"
-    return body, len(body) - (6 if empty else 19)
+    """The ticket without its checksum, and the offset of its access byte."""
+    offset = 16
+    for _ in ("name", "address"):
+        offset += 4 + struct.unpack_from("<I", ticket, offset)[0]
+    return bytearray(ticket[:-8]), offset + 24
 
 
 def hello_for(ticket, incarnation):
@@ -48,6 +51,8 @@ def with_write_access(ticket):
 
 
 def with_more_bytes(ticket):
-    body = bytearray(ticket[:-8])
-    struct.pack_into("<Q", body, -9, 2 * struct.unpack_from("<Q", body, -9)[0])
+    """For a ticket of one unnamed span."""
+    body, access = _body_and_access(ticket)
+    length = access + 10
+    struct.pack_into("<Q", body, length, 2 * struct.unpack_from("<Q", body, length)[0])
     return _resealed(body)

@@ -68,6 +68,8 @@ class CROSSDOCK_API Remote : public RemoteSpan {
   /// In order; none if the ticket has no names.
   std::vector<std::pair<std::string, RemoteSpan>> named_spans() const;
   std::optional<RemoteSpan> named_span(std::string_view name) const;
+  /// What the owner said of the span with that name; with no name, of an unnamed ticket's one span. Otherwise empty.
+  std::string_view description(std::string_view name = {}) const;
   /// Cancels its transfers. The ticket stays valid.
   void close() const;
 };
@@ -115,6 +117,8 @@ struct TransferOptions {
 struct NamedSpan {
   std::string name;
   Span span;
+  /// Travels in the ticket, and means nothing to the engine. Python puts a tensor's dtype, shape and strides here.
+  std::string description;
 };
 
 /// What is unset comes from the CROSSDOCK_* variables, then from the defaults.
@@ -148,7 +152,8 @@ class CROSSDOCK_API Endpoint {
   /// Registers through the cache, for as long as a span, transfer or ticket refers to the memory.
   Span borrow(Memory memory);
 
-  std::string export_span(const Span& span, Access access = Access::read_write, const After& after = {});
+  std::string export_span(const Span& span, Access access = Access::read_write, const After& after = {},
+                          std::string description = {});
   std::string export_named(std::span<const NamedSpan> spans, Access access = Access::read_write,
                            const After& after = {});
   /// The ticket is revoked at once. When the transfer succeeds, nothing more can land through it.

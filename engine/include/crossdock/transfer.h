@@ -50,6 +50,8 @@ class CROSSDOCK_API Transfer {
   std::optional<std::uint64_t> wait(std::optional<Duration> timeout = {}) const;
   /// Blocks until the transfer has ended, but never for a peer. Returns whether this call is what ended it.
   bool cancel() const;
+  /// As `cancel`, but returns at once. The transfer's memory is safe to reuse only once it is `done`.
+  bool request_cancel() const;
   /// The watcher is told once, at once if the transfer has ended, unless it has been destroyed by then.
   void watch(const std::shared_ptr<Watcher>& watcher) const;
 
