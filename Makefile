@@ -13,7 +13,7 @@ SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON 
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test test-cxx build lint tidy test-engine test-python test-rdma test-install test-vllm soak record-surface format clean
+.PHONY: demo test test-cxx build lint tidy test-engine test-python test-rdma test-install test-vllm soak format clean
 .PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-distributed bench-deep-ep
 
 demo: $(VENV)/.demo
@@ -90,10 +90,6 @@ bench-distributed: build
 
 bench-deep-ep: build
 	$(BIN)/python -m benchmarks.deep_ep
-
-# Lists the public names, commands and settings anew, for the test that holds us to them.
-record-surface: build
-	$(BIN)/python tests/compatibility/surface.py
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero

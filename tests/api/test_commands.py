@@ -5,8 +5,9 @@ from pathlib import Path
 
 import crossdock
 import pytest
-from compatibility import reports
 from harness.routes import NCCL, RDMA, TCP_NAMESPACES, UCX, on_route, on_routes
+
+from api import reports
 
 COMMAND = [sys.executable, "-m", "crossdock"]
 QUICK = ["--pool-mib=8", "--seconds=0"]

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from compatibility import reports
 from crossdock import cli
 from harness.waiting import eventually
+
+from api import reports
 
 TOY = ["--random-weights", "--tokens=12"]
 RESHARDINGS = [(*sizes, mode) for sizes in [(1, 3), (3, 1)] for mode in ("push", "pull")]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from compatibility import reports
+from api import reports
 
 from experts import deep_ep_rank, test_deep_ep_elastic, test_deep_ep_low_latency
 from experts.member import Member, Spec

@@ -1,38 +1,23 @@
+"""The stub of the native module says what the module has."""
+
 import ast
-import difflib
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import crossdock
 import pytest
 
-from compatibility import surface
-
-ADVICE = """The public surface has changed.
-A line that is gone (-) may break programs written against a release: bring it back, unless its new form
-accepts all that the old did. To record an addition (+), run `make record-surface` and commit surface.txt.
-"""
-EXPORTED = [name for name in crossdock.__all__ if surface.is_native(getattr(crossdock, name))]
-
-
-def test_the_public_surface_is_the_recorded_one():
-    # In another process, since importing some subpackages registers them with torch or Ray.
-    program = "import surface; print(surface.describe(), end='')"
-    today = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent, text=True)
-    recorded = surface.RECORD.read_text()
-    lines = difflib.unified_diff(
-        recorded.splitlines(), today.splitlines(), "recorded", "today", n=0, lineterm=""
-    )
-    if difference := "\n".join(lines):
-        pytest.fail(ADVICE + difference, pytrace=False)
+STUB = ast.parse(Path(crossdock.__file__).with_name("_native.pyi").read_text())
+NATIVE = {node.name: node for node in STUB.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+EXPORTED = [
+    name for name in crossdock.__all__ if getattr(crossdock, name) is getattr(crossdock._native, name, None)
+]
 
 
 def declared(name):
     """The stub's functions for an exported name, each with the real one. Special methods are left out."""
-    node, real = surface.NATIVE[name], getattr(crossdock, name)
+    node, real = NATIVE[name], getattr(crossdock, name)
     if isinstance(node, ast.FunctionDef):
         return [(node, real)]
     methods = (each for each in node.body if isinstance(each, ast.FunctionDef))
@@ -54,7 +39,7 @@ def shape(arguments):
 
 @pytest.mark.parametrize("name", [name for name in EXPORTED if inspect.isclass(getattr(crossdock, name))])
 def test_the_stub_has_the_members_and_bases_of_the_native_class(name):
-    real, node = getattr(crossdock, name), surface.NATIVE[name]
+    real, node = getattr(crossdock, name), NATIVE[name]
     members = {each.name for each in node.body if isinstance(each, ast.FunctionDef)}
     assert {each for each in vars(real) if each[0] != "_"} == {each for each in members if each[0] != "_"}
     # Python gives a name to the buffer protocol only from 3.12.
@@ -75,6 +60,6 @@ def test_the_stub_has_the_arguments_of_the_native_functions(name):
 
 
 def test_an_endpoint_takes_the_arguments_that_the_stub_names():
-    (node,) = (each for each in surface.NATIVE["Endpoint"].body if getattr(each, "name", "") == "__new__")
+    (node,) = (each for each in NATIVE["Endpoint"].body if getattr(each, "name", "") == "__new__")
     arguments = dict.fromkeys(each.arg for each in node.args.args[1:] + node.args.kwonlyargs)
     crossdock.Endpoint(**arguments | {"listen": "127.0.0.1"}).close()

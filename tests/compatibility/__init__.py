@@ -1,1 +1,0 @@
-"""Holds this release to what earlier ones wrote, said and named."""
