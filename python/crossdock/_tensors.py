@@ -10,10 +10,67 @@ from numpy.typing import NDArray
 # The values of MemoryKind.
 _HOST, _PINNED, _CUDA = range(3)
 
+_UNTRACED = "make this call outside fake tensor mode, torch.compile and torch.export"
+_CURES = {
+    "DTensor": "pass its to_local() or its full_tensor()",
+    "AsyncCollectiveTensor": "pass what its wait() returns",
+    "FakeTensor": _UNTRACED,
+    "FunctionalTensor": _UNTRACED,
+}
+_NO_MEMORY = "has no memory of its own; make this call outside vmap, grad, functionalize and torch.compile"
+
 
 def _torch_with_cuda() -> Any:
     torch = sys.modules.get("torch")
     return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+def check_tensor(tensor: Any, what: str) -> None:
+    """Raises TypeError or ValueError unless the torch tensor's values are the bytes that its address and
+    strides name. Every layer calls this before it gives an address to native code."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None or type(tensor) is not torch.Tensor:
+        _check_class(torch, tensor, what)
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ValueError(f"{what} must be on the CPU or a CUDA device, not on {tensor.device}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        cure = "pass the tensors from its unbind()" if tensor.is_nested else "call to_dense() first"
+        raise ValueError(f"{what} must be dense, not sparse, nested or opaque; {cure}")
+    if tensor.is_quantized:
+        raise ValueError(
+            f"{what} is quantized, and its bytes lack its scale; pass int_repr() or dequantize()"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(f"{what} is a lazy view; call resolve_conj() and resolve_neg() first")
+    try:
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+    except RuntimeError:
+        raise ValueError(f"{what} {_NO_MEMORY}") from None
+    if not (count := tensor.numel()):
+        return
+    if not tensor.is_contiguous():
+        count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if (tensor.storage_offset() + count) * tensor.itemsize > storage.nbytes():
+        raise ValueError(f"{what} is larger than its storage; has that been freed or resized?")
+    if not address:
+        raise ValueError(f"{what} {_NO_MEMORY}")
+
+
+def _check_class(torch: Any, tensor: Any, what: str) -> None:
+    kind = type(tensor)
+    if torch is None or not issubclass(kind, torch.Tensor):
+        raise TypeError(f"{what} must be a torch tensor, not {kind.__name__}")
+    if kind is torch.nn.Parameter:
+        return
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{what} is not initialized; run its lazy module once first")
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        known = (_CURES[base.__name__] for base in kind.__mro__ if base.__name__ in _CURES)
+        cure = next(known, "pass the plain tensors that it wraps")
+        raise TypeError(
+            f"{what} is of the class {kind.__name__}, whose values are not its own memory; {cure}"
+        )
 
 
 def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, Any] | None:
@@ -21,21 +78,13 @@ def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, Any] | No
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return None
-    if tensor.layout != torch.strided or tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
-        raise ValueError("the tensor must be dense, and on the CPU or a CUDA device")
-    if tensor.is_conj() or tensor.is_neg():
-        raise ValueError("the tensor is a lazy view; call resolve_conj() and resolve_neg() first")
+    check_tensor(tensor, "the tensor")
     if tensor.is_cuda:
         kind, device = _CUDA, tensor.get_device()
     else:
         kind, device = _PINNED if _torch_with_cuda() and tensor.is_pinned() else _HOST, 0
     # The storage, not the tensor: assigning to `.data` would free the bytes under a kept tensor.
     storage = tensor.untyped_storage()
-    last = tensor.storage_offset() + sum(
-        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    if tensor.numel() and (last + 1) * tensor.element_size() > storage.nbytes():
-        raise ValueError("the tensor is larger than its storage; has that been freed or resized?")
     return tensor.data_ptr(), kind, device, tensor.element_size(), tensor.shape, tensor.stride(), storage
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crossdock._tensors import name_of
+from crossdock._tensors import check_tensor, name_of
 
 
 class Array(NamedTuple):
@@ -20,8 +20,7 @@ class Array(NamedTuple):
 def describe(tensor: Any, what: str) -> Array:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(tensor, torch.Tensor):
-        if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
-            raise ValueError(f"{what} must be a strided tensor, on the CPU or a CUDA device")
+        check_tensor(tensor, what)
         size = tensor.element_size()
         strides = tuple(step * size for step in tensor.stride())
         count = _extent(tensor.shape, strides, size, what) // size
