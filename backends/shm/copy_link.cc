@@ -76,7 +76,8 @@ bool CopyLink::declines(const Leg& leg) const {
 }
 
 Posted CopyLink::post(const std::shared_ptr<const Leg>& leg, bool may_copy) {
-  if (may_copy || leg->action == Action::atomic) return {.result = carry(*leg, 0, leg->nbytes())};
+  if (leg->action == Action::atomic) return {.result = carry(*leg, 0, leg->nbytes())};
+  if (may_copy) return {.copy_now = true};
   {
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(std::make_shared<Job>(leg));

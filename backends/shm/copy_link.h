@@ -20,6 +20,7 @@ class CopyLink final : public Link {
   bool maps_memory() const override { return mapped_; }
   bool declines(const Leg& leg) const override;
   Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
+  bool copy_now(const Leg& leg) const override { return carry(leg, 0, leg.nbytes()).has_value(); }
   void clear();
 
  private:

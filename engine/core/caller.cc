@@ -90,7 +90,7 @@ void Caller::settle(Call& call, const Answer& answer) {
   }
 }
 
-bool Caller::fail_if(const std::function<bool(const Call&)>& chosen, const Error& error) {
+void Caller::fail_if(const std::function<bool(const Call&)>& chosen, const Error& error) {
   std::vector<std::shared_ptr<Call>> calls;
   for (const Window& window : windows_) {
     for (const auto& [number, call] : window.sent) calls.push_back(call);
@@ -99,7 +99,6 @@ bool Caller::fail_if(const std::function<bool(const Call&)>& chosen, const Error
   std::erase_if(calls, [&](const auto& call) { return !call->answered || !chosen(*call); });
   for (const std::shared_ptr<Call>& call : calls) settle(*call, {.error = error});
   for (Window& window : windows_) std::erase_if(window.waiting, [](const auto& call) { return !call->answered; });
-  return !calls.empty();
 }
 
 void Caller::fail_all(const Error& error) {
@@ -111,7 +110,14 @@ void Caller::fail_unrepeatable(const Error& error) {
 }
 
 bool Caller::fail_older(Instant time, const Error& error) {
-  return fail_if([&](const Call& call) { return call.made < time; }, error);
+  bool any = false;
+  fail_if(
+      [&](const Call& call) {
+        any |= call.made < time;
+        return call.made < time && !call.persistent;
+      },
+      error);
+  return any;
 }
 
 }  // namespace crossdock

@@ -31,6 +31,7 @@ struct Call {
   Instant made;
   std::uint64_t number = 0;  ///< Given when it is first sent.
   std::uint64_t ordinal = 0;
+  bool persistent = false;  ///< It outlasts the timeout.
 };
 
 /// An endpoint's calls to one peer. They survive a broken connection: the peer drops what it has seen, and repeats its
@@ -53,7 +54,7 @@ class Caller {
   void fail_all(const Error& error);
   /// The peer has forgotten us, and with that which ordered calls it has applied.
   void fail_unrepeatable(const Error& error);
-  /// Fails the calls made before `time`, and returns whether there were any.
+  /// Fails the calls made before `time`, but for persistent ones. Returns whether there were any of either kind.
   bool fail_older(Instant time, const Error& error);
 
   bool busy() const { return unanswered_ > 0; }
@@ -70,7 +71,7 @@ class Caller {
   bool has_room(CallKind kind);
   void transmit(const Call& call);
   void settle(Call& call, const Answer& answer);
-  bool fail_if(const std::function<bool(const Call&)>& chosen, const Error& error);
+  void fail_if(const std::function<bool(const Call&)>& chosen, const Error& error);
 
   PeerState& peer_;
   std::array<Window, 2> windows_;

@@ -223,7 +223,7 @@ void Connections::reconnect(PeerState& peer, Instant time) {
 
 void Connections::lose(const std::shared_ptr<PeerState>& peer, const Error& error) {
   peer->trouble = error.what();
-  core_.transfers.fail_if([&](const Operation& operation) { return operation.peer == peer; }, error);
+  core_.transfers.fail_all(core_.transfers.users_of(peer.get()), error);
   peer->calls.fail_all(error);
   interrupt_links(*peer);
   reconnect(*peer, kNever);

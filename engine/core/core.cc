@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "crossdock/limits.h"
+#include "engine/core/interrupt.h"
 #include "engine/os/log.h"
 #include "engine/os/system.h"
 
@@ -97,33 +98,41 @@ void Core::choose_backends() {
   if (!settings.transports.empty() && !missing.empty()) log(LogLevel::warning, joined(missing, "; "));
 }
 
-void Core::close(Duration patience, bool regardless) {
+void Core::close(CloseTimeout timeout, bool regardless) {
   if (const std::scoped_lock one_closer(closing_); stopped_) return;
+  const auto active = [this] { return std::vector(transfers.active().begin(), transfers.active().end()); };
   std::unique_lock guard(mutex);
-  std::vector<Transfer> notes;
   closed = true;
+  auto started = active();
+  guard.unlock();
+  const std::optional<Error> unfinished = finish_detached(*this, std::move(started), timeout);
+
+  guard.lock();
+  if (!detached_error_) detached_error_ = unfinished ? unfinished : transfers.take_unseen_failure();
+  std::vector<Transfer> notes;
   for (const auto& operation : transfers.active()) {
-    if (operation->stage == Operation::Stage::note) notes.emplace_back(operation);
+    if (operation->stage == Operation::Stage::note || operation->persistent) notes.emplace_back(operation);
   }
   guard.unlock();
-  wait_for(notes, std::min(kLinger, patience), false);
+  wait_interruptibly(notes, std::min(kLinger, timeout.duration));
 
   guard.lock();
   inbox.close();
   changed.notify_all();
-  const auto ending =
-      transfers.fail_if([](const Operation&) { return true; }, {Fault::cancelled, "the endpoint was closed"});
-  const Transfer fenced = exports.revoke_all(patience);
+  std::vector<Transfer> ending = transfers.fail_all(active(), {Fault::cancelled, "the endpoint was closed"});
+  const Transfer fenced = ending.emplace_back(exports.revoke_all(timeout.duration));
   guard.unlock();
-  wait_for(ending, Duration::max(), false);
-  fenced.wait_for(Duration::max());
+  wait_interruptibly(ending);
 
   // Memory that isn't fenced stays with its export, which keeps this core alive in turn.
+  const InterruptScope uninterrupted(nullptr);
   const std::scoped_lock one_closer(closing_);
   if (!stopped_ && (!fenced.error() || regardless)) stop();
   fenced.wait();
   regions.clear();
   staging.clear();
+  guard.lock();
+  if (const std::optional<Error> error = std::exchange(detached_error_, {})) throw Error(*error);
 }
 
 void Core::stop() {
@@ -160,11 +169,17 @@ std::unique_lock<std::mutex> Core::enter() {
   return guard;
 }
 
-void Core::defer(std::function<void()> function) {
-  loop.post([this, deferred = std::move(function)]() mutable {
+void Core::defer(std::function<void()> function, Instant when) {
+  auto run = [this, deferred = std::move(function)]() mutable {
     const std::scoped_lock guard(mutex);
     std::exchange(deferred, nullptr)();
-  });
+  };
+  if (when == Instant{}) return loop.post(std::move(run));
+  std::make_shared<os::FunctionTask>(loop, [when, later = std::move(run)]() mutable {
+    if (Clock::now() < when) return os::Next::at(when);
+    later();
+    return os::Next::finished();
+  })->wake();
 }
 
 Backend* Core::backend_named(std::string_view wanted) const {

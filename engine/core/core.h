@@ -32,7 +32,8 @@ struct Core : std::enable_shared_from_this<Core> {
   /// The second half of construction, for what needs a shared pointer.
   void start();
   /// Throws a timeout if a ticket can't be fenced. With `regardless`, the threads stop all the same.
-  void close(Duration patience, bool regardless);
+  /// Otherwise it throws the first error of a detached transfer, once it has closed.
+  void close(CloseTimeout timeout, bool regardless);
 
   void require_own_process() const;
   /// For the user's threads.
@@ -40,8 +41,8 @@ struct Core : std::enable_shared_from_this<Core> {
   /// As `lock`, and throws std::invalid_argument if the endpoint is closed.
   std::unique_lock<std::mutex> enter();
 
-  /// Runs the function soon, under the lock. Safe under any lock.
-  void defer(std::function<void()> function);
+  /// Runs the function under the lock: soon, or at `when`. Safe under any lock.
+  void defer(std::function<void()> function, Instant when = {});
   /// Destroys the object where it does no harm if that blocks, as unmapping can.
   template <class T>
   void discard(T object) {
@@ -95,6 +96,7 @@ struct Core : std::enable_shared_from_this<Core> {
   void stop();
 
   std::uint64_t last_number_ = 0;
+  std::optional<Error> detached_error_;  ///< Kept for the `close` that gets to the end.
   std::mutex closing_;  ///< Never held while waiting for a fence, so that each closer keeps its own bound.
   bool stopped_ = false;
 };

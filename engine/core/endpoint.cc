@@ -3,6 +3,7 @@
 #include <set>
 #include <stdexcept>
 
+#include "crossdock/interrupt.h"
 #include "crossdock/limits.h"
 #include "engine/core/core.h"
 #include "engine/core/signal.h"
@@ -43,6 +44,14 @@ std::string checked_note(std::string payload) {
                                     " bytes, and this has ", grouped(payload.size()), "; write large data instead"));
   }
   return payload;
+}
+
+std::shared_ptr<Operation> notification(const std::shared_ptr<Core>& core, const Peer& peer, std::string payload) {
+  auto operation = std::make_shared<Operation>(core, Kind::notify);
+  operation->peer = peer.state();
+  operation->of_a_layer = is_reserved(payload);
+  operation->note = checked_note(std::move(payload));
+  return operation;
 }
 
 Transfer move_data(const std::shared_ptr<Core>& core, Kind kind, const Span& local, const RemoteSpan& remote,
@@ -100,8 +109,8 @@ std::string issue(Core& core, Ticket ticket, const Span& span, const After& afte
 /// Releases a notification when a transfer that it follows succeeds, and fails it if that fails.
 class Prerequisite final : public Watcher {
  public:
-  Prerequisite(Transfer earlier, const std::shared_ptr<Operation>& later)
-      : earlier_(std::move(earlier)), later_(later) {}
+  Prerequisite(const Transfer& earlier, const std::shared_ptr<Operation>& later)
+      : earlier_(earlier.operation()), later_(later) {}
 
   // NOLINTNEXTLINE(bugprone-exception-escape): an operation keeps its peer shared
   void ended() noexcept override {
@@ -136,7 +145,8 @@ void Endpoint::close_regardless(std::optional<Duration> patience) noexcept {
     return;
   }
   try {
-    core_->close(patience.value_or(timeout()), true);
+    const InterruptScope uninterrupted(nullptr);
+    core_->close({patience.value_or(timeout()), true}, true);
   } catch (const std::exception& error) {
     log(LogLevel::warning, error.what());
   }
@@ -232,9 +242,7 @@ std::uint64_t Endpoint::wait_signal(const Span& word, std::uint64_t value, Durat
 }
 
 Transfer Endpoint::notify(const Peer& peer, std::string payload, std::span<const Transfer> after) {
-  const auto operation = std::make_shared<Operation>(core_, Kind::notify);
-  operation->peer = peer.state();
-  operation->note = checked_note(std::move(payload));
+  const auto operation = notification(core_, peer, std::move(payload));
   operation->holds = after.size();
   for (const Transfer& earlier : after) {
     earlier.done();  // throws for a parent process's
@@ -244,6 +252,12 @@ Transfer Endpoint::notify(const Peer& peer, std::string payload, std::span<const
   Transfer transfer = core_->transfers.start(operation);
   for (std::size_t index = 0; index < after.size(); ++index) after[index].watch(watchers[index]);
   return transfer;
+}
+
+Transfer Endpoint::notify_until_delivered(const Peer& peer, std::string payload) {
+  const auto operation = notification(core_, peer, std::move(payload));
+  operation->persistent = true;
+  return core_->transfers.start(operation);
 }
 
 std::vector<Notification> Endpoint::notifications(Duration patience, std::string_view prefix) {
@@ -264,7 +278,7 @@ Stats Endpoint::stats() const {
 }
 
 void Endpoint::close(std::optional<Duration> patience) {
-  if (!core_->birth.inherited()) core_->close(patience.value_or(timeout()), false);
+  if (!core_->birth.inherited()) core_->close({patience.value_or(timeout()), !patience}, false);
 }
 
 }  // namespace crossdock

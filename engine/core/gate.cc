@@ -6,31 +6,38 @@ namespace crossdock {
 
 Gate::Pass Gate::enter(std::shared_ptr<Gate> gate, os::Task* holder) {
   Pass pass;
-  const std::scoped_lock lock(gate->mutex_);
-  if (gate->closed()) return pass;
+  std::unique_lock lock(gate->mutex_, std::defer_lock);
+  if (holder) lock.lock();
+  for (std::size_t state = 0; !gate->state_.compare_exchange_weak(state, state + kOnePass);) {
+    if ((state & kClosed) != 0) return pass;
+  }
   if (holder) gate->holders_.emplace_back(holder, holder->weak_from_this());
-  ++gate->inside_;
   pass.holder_ = holder;
   pass.gate_ = std::move(gate);
   return pass;
 }
 
 void Gate::leave(os::Task* holder) {
+  if (holder) {
+    const std::scoped_lock lock(mutex_);
+    holders_.erase(std::ranges::find(holders_, holder, &decltype(holders_)::value_type::first));
+  }
+  if (state_.fetch_sub(kOnePass) != (kOnePass | kClosed)) return;
   std::function<void()> emptied;
   {
     const std::scoped_lock lock(mutex_);
-    if (holder) holders_.erase(std::ranges::find(holders_, holder, &decltype(holders_)::value_type::first));
-    if (--inside_ == 0) emptied.swap(emptied_);
+    emptied.swap(emptied_);
   }
   if (emptied) emptied();
 }
 
 bool Gate::close(std::function<void()> emptied) {
+  if (std::size_t open_and_empty = 0; state_.compare_exchange_strong(open_and_empty, kClosed)) return true;
   decltype(holders_) holders;
   {
+    // The last to leave takes the mutex too, and so finds the function.
     const std::scoped_lock lock(mutex_);
-    closed_.store(true, std::memory_order_release);
-    if (inside_ == 0) return true;
+    if (state_.fetch_or(kClosed) < kOnePass) return true;
     emptied_ = std::move(emptied);
     holders = holders_;
   }
@@ -38,11 +45,6 @@ bool Gate::close(std::function<void()> emptied) {
     if (const auto task = holder.second.lock()) task->wake();
   }
   return false;
-}
-
-bool Gate::empty() {
-  const std::scoped_lock lock(mutex_);
-  return inside_ == 0;
 }
 
 }  // namespace crossdock

@@ -44,15 +44,16 @@ class Gate {
 
   /// Returns true if nobody is inside. If not, the last to leave calls `emptied`, under whatever locks it holds.
   bool close(std::function<void()> emptied = {});
-  bool closed() const { return closed_.load(std::memory_order_acquire); }
-  bool empty();
+  bool closed() const { return (state_.load(std::memory_order_acquire) & kClosed) != 0; }
+  bool empty() const { return state_.load(std::memory_order_acquire) < kOnePass; }
 
  private:
   void leave(os::Task* holder);
 
-  std::mutex mutex_;
-  std::atomic<bool> closed_ = false;
-  std::size_t inside_ = 0;
+  static constexpr std::size_t kClosed = 1, kOnePass = 2;
+
+  std::atomic<std::size_t> state_ = 0;  ///< Counts the passes, above the bit that says it is closed.
+  std::mutex mutex_;                    ///< Guards the rest, which a small transfer never needs.
   std::vector<std::pair<os::Task*, std::weak_ptr<os::Task>>> holders_;
   std::function<void()> emptied_;
 };

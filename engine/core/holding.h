@@ -45,7 +45,8 @@ struct Holding {
   const std::shared_ptr<PeerState> peer;
   const Ticket ticket;
 
-  bool closed = false;
+  bool closed = false;    ///< No transfer may start through it.
+  bool released = false;  ///< Nor does any need it still.
   bool opening = false;
   std::optional<Error> denied;
   /// These three last until a connection to the owner breaks.

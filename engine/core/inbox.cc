@@ -8,47 +8,60 @@
 namespace crossdock {
 namespace {
 
-// Starts the notifications of the layers above, which must not go to an application that takes all of its own.
-constexpr std::string_view kReserved{"\0crossdock.", 11};
+std::size_t shelf_index(std::string_view start) { return is_reserved(start) ? 1 : 0; }
 
 }  // namespace
-
-Inbox::Shelf& Inbox::shelf_for(std::string_view start) { return start.starts_with(kReserved) ? reserved_ : ordinary_; }
 
 void Inbox::deliver(const std::shared_ptr<PeerState>& from, std::string_view payload) {
   if (closed_) throw Error(Fault::peer_lost, "it is closing its endpoint");
   if (payload.size() > limits::kNotificationBytes) throw Malformed("a notification is too long");
-  if (from->unread_notes >= limits::kQueuedNotifications ||
-      from->unread_note_bytes + payload.size() > limits::kQueuedNotificationBytes) {
-    throw Error(
-        Fault::limit_exceeded,
-        cat("it has ", grouped(from->unread_notes), " unread notifications from us, of ",
-            grouped(from->unread_note_bytes), " bytes, and the limits are ", grouped(limits::kQueuedNotifications),
-            " and ", grouped(limits::kQueuedNotificationBytes), "; it must call notifications()"));
+  Unread& unread = from->unread[shelf_index(payload)];
+  if (unread.count >= limits::kQueuedNotifications ||
+      unread.bytes + payload.size() > limits::kQueuedNotificationBytes) {
+    throw Error(Fault::limit_exceeded,
+                cat("it has ", grouped(unread.count), " unread notifications from us, of ", grouped(unread.bytes),
+                    " bytes, and the limits are ", grouped(limits::kQueuedNotifications), " and ",
+                    grouped(limits::kQueuedNotificationBytes), "; it must call notifications()"));
   }
-  shelf_for(payload).emplace(payload, Arrival{Peer(from), ++arrivals_});
-  ++from->unread_notes;
-  from->unread_note_bytes += payload.size();
-  arrived_.notify_all();
+  Shelf& shelf = shelves_[shelf_index(payload)];
+  shelf.arrivals.emplace(payload, Arrival{Peer(from), ++arrivals_});
+  ++unread.count;
+  unread.bytes += payload.size();
+  for (auto& [length, by_prefix] : shelf.readers) {
+    if (length > payload.size()) break;
+    // A reader takes all that match, so one is enough.
+    const auto found = by_prefix.find(payload.substr(0, length));
+    if (found != by_prefix.end()) found->second.arrived.notify_one();
+  }
+}
+
+void Inbox::await(std::unique_lock<std::mutex>& lock, Shelf& shelf, Duration patience, std::string_view prefix) const {
+  const auto may_stop = [&] { return closed_ || shelf.matches(shelf.arrivals.lower_bound(prefix), prefix); };
+  if (may_stop()) return;
+  auto& by_prefix = shelf.readers[prefix.size()];
+  const auto entry = by_prefix.try_emplace(std::string(prefix)).first;
+  ++entry->second.count;
+  entry->second.arrived.wait_until(lock, deadline_after(patience), may_stop);
+  if (--entry->second.count == 0) by_prefix.erase(entry);
+  if (by_prefix.empty()) shelf.readers.erase(prefix.size());
 }
 
 std::vector<Notification> Inbox::take(std::unique_lock<std::mutex>& lock, Duration patience, std::string_view prefix) {
-  Shelf& shelf = shelf_for(prefix);
-  const auto wanted = [&](Shelf::iterator at) { return at != shelf.end() && at->first.starts_with(prefix); };
-  if (patience > 0s) {
-    arrived_.wait_until(lock, deadline_after(patience), [&] { return closed_ || wanted(shelf.lower_bound(prefix)); });
+  Shelf& shelf = shelves_[shelf_index(prefix)];
+  if (patience > 0s) await(lock, shelf, patience, prefix);
+  std::vector<std::pair<std::uint64_t, Arrivals::iterator>> found;
+  for (auto at = shelf.arrivals.lower_bound(prefix); shelf.matches(at, prefix); ++at) {
+    found.emplace_back(at->second.number, at);
   }
-  std::vector<std::pair<std::uint64_t, Shelf::iterator>> found;
-  for (auto at = shelf.lower_bound(prefix); wanted(at); ++at) found.emplace_back(at->second.number, at);
   std::ranges::sort(found, {}, [](const auto& entry) { return entry.first; });
 
   std::vector<Notification> taken;
   taken.reserve(found.size());
   for (const auto& [number, at] : found) {
-    const Shelf::node_type note = shelf.extract(at);
-    PeerState& from = *note.mapped().from.state();
-    --from.unread_notes;
-    from.unread_note_bytes -= note.key().size();
+    const Arrivals::node_type note = shelf.arrivals.extract(at);
+    Unread& unread = note.mapped().from.state()->unread[shelf_index(prefix)];
+    --unread.count;
+    unread.bytes -= note.key().size();
     taken.push_back({std::move(note.mapped().from), std::move(note.key())});
   }
   return taken;
@@ -56,9 +69,12 @@ std::vector<Notification> Inbox::take(std::unique_lock<std::mutex>& lock, Durati
 
 void Inbox::close() {
   closed_ = true;
-  ordinary_.clear();
-  reserved_.clear();
-  arrived_.notify_all();
+  for (Shelf& shelf : shelves_) {
+    shelf.arrivals.clear();
+    for (auto& [length, by_prefix] : shelf.readers) {
+      for (auto& [prefix, readers] : by_prefix) readers.arrived.notify_all();
+    }
+  }
 }
 
 }  // namespace crossdock

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <cstdint>
 #include <map>
@@ -12,6 +13,16 @@
 
 namespace crossdock {
 
+/// Whether a notification belongs to one of the layers above. An application that takes all of its own gets none of
+/// those, and the two kinds have a quota each.
+inline bool is_reserved(std::string_view payload) { return payload.starts_with(std::string_view("\0crossdock.", 11)); }
+
+/// One peer's unread notifications of one kind.
+struct Unread {
+  std::size_t count = 0;
+  std::size_t bytes = 0;
+};
+
 /// Notifications that have arrived and not been read. Used under the endpoint's lock.
 class Inbox {
  public:
@@ -21,7 +32,7 @@ class Inbox {
   std::vector<Notification> take(std::unique_lock<std::mutex>& lock, Duration patience, std::string_view prefix);
   /// Drops them all, and ends every wait.
   void close();
-  std::size_t count() const { return ordinary_.size() + reserved_.size(); }
+  std::size_t count() const { return shelves_[0].arrivals.size() + shelves_[1].arrivals.size(); }
 
  private:
   struct Arrival {
@@ -29,14 +40,28 @@ class Inbox {
     std::uint64_t number;
   };
   /// By payload, so that a reader's cost doesn't depend on how many it leaves unread.
-  using Shelf = std::multimap<std::string, Arrival, std::less<>>;
+  using Arrivals = std::multimap<std::string, Arrival, std::less<>>;
 
-  Shelf& shelf_for(std::string_view start);
+  /// The threads that wait for one prefix.
+  struct Readers {
+    std::condition_variable arrived;
+    std::size_t count = 0;
+  };
 
-  Shelf ordinary_;
-  Shelf reserved_;
+  struct Shelf {
+    Arrivals arrivals;
+    /// By the length of the prefix, and then by the prefix.
+    std::map<std::size_t, std::map<std::string, Readers, std::less<>>> readers;
+
+    bool matches(Arrivals::const_iterator at, std::string_view prefix) const {
+      return at != arrivals.end() && at->first.starts_with(prefix);
+    }
+  };
+
+  void await(std::unique_lock<std::mutex>& lock, Shelf& shelf, Duration patience, std::string_view prefix) const;
+
+  std::array<Shelf, 2> shelves_;  ///< Indexed by `is_reserved`.
   std::uint64_t arrivals_ = 0;
-  std::condition_variable arrived_;
   bool closed_ = false;
 };
 

@@ -67,6 +67,8 @@ using Legs = SmallVector<std::shared_ptr<const Leg>>;
 struct Posted {
   /// Set if the leg is done already, in which case the link reports nothing. An atomic's old word, or 0.
   std::optional<std::uint64_t> result;
+  /// Set if the link has not taken the leg, and the posting thread is to call `copy_now`.
+  bool copy_now = false;
   /// Otherwise the task that carries it on, which the core wakes.
   std::shared_ptr<os::Task> task;
   /// Whether its next step is short enough for the posting thread to take.
@@ -75,7 +77,7 @@ struct Posted {
   Duration spin{};
 };
 
-/// One way to move bytes. Its methods are called under the endpoint's lock, and never block.
+/// One way to move bytes. Its methods never block, and all but `copy_now` are called under the endpoint's lock.
 class Link {
  public:
   Link(std::string_view transport, std::string_view path) : transport_(transport), path_(path) {}
@@ -88,8 +90,11 @@ class Link {
   virtual bool maps_memory() const { return false; }
   /// Whether this leg had better go as messages of the same backend.
   virtual bool declines(const Leg& /*leg*/) const { return false; }
-  /// Takes any number of legs. With `may_copy` it may do the whole leg at once, and throw if that fails.
+  /// Takes any number of legs. With `may_copy`, the leg is small and the posting thread may move it.
   virtual Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) = 0;
+  /// Moves a leg that `post` left to the posting thread, in order, without the endpoint's lock. Returns false if its
+  /// transfer is ending, and throws if the copy fails.
+  virtual bool copy_now(const Leg& /*leg*/) const { return false; }
   /// The leg's transfer has failed, and its gate is closed.
   virtual void abandon(const Leg& /*leg*/) {}
   /// When the peer last did its part for this leg or those ahead of it; kNever if the peer has no part.

@@ -15,6 +15,7 @@
 namespace crossdock {
 
 struct Call;
+struct FailureReport;
 
 /// What a Transfer refers to. Guarded by the endpoint's lock; immutable once it has ended.
 struct Operation : std::enable_shared_from_this<Operation> {
@@ -36,6 +37,7 @@ struct Operation : std::enable_shared_from_this<Operation> {
   Operation(std::shared_ptr<Core> endpoint, Kind what) : core(std::move(endpoint)), kind(what) {}
 
   bool ended() const { return state.load(std::memory_order_acquire) == kEnded; }
+  bool succeeded() const { return ended() && !error; }
   bool ending() const { return stage >= Stage::closing; }
   bool changes_peer() const { return kind == Kind::write || word; }
   bool is_atomic() const { return kind == Kind::fetch_add || kind == Kind::compare_swap; }
@@ -53,6 +55,9 @@ struct Operation : std::enable_shared_from_this<Operation> {
   std::optional<Word> word;
   std::optional<std::string> note;
   std::vector<std::shared_ptr<Watcher>> prerequisites;
+  bool of_a_layer = false;  ///< A bare notification with the reserved prefix, which its layer answers for. Constant.
+  bool persistent = false;  ///< See Endpoint::notify_until_delivered.
+  std::atomic<std::uint32_t> handles = 1;
 
   // How far it has come.
   Stage stage = Stage::held;
@@ -68,12 +73,16 @@ struct Operation : std::enable_shared_from_this<Operation> {
   std::shared_ptr<Call> call;
   Posted helper;
   Gate gate;
+  std::uint64_t number = 0;  ///< These three are for ActiveTransfers.
   std::optional<std::list<std::shared_ptr<Operation>>::iterator> listed;
+  bool indexed = false;
 
   // How it ended.
   SmallVector<std::pair<std::string_view, std::string_view>> ways;  ///< Transport and path.
   std::optional<std::uint64_t> value;
   std::optional<Error> error;
+  std::shared_ptr<FailureReport> report;
+  std::atomic<bool> has_report = false;  ///< Lets a handle read `report` without the lock.
   std::atomic<std::uint32_t> state = kRunning;
   std::vector<std::weak_ptr<Watcher>> watchers;
 

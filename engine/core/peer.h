@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <list>
 #include <map>
@@ -11,6 +12,7 @@
 
 #include "engine/core/caller.h"
 #include "engine/core/holding.h"
+#include "engine/core/inbox.h"
 #include "engine/core/peer_link.h"
 #include "engine/core/rails/served_rails.h"
 #include "engine/core/session.h"
@@ -19,6 +21,7 @@
 namespace crossdock {
 
 class ServedLane;
+struct FailureReport;
 struct Search;
 
 /// All that an endpoint knows of another. Guarded by the endpoint's lock, but for the constants.
@@ -61,6 +64,9 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   // Our transfers to it. See Transfers and Fences.
   std::vector<std::shared_ptr<Operation>> parked;
   bool stirred = false;
+  Instant next_stir;
+  std::deque<std::shared_ptr<Operation>> persistent_notes;  ///< Only the first is under way.
+  std::shared_ptr<FailureReport> failure_report;
   std::map<std::pair<const Backend*, bool>, std::unique_ptr<PeerLink>> links;  ///< By backend and `by_rails`.
   BackendSet down = 0;
   std::uint64_t epoch;            ///< Of the lanes and rails that we dial now.
@@ -83,8 +89,7 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   std::set<BufferId> named;  ///< The buffers that it must be told to forget.
   bool maps_afar = false;    ///< It has been given a handle that nothing here can take back.
   std::size_t pending_calls = 0;
-  std::size_t unread_notes = 0;
-  std::size_t unread_note_bytes = 0;
+  std::array<Unread, 2> unread;
 };
 
 }  // namespace crossdock

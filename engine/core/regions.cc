@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "engine/core/core.h"
+#include "engine/core/interrupt.h"
 #include "engine/os/system.h"
 
 namespace crossdock {
@@ -14,6 +15,22 @@ void await_readers(RegionState& region) {
 }
 
 }  // namespace
+
+RegionState::RegionState(std::shared_ptr<Core> endpoint, Memory memory, RegistrationCache::Registration registration)
+    : core(std::move(endpoint)),
+      address(os::address_of(memory.data)),
+      nbytes(memory.nbytes),
+      place(registration.buffer()->place),
+      read_only(memory.read_only),
+      hold(std::make_unique<Hold>(std::move(memory.keeper), std::move(registration))) {}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
+RegionState::~RegionState() {
+  if (!hold || borrowed || core->birth.inherited()) return;
+  core->regions.unlist(*this);
+  // Freeing an allocation may wait for the device.
+  if (hold->registration.buffer()->storage) core->discard(std::move(hold));
+}
 
 void check_regions(const Core& core, const Span::Sources& regions, bool to_be_written) {
   for (const auto& region : regions) {
@@ -39,32 +56,36 @@ void Regions::prepare(const Place& place) {
   core_.staging.prepare(place.device);
 }
 
-std::shared_ptr<RegionState> Regions::make(Memory memory, RegistrationCache::Registration registration) {
-  const Place place = registration.buffer()->place;
-  auto hold = std::make_unique<RegionState::Hold>(std::move(memory.keeper), std::move(registration));
-  return std::make_shared<RegionState>(core_.shared_from_this(), os::address_of(memory.data), memory.nbytes, place,
-                                       memory.read_only, false, false, std::move(hold));
-}
-
-std::shared_ptr<RegionState> Regions::enter_in_cache(Memory memory, bool lingers) {
+std::shared_ptr<RegionState> Regions::enter_in_cache(Memory memory) {
   core_.enter();
   if (memory.nbytes == 0) memory.place = {};  // it has no address to ask a driver about
   if (memory.nbytes > 0 && !memory.data) throw std::invalid_argument("the memory's address is null");
   prepare(memory.place);
-  RegistrationCache::Registration registration = core_.cache.acquire(memory, lingers);
-  return make(std::move(memory), std::move(registration));
+  RegistrationCache::Registration registration = core_.cache.acquire(memory);
+  return std::make_shared<RegionState>(core_.shared_from_this(), std::move(memory), std::move(registration));
 }
 
 Region Regions::keep(const std::shared_ptr<RegionState>& region) {
   const auto lock = core_.enter();
-  open_.insert(region);
+  const std::scoped_lock listing(open_mutex_);
+  open_.emplace(region.get(), region);
   return Region(region);
 }
 
-Region Regions::add(Memory memory) { return keep(enter_in_cache(std::move(memory), false)); }
+void Regions::unlist(const RegionState& region) {
+  const std::scoped_lock listing(open_mutex_);
+  open_.erase(&region);
+}
+
+std::size_t Regions::count() const {
+  const std::scoped_lock listing(open_mutex_);
+  return open_.size();
+}
+
+Region Regions::add(Memory memory) { return keep(enter_in_cache(std::move(memory))); }
 
 Span Regions::borrow(Memory memory) {
-  const std::shared_ptr<RegionState> region = enter_in_cache(std::move(memory), true);
+  const std::shared_ptr<RegionState> region = enter_in_cache(std::move(memory));
   region->borrowed = true;
   return region->span(region);
 }
@@ -75,7 +96,8 @@ Region Regions::allocate(std::uint64_t nbytes, Place place) {
   prepare(place);
   Buffer buffer = allocate_buffer(nbytes, place);
   Memory memory{.data = os::pointer(buffer.base), .nbytes = nbytes, .place = place, .keeper = buffer.storage};
-  return keep(make(std::move(memory), core_.cache.adopt(std::move(buffer))));
+  return keep(
+      std::make_shared<RegionState>(core_.shared_from_this(), std::move(memory), core_.cache.adopt(std::move(buffer))));
 }
 
 void Regions::close(const std::shared_ptr<RegionState>& region) {
@@ -83,26 +105,33 @@ void Regions::close(const std::shared_ptr<RegionState>& region) {
   auto lock = core_.lock();
   if (!region->hold) return;
   region->closed = true;
-  const auto ending = core_.transfers.fail_if(
-      [&](const Operation& operation) { return std::ranges::count(operation.regions, region) > 0; },
-      {Fault::cancelled, "its region was closed"});
-  const Transfer fenced =
-      core_.exports.revoke({region->tickets.begin(), region->tickets.end()}, core_.settings.timeout);
+  const auto users = core_.transfers.users_of(region.get());
+  lock.unlock();
+  const std::optional<Error> unfinished = finish_detached(core_, users, {core_.settings.timeout, true});
+
+  lock.lock();
+  std::vector<Transfer> ending = core_.transfers.fail_all(users, {Fault::cancelled, "its region was closed"});
+  const Transfer fenced = ending.emplace_back(
+      core_.exports.revoke({region->tickets.begin(), region->tickets.end()}, core_.settings.timeout));
   lock.unlock();
 
-  wait_for(ending, Duration::max(), false);
+  wait_interruptibly(ending);
   fenced.wait();
   await_readers(*region);
   lock.lock();
   released = std::move(region->hold);
-  open_.erase(region);
+  if (released) released->registration.evict_after_use();
+  unlist(*region);
+  if (unfinished) throw Error(*unfinished);
 }
 
 void Regions::clear() {
-  auto lock = core_.lock();
+  std::unique_lock listing(open_mutex_);
   const auto all = open_;
-  lock.unlock();
-  for (const auto& region : all) close(region);
+  listing.unlock();
+  for (const auto& [address, weak] : all) {
+    if (const std::shared_ptr<RegionState> region = weak.lock()) close(region);
+  }
 }
 
 Region::Region(const std::shared_ptr<RegionState>& state) : Span(state->span(state)) {}
@@ -118,7 +147,10 @@ Memory Region::memory() const {
   const RegionState& region = *sources()[0];
   const auto lock = region.core->lock();
   check_regions(*region.core, sources(), false);
-  return {os::pointer(region.address), region.nbytes, region.place, region.read_only, region.hold->keeper};
+  // A view keeps the region too, so that its memory stays registered, and mappable by peers.
+  auto keeper = std::make_shared<std::pair<std::shared_ptr<RegionState>, std::shared_ptr<void>>>(sources()[0],
+                                                                                                 region.hold->keeper);
+  return {os::pointer(region.address), region.nbytes, region.place, region.read_only, std::move(keeper)};
 }
 
 void Region::close() const {

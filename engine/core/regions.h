@@ -1,7 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <optional>
+#include <mutex>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "engine/core/gate.h"
@@ -12,13 +13,17 @@ namespace crossdock {
 
 struct Core;
 
-/// Guarded by the endpoint's lock, but for the constants.
+/// Owned by its handles, spans, tickets and transfers. Guarded by the endpoint's lock, but for the constants.
 struct RegionState {
   /// What keeps the memory alive and registered.
   struct Hold {
     std::shared_ptr<void> keeper;
     RegistrationCache::Registration registration;
   };
+
+  RegionState(std::shared_ptr<Core> endpoint, Memory memory, RegistrationCache::Registration registration);
+  /// Runs on any thread, under any of the engine's locks.
+  ~RegionState();
 
   const std::shared_ptr<Core> core;
   const std::uint64_t address;
@@ -48,18 +53,18 @@ class Regions {
   void close(const std::shared_ptr<RegionState>& region);
   /// Once nothing can touch any of them.
   void clear();
-
-  /// Under the lock.
-  std::size_t count() const { return open_.size(); }
+  /// These two are safe under any lock.
+  void unlist(const RegionState& region);
+  std::size_t count() const;
 
  private:
   void prepare(const Place& place);
-  std::shared_ptr<RegionState> enter_in_cache(Memory memory, bool lingers);
-  std::shared_ptr<RegionState> make(Memory memory, RegistrationCache::Registration registration);
+  std::shared_ptr<RegionState> enter_in_cache(Memory memory);
   Region keep(const std::shared_ptr<RegionState>& region);
 
   Core& core_;
-  std::unordered_set<std::shared_ptr<RegionState>> open_;
+  mutable std::mutex open_mutex_;
+  std::unordered_map<const RegionState*, std::weak_ptr<RegionState>> open_;
 };
 
 /// Throws std::invalid_argument unless every region is open, the endpoint's own, and writable if need be.

@@ -19,7 +19,7 @@ RegistrationCache::Registration::~Registration() {
 
 std::shared_ptr<const Buffer> RegistrationCache::Registration::buffer() const { return {entry_, &entry_->buffer}; }
 
-RegistrationCache::Registration RegistrationCache::acquire(const Memory& memory, bool lingers) {
+RegistrationCache::Registration RegistrationCache::acquire(const Memory& memory) {
   Buffer wanted{.base = os::address_of(memory.data), .size = memory.nbytes, .place = memory.place};
   wanted.read_only = memory.read_only && !memory.place.on_gpu();
   if (wanted.place.on_gpu()) widen_to_gpu_range(wanted);
@@ -31,7 +31,7 @@ RegistrationCache::Registration RegistrationCache::acquire(const Memory& memory,
   if (creator) entry = insert(std::move(wanted));
   leave_idle_list(*entry);
   ++entry->users;
-  return {*this, std::move(entry), creator, lingers};
+  return {*this, std::move(entry), creator};
 }
 
 RegistrationCache::Registration RegistrationCache::adopt(Buffer buffer) {
@@ -39,7 +39,7 @@ RegistrationCache::Registration RegistrationCache::adopt(Buffer buffer) {
   const std::scoped_lock lock(mutex_);
   std::shared_ptr<Entry> entry = insert(std::move(buffer));
   ++entry->users;
-  return {*this, std::move(entry), true, false};
+  return {*this, std::move(entry), true};
 }
 
 // Looks at one entry only. Missing an outer entry of ordinary memory costs nothing, and no entry starts inside an

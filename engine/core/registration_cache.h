@@ -22,18 +22,20 @@ class RegistrationCache {
   /// One use of an entry.
   class Registration {
    public:
-    Registration(RegistrationCache& cache, std::shared_ptr<Entry> entry, bool creator, bool lingers)
-        : cache_(cache), entry_(std::move(entry)), creator_(creator), lingers_(lingers) {}
+    Registration(RegistrationCache& cache, std::shared_ptr<Entry> entry, bool creator)
+        : cache_(cache), entry_(std::move(entry)), creator_(creator) {}
     Registration(Registration&&) = default;
     ~Registration();
 
     std::shared_ptr<const Buffer> buffer() const;
+    /// The user has said that it is done with the memory, so a GPU entry need not stay after its last use.
+    void evict_after_use() { lingers_ = false; }
 
    private:
     RegistrationCache& cache_;
     std::shared_ptr<Entry> entry_;
     bool creator_;
-    bool lingers_;
+    bool lingers_ = true;
     os::Birth birth_;
   };
 
@@ -41,8 +43,7 @@ class RegistrationCache {
   RegistrationCache(std::uint64_t idle_bytes_cap, std::function<void(BufferId)> dropped)
       : cap_(idle_bytes_cap), dropped_(std::move(dropped)) {}
 
-  /// With `lingers`, a GPU entry stays after its last use, until it is evicted.
-  Registration acquire(const Memory& memory, bool lingers);
+  Registration acquire(const Memory& memory);
   /// For memory that the engine has allocated.
   Registration adopt(Buffer buffer);
   Stats::Cache stats() const;

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "engine/core/core.h"
+#include "engine/core/interrupt.h"
 
 namespace crossdock {
 
@@ -12,9 +13,11 @@ const std::string& Peer::address() const { return state_->address; }
 
 std::string Peer::explain() const {
   Core& core = *state_->core;
-  auto lock = core.lock();
-  core.changed.wait_for(lock, core.settings.timeout,
-                        [&] { return state_->session || !state_->outgoing || core.closed; });
+  wait_interruptibly(core.settings.timeout, [&](Duration turn) {
+    auto lock = core.lock();
+    return core.changed.wait_for(lock, turn, [&] { return state_->session || !state_->outgoing || core.closed; });
+  });
+  const auto lock = core.lock();
   return core.router.explain(*state_);
 }
 
@@ -65,15 +68,17 @@ void Remote::close() const {
   if (core.birth.inherited()) return;
   auto lock = core.lock();
   holding->closed = true;
-  const auto ending = core.transfers.fail_if(
-      [&](const Operation& operation) {
-        return std::ranges::count(operation.holdings, holding) > 0 ||
-               (operation.word && operation.word->holding == holding);
-      },
-      {Fault::cancelled, "its remote was closed"});
+  const auto users = core.transfers.users_of(holding.get());
+  lock.unlock();
+  const std::optional<Error> unfinished = finish_detached(core, users, {core.settings.timeout, true});
+
+  lock.lock();
+  const auto ending = core.transfers.fail_all(users, {Fault::cancelled, "its remote was closed"});
+  holding->released = true;
   holding->drop_grant();
   lock.unlock();
-  wait_for(ending, Duration::max(), false);
+  wait_interruptibly(ending);
+  if (unfinished) throw Error(*unfinished);
 }
 
 }  // namespace crossdock

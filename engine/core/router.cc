@@ -94,7 +94,7 @@ void Router::on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, con
     holding.denied.emplace(Fault::access_denied, "the ticket has been altered");
     return;
   }
-  if (holding.closed) return;
+  if (holding.released) return;
   claim->set_owner(answer.session->page());
   if (grant.drained) holding.peer->drainable_claims.push_back(claim);
   holding.grant = std::move(grant);

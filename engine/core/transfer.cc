@@ -72,10 +72,23 @@ std::string Operation::title() const {
              transport());
 }
 
+// The count means nothing once the transfer has succeeded, so the usual handle is dropped without a write.
+Transfer::Transfer(const Transfer& other) : operation_(other.operation_), is_handle_(other.is_handle_) {
+  if (is_handle_ && !operation_->succeeded()) ++operation_->handles;
+}
+
+void Transfer::drop_handle() noexcept {
+  if (operation_->succeeded()) return;
+  if (--operation_->handles == 0 && operation_->has_report) operation_->report->detached = true;
+}
+
 bool Transfer::done() const {
-  if (operation_->ended()) return true;
-  operation_->core->require_own_process();
-  return false;
+  if (!operation_->ended()) {
+    operation_->core->require_own_process();
+    return false;
+  }
+  if (is_handle_ && operation_->report) operation_->report->seen = true;
+  return true;
 }
 
 const Error* Transfer::error() const { return done() && operation_->error ? &*operation_->error : nullptr; }

@@ -14,6 +14,10 @@ namespace {
 using Stage = Operation::Stage;
 using Kind = Operation::Kind;
 
+constexpr std::size_t kFewParked = 32;
+constexpr int kRestPerPass = 8;
+constexpr Duration kPauseForRoom = 5ms;
+
 void check_holding(const Operation& operation, const Holding& holding) {
   if (holding.peer != operation.peer) {
     throw std::invalid_argument(cat("one transfer can't reach both ", operation.peer->label(), " and ",
@@ -36,31 +40,54 @@ void note_control(Operation& operation, const Session& session) {
 Transfers::Transfers(Core& core) : core_(core), readiness_(std::make_shared<Readiness>(core.workers)) {}
 
 Transfer Transfers::start(const std::shared_ptr<Operation>& operation, GpuWorks before) {
-  std::shared_ptr<os::Task> task;
-  {
-    const auto lock = core_.enter();
-    if (operation->peer->core.get() != &core_) throw std::invalid_argument("the peer is another endpoint's");
-    check_regions(core_, operation->regions, operation->kind == Kind::read);
-    for (const auto& holding : operation->holdings) check_holding(*operation, *holding);
-    if (operation->word) check_holding(*operation, *operation->word->holding);
-    // So that it learns whether the peer has died or restarted, and doesn't copy into a dead one's memory.
-    core_.connections.check_pulse(operation->peer);
-
-    ++counts_.started;
-    operation->listed = active_.insert(active_.end(), operation);
-    if (!before.empty()) {
-      ++operation->holds;
-      readiness_->hold(operation, std::move(before));
-    }
-    if (operation->holds == 0) {
-      operation->stage = Stage::data;
-      operation->began = Clock::now();
-      advance(*operation, true);
-    }
-    if (std::exchange(operation->helper.start_here, false)) task = operation->helper.task;
-  }
+  Poster poster;
+  auto lock = core_.enter();
+  begin(operation, std::move(before), poster);
+  for (const auto& leg : poster.copies) copy_now(lock, *leg);
+  const std::shared_ptr<os::Task> task =
+      std::exchange(operation->helper.start_here, false) ? operation->helper.task : nullptr;
+  lock.unlock();
   if (task) task->run_here();
-  return Transfer(operation);
+  return Transfer(operation, true);
+}
+
+void Transfers::begin(const std::shared_ptr<Operation>& operation, GpuWorks before, Poster& poster) {
+  if (operation->peer->core.get() != &core_) throw std::invalid_argument("the peer is another endpoint's");
+  check_regions(core_, operation->regions, operation->kind == Kind::read);
+  for (const auto& holding : operation->holdings) check_holding(*operation, *holding);
+  if (operation->word) check_holding(*operation, *operation->word->holding);
+  // So that it learns whether the peer has died or restarted, and doesn't copy into a dead one's memory.
+  core_.connections.check_pulse(operation->peer);
+
+  operation->number = ++counts_.started;
+  active_.add(operation);
+  if (!before.empty()) {
+    ++operation->holds;
+    readiness_->hold(operation, std::move(before));
+  }
+  if (operation->persistent) {
+    operation->holds += operation->peer->persistent_notes.empty() ? 0U : 1U;
+    operation->peer->persistent_notes.push_back(operation);
+  }
+  if (operation->holds == 0) {
+    operation->stage = Stage::data;
+    operation->began = Clock::now();
+    advance(*operation, &poster);
+  }
+}
+
+// A page fault in the copy would otherwise stall the transfers of every peer.
+void Transfers::copy_now(std::unique_lock<std::mutex>& lock, const Leg& leg) {
+  if (leg.operation->ending()) return;
+  bool copied = false;
+  lock.unlock();
+  try {
+    copied = leg.link->copy_now(leg);
+  } catch (const std::exception& error) {
+    leg.report_failure(error);
+  }
+  lock.lock();
+  if (copied) moved(leg, leg.nbytes());
 }
 
 void Transfers::satisfy(Operation& operation) {
@@ -72,18 +99,20 @@ void Transfers::satisfy(Operation& operation) {
 void Transfers::finish_stage(Operation& operation) {
   operation.stage = static_cast<Stage>(static_cast<int>(operation.stage) + 1);
   operation.since = {};
-  advance(operation, false);
+  advance(operation, nullptr);
 }
 
-void Transfers::advance(Operation& operation, bool by_poster) {
+void Transfers::advance(Operation& operation, Poster* poster) {
   try {
-    if (operation.stage == Stage::data && move_data(operation, by_poster)) operation.stage = Stage::word;
-    if (operation.stage == Stage::word && apply_word(operation, by_poster)) operation.stage = Stage::note;
+    if (operation.stage == Stage::data && move_data(operation, poster)) operation.stage = Stage::word;
+    if (operation.stage == Stage::word && apply_word(operation, poster)) operation.stage = Stage::note;
     if (operation.stage == Stage::note && send_note(operation)) return succeed(operation);
   } catch (const std::exception& error) {
     return fail(operation, as_error(error));
   }
-  if (operation.since == Instant{}) operation.since = Clock::now();
+  // What the poster copies by itself waits for no peer, and so needs no deadline.
+  if (poster && poster->bytes > 0 && poster->bytes == operation.unmoved) return;
+  if (operation.since == Instant{}) operation.since = operation.persistent ? kNever : Clock::now();
   core_.deadlines.watch();
 }
 
@@ -94,16 +123,22 @@ bool Transfers::park(Operation& operation) {
 
 void Transfers::stir(PeerState& peer) {
   if (peer.parked.empty() || std::exchange(peer.stirred, true)) return;
-  core_.defer([this, stirred = peer.shared_from_this()] {
-    stirred->stirred = false;
-    for (const auto& operation : std::exchange(stirred->parked, {})) {
-      operation->parked = false;
-      if (!operation->ending()) advance(*operation, false);
-    }
-  });
+  core_.defer([this, stirred = peer.shared_from_this()] { resume_parked(*stirred); }, peer.next_stir);
 }
 
-bool Transfers::move_data(Operation& operation, bool by_poster) {
+void Transfers::resume_parked(PeerState& peer) {
+  const Instant began = Clock::now();
+  peer.stirred = false;
+  for (const auto& operation : std::exchange(peer.parked, {})) {
+    operation->parked = false;
+    if (!operation->ending()) advance(*operation, nullptr);
+  }
+  // When many wait and each event frees only one, a pass for every event would cost the square of their number.
+  const Instant now = Clock::now();
+  peer.next_stir = peer.parked.size() > kFewParked ? now + kRestPerPass * (now - began) : Instant{};
+}
+
+bool Transfers::move_data(Operation& operation, Poster* poster) {
   // Every ticket is checked before a byte moves, the signal's too.
   operation.awaits_outage = false;
   bool confirmed = true;
@@ -126,26 +161,33 @@ bool Transfers::move_data(Operation& operation, bool by_poster) {
   if (legs.empty()) return park(operation);
   operation.local.clear();
   operation.remote.clear();
-  return post(operation, std::move(legs), by_poster);
+  return post(operation, std::move(legs), poster);
 }
 
-bool Transfers::apply_word(Operation& operation, bool by_poster) {
+bool Transfers::apply_word(Operation& operation, Poster* poster) {
   if (!operation.word) return true;
   const Operation::Word& word = *operation.word;
   if (!core_.router.confirm(word.holding)) return park(operation);
   const std::optional<std::shared_ptr<const Leg>> leg = plan_word(operation, word);
   if (!leg) return park(operation);
-  if (*leg) return post(operation, Legs(*leg), by_poster);
+  if (*leg) return post(operation, Legs(*leg), poster);
   Writer out;
   out.put(word.holding->ticket.credential).put(word.offset).put(word.atomic).flag(!operation.is_atomic());
   return call(operation, CallKind::atomic, out.take());
 }
 
 bool Transfers::send_note(Operation& operation) {
-  return !operation.note || call(operation, CallKind::note, std::move(*operation.note));
+  if (!operation.note) return true;
+  if (operation.peer->incarnation == core_.incarnation && !operation.persistent) {
+    // An endpoint's notifications to itself need no connection, which its transports may not even allow.
+    if (operation.ways.empty()) note_way(operation, core_.uses_local_sockets ? "shm" : "tcp", "control");
+    core_.inbox.deliver(operation.peer, *operation.note);
+    return true;
+  }
+  return call(operation, CallKind::note, operation.persistent ? *operation.note : std::move(*operation.note));
 }
 
-bool Transfers::post(Operation& operation, Legs legs, bool by_poster) {
+bool Transfers::post(Operation& operation, Legs legs, Poster* poster) {
   const std::size_t first = operation.legs.size();
   if (first == 0) {
     operation.legs = std::move(legs);
@@ -154,13 +196,18 @@ bool Transfers::post(Operation& operation, Legs legs, bool by_poster) {
   }
   for (const auto& leg : std::span(operation.legs.begin() + first, operation.legs.end())) {
     if (first == 0 || leg->action != Action::atomic) note_way(operation, leg->link->transport(), leg->link->path());
-    Posted posted = leg->link->post(leg, by_poster && operation.nbytes <= kInlineBytes);
+    Posted posted = leg->link->post(leg, poster && operation.nbytes <= kInlineBytes);
     if (posted.result) {
       if (operation.is_atomic()) operation.value = posted.result;
       continue;
     }
     operation.unmoved += leg->unmoved = leg->nbytes();
-    posted.start_here &= by_poster && operation.legs.size() == first + 1;
+    if (posted.copy_now && poster) {
+      poster->copies.push_back(leg);
+      poster->bytes += leg->nbytes();
+      continue;
+    }
+    posted.start_here &= poster && operation.legs.size() == first + 1;
     if (posted.task && !posted.start_here) posted.task->wake();
     operation.helper = std::move(posted);
   }
@@ -198,12 +245,19 @@ bool Transfers::call(Operation& operation, CallKind kind, std::string body) {
   // The operation is active, and so alive, until it abandons the call.
   operation.call = operation.peer->calls.call(
       kind, std::move(body), [this, &operation](const Answer& answer) { on_answer(operation, answer); });
+  operation.call->persistent = operation.persistent;
   return false;
 }
 
 void Transfers::on_answer(Operation& operation, const Answer& answer) {
   if (answer.error) {
     if (answer.session) operation.call.reset();  // refused, so it can't be applied later
+    if (operation.persistent && answer.error->fault() == Fault::limit_exceeded) {
+      const auto retry = [this, refused = operation.shared_from_this()] {
+        if (!refused->ending()) advance(*refused, nullptr);
+      };
+      return core_.defer(retry, Clock::now() + kPauseForRoom);
+    }
     return fail(operation, *answer.error);
   }
   if (operation.is_atomic()) operation.value = answer.frame->body.get<std::uint64_t>();
@@ -219,6 +273,7 @@ void Transfers::succeed(Operation& operation) {
 void Transfers::fail(Operation& operation, const Error& error) {
   if (operation.ending()) return;
   operation.error.emplace(error.fault(), cat(operation.title(), " failed: ", error.what()));
+  failures_.add(operation);
   if (const std::shared_ptr<Call> pending = std::move(operation.call)) {
     operation.peer->calls.abandon(*pending);
     if (pending->kind == CallKind::atomic && pending->number != 0) owe_fence(*operation.peer);
@@ -226,9 +281,8 @@ void Transfers::fail(Operation& operation, const Error& error) {
   close(operation);
 }
 
-std::vector<Transfer> Transfers::fail_if(const std::function<bool(const Operation&)>& chosen, const Error& error) {
-  std::vector<std::shared_ptr<Operation>> operations;
-  std::ranges::copy_if(active_, std::back_inserter(operations), [&](const auto& active) { return chosen(*active); });
+std::vector<Transfer> Transfers::fail_all(const std::vector<std::shared_ptr<Operation>>& operations,
+                                          const Error& error) {
   for (const auto& operation : operations) fail(*operation, error);
   return {operations.begin(), operations.end()};
 }
@@ -246,13 +300,21 @@ void Transfers::close(Operation& operation) {
   if (empty) conclude(operation);
 }
 
+void Transfers::leave_persistent_notes(Operation& operation) {
+  auto& notes = operation.peer->persistent_notes;
+  if (notes.empty() || notes.front().get() != &operation) return;
+  while (!notes.empty() && notes.front()->ending()) notes.pop_front();
+  if (!notes.empty()) core_.defer([this, next = notes.front()] { satisfy(*next); });
+}
+
 void Transfers::conclude(Operation& operation) {
   const std::shared_ptr<Operation> alive = operation.shared_from_this();
   if (operation.listed) {
-    active_.erase(*operation.listed);
+    active_.remove(operation);
     ++(operation.error ? counts_.failed : counts_.succeeded);
   }
   operation.stage = Stage::ended;
+  if (operation.persistent) leave_persistent_notes(operation);
   operation.legs.clear();
   operation.local.clear();
   operation.remote.clear();
@@ -272,7 +334,7 @@ void Transfers::conclude(Operation& operation) {
 
 void Transfers::count(Stats& stats) const {
   stats.transfers = counts_;
-  stats.transfers.active = active_.size();
+  stats.transfers.active = active_.all().size();
   core_.meter.count(stats);
   for (const auto& backend : core_.backends) {
     stats.transports.try_emplace(std::string(backend->name()));

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <functional>
-#include <list>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "crossdock/endpoint.h"
+#include "engine/core/active_transfers.h"
 #include "engine/core/caller.h"
+#include "engine/core/detached.h"
 #include "engine/core/operation.h"
 #include "engine/core/readiness.h"
 
@@ -31,30 +32,45 @@ class Transfers {
   /// These do nothing to a transfer that is ending already. It ends once nothing touches its memory.
   void succeed(Operation& operation);
   void fail(Operation& operation, const Error& error);
-  /// Returns all that are chosen, whether or not they were ending already.
-  std::vector<Transfer> fail_if(const std::function<bool(const Operation&)>& chosen, const Error& error);
+  /// Returns them all, whether or not they were ending already.
+  std::vector<Transfer> fail_all(const std::vector<std::shared_ptr<Operation>>& operations, const Error& error);
 
-  const std::list<std::shared_ptr<Operation>>& active() const { return active_; }
+  const ActiveTransfers::List& active() const { return active_.all(); }
+  /// The active transfers that use a region, an opened ticket or a peer.
+  std::vector<std::shared_ptr<Operation>> users_of(const void* resource) { return active_.users_of(resource); }
+  std::optional<Error> take_unseen_failure() { return failures_.take(); }
   void count(Stats& stats) const;
   /// After the threads have stopped.
   void clear() { readiness_->clear(); }
 
  private:
-  void advance(Operation& operation, bool by_poster);
+  /// What the posting thread does itself, once it has let go of the lock.
+  struct Poster {
+    Legs copies;
+    std::uint64_t bytes = 0;
+  };
+
+  void begin(const std::shared_ptr<Operation>& operation, GpuWorks before, Poster& poster);
+  void copy_now(std::unique_lock<std::mutex>& lock, const Leg& leg);
+  /// `poster` is null on any other thread.
+  void advance(Operation& operation, Poster* poster);
+  void resume_parked(PeerState& peer);
   /// These return whether their stage is over.
-  bool move_data(Operation& operation, bool by_poster);
-  bool apply_word(Operation& operation, bool by_poster);
+  bool move_data(Operation& operation, Poster* poster);
+  bool apply_word(Operation& operation, Poster* poster);
   bool send_note(Operation& operation);
-  bool post(Operation& operation, Legs legs, bool by_poster);
+  bool post(Operation& operation, Legs legs, Poster* poster);
   bool call(Operation& operation, CallKind kind, std::string body);
   void on_answer(Operation& operation, const Answer& answer);
   static bool park(Operation& operation);
   void finish_stage(Operation& operation);
+  void leave_persistent_notes(Operation& operation);
   void close(Operation& operation);
   void conclude(Operation& operation);
 
   Core& core_;
-  std::list<std::shared_ptr<Operation>> active_;
+  ActiveTransfers active_;
+  FailureReports failures_;
   std::shared_ptr<Readiness> readiness_;
   Stats::Transfers counts_;
 };

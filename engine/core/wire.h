@@ -47,7 +47,7 @@ class Writer {
   std::string bytes_;
 };
 
-/// Throws Malformed rather than read past the end. Bytes left over are not an error: later versions may add fields.
+/// Throws Malformed rather than read past the end.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}
@@ -79,6 +79,10 @@ class Reader {
     return taken;
   }
   std::string_view rest() { return raw(rest_.size()); }
+  /// Throws Malformed if bytes are left over.
+  void finish() const {
+    if (!rest_.empty()) throw Malformed("it has bytes left over");
+  }
   /// Its bounds are worked out here, and no arithmetic on it can wrap.
   Pattern pattern();
 

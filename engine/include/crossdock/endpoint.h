@@ -24,7 +24,8 @@ struct PeerState;
 /// A bit set. The values travel on the wire.
 enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
 
-/// Registered memory. It lives until it or its endpoint is closed.
+/// Registered memory. It lives until it or its endpoint is closed, or until no handle, span, ticket or transfer is
+/// left.
 class CROSSDOCK_API Region : public Span {
  public:
   /// For the engine.
@@ -172,12 +173,15 @@ class CROSSDOCK_API Endpoint {
 
   /// Sent only once all of `after` have succeeded.
   Transfer notify(const Peer& peer, std::string payload, std::span<const Transfer> after = {});
+  /// Has no timeout, and waits while the peer's queue is full. These arrive once, and in order among themselves.
+  Transfer notify_until_delivered(const Peer& peer, std::string payload);
   /// Takes all that start with `prefix`, waiting for the first.
   std::vector<Notification> notifications(Duration patience = {}, std::string_view prefix = {});
 
   Stats stats() const;
-  /// Cancels its transfers and revokes its tickets, waiting for the fence for `patience`, or else `timeout()`. After a
-  /// timeout it can be called again.
+  /// Finishes the transfers whose handles were dropped, cancels the rest, and revokes its tickets. It waits for each of
+  /// those for `patience`, or else `timeout()`. It throws if the fence times out, and can then be called again; or,
+  /// once closed, with the first error that no handle could show. `Region::close` and `Remote::close` do likewise.
   void close(std::optional<Duration> patience = {});
 
   /// For the engine. As `close`, but the threads stop whatever happens. Memory that can't be fenced in time is kept

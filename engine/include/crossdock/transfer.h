@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "crossdock/api.h"
 #include "crossdock/error.h"
@@ -25,12 +26,24 @@ class CROSSDOCK_API Watcher {
   virtual void ended() noexcept = 0;
 };
 
-/// A handle. Dropping it doesn't cancel the transfer. Once a transfer has ended, however it ended, the engine never
-/// touches its local memory again.
+/// A handle. Dropping it doesn't cancel the transfer: closing the endpoint then waits for it, and throws its error.
+/// Once a transfer has ended, however it ended, the engine never touches its local memory again.
 class CROSSDOCK_API Transfer {
  public:
-  /// For the engine.
-  explicit Transfer(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
+  /// For the engine. Its own references don't count as handles; the first handle is counted already.
+  explicit Transfer(std::shared_ptr<Operation> operation, bool is_handle = false)
+      : operation_(std::move(operation)), is_handle_(is_handle) {}
+  Transfer(const Transfer& other);
+  Transfer(Transfer&& other) noexcept
+      : operation_(std::move(other.operation_)), is_handle_(std::exchange(other.is_handle_, false)) {}
+  Transfer& operator=(Transfer other) noexcept {
+    std::swap(operation_, other.operation_);
+    std::swap(is_handle_, other.is_handle_);
+    return *this;
+  }
+  ~Transfer() {
+    if (is_handle_) drop_handle();
+  }
 
   bool done() const;
   /// Null while it runs, and after success.
@@ -56,12 +69,15 @@ class CROSSDOCK_API Transfer {
   void watch(const std::shared_ptr<Watcher>& watcher) const;
 
   /// For the engine.
-  const Operation* operation() const { return operation_.get(); }
+  const std::shared_ptr<Operation>& operation() const { return operation_; }
   /// As `cancel`, but the error is a timeout that names `waited`.
   bool expire(Duration waited) const;
 
  private:
+  void drop_handle() noexcept;
+
   std::shared_ptr<Operation> operation_;
+  bool is_handle_;
 };
 
 /// Waits for all of the transfers to end, or with `first` for any. Returns whether they did. Never cancels.

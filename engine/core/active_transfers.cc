@@ -1,0 +1,40 @@
+#include "engine/core/active_transfers.h"
+
+#include <algorithm>
+
+namespace crossdock {
+namespace {
+
+template <class Visitor>
+void for_each_resource(const Operation& operation, const Visitor& visit) {
+  visit(operation.peer.get());
+  for (const auto& region : operation.regions) visit(region.get());
+  for (const auto& holding : operation.holdings) visit(holding.get());
+  if (operation.word) visit(operation.word->holding.get());
+}
+
+}  // namespace
+
+void ActiveTransfers::remove(Operation& operation) {
+  if (operation.indexed) {
+    for_each_resource(operation, [&](const void* resource) {
+      const auto found = users_.find(resource);
+      if (found != users_.end() && found->second.erase(&operation) > 0 && found->second.empty()) users_.erase(found);
+    });
+  }
+  list_.erase(operation.listed.value());
+}
+
+std::vector<std::shared_ptr<Operation>> ActiveTransfers::users_of(const void* resource) {
+  for (auto newest = list_.rbegin(); newest != list_.rend() && !std::exchange((*newest)->indexed, true); ++newest) {
+    for_each_resource(**newest, [&](const void* used) { users_[used].insert(newest->get()); });
+  }
+  std::vector<std::shared_ptr<Operation>> users;
+  if (const auto found = users_.find(resource); found != users_.end()) {
+    for (Operation* user : found->second) users.push_back(user->shared_from_this());
+  }
+  std::ranges::sort(users, {}, &Operation::number);
+  return users;
+}
+
+}  // namespace crossdock
