@@ -27,7 +27,14 @@ def test_info_says_why_a_backend_is_usable_or_not():
     assert usable["cuda_ipc"] == bool(report["gpus"])
     assert usable["rdma"] == any(port["usable"] for port in report["rdma_ports"])
     assert report["version"] == crossdock.__version__
-    assert "CROSSDOCK_TIMEOUT" in run("info").stdout
+
+
+@pytest.mark.parametrize("columns", [40, 80])
+def test_info_never_splits_a_name(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    found, words = crossdock.info(), set(run("info").stdout.split())
+    assert words >= {row["variable"] for row in found["settings"]} | set(found["limits"])
+    assert words >= {word for row in found["settings"] for word in row["help"].split()}
 
 
 @pytest.mark.parametrize(
@@ -125,11 +132,23 @@ def test_the_check_would_notice_bytes_that_did_not_land(endpoint):
     [
         (["bench", "--transport=[red]pigeon"], "'[red]pigeon'"),
         (["bench", "--block-size=8000000", *QUICK], "half of the pool"),
+        (["bench", "--ordinary", f"--pool-mib={1 << 40}"], "out of memory"),
     ],
 )
 def test_a_failure_is_one_line_that_names_its_cause(arguments, words):
     (line,) = run(*arguments, status=1).stderr.splitlines()
     assert words in line
+
+
+def test_a_failure_of_the_second_process_is_told_by_the_first(capfd):
+    from crossdock.cli.meeting import visit
+
+    with (
+        pytest.raises(crossdock.Error, match="the second process failed: out of memory"),
+        visit("bench", None, ["--ordinary", f"--pool-mib={1 << 40}"]),
+    ):
+        pass
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("option", ["--json", "--device=cpu"])

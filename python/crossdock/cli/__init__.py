@@ -12,7 +12,7 @@ from crossdock.cli.check import check
 from crossdock.cli.demo import demo
 from crossdock.cli.directory import directory
 from crossdock.cli.info import info
-from crossdock.cli.output import errors
+from crossdock.cli.output import ERROR_PREFIX, errors, one_line
 
 app = typer.Typer(
     help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -32,6 +32,6 @@ def main() -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
         app(prog_name="crossdock")
-    except (crossdock.Error, ValueError, OSError, ModuleNotFoundError) as error:
-        errors.print(f"crossdock: {error}", soft_wrap=True)
+    except Exception as error:
+        errors.print(ERROR_PREFIX + one_line(error), soft_wrap=True)
         raise SystemExit(1) from None

@@ -1,21 +1,24 @@
 """How the two sides of `bench` and `check` find each other."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
 
 import crossdock
 from crossdock._address import split_address
-from crossdock.cli.output import console, print_json
+from crossdock.cli.output import ERROR_PREFIX, console, print_json
 
 DEFAULT_PORT = 18520
 CONNECT_SECONDS = 30
+EXIT_SECONDS = 5  # for a second process that has failed to say why
 
 Listen = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Serve one run to another host.")]
 Connect = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Run against a listening host.")]
@@ -63,12 +66,32 @@ def visit(command: str, address: str | None, options: list[str]) -> Iterator[soc
             yield connection
         return
     arguments = [sys.executable, "-m", "crossdock", command, "--json", "--listen", "127.0.0.1:0", *options]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as server:
+    with (
+        open(os.memfd_create("stderr"), "w+", errors="replace") as log,
+        subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log) as server,
+    ):
         try:
-            line = server.stdout.readline() if server.stdout else b""
-            if not line:
-                raise crossdock.Error("the second process did not start")
+            if not (line := server.stdout.readline() if server.stdout else b""):
+                server.wait()
+                raise EOFError
             with _dial(command, json.loads(line)["listening"]) as connection:
                 yield connection
+        except (EOFError, ConnectionError, crossdock.PeerLost):
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(EXIT_SECONDS)
+            if not (status := server.returncode):
+                raise
+            log.seek(0)
+            _, said, cause = log.read().rpartition(ERROR_PREFIX)
+            cause = cause if said and status > 0 else _describe_exit(status)
+            raise crossdock.Error(f"the second process failed: {cause}") from None
         finally:
             server.kill()
+        log.seek(0)
+        sys.stderr.write(log.read())  # its warnings
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "it was killed, as happens when the machine is out of memory"
+    return f"it ended with signal {-status}" if status < 0 else f"it ended with status {status}"
