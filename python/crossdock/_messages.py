@@ -19,6 +19,13 @@ class Fields:
         self._values = values
         self._what = what
 
+    def only(self, *names: str) -> "Fields":
+        """Refuses a field of any other name. Both sides are of one version, so it can only be a mistake."""
+        for name in self._values:
+            if name not in names:
+                raise ValueError(f"{self._what} has the unknown field {name!a:.64}")
+        return self
+
     def integer(self, name: str, low: int = 0, high: int = MAX_INTEGER) -> int:
         value = self._values.get(name)
         if type(value) is not int or not low <= value <= high:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from crossdock.directory import Client, Server
@@ -22,6 +23,16 @@ with Client(address, timeout=20) as directory:
     print("registered", flush=True)
     sys.stdin.read()
 """
+
+
+@pytest.fixture(autouse=True)
+def key_file(tmp_path, monkeypatch):
+    """Gives the test a home of its own, and says where the default key goes in it."""
+    for variable in ("HOME", "TMPDIR"):
+        (tmp_path / variable).mkdir()
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return tmp_path / "HOME" / ".crossdock" / "directory.key"
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import crossdock
+import numpy as np
 import pytest
 from conftest import require_ipv6
 from crossdock.directory import Change, Client, Entry, Server, _table
@@ -129,6 +130,13 @@ def test_a_full_directory_refuses_only_new_names(serve, connect, monkeypatch):
     with pytest.raises(crossdock.LimitExceeded):
         client.register("b", role="decode")
     client.register("a", role="prefill")
+
+
+def test_a_timeout_may_be_numpys(serve, connect):
+    client = connect(serve(timeout=np.float32(10)).address, timeout=np.float16(PATIENCE))
+    client.register("a", role="decode")
+    assert names(client.find(timeout=np.float16(PATIENCE))) == ["a"]
+    assert news(client.watch(), np.float32(1)) == ["+a"]
 
 
 def test_bad_arguments_are_refused(serve, connect):

@@ -6,11 +6,17 @@ from crossdock._messages import pack, unpack
 
 
 def test_fields_come_back_as_they_were_packed():
-    values = {"i": 7, "f": True, "t": "é", "b": b"x", "l": [0, 2**62], "r": [{"n": 0.5}], "unknown": None}
+    values = {"i": 7, "f": True, "t": "é", "b": b"x", "l": [0, 2**62], "r": [{"n": 0.5}]}
     fields = unpack(pack(values), "the note", 100)
     assert (fields.integer("i"), fields.number("i"), fields.flag("f")) == (7, 7.0, True)
     assert (fields.text("t"), fields.binary("b", 1), fields.integers("l", 2)) == ("é", b"x", [0, 2**62])
     assert [record.number("n") for record in fields.records("r", 1)] == [0.5]
+
+
+def test_an_unknown_field_is_named_briefly():
+    fields = unpack(pack({"a": 1, "\x1b" * 999: "secret"}), "the note", 2000)
+    with pytest.raises(ValueError, match=r"^the note has the unknown field '\\x1b.{,64}$"):
+        fields.only("a", "b")
 
 
 def test_only_a_plain_map_within_the_limit_is_accepted():

@@ -5,14 +5,18 @@ import crossdock
 import msgpack
 import pytest
 import zmq
-from crossdock.directory import Client, Entry, Server, new_key
+from crossdock._native import WIRE_VERSION
+from crossdock.directory import Entry, Server, new_key
+from crossdock.directory._key_file import make_own_key
+from crossdock.directory._keys import Keys
 from harness.waiting import PATIENCE
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from directory.conftest import names
 
-REGISTER = {"version": 1, "id": 1, "op": "register", "owner": bytes(16), "number": 2}
+HEADER = {"version": WIRE_VERSION, "id": 1}
+REGISTER = HEADER | {"op": "register", "owner": bytes(16), "number": 2}
 REGISTER |= {"name": "a", "role": "decode", "manifest": b""}
 
 
@@ -20,9 +24,14 @@ REGISTER |= {"name": "a", "role": "decode", "manifest": b""}
 def raw(stack):
     context = zmq.Context()
     stack.callback(context.destroy, linger=0)
+    keys = Keys(make_own_key().read_text())
 
     def make(kind=zmq.DEALER):
         socket = context.socket(kind)
+        if kind == zmq.DEALER:
+            keys.secure_client(socket)
+        else:
+            socket.curve_server, socket.curve_secretkey = True, keys._server
         socket.rcvtimeo = int(1000 * PATIENCE)
         stack.callback(socket.close, linger=0)
         return socket
@@ -49,15 +58,20 @@ def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, r
             {"role": "r" * 256},
             {"manifest": bytes(65537)},
             {"op": "format"},
-            {"op": "list"},
-            {"op": "heartbeat", "numbers": [0] * 8193},
             {"extra": msgpack.Timestamp(0)},
         )
     ]
+    requests += [
+        HEADER | {"op": "list"},
+        HEADER | {"op": "heartbeat", "owner": bytes(16), "numbers": [0] * 8193},
+    ]
     for request in requests:
         assert ask(socket, request)["status"] == "refused", request
-    assert "version 1 of the protocol, not 2" in ask(socket, REGISTER | {"version": 2})["reason"]
-    assert ask(socket, REGISTER | {"from the future": 1})["status"] == "ok"
+    newer = REGISTER | {"version": WIRE_VERSION + 1, "new": 1}
+    assert f"version {WIRE_VERSION} of the protocol, not {WIRE_VERSION + 1}" in ask(socket, newer)["reason"]
+    assert "unknown field 'new'" in ask(socket, REGISTER | {"new": 1})["reason"]
+    assert connect(address).find(count=0) == []
+    assert ask(socket, REGISTER)["status"] == "ok"
     assert ask(socket, REGISTER | {"name": "b"})["status"] == "refused"
     assert names(connect(address).find()) == ["a"]
 
@@ -87,7 +101,7 @@ def test_an_overtaken_request_changes_nothing(serve, connect, raw):
     socket.connect(f"tcp://{address}")
     ask(socket, REGISTER | {"manifest": b"new"})
     ask(socket, REGISTER | {"manifest": b"old", "number": 1})
-    ask(socket, REGISTER | {"op": "unregister", "numbers": [1]})
+    assert ask(socket, HEADER | {"op": "unregister", "owner": bytes(16), "numbers": [1]})["status"] == "ok"
     assert connect(address).find()[0].manifest == b"new"
 
 
@@ -95,22 +109,31 @@ def test_a_client_that_never_reads_holds_up_nobody(serve, connect, raw):
     address = serve().address
     client, socket = connect(address), raw()
     client.register("a", role="decode", manifest=bytes(65536))
+    everything = {"role": "", "name": "", "run": 0, "newest": 0, "count": 0}
     socket.rcvhwm = 1
     socket.connect(f"tcp://{address}")
     for _ in range(800):
-        socket.send(msgpack.packb(REGISTER | {"op": "list", "run": 0, "newest": 0, "count": 0}))
+        socket.send(msgpack.packb(HEADER | {"op": "list"} | everything))
     socket.send(msgpack.packb(REGISTER | {"name": "b"}))
     assert names(client.find(count=2)) == ["a", "b"]
 
 
-def test_a_client_names_a_server_of_another_version(connect, raw):
+@pytest.mark.parametrize(
+    ("version", "error", "words"),
+    [
+        (WIRE_VERSION + 1, crossdock.Error, f"speaks version {WIRE_VERSION + 1}"),
+        (WIRE_VERSION, ValueError, "unknown field 'new'"),
+    ],
+)
+def test_a_client_refuses_a_reply_of_another_format(connect, raw, version, error, words):
     router = raw(zmq.ROUTER)
     client = connect(f"127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}")
     with ThreadPoolExecutor() as threads:
         found = threads.submit(client.find)
         peer, request = router.recv_multipart()
-        router.send_multipart([peer, msgpack.packb({"version": 2, "id": msgpack.unpackb(request)["id"]})])
-        with pytest.raises(crossdock.Error, match="speaks version 2"):
+        reply = {"version": version, "id": msgpack.unpackb(request)["id"], "status": "ok", "new": 1}
+        router.send_multipart([peer, msgpack.packb(reply)])
+        with pytest.raises(error, match=words):
             found.result(PATIENCE)
 
 
@@ -137,13 +160,6 @@ def test_the_servers_public_key_is_not_enough(serve, raw):
         socket.connect(f"tcp://{serve(key=key).address}")
         assert recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH
         socket.disable_monitor()
-
-
-def test_only_loopback_goes_without_a_key(serve):
-    everywhere = f"0.0.0.0:{serve().address.rpartition(':')[2]}"
-    for side in (Server, Client):
-        with pytest.raises(ValueError, match="needs a key"):
-            side(everywhere)
 
 
 def test_secrets_stay_out_of_messages():

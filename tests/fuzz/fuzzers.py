@@ -13,6 +13,7 @@ import atheris
 import crossdock
 import msgpack
 from crossdock._messages import MAX_INTEGER, pack, unpack
+from crossdock._native import WIRE_VERSION
 from crossdock.directory import _wire
 from crossdock.directory._listing import Listing
 from crossdock.directory._service import Service
@@ -81,7 +82,7 @@ def fuzz_fields(data):
 def manifest_seeds():
     plane = Plane("bfloat16", 2, 64, 8192, 512, 128, 2)
     cache = Layout("llama", False, 32, range(8, 16), 8, 1, 2, 16, (plane, plane), 4096)
-    state = Layout("llama", True, 4, range(4), 1, 3, 4, 1, (plane,), 0)
+    state = Layout("llama", True, 4, range(4), 1, 3, 4, 1, (plane._replace(slot_shape=(4, 16)),), 0)
     return [
         Manifest(bytes(16), b"ticket", layouts).encode()
         for layouts in ({"kv": cache}, {"kv": cache, "state": state})
@@ -127,7 +128,7 @@ def fuzz_handoff(data):
 
 
 def request(op, **fields):
-    return pack({"version": _wire.VERSION, "id": 1, "op": op} | fields)
+    return pack({"version": WIRE_VERSION, "id": 1, "op": op} | fields)
 
 
 REGISTER = request("register", owner=bytes(16), number=1, name="decode-0", role="decode", manifest=b"m")

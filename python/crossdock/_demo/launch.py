@@ -67,8 +67,9 @@ def started(job: Job, prompt: str) -> Iterator[Ranks]:
 
 
 def outcome_of(job: Job, ranks: Ranks) -> Outcome:
-    with directory.Server() as server:
-        reports = _gather(ranks, server.address)
+    key = directory.new_key()  # for this run alone, so the demo writes no file
+    with directory.Server(key=key) as server:
+        reports = _gather(ranks, server.address, key)
     prefill, decode = reports[: job.tp_sizes["prefill"]], reports[job.tp_sizes["prefill"] :]
     ways = {way for report in reports for way in report.ways}
     return Outcome(
@@ -86,10 +87,10 @@ def outcome_of(job: Job, ranks: Ranks) -> Outcome:
     )
 
 
-def _gather(ranks: Ranks, address: str) -> list[Report]:
+def _gather(ranks: Ranks, address: str, key: str) -> list[Report]:
     for process, pipe in ranks.items():
         with _alive(process):
-            pipe.send(address)
+            pipe.send((address, key))
     reports: dict[BaseProcess, Report] = {}
     while len(reports) < len(ranks):
         ready, failures = wait(list(ranks.values())), []
@@ -124,7 +125,7 @@ def _serve(seat: Seat, pipe: Connection) -> None:
     orphaned.start()
     answer: Report | str
     try:
-        rank = Rank(seat, pipe.recv())
+        rank = Rank(seat, *pipe.recv())
         answer = rank.run()
     except Exception as error:
         answer = " ".join(str(error).split()) or type(error).__name__

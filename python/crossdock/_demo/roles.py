@@ -52,10 +52,10 @@ class Report:
 class Rank:
     """What it opens stays open until its process is ended."""
 
-    def __init__(self, seat: Seat, address: str) -> None:
+    def __init__(self, seat: Seat, address: str, key: str) -> None:
         self._seat, self._job = seat, seat.job
         self._endpoint = crossdock.Endpoint(seat.name, listen="127.0.0.1", transports=seat.job.transports)
-        self._directory = directory.Client(address)
+        self._directory = directory.Client(address, key=key)
         self._findings: dict[str, Any] = {}
 
     def run(self) -> Report:

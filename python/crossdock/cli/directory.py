@@ -14,15 +14,14 @@ import typer
 import crossdock
 from crossdock.cli.output import JsonFlag, console, print_json, printable
 
-KEY_FILE_BYTES = 4096
-
 
 def directory(
-    listen: Annotated[
-        str, typer.Option(metavar="HOST[:PORT]", help="Any host but loopback needs a key.")
-    ] = "127.0.0.1",
+    listen: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="Where to serve.")] = "127.0.0.1",
     key_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Serve only clients that have the key in this file.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The key that clients need; ~/.crossdock/directory.key by default."
+        ),
     ] = None,
     new_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a key to this new file, and exit.")
@@ -35,16 +34,18 @@ def directory(
     """Serve a directory in which workers register, and find each other."""
     import crossdock.directory as service
     from crossdock.directory._address import Address
+    from crossdock.directory._key_file import make_own_key, read_key
     from crossdock.directory._wire import DEFAULT_PORT
 
     if new_key is not None:
         if key_file is not None:
             raise typer.BadParameter("make the key with --new-key, and then serve with --key-file")
-        _write_key(new_key, service.new_key(), as_json)
+        _write_key(new_key.expanduser(), service.new_key(), as_json)
         return
 
-    key = None if key_file is None else _read_key(key_file)
     _allow_many_connections()
+    key_file = make_own_key() if key_file is None else key_file.expanduser()
+    key = read_key(key_file)
     logging.getLogger("crossdock.directory").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     address = str(Address.parse(listen, DEFAULT_PORT))
@@ -52,7 +53,10 @@ def directory(
         if as_json:
             print_json({"listening": server.address})
         else:
-            console.print(f"Listening on {server.address}, {'with' if key else 'without'} a key.")
+            console.print(
+                f"Listening on {server.address}. Clients need the key in {printable(str(key_file))}.",
+                soft_wrap=True,
+            )
         while True:
             time.sleep(1)  # unlike signal.pause(), this also ends when another thread takes the signal
 
@@ -68,11 +72,6 @@ def _write_key(path: Path, key: str, as_json: bool) -> None:
         print_json({"key_file": str(path)})
     else:
         console.print(f"Wrote a key to {printable(str(path))}.", soft_wrap=True)
-
-
-def _read_key(path: Path) -> str:
-    with path.open(encoding="ascii", errors="replace") as file:
-        return file.read(KEY_FILE_BYTES)
 
 
 def _allow_many_connections() -> None:

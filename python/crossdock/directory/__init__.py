@@ -6,7 +6,7 @@ with needs_extra(__name__, "directory"):
     import zmq  # noqa: F401
 
 from crossdock.directory._client import Client
-from crossdock.directory._keys import new_key
+from crossdock.directory._key_file import new_key
 from crossdock.directory._server import Server
 from crossdock.directory._watch import Change, Watch
 from crossdock.directory._wire import Entry

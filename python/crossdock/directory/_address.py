@@ -1,4 +1,4 @@
-"""Addresses, and the rule that manifests leave the host only under a key."""
+"""Where a directory is."""
 
 import ipaddress
 import socket
@@ -23,16 +23,14 @@ class Address:
     def is_ipv6(self) -> bool:
         return ":" in self.host
 
-    def resolve(self, keyed: bool) -> "Address":
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.resolve().host).is_loopback
+
+    def resolve(self) -> "Address":
         """Gives the host as a number. Both sides prefer IPv4, so they agree on a name that has both kinds."""
         try:
             found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
         except OSError as error:
             raise OSError(f"cannot resolve {self.host!r}: {error.strerror}") from None
         host = str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0])
-        if not keyed and not ipaddress.ip_address(host).is_loopback:
-            raise ValueError(
-                f"{self.host} is not a loopback address, so the directory needs a key. "
-                "Make one with `crossdock directory --new-key FILE`, and give it to both sides"
-            )
         return Address(host, self.port)

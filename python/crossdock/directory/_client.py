@@ -4,6 +4,7 @@ import math
 import time
 
 import crossdock
+from crossdock._seconds import seconds_of
 from crossdock.directory._connection import Connection
 from crossdock.directory._keeper import Keeper
 from crossdock.directory._listing import Listing
@@ -17,10 +18,11 @@ class Client:
     """Talks to the directory at "host:port". It is safe from any thread.
 
     A call raises `crossdock.Timeout` if the server, which may start later, is silent for `timeout` seconds.
+    With no `key`, it uses the user's key file.
     """
 
     def __init__(self, address: str, *, key: str | None = None, timeout: float = 10.0) -> None:
-        if not timeout > 0:
+        if not (timeout := seconds_of(timeout, "the timeout")):
             raise ValueError(f"the timeout must be more than 0 seconds, not {timeout}")
         self._timeout = timeout
         self._connection = Connection(address, key)
@@ -60,9 +62,7 @@ class Client:
         most = MAX_ENTRIES if name is None else 1
         if not 0 <= count <= most:
             raise ValueError(f"the count must be 0 to {most:,}, not {count}")
-        seconds = math.inf if timeout is None else timeout
-        if not seconds >= 0:
-            raise ValueError(f"the timeout must be 0 or more seconds, not {seconds}")
+        seconds = math.inf if timeout is None else seconds_of(timeout, "the timeout")
         listing, began = self._listing(role, name), time.monotonic()
         found = listing.refresh(began + max(seconds, FIRST_ANSWER_SECONDS))
         heard = time.monotonic()

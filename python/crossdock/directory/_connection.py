@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import zmq
 
 import crossdock
 from crossdock._messages import Fields, pack, unpack
-from crossdock.directory import _wire
+from crossdock._native import WIRE_VERSION
+from crossdock.directory import _key_file, _libzmq, _wire
 from crossdock.directory._address import Address
 from crossdock.directory._keys import Keys
 
@@ -29,15 +31,22 @@ class Connection:
         self.address = Address.parse(address, _wire.DEFAULT_PORT)
         self.beat = FIRST_BEAT
         self.closed = False
-        self._keys = None if key is None else Keys(key)
+        _libzmq.require_descriptors()  # first, since a key file that can't be opened would hide the cause
+        self._hint = "is it running, and has it the same key?"
         if key is None:
-            self.address.resolve(keyed=False)
+            path = self._own_key_file()
+            key = _key_file.read_key(path)
+            self._hint += (
+                f" This client uses {path}; if the server is another host's or user's, "
+                f"copy the server's {_key_file.DEFAULT_PATH} there, or give both a key"
+            )
+        self._keys = Keys(key)
         self._pid = os.getpid()
         self._ids = itertools.count(1)
         self._lock = threading.RLock()  # a signal handler may close the client
         self._users = 0
         self._idle: list[zmq.Socket[bytes]] = []
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context = _libzmq.start_context()
         self._closing = open(os.eventfd(0), "wb", buffering=0)  # noqa: SIM115
 
     @property
@@ -54,8 +63,8 @@ class Connection:
     def ask(self, op: str, fields: dict[str, Any], deadline: float) -> Fields:
         """Raises Timeout at the deadline, and ValueError for a malformed reply."""
         request_id = next(self._ids)
-        request = pack({"version": _wire.VERSION, "id": request_id, "op": op} | fields)
-        hint = "is it running, and has it the same key?"
+        request = pack({"version": WIRE_VERSION, "id": request_id, "op": op} | fields)
+        hint = self._hint
         with self._in_use():
             while time.monotonic() < deadline:
                 # The server may hold a `list` for a beat and a half.
@@ -75,7 +84,11 @@ class Connection:
                 finally:
                     self._give_back(socket, sound=reply is not None)
                 if reply is not None:
-                    return self._accept(reply)
+                    return self._accept(op, reply)
+        try:
+            _libzmq.require_descriptors(2)  # ZeroMQ says nothing when it has none to connect with
+        except OSError as error:
+            hint = str(error)
         raise crossdock.Timeout(f"the directory at {self.address} did not answer; {hint}")
 
     def close(self) -> None:
@@ -85,6 +98,17 @@ class Connection:
                 with self._in_use():
                     self.closed = True
                     os.eventfd_write(self._closing.fileno(), 1)
+
+    def _own_key_file(self) -> Path:
+        """A key made here would be of no use with a server elsewhere."""
+        if found := _key_file.find_own_key():
+            return found
+        if not self.address.is_loopback():
+            raise ValueError(
+                f"the directory at {self.address} needs a key: copy the file {_key_file.DEFAULT_PATH} "
+                "from the server's host to this one, or give both sides a key"
+            )
+        return _key_file.make_own_key()
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -105,7 +129,7 @@ class Connection:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
-        address = self.address.resolve(keyed=self._keys is not None)
+        address = self.address.resolve()
         try:
             with self._lock:
                 socket = self._context.socket(zmq.DEALER)
@@ -114,8 +138,7 @@ class Connection:
         socket.linger = 0
         socket.maxmsgsize = _wire.MAX_REPLY
         socket.ipv6 = address.is_ipv6
-        if self._keys:
-            self._keys.secure_client(socket)
+        self._keys.secure_client(socket)
         socket.connect(f"tcp://{address}")
         return socket
 
@@ -152,15 +175,16 @@ class Connection:
         self.require_open()
         return bool(ready)
 
-    def _accept(self, reply: Fields) -> Fields:
-        if (version := reply.integer("version")) != _wire.VERSION:
+    def _accept(self, op: str, reply: Fields) -> Fields:
+        if (version := reply.integer("version")) != WIRE_VERSION:
             raise crossdock.Error(
                 f"the directory at {self.address} speaks version {version} of the protocol, "
-                f"and this crossdock version {_wire.VERSION}; install the same release on both"
+                f"and this crossdock version {WIRE_VERSION}; install the same release on both"
             )
         if (status := reply.text("status")) != "ok":
             kind = crossdock.LimitExceeded if status == "full" else crossdock.Error
             raise kind(f"the directory at {self.address} refused the request: {reply.text('reason', 1024)!r}")
+        reply.only(*_wire.REPLY_HEADER, *_wire.REPLY_FIELDS[op])
         timeout = min(max(reply.number("timeout"), _wire.MIN_TIMEOUT), _wire.MAX_TIMEOUT)
         self.beat = timeout / _wire.BEATS_PER_TIMEOUT
         return reply

@@ -1,31 +1,19 @@
 """One shared key, from which both sides' CURVE key pairs are derived."""
 
 import hmac
-import re
-import secrets
 
 import zmq
 from zmq.utils import z85
 
 import crossdock
-
-
-def new_key() -> str:
-    """Makes a secret for a server and its clients to share."""
-    return secrets.token_hex(32)
+from crossdock.directory._key_file import secret_of
 
 
 class Keys:
     def __init__(self, key: str) -> None:
-        if not isinstance(key, str):
-            raise TypeError(f"the key must be a str, not {type(key).__name__}")
-        if not re.fullmatch(r"[0-9a-fA-F]{64}", key.strip()):
-            raise ValueError(
-                "the key must be 64 hex digits, from new_key() or `crossdock directory --new-key FILE`"
-            )
+        secret = secret_of(key)
         if not zmq.has("curve"):
-            raise crossdock.Error("this pyzmq was built without CURVE, which a key needs; install its wheel")
-        secret = bytes.fromhex(key.strip())
+            raise crossdock.Error("this pyzmq lacks CURVE, which the directory needs; install its wheel")
         self._server: bytes = z85.encode(hmac.digest(secret, b"crossdock directory server", "sha256"))
         self._client: bytes = z85.encode(hmac.digest(secret, b"crossdock directory client", "sha256"))
         self._server_public = zmq.curve_public(self._server)

@@ -25,7 +25,8 @@ class Listing:
             run, uptime, timeout = reply.integer("run"), reply.number("uptime"), reply.number("timeout")
             present = reply.integers("present", MAX_ENTRIES)
             entries = {
-                one.integer("serial"): read_entry(one) for one in reply.records("entries", MAX_ENTRIES)
+                one.integer("serial"): read_entry(one.only("serial", "name", "role", "manifest"))
+                for one in reply.records("entries", MAX_ENTRIES)
             }
             if run == self.run:
                 entries |= self._by_serial

@@ -9,32 +9,38 @@ from contextlib import ExitStack, suppress
 
 import zmq
 
-from crossdock.directory import _wire
+from crossdock._seconds import seconds_of
+from crossdock.directory import _key_file, _libzmq, _wire
 from crossdock.directory._address import Address
 from crossdock.directory._keys import Keys
 from crossdock.directory._service import Service
 
 QUEUED_MESSAGES = 16  # for each connection, each way
 BATCH = 256  # requests between two looks at the clock
+THROTTLE_SECONDS = 0.25  # between ZeroMQ's turns, while it can't accept a connection
 
 
 class Server:
     """Serves a directory from a thread of this process. It keeps nothing on disk.
 
-    `listen` is "host", for a free port, or "host:port". Any host but loopback needs a `key`.
+    `listen` is "host", for a free port, or "host:port". With no `key`, it uses the user's key file.
     A worker drops out after `timeout` seconds without a heartbeat.
     """
 
     def __init__(self, listen: str = "127.0.0.1", *, key: str | None = None, timeout: float = 10.0) -> None:
+        timeout = seconds_of(timeout, "the timeout")
         if not _wire.MIN_TIMEOUT <= timeout <= _wire.MAX_TIMEOUT:
             raise ValueError(
                 f"the timeout must be {_wire.MIN_TIMEOUT:g} to {_wire.MAX_TIMEOUT:g} seconds, not {timeout}"
             )
-        self._keys = None if key is None else Keys(key)
+        address = Address.parse(listen, 0)
+        _libzmq.require_descriptors()  # first, since a key file that can't be opened would hide the cause
+        self._keys = Keys(_key_file.read_key(_key_file.make_own_key()) if key is None else key)
+        self._pause = min(THROTTLE_SECONDS, timeout / _wire.BEATS_PER_TIMEOUT / 2)
         self._pid = os.getpid()
-        self._service = Service(float(timeout), self._send)
+        self._service = Service(timeout, self._send)
         with ExitStack() as resources:
-            self._listen(Address.parse(listen, 0).resolve(keyed=key is not None), resources)
+            self._listen(address.resolve(), resources)
             self._stop = resources.enter_context(open(os.eventfd(0), "wb", buffering=0))
             self._thread = threading.Thread(target=self._serve, name="crossdock-directory", daemon=True)
             self._thread.start()
@@ -79,28 +85,32 @@ class Server:
         everywhere = ipaddress.ip_address(bound.host).is_unspecified
         self._address = str(Address(socket.gethostname(), bound.port) if everywhere else bound)
 
-        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        context = _libzmq.start_context()
         resources.callback(context.destroy, linger=0)
         self._router = context.socket(zmq.ROUTER)
         self._router.maxmsgsize = _wire.MAX_REQUEST
         self._router.sndhwm = self._router.rcvhwm = QUEUED_MESSAGES
         self._router.tcp_keepalive = 1  # frees the connections of hosts that vanish
         self._router.ipv6 = bound.is_ipv6
-        self._gate = self._keys.secure_server(self._router) if self._keys else None
+        self._gate = self._keys.secure_server(self._router)
+        self._throttle = _libzmq.AcceptThrottle(self._router, self._pause)
         self._router.use_fd = os.dup(listener.fileno())
         self._router.bind(f"tcp://{bound}")
 
     def _serve(self) -> None:
         poller = zmq.Poller()
         for source in (self._stop.fileno(), self._router, self._gate):
-            if source is not None:
-                poller.register(source, zmq.POLLIN)
+            poller.register(source, zmq.POLLIN)
         while True:
-            ready = dict(poller.poll(math.ceil(1000 * self._service.tick())))
+            pause = self._throttle.pause_left()
+            poller.register(self._throttle.failures, 0 if pause else zmq.POLLIN)
+            ready = dict(poller.poll(math.ceil(1000 * min(self._service.tick(), pause or math.inf))))
             if self._stop.fileno() in ready:
                 return
             self._service.tick()  # so that what follows is stamped with the time it came
-            if self._keys and self._gate is not None and self._gate in ready:
+            if self._throttle.failures in ready:
+                self._throttle.read()
+            if self._gate in ready:
                 self._keys.judge(self._gate)
             with suppress(zmq.Again):
                 for _ in range(BATCH):

@@ -9,6 +9,7 @@ from typing import Any
 
 import crossdock
 from crossdock._messages import Fields, pack, unpack
+from crossdock._native import WIRE_VERSION
 from crossdock.directory import _wire
 from crossdock.directory._table import Row, Table
 
@@ -70,8 +71,8 @@ class Service:
         try:
             request = unpack(data, "the request", _wire.MAX_REQUEST)
             request_id = request.integer("id")
-            if (version := request.integer("version")) != _wire.VERSION:
-                raise ValueError(f"it speaks version {_wire.VERSION} of the protocol, not {version}")
+            if (version := request.integer("version")) != WIRE_VERSION:
+                raise ValueError(f"it speaks version {WIRE_VERSION} of the protocol, not {version}")
             answer = self._answer(peer, request_id, request)
         except (ValueError, crossdock.LimitExceeded) as error:
             log.debug("refused a request: %s", error)
@@ -81,7 +82,10 @@ class Service:
             self._reply(peer, request_id, answer)
 
     def _answer(self, peer: bytes, request_id: int, request: Fields) -> dict[str, Any] | None:
-        match request.text("op", 32):
+        if (op := request.text("op", 32)) not in _wire.REQUEST_FIELDS:
+            raise ValueError(f"there is no operation {op!r}")
+        request.only(*_wire.REQUEST_HEADER, *_wire.REQUEST_FIELDS[op])
+        match op:
             case "register":
                 owner, entry = _owner(request), _wire.read_entry(request)
                 row = self._table.register(entry, owner, request.integer("number"), self._uptime)
@@ -94,10 +98,8 @@ class Service:
                 for number in request.integers("numbers", _wire.MAX_ENTRIES):
                     self._table.unregister(owner, number)
                 return {}
-            case "list":
+            case _:
                 return self._list(peer, request_id, request)
-            case other:
-                raise ValueError(f"there is no operation {other!r}")
 
     def _list(self, peer: bytes, request_id: int, request: Fields) -> dict[str, Any] | None:
         role, name = request.text("role", _wire.MAX_NAME), request.text("name", _wire.MAX_NAME)
@@ -117,7 +119,7 @@ class Service:
         return None
 
     def _reply(self, peer: bytes, request_id: int, answer: dict[str, Any]) -> None:
-        header = {"version": _wire.VERSION, "id": request_id, "status": "ok"}
+        header = {"version": WIRE_VERSION, "id": request_id, "status": "ok"}
         server = {"run": self._run, "uptime": self._uptime, "timeout": self._timeout}
         self._send(peer, pack(header | server | answer))
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 import crossdock
+from crossdock._seconds import seconds_of
 from crossdock.directory._connection import Connection
 from crossdock.directory._listing import Listing
 from crossdock.directory._wire import Entry
@@ -37,14 +38,10 @@ class Watch:
 
         Waits up to `timeout` seconds for a change, or for ever if it is None, and returns [] if none came.
         """
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"the timeout must be 0 or more seconds, not {timeout}")
+        seconds = None if timeout is None else seconds_of(timeout, "the timeout")
         self._connection.require_open()
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._closed.is_set() or self._present != self._told,
-                None if timeout is None else min(timeout, threading.TIMEOUT_MAX),
-            )
+            self._changed.wait_for(lambda: self._closed.is_set() or self._present != self._told, seconds)
             if self._closed.is_set():
                 raise ValueError("this watch is closed")
             before, now = self._told, self._present

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from crossdock import _text
 from crossdock._messages import Fields
 
-VERSION = 1
 DEFAULT_PORT = 18521
 
 MAX_NAME = _text.MAX_NAME_BYTES
@@ -18,6 +17,21 @@ OWNER_BYTES = 16
 MIN_TIMEOUT = 0.1
 MAX_TIMEOUT = 3600.0
 BEATS_PER_TIMEOUT = 4
+
+REQUEST_HEADER = "version", "id", "op"
+REQUEST_FIELDS = {
+    "register": ("owner", "number", "name", "role", "manifest"),
+    "heartbeat": ("owner", "numbers"),
+    "unregister": ("owner", "numbers"),
+    "list": ("role", "name", "run", "newest", "count"),
+}
+REPLY_HEADER = "version", "id", "status", "run", "uptime", "timeout"
+REPLY_FIELDS = {
+    "register": ("taken", "heard"),
+    "heartbeat": ("unknown",),
+    "unregister": (),
+    "list": ("present", "entries"),
+}
 
 
 @dataclass(frozen=True)

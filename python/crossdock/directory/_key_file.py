@@ -1,0 +1,82 @@
+"""Key files, and the user's own, which both sides use unless they are given a key."""
+
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import crossdock
+
+DEFAULT_PATH = "~/.crossdock/directory.key"
+_MOST_BYTES = 4096
+
+
+def new_key() -> str:
+    """Makes a secret for a server and its clients to share."""
+    return secrets.token_hex(32)
+
+
+def secret_of(key: str, what: str = "the key") -> bytes:
+    if not isinstance(key, str):
+        raise TypeError(f"{what} must be a str, not {type(key).__name__}")
+    with suppress(ValueError):
+        # `read_text` leaves a file's byte order mark in place.
+        if len(secret := bytes.fromhex(key.removeprefix("\ufeff").strip())) == 32:
+            return secret
+    raise ValueError(f"{what} must be 64 hex digits, from new_key() or `crossdock directory --new-key FILE`")
+
+
+def read_key(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES)
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return secret_of(text, f"the key in {str(path)!r}").hex()
+
+
+def find_own_key() -> Path | None:
+    """The user's key file, if there is one. Raises PermissionError if other users could know the key."""
+    for path in _own_paths():
+        if os.path.exists(path) and path.stat().st_uid == os.geteuid():
+            return _require_private(path)
+    return None
+
+
+def make_own_key() -> Path:
+    """The user's key file, which is made if there is none. Processes that race all get the same key."""
+    if found := find_own_key():
+        return found
+    for path in _own_paths():
+        try:
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+                print(new_key(), file=draft, flush=True)
+                os.fsync(draft.fileno())
+                os.link(draft.name, path)
+        except OSError:
+            continue
+        return _require_private(path)
+    raise crossdock.Error(
+        f"cannot write the directory's key to {DEFAULT_PATH} or a temporary folder; give both sides a key"
+    )
+
+
+def _own_paths() -> Iterator[Path]:
+    """A home is passed over if it is another user's, as under `sudo -E` and in some containers."""
+    user = os.geteuid()
+    with suppress(OSError, RuntimeError):
+        if Path.home().stat().st_uid == user:
+            yield Path(DEFAULT_PATH).expanduser()
+    with suppress(OSError):
+        yield Path(tempfile.gettempdir(), f"crossdock-directory-{user}.key")
+
+
+def _require_private(path: Path) -> Path:
+    status = path.stat()
+    if status.st_uid != os.geteuid():
+        raise PermissionError(f"the key file {str(path)!r} is another user's; remove it, or give a key")
+    if status.st_mode & 0o077:
+        raise PermissionError(f"other users may use the key file {str(path)!r}; run `chmod 600` on it")
+    return path
