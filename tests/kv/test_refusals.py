@@ -1,5 +1,6 @@
 """Caches that can't match, bad arguments, and damaged manifests and messages."""
 
+import contextlib
 import random
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import msgpack
 import numpy as np
 import pytest
 from crossdock import kv
+from crossdock._native import WIRE_VERSION
 from harness.waiting import PATIENCE, eventually
 
 from kv.rank import Shape, connect
@@ -34,6 +36,40 @@ STATE = Shape(axes="block dim", kv_heads=1, block_tokens=1, opaque=True)
 def test_caches_that_cant_match_are_refused_by_field(here, ours, theirs, field):
     with pytest.raises(kv.Mismatch, match=f"the {field}.* of part 'kv' is .* here, and .* at 'decode'"):
         here(ours).connect(here(theirs, name="decode").worker.manifest)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "matches"),
+    [
+        ((3, 8), (8, 3), False),
+        ((2, 3, 4), (2, 4, 3), False),
+        ((3, 8), (3, 8), True),
+        ((3, 8), (3, 1, 8), True),
+        ((3, 8), (24,), True),
+    ],
+)
+def test_slots_of_one_size_must_have_one_shape_unless_one_is_flat(endpoint, ours, theirs, matches):
+    def worker(shape):
+        return kv.Worker(endpoint, kv.State([(np.zeros((2, 5)), np.zeros((2, *shape)))], model="m"))
+
+    with worker(ours) as first, worker(theirs) as second:
+        for one, other in ((first, second), (second, first)):
+            refusal = pytest.raises(kv.Mismatch, match=r"the slot shape of part 'kv' is \[.*\] here, and \[")
+            with contextlib.nullcontext() if matches else refusal:
+                one.connect(other.manifest)
+
+
+@pytest.mark.parametrize("kind", [bytearray, memoryview, lambda manifest: [bytearray(manifest)]])
+def test_arguments_are_taken_in_the_forms_that_the_endpoint_takes(here, kind):
+    sender, receiver = here(), here()
+    sender.connect(kind(receiver.worker.manifest))
+    receiver.connect(kind(sender.worker.manifest))
+    for request, checksum in (("a", np.True_), ("b", "kv")):
+        sent = sender.other.send(request, kv.Blocks([1]), lease=np.float32(PATIENCE), checksum=checksum)
+        sent.renew(np.int64(PATIENCE))
+        receiver.other.renew(request, np.float16(PATIENCE))
+        receiver.other.receive(request, kv.Blocks([1]), lease=np.array(PATIENCE)).wait(np.uint8(PATIENCE))
+        sent.wait(PATIENCE)
 
 
 def test_all_ranks_must_be_given_once(here):
@@ -95,6 +131,8 @@ def test_a_bad_description_is_explained(layers, axes, options, words):
         ({"draft": kv.Blocks([1])}, {}, "parts that both sides have"),
         (kv.Blocks([1]), {"mode": "shove"}, "mode must be"),
         (kv.Blocks([1]), {"lease": float("nan")}, "lease must be"),
+        (kv.Blocks([1]), {"lease": "60"}, "lease must be"),
+        (kv.Blocks([1]), {"lease": np.True_}, "lease must be"),
         (kv.Blocks([1]), {"checksum": ["draft"]}, "checksum must be"),
         (kv.Blocks([1]), {"after": 7}, "after must be"),
     ],
@@ -124,11 +162,16 @@ def test_a_name_or_a_layer_cant_be_used_twice(here):
 
 def test_damaged_manifests_are_refused_or_harmless(here):
     rank, manifest, draw = here(), here().worker.manifest, random.Random(0)
-    newer = msgpack.packb(msgpack.unpackb(manifest) | {"version": 2})
+    fields = msgpack.unpackb(manifest)
+    (part,) = fields["parts"]
+    planes = [plane | {"new": 1} for plane in part["planes"]]
     for damaged, words in (
         (b"", "malformed"),
         (manifest[:-1], "malformed"),
-        (newer, "version 2"),
+        (msgpack.packb(fields | {"version": WIRE_VERSION + 1, "new": 1}), f"version {WIRE_VERSION + 1}"),
+        (msgpack.packb(fields | {"new": 1}), "unknown field 'new'"),
+        (msgpack.packb(fields | {"parts": [part | {"new": 1}]}), "unknown field 'new'"),
+        (msgpack.packb(fields | {"parts": [part | {"planes": planes}]}), "unknown field 'new'"),
         (b"\x80\x04N.", "malformed"),
     ):
         with pytest.raises(ValueError, match=words):
@@ -153,6 +196,7 @@ def test_damaged_manifests_are_refused_or_harmless(here):
         {"kind": "accept", "parts": [{"name": "kv", "start": 0, "groups": [{"ticket": b"junk"}]}]},
         {"kind": "accept", "parts": [{"name": "kv", "start": 0, "groups": "too short"}]},
         {"kind": "renew", "seconds": "for ever"},
+        {"kind": "renew", "seconds": 1, "new": 1},
     ],
 )
 def test_a_message_that_makes_no_sense_fails_only_its_hand_off(here, caplog, lie):

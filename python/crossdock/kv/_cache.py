@@ -165,9 +165,17 @@ def _read_axes(layer: list[Array], axes: str, opaque: bool) -> tuple[dict[str, i
             raise ValueError(
                 f"the 'kv' axis has {size['kv']} entries, not 2: do the axes {axes!r} fit {list(shape)}?"
             )
-        planes += size["kv"] * [
-            Plane(array.dtype, array.itemsize, size["dim"], *(stride[name] for name in _AXES[1:]))
-        ]
+        plane = Plane(
+            array.dtype,
+            array.itemsize,
+            head_size=size["dim"],
+            block_stride=stride["block"],
+            token_stride=stride["token"],
+            head_stride=stride["head"],
+            dim_stride=stride["dim"],
+            slot_shape=tuple(count for count in array.shape[1:] if count > 1) if opaque else (),
+        )
+        planes += size["kv"] * [plane]
         shared.append({name: size[name] for name in ("block", "token", "head")})
     if any(sizes != shared[0] for sizes in shared):
         raise ValueError(f"the tensors of a layer may differ only in 'dim', but they have {shared}")

@@ -4,11 +4,13 @@ Once it has started, only the office's thread calls its methods.
 """
 
 import contextlib
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import crossdock
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 # In one ticket or transfer, unless a single layer has more. It is part of the wire format.
 MAX_UNITS = 1 << 20
+
+_numbers = itertools.count(1)
 
 
 @dataclass(eq=False)
@@ -62,11 +66,9 @@ class Leg:
     key: Key
     shares: dict[str, Share]
     serial: int | None = None  # unknown to a receiver until the offer comes
-    failures_before: int = 0  # of that worker's pulse
     finished: bool = False  # nothing more is needed from that worker
     foreseen: bytes = b""
     transfers: list[crossdock.Transfer] = field(default_factory=list)
-    messages: list[crossdock.Transfer] = field(default_factory=list)
 
 
 class Exchange(ABC):
@@ -80,6 +82,7 @@ class Exchange(ABC):
         lease: float,
     ) -> None:
         self.office, self.endpoint, self.request = office, office.mail.endpoint, request
+        self.number = next(_numbers)
         self.placements = placements
         self.legs = [
             Leg(
@@ -101,6 +104,7 @@ class Exchange(ABC):
         self.renewed = False
         self._over = False
         self._checksums_due = 0
+        self._stopping: list[crossdock.Transfer] = []  # cancelled, with slices still in flight
         self._fences: dict[bytes, crossdock.Transfer | None] = {}
 
     @abstractmethod
@@ -122,11 +126,9 @@ class Exchange(ABC):
         return
 
     def start(self) -> None:
+        self.office.leases.add(self)
         for leg in self.legs:
-            leg.member.take_pulse()
-            leg.failures_before = leg.member.failures
-            if leg.member.closed and leg.member.error:  # nobody would take our messages
-                raise copy_of(leg.member.error)
+            self.office.heartbeats.follow(leg, self)
         self.begin()
 
     def attempt(self, step: Callable[..., None], *arguments: Any) -> None:
@@ -142,6 +144,7 @@ class Exchange(ABC):
             )
 
     def on_message(self, leg: Leg, message: Message) -> None:
+        message.refuse_unknown_fields()
         if message.kind == "abort":
             leg.serial = None  # it needs no telling
             leg.finished = True
@@ -154,9 +157,12 @@ class Exchange(ABC):
 
     def tell(self, leg: Leg, kind: str, after: Sequence[crossdock.Transfer] = (), **fields: Any) -> None:
         if leg.serial is not None:
-            leg.messages = [message for message in leg.messages if not message.done() or message.error]
             letter = self.office.mail.write(leg.key, leg.serial, kind, **fields)
-            leg.messages.append(self.office.mail.post(leg.member.peer, letter, after))
+            self.office.mail.post(leg.member.peer, letter, after, partial(self._on_end, leg))
+
+    def add_transfer(self, leg: Leg, transfer: crossdock.Transfer) -> None:
+        leg.transfers.append(transfer)
+        self.office.mail.pending.add(transfer, partial(self._on_end, leg))
 
     def export(self, spans: list[crossdock.Span], access: Any, after: Any) -> bytes:
         ticket = self.endpoint.export(spans, access, after=after)
@@ -192,22 +198,19 @@ class Exchange(ABC):
         for leg in self.legs:
             self.tell(leg, "renew", seconds=seconds)
 
-    def trouble(self) -> crossdock.Error | None:
-        """What has failed, if anything. A message that is waiting may explain it better, or excuse it."""
-        if self._over:
-            return None
-        for leg in self.legs:
-            if leg.finished:
-                continue
-            for transfer in (*leg.transfers, *leg.messages):
-                if error := transfer.error:
-                    return error
-            leg.member.take_pulse()
-            if leg.member.failures > leg.failures_before:
-                return leg.member.error
-        if time.monotonic() > self.deadline:
-            return Expired(f"the lease of {self.request!r} ran out while waiting for {self.awaited()}")
-        return None
+    def suspect(self, leg: Leg, error: crossdock.Error) -> None:
+        """Fails the hand-off, unless messages that have come already finish the leg or explain better."""
+
+        def check() -> None:
+            if not leg.finished:
+                self.end(error)
+
+        self.office.check_soon(self, check)
+
+    def check_lease(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise Expired(f"the lease of {self.request!r} ran out while waiting for {self.awaited()}")
+        self.office.leases.add(self)
 
     def end(self, error: crossdock.Error | None) -> None:
         if self._over:
@@ -219,20 +222,25 @@ class Exchange(ABC):
                 with contextlib.suppress(ValueError):  # the endpoint has closed, which peers will learn
                     self.tell(leg, "abort", **describe_failure(error))
             for transfer in leg.transfers:
-                transfer.cancel()
+                transfer.cancel(wait=False)
+                if not transfer.done():
+                    self._stopping.append(transfer)
                 if transfer.transport and transfer.path:
                     self.routes.add((transfer.transport, transfer.path))
+        if self._stopping:
+            self.office.mail.pending.hurry()
         self.settle()
         self.decided.set()
 
     def settle(self) -> None:
-        """Ends the hand-off once its outcome is known and no peer or checksum can touch its blocks."""
+        """Ends the hand-off once its outcome is known and nothing can touch its blocks."""
         if not self._over or self.ended.is_set:
             return
-        for ticket, fence in list(self._fences.items()):
-            if fence is None or fence.done():
-                self._fence(ticket)  # again, if it has ended: that says at once whether it is fenced
-        if self._fences or self._checksums_due:
+        if self._fences:
+            self._revoke_tickets()
+        while self._stopping and self._stopping[-1].done():
+            self._stopping.pop()
+        if self._fences or self._stopping or self._checksums_due:
             return
         if self.error is None:
             self.on_success()  # before the caller wakes, since it may close the endpoint at once
@@ -240,17 +248,28 @@ class Exchange(ABC):
         self.ended.set()
         self.decided.set()
 
-    def _fence(self, ticket: bytes) -> None:
+    def _on_end(self, leg: Leg, transfer: crossdock.Transfer) -> None:
+        if self._stopping:
+            self.office.wake(self)
+        elif not self._over and (error := transfer.error):
+            self.suspect(leg, error)
+
+    def _revoke_tickets(self) -> None:
+        unfenced = []
         try:
-            fence = self._fences[ticket] = self.endpoint.revoke(ticket, wait=False)
-            if not fence.done():
-                self.office.mail.ring([fence])
-            elif fence.error is None:
-                del self._fences[ticket]
+            for ticket, earlier in list(self._fences.items()):
+                if earlier is None or earlier.done():
+                    # Again, if it has ended: that says at once whether it is fenced.
+                    fence = self._fences[ticket] = self.endpoint.revoke(ticket, wait=False)
+                    if fence.done() and fence.error is None:
+                        del self._fences[ticket]
+                    else:
+                        unfenced.append(fence)
+                        self.office.mail.pending.add(fence, lambda _: self.office.wake(self))
         except ValueError:
             # The endpoint is closed, which has revoked everything. Closing again proves the fence.
-            try:
+            with contextlib.suppress(crossdock.Error):
                 self.endpoint.close()
-                del self._fences[ticket]
-            except crossdock.Timeout:
-                pass
+                self._fences.clear()
+        if unfenced:
+            self.office.advance_after(self, unfenced)

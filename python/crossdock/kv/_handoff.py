@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
-import math
 import operator
 from collections.abc import Generator
-from typing import Any
+from typing import Any, TypeVar
 
 import crossdock
+from crossdock import _aio
 from crossdock._latch import Latch
+from crossdock._seconds import seconds_of
 from crossdock.kv._arrays import mark
 from crossdock.kv._errors import Aborted, BlocksInUse, copy_of
 from crossdock.kv._exchange import Exchange
 from crossdock.kv._sending import Sending
+
+_Self = TypeVar("_Self", bound="HandOff")
 
 
 class HandOff:
@@ -60,12 +63,11 @@ class HandOff:
             self.abort("it was interrupted")
             raise
         self._await_safety()
-        if self._exchange.error:
-            raise copy_of(self._exchange.error)
+        self._raise_error()
 
     def abort(self, reason: str = "no reason was given") -> None:
         """Fails it on both sides, unless it has ended. Returns once the blocks are safe to reuse."""
-        self._end(Aborted(f"the hand-off of {self.request!r} was aborted: {reason}"))
+        self._begin_abort(reason)
         self._await_safety()
 
     def renew(self, seconds: float) -> None:
@@ -75,31 +77,89 @@ class HandOff:
         )
 
     def __await__(self) -> Generator[Any, None, None]:
-        try:
-            yield from _future_of(self._exchange.decided).__await__()
-            if not self.done():
-                yield from asyncio.to_thread(self._await_safety).__await__()
-        except asyncio.CancelledError:
-            self.abort("its task was cancelled")
-            raise
-        self.wait()
+        return self._wait_in_loop().__await__()
 
-    def __enter__(self) -> "HandOff":
+    def send(self, value: None, /) -> Any:
+        """For asyncio, which takes a hand-off as a coroutine."""
+        return _aio.step(self._wait_in_loop, None)
+
+    def throw(self, error: Any, /, *rest: Any) -> Any:
+        """For asyncio."""
+        return _aio.step(self._wait_in_loop, error)
+
+    def close(self) -> None:
+        """For asyncio."""
+        self.abort("its coroutine was closed")
+
+    def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.abort("its `with` block was left")
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._begin_abort("its `with` block was left")
+        if not self._has_waited(error):
+            self._await_safety()
+
+    async def __aenter__(self: _Self) -> _Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self.done() and not self._has_waited(error):
+            await self._abort_in_loop("its `with` block was left")
+
+    async def _wait_in_loop(self, thrown: _aio.Thrown | None = None) -> None:
+        self._exchange.office.require_own_process()
+        try:
+            if thrown is not None:
+                raise thrown
+            if not self._exchange.decided.is_set:
+                await _future_of(self._exchange.decided)
+            if not self.done():
+                await self._safety()
+        except asyncio.CancelledError:
+            await self._abort_in_loop("its task was cancelled")
+            raise
+        except BaseException:
+            self.abort("it was interrupted")
+            raise
+        self._require_safety()
+        self._raise_error()
+
+    async def _abort_in_loop(self, reason: str) -> None:
+        self._begin_abort(reason)
+        try:
+            await _aio.finish_cancelling(self._exchange.ended.wait, self._safety)
+        finally:
+            self._require_safety()
+
+    def _begin_abort(self, reason: str) -> None:
+        self._end(Aborted(f"the hand-off of {self.request!r} was aborted: {reason}"))
 
     def _end(self, error: crossdock.Error) -> None:
         if not self.done():
             self._exchange.office.submit(self._exchange.end, error)
 
+    def _has_waited(self, error: BaseException | None) -> bool:
+        """Whether `error` tells the caller already that the blocks did not become safe in time."""
+        return isinstance(error, BlocksInUse) and self._exchange.decided.is_set
+
+    def _safety(self) -> asyncio.Future[None]:
+        return _future_of(self._exchange.ended, self._exchange.office.patience)
+
     def _await_safety(self) -> None:
-        if not self.done() and not self._exchange.ended.wait(self._exchange.endpoint.timeout):
+        if not self.done():
+            self._exchange.ended.wait(self._exchange.office.patience)
+            self._require_safety()
+
+    def _require_safety(self) -> None:
+        if not self.done():
             raise BlocksInUse(
-                f"a peer may still be in the middle of a copy for {self.request!r}. "
+                f"a copy for {self.request!r} may still be under way. "
                 "Don't reuse its blocks until done() is true"
             )
+
+    def _raise_error(self) -> None:
+        if self._exchange.error:
+            raise copy_of(self._exchange.error)
 
 
 class Outgoing(HandOff):
@@ -127,9 +187,6 @@ class Outgoing(HandOff):
                 self._unready[name].difference_update(run)
                 exchange.office.submit(exchange.attempt, exchange.make_ready, name, run, event)
 
-    def __enter__(self) -> "Outgoing":
-        return self
-
 
 def _runs(layers: int | range | None, unready: set[int], part: str) -> list[range]:
     if layers is None:
@@ -144,15 +201,8 @@ def _runs(layers: int | range | None, unready: set[int], part: str) -> list[rang
     return runs
 
 
-def seconds_of(value: float, name: str) -> float:
-    if not isinstance(value, int | float) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if math.isnan(value) or value < 0:
-        raise ValueError(f"{name} must be 0 or more seconds, not {value}")
-    return min(value, 1e9)
-
-
-def _future_of(latch: Latch) -> asyncio.Future[None]:
+def _future_of(latch: Latch, timeout: float | None = None) -> asyncio.Future[None]:
+    """Resolves once the latch is set, or the time has run out."""
     loop = asyncio.get_running_loop()
     future = loop.create_future()
 
@@ -164,5 +214,8 @@ def _future_of(latch: Latch) -> asyncio.Future[None]:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(resolve)
 
+    if timeout is not None:
+        timer = loop.call_later(timeout, resolve)
+        future.add_done_callback(lambda _: timer.cancel())
     latch.then(call_loop)
     return future

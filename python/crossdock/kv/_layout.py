@@ -8,6 +8,7 @@ from crossdock.kv._errors import Mismatch
 MAX_LAYERS = 1 << 12
 MAX_PLANES = 16
 MAX_RANKS = 1 << 12
+MAX_SLOT_AXES = 64
 
 
 def heads_of(kv_heads: int, tp_rank: int, tp_size: int) -> range:
@@ -33,6 +34,7 @@ class Plane(NamedTuple):
     token_stride: int
     head_stride: int
     dim_stride: int
+    slot_shape: tuple[int, ...] = ()  # of a State, without its axes of one entry
 
 
 @dataclass(frozen=True)
@@ -92,4 +94,11 @@ def require_match(here: Layout, there: Layout, part: str, peer: str) -> None:
         if theirs[field] != ours:
             raise Mismatch(
                 f"the {field} of part {part!r} is {ours!r} here, and {theirs[field]!r} at {peer!r}"
+            )
+    for shapes in zip(*([plane.slot_shape for plane in side.planes] for side in (here, there)), strict=True):
+        # A flat slot says nothing of its axes, so it matches any shape of its size.
+        if shapes[0] != shapes[1] and min(map(len, shapes)) > 1:
+            raise Mismatch(
+                f"the slot shape of part {part!r} is {list(shapes[0])} here, "
+                f"and {list(shapes[1])} at {peer!r}"
             )

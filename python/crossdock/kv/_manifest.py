@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from crossdock._messages import Fields, pack, unpack
-from crossdock.kv._layout import MAX_PLANES, Layout, Plane
+from crossdock._native import WIRE_VERSION
+from crossdock.kv._layout import MAX_PLANES, MAX_SLOT_AXES, Layout, Plane
 
 FORMAT = "crossdock.kv"
-VERSION = 1
 ID_BYTES = 16
 MAX_PARTS = 64
 MAX_TICKET_BYTES = 2048
@@ -37,7 +37,7 @@ class Manifest:
         return pack(
             {
                 "format": FORMAT,
-                "version": VERSION,
+                "version": WIRE_VERSION,
                 "worker": self.worker,
                 "ticket": self.ticket,
                 "parts": parts,
@@ -45,16 +45,18 @@ class Manifest:
         )
 
     @staticmethod
-    def decode(data: bytes) -> "Manifest":
+    def decode(data: bytes | bytearray | memoryview) -> "Manifest":
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"a manifest must be bytes, not {type(data).__name__}")
         fields = unpack(bytes(data), "the manifest", MAX_BYTES)
         if fields.text("format") != FORMAT:
             raise ValueError("these bytes are not the manifest of a crossdock.kv.Worker")
-        if (version := fields.integer("version")) != VERSION:
+        if (version := fields.integer("version")) != WIRE_VERSION:
             raise ValueError(
-                f"the manifest is of format version {version}, and this crossdock reads version {VERSION}"
+                f"the manifest is of wire version {version}, and this crossdock of version {WIRE_VERSION}; "
+                "install the same release on both sides"
             )
+        fields.only("format", "version", "worker", "ticket", "parts")
         worker, parts = fields.binary("worker", ID_BYTES), fields.records("parts", MAX_PARTS)
         layouts = {part.text("name"): _read_layout(part) for part in parts}
         if len(worker) < ID_BYTES or len(layouts) < len(parts):
@@ -62,12 +64,19 @@ class Manifest:
         return Manifest(worker, fields.binary("ticket", MAX_TICKET_BYTES), layouts)
 
 
-def _read_layout(part: Fields) -> Layout:
-    first = part.integer("first_layer")
-    planes = tuple(
-        Plane(plane.text("dtype"), *(plane.integer(field) for field in Plane._fields[1:]))
-        for plane in part.records("planes", MAX_PLANES)
+def _read_plane(plane: Fields) -> Plane:
+    plane.only(*Plane._fields)
+    return Plane(
+        dtype=plane.text("dtype"),
+        slot_shape=tuple(plane.integers("slot_shape", MAX_SLOT_AXES)),
+        **{field: plane.integer(field) for field in Plane._fields if field not in ("dtype", "slot_shape")},
     )
+
+
+def _read_layout(part: Fields) -> Layout:
+    part.only("name", "model", "opaque", "first_layer", "layers", "planes", *_NUMBERS)
+    first = part.integer("first_layer")
+    planes = tuple(map(_read_plane, part.records("planes", MAX_PLANES)))
     return Layout(
         model=part.text("model"),
         opaque=part.flag("opaque"),

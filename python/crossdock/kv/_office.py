@@ -1,12 +1,14 @@
 """A worker's thread, which alone changes its hand-offs.
 
 Callers only queue commands. Signal handlers never run on this thread, so neither Ctrl-C nor a handler that
-calls `abort` can break into a step.
+calls `abort` can break into a step. The thread never waits for a peer, and looks at a hand-off only when
+something has happened to it.
 """
 
 import contextlib
 import logging
 import os
+import sys
 import threading
 import time
 from collections import OrderedDict, deque
@@ -19,13 +21,15 @@ import crossdock
 from crossdock._latch import Latch, call_all
 from crossdock.kv._errors import copy_of
 from crossdock.kv._exchange import Exchange, Leg
-from crossdock.kv._mail import Mail
+from crossdock.kv._heartbeats import Heartbeats
+from crossdock.kv._leases import Leases
+from crossdock.kv._mail import WAKE, Mail
 from crossdock.kv._part import Part
+from crossdock.kv._pending import POLL_SECONDS
 from crossdock.kv._protocol import Key, Message, Offer, describe_failure, read_failure
 from crossdock.kv._receiving import Receiving
 
 MAX_EARLY = 1 << 16
-_TICK_SECONDS = 0.02
 _IDLE_SECONDS = 1.0
 
 _log = logging.getLogger("crossdock")
@@ -49,18 +53,28 @@ class Office:
     def __init__(self, endpoint: crossdock.Endpoint, parts: list[Part]) -> None:
         self._parts = parts
         self.mail = Mail(endpoint)
+        self.heartbeats = Heartbeats(self.mail)
+        self.leases = Leases()
         self.checksums = ThreadPoolExecutor(1, "crossdock-checksum")
         self.orphaned = False  # no new hand-off can come
         self.stopped = Latch()
         self._commands: deque[Callable[[], object]] = deque()
-        self._exchanges: set[Exchange] = set()  # until they have ended
+        self._exchanges: dict[int, Exchange] = {}  # by number, until they have ended
         self._legs: dict[Key, tuple[Exchange, Leg]] = {}  # until their outcome is known
-        self._watched: set[Exchange] = set()  # those that a ring may concern
+        self._woken: set[Exchange] = set()
+        self._checks: list[tuple[Exchange, Callable[[], None]]] = []
         self._early: OrderedDict[Key, _Waiting | _Ended] = OrderedDict()
         self._foreseen: dict[bytes, Message] = {}
         self._closed = False
         self._pid = os.getpid()
-        threading.Thread(target=self._run, name="crossdock-kv", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="crossdock-kv", daemon=True)
+        self._thread.start()
+
+    @property
+    def patience(self) -> float:
+        """How long the calling thread may wait for this one, which the garbage collector runs on too."""
+        stuck = sys.is_finalizing() or threading.current_thread() is self._thread
+        return 0 if stuck else self.mail.endpoint.timeout
 
     def require_own_process(self) -> None:
         if os.getpid() != self._pid:
@@ -98,23 +112,31 @@ class Office:
         self._foreseen[leg.foreseen] = Message.decode(leg.foreseen)
 
     def advance_after(self, exchange: Exchange, transfers: Sequence[crossdock.Transfer]) -> None:
-        self._watched.add(exchange)
-        self.mail.ring(transfers)
+        """As soon as all have succeeded, which `mail.pending` would say only at its next poll."""
+        self.mail.ring(exchange.number, transfers)
+
+    def wake(self, exchange: Exchange) -> None:
+        """Has it advance or settle, once for all that has just happened to it."""
+        self._woken.add(exchange)
+
+    def check_soon(self, exchange: Exchange, check: Callable[[], None]) -> None:
+        """Runs a check that may fail it, after the messages that have come: one may explain or excuse."""
+        self._checks.append((exchange, check))
 
     def release(self, exchange: Exchange) -> None:
         """Its outcome is known, so its name is free."""
-        if exchange not in self._exchanges:
+        if exchange.number not in self._exchanges:
             return
-        self._watched.add(exchange)
+        self.leases.remove(exchange)
         for leg in exchange.legs:
+            self.heartbeats.unfollow(leg)
             del self._legs[leg.key]
             self._foreseen.pop(leg.foreseen, None)
             if exchange.error and leg.serial is None and not leg.finished and not leg.key.sending:
                 self.decline(leg.key, exchange.error)
 
     def forget(self, exchange: Exchange) -> None:
-        self._exchanges.discard(exchange)
-        self._watched.discard(exchange)
+        self._exchanges.pop(exchange.number, None)
 
     def decline(self, key: Key, error: crossdock.Error) -> None:
         early = self._early.pop(key, None)
@@ -129,7 +151,7 @@ class Office:
 
     def stop(self) -> None:
         self._closed = True
-        for exchange in list(self._exchanges):
+        for exchange in list(self._exchanges.values()):
             exchange.end(_cancelled())
         self._early.clear()
 
@@ -139,61 +161,67 @@ class Office:
         elif any(leg.key in self._legs for leg in exchange.legs):
             exchange.end(crossdock.Error(f"another hand-off named {exchange.request!r} is under way"))
         else:
-            self._exchanges.add(exchange)
+            self._exchanges[exchange.number] = exchange
             self._legs.update((leg.key, (exchange, leg)) for leg in exchange.legs)
             exchange.attempt(exchange.start)
 
     def _run(self) -> None:
-        due = 0.0
         while self._exchanges or self._commands or not (self._closed or self.orphaned):
             try:
-                self._take_notes(max(due - time.monotonic(), 0) if self._exchanges else _IDLE_SECONDS)
-                if time.monotonic() >= due:
-                    due = time.monotonic() + _TICK_SECONDS
-                    self._tick()
+                self._take_turn()
             except Exception:
                 if not self.mail.endpoint.closed:
                     _log.exception("a hand-off's worker failed, and is closing")
                 self.stop()
                 call_all(self._commands)
-                self._look_at_watched()
-                time.sleep(_TICK_SECONDS)
+                for exchange in list(self._exchanges.values()):
+                    exchange.settle()
+                time.sleep(POLL_SECONDS)
         self.checksums.shutdown()
-        with contextlib.suppress(ValueError, crossdock.Error):
-            self.mail.close()
-            for part in self._parts:
-                part.close()
+        self.heartbeats.close()
+        for closable in (self.mail, *self._parts):
+            with contextlib.suppress(ValueError, crossdock.Error):
+                closable.close()
         self.stopped.set()
         call_all(self._commands)
+
+    def _take_turn(self) -> None:
+        due = min(self.mail.pending.due, self.heartbeats.due, self.leases.due)
+        self._take_notes(min(max(due - time.monotonic(), 0), _IDLE_SECONDS))
+        now = time.monotonic()
+        if now >= self.mail.pending.due:
+            self.mail.pending.poll()
+            self._advance_woken()
+        if now >= self.heartbeats.due:
+            self.heartbeats.beat()
+        if now >= self.leases.due:
+            for exchange in self.leases.take_due(now):
+                self.check_soon(exchange, exchange.check_lease)
+        while self._checks:
+            checks, self._checks = self._checks, []
+            self._take_notes(0)  # what a peer said before it went has come by now
+            for exchange, check in checks:
+                exchange.attempt(exchange.advance)
+                exchange.attempt(check)
 
     def _take_notes(self, patience: float) -> None:
         notes = self.mail.endpoint.notifications(patience, self.mail.prefix)
         call_all(self._commands)
-        rung = False
         for note in notes:
-            if body := note.payload[len(self.mail.prefix) :]:
+            body = note.payload[len(self.mail.prefix) :]
+            if body.startswith(WAKE):
+                if exchange := self._exchanges.get(int.from_bytes(body[len(WAKE) :], "little")):
+                    self.wake(exchange)
+            elif body:
                 try:
                     self._route(note.peer, self._foreseen.get(body) or Message.decode(body))
                 except ValueError as error:
                     _log.warning("ignoring a message from %r: %s", note.peer.name, error)
-            else:
-                rung = True
-        if rung:
-            self._look_at_watched()
+        self._advance_woken()
 
-    def _tick(self) -> None:
-        self.mail.forget_delivered()
-        troubled = [exchange for exchange in self._exchanges if exchange.trouble()]
-        if troubled:
-            self._take_notes(0)  # what a peer said before it went has come by now
-        for exchange in troubled:
-            exchange.attempt(exchange.advance)
-            if error := exchange.trouble():
-                exchange.end(error)
-        self._look_at_watched()
-
-    def _look_at_watched(self) -> None:
-        for exchange in list(self._watched):
+    def _advance_woken(self) -> None:
+        while self._woken:
+            exchange = self._woken.pop()
             exchange.attempt(exchange.advance)
             exchange.settle()
 

@@ -13,6 +13,16 @@ from crossdock.kv._manifest import ID_BYTES, MAX_BYTES, MAX_PARTS
 PREFIX = b"\0crossdock.kv"
 MAX_REASON_BYTES = 1024
 
+_HEADER = "kind", "worker", "request", "sending", "serial"
+_FURTHER_FIELDS = {
+    "offer": ("pull", "parts"),
+    "accept": ("parts",),
+    "grant": ("part", "first_layer", "layers", "ticket"),
+    "checksum": ("part", "value"),
+    "renew": ("seconds",),
+    "abort": ("fault", "reason"),
+}
+
 # Subclasses come first.
 _FAULTS: dict[str, type[crossdock.Error]] = {
     "expired": Expired,
@@ -50,6 +60,9 @@ class Message:
         key = Key(fields.binary("worker", ID_BYTES), fields.text("request"), not fields.flag("sending"))
         return Message(fields.text("kind"), key, fields.integer("serial"), fields)
 
+    def refuse_unknown_fields(self) -> None:
+        self.fields.only(*_HEADER, *_FURTHER_FIELDS.get(self.kind, ()))
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -60,7 +73,11 @@ class Offer:
 
     @staticmethod
     def of(message: Message) -> "Offer":
-        parts = {part.text("name"): part for part in message.fields.records("parts", MAX_PARTS)}
+        message.refuse_unknown_fields()
+        parts = {
+            part.text("name"): part.only("name", "start", "stop", "checksum")
+            for part in message.fields.records("parts", MAX_PARTS)
+        }
         return Offer(
             message.serial,
             message.fields.flag("pull"),
@@ -76,5 +93,6 @@ def describe_failure(error: Exception) -> dict[str, Any]:
 
 
 def read_failure(message: Message, peer: str) -> crossdock.Error:
+    message.refuse_unknown_fields()
     reason = message.fields.text("reason", MAX_REASON_BYTES)
     return _FAULTS.get(message.fields.text("fault"), Aborted)(f"at {peer!r}: {escaped(reason)}")

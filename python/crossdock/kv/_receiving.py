@@ -109,7 +109,7 @@ class Receiving(Exchange):
             raise ValueError(f"{leg.member.name!r} granted layers of part {name!r} that aren't awaited")
         share.unmoved.difference_update(layers)
         remote = self.open(leg, ticket, share, layers)
-        leg.transfers.append(self.endpoint.read(remote, share.spans(layers), after=self._after[name]))
+        self.add_transfer(leg, self.endpoint.read(remote, share.spans(layers), after=self._after[name]))
         if not any(share.unmoved for share in leg.shares.values()):
             self.office.advance_after(self, leg.transfers)
 

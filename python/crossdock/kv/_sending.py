@@ -1,6 +1,5 @@
 """The side that has the cache."""
 
-import itertools
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,6 @@ from crossdock.kv._protocol import Message
 
 if TYPE_CHECKING:
     from crossdock.kv._office import Office
-
-_serials = itertools.count(1)
 
 
 class Sending(Exchange):
@@ -37,9 +34,8 @@ class Sending(Exchange):
         self._remotes: dict[Share, list[crossdock.Remote]] = {}
 
     def begin(self) -> None:
-        serial = next(_serials)
         for leg in self.legs:
-            leg.serial = serial
+            leg.serial = self.number
             parts = [
                 {
                     "name": name,
@@ -81,7 +77,8 @@ class Sending(Exchange):
         return f"{leg.member.name!r} to {'have all parts' if leg in self._accepted else 'call receive'}"
 
     def _accept(self, leg: Leg, message: Message) -> None:
-        parts = {part.text("name"): part for part in message.fields.records("parts", MAX_PARTS)}
+        known = ("name", "start") if self._pull else ("name", "start", "groups")
+        parts = {part.text("name"): part.only(*known) for part in message.fields.records("parts", MAX_PARTS)}
         if parts.keys() != leg.shares.keys():
             raise ValueError(f"{leg.member.name!r} accepted other parts than were offered")
         for name, share in leg.shares.items():
@@ -90,7 +87,7 @@ class Sending(Exchange):
             )
             if not self._pull:
                 self._remotes[share] = [
-                    self.open(leg, group.binary("ticket", MAX_TICKET_BYTES), share, layers)
+                    self.open(leg, group.only("ticket").binary("ticket", MAX_TICKET_BYTES), share, layers)
                     for group, layers in zip(
                         parts[name].records("groups", MAX_LAYERS), share.groups(), strict=True
                     )
@@ -115,7 +112,7 @@ class Sending(Exchange):
             else:
                 size, skipped = share.plan.layer_bytes(share.tokens), layers.start - group.start
                 target = self._remotes[share][index][skipped * size : (skipped + len(layers)) * size]
-                leg.transfers.append(self.endpoint.write(share.spans(layers), target, after=after))
+                self.add_transfer(leg, self.endpoint.write(share.spans(layers), target, after=after))
             share.unmoved.difference_update(layers)
         if not self._pull and not _has_unmoved(leg):
             self.tell(leg, "written", leg.transfers)

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import crossdock
+from crossdock._seconds import seconds_of
 from crossdock._text import check_name
 from crossdock.kv._arrays import mark
 from crossdock.kv._cache import Blocks, Cache
 from crossdock.kv._errors import Aborted, BlocksInUse, Mismatch
-from crossdock.kv._handoff import HandOff, Outgoing, seconds_of
+from crossdock.kv._handoff import HandOff, Outgoing
 from crossdock.kv._layout import Layout, require_match
 from crossdock.kv._mail import LAST_WORDS_SECONDS, Member
 from crossdock.kv._manifest import MAX_PARTS, Manifest
@@ -22,6 +23,8 @@ from crossdock.kv._receiving import Receiving
 from crossdock.kv._sending import Sending
 
 SOLE_PART = "kv"
+
+_Bytes = bytes | bytearray | memoryview
 
 
 class Worker:
@@ -46,9 +49,9 @@ class Worker:
         """What others need to connect. Send it by any means, but only to those who may have the cache."""
         return self._manifest
 
-    def connect(self, manifests: bytes | Iterable[bytes]) -> "Counterpart":
+    def connect(self, manifests: _Bytes | Iterable[_Bytes]) -> "Counterpart":
         """Takes the manifests of all ranks of another instance. Raises Mismatch if the caches can't match."""
-        listed = [manifests] if isinstance(manifests, bytes | str) else manifests
+        listed = [manifests] if isinstance(manifests, _Bytes | str) else manifests
         endpoint = self._office.mail.endpoint
         return Counterpart(self, [Member(endpoint, Manifest.decode(one)) for one in listed])
 
@@ -99,11 +102,7 @@ class Counterpart:
         names = set(common["placements"])
         if mode not in ("push", "pull"):
             raise ValueError(f"mode must be 'push' or 'pull', not {mode!r}")
-        checksums = (names if checksum else set()) if isinstance(checksum, bool) else set(checksum)
-        if not checksums <= names:
-            raise ValueError(
-                f"checksum must be a bool, or a list of some of {sorted(names)}, not {checksum!r}"
-            )
+        checksums = _checksummed(checksum, names)
         if stream and after is not None:
             raise ValueError("with stream=True, give `after` to ready()")
         events = {} if stream else self._mark(after, names)
@@ -174,6 +173,15 @@ class Counterpart:
 
     def _mark(self, after: Any, names: Iterable[str]) -> dict[str, Any]:
         return {name: mark(after, self._parts[name].device) for name in names}
+
+
+def _checksummed(checksum: bool | Collection[str], parts: set[str]) -> set[str]:
+    if not isinstance(checksum, Iterable):  # a bool, which may be numpy's
+        return parts if checksum else set()
+    named = {checksum} if isinstance(checksum, str) else set(checksum)
+    if not named <= parts:
+        raise ValueError(f"checksum must be a bool, or name some of {sorted(parts)}, not {checksum!r}")
+    return named
 
 
 def _require_whole(part: str, here: Layout, members: list[Member]) -> None:

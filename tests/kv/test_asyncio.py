@@ -1,0 +1,107 @@
+"""However a task gives a hand-off up, its blocks are safe first, and the loop goes on."""
+
+import asyncio
+import contextlib
+
+import pytest
+from crossdock import kv
+from harness.routes import MAPPED, on_route
+from harness.waiting import PATIENCE, eventually
+
+from kv.rank import Shape, connect, outcome
+
+BLOCKS = kv.Blocks([3, 9, 4])
+
+
+async def time_out_at_once(handoff):
+    await asyncio.wait_for(handoff, 0)
+
+
+async def cancel(future, turns=0):
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    future.cancel()
+    await future
+
+
+async def leave(handoff):
+    async with handoff:
+        raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    "give_up",
+    [
+        time_out_at_once,
+        lambda handoff: cancel(asyncio.create_task(handoff)),
+        lambda handoff: cancel(asyncio.create_task(handoff), turns=1),
+        lambda handoff: cancel(asyncio.gather(handoff)),
+        lambda handoff: cancel(asyncio.gather(handoff), turns=1),
+        leave,
+    ],
+)
+def test_a_hand_off_that_is_given_up_has_ended_and_takes_no_later_send(here, give_up):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    sender.fill("r", BLOCKS)
+
+    async def main():
+        received = receiver.other.receive("r", BLOCKS)
+        with pytest.raises((asyncio.TimeoutError, asyncio.CancelledError)):
+            await give_up(received)
+        assert isinstance(received.error, kv.Aborted)
+
+    asyncio.run(main())
+    assert isinstance(outcome(sender.other.send("r", BLOCKS)), kv.Aborted)
+    assert receiver.matches()
+
+
+def test_several_tasks_may_drive_one_hand_off(here):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+
+    async def main():
+        received = receiver.other.receive("r", BLOCKS)
+        tasks = [asyncio.create_task(received) for _ in range(2)]
+        await asyncio.sleep(0)
+        await asyncio.wait_for(asyncio.gather(*tasks, sender.other.send("r", BLOCKS)), PATIENCE)
+        await asyncio.wait_for(received, PATIENCE)
+        return received.nbytes
+
+    assert asyncio.run(main()) > 0
+
+
+def cancel_beside_a_healthy_one(receiver, received):
+    """None if no copy was under way. Otherwise, how often another task ran before the cancellation ended."""
+
+    async def main():
+        healthy = receiver.other.receive("never sent", BLOCKS)
+        cancelling, turns = asyncio.ensure_future(cancel(asyncio.gather(healthy, received), turns=1)), 0
+        while not cancelling.done():
+            await asyncio.sleep(0.005)
+            turns += 1
+        assert healthy.done()
+        with contextlib.suppress(asyncio.CancelledError):
+            assert isinstance(cancelling.exception(), kv.BlocksInUse | None)
+        assert received.done() or not cancelling.cancelled()
+        return None if received.done() else turns
+
+    return asyncio.run(main())
+
+
+@on_route(MAPPED)
+def test_cancelling_beside_a_frozen_sender_lets_other_tasks_run(pair):
+    sender, receiver = pair(Shape(widths=(512,), block_tokens=16, blocks=256), timeout=1.0)
+    blocks = kv.Blocks(range(256))
+    for attempt in range(200):
+        received = receiver.other.receive(str(attempt), blocks)
+        sent = sender.other.send(str(attempt), blocks)
+        for _ in range(attempt % 20):
+            sent.done()
+        with sender.process.frozen():
+            turns = receiver.process.run(cancel_beside_a_healthy_one, receiver, received)
+        if turns is not None:
+            assert turns > 5
+            assert eventually(received.done)
+            return
+    pytest.fail("the sender was never frozen in the middle of a copy")

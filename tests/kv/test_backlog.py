@@ -1,0 +1,133 @@
+"""A hand-off that waits, or is slow to stop, costs the others nothing."""
+
+import threading
+from collections import Counter
+
+import crossdock
+import pytest
+from crossdock import kv
+from harness.routes import MAPPED, TCP, on_routes
+from harness.waiting import PATIENCE, eventually, linger
+
+from kv.rank import connect, outcome
+
+BLOCKS = kv.Blocks([3])
+
+
+@pytest.fixture
+def steps():
+    """Counts the methods of each request that the threads of workers made from now on call."""
+    counts = Counter()
+
+    def count(frame, event, _):
+        if event == "call" and isinstance(owner := frame.f_locals.get("self"), kv._exchange.Exchange):
+            counts[owner.request] += 1
+
+    threading.setprofile(count)
+    yield counts
+    threading.setprofile(None)
+
+
+def test_nothing_looks_at_a_hand_off_while_it_waits(here, steps):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    waiting = [sender.other.send(f"send {index}", BLOCKS) for index in range(100)]
+    waiting += [receiver.other.receive(f"receive {index}", BLOCKS) for index in range(100)]
+
+    def hand_off(mode):
+        sent = sender.other.send(mode, BLOCKS, mode=mode)
+        receiver.other.receive(mode, BLOCKS).wait(PATIENCE)
+        sent.wait(PATIENCE)
+
+    hand_off("push")
+    pending = sender.worker._office.mail.pending
+    assert eventually(lambda: not pending._added and not pending._watched)
+    linger()
+    steps.clear()
+    heartbeats = sender.endpoint.stats()["transfers"]["started"]
+    assert eventually(lambda: sender.endpoint.stats()["transfers"]["started"] > heartbeats)
+    hand_off("pull")
+    waiting[0].abort()
+    assert set(steps) == {"pull", "send 0"}
+
+
+def test_hand_offs_share_a_heartbeat_even_through_separate_connects(here):
+    sender, receiver = here(), here()
+    waiting = [receiver.connect(sender.worker.manifest).receive(str(index), BLOCKS) for index in range(100)]
+    assert eventually(lambda: len(receiver.worker._office._exchanges) == 100)
+    assert len(receiver.worker._office.heartbeats._followed) == 1
+    sender.close()
+    assert all(isinstance(outcome(handoff), crossdock.PeerLost) for handoff in waiting)
+
+
+def test_the_leases_of_ended_hand_offs_dont_pile_up(here):
+    receiver = here()
+    receiver.connect(here().worker.manifest)
+    oldest = receiver.other.receive("oldest", BLOCKS, lease=1e6)
+    for index in range(500):
+        receiver.other.receive(str(index), BLOCKS, lease=1e7).abort()
+    assert len(receiver.worker._office.leases._heap) < 100
+    assert not oldest.done()
+
+
+class SlowToStop:
+    """A real transfer that can't end until the test lets it, as on an RDMA link that is paused."""
+
+    def __init__(self, transfer):
+        self._transfer = transfer
+        self.may_stop = threading.Event()
+
+    def __getattr__(self, name):
+        return getattr(self._transfer, name)
+
+    def cancel(self, *, wait=True):
+        return self.may_stop.wait(PATIENCE if wait else 0)
+
+    def done(self):
+        return self.may_stop.is_set()
+
+
+def test_an_abort_whose_transfer_is_slow_to_stop_holds_up_no_other_hand_off(here):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    sent = sender.other.send("slow", BLOCKS, stream=True)
+    receiver.other.receive("slow", BLOCKS)
+    sent.ready(0)
+    transfers = sent._exchange.legs[0].transfers
+    assert eventually(lambda: transfers)
+    slow = transfers[0] = SlowToStop(transfers[0])
+    aborting = threading.Thread(target=sent.abort)
+    aborting.start()
+    assert eventually(lambda: sent._exchange.error)
+
+    sender.other.send("other", BLOCKS)
+    receiver.other.receive("other", BLOCKS).wait(PATIENCE / 2)
+    assert not sent.done()
+    slow.may_stop.set()
+    sender.worker._office.submit(sent._exchange.settle)
+    aborting.join()
+    assert isinstance(sent.error, kv.Aborted)
+
+
+def close_and_count_transfers(rank):
+    rank.worker.close()
+    active = rank.endpoint.stats()["transfers"]["active"]
+    rank.endpoint.close()
+    return active
+
+
+@on_routes(lambda route: route in (MAPPED, TCP))
+@pytest.mark.parametrize("fate", ["freeze", "kill"])
+def test_closing_beside_a_lost_peer_leaves_no_transfer_and_raises_nothing(pair, fate):
+    sender, receiver = pair(timeout=1000)
+    sent = sender.other.send("streamed", BLOCKS, stream=True)
+    receiver.other.receive("streamed", BLOCKS)
+    sent.ready(0)
+    assert eventually(sender.has_moved_data)
+    getattr(receiver.process, fate)()
+    sent.ready()
+    handoffs = [sent, sender.other.send("offered", BLOCKS), sender.other.receive("awaited", BLOCKS)]
+    assert sender.process.run(close_and_count_transfers, sender) == 0
+    assert all(handoff.error for handoff in handoffs)
+    if fate == "freeze":
+        receiver.process.thaw()
