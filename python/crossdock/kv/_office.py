@@ -179,9 +179,9 @@ class Office:
                 time.sleep(POLL_SECONDS)
         self.checksums.shutdown()
         self.heartbeats.close()
-        for closable in (self.mail, *self._parts):
+        for close in (self.mail.close, *(part.close for part in self._parts)):
             with contextlib.suppress(ValueError, crossdock.Error):
-                closable.close()
+                close()
         self.stopped.set()
         call_all(self._commands)
 
