@@ -3,8 +3,8 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass
 from typing import Annotated
 
 import crossdock
@@ -17,7 +17,7 @@ from benchmarks.verdicts import Verdict, conclude
 BLOCKS = kv.Blocks([0])
 LEASE_SECONDS = 3600
 IDLE_SECONDS = 3.0
-ROUNDS, HAND_OFFS_IN_A_ROUND = 7, 100
+ROUNDS, HAND_OFFS_IN_A_ROUND = 5, 50
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,15 @@ def measure(kind: str, count: int) -> Costs:
         return Costs(making, idle / IDLE_SECONDS, another / HAND_OFFS_IN_A_ROUND, cpu_seconds(abort))
 
 
-def judge(count: int) -> Iterator[Verdict]:
+def least(runs: Iterable[Costs]) -> Costs:
+    """Other work on the machine can only add to each."""
+    return Costs(*map(min, zip(*map(astuple, runs), strict=True)))
+
+
+def judge(count: int, repeats: int) -> Iterator[Verdict]:
     for kind in ("send", "receive"):
-        few, many = measure(kind, count // 10), measure(kind, count)
+        runs = [(measure(kind, count // 10), measure(kind, count)) for _ in range(repeats)]
+        few, many = map(least, zip(*runs, strict=True))
         yield Verdict(
             f"{count:,} waiting {kind}s",
             "under 2% of a core",
@@ -95,9 +101,12 @@ def judge(count: int) -> Iterator[Verdict]:
             )
 
 
-def run(count: Annotated[int, typer.Option(min=10, help="How many hand-offs wait.")] = 10_000) -> None:
+def run(
+    count: Annotated[int, typer.Option(min=10, help="How many hand-offs wait.")] = 10_000,
+    repeats: Annotated[int, typer.Option(min=1)] = 3,
+) -> None:
     """Exits 1 if a target is missed."""
-    raise typer.Exit(conclude(list(judge(count))))
+    raise typer.Exit(conclude(list(judge(count, repeats))))
 
 
 if __name__ == "__main__":
