@@ -11,7 +11,7 @@ PYTHON_FUZZERS := fields manifest handoff directory listing
 
 # Each unit is compiled as one file, in a fraction of the time. So its sources can't share a private name.
 UNITS := parsers core rails backends
-unit_parsers := $(patsubst %,engine/core/%.cc,channel layout protocol service settings ticket wire) \
+unit_parsers := $(patsubst %,engine/core/%.cc,channel device_list layout protocol service setting_text settings ticket wire) \
 	$(wildcard engine/core/messages/*.cc)
 unit_core := $(filter-out $(unit_parsers),$(wildcard engine/os/*.cc engine/device/*.cc engine/core/*.cc))
 unit_rails := $(wildcard engine/core/rails/*.cc)

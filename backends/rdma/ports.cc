@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
-#include <fstream>
 
 #include "engine/os/text.h"
+#include "engine/os/text_file.h"
 
 namespace crossdock {
 namespace {
@@ -83,39 +83,36 @@ std::string choose_gid(const fs::path& folder, const Settings& settings, FoundPo
   return {};
 }
 
-std::string obstacle_of(const fs::path& device, const fs::path& folder, const Settings& settings, FoundPort& port) {
+std::string obstacle_of(const fs::path& device, const fs::path& folder, const Settings& settings,
+                        std::span<const std::string> devices, FoundPort& port) {
   const bool active = first_line(folder / "state").ends_with(": ACTIVE");
   const bool known_layer = port.info.link_layer == "InfiniBand" || port.info.link_layer == "Ethernet";
   if (!first_line(device / "node_type").ends_with(": CA") || !known_layer) {
     port.other_fabric = active;
     return "it is neither InfiniBand nor RoCE; ucx or nccl may drive it";
   }
-  const auto names_it = [&](const std::string& name) { return port.is_called(name); };
-  if (!settings.rdma_devices.empty() && std::ranges::none_of(settings.rdma_devices, names_it))
-    return "it isn't in CROSSDOCK_RDMA_DEVICES";
+  if (!settings.rdma_devices.allows(port.device, port.number, devices)) return "CROSSDOCK_RDMA_DEVICES leaves it out";
   return active ? choose_gid(folder, settings, port) : "its link is down";
 }
 
 }  // namespace
 
-bool FoundPort::is_called(std::string_view name) const {
-  return name == device || name == cat(device, ":", unsigned{number});
-}
-
 std::string first_line(const fs::path& file) {
   std::string line;
-  std::ifstream in(file);
-  std::getline(in, line);
+  std::getline(os::open_text(file), line);
   return line;
 }
 
 std::vector<FoundPort> find_ports(const fs::path& sysfs, const Settings& settings) {
   std::vector<FoundPort> ports;
-  for (const fs::path& device : entries_of(sysfs / "class/infiniband")) {
+  std::vector<std::string> devices;
+  for (const fs::path& device : entries_of(sysfs / "class/infiniband")) devices.push_back(device.filename());
+  for (const std::string& name : devices) {
+    const fs::path device = sysfs / "class/infiniband" / name;
     const std::vector<fs::path> folders = entries_of(device / "ports");
     for (const fs::path& folder : folders) {
       FoundPort& port = ports.emplace_back();
-      port.device = device.filename();
+      port.device = name;
       port.number = leading_number<std::uint8_t>(folder.filename().native());
       port.address.name = port.info.name =
           folders.size() == 1 ? port.device : cat(port.device, ":", unsigned{port.number});
@@ -123,12 +120,27 @@ std::vector<FoundPort> find_ports(const fs::path& sysfs, const Settings& setting
       port.pci = fs::canonical(device / "device", absent);
       port.info.link_layer = first_line(folder / "link_layer");
       port.info.speed_mbps = static_cast<std::uint64_t>(1000 * leading_number<double>(first_line(folder / "rate")));
-      port.info.detail = obstacle_of(device, folder, settings, port);
+      port.info.detail = obstacle_of(device, folder, settings, devices, port);
     }
   }
   std::ranges::sort(ports, {},
                     [](const FoundPort& port) { return std::tuple(port.pci.filename(), port.device, port.number); });
   return ports;
+}
+
+std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<FoundPort>& ports) {
+  std::vector<std::string> devices;
+  for (const FoundPort& port : ports) devices.push_back(port.device);
+  std::vector<std::string> lines;
+  for (const DeviceList::Entry& entry : list.entries) {
+    std::string reason = "there is no such port";
+    for (const FoundPort& port : ports) {
+      if (reason.empty() || !list.matches(entry, port.device, port.number, devices)) continue;
+      reason = list.excludes ? "" : port.info.detail;
+    }
+    if (!reason.empty()) lines.push_back(cat("'", entry.text(), "' in CROSSDOCK_RDMA_DEVICES isn't used: ", reason));
+  }
+  return lines;
 }
 
 }  // namespace crossdock

@@ -70,7 +70,10 @@ bool has_entries(const std::filesystem::path& folder) {
 }  // namespace
 
 std::string rdma_obstacle(const Settings& settings, bool thorough) {
-  if (!has_entries("class/infiniband")) return "this machine has no RDMA device";
+  if (!has_entries("class/infiniband")) {
+    const bool listed = !settings.rdma_devices.entries.empty();
+    return cat("this machine has no RDMA device", listed ? " for CROSSDOCK_RDMA_DEVICES to choose" : "");
+  }
   if (!os::has_module(kVerbsModule))
     return "crossdock was built without libibverbs; install its headers (libibverbs-dev), and then crossdock again";
   return thorough ? Survey(settings).obstacle() : "";
@@ -79,13 +82,8 @@ std::string rdma_obstacle(const Settings& settings, bool thorough) {
 std::unique_ptr<Backend> make_rdma(const BackendContext& context) {
   Survey survey(context.settings);
   if (survey.ports.empty()) throw Error(Fault::no_route, survey.obstacle());
-  for (const std::string& name : context.settings.rdma_devices) {
-    const auto is_it = [&](const FoundPort& port) { return port.is_called(name); };
-    const auto port = std::ranges::find_if(survey.found, is_it);
-    if (port == survey.found.end() || !port->info.detail.empty()) {
-      log(LogLevel::warning, cat("'", printable(name), "' in CROSSDOCK_RDMA_DEVICES isn't used: ",
-                                 port == survey.found.end() ? "there is no such device" : port->info.detail));
-    }
+  for (const std::string& line : ineffective_entries(context.settings.rdma_devices, survey.found)) {
+    log(LogLevel::warning, line);
   }
   return make_rail_backend("rdma", context, std::move(survey.ports),
                            [sites = survey.sites](const Buffer& buffer) { return measure(buffer, sites); });

@@ -6,6 +6,7 @@
 
 #include "crossdock/limits.h"
 #include "engine/core/interrupt.h"
+#include "engine/core/setting_text.h"
 #include "engine/os/log.h"
 #include "engine/os/system.h"
 
@@ -16,11 +17,14 @@ namespace {
 constexpr Duration kLinger = 1s;
 
 Settings settings_for(const EndpointOptions& options) {
-  Settings settings = Settings::from_environment(options.settings);
-  settings.listen = options.listen.value_or(settings.listen);
-  settings.transports = options.transports.value_or(settings.transports);
+  std::map<std::string, std::string> given = options.settings;
+  if (options.listen) given["listen"] = *options.listen;
+  if (options.transports) given["transports"] = joined(*options.transports, ",");
+  if (options.transports && setting_text::items(given["transports"]).empty()) {
+    throw std::invalid_argument("transports is empty");
+  }
+  Settings settings = Settings::resolved(given);
   settings.timeout = options.timeout.value_or(settings.timeout);
-  if (options.transports && options.transports->empty()) throw std::invalid_argument("transports is empty");
   if (settings.timeout <= 0s || settings.timeout > kMaxTimeout) {
     throw std::invalid_argument("timeout must be a positive number of seconds, up to a year");
   }
@@ -91,11 +95,11 @@ void Core::choose_backends() {
       uses_local_sockets |= type->local;
     } catch (const Error& error) {
       obstacles[type->name] = error.what();
-      missing.push_back(cat(type->name, " can't be used: ", error.what()));
+      if (settings.asks_for(type->name)) missing.push_back(cat(type->name, " can't be used: ", error.what()));
     }
   }
   if (backends.empty()) throw Error(Fault::no_route, joined(missing, "; "));
-  if (!settings.transports.empty() && !missing.empty()) log(LogLevel::warning, joined(missing, "; "));
+  if (!missing.empty()) log(LogLevel::warning, joined(missing, "; "));
 }
 
 void Core::close(CloseTimeout timeout, bool regardless) {

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <cstdlib>
+#include <cmath>
 #include <stdexcept>
 #include <variant>
 
+#include "engine/core/setting_text.h"
+#include "engine/os/interfaces.h"
 #include "engine/os/log.h"
+#include "engine/os/socket.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 
@@ -18,10 +20,10 @@ namespace {
 
 constexpr std::string_view kPrefix = "CROSSDOCK_";
 
-std::string recased(std::string_view text, int (*change)(int)) {
-  std::string out(text);
-  for (char& letter : out) letter = static_cast<char>(change(static_cast<unsigned char>(letter)));
-  return out;
+template <class Value>
+Value or_expected(std::optional<Value> parsed, std::string_view expected) {
+  if (!parsed) throw std::invalid_argument(std::string(expected));
+  return std::move(*parsed);
 }
 
 // Each type parses text, or throws what it expected.
@@ -33,19 +35,31 @@ struct Text {
   static std::string show(const std::string& value) { return value; }
 };
 
-struct List {
+struct Transports {
   static constexpr std::string_view kName = "list";
   std::vector<std::string> Settings::* field;
 
   static std::vector<std::string> parse(std::string_view text) {
-    std::vector<std::string> items;
-    std::istringstream in{std::string(text)};
-    for (std::string item; std::getline(in >> std::ws, item, ',');) {
-      items.push_back(item.substr(0, item.find_last_not_of(' ') + 1));
+    std::string names = setting_text::lower_case(text);
+    std::ranges::replace(names, '-', '_');
+    std::vector<std::string> items = setting_text::items(names);
+    if ((items.empty() && !text.empty()) || joined(items, "").find_first_of("[]") != std::string::npos) {
+      throw std::invalid_argument("a list that isn't empty, such as shm,tcp");
     }
     return items;
   }
   static std::string show(const std::vector<std::string>& value) { return joined(value, ","); }
+};
+
+struct Devices {
+  static constexpr std::string_view kName = "list";
+  DeviceList Settings::* field;
+
+  static DeviceList parse(std::string_view text) {
+    return or_expected(DeviceList::parse(text),
+                       "a list such as mlx5_0,mlx5_1:1, which may start with ^ to exclude, and = for whole names");
+  }
+  static std::string show(const DeviceList& value) { return value.text(); }
 };
 
 struct Flag {
@@ -53,10 +67,7 @@ struct Flag {
   bool Settings::* field;
 
   static bool parse(std::string_view text) {
-    const std::string word = recased(text, ::tolower);
-    if (word == "1" || word == "true" || word == "on") return true;
-    if (word == "0" || word == "false" || word == "off") return false;
-    throw std::invalid_argument("one of 1, true, on, 0, false and off");
+    return or_expected(setting_text::flag(text), "one of on, yes, true, 1, off, no, false and 0");
   }
   static std::string show(bool value) { return value ? "on" : "off"; }
 };
@@ -66,13 +77,11 @@ struct Seconds {
   Duration Settings::* field;
 
   static Duration parse(std::string_view text) {
-    double number = 0;
-    const auto parsed = std::from_chars(text.begin(), text.end(), number);
-    const std::chrono::duration<double> time(number);
-    if (parsed.ec != std::errc{} || parsed.ptr != text.end() || !(number > 0) || time > kMaxTimeout) {
-      throw std::invalid_argument("a positive number of seconds, up to a year");
+    const std::chrono::duration<double> time(setting_text::seconds(text).value_or(0));
+    if (time <= 0s || time > kMaxTimeout) {
+      throw std::invalid_argument("a positive time of up to a year, such as 10, 10s, 500ms or 2min");
     }
-    return std::chrono::ceil<Duration>(time);
+    return std::max(std::chrono::round<Duration>(time), Duration{1});
   }
   static std::string show(Duration value) { return cat(std::chrono::duration<double>(value).count()); }
 };
@@ -83,15 +92,31 @@ struct Integer {
   std::uint64_t least;
   std::uint64_t most;
 
+  bool admits(double number) const {
+    return number >= static_cast<double>(least) && number <= static_cast<double>(most);
+  }
+
   std::uint64_t parse(std::string_view text) const {
-    std::uint64_t number = 0;
-    const auto parsed = std::from_chars(text.begin(), text.end(), number);
-    if (parsed.ec != std::errc{} || parsed.ptr != text.end() || number < least || number > most) {
+    const double number = setting_text::number(text).value_or(-1);
+    if (!admits(number) || number != std::floor(number)) {
       throw std::invalid_argument(cat("a whole number from ", least, " to ", most));
     }
-    return number;
+    return static_cast<std::uint64_t>(number);
   }
   static std::string show(std::uint64_t value) { return std::to_string(value); }
+};
+
+struct Size : Integer {
+  std::uint64_t parse(std::string_view text) const {
+    const double size = setting_text::bytes(text).value_or(-1);
+    // Few sizes with a unit are a whole number of bytes, but a bare fraction lacks its unit.
+    const double bare = setting_text::number(text).value_or(0);
+    if (!admits(size) || bare != std::floor(bare)) {
+      throw std::invalid_argument(cat("from ", least >> 20, " MiB to ", most >> 40,
+                                      " TiB, in bytes or with a binary unit: KiB, MiB, GiB or TiB"));
+    }
+    return static_cast<std::uint64_t>(size);
+  }
 };
 
 struct OptionalInteger {
@@ -99,26 +124,34 @@ struct OptionalInteger {
   std::optional<std::uint64_t> Settings::* field;
   std::uint64_t most;
 
+  // NCCL writes -1 for none.
   std::optional<std::uint64_t> parse(std::string_view text) const {
-    return text.empty() ? std::nullopt : std::optional(Integer{nullptr, 0, most}.parse(text));
+    return text.empty() || text == "-1" ? std::nullopt : std::optional(Integer{nullptr, 0, most}.parse(text));
   }
   static std::string show(std::optional<std::uint64_t> value) { return value ? std::to_string(*value) : ""; }
 };
 
 struct Row {
   std::string_view name;
-  std::variant<Text, List, Flag, Seconds, Integer, OptionalInteger> type;
+  std::variant<Text, Transports, Devices, Flag, Seconds, Integer, Size, OptionalInteger> type;
   std::string_view fallback;
   std::string_view help;
 
-  std::string variable() const { return cat(kPrefix, recased(name, ::toupper)); }
+  std::string variable() const { return cat(kPrefix, setting_text::upper_case(name)); }
+
+  bool means_default(std::string_view text) const {
+    const std::string word = setting_text::lower_case(text);
+    const bool is_list = std::holds_alternative<Transports>(type) || std::holds_alternative<Devices>(type);
+    return word == "auto" || word == "default" || (is_list && word == "all");
+  }
 };
 
 constexpr std::uint64_t kTebibyte = std::uint64_t{1} << 40;
 
 constexpr std::array kTable = {
     Row{"listen", Text{&Settings::listen}, "", "host or host:port to listen on; empty picks a routable interface"},
-    Row{"transports", List{&Settings::transports}, "", "the transports allowed, best first; empty allows all"},
+    Row{"transports", Transports{&Settings::transports}, "",
+        "the transports allowed, best first; empty allows all but nccl"},
     Row{"timeout", Seconds{&Settings::timeout}, "10", "how long a peer may make no progress"},
     Row{"threads", Integer{&Settings::threads, 0, 64}, "0", "threads that move bulk data; 0 picks 1 to 4 by the cores"},
     Row{"tcp_streams", Integer{&Settings::tcp_streams, 0, 32}, "0",
@@ -129,12 +162,14 @@ constexpr std::array kTable = {
         "copy a local peer's ordinary memory by process_vm_readv and process_vm_writev"},
     Row{"cuda_max_sms", Integer{&Settings::cuda_max_sms, 0, 1024}, "0",
         "the most SMs that a copy kernel takes; 0 is no cap"},
-    Row{"staging_bytes", Integer{&Settings::staging_bytes, 4 << 20, kTebibyte}, "67108864",
+    Row{"staging_bytes", Size{{&Settings::staging_bytes, 4 << 20, kTebibyte}}, "67108864",
         "pinned memory that carries GPU data over host transports"},
-    Row{"registration_cache_bytes", Integer{&Settings::registration_cache_bytes, 0, 1024 * kTebibyte}, "8589934592",
+    Row{"registration_cache_bytes", Size{{&Settings::registration_cache_bytes, 0, 1024 * kTebibyte}}, "8589934592",
         "GPU memory that stays in the registration cache while nothing uses it"},
-    Row{"rdma_devices", List{&Settings::rdma_devices}, "",
-        "the RDMA devices allowed, as mlx5_0 or mlx5_0:1; empty allows all"},
+    Row{"nccl_communicators", Integer{&Settings::nccl_communicators, 1, 4096}, "16",
+        "NCCL communicators past which idle ones are closed"},
+    Row{"rdma_devices", Devices{&Settings::rdma_devices}, "",
+        "the RDMA ports allowed, as for NCCL_IB_HCA; empty allows all"},
     Row{"rdma_gid_index", OptionalInteger{&Settings::rdma_gid_index, 255}, "",
         "the GID to use on each port; empty finds a routable one"},
     Row{"rdma_queue_pairs", Integer{&Settings::rdma_queue_pairs, 1, kMaxQueuePairs}, "4",
@@ -146,18 +181,61 @@ constexpr std::array kTable = {
     Row{"rdma_relaxed_ordering", Flag{&Settings::rdma_relaxed_ordering}, "on", "let a NIC reorder its PCIe writes"},
 };
 
-void warn_of_unknown(std::string_view name) {
-  log(LogLevel::warning, cat(printable(name), " is not a setting; `crossdock info` lists them"));
+/// A value, and the name that the user gave it under.
+struct Assignment {
+  std::string name;
+  std::string text;
+};
+
+/// By the row's name.
+using Assignments = std::map<std::string_view, Assignment>;
+
+void assign(Assignments& all, std::string_view name, std::size_t prefix_length, std::string_view value) {
+  const std::string key = setting_text::lower_case(setting_text::unwrapped(name).substr(prefix_length));
+  const auto row = std::ranges::find(kTable, key, &Row::name);
+  if (row == kTable.end()) {
+    return log(LogLevel::warning, cat(printable(name), " is not a setting; `crossdock info` lists them"));
+  }
+  const std::string_view text = setting_text::unwrapped(value);
+  if (text.empty()) return;
+  const Assignment& first = all.try_emplace(row->name, std::string(name), std::string(text)).first->second;
+  if (first.name != name && first.text != text) {
+    throw std::invalid_argument(cat(printable(first.name), " and ", printable(name), " differ; set only one of them"));
+  }
 }
 
-void warn_of_unknown_variables() {
-  for (char** entry = environ; *entry; ++entry) {
-    const std::string_view assignment = *entry;
-    const std::string_view variable = assignment.substr(0, assignment.find('='));
-    if (variable.starts_with(kPrefix) && std::ranges::count(kTable, variable, &Row::variable) == 0) {
-      warn_of_unknown(variable);
+Assignments assignments_of(const std::map<std::string, std::string>& given) {
+  Assignments inherited;
+  for (char** entry = environ; entry && *entry; ++entry) {
+    const std::string_view line = *entry;
+    const std::string_view name = line.substr(0, line.find('='));
+    if (name.size() < line.size() && setting_text::upper_case(name.substr(0, kPrefix.size())) == kPrefix) {
+      assign(inherited, name, kPrefix.size(), line.substr(name.size() + 1));
     }
   }
+  Assignments all;
+  for (const auto& [name, value] : given) assign(all, name, 0, value);
+  all.merge(inherited);
+  return all;
+}
+
+Settings settings_from(const Assignments& assignments) {
+  Settings settings;
+  for (const Row& row : kTable) {
+    const auto found = assignments.find(row.name);
+    const bool is_set = found != assignments.end() && !row.means_default(found->second.text);
+    const std::string_view text = is_set ? found->second.text : row.fallback;
+    try {
+      std::visit([&](const auto& type) { settings.*type.field = type.parse(text); }, row.type);
+    } catch (const std::invalid_argument& expected) {
+      throw std::invalid_argument(
+          cat(found->second.name, " is '", printable(text), "', but must be ", expected.what()));
+    }
+  }
+  const unsigned cores = os::usable_cores();
+  if (settings.threads == 0) settings.threads = std::min(cores, 4U);
+  if (settings.tcp_streams == 0) settings.tcp_streams = std::clamp(cores / 2, 2U, 4U);
+  return settings;
 }
 
 }  // namespace
@@ -169,29 +247,23 @@ std::vector<std::string> setting_names() {
 }
 
 Settings Settings::from_environment(const std::map<std::string, std::string>& given) {
-  warn_of_unknown_variables();
-  for (const auto& [name, value] : given) {
-    if (std::ranges::count(kTable, name, &Row::name) == 0) warn_of_unknown(name);
+  return settings_from(assignments_of(given));
+}
+
+Settings Settings::resolved(const std::map<std::string, std::string>& given) {
+  const Assignments assignments = assignments_of(given);
+  Settings settings = settings_from(assignments);
+  try {
+    settings.listen = os::Address::parse(settings.listen.empty() ? os::default_host() : settings.listen, true).text();
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(cat(assignments.at("listen").name, " has a ", error.what()));
   }
-  Settings settings;
-  for (const Row& row : kTable) {
-    const auto argument = given.find(std::string(row.name));
-    const bool is_given = argument != given.end() && !argument->second.empty();
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): we never set any
-    const char* variable = std::getenv(row.variable().c_str());
-    const std::string_view inherited = variable && *variable != '\0' ? variable : row.fallback;
-    const std::string_view text = is_given ? argument->second : inherited;
-    try {
-      std::visit([&](const auto& type) { settings.*type.field = type.parse(text); }, row.type);
-    } catch (const std::invalid_argument& expected) {
-      throw std::invalid_argument(cat(is_given ? argument->first : row.variable(), " is '", printable(text),
-                                      "', but must be ", expected.what()));
-    }
-  }
-  const unsigned cores = os::usable_cores();
-  if (settings.threads == 0) settings.threads = std::min(cores, 4U);
-  if (settings.tcp_streams == 0) settings.tcp_streams = std::clamp(cores / 2, 2U, 4U);
   return settings;
+}
+
+bool Settings::asks_for(std::string_view transport) const {
+  if (!transports.empty()) return std::ranges::count(transports, transport) > 0;
+  return transport == "rdma" && (!rdma_devices.entries.empty() || rdma_gid_index);
 }
 
 std::vector<SettingInfo> Settings::describe() const {

@@ -3,31 +3,69 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <net/route.h>
 
 #include <algorithm>
 #include <array>
-#include <fstream>
+#include <map>
 #include <memory>
-#include <sstream>
+#include <set>
 #include <tuple>
+
+#include "engine/os/text_file.h"
 
 namespace crossdock::os {
 namespace {
 
-std::string default_route_interface() {
-  std::ifstream table("/proc/net/route");
-  for (std::string line; std::getline(table, line);) {
-    std::string name;
-    std::string destination;
-    std::istringstream(line) >> name >> destination;
-    if (destination == "00000000") return name;
+// What container runtimes and hypervisors make. Other hosts seldom reach their addresses.
+constexpr auto kHostLocalPrefixes =
+    std::to_array<std::string_view>({"br-", "cali", "cilium", "cni", "docker", "flannel", "kube-", "lxc", "lxd",
+                                     "nodelocaldns", "podman", "tunl", "veth", "virbr"});
+
+/// For each interface with a default route, the least metric of one.
+struct DefaultRoutes {
+  void add(const std::string& name, unsigned flags, std::uint64_t metric) {
+    if ((flags & RTF_REJECT) != 0) return;
+    std::uint64_t& least = metrics.try_emplace(name, metric).first->second;
+    least = std::min(least, metric);
   }
-  return {};
+
+  std::map<std::string, std::uint64_t> metrics;
+};
+
+DefaultRoutes ipv4_default_routes() {
+  DefaultRoutes routes;
+  std::ifstream table = open_text("/proc/net/route");
+  std::string name;
+  std::string mask;
+  std::string rest;
+  unsigned flags = 0;
+  std::uint64_t metric = 0;
+  while (std::getline(table, rest) &&
+         table >> name >> rest >> rest >> std::hex >> flags >> rest >> rest >> std::dec >> metric >> mask) {
+    if (mask == "00000000") routes.add(name, flags, metric);
+  }
+  return routes;
+}
+
+DefaultRoutes ipv6_default_routes() {
+  DefaultRoutes routes;
+  std::ifstream table = open_text("/proc/net/ipv6_route");
+  std::string name;
+  std::string prefix_length;
+  std::string rest;
+  unsigned flags = 0;
+  std::uint64_t metric = 0;
+  while (table >> std::hex >> rest >> prefix_length >> rest >> rest >> rest >> metric >> rest >> rest >> flags &&
+         std::getline(table, name)) {
+    if (prefix_length == "00") routes.add(name.substr(name.rfind(' ') + 1), flags, metric);
+  }
+  return routes;
 }
 
 std::optional<std::uint64_t> speed_of(const std::string& name) {
   std::int64_t megabits = 0;
-  std::ifstream("/sys/class/net/" + name + "/speed") >> megabits;
+  open_text("/sys/class/net/" + name + "/speed") >> megabits;
   return megabits > 0 ? std::optional<std::uint64_t>(megabits) : std::nullopt;
 }
 
@@ -45,29 +83,60 @@ std::string host_of(const sockaddr* address) {
 
 bool is_ipv6(const NicInfo& nic) { return nic.address.find(':') != std::string::npos; }
 
+/// In the kernel's order.
+struct Addresses {
+  Addresses() {
+    ifaddrs* first = nullptr;
+    if (getifaddrs(&first) != 0) return;
+    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owned(first, freeifaddrs);
+    for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
+      const std::string host = host_of(entry->ifa_addr);
+      if (host.empty() || (entry->ifa_flags & IFF_UP) == 0) continue;
+      all.push_back({.name = entry->ifa_name, .address = host});
+      if ((entry->ifa_flags & IFF_RUNNING) == 0) without_carrier.emplace(entry->ifa_name);
+    }
+  }
+
+  std::vector<NicInfo> all;
+  std::set<std::string> without_carrier;
+};
+
+std::vector<NicInfo> ranked_addresses() {
+  Addresses found;
+  const std::array routes = {ipv4_default_routes(), ipv6_default_routes()};
+  std::ranges::stable_sort(found.all, {}, [&](const NicInfo& nic) {
+    const auto& metrics = routes[is_ipv6(nic) ? 1 : 0].metrics;
+    const auto route = metrics.find(nic.name);
+    const bool routed = route != metrics.end();
+    const bool host_local =
+        std::ranges::any_of(kHostLocalPrefixes, [&](auto prefix) { return nic.name.starts_with(prefix); });
+    return std::tuple(nic.name == "lo", nic.address.starts_with("169.254."), !routed, !routed && host_local,
+                      found.without_carrier.contains(nic.name), is_ipv6(nic), routed ? route->second : 0);
+  });
+  return std::move(found.all);
+}
+
 }  // namespace
 
 std::vector<NicInfo> interfaces() {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return {};
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owned(first, freeifaddrs);
-
-  std::vector<NicInfo> found;
-  for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
-    const std::string host = host_of(entry->ifa_addr);
-    if (host.empty() || (entry->ifa_flags & IFF_UP) == 0) continue;
-    found.push_back({.name = entry->ifa_name, .address = host, .speed_mbps = speed_of(entry->ifa_name)});
-  }
-  const std::string routed = default_route_interface();
-  std::ranges::stable_sort(found, {}, [&](const NicInfo& nic) {
-    return std::tuple(nic.name == "lo", nic.name != routed, nic.name.starts_with("docker"), is_ipv6(nic));
-  });
+  std::vector<NicInfo> found = ranked_addresses();
+  for (NicInfo& nic : found) nic.speed_mbps = speed_of(nic.name);
   if (!found.empty()) found.front().is_default = true;
   return found;
 }
 
+std::string interface_led_by(const std::string& host) {
+  const std::vector<NicInfo> all = Addresses().all;
+  const auto holder = std::ranges::find(all, host, &NicInfo::address);
+  if (holder == all.end()) return {};
+  const auto is_sibling = [&](const NicInfo& nic) {
+    return nic.name == holder->name && is_ipv6(nic) == is_ipv6(*holder);
+  };
+  return std::none_of(all.begin(), holder, is_sibling) ? holder->name : "";
+}
+
 std::string default_host(bool ipv4_only) {
-  for (const NicInfo& nic : interfaces()) {
+  for (const NicInfo& nic : ranked_addresses()) {
     if (!ipv4_only || !is_ipv6(nic)) return nic.address;
   }
   return "127.0.0.1";

@@ -6,12 +6,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <limits>
 #include <string>
 
 #include "engine/os/system.h"
 #include "engine/os/text.h"
+#include "engine/os/text_file.h"
 
 namespace crossdock::os {
 namespace {
@@ -29,7 +29,7 @@ std::uint64_t whole_pages(std::uint64_t size) {
 }
 
 std::uint64_t available_memory() {
-  std::ifstream lines("/proc/meminfo");
+  std::ifstream lines = open_text("/proc/meminfo");
   for (std::string word; lines >> word;) {
     if (std::uint64_t kib = 0; word == "MemAvailable:" && lines >> kib) return kib * 1024;
   }

@@ -1,5 +1,6 @@
 #include "engine/os/socket.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -44,6 +45,12 @@ std::pair<std::string_view, std::string_view> split_port(std::string_view text) 
   return {text.substr(0, colon), text.substr(colon + 1)};
 }
 
+// The resolver takes 7000 for 0.0.27.88, and 010.0.0.1 for 8.0.0.1.
+bool is_irregular_ipv4(const std::string& host) {
+  in_addr ignored{};
+  return inet_aton(host.c_str(), &ignored) != 0 && inet_pton(AF_INET, host.c_str(), &ignored) != 1;
+}
+
 msghdr message_of(std::span<const iovec> parts) {
   msghdr message{};
   message.msg_iov = const_cast<iovec*>(parts.data());
@@ -61,7 +68,9 @@ Address Address::parse(std::string_view text, bool allow_names) {
   std::uint16_t number = 0;
   const auto parsed = std::from_chars(port.begin(), port.end(), number);
   if (parsed.ec != std::errc{} || parsed.ptr != port.end()) throw refuse("the port must be from 0 to 65535");
-  if (host.empty() || printable(host) != host) throw refuse("expected host or host:port");
+  if (host.empty() || printable(host) != host || is_irregular_ipv4(std::string(host))) {
+    throw refuse("expected host or host:port, such as 10.0.0.5:7000, or 0.0.0.0:7000 for every interface");
+  }
 
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -124,7 +133,8 @@ Fd Address::listen() const {
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   if (bind(socket.get(), raw(), length_) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
     const int number = errno;
-    throw SystemError(cat("listen on ", text()), number);
+    throw SystemError(cat("listen on ", text(), is_local() ? "" : " (`listen` or CROSSDOCK_LISTEN chooses it)"),
+                      number);
   }
   return socket;
 }

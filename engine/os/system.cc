@@ -11,9 +11,9 @@
 #include <array>
 #include <climits>
 #include <csignal>
-#include <fstream>
 
 #include "engine/os/fd.h"
+#include "engine/os/text_file.h"
 
 namespace crossdock::os {
 
@@ -49,7 +49,7 @@ std::string host_name() {
 const std::string& boot_id() {
   static const auto* const id = [] {
     auto* text = new std::string;
-    std::ifstream("/proc/sys/kernel/random/boot_id") >> *text;
+    open_text("/proc/sys/kernel/random/boot_id") >> *text;
     return text;
   }();
   return *id;

@@ -2,15 +2,18 @@
 
 #include <chrono>
 #include <cstdint>
+#include <locale>
 #include <sstream>
 #include <string>
 #include <string_view>
 
 namespace crossdock {
 
+/// The same text in every process, whatever locale the program has set.
 template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::ostringstream out;
+  out.imbue(std::locale::classic());
   (out << ... << parts);
   return out.str();
 }

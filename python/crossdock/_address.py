@@ -1,12 +1,28 @@
 """HOST[:PORT], as the commands and the directory take it."""
 
+import ipaddress
 import re
+import socket
+
+from crossdock._text import unwrapped
 
 _FORM = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII)
 
 
+def _is_irregular_ipv4(host: str) -> bool:
+    """The resolver takes 7000 for 0.0.27.88, and 010.0.0.1 for 8.0.0.1."""
+    try:
+        return str(ipaddress.IPv4Address(socket.inet_aton(host))) != host
+    except OSError:
+        return False
+
+
 def split_address(text: str, default_port: int) -> tuple[str, int]:
-    parts = _FORM.fullmatch(text)
-    if not parts or (port := int(parts["port"] or default_port)) > 65535:
+    parts = _FORM.fullmatch(unwrapped(text))
+    if (
+        not parts
+        or _is_irregular_ipv4(parts["host"] or "")
+        or (port := int(parts["port"] or default_port)) > 65535
+    ):
         raise ValueError(f"expected HOST or HOST:PORT, with an IPv6 host in brackets, not {text!r}")
     return parts["ipv6"] or parts["host"], port

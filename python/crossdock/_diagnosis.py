@@ -24,7 +24,24 @@ class Problem(NamedTuple):
 
 def info() -> dict[str, Any]:
     """This machine's transports, devices, problems, settings and limits. Starts the CUDA driver."""
-    return _native.info() | {"problems": [problem._asdict() for problem in diagnose(Path("/"))]}
+    found = _native.info()
+    problems = [*diagnose(Path("/")), *_settings_problems(found)]
+    return found | {"problems": [problem._asdict() for problem in problems]}
+
+
+def _settings_problems(found: dict[str, Any]) -> Iterator[Problem]:
+    chosen = [
+        f"{row['variable']}={row['value']}"
+        for row in found["settings"]
+        if row["name"] in ("rdma_devices", "rdma_gid_index") and row["value"]
+    ]
+    if chosen and not any(port["usable"] for port in found["rdma_ports"]):
+        ports = ", ".join(port["name"] for port in found["rdma_ports"]) or "none"
+        yield Problem(
+            "rdma_settings",
+            f"no RDMA port is usable with {' and '.join(chosen)}",
+            f"choose among this machine's ports ({ports}), or leave the choice unset",
+        )
 
 
 def diagnose(root: Path) -> Iterator[Problem]:

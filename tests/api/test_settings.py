@@ -2,40 +2,92 @@ import logging
 
 import crossdock
 import pytest
+from crossdock._address import split_address
+from crossdock._text import is_set
+
+MIB = 1 << 20
+SPELLINGS = {
+    ("SHM_CROSS_MEMORY", "on"): ["", "1", "TRUE", "yes", " Y ", "Enabled", '""', "default"],
+    ("SHM_CROSS_MEMORY", "off"): ["0", "false", "Off", "No", "'no'", "disable\r"],
+    ("TIMEOUT", "90"): ["90", " 90 ", "90s", "90 S", '"90 seconds"', "1.5min", "1m30s", "1 min 30 s", "9e1"],
+    ("TIMEOUT", "0.5"): ["0.5", ".5s", "500ms", "500 MS", "500000us", "+0.5"],
+    ("STAGING_BYTES", str(96 * MIB)): ["96MiB", "96 mib", "96Mi", "98304 KiB", "100,663,296", "100663296 B"],
+    ("REGISTRATION_CACHE_BYTES", str(1536 * MIB)): ["1.5GiB", "1_536 MiB", "0x60000000"],
+    ("RDMA_TRAFFIC_CLASS", "106"): ["106", "'106'", "0X6A", "106.0"],
+    ("RDMA_GID_INDEX", ""): ["auto", "-1", "  "],
+    ("TRANSPORTS", "shm,tcp"): ["SHM,TCP", "shm tcp", " shm ; tcp, ", '"shm","tcp"', "['shm', 'tcp']"],
+    ("TRANSPORTS", "cuda_ipc"): ["CUDA-IPC"],
+    ("RDMA_DEVICES", "^=mlx5_0:1,mlx5_2"): ["^=mlx5_0:1,mlx5_2", '"^= MLX5_0:1, mlx5_2"'],
+}
+JUNK = {
+    "SHM_CROSS_MEMORY": ["maybe", "2", "on off", "'on"],
+    "THREADS": ["-1", "2x", "1.5", "1 2", "4KiB", "0x"],
+    "QUEUE_DEPTH": ["0"],
+    "REGISTRATION_CACHE_BYTES": [str(2**64), "64MB", "8G", "1,024", "1,5 GiB", "1.5", "GiB", "1GiB 1MiB"],
+    "STAGING_BYTES": ["64", "10s"],
+    "TIMEOUT": ["nan", "inf", "1e300", "0s", "-1s", "1,5", "1m30", "1s 1s", "10 MiB"],
+    "TRANSPORTS": ["tcp,pigeon", ",", "[]", "^tcp"],
+    "RDMA_DEVICES": ["^", "mlx5_0,^mlx5_1", "mlx5_0:one", "mlx5_0:1,2", "mlx5_*", "mlx5_0:99999999999"],
+    "LISTEN": [":7000", "127.0.0.1: 7000", "7000", "0", "127.1", "0177.0.0.1", "127.0.0.1:70000"],
+}
 
 
-def value_of(name):
-    (row,) = [row for row in crossdock.info()["settings"] if row["name"] == name]
+def value_of(variable):
+    (row,) = [row for row in crossdock.info()["settings"] if row["variable"] == variable]
     return row["value"]
 
 
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [(None, "on"), ("", "on"), ("1", "on"), ("TRUE", "on"), ("0", "off"), ("false", "off"), ("Off", "off")],
-)
-def test_a_flag_takes_the_usual_spellings(monkeypatch, text, value):
-    if text is not None:
-        monkeypatch.setenv("CROSSDOCK_SHM_CROSS_MEMORY", text)
-    assert value_of("shm_cross_memory") == value
+@pytest.mark.parametrize(("name", "value"), SPELLINGS)
+def test_a_setting_is_taken_as_people_type_it(monkeypatch, name, value):
+    for text in SPELLINGS[name, value]:
+        monkeypatch.setenv(f"CROSSDOCK_{name}", text)
+        assert value_of(f"CROSSDOCK_{name}") == value, text
 
 
-@pytest.mark.parametrize(
-    ("variable", "text"),
-    [
-        ("CROSSDOCK_SHM_CROSS_MEMORY", "maybe"),
-        ("CROSSDOCK_THREADS", "-1"),
-        ("CROSSDOCK_THREADS", "2x"),
-        ("CROSSDOCK_QUEUE_DEPTH", "0"),
-        ("CROSSDOCK_REGISTRATION_CACHE_BYTES", str(2**64)),
-        ("CROSSDOCK_TIMEOUT", "nan"),
-        ("CROSSDOCK_TIMEOUT", "1e300"),
-        ("CROSSDOCK_TRANSPORTS", "tcp,pigeon"),
-    ],
-)
-def test_junk_is_an_error_that_names_the_variable(monkeypatch, variable, text):
-    monkeypatch.setenv(variable, text)
-    with pytest.raises(ValueError, match=variable):
-        crossdock.Endpoint(listen="127.0.0.1")
+@pytest.mark.parametrize(("name", "text"), [(name, text) for name in JUNK for text in JUNK[name]])
+def test_what_is_junk_or_ambiguous_is_an_error_that_names_the_variable(monkeypatch, name, text):
+    monkeypatch.setenv("CROSSDOCK_LISTEN", "127.0.0.1")
+    monkeypatch.setenv(f"CROSSDOCK_{name}", text)
+    with pytest.raises(ValueError, match=f"CROSSDOCK_{name}"):
+        crossdock.Endpoint()
+
+
+def test_a_variables_name_may_have_any_case_but_only_one_value(monkeypatch):
+    monkeypatch.setenv("crossdock_timeout", "3s")
+    assert value_of("CROSSDOCK_TIMEOUT") == "3"
+    assert is_set("CROSSDOCK_TIMEOUT")
+    monkeypatch.setenv("CROSSDOCK_TIMEOUT", "4s")
+    with pytest.raises(ValueError, match="crossdock_timeout and CROSSDOCK_TIMEOUT"):
+        crossdock.info()
+
+
+@pytest.mark.parametrize("text", ["", " ", '""', "Auto"])
+def test_python_and_the_engine_agree_on_what_is_unset(monkeypatch, text):
+    monkeypatch.setenv("CROSSDOCK_TIMEOUT", text)
+    assert (value_of("CROSSDOCK_TIMEOUT"), is_set("CROSSDOCK_TIMEOUT")) == ("10", False)
+
+
+def test_arguments_are_taken_as_variables_are():
+    with crossdock.Endpoint(listen=' "127.0.0.2:0"\n', transports=[" TCP", "Shm, tcp"]) as endpoint:
+        assert (endpoint.address[:10], endpoint.transports) == ("127.0.0.2:", ["tcp", "shm"])
+    assert split_address(' "127.0.0.2"\n', 7) == ("127.0.0.2", 7)
+    with pytest.raises(ValueError, match="transports is empty"):
+        crossdock.Endpoint(listen="127.0.0.1", transports=[" "])
+    for text in JUNK["LISTEN"]:
+        with pytest.raises(ValueError, match=r"^listen has a bad address"):
+            crossdock.Endpoint(listen=text)
+        with pytest.raises(ValueError, match="HOST:PORT"):
+            split_address(text, 7)
+
+
+def test_a_device_list_that_leaves_no_port_is_a_warning_and_a_problem(monkeypatch, caplog):
+    monkeypatch.setenv("CROSSDOCK_RDMA_DEVICES", "=absent_0")
+    crossdock.Endpoint(listen="127.0.0.1").close()
+    (warning,) = caplog.messages
+    assert warning.startswith("rdma can't be used")
+    assert "CROSSDOCK_RDMA_DEVICES" in warning
+    (problem,) = (each for each in crossdock.info()["problems"] if each["name"] == "rdma_settings")
+    assert "CROSSDOCK_RDMA_DEVICES==absent_0" in problem["detail"]
 
 
 def test_arguments_beat_variables(monkeypatch):

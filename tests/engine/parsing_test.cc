@@ -2,9 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <locale>
 #include <stdexcept>
 
 #include "engine/core/settings.h"
+#include "engine/os/system.h"
+#include "engine/os/text.h"
 #include "tests/engine/raw_peer.h"
 
 namespace crossdock::testing {
@@ -23,6 +26,22 @@ TEST(Parsing, ReadsASettingPastANullByte) {
   using namespace std::string_literals;
   EXPECT_THROW(Settings::from_environment({{"threads", "4\0 or so"s}}), std::invalid_argument);
   EXPECT_THROW(Settings::from_environment({{"timeout", "\0"s}}), std::invalid_argument);
+}
+
+struct GroupsDigits : std::numpunct<char> {
+  char do_decimal_point() const override { return ','; }
+  char do_thousands_sep() const override { return '.'; }
+  std::string do_grouping() const override { return "\3"; }
+};
+
+TEST(Parsing, TheProgramsLocaleChangesNoNameOrNumber) {
+  const auto incarnation = os::random<Incarnation>();
+  const os::Fd listener = local_address_of(incarnation).listen();
+  const std::locale before = std::locale::global(std::locale(std::locale::classic(), new GroupsDigits));
+  EXPECT_NO_THROW(local_address_of(incarnation).dial());
+  EXPECT_EQ(cat(1234567, " ", 2.5), "1234567 2.5");
+  EXPECT_EQ(Settings::from_environment({{"timeout", "2.500"}}).timeout, 2500ms);
+  std::locale::global(before);
 }
 
 }  // namespace

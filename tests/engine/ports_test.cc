@@ -109,15 +109,53 @@ TEST_F(Sysfs, EachPortThatIsNotUsedSaysWhy) {
   write(add_port("c_efa", {{kLinkLocal}}).parent_path().parent_path() / "node_type", "7: unspecified");
   add_port("d_dual", {{kIpv4}}, {}, 1);
   add_port("d_dual", {{kIpv4}}, {}, 2);
-  settings.rdma_devices = {"a_infiniband", "b_down", "d_dual:2"};
+  settings.rdma_devices = DeviceList::parse("a_infiniband,b_down,d_dual:2").value();
   std::vector<std::string> lines;
   for (const FoundPort& port : ports())
     lines.push_back(cat(port.info.name, "|", port.other_fabric, "|", port.info.detail));
   EXPECT_EQ(lines, (std::vector<std::string>{"a_infiniband|0|", "b_down|0|its link is down",
                                              "c_efa|1|it is neither InfiniBand nor RoCE; ucx or nccl may drive it",
-                                             "d_dual:1|0|it isn't in CROSSDOCK_RDMA_DEVICES", "d_dual:2|0|"}));
+                                             "d_dual:1|0|CROSSDOCK_RDMA_DEVICES leaves it out", "d_dual:2|0|"}));
   EXPECT_EQ(ports()[0].info.speed_mbps, 400'000);
   EXPECT_NE(ports()[0].address.family, ports()[4].address.family);
+}
+
+TEST_F(Sysfs, ADeviceListMeansWhatItDoesToNccl) {
+  for (const char* device : {"mlx5_0", "mlx5_1", "mlx5_10", "rocep4s0"}) add_port(device, {{kIpv4}});
+  add_port("mlx5_0", {{kIpv4}}, {}, 2);
+  const std::map<std::string, std::string> expected = {{"all", "mlx5_0:1 mlx5_0:2 mlx5_1 mlx5_10 rocep4s0"},
+                                                       {"mlx5", "mlx5_0:1 mlx5_0:2 mlx5_1 mlx5_10"},
+                                                       {"mlx5:2", "mlx5_0:2"},
+                                                       {"mlx5_1", "mlx5_1"},
+                                                       {"=mlx5_0:1", "mlx5_0:1"},
+                                                       {"=mlx5", ""},
+                                                       {"^mlx5", "rocep4s0"},
+                                                       {"^mlx5_1,roce", "mlx5_0:1 mlx5_0:2"},
+                                                       {"^=mlx5_1,mlx5_0:2", "mlx5_0:1 mlx5_10 rocep4s0"},
+                                                       {"^mlx5_0,^mlx5_1", "rocep4s0"},
+                                                       {"=mlx5_0:2:0:1,mlx5_1::1", "mlx5_0:2 mlx5_1"},
+                                                       {"' = MLX5_1 , RoCEp4s0, '", "mlx5_1 rocep4s0"}};
+  for (const auto& [text, names] : expected) {
+    settings = Settings::from_environment({{"rdma_devices", text}});
+    std::vector<std::string> usable;
+    for (const FoundPort& port : ports()) {
+      if (port.info.detail.empty()) usable.push_back(port.info.name);
+    }
+    EXPECT_EQ(joined(usable, " "), names) << text;
+  }
+}
+
+TEST_F(Sysfs, AnEntryThatHasNoEffectIsWarnedOf) {
+  add_port("mlx5_0", {{kIpv4}});
+  write(add_port("mlx5_1", {{kIpv4}}) / "state", "1: DOWN");
+  const auto warnings = [&](std::string_view text) {
+    settings.rdma_devices = DeviceList::parse(text).value();
+    return joined(ineffective_entries(settings.rdma_devices, ports()), "; ");
+  };
+  EXPECT_EQ(warnings("mlx5"), "");
+  EXPECT_EQ(warnings("^mlx5_1"), "");
+  EXPECT_EQ(warnings("mlx5_0,mlx5_1"), "'mlx5_1' in CROSSDOCK_RDMA_DEVICES isn't used: its link is down");
+  EXPECT_EQ(warnings("^mlx5_0:2"), "'mlx5_0:2' in CROSSDOCK_RDMA_DEVICES isn't used: there is no such port");
 }
 
 // Two sockets. Each has a switch with two more below it, and each of those has a GPU and a NIC.

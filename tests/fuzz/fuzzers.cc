@@ -247,7 +247,8 @@ void fuzz_frames(std::string_view input) {
 // Settings. An input is a name, `=` and a value.
 
 Seeds settings_seeds() {
-  Seeds seeds = {"transports=shm, tcp", "timeout=0.25", "rdma_gid_index=3"};
+  Seeds seeds = {"transports=shm, tcp",    "timeout=0.25",     "timeout=1m 30s",
+                 "staging_bytes='64 MiB'", "rdma_gid_index=3", "rdma_devices=^=mlx5_0:1,mlx5_1"};
   for (const SettingInfo& row : Settings::from_environment().describe()) seeds.push_back(row.name + '=' + row.value);
   return seeds;
 }
@@ -266,7 +267,7 @@ void fuzz_settings(std::string_view input) {
   require(settings->rdma_queue_pairs > 0 && settings->rdma_queue_pairs <= kMaxQueuePairs);
   for (const SettingInfo& row : settings->describe()) {
     if (row.name != name) continue;
-    if (row.type == "integer") require(value.find_first_not_of("0123456789") == std::string::npos);
+    if (row.type == "integer") require(row.value.find_first_not_of("0123456789") == std::string::npos);
     Settings::from_environment({{name, row.value}});  // what is shown can be given back
   }
 }

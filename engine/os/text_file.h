@@ -1,0 +1,17 @@
+#pragma once
+
+#include <fstream>
+#include <locale>
+#include <string>
+
+namespace crossdock::os {
+
+/// Opens a file of the kernel's, to be read the same way whatever locale the program has set.
+inline std::ifstream open_text(const std::string& path) {
+  std::ifstream in;
+  in.imbue(std::locale::classic());
+  in.open(path);
+  return in;
+}
+
+}  // namespace crossdock::os
