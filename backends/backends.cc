@@ -22,7 +22,8 @@ std::vector<BackendType>& backend_types() {
        make_shm},
       {"rdma", "any memory over InfiniBand or RoCE, striped over the nearest NICs", false, rdma_obstacle, make_rdma},
       {"ucx", "any memory over whatever fabric UCX drives", false, ucx_obstacle, make_ucx, has_no_other_fabric},
-      {"nccl", "GPU memory over whatever fabric NCCL drives", false, nccl_obstacle, make_nccl, has_no_other_fabric},
+      {"nccl", "GPU memory over whatever fabric NCCL drives, if `transports` names it", false, nccl_obstacle,
+       make_nccl},
       {"tcp", "any memory on any host, over IPv4 or IPv6", false, always_usable, make_tcp},
   };
   return *types;

@@ -16,8 +16,9 @@ constexpr Duration kLeastPatienceToStart = 60s;
 
 }  // namespace
 
-Conduit::Conduit(const BackendContext& context, Rendezvous socket, bool dialled)
+Conduit::Conduit(const BackendContext& context, CommunicatorLimit& limit, Rendezvous socket, bool dialled)
     : context_(context),
+      limit_(limit),
       dialled_(dialled),
       socket_(std::move(socket)),
       thread_(os::start_thread("crossdock-nccl", [this] { live(); })) {}
@@ -49,6 +50,8 @@ void Conduit::live() {
 }
 
 void Conduit::run() {
+  limit_.add(mailroom_);
+  limit_.enforce(Clock::now());
   join();
   for (;;) {
     listen();
@@ -153,6 +156,15 @@ void Conduit::collect() {
   }
 }
 
+// Those that were at work when the limit was passed are looked at again as each falls idle.
+std::optional<Duration> Conduit::idle_nap() {
+  const Instant now = Clock::now();
+  const Instant idle_at = mailroom_->last_used() + CommunicatorLimit::kIdleAfter;
+  if (now < idle_at) return idle_at - now;
+  limit_.enforce(now);
+  return std::nullopt;
+}
+
 void Conduit::sleep(bool busy) {
   const Duration waited = Clock::now() - last_progress_;
   const Duration timeout = context_.settings.timeout;
@@ -161,8 +173,9 @@ void Conduit::sleep(bool busy) {
   }
   std::array<pollfd, 2> watched = {
       {{socket_->fd(), static_cast<short>(socket_->events())}, {mailroom_->doorbell(), POLLIN}}};
-  const timespec nap{0, poll_interval(waited).count()};
-  ppoll(watched.data(), watched.size(), busy ? &nap : nullptr, nullptr);
+  const std::optional<Duration> longest = busy ? poll_interval(waited) : idle_nap();
+  const timespec nap{longest.value_or(0s) / 1s, (longest.value_or(0s) % 1s).count()};
+  ppoll(watched.data(), watched.size(), longest ? &nap : nullptr, nullptr);
   eventfd_t rings = 0;
   if (watched[1].revents != 0) eventfd_read(mailroom_->doorbell(), &rings);
   mailroom_->require_not_closed();

@@ -5,6 +5,7 @@
 #include <memory>
 #include <thread>
 
+#include "backends/nccl/communicator_limit.h"
 #include "backends/nccl/library.h"
 #include "backends/nccl/mailroom.h"
 #include "engine/core/backend.h"
@@ -23,7 +24,7 @@ enum class Purpose : std::uint8_t { conduit = 1, lane = 2 };
 class Conduit {
  public:
   /// The dialler is rank 0. The other side has read the first card.
-  Conduit(const BackendContext& context, Rendezvous socket, bool dialled);
+  Conduit(const BackendContext& context, CommunicatorLimit& limit, Rendezvous socket, bool dialled);
   /// Waits for the thread.
   ~Conduit();
 
@@ -49,8 +50,11 @@ class Conduit {
   void launch();
   void collect();
   void sleep(bool busy);
+  /// How long a sleep with no work may last; nothing for no limit.
+  std::optional<Duration> idle_nap();
 
   const BackendContext context_;
+  CommunicatorLimit& limit_;
   const bool dialled_;
   const std::shared_ptr<Mailroom> mailroom_ = std::make_shared<Mailroom>();
   std::atomic<bool> ended_ = false;

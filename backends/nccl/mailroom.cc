@@ -1,6 +1,7 @@
 #include "backends/nccl/mailroom.h"
 
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 
 #include "engine/core/messages/frames.h"
 #include "engine/device/gpu.h"
@@ -71,7 +72,33 @@ void Mailroom::require_not_closed() {
 std::unique_ptr<Courier> Mailroom::courier_for(std::uint64_t lane) {
   const std::scoped_lock lock(mutex_);
   if (!incoming_.try_emplace(lane).second) throw Malformed("two lanes have one name");
+  last_used_ = Clock::now();
   return std::make_unique<Window>(shared_from_this(), lane);
+}
+
+void Mailroom::watch_socket(const os::Fd& socket) {
+  const std::scoped_lock lock(mutex_);
+  sockets_.insert(socket.get());
+}
+
+void Mailroom::forget_socket(const os::Fd& socket) {
+  const std::scoped_lock lock(mutex_);
+  sockets_.erase(socket.get());
+}
+
+Instant Mailroom::last_used() {
+  const std::scoped_lock lock(mutex_);
+  return last_used_;
+}
+
+bool Mailroom::close_if_idle_since(Instant instant) {
+  const std::scoped_lock lock(mutex_);
+  const bool all_home = free_[in].size() == kParcels && free_[out].size() == kParcels;
+  if (!ready_ || !all_home || last_used_ > instant) return false;
+  close({Fault::cancelled, "its communicator was idle, and made way for another"});
+  // The lanes of both sides wake and end now. Otherwise the next transfer would find them broken, and fail over.
+  for (const int socket : sockets_) shutdown(socket, SHUT_RDWR);
+  return true;
 }
 
 void Mailroom::stock(int device, std::shared_ptr<void> memory) {
@@ -111,6 +138,7 @@ Courier::Parcel Mailroom::take(Way way) {
   return {bytes, [room = shared_from_this(), memory = memory_, way](char* dropped) {
             const std::scoped_lock lock(room->mutex_);
             room->free_[way].push_back(dropped);
+            room->last_used_ = Clock::now();
             if (way == in && room->freed_++ == 0) room->ring();
           }};
 }

@@ -5,10 +5,12 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "crossdock/error.h"
 #include "engine/core/stream.h"
+#include "engine/os/clock.h"
 #include "engine/os/fd.h"
 
 namespace crossdock::nccl {
@@ -38,6 +40,14 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
   bool closed();
   /// The lane's parcels are kept for as long as the result lives.
   std::unique_ptr<Courier> courier_for(std::uint64_t lane);
+  /// A lane's socket, which must stay open until it is forgotten. `close_if_idle_since` shuts it down.
+  void watch_socket(const os::Fd& socket);
+  void forget_socket(const os::Fd& socket);
+
+  // For the limit on communicators.
+  Instant last_used();
+  /// Closes it if it works, has no parcel out, and has not been used after that instant. Returns whether it did.
+  bool close_if_idle_since(Instant instant);
 
   // For the communicator's thread.
   /// Readable when there is something to send, or to give room back for, or when it has been closed.
@@ -73,6 +83,8 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
   std::shared_ptr<void> memory_;
   std::array<std::vector<char*>, 2> free_;
   std::uint32_t freed_ = 0;
+  Instant last_used_ = Clock::now();
+  std::set<int> sockets_;
   std::deque<Item> outgoing_;
   std::map<std::uint64_t, std::deque<Item>> incoming_;
 };

@@ -18,7 +18,7 @@ using nccl::Purpose;
 /// The conduit of each peer. Thread-safe.
 class Conduits {
  public:
-  explicit Conduits(const BackendContext& context) : context_(context) {}
+  explicit Conduits(const BackendContext& context) : context_(context), limit_(context.settings.nccl_communicators) {}
 
   /// Null if there is none that works.
   std::shared_ptr<Mailroom> find(Incarnation peer) {
@@ -60,10 +60,12 @@ class Conduits {
   }
 
   std::shared_ptr<Mailroom> add(Incarnation peer, Rendezvous socket, bool dialled) {
-    return all_.emplace(peer, std::make_unique<Conduit>(context_, std::move(socket), dialled))->second->mailroom();
+    return all_.emplace(peer, std::make_unique<Conduit>(context_, limit_, std::move(socket), dialled))
+        ->second->mailroom();
   }
 
   BackendContext context_;
+  nccl::CommunicatorLimit limit_;
   std::mutex mutex_;
   std::multimap<Incarnation, std::unique_ptr<Conduit>> all_;
 };
@@ -71,6 +73,10 @@ class Conduits {
 /// A socket for the heads of messages. It carries none until both ends have a window at the conduit's mailroom.
 class HeadStream : public Stream {
  public:
+  ~HeadStream() override {
+    if (socket_) mailroom_->forget_socket(socket_);
+  }
+
   std::size_t send(std::span<const iovec> data) final { return ready() ? os::send(socket_, data) : 0; }
   std::size_t receive(std::span<const iovec> room) final { return ready() ? os::receive(socket_, room) : 0; }
   Courier* courier() final { return &door_; }
@@ -103,7 +109,10 @@ class HeadStream : public Stream {
 
   bool ready() {
     if (socket_) mailroom_->require_not_closed();
-    if (!socket_ && shake_hands()) socket_ = rendezvous_->release();
+    if (!socket_ && shake_hands()) {
+      socket_ = rendezvous_->release();
+      mailroom_->watch_socket(socket_);
+    }
     return static_cast<bool>(socket_);
   }
 
@@ -205,6 +214,12 @@ std::string nccl_obstacle(const Settings& settings, bool thorough) {
   return obstacle.empty() ? nccl::library_obstacle(thorough) : obstacle;
 }
 
-std::unique_ptr<Backend> make_nccl(const BackendContext& context) { return std::make_unique<Nccl>(context); }
+std::unique_ptr<Backend> make_nccl(const BackendContext& context) {
+  // NCCL chooses its interfaces once for the whole process, by its own variables, and no call can narrow them.
+  if (!context.settings.asks_for("nccl")) {
+    throw Error(Fault::no_route, "NCCL opens ports outside `listen`, so it is used only if `transports` names it");
+  }
+  return std::make_unique<Nccl>(context);
+}
 
 }  // namespace crossdock

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "crossdock/api.h"
 #include "engine/core/messages/pipe.h"
@@ -15,9 +16,16 @@ class Ucp {
   virtual std::unique_ptr<Pipe> make_pipe() = 0;
 };
 
+/// Where UCX's TCP transport may listen. It takes the first address of each interface that it uses.
+struct UcpTcpScope {
+  std::string host;       ///< The endpoint's. Empty if that listens everywhere.
+  std::string interface;  ///< The one whose first address is `host`, if there is one.
+  bool ipv6 = false;
+};
+
 inline constexpr const char* kUcpModule = "libcrossdock_ucx.so";
 
 /// The module's entry point.
-extern "C" CROSSDOCK_API void crossdock_start_ucp(std::shared_ptr<Ucp>& ucp);
+extern "C" CROSSDOCK_API void crossdock_start_ucp(const UcpTcpScope& scope, std::shared_ptr<Ucp>& ucp);
 
 }  // namespace crossdock

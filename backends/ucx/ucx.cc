@@ -9,6 +9,7 @@
 
 #include "backends/ucx/ucp.h"
 #include "engine/core/messages/pipe_stream.h"
+#include "engine/os/interfaces.h"
 #include "engine/os/module.h"
 #include "engine/os/text.h"
 
@@ -46,11 +47,19 @@ auto load() {
   return entry;
 }
 
+UcpTcpScope tcp_scope_of(const os::Address& listen) {
+  if (listen.is_wildcard()) return {};
+  return {listen.host(), os::interface_led_by(listen.host()), listen.is_ipv6()};
+}
+
 /// UCX is loaded and started only when a stream needs it: it opens every interface, and hooks the allocator.
 class Ucx final : public Backend {
  public:
   explicit Ucx(const BackendContext& context)
-      : Backend("ucx"), streams_(static_cast<unsigned>(context.settings.threads)), joiners_(context.joiners) {}
+      : Backend("ucx"),
+        listen_(os::Address::parse(context.settings.listen, false)),
+        streams_(static_cast<unsigned>(context.settings.threads)),
+        joiners_(context.joiners) {}
 
   std::string_view stream_path() const override { return "stream"; }
   unsigned bulk_streams() const override { return streams_; }
@@ -73,13 +82,14 @@ class Ucx final : public Backend {
     const std::scoped_lock lock(mutex_);
     try {
       started_by = getpid();
-      if (!ucp_) load()(ucp_);
+      if (!ucp_) load()(tcp_scope_of(listen_), ucp_);
       return ucp_->make_pipe();
     } catch (const Error& error) {
       throw Error(Fault::no_route, error.what());
     }
   }
 
+  os::Address listen_;
   unsigned streams_;
   os::Executor& joiners_;
   std::mutex mutex_;

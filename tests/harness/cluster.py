@@ -105,6 +105,8 @@ class Cluster:
     def options(self, side=0):
         """The route's arguments for an Endpoint."""
         listen = self.hosts[side].address if self.hosts else self.route.network.value
+        if self.route.network is Network.ISOLATED:
+            listen = Network.IPV4.value
         return {"listen": listen, "transports": self.route.transports, "timeout": PATIENCE}
 
     def relayed_owner(self, holder):

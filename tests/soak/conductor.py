@@ -104,6 +104,8 @@ class Soak:
     def _join(self, seat):
         process, place = self._processes[seat], SEATS[seat]
         self._lives[seat] += 1
+        # UCX may use the loopback only if the endpoint listens there too.
+        host = "0.0.0.0" if "ucx" in place.transports else self._hosts[place.host].address
         bare = process.run(footprint)
         member = process.run(
             Member,
@@ -117,7 +119,7 @@ class Soak:
                 "UCX_TLS": "tcp",
                 "UCX_NET_DEVICES": "lo",
             },
-            listen=f"{self._hosts[place.host].address}:{7000 + seat}",
+            listen=f"{host}:{7000 + seat}",
             transports=[name for name in place.transports if name != "ucx" or self._ucx],
         )
         self._bases[seat] = bare, process.run(footprint)

@@ -7,21 +7,15 @@
 #include <random>
 
 #include "backends/ucx/ucp.h"
+#include "backends/ucx/ucp/context.h"
 #include "engine/core/wire.h"
 #include "engine/os/clock.h"
-#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
 
 constexpr std::size_t kSlots = 8;
 constexpr std::size_t kSlotBytes = 256 << 10;
-
-void check(ucs_status_t status, std::string_view doing) {
-  if (status == UCS_OK) return;
-  throw Error(status == UCS_ERR_UNREACHABLE ? Fault::no_route : Fault::failed,
-              cat("UCX cannot ", doing, ": ", ucs_status_string(status)));
-}
 
 /// A buffer that UCX may be using, since the engine lends it none of the user's.
 struct Slot {
@@ -195,14 +189,7 @@ class TagPipe final : public Pipe {
 
 class Context final : public Ucp {
  public:
-  Context() {
-    const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                              .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
-                              .mt_workers_shared = 1};
-    ucp_context_h context = nullptr;
-    check(ucp_init(&wanted, nullptr, &context), "start");
-    context_.reset(context, ucp_cleanup);
-  }
+  explicit Context(const UcpTcpScope& scope) : context_(start_context(scope)) {}
 
   std::unique_ptr<Pipe> make_pipe() override { return std::make_unique<TagPipe>(context_); }
 
@@ -212,6 +199,8 @@ class Context final : public Ucp {
 
 }  // namespace
 
-void crossdock_start_ucp(std::shared_ptr<Ucp>& ucp) { ucp = std::make_shared<Context>(); }
+void crossdock_start_ucp(const UcpTcpScope& scope, std::shared_ptr<Ucp>& ucp) {
+  ucp = std::make_shared<Context>(scope);
+}
 
 }  // namespace crossdock

@@ -1,0 +1,75 @@
+// Which of NCCL's communicators are closed. Their mailrooms are stocked with host memory, so no GPU is needed.
+
+#include <gtest/gtest.h>
+#include <sys/socket.h>
+
+#include <array>
+
+#include "backends/nccl/communicator_limit.h"
+#include "engine/os/socket.h"
+
+namespace crossdock::nccl {
+namespace {
+
+class Communicators : public ::testing::Test {
+ protected:
+  std::shared_ptr<Mailroom> add(bool ready = true) {
+    auto mailroom = std::make_shared<Mailroom>();
+    const std::shared_ptr<char[]> memory = std::make_unique_for_overwrite<char[]>(Mailroom::bytes_needed());
+    memories.emplace_back(memory);
+    mailroom->stock(0, memory);
+    if (ready) mailroom->open();
+    limit.add(mailroom);
+    return mailroom;
+  }
+
+  void enforce_later() { limit.enforce(Clock::now() + CommunicatorLimit::kIdleAfter); }
+
+  CommunicatorLimit limit{2};
+  std::vector<std::weak_ptr<void>> memories;
+};
+
+TEST_F(Communicators, TheLeastRecentlyUsedGoAndFreeTheirMemory) {
+  const std::array all = {add(), add(), add(), add()};
+  all[0]->reserve();
+  enforce_later();
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    EXPECT_EQ(all[index]->closed(), index == 1 || index == 2) << index;
+    EXPECT_EQ(memories[index].expired(), all[index]->closed()) << index;
+  }
+}
+
+TEST_F(Communicators, NoneGoesWhileItStartsOrWorksOrPauses) {
+  const Instant start = Clock::now();
+  const std::array all = {add(false), add(), add()};
+  limit.enforce(start + CommunicatorLimit::kIdleAfter / 2);
+  const Courier::Parcel incoming = all[1]->reserve();
+  Courier::Parcel outgoing = all[2]->courier_for(7)->take(-1);
+  enforce_later();
+  EXPECT_TRUE(std::ranges::none_of(all, &Mailroom::closed));
+  outgoing.reset();
+  enforce_later();
+  EXPECT_TRUE(all[2]->closed());
+}
+
+TEST_F(Communicators, OneThatHasFailedLeavesRoom) {
+  const std::array all = {add(), add(), add()};
+  all[2]->close({Fault::failed, "its peer has gone"});
+  enforce_later();
+  EXPECT_FALSE(all[0]->closed() || all[1]->closed());
+}
+
+TEST_F(Communicators, BothEndsOfALaneHearThatItHasGone) {
+  std::array<int, 2> pair{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, pair.data()), 0);
+  const std::array ends = {os::Fd(pair[0], "pair"), os::Fd(pair[1], "pair")};
+  const std::array all = {add(), add(), add()};
+  all[0]->watch_socket(ends[0]);
+  enforce_later();
+  char byte = 0;
+  const iovec room{&byte, 1};
+  for (const os::Fd& end : ends) EXPECT_THROW(os::receive(end, {&room, 1}), os::SystemError);
+}
+
+}  // namespace
+}  // namespace crossdock::nccl
