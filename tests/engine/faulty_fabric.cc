@@ -1,6 +1,7 @@
 #include "tests/engine/faulty_fabric.h"
 
 #include <gtest/gtest.h>
+#include <pthread.h>
 #include <sys/eventfd.h>
 
 #include <cstring>
@@ -41,10 +42,12 @@ class FaultyFabric::Key final : public MemoryKey {
  public:
   Key(FaultyFabric& fabric, const Pinning& pinning) : fabric_(fabric) {
     const std::scoped_lock lock(fabric_.mutex_);
+    fabric_.note_blocking_call();
     fabric_.keys_[local = remote = ++fabric_.last_id_] = pinning;
   }
   ~Key() override {
     const std::scoped_lock lock(fabric_.mutex_);
+    fabric_.note_blocking_call();
     fabric_.keys_.erase(local);
   }
 
@@ -57,10 +60,12 @@ class FaultyFabric::End final : public Queues {
   End(FaultyFabric& fabric, std::size_t its_nic, const QueueShape& shape)
       : nic(its_nic), chains(shape.count), fabric_(fabric), depth_(std::min(shape.depth, fabric.plan_.depth)) {
     const std::scoped_lock lock(fabric_.mutex_);
+    fabric_.note_blocking_call();
     fabric_.ends_[id_ = ++fabric_.last_id_] = this;
   }
   ~End() override {
     const std::scoped_lock lock(fabric_.mutex_);
+    fabric_.note_blocking_call();
     fabric_.ends_.erase(id_);
   }
 
@@ -190,6 +195,12 @@ void FaultyFabric::run() {
   }
 }
 
+void FaultyFabric::note_blocking_call() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  blocked_threads_.emplace(name.data());
+}
+
 void FaultyFabric::check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer) const {
   const auto found = keys_.find(key);
   ASSERT_TRUE(found != keys_.end()) << "memory was unregistered under a work";
@@ -248,6 +259,11 @@ void FaultyFabric::stall_next() {
   stalled_ = posted_;
 }
 
+bool FaultyFabric::stalls() {
+  const std::scoped_lock lock(mutex_);
+  return posted_ > stalled_;
+}
+
 void FaultyFabric::resume() {
   const std::scoped_lock lock(mutex_);
   stalled_ = -1ULL;
@@ -279,6 +295,11 @@ void FaultyFabric::slow_down(std::size_t nic, Duration each) {
 std::uint64_t FaultyFabric::carried() {
   const std::scoped_lock lock(mutex_);
   return carried_;
+}
+
+std::set<std::string> FaultyFabric::blocked_threads() {
+  const std::scoped_lock lock(mutex_);
+  return blocked_threads_;
 }
 
 std::size_t FaultyFabric::registrations() {

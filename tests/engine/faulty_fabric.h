@@ -52,6 +52,8 @@ class FaultyFabric {
   bool struck();
   /// The next such chain, and so its queue, waits for `resume`.
   void stall_next();
+  /// Whether that chain has been posted.
+  bool stalls();
   void resume();
   /// They land if the queues that they were sent to still exist.
   void deliver_stragglers();
@@ -63,6 +65,8 @@ class FaultyFabric {
   /// How many chains with bytes have been carried.
   std::uint64_t carried();
   std::size_t registrations();
+  /// The names of the threads that have registered memory, or made or destroyed queues.
+  std::set<std::string> blocked_threads();
 
  private:
   class Card;
@@ -76,6 +80,7 @@ class FaultyFabric {
   };
 
   void run();
+  void note_blocking_call();
   void carry(End& from, unsigned queue, const Chain& chain);
   void check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer) const;
 
@@ -85,6 +90,7 @@ class FaultyFabric {
   std::mt19937 random_;
   std::map<std::uint64_t, End*> ends_;
   std::map<std::uint32_t, Pinning> keys_;
+  std::set<std::string> blocked_threads_;
   std::uint32_t last_id_ = 0;
   std::size_t endpoints_ = 0;
   std::uint64_t posted_ = 0;

@@ -20,6 +20,9 @@ constexpr std::uint64_t kScratchBytes = kBounces * kBounceBytes + 4096;
 constexpr Duration kLongestFeed = 20us;
 // A slice of the largest size takes about this long on the slowest NICs in use.
 constexpr Duration kSpin = 100us;
+// How long a cancelled transfer waits for a NIC that acknowledges nothing. A dead link takes as long to show.
+constexpr Duration kPatienceForCancelled = 500ms;
+constexpr Duration kCancelPoll = 50ms;
 
 Layout layout_of(const Segment& segment) { return Layout(Pattern::run(segment.address, segment.length)); }
 
@@ -68,8 +71,11 @@ void Rail::end(const std::optional<Error>& why) {
     striper_->unseat(*seat_);
     link_.rail_failed(*this, *why, stage_ == Stage::up);
   }
-  wire_.reset();
-  scratch_key_.reset();
+  os::Errand::start(core_.joiners, [self = std::static_pointer_cast<Rail>(shared_from_this())] { self->release(); });
+}
+
+void Rail::release() {
+  resources_.reset();
   next_.reset();
   queues_.clear();
   const std::scoped_lock lock(core_.mutex);
@@ -77,7 +83,7 @@ void Rail::end(const std::optional<Error>& why) {
 }
 
 os::Next Rail::turn() {
-  if (stage_ == Stage::opening) open();
+  if (stage_ == Stage::opening && !open()) return {};
   if (stage_ == Stage::calling && !prove()) return {};
 
   const bool collected = collect();
@@ -100,33 +106,54 @@ os::Next Rail::turn() {
     return os::Next::again();
   }
   if (!std::exchange(armed_, true)) {
-    events_ = wire_->arm();
+    events_ = resources_->wire->arm();
     return os::Next::again();
   }
   // A NIC gives up on a dead link by itself, but not on one that is paused.
   const Duration patience = std::clamp<Duration>(core_.settings.timeout / 4, 1s, 2500ms);
-  if (quiet > patience) {
+  if (quiet > patience || (quiet > kPatienceForCancelled && carries_cancelled())) {
     if (collect()) return os::Next::again();  // this process may have been stopped since it last looked
-    throw Error(Fault::failed, cat("nothing was acknowledged for ", in_seconds(patience)));
+    throw Error(Fault::failed,
+                cat("nothing was acknowledged for ", in_seconds(quiet > patience ? patience : kPatienceForCancelled)));
   }
   armed_ = false;
-  return {.fd = events_, .events = EPOLLIN, .until = last_event_ + patience + 1ms};
+  return {
+      .fd = events_, .events = EPOLLIN, .until = last_event_ + std::max(kPatienceForCancelled, quiet + kCancelPoll)};
 }
 
-void Rail::open() {
-  Nic& nic = *nics_.port(pair().ours).nic;
-  scratch_.emplace(kScratchBytes);
-  scratch_->hide_from_children();
-  scratch_key_ = nic.pin({os::address_of(scratch_->data()), kScratchBytes});
+bool Rail::carries_cancelled() const {
+  const auto is_cancelled = [](const Flight& flight) {
+    return flight.slice.job && flight.slice.job->leg->gate->closed();
+  };
+  return (next_ && is_cancelled(*next_)) || std::ranges::any_of(queues_, [&](const Queue& queue) {
+           return std::ranges::any_of(queue.flights, is_cancelled);
+         });
+}
+
+bool Rail::open() {
+  if (!opening_) {
+    const std::shared_ptr<Nic>& nic = nics_.port(pair().ours).nic;
+    const auto register_scratch = [nic, made = resources_] {
+      os::Mapping& scratch = made->scratch.emplace(kScratchBytes);
+      scratch.hide_from_children();
+      made->scratch_key = nic->pin({os::address_of(scratch.data()), kScratchBytes});
+    };
+    const QueueShape shape{.count = static_cast<unsigned>(core_.settings.rdma_queue_pairs), .depth = kDepth};
+    registering_ = os::Errand::start(core_.chores, register_scratch, weak_from_this());
+    opening_ = os::Errand::start(
+        core_.joiners, [nic, shape, made = resources_] { made->wire = nic->open(shape); }, weak_from_this());
+  }
+  if (!registering_->done() || !opening_->done()) return false;
+  scratch_ = {os::address_of(resources_->scratch.value().data()), kScratchBytes, resources_->scratch_key->local};
   for (std::uint64_t index = 0; index < kBounces; ++index)
-    free_bounces_.push_back(os::address_of(scratch_->data()) + index * kBounceBytes);
+    free_bounces_.push_back(scratch_.address + index * kBounceBytes);
   queues_ = std::vector<Queue>(core_.settings.rdma_queue_pairs);
-  wire_ = nic.open({.count = static_cast<unsigned>(queues_.size()), .depth = kDepth});
-  limits_ = wire_->limits();
+  limits_ = resources_->wire->limits();
   chain_.emplace(pair(), limits_);
   stage_ = Stage::calling;
   const std::scoped_lock lock(core_.mutex);
-  link_.rail_opened(*this, wire_->card());
+  link_.rail_opened(*this, resources_->wire->card());
+  return true;
 }
 
 bool Rail::prove() {
@@ -135,7 +162,8 @@ bool Rail::prove() {
   lock.unlock();
   if (!card) return false;
   if (!joining_) {
-    joining_ = os::Errand::start(core_.joiners, [wire = wire_, card] { wire->join(*card); }, weak_from_this());
+    joining_ =
+        os::Errand::start(core_.joiners, [made = resources_, card] { made->wire->join(*card); }, weak_from_this());
   }
   if (!joining_->done()) return false;
   const Work empty;
@@ -150,7 +178,7 @@ void Rail::launch(Queue& queue, Flight flight, std::span<const Work> works, std:
   queue.works += works.size();
   // Listed first: if only part of the chain is taken, the memory is still in use.
   queue.flights.push_back(std::move(flight));
-  wire_->post(static_cast<unsigned>(&queue - queues_.data()), works, segments, {});
+  resources_->wire->post(static_cast<unsigned>(&queue - queues_.data()), works, segments, {});
   last_posted_ = queue.flights.back().posted = Clock::now();
   if (flights_++ == 0) last_event_ = last_posted_;
 }
@@ -158,7 +186,7 @@ void Rail::launch(Queue& queue, Flight flight, std::span<const Work> works, std:
 bool Rail::collect() {
   if (flights_ == 0) return false;
   std::array<Completion, 32> completions;
-  const std::size_t count = wire_->poll(completions);
+  const std::size_t count = resources_->wire->poll(completions);
   if (count == 0) return false;
   last_event_ = Clock::now();
   for (const Completion& completion : std::span(completions).first(count)) {
@@ -231,12 +259,12 @@ bool Rail::prepare_next() {
   const Visit& visit = *flight.slice.visit;
   const bool writes = flight.slice.job->leg->action == Action::write;
   if (flight.slice.job->keys.empty()) {
-    flight.bounce = {free_bounces_.back(), static_cast<std::uint32_t>(visit.nbytes()), scratch_key_->local};
+    flight.bounce = {free_bounces_.back(), static_cast<std::uint32_t>(visit.nbytes()), scratch_.key};
     free_bounces_.pop_back();
     if (writes) os::copy(visit.local(), layout_of(flight.bounce));
   }
   chain_->build(flight.slice, flight.bounce.length > 0 ? &flight.bounce : nullptr);
-  if (writes) chain_->add_flush({os::address_of(scratch_->data()) + kBounces * kBounceBytes, 1, scratch_key_->local});
+  if (writes) chain_->add_flush({scratch_.address + kBounces * kBounceBytes, 1, scratch_.key});
   return true;
 }
 

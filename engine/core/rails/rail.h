@@ -47,9 +47,17 @@ class Rail final : public os::Task {
     std::size_t works = 0;
   };
 
+  /// Made and destroyed off the workers, since that may block. Destroyed in reverse: the NIC lets go before the memory.
+  struct Resources {
+    std::optional<os::Mapping> scratch;
+    std::unique_ptr<MemoryKey> scratch_key;
+    std::unique_ptr<Queues> wire;
+  };
+
   os::Next step() override;
   os::Next turn();
-  void open();
+  /// These two return whether the stage is over.
+  bool open();
   bool prove();
   /// These two return whether they did anything.
   bool collect();
@@ -58,7 +66,9 @@ class Rail final : public os::Task {
   bool prepare_next();
   void launch(Queue& queue, Flight flight, std::span<const Work> works, std::span<const Segment> segments);
   void report_landed();
+  bool carries_cancelled() const;
   void end(const std::optional<Error>& why);
+  void release();
 
   RailLink& link_;
   const std::shared_ptr<PeerState> peer_;
@@ -83,11 +93,12 @@ class Rail final : public os::Task {
   bool armed_ = false;
   int events_ = -1;
 
-  // Destroyed in reverse: the NIC lets go before the memory does, and before the flights above.
-  std::optional<os::Mapping> scratch_;
-  std::unique_ptr<MemoryKey> scratch_key_;
+  Segment scratch_;
   std::vector<std::uint64_t> free_bounces_;
-  std::shared_ptr<Queues> wire_;  ///< Shared only while it is being joined, before anything is posted.
+  /// Destroyed before the flights above. Shared only with errands, which end before anything is posted.
+  std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
+  std::shared_ptr<os::Errand> registering_;
+  std::shared_ptr<os::Errand> opening_;
   std::shared_ptr<os::Errand> joining_;
   QueueLimits limits_;
 };
