@@ -7,6 +7,12 @@ namespace {
 
 // Longer than most kernels. Napping instead would add as much to a transfer as a small one takes.
 constexpr Duration kSpin = 2ms;
+// A GPU copies about this much in the time that a launch takes.
+constexpr std::uint64_t kLaunchBytes = 4 << 20;
+// Kernels with no cap run one after another, so more of them in flight would only hold up a shorter transfer.
+constexpr std::uint64_t kBytesAhead = 192 << 20;
+// Kernels beyond the queue's depth, for transfers that are shorter than some in flight.
+constexpr std::uint64_t kSpareKernels = 2;
 
 }  // namespace
 
@@ -16,7 +22,8 @@ KernelLink::KernelLink(const BackendContext& context, int device, unsigned sms, 
       sms_(sms),
       max_bytes_(max_bytes),
       depth_(context.settings.queue_depth),
-      task_(std::make_shared<os::FunctionTask>(context.workers, [this] { return take_turn(); })) {}
+      task_(std::make_shared<os::FunctionTask>(context.workers, [this] { return take_turn(); })),
+      jobs_(kLaunchBytes) {}
 
 Posted KernelLink::post(const std::shared_ptr<const Leg>& leg, bool /*may_copy*/) {
   const std::scoped_lock lock(mutex_);
@@ -27,16 +34,35 @@ Posted KernelLink::post(const std::shared_ptr<const Leg>& leg, bool /*may_copy*/
 os::Next KernelLink::take_turn() {
   {
     const std::scoped_lock lock(mutex_);
-    for (; !posted_.empty(); posted_.pop_front()) jobs_.push_back(std::move(posted_.front()));
+    for (; !posted_.empty(); posted_.pop_front()) {
+      const std::uint64_t nbytes = posted_.front().leg->nbytes();
+      jobs_.push_back(nbytes, std::move(posted_.front()));
+    }
   }
   flights_.remove_if(land);
-  while (!jobs_.empty() && flights_.size() < depth_ && launch(jobs_.front())) {
-    Job job = std::move(jobs_.front());
-    jobs_.pop_front();
-    if (job.launched < job.leg->nbytes()) requeue(jobs_, std::move(job));
+  while (!jobs_.empty() && has_room_for(*jobs_.front().leg)) {
+    Job& job = jobs_.front();
+    const std::uint64_t before = job.launched;
+    const std::size_t flights = flights_.size();
+    if (!launch(job)) break;
+    flights_.size() > flights ? jobs_.end_turn(job.launched - before, job.launched == job.leg->nbytes())
+                              : jobs_.pop_front();
     last_launch_ = Clock::now();
   }
   return jobs_.empty() && flights_.empty() ? os::Next{} : os::Next::poll(last_launch_, kSpin);
+}
+
+// The kernels of longer transfers don't count against a shorter one.
+bool KernelLink::has_room_for(const Leg& leg) const {
+  std::uint64_t kernels = 0;
+  std::uint64_t bytes = 0;
+  for (const Flight& flight : flights_) {
+    if (flight.leg->nbytes() > leg.nbytes()) continue;
+    ++kernels;
+    bytes += flight.visit->nbytes();
+  }
+  const bool saturated = sms_ == 0 && kernels > 1 && bytes >= kBytesAhead;
+  return !saturated && kernels < depth_ && flights_.size() < depth_ + kSpareKernels;
 }
 
 bool KernelLink::land(Flight& flight) {
@@ -72,14 +98,13 @@ bool KernelLink::launch(Job& job) {
   } catch (const std::exception& error) {
     leg.report_failure(error);
   }
-  job.launched = leg.nbytes();  // its transfer is ending
   return true;
 }
 
 void KernelLink::clear() {
   const std::scoped_lock lock(mutex_);
   flights_.clear();
-  jobs_.clear();
+  jobs_.take_all();
   posted_.clear();
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "engine/core/backend.h"
+#include "engine/core/fair_queue.h"
 
 namespace crossdock {
 
@@ -32,8 +33,9 @@ class KernelLink final : public Link {
   };
 
   os::Next take_turn();
+  bool has_room_for(const Leg& leg) const;
   static bool land(Flight& flight);
-  /// Returns false if the GPU has no room for it now.
+  /// Returns false if the GPU has no room for it now. Adds no flight if its transfer is ending.
   bool launch(Job& job);
 
   int device_;
@@ -44,7 +46,7 @@ class KernelLink final : public Link {
   std::mutex mutex_;
   std::deque<Job> posted_;
   // Only the task's steps touch these.
-  std::deque<Job> jobs_;
+  FairQueue<Job> jobs_;
   std::list<Flight> flights_;
   Instant last_launch_;
 };

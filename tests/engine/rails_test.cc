@@ -262,6 +262,49 @@ TEST(Rails, ASlowRailGetsLess) {
   EXPECT_LT(3 * (scene.written_by("nic0") - before[0]), scene.written_by("nic1") - before[1]);
 }
 
+TEST(Rails, AShortTransferPassesLongOnes) {
+  for (const Action action : {Action::write, Action::read}) {
+    Scene scene({}, {1 << 20, 16});
+    ASSERT_TRUE(scene.both_rails_come_up());
+    const auto post = [&](std::uint64_t nbytes, const std::string& name) {
+      const Span here = scene.local.slice(0, nbytes);
+      const RemoteSpan there = scene.remote.slice(0, nbytes);
+      return action == Action::write ? scene.holder.write(here, there, {.notify = name})
+                                     : scene.holder.read(there, here, {.notify = name});
+    };
+    for (const std::size_t nic : {0U, 1U}) scene.fabric.slow_down(nic, 2ms);
+    for (int count = 0; count < 40; ++count) post(scene.local.nbytes(), "long");
+    const std::size_t before = scene.owner.notifications().size();
+    post(128 << 10, "short").wait();
+    const std::vector<Notification> ended = scene.owner.notifications();
+    EXPECT_LT(before, 20);
+    EXPECT_LT(std::ranges::find(ended, "short", &Notification::payload) - ended.begin(), 4);
+  }
+}
+
+TEST(Rails, NoCallThatMayBlockIsMadeByAThreadThatMovesData) {
+  Scene scene;
+  ASSERT_TRUE(scene.both_rails_come_up());
+  scene.fabric.fail_at(0, Mishap::lost);
+  scene.move();
+  ASSERT_TRUE(scene.both_rails_come_up());
+  EXPECT_EQ(scene.fabric.blocked_threads(), (std::set<std::string>{"crossdock-chore", "crossdock-join"}));
+}
+
+TEST(Rails, CancellingGivesUpAPausedRailAndFailsNoOtherTransfer) {
+  Scene scene;
+  ASSERT_TRUE(scene.both_rails_come_up());
+  const Region aside = scene.holder.allocate(8);
+  scene.holder.read(scene.remote.slice(0, 8), aside).wait();
+  scene.fabric.stall_next();
+  const Transfer stuck = scene.holder.read(scene.remote.slice(0, 8), aside);
+  ASSERT_TRUE(eventually([&] { return scene.fabric.stalls(); }));
+  const Transfer other = scene.post(Action::read);
+  EXPECT_TRUE(stuck.request_cancel());
+  EXPECT_TRUE(stuck.wait_for(2s));  // with nothing cancelled, a rail waits for 2.5 s
+  scene.expect_success(other);
+}
+
 TEST(Rails, TheNearestNicCarriesAllUntilItIsCut) {
   Scene scene({.distances = {3, 0}});
   ASSERT_TRUE(scene.both_rails_come_up());

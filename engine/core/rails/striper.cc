@@ -27,9 +27,7 @@ void Striper::wake_for(const Flow& flow, const Seat* except) const {
   }
 }
 
-std::deque<std::shared_ptr<Striper::Job>>& Striper::queue_of(const Job& job) {
-  return job.flow->queues[job.leg->nbytes() <= kInlineBytes ? 0 : 1];
-}
+Striper::Queue& Striper::queue_of(const Job& job) { return job.flow->queues[job.keys.empty() ? 0 : 1]; }
 
 std::shared_ptr<os::Task> Striper::add(std::shared_ptr<Job> job, const Affinity& affinity) {
   const std::scoped_lock lock(mutex_);
@@ -45,8 +43,10 @@ std::shared_ptr<os::Task> Striper::add(std::shared_ptr<Job> job, const Affinity&
     const Seat& seat = *seats_[(turn_ + index) % seats_.size()];
     if ((!first || seat.backlog < first->backlog) && suits(flow, seat.pair)) first = &seat;
   }
-  if (job->leg->nbytes() > kInlineBytes) wake_for(flow, first);
-  queue_of(*job).push_back(std::move(job));
+  const std::uint64_t nbytes = job->leg->nbytes();
+  if (nbytes > kInlineBytes) wake_for(flow, first);
+  Queue& queue = queue_of(*job);
+  queue.push_back(nbytes, std::move(job));
   return first ? first->task.lock() : nullptr;
 }
 
@@ -63,14 +63,13 @@ std::optional<Striper::Slice> Striper::take(NicPair pair, const Appetite& appeti
   return {};
 }
 
-std::optional<Striper::Slice> Striper::take_from(std::deque<std::shared_ptr<Job>>& queue, const Appetite& appetite) {
+std::optional<Striper::Slice> Striper::take_from(Queue& queue, const Appetite& appetite) {
   while (!queue.empty() && (!queue.front()->keys.empty() || appetite.bounced_bytes > 0)) {
-    const std::shared_ptr<Job> job = std::move(queue.front());
-    queue.pop_front();
+    const std::shared_ptr<Job> job = queue.front();
     Slice slice = cut(job, appetite);
     if (slice.visit) job->window.emplace_back(job->claimed = slice.end, false);
     job->queued = slice.visit && job->claimed < job->leg->nbytes() && job->window.size() < kWindow;
-    if (job->queued) requeue(queue, job);
+    slice.visit ? queue.end_turn(slice.nbytes, !job->queued) : queue.pop_front();
     if (!slice.visit) job->claimed = -1ULL;
     drop_if_ended(*job);
     if (slice.visit || slice.failure) return slice;
@@ -116,7 +115,7 @@ bool Striper::finish(const Slice& slice, Instant now) {
 
   if (!job.queued && job.claimed < job.leg->nbytes()) {
     job.queued = true;
-    queue_of(job).push_front(slice.job);
+    queue_of(job).push_front(job.leg->nbytes(), slice.job);
     wake_for(*job.flow);
   }
   drop_if_ended(job);
@@ -127,7 +126,7 @@ void Striper::drop_ended() {
   const std::scoped_lock lock(mutex_);
   for (Flow& flow : flows_) {
     for (auto& queue : flow.queues) {
-      std::erase_if(queue, [this](const std::shared_ptr<Job>& job) {
+      queue.erase_if([this](const std::shared_ptr<Job>& job) {
         if (!job->leg->gate->closed()) return false;
         job->queued = false;
         job->claimed = -1ULL;

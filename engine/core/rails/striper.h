@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 
+#include "engine/core/fair_queue.h"
 #include "engine/core/link.h"
 #include "engine/core/rails/keys.h"
 
@@ -79,17 +80,21 @@ class Striper {
   std::list<std::shared_ptr<Job>> close();
 
  private:
+  using Queue = FairQueue<std::shared_ptr<Job>>;
+
   /// The jobs whose memories lie alike. The nearest rails that are up carry them.
   struct Flow {
+    explicit Flow(const Affinity& its_affinity) : affinity(its_affinity) {}
+
     Affinity affinity;
-    std::array<std::deque<std::shared_ptr<Job>>, 2> queues;  ///< Small and large, which take turns.
+    std::array<Queue, 2> queues;  ///< Those that wait for bounce buffers hold up no others.
     std::size_t turn = 0;
   };
 
   bool suits(const Flow& flow, NicPair pair) const;
   void wake_for(const Flow& flow, const Seat* except = nullptr) const;
-  static std::deque<std::shared_ptr<Job>>& queue_of(const Job& job);
-  std::optional<Slice> take_from(std::deque<std::shared_ptr<Job>>& queue, const Appetite& appetite);
+  static Queue& queue_of(const Job& job);
+  std::optional<Slice> take_from(Queue& queue, const Appetite& appetite);
   static Slice cut(const std::shared_ptr<Job>& job, const Appetite& appetite);
   void drop_if_ended(Job& job);
 
