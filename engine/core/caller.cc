@@ -12,7 +12,7 @@ constexpr std::size_t kEnoughBacklog = 4 << 20;
 std::shared_ptr<Call> Caller::call(CallKind kind, std::string body, std::function<void(const Answer&)> answered) {
   auto made = std::make_shared<Call>(Call{kind, std::move(body), std::move(answered), Clock::now()});
   window_of(kind).waiting.push_back(made);
-  ++unanswered_;
+  if (unanswered_++ == 0 && last_answer_ >= awaited_since_) awaited_since_ = made->made;
   peer_.core->deadlines.watch(peer_);
   peer_.core->connections.connect(peer_);
   pump();

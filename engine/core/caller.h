@@ -58,7 +58,11 @@ class Caller {
   bool fail_older(Instant time, const Error& error);
 
   bool busy() const { return unanswered_ > 0; }
+  /// When an answer last came, or a long frame last grew in either direction.
   Instant last_answer() const { return last_answer_; }
+  void note_progress(Instant now) { last_answer_ = now; }
+  /// Since when there have been calls to answer, abandoned ones included; kNever if there are none now.
+  Instant awaited_since() const { return busy() ? awaited_since_ : kNever; }
 
  private:
   struct Window {
@@ -77,6 +81,7 @@ class Caller {
   std::array<Window, 2> windows_;
   std::size_t unanswered_ = 0;
   Instant last_answer_;
+  Instant awaited_since_;
 };
 
 }  // namespace crossdock

@@ -55,6 +55,7 @@ bool Channel::fill(std::size_t wanted, bool exact) {
     if (descriptors_.size() > (exact ? 1 : 2 * os::kMaxDescriptorsPerSend)) throw Malformed("too many descriptors");
     if (got == 0) return false;
     end_ += got;
+    bytes_received_ += got;
   }
   return true;
 }

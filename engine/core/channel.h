@@ -33,6 +33,9 @@ class Channel {
   void queue(std::string bytes, std::vector<os::Fd> descriptors = {});
   void flush();
   std::size_t backlog() const { return backlog_; }
+  /// How many bytes have come in all, and whether some are not yet part of a frame that `receive` has returned.
+  std::uint64_t bytes_received() const { return bytes_received_; }
+  bool in_mid_frame() const { return begin_ < end_; }
 
   /// The next whole frame, after the preamble. With `exact`, no byte beyond it is read.
   std::optional<Frame> receive(std::size_t max_bytes, bool exact);
@@ -55,6 +58,7 @@ class Channel {
   std::vector<char> input_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
+  std::uint64_t bytes_received_ = 0;
   std::vector<os::Fd> descriptors_;
   bool greeted_ = false;
 };

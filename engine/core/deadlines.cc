@@ -2,6 +2,7 @@
 
 #include "engine/core/core.h"
 #include "engine/core/fences.h"
+#include "engine/core/silence_check.h"
 
 namespace crossdock {
 namespace {
@@ -72,7 +73,21 @@ void Deadlines::tend(Instant now) {
   for (const auto& operation : core_.transfers.active()) {
     if (!operation->peer->links.empty()) busy.insert(operation->peer);
   }
-  for (const auto& peer : busy) tend_links(*peer, now);
+  for (const auto& peer : busy) {
+    tend_links(*peer, now);
+    check_silence(peer, now);
+  }
+  for (const auto& peer : called_) check_silence(peer, now);
+}
+
+void Deadlines::check_silence(const std::shared_ptr<PeerState>& peer, Instant now) {
+  if (!SilenceCheck::is_needed(*peer, now) || !checked_.insert(peer.get()).second) return;
+  std::make_shared<os::FunctionTask>(core_.loop, [this, peer, check = std::make_shared<SilenceCheck>(peer)] {
+    const std::scoped_lock lock(core_.mutex);
+    const os::Next next = check->step();
+    if (next.kind == os::Next::Kind::finished) checked_.erase(peer.get());
+    return next;
+  })->wake();
 }
 
 Error Deadlines::silence(const PeerState& peer) const {

@@ -21,19 +21,24 @@ class Deadlines {
   void watch();
   /// The peer has calls to answer.
   void watch(PeerState& peer);
-  void clear() { called_.clear(); }
+  void clear() {
+    called_.clear();
+    checked_.clear();
+  }
 
  private:
   os::Next tick();
   void expire_transfers(Instant cutoff);
   void expire_calls(Instant cutoff);
   void tend(Instant now);
+  void check_silence(const std::shared_ptr<PeerState>& peer, Instant now);
   Error silence(const PeerState& peer) const;
 
   Core& core_;
   Duration interval_;
   std::shared_ptr<os::Task> ticker_;
   std::unordered_set<std::shared_ptr<PeerState>> called_;
+  std::unordered_set<const PeerState*> checked_;  ///< These have a SilenceCheck.
   Instant due_ = kNever;
   bool watched_ = false;
   Instant thawed_;

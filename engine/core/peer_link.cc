@@ -21,8 +21,8 @@ void Backoff::strike() {
   due_ = now + penalty_;
 }
 
-void Backoff::miss() {
-  pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
+void Backoff::miss(Duration timeout) {
+  pause_ = std::clamp(2 * pause_, kShortestPause, std::clamp(timeout / 10, kShortestPause, kLongestPause));
   due_ = Clock::now() + pause_;
 }
 

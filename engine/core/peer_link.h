@@ -13,13 +13,16 @@ struct PeerState;
 /// Some of an endpoint's backends: a bit for each rank.
 using BackendSet = std::uint32_t;
 
+/// How long a connection that owes an answer may be silent before it is suspected.
+inline Duration stall_limit(const Settings& settings) { return settings.timeout / 3; }
+
 /// When to try again what has failed.
 class Backoff {
  public:
   /// It failed at work. If that happens again and again it is left alone for long, since each time stalls transfers.
   void strike();
-  /// A trial failed, which costs transfers nothing.
-  void miss();
+  /// A trial failed, which costs transfers nothing. The pause is short beside the timeout of those that wait.
+  void miss(Duration timeout);
   bool due(Instant now) const { return now >= due_; }
 
  private:
@@ -45,6 +48,11 @@ class PeerLink : public Link {
   virtual std::size_t connections() const = 0;
   /// The oldest progress of the connections that carry slices of failed writes; kNever if none does.
   virtual Instant progress_of_strays() const { return kNever; }
+  /// For TCP connections, which stay silent while the peer is frozen: the oldest progress of those that owe an answer,
+  /// or kNever.
+  virtual Instant silent_since() const { return kNever; }
+  /// The peer is at work, so those that have been silent since before `cutoff` have failed.
+  virtual void replace_silent(Instant /*cutoff*/) {}
   /// Lines for `explain`.
   virtual std::vector<std::string> condition() const;
 

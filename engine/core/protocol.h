@@ -25,6 +25,10 @@ enum class FrameKind : std::uint16_t {
   forget = 7,
   goodbye = 8,
   card = 9,
+  ping = 10,
+  pong = 11,
+  /// A frame that is still incomplete has grown.
+  progress = 12,
 };
 
 struct FrameHeader {

@@ -71,6 +71,7 @@ os::Next Session::converse() {
     if (Clock::now() < born_) return os::Next::at(born_);
     dial();
   }
+  const std::uint64_t received_before = channel_->bytes_received();
   int frames = 0;
   for (; frames < kFramesPerStep && !closed_; ++frames) {
     std::optional<Frame> received = channel_->receive(ready_ ? kMaxFrameBytes : kMaxHandshakeBytes, !peer_);
@@ -82,6 +83,7 @@ os::Next Session::converse() {
     }
   }
   if (closed_) return {};
+  if (ready_ && channel_->bytes_received() > received_before) on_input();
   channel_->flush();
   if (ready_ && peer_->session.get() == this) peer_->calls.pump();
   channel_->flush();
@@ -120,6 +122,13 @@ void Session::greet(FrameKind kind, std::string_view body) {
 void Session::on_stranger(Frame& received) {
   if (received.kind == FrameKind::lane_hello) {
     core_.connections.admit_lane(LaneHello::read(received.body), channel_->release(), received.descriptors);
+    core_.connections.dismiss(*this);
+    return;
+  }
+  if (received.kind == FrameKind::ping) {
+    channel_->queue(preamble());
+    on_ping(received);
+    channel_->flush();
     core_.connections.dismiss(*this);
     return;
   }
@@ -199,12 +208,33 @@ void Session::on_frame(Frame& received) {
     case FrameKind::forget:
       core_.router.forget(*peer_, received.body.get<BufferId>());
       break;
+    case FrameKind::ping:
+      on_ping(received);
+      break;
+    case FrameKind::pong:
+      break;
+    case FrameKind::progress:
+      peer_->calls.note_progress(Clock::now());
+      break;
     case FrameKind::goodbye:
       core_.connections.bury(peer_, {Fault::peer_lost, "it has closed its endpoint"});
       break;
     default:
       throw Malformed("an unknown kind of frame");
   }
+}
+
+void Session::on_ping(Frame& received) {
+  if (received.body.get<Incarnation>() != core_.incarnation) throw Malformed("a ping is for another endpoint");
+  send(FrameKind::pong, {});
+}
+
+// A frame that takes long to arrive holds up the calls of both sides, so its growth is their progress.
+void Session::on_input() {
+  last_heard_ = Clock::now();
+  if (!channel_->in_mid_frame()) return reports_.reset();
+  peer_->calls.note_progress(last_heard_);
+  if (reports_.due(last_heard_)) send(FrameKind::progress, {});
 }
 
 void Session::on_failure(const std::exception& error) {

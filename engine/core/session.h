@@ -7,6 +7,7 @@
 #include "engine/core/backend.h"
 #include "engine/core/channel.h"
 #include "engine/core/control_page.h"
+#include "engine/core/progress_timer.h"
 #include "engine/os/executor.h"
 
 namespace crossdock {
@@ -26,6 +27,8 @@ class Session final : public os::Task {
   bool ready() const { return ready_; }
   bool closed() const { return closed_; }
   Instant born() const { return born_; }
+  /// When bytes last came, from the end of the handshake on.
+  Instant last_heard() const { return last_heard_; }
   std::size_t backlog() const { return channel_ ? channel_->backlog() : 0; }
   /// Null until a stranger has been admitted.
   const std::shared_ptr<PeerState>& peer() const { return peer_; }
@@ -47,6 +50,8 @@ class Session final : public os::Task {
   void on_hello(const Hello& hello, const Frame& received);
   void on_reply(Frame& received);
   void on_frame(Frame& received);
+  void on_ping(Frame& received);
+  void on_input();
   void meet(const Card& card, Incarnation incarnation, const Frame& received);
   void on_failure(const std::exception& error);
   std::shared_ptr<Session> self() { return std::static_pointer_cast<Session>(shared_from_this()); }
@@ -57,6 +62,8 @@ class Session final : public os::Task {
   Acquaintance acquaintance_;
   std::shared_ptr<PeerPage> page_;
   Instant born_;
+  Instant last_heard_;
+  ProgressTimer reports_;
   TicketId shown_{};
   bool dialled_;
   bool ready_ = false;

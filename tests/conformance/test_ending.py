@@ -94,7 +94,7 @@ def test_a_write_held_in_the_network_is_dropped_once_a_later_one_has_succeeded(c
     pair.write().wait()
     relay.hold("listener")
     with pytest.raises(crossdock.Timeout):
-        pair.write().wait()
+        pair.write().wait(timeout=0.1)
 
     pair.local.fill(2)
     assert eventually(lambda: succeeds(pair.write()))

@@ -192,6 +192,76 @@ def test_a_link_cut_for_a_second_fails_nothing(cluster):
     assert not pair.owned.differs_from(Noise(1))
 
 
+@on_route(TCP_NAMESPACES)
+def test_transfers_go_on_after_a_cut_that_ends_while_tcp_is_backing_off(cluster):
+    pair = grant(cluster.holder(timeout=6), cluster.owner(), 4 * MIB)
+    pair.write().wait()
+    pair.local.fill(Noise(1))
+    with cluster.hosts[1].unreachable():
+        waiting = [pair.write(), pair.holder.notify(pair.remote.peer, b"once")]
+        time.sleep(3.7)  # TCP tries again after about 3.3 s, and then after 6.6 s
+    pair.holder.run(inside.wait_for_all, waiting)
+    assert not pair.owned.differs_from(Noise(1))
+    assert pair.owner.collect(1) == [b"once"]
+
+
+@on_route(TCP_NAMESPACES)
+@pytest.mark.parametrize("end", ["dialler", "listener"])
+def test_silent_connections_are_replaced_before_their_transfers_time_out(cluster, end):
+    holder = cluster.holder(timeout=2)
+    owner, relay = cluster.relayed_owner(holder)
+    pair, counter = grant(holder, owner, 4 * MIB), grant(holder, owner, 8)
+    holder.run(inside.wait_for_all, [pair.write(), counter.write()])
+
+    pair.local.fill(Noise(1))
+    relay.hold(end)
+    pair.write().wait()
+    assert not pair.owned.differs_from(Noise(1))
+    relay.hold(end)
+    assert holder.fetch_add(counter.remote, 1).wait() == 0
+    relay.hold(end)
+    counter.read(notify=b"once").wait()
+    relay.release(end)
+    assert (counter.local.word(), counter.owned.word(), owner.collect(1)) == (1, 1, [b"once"])
+
+
+@on_route(TCP)
+def test_a_peer_that_is_frozen_for_a_while_keeps_its_connection(cluster):
+    pair = grant(cluster.holder(timeout=3), cluster.owner(), 4 * MIB)
+    pair.write().wait()
+    with pair.owner.process.frozen():
+        waiting = [pair.write(), pair.holder.notify(pair.remote.peer, b"")]
+        time.sleep(1.5)
+    pair.holder.run(inside.wait_for_all, waiting)
+    assert pair.holder.stats()["reconnects"] == 0
+
+
+@on_route(TCP_NAMESPACES)
+@pytest.mark.parametrize("kind", ["write", "read", "notification"])
+def test_a_slow_link_times_nothing_out(cluster, kind):
+    holder = cluster.holder(timeout=cluster.short_timeout)
+    owner, relay = cluster.relayed_owner(holder)
+    pair = grant(holder, owner, MIB)
+    pair.write().wait()
+    pair.local.fill(Noise(1))
+    relay.slow_down("dialler" if kind == "read" else "listener", cluster.short_timeout / 10)
+    if kind == "notification":
+        holder.notify(pair.remote.peer, bytes(MIB)).wait()
+        assert owner.collect(1) == [bytes(MIB)]
+    else:
+        getattr(pair, kind)().wait()
+        assert not pair.owned.differs_from(pair.local.read())
+
+
+@on_route(UCX)
+def test_a_slow_fabric_that_delivers_only_whole_messages_is_not_given_up(cluster):
+    pair = grant(cluster.holder(timeout=2), cluster.owner(), 3 * MIB, local=Noise(1))
+    pair.holder.write(pair.local.span[:8], pair.remote[:8]).wait()
+    with cluster.hosts[0].throttled("lo", "8mbit"):
+        pair.write().wait()
+    assert not pair.owned.differs_from(Noise(1))
+
+
 def fork_child_that_meddles(endpoint, region, ticket, over_ucx):
     """Returns the child's exit status: 0 if it was refused the parent's objects, and could make its own."""
     if pid := os.fork():

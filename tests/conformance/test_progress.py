@@ -2,11 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from harness import inside
 from harness.cluster import grant
 from harness.memory import KIB, MIB, Noise
 from harness.routes import (
     MAPPED,
+    RDMA,
     TCP_NAMESPACES,
     on_every_route,
     on_main_host_routes,
@@ -98,6 +100,37 @@ def test_small_messages_do_not_queue_behind_bulk_data(cluster):
     assert not bulk.done()
     relay.release("listener")
     bulk.wait()
+
+
+def post_short_behind_long(endpoint, action, local, remote, nbytes):
+    """Each transfer notifies as it ends."""
+
+    def post(size, name):
+        sides = (local[:size], remote[:size]) if action == "write" else (remote[:size], local[:size])
+        return getattr(endpoint, action)(*sides, notify=name)
+
+    long = [post(local.nbytes, b"%d" % index) for index in range(40)]
+    return long, post(nbytes, b"short")
+
+
+def cancel_after(short, long):
+    short.wait()
+    for transfer in reversed(long):
+        transfer.cancel()
+
+
+# An emulated NIC would take minutes. The engine's tests cover rails.
+@on_routes(lambda route: not route.variant and route is not RDMA)
+@pytest.mark.parametrize("action", ["write", "read"])
+def test_a_short_transfer_passes_gigabytes_of_long_ones(cluster, route, action):
+    pair = grant(cluster.holder(), cluster.owner(), 64 * MIB, freeze_owner=True)
+    holder = pair.holder
+    long, short = holder.run(post_short_behind_long, holder, action, pair.local.span, pair.remote, 128 * KIB)
+    pair.owner.process.thaw()
+    holder.run(cancel_after, short, long)
+    ended = pair.owner.collect(1)
+    # Kernels move the first few while the rest are still being queued.
+    assert ended.index(b"short") < (16 if route.path == "kernel" else 4)
 
 
 @on_main_host_routes

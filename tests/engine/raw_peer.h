@@ -102,7 +102,9 @@ inline std::string request(Action action, const Credential& credential, const Pa
 
 inline Reply round_trip(const os::Fd& lane, const std::string& bytes) {
   send_all(lane, bytes);
-  return Reader(receive_all(lane, sizeof(Reply))).get<Reply>();
+  Reply reply{Status::receiving};
+  while (reply.status == Status::receiving) reply = Reader(receive_all(lane, sizeof reply)).get<Reply>();
+  return reply;
 }
 
 }  // namespace crossdock::testing

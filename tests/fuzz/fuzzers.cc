@@ -359,7 +359,8 @@ void fuzz_lane(std::string_view input) {
   for (std::string_view rest = replies; rest.size() >= sizeof(Reply);) {
     const auto reply = Reader(rest).get<Reply>();
     const std::string_view data = rest.substr(sizeof reply, reply.nbytes);
-    require(reply.status <= Status::out_of_range && (reply.status == Status::done) == (reply.nbytes > 0));
+    require(reply.status <= Status::out_of_range || reply.status == Status::receiving);
+    require((reply.status == Status::done) == (reply.nbytes > 0));
     require(data.find_first_not_of(Lender::kLent) == std::string_view::npos);
     rest.remove_prefix(sizeof reply + data.size());
   }

@@ -1,5 +1,6 @@
 """Two hosts on one machine: network namespaces with a veth pair between them and no route out."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -44,10 +45,33 @@ class Host:
         as_user = ("--user", "--preserve-credentials") if unprivileged else ()
         self.launcher = (enter, f"--target={self.pid}", "--net", *as_user)
 
-    def ip(self, *arguments):
-        done = subprocess.run([*self.launcher, _program("ip"), *arguments], capture_output=True, text=True)
+    def _run(self, program, *arguments):
+        done = subprocess.run([*self.launcher, _program(program), *arguments], capture_output=True, text=True)
         if done.returncode != 0:
             raise Unavailable(done.stderr.strip())
+
+    def ip(self, *arguments):
+        self._run("ip", *arguments)
+
+    @contextlib.contextmanager
+    def throttled(self, device, rate):
+        """Limits what leaves through the device."""
+        self._run(
+            "tc", "qdisc", "add", "dev", device, "root", "tbf", "rate", rate, "burst", "70k", "limit", "8m"
+        )
+        try:
+            yield
+        finally:
+            self._run("tc", "qdisc", "delete", "dev", device, "root")
+
+    @contextlib.contextmanager
+    def unreachable(self):
+        """Drops what comes, as a cut further away would: the sender's own link stays up."""
+        self.ip("address", "delete", f"{self.address}/24", "dev", "wire")
+        try:
+            yield
+        finally:
+            self.ip("address", "add", f"{self.address}/24", "dev", "wire")
 
     def set_link(self, state):
         self.ip("link", "set", "wire", state)

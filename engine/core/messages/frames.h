@@ -1,6 +1,7 @@
 #pragma once
 
-// What lanes carry. Each request gets one reply, in order. docs/protocol.md describes them.
+// What lanes carry. Each request gets one reply, in order, perhaps after reports of progress. docs/protocol.md
+// describes them.
 
 #include <cstdint>
 #include <string>
@@ -33,6 +34,8 @@ enum class Status : std::uint32_t {
   denied = 1,
   out_of_range = 2,
   failed = 3,
+  /// Not a reply, but a report that the next request is still arriving.
+  receiving = 4,
 };
 
 /// For a read that is done, followed by the data.

@@ -19,6 +19,7 @@ class Intake {
   /// Frees the buffer if it is empty, so that a sleeping lane holds none.
   void rest();
   std::uint64_t received_in_turn() const { return received_; }
+  std::size_t buffered() const { return end_ - begin_; }
   Courier* courier() const { return stream_.courier(); }
 
   /// The next bytes, once they have all come. They stay until `consume`.
@@ -31,7 +32,6 @@ class Intake {
   std::uint64_t skip(std::uint64_t size);
 
  private:
-  std::size_t buffered() const { return end_ - begin_; }
   bool refill();
   std::size_t receive(std::span<const iovec> room);
 

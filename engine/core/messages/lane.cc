@@ -62,6 +62,7 @@ os::Next Lane::turn() {
   const bool received = intake().received_in_turn() > 0;
   const Instant now = Clock::now();
   if (received || (sent && awaited)) last_progress_.store(now, std::memory_order_relaxed);
+  if (received) has_heard_.store(true, std::memory_order_relaxed);
   if (sent || received) {
     last_activity_ = now;
     // Staging may have room now, and so may the outbox, for input that is buffered already.

@@ -27,6 +27,8 @@ class Lane : public os::Task {
   /// When the peer last showed that it is at work on this lane.
   Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
   void note_progress() { last_progress_.store(Clock::now(), std::memory_order_relaxed); }
+  /// Whether any byte has come.
+  bool has_heard() const { return has_heard_.load(std::memory_order_relaxed); }
 
  protected:
   struct Message {
@@ -82,6 +84,7 @@ class Lane : public os::Task {
   std::uint64_t sent_ = 0;  ///< Of the first message.
   Instant last_activity_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> has_heard_ = false;
   std::atomic<Instant> last_progress_;
 };
 

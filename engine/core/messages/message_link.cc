@@ -8,6 +8,10 @@ namespace crossdock {
 namespace {
 
 constexpr Duration kRedialPause = 20ms;
+constexpr std::uint64_t kFirstSliceBytes = 64 << 10;
+constexpr std::uint64_t kLeastSliceBytes = 16 << 10;
+// Each replacement throws partial slices away, so on a lossy link more of them could keep any from ending.
+constexpr unsigned kMostReplacements = 2;
 constexpr const char* kSilent = "its streams get no reply";
 
 Error error_of(Status status) {
@@ -23,11 +27,12 @@ MessageLink::MessageLink(PeerState& peer, Backend& backend) : PeerLink(peer, bac
   classes_[0].express = true;
   classes_[0].tracks.resize(1);
   classes_[1].tracks.resize(backend.bulk_streams());
+  if (backend.may_stall()) classes_[1].slice_bytes = kFirstSliceBytes;
 }
 
 Posted MessageLink::post(const std::shared_ptr<const Leg>& leg, bool may_copy) {
   Class& group = classes_[class_of(*leg)];
-  group.queue.push_back({leg, 0, leg->nbytes()});
+  group.queue.push_back(leg->nbytes(), {leg, 0, leg->nbytes()});
   const Track* track = rouse(group, leg->nbytes(), true);
   if (!track) return {};
   const bool alone = group.queue.size() == 1 && track->sent.empty();
@@ -61,13 +66,12 @@ void MessageLink::drop_ended(Class& group) {
 }
 
 Slice MessageLink::cut(Class& group) {
-  Slice rest = std::move(group.queue.front());
-  group.queue.pop_front();
-  const std::uint64_t most = rest.leg->remote.fit(rest.offset, std::min(rest.length, kMaxSliceBytes), kMaxSliceRuns);
+  Slice& rest = group.queue.front();
+  const std::uint64_t most = rest.leg->remote.fit(rest.offset, std::min(rest.length, group.slice_bytes), kMaxSliceRuns);
   Slice slice{rest.leg, rest.offset, rest.leg->uniform_length(rest.offset, most)};
   rest.offset += slice.length;
   rest.length -= slice.length;
-  if (rest.length > 0) requeue(group.queue, std::move(rest));
+  group.queue.end_turn(slice.length, rest.length == 0);
   return slice;
 }
 
@@ -91,6 +95,8 @@ std::vector<Slice> MessageLink::exchange(const RequestLane& lane, const std::vec
   if (!outcomes.empty()) {
     group->last_reply = Clock::now();
     group->failures = 0;
+    group->fell_silent = kNever;
+    fit_slices(*group, group->last_reply - std::exchange(track->awaited_since, group->last_reply));
   }
 
   // With several lanes, each takes a little at a time, so that the first to wake doesn't take it all.
@@ -99,10 +105,22 @@ std::vector<Slice> MessageLink::exchange(const RequestLane& lane, const std::vec
   for (drop_ended(*group); !group->queue.empty() && track->sent.size() < peer_.core->settings.queue_depth;
        drop_ended(*group)) {
     if (slices.size() == share) break;
-    if (track->sent.empty()) track->lane->note_progress();
+    if (track->sent.empty()) {
+      track->lane->note_progress();
+      track->awaited_since = track->lane->last_progress();
+    }
     track->sent.push_back({slices.emplace_back(cut(*group))});
   }
   return slices;
+}
+
+// A fabric delivers whole messages, and shows nothing of one that is on its way. So on a slow one the slices must be
+// small, or it would seem to have stalled.
+void MessageLink::fit_slices(Class& group, Duration wait) const {
+  if (!backend_.may_stall() || group.express) return;
+  const Duration limit = stall_limit(peer_.core->settings) / 10;
+  if (wait > limit) group.slice_bytes = std::max(group.slice_bytes / 2, kLeastSliceBytes);
+  if (wait < limit / 4) group.slice_bytes = std::min(group.slice_bytes * 2, kMaxSliceBytes);
 }
 
 void MessageLink::release(const Sent& sent) {
@@ -127,12 +145,23 @@ void MessageLink::abandon(const Leg& leg) {
   }
 }
 
-Instant MessageLink::last_progress(const Leg& leg) const {
-  const Class& group = classes_[class_of(leg)];
+Instant MessageLink::oldest_progress(const Class& group) {
   Instant oldest = kNever;
   for (const Track& track : group.tracks) {
     if (!track.sent.empty()) oldest = std::min(oldest, track.lane->last_progress());
   }
+  return oldest;
+}
+
+bool MessageLink::is_still_silent(const Class& group) {
+  return group.fell_silent != kNever &&
+         std::ranges::none_of(group.tracks, [](const Track& track) { return track.lane && track.lane->has_heard(); });
+}
+
+Instant MessageLink::last_progress(const Leg& leg) const {
+  const Class& group = classes_[class_of(leg)];
+  if (is_still_silent(group)) return group.fell_silent;
+  const Instant oldest = oldest_progress(group);
   // With nothing sent, it waits for a fence.
   return oldest == kNever ? std::max(group.last_reply, peer_.calls.last_answer()) : oldest;
 }
@@ -147,6 +176,28 @@ Instant MessageLink::progress_of_strays() const {
   return oldest;
 }
 
+bool MessageLink::may_replace(const Class& group) const {
+  return !backend_.may_stall() && group.failures < kMostReplacements;
+}
+
+Instant MessageLink::silent_since() const {
+  Instant oldest = kNever;
+  for (const Class& group : classes_) {
+    if (may_replace(group)) oldest = std::min(oldest, oldest_progress(group));
+  }
+  return oldest;
+}
+
+void MessageLink::replace_silent(Instant cutoff) {
+  Class* culprit = nullptr;
+  for (Class& group : classes_) {
+    if (!may_replace(group) || oldest_progress(group) >= cutoff) continue;
+    if (!is_still_silent(group)) group.fell_silent = oldest_progress(group);
+    culprit = &group;
+  }
+  if (culprit) lanes_failed(*culprit, {Fault::timeout, kSilent});
+}
+
 bool MessageLink::interrupt() {
   if (probe_) std::exchange(probe_, nullptr)->stop();
   bool in_flight = false;
@@ -154,12 +205,13 @@ bool MessageLink::interrupt() {
     for (Track& track : group.tracks) {
       if (track.lane) std::exchange(track.lane, nullptr)->stop();
       for (; !track.sent.empty(); track.sent.pop_back()) {
-        release(track.sent.back());
-        group.queue.push_front(std::move(track.sent.back().slice));
+        const Sent& sent = track.sent.back();
+        release(sent);
+        group.queue.push_front(sent.slice.leg->nbytes(), sent.slice);
         in_flight = true;
       }
     }
-    std::erase_if(group.queue, [](const Slice& slice) { return slice.leg->gate->closed(); });
+    group.queue.erase_if([](const Slice& slice) { return slice.leg->gate->closed(); });
   }
   return in_flight;
 }
@@ -184,7 +236,7 @@ void MessageLink::lanes_failed(Class& culprit, const Error& why) {
     backoff_.strike();
     go_down(why);
     for (Class& group : classes_) {
-      for (const Slice& slice : std::exchange(group.queue, {})) {
+      for (const Slice& slice : group.queue.take_all()) {
         peer_.core->transfers.strand(*slice.leg, slice.offset, slice.length, group.last_reply);
       }
     }
@@ -193,18 +245,17 @@ void MessageLink::lanes_failed(Class& culprit, const Error& why) {
 }
 
 void MessageLink::tend(Instant now) {
-  const Duration timeout = peer_.core->settings.timeout;
-  if (probe_ && now - probe_->last_progress() > timeout) probe_ended(*probe_, Error(Fault::timeout, kSilent));
+  const Instant cutoff = now - stall_limit(peer_.core->settings);
+  if (probe_ && probe_->last_progress() < cutoff) probe_ended(*probe_, Error(Fault::timeout, kSilent));
   if (outage() && !probe_ && backoff_.due(now) && peer_.session) {
     probe_ = std::make_shared<ProbeLane>(*this, peer_.shared_from_this(), backend_);
     probe_->wake();
   }
   if (!backend_.may_stall()) return;
-  const auto stalled = [&](const Track& track) {
-    return !track.sent.empty() && now - track.lane->last_progress() > timeout / 3;
-  };
   for (Class& group : classes_) {
-    if (std::ranges::any_of(group.tracks, stalled)) lanes_failed(group, {Fault::timeout, kSilent});
+    if (oldest_progress(group) >= cutoff) continue;
+    if (!group.express) group.slice_bytes = kLeastSliceBytes;
+    lanes_failed(group, {Fault::timeout, kSilent});
   }
 }
 
@@ -212,7 +263,7 @@ void MessageLink::probe_ended(const Lane& probe, const std::optional<Error>& why
   if (probe_.get() != &probe) return;
   std::exchange(probe_, nullptr)->stop();
   if (why) {
-    backoff_.miss();
+    backoff_.miss(peer_.core->settings.timeout);
     go_down(*why);
   } else {
     for (Class& group : classes_) group.failures = 0;

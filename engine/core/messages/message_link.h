@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/core/fair_queue.h"
 #include "engine/core/messages/request_lane.h"
 #include "engine/core/peer_link.h"
 
@@ -27,6 +28,8 @@ class MessageLink final : public PeerLink {
   void tend(Instant now) override;
   std::size_t connections() const override;
   Instant progress_of_strays() const override;
+  Instant silent_since() const override;
+  void replace_silent(Instant cutoff) override;
 
   /// The lane says how its oldest slices ended, and gets as many new ones as it has room for.
   std::vector<Slice> exchange(const RequestLane& lane, const std::vector<Status>& outcomes);
@@ -42,14 +45,18 @@ class MessageLink final : public PeerLink {
   struct Track {
     std::shared_ptr<RequestLane> lane;
     std::deque<Sent> sent;
+    Instant awaited_since;  ///< Its next reply.
   };
   /// The legs of one size, and the lanes that carry them.
   struct Class {
     bool express = false;
-    std::deque<Slice> queue;
+    FairQueue<Slice> queue;
     std::vector<Track> tracks;
     Instant last_reply;
     unsigned failures = 0;  ///< Since then.
+    /// The last progress of lanes that were replaced for their silence. Dialling new ones is no progress.
+    Instant fell_silent = kNever;
+    std::uint64_t slice_bytes = kMaxSliceBytes;
   };
 
   static std::size_t class_of(const Leg& leg) { return leg.nbytes() <= kInlineBytes ? 0 : 1; }
@@ -57,6 +64,10 @@ class MessageLink final : public PeerLink {
   Track* rouse(Class& group, std::uint64_t bytes, bool leave_first);
   static void drop_ended(Class& group);
   static Slice cut(Class& group);
+  static Instant oldest_progress(const Class& group);
+  static bool is_still_silent(const Class& group);
+  bool may_replace(const Class& group) const;
+  void fit_slices(Class& group, Duration wait) const;
   void release(const Sent& sent);
   void acknowledge(const Sent& sent, Status status);
   void lanes_failed(Class& culprit, const Error& why);

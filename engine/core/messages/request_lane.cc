@@ -33,10 +33,13 @@ void RequestLane::work() {
 }
 
 bool RequestLane::read_reply() {
-  const std::optional<std::string_view> header = intake().peek(sizeof(Reply));
-  if (!header) return false;
-  const auto reply = Reader(*header).get<Reply>();
-  intake().consume(sizeof reply);
+  Reply reply{Status::receiving};
+  while (reply.status == Status::receiving && reply.nbytes == 0) {
+    const std::optional<std::string_view> header = intake().peek(sizeof reply);
+    if (!header) return false;
+    reply = Reader(*header).get<Reply>();
+    intake().consume(sizeof reply);
+  }
   const Slice& slice = unanswered_.front();
   const bool has_data = reply.status == Status::done && slice.leg->action == Action::read;
   if (reply.nbytes != (has_data ? slice.length : 0) || unanswered_.size() <= outbox_.size()) {

@@ -33,11 +33,18 @@ bool ServedLane::wants_input() const { return incoming_ || outbox_.size() < kMax
 void ServedLane::work() {
   while (wants_input() && (incoming_ || read_request())) {
     if (!incoming_) continue;
-    if (!incoming_->receive(intake())) return;
+    if (!incoming_->receive(intake())) break;
     const bool refused = verdict_ != Status::done;
     outbox_.push_back({encoded(Reply{verdict_}), refused ? Payload() : std::move(*incoming_), true});
     incoming_.reset();
   }
+  report_progress();
+}
+
+void ServedLane::report_progress() {
+  if (!outbox_.empty()) reports_.reset();  // a reply says as much
+  if (intake().received_in_turn() == 0 || (!incoming_ && intake().buffered() == 0)) return;
+  if (reports_.due(Clock::now())) outbox_.push_back({encoded(Reply{Status::receiving}), Payload()});
 }
 
 bool ServedLane::read_request() {

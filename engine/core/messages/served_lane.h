@@ -2,6 +2,7 @@
 
 #include "engine/core/messages/frames.h"
 #include "engine/core/messages/lane.h"
+#include "engine/core/progress_timer.h"
 #include "engine/core/protocol.h"
 
 namespace crossdock {
@@ -20,9 +21,11 @@ class ServedLane final : public Lane {
   void ended(const Error& why) override;
 
   bool read_request();
+  void report_progress();
   Payload resolve(const Request& request, const Layout& wanted);
 
   std::uint64_t epoch_;
+  ProgressTimer reports_;
   Status verdict_ = Status::done;  ///< On the last request.
 };
 

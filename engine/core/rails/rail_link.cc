@@ -204,7 +204,7 @@ void RailLink::rail_failed(const Rail& rail, const Error& why, bool was_up) {
   if (!track) return;
   // Two NICs that never met, where others do, are most likely on separate networks.
   const bool hopeless = !track->has_been_up && connections() > 0;
-  was_up || hopeless ? track->backoff.strike() : track->backoff.miss();
+  was_up || hopeless ? track->backoff.strike() : track->backoff.miss(peer_.core->settings.timeout);
   track->trouble.emplace(why.fault(), cat(title(rail.pair()), ": ", why.what()));
   give_up(*track);
   if (was_up) {
