@@ -80,7 +80,7 @@ Posted CopyLink::post(const std::shared_ptr<const Leg>& leg, bool may_copy) {
   if (may_copy) return {.copy_now = true};
   {
     const std::scoped_lock lock(mutex_);
-    jobs_.push_back(std::make_shared<Job>(leg));
+    jobs_.push_back(leg->nbytes(), std::make_shared<Job>(leg));
   }
   const std::uint64_t chunks = (leg->nbytes() + kChunkBytes - 1) / kChunkBytes;
   const auto next_seat = [this] { return seats_[next_seat_++ % seats_.size()]; };
@@ -96,12 +96,11 @@ os::Next CopyLink::take_turn() {
     const std::scoped_lock lock(mutex_);
     while (!jobs_.empty() && jobs_.front()->leg->gate->closed()) jobs_.pop_front();
     if (jobs_.empty()) return {};
-    job = std::move(jobs_.front());
-    jobs_.pop_front();
+    job = jobs_.front();
     offset = job->claimed;
     length = job->leg->local.fit(offset, kChunkBytes, kChunkRuns);
     job->claimed += length;
-    if (job->claimed < job->leg->nbytes()) requeue(jobs_, job);
+    jobs_.end_turn(length, job->claimed == job->leg->nbytes());
   }
   const Leg& leg = *job->leg;
   try {
@@ -116,7 +115,7 @@ os::Next CopyLink::take_turn() {
 
 void CopyLink::clear() {
   const std::scoped_lock lock(mutex_);
-  jobs_.clear();
+  jobs_.take_all();
 }
 
 }  // namespace crossdock

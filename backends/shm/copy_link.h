@@ -1,11 +1,11 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "engine/core/backend.h"
+#include "engine/core/fair_queue.h"
 
 namespace crossdock {
 
@@ -39,7 +39,7 @@ class CopyLink final : public Link {
   std::vector<std::shared_ptr<os::Task>> seats_;
   std::size_t next_seat_ = 0;
   std::mutex mutex_;
-  std::deque<std::shared_ptr<Job>> jobs_;
+  FairQueue<std::shared_ptr<Job>> jobs_;
 };
 
 void copy_mapped(const Leg& leg, const Visit& visit);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -104,13 +103,6 @@ class Link {
   std::string_view transport_;
   std::string_view path_;
 };
-
-/// Puts what is left of a leg back near the front of a link's queue. The first few take turns, so that a huge transfer
-/// doesn't hold up the next; the rest wait, so that many don't all end late.
-template <class Item>
-void requeue(std::deque<Item>& queue, Item item) {
-  queue.insert(queue.begin() + std::min<std::ptrdiff_t>(std::ssize(queue), 3), std::move(item));
-}
 
 /// A direct link's right to copy one bounded piece of a leg. While it lives, the transfer can't end and no revoke of
 /// its tickets returns. The leg must outlive it.
