@@ -212,8 +212,10 @@ void Session::on_frame(Frame& received) {
       on_ping(received);
       break;
     case FrameKind::pong:
+      received.body.finish();
       break;
     case FrameKind::progress:
+      received.body.finish();
       peer_->calls.note_progress(Clock::now());
       break;
     case FrameKind::goodbye:
@@ -226,6 +228,7 @@ void Session::on_frame(Frame& received) {
 
 void Session::on_ping(Frame& received) {
   if (received.body.get<Incarnation>() != core_.incarnation) throw Malformed("a ping is for another endpoint");
+  received.body.finish();
   send(FrameKind::pong, {});
 }
 

@@ -65,6 +65,7 @@ class QueuePairs final : public Queues {
     if (in.count(pairs_.size()) != pairs_.size() || theirs.mtu < IBV_MTU_256)
       throw Malformed("a card doesn't fit the queues");
     for (const auto& pair : pairs_) connect(pair.get(), theirs, in.get<std::uint32_t>());
+    in.finish();
   }
 
   void post(unsigned queue, std::span<const Work> chain, std::span<const Segment> segments,

@@ -39,6 +39,7 @@ std::optional<std::string> Rendezvous::receive() {
   if (received->kind == FrameKind::card) return std::string(received->body.rest());
   if (received->kind != FrameKind::refusal) throw Malformed("expected a card");
   const Error error = read_error(received->body, received->body.get<Fault>());
+  received->body.finish();
   throw Error(error.fault(), cat("the peer: ", error.what()));
 }
 

@@ -15,6 +15,7 @@ Layout read_patterns(const Request& request, std::string_view bytes) {
     wanted.append(in.pattern());
     if (wanted.nbytes() > request.nbytes || wanted.runs() > kMaxSliceRuns) throw Malformed("a slice is too large");
   }
+  in.finish();
   if (wanted.nbytes() != request.nbytes) throw Malformed("a slice's lengths disagree");
   return wanted;
 }

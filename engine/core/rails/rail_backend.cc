@@ -62,8 +62,11 @@ class RailBackend final : public Backend {
 
   std::optional<Route> reach(Approach& approach, const Offer& offer) override {
     Reader in(offer.bytes);
-    if (!in.flag())
-      return Route{.detour = cat("the peer stages its GPU memory: ", printable(in.text(kMaxReasonBytes)))};
+    if (!in.flag()) {
+      const std::string reason = printable(in.text(kMaxReasonBytes));
+      in.finish();
+      return Route{.detour = cat("the peer stages its GPU memory: ", reason)};
+    }
     RemoteKeys keys;
     keys.addresses = read_addresses(in);
     keys.nics = keys.addresses.size();
@@ -86,6 +89,7 @@ class RailBackend final : public Backend {
     const std::size_t pieces = in.count(kMaxKeysInOffer / keys.nics);
     if (pieces == 0 || keys.keys.size() > kMaxKeysInOffer) throw Malformed("its keys don't fit its buffer");
     for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<std::uint32_t>());
+    in.finish();
     approach.position = keys.pieces_known();
     const bool complete = keys.complete();
     approach.partial = std::make_shared<RemoteKeys>(std::move(keys));
@@ -119,6 +123,7 @@ class RailBackend final : public Backend {
       Reader in(note);
       const auto index = in.get<std::uint8_t>();
       const std::vector<NicAddress> theirs = read_addresses(in);
+      in.finish();
       const int mate = index < theirs.size() ? mate_of(theirs, index, nics_.addresses()) : -1;
       if (mate >= 0) return make_pipe(static_cast<std::size_t>(mate), [] {});
       throw Error(pairs_for(nics_.addresses(), theirs, {}).empty() ? Fault::no_route : Fault::failed,

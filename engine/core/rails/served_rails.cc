@@ -17,8 +17,10 @@ std::string RailRequest::encode() const {
 }
 
 RailRequest RailRequest::read(Reader& in) {
-  return {std::string(in.text(limits::kNameBytes)), in.get<std::uint64_t>(), in.get<NicPair>(), in.get<std::uint8_t>(),
-          std::string(in.text(kMaxCardBytes))};
+  RailRequest request{std::string(in.text(limits::kNameBytes)), in.get<std::uint64_t>(), in.get<NicPair>(),
+                      in.get<std::uint8_t>(), std::string(in.text(kMaxCardBytes))};
+  in.finish();
+  return request;
 }
 
 std::unique_ptr<Queues> answer_rail(const Nics& nics, const RailRequest& request) {
