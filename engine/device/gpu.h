@@ -85,6 +85,9 @@ class Gpu {
 
   /// A dma-buf of whole pages of GPU memory, for a NIC. The descriptor is the caller's to close.
   virtual int export_dma_buf(int device, std::uint64_t address, std::uint64_t size) = 0;
+  /// For memory that a NIC will read: a blocking copy into its allocation then returns only once the bytes are there.
+  /// The driver refuses that for VMM mappings, which is not an error.
+  virtual void synchronize_copies_to(int device, std::uint64_t address) = 0;
   /// Once a NIC says that it has written to the GPU: makes sure that kernels see it.
   virtual void flush_nic_writes(int device) = 0;
   /// For a thread of the engine's own that calls another CUDA library. Until the result is destroyed, the device is

@@ -15,6 +15,7 @@ constexpr std::uint64_t kLargestPiece = 1 << 30;
 
 // By dma-buf, or else by address, which needs the nvidia-peermem module.
 std::unique_ptr<MemoryKey> pin_on_gpu(Nic& nic, int device, const Pinning& plain) {
+  gpu().synchronize_copies_to(device, plain.address);
   std::string first_failure;
   try {
     const auto page = static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));

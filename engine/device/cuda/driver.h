@@ -55,6 +55,7 @@ namespace crossdock::cuda {
   X(cuMemsetD8Async)                  \
   X(cuPointerGetAttribute)            \
   X(cuPointerGetAttributes)           \
+  X(cuPointerSetAttribute)            \
   X(cuStreamCreateWithPriority)       \
   X(cuStreamDestroy)                  \
   X(cuStreamIsCapturing)              \

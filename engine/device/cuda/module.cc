@@ -105,6 +105,12 @@ class CudaGpu final : public Gpu {
     return descriptor;
   }
 
+  void synchronize_copies_to(int index, std::uint64_t address) override {
+    const Scope scope(device(index).context);
+    const unsigned on = 1;
+    driver().cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address);
+  }
+
   void flush_nic_writes(int index) override {
     const Scope scope(device(index).context);
     const CUresult result = driver().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
