@@ -11,6 +11,8 @@
 #include <span>
 #include <type_traits>
 
+#include "bindings/python/interpreter.h"
+
 namespace crossdock::python {
 
 namespace py = pybind11;
@@ -102,6 +104,7 @@ class BoxedClass {
     reinterpret_cast<Box<Value>*>(object)->value.~Value();
     PyObject_Free(object);
     Py_DECREF(type);
+    catch_up();  // it may have been the last to hold a tensor
   }
 
   py::handle type_;

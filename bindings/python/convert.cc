@@ -2,11 +2,20 @@
 
 #include <pybind11/numpy.h>
 
+#include "bindings/python/helpers.h"
 #include "crossdock/limits.h"
 #include "engine/os/text.h"
 
 namespace crossdock::python {
 namespace {
+
+// The items of a torch or numpy mask convert to integers, as a bool does.
+bool has_bool_dtype(const py::handle& value) {
+  static const py::handle dtype = PyUnicode_InternFromString("dtype");
+  const py::object type = py::getattr(value, dtype, py::none());
+  if (py::isinstance<py::dtype>(type)) return py::reinterpret_borrow<py::dtype>(type).kind() == 'b';
+  return std::string(py::str(type)).ends_with("bool");
+}
 
 py::object index_of(const py::handle& value, const char* what) {
   if (PyLong_CheckExact(value.ptr())) return py::reinterpret_borrow<py::object>(value);
@@ -15,6 +24,11 @@ py::object index_of(const py::handle& value, const char* what) {
   }
   auto number = py::reinterpret_steal<py::object>(PyNumber_Index(value.ptr()));
   if (!number) throw py::error_already_set();
+  int overflow = 0;
+  const long small = PyLong_AsLongAndOverflow(number.ptr(), &overflow);
+  if ((small == 0 || small == 1) && has_bool_dtype(value)) {
+    throw py::type_error(cat(what, " must be an integer, not a bool; nonzero() gives the indices of a mask"));
+  }
   return number;
 }
 
@@ -86,13 +100,14 @@ Integers::Integers(const py::handle& values, const char* what) {
     view_ = listed_;
     return;
   }
-  array_ = py::module_::import("crossdock._tensors").attr("as_int64")(values, what);
+  array_ = helpers().as_int64(values, what);
   if (!view_in_place(array_)) throw py::type_error(cat("the ", what, " must be a list or array of integers"));
 }
 
 bool Integers::view_in_place(const py::handle& values) {
   // numpy's own structure is read directly: the buffer protocol would cost more than a small transfer does.
-  if (!py::isinstance<py::array>(values)) return false;
+  // A subclass may have a mask.
+  if (!py::type::handle_of(values).is(helpers().ndarray)) return false;
   const auto array = py::reinterpret_borrow<py::array>(values);
   const py::dtype type = array.dtype();
   const bool native = type.kind() == 'i' && type.itemsize() == sizeof(std::int64_t) && type.byteorder() != '>';

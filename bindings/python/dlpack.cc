@@ -1,5 +1,7 @@
 #include "bindings/python/dlpack.h"
 
+#include <array>
+
 #include "bindings/python/interpreter.h"
 #include "engine/os/text.h"
 
@@ -11,6 +13,7 @@ constexpr std::int32_t kCuda = 2;
 constexpr std::int32_t kCudaHost = 3;
 constexpr std::int32_t kCudaManaged = 13;
 constexpr std::uint8_t kUnsigned = 1;
+constexpr std::uint8_t kBool = 6;
 constexpr std::uint64_t kReadOnly = 1;
 
 // The binary layouts that the standard fixes.
@@ -56,6 +59,33 @@ Place place_of_tensor(const Tensor& tensor) {
       cat("the tensor is on neither the CPU nor a CUDA device (DLPack type ", tensor.device_type, ")"));
 }
 
+// As torch and numpy name it.
+std::string dtype_of(const Tensor& tensor) {
+  // By the standard's codes. Those from kBool on have one size.
+  static constexpr std::array kNames{"int",
+                                     "uint",
+                                     "float",
+                                     "handle",
+                                     "bfloat",
+                                     "complex",
+                                     "bool",
+                                     "float8_e3m4",
+                                     "float8_e4m3",
+                                     "float8_e4m3b11fnuz",
+                                     "float8_e4m3fn",
+                                     "float8_e4m3fnuz",
+                                     "float8_e5m2",
+                                     "float8_e5m2fnuz",
+                                     "float8_e8m0fnu",
+                                     "float6_e2m3fn",
+                                     "float6_e3m2fn",
+                                     "float4_e2m1fn"};
+  std::string name = tensor.code < kNames.size() ? kNames[tensor.code] : cat("dlpack_", unsigned{tensor.code});
+  if (tensor.code < kBool) name += std::to_string(tensor.bits);
+  if (tensor.lanes > 1) name += cat("_x", tensor.lanes);
+  return name;
+}
+
 template <class Managed>
 Strided consume(const py::handle& capsule) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kName));
@@ -77,11 +107,12 @@ Strided consume(const py::handle& capsule) {
     throw py::value_error("the tensor's items are not whole bytes; view it as uint8");
   found.memory.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   found.memory.place = place_of_tensor(tensor);
-  found.item_bytes = item_bits / 8;
-  found.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
-  for (std::int32_t axis = 0; tensor.strides && axis < tensor.ndim; ++axis) {
-    found.strides.push_back(tensor.strides[axis] * item_bits / 8);
+  found.type = {dtype_of(tensor), item_bits / 8};
+  for (std::int32_t axis = 0; axis < tensor.ndim; ++axis) {
+    found.type.axes.push_back({static_cast<std::uint64_t>(tensor.shape[axis]),
+                               tensor.strides ? static_cast<std::uint64_t>(tensor.strides[axis] * item_bits / 8) : 0});
   }
+  if (!tensor.strides) found.type.make_row_major();
   return found;
 }
 

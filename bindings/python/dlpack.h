@@ -4,22 +4,17 @@
 
 #include <pybind11/pybind11.h>
 
-#include <cstdint>
-#include <span>
-#include <vector>
-
+#include "bindings/python/descriptions.h"
 #include "crossdock/memory.h"
 
 namespace crossdock::python {
 
 namespace py = pybind11;
 
-/// A tensor's memory and shape. Strides are in bytes, and empty if it is row-major.
+/// A tensor's memory and type.
 struct Strided {
   Memory memory;
-  std::uint64_t item_bytes = 1;
-  std::vector<std::int64_t> shape;
-  std::vector<std::int64_t> strides;
+  TensorType type;
 };
 
 /// Takes over a capsule from `__dlpack__`. The length is left to the caller.

@@ -68,8 +68,9 @@ Access access_of(std::string_view access) {
 }
 
 PyRegion register_tensor(const PyEndpoint& self, const py::handle& tensor) {
-  Memory memory = memory_of(tensor);
-  return {without_gil([&] { return self.ref->register_memory(std::move(memory)); }), self.ref};
+  auto [memory, origin] = prepare_to_register(tensor);
+  return {without_gil([&self, &taken = memory] { return self.ref->register_memory(std::move(taken)); }), self.ref,
+          std::move(origin)};
 }
 
 PyRegion allocate(const PyEndpoint& self, const py::handle& nbytes, const py::handle& device) {
@@ -83,7 +84,8 @@ py::bytes export_ticket(const PyEndpoint& self, const py::handle& span, std::str
   catch_up();
   if (PyDict_Check(span.ptr()))
     return self.ref->export_named(named_spans_of(*self.ref, span), access_of(access), after_of(after));
-  return self.ref->export_span(local_span_of(*self.ref, span), access_of(access), after_of(after));
+  DescribedSpan unnamed = described_span_of(*self.ref, span);
+  return self.ref->export_span(unnamed.span, access_of(access), after_of(after), std::move(unnamed.description));
 }
 
 py::object revoke(const PyEndpoint& self, const py::handle& ticket, bool wait) {
@@ -142,7 +144,7 @@ PyTransfer compare_swap(const PyEndpoint& self, const py::handle& word, const py
 
 std::uint64_t wait_signal(const PyEndpoint& self, const py::handle& word, const py::handle& value,
                           const py::handle& timeout) {
-  const Span span = local_span_of(*self.ref, word);
+  const Span span = described_span_of(*self.ref, word).span;
   const std::uint64_t wanted = unsigned_of(value, "value");
   const Duration patience = patience_of(timeout);
   std::uint64_t seen = 0;
@@ -219,10 +221,12 @@ void define_endpoint(py::module_& module) {
       .def("close", close_endpoint, "timeout"_a = py::none(),
            "Cancels its transfers, and revokes its tickets. The timeout is the endpoint's by default.")
       .def("__enter__", [](py::object self) { return self; })
-      .def("__exit__", [](const PyEndpoint& self, const py::args&) { close_endpoint(self, py::none()); })
+      .def("__exit__", [](const PyEndpoint& self,
+                          const py::args& raised) { close_on_exit(raised, [&] { close_endpoint(self, py::none()); }); })
       .def("__repr__", [](const PyEndpoint& self) {
         return py::str("<crossdock.Endpoint {!r} at {}>").format(text_of(self.ref->name()), self.ref->address());
       });
+  module.def("catch_up", catch_up);
   module.def("shut_down", shut_down);
 }
 

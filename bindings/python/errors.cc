@@ -51,6 +51,19 @@ void raise_current() {
 
 py::object exception_of(const Error& error) { return class_of(error.fault())(text_of(error.what())); }
 
+void close_on_exit(const py::args& raised, const std::function<void()>& close) {
+  try {
+    close();
+  } catch (const Error& error) {
+    if (raised.size() < 2 || raised[1].is_none()) throw;
+    const py::object exception = raised[1];
+    // As `add_note`, which Python 3.10 lacks.
+    py::list notes(py::getattr(exception, "__notes__", py::list()));
+    notes.append(text_of(std::string("Closing then failed too: ") + error.what()));
+    if (PyObject_SetAttrString(exception.ptr(), "__notes__", notes.ptr()) != 0) PyErr_Clear();
+  }
+}
+
 void define_errors(py::module_& module) {
   const py::handle root = define(module, Fault::failed, "Error", py::make_tuple(py::handle(PyExc_Exception)),
                                  "A failure at run time. Bad arguments raise ValueError or TypeError instead.");

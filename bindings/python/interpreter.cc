@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -27,7 +28,7 @@ constexpr std::size_t kMaxQueuedLines = 1000;
 
 struct Backlog {
   std::mutex mutex;
-  std::vector<std::pair<void*, void (*)(void*)>> releases;
+  std::deque<std::pair<void*, void (*)(void*)>> releases;
   std::vector<std::pair<LogLevel, std::string>> lines;
   std::atomic<bool> waiting = false;
   bool scheduled = false;
@@ -111,16 +112,23 @@ std::shared_ptr<void> keep_alive(py::object object) {
 void catch_up() {
   Backlog& queue = backlog();
   if (!queue.waiting.load(std::memory_order_relaxed)) return;
-  decltype(queue.releases) releases;
-  decltype(queue.lines) lines;
-  {
-    const std::scoped_lock lock(queue.mutex);
-    queue.waiting = false;
-    releases.swap(queue.releases);
-    lines.swap(queue.lines);
-  }
+  // A release may destroy an object that calls this again, and so on down the whole queue.
+  thread_local bool releasing = false;
+  if (std::exchange(releasing, true)) return;
   const py::error_scope keep_any_error;
-  for (const auto& [pointer, release] : releases) release(pointer);
+  // One at a time: a release may give up the GIL, and a thread that then comes here must find the rest.
+  std::unique_lock lock(queue.mutex);
+  while (!queue.releases.empty()) {
+    const auto [pointer, release] = queue.releases.front();
+    queue.releases.pop_front();
+    lock.unlock();
+    release(pointer);
+    lock.lock();
+  }
+  releasing = false;
+  queue.waiting = false;
+  const auto lines = std::exchange(queue.lines, {});
+  lock.unlock();
   for (const auto& [level, text] : lines) {
     try {
       py::module_::import("logging")

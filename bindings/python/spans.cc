@@ -14,7 +14,7 @@ using namespace py::literals;
 template <class Held>
 Held slice(const Held& span, const py::handle& key) {
   const auto [start, stop] = bounds_of(key, span.value.nbytes());
-  return {span.value.slice(start, stop), span.endpoint};
+  return span.with(span.value.slice(start, stop));
 }
 
 constexpr Parameters<5> kBlocks{
@@ -47,12 +47,12 @@ py::object blocks(py::handle self, const Arguments<5>& arguments) {
   if (!offset.is_none()) shape.offset = unsigned_of(offset, "offset");
   if (!axes.is_none()) shape.axes = axes_of(axes);
   const Integers numbers(ids, "ids");
-  return box([&] { return Held(span.value.blocks(numbers.view(), shape), span.endpoint); });
+  return box([&] { return span.with(span.value.blocks(numbers.view(), shape)); });
 }
 
 template <class Held>
 Held segments(const Held& span, const py::handle& offsets, const py::handle& lengths) {
-  return {span.value.segments(Integers(offsets, "offsets").view(), Integers(lengths, "lengths").view()), span.endpoint};
+  return span.with(span.value.segments(Integers(offsets, "offsets").view(), Integers(lengths, "lengths").view()));
 }
 
 template <class Held>
@@ -103,8 +103,9 @@ void make_closable(Class& type, const Close& close, const char* doc) {
   };
   type.def("close", close_and_release, doc)
       .def("__enter__", [](py::object self) { return self; })
-      .def("__exit__",
-           [close_and_release](const typename Class::type& self, const py::args&) { close_and_release(self); });
+      .def("__exit__", [close_and_release](const typename Class::type& self, const py::args& raised) {
+        close_on_exit(raised, [&] { close_and_release(self); });
+      });
 }
 
 void define_region(py::module_& module, py::handle base) {
@@ -127,9 +128,11 @@ void define_region(py::module_& module, py::handle base) {
 
 PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
   if (!PyUnicode_Check(key.ptr())) return slice<PyRemoteSpan>(self, key);
-  std::optional<RemoteSpan> part = self.remote().named_span(key.cast<std::string_view>());
-  if (!part) throw py::key_error(cat("the ticket has no span named '", printable(key.cast<std::string_view>()), "'"));
-  return {std::move(*part), self.endpoint};
+  const auto name = key.cast<std::string_view>();
+  const Remote remote = self.remote();
+  std::optional<RemoteSpan> part = remote.named_span(name);
+  if (!part) throw py::key_error(cat("the ticket has no span named '", printable(name), "'"));
+  return {{}, std::move(*part), self.endpoint, std::string(remote.description(name))};
 }
 
 void define_remote(py::module_& module, py::handle base) {

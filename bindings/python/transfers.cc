@@ -85,6 +85,7 @@ py::tuple wait_for_many(const py::iterable& transfers, const py::handle& timeout
   py::list ended;
   py::list pending;
   for (std::size_t index = 0; index < all.size(); ++index) (all[index].done() ? ended : pending).append(handles[index]);
+  catch_up();
   return py::make_tuple(ended, pending);
 }
 
@@ -150,7 +151,13 @@ void define_transfers(py::module_& module) {
       .def_property_readonly("path", [](const PyTransfer& self) { return text_or_none(self.value.path()); })
       .def_property_readonly("nbytes", [](const PyTransfer& self) { return self.value.nbytes(); })
       .def(
-          "done", [](const PyTransfer& self) { return self.value.done(); }, "Whether it has ended, however it ended.")
+          "done",
+          [](const PyTransfer& self) {
+            const bool ended = self.value.done();
+            catch_up();
+            return ended;
+          },
+          "Whether it has ended, however it ended.")
 
       .def(
           "cancel",

@@ -1,5 +1,7 @@
 """What the extension asks of torch and numpy. It never imports torch: a tensor's owner has done so."""
 
+import functools
+import operator
 import re
 import sys
 from typing import Any
@@ -47,14 +49,21 @@ def check_tensor(tensor: Any, what: str) -> None:
         address = storage.data_ptr()
     except RuntimeError:
         raise ValueError(f"{what} {_NO_MEMORY}") from None
-    if not (count := tensor.numel()):
-        return
-    if not tensor.is_contiguous():
+    if tensor.numel():
+        if extent_of(tensor) > storage.nbytes():
+            raise ValueError(f"{what} is larger than its storage; has that been freed or resized?")
+        if not address:
+            raise ValueError(f"{what} {_NO_MEMORY}")
+
+
+def extent_of(tensor: Any) -> int:
+    """How many bytes a torch tensor that is not empty needs its storage to have."""
+    if tensor.is_contiguous():
+        count = tensor.numel()
+    else:
         count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    if (tensor.storage_offset() + count) * tensor.itemsize > storage.nbytes():
-        raise ValueError(f"{what} is larger than its storage; has that been freed or resized?")
-    if not address:
-        raise ValueError(f"{what} {_NO_MEMORY}")
+    extent: int = (tensor.storage_offset() + count) * tensor.itemsize
+    return extent
 
 
 def _check_class(torch: Any, tensor: Any, what: str) -> None:
@@ -73,8 +82,8 @@ def _check_class(torch: Any, tensor: Any, what: str) -> None:
         )
 
 
-def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, Any] | None:
-    """Address, kind, device, item size, shape, strides and what to keep alive. None for other objects."""
+def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, str, Any] | None:
+    """Address, kind, device, item size, shape, strides, dtype and storage. None for other objects."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return None
@@ -83,11 +92,11 @@ def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, Any] | No
         kind, device = _CUDA, tensor.get_device()
     else:
         kind, device = _PINNED if _torch_with_cuda() and tensor.is_pinned() else _HOST, 0
-    # The storage, not the tensor: assigning to `.data` would free the bytes under a kept tensor.
-    storage = tensor.untyped_storage()
-    return tensor.data_ptr(), kind, device, tensor.element_size(), tensor.shape, tensor.stride(), storage
+    address, dtype, storage = tensor.data_ptr(), name_of(tensor.dtype), tensor.untyped_storage()
+    return address, kind, device, tensor.itemsize, tensor.shape, tensor.stride(), dtype, storage
 
 
+@functools.cache
 def name_of(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -121,9 +130,18 @@ def parse_device(device: Any) -> tuple[int, int]:
     raise ValueError(f"device must be 'cpu', 'pinned', 'cuda' or 'cuda:N', not {name!r}")
 
 
+def as_index(value: Any, what: str) -> int:
+    """As `operator.index`, but a bool of Python, numpy or torch is not taken for 0 or 1."""
+    if isinstance(value, bool) or name_of(getattr(value, "dtype", None)) == "bool":
+        raise TypeError(f"{what} must be an integer, not a bool")
+    return operator.index(value)
+
+
 def as_int64(values: Any, what: str) -> NDArray[np.int64]:
     if getattr(values, "is_cuda", False):
         raise TypeError(f"the {what} must be on the CPU; copying them here would wait for the GPU")
+    if type(values) is not np.ndarray and isinstance(values, np.ndarray) and np.ma.is_masked(values):
+        raise TypeError(f"some of the {what} are masked; pass the array's compressed()")
     array = np.asarray(values)
     if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
         found = type(values).__name__ if array.ndim == 0 else array.dtype

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import crossdock
 import numpy as np
 import pytest
+import torch
 
 MOST_SEGMENTS = 1 << 22
 
@@ -42,6 +43,15 @@ CASES = [
     ("local.blocks([True], 4)", TypeError, "integer"),
     ("local.blocks(np.ones(2), 4)", TypeError, "float64"),
     ("local.blocks(np.ones(2, bool), 4)", TypeError, "bool"),
+    ("local.blocks(list(np.ones(2, bool)), 4)", TypeError, "bool"),
+    ("local.blocks(torch.ones(2).bool(), 4)", TypeError, "bool"),
+    ("local.blocks(list(torch.arange(2).bool()), 4)", TypeError, "not a bool"),
+    ("remote.blocks([torch.tensor([False])], 4)", TypeError, "not a bool"),
+    ("local.blocks(np.ma.array([0, 1], mask=[0, 1]), 4)", TypeError, "masked"),
+    ("local.blocks([0], torch.tensor(True))", TypeError, "size.*not a bool"),
+    ("local.segments([0], [torch.tensor(True)])", TypeError, "lengths.*not a bool"),
+    ("local[torch.tensor(True) :]", TypeError, "not a bool"),
+    ("e.fetch_add(remote[:8], torch.tensor(True))", TypeError, "not a bool"),
     ("local.blocks(3, 4)", TypeError, "list or array"),
     ("local.blocks(np.zeros((2, 2), int), 4)", ValueError, "one axis"),
     ("local.blocks([0])", TypeError, "size"),
@@ -91,7 +101,7 @@ CASES = [
     ("crossdock.wait([1])", TypeError, "Transfer"),
     ("e.open(ticket.hex())", TypeError, "bytes"),
     ("e.open(b'')", ValueError, "not a crossdock ticket"),
-    ("e.open(ticket[:4] + b'\\2' + ticket[5:])", ValueError, "version 2"),
+    ("e.open(ticket[:4] + b'c' + ticket[5:])", ValueError, "version 99"),
     ("e.allocate(-1)", ValueError, "negative"),
     ("e.allocate(2**45)", crossdock.Error, "available|allocate"),
     ("e.allocate(8, 'tpu')", ValueError, "device"),
@@ -136,7 +146,7 @@ def scene(endpoint):
 @pytest.mark.parametrize(("call", "error", "words"), CASES, ids=[case[0] for case in CASES])
 def test_bad_input_is_named_and_changes_nothing(scene, call, error, words):
     with pytest.raises(error, match=words):
-        eval(call, globals() | {"pickle": pickle}, vars(scene))
+        eval(call, globals() | {"pickle": pickle, "torch": torch}, vars(scene))
     assert scene.e.stats()["transfers"]["started"] == 0
     assert (set(scene.ours), set(scene.theirs)) == ({1}, {2})
     scene.e.write(scene.local, scene.remote).wait()

@@ -1,13 +1,12 @@
 """No tensor whose values are not its own memory reaches native code."""
 
+import crossdock
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.testing._internal.two_tensor import TwoTensor
-
-import crossdock
 from crossdock._tensors import check_tensor
 from crossdock.kv._arrays import describe
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

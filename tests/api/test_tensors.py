@@ -111,6 +111,20 @@ def test_an_ended_transfer_lets_go_of_its_tensor_with_no_further_call(endpoint):
     assert eventually(lambda: alive() is None)
 
 
+def test_a_failure_to_close_does_not_hide_the_exception_that_left_the_block(endpoint):
+    ticket = endpoint.export(bytearray(8))
+    endpoint.revoke(ticket)
+
+    def fail():
+        with crossdock.Endpoint(listen="127.0.0.1") as holder:
+            holder.write(bytes(8), holder.open(ticket))
+            raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine") as raised:
+        fail()
+    assert "revoked" in raised.value.__notes__[0]
+
+
 def test_an_endpoint_serves_for_as_long_as_one_of_its_regions_is_held(endpoint):
     def lend():
         owner = crossdock.Endpoint(listen="127.0.0.1")

@@ -56,3 +56,8 @@ def with_more_bytes(ticket):
     length = access + 10
     struct.pack_into("<Q", body, length, 2 * struct.unpack_from("<Q", body, length)[0])
     return _resealed(body)
+
+
+def with_description(ticket, description):
+    """For a ticket of one unnamed span of plain bytes, which ends with an empty description."""
+    return _resealed(ticket[:-12] + struct.pack("<I", len(description)) + description)

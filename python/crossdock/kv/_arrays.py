@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from crossdock._storages import stand_for
 from crossdock._tensors import check_tensor, name_of
 
 
@@ -25,6 +26,7 @@ def describe(tensor: Any, what: str) -> Array:
         strides = tuple(step * size for step in tensor.stride())
         count = _extent(tensor.shape, strides, size, what) // size
         raw = tensor.detach().as_strided((count,), (1,)).view(torch.uint8)
+        stand_for(raw, tensor)
         return Array(name_of(tensor.dtype), size, tuple(tensor.shape), strides, str(tensor.device), raw)
     if not isinstance(tensor, np.ndarray) or tensor.dtype.hasobject:
         raise TypeError(

@@ -1,0 +1,69 @@
+#pragma once
+
+// The dtypes, shapes and strides of the tensors that a span covers, as the text that a ticket carries.
+//
+// A description has a line for each tensor, in order: "bfloat16|2|4,8|2,8\n". The fields are the dtype, the size of an
+// item, the shape, and the strides in bytes, which are left out if the tensor is row-major. Plain bytes among tensors
+// have the line of a flat uint8 tensor. A span with no tensor in it has the empty description.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "crossdock/span.h"
+
+namespace crossdock::python {
+
+struct TensorType {
+  /// Its length, if some order of its axes is row-major.
+  std::optional<std::uint64_t> dense_bytes() const;
+  bool row_major() const;
+  void make_row_major();
+  bool holds_bytes() const { return dtype == "uint8"; }
+  /// For an error: "bfloat16 [4, 8]".
+  std::string text() const;
+
+  std::string dtype;
+  std::uint64_t item_bytes = 1;
+  std::vector<Axis> axes;  ///< Strides are in bytes.
+};
+
+/// The tensor must be dense, and not empty.
+std::string description_of(const TensorType& type);
+
+/// Builds the description of spans that follow one another.
+class JoinedDescription {
+ public:
+  void add(std::string_view description, std::uint64_t nbytes) {
+    if (description.empty()) {
+      plain_bytes_ += nbytes;
+    } else {
+      add_plain_bytes();
+      text_ += description;
+    }
+  }
+  std::string take();
+
+ private:
+  void add_plain_bytes();
+
+  std::string text_;
+  std::uint64_t plain_bytes_ = 0;
+};
+
+/// A description that is too long for a ticket becomes a digest, which matches only the same tensors, or bytes.
+std::string fit_in_ticket(std::string description, std::uint64_t nbytes);
+
+/// One line of a description, and the bytes of the span that it covers.
+struct DescribedTensor {
+  TensorType type;
+  std::uint64_t start = 0;
+  std::uint64_t stop = 0;
+};
+
+/// Nothing unless the text describes dense tensors that have `nbytes` in all. It may come from a peer.
+std::optional<std::vector<DescribedTensor>> parse_description(std::string_view description, std::uint64_t nbytes);
+
+}  // namespace crossdock::python

@@ -1,0 +1,143 @@
+#include "bindings/python/matching.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "bindings/python/descriptions.h"
+#include "crossdock/endpoint.h"
+#include "crossdock/limits.h"
+#include "engine/os/text.h"
+
+namespace crossdock::python {
+namespace {
+
+constexpr const char* kTakeAsBytes = "to copy the bytes as they lie, slice the remote side with [:]";
+
+std::string owner_of(const Meeting& meeting) { return printable(peer_of(meeting.remote).name()); }
+
+std::string subject_of(const Meeting& meeting) {
+  return meeting.name ? cat("the span '", printable(*meeting.name), "'") : "the span";
+}
+
+[[noreturn]] void refuse(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there,
+                         std::string_view rule) {
+  const std::uint64_t start = std::max(here.start, there.start);
+  throw std::invalid_argument(cat(subject_of(meeting), start > 0 ? cat(", from byte ", grouped(start), ",") : "",
+                                  " is ", here.type.text(), " here and ", there.type.text(), " at ", owner_of(meeting),
+                                  ": ", rule, "; ", kTakeAsBytes));
+}
+
+// An axis of one item changes no item's place.
+std::vector<Axis> squeezed(std::vector<Axis> axes) {
+  std::erase_if(axes, [](const Axis& axis) { return axis.count == 1; });
+  return axes;
+}
+
+// The axes of a uint8 tensor as `view(dtype)` would give them, if it can be viewed so.
+std::optional<std::vector<Axis>> widened(const TensorType& type, std::uint64_t item_bytes) {
+  std::vector<Axis> axes = squeezed(type.axes);
+  if (type.item_bytes == item_bytes) return axes;
+  if (axes.empty() || axes.back().stride != 1 || axes.back().count % item_bytes != 0) return {};
+  axes.back() = {axes.back().count / item_bytes, item_bytes};
+  return squeezed(std::move(axes));
+}
+
+/// The local strides, for the remote axes from the slowest to the fastest, joined where both sides allow.
+std::vector<Axis> walk_of(const std::vector<Axis>& here, const std::vector<Axis>& there) {
+  std::vector<std::pair<std::uint64_t, Axis>> ordered;
+  ordered.reserve(here.size());
+  for (std::size_t index = 0; index < here.size(); ++index) ordered.emplace_back(there[index].stride, here[index]);
+  std::ranges::sort(ordered, std::greater(), [](const auto& pair) { return pair.first; });
+  std::vector<Axis> walk;
+  for (const auto& [remote_stride, axis] : ordered) {
+    if (!walk.empty() && walk.back().stride == axis.count * axis.stride) {
+      walk.back() = {walk.back().count * axis.count, axis.stride};
+    } else {
+      walk.push_back(axis);
+    }
+  }
+  return walk;
+}
+
+/// Nothing if the walk has more runs than a span can. The fastest axes make a grid, and the others its ids.
+std::optional<Span> walked(const Span& tensor, std::vector<Axis> walk, std::uint64_t item_bytes) {
+  BlockShape shape{.size = item_bytes, .stride = 1};
+  if (!walk.empty() && walk.back().stride == item_bytes) {
+    shape.size *= walk.back().count;
+    walk.pop_back();
+  }
+  if (walk.empty()) return tensor;
+  if (tensor.nbytes() / shape.size > limits::kGridPoints) return {};
+  const auto grid = walk.end() - static_cast<std::ptrdiff_t>(std::min(walk.size(), limits::kAxes));
+  shape.axes.assign(grid, walk.end());
+  std::vector<std::int64_t> ids{0};
+  for (const Axis& axis : std::span(walk.begin(), grid)) {
+    if (axis.count > limits::kSegments / ids.size()) return {};
+    for (const std::int64_t slower : std::exchange(ids, {})) {
+      for (std::uint64_t step = 0; step < axis.count; ++step)
+        ids.push_back(slower + static_cast<std::int64_t>(step * axis.stride));
+    }
+  }
+  return tensor.blocks(ids, shape);
+}
+
+// For two tensors that cover the same bytes of the transfer.
+void match_pair(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there, Span& part) {
+  const std::uint64_t item_bytes = std::max(here.type.item_bytes, there.type.item_bytes);
+  const auto ours = widened(here.type, item_bytes);
+  const auto theirs = widened(there.type, item_bytes);
+  if (!ours || !theirs || !std::ranges::equal(*ours, *theirs, {}, &Axis::count, &Axis::count)) {
+    // Bytes of another shape are only a container, unless an axis could be mistaken for another.
+    if (here.type.item_bytes != there.type.item_bytes && here.type.row_major() && there.type.row_major()) return;
+    refuse(meeting, here, there, "the shapes must be equal");
+  }
+  std::optional<Span> reordered = walked(part, walk_of(*ours, *theirs), item_bytes);
+  if (!reordered) refuse(meeting, here, there, "their strides differ in too many runs, so make both contiguous");
+  part = std::move(*reordered);
+}
+
+// For two tensors that have some bytes of the transfer in common.
+void match_overlap(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there, Span& part) {
+  const bool same_dtype = here.type.dtype == there.type.dtype && here.type.item_bytes == there.type.item_bytes;
+  if (!same_dtype && !here.type.holds_bytes() && !there.type.holds_bytes()) {
+    refuse(meeting, here, there, "the dtypes must be equal, or one must be uint8");
+  }
+  if (here.type.axes.size() <= 1 || there.type.axes.size() <= 1) return;
+  if (here.start == there.start && here.stop == there.stop) return match_pair(meeting, here, there, part);
+  // Several tensors may fill one, as torch.cat would.
+  const bool nested =
+      (here.start <= there.start && there.stop <= here.stop) || (there.start <= here.start && here.stop <= there.stop);
+  if (!nested) refuse(meeting, here, there, "the tensors of two lists must line up");
+  if (!here.type.row_major() || !there.type.row_major()) {
+    refuse(meeting, here, there, "tensors that are joined or split must be contiguous");
+  }
+}
+
+}  // namespace
+
+void match_tensors(const Meeting& meeting) {
+  const std::uint64_t nbytes = meeting.remote.nbytes();
+  if (plainly_match(meeting.here, meeting.there)) return;
+  if (meeting.here.size() > limits::kDescriptionBytes &&
+      fit_in_ticket(std::string(meeting.here), nbytes) == meeting.there) {
+    return;
+  }
+  const auto ours = parse_description(meeting.here, nbytes);
+  const auto theirs = parse_description(meeting.there, nbytes);
+  if (!ours || !theirs) {
+    throw std::invalid_argument(cat("the ticket of ", owner_of(meeting), " describes ", subject_of(meeting),
+                                    " in a form that is not a tensor's; ", kTakeAsBytes));
+  }
+  auto part = meeting.parts.begin();
+  std::uint64_t part_start = 0;
+  auto there = theirs->begin();
+  for (const DescribedTensor& here : *ours) {
+    while (part_start + part->nbytes() <= here.start) part_start += (part++)->nbytes();
+    for (; there != theirs->end() && there->start < here.stop; ++there) {
+      match_overlap(meeting, here, *there, *part);
+      if (there->stop > here.stop) break;
+    }
+  }
+}
+
+}  // namespace crossdock::python
