@@ -48,8 +48,7 @@ PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::str
 
 void close_endpoint(const PyEndpoint& self, const py::handle& timeout) {
   const auto patience = timeout.is_none() ? std::nullopt : std::optional(patience_of(timeout));
-  without_gil([&] { self.ref->close(patience); });
-  catch_up();
+  close_and_release([&] { self.ref->close(patience); });
 }
 
 void shut_down() {
@@ -219,7 +218,8 @@ void define_endpoint(py::module_& module) {
           },
           "Counters, as a dict.")
       .def("close", close_endpoint, "timeout"_a = py::none(),
-           "Cancels its transfers, and revokes its tickets. The timeout is the endpoint's by default.")
+           "Finishes the transfers whose handles were dropped, cancels the others, and revokes its tickets. The "
+           "timeout is the endpoint's by default.")
       .def("__enter__", [](py::object self) { return self; })
       .def("__exit__", [](const PyEndpoint& self,
                           const py::args& raised) { close_on_exit(raised, [&] { close_endpoint(self, py::none()); }); })

@@ -146,13 +146,34 @@ void stop_scheduling() {
   backlog().open = false;
 }
 
-WithoutGil::~WithoutGil() {
+void WithoutGil::check_signals() const {
+  std::optional<py::error_already_set> raised;
+  take_gil();
+  {
+    const InterruptScope hidden({});  // a handler may call the engine
+    if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) raised.emplace();
+  }
+  PyEval_SaveThread();
+  if (raised) throw std::move(*raised);
+}
+
+void WithoutGil::take_gil() const {
   try {
     PyEval_RestoreThread(state_);
   } catch (const abi::__forced_unwind&) {
     // Python ends a daemon thread here at exit. Unwinding on would drop references without the GIL.
     for (;;) pause();
   }
+}
+
+void close_and_release(const std::function<void()>& close) {
+  try {
+    interruptibly(close);
+  } catch (const Error&) {
+    catch_up();
+    throw;
+  }
+  catch_up();
 }
 
 Duration patience_of(const py::handle& timeout) {

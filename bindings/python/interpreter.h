@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 
+#include "crossdock/interrupt.h"
 #include "crossdock/transfer.h"
 
 namespace crossdock::python {
@@ -32,11 +33,16 @@ void stop_scheduling();
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}
-  ~WithoutGil();
+  ~WithoutGil() { take_gil(); }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
+  /// Takes the GIL for a moment to run Python's signal handlers, and throws what they raise.
+  void check_signals() const;
+
  private:
+  void take_gil() const;
+
   PyThreadState* state_;
 };
 
@@ -45,6 +51,17 @@ auto without_gil(const Function& function) {
   const WithoutGil released;
   return function();
 }
+
+/// As `without_gil`, for the engine's calls that wait for a peer. Ctrl-C ends them.
+template <class Function>
+auto interruptibly(const Function& function) {
+  const WithoutGil released;
+  const InterruptScope scope([&] { released.check_signals(); });
+  return function();
+}
+
+/// Calls `close` interruptibly. The tensors that it has let go of are released on return, even if it throws.
+void close_and_release(const std::function<void()>& close);
 
 /// None is for ever. Throws for a negative number or NaN.
 Duration patience_of(const py::handle& timeout);

@@ -97,21 +97,18 @@ py::object region_to_dlpack(const PyRegion& self, const py::handle& /*stream*/, 
 
 template <class Class, class Close>
 void make_closable(Class& type, const Close& close, const char* doc) {
-  const auto close_and_release = [close](const typename Class::type& self) {
-    without_gil([&] { close(self); });
-    catch_up();
-  };
-  type.def("close", close_and_release, doc)
+  const auto method = [close](const typename Class::type& self) { close_and_release([&] { close(self); }); };
+  type.def("close", method, doc)
       .def("__enter__", [](py::object self) { return self; })
-      .def("__exit__", [close_and_release](const typename Class::type& self, const py::args& raised) {
-        close_on_exit(raised, [&] { close_and_release(self); });
+      .def("__exit__", [method](const typename Class::type& self, const py::args& raised) {
+        close_on_exit(raised, [&] { method(self); });
       });
 }
 
 void define_region(py::module_& module, py::handle base) {
   BoxedClass<PyRegion> region(module, "crossdock.Region",
-                              "Registered memory. It lives until it or its endpoint is closed.", base,
-                              {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)}});
+                              "Registered memory. It lives until it or its endpoint is closed, or nothing uses it.",
+                              base, {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)}});
   region.def_property_readonly("device", [](const PyRegion& self) { return self.region().place().name(); })
       .def_property_readonly("closed", [](const PyRegion& self) { return self.region().closed(); })
       .def("__dlpack__", region_to_dlpack, py::kw_only(), "stream"_a = py::none(), "max_version"_a = py::none(),
@@ -157,7 +154,7 @@ void define_peer(py::module_& module) {
       .def_property_readonly("name", [](const PyPeer& peer) { return text_of(peer.name()); })
       .def_property_readonly("address", [](const PyPeer& peer) { return text_of(peer.address()); })
       .def(
-          "explain", [](const PyPeer& peer) { return text_of(without_gil([&] { return peer.explain(); })); },
+          "explain", [](const PyPeer& peer) { return text_of(interruptibly([&] { return peer.explain(); })); },
           "Each transport: what it was chosen for, or why not.")
       .def(
           "__eq__", [](const PyPeer& peer, const PyPeer& other) { return peer.state() == other.state(); },
