@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 
 import crossdock
+import numpy as np
 import pytest
 from crossdock import kv
 from harness.routes import MAPPED, TCP, on_routes
@@ -107,6 +108,32 @@ def test_an_abort_whose_transfer_is_slow_to_stop_holds_up_no_other_hand_off(here
     sender.worker._office.submit(sent._exchange.settle)
     aborting.join()
     assert isinstance(sent.error, kv.Aborted)
+
+
+def test_the_endpoints_close_raises_the_applications_errors_and_none_of_a_workers(here):
+    sender, receiver = here(), here()
+    connect([sender], [receiver])
+    sender.other.send("r", BLOCKS, stream=True)
+    received = receiver.other.receive("r", BLOCKS)
+    assert eventually(receiver.tickets)
+    revoked = sender.endpoint.export(np.zeros(8))
+    sender.endpoint.revoke(revoked)
+    receiver.endpoint.write(np.zeros(8), receiver.endpoint.open(revoked))
+    with pytest.raises(crossdock.AccessDenied, match="write to"):
+        receiver.endpoint.close()
+    assert outcome(received) is not None
+    sender.close()
+    sender.endpoint.close()
+
+
+@on_routes(lambda route: route is TCP)
+def test_messages_that_timed_out_are_not_raised_by_the_endpoints_close(pair):
+    sender, receiver = pair(timeout=0.3)
+    with receiver.process.frozen():
+        sender.other.send("r", BLOCKS).abort()
+        assert eventually(lambda: sender.endpoint.stats()["transfers"]["active"] == 0)
+        linger()
+        assert sender.process.run(close_and_count_transfers, sender) == 0
 
 
 def close_and_count_transfers(rank):

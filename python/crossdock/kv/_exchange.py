@@ -267,9 +267,11 @@ class Exchange(ABC):
                         unfenced.append(fence)
                         self.office.mail.pending.add(fence, lambda _: self.office.wake(self))
         except ValueError:
-            # The endpoint is closed, which has revoked everything. Closing again proves the fence.
+            # The endpoint is closing, which revokes everything. Closing the regions proves the fence. Closing
+            # the endpoint would too, but could take an error that is meant for the application's own call.
             with contextlib.suppress(crossdock.Error):
-                self.endpoint.close()
+                for placement in self.placements.values():
+                    placement.part.close()
                 self._fences.clear()
         if unfenced:
             self.office.advance_after(self, unfenced)

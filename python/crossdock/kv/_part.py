@@ -45,6 +45,7 @@ class Part:
         for layer in self._regions:
             for region in layer:
                 region.close()
+        self._regions = []
 
 
 class Placement(NamedTuple):

@@ -56,7 +56,7 @@ class PendingTransfers:
             now = time.monotonic()
             self.due = now + min(now - self._hurried, POLL_SECONDS)
         for transfer, on_end in ended:
-            if on_end:
+            if transfer.done() and on_end:  # asking keeps the endpoint's `close` from raising its error
                 on_end(transfer)
 
     def close(self, timeout: float) -> None:
