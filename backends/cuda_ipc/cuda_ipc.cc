@@ -17,10 +17,12 @@ constexpr std::uint64_t kMaxBytesWithHost = 256 << 20;
 
 /// A peer's pinned memory, mapped and pinned here too.
 struct PinnedImport {
-  PinnedImport(const os::Fd& file, std::uint64_t size, int device) : mapping(file, size, true) {
+  PinnedImport(const os::Fd& file, std::uint64_t size, int device, bool writable) : mapping(file, size, true) {
     mapping.hide_from_children();
     mapping.prefault(0, size);
     pin = gpu().pin(device, mapping.data(), size);
+    // Only afterwards, since not every driver can pin pages that are read-only.
+    if (!writable) mapping.forbid_stores();
   }
 
   os::Mapping mapping;
@@ -32,6 +34,12 @@ int device_for(Place local, std::string_view owners_uuid) {
   if (local.on_gpu()) return local.device;
   const auto same = std::ranges::find(gpu().devices(), owners_uuid, &GpuInfo::uuid);
   return same != gpu().devices().end() ? same->index : std::max(gpu().prepared_device(), 0);
+}
+
+// Between GPUs that only PCIe joins, an atomic is a read and then a write, and another may come in between.
+bool has_native_atomics(int device, std::string_view owners_uuid) {
+  const auto owner = std::ranges::find(gpu().devices(), owners_uuid, &GpuInfo::uuid);
+  return owner != gpu().devices().end() && (owner->index == device || gpu().has_peer_atomics(device, owner->index));
 }
 
 bool reaches_afar(GpuSharing sharing, const Acquaintance& peer) {
@@ -62,17 +70,17 @@ class CudaIpc final : public Backend {
 
   bool needs_offer(const Approach& /*approach*/) const override { return true; }
 
-  Offer offer(const Buffer& buffer, const Acquaintance& peer, std::uint64_t position) override {
+  Offer offer(const Buffer& buffer, const OfferRequest& request) override {
     Offer offer;
     Writer out;
     const bool on_gpu = buffer.place.on_gpu();
     out.text(on_gpu ? gpu().devices()[static_cast<std::size_t>(buffer.place.device)].uuid : "");
-    if (peer.same_process) {
+    if (request.peer.same_process) {
       out.put(buffer.origin());
     } else if (buffer.file) {
       offer.descriptors.push_back(buffer.file->duplicate());
     } else if (on_gpu) {
-      write_handles(buffer.range, position, out, offer.descriptors);
+      write_handles(buffer.range, request.position, out, offer.descriptors);
     }
     offer.bytes = out.take();
     return offer;
@@ -81,20 +89,23 @@ class CudaIpc final : public Backend {
   std::optional<Route> reach(Approach& approach, const Offer& offer) override {
     Reader in(offer.bytes);
     const RemoteBuffer& remote = approach.remote;
-    const int device = device_for(approach.local, in.text(limits::kNameBytes));
+    const std::string_view owners_uuid = in.text(limits::kNameBytes);
+    const int device = device_for(approach.local, owners_uuid);
     gpu().prepare(device);
     Route route{.link = link(device, !approach.local.on_gpu() || remote.kind != MemoryKind::cuda)};
+    route.native_atomics = has_native_atomics(device, owners_uuid);
 
     if (approach.peer.same_process) {
       route.address = in.get<std::uint64_t>();
       if (remote.kind == MemoryKind::cuda) gpu().allow_access(device, {route.address, remote.size, remote.device});
     } else if (remote.kind == MemoryKind::pinned) {
       if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
-      const auto pinned = std::make_shared<PinnedImport>(offer.descriptors[0], remote.size, device);
+      const auto pinned = std::make_shared<PinnedImport>(offer.descriptors[0], remote.size, device, remote.writable);
       route.address = os::address_of(pinned->mapping.data());
       route.mapping = pinned;
     } else {
-      if (!approach.partial) approach.partial = std::shared_ptr(gpu().import(device, remote.sharing, remote.size));
+      if (!approach.partial)
+        approach.partial = std::shared_ptr(gpu().import(device, remote.sharing, remote.size, remote.writable));
       auto& import = *static_cast<GpuImport*>(approach.partial.get());
       read_handles(in, offer.descriptors, import);
       approach.position = import.mapped_bytes();

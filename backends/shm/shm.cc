@@ -40,11 +40,14 @@ class Shm final : public Backend {
     return approach.remote.lent && !approach.local.on_gpu() && approach.remote.kind != MemoryKind::cuda;
   }
 
-  Offer offer(const Buffer& buffer, const Acquaintance& peer, std::uint64_t /*position*/) override {
+  Offer offer(const Buffer& buffer, const OfferRequest& request) override {
+    const Acquaintance& peer = request.peer;
     Writer out;
     out.put(peer.same_process ? buffer.origin() : 0).flag(context_.settings.shm_cross_memory);
     Offer offer{out.put(os::address_of(&nonce_)).put(nonce_).take()};
-    if (buffer.file && !peer.same_process) offer.descriptors.push_back(buffer.file->duplicate());
+    if (buffer.file && !peer.same_process) {
+      offer.descriptors.push_back(request.writable ? buffer.file->duplicate() : os::read_only_copy(*buffer.file));
+    }
     return offer;
   }
 
@@ -57,7 +60,8 @@ class Shm final : public Backend {
       return obstacle.empty() ? Route{.link = &cross_memory_} : Route{.detour = obstacle};
     }
     if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
-    const auto mapping = std::make_shared<os::Mapping>(offer.descriptors[0], approach.remote.size, true);
+    const auto mapping =
+        std::make_shared<os::Mapping>(offer.descriptors[0], approach.remote.size, approach.remote.writable);
     mapping->hide_from_children();
     prefault(context_.chores, mapping);
     return Route{.link = &mapped_, .address = os::address_of(mapping->data()), .mapping = mapping};

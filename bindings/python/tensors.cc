@@ -150,6 +150,7 @@ Place place_of(const py::handle& device) {
 After after_of(const py::handle& after) {
   if (after.is_none()) return {.current_stream = torchs_current_stream};
   if (after.ptr() == Py_False) return {};
+  if (py::isinstance<After>(after)) return after.cast<After>();
   if (py::hasattr(after, "cuda_event")) {
     // An event that was never recorded has no handle, and nothing to wait for.
     const auto event = after.attr("cuda_event").cast<std::uint64_t>();

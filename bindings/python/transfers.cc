@@ -8,6 +8,7 @@
 #include "bindings/python/convert.h"
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
+#include "bindings/python/tensors.h"
 #include "engine/os/text.h"
 
 namespace crossdock::python {
@@ -184,6 +185,14 @@ void define_transfers(py::module_& module) {
       .def("fileno", &Completions::fileno)
       .def("watch", &Completions::watch, "transfer"_a, "token"_a)
       .def("take", &Completions::take);
+
+  py::class_<After>(module, "GpuMark", py::is_final(),
+                    "The GPU work that `after` names now, for use as a later `after`.")
+      .def(py::init([](const py::handle& after, const py::handle& device) {
+             return mark_now(after_of(after), place_of(device).device);
+           }),
+           "after"_a, "device"_a)
+      .def("done", is_done);
 
   module.def("wait", wait_for_many, "transfers"_a, "timeout"_a = py::none(), py::kw_only(), "first"_a = false,
              "Waits for all to end, or with `first` for any. Returns those ended and those pending. Never cancels.");

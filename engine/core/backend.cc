@@ -4,7 +4,7 @@
 
 namespace crossdock {
 
-Offer Backend::offer(const Buffer&, const Acquaintance&, std::uint64_t) {
+Offer Backend::offer(const Buffer&, const OfferRequest& /*request*/) {
   throw Error(Fault::no_route, cat(name(), " maps no memory"));
 }
 

@@ -36,8 +36,12 @@ struct RemoteBuffer {
   std::uint64_t size = 0;
   GpuSharing sharing = GpuSharing::none;
   bool mappable = false;
-  /// The holder may touch it directly, and was told where the ticket's bytes lie in it.
+  /// The holder may touch it directly.
   bool lent = false;
+  /// False if the holder is given only a read-only way to it.
+  bool writable = true;
+  /// Turns an offset of the grant's layout into one of the owner's salted addresses.
+  std::uint64_t salted_origin = 0;
 
   bool named() const { return id >= BufferId::first_named; }
 };
@@ -46,6 +50,13 @@ struct RemoteBuffer {
 struct Offer {
   std::string bytes;
   std::vector<os::Fd> descriptors;
+};
+
+/// What a holder asks an owner's backend to describe.
+struct OfferRequest {
+  const Acquaintance& peer;
+  std::uint64_t position = 0;
+  bool writable = true;
 };
 
 /// One backend's attempt to join a kind of local memory to one buffer of a peer.
@@ -68,6 +79,8 @@ struct Route {
   std::shared_ptr<void> mapping;
   /// Why a faster path of the backend's was not taken. The user is told.
   std::string detour;
+  /// Whether an atomic through `address` is atomic with the owner's own.
+  bool native_atomics = true;
 };
 
 struct BackendContext {
@@ -106,7 +119,7 @@ class Backend {
   /// Without an offer, the route is messages.
   virtual bool needs_offer(const Approach& /*approach*/) const { return false; }
   /// On the owner. May block, and throws if the buffer can't be shared.
-  virtual Offer offer(const Buffer& buffer, const Acquaintance& peer, std::uint64_t position);
+  virtual Offer offer(const Buffer& buffer, const OfferRequest& request);
   /// On the holder: proves reach by trying. May block. Throws the reason if it fails, and returns nothing if it
   /// needs the offer at the new `position`.
   virtual std::optional<Route> reach(Approach& approach, const Offer& offer);

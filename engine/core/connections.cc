@@ -58,9 +58,12 @@ os::Next Connections::accept_waiting(const os::Fd& socket, bool local) {
     try {
       accepted = os::accept(socket);
     } catch (const os::SystemError& error) {
+      // The kernel looks for a descriptor before it looks for a connection, so perhaps none is waiting.
+      if (count > 0) return {.fd = socket.get(), .events = EPOLLIN};
       // Out of descriptors. A stranger's is the one to give up.
       const bool freed = !strangers_.empty();
-      freed ? dismiss(*strangers_.front()) : log(LogLevel::warning, error.what());
+      if (freed) dismiss(*strangers_.front());
+      warn_of_shortage(error);
       return os::Next::at(Clock::now() + (freed ? 1ms : 1s));
     }
     if (!accepted) return {.fd = socket.get(), .events = EPOLLIN};
@@ -126,6 +129,12 @@ void Connections::require_room() const {
   }
 }
 
+void Connections::warn_of_shortage(const std::exception& error) {
+  if (Clock::now() < next_warning_) return;
+  next_warning_ = Clock::now() + 10s;
+  log(LogLevel::warning, cat("a connection failed: ", error.what()));
+}
+
 void Connections::established(const std::shared_ptr<Session>& session, const Key& their_key) {
   PeerState& peer = *session->peer();
   if (!session->dialled()) {
@@ -137,6 +146,7 @@ void Connections::established(const std::shared_ptr<Session>& session, const Key
   set_dormant(peer, false);
   peer.acquaintance = session->acquaintance();
   peer.trouble.clear();
+  peer.refused_ticket = false;
   if (peer.their_key && peer.their_key != their_key) {
     peer.calls.fail_unrepeatable({Fault::peer_lost, "the connection was down for so long that it forgot us"});
   }

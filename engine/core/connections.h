@@ -40,6 +40,8 @@ class Connections {
 
   // What sessions and lanes report.
   void require_room() const;
+  /// A connection has failed for want of descriptors or memory. Logs that now and then.
+  void warn_of_shortage(const std::exception& error);
   void established(const std::shared_ptr<Session>& session, const Key& their_key);
   void admit_lane(const LaneHello& hello, os::Fd socket, std::span<const os::Fd> descriptors);
   void lane_ended(PeerState& peer, const ServedLane& lane);
@@ -62,6 +64,7 @@ class Connections {
   std::list<std::shared_ptr<PeerState>> dormant_;
   std::deque<std::shared_ptr<Session>> strangers_;
   std::size_t accepted_ = 0;
+  Instant next_warning_;
   std::uint64_t reconnects_ = 0;
 };
 

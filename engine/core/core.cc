@@ -63,7 +63,7 @@ Core::Core(const EndpointOptions& options)
       chores("crossdock-chore", 1),
       workers("crossdock-work", static_cast<unsigned>(settings.threads)),
       joiners("crossdock-join", 2),
-      cache(settings.registration_cache_bytes,
+      cache(settings.registration_cache_bytes, chores,
             [this](BufferId id) { defer([this, id] { service.buffer_dropped(id); }); }) {}
 
 Core::~Core() {

@@ -60,6 +60,7 @@ struct Core : std::enable_shared_from_this<Core> {
   const os::Birth birth;
   const Settings settings;
   const Incarnation incarnation;
+  const std::uint64_t salt = address_salt();
   const std::string name;
   std::string address;
   bool uses_local_sockets = false;

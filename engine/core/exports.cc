@@ -22,6 +22,12 @@ void sweep_neighbours(Export& exported) {
   exported.neighbours_after_sweep = exported.neighbours.size();
 }
 
+void sweep_distant(Export& exported) {
+  if (exported.distant.size() <= 2 * exported.distant_after_sweep) return;
+  std::erase_if(exported.distant, [](const auto& entry) { return entry.first->departed && entry.second->fenced(); });
+  exported.distant_after_sweep = exported.distant.size();
+}
+
 }  // namespace
 
 std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::uint64_t offset) {
@@ -53,7 +59,7 @@ Credential Exports::add(const Span& span, Access access, GpuWorks unfinished) {
   exported->access = access;
   exported->layout = span.layout();
   exported->regions = span.sources();
-  exported->unfinished = std::move(unfinished);
+  if (!unfinished.empty()) exported->unfinished = std::make_shared<GpuWorks>(std::move(unfinished));
   for (const auto& region : exported->regions) {
     exported->places.push_back(region->place);
     region->tickets.insert(exported->credential.id);
@@ -62,11 +68,16 @@ Credential Exports::add(const Span& span, Access access, GpuWorks unfinished) {
   return exported->credential;
 }
 
-std::shared_ptr<Export> Exports::admit(const Credential& credential, Access wanted) const {
+std::shared_ptr<Export> Exports::find(const Credential& credential) const {
   const auto found = live_.find(credential.id);
-  if (found == live_.end() || found->second->credential.key != credential.key) throw revoked_ticket();
-  require_access(found->second->access, wanted);
-  return found->second;
+  return found != live_.end() && found->second->credential.key == credential.key ? found->second : nullptr;
+}
+
+std::shared_ptr<Export> Exports::admit(const Credential& credential, Access wanted) const {
+  std::shared_ptr<Export> exported = find(credential);
+  if (!exported) throw revoked_ticket();
+  require_access(exported->access, wanted);
+  return exported;
 }
 
 bool Exports::lends_by_rails(const Acquaintance& peer) const {
@@ -83,7 +94,7 @@ Grant Exports::grant(Export& exported, const std::shared_ptr<Session>& session, 
   const Acquaintance& peer = session->acquaintance();
   const bool by_rails = lends_by_rails(peer);
   Grant grant{.access = exported.access};
-  std::vector<std::uint64_t> origins;
+  std::vector<std::uint64_t> shifts;
   for (const auto& region : exported.regions) {
     const auto buffer = region->hold->registration.buffer();
     const bool lent =
@@ -94,18 +105,18 @@ Grant Exports::grant(Export& exported, const std::shared_ptr<Session>& session, 
     const BufferId any = buffer->place.kind == MemoryKind::host ? BufferId::any_host : BufferId::any_pinned;
     grant.buffers.push_back({named ? buffer->id : any, buffer->place.kind,
                              static_cast<std::uint16_t>(buffer->place.device), buffer->size, buffer->range.sharing,
-                             buffer->mappable(), lent});
+                             buffer->mappable(), lent, !(named && lent) || allows(exported.access, Access::write),
+                             lent ? buffer->origin() + core_.salt : 0});
     if (named && lent) {
       buffer->named = true;
       session->peer()->named.insert(buffer->id);
     }
-    origins.push_back(buffer->origin());
+    shifts.push_back(lent ? -buffer->origin() : core_.salt);
     grant.drained |= by_rails || (lent && !peer.local);
   }
   for (Pattern pattern : exported.layout.patterns()) {
-    pattern.shift(-origins[pattern.tag]);
-    const bool lent = grant.buffers[pattern.tag].lent;
-    grant.layout.append(lent ? std::move(pattern) : Pattern::run(pattern.start, pattern.nbytes(), pattern.tag));
+    pattern.shift(shifts[pattern.tag]);
+    grant.layout.append(std::move(pattern));
   }
 
   if (peer.local) {
@@ -113,10 +124,8 @@ Grant Exports::grant(Export& exported, const std::shared_ptr<Session>& session, 
     exported.neighbours.try_emplace({session->page(), claim_slot}, session->peer()->label());
   }
   if (grant.drained) {
-    std::erase_if(exported.distant, [&](const auto& holder) {
-      return holder->peer == session->peer() || (holder->peer->departed && holder->fenced());
-    });
-    exported.distant.push_back(std::make_shared<Export::Distant>(session->peer(), session, peer.local));
+    sweep_distant(exported);
+    exported.distant[session->peer().get()] = std::make_shared<Export::Distant>(session->peer(), session, peer.local);
   }
   return grant;
 }
@@ -167,10 +176,10 @@ std::string Exports::straggler(Export& exported) {
   const TicketId ticket = exported.credential.id;
   std::erase_if(exported.neighbours,
                 [&](const auto& entry) { return !entry.first.page->may_be_copying(entry.first.slot, ticket); });
-  std::erase_if(exported.distant, [](const auto& holder) { return holder->fenced(); });
-  for (const auto& holder : exported.distant) ask_to_drain(exported, holder);
+  std::erase_if(exported.distant, [](const auto& entry) { return entry.second->fenced(); });
+  for (const auto& [peer, holder] : exported.distant) ask_to_drain(exported, holder);
   if (!exported.neighbours.empty()) return cat("peer ", exported.neighbours.begin()->second);
-  if (!exported.distant.empty()) return cat("peer ", exported.distant.front()->peer->label());
+  if (!exported.distant.empty()) return cat("peer ", exported.distant.begin()->first->label());
   return exported.gate.empty() ? "" : "this endpoint";
 }
 
@@ -204,7 +213,8 @@ bool Exports::retire_if_fenced(TicketId ticket) {
   if (!straggler(exported).empty()) return false;
   for (const auto& region : exported.regions) region->tickets.erase(ticket);
   exported.regions.clear();
-  exported.unfinished.clear();
+  exported.awaiting.reset();
+  if (exported.unfinished) core_.discard(std::move(exported.unfinished));
   core_.page->retire(ticket);
   retiring_.erase(found);
   return true;

@@ -12,6 +12,7 @@
 
 namespace crossdock {
 
+class GpuCall;
 class Session;
 
 /// A ticket, as its owner knows it.
@@ -44,10 +45,13 @@ struct Export {
   Gate gate;
 
   Span::Sources regions;
-  GpuWorks unfinished;                          ///< What the owner had queued. No access is served before it is done.
+  /// What the owner had queued; null once it is known to be done. No access is served before then.
+  std::shared_ptr<GpuWorks> unfinished;
+  std::shared_ptr<GpuCall> awaiting;            ///< Polls that work, from the first `open` on.
   std::map<Neighbour, std::string> neighbours;  ///< With their labels.
   std::size_t neighbours_after_sweep = 0;
-  std::vector<std::shared_ptr<Distant>> distant;
+  std::map<const PeerState*, std::shared_ptr<Distant>> distant;
+  std::size_t distant_after_sweep = 0;
   Duration patience = Duration::max();  ///< The least of its revocations'.
 };
 
@@ -57,6 +61,8 @@ class Exports {
   explicit Exports(Core& core);
 
   Credential add(const Span& span, Access access, GpuWorks unfinished);
+  /// Null unless the ticket is valid.
+  std::shared_ptr<Export> find(const Credential& credential) const;
   /// Throws unless the ticket is valid and allows that access.
   std::shared_ptr<Export> admit(const Credential& credential, Access wanted = {}) const;
   /// Records a holder. The grant says which of the memory it may touch directly.

@@ -10,10 +10,14 @@
 #include "engine/core/peer_link.h"
 #include "engine/core/protocol.h"
 #include "engine/core/ticket.h"
+#include "engine/core/ticket_index.h"
 
 namespace crossdock {
 
-/// The route from one kind of local memory to one buffer of a peer. Immutable once settled.
+struct Holding;
+struct Placement;
+
+/// The route from one kind of local memory to one buffer of a peer. Immutable once settled, but for its notes.
 struct Choice {
   RemoteBuffer buffer;
   bool settled = false;
@@ -21,6 +25,11 @@ struct Choice {
   std::size_t rank = 0;       ///< Of its backend.
   Route route;                ///< Its link is null if there is none,
   std::string refusal;        ///< and this says why.
+  /// Set if a better route failed when it was tried. The cause may pass, so the search is repeated that long after the
+  /// choice is first used.
+  std::optional<Duration> lifetime;
+  mutable Instant expires = kNever;
+  mutable TicketIndex<Holding> users;  ///< To be told if the owner frees the buffer.
 };
 
 /// The routes from one kind of local memory to all of a ticket. Immutable.
@@ -29,6 +38,7 @@ struct Routing : Target {
   BackendSet avoided = 0;
   BackendSet passed_over = 0;                          ///< Those of them that would have been chosen.
   std::vector<std::shared_ptr<const Choice>> choices;  ///< By the grant's buffers.
+  Instant expires = kNever;                            ///< The earliest of theirs.
   Link* only = nullptr;                                ///< Set if one link serves them all.
   Layout zones;  ///< Otherwise: the ticket's own offsets, tagged with their buffer.
 };
@@ -49,15 +59,19 @@ struct Holding {
   bool released = false;  ///< Nor does any need it still.
   bool opening = false;
   std::optional<Error> denied;
-  /// These three last until a connection to the owner breaks.
+  /// These last until a connection to the owner breaks.
   std::optional<Grant> grant;
   std::shared_ptr<Claim> claim;
+  std::shared_ptr<const Placement> placement;
   std::vector<std::shared_ptr<const Routing>> routings;
+  std::vector<Routing> drafts;  ///< Their choices are those that have been settled so far.
 
   void drop_grant() {
     grant.reset();
     claim.reset();
+    placement.reset();
     routings.clear();
+    drafts.clear();
   }
 
  private:

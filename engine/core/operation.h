@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <list>
 #include <memory>
 #include <optional>
@@ -70,6 +71,11 @@ struct Operation : std::enable_shared_from_this<Operation> {
   std::string why_shunned;     ///< and this says why.
   Legs legs;
   std::uint64_t unmoved = 0;
+  // The data moves in more than one round only if its bytes alias. See aliasing.h.
+  bool overlap_checked = false;
+  bool repeats_checked = false;
+  bool local_work = false;  ///< A thread is examining or copying its bytes, and the round waits for that.
+  std::function<void(Operation&)> next_round;
   std::shared_ptr<Call> call;
   Posted helper;
   Gate gate;

@@ -50,12 +50,12 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   Caller calls{*this};
 
   // Its tickets that we have opened, and the routes to their memory. See Router.
-  std::vector<std::weak_ptr<Holding>> holdings;
-  std::size_t holdings_after_sweep = 0;
-  Credential introduction;  ///< The last ticket opened, in case its handle is dropped before we have paired.
-  std::vector<std::weak_ptr<Claim>> drainable_claims;
-  /// By its buffer, the memory here, and the rank from which the search began.
-  std::map<std::tuple<BufferId, Place, std::size_t>, std::shared_ptr<Choice>> choices;
+  TicketIndex<Holding> holdings;
+  Credential introduction;      ///< The last ticket opened, in case its handle is dropped before we have paired.
+  bool refused_ticket = false;  ///< Since the last handshake that succeeded.
+  TicketIndex<Claim> drainable_claims;
+  /// By its buffer, whether that may be written, the memory here, and the rank from which the search began.
+  std::map<std::tuple<BufferId, bool, Place, std::size_t>, std::shared_ptr<Choice>> choices;
   std::deque<std::shared_ptr<Search>> searches;
   Instant imported;  ///< When this side last finished mapping something; kNever while it is at it.
   std::map<std::string_view, std::set<std::string>> verdicts;

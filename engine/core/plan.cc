@@ -155,8 +155,9 @@ std::optional<std::shared_ptr<const Leg>> plan_word(Operation& operation, const 
   const std::shared_ptr<const Routing> routing =
       operation.core->router.routing(word.holding, *place, operation.peer->down);
   if (!routing) return {};
-  Link* link = routing->choices[index]->route.link;
-  if (!link || !link->maps_memory()) return nullptr;
+  const Route& route = routing->choices[index]->route;
+  Link* link = route.link;
+  if (!link || !link->maps_memory() || !route.native_atomics) return nullptr;
 
   locate_word(routing->located, word.offset);
   std::shared_ptr<Leg> leg = make_leg(operation, link, *place, Targets(routing));

@@ -25,17 +25,23 @@ Card Card::read(Reader& in) {
   for (std::uint32_t left = in.count(kMaxTransports); left > 0; --left) {
     card.transports.push_back(printable(in.text(limits::kNameBytes)));
   }
+  in.finish();
   return card;
 }
 
 std::string Hello::encode() const {
   Writer out;
-  card.write(out.put(from).put(to).put(pairing).put(ticket));
+  out.put(from).put(to).put(pairing).count(tickets.size());
+  for (const Credential& ticket : tickets) out.put(ticket);
+  card.write(out);
   return out.take();
 }
 
 Hello Hello::read(Reader& in) {
-  return {in.get<Incarnation>(), in.get<Incarnation>(), in.get<Key>(), in.get<Credential>(), Card::read(in)};
+  Hello hello{in.get<Incarnation>(), in.get<Incarnation>(), in.get<Key>()};
+  for (std::uint32_t left = in.count(kMaxTickets); left > 0; --left) hello.tickets.push_back(in.get<Credential>());
+  hello.card = Card::read(in);
+  return hello;
 }
 
 std::string LaneHello::encode() const {
@@ -43,8 +49,10 @@ std::string LaneHello::encode() const {
 }
 
 LaneHello LaneHello::read(Reader& in) {
-  return {in.get<Incarnation>(), in.get<Key>(), in.get<std::uint64_t>(), in.flag(),
-          std::string(in.text(limits::kNameBytes))};
+  LaneHello hello{in.get<Incarnation>(), in.get<Key>(), in.get<std::uint64_t>(), in.flag(),
+                  std::string(in.text(limits::kNameBytes))};
+  in.finish();
+  return hello;
 }
 
 std::string Grant::encode() const {
@@ -57,7 +65,9 @@ std::string Grant::encode() const {
         .put(buffer.size)
         .put(buffer.sharing)
         .flag(buffer.mappable)
-        .flag(buffer.lent);
+        .flag(buffer.lent)
+        .flag(buffer.writable)
+        .put(buffer.salted_origin);
   }
   out.count(layout.patterns().size());
   for (const Pattern& pattern : layout.patterns()) out.pattern(pattern);
@@ -71,7 +81,8 @@ Grant Grant::read(Reader& in) {
   for (std::uint32_t left = in.count(limits::kSegments); left > 0; --left) {
     grant.buffers.push_back({in.get<BufferId>(), in.choice(MemoryKind::host, MemoryKind::cuda), in.get<std::uint16_t>(),
                              in.get<std::uint64_t>(), in.choice(GpuSharing::none, GpuSharing::fabric), in.flag(),
-                             in.flag()});
+                             in.flag(), in.flag(), in.get<std::uint64_t>()});
+    if ((grant.buffers.back().salted_origin >> 61) != 0) throw Malformed("an offset is too large");
   }
   for (std::uint32_t left = in.count(limits::kSegments); left > 0; --left) {
     Pattern pattern = in.pattern();
@@ -81,6 +92,7 @@ Grant Grant::read(Reader& in) {
     grant.layout.append(std::move(pattern));
     if ((grant.layout.nbytes() >> 62) != 0) throw Malformed("a layout is too large");
   }
+  in.finish();
   return grant;
 }
 
@@ -97,7 +109,9 @@ void write_error(Writer& out, const Error& error) {
 
 Error read_error(Reader& in, Fault fault) {
   const bool known = fault >= Fault::failed && fault <= Fault::limit_exceeded;
-  return {known ? fault : Fault::failed, printable(in.text(kMaxMessageBytes))};
+  const std::string_view message = in.text(kMaxMessageBytes);
+  in.finish();
+  return {known ? fault : Fault::failed, printable(message)};
 }
 
 os::Address local_address_of(Incarnation incarnation) {

@@ -68,10 +68,12 @@ struct Card {
 };
 
 struct Hello {
+  static constexpr std::size_t kMaxTickets = 96;
+
   Incarnation from{};
   Incarnation to{};
-  Key pairing;  ///< Either this or the ticket must be valid.
-  Credential ticket;
+  Key pairing;  ///< Either this or one of the tickets must be valid.
+  std::vector<Credential> tickets;
   Card card;
 
   std::string encode() const;
@@ -95,7 +97,7 @@ struct Grant {
   Access access = Access::read_write;
   bool drained = false;  ///< The owner will ask the holder to drain when it revokes the ticket.
   std::vector<RemoteBuffer> buffers;
-  /// Tags index `buffers`. Offsets in a buffer that isn't lent mean nothing.
+  /// Tags index `buffers`. In a buffer that isn't lent, the offsets are salted addresses.
   Layout layout;
 
   std::string encode() const;

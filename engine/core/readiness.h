@@ -10,7 +10,7 @@
 
 namespace crossdock {
 
-using GpuWorks = std::vector<std::unique_ptr<GpuWork>>;
+using GpuWorks = std::vector<std::shared_ptr<GpuWork>>;
 
 /// The work that `after` names for this memory, and that hasn't finished.
 GpuWorks work_before(const After& after, const Span& span);

@@ -93,11 +93,15 @@ Span Regions::borrow(Memory memory) {
 Region Regions::allocate(std::uint64_t nbytes, Place place) {
   core_.enter();
   if ((nbytes >> 48) != 0) throw std::invalid_argument(cat("cannot allocate ", grouped(nbytes), " bytes"));
+  return keep(make(nbytes, place));
+}
+
+std::shared_ptr<RegionState> Regions::make(std::uint64_t nbytes, Place place) {
   prepare(place);
   Buffer buffer = allocate_buffer(nbytes, place);
   Memory memory{.data = os::pointer(buffer.base), .nbytes = nbytes, .place = place, .keeper = buffer.storage};
-  return keep(
-      std::make_shared<RegionState>(core_.shared_from_this(), std::move(memory), core_.cache.adopt(std::move(buffer))));
+  return std::make_shared<RegionState>(core_.shared_from_this(), std::move(memory),
+                                       core_.cache.adopt(std::move(buffer)));
 }
 
 void Regions::close(const std::shared_ptr<RegionState>& region) {

@@ -50,6 +50,8 @@ class Regions {
   Region add(Memory memory);
   Region allocate(std::uint64_t nbytes, Place place);
   Span borrow(Memory memory);
+  /// Allocates for the engine's own use. The result is not listed.
+  std::shared_ptr<RegionState> make(std::uint64_t nbytes, Place place);
   void close(const std::shared_ptr<RegionState>& region);
   /// Once nothing can touch any of them.
   void clear();

@@ -5,6 +5,21 @@
 namespace crossdock {
 namespace {
 
+// Memory is most often freed soon after its last use, so it is checked more often then.
+constexpr Duration kRecently = 5s;
+constexpr Duration kEarlyInterval = 100ms;
+constexpr Duration kLateInterval = 1s;
+// After this an entry goes even if its memory is still there, so that an idle endpoint can sleep.
+constexpr Duration kLongestIdle = 60s;
+
+bool is_freed(const GpuRange& range) {
+  try {
+    return gpu().inspect(range.device, range.base, range.size).fingerprint != range.fingerprint;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
 void widen_to_gpu_range(Buffer& buffer) {
   buffer.range = gpu().inspect(buffer.place.device, buffer.base, buffer.size);
   buffer.base = buffer.range.base;
@@ -12,6 +27,12 @@ void widen_to_gpu_range(Buffer& buffer) {
 }
 
 }  // namespace
+
+RegistrationCache::RegistrationCache(std::uint64_t idle_bytes_cap, os::Executor& chores,
+                                     std::function<void(BufferId)> dropped)
+    : cap_(idle_bytes_cap),
+      dropped_(std::move(dropped)),
+      sweeper_(std::make_shared<os::FunctionTask>(chores, [this] { return sweep(); })) {}
 
 RegistrationCache::Registration::~Registration() {
   if (entry_ && !birth_.inherited()) cache_.release(*entry_, creator_, lingers_);
@@ -89,6 +110,11 @@ void RegistrationCache::release(Entry& entry, bool creator, bool lingers) {
     unindex(entry);
   } else {
     entry.idle = idle_.insert(idle_.end(), &entry);
+    entry.idle_since = Clock::now();
+    if (next_sweep_ - kEarlyInterval > entry.idle_since) {
+      next_sweep_ = entry.idle_since + kEarlyInterval;
+      sweeper_->wake();
+    }
     idle_bytes_ += buffer.size;
     for (; idle_bytes_ > cap_; ++stats_.evictions) unindex(*idle_.front());
   }
@@ -110,6 +136,29 @@ void RegistrationCache::unindex(Entry& entry) {
   stats_.bytes -= entry.buffer.size;
   if (entry.users == 0 && entry.buffer.named) dropped_(entry.buffer.id);
   (entry.buffer.place.on_gpu() ? gpu_ : host_).erase(position);  // may destroy the entry
+}
+
+os::Next RegistrationCache::sweep() {
+  const Instant now = Clock::now();
+  std::vector<std::shared_ptr<Entry>> stale;  // Outlives the lock, since ending a registration may block.
+  std::unique_lock lock(mutex_);
+  if (now < next_sweep_) return os::Next::at(next_sweep_);
+  for (Entry* entry : idle_) stale.push_back(entry->shared_from_this());
+  lock.unlock();
+  std::erase_if(stale, [](const auto& entry) { return !is_freed(entry->buffer.range); });
+
+  lock.lock();
+  for (auto oldest = idle_.begin(); oldest != idle_.end() && now - (*oldest)->idle_since > kLongestIdle; ++oldest) {
+    stale.push_back((*oldest)->shared_from_this());
+  }
+  for (const auto& entry : stale) {
+    if (!entry->idle) continue;
+    ++stats_.evictions;
+    unindex(*entry);
+  }
+  const bool recent = !idle_.empty() && now - idle_.back()->idle_since < kRecently;
+  next_sweep_ = idle_.empty() ? kNever : Clock::now() + (recent ? kEarlyInterval : kLateInterval);
+  return os::Next::at(next_sweep_);
 }
 
 Stats::Cache RegistrationCache::stats() const {

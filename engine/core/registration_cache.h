@@ -8,13 +8,15 @@
 
 #include "crossdock/endpoint.h"
 #include "engine/core/buffer.h"
+#include "engine/os/executor.h"
 
 namespace crossdock {
 
 /// Finds the buffer that holds some memory, so that peers map it and NICs register it only once. Thread-safe.
 ///
-/// A GPU entry is checked against the driver at each hit, and so may outlive its users. Nothing tells when host
-/// pages change under an address, so a host entry is found only while the registration that made it lives.
+/// A GPU entry is checked against the driver at each hit, and so may outlive its users. A peer's mapping of it keeps
+/// the memory from the card even once it is freed, so an idle entry is checked from time to time too. Nothing tells
+/// when host pages change under an address, so a host entry is found only while the registration that made it lives.
 class RegistrationCache {
   struct Entry;
 
@@ -40,8 +42,7 @@ class RegistrationCache {
   };
 
   /// `dropped` is told of each named buffer that has gone for good. It must not call the cache.
-  RegistrationCache(std::uint64_t idle_bytes_cap, std::function<void(BufferId)> dropped)
-      : cap_(idle_bytes_cap), dropped_(std::move(dropped)) {}
+  RegistrationCache(std::uint64_t idle_bytes_cap, os::Executor& chores, std::function<void(BufferId)> dropped);
 
   Registration acquire(const Memory& memory);
   /// For memory that the engine has allocated.
@@ -51,11 +52,12 @@ class RegistrationCache {
  private:
   using Index = std::multimap<std::uint64_t, std::shared_ptr<Entry>>;
 
-  struct Entry {
+  struct Entry : std::enable_shared_from_this<Entry> {
     Buffer buffer;
     std::size_t users = 0;
     std::optional<Index::iterator> indexed;
     std::optional<std::list<Entry*>::iterator> idle;
+    Instant idle_since;
   };
 
   std::shared_ptr<Entry> find_on_host(const Buffer& wanted) const;
@@ -64,6 +66,7 @@ class RegistrationCache {
   void release(Entry& entry, bool creator, bool lingers);
   void leave_idle_list(Entry& entry);
   void unindex(Entry& entry);
+  os::Next sweep();
 
   std::uint64_t cap_;
   std::function<void(BufferId)> dropped_;
@@ -74,6 +77,8 @@ class RegistrationCache {
   std::uint64_t idle_bytes_ = 0;
   std::uint64_t next_id_ = static_cast<std::uint64_t>(BufferId::first_named);
   Stats::Cache stats_;
+  std::shared_ptr<os::Task> sweeper_;
+  Instant next_sweep_ = kNever;
 };
 
 }  // namespace crossdock

@@ -14,6 +14,8 @@ struct Search {
   Credential credential;
   std::uint32_t index = 0;  ///< Of the buffer, in the ticket's grant.
   std::size_t rank = 0;
+  decltype(PeerState::choices)::key_type key;
+  Duration lifetime{};  ///< For its choice, should a route fail.
   std::vector<std::string> reasons;
   std::vector<std::string> surprises;  ///< The reasons that a user would not expect.
 
@@ -26,16 +28,14 @@ struct Search {
 
 namespace {
 
-template <class Visitor>
-void for_each_holding(PeerState& peer, const Visitor& visit) {
-  for (const auto& weak : peer.holdings) {
-    if (const std::shared_ptr<Holding> holding = weak.lock()) visit(*holding);
-  }
-}
+// After a route has failed, how long the next best serves before it is tried again. Each failure lengthens that.
+constexpr Duration kFirstLifetime = 1s;
+constexpr Duration kLongestLifetime = 10min;
+constexpr Duration kLifetimeOfRefusal = 100ms;
 
-std::shared_ptr<const Routing> assemble(const Holding& holding, const Grant& grant, Routing routing) {
-  routing.credential = holding.ticket.credential;
-  routing.claim = holding.claim;
+bool has_expired(Instant time) { return time != kNever && Clock::now() >= time; }
+
+void locate_ticket(const Grant& grant, Routing& routing) {
   routing.only = routing.choices.empty() ? nullptr : routing.choices.front()->route.link;
   for (const auto& choice : routing.choices) {
     if (choice->route.link != routing.only) routing.only = nullptr;
@@ -48,20 +48,14 @@ std::shared_ptr<const Routing> assemble(const Holding& holding, const Grant& gra
     pattern.shift(routing.choices[pattern.tag]->route.address);
     routing.located.append(std::move(pattern));
   }
-  return std::make_shared<Routing>(std::move(routing));
 }
 
 }  // namespace
 
 std::shared_ptr<Holding> Router::open(Ticket ticket) {
   const std::shared_ptr<PeerState> peer = core_.connections.peer(ticket.owner, ticket.owner_name, ticket.owner_address);
-  if (peer->holdings.size() > 2 * peer->holdings_after_sweep) {
-    std::erase_if(peer->holdings, [](const auto& weak) { return weak.expired(); });
-    std::erase_if(peer->drainable_claims, [](const auto& weak) { return weak.expired(); });
-    peer->holdings_after_sweep = peer->holdings.size();
-  }
   auto holding = std::make_shared<Holding>(peer, std::move(ticket));
-  peer->holdings.push_back(holding);
+  peer->holdings.add(holding->ticket.credential.id, holding);
   peer->introduction = holding->ticket.credential;
   confirm(holding);
   return holding;
@@ -85,8 +79,13 @@ void Router::on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, con
   holding.opening = false;
   core_.transfers.stir(*holding.peer);
   if (answer.error) {
-    // Only the owner's own word is final. Whatever else went wrong has failed the transfers by itself.
-    if (answer.session || answer.error->fault() == Fault::failed) holding.denied = answer.error;
+    // Only a refusal of the ticket is final. A lack of memory, say, fails just the transfers that wait now, and a
+    // lost connection has failed those by itself.
+    if (answer.session && answer.error->fault() == Fault::access_denied) {
+      holding.denied = answer.error;
+    } else if (answer.session || answer.error->fault() == Fault::failed) {
+      core_.transfers.fail_all(core_.transfers.users_of(&holding), *answer.error);
+    }
     return;
   }
   Grant grant = Grant::read(answer.frame->body);
@@ -94,69 +93,62 @@ void Router::on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, con
     holding.denied.emplace(Fault::access_denied, "the ticket has been altered");
     return;
   }
-  if (holding.released) return;
+  if (holding.released || holding.denied) return;
   claim->set_owner(answer.session->page());
-  if (grant.drained) holding.peer->drainable_claims.push_back(claim);
+  if (grant.drained) holding.peer->drainable_claims.add(claim->ticket(), claim);
+  holding.placement = std::make_shared<Placement>(grant);
   holding.grant = std::move(grant);
   holding.claim = claim;
 }
 
-Credential Router::introduction(PeerState& peer) {
-  for_each_holding(peer, [&](const Holding& holding) {
-    if (peer.introduction.id == TicketId{} && !holding.denied) peer.introduction = holding.ticket.credential;
-  });
-  return peer.introduction;
+std::vector<Credential> Router::introductions(PeerState& peer) {
+  std::vector<Credential> tickets;
+  if (peer.introduction.id != TicketId{}) tickets.push_back(peer.introduction);
+  for (const auto& holding : peer.holdings.some((peer.refused_ticket ? Hello::kMaxTickets : 1) - tickets.size())) {
+    tickets.push_back(holding->ticket.credential);
+  }
+  return tickets;
 }
 
-bool Router::deny(PeerState& peer, TicketId ticket, const Error& error) {
-  for_each_holding(peer, [&](Holding& holding) {
-    if (holding.ticket.credential.id == ticket) holding.denied = error;
-  });
+void Router::deny(PeerState& peer, TicketId ticket, const Error& error) {
+  for (const auto& holding : peer.holdings.take(ticket)) {
+    holding->denied = error;
+    holding->drop_grant();
+  }
   if (peer.introduction.id == ticket) peer.introduction = {};
   core_.transfers.stir(peer);
-  return introduction(peer).id != TicketId{};
 }
 
 std::function<bool()> Router::drain(PeerState& peer, TicketId ticket, const Error& why) {
+  const std::vector<std::shared_ptr<Claim>> claims = peer.drainable_claims.of(ticket);
+  for (const auto& claim : claims) claim->recall();
   deny(peer, ticket, why);
-  std::vector<std::shared_ptr<Claim>> claims;
-  for (const auto& weak : peer.drainable_claims) {
-    if (auto claim = weak.lock(); claim && claim->ticket() == ticket) {
-      claim->recall();
-      claims.push_back(std::move(claim));
-    }
-  }
   // What a failed rail carried may still be in the network, until the owner has closed its end.
   return [claims, &peer] { return std::ranges::all_of(claims, &Claim::idle) && fenced(peer); };
 }
 
 void Router::forget(PeerState& peer, BufferId buffer) {
-  std::vector<std::shared_ptr<const void>> dropped;
-  for_each_holding(peer, [&](Holding& holding) {
-    if (!holding.grant || std::ranges::count(holding.grant->buffers, buffer, &RemoteBuffer::id) == 0) return;
-    if (!holding.denied) holding.denied = revoked_ticket();
-    holding.routings.clear();
-  });
-  std::erase_if(peer.choices, [&](const auto& entry) {
-    const bool gone = std::get<BufferId>(entry.first) == buffer;
-    if (gone) dropped.push_back(entry.second);
-    return gone;
-  });
+  std::vector<std::shared_ptr<Choice>> dropped;
+  for (auto at = peer.choices.lower_bound({buffer, false, {}, 0});
+       at != peer.choices.end() && std::get<BufferId>(at->first) == buffer; at = peer.choices.erase(at)) {
+    for (const auto& holding : dropped.emplace_back(at->second)->users.some()) {
+      if (!holding->denied) holding->denied = revoked_ticket();
+      holding->drop_grant();
+    }
+  }
   core_.discard(std::move(dropped));
   core_.transfers.stir(peer);
 }
 
 void Router::drop_grants(PeerState& peer) {
-  for_each_holding(peer, [](Holding& holding) { holding.drop_grant(); });
+  for (const auto& holding : peer.holdings.some()) holding->drop_grant();
   // The owner closes its rails with the connection. Their legs are routed anew, before they meet a claim that is cut
   // off.
   if (std::ranges::any_of(peer.links, [](const auto& link) { return link.first.second; })) {
     interrupt_links(peer);
     core_.defer([alive = peer.shared_from_this()] { resume_links(*alive); });
   }
-  for (const auto& weak : peer.drainable_claims) {
-    if (const auto claim = weak.lock()) claim->cut_off();
-  }
+  for (const auto& claim : peer.drainable_claims.some()) claim->cut_off();
   core_.discard(std::pair(std::exchange(peer.choices, {}), std::exchange(peer.searches, {})));
   peer.imported = {};
   core_.transfers.stir(peer);
@@ -164,35 +156,72 @@ void Router::drop_grants(PeerState& peer) {
 
 std::shared_ptr<const Routing> Router::routing(const std::shared_ptr<Holding>& holding, Place local,
                                                BackendSet avoided) {
-  for (const auto& known : holding->routings) {
-    if (known->local == local && known->avoided == avoided) return known;
+  const auto is_wanted = [&](const Routing& routing) { return routing.local == local && routing.avoided == avoided; };
+  for (auto known = holding->routings.begin(); known != holding->routings.end(); ++known) {
+    if (!is_wanted(**known)) continue;
+    if (!has_expired((*known)->expires)) return *known;
+    core_.discard(std::move(*known));
+    holding->routings.erase(known);
+    break;
   }
-  const Grant& grant = holding->grant.value();
-  Routing routing;
-  routing.local = local;
-  routing.avoided = avoided;
-  for (std::uint32_t index = 0; index < grant.buffers.size(); ++index) {
-    std::shared_ptr<Choice> choice = choose(holding, index, local, 0);
-    for (; choice->route.link && (avoided >> choice->rank & 1) != 0;
-         choice = choose(holding, index, local, choice->rank + 1)) {
-      routing.passed_over |= 1U << choice->rank;
+  if (const auto draft = std::ranges::find_if(holding->drafts, is_wanted); draft != holding->drafts.end()) {
+    if (!extend(holding, *draft)) return nullptr;
+    Routing complete = std::move(*draft);
+    holding->drafts.erase(draft);
+    return assemble(*holding, std::move(complete));
+  }
+  Routing draft;
+  draft.local = local;
+  draft.avoided = avoided;
+  if (extend(holding, draft)) return assemble(*holding, std::move(draft));
+  // The searches for all of its buffers then follow each other with no pause.
+  for (std::size_t index = draft.choices.size(); index < holding->grant.value().buffers.size(); ++index) {
+    choose(holding, static_cast<std::uint32_t>(index), local, 0);
+  }
+  holding->drafts.push_back(std::move(draft));
+  return nullptr;
+}
+
+bool Router::extend(const std::shared_ptr<Holding>& holding, Routing& draft) {
+  while (draft.choices.size() < holding->grant.value().buffers.size()) {
+    const auto index = static_cast<std::uint32_t>(draft.choices.size());
+    std::shared_ptr<Choice> choice = choose(holding, index, draft.local, 0);
+    for (; choice->route.link && (draft.avoided >> choice->rank & 1) != 0;
+         choice = choose(holding, index, draft.local, choice->rank + 1)) {
+      draft.passed_over |= 1U << choice->rank;
     }
-    routing.choices.push_back(std::move(choice));
+    if (!choice->settled) return false;
+    if (choice->route.mapping && (index == 0 || draft.choices.back() != choice)) {
+      choice->users.add(holding->ticket.credential.id, holding);
+    }
+    draft.choices.push_back(std::move(choice));
   }
-  if (!std::ranges::all_of(routing.choices, &Choice::settled)) return nullptr;
+  return true;
+}
+
+std::shared_ptr<const Routing> Router::assemble(Holding& holding, Routing routing) {
+  const Grant& grant = holding.grant.value();
   for (std::size_t index = 0; index < grant.buffers.size(); ++index) {
     const RemoteBuffer& now = grant.buffers[index];
     const RemoteBuffer& then = routing.choices[index]->buffer;
-    if (now.lent != then.lent || (now.lent && now.mappable && now.size != then.size)) {
+    if (now.lent != then.lent || (now.lent && now.mappable && now.size != then.size) ||
+        (allows(grant.access, Access::write) && !now.writable)) {
       throw Malformed("a buffer has changed");
     }
   }
   for (const auto& choice : routing.choices) {
+    if (choice->lifetime && choice->expires == kNever) {
+      choice->expires = Clock::now() + (choice->route.link ? *choice->lifetime : kLifetimeOfRefusal);
+    }
+    routing.expires = std::min(routing.expires, choice->expires);
     if (!choice->route.link) continue;
     Stats::Transport& counts = core_.meter.of(choice->route.link->transport());
     ++(std::exchange(choice->used, true) ? counts.route_cache.hits : counts.route_cache.misses);
   }
-  return holding->routings.emplace_back(assemble(*holding, grant, std::move(routing)));
+  routing.credential = holding.ticket.credential;
+  routing.claim = holding.claim;
+  locate_ticket(grant, routing);
+  return holding.routings.emplace_back(std::make_shared<Routing>(std::move(routing)));
 }
 
 std::shared_ptr<Choice> Router::choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local,
@@ -201,14 +230,17 @@ std::shared_ptr<Choice> Router::choose(const std::shared_ptr<Holding>& holding, 
   const RemoteBuffer& buffer = holding->grant.value().buffers[index];
   // Memory that isn't lent takes one route whichever buffer it is in, so it leaves no entry behind for each.
   const bool pooled = !buffer.lent && buffer.named();
-  const BufferId key = pooled ? BufferId{~static_cast<std::uint64_t>(buffer.kind)} : buffer.id;
-  std::shared_ptr<Choice>& choice = peer.choices[{key, local, first_rank}];
-  if (choice) return choice;
+  const BufferId id = pooled ? BufferId{~static_cast<std::uint64_t>(buffer.kind)} : buffer.id;
+  const std::tuple key(id, buffer.writable, local, first_rank);
+  std::shared_ptr<Choice>& choice = peer.choices[key];
+  if (choice && !has_expired(choice->expires)) return choice;
 
+  const Duration lifetime = choice ? std::min(4 * choice->lifetime.value(), kLongestLifetime) : kFirstLifetime;
+  if (choice) core_.discard(std::move(choice));
   choice = std::make_shared<Choice>();
   choice->buffer = buffer;
   const auto search = std::make_shared<Search>(choice, Approach{peer.acquaintance.value(), local, buffer},
-                                               holding->ticket.credential, index, first_rank);
+                                               holding->ticket.credential, index, first_rank, key, lifetime);
   if (!narrow(peer, *search)) {
     // One at a time, which bounds the descriptors in flight.
     peer.searches.push_back(search);
@@ -257,7 +289,8 @@ void Router::on_offer(PeerState& peer, const std::shared_ptr<Search>& search, co
   if (answer.error) {
     // That says nothing of the buffer: another ticket, or a later transfer, asks again.
     if (answer.session) deny(peer, search->credential.id, *answer.error);
-    std::erase_if(peer.choices, [&](const auto& entry) { return entry.second == search->choice; });
+    const auto listed = peer.choices.find(search->key);
+    if (listed != peer.choices.end() && listed->second == search->choice) peer.choices.erase(listed);
     return finish_search(peer);
   }
   peer.imported = kNever;
@@ -301,7 +334,10 @@ void Router::reject(PeerState& peer, Search& search, const std::string& reason, 
   const std::string_view name = core_.backends[search.rank++]->name();
   peer.verdicts[name].insert(cat("not for ", search.memories(), ": ", reason));
   search.reasons.push_back(cat(name, ": ", reason));
-  if (tried) search.surprises.push_back(search.reasons.back());
+  if (tried) {
+    search.surprises.push_back(search.reasons.back());
+    search.choice->lifetime = search.lifetime;
+  }
   search.approach.position = 0;
   if (search.approach.partial) core_.discard(std::move(search.approach.partial));
 }

@@ -22,10 +22,10 @@ class Router {
   /// The peer's link of that backend, made if need be.
   static PeerLink& link(PeerState& peer, Backend& backend, bool by_rails);
 
-  /// A ticket to show in a handshake.
-  static Credential introduction(PeerState& peer);
-  /// The owner has refused the ticket. Returns whether there is another to show.
-  bool deny(PeerState& peer, TicketId ticket, const Error& error);
+  /// The tickets to show in a handshake: one, or many once the owner has refused some.
+  static std::vector<Credential> introductions(PeerState& peer);
+  /// The owner has refused the ticket.
+  void deny(PeerState& peer, TicketId ticket, const Error& error);
   /// Stops direct copies through the ticket. The result says whether the last has ended.
   std::function<bool()> drain(PeerState& peer, TicketId ticket, const Error& why);
   void forget(PeerState& peer, BufferId buffer);
@@ -36,6 +36,9 @@ class Router {
 
  private:
   void on_grant(Holding& holding, const std::shared_ptr<Claim>& claim, const Answer& answer);
+  /// Adds the choices that are settled, in order. Returns whether it has them all.
+  bool extend(const std::shared_ptr<Holding>& holding, Routing& draft);
+  std::shared_ptr<const Routing> assemble(Holding& holding, Routing routing);
   std::shared_ptr<Choice> choose(const std::shared_ptr<Holding>& holding, std::uint32_t index, Place local,
                                  std::size_t first_rank);
   bool narrow(PeerState& peer, Search& search);

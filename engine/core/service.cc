@@ -103,6 +103,15 @@ os::Next Service::poll() {
   return pending_.empty() ? os::Next{} : os::Next::poll(last_pending_, 50us);
 }
 
+std::shared_ptr<GpuCall> Service::start_gpu_call(GpuCall::Poll poll) {
+  auto call = std::make_shared<GpuCall>(core_.workers, std::move(poll), [this] {
+    const std::scoped_lock lock(core_.mutex);
+    std::erase_if(pending_, try_to_answer);
+  });
+  call->wake();
+  return call;
+}
+
 Service::Attempt Service::begin(const std::shared_ptr<Session>& session, CallKind kind, std::uint64_t number,
                                 Reader& in) {
   switch (kind) {
@@ -130,9 +139,17 @@ Service::Attempt Service::begin(const std::shared_ptr<Session>& session, CallKin
 Service::Attempt Service::open(const std::shared_ptr<Session>& session, Reader& in) {
   const auto credential = in.get<Credential>();
   const std::uint32_t claim_slot = in.count(limits::kTickets - 1);
+  in.finish();
   return [this, session, credential, claim_slot]() -> std::optional<std::string> {
     const std::shared_ptr<Export> exported = core_.exports.admit(credential);
-    if (!all_done(exported->unfinished)) return {};
+    if (exported->unfinished && !exported->awaiting) {
+      exported->awaiting = start_gpu_call([exported, works = exported->unfinished] {
+        if (exported->gate.closed()) throw revoked_ticket();
+        return all_done(*works) ? std::optional<std::uint64_t>(0) : std::nullopt;
+      });
+    }
+    if (exported->unfinished && !exported->awaiting->result()) return {};
+    exported->unfinished.reset();
     return core_.exports.grant(*exported, session, claim_slot).encode();
   };
 }
@@ -142,6 +159,7 @@ void Service::describe(const std::shared_ptr<Session>& session, std::uint64_t nu
   const auto index = in.get<std::uint32_t>();
   const auto position = in.get<std::uint64_t>();
   Backend* backend = core_.backend_named(in.text(limits::kNameBytes));
+  in.finish();
   if (index >= exported->regions.size() || !backend) throw Malformed("no such buffer or transport");
   const std::shared_ptr<const Buffer> buffer = exported->regions[index]->hold->registration.buffer();
   const Acquaintance& peer = session->acquaintance();
@@ -151,12 +169,13 @@ void Service::describe(const std::shared_ptr<Session>& session, std::uint64_t nu
   session->peer()->maps_afar |= !peer.local && !backend->nics();
   answer_from(core_.chores, session, number, [session, exported, buffer, backend, position] {
     const Gate::Pass pass = enter(exported);
-    return backend->offer(*buffer, session->acquaintance(), position);
+    return backend->offer(*buffer, {session->acquaintance(), position, allows(exported->access, Access::write)});
   });
 }
 
 void Service::rail(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in) {
   const RailRequest request = RailRequest::read(in);
+  in.finish();
   Backend* backend = core_.backend_named(request.transport);
   if (!backend || !backend->nics()) throw Malformed("no such transport");
   core_.connections.require_room();
@@ -191,6 +210,7 @@ void Service::answer_from(os::Executor& executor, const std::shared_ptr<Session>
 Service::Attempt Service::drain(PeerState& peer, Reader& in) {
   const auto ticket = in.get<TicketId>();
   const Error why = in.flag() ? owner_gone() : revoked_ticket();
+  in.finish();
   return [drained = core_.router.drain(peer, ticket, why)] {
     return drained() ? std::optional<std::string>("") : std::nullopt;
   };
@@ -201,10 +221,11 @@ Service::Attempt Service::atomic(Reader& in) {
   const auto offset = in.get<std::uint64_t>();
   const auto operation = in.get<Atomic>();
   const bool is_signal = in.flag();
+  in.finish();
   if (operation.kind > Atomic::Kind::compare_swap) throw Malformed("an unknown atomic");
   const std::shared_ptr<Export> exported =
       core_.exports.admit(credential, is_signal ? Access::write : Access::read_write);
-  if (!exported->unfinished.empty()) throw Error(Fault::access_denied, "the ticket has not been opened");
+  if (exported->unfinished) throw Error(Fault::access_denied, "the ticket has not been opened");
   const auto [address, tag] = locate_word(exported->layout, offset);
   const Place place = exported->places[tag];
   // A signal's ticket need not allow reading, so it learns nothing.
@@ -217,15 +238,19 @@ Service::Attempt Service::atomic(Reader& in) {
     Gate::Pass pass;
     std::unique_ptr<GpuWork> work;
   };
-  return [=, at = address, launch = std::make_shared<Launch>(enter(exported))]() -> std::optional<std::string> {
+  const auto call = start_gpu_call([=, at = address, launch = std::make_shared<Launch>(enter(exported))] {
     if (!launch->work) launch->work = gpu().apply(place.device, operation, at);
-    if (!launch->work || !launch->work->done()) return {};
-    return answer(launch->work->value());
+    return launch->work && launch->work->done() ? std::optional(launch->work->value()) : std::nullopt;
+  });
+  return [call, answer] {
+    const std::optional<std::uint64_t> old = call->result();
+    return old ? std::optional(answer(*old)) : std::nullopt;
   };
 }
 
 Service::Attempt Service::fence(PeerState& peer, std::uint64_t number, Reader& in) {
   const auto epoch = in.get<std::uint64_t>();
+  in.finish();
   peer.fenced_epoch = std::max(peer.fenced_epoch, epoch);
   const auto is_stale = [epoch](const auto& lane) { return lane->epoch() <= epoch; };
   for (const auto& lane : peer.lanes) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/core/gpu_call.h"
 #include "engine/core/peer.h"
 
 namespace crossdock {
@@ -43,6 +44,8 @@ class Service {
   Attempt drain(PeerState& peer, Reader& in);
   Attempt atomic(Reader& in);
   Attempt fence(PeerState& peer, std::uint64_t number, Reader& in);
+  /// Pending calls are tried again when it has finished.
+  std::shared_ptr<GpuCall> start_gpu_call(GpuCall::Poll poll);
   static bool try_to_answer(Pending& call);
   os::Next poll();
 

@@ -23,6 +23,11 @@ bool is_refused(const std::exception& error) {
   return system && system->number() == ECONNREFUSED;
 }
 
+bool is_shortage(const std::exception& error) {
+  const auto* system = dynamic_cast<const os::SystemError*>(&error);
+  return system && (system->number() == EMFILE || system->number() == ENFILE || system->number() == ENOMEM);
+}
+
 }  // namespace
 
 Session::Session(Core& core, os::Fd accepted, bool local)
@@ -105,9 +110,8 @@ void Session::dial() {
     }
   }
   if (!channel_) channel_.emplace(os::Address::parse(peer_->address, false).dial());
-  const Credential ticket = core_.router.introduction(*peer_);
-  shown_ = ticket.id;
-  const Hello hello{core_.incarnation, peer_->incarnation, peer_->their_key, ticket, core_.card_for(*peer_)};
+  shown_ = Router::introductions(*peer_);
+  const Hello hello{core_.incarnation, peer_->incarnation, peer_->their_key, shown_, core_.card_for(*peer_)};
   greet(FrameKind::hello, hello.encode());
 }
 
@@ -116,7 +120,14 @@ void Session::greet(FrameKind kind, std::string_view body) {
   if (acquaintance_.local && kind != FrameKind::refusal) page.push_back(core_.page->file().duplicate());
   const std::string bytes = preamble() + frame(kind, body, page.size());
   channel_->queue(bytes, std::move(page));
+  greeted_ = true;
   channel_->flush();
+}
+
+void Session::refuse(const Error& error) {
+  Writer out;
+  write_error(out, error);
+  greet(FrameKind::refusal, out.bytes());
 }
 
 void Session::on_stranger(Frame& received) {
@@ -137,9 +148,7 @@ void Session::on_stranger(Frame& received) {
   try {
     on_hello(hello, received);
   } catch (const Error& error) {
-    Writer out;
-    write_error(out, error);
-    greet(FrameKind::refusal, out.bytes());
+    refuse(error);
     throw;
   }
   Writer out;
@@ -155,10 +164,11 @@ void Session::on_hello(const Hello& hello, const Frame& received) {
   }
   const std::shared_ptr<PeerState> known = core_.connections.find(hello.from);
   if (!(known && known->our_key == hello.pairing)) {
-    if (hello.ticket.id == TicketId{}) {
+    if (hello.tickets.empty()) {
       throw Error(Fault::access_denied, "it doesn't know this endpoint; open a valid ticket of its own first");
     }
-    core_.exports.admit(hello.ticket);
+    const auto is_valid = [this](const Credential& ticket) { return core_.exports.find(ticket) != nullptr; };
+    if (std::ranges::none_of(hello.tickets, is_valid)) throw revoked_ticket();
   }
   core_.connections.require_room();
   meet(hello.card, hello.from, received);
@@ -168,9 +178,16 @@ void Session::on_hello(const Hello& hello, const Frame& received) {
 void Session::on_reply(Frame& received) {
   if (received.kind == FrameKind::refusal) {
     const Error error = read_error(received.body, received.body.get<Fault>());
-    // One revoked ticket doesn't stand for the others.
-    const bool may_try_another = error.fault() == Fault::access_denied && core_.router.deny(*peer_, shown_, error);
-    may_try_another ? core_.connections.broken(*this, error.what(), {}) : core_.connections.failed(*this, error);
+    if (error.fault() == Fault::failed) {
+      return core_.connections.failed(*this, {Fault::failed, cat("it could not admit us: ", error.what())});
+    }
+    if (error.fault() != Fault::access_denied) return core_.connections.failed(*this, error);
+    // The tickets that were shown don't stand for the others.
+    for (const Credential& ticket : shown_) core_.router.deny(*peer_, ticket.id, error);
+    peer_->refused_ticket = true;
+    peer_->imported = std::max(peer_->imported, Clock::now());
+    const bool has_more = !Router::introductions(*peer_).empty();
+    has_more ? core_.connections.broken(*this, error.what(), {}) : core_.connections.failed(*this, error);
     return;
   }
   if (received.kind != FrameKind::welcome) throw Malformed("expected a welcome");
@@ -207,6 +224,7 @@ void Session::on_frame(Frame& received) {
       break;
     case FrameKind::forget:
       core_.router.forget(*peer_, received.body.get<BufferId>());
+      received.body.finish();
       break;
     case FrameKind::ping:
       on_ping(received);
@@ -242,6 +260,14 @@ void Session::on_input() {
 
 void Session::on_failure(const std::exception& error) {
   const bool wrong_version = dynamic_cast<const WrongVersion*>(&error) != nullptr;
+  if (is_shortage(error)) {
+    core_.connections.warn_of_shortage(error);
+    try {
+      if (!dialled_ && !greeted_) refuse(as_error(error));
+    } catch (const Error& unsent) {
+      log(LogLevel::debug, unsent.what());
+    }
+  }
   if (!peer_) {
     log(wrong_version ? LogLevel::warning : LogLevel::debug, cat("refused a connection: ", error.what()));
     if (wrong_version) ::send(channel_->socket().get(), preamble().data(), preamble().size(), MSG_NOSIGNAL);

@@ -46,6 +46,7 @@ class Session final : public os::Task {
   os::Next converse();
   void dial();
   void greet(FrameKind kind, std::string_view body);
+  void refuse(const Error& error);
   void on_stranger(Frame& received);
   void on_hello(const Hello& hello, const Frame& received);
   void on_reply(Frame& received);
@@ -64,8 +65,9 @@ class Session final : public os::Task {
   Instant born_;
   Instant last_heard_;
   ProgressTimer reports_;
-  TicketId shown_{};
+  std::vector<Credential> shown_;
   bool dialled_;
+  bool greeted_ = false;
   bool ready_ = false;
   bool closed_ = false;
   bool in_step_ = false;

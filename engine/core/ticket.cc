@@ -37,6 +37,7 @@ Ticket read_body(Reader& in) {
     part.description = in.text(limits::kDescriptionBytes);
     ticket.parts.push_back(std::move(part));
   }
+  in.finish();
   return ticket;
 }
 

@@ -48,6 +48,7 @@ Transfer Transfers::start(const std::shared_ptr<Operation>& operation, GpuWorks 
       std::exchange(operation->helper.start_here, false) ? operation->helper.task : nullptr;
   lock.unlock();
   if (task) task->run_here();
+  if (poster.repeats) poster.repeats->resend_repeats_unlocked();
   return Transfer(operation, true);
 }
 
@@ -98,8 +99,7 @@ void Transfers::satisfy(Operation& operation) {
 
 void Transfers::finish_stage(Operation& operation) {
   operation.stage = static_cast<Stage>(static_cast<int>(operation.stage) + 1);
-  operation.since = {};
-  advance(operation, nullptr);
+  resume(operation);
 }
 
 void Transfers::advance(Operation& operation, Poster* poster) {
@@ -155,13 +155,29 @@ bool Transfers::move_data(Operation& operation, Poster* poster) {
   if (operation.word) confirm(operation.word->holding, operation.is_atomic() ? Access::read_write : Access::write);
   if (!confirmed) return park(operation);
   if (operation.changes_peer() && !writes_settled(*operation.peer)) return park(operation);
-  if (operation.remote.nbytes() == 0) return operation.unmoved == 0;
+  if (operation.remote.nbytes() == 0) return operation.unmoved == 0 && !operation.local_work && !operation.next_round;
+  if (!std::exchange(operation.overlap_checked, true) && may_overlap_itself(operation) &&
+      !AliasCheck(operation).separate()) {
+    return false;
+  }
 
+  auto repeats =
+      !operation.repeats_checked && may_repeat_target(operation) ? std::make_unique<AliasCheck>(operation) : nullptr;
   Legs legs = plan_data(operation);
   if (legs.empty()) return park(operation);
+  operation.repeats_checked = true;
   operation.local.clear();
   operation.remote.clear();
-  return post(operation, std::move(legs), poster);
+  post(operation, std::move(legs), poster);
+  // The posting thread's own copy goes in order.
+  if (!repeats || (poster && poster->copies.size() == 1 && poster->bytes == operation.nbytes)) return false;
+  operation.local_work = true;
+  if (poster) {
+    poster->repeats = std::move(repeats);
+  } else {
+    repeats->resend_repeats();
+  }
+  return false;
 }
 
 bool Transfers::apply_word(Operation& operation, Poster* poster) {
@@ -220,7 +236,23 @@ void Transfers::moved(const Leg& leg, std::uint64_t bytes, std::uint64_t old_wor
   if (operation.is_atomic()) operation.value = old_word;
   operation.unmoved -= bytes;
   leg.unmoved -= bytes;
-  if (operation.unmoved == 0 && operation.remote.nbytes() == 0) finish_stage(operation);
+  end_round(operation);
+}
+
+void Transfers::end_round(Operation& operation) {
+  if (operation.ending() || operation.unmoved > 0 || operation.remote.nbytes() > 0) return;
+  if (operation.local_work) {
+    operation.since = kNever;
+  } else if (operation.next_round) {
+    std::exchange(operation.next_round, nullptr)(operation);
+  } else {
+    finish_stage(operation);
+  }
+}
+
+void Transfers::resume(Operation& operation) {
+  operation.since = {};
+  advance(operation, nullptr);
 }
 
 void Transfers::strand(const Leg& leg, std::uint64_t offset, std::uint64_t length, Instant last_progress) {
@@ -323,6 +355,7 @@ void Transfers::conclude(Operation& operation) {
   operation.word.reset();
   operation.note.reset();
   operation.prerequisites.clear();
+  operation.next_round = nullptr;
   operation.helper = {};
   operation.peer.reset();
 

@@ -6,6 +6,7 @@
 
 #include "crossdock/endpoint.h"
 #include "engine/core/active_transfers.h"
+#include "engine/core/aliasing.h"
 #include "engine/core/caller.h"
 #include "engine/core/detached.h"
 #include "engine/core/operation.h"
@@ -26,6 +27,10 @@ class Transfers {
   /// Something that the peer's parked transfers wait for may have changed.
   void stir(PeerState& peer);
   void moved(const Leg& leg, std::uint64_t bytes, std::uint64_t old_word = 0);
+  /// Goes on to the next round or stage, unless something of this one is still under way.
+  void end_round(Operation& operation);
+  /// Routes the bytes that no link has been given, after a time in which it waited for no peer.
+  void resume(Operation& operation);
   /// The link hands these bytes back, to be routed anew once the peer is fenced. It touches them no more.
   void strand(const Leg& leg, std::uint64_t offset, std::uint64_t length, Instant last_progress);
 
@@ -48,6 +53,7 @@ class Transfers {
   struct Poster {
     Legs copies;
     std::uint64_t bytes = 0;
+    std::unique_ptr<AliasCheck> repeats;
   };
 
   void begin(const std::shared_ptr<Operation>& operation, GpuWorks before, Poster& poster);

@@ -79,7 +79,10 @@ class Gpu {
   virtual GpuRange inspect(int device, std::uint64_t address, std::uint64_t size) = 0;
   /// The piece of the range that starts at `offset`.
   virtual GpuHandle share(const GpuRange& range, std::uint64_t offset) = 0;
-  virtual std::unique_ptr<GpuImport> import(int device, GpuSharing sharing, std::uint64_t size) = 0;
+  /// CUDA can't map a legacy handle read-only, so there `writable` changes nothing.
+  virtual std::unique_ptr<GpuImport> import(int device, GpuSharing sharing, std::uint64_t size, bool writable) = 0;
+  /// Whether atomics of kernels on `device` are atomic with those on `owner`, in the memory of `owner`.
+  virtual bool has_peer_atomics(int device, int owner) = 0;
   /// Lets kernels on `device` reach a range of this process. Throws if they can't.
   virtual void allow_access(int device, const GpuRange& range) = 0;
 
@@ -98,8 +101,8 @@ class Gpu {
 
   /// The work now queued on a stream; null if there is none.
   virtual std::unique_ptr<GpuWork> mark(int device, void* stream) = 0;
-  /// The work before an event; null if it is done.
-  virtual std::unique_ptr<GpuWork> watch(std::shared_ptr<void> event) = 0;
+  /// The work before an event's latest record; null if it is done. A later record changes nothing.
+  virtual std::unique_ptr<GpuWork> snapshot(void* event) = 0;
 
   /// One kernel on at most `sms` SMs, or all if 0. These return null if too many are in flight: try again soon.
   virtual std::unique_ptr<GpuWork> copy(int device, const Layout& from, const Layout& to, unsigned sms) = 0;

@@ -18,6 +18,7 @@ namespace {
 
 constexpr std::uint64_t kHugePage = 2 << 20;
 // Newer than some C libraries' headers. An older kernel refuses them, which only costs speed.
+constexpr int kPopulateRead = 22;
 constexpr int kPopulateWrite = 23;
 constexpr int kCollapse = 25;
 constexpr int kSealFutureWrite = 0x10;
@@ -47,6 +48,10 @@ Fd make_shared_file(const char* label, std::uint64_t size) {
   return file;
 }
 
+Fd read_only_copy(const Fd& file) {
+  return {open(cat("/proc/self/fd/", file.get()).c_str(), O_RDONLY | O_CLOEXEC), "reopen shared memory for reading"};
+}
+
 void forbid_new_writers(const Fd& file) { fcntl(file.get(), F_ADD_SEALS, kSealFutureWrite); }
 
 Mapping::Mapping(std::uint64_t size) : size_(size) {
@@ -54,7 +59,7 @@ Mapping::Mapping(std::uint64_t size) : size_(size) {
   madvise(data_, size_, MADV_HUGEPAGE);
 }
 
-Mapping::Mapping(const Fd& file, std::uint64_t size, bool writable) : size_(size) {
+Mapping::Mapping(const Fd& file, std::uint64_t size, bool writable) : size_(size), writable_(writable) {
   struct stat status{};
   const int seals = fcntl(file.get(), F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file.get(), &status) != 0 ||
@@ -106,7 +111,7 @@ void Mapping::commit(const Fd& file) const {
 }
 
 void Mapping::prefault(std::uint64_t offset, std::uint64_t length) const {
-  madvise(data_ + offset, std::min(length, size_ - offset), kPopulateWrite);
+  madvise(data_ + offset, std::min(length, size_ - offset), writable_ ? kPopulateWrite : kPopulateRead);
 }
 
 void Mapping::discard(std::uint64_t offset, std::uint64_t length) const {
@@ -114,6 +119,10 @@ void Mapping::discard(std::uint64_t offset, std::uint64_t length) const {
   const std::uint64_t first = round_up(offset, page);
   const std::uint64_t end = (offset + length) / page * page;
   if (first < end) madvise(data_ + first, end - first, MADV_REMOVE);
+}
+
+void Mapping::forbid_stores() const {
+  if (mprotect(data_, whole_pages(size_), PROT_READ) != 0) throw SystemError("make shared memory read-only");
 }
 
 void Mapping::hide_from_children() const { madvise(data_, whole_pages(size_), MADV_DONTFORK); }

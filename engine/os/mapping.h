@@ -9,6 +9,9 @@ namespace crossdock::os {
 /// A file in memory with no name, so that a crash leaves nothing. Its size is sealed.
 Fd make_shared_file(const char* label, std::uint64_t size);
 
+/// Another descriptor of the file, through which it can only be read.
+Fd read_only_copy(const Fd& file);
+
 /// Stops the file from being mapped for writing again. Does nothing where the kernel can't.
 void forbid_new_writers(const Fd& file);
 
@@ -33,12 +36,15 @@ class Mapping {
   /// Frees whole pages of a shared file, in every process that maps them. They read as zeros afterwards.
   void discard(std::uint64_t offset, std::uint64_t length) const;
   void hide_from_children() const;
+  /// Makes this process's own stores fault.
+  void forbid_stores() const;
 
  private:
   void map(int protection, int flags, int file);
 
   char* data_ = nullptr;
   std::uint64_t size_;
+  bool writable_ = true;
   Birth birth_;
 };
 

@@ -7,6 +7,7 @@ import struct
 
 import crossdock
 import pytest
+from crossdock._native import WIRE_VERSION
 from harness import tickets
 from harness.cluster import grant, meet
 from harness.memory import KIB, Noise
@@ -14,6 +15,24 @@ from harness.network import split_address
 from harness.routes import MAPPED, TCP, on_every_route, on_main_routes, on_route, on_routes
 from harness.tickets import PREAMBLE
 from harness.waiting import eventually
+
+
+def permissions_of_shared_regions():
+    with open("/proc/self/maps") as lines:
+        return sorted({line.split()[1] for line in lines if "crossdock-region" in line})
+
+
+@on_route(MAPPED)
+def test_a_read_only_ticket_maps_its_memory_read_only(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), KIB, owned=Noise(1), access="r")
+    holder = pair.holder
+    assert eventually(lambda: holder.run(permissions_of_shared_regions) == [])
+    pair.read().wait()
+    assert not pair.local.differs_from(Noise(1))
+    assert holder.run(permissions_of_shared_regions) == ["r--s"]
+    pair.local.fill(7)
+    holder.write(pair.local.span, holder.open(pair.owner.export(pair.owned.span, "w"))).wait()
+    assert not pair.owned.differs_from(7)
 
 
 @on_every_route
@@ -152,7 +171,7 @@ def test_a_peer_of_another_protocol_version_is_told_ours(cluster):
 @pytest.mark.parametrize(
     ("answer", "error", "words"),
     [
-        (b"XDCK" + struct.pack("<I", 7), crossdock.NoRoute, "version 7.*version 1"),
+        (b"XDCK" + struct.pack("<I", 7), crossdock.NoRoute, f"version 7.*version {WIRE_VERSION}"),
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", crossdock.PeerLost, "not crossdock"),
     ],
     ids=["newer", "foreign"],

@@ -1,6 +1,7 @@
 """Promise 7, GPU work is ordered; and what only GPU memory can get wrong."""
 
 import threading
+import time
 
 import crossdock
 import pytest
@@ -49,6 +50,62 @@ def test_a_transfer_starts_after_the_work_before_it(cluster):
         pair.owned.fill(0)
         pair.holder.run(write_behind_a_slow_fill, pair.holder, pair.local, pair.remote, ordering)
         assert not pair.owned.differs_from(9), ordering
+
+
+def record_again(event):
+    import torch
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        event.record()
+    event.synchronize()
+
+
+def order_by_an_event_that_is_recorded_again(post, buffer, *args):
+    import torch
+
+    event = torch.cuda.Event()
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        fill_slowly(buffer.tensor, 9)
+        event.record()
+    result = post(buffer.span, *args, after=event)
+    record_again(event)
+    return result
+
+
+@on_routes(lambda route: route.name in ("cuda-legacy", "cuda-over-tcp"))
+def test_an_event_counts_as_it_was_recorded_at_the_call(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=1)
+    holder, owner = pair.holder, pair.owner
+    pair.write().wait()
+    holder.run(order_by_an_event_that_is_recorded_again, holder.write, pair.local, pair.remote).wait()
+    assert not pair.owned.differs_from(9)
+
+    pair.local.fill(1)
+    pair.owned.fill(1)
+    ticket = owner.run(order_by_an_event_that_is_recorded_again, owner.export, pair.owned)
+    holder.read(holder.open(ticket), pair.local.span).wait()
+    assert not pair.local.differs_from(9)
+
+
+def write_layer_by_layer(endpoint, span, remote):
+    import torch
+
+    transfers, events = [], [torch.cuda.Event() for _ in range(40)]
+    for layer, event in enumerate(events):
+        torch.cuda._sleep(5 * SLOW_CYCLES if layer == 30 else SLOW_CYCLES // 1000)
+        event.record()
+        transfers.append(endpoint.write(span, remote, after=event))
+    crossdock.wait(transfers[:30])
+    assert not events[30].query()
+    for transfer in transfers:
+        transfer.wait()
+
+
+@on_legacy
+def test_a_late_event_does_not_hold_up_the_transfers_of_earlier_ones(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    pair.write().wait()
+    pair.holder.run(write_layer_by_layer, pair.holder, pair.local.span, pair.remote)
 
 
 def write_past_slow_work(endpoint, span, remote):
@@ -120,6 +177,39 @@ def test_the_engine_does_not_spoil_a_graph_capture(cluster, route):
         )
     assert holder.run(capture_beside_traffic, holder, local, owner.export(owned.span)) == 2
     assert not owned.differs_from(3, 0, 4 * MIB - KIB)
+
+
+class Exporter:
+    """A bare tensor, which nothing else holds."""
+
+    def __init__(self, endpoint, nbytes):
+        self._endpoint = endpoint
+        self._tensor = bare_tensor(Memory.TORCH_CUDA, nbytes)
+
+    def export(self):
+        return self._endpoint.export(self._tensor)
+
+    def free(self):
+        import torch
+
+        del self._tensor
+        torch.cuda.empty_cache()
+
+
+@between_torch_tensors
+def test_a_peer_unmaps_a_tensor_once_it_is_freed_and_not_between_tickets(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    local, exporter = holder.buffer(MIB), owner.run(Exporter, owner, 256 * MIB)
+    for pause in (0, 1.5, 0):
+        ticket = exporter.export()
+        holder.write(local.span, holder.open(ticket)[:MIB]).wait()
+        owner.revoke(ticket)
+        time.sleep(pause)
+    assert holder.stats()["transports"]["cuda_ipc"]["route_cache"]["misses"] == 1
+    assert holder.stats()["mappings"] == 1
+    exporter.free()
+    assert eventually(lambda: holder.stats()["mappings"] == 0)
+    assert owner.stats()["registration_cache"]["entries"] == 0
 
 
 class Neighbours:

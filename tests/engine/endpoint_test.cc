@@ -47,6 +47,24 @@ TEST_P(Pair, WritesBlocksThenSignalsThenNotifies) {
   EXPECT_EQ(transfer.transport(), GetParam());
 }
 
+TEST_P(Pair, PersistentNotificationsWaitForRoomAndKeepTheirOrder) {
+  const Peer peer = peer_of(holder.open(owner.export_named({})));
+  constexpr std::size_t kRoom = limits::kQueuedNotificationBytes / limits::kNotificationBytes;
+  std::vector<Transfer> sent;
+  for (std::size_t index = 0; index < kRoom + 4; ++index) {
+    const std::size_t nbytes = index <= kRoom ? limits::kNotificationBytes : 1;
+    sent.push_back(holder.notify_until_delivered(peer, std::string(nbytes, static_cast<char>(index))));
+  }
+  sent[kRoom - 1].wait();
+  EXPECT_FALSE(wait_for(std::span(sent).subspan(kRoom), 50ms, true));
+  for (std::size_t index = 0; index < sent.size();) {
+    const std::vector<Notification> notes = owner.notifications(20s);
+    ASSERT_FALSE(notes.empty());
+    for (const Notification& note : notes) EXPECT_EQ(note.payload.front(), static_cast<char>(index++));
+  }
+  sent.back().wait();
+}
+
 TEST_P(Pair, ThreadsRaceToPostCancelAndRevokeAndNothingLandsLate) {
   static constexpr std::size_t kBytes = 3 << 20;
   const auto race = [this](unsigned first_delay) {

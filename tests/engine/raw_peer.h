@@ -46,7 +46,7 @@ class RawPeer {
       : address_(os::Address::parse(ticket.owner_address, false)), control_(address_.dial()) {
     const Card card{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
     send_all(control_.socket(),
-             preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, ticket.credential, card}.encode()));
+             preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, {ticket.credential}, card}.encode()));
     Frame welcome = next_frame();
     if (welcome.kind != FrameKind::welcome) throw read_error(welcome.body, welcome.body.get<Fault>());
     pairing_ = Card::read(welcome.body).key;

@@ -162,12 +162,18 @@ TEST_F(Owner, AppliesARepeatedCallOnceAndAnOvertakenOneNever) {
   EXPECT_EQ(memory()[kBytes], 3);
 }
 
+TEST_F(Owner, RefusesACallWithBytesLeftOver) {
+  EXPECT_THROW(peer.call(1, CallKind::atomic, add_one(0) + "x"), Error);
+  expect_unharmed();
+}
+
 TEST_F(Owner, GivesADistantHolderNoAddress) {
   const std::string body = peer.call(1, CallKind::open, Writer().put(ticket.credential).count(0).bytes());
   Reader in(body);
   const Grant grant = Grant::read(in);
   EXPECT_FALSE(grant.buffers.at(0).lent);
-  EXPECT_EQ(grant.layout.patterns().front().base, 0);
+  EXPECT_EQ(grant.buffers.at(0).salted_origin, 0);
+  EXPECT_NE(grant.layout.patterns().front().base, os::address_of(memory().data()));
   EXPECT_THROW(peer.call(2, CallKind::describe,
                          Writer().put(ticket.credential).count(0).put<std::uint64_t>(0).text("tcp").bytes()),
                Error);

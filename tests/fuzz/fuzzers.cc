@@ -205,7 +205,7 @@ Seeds frames_seeds() {
   NicAddress{"mlx5_0", 1, 2}.write(nic);
   Seeds seeds;
   for (const std::string& first :
-       {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, kStandIn, card}.encode()),
+       {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, {kStandIn}, card}.encode()),
         frame(FrameKind::lane_hello, LaneHello{Incarnation{1}, kStandIn.key, 3, true, "tcp"}.encode()),
         frame(FrameKind::welcome, welcome.bytes()), frame(FrameKind::refusal, refusal.bytes()),
         frame(FrameKind::call, RailRequest{"rdma", 1, {0, 1}, 4, "card"}.encode()),

@@ -30,6 +30,7 @@ def hello_for(ticket, incarnation):
         struct.pack("<Q", incarnation)
         + body[8:16]
         + bytes(16)
+        + struct.pack("<I", 1)
         + body[access - 24 : access]
         + texts
         + bytes(20)

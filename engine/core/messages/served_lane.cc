@@ -82,7 +82,7 @@ Payload ServedLane::resolve(const Request& request, const Layout& wanted) {
     const std::scoped_lock lock(core_.mutex);
     const bool writes = request.action == static_cast<int>(Action::write);
     exported = core_.exports.admit(request.credential, writes ? Access::write : Access::read);
-    if (!exported->unfinished.empty()) return refuse(Status::denied);  // no holder has been granted it yet
+    if (exported->unfinished) return refuse(Status::denied);  // no holder has been granted it yet
   } catch (const Error&) {
     return refuse(Status::denied);
   }

@@ -38,7 +38,8 @@ class RailBackend final : public Backend {
   bool needs_offer(const Approach& approach) const override { return approach.remote.lent && approach.remote.named(); }
 
   // The keys of the pieces from `position` on, as far as they are registered.
-  Offer offer(const Buffer& buffer, const Acquaintance& /*peer*/, std::uint64_t position) override {
+  Offer offer(const Buffer& buffer, const OfferRequest& request) override {
+    const std::uint64_t position = request.position;
     Writer out;
     try {
       const Keys& keys = nics_.enrol(buffer, Nics::Use::by_peers, position);

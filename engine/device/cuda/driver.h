@@ -18,6 +18,7 @@ namespace crossdock::cuda {
   X(cuDeviceGetAttribute)             \
   X(cuDeviceGetCount)                 \
   X(cuDeviceGetName)                  \
+  X(cuDeviceGetP2PAttribute)          \
   X(cuDeviceGetPCIBusId)              \
   X(cuDeviceGetUuid)                  \
   X(cuDevicePrimaryCtxRetain)         \
@@ -61,6 +62,7 @@ namespace crossdock::cuda {
   X(cuStreamIsCapturing)              \
   X(cuStreamQuery)                    \
   X(cuStreamSynchronize)              \
+  X(cuStreamWaitEvent)                \
   X(cuThreadExchangeStreamCaptureMode)
 
 /// The driver's functions, found at run time: nothing links to it.

@@ -86,7 +86,8 @@ struct Physical {
 /// Reserved addresses, filled with mappings from the start.
 class Row final : public GpuImport {
  public:
-  Row(Device device, GpuSharing sharing, std::uint64_t size) : device_(device), sharing_(sharing), size_(size) {
+  Row(Device device, GpuSharing sharing, std::uint64_t size, bool writable = true)
+      : device_(device), sharing_(sharing), size_(size), writable_(writable) {
     check(driver().cuMemAddressReserve(&base_, size, 0, 0, 0), "reserve GPU addresses");
   }
 
@@ -116,7 +117,8 @@ class Row final : public GpuImport {
     check(driver().cuMemMap(at, size, 0, memory.handle, 0), "map GPU memory");
     pieces_.push_back(size);
     mapped_ += size;
-    const CUmemAccessDesc access{location_of(device_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    const CUmemAccessDesc access{location_of(device_),
+                                 writable_ ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ};
     check(driver().cuMemSetAccess(at, size, &access, 1), "reach the memory from this GPU");
   }
 
@@ -127,6 +129,7 @@ class Row final : public GpuImport {
   Device device_;
   GpuSharing sharing_;
   std::uint64_t size_;
+  bool writable_;
   CUdeviceptr base_ = 0;
   std::uint64_t mapped_ = 0;
   std::vector<std::uint64_t> pieces_;
@@ -279,10 +282,10 @@ GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset) {
   return handle;
 }
 
-std::unique_ptr<GpuImport> import(Device device, GpuSharing sharing, std::uint64_t size) {
+std::unique_ptr<GpuImport> import(Device device, GpuSharing sharing, std::uint64_t size, bool writable) {
   const Scope scope(device.context);
   if (sharing == GpuSharing::legacy) return std::make_unique<LegacyImport>(device);
-  return std::make_unique<Row>(device, sharing, size);
+  return std::make_unique<Row>(device, sharing, size, writable);
 }
 
 void allow_access(Device device, Device owner, std::uint64_t address) {

@@ -8,6 +8,7 @@
 
 #include "crossdock/api.h"
 #include "engine/device/cuda/driver.h"
+#include "engine/device/cuda/events.h"
 #include "engine/device/cuda/launcher.h"
 #include "engine/device/cuda/memory.h"
 #include "engine/os/text.h"
@@ -39,20 +40,6 @@ GpuInfo describe(int index) {
   }
   return info;
 }
-
-class EventWork final : public GpuWork {
- public:
-  EventWork(CUcontext context, std::shared_ptr<void> event) : context_(context), event_(std::move(event)) {}
-
-  bool done() override {
-    const Scope scope(context_);
-    return is_done(driver().cuEventQuery(static_cast<CUevent>(event_.get())));
-  }
-
- private:
-  CUcontext context_;
-  std::shared_ptr<void> event_;
-};
 
 class CudaGpu final : public Gpu {
  public:
@@ -89,8 +76,18 @@ class CudaGpu final : public Gpu {
     return cuda::share(device(range.device), range, offset);
   }
 
-  std::unique_ptr<GpuImport> import(int index, GpuSharing sharing, std::uint64_t size) override {
-    return cuda::import(device(index), sharing, size);
+  std::unique_ptr<GpuImport> import(int index, GpuSharing sharing, std::uint64_t size, bool writable) override {
+    return cuda::import(device(index), sharing, size, writable);
+  }
+
+  bool has_peer_atomics(int index, int owner) override {
+    CUdevice from = 0;
+    CUdevice to = 0;
+    int native = 0;
+    return driver().cuDeviceGet(&from, index) == CUDA_SUCCESS && driver().cuDeviceGet(&to, owner) == CUDA_SUCCESS &&
+           driver().cuDeviceGetP2PAttribute(&native, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, from, to) ==
+               CUDA_SUCCESS &&
+           native != 0;
   }
 
   void allow_access(int index, const GpuRange& range) override {
@@ -132,36 +129,13 @@ class CudaGpu final : public Gpu {
             }};
   }
 
-  std::unique_ptr<GpuWork> mark(int index, void* handle) override {
-    CUcontext context = device(index).context;
-    const Scope scope(context);
-    auto* stream = static_cast<CUstream>(handle);
-    // Asked first, since a query would spoil the capture.
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult asked = driver().cuStreamIsCapturing(stream, &capture);
-    if (asked == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-      throw std::invalid_argument(
-          "the stream is capturing a CUDA graph, which a transfer can't join; pass after=False");
-    }
-    check(asked, "use the stream");
-    if (is_done(driver().cuStreamQuery(stream))) return nullptr;
-
-    CUevent event = nullptr;
-    check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event");
-    std::shared_ptr<void> owned(event, [context](CUevent finished) {
-      const Scope inner(context);
-      driver().cuEventDestroy(finished);
-    });
-    check(driver().cuEventRecord(event, stream), "record an event");
-    return std::make_unique<EventWork>(context, std::move(owned));
+  std::unique_ptr<GpuWork> mark(int index, void* stream) override {
+    return events(index).mark(static_cast<CUstream>(stream));
   }
 
-  std::unique_ptr<GpuWork> watch(std::shared_ptr<void> event) override {
-    CUcontext context = nullptr;
-    driver().cuCtxGetCurrent(&context);
-    auto work = std::make_unique<EventWork>(context ? context : device(std::max(prepared_device(), 0)).context,
-                                            std::move(event));
-    return work->done() ? nullptr : std::move(work);
+  std::unique_ptr<GpuWork> snapshot(void* event) override {
+    // A stream may wait for an event of any device.
+    return events(std::max(prepared_device(), 0)).snapshot(static_cast<CUevent>(event));
   }
 
   std::unique_ptr<GpuWork> copy(int index, const Layout& from, const Layout& to, unsigned sms) override {
@@ -177,6 +151,7 @@ class CudaGpu final : public Gpu {
     std::mutex mutex;
     std::atomic<CUcontext> context = nullptr;
     std::atomic<Launcher*> launcher = nullptr;
+    std::atomic<Events*> events = nullptr;
   };
 
   State& state(int index) {
@@ -197,14 +172,17 @@ class CudaGpu final : public Gpu {
     return {index, known.context};
   }
 
-  Launcher& launcher(int index) {
+  template <class Part>
+  Part& part(int index, std::atomic<Part*> State::* member) {
     State& known = state(index);
-    if (!known.launcher) {
+    if (!(known.*member)) {
       const std::scoped_lock lock(known.mutex);
-      if (!known.launcher) known.launcher = new Launcher(device(index).context);
+      if (!(known.*member)) known.*member = new Part(device(index).context);
     }
-    return *known.launcher;
+    return *(known.*member);
   }
+  Launcher& launcher(int index) { return part(index, &State::launcher); }
+  Events& events(int index) { return part(index, &State::events); }
 
   std::vector<GpuInfo> infos_;
   std::deque<State> states_;

@@ -18,6 +18,7 @@
 
 namespace crossdock {
 
+class GpuWork;
 struct Core;
 struct PeerState;
 
@@ -100,14 +101,21 @@ struct Notification {
 
 /// The GPU work that must finish first; none by default. At most one way is set.
 struct After {
-  /// A cudaEvent_t. The pointer's owner keeps it from being destroyed, as with Memory::keeper.
+  /// A cudaEvent_t, as it is recorded now. The pointer's owner keeps it from being destroyed, as with Memory::keeper.
   std::shared_ptr<void> event;
   /// A cudaStream_t and its device: the work queued there now.
   std::optional<std::pair<void*, int>> stream;
 
   /// For the engine. Gives a cudaStream_t for each GPU that the memory is on: the work queued there now.
   void* (*current_stream)(int device) = nullptr;
+  /// For the engine. See `mark_now`.
+  std::shared_ptr<GpuWork> marked;
 };
+
+/// The work that `after` names at this moment, for a transfer that is posted later. `device` is that of its memory.
+CROSSDOCK_API After mark_now(const After& after, int device);
+/// For a result of `mark_now`. Throws if the work has failed.
+CROSSDOCK_API bool is_done(const After& marked);
 
 struct TransferOptions {
   std::optional<std::string> notify;  ///< Delivered after the data and the signal.

@@ -1,10 +1,11 @@
 """What differs between torch and numpy. It never imports torch: a tensor's owner has done so."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from crossdock._native import GpuMark
 from crossdock._storages import stand_for
 from crossdock._tensors import check_tensor, name_of
 
@@ -50,16 +51,6 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, wha
     return extent
 
 
-def mark(after: Any, device: str) -> Any:
-    """An event for the work that `after` names now, as the endpoint takes it; False if there is none."""
-    if after is False or (after is None and device == "cpu"):
-        return False
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        if after is None:
-            return torch.cuda.current_stream(device).record_event()
-        if isinstance(after, torch.cuda.Stream):
-            return after.record_event()
-        if isinstance(after, torch.cuda.Event):
-            return after
-    raise TypeError(f"after must be None, False, or a torch.cuda event or stream, not {type(after).__name__}")
+def mark(after: Any, device: str) -> GpuMark | Literal[False]:
+    """The work that `after` names now, as the endpoint takes it; False if there is none."""
+    return False if after is False or (after is None and device == "cpu") else GpuMark(after, device)

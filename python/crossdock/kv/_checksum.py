@@ -23,7 +23,7 @@ def checksum(placement: Placement, plan: Plan, tokens: range, after: list[Any], 
     """Of what `plan` moves, once the events in `after` have fired. Gives up once it is `needless`."""
     part, layout = placement.part, placement.part.layout
     for event in filter(None, after):
-        while not event.query():
+        while not event.done():
             if needless.is_set:
                 return b""
             time.sleep(1e-4)

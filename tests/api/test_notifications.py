@@ -1,0 +1,38 @@
+"""Who gets a notification, and whose quota it uses."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import crossdock
+import pytest
+
+RESERVED = b"\0crossdock.test"
+
+
+def test_an_applications_unread_notifications_leave_the_layers_their_room(endpoint):
+    with crossdock.Endpoint(listen="127.0.0.1") as sender:
+        peer = sender.open(endpoint.export({})).peer
+        for _ in range(16):
+            sender.notify(peer, bytes(1 << 20)).wait()
+        with pytest.raises(crossdock.LimitExceeded):
+            sender.notify(peer, b"one more").wait()
+        sender.notify(peer, RESERVED).wait()
+    assert [note.payload for note in endpoint.notifications(prefix=RESERVED)] == [RESERVED]
+
+
+def test_each_waiting_thread_gets_what_starts_with_its_prefix(endpoint):
+    prefixes = [b"a", b"bb", b"bc", b"ccc", RESERVED]
+    peer = endpoint.open(endpoint.export({})).peer
+    with ThreadPoolExecutor(len(prefixes)) as threads:
+        taken = [threads.submit(endpoint.notifications, 20, prefix) for prefix in prefixes]
+        for payload in [b"b", *(prefix + b"!" for prefix in prefixes)]:
+            endpoint.notify(peer, payload).wait()
+        assert [[note.payload for note in notes.result()] for notes in taken] == [
+            [p + b"!"] for p in prefixes
+        ]
+    assert [note.payload for note in endpoint.notifications()] == [b"b"]
+
+
+def test_a_notification_to_the_endpoint_itself_needs_no_connection(endpoint):
+    peer = endpoint.open(endpoint.export({})).peer
+    assert endpoint.notify(peer, b"wake").done()
+    assert [(note.peer, note.payload) for note in endpoint.notifications()] == [(peer, b"wake")]
