@@ -1,0 +1,176 @@
+"""Runs the docs' Python blocks. Most are fragments, so each page has a preamble that defines what they use.
+
+A preamble returns names for one block. Under BEFORE it may map a piece of a statement to a function,
+which is given the block's names just before that statement runs: it plays the other process.
+"""
+
+import ast
+import asyncio
+import contextlib
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+import crossdock
+import numpy as np
+import torch
+import torch.distributed as dist
+from crossdock import directory, ep, kv
+
+BEFORE = "before each statement"
+# The address that the docs use for this host.
+HOST = "10.0.0.5"
+
+
+def api(stack):
+    endpoint, other = (stack.enter_context(crossdock.Endpoint()) for _ in range(2))
+    a, b = (endpoint.register(np.zeros((4, 32768), np.uint8)) for _ in range(2))
+    x, y, tensor = np.ones(8, np.uint64), np.ones(8, np.uint64), torch.zeros(8)
+    remote = endpoint.open(other.export({"layer0": np.zeros_like(x), "layer1": np.zeros_like(y)}))
+    other.notify(other.open(endpoint.export({})).peer, b"hello").wait()
+    ours, theirs = np.ones(8, np.uint64), endpoint.open(other.export(np.zeros(8, np.uint64)))
+    return locals() | {
+        "ids": [3, 1],
+        "region": endpoint.register(np.full(1, 80, np.uint64)),
+        "counters": endpoint.open(other.export(np.zeros(1, np.uint64))),
+        "expected": 1,
+        "desired": 2,
+        "transfers": [endpoint.write(ours, theirs)],
+        BEFORE: {
+            "transfer = endpoint.write(": lambda names: names.update(source=ours, target=theirs),
+            "transfer = endpoint.read(": lambda names: names.update(source=theirs, target=ours),
+        },
+    }
+
+
+def kv_page(stack):
+    def new_endpoint():
+        return stack.enter_context(crossdock.Endpoint())
+
+    def new_layers():
+        return [np.zeros((2, 512, 16, 2, 4), np.float16) for _ in range(2)]
+
+    def cache_of(rank):
+        axes = "kv block token head dim"
+        return kv.Cache(new_layers(), axes, model="llama-3-70b", kv_heads=8, tp_rank=rank, tp_size=4)
+
+    def instance(parts_of_each_rank):
+        workers = [stack.enter_context(kv.Worker(new_endpoint(), parts)) for parts in parts_of_each_rank]
+        return workers, [worker.manifest for worker in workers]
+
+    def parts():
+        caches = {
+            name: kv.Cache(new_layers(), "kv block token head dim", model="m") for name in ("target", "draft")
+        }
+        return caches | {"hidden": kv.State([np.zeros((4, 8))], model="m", replicated=True)}
+
+    def far_side(names):
+        return theirs[0].connect([names["worker"].manifest, *siblings])
+
+    blocks = kv.Blocks(list(range(512)), tokens=8192)
+    theirs, manifests = instance(map(cache_of, range(4)))
+    (worker, *_), (_, *siblings) = instance(map(cache_of, range(4)))
+    (near, _), (_, far) = instance([parts(), parts()])
+    return parts() | {
+        "kv": kv,
+        "endpoint": new_endpoint(),
+        "layers": new_layers(),
+        "rank": 0,
+        "manifests": manifests,
+        "table": list(range(512)),
+        "run_layer": lambda layer: None,
+        "worker": worker,
+        "other": worker.connect(manifests),
+        "rows": np.zeros((4, 8)),
+        "blocks": blocks,
+        "draft_blocks": blocks,
+        "slot": 1,
+        "layer": 0,
+        BEFORE: {
+            "for layer in cache.layers": lambda names: far_side(names).receive("request-7", blocks),
+            "kv.State(": lambda names: names.update(other=near.connect([far]), manifests=[far]),
+            "other.receive(": lambda names: far_side(names).send("request-7", blocks),
+        },
+    }
+
+
+def leave_process_group():
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def distributed(stack):
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    stack.callback(leave_process_group)
+    return {"dist": dist, "tensor": torch.ones(4)}
+
+
+def expert_layer(stack):
+    stack.callback(leave_process_group)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return {
+        "process_group": dist.group.WORLD,
+        "num_experts": 8,
+        "x": torch.ones(4, 7168, dtype=torch.bfloat16),
+        "topk_idx": torch.arange(8).repeat(4, 1),
+        "topk_weights": torch.ones(4, 8),
+        "grouped_gemm": lambda tokens, offsets: tokens,
+        "shared_expert": lambda x: x,
+        "run_experts": lambda rows, counts: rows[0].to(torch.bfloat16),
+    }
+
+
+def experts(stack):
+    names = expert_layer(stack)
+    group = ep.ExpertGroup(None, num_experts=8, hidden=7168, top_k=8, max_tokens=4)
+    stack.callback(group.close)
+    return names | {"group": group}
+
+
+def directory_page(stack):
+    Path("cluster.key").write_text(directory.new_key())
+    return {"Client": directory.Client, "Server": directory.Server, "Path": Path}
+
+
+def ray_page(stack):
+    import ray
+
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=secrets.token_hex())
+    ray.init(
+        "local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, _temp_dir=os.getcwd()
+    )
+    stack.callback(ray.shutdown)
+    return {}
+
+
+PREAMBLES = {
+    "api.md": api,
+    "deep-ep.md": expert_layer,
+    "directory.md": directory_page,
+    "distributed.md": distributed,
+    "experts.md": experts,
+    "kv.md": kv_page,
+    "ray.md": ray_page,
+}
+
+
+def run_block(page, block):
+    """In a folder of its own, and with no GPU."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(folder)
+        names = {"__name__": "__main__", BEFORE: {}}
+        names |= {"asyncio": asyncio, "crossdock": crossdock, "np": np, "torch": torch}
+        names |= PREAMBLES[page](stack) if page in PREAMBLES else {}
+        for statement in ast.parse(block.replace('"cuda:0"', '"cpu"')).body:
+            for piece, prepare in names[BEFORE].items():
+                if piece in ast.unparse(statement):
+                    prepare(names)
+            code = compile(ast.Module([statement], []), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if coroutine := eval(code, names):
+                asyncio.run(coroutine)
+        for made in names.values():
+            if type(made).__module__.startswith("crossdock") and hasattr(made, "close"):
+                stack.callback(made.close)
