@@ -82,8 +82,9 @@ if(CROSSDOCK_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/engine/*.cc)
   add_executable(engine_tests ${test_sources})
   target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
+  target_compile_options(engine_tests PRIVATE -O0) # optimizing them takes longer than it saves
   add_library(fuzzers OBJECT EXCLUDE_FROM_ALL tests/fuzz/fuzzers.cc) # for clang-tidy; tests/checks.mk builds it
-  add_executable(engine_cost benchmarks/engine_cost.cc)
+  add_executable(engine_cost EXCLUDE_FROM_ALL benchmarks/engine_cost.cc)
   target_link_libraries(engine_cost PRIVATE engine)
 endif()
 

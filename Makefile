@@ -1,4 +1,4 @@
-# Every target does its own set-up, in .venv.
+# Every target does its own set-up: system packages by apt, and the rest in .venv.
 
 PYTHON ?= python3
 VENV := .venv
@@ -6,47 +6,76 @@ BIN := $(CURDIR)/$(VENV)/bin
 BUILD := build/dev
 VLLM := build/vllm
 JOBS ?= $(shell nproc)
+# Most tests spend their time waiting for other processes.
+WORKERS ?= $(shell echo $$(($(JOBS) < 6 ? $(JOBS) + 2 : 8)))
 export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+MAKEFLAGS += --no-print-directory
+
+# pip compiles no bytecode, since little of torch is ever imported. Python must then cache what is.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --no-compile
+
+# With no GPU here, one architecture will do: its PTX runs on every later one.
+ifeq ($(wildcard /dev/nvidiactl /dev/dxg),)
+export CUDAARCHS ?= 80
+endif
 
 CXX_FILES = $(shell find engine backends bindings benchmarks examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
-.PHONY: demo test test-cxx build lint tidy test-engine test-python test-rdma test-install test-vllm soak format clean
+# The system packages of all the goals are asked for at once.
+goals = $(filter $(1),$(or $(MAKECMDGOALS),demo))
+NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
+	$(if $(call goals,test test-python test-install soak),test,$\
+	$(if $(call goals,build tidy fuzz test-% bench%),build,demo)))
+
+.PHONY: demo test test-all build package system-packages lint tidy format clean soak
+.PHONY: test-engine test-python test-cxx test-rdma test-install test-vllm
 .PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-distributed bench-deep-ep
 
-demo: $(VENV)/.demo
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS)
+demo: $(VENV)/.build
+	@$(MAKE) -j2 package $(VENV)/.demo
 	$(BIN)/crossdock demo
 
-# Set-up and the virtual machine each leave a core idle, so other work runs beside them.
-test:
-	@$(MAKE) --no-print-directory -j3 lint build build-sanitized
-	@$(MAKE) --no-print-directory -j3 --assume-old=build test-rdma test-cxx tidy
-	@$(MAKE) --no-print-directory --assume-old=build test-python
+# The Python tests often leave a core idle, so the rest runs beside them.
+test: build
+	@$(MAKE) -j2 --assume-old=build test-python lint test-engine
+
+# The same goes for the virtual machine.
+test-all: test $(VENV)/.checks
+	@$(MAKE) -j3 --assume-old=build test-rdma test-cxx tidy
 
 test-cxx: build
-	@$(MAKE) --no-print-directory -j1 --assume-old=build test-engine test-sanitizers fuzz
+	@$(MAKE) -j1 --assume-old=build build-sanitized test-sanitizers fuzz
 
-build: $(VENV)/.dev
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . $(SETTINGS) $(STRICT)
+# The compiler needs only a few small packages, so pip installs the large ones meanwhile.
+build: $(VENV)/.build
+	@$(MAKE) -j2 package $(VENV)/.dev CHECKS='$(STRICT)'
+
+package: $(VENV)/.build
+	$(INSTALL) --no-build-isolation --no-deps --editable . $(SETTINGS) $(CHECKS)
+
+system-packages:
+	@PYTHON='$(PYTHON)' CXX='$(CXX)' requirements/system-packages $(NEEDS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 # The compiler's own warnings are the build's to judge: clang finds fault with libstdc++.
-tidy: build
+tidy: build $(VENV)/.checks
 	nice -n 19 $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.(cc|cxx)$$'
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1
 
 test-python: build
-	$(BIN)/pytest --quiet -m 'not rdma' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet -m 'not rdma' --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 # One test pins 8 GiB. Under emulation, each plugin that pytest loads costs seconds.
 test-rdma: build
@@ -54,16 +83,16 @@ ifneq ($(CI)$(shell command -v apt-get >/dev/null && command -v qemu-system-x86_
 	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=900 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/vm/softroce-vm \
 		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/api/test_commands.py $(ARGS)
 else
-	@echo "Skipping the rdma tests: they need QEMU, on Debian. .ci/run lists the packages."
+	@echo "Skipping the rdma tests: they need QEMU, on Debian."
 endif
 
 # `test` runs only the part that reuses the objects of `build`. The rest compiles from scratch, and installs torch.
 test-install: build
 	$(BIN)/pytest tests/install -o python_files='test_*.py slow_*.py' $(ARGS)
 
-# Not part of `test`: its venv takes 3.5 GB. Without cached bytecode, vLLM takes minutes to start.
+# Not part of `test-all`: its venv takes 3.5 GB.
 test-vllm: build $(VLLM)/.ready
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python tests/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
+	$(BIN)/python tests/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
 
 # Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test` runs a short one.
 soak: build
@@ -73,6 +102,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-rdma: build
+	$(BIN)/cmake --build $(BUILD) --target engine_cost
 	$(BUILD)/engine_cost
 	tests/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
 
@@ -99,20 +129,31 @@ format: $(VENV)/.dev
 clean:
 	rm -rf build $(VENV)
 
-$(BIN)/pip:
+$(BIN)/pip: | system-packages
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo: requirements/demo.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --requirement $<
+$(VENV)/.build: requirements/build.txt | $(BIN)/pip
+	$(INSTALL) --requirement $<
+	touch $@
+
+# The imports cache bytecode for programs that are run without make, and may not write any.
+$(VENV)/.demo: requirements/demo.txt $(VENV)/.build
+	$(INSTALL) --requirement $<
+	$(BIN)/python -W ignore -c 'import msgpack, numpy, rich.table, torch, typer, zmq; from transformers import LlamaForCausalLM'
 	touch $@
 
 $(VENV)/.dev: requirements/dev.txt requirements/nixl.txt $(VENV)/.demo
-	$(BIN)/pip install --quiet --requirement $<
-	$(BIN)/pip install --quiet --no-deps --requirement requirements/nixl.txt
+	$(INSTALL) --requirement $<
+	$(INSTALL) --no-deps --requirement requirements/nixl.txt
+	$(BIN)/python -W ignore -c 'import hypothesis, pytest, ray'
+	touch $@
+
+$(VENV)/.checks: requirements/checks.txt $(VENV)/.build
+	$(INSTALL) --requirement $<
 	touch $@
 
 $(VENV)/.peers: requirements/peers.txt $(VENV)/.demo
-	$(BIN)/pip install --quiet --no-deps --requirement $<
+	$(INSTALL) --no-deps --requirement $<
 	touch $@
 
 $(VLLM)/.ready: tests/vllm/install.py

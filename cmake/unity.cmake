@@ -1,4 +1,5 @@
 # Each folder of a target is compiled as one file, in a fraction of the time, so its sources can't share a private name.
+# The backends' folders are small, and count as one.
 # -DCMAKE_UNITY_BUILD=OFF makes rebuilding one source quicker.
 
 option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
@@ -12,6 +13,10 @@ function(compile_by_folder)
     foreach(source ${sources})
       cmake_path(GET source PARENT_PATH folder)
       cmake_path(GET folder FILENAME folder)
+      cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${PROJECT_SOURCE_DIR}" OUTPUT_VARIABLE relative)
+      if(relative MATCHES "^backends/")
+        set(folder backends)
+      endif()
       set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}")
     endforeach()
   endforeach()

@@ -39,7 +39,7 @@ endef
 $(foreach kind,address thread,$(eval $(call sanitized_build,$(kind))))
 -include $(wildcard $(SANITIZED)/*/*.d)
 
-$(SANITIZED)/empty.cc:
+$(SANITIZED)/empty.cc: | system-packages
 	@mkdir -p $(@D)
 	@touch $@
 
@@ -49,7 +49,7 @@ $(SANITIZED)/coverage.o: tests/fuzz/coverage.cc | $(SANITIZED)/empty.cc
 $(SANITIZED)/address/engine_tests: $(SANITIZED)/coverage.o
 
 # atheris brings libFuzzer, so no clang is needed.
-$(SANITIZED)/fuzzers: $(patsubst %,$(SANITIZED)/address/%.o,$(UNITS) fuzzers) $(SANITIZED)/coverage.o | $(VENV)/.dev
+$(SANITIZED)/fuzzers: $(patsubst %,$(SANITIZED)/address/%.o,$(UNITS) fuzzers) $(SANITIZED)/coverage.o | $(VENV)/.checks
 	$(CXX) $(sanitize_address) $(COVERAGE_HOOK) $^ \
 		"$$($(BIN)/python -c 'import atheris; print(atheris.path())')/libclang_rt.fuzzer_no_main.a" \
 		-lgtest -pthread -ldl -o $@
@@ -59,10 +59,10 @@ SANITIZED_RUN = UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1 \
 	$(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 build-sanitized:
-	@nice -n 19 $(MAKE) --no-print-directory -j$(JOBS) $(addprefix $(SANITIZED)/,address/engine_tests thread/engine_tests address/fuzzers.o)
+	@nice -n 19 $(MAKE) -j$(JOBS) $(addprefix $(SANITIZED)/,address/engine_tests thread/engine_tests address/fuzzers.o)
 
 test-sanitizers:
-	@$(MAKE) --no-print-directory -j$(JOBS) --output-sync test-address test-thread
+	@$(MAKE) -j$(JOBS) --output-sync test-address test-thread
 
 # Each of these takes seconds here, so only four run: one for each mishap. `test-engine` runs all.
 LEFT_OUT := $(subst $() ,:,$(addprefix Rails/EveryPosition.*/,0 1 3 4 5 6 8 10 11 13 14 15))
@@ -70,8 +70,8 @@ LEFT_OUT := $(subst $() ,:,$(addprefix Rails/EveryPosition.*/,0 1 3 4 5 6 8 10 1
 test-address test-thread: test-%: $(SANITIZED)/%/engine_tests
 	$(SANITIZED_RUN) $< --gtest_brief=1 '--gtest_filter=-$(LEFT_OUT)'
 
-fuzz: build
-	@$(MAKE) --no-print-directory -j$(JOBS) --output-sync \
+fuzz: build $(VENV)/.checks
+	@$(MAKE) -j$(JOBS) --output-sync \
 		$(addprefix fuzz-,$(ENGINE_FUZZERS) $(OWNER_FUZZERS) $(PYTHON_FUZZERS))
 
 # Each run starts from its seeds alone. A failing input is kept beside the log: give it as the corpus to repeat it.

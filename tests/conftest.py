@@ -1,10 +1,11 @@
-"""Fixtures, and the rules for skipping."""
+"""Fixtures, the rules for skipping, and how tests are shared among workers."""
 
 import contextlib
 import ctypes
 import functools
 import os
 import socket
+from pathlib import Path
 
 import crossdock
 import pytest
@@ -15,6 +16,10 @@ from harness.routes import Network
 from harness.softroce import IN_VM
 
 NO_GPU = "needs a CUDA device"
+# Each of these folders keeps processes that have loaded torch, so one worker runs all of it.
+WHOLE_FOLDERS = "experts", "process_groups"
+# Long groups start first, so that the run doesn't end with one worker busy.
+LONG_GROUPS = *WHOLE_FOLDERS, "ray_transport", "install", "api/test_demo", "api/test_docs", "soak"
 
 
 @functools.cache
@@ -34,6 +39,20 @@ def why_no_gpu():
 def why_no_ucx():
     (row,) = (row for row in crossdock.info()["transports"] if row["name"] == "ucx")
     return None if row["usable"] else row["detail"]
+
+
+def group_of(item):
+    path = item.path.relative_to(Path(__file__).parent)
+    return path.parts[0] if path.parts[0] in WHOLE_FOLDERS else str(path.with_suffix(""))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """For `--dist loadgroup`. A group is a file, or one of the whole folders."""
+    if config.getoption("loadgroup", False):
+        items.sort(key=lambda item: [not group_of(item).startswith(name) for name in LONG_GROUPS])
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 def pytest_runtest_setup(item):
