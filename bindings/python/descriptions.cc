@@ -125,6 +125,12 @@ std::string fit_in_ticket(std::string description, std::uint64_t nbytes) {
   return description_of({kDigestMark + digest_of(description), 1, {{nbytes, 1}}});
 }
 
+bool differ_only_in_flatness(std::string_view first, std::string_view second) {
+  if (first.find('\n') + 1 != first.size() || second.find('\n') + 1 != second.size()) return false;
+  if (take_until(first, '|') != take_until(second, '|')) return false;
+  return first.find(',') == std::string_view::npos || second.find(',') == std::string_view::npos;
+}
+
 std::optional<std::vector<DescribedTensor>> parse_description(std::string_view description, std::uint64_t nbytes) {
   std::vector<DescribedTensor> tensors;
   std::uint64_t start = 0;

@@ -56,6 +56,9 @@ class JoinedDescription {
 /// A description that is too long for a ticket becomes a digest, which matches only the same tensors, or bytes.
 std::string fit_in_ticket(std::string description, std::uint64_t nbytes);
 
+/// Whether each describes one tensor, of the same dtype, and one of them is flat. It is quicker than parsing them.
+bool differ_only_in_flatness(std::string_view first, std::string_view second);
+
 /// One line of a description, and the bytes of the span that it covers.
 struct DescribedTensor {
   TensorType type;

@@ -6,13 +6,14 @@
 #include <string>
 #include <string_view>
 
+#include "bindings/python/descriptions.h"
 #include "crossdock/span.h"
 
 namespace crossdock::python {
 
 /// Whether the two sides' bytes can be copied as they lie, with no further look.
 inline bool plainly_match(std::string_view here, std::string_view there) {
-  return here.empty() || there.empty() || here == there;
+  return here.empty() || there.empty() || here == there || differ_only_in_flatness(here, there);
 }
 
 /// The local side of a transfer, or of one name in it, and the remote side's description.
