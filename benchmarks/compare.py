@@ -1,0 +1,79 @@
+"""Times two installations of crossdock in turns, to show what a change costs the fast path.
+
+python -m benchmarks.compare OLD/bin/python NEW/bin/python [--device cuda]
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from benchmarks.verdicts import Verdict, conclude
+from benchmarks.workload import LARGE, OPS, SMALL, TINY
+
+ALLOWANCE = 1.05
+MEMORIES = {"cpu": ("allocate", "ordinary", "bare", "tcp"), "cuda": ("ordinary", "bare")}
+
+
+class Side:
+    """A process of `compare_side`, which answers each line with one."""
+
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        self._process = process
+
+    def ask(self, line: str) -> str:
+        assert self._process.stdin
+        assert self._process.stdout
+        print(line, file=self._process.stdin, flush=True)
+        return self._process.stdout.readline().strip()
+
+
+@contextmanager
+def side(python: str, device: str) -> Iterator[Side]:
+    command = [python, "-m", "benchmarks.compare_side", device]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield Side(process)
+
+
+def measure(
+    pythons: list[str], device: str, turns: int, ratios: dict[str, list[tuple[float, float]]]
+) -> None:
+    with ExitStack() as stack:
+        pairs = [[stack.enter_context(side(python, device)) for _ in range(2)] for python in pythons]
+        for memory in MEMORIES[device]:
+            for owner, holder in pairs:
+                holder.ask(f"open {memory} {owner.ask(f'export {memory}')}")
+            for case in (TINY,) if memory == "bare" else (TINY, SMALL, LARGE):
+                for op in OPS:
+                    for turn in range(turns):
+                        order = (0, 1) if turn % 2 else (1, 0)
+                        took = {
+                            n: float(pairs[n][1].ask(f"time {op} {case.size} {case.count}")) for n in order
+                        }
+                        ratios[f"{memory}, {op}, {case.count} x {case.size} B"].append((took[0], took[1]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pythons", nargs=2, metavar="PYTHON")
+    parser.add_argument("--device", choices=MEMORIES, default="cpu")
+    parser.add_argument("--processes", type=int, default=3, help="how often to start afresh")
+    parser.add_argument("--turns", type=int, default=6)
+    arguments = parser.parse_args()
+    times: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for _ in range(arguments.processes):
+        measure(arguments.pythons, arguments.device, arguments.turns, times)
+    verdicts = []
+    for name, pairs in times.items():
+        ratio = statistics.median(new / old for old, new in pairs)
+        old, new = (1e6 * statistics.median(column) for column in zip(*pairs, strict=True))
+        measured = f"{ratio:.3f} ({old:,.2f} to {new:,.2f} µs)"
+        verdicts.append(Verdict(name, f"at most {ALLOWANCE}", measured, ratio <= ALLOWANCE))
+    return conclude(verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
