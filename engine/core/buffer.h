@@ -12,6 +12,7 @@ namespace crossdock {
 /// Never reused by one endpoint. A holder that needs no handle or key for ordinary memory is told only its kind.
 enum class BufferId : std::uint64_t { any_host = 0, any_pinned = 1, first_named = 2 };
 
+class KeyRanges;
 struct Registrations;
 
 /// Memory as it is registered and as peers map it: one allocation, which may hold many regions. Immutable,
@@ -25,15 +26,21 @@ struct Buffer {
   const os::Fd* file = nullptr;   ///< For shared host memory; `storage` owns it.
   GpuRange range;                 ///< For GPU memory.
   bool read_only = false;         ///< Only ordinary host memory ever is.
+  bool peers_read_only = false;   ///< Its keys allow no remote write.
 
   /// Whether a holder has been told its id. Set under the endpoint's lock, by one of its users.
   mutable bool named = false;
   /// With the NICs. They end with it. The Registrar guards this.
   mutable std::shared_ptr<Registrations> registrations;
+  /// Guarded by the endpoint's lock.
+  mutable std::shared_ptr<KeyRanges> key_ranges;
 
   bool mappable() const { return place.on_gpu() || file; }
   /// What a peer's offsets count from.
-  std::uint64_t origin() const { return mappable() ? base : 0; }
+  std::uint64_t origin() const {
+    if (place.on_gpu()) return range.base;
+    return file ? base : 0;
+  }
 };
 
 /// Zeroed memory that local peers can map. The id is left to the cache.

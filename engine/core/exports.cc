@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "engine/core/core.h"
+#include "engine/core/rails/key_ranges.h"
 #include "engine/os/cursor.h"
 #include "engine/os/system.h"
 
@@ -103,13 +104,14 @@ Grant Exports::grant(Export& exported, const std::shared_ptr<Session>& session, 
         });
     const bool named = buffer->mappable() || by_rails;
     const BufferId any = buffer->place.kind == MemoryKind::host ? BufferId::any_host : BufferId::any_pinned;
-    grant.buffers.push_back({named ? buffer->id : any, buffer->place.kind,
+    const auto told = by_rails ? buffer_for_peer(*region, exported.access, peer) : buffer;
+    grant.buffers.push_back({named ? told->id : any, buffer->place.kind,
                              static_cast<std::uint16_t>(buffer->place.device), buffer->size, buffer->range.sharing,
                              buffer->mappable(), lent, !(named && lent) || allows(exported.access, Access::write),
                              lent ? buffer->origin() + core_.salt : 0});
     if (named && lent) {
-      buffer->named = true;
-      session->peer()->named.insert(buffer->id);
+      told->named = true;
+      session->peer()->named.insert(told->id);
     }
     shifts.push_back(lent ? -buffer->origin() : core_.salt);
     grant.drained |= by_rails || (lent && !peer.local);

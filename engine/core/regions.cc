@@ -5,6 +5,7 @@
 
 #include "engine/core/core.h"
 #include "engine/core/interrupt.h"
+#include "engine/core/rails/key_ranges.h"
 #include "engine/os/system.h"
 
 namespace crossdock {
@@ -67,6 +68,7 @@ std::shared_ptr<RegionState> Regions::enter_in_cache(Memory memory) {
 
 Region Regions::keep(const std::shared_ptr<RegionState>& region) {
   const auto lock = core_.enter();
+  add_key_range(*region);
   const std::scoped_lock listing(open_mutex_);
   open_.emplace(region.get(), region);
   return Region(region);

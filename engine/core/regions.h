@@ -12,6 +12,7 @@
 namespace crossdock {
 
 struct Core;
+struct KeyRange;
 
 /// Owned by its handles, spans, tickets and transfers. Guarded by the endpoint's lock, but for the constants.
 struct RegionState {
@@ -19,6 +20,7 @@ struct RegionState {
   struct Hold {
     std::shared_ptr<void> keeper;
     RegistrationCache::Registration registration;
+    std::shared_ptr<KeyRange> key_range;
   };
 
   RegionState(std::shared_ptr<Core> endpoint, Memory memory, RegistrationCache::Registration registration);

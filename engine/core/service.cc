@@ -3,6 +3,7 @@
 #include "crossdock/limits.h"
 #include "engine/core/core.h"
 #include "engine/core/messages/served_lane.h"
+#include "engine/core/rails/key_ranges.h"
 #include "engine/os/errand.h"
 
 namespace crossdock {
@@ -161,8 +162,10 @@ void Service::describe(const std::shared_ptr<Session>& session, std::uint64_t nu
   Backend* backend = core_.backend_named(in.text(limits::kNameBytes));
   in.finish();
   if (index >= exported->regions.size() || !backend) throw Malformed("no such buffer or transport");
-  const std::shared_ptr<const Buffer> buffer = exported->regions[index]->hold->registration.buffer();
   const Acquaintance& peer = session->acquaintance();
+  RegionState& region = *exported->regions[index];
+  const std::shared_ptr<const Buffer> buffer =
+      backend->nics() ? buffer_for_peer(region, exported->access, peer) : region.hold->registration.buffer();
   if (backend->nics() ? !core_.exports.lends_by_rails(peer) : !peer.local && !backend->lends_afar(*buffer, peer)) {
     throw Error(Fault::no_route, "the owner doesn't lend that memory in this way");
   }

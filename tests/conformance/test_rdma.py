@@ -191,6 +191,25 @@ def test_pages_that_cannot_be_written_are_a_source_on_either_side(cluster):
     assert not pair.local.differs_from(Noise(2))
 
 
+def registrations():
+    return len(subprocess.check_output(["rdma", "resource", "show", "mr"], text=True).splitlines())
+
+
+def test_read_only_tickets_share_a_key_of_their_own_that_sees_later_stores(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), MIB)
+    holder, owner = pair.holder, pair.owner
+    assert eventually(lambda: rails_up(pair) == 2)
+    before = registrations()
+    for round_ in range(1, 4):
+        pair.owned.fill(Noise(round_))
+        holder.read(holder.open(owner.export(pair.owned.span, "r")), pair.local.span).wait()
+        assert not pair.local.differs_from(Noise(round_))
+        assert registrations() == before + 2  # one for each NIC
+    pair.local.fill(7)
+    pair.write().wait()
+    assert not pair.owned.differs_from(7)
+
+
 def limit_locked_memory(nbytes):
     """For this thread and those that it starts: root is exempt while it has CAP_IPC_LOCK."""
     libc, header = ctypes.CDLL(None), ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))

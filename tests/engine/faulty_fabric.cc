@@ -201,12 +201,14 @@ void FaultyFabric::note_blocking_call() {
   blocked_threads_.emplace(name.data());
 }
 
-void FaultyFabric::check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer) const {
+void FaultyFabric::check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer,
+                         bool writes) const {
   const auto found = keys_.find(key);
   ASSERT_TRUE(found != keys_.end()) << "memory was unregistered under a work";
   const Pinning& pinned = found->second;
   EXPECT_TRUE(address >= pinned.address && address + length <= pinned.address + pinned.size);
   EXPECT_TRUE(pinned.for_peers || !by_peer);
+  EXPECT_FALSE(writes && (pinned.read_only || (by_peer && pinned.peers_read_only)));
 }
 
 void FaultyFabric::carry(End& from, unsigned queue, const Chain& chain) {
@@ -222,8 +224,8 @@ void FaultyFabric::carry(End& from, unsigned queue, const Chain& chain) {
   std::uint32_t nbytes = 0;
   for (const auto& [work, local, inlined] : chain.copies) {
     if (mishap == Mishap::lost) break;
-    if (!work.inlined) check(local.key, local.address, local.length, false);
-    check(work.key, work.address, local.length, true);
+    if (!work.inlined) check(local.key, local.address, local.length, false, work.reads);
+    check(work.key, work.address, local.length, true, !work.reads);
     const std::uint64_t here = work.inlined ? os::address_of(inlined.data()) : local.address;
     const std::uint32_t length = mishap == Mishap::half_done ? local.length / 2 : local.length;
     if (mishap != Mishap::straggles) {
@@ -300,6 +302,15 @@ std::uint64_t FaultyFabric::carried() {
 std::set<std::string> FaultyFabric::blocked_threads() {
   const std::scoped_lock lock(mutex_);
   return blocked_threads_;
+}
+
+std::vector<Pinning> FaultyFabric::keys_to(std::uint64_t address) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Pinning> found;
+  for (const auto& [key, pinning] : keys_) {
+    if (pinning.for_peers && address - pinning.address < pinning.size) found.push_back(pinning);
+  }
+  return found;
 }
 
 std::size_t FaultyFabric::registrations() {

@@ -65,6 +65,8 @@ class FaultyFabric {
   /// How many chains with bytes have been carried.
   std::uint64_t carried();
   std::size_t registrations();
+  /// The registrations through which a peer can reach that byte.
+  std::vector<Pinning> keys_to(std::uint64_t address);
   /// The names of the threads that have registered memory, or made or destroyed queues.
   std::set<std::string> blocked_threads();
 
@@ -82,7 +84,7 @@ class FaultyFabric {
   void run();
   void note_blocking_call();
   void carry(End& from, unsigned queue, const Chain& chain);
-  void check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer) const;
+  void check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer, bool writes) const;
 
   Plan plan_;
   std::mutex mutex_;

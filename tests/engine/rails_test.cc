@@ -6,8 +6,10 @@
 #include <numeric>
 
 #include "crossdock/info.h"
+#include "engine/core/rails/key_ranges.h"
 #include "engine/core/rails/striper.h"
 #include "engine/device/gpu.h"
+#include "engine/os/system.h"
 #include "engine/os/text.h"
 #include "tests/engine/faulty_fabric.h"
 
@@ -273,10 +275,12 @@ TEST(Rails, AShortTransferPassesLongOnes) {
                                      : scene.holder.read(there, here, {.notify = name});
     };
     for (const std::size_t nic : {0U, 1U}) scene.fabric.slow_down(nic, 2ms);
-    for (int count = 0; count < 40; ++count) post(scene.local.nbytes(), "long");
+    std::vector<Transfer> long_ones;
+    while (long_ones.size() < 40) long_ones.push_back(post(scene.local.nbytes(), "long"));
     const std::size_t before = scene.owner.notifications().size();
     post(128 << 10, "short").wait();
     const std::vector<Notification> ended = scene.owner.notifications();
+    for (const Transfer& transfer : long_ones) transfer.request_cancel();
     EXPECT_LT(before, 20);
     EXPECT_LT(std::ranges::find(ended, "short", &Notification::payload) - ended.begin(), 4);
   }
@@ -329,6 +333,50 @@ TEST(Rails, MemoryIsRegisteredOnceAndUntilItsRegionCloses) {
   EXPECT_TRUE(eventually([&] { return scene.fabric.registrations() == before - 4; }));
 }
 
+TEST(Rails, AReadOnlyTicketGetsAKeyThatCannotWrite) {
+  Scene scene;
+  ASSERT_TRUE(scene.both_rails_come_up());
+  const Region owned = scene.owner.allocate(scene.local.nbytes());
+  auto* const words = static_cast<std::uint64_t*>(owned.memory().data);
+  const auto open = [&](const Span& span, Access access) {
+    return scene.holder.open(scene.owner.export_span(span, access));
+  };
+  const auto keys = [&](bool read_only) {
+    return std::ranges::count(scene.fabric.keys_to(os::address_of(words)), read_only, &Pinning::peers_read_only);
+  };
+  const auto read_through_new_tickets = [&] {
+    for (std::uint64_t index = 1; index < 4; ++index) {
+      words[index] += index;
+      scene.holder.read(open(owned.slice(8 * index, 8 * index + 8), Access::read), scene.local.slice(0, 8)).wait();
+      EXPECT_EQ(scene.ours[0], words[index]);
+    }
+  };
+
+  read_through_new_tickets();
+  EXPECT_EQ(std::pair(keys(true), keys(false)), std::pair(2L, 0L));  // one for each NIC
+  scene.holder.write(scene.local, open(owned, Access::read_write)).wait();
+  read_through_new_tickets();
+  EXPECT_EQ(std::pair(keys(true), keys(false)), std::pair(2L, 2L));
+
+  const std::size_t mappings = scene.holder.stats().mappings;
+  owned.close();
+  EXPECT_TRUE(eventually([&] { return keys(true) + keys(false) == 0; }));
+  EXPECT_TRUE(eventually([&] { return scene.holder.stats().mappings == mappings - 2; }));
+}
+
+TEST(Rails, ABareTensorSharesTheKeysOfARegionRoundItAndOtherwiseKeepsItsOwn) {
+  KeyRanges ranges;
+  std::shared_ptr<KeyRange> region = ranges.add_registered(1000, 1000);
+  EXPECT_EQ(ranges.borrow(1500, 500), region);
+  const std::weak_ptr<KeyRange> across = ranges.borrow(1500, 501);
+  EXPECT_EQ(ranges.borrow(1500, 501), across.lock());
+  EXPECT_EQ(across.lock()->size, 501);
+  region.reset();
+  EXPECT_EQ(ranges.borrow(1500, 500)->size, 500);
+  for (std::uint64_t index = 0; index < KeyRanges::kMaxBorrowed; ++index) ranges.borrow(index, 1);
+  EXPECT_TRUE(across.expired());
+}
+
 TEST(Rails, MemoryThatCannotBeRegisteredTakesTheNextTransport) {
   for (const bool owners : {false, true}) {
     const auto pins = [=](const Pinning& pinning) { return pinning.size < 1 << 20 || pinning.for_peers != owners; };
@@ -337,14 +385,73 @@ TEST(Rails, MemoryThatCannotBeRegisteredTakesTheNextTransport) {
   }
 }
 
-// Any two addresses, as a NIC that reaches the GPU would.
-void copy_by_driver(std::uint64_t to, std::uint64_t from, std::size_t length) {
+template <class... Arguments>
+void call_driver(const char* name, Arguments... arguments) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
   const auto bound = gpu().bind_thread(0);
-  EXPECT_EQ(
-      reinterpret_cast<int (*)(std::uint64_t, std::uint64_t, std::size_t)>(dlsym(driver, "cuMemcpy"))(to, from, length),
-      0);
-  EXPECT_EQ(reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuStreamSynchronize"))(nullptr), 0);
+  EXPECT_EQ(reinterpret_cast<int (*)(Arguments...)>(dlsym(driver, name))(arguments...), 0) << name;
+}
+
+// Any two addresses, as a NIC that reaches the GPU would.
+void copy_by_driver(std::uint64_t to, std::uint64_t from, std::size_t length) {
+  call_driver("cuMemcpy", to, from, length);
+  call_driver("cuStreamSynchronize", static_cast<void*>(nullptr));
+}
+
+/// Plain GPU memory, which could hold many tensors.
+class GpuAllocation {
+ public:
+  GpuAllocation() { call_driver("cuMemAlloc_v2", &base_, std::size_t{8} << 20); }
+  ~GpuAllocation() { call_driver("cuMemFree_v2", base_); }
+
+  std::uint64_t at(std::uint64_t offset) const { return base_ + offset; }
+  Memory tensor(std::uint64_t offset, std::uint64_t nbytes) const {
+    return {.data = os::pointer(at(offset)), .nbytes = nbytes, .place = {MemoryKind::cuda, 0}};
+  }
+  bool copies_are_synchronous() const {
+    constexpr int kSyncMemops = 6;  // CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
+    unsigned value = 0;
+    call_driver("cuPointerGetAttribute", &value, kSyncMemops, base_);
+    return value != 0;
+  }
+
+ private:
+  std::uint64_t base_ = 0;
+};
+
+TEST(Rails, GpuMemoryThatANicRegistersTakesBlockingCopiesSynchronously) {
+  if (info().gpus.empty()) GTEST_SKIP() << "needs a CUDA device";
+  const GpuAllocation allocation;
+  Scene scene({.copy = copy_by_driver});
+  const Region region = scene.holder.register_memory(allocation.tensor(4096, scene.local.nbytes()));
+  EXPECT_FALSE(allocation.copies_are_synchronous());
+  scene.holder.write(region, scene.remote).wait();
+  EXPECT_TRUE(allocation.copies_are_synchronous());
+}
+
+TEST(Rails, AKeyToGpuMemoryCoversNoOtherTensorOfItsAllocation) {
+  if (info().gpus.empty()) GTEST_SKIP() << "needs a CUDA device";
+  constexpr std::uint64_t kRegistered = 512;
+  constexpr std::uint64_t kBare = (4 << 20) + 512;
+  const GpuAllocation allocation;
+  Scene scene({.copy = copy_by_driver});
+  scene.move();
+  const std::uint64_t size = scene.local.nbytes();
+  const Region region = scene.owner.register_memory(allocation.tensor(kRegistered, 2 * size));
+
+  for (const std::uint64_t offset : {kRegistered, kRegistered + size, kBare, kBare}) {
+    const std::string ticket = scene.owner.export_span(scene.owner.borrow(allocation.tensor(offset, size)));
+    const Remote there = scene.holder.open(ticket);
+    scene.holder.write(scene.local, there).wait();
+    Words landed(scene.ours.size());
+    copy_by_driver(os::address_of(landed.data()), allocation.at(offset), size);
+    EXPECT_TRUE(landed == scene.ours);
+    scene.owner.revoke(ticket).wait();
+  }
+  for (const std::uint64_t offset : {kRegistered, kRegistered + 2 * size - 1, kBare, kBare + size - 1})
+    EXPECT_EQ(scene.fabric.keys_to(allocation.at(offset)).size(), 2) << offset;  // one for each NIC
+  for (const std::uint64_t offset : {kRegistered - 1, kRegistered + 2 * size, kBare - 1, kBare + size})
+    EXPECT_EQ(scene.fabric.keys_to(allocation.at(offset)).size(), 0) << offset;
 }
 
 TEST(Rails, GpuMemoryIsRegisteredOrElseStaged) {

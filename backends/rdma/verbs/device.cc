@@ -53,7 +53,7 @@ std::unique_ptr<MemoryKey> Device::pin(const Pinning& pinning) {
   unsigned access = options.relaxed_ordering ? unsigned{IBV_ACCESS_RELAXED_ORDERING} : 0U;
   if (!pinning.read_only) access |= IBV_ACCESS_LOCAL_WRITE;
   if (pinning.for_peers) access |= IBV_ACCESS_REMOTE_READ;
-  if (pinning.for_peers && !pinning.read_only) access |= IBV_ACCESS_REMOTE_WRITE;
+  if (pinning.for_peers && !pinning.read_only && !pinning.peers_read_only) access |= IBV_ACCESS_REMOTE_WRITE;
   const std::string doing = cat("register ", grouped(pinning.size), " bytes");
   auto key = std::make_unique<Region>();
   key->device = shared_from_this();

@@ -24,6 +24,8 @@ struct Pinning {
   std::uint64_t size = 0;
   bool for_peers = false;
   bool read_only = false;
+  /// This side's works may write to it, but no peer's.
+  bool peers_read_only = false;
   /// If set, the memory is this dma-buf's, from `dma_buf_offset` on.
   int dma_buf = -1;
   std::uint64_t dma_buf_offset = 0;

@@ -113,7 +113,7 @@ const Keys& Nics::enrol(const Buffer& buffer, Use use, std::uint64_t piece) {
 void Nics::pin_next_piece(const Buffer& buffer, Use use, Enrolment& enrolment) const {
   const std::uint64_t offset = enrolment.local.pieces_known() * enrolment.local.piece_bytes();
   const Pinning pinning{buffer.base + offset, std::min(enrolment.local.piece_bytes(), buffer.size - offset),
-                        use == Use::by_peers, buffer.read_only};
+                        use == Use::by_peers, buffer.read_only, buffer.peers_read_only};
   for (const Port& port : ports_) {
     enrolment.pins.push_back(buffer.place.on_gpu() ? pin_on_gpu(*port.nic, buffer.place.device, pinning)
                                                    : port.nic->pin(pinning));
