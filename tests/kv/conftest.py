@@ -1,4 +1,5 @@
 import pytest
+from crossdock import kv
 
 from kv.rank import Rank, Shape, connect, make_rank
 
@@ -31,6 +32,19 @@ def pair(cluster):
         return ranks
 
     return make
+
+
+def large_receives(pair, timeout):
+    """Yields a sender, a receiver and its hand-off, each time at another point of the copy."""
+    sender, receiver = pair(Shape(widths=(512,), block_tokens=16, blocks=256), timeout=timeout)
+    blocks = kv.Blocks(range(256))
+    for attempt in range(200):
+        received = receiver.other.receive(str(attempt), blocks)
+        sent = sender.other.send(str(attempt), blocks)
+        for _ in range(attempt % 20):
+            sent.done()
+        yield sender, receiver, received
+    pytest.fail("the sender was never frozen in the middle of a copy")
 
 
 def device_of(node):

@@ -8,7 +8,8 @@ from crossdock import kv
 from harness.routes import MAPPED, on_route
 from harness.waiting import PATIENCE, eventually
 
-from kv.rank import Shape, connect, outcome
+from kv.conftest import large_receives
+from kv.rank import connect, outcome
 
 BLOCKS = kv.Blocks([3, 9, 4])
 
@@ -91,17 +92,10 @@ def cancel_beside_a_healthy_one(receiver, received):
 
 @on_route(MAPPED)
 def test_cancelling_beside_a_frozen_sender_lets_other_tasks_run(pair):
-    sender, receiver = pair(Shape(widths=(512,), block_tokens=16, blocks=256), timeout=1.0)
-    blocks = kv.Blocks(range(256))
-    for attempt in range(200):
-        received = receiver.other.receive(str(attempt), blocks)
-        sent = sender.other.send(str(attempt), blocks)
-        for _ in range(attempt % 20):
-            sent.done()
+    for sender, receiver, received in large_receives(pair, timeout=1.0):
         with sender.process.frozen():
             turns = receiver.process.run(cancel_beside_a_healthy_one, receiver, received)
         if turns is not None:
             assert turns > 5
             assert eventually(received.done)
             return
-    pytest.fail("the sender was never frozen in the middle of a copy")

@@ -10,7 +10,7 @@ from crossdock import kv
 from harness.routes import CROSS_MEMORY, MAPPED, TCP, on_route, on_routes
 from harness.waiting import PATIENCE, eventually, linger
 
-from kv.conftest import device_of
+from kv.conftest import device_of, large_receives
 from kv.rank import Rank, Shape, connect, outcome
 
 in_both_modes = pytest.mark.parametrize("mode", ["push", "pull"])
@@ -226,13 +226,7 @@ def test_after_an_abort_nothing_touches_the_blocks(pair, mode, aborter):
 
 @on_route(MAPPED)
 def test_an_abort_that_cant_be_fenced_says_so_and_ends_later(pair):
-    sender, receiver = pair(Shape(widths=(512,), block_tokens=16, blocks=256), timeout=0.5)
-    blocks = kv.Blocks(range(256))
-    for attempt in range(200):
-        received = receiver.other.receive(str(attempt), blocks)
-        sent = sender.other.send(str(attempt), blocks)
-        for _ in range(attempt % 20):
-            sent.done()
+    for sender, receiver, received in large_receives(pair, timeout=0.5):
         with sender.process.frozen():
             try:
                 received.abort()
@@ -243,7 +237,6 @@ def test_an_abort_that_cant_be_fenced_says_so_and_ends_later(pair):
         assert eventually(received.done)
         assert receiver.tickets() == 0
         return
-    pytest.fail("the sender was never frozen in the middle of a copy")
 
 
 STEPS = "connected", "one side began", "both began", "one layer moved", "all is ready"
