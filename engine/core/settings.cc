@@ -26,6 +26,10 @@ Value or_expected(std::optional<Value> parsed, std::string_view expected) {
   return std::move(*parsed);
 }
 
+bool is_within(double number, std::uint64_t least, std::uint64_t most) {
+  return number >= static_cast<double>(least) && number <= static_cast<double>(most);
+}
+
 // Each type parses text, or throws what it expected.
 struct Text {
   static constexpr std::string_view kName = "text";
@@ -92,13 +96,9 @@ struct Integer {
   std::uint64_t least;
   std::uint64_t most;
 
-  bool admits(double number) const {
-    return number >= static_cast<double>(least) && number <= static_cast<double>(most);
-  }
-
   std::uint64_t parse(std::string_view text) const {
     const double number = setting_text::number(text).value_or(-1);
-    if (!admits(number) || number != std::floor(number)) {
+    if (!is_within(number, least, most) || number != std::floor(number)) {
       throw std::invalid_argument(cat("a whole number from ", least, " to ", most));
     }
     return static_cast<std::uint64_t>(number);
@@ -106,17 +106,23 @@ struct Integer {
   static std::string show(std::uint64_t value) { return std::to_string(value); }
 };
 
-struct Size : Integer {
+struct Size {
+  static constexpr std::string_view kName = Integer::kName;
+  std::uint64_t Settings::* field;
+  std::uint64_t least;
+  std::uint64_t most;
+
   std::uint64_t parse(std::string_view text) const {
     const double size = setting_text::bytes(text).value_or(-1);
-    // Few sizes with a unit are a whole number of bytes, but a bare fraction lacks its unit.
+    // 0.1GiB is rounded down, but whoever writes a bare 1.5 has left out the unit.
     const double bare = setting_text::number(text).value_or(0);
-    if (!admits(size) || bare != std::floor(bare)) {
+    if (!is_within(size, least, most) || bare != std::floor(bare)) {
       throw std::invalid_argument(cat("from ", least >> 20, " MiB to ", most >> 40,
                                       " TiB, in bytes or with a binary unit: KiB, MiB, GiB or TiB"));
     }
     return static_cast<std::uint64_t>(size);
   }
+  static std::string show(std::uint64_t value) { return Integer::show(value); }
 };
 
 struct OptionalInteger {
@@ -162,9 +168,9 @@ constexpr std::array kTable = {
         "copy a local peer's ordinary memory by process_vm_readv and process_vm_writev"},
     Row{"cuda_max_sms", Integer{&Settings::cuda_max_sms, 0, 1024}, "0",
         "the most SMs that a copy kernel takes; 0 is no cap"},
-    Row{"staging_bytes", Size{{&Settings::staging_bytes, 4 << 20, kTebibyte}}, "67108864",
+    Row{"staging_bytes", Size{&Settings::staging_bytes, 4 << 20, kTebibyte}, "67108864",
         "pinned memory that carries GPU data over host transports"},
-    Row{"registration_cache_bytes", Size{{&Settings::registration_cache_bytes, 0, 1024 * kTebibyte}}, "8589934592",
+    Row{"registration_cache_bytes", Size{&Settings::registration_cache_bytes, 0, 1024 * kTebibyte}, "8589934592",
         "GPU memory that stays in the registration cache while nothing uses it"},
     Row{"nccl_communicators", Integer{&Settings::nccl_communicators, 1, 4096}, "16",
         "NCCL communicators past which idle ones are closed"},
