@@ -1,5 +1,6 @@
 """What a future's callback may do."""
 
+import contextlib
 import threading
 from datetime import timedelta
 
@@ -8,7 +9,10 @@ import torch
 import torch.distributed as dist
 from crossdock.distributed import GroupError, RankTimeout
 from harness.waiting import PATIENCE, eventually, linger
-from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
+
+from process_groups.rank import assert_same_bits
 
 
 def summed(value):
@@ -19,56 +23,90 @@ def sum_in_a_callback(_):
     return summed(1).wait()[0].item()
 
 
-def post_before_the_callback_does():
-    chained = summed(0).then(sum_in_a_callback)
-    return chained, dist.all_reduce(torch.tensor(100), async_op=True)
-
-
-def post_after_the_callback_does():
-    dist.all_reduce(torch.tensor(0))
-    with pytest.raises(GroupError, match=r"rank 0 gave up: .* may disagree on their order"):
-        dist.all_reduce(torch.tensor(1))
-
-
-def test_an_order_that_ranks_could_disagree_on_fails_before_any_sum_is_wrong(world):
-    first, second = world.form(2).processes
-    chained, work = first.run(post_before_the_callback_does)
-    second.run(post_after_the_callback_does)
-    with pytest.raises(RuntimeError, match="may disagree on their order"):
-        chained.wait()
-    with pytest.raises(GroupError, match="may disagree on their order"):
-        work.wait()
-
-
-def post_around_a_nested_callback():
-    """The outer callback has called its collective in time, and sets up the inner one too late."""
-    called, overtaken = threading.Event(), threading.Event()
-
-    def outer(_):
-        work = dist.all_reduce(torch.tensor(1), async_op=True)
-        called.set()
-        overtaken.wait(PATIENCE)
-        work.get_future().then(sum_in_a_callback)
-
-    return summed(0).then(outer), called, overtaken
-
-
 def post_sum():
     return dist.all_reduce(torch.tensor(100), async_op=True)
 
 
-def test_a_collective_waits_also_for_the_callbacks_that_a_callback_sets_up(world):
+def sum_twice_in_callbacks(_):
+    return summed(10).then(sum_in_a_callback).wait()
+
+
+def post_behind(callback, at_once):
+    future = summed(0)
+    if at_once:
+        future.wait()
+    return future.then(callback), post_sum()
+
+
+@pytest.mark.parametrize("callback", [sum_in_a_callback, sum_twice_in_callbacks])
+def test_a_callback_that_waits_keeps_the_place_of_one_that_runs_at_once(world, callback):
+    *early, last = world.form(3).processes
+    posted = [process.run(post_behind, callback, False) for process in early]
+    for chained, work in [*posted, last.run(post_behind, callback, True)]:
+        assert (chained.wait(), work.result()[0].item()) == (3, 300)
+
+
+def attach_late(derived):
+    future = summed(0).then(lambda _: None) if derived else summed(0)
+    work = post_sum()
+    return future.then(sum_in_a_callback), work
+
+
+@pytest.mark.parametrize("derived", [False, True])
+def test_an_order_that_ranks_could_disagree_on_fails_before_any_sum_is_wrong(world, derived):
     first, second = world.form(2).processes
-    chained, called, overtaken = first.run(post_around_a_nested_callback)
+    chained, work = first.run(attach_late, derived)
     second.run(dist.all_reduce, torch.tensor(0))
-    assert called.wait(PATIENCE)
-    work = first.run(post_sum)
-    overtaken.set()
-    chained.wait()
-    second.send(post_and_wait_twice)
     with pytest.raises(GroupError, match="may disagree on their order"):
-        work.wait()
-    assert isinstance(world.outcome(second), GroupError)
+        second.run(sum_and_check, [100, 1])
+    with pytest.raises(RuntimeError, match="may disagree on their order"):
+        chained.wait()
+    with contextlib.suppress(GroupError):
+        assert work.result()[0].item() == 200
+
+
+def sum_and_check(values):
+    for value in values:
+        tensor = torch.tensor(value)
+        dist.all_reduce(tensor)
+        assert tensor.item() == 2 * value
+
+
+def attach_one_callback_out_of_order():
+    done, pending = dist.barrier(async_op=True), []
+    done.wait()
+
+    def later(_):
+        pending.append(post_sum())
+
+    chained = summed(0).then(later)
+    done.get_future().then(later)
+    return chained
+
+
+def test_a_callback_does_not_overtake_another_run_of_itself(world):
+    first, second = world.form(2).processes
+    first.send(attach_one_callback_out_of_order)
+    second.run(dist.barrier)
+    chained = first.receive()
+    second.run(summed, 0)
+    with pytest.raises(RuntimeError, match="may disagree on their order"):
+        chained.wait()
+
+
+def wait_for_a_later_collective(way):
+    earlier = summed(0) if way == "future" else summed(0).then(lambda _: None)
+    work = post_sum()
+    wait = work.get_future().wait if way == "future" else work.result
+    return earlier.then(lambda _: wait()[0].item())
+
+
+@pytest.mark.parametrize("way", ["future", "work"])
+def test_a_callback_may_wait_for_a_later_collective(world, way):
+    first, second = world.form(2).processes
+    chained = first.run(wait_for_a_later_collective, way)
+    second.run(sum_and_check, [0, 100])
+    assert chained.wait() == 200
 
 
 def post_and_wait_twice():
@@ -99,25 +137,44 @@ def test_a_collective_waits_for_earlier_callbacks_until_its_timeout(world, retur
         gate.set()
 
 
-def one_bucket_at_a_time(state, bucket):
-    future = powerSGD_hook(state, bucket)
-    future.wait()
-    return future
+def one_bucket_at_a_time(hook):
+    def waiting(state, bucket):
+        future = hook(state, bucket)
+        future.wait()
+        return future
+
+    return waiting
 
 
-def train_with_power_sgd():
+def gradients_with(hook, state, device):
     torch.manual_seed(dist.get_rank())
-    layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3)))
+    layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4))).to(device)
     model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.001)
-    model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), one_bucket_at_a_time)
-    for _ in range(4):
+    model.register_comm_hook(state, hook)
+    for inputs in torch.randn(5, 4, 32).to(device):
         model.zero_grad()
-        model(torch.randn(4, 32)).square().mean().backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).tolist()
+        model(inputs).square().mean().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
-def test_a_hook_that_waits_for_its_callbacks_may_call_collectives_in_them(world):
-    first, second = world.form(2).run(train_with_power_sgd)
+def train_with_torchs_hooks(device):
+    def state():
+        return power_sgd.PowerSGDState(None, start_powerSGD_iter=2)
+
+    results = []
+    for hook, make in (
+        (power_sgd.powerSGD_hook, state),
+        (default_hooks.fp16_compress_wrapper(power_sgd.powerSGD_hook), state),
+        (default_hooks.fp16_compress_hook, lambda: None),
+    ):
+        actual = gradients_with(hook, make(), device)
+        assert_same_bits(actual, gradients_with(one_bucket_at_a_time(hook), make(), device))
+        results.append(actual.tolist())
+    return results
+
+
+def test_torchs_hooks_work_unchanged(world, device):
+    first, second = world.form(2, device).run(train_with_torchs_hooks, device)
     assert first == second
 
 

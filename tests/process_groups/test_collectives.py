@@ -1,5 +1,6 @@
 """Collectives give what Gloo gives."""
 
+import copy
 import threading
 from unittest import mock
 
@@ -301,6 +302,47 @@ def train_both_ways(device):
 
 def test_ddp_trains_to_gloos_weights(world, device):
     world.form(2, device).run(train_both_ways, device)
+
+
+def free_storage_after_each_wait(device):
+    group = dist.group.WORLD
+    for count in (SMALL, LARGE) * 10:
+        for finish in (lambda work: work.wait(), lambda work: work.get_future().wait()):
+            part, whole = torch.ones(count, device=device), torch.empty(2 * count, device=device)
+            finish(all_gather_single(whole, part, group, async_op=True))
+            assert whole.sum().item() == 2 * count
+            for tensor in (part, whole):
+                tensor.untyped_storage().resize_(0)
+                assert tensor.untyped_storage().nbytes() == 0
+
+
+@pytest.mark.parametrize("transports", ["", "tcp"])
+def test_storage_can_be_freed_as_soon_as_a_wait_returns(world, device, transports):
+    world.form(2, device, transports).run(free_storage_after_each_wait, device)
+
+
+def trained_in_shards(device):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3))).to(device)
+    reference = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model), process_group=gloo())
+    for module in (*model, model):
+        fully_shard(module, mesh=DeviceMesh.from_group(dist.group.WORLD, device))
+    batches = noise(dist.get_rank(), 3 * 8 * 256).view(3, 8, 256).to(device)
+    for each in (model, reference):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
+        for batch in batches:
+            optimizer.zero_grad()
+            each(batch).square().mean().backward()
+            optimizer.step()
+    for shard, whole in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(shard.to_local(), whole.chunk(2)[dist.get_rank()])
+
+
+def test_fsdp_trains_to_the_weights_of_ddp_on_gloo(world, device):
+    world.form(2, device).run(trained_in_shards, device)
 
 
 def route_tokens(device):

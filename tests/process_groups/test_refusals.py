@@ -1,15 +1,21 @@
 """Bad calls, ranks that disagree, and ranks that are late."""
 
 import os
+import struct
 from datetime import timedelta
 
+import crossdock
 import pytest
 import torch
 import torch.distributed as dist
+from crossdock._native import WIRE_VERSION
 from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._group import ProcessGroup
 from crossdock.distributed._messages import DATA, FAREWELL, RECEIPT, Message
+from harness.tickets import _resealed
 from harness.waiting import eventually, linger
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor import DeviceMesh, DTensor
 
 from process_groups.rank import LARGE, SMALL, all_gather_single, leave, reduce_scatter_single
 
@@ -41,12 +47,17 @@ def call_badly():
         "add up to 4": lambda: dist.all_to_all_single(one, one, [5, -1], [2, 2]),
         "sends itself": lambda: dist.all_to_all_single(one, one, [1, 3], [2, 2]),
         "expanded": lambda: dist.all_reduce(torch.ones(1).expand(4)),
-        "no memory": lambda: dist.all_reduce(freed),
+        "freed or resized": lambda: dist.all_reduce(freed),
         "rank 2 of a group of 2": lambda: dist.send(one, 2),
     }
     for text, call in wrong.items():
         with pytest.raises(ValueError, match=text):
             call()
+    with FakeTensorMode():
+        fake = torch.ones(4)
+    for tensor in (fake, DTensor.from_local(one, DeviceMesh.from_group(dist.group.WORLD, "cpu"))):
+        with pytest.raises(TypeError, match=f"all_reduce is of the class {type(tensor).__name__}"):
+            dist.group.WORLD.allreduce([tensor])
     dist.all_reduce(one)
     assert one.tolist() == [2] * 4
 
@@ -120,6 +131,24 @@ def join_alone():
 def test_ranks_that_never_join_are_named(world):
     with pytest.raises(RankTimeout, match="ranks 1, 2 did not join"):
         world.form(1).run(join_alone)
+
+
+def join_another_release(version):
+    with crossdock.Endpoint() as other:
+        ticket = bytearray(other.export({})[:-8])
+        struct.pack_into("<I", ticket, 4, version)
+        store = dist.HashStore()
+        store.set("crossdock/1", _resealed(ticket))
+        ProcessGroup(store, 0, 2)
+
+
+def test_a_rank_of_another_wire_version_is_refused_at_once(world):
+    world.form(1)
+    for version in (WIRE_VERSION - 1, WIRE_VERSION + 1):
+        with pytest.raises(
+            Mismatch, match=f"rank 1 does not run the same release.* {version},.* {WIRE_VERSION}"
+        ):
+            world.run(join_another_release, version)
 
 
 def sum_ones():

@@ -1,16 +1,20 @@
 """Ending, in good order and otherwise. These use up their processes."""
 
 import gc
+import logging
 import os
 import socket
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
-from crossdock.distributed import RankLost
+from crossdock.distributed import GroupError, RankLost
 from harness.waiting import eventually
 
 from process_groups.rank import LARGE, leave
@@ -85,6 +89,34 @@ def test_a_dead_rank_is_named_and_the_others_can_exit(world):
     for rank, process in enumerate((first, second)):
         process.send(exit_with_a_call_pending, rank)
     assert first.exit_status() == second.exit_status() == 0
+
+
+def leave_with_messages_undelivered():
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
+    for count in (1, LARGE):
+        dist.isend(torch.zeros(count), 1)
+    with pytest.raises(GroupError):
+        dist.barrier()
+    group, errors = dist.group.WORLD, []
+    with (
+        mock.patch.object(threading, "excepthook", errors.append),
+        mock.patch.object(logging.getLogger("crossdock"), "handle", errors.append),
+    ):
+        group.shutdown()
+    assert not errors
+    with pytest.raises(ValueError, match="closed"):
+        group._roster.endpoint.export({})
+
+
+@pytest.mark.parametrize("fate", ["freeze", "kill"])
+def test_leaving_beside_a_frozen_or_dead_rank_is_quiet(world, fate):
+    first, second = world.form(2).processes
+    getattr(second, fate)()
+    try:
+        first.run(leave_with_messages_undelivered)
+    finally:
+        if fate == "freeze":
+            second.thaw()
 
 
 def test_the_example_runs_under_torchrun():

@@ -16,6 +16,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -37,7 +39,7 @@ _log = logging.getLogger("crossdock")
 class Driver:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._order = Order()
+        self._order = Order(roster.ring)
         self._exchange = Exchange(roster, self._order)
         self._submitted: deque[Operation] = deque()
         self._failure: GroupError | None = None
@@ -86,6 +88,7 @@ class Driver:
             return
         if self._driver == threading.get_ident():
             raise GroupError("a signal handler can't wait for the process group that it has interrupted")
+        self._order.note_wait(operation)
         try:
             if not self._drive(lambda: operation.ended.is_set):
                 operation.ended.wait()
@@ -93,19 +96,11 @@ class Driver:
             self._give_up(operation, error)
             raise
 
-    def in_turn(self, collective: Operation, callback: Callable[[], None]) -> Callable[[], None]:
+    def in_turn(
+        self, collective: Operation, future: torch.futures.Future[Any], complete: Callable[[], None]
+    ) -> Callable[[], None]:
         """Collectives that are called from now on wait until what this returns has been run."""
-        turn = self._order.open_turn(collective)
-
-        def run() -> None:
-            try:
-                self._order.run_turn(turn, callback)
-            finally:
-                # After a failure nothing may begin, even in a step that is under way.
-                if not self._failure and self._order.close_turn(turn):
-                    self._roster.ring()
-
-        return run
+        return partial(self._order.run_turn, self._order.open_turn(collective, future), complete)
 
     def call_back(self, callback: Callable[[], None]) -> None:
         """On a thread that doesn't drive."""
@@ -121,6 +116,7 @@ class Driver:
 
     def fail(self, error: GroupError) -> None:
         self._failure = self._failure or error
+        self._order.stop()
         self._wake()
 
     def close_soon(self) -> None:

@@ -16,7 +16,7 @@ from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
 from crossdock.distributed._matching import Queues
 from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, malformed, unpack
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
-from crossdock.distributed._order import Order
+from crossdock.distributed._order import ADVICE, Order
 from crossdock.distributed._roster import Roster
 from crossdock.distributed._tensors import bytes_of, fill
 
@@ -59,8 +59,9 @@ class Exchange:
     def add(self, operation: Operation) -> None:
         self.operations[operation] = None
         line = self._lines.setdefault(operation.tag, deque())
-        line.append(operation)
-        if len(line) == 1:
+        overtaken = self._order.take_overtaken(operation) if operation.overtakes else None
+        line.insert(line.index(overtaken) if overtaken else len(line), operation)
+        if line[0] is operation:
             self._start(operation)
 
     def step(self, may_wait: bool) -> None:
@@ -118,6 +119,9 @@ class Exchange:
             del self._lines[operation.tag]
 
     def _may_begin(self, operation: Operation) -> bool:
+        if self._lines[operation.tag][0] is not operation:  # it has been overtaken
+            self._moving.discard(operation)
+            return False
         if self._order.holds(operation):
             self._moving.add(operation)
             return False
@@ -179,7 +183,7 @@ class Exchange:
         for remote in operation.remotes:
             remote.close()  # cancels a read
         for ticket in operation.tickets:
-            self._endpoint.revoke(ticket, wait=False)
+            self._roster.revoke(ticket)
         operation.remotes, operation.tickets, operation.transfers, operation.receipts = [], [], [], []
         operation.rings = False
 
@@ -203,7 +207,9 @@ class Exchange:
         self, operation: Operation, rank: int, tensor: torch.Tensor | None, tickets: dict[int, bytes]
     ) -> None:
         nbytes = 0 if tensor is None else tensor.nbytes
-        kind, serial, body = DATA if self._window[rank] > 0 else OFFER, 0, b""
+        # An offer needs a receipt, so it can't succeed with a rank that refuses its fingerprint.
+        is_eager = self._window[rank] > 0 and not operation.fingerprint.depth
+        kind, serial, body = DATA if is_eager else OFFER, 0, b""
         if tensor is None or not nbytes:
             pass
         elif kind == DATA and tensor.is_cpu and nbytes <= INLINE_BYTES:
@@ -217,24 +223,33 @@ class Exchange:
             serial = next(self._serials)
             self._offers[serial, rank] = operation
             operation.readers.add(rank)
-        message = Message(kind, self._roster.rank, serial, nbytes, operation.tag, operation.call, body)
+        message = Message(
+            kind,
+            self._roster.rank,
+            serial,
+            nbytes,
+            operation.tag,
+            operation.call,
+            body,
+            operation.fingerprint,
+        )
         self._unsent[rank].append((operation, message))
         self._flush(rank)
 
     def _flush(self, rank: int) -> None:
         """Only offers are ever left unsent, so their operations wait."""
-        unsent, peer = self._unsent[rank], self._roster.peers[rank]
+        unsent = self._unsent[rank]
         while unsent and self._window[rank] > -_WINDOW_BYTES:
             operation, message = unsent.popleft()
             self._window[rank] -= _cost(message)
-            operation.transfers.append((rank, self._endpoint.notify(peer, message.pack())))
+            operation.transfers.append((rank, self._roster.notify(rank, message.pack())))
 
     def _repay(self, message: Message) -> None:
         sender = message.sender
         self._owed[sender] += _cost(message)
         if self._owed[sender] >= _WINDOW_BYTES // 4:
             credit = Message(CREDIT, self._roster.rank, nbytes=self._owed[sender])
-            self._endpoint.notify(self._roster.peers[sender], credit.pack())
+            self._roster.notify(sender, credit.pack())
             self._owed[sender] = 0
 
     def _hear(self, message: Message) -> None:
@@ -264,6 +279,12 @@ class Exchange:
     def _receive(self, operation: Operation, message: Message, tensor: torch.Tensor | None) -> None:
         roster, sender = self._roster, message.sender
         nbytes = 0 if tensor is None else tensor.nbytes
+        if not message.fingerprint.matches(operation.callers):
+            raise Mismatch(
+                f"{roster.name([sender])} called {message.call} from a future's callback, and "
+                f"{roster.name([roster.rank])} called {operation.call} from elsewhere, "
+                f"so the ranks may disagree on their order. {ADVICE}"
+            )
         if message.call != operation.call or message.nbytes != nbytes:
             raise self._mismatch(operation, message, nbytes)
         operation.source = sender
@@ -275,14 +296,14 @@ class Exchange:
             return
         receipt = Message(RECEIPT, roster.rank, message.number).pack()
         if not nbytes:
-            self._endpoint.notify(roster.peers[sender], receipt)
+            roster.notify(sender, receipt)
             return
         remote = self._endpoint.open(message.body)
         operation.remotes.append(remote)
         # The signal fails if the sender gave up before the last byte was copied, and may have changed some.
         read = self._endpoint.read(remote, tensor, signal=roster.words[sender], after=operation.stream)
         operation.transfers.append((sender, read))
-        operation.receipts.append((sender, self._endpoint.notify(roster.peers[sender], receipt, after=read)))
+        operation.receipts.append((sender, roster.notify(sender, receipt, after=[read])))
 
     def _mismatch(self, operation: Operation, message: Message, nbytes: int) -> Mismatch:
         theirs, ours = self._roster.name([message.sender]), self._roster.name([self._roster.rank])
@@ -296,6 +317,8 @@ class Exchange:
 
     def _tick(self, now: float) -> None:
         roster = self._roster
+        if collectives := self._lines.get(None):
+            self._order.break_deadlock(collectives[0])
         for operation in self.operations:
             if operation.since is None:
                 continue

@@ -3,16 +3,17 @@
 import struct
 from typing import NamedTuple
 
+from crossdock.distributed._callers import Fingerprint
 from crossdock.distributed._errors import KINDS, GroupError
 
-PREFIX = b"\0crossdock.distributed1"
+PREFIX = b"\0crossdock.distributed"
 
 # DATA holds a tensor's bytes, and OFFER a ticket to read them by. A RECEIPT says that an offer has been read.
 # CREDIT returns room for more of both. A FAREWELL says why a rank will send nothing more.
 DATA, OFFER, RECEIPT, CREDIT, FAREWELL = range(5)
 LEFT = len(KINDS)  # a farewell with no error
 
-_HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQH")
+_HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQHII")
 
 
 class Message(NamedTuple):
@@ -23,22 +24,25 @@ class Message(NamedTuple):
     tag: int | None = None
     call: str = ""
     body: bytes = b""
+    fingerprint: Fingerprint = Fingerprint()
 
     def pack(self) -> bytes:
-        kind, sender, number, nbytes, tag, call, body = self
+        kind, sender, number, nbytes, tag, call, body, fingerprint = self
         text = call.encode()
-        header = _HEADER.pack(PREFIX, kind, sender, tag is not None, tag or 0, number, nbytes, len(text))
+        header = _HEADER.pack(
+            PREFIX, kind, sender, tag is not None, tag or 0, number, nbytes, len(text), *fingerprint
+        )
         return b"".join((header, text, body))
 
 
 def malformed(what: str) -> GroupError:
-    return GroupError(f"a message of the group has {what}. Do all ranks run the same release of crossdock?")
+    return GroupError(f"a message of the group has {what}")
 
 
 def unpack(payload: bytes, group_size: int) -> Message:
     if len(payload) < _HEADER.size:
         raise malformed("a short header")
-    _, kind, sender, tagged, tag, number, nbytes, length = _HEADER.unpack_from(payload)
+    _, kind, sender, tagged, tag, number, nbytes, length, depth, digest = _HEADER.unpack_from(payload)
     end = _HEADER.size + length
     if sender >= group_size:
         raise malformed("an unknown sender")
@@ -47,4 +51,6 @@ def unpack(payload: bytes, group_size: int) -> Message:
     if len(payload) < end or (kind == DATA and len(payload) != end + nbytes):
         raise malformed("the wrong length")
     call = payload[_HEADER.size : end].decode(errors="replace")
-    return Message(kind, sender, number, nbytes, tag if tagged else None, call, payload[end:])
+    return Message(
+        kind, sender, number, nbytes, tag if tagged else None, call, payload[end:], Fingerprint(depth, digest)
+    )

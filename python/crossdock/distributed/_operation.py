@@ -2,13 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
 import crossdock
 from crossdock._latch import Latch
+from crossdock.distributed._callers import Fingerprint
 from crossdock.distributed._errors import GroupError
 
 ANY_RANK = -1
@@ -59,10 +61,17 @@ class Operation:
         self.timeout = timeout
         self.since: float | None = None
         self.has_begun = False
-        self.lineage: frozenset[int] = frozenset()  # see `Order`
         self.source = ANY_RANK
         self.error: GroupError | None = None
         self.ended = Latch()
+
+        # A collective's place in line: see `Order`.
+        self.callers: Sequence[CodeType] = ()
+        self.lineage: frozenset[int] = frozenset()
+        self.holders: set[int] = set()  # turns that must end before it begins
+        self.overtakes: Operation | None = None
+        self.overtakers: set[Operation] = set()  # admitted ahead of it, and not yet in line
+        self.fingerprint = Fingerprint()
 
         self.missing: set[int] = set()  # ranks whose message has yet to come
         self.readers: set[int] = set()  # ranks that have yet to read what they were offered

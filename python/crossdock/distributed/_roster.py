@@ -10,13 +10,14 @@ import numpy as np
 from torch._C._distributed_c10d import Store
 
 import crossdock
-from crossdock.distributed._errors import KINDS, GroupError, RankLost, RankTimeout
+from crossdock.distributed._errors import KINDS, GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._messages import FAREWELL, LEFT, PREFIX, Message
 
 _PULSE_SECONDS = 0.25
 # A rank's farewell explains its loss better than the failure of a transfer, and may come just after that.
 _EXPLANATION_SECONDS = 0.2
 _MOST_NAMED = 16
+_FEW_TRANSFERS = 64
 
 
 class _Loss(NamedTuple):
@@ -42,12 +43,14 @@ class Roster:
         self._losses: dict[int, _Loss] = {}
         self._pulses: dict[int, tuple[crossdock.Transfer, float]] = {}
         self._has_left = False
+        self._transfers: set[crossdock.Transfer] = set()
+        self._sweep_at = _FEW_TRANSFERS
         self.endpoint = crossdock.Endpoint(
             self.name([rank]), timeout=min(timeout, timedelta(days=365)).total_seconds()
         )
         try:
             self._ticket = self.endpoint.export(np.zeros(1, np.uint64))
-            self.words = [self.endpoint.open(ticket) for ticket in self._swap_tickets(store, timeout)]
+            self.words = [self._open(*each) for each in enumerate(self._swap_tickets(store, timeout))]
         except BaseException:
             self.endpoint.close()
             raise
@@ -67,6 +70,16 @@ class Roster:
             raise
         return [store.get(key) for key in keys]
 
+    def _open(self, rank: int, ticket: bytes) -> crossdock.Remote:
+        """A ticket states its wire version, which is that of the group's messages too."""
+        try:
+            return self.endpoint.open(ticket)
+        except ValueError as error:
+            raise Mismatch(
+                f"{self.name([rank])} does not run the same release of crossdock as "
+                f"{self.name([self.rank])}: {error}"
+            ) from None
+
     def withdraw(self, store: Store) -> None:
         """A later group may get the same name, and must not find this one's ticket."""
         with contextlib.suppress(RuntimeError):  # not every store can delete
@@ -81,10 +94,26 @@ class Roster:
     def others(self) -> set[int]:
         return set(range(self.size)) - {self.rank}
 
+    def _hold(self, transfer: crossdock.Transfer) -> crossdock.Transfer:
+        """Until it has ended: closing the endpoint cancels a held transfer, but waits for a dropped one."""
+        self._transfers.add(transfer)
+        if len(self._transfers) >= self._sweep_at:
+            self._transfers.difference_update([each for each in list(self._transfers) if each.done()])
+            self._sweep_at = 2 * len(self._transfers) + _FEW_TRANSFERS
+        return transfer
+
+    def notify(
+        self, rank: int, payload: bytes, after: Sequence[crossdock.Transfer] = ()
+    ) -> crossdock.Transfer:
+        return self._hold(self.endpoint.notify(self.peers[rank], payload, after=after))
+
+    def revoke(self, ticket: bytes) -> crossdock.Transfer:
+        return self._hold(self.endpoint.revoke(ticket, wait=False))
+
     def ring(self, after: Sequence[crossdock.Transfer] = ()) -> None:
         """From any thread: wakes the one that waits for messages, once those transfers have succeeded."""
         with contextlib.suppress(ValueError):  # closing the endpoint has woken it
-            self.endpoint.notify(self.peers[self.rank], PREFIX, after=after)
+            self.notify(self.rank, PREFIX, after)
 
     def take_pulse(self, rank: int, now: float) -> None:
         """Only a rank that has gone is lost. A frozen one is as late as any other."""
@@ -138,6 +167,6 @@ class Roster:
         kind, reason = (KINDS.index(type(error)), str(error).encode()[:4096]) if error else (LEFT, b"")
         farewell = Message(FAREWELL, self.rank, kind, body=reason).pack()
         for rank in self.others() - self._losses.keys():
-            self.endpoint.notify(self.peers[rank], farewell)
-        self.endpoint.revoke(self._ticket, wait=False)
+            self.notify(rank, farewell)
+        self.revoke(self._ticket)
         self._has_left = True

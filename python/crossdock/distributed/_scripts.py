@@ -10,9 +10,10 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from crossdock._copies import copy
 from crossdock.distributed._operation import Round, Script
 from crossdock.distributed._reductions import Reduction
-from crossdock.distributed._tensors import Scratch, cloned, copy, overlap, put_back, readable, writable
+from crossdock.distributed._tensors import Scratch, cloned, overlap, put_back, readable, writable
 
 # An all_reduce in which a rank receives no more than this saves a round: each reduces the whole.
 _ONE_ROUND_BYTES = 256 << 10
@@ -98,12 +99,14 @@ class Scripts:
     def _reduce(self, parts: Sequence[Tensor], result: Tensor, reduction: Reduction) -> Script:
         """Each rank gets its part from all. Ours has the result's shape."""
         own = parts[self._rank]
-        terms = self.scratch.take(self._size - 1, own)
+        needs_spare = reduction.needs_spare(self._size)
+        terms = self.scratch.take(self._size - 1 + needs_spare, own)
+        spare = terms.pop() if needs_spare else None
         terms.insert(self._rank, own)
         yield Round(self._each(parts), self._each(terms))
         if own.data_ptr() != result.data_ptr() and overlap(own, result):
             terms[self._rank] = cloned(own)
-        reduction.fold(terms, self._rank, result)
+        reduction.fold(terms, self._rank, result, spare)
 
     def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction) -> Script:
         room = writable(output)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from crossdock._copies import check_copyable, copy, is_lazy
 from crossdock._tensors import name_of
 
-# torch can't copy every dtype, but it can copy an integer of the same width.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_KEPT_BYTES = 128 << 20
 
 
@@ -19,23 +18,32 @@ def checked(
     tensors = [*inputs, *outputs]
     first = tensors[0]
     for tensor in tensors:
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-            raise NotImplementedError(f"crossdock has no {call} of sparse, quantized or nested tensors")
-        if not (tensor.is_cpu or tensor.is_cuda):
-            raise NotImplementedError(f"crossdock has no {call} of tensors on {tensor.device}")
+        _check(call, tensor)
         if tensor is not first and (tensor.dtype != first.dtype or tensor.device != first.device):
             raise ValueError(
                 f"{call} needs one dtype and device, and has {name_of(first.dtype)} on {first.device} "
                 f"and {name_of(tensor.dtype)} on {tensor.device}"
             )
-        if tensor.numel() and not (tensor.data_ptr() and _fits_storage(tensor)):
-            raise ValueError(f"a tensor of {call} has no memory; has its storage been freed or resized?")
     for tensor in outputs:
         if not tensor.is_contiguous() and any(
             length > 1 and step == 0 for length, step in zip(tensor.shape, tensor.stride(), strict=True)
         ):
             raise ValueError(f"{call} can't write to an expanded tensor, whose elements share memory")
     return [tensor.data for tensor in inputs], [tensor.data for tensor in outputs]
+
+
+def _check(call: str, tensor: torch.Tensor) -> None:
+    try:
+        check_copyable(tensor, f"a tensor of {call}")
+    except ValueError as error:
+        # Other backends have these calls, so it is not the argument that is wrong.
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise NotImplementedError(
+                f"crossdock has no {call} of sparse, quantized or nested tensors"
+            ) from error
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise NotImplementedError(f"crossdock has no {call} of tensors on {tensor.device}") from error
+        raise
 
 
 def _extent(tensor: torch.Tensor) -> int:
@@ -46,30 +54,12 @@ def _extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def _fits_storage(tensor: torch.Tensor) -> bool:
-    end = int(tensor.storage_offset()) * tensor.itemsize + _extent(tensor)
-    return end <= tensor.untyped_storage().nbytes()
-
-
-def _is_lazy(tensor: torch.Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg()
-
-
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not _is_lazy(tensor)
+    return tensor.is_contiguous() and not is_lazy(tensor)
 
 
 def _room_for(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-
-
-def copy(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Between tensors of as many elements. If their shapes differ, the source is contiguous."""
-    if source.shape != target.shape:
-        source = source.view(target.shape)
-    if (integer := _INTEGERS.get(source.itemsize)) and not (_is_lazy(source) or _is_lazy(target)):
-        source, target = source.view(integer), target.view(integer)
-    target.copy_(source)
 
 
 def cloned(tensor: torch.Tensor) -> torch.Tensor:

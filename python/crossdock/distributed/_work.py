@@ -92,7 +92,7 @@ def _future_of(driver: Driver, operations: Sequence[Operation]) -> torch.futures
     if all(operation.ended.is_set for operation in operations):
         complete()
         return future
-    callback = driver.in_turn(operations[0], complete) if operations[0].tag is None else complete
+    callback = driver.in_turn(operations[0], future, complete) if operations[0].tag is None else complete
 
     def one_has_ended() -> None:
         if next(count) == len(operations):
