@@ -66,7 +66,7 @@ class Worker:
             parameter.data.add_(torch.randn(parameter.shape[-1]).to(parameter), alpha=0.01)
 
     def publish(self) -> Weights:
-        """Copies nothing, so the weights must not change until every reader has them."""
+        """Takes a snapshot, so training may go on while the readers fetch it."""
         state = self.model.state_dict()
         return Weights(list(state), ray.put(state, _tensor_transport="crossdock"))
 

@@ -161,6 +161,59 @@ def test_target_buffers_that_would_overwrite_each_other_are_refused(actors):
     assert not memory.any()
 
 
+def fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.Adam([weight], lr=1.0, fused=True).step()
+
+
+CHANGES = {
+    "in place": lambda weight: weight.detach().add_(1),
+    "through data": lambda weight: weight.data.add_(1),
+    "by a fused optimizer": fused_step,
+    "through its storage": lambda weight: weight.untyped_storage().fill_(0),
+    "by freeing it": lambda weight: weight.untyped_storage().resize_(0),
+}
+
+
+def weights(device):
+    return {name: noise(1 << 15, seed, device) for seed, name in enumerate(CHANGES)}
+
+
+def publish(device):
+    kept["model"] = torch.nn.ParameterDict(weights(device))
+    return dict(kept["model"].state_dict())
+
+
+def train():
+    for name, change in CHANGES.items():
+        change(kept["model"][name])
+    del kept["model"]
+
+
+def check_and_spoil_weights(found, device):
+    check(found, weights, device)
+    for tensor in found.values():
+        tensor.zero_()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_readers_get_the_values_as_returned_however_they_change_later(actors, device):
+    ref = actors.source.send.remote(publish, device)
+    on(actors.source, train)
+    on(actors.source, check_and_spoil_weights, ref, device)
+    on(actors.reader, check, ref, weights, device)
+    check(ray.get(ref), weights, device)
+
+
+def test_what_is_put_keeps_its_values_even_for_its_own_process(actors):
+    with torch.inference_mode():
+        tensor = noise(1000)
+        ref = ray.put(tensor, _tensor_transport="crossdock")
+        tensor.numpy().fill(0)
+    check(ray.get(ref), noise, 1000)
+    on(actors.reader, check, ref, noise, 1000)
+
+
 def sparse():
     return torch.eye(3).to_sparse()
 
@@ -169,7 +222,15 @@ def meta():
     return torch.empty(3, device="meta")
 
 
-@pytest.mark.parametrize(("make", "message"), [(sparse, "sparse"), (meta, "not one on meta")])
+def without_storage():
+    tensor = torch.ones(3)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(sparse, "sparse"), (meta, "not on meta"), (without_storage, "freed or resized")]
+)
 def test_a_tensor_that_cannot_travel_fails_its_task_and_its_reader(actors, make, message):
     with pytest.raises(ValueError, match=message):
         on(actors.reader, len, actors.source.send.remote(make))
@@ -189,8 +250,8 @@ def make_watched():
     return watched("sent", noise(1 << 16))
 
 
-def receive_watched(tensor):
-    watched("received", tensor)
+def receive_watched(tensor, name):
+    watched(name, tensor)
 
 
 def freed(name):
@@ -199,11 +260,12 @@ def freed(name):
 
 def test_memory_is_released_when_the_reference_dies(actors):
     ref = actors.source.send.remote(make_watched)
-    on(actors.reader, receive_watched, ref)
+    on(actors.source, receive_watched, ref, "snapshot")
+    on(actors.reader, receive_watched, ref, "received")
     assert eventually(lambda: on(actors.reader, freed, "received"))
-    assert not on(actors.source, freed, "sent")
+    assert not on(actors.source, freed, "snapshot")
     del ref
-    assert eventually(lambda: on(actors.source, freed, "sent"))
+    assert eventually(lambda: on(actors.source, freed, "sent") and on(actors.source, freed, "snapshot"))
 
 
 def transport():

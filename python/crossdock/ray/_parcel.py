@@ -9,7 +9,10 @@ import torch
 from ray.experimental import TensorTransportMetadata
 
 import crossdock
+from crossdock._copies import check_copyable
+from crossdock._tensors import check_tensor
 from crossdock.ray._process import device_for_cuda_tensors, endpoint
+from crossdock.ray._snapshot import Snapshot
 
 
 @dataclass
@@ -23,35 +26,33 @@ class Parcel(TensorTransportMetadata):
     on_cuda: list[bool] = field(default_factory=list)
 
 
-def pack(tensors: Sequence[torch.Tensor]) -> Parcel:
-    """Exports the tensors in place, or a copy of those that aren't contiguous. The ticket holds both."""
-    parcel = Parcel(tensor_meta=[(_checked(tensor).shape, tensor.dtype) for tensor in tensors])
+def pack(tensors: Sequence[torch.Tensor]) -> tuple[Parcel, list[torch.Tensor]]:
+    """Exports a snapshot of the tensors, which the ticket holds. Returns their values for this process too.
+
+    Only a copy is safe: a change through `.data`, numpy, a fused optimizer or a CUDA graph leaves no trace.
+    """
+    for tensor in tensors:
+        check_copyable(tensor, "a tensor of a Ray object")
+    parcel = Parcel(tensor_meta=[(tensor.shape, tensor.dtype) for tensor in tensors])
     parcel.on_cuda = [tensor.is_cuda for tensor in tensors]
     parcel.tensor_device = "cuda" if any(parcel.on_cuda) else "cpu"
-    starts: dict[Hashable, int] = {}
-    exported = []
+    taken: dict[Hashable, tuple[int, Snapshot]] = {}
+    local = list(tensors)
     end = 0
-    for tensor in tensors:
+    for index, tensor in enumerate(tensors):
         if not tensor.numel():
             parcel.offsets.append(None)
             continue
         view = _view_of(tensor)
-        if view not in starts:
-            starts[view] = end
+        if view not in taken:
+            taken[view] = end, Snapshot(tensor)
             end += tensor.nbytes
-            exported.append(tensor.detach().resolve_conj().resolve_neg().contiguous())
-        parcel.offsets.append(starts[view])
-    if exported:
-        parcel.ticket = endpoint().export(exported, access="r")
-    return parcel
-
-
-def _checked(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise ValueError("crossdock can't carry a sparse, nested or quantized tensor; send its dense parts")
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise ValueError(f"crossdock carries CPU and CUDA tensors, not one on {tensor.device}")
-    return tensor
+        offset, snapshot = taken[view]
+        parcel.offsets.append(offset)
+        local[index] = snapshot.local
+    if taken:
+        parcel.ticket = endpoint().export([snapshot.exported for _, snapshot in taken.values()], access="r")
+    return parcel, local
 
 
 def _view_of(tensor: torch.Tensor) -> Hashable:
@@ -109,8 +110,9 @@ def _distinct_targets(
     indices: dict[tuple[int, int, int], int] = {}
     for index, (tensor, offset) in enumerate(zip(tensors, parcel.offsets, strict=True)):
         if offset is not None:
+            check_tensor(tensor, f"target buffer {index}")
             # The host and all GPUs share one address space.
-            start = _checked(tensor).data_ptr()
+            start = tensor.data_ptr()
             indices.setdefault((start, start + tensor.nbytes, offset), index)
     for low, high in itertools.pairwise(sorted(indices)):
         if high[0] < low[1]:

@@ -37,7 +37,7 @@ class _Fetch(FetchRequest):
 
 class Transport(TensorTransportManager):
     def __init__(self) -> None:
-        self._parcels: dict[str, Parcel] = {}
+        self._objects: dict[str, tuple[Parcel, list[torch.Tensor]]] = {}  # with the tensors that Ray gave
         self._reads: dict[uuid.UUID, Read] = {}
 
     def tensor_transport_backend(self) -> str:
@@ -61,17 +61,22 @@ class Transport(TensorTransportManager):
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[torch.Tensor]) -> Parcel:
         # A retried task asks again, but its object is collected once.
-        if obj_id not in self._parcels:
-            self._parcels[obj_id] = pack(rdt_object)
-        return self._parcels[obj_id]
+        if obj_id not in self._objects:
+            parcel, local = pack(rdt_object)
+            self._objects[obj_id] = parcel, list(rdt_object)
+            # Ray serves a reader in this process from this very list, and never asks the transport.
+            rdt_object[:] = local
+        return self._objects[obj_id][0]
 
     def garbage_collect(
         self, obj_id: str, tensor_transport_meta: TensorTransportMetadata, tensors: list[torch.Tensor]
     ) -> None:
-        parcel = self._parcels.pop(obj_id, None)
-        if parcel is None or parcel.ticket is None:
+        if obj_id not in self._objects:
             return
-        # This waits, since Ray next tells the source that it may change the tensors.
+        # Ray next looks up the tensors that it gave, to end `wait_tensor_freed`.
+        parcel, tensors[:] = self._objects.pop(obj_id)
+        if parcel.ticket is None:
+            return
         try:
             endpoint().revoke(parcel.ticket)
         except crossdock.Timeout as error:
