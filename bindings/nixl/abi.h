@@ -46,12 +46,8 @@ struct Blob {
   std::string metadata;
 };
 
-struct Metadata {
-  explicit Metadata(bool private_here) : is_private(private_here) {}
-  virtual ~Metadata() = default;
-
-  bool is_private;
-};
+/// The core only stores and compares pointers to it.
+struct Metadata;
 
 struct Descriptor {
   std::uint64_t address;

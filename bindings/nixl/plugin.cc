@@ -1,11 +1,11 @@
 // libplugin_CROSSDOCK.so: one endpoint for each NIXL agent. NIXL may call it from several threads, with no lock.
 
-#include <cstdio>
-#include <deque>
 #include <stdexcept>
 
 #include "bindings/nixl/affinity.h"
-#include "bindings/nixl/spans.h"
+#include "bindings/nixl/contacts.h"
+#include "bindings/nixl/prepared.h"
+#include "bindings/nixl/status.h"
 #include "crossdock/info.h"
 #include "crossdock/log.h"
 #include "engine/os/system.h"
@@ -14,57 +14,19 @@
 namespace crossdock::nixl {
 namespace {
 
-// NIXL has no logger that a plugin can reach without its headers, and its own goes to the same place.
-void print(LogLevel level, const std::string& message) {
-  if (level >= LogLevel::warning) std::fprintf(stderr, "crossdock: %s\n", message.c_str());
-}
-
-Status status_of(const Error& error) {
-  print(LogLevel::error, error.what());
-  // A peer that refuses its own metadata has restarted, or deregistered the memory. Adding it again is the cure for
-  // both.
-  const bool stale = error.fault() == Fault::peer_lost || error.fault() == Fault::access_denied;
-  return stale ? Status::remote_disconnect : Status::backend;
-}
-
-/// No exception may reach NIXL.
-template <class Function>
-Status guarded(const Function& function) noexcept {
-  try {
-    if constexpr (std::is_void_v<decltype(function())>) {
-      function();
-      return Status::success;
-    } else {
-      return function();
+// The core drops a deregistration's status, and its caller then frees the memory. So it can't give up on a frozen peer.
+void close_when_fenced(const Region& region) {
+  for (;;) {
+    try {
+      return region.close();
+    } catch (const Error& error) {
+      if (error.fault() != Fault::timeout) throw;
+      print(LogLevel::warning, cat("deregistering waits until the peer resumes or dies: ", error.what()));
     }
-  } catch (const Error& error) {
-    return status_of(error);
-  } catch (const std::invalid_argument& error) {
-    print(LogLevel::error, error.what());
-    return Status::invalid_parameter;
-  } catch (const std::exception& error) {
-    print(LogLevel::error, error.what());
-    return Status::backend;
   }
 }
 
-struct Prepared final : Request {
-  Prepared(std::pair<Span, RemoteSpan> sides, Peer its_peer)
-      : local(std::move(sides.first)), remote(std::move(sides.second)), peer(std::move(its_peer)) {}
-
-  Status status() {
-    if (outcome == Status::in_progress && transfer->done())
-      outcome = transfer->error() ? status_of(*transfer->error()) : Status::success;
-    return outcome;
-  }
-
-  Span local;
-  RemoteSpan remote;
-  Peer peer;
-  std::optional<Transfer> transfer;
-  Status outcome = Status::not_posted;
-  Instant last_checked;
-};
+Range range_of(const Blob& blob, Segment segment) { return {segment, blob.device, blob.address, blob.length}; }
 
 class Agent final : public Engine {
  public:
@@ -77,51 +39,38 @@ class Agent final : public Engine {
                        });
   }
 
+  // The endpoint goes first: it cancels transfers whose handles are held, where it would wait for the others.
   ~Agent() override {
-    guarded([this] { report_lost_notifications(); });
+    endpoint_.reset();
+    guarded([this] { contacts_.close(); });
   }
 
   Status registerMem(const Blob& blob, const Segment& segment, Metadata*& made) override {
-    return guarded([&] {
-      if (segment != Segment::dram && segment != Segment::vram) return Status::not_supported;
-      const Place place = segment == Segment::vram ? Place{MemoryKind::cuda, static_cast<int>(blob.device)} : Place{};
-      const Region region = endpoint_->register_memory({os::pointer(blob.address), blob.length, place});
-      made = new Registered(region, blob.address, endpoint_->export_span(region));
-      return Status::success;
-    });
+    if (segment != Segment::dram && segment != Segment::vram) return Status::not_supported;
+    return guarded([&] { made = registry_.add(*endpoint_, range_of(blob, segment)); });
   }
 
-  // The core drops this call's status, and its caller then frees the memory. So it can't give up on a frozen peer.
   Status deregisterMem(Metadata* metadata) override {
-    const std::unique_ptr<Registered> registered(static_cast<Registered*>(metadata));
-    return guarded([&] {
-      for (;;) {
-        try {
-          return registered->region.close();
-        } catch (const Error& error) {
-          if (error.fault() != Fault::timeout) throw;
-          print(LogLevel::warning, cat("deregistering waits until the peer resumes or dies: ", error.what()));
-        }
-      }
-    });
+    return guarded([&] { std::ranges::for_each(registry_.remove(metadata), close_when_fenced); });
   }
 
   Status getPublicData(const Metadata* metadata, std::string& bytes) override {
-    return guarded([&] { bytes = static_cast<const Registered*>(metadata)->ticket; });
+    return guarded([&] { bytes = registered(metadata)->ticket; });
   }
 
-  Status loadRemoteMD(const Blob& blob, const Segment& /*segment*/, const std::string& /*agent*/,
-                      Metadata*& made) override {
-    return guarded([&] { made = new Opened(endpoint_->open(blob.metadata), blob.address); });
+  Status loadRemoteMD(const Blob& blob, const Segment& segment, const std::string& agent, Metadata*& made) override {
+    return guarded([&] { made = registry_.load(agent, range_of(blob, segment), endpoint_->open(blob.metadata)); });
   }
 
-  Status loadLocalMD(Metadata* registered, Metadata*& made) override {
-    const auto* ours = static_cast<const Registered*>(registered);
-    return guarded([&] { made = new Opened(endpoint_->open(ours->ticket), ours->base); });
+  Status loadLocalMD(Metadata* metadata, Metadata*& made) override {
+    return guarded([&] {
+      const auto ours = registered(metadata);
+      made = registry_.load(local_agent_, ours->range, endpoint_->open(ours->ticket));
+    });
   }
 
   Status unloadMD(Metadata* metadata) override {
-    return guarded([&] { delete metadata; });
+    return guarded([&] { registry_.unload(metadata); });
   }
 
   Status getConnInfo(std::string& bytes) override {
@@ -129,48 +78,37 @@ class Agent final : public Engine {
   }
 
   Status loadRemoteConnInfo(const std::string& agent, const std::string& bytes) override {
-    return guarded([&] {
-      const Remote introduced = endpoint_->open(bytes);
-      const std::scoped_lock lock(mutex_);
-      agents_.insert_or_assign(agent, introduced);
-    });
+    return guarded([&] { contacts_.add(agent, endpoint_->open(bytes)); });
   }
 
   Status connect(const std::string& agent) override {
-    return guarded([&] { peer_named(agent); });
+    return guarded([&] {
+      meet_itself(agent);
+      contacts_.peer(agent);
+    });
   }
 
   Status disconnect(const std::string& agent) override {
-    return guarded([&] {
-      const std::scoped_lock lock(mutex_);
-      agents_.erase(agent);
-    });
+    return guarded([&] { contacts_.remove(agent); });
   }
 
   Status prepXfer(const Operation& /*operation*/, const List& local, const List& remote, const std::string& agent,
                   Request*& made, const Options* /*options*/) override {
-    return guarded([&] { made = new Prepared(spans_of(local, remote), peer_named(agent)); });
+    return guarded([&] {
+      meet_itself(agent);
+      Peer peer = contacts_.peer(agent);
+      made = new Prepared(*endpoint_, registry_, Plan(registry_, local, remote, agent, agent == local_agent_),
+                          std::move(peer));
+    });
   }
 
-  Status postXfer(const Operation& operation, const List& /*local*/, const List& /*remote*/,
-                  const std::string& /*agent*/, Request*& request, const Options* options) override {
-    auto& prepared = *static_cast<Prepared*>(request);
+  Status postXfer(const Operation& operation, const List& /*local*/, const List& /*remote*/, const std::string& agent,
+                  Request*& request, const Options* options) override {
     return guarded([&] {
-      if (prepared.status() == Status::in_progress) return Status::repost_active;
-      prepared.outcome = Status::backend;  // unless it is posted
-      TransferOptions news;
-      if (options && options->has_notification) news.notify = options->notification;
-      if (prepared.local.nbytes() > 0) {
-        prepared.transfer = operation == Operation::write
-                                ? endpoint_->write(prepared.local, prepared.remote, std::move(news))
-                                : endpoint_->read(prepared.remote, prepared.local, std::move(news));
-      } else if (news.notify) {
-        prepared.transfer = endpoint_->notify(prepared.peer, std::move(*news.notify));
-      } else {
-        return prepared.outcome = Status::success;
-      }
-      prepared.outcome = Status::in_progress;
-      return prepared.status();
+      contacts_.check(agent);
+      std::optional<std::string> notification;
+      if (options && options->has_notification) notification = options->notification;
+      return static_cast<Prepared*>(request)->post(operation, std::move(notification));
     });
   }
 
@@ -186,13 +124,13 @@ class Agent final : public Engine {
   Status releaseReqH(Request* request) override {
     const std::unique_ptr<Prepared> prepared(static_cast<Prepared*>(request));
     return guarded([&] {
-      if (prepared && prepared->transfer) prepared->transfer->cancel();
+      if (prepared) prepared->cancel();
     });
   }
 
   Status getNotifs(Notifications& found) override {
     return guarded([&] {
-      report_lost_notifications();
+      contacts_.sweep();
       for (Notification& note : endpoint_->notifications())
         found.emplace_back(note.peer.name(), std::move(note.payload));
     });
@@ -200,35 +138,26 @@ class Agent final : public Engine {
 
   Status genNotif(const std::string& agent, const std::string& message) override {
     return guarded([&] {
-      report_lost_notifications();
-      Transfer sent = endpoint_->notify(peer_named(agent), message);
-      const std::scoped_lock lock(mutex_);
-      notifications_.push_back(std::move(sent));
+      meet_itself(agent);
+      contacts_.notify(*endpoint_, agent, message);
     });
   }
 
  private:
-  Peer peer_named(const std::string& agent) {
-    const std::scoped_lock lock(mutex_);
-    if (agent == local_agent_ && !agents_.contains(agent)) agents_.emplace(agent, endpoint_->open(introduction_));
-    const auto found = agents_.find(agent);
-    if (found == agents_.end()) throw std::invalid_argument(cat("the agent ", printable(agent), " has not been added"));
-    return peer_of(found->second);
+  void meet_itself(const std::string& agent) {
+    if (agent == local_agent_ && !contacts_.has(agent)) contacts_.add(agent, endpoint_->open(introduction_));
   }
 
-  // NIXL gives a notification no handle to fail.
-  void report_lost_notifications() {
-    const std::scoped_lock lock(mutex_);
-    for (; !notifications_.empty() && notifications_.front().done(); notifications_.pop_front()) {
-      if (const Error* error = notifications_.front().error()) print(LogLevel::error, error->what());
-    }
+  std::shared_ptr<Registered> registered(const Metadata* metadata) const {
+    auto found = registry_.registered(metadata);
+    if (!found) throw std::invalid_argument("the memory has been deregistered");
+    return found;
   }
 
   std::optional<Endpoint> endpoint_;
   std::string introduction_;  ///< A ticket for notifications.
-  std::mutex mutex_;
-  std::unordered_map<std::string, Remote> agents_;
-  std::deque<Transfer> notifications_;
+  Registry registry_;
+  Contacts contacts_;
 };
 
 // Empty is unset, so that a caller who passes these back leaves the environment in force.

@@ -1,29 +1,37 @@
 #pragma once
 
-#include "bindings/nixl/abi.h"
-#include "crossdock/endpoint.h"
+#include "bindings/nixl/registry.h"
 
 namespace crossdock::nixl {
 
-/// Memory that this agent has registered.
-struct Registered final : Metadata {
-  Registered(Region made, std::uint64_t address, std::string exported)
-      : Metadata(true), region(std::move(made)), base(address), ticket(std::move(exported)) {}
+/// A request's descriptors, grouped by the range that serves each side. They are unordered, and a span costs by its
+/// parts and hardly by its blocks.
+class Plan {
+ public:
+  /// Throws std::invalid_argument if the lists don't match, or name memory that isn't registered.
+  Plan(const Registry& registry, const List& local, const List& remote, const std::string& agent, bool to_itself);
 
-  Region region;
-  std::uint64_t base;
-  std::string ticket;
+  /// All of the descriptors, as one transfer's two sides.
+  std::pair<Span, RemoteSpan> spans() const;
+  /// Each once.
+  std::vector<std::shared_ptr<Opened>> targets() const;
+  /// Moves descriptors from ranges that have been dropped to others that cover them, and are no later than `newest`.
+  /// Returns whether it has: if any descriptor has nowhere to go, nothing changes.
+  bool avoid_dropped(const Registry& registry, std::uint64_t newest);
+
+ private:
+  using Sides = std::pair<std::shared_ptr<Registered>, std::shared_ptr<Opened>>;
+  struct Batch {
+    std::vector<std::int64_t> ours;
+    std::vector<std::int64_t> theirs;
+    std::vector<std::int64_t> lengths;
+
+    void add(const Sides& sides, std::uint64_t our_address, std::uint64_t their_address, std::uint64_t length);
+    template <class AnySpan>
+    AnySpan select(const AnySpan& whole, const std::vector<std::int64_t>& offsets) const;
+  };
+
+  std::map<Sides, Batch> batches_;
 };
-
-/// Memory that any agent has, as a target. Descriptors name it by its owner's addresses.
-struct Opened final : Metadata {
-  Opened(Remote made, std::uint64_t address) : Metadata(false), remote(std::move(made)), base(address) {}
-
-  Remote remote;
-  std::uint64_t base;
-};
-
-/// All of a request's descriptors, as one transfer's two sides. Throws std::invalid_argument if they don't match.
-std::pair<Span, RemoteSpan> spans_of(const List& local, const List& remote);
 
 }  // namespace crossdock::nixl

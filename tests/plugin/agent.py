@@ -1,16 +1,21 @@
 """A NIXL agent in a helper process, with its memory in layers, as vLLM has it."""
 
 import os
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from crossdock.cli.nixl import PLUGIN
 from harness.memory import Noise, address_of, bare_tensor, difference, load, store
+from harness.routes import CROSS_MEMORY, TCP, on_routes
 from harness.waiting import PATIENCE, eventually
 
 LAYERS, SLOTS, BLOCK = 3, 256, 8192
 LAYER_BYTES = SLOTS * BLOCK
+on_host_and_gpu = on_routes(
+    lambda route: route in (CROSS_MEMORY, TCP) or route.name in ("cuda-legacy", "host-to-cuda")
+)
 
 
 def contents(seed):
@@ -119,3 +124,32 @@ class Agent:
 
         eventually(enough)
         return found
+
+
+def pair_of(make, **parameters):
+    """The prefiller never loads the decoder's metadata."""
+    decode, prefill = make("decode", 1, **parameters), make("prefill", 2)
+    decode.add(prefill.card())
+    return decode, prefill
+
+
+def with_log(function, *args):
+    """What the call returns, and what it has written to standard error."""
+    with tempfile.TemporaryFile("w+") as log:
+        before = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            result = function(*args)
+        finally:
+            os.dup2(before, 2)
+            os.close(before)
+        log.seek(0)
+        return result, log.read()
+
+
+def refusal_of(function, *args):
+    """The name of NIXL's exception, or None."""
+    try:
+        function(*args)
+    except Exception as error:
+        return type(error).__name__

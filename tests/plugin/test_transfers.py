@@ -1,50 +1,26 @@
-import contextlib
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-import pytest
-from harness.process import Pool
-from harness.routes import CROSS_MEMORY, TCP, on_route, on_routes
+from harness.routes import CROSS_MEMORY, TCP, on_route
 from harness.waiting import eventually, linger
 
-from plugin.agent import BLOCK, LAYER_BYTES, LAYERS, SLOTS, Agent, contents
-
-EVERY_BLOCK = list(range(LAYERS * SLOTS))
-on_host_and_gpu = on_routes(
-    lambda route: route in (CROSS_MEMORY, TCP) or route.name in ("cuda-legacy", "host-to-cuda")
+from plugin.agent import (
+    BLOCK,
+    LAYER_BYTES,
+    LAYERS,
+    SLOTS,
+    Agent,
+    contents,
+    on_host_and_gpu,
+    pair_of,
+    refusal_of,
+    with_log,
 )
 
-
-@pytest.fixture(scope="module")
-def pool():
-    """Its own, since these processes load NIXL."""
-    with contextlib.closing(Pool()) as processes:
-        yield processes
-
-
-@pytest.fixture
-def make(cluster, route, hosts):
-    """Makes an agent in a namespace with no route out: the decoder, or a prefiller."""
-    cluster.hosts = hosts[0], hosts[0]
-
-    def make_agent(name, seed=0, process=None, **parameters):
-        memory = route.local if name == "decode" else route.remote
-        if route.transports:
-            parameters["transports"] = ",".join(route.transports)
-        return (process or cluster.process(memory)).run(Agent, name, memory, seed, parameters)
-
-    return make_agent
-
-
-def pair_of(make, **parameters):
-    """The prefiller never loads the decoder's metadata."""
-    decode, prefill = make("decode", 1, **parameters), make("prefill", 2)
-    decode.add(prefill.card())
-    return decode, prefill
+EVERY_BLOCK = list(range(LAYERS * SLOTS))
 
 
 @on_host_and_gpu
@@ -147,20 +123,6 @@ def test_a_post_never_blocks_and_a_released_read_from_a_frozen_peer_never_lands(
     assert not decode.differs_from(contents(7))
 
 
-def with_log(function, *args):
-    """What the call returns, and what it has written to standard error."""
-    with tempfile.TemporaryFile("w+") as log:
-        before = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            result = function(*args)
-        finally:
-            os.dup2(before, 2)
-            os.close(before)
-        log.seek(0)
-        return result, log.read()
-
-
 @on_host_and_gpu
 def test_a_frozen_peer_fails_the_request_and_the_log_names_it(make, cluster):
     decode, prefill = pair_of(make, timeout=str(cluster.short_timeout))
@@ -221,16 +183,11 @@ def test_a_peer_that_has_restarted_on_the_same_port_is_a_disconnect(make):
     assert decode.move("READ", "prefill", [0], [0]) == "nixlRemoteDisconnectError"
 
 
-def refusal_of(*args):
-    try:
-        Agent(*args)
-    except Exception as error:
-        return type(error).__name__
-
-
 @on_route(CROSS_MEMORY)
 def test_a_bad_parameter_fails_the_backend_and_is_named(make, cluster, route):
-    refusal, log = cluster.process().run(with_log, refusal_of, "decode", route.local, 0, {"threads": "many"})
+    refusal, log = cluster.process().run(
+        with_log, refusal_of, Agent, "decode", route.local, 0, {"threads": "many"}
+    )
     assert refusal == "nixlBackendError"
     assert "threads is 'many'" in log
 
