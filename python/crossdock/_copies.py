@@ -1,5 +1,8 @@
 """For layers that copy a torch tensor's values where they can't move its bytes. It needs torch."""
 
+from contextlib import AbstractContextManager
+from typing import cast
+
 import torch
 
 from crossdock._tensors import check_tensor
@@ -16,6 +19,11 @@ def check_copyable(tensor: torch.Tensor, what: str) -> None:
         if tensor.is_neg():
             tensor = torch._neg_view(tensor)
     check_tensor(tensor, what)
+
+
+def outside_dispatch_modes() -> AbstractContextManager[None]:
+    """A caller's mode, as of selective checkpointing or fake tensors, may replay or fake a scratch tensor."""
+    return cast(AbstractContextManager[None], torch._C._DisableTorchDispatch())
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

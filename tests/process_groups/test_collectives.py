@@ -11,6 +11,7 @@ from crossdock.distributed._operation import Operation
 from crossdock.ep import ExpertGroup
 from harness.waiting import PATIENCE, eventually
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from process_groups.rank import (
     LARGE,
@@ -319,6 +320,57 @@ def free_storage_after_each_wait(device):
 @pytest.mark.parametrize("transports", ["", "tcp"])
 def test_storage_can_be_freed_as_soon_as_a_wait_returns(world, device, transports):
     world.form(2, device, transports).run(free_storage_after_each_wait, device)
+
+
+def free_storage_too_early(device):
+    tensors = [torch.ones(count, 2, device=device)[:, 0] for count in (SMALL, LARGE, SMALL)]
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors[:2]] + [dist.irecv(tensors[2], 1)]
+    for tensor in tensors:
+        with pytest.raises(RuntimeError, match="can't be resized while crossdock uses it"):
+            tensor.untyped_storage().resize_(0)
+    return works, tensors
+
+
+def come_later(device):
+    for count in (SMALL, LARGE):
+        dist.all_reduce(torch.ones(count, device=device))
+    dist.send(torch.full((SMALL,), 2.0, device=device), 0)
+
+
+def finish_and_free(works, tensors):
+    for work, tensor in zip(works, tensors, strict=True):
+        work.wait()
+        assert tensor.unique().tolist() == [2]
+        tensor.untyped_storage().resize_(0)
+
+
+def test_storage_cannot_be_freed_under_an_unfinished_call(world, device):
+    first, second = world.form(2, device).processes
+    works, tensors = first.run(free_storage_too_early, device)
+    second.run(come_later, device)
+    first.run(finish_and_free, works, tensors)
+
+
+class Recorder(TorchDispatchMode):
+    seen = frozenset()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen |= {function.overloadpacket.__name__}
+        return function(*args, **(kwargs or {}))
+
+
+def reduce_in_a_dispatch_mode():
+    for async_op in (False, True):
+        tensor = torch.ones(LARGE, 2)[:, 0]
+        with Recorder() as recorder:
+            if work := dist.all_reduce(tensor, async_op=async_op):
+                work.wait()
+        assert recorder.seen <= {"detach"}
+        assert tensor.unique().tolist() == [2]
+
+
+def test_a_dispatch_mode_cannot_replay_or_fake_the_groups_scratch_memory(world):
+    world.form(2).run(reduce_in_a_dispatch_mode)
 
 
 def trained_in_shards(device):

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 import crossdock
+from crossdock._copies import outside_dispatch_modes
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._exchange import Exchange
 from crossdock.distributed._operation import Operation
@@ -157,7 +158,7 @@ class Driver:
                 return False
             self._driver = me
             # Only in this mode may a thread change every kind of tensor.
-            with torch.inference_mode():
+            with torch.inference_mode(), outside_dispatch_modes():
                 self._step(until is not None and not until())
                 while until and not until():
                     self._step(True)

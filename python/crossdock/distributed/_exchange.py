@@ -12,6 +12,7 @@ from collections import deque
 import torch
 
 import crossdock
+from crossdock import _native
 from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
 from crossdock.distributed._matching import Queues
 from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, malformed, unpack
@@ -46,7 +47,7 @@ class Exchange:
         self._lines: dict[int | None, deque[Operation]] = {}
         self._stirred: deque[Operation] = deque()
         self._moving: set[Operation] = set()  # they wait only for transfers, or for callbacks
-        self._polled: set[Operation] = set()  # they wait only for the device, to begin or to end
+        self._polled: set[Operation] = set()  # they wait only for the device or a revocation
         self._early: Queues[Message] = Queues()
         self._posted: Queues[tuple[Operation, int, torch.Tensor | None]] = Queues()
         self._offers: dict[tuple[int, int], Operation] = {}  # by serial and reader
@@ -150,10 +151,11 @@ class Exchange:
                     if (following := next(operation.script, None)) is None:
                         break
                     self._begin(operation, following)
-        if not operation.device_has_finished():
+        if not (operation.device_has_finished() and all(each.done() for each in operation.revocations)):
             self._polled.add(operation)
             return
         self._polled.discard(operation)
+        _native.catch_up()  # the caller may free the storage as soon as its wait returns
         operation.end()
         del self.operations[operation]
         if operation.tag is None:
@@ -183,7 +185,7 @@ class Exchange:
         for remote in operation.remotes:
             remote.close()  # cancels a read
         for ticket in operation.tickets:
-            self._roster.revoke(ticket)
+            operation.revocations.append(self._roster.revoke(ticket))
         operation.remotes, operation.tickets, operation.transfers, operation.receipts = [], [], [], []
         operation.rings = False
 

@@ -114,6 +114,8 @@ class ProcessGroup(dist.ProcessGroup):
         stream = self._stream_for(call, tensors[0].device) if tensors and tensors[0].is_cuda else None
         operation = Operation(call, script, inputs, outputs, timeout, tag, stream)
         self._driver.submit(operation, getattr(options, "asyncOp", False))
+        if getattr(options, "asyncOp", True):  # otherwise torch waits for it before the caller can go on
+            operation.hold_storages(self._roster.endpoint)
         if self._batch is not None:
             self._batch.append(operation)
         return Work(self._driver, [operation], self._kept)

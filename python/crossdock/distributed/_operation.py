@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 import crossdock
-from crossdock._latch import Latch
+from crossdock._copies import outside_dispatch_modes
+from crossdock._latch import Latch, call_all
 from crossdock.distributed._callers import Fingerprint
 from crossdock.distributed._errors import GroupError
 
@@ -78,11 +80,26 @@ class Operation:
         self.transfers: list[tuple[int, crossdock.Transfer]] = []
         self.receipts: list[tuple[int, crossdock.Transfer]] = []
         self.tickets: list[bytes] = []
+        self.revocations: list[crossdock.Transfer] = []  # each holds a tensor's storage until it has ended
         self.remotes: list[crossdock.Remote] = []
         self.rings = False  # whether the end of its transfers will wake the driver
 
+        self._releases: deque[Callable[[], object]] = deque()
+        self._is_ending = False
         self._inputs_ready: Any = torch.cuda.current_stream(stream.device).record_event() if stream else None
         self._outputs_ready: Any = None
+
+    def hold_storages(self, endpoint: crossdock.Endpoint) -> None:
+        """Until it ends, torch refuses to free or move its tensors' memory. From the caller's thread."""
+        if self._is_ending:
+            return
+        with outside_dispatch_modes(), contextlib.suppress(ValueError):  # the endpoint has closed
+            for tensor in (*self._inputs, *self.outputs):
+                # An empty region holds its storage like any other, and registers nothing.
+                empty = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), 0, (0,), (1,))
+                self._releases.append(endpoint.register(empty).close)
+        if self._is_ending:
+            call_all(self._releases)
 
     def start(self) -> None:
         if self.since is None:
@@ -123,7 +140,8 @@ class Operation:
     def end(self, error: GroupError | None = None) -> None:
         if not self.ended.is_set:
             self.error = error
-        self._inputs = []
+        self._inputs, self._is_ending = [], True
+        call_all(self._releases)
         self.ended.set()
 
     def outcome(self) -> list[torch.Tensor]:

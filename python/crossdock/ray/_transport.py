@@ -10,6 +10,7 @@ from ray.experimental import CommunicatorMetadata, TensorTransportManager, Tenso
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import crossdock
+from crossdock._copies import outside_dispatch_modes
 from crossdock.ray._parcel import Parcel, Read, allocate, pack
 from crossdock.ray._process import endpoint
 
@@ -62,7 +63,8 @@ class Transport(TensorTransportManager):
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[torch.Tensor]) -> Parcel:
         # A retried task asks again, but its object is collected once.
         if obj_id not in self._objects:
-            parcel, local = pack(rdt_object)
+            with outside_dispatch_modes():
+                parcel, local = pack(rdt_object)
             self._objects[obj_id] = parcel, list(rdt_object)
             # Ray serves a reader in this process from this very list, and never asks the transport.
             rdt_object[:] = local
