@@ -28,7 +28,10 @@ def post_sum():
 
 
 def sum_twice_in_callbacks(_):
-    return summed(10).then(sum_in_a_callback).wait()
+    future = summed(10)
+    if dist.get_rank() == 0:
+        future.wait()
+    return future.then(sum_in_a_callback).wait()
 
 
 def post_behind(callback, at_once):

@@ -7,7 +7,6 @@ import inspect
 import zlib
 from collections.abc import Sequence
 from types import CodeType
-from typing import NamedTuple
 
 import torch
 
@@ -23,17 +22,13 @@ def callers() -> list[CodeType]:
     return found
 
 
-class Fingerprint(NamedTuple):
-    """Of the innermost functions of a stack. One of depth 0 matches any stack."""
-
-    depth: int = 0
-    digest: int = 0
-
-    def matches(self, stack: Sequence[CodeType]) -> bool:
-        return not self.depth or fingerprint(stack[: self.depth]) == self
+def fingerprint(stack: Sequence[CodeType]) -> bytes:
+    """A digest of each function. It leaves out the files' paths, which may differ between hosts."""
+    digests = (zlib.crc32(f"{code.co_name}:{code.co_firstlineno}".encode()) for code in stack)
+    return b"".join(digest.to_bytes(4, "little") for digest in digests)
 
 
-def fingerprint(stack: Sequence[CodeType]) -> Fingerprint:
-    """It leaves out the files' paths, which may differ between hosts."""
-    names = repr([(code.co_name, code.co_firstlineno) for code in stack])
-    return Fingerprint(len(stack), zlib.crc32(names.encode()))
+def matches(theirs: bytes, stack: Sequence[CodeType]) -> bool:
+    """As far as the shorter goes, since a callback that ran at once has its attacher's stack beneath it."""
+    ours = fingerprint(stack)
+    return ours.startswith(theirs) or theirs.startswith(ours)

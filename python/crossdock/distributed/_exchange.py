@@ -13,6 +13,7 @@ import torch
 
 import crossdock
 from crossdock import _native
+from crossdock.distributed._callers import matches
 from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
 from crossdock.distributed._matching import Queues
 from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, malformed, unpack
@@ -210,7 +211,7 @@ class Exchange:
     ) -> None:
         nbytes = 0 if tensor is None else tensor.nbytes
         # An offer needs a receipt, so it can't succeed with a rank that refuses its fingerprint.
-        is_eager = self._window[rank] > 0 and not operation.fingerprint.depth
+        is_eager = self._window[rank] > 0 and not operation.fingerprint
         kind, serial, body = DATA if is_eager else OFFER, 0, b""
         if tensor is None or not nbytes:
             pass
@@ -281,7 +282,7 @@ class Exchange:
     def _receive(self, operation: Operation, message: Message, tensor: torch.Tensor | None) -> None:
         roster, sender = self._roster, message.sender
         nbytes = 0 if tensor is None else tensor.nbytes
-        if not message.fingerprint.matches(operation.callers):
+        if message.fingerprint and not matches(message.fingerprint, operation.callers):
             raise Mismatch(
                 f"{roster.name([sender])} called {message.call} from a future's callback, and "
                 f"{roster.name([roster.rank])} called {operation.call} from elsewhere, "
@@ -304,7 +305,7 @@ class Exchange:
         operation.remotes.append(remote)
         # The signal fails if the sender gave up before the last byte was copied, and may have changed some.
         read = self._endpoint.read(remote, tensor, signal=roster.words[sender], after=operation.stream)
-        operation.transfers.append((sender, read))
+        operation.transfers.append((sender, roster.hold(read)))
         operation.receipts.append((sender, roster.notify(sender, receipt, after=[read])))
 
     def _mismatch(self, operation: Operation, message: Message, nbytes: int) -> Mismatch:

@@ -3,7 +3,6 @@
 import struct
 from typing import NamedTuple
 
-from crossdock.distributed._callers import Fingerprint
 from crossdock.distributed._errors import KINDS, GroupError
 
 PREFIX = b"\0crossdock.distributed"
@@ -13,7 +12,7 @@ PREFIX = b"\0crossdock.distributed"
 DATA, OFFER, RECEIPT, CREDIT, FAREWELL = range(5)
 LEFT = len(KINDS)  # a farewell with no error
 
-_HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQHII")
+_HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQHI")
 
 
 class Message(NamedTuple):
@@ -24,15 +23,15 @@ class Message(NamedTuple):
     tag: int | None = None
     call: str = ""
     body: bytes = b""
-    fingerprint: Fingerprint = Fingerprint()
+    fingerprint: bytes = b""
 
     def pack(self) -> bytes:
         kind, sender, number, nbytes, tag, call, body, fingerprint = self
         text = call.encode()
         header = _HEADER.pack(
-            PREFIX, kind, sender, tag is not None, tag or 0, number, nbytes, len(text), *fingerprint
+            PREFIX, kind, sender, tag is not None, tag or 0, number, nbytes, len(text), len(fingerprint)
         )
-        return b"".join((header, text, body))
+        return b"".join((header, text, fingerprint, body))
 
 
 def malformed(what: str) -> GroupError:
@@ -42,15 +41,16 @@ def malformed(what: str) -> GroupError:
 def unpack(payload: bytes, group_size: int) -> Message:
     if len(payload) < _HEADER.size:
         raise malformed("a short header")
-    _, kind, sender, tagged, tag, number, nbytes, length, depth, digest = _HEADER.unpack_from(payload)
-    end = _HEADER.size + length
+    _, kind, sender, tagged, tag, number, nbytes, length, fingerprint_length = _HEADER.unpack_from(payload)
+    call_end = _HEADER.size + length
+    end = call_end + fingerprint_length
     if sender >= group_size:
         raise malformed("an unknown sender")
     if kind > FAREWELL or (kind == FAREWELL and number > LEFT):
         raise malformed("an unknown kind")
     if len(payload) < end or (kind == DATA and len(payload) != end + nbytes):
         raise malformed("the wrong length")
-    call = payload[_HEADER.size : end].decode(errors="replace")
+    call = payload[_HEADER.size : call_end].decode(errors="replace")
     return Message(
-        kind, sender, number, nbytes, tag if tagged else None, call, payload[end:], Fingerprint(depth, digest)
+        kind, sender, number, nbytes, tag if tagged else None, call, payload[end:], payload[call_end:end]
     )

@@ -12,7 +12,6 @@ import torch
 import crossdock
 from crossdock._copies import outside_dispatch_modes
 from crossdock._latch import Latch, call_all
-from crossdock.distributed._callers import Fingerprint
 from crossdock.distributed._errors import GroupError
 
 ANY_RANK = -1
@@ -73,7 +72,7 @@ class Operation:
         self.holders: set[int] = set()  # turns that must end before it begins
         self.overtakes: Operation | None = None
         self.overtakers: set[Operation] = set()  # admitted ahead of it, and not yet in line
-        self.fingerprint = Fingerprint()
+        self.fingerprint = b""  # of its callers, if it has overtaken another
 
         self.missing: set[int] = set()  # ranks whose message has yet to come
         self.readers: set[int] = set()  # ranks that have yet to read what they were offered

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from crossdock.distributed._callers import callers, fingerprint
+from crossdock.distributed._callers import callers, fingerprint, matches
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._operation import Operation
 
@@ -69,7 +69,7 @@ class Order:
     def _overtake(self, own: Turn, held: Operation, collective: Operation) -> list[Turn]:
         """Returns the turns that are ahead of its new place."""
         mark = fingerprint(collective.callers)
-        if own.number not in self._open or mark.matches(held.callers):
+        if own.number not in self._open or matches(mark, held.callers):
             raise GroupError(
                 f"a future's callback called {collective.call} after {held.call} was called elsewhere, "
                 f"so the ranks may disagree on their order. {ADVICE}"

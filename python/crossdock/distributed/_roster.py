@@ -94,8 +94,8 @@ class Roster:
     def others(self) -> set[int]:
         return set(range(self.size)) - {self.rank}
 
-    def _hold(self, transfer: crossdock.Transfer) -> crossdock.Transfer:
-        """Until it has ended: closing the endpoint cancels a held transfer, but waits for a dropped one."""
+    def hold(self, transfer: crossdock.Transfer) -> crossdock.Transfer:
+        """Closing the endpoint cancels a held transfer, but waits for a dropped one and raises its error."""
         self._transfers.add(transfer)
         if len(self._transfers) >= self._sweep_at:
             self._transfers.difference_update([each for each in list(self._transfers) if each.done()])
@@ -105,10 +105,10 @@ class Roster:
     def notify(
         self, rank: int, payload: bytes, after: Sequence[crossdock.Transfer] = ()
     ) -> crossdock.Transfer:
-        return self._hold(self.endpoint.notify(self.peers[rank], payload, after=after))
+        return self.hold(self.endpoint.notify(self.peers[rank], payload, after=after))
 
     def revoke(self, ticket: bytes) -> crossdock.Transfer:
-        return self._hold(self.endpoint.revoke(ticket, wait=False))
+        return self.hold(self.endpoint.revoke(ticket, wait=False))
 
     def ring(self, after: Sequence[crossdock.Transfer] = ()) -> None:
         """From any thread: wakes the one that waits for messages, once those transfers have succeeded."""
