@@ -47,7 +47,8 @@ std::vector<Region> Registry::remove(const Metadata* handle) {
   if (found == entries_.end()) return closing;
   Entry& entry = found->second;
   entry.handles.erase(os::address_of(handle));
-  if (entry.count > 0 && --entry.count > 0) return closing;
+  if (entry.count > 0) --entry.count;
+  if (entry.count > 0) return closing;
   // A range stays open while another covers it, since a peer may know only the first.
   const Range range = entry.range;
   for (const std::uint64_t other : open_entries_.overlapping(range)) {
