@@ -4,7 +4,6 @@
 #include <charconv>
 #include <ranges>
 
-#include "crossdock/limits.h"
 #include "engine/os/text.h"
 
 namespace crossdock::python {
@@ -12,7 +11,6 @@ namespace {
 
 constexpr std::size_t kDtypeBytes = 512;
 constexpr std::size_t kMostAxes = 64;
-constexpr char kDigestMark = '#';
 
 // The same in every build, as std::hash need not be.
 std::string digest_of(std::string_view text) {
@@ -88,7 +86,6 @@ std::optional<std::uint64_t> TensorType::dense_bytes() const {
 }
 
 std::string TensorType::text() const {
-  if (dtype.starts_with(kDigestMark)) return "a list of tensors too long for its ticket to describe";
   std::vector<std::string> shape;
   shape.reserve(axes.size());
   for (const Axis& axis : axes) shape.push_back(std::to_string(axis.count));
@@ -118,11 +115,6 @@ void JoinedDescription::add_plain_bytes() {
 std::string JoinedDescription::take() {
   if (!text_.empty()) add_plain_bytes();
   return std::move(text_);
-}
-
-std::string fit_in_ticket(std::string description, std::uint64_t nbytes) {
-  if (description.size() <= limits::kDescriptionBytes) return description;
-  return description_of({kDigestMark + digest_of(description), 1, {{nbytes, 1}}});
 }
 
 bool differ_only_in_flatness(std::string_view first, std::string_view second) {

@@ -53,9 +53,6 @@ class JoinedDescription {
   std::uint64_t plain_bytes_ = 0;
 };
 
-/// A description that is too long for a ticket becomes a digest, which matches only the same tensors, or bytes.
-std::string fit_in_ticket(std::string description, std::uint64_t nbytes);
-
 /// Whether each describes one tensor, of the same dtype, and one of them is flat. It is quicker than parsing them.
 bool differ_only_in_flatness(std::string_view first, std::string_view second);
 

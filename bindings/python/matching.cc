@@ -118,10 +118,6 @@ void match_overlap(const Meeting& meeting, const DescribedTensor& here, const De
 void match_tensors(const Meeting& meeting) {
   const std::uint64_t nbytes = meeting.remote.nbytes();
   if (plainly_match(meeting.here, meeting.there)) return;
-  if (meeting.here.size() > limits::kDescriptionBytes &&
-      fit_in_ticket(std::string(meeting.here), nbytes) == meeting.there) {
-    return;
-  }
   const auto ours = parse_description(meeting.here, nbytes);
   const auto theirs = parse_description(meeting.there, nbytes);
   if (!ours || !theirs) {

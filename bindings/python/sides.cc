@@ -137,7 +137,7 @@ std::vector<NamedRemote> named_remotes_of(const py::handle& value, const char* w
 DescribedSpan described_span_of(Endpoint& endpoint, const py::handle& value) {
   if (!is_list(value)) return single_local(endpoint, value);
   LocalParts parts(endpoint, value);
-  return {parts.take_joined(), fit_in_ticket(std::move(parts.description), parts.nbytes)};
+  return {parts.take_joined(), std::move(parts.description)};
 }
 
 RemoteSpan remote_span_of(const py::handle& value, const char* what) {

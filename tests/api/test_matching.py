@@ -173,7 +173,7 @@ def test_a_list_too_long_to_describe_meets_only_its_like_or_bytes(endpoint):
     endpoint.write(bytes(remote.nbytes), remote).wait()
     endpoint.write([zeros(2, 3) + 1] * count, remote).wait()
     assert torch.stack(targets).all()
-    with pytest.raises(ValueError, match=r"too long|shapes"):
+    with pytest.raises(ValueError, match="shapes"):
         endpoint.write([zeros(2, 3)] * (count - 1) + [zeros(3, 2)], remote)
 
 

@@ -127,6 +127,7 @@ def test_a_bad_description_is_explained(layers, axes, options, words):
         (kv.Blocks([1], tokens=5), {}, "don't hold the tokens"),
         (kv.Blocks([1], tokens=2, start=3), {}, "don't hold the tokens"),
         (kv.Blocks([0.5]), {}, "integers"),
+        (kv.Blocks([1], tokens=True), {}, "not a bool"),
         ([1], {}, "must be a kv.Blocks"),
         ({"draft": kv.Blocks([1])}, {}, "parts that both sides have"),
         (kv.Blocks([1]), {"mode": "shove"}, "mode must be"),

@@ -14,6 +14,6 @@ inline constexpr std::size_t kConnections = 1 << 14;              ///< Accepted 
 inline constexpr std::size_t kHandshakes = 256;                   ///< Unfinished; the oldest is dropped.
 inline constexpr std::size_t kTickets = 1 << 20;                  ///< Exported; and as many opened.
 inline constexpr std::size_t kNameBytes = 255;
-inline constexpr std::size_t kDescriptionBytes = 4096;  ///< Of one span in a ticket.
+inline constexpr std::size_t kDescriptionBytes = 1 << 30;  ///< Of one span in a ticket.
 
 }  // namespace crossdock::limits

@@ -1,7 +1,6 @@
 """How users describe their memory, and a request's place in it."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from crossdock._tensors import as_int64
+from crossdock._tensors import as_index, as_int64
 from crossdock._text import check_name
 from crossdock.kv._arrays import Array, describe
 from crossdock.kv._layout import Layout, Plane
@@ -54,7 +53,8 @@ class Cache:
         check_name("model", model)
         self._arrays = _describe_layers(layers)
         sizes, planes, plane_stride = _read_axes(self._arrays[0], axes, self._opaque)
-        tp_rank, tp_size, first_layer = map(operator.index, (tp_rank, tp_size, first_layer))
+        tp_rank, tp_size = as_index(tp_rank, "tp_rank"), as_index(tp_size, "tp_size")
+        first_layer = as_index(first_layer, "first_layer")
         if kv_heads is None and tp_size > 1 and "head" in axes.split():
             raise ValueError("with tp_size above 1, give kv_heads: how many KV heads the whole model has")
         stop = first_layer + len(self._arrays)
@@ -63,9 +63,9 @@ class Cache:
         self._layout = Layout(
             model=model,
             opaque=self._opaque,
-            total_layers=stop if total_layers is None else operator.index(total_layers),
+            total_layers=stop if total_layers is None else as_index(total_layers, "total_layers"),
             layers=range(first_layer, stop),
-            kv_heads=sizes["head"] if kv_heads is None else operator.index(kv_heads),
+            kv_heads=sizes["head"] if kv_heads is None else as_index(kv_heads, "kv_heads"),
             tp_rank=tp_rank,
             tp_size=tp_size,
             block_tokens=sizes["token"],
@@ -198,8 +198,8 @@ def place(cache: Cache, blocks: Blocks, part: str) -> tuple[Table, range]:
     if not isinstance(blocks, Blocks):
         raise TypeError(f"the blocks of part {part!r} must be a kv.Blocks, not {type(blocks).__name__}")
     table, size = as_int64(blocks.ids, f"ids of part {part!r}").copy(), cache._layout.block_tokens
-    stop = len(table) * size if blocks.tokens is None else operator.index(blocks.tokens)
-    tokens = range(operator.index(blocks.start), stop)
+    stop = len(table) * size if blocks.tokens is None else as_index(blocks.tokens, "tokens")
+    tokens = range(as_index(blocks.start, "start"), stop)
     if not 0 <= tokens.start <= stop <= len(table) * size:
         raise ValueError(
             f"part {part!r} has {len(table)} blocks of {size} tokens, "

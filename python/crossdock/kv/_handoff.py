@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import operator
 from collections.abc import Generator
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ import crossdock
 from crossdock import _aio
 from crossdock._latch import Latch
 from crossdock._seconds import seconds_of
+from crossdock._tensors import as_index
 from crossdock.kv._arrays import mark
 from crossdock.kv._errors import Aborted, BlocksInUse, copy_of
 from crossdock.kv._exchange import Exchange
@@ -191,8 +191,10 @@ class Outgoing(HandOff):
 def _runs(layers: int | range | None, unready: set[int], part: str) -> list[range]:
     if layers is None:
         wanted = sorted(unready)
+    elif isinstance(layers, range):
+        wanted = sorted(layers[: len(unready) + 1])
     else:
-        wanted = sorted(layers[: len(unready) + 1]) if isinstance(layers, range) else [operator.index(layers)]
+        wanted = [as_index(layers, "a layer")]
     runs: list[range] = []
     for layer in wanted:
         if layer not in unready:
