@@ -9,11 +9,21 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 namespace crossdock::python {
 
 namespace py = pybind11;
+
+/// The `transports` argument: a list, or one string as CROSSDOCK_TRANSPORTS takes it.
+using Transports = std::optional<std::variant<std::string, std::vector<std::string>>>;
+
+inline std::optional<std::vector<std::string>> list_of(Transports transports) {
+  if (!transports) return {};
+  if (auto* text = std::get_if<std::string>(&*transports)) return std::vector{std::move(*text)};
+  return std::get<std::vector<std::string>>(std::move(*transports));
+}
 
 /// Bytes that aren't UTF-8 become escapes.
 py::str text_of(std::string_view bytes);

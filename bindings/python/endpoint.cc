@@ -28,9 +28,9 @@ void abandon(Endpoint& endpoint) {
   endpoint.close_regardless(std::min<Duration>(std::chrono::seconds(3), endpoint.timeout()));
 }
 
-PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::string> listen,
-                         std::optional<std::vector<std::string>> transports, const py::handle& timeout) {
-  EndpointOptions options{std::move(name), std::move(listen), std::move(transports)};
+PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::string> listen, Transports transports,
+                         const py::handle& timeout) {
+  EndpointOptions options{std::move(name), std::move(listen), list_of(std::move(transports))};
   if (!timeout.is_none()) options.timeout = patience_of(timeout);
   // Only Python objects hold these references, so the last is dropped with the GIL.
   const EndpointRef endpoint(without_gil([&] { return new Endpoint(options); }), [](Endpoint* unused) {

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <unordered_map>
+#include <utility>
 
 namespace crossdock::python {
 namespace {
@@ -53,6 +54,16 @@ void set_guards(const py::handle& storage, bool present) {
   }
 }
 
+bool is_row_major(const py::handle& shape, const py::handle& strides) {
+  std::int64_t expected = 1;
+  for (Py_ssize_t axis = PyTuple_GET_SIZE(shape.ptr()); axis-- > 0;) {
+    const auto count = py::handle(PyTuple_GET_ITEM(shape.ptr(), axis)).cast<std::int64_t>();
+    if (count > 1 && py::handle(PyTuple_GET_ITEM(strides.ptr(), axis)).cast<std::int64_t>() != expected) return false;
+    expected *= count;
+  }
+  return true;
+}
+
 // Null if it has gone.
 py::object target_of(const py::weakref& reference) {
 #if PY_VERSION_HEX >= 0x030D0000
@@ -73,8 +84,12 @@ TorchHold::Start TorchHold::Start::of(PyObject* tensor) {
   return {field_of<char*>(impl, where.storage), field_of<std::int64_t>(impl, where.offset)};
 }
 
+TorchHold::Header TorchHold::header_of(PyObject* tensor) {
+  return field_of<Header>(field_of<const char*>(tensor, fields().impl), fields().offset - kBytesBeforeOffset);
+}
+
 TorchHold::TorchHold(const py::handle& tensor, const TorchFacts& facts)
-    : facts_(facts), tensor_(tensor), start_(Start::of(tensor.ptr())) {
+    : facts_(facts), tensor_(tensor), start_(Start::of(tensor.ptr())), header_(header_of(tensor.ptr())) {
   // Another thread may have assigned to `.data` since the facts were taken.
   static const py::handle impl = PyUnicode_InternFromString("_cdata");
   if (PyLong_AsVoidPtr(facts.storage.attr(impl).ptr()) != start_.storage) {
@@ -107,6 +122,19 @@ TorchHold::~TorchHold() {
 bool TorchHold::moved() const {
   const py::object tensor = target_of(tensor_);
   return tensor && Start::of(tensor.ptr()) != start_;
+}
+
+bool TorchHold::reinterpreted() const {
+  const py::object tensor = target_of(tensor_);
+  if (!tensor) return false;
+  const Header header = header_of(tensor.ptr());
+  if (header == header_ && std::cmp_less_equal(PyTuple_GET_SIZE(facts_.shape.ptr()), kInlineAxes)) return false;
+  if (!std::equal(header.end() - kDtypeBytes, header.end(), header_.end() - kDtypeBytes)) return true;
+  const TorchFacts then = facts_;  // Python code may end this hold.
+  const py::object shape = tensor.attr("shape");
+  const py::object strides = tensor.attr("stride")();
+  if (shape.equal(then.shape) && strides.equal(then.strides)) return false;
+  return !is_row_major(shape, strides) || !is_row_major(then.shape, then.strides);
 }
 
 BufferHold::Export::Export(const py::handle& object, int flags) {

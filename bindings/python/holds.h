@@ -5,6 +5,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -26,6 +27,8 @@ class TorchHold {
 
   /// Whether the tensor lives, and starts at another byte than it did. It runs no Python code.
   bool moved() const;
+  /// Whether the tensor lives, and has another dtype than it had, or its items in another order.
+  bool reinterpreted() const;
 
  private:
   /// Where a tensor starts.
@@ -37,9 +40,16 @@ class TorchHold {
     std::int64_t offset;
   };
 
+  /// The bytes of a TensorImpl round its offset: the sizes and strides of up to five axes, the count of items and the
+  /// dtype. While they are unchanged, torch need not be asked.
+  static constexpr std::size_t kInlineAxes = 5, kBytesBeforeOffset = 88, kDtypeBytes = 2;
+  using Header = std::array<char, kBytesBeforeOffset + 2 * sizeof(std::int64_t) + kDtypeBytes>;
+  static Header header_of(PyObject* tensor);
+
   TorchFacts facts_;
   py::weakref tensor_;
   Start start_;
+  Header header_;
 };
 
 /// An exported buffer. While it lives, whatever the buffer is a view of can't be resized or closed either.

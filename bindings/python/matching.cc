@@ -96,6 +96,16 @@ void match_pair(const Meeting& meeting, const DescribedTensor& here, const Descr
   part = std::move(*reordered);
 }
 
+// Whether the part is whole rows of the other, as after torch.cat on the first axis or torch.stack. Both are row-major.
+bool is_rows_of(const DescribedTensor& part, const DescribedTensor& whole) {
+  std::span<const Axis> axes = part.type.axes;
+  while (axes.size() > 2 && axes.front().count == 1) axes = axes.subspan(1);
+  const std::span<const Axis> row = axes.subspan(1);
+  const std::uint64_t row_bytes = (part.stop - part.start) / axes.front().count;
+  return row.size() <= whole.type.axes.size() && (part.start - whole.start) % row_bytes == 0 &&
+         std::ranges::equal(row, std::span(whole.type.axes).last(row.size()), {}, &Axis::count, &Axis::count);
+}
+
 // For two tensors that have some bytes of the transfer in common.
 void match_overlap(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there, Span& part) {
   const bool same_dtype = here.type.dtype == there.type.dtype && here.type.item_bytes == there.type.item_bytes;
@@ -110,6 +120,11 @@ void match_overlap(const Meeting& meeting, const DescribedTensor& here, const De
   if (!nested) refuse(meeting, here, there, "the tensors of two lists must line up");
   if (!here.type.row_major() || !there.type.row_major()) {
     refuse(meeting, here, there, "tensors that are joined or split must be contiguous");
+  }
+  const bool here_is_part = here.stop - here.start < there.stop - there.start;
+  if (here.type.item_bytes == there.type.item_bytes &&
+      !(here_is_part ? is_rows_of(here, there) : is_rows_of(there, here))) {
+    refuse(meeting, here, there, "tensors can be joined or split only along their first axis");
   }
 }
 

@@ -19,7 +19,12 @@ bool is_list(const py::handle& value) { return PyList_Check(value.ptr()) || PyTu
 std::string_view checked_description(const PySpan& span, const py::handle& object) {
   if (!span.origin) return {};
   require_in_place(span.origin.get());
-  return Py_IS_TYPE(object.ptr(), Box<PyRegion>::type) ? span.origin->description : std::string_view();
+  if (!Py_IS_TYPE(object.ptr(), Box<PyRegion>::type)) return {};
+  if (span.origin->hold && span.origin->hold->reinterpreted()) {
+    throw py::value_error(
+        "the registered tensor now has another dtype or other strides; close its region and register it again");
+  }
+  return span.origin->description;
 }
 
 DescribedSpan single_local(Endpoint& endpoint, const py::handle& value) {

@@ -42,7 +42,7 @@ void copy_within_process(const Layout& from, const Layout& to, Place place) {
 /// A buffer that stands in for the local side of a transfer.
 struct Bounce {
   Layout local;
-  Span::Sources regions;
+  std::vector<Place> places;  ///< By tag. It holds no region, which would keep a tensor past its transfer's end.
   std::shared_ptr<RegionState> buffer;
 
   void copy(ByteRange range, bool to_buffer, const Gate::Pass& pass) const {
@@ -52,7 +52,7 @@ struct Bounce {
       const std::uint64_t length = fit_one_copy(local, at, std::min(left, kStagingStep));
       const Layout users = local.slice(at, length);
       const Layout ours(Pattern::run(buffer->address + at, length));
-      copy_within_process(to_buffer ? users : ours, to_buffer ? ours : users, regions[pattern.tag]->place);
+      copy_within_process(to_buffer ? users : ours, to_buffer ? ours : users, places[pattern.tag]);
       at += length;
     }
   }
@@ -213,10 +213,12 @@ bool AliasCheck::separate() const {
 void AliasCheck::stage() const {
   Operation& operation = *operation_;
   operation.since = kNever;
-  const auto work = [check = *this, regions = operation.regions, &operation](const Gate::Pass& pass) {
-    Bounce bounce{check.local_, regions};
+  std::vector<Place> places;
+  for (const auto& region : operation.regions) places.push_back(region->place);
+  const auto work = [check = *this, places, &operation](const Gate::Pass& pass) {
+    Bounce bounce{check.local_, places};
     if (check.overlap(kRunsAtMost).value_or(true)) {
-      const bool on_gpu = std::ranges::any_of(regions, [](const auto& region) { return region->place.on_gpu(); });
+      const bool on_gpu = std::ranges::any_of(places, &Place::on_gpu);
       bounce.buffer = operation.core->regions.make(operation.nbytes, {on_gpu ? MemoryKind::pinned : MemoryKind::host});
       if (is_write(operation)) bounce.copy({0, operation.nbytes}, true, pass);
     }

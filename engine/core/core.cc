@@ -109,10 +109,9 @@ void Core::close(CloseTimeout timeout, bool regardless) {
   closed = true;
   auto started = active();
   guard.unlock();
-  const std::optional<Error> unfinished = finish_detached(*this, std::move(started), timeout);
+  finish_detached(*this, std::move(started), timeout);
 
   guard.lock();
-  if (!detached_error_) detached_error_ = unfinished ? unfinished : transfers.take_unseen_failure();
   std::vector<Transfer> notes;
   for (const auto& operation : transfers.active()) {
     if (operation->stage == Operation::Stage::note || operation->persistent) notes.emplace_back(operation);
@@ -136,7 +135,7 @@ void Core::close(CloseTimeout timeout, bool regardless) {
   regions.clear();
   staging.clear();
   guard.lock();
-  if (const std::optional<Error> error = std::exchange(detached_error_, {})) throw Error(*error);
+  if (const std::optional<Error> error = transfers.take_unseen_failure()) throw Error(*error);
 }
 
 void Core::stop() {

@@ -97,7 +97,6 @@ struct Core : std::enable_shared_from_this<Core> {
   void stop();
 
   std::uint64_t last_number_ = 0;
-  std::optional<Error> detached_error_;  ///< Kept for the `close` that gets to the end.
   std::mutex closing_;  ///< Never held while waiting for a fence, so that each closer keeps its own bound.
   bool stopped_ = false;
 };

@@ -6,10 +6,15 @@
 namespace crossdock {
 namespace {
 
-constexpr std::size_t kMaxReports = 1024;
+constexpr std::size_t kMaxReports = 256;
 
 Error explained(const Error& error) {
   return {error.fault(), cat(error.what(), ". Its handle was dropped, so close reports it")};
+}
+
+TicketId ticket_of(const Operation& operation) {
+  if (!operation.holdings.empty()) return operation.holdings.front()->ticket.credential.id;
+  return operation.word ? operation.word->holding->ticket.credential.id : TicketId{};
 }
 
 bool has_moved_since(const Operation& operation, Instant time) {
@@ -26,28 +31,32 @@ void FailureReports::add(Operation& operation) {
   // The user asked for a cancellation, and a peer that has gone can't miss a notification.
   if (fault == Fault::cancelled || (fault == Fault::peer_lost && operation.kind == Operation::Kind::notify)) return;
 
-  std::shared_ptr<FailureReport>& report = operation.peer->failure_report;
-  if (!report || report->seen) {
-    report = std::make_shared<FailureReport>(*operation.error);
-    std::erase_if(reports_, [](const auto& earlier) { return earlier->seen.load(); });
-    if (reports_.size() < kMaxReports) reports_.push_back(report);
+  if (!operation.report) {
+    const bool of_the_peer = fault == Fault::peer_lost || fault == Fault::timeout || fault == Fault::no_route;
+    const std::tuple cause(operation.peer->incarnation, fault, of_the_peer ? TicketId{} : ticket_of(operation));
+    if (const auto known = reports_.find(cause); known != reports_.end() && !known->second->seen) {
+      operation.report = known->second;
+    } else {
+      operation.report = std::make_shared<FailureReport>(*operation.error, operation.number);
+      std::erase_if(reports_, [](const auto& entry) { return entry.second->seen.load(); });
+      if (reports_.size() < kMaxReports) reports_.emplace(cause, operation.report);
+    }
   }
-  operation.report = report;
   // The last handle lowers the count before it reads the flag, so one of us sees the other.
   operation.has_report = true;
-  if (operation.handles == 0) report->detached = true;
+  if (operation.handles == 0) operation.report->detached = true;
 }
 
 std::optional<Error> FailureReports::take() {
-  std::optional<Error> first;
-  for (const auto& report : std::exchange(reports_, {})) {
-    if (!report->seen.exchange(true) && report->detached && !first) first = explained(report->error);
+  std::shared_ptr<FailureReport> first;
+  for (const auto& [cause, report] : std::exchange(reports_, {})) {
+    if (!report->seen.exchange(true) && report->detached && (!first || report->number < first->number)) first = report;
   }
-  return first;
+  return first ? std::optional(explained(first->error)) : std::nullopt;
 }
 
-std::optional<Error> finish_detached(Core& core, std::vector<std::shared_ptr<Operation>> operations,
-                                     CloseTimeout timeout) {
+std::vector<std::shared_ptr<Operation>> finish_detached(Core& core, std::vector<std::shared_ptr<Operation>> operations,
+                                                        CloseTimeout timeout) {
   std::erase_if(operations, [](const auto& operation) { return operation->handles > 0 || operation->of_a_layer; });
   const std::vector<Transfer> transfers(operations.begin(), operations.end());
   for (Instant began = Clock::now(); !wait_interruptibly(transfers, timeout.duration); began = Clock::now()) {
@@ -58,13 +67,17 @@ std::optional<Error> finish_detached(Core& core, std::vector<std::shared_ptr<Ope
     for (const auto& operation : operations) core.transfers.fail(*operation, late);
     break;
   }
+  return operations;
+}
+
+void throw_unseen_failure(const std::vector<std::shared_ptr<Operation>>& operations) {
   std::optional<Error> first;
   for (const auto& operation : operations) {
     if (operation->has_report && !operation->report->seen.exchange(true) && !first) {
       first = explained(operation->report->error);
     }
   }
-  return first;
+  if (first) throw Error(*first);
 }
 
 }  // namespace crossdock

@@ -4,21 +4,26 @@
 // its endpoint, region or remote does both, as closing a file does for buffered writes.
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "crossdock/transfer.h"
+#include "engine/core/ticket.h"
 
 namespace crossdock {
 
 struct Core;
 
-/// Stands for all transfers to one peer that have failed since the user last learnt of such a failure.
+/// Stands for the transfers that have failed of one cause since the user last learnt of it. A cause is the loss or
+/// silence of a peer, or another fault of one ticket.
 struct FailureReport {
-  explicit FailureReport(Error first) : error(std::move(first)) {}
+  FailureReport(Error first, std::uint64_t transfer) : error(std::move(first)), number(transfer) {}
 
   const Error error;
+  const std::uint64_t number;          ///< Of the first transfer.
   std::atomic<bool> detached = false;  ///< One of the transfers has no handle.
   std::atomic<bool> seen = false;      ///< The user knows that one of them has ended.
 };
@@ -32,7 +37,7 @@ class FailureReports {
   std::optional<Error> take();
 
  private:
-  std::vector<std::shared_ptr<FailureReport>> reports_;
+  std::map<std::tuple<Incarnation, Fault, TicketId>, std::shared_ptr<FailureReport>> reports_;
 };
 
 struct CloseTimeout {
@@ -41,9 +46,12 @@ struct CloseTimeout {
   bool extends;
 };
 
-/// Waits for those of the operations that are detached, fails any that outlast the timeout, and returns their first
-/// error. The caller holds no lock. An InterruptScope may end the wait.
-std::optional<Error> finish_detached(Core& core, std::vector<std::shared_ptr<Operation>> operations,
-                                     CloseTimeout timeout);
+/// Waits for those of the operations that are detached, fails any that outlast the timeout, and returns them. The
+/// caller holds no lock. An InterruptScope may end the wait.
+std::vector<std::shared_ptr<Operation>> finish_detached(Core& core, std::vector<std::shared_ptr<Operation>> operations,
+                                                        CloseTimeout timeout);
+
+/// Throws the first of their errors that the user doesn't know of. All count as seen afterwards.
+void throw_unseen_failure(const std::vector<std::shared_ptr<Operation>>& operations);
 
 }  // namespace crossdock

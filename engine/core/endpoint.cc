@@ -116,11 +116,16 @@ class Prerequisite final : public Watcher {
   void ended() noexcept override {
     const std::shared_ptr<Operation> later = later_.lock();
     if (!later) return;
-    // The caller has the lock of the earlier one's endpoint. If that is ours, a thread switch can be saved.
-    if (!earlier_.error() && earlier_.operation()->core == later->core) return later->core->transfers.satisfy(*later);
+    // The caller has the lock of the earlier one's endpoint. If that is ours, a thread switch can be saved. But a
+    // notification to the endpoint itself ends at once, so a chain of them would recurse.
+    const Operation& ended = *earlier_.operation();
+    if (!ended.error && ended.core == later->core && ended.kind != Kind::notify) {
+      return later->core->transfers.satisfy(*later);
+    }
     later->core->defer([later, earlier = earlier_] {
       Transfers& transfers = later->core->transfers;
       const Error* error = earlier.error();
+      if (error && !later->ending()) later->report = earlier.operation()->report;  // Seeing either tells the user.
       error ? transfers.fail(*later, {error->fault(), cat("it was not sent, because the ", error->what())})
             : transfers.satisfy(*later);
     });

@@ -21,7 +21,6 @@
 namespace crossdock {
 
 class ServedLane;
-struct FailureReport;
 struct Search;
 
 /// All that an endpoint knows of another. Guarded by the endpoint's lock, but for the constants.
@@ -65,8 +64,7 @@ struct PeerState : std::enable_shared_from_this<PeerState> {
   std::vector<std::shared_ptr<Operation>> parked;
   bool stirred = false;
   Instant next_stir;
-  std::deque<std::shared_ptr<Operation>> persistent_notes;  ///< Only the first is under way.
-  std::shared_ptr<FailureReport> failure_report;
+  std::deque<std::shared_ptr<Operation>> persistent_notes;                     ///< Only the first is under way.
   std::map<std::pair<const Backend*, bool>, std::unique_ptr<PeerLink>> links;  ///< By backend and `by_rails`.
   BackendSet down = 0;
   std::uint64_t epoch;            ///< Of the lanes and rails that we dial now.

@@ -113,7 +113,7 @@ void Regions::close(const std::shared_ptr<RegionState>& region) {
   region->closed = true;
   const auto users = core_.transfers.users_of(region.get());
   lock.unlock();
-  const std::optional<Error> unfinished = finish_detached(core_, users, {core_.settings.timeout, true});
+  const auto detached = finish_detached(core_, users, {core_.settings.timeout, true});
 
   lock.lock();
   std::vector<Transfer> ending = core_.transfers.fail_all(users, {Fault::cancelled, "its region was closed"});
@@ -128,7 +128,7 @@ void Regions::close(const std::shared_ptr<RegionState>& region) {
   released = std::move(region->hold);
   if (released) released->registration.evict_after_use();
   unlist(*region);
-  if (unfinished) throw Error(*unfinished);
+  throw_unseen_failure(detached);
 }
 
 void Regions::clear() {

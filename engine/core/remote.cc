@@ -70,7 +70,7 @@ void Remote::close() const {
   holding->closed = true;
   const auto users = core.transfers.users_of(holding.get());
   lock.unlock();
-  const std::optional<Error> unfinished = finish_detached(core, users, {core.settings.timeout, true});
+  const auto detached = finish_detached(core, users, {core.settings.timeout, true});
 
   lock.lock();
   const auto ending = core.transfers.fail_all(users, {Fault::cancelled, "its remote was closed"});
@@ -78,7 +78,7 @@ void Remote::close() const {
   holding->drop_grant();
   lock.unlock();
   wait_interruptibly(ending);
-  if (unfinished) throw Error(*unfinished);
+  throw_unseen_failure(detached);
 }
 
 }  // namespace crossdock

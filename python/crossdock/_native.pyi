@@ -126,7 +126,7 @@ class Endpoint:
         name: str | None = None,
         *,
         listen: str | None = None,
-        transports: Sequence[str] | None = None,
+        transports: str | Sequence[str] | None = None,
         timeout: float | None = None,
     ) -> Self: ...
     @property

@@ -166,7 +166,28 @@ def test_a_tensor_viewed_as_bytes_arrives_by_index(endpoint, verb):
     assert torch.equal(target, values)
 
 
-def test_a_list_too_long_to_describe_meets_only_its_like_or_bytes(endpoint):
+@pytest.mark.parametrize("shapes", [[(4, 4), (4, 4)], [(4, 1)] * 8, [(4,), (3, 8), (4,)]])
+def test_tensors_that_would_have_to_be_joined_across_rows_are_refused(endpoint, shapes):
+    remote = endpoint.open(endpoint.export(zeros(4, 8)))
+    with pytest.raises(ValueError, match="first axis"):
+        endpoint.write([zeros(*shape) for shape in shapes], remote)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (2, 2, 2, 2, 2, 2)])
+@pytest.mark.parametrize(
+    "change", [lambda data: data.transpose(0, 1), lambda data: data.view(torch.bfloat16)]
+)
+def test_a_region_whose_tensor_has_been_reinterpreted_is_refused(endpoint, shape, change):
+    tensor = torch.ones(shape, dtype=torch.float16)
+    region, remote = endpoint.register(tensor), endpoint.open(endpoint.export(torch.zeros_like(tensor)))
+    tensor.data = tensor.data.view(shape)
+    endpoint.write(region, remote).wait()
+    tensor.data = change(tensor.data)
+    with pytest.raises(ValueError, match="register it again"):
+        endpoint.write(region, remote)
+
+
+def test_each_tensor_of_a_long_list_is_compared(endpoint):
     count = 1000
     targets = [zeros(2, 3) for _ in range(count)]
     remote = endpoint.open(endpoint.export(targets))

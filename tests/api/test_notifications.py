@@ -36,3 +36,14 @@ def test_a_notification_to_the_endpoint_itself_needs_no_connection(endpoint):
     peer = endpoint.open(endpoint.export({})).peer
     assert endpoint.notify(peer, b"wake").done()
     assert [(note.peer, note.payload) for note in endpoint.notifications()] == [(peer, b"wake")]
+
+
+def test_a_long_chain_of_notifications_to_the_endpoint_itself_arrives(endpoint):
+    peer = endpoint.open(endpoint.export({})).peer
+    with crossdock.Endpoint(listen="127.0.0.1") as other:
+        bulk = bytes(64 << 20)
+        last = endpoint.write(bulk, endpoint.open(other.export(bytearray(len(bulk)))))
+        for _ in range(30_000):
+            last = endpoint.notify(peer, b"link", after=last)
+        last.wait()
+    assert len(endpoint.notifications()) == 30_000

@@ -120,3 +120,8 @@ def test_a_signal_handlers_exception_is_not_lost_in_the_log(monkeypatch, endpoin
     monkeypatch.setattr(logging.getLogger("crossdock"), "filters", [stop])
     with pytest.raises(SystemExit):
         log_then_wait()
+
+
+def test_transports_may_be_one_string():
+    with crossdock.Endpoint(listen="127.0.0.1", transports="TCP, shm") as endpoint:
+        assert endpoint.transports == ["tcp", "shm"]

@@ -78,6 +78,17 @@ def test_close_raises_an_earlier_failure_only_if_the_user_never_learnt_of_it(clu
     aware.holder.close()
 
 
+@on_route(MAPPED)
+def test_seeing_one_tickets_failure_does_not_hide_anothers(cluster):
+    holder, owner = cluster.holder(), cluster.owner()
+    unseen, seen = (grant(holder, owner, 8, access=access) for access in "rw")
+    holder.run(fail_unseen, holder, unseen.local, unseen.remote)
+    with pytest.raises(crossdock.AccessDenied):
+        seen.read().wait()
+    with pytest.raises(crossdock.AccessDenied, match="allows only reading"):
+        holder.close()
+
+
 def notify_and_close(endpoint, peer):
     endpoint.notify(peer, b"goodbye")
     endpoint.close()

@@ -10,7 +10,7 @@ namespace crossdock::cuda {
 // cuda.h renames many of these to their current versions, so each passes through one more macro.
 #define CROSSDOCK_DRIVER_FUNCTIONS(X) \
   X(cuCtxEnablePeerAccess)            \
-  X(cuCtxGetCurrent)                  \
+  X(cuCtxGetDevice)                   \
   X(cuCtxPopCurrent)                  \
   X(cuCtxPushCurrent)                 \
   X(cuCtxGetStreamPriorityRange)      \

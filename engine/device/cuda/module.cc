@@ -134,8 +134,10 @@ class CudaGpu final : public Gpu {
   }
 
   std::unique_ptr<GpuWork> snapshot(void* event) override {
-    // A stream may wait for an event of any device.
-    return events(std::max(prepared_device(), 0)).snapshot(static_cast<CUevent>(event));
+    // A stream may wait for an event of any device, so one is chosen that has been started already.
+    CUdevice current = 0;
+    const int index = driver().cuCtxGetDevice(&current) == CUDA_SUCCESS ? current : std::max(prepared_device(), 0);
+    return events(index).snapshot(static_cast<CUevent>(event));
   }
 
   std::unique_ptr<GpuWork> copy(int index, const Layout& from, const Layout& to, unsigned sms) override {
