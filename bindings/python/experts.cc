@@ -9,6 +9,7 @@
 #include "bindings/python/objects.h"
 #include "bindings/python/tensors.h"
 #include "engine/ep/format.h"
+#include "engine/ep/segments.h"
 #include "engine/ep/tally.h"
 #include "engine/os/system.h"
 
@@ -16,7 +17,13 @@ namespace crossdock::python {
 namespace {
 
 using Address = std::uint64_t;
-using Unlocked = py::call_guard<WithoutGil>;
+
+/// As `interruptibly`, for a whole call.
+struct Interruptible {
+  WithoutGil released;
+  InterruptScope scope{[this] { released.check_signals(); }};
+};
+using Unlocked = py::call_guard<Interruptible>;
 
 AllGather with_gil(const py::handle& all_gather) {
   return [all_gather](const std::string& ours) {
@@ -47,6 +54,11 @@ void define_options(py::module_& module) {
       .def_readwrite("pool_bytes", &Options::pool_bytes)
       .def_readwrite("node", &Options::node)
       .def_readwrite("objection", &Options::objection)
+      .def("set_late_timeout",
+           [](Options& self, const py::handle& timeout) {
+             constexpr Duration kYear = std::chrono::days(365);
+             self.late_timeout = std::min(patience_of(timeout), kYear);
+           })
       .def("set_endpoint", [](Options& self, const py::handle& device, std::optional<std::string> listen,
                               std::optional<std::vector<std::string>> transports, const py::handle& timeout) {
         self.place = place_of(device);
@@ -80,7 +92,10 @@ void define_tokens(py::module_& module) {
       .def_readwrite("scale_words", &Tokens::scale_words)
       .def_readwrite("may_overflow", &Tokens::may_overflow)
       .def_readwrite("rows", &Tokens::rows)
-      .def_readwrite("sms", &Tokens::sms);
+      .def_readwrite("sms", &Tokens::sms)
+      .def_readwrite("room_bytes", &Tokens::room_bytes);
+  define_address(type, "room", &Tokens::room);
+  define_address(type, "labels", &Tokens::labels);
   define_address(type, "x", &Tokens::x);
   define_address(type, "scales", &Tokens::scales);
   define_address(type, "experts", &Tokens::experts);
@@ -102,6 +117,7 @@ void define_results(py::module_& module) {
       }))
       .def_readwrite("stride", &Results::stride)
       .def_readwrite("apart", &Results::apart)
+      .def_readwrite("captured", &Results::captured)
       .def_readwrite("by_slot", &Results::by_slot)
       .def_readwrite("sms", &Results::sms)
       .def("set_bias",
@@ -114,9 +130,11 @@ void define_results(py::module_& module) {
 }
 
 py::tuple await_tokens(ExpertGroup& self, int lane, Address stream) {
-  const ExpertGroup::Rows rows = without_gil([&] { return self.await_tokens(lane, os::pointer(stream)); });
+  const ExpertGroup::Rows rows = interruptibly([&] { return self.await_tokens(lane, os::pointer(stream)); });
   catch_up();
-  return py::make_tuple(rows.count, capsule_or_none(rows.pooled), rows.scales_offset, rows.counts, rows.overflowed);
+  // The caller's own room has no keeper.
+  const py::object place = rows.pooled && !rows.pooled->keeper ? py::bool_(true) : capsule_or_none(rows.pooled);
+  return py::make_tuple(rows.count, place, rows.scales_offset, rows.counts, rows.overflowed);
 }
 
 void place_tokens(ExpertGroup& self, int lane, Address rows, Address scales, Address experts, Address weights,
@@ -128,19 +146,20 @@ void place_tokens(ExpertGroup& self, int lane, Address rows, Address scales, Add
 }
 
 void count_up(Address experts, std::int64_t tokens, std::int64_t top_k, int num_experts, int ranks, Address in_rank,
-              Address per_rank, Address per_expert, int device, Address stream) {
+              Address per_rank, Address per_expert, Address counted, int device, Address stream) {
   ep::count_up({os::pointer<std::int64_t>(experts), tokens, top_k, num_experts, ranks, os::pointer<bool>(in_rank),
-                os::pointer<int>(per_rank), os::pointer<int>(per_expert)},
+                os::pointer<int>(per_rank), os::pointer<int>(per_expert), os::pointer<std::int64_t>(counted)},
                device, os::pointer(stream));
 }
 
 py::dict facts(const ExpertGroup& self) {
   using namespace py::literals;
-  const ExpertGroup::Facts found = without_gil([&] { return self.facts(); });
+  const ExpertGroup::Facts found = interruptibly([&] { return self.facts(); });
   catch_up();
   return py::dict("nodes"_a = found.nodes, "sms"_a = found.sms, "buffer_bytes"_a = found.buffer_bytes,
                   "proxy_commands"_a = found.proxy_commands, "masked"_a = found.masked,
-                  "endpoint"_a = dict_of(self.stats()));
+                  "pool_bytes"_a = found.pool_bytes, "segment_bytes"_a = found.segment_bytes,
+                  "in_flight"_a = found.in_flight, "endpoint"_a = dict_of(self.stats()));
 }
 
 }  // namespace
@@ -152,9 +171,11 @@ void define_experts(py::module_& module) {
   module.attr("MAX_EXPERTS") = ep::kMaxExperts;
   module.attr("MAX_TOP_K") = ep::kMaxTopK;
   module.def("count_up", count_up, Unlocked());
+  module.def("idle_stream", [](int device) { return os::address_of(ep::idle_stream(device)); }, Unlocked());
+  module.def("set_next_segment", [](Address address) { ep::set_next_segment(os::pointer(address)); });
   py::class_<ExpertGroup>(module, "ExpertGroup")
       .def(py::init([](const ExpertOptions& options, const py::handle& all_gather) {
-        return without_gil([&] { return std::make_unique<ExpertGroup>(options, with_gil(all_gather)); });
+        return interruptibly([&] { return std::make_unique<ExpertGroup>(options, with_gil(all_gather)); });
       }))
       .def(
           "send_tokens",
@@ -199,17 +220,21 @@ void define_experts(py::module_& module) {
           "abandon", [](ExpertGroup& self, Address stream) { self.abandon(os::pointer(stream)); }, Unlocked())
       .def("take_from_pool",
            [](ExpertGroup& self, std::uint64_t nbytes) {
-             return capsule_or_none(without_gil([&] { return self.take_from_pool(nbytes); }));
+             return capsule_or_none(interruptibly([&] { return self.take_from_pool(nbytes); }));
            })
       .def("check", &ExpertGroup::check, Unlocked())
       .def("facts", facts)
       .def("note_capture", &ExpertGroup::note_capture, Unlocked())
-      .def("rejoin", [](ExpertGroup& self,
-                        const py::handle& all_gather) { without_gil([&] { self.rejoin(with_gil(all_gather)); }); })
+      .def("interrupt", &ExpertGroup::interrupt, Unlocked())
+      .def("rejoin",
+           [](ExpertGroup& self, const ExpertOptions& options, const py::handle& all_gather) {
+             interruptibly([&] { self.rejoin(options, with_gil(all_gather)); });
+           })
       .def("leave", &ExpertGroup::leave, Unlocked())
       .def("close", [](ExpertGroup& self) {
-        without_gil([&] { self.close(); });
+        const bool released = interruptibly([&] { return self.close(); });
         catch_up();
+        return released;
       });
 }
 

@@ -11,10 +11,10 @@ namespace {
 
 constexpr std::int64_t kMaxRows = 0x7fffffff / kMaxTopK;
 
-void check_experts(const ExpertGroup::Tokens& tokens, const Shape& shape) {
-  for (std::int64_t index = 0; index < tokens.count * shape.top_k; ++index) {
-    if (tokens.experts[index] >= -1 && tokens.experts[index] < shape.experts) continue;
-    throw std::invalid_argument(cat("token ", index / shape.top_k, " has the expert id ", tokens.experts[index],
+void check_experts(const std::int64_t* experts, std::int64_t tokens, const Shape& shape) {
+  for (std::int64_t index = 0; experts && index < tokens * shape.top_k; ++index) {
+    if (experts[index] >= -1 && experts[index] < shape.experts) continue;
+    throw std::invalid_argument(cat("token ", index / shape.top_k, " has the expert id ", experts[index],
                                     ", outside -1 to ", shape.experts - 1));
   }
 }
@@ -26,9 +26,9 @@ void set_rows(Call& call, const Geometry& geometry, std::int64_t width) {
   call.row_bytes = call.width * each;
 }
 
-std::int64_t worst_rows(const Shape& shape, bool exact) {
+std::int64_t worst_rows(const Shape& shape) {
   if (shape.slab != 0) return std::int64_t{shape.slab} * shape.local_experts;
-  const int each = !shape.expand ? 1 : (exact ? shape.top_k : std::min(shape.top_k, shape.local_experts));
+  const int each = shape.expand ? std::min(shape.top_k, shape.local_experts) : 1;
   return round_up(shape.ranks * shape.max_tokens * each + shape.local_bins() * (shape.align - 1), shape.align);
 }
 
@@ -62,7 +62,11 @@ Call dispatch_call(const Geometry& geometry, const ExpertGroup::Tokens& tokens, 
         cat("there are ", tokens.count, " tokens, and the group's max_tokens is ", shape.max_tokens));
   }
   if (tokens.exact && (tokens.rows || shape.slab != 0)) throw std::invalid_argument("an exact call finds its own rows");
-  if (on_host) check_experts(tokens, shape);
+  if (tokens.labels && shape.expand) throw std::invalid_argument("labels need a row for each token and rank");
+  if (on_host) {
+    check_experts(tokens.experts, tokens.count, shape);
+    check_experts(tokens.labels, tokens.count, shape);
+  }
   call.tokens = call.overflows ? 0 : static_cast<int>(tokens.count);
   call.exact = tokens.exact;
   // Rows can be placed only by those who know every count, and so agree on who is masked.
@@ -79,13 +83,15 @@ Call dispatch_call(const Geometry& geometry, const ExpertGroup::Tokens& tokens, 
   }
   require_within("the scales of a row", scale_words, 0, geometry.scale_words());
   call.scale_bytes = 4 * static_cast<int>(scale_words);
+  call.shape.parts = parcel_layout(shape, call.scale_bytes);
   if (tokens.rows) require_within("rows", *tokens.rows, 0, kMaxRows);
-  call.rows = static_cast<int>(tokens.rows.value_or(worst_rows(shape, tokens.exact)));
+  call.rows = static_cast<int>(tokens.rows.value_or(worst_rows(shape)));
   call.sms = tokens.sms;
   call.handle = tokens.handle;
   call.input = static_cast<const char*>(tokens.x);
   call.input_scales = static_cast<const char*>(tokens.scales);
   call.experts = tokens.experts;
+  call.labels = tokens.labels;
   call.weights = tokens.weights;
   call.waits = tokens.waits;
   call.counts = tokens.counts;
@@ -97,6 +103,7 @@ Call dispatch_call(const Geometry& geometry, const ExpertGroup::Tokens& tokens, 
 Call combine_call(const Geometry& geometry, const ExpertGroup::Results& results, bool fused) {
   Call call{.shape = shape_for(geometry, results.routing), .combines = true, .fused = fused};
   const Shape& shape = call.shape;
+  call.shape.parts = parcel_layout(shape, 0);
   call.apart = results.apart && shape.expand;
   call.weighted = results.weighted && shape.expand && !call.apart;
   call.by_slot = results.by_slot;

@@ -40,10 +40,11 @@ class Combine {
     if (shape_.alone) return await_replies();
     State& state = step_.state;
     bool lends = false;
+    const auto flag_of = [&](int rank) { return step_.is_near(rank) ? &step_.self().flags->sent[0][rank] : nullptr; };
     crew_.each(shape_.ranks, [&](int rank) {
       if (step_.failed() || !step_.is_near(rank)) return;
       const Parcel theirs = step_.slot_of(rank);
-      step_.await_parcel(rank, &step_.self().flags->sent[0][rank], theirs);
+      step_.await_parcel(rank, flag_of, theirs);
       state.their_rows[rank] = nullptr;
       if (step_.is_masked(rank) || theirs.header().direct == 0) return;
       state.their_rows[rank] = state.contacts[rank].arena + theirs.header().offset +
@@ -79,7 +80,8 @@ class Combine {
       if (step_.state.their_rows[rank])
         Crew::store(&step_.state.contacts[rank].flags->pulled[shape_.rank], step_.number + 1);
     });
-    if (call_.direct) crew_.each(shape_.ranks, [&](int rank) { step_.await(rank, &step_.self().flags->pulled[rank]); });
+    const auto flag_of = [&](int rank) { return &step_.self().flags->pulled[rank]; };
+    if (call_.direct) crew_.each(shape_.ranks, [&](int rank) { step_.await(rank, flag_of); });
   }
 
  private:
@@ -93,10 +95,11 @@ class Combine {
   }
 
   CROSSDOCK_STEP void await_replies() {
+    const auto flag_of = [&](int rank) { return step_.state.contacts[rank].reply_flag; };
     crew_.each(shape_.ranks, [&](int rank) {
       const Contact& contact = step_.state.contacts[rank];
       if (!step_.failed() && contact.reply_flag)
-        step_.await_parcel(rank, contact.reply_flag, {contact.replies[step_.slot], shape_});
+        step_.await_parcel(rank, flag_of, {contact.replies[step_.slot], shape_});
     });
   }
 

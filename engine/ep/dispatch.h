@@ -93,11 +93,11 @@ class Dispatch {
   }
 
   CROSSDOCK_STEP void await_all(bool only_counts) {
+    const auto flag_of = [&](int source) {
+      return only_counts ? &step_.self().flags->counted[0][source] : step_.state.contacts[source].parcel_flag;
+    };
     crew_.each(shape_.ranks, [&](int source) {
-      if (step_.failed()) return;
-      const Word* flag =
-          only_counts ? &step_.self().flags->counted[0][source] : step_.state.contacts[source].parcel_flag;
-      step_.await_parcel(source, flag, step_.parcel_of(source));
+      if (!step_.failed()) step_.await_parcel(source, flag_of, step_.parcel_of(source));
     });
   }
 

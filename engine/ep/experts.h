@@ -14,7 +14,7 @@
 
 namespace crossdock {
 
-/// All but `rank`, the GPU, `max_sms`, `node` and `endpoint` must be equal on all ranks.
+/// Those from `num_experts` to `pool_bytes` must be equal on all ranks, but for the GPU and `max_sms`.
 struct ExpertOptions {
   int rank = 0;
   std::int64_t num_experts = 0;
@@ -32,6 +32,9 @@ struct ExpertOptions {
   /// Ranks with different labels never map each other's memory.
   std::string node;
   EndpointOptions endpoint;
+  /// How long to wait for a rank that still answers heartbeats, if that is longer than the endpoint's timeout. It
+  /// doesn't apply with `mask_failures`.
+  std::optional<Duration> late_timeout;
   /// What the caller has found wrong with its own arguments. Every rank then throws it.
   std::string objection;
 };
@@ -41,6 +44,7 @@ using AllGather = std::function<std::vector<std::string>(const std::string&)>;
 
 /// One rank's part of a group. Every rank makes the same calls in the same order, on a GPU on one stream. Each call has
 /// two halves, of which the first returns a lane for the second. Pointers are to dense memory on the group's device.
+/// Every long wait heeds the thread's InterruptScope. A call that is interrupted fails the group.
 class CROSSDOCK_API ExpertGroup {
  public:
   /// Of one dispatch and its combines, and equal on all ranks. The group's options are the most that it may have.
@@ -65,12 +69,17 @@ class CROSSDOCK_API ExpertGroup {
     Quantize quantize = Quantize::no;
     const void* scales = nullptr;  ///< Words that travel with rows that aren't quantized here.
     std::int64_t scale_words = 0;
-    const std::int64_t* experts = nullptr;
+    const std::int64_t* experts = nullptr;  ///< A token's entries for one expert share a row.
+    /// Without `expand`: the ids that arrive beside the rows, if they may differ from those that choose the ranks.
+    const std::int64_t* labels = nullptr;
     const float* weights = nullptr;  ///< All 1 if null.
     bool exact = true;
     bool may_overflow = false;         ///< If it is exact, too many tokens are no error: see `Rows`.
     std::optional<std::int64_t> rows;  ///< If it isn't, room for these instead of the worst case.
     unsigned sms = 0;                  ///< Fewer than the group's.
+    /// On a GPU: a part of the pool that the caller has set aside, so that peers can store the rows in place.
+    void* room = nullptr;
+    std::int64_t room_bytes = 0;
     /// These are filled. The handle serves the rows' combines.
     int* handle = nullptr;
     int* counts = nullptr;
@@ -82,7 +91,8 @@ class CROSSDOCK_API ExpertGroup {
 
   struct Rows {
     std::int64_t count = 0;
-    /// If there is any, the rows must go there, and their scales at `scales_offset` in it.
+    /// If there is any, the rows must go there, and their scales at `scales_offset` in it. On a GPU it is the start of
+    /// the call's `room`.
     std::optional<Memory> pooled;
     std::int64_t scales_offset = 0;
     /// These two only if it is exact.
@@ -95,7 +105,7 @@ class CROSSDOCK_API ExpertGroup {
     void* scales = nullptr;
     bool scales_by_column = false;    ///< Within each slab.
     std::int64_t* experts = nullptr;  ///< Only without `expand`: `top_k` for each row.
-    float* weights = nullptr;         ///< Likewise; or with `expand`, null or one for each row.
+    float* weights = nullptr;         ///< Likewise; or with `expand`, null or the sum of each row's entries.
     bool keeps_weights = false;       ///< Those of other ranks' experts are not zeroed.
     int* tokens = nullptr;            ///< Null, or each row's index among its sender's tokens.
   };
@@ -106,7 +116,8 @@ class CROSSDOCK_API ExpertGroup {
     std::int64_t width = 0;  ///< A row may have no more bytes than a token, or than `top_k` floats.
     std::optional<std::int64_t> stride;
     std::string dtype;
-    bool weighted = true;  ///< By the weights of the dispatch.
+    bool weighted = true;   ///< By the weights of the dispatch. Without any weights, each row counts once.
+    bool captured = false;  ///< A graph outlives the pool, so its rows are never read in place.
     /// Each expert's row goes back by itself, and is added in top-k order. The group needs room for `top_k` times the
     /// tokens. Then these two may say which of the caller's entries are -1 now, and give their weights.
     bool apart = false;
@@ -130,6 +141,9 @@ class CROSSDOCK_API ExpertGroup {
     std::int64_t sms = 0;
     std::int64_t buffer_bytes = 0;
     std::int64_t proxy_commands = 0;
+    std::int64_t pool_bytes = 0;
+    std::int64_t segment_bytes = 0;  ///< On a GPU, the caller cuts the pool into these.
+    bool in_flight = false;          ///< Some call is between its halves.
     std::vector<int> masked;
   };
 
@@ -153,7 +167,7 @@ class CROSSDOCK_API ExpertGroup {
   void read_masks(int* masks, void* stream);
 
   HandleSize handle_size(const Routing& routing) const;
-  /// Memory that peers can read in place, if there is room.
+  /// Memory that peers can read in place, if there is room. On a GPU the caller takes it all, and shares it out.
   std::optional<Memory> take_from_pool(std::uint64_t nbytes);
   /// Throws if a step has failed. It doesn't wait for the device.
   void check() const;
@@ -162,12 +176,17 @@ class CROSSDOCK_API ExpertGroup {
   /// A call is being captured in a graph, which must stay harmless after this group has closed.
   void note_capture();
 
-  /// These need an idle device. `rejoin` meets the others anew, each of which rejoins or is constructed.
-  void rejoin(const AllGather& all_gather);
+  /// Ends this rank's waits, on the device too, and with them the group. `close` then hardly waits.
+  void interrupt();
+
+  /// These need an idle device. `rejoin` meets the others anew, each of which rejoins or is constructed. It takes the
+  /// sizes and `late_timeout` from the options. Captured calls stay valid if no size has shrunk.
+  void rejoin(const ExpertOptions& options, const AllGather& all_gather);
   /// Gives back the peers' memory, so that they can close.
   void leave();
-  /// Waits, for the timeout at most, until the peers have left too.
-  void close();
+  /// Waits until the peers have left too: for the timeout at most, and only briefly beside a rank that is known to be
+  /// stuck. Returns false if one still maps this rank's memory. That is then kept, until a later `close` succeeds.
+  bool close();
 
  private:
   struct Parts;

@@ -47,10 +47,20 @@ CROSSDOCK_ANYWHERE int add_saturating(int one, int other) {
 
 /// One of a token's top k.
 struct Entry {
-  int expert;  ///< Or -1.
-  /// Its place among its sender's entries for the same bin. In a handle, for a local expert, its row.
+  std::int16_t expert;  ///< Or -1.
+  std::int16_t label;   ///< The id that is reported beside its row: `expert`, unless the call has labels.
+  /// Its place among its sender's rows for the same bin; a token has one row in a bin, however many entries. In a
+  /// handle, for a local expert, its row.
   int position;
   float weight;
+};
+
+/// Where the parts of a parcel start, after its header and counts. They depend on the call alone, so that a captured
+/// call stays right in a group that has grown.
+struct ParcelLayout {
+  std::int64_t entries_at;
+  std::int64_t scales_at;
+  std::int64_t rows_at;
 };
 
 struct Header {
@@ -70,6 +80,7 @@ struct Header {
   int direct;
   std::int64_t offset;  ///< Of either, in its arena.
   std::int64_t room;
+  ParcelLayout parts;  ///< For its own proxy.
 };
 
 /// Where the scales lie in a result of FP8 rows.
@@ -92,10 +103,8 @@ struct Shape {
   bool masks;
   bool alone;  ///< There are several nodes, and this rank is all of its own.
   Word timeout_ns;
-  /// The parts of a parcel, after its header and counts.
-  std::int64_t entries_at;
-  std::int64_t scales_at;
-  std::int64_t rows_at;
+  Word late_timeout_ns;  ///< If not 0, a rank that answers heartbeats gets this long instead.
+  ParcelLayout parts;
 
   CROSSDOCK_ANYWHERE int rank_of(int expert) const { return expert / local_experts; }
   /// Rows are ordered by bin, then source rank, then token.
@@ -112,20 +121,21 @@ class Parcel {
   static constexpr std::int64_t kCountsAt = 128;
   static_assert(sizeof(Header) <= kCountsAt);
 
-  CROSSDOCK_ANYWHERE Parcel(char* bytes, const Shape& shape) : bytes_(bytes), shape_(shape) {}
+  CROSSDOCK_ANYWHERE Parcel(char* bytes, const ParcelLayout& parts) : bytes_(bytes), parts_(parts) {}
+  CROSSDOCK_ANYWHERE Parcel(char* bytes, const Shape& shape) : Parcel(bytes, shape.parts) {}
 
   CROSSDOCK_ANYWHERE Header& header() const { return *reinterpret_cast<Header*>(bytes_); }
   /// In a direct combine, the first row of each source instead.
   CROSSDOCK_ANYWHERE int* counts() const { return reinterpret_cast<int*>(bytes_ + kCountsAt); }
-  CROSSDOCK_ANYWHERE Entry* entries() const { return reinterpret_cast<Entry*>(bytes_ + shape_.entries_at); }
+  CROSSDOCK_ANYWHERE Entry* entries() const { return reinterpret_cast<Entry*>(bytes_ + parts_.entries_at); }
   /// In a combine, instead of the entries: a bit for each row that each token has.
-  CROSSDOCK_ANYWHERE int* marks() const { return reinterpret_cast<int*>(bytes_ + shape_.entries_at); }
-  CROSSDOCK_ANYWHERE char* scales() const { return bytes_ + shape_.scales_at; }
-  CROSSDOCK_ANYWHERE char* rows() const { return bytes_ + shape_.rows_at; }
+  CROSSDOCK_ANYWHERE int* marks() const { return reinterpret_cast<int*>(bytes_ + parts_.entries_at); }
+  CROSSDOCK_ANYWHERE char* scales() const { return bytes_ + parts_.scales_at; }
+  CROSSDOCK_ANYWHERE char* rows() const { return bytes_ + parts_.rows_at; }
 
  private:
   char* bytes_;
-  const Shape& shape_;
+  const ParcelLayout& parts_;
 };
 
 /// What a dispatch leaves for its combines: an array of 32-bit words that its caller owns.
@@ -163,7 +173,8 @@ struct Failure {
     masked,
     closed,
     overlapped,
-    abandoned
+    abandoned,
+    late
   };
 
   Cause cause;
@@ -195,7 +206,11 @@ struct Desk {
   // Peers' proxies change these.
   Word alarm;
   Word gone[kMaxRanks];
-  Word pulses[kMaxRanks];  ///< It goes up while that rank lives, and is itself held up.
+  Word pulses[kMaxRanks];      ///< It goes up while that rank lives, and is itself held up.
+  Word heartbeats[kMaxRanks];  ///< It goes up when that rank's proxy answers this rank's pulses.
+
+  // The proxy stores these.
+  Word silent[kMaxRanks];  ///< Not 0 while that rank has left pulses unanswered for about the timeout.
 
   // Kernels store these.
   Word failure;
@@ -287,6 +302,7 @@ struct Call {
   bool keeps_weights;
   int scale_panel;
   const char* input_scales;
+  const std::int64_t* labels;
   int* counts;
   int* offsets;
   std::int64_t* ranges;

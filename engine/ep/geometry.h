@@ -7,6 +7,9 @@
 
 namespace crossdock::ep {
 
+/// For a call of that shape, with that many bytes of scales for each token.
+ParcelLayout parcel_layout(const Shape& shape, std::int64_t scale_bytes);
+
 /// Sizes and offsets in any rank's memory, and who relays for whom. Every rank works out the same.
 ///
 /// A rank's arena is on its device: its slots, its own node's sums, and its pool. Its relay is on the host, and exists
@@ -31,6 +34,8 @@ class Geometry {
     return slot_at(rank, kSlots) + (shape_.nodes > 1 && !is_alone(rank) ? kSlots * parcel_bytes_ : 0);
   }
   std::int64_t pool_bytes() const { return pool_bytes_; }
+  /// On a GPU, the pool is a row of these and a few bytes more.
+  std::int64_t segment_bytes() const { return segment_bytes_; }
 
   std::int64_t far_parcel_at(int slot) const { return area_at(0, slot); }
   /// At the gateway of this node for that source.
@@ -61,6 +66,7 @@ class Geometry {
   std::int64_t row_bytes_;
   std::int64_t parcel_bytes_;
   std::int64_t pool_bytes_;
+  std::int64_t segment_bytes_ = 0;
 };
 
 }  // namespace crossdock::ep

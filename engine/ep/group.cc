@@ -1,7 +1,9 @@
 #include <atomic>
 #include <mutex>
 #include <stdexcept>
+#include <thread>
 
+#include "crossdock/interrupt.h"
 #include "engine/device/gpu.h"
 #include "engine/ep/agreement.h"
 #include "engine/ep/calls.h"
@@ -17,6 +19,10 @@ using namespace ep;
 
 namespace {
 
+// How long `close` waits for the peers: after Ctrl-C; and beside a rank that is known to be stuck.
+constexpr Duration kHurriedClose = 200ms;
+constexpr Duration kBriefClose = 1500ms;
+
 Error error_of(const Failure& failure, const Shape& shape, const std::string& trouble) {
   using Cause = Failure::Cause;
   const std::string who = cat("rank ", failure.culprit);
@@ -26,6 +32,10 @@ Error error_of(const Failure& failure, const Shape& shape, const std::string& tr
       return {Fault::timeout,
               cat(who, " kept rank ", failure.witness, " waiting for ", in_seconds(Duration(shape.timeout_ns)),
                   "; it may be stopped, cut off, or not making the same calls", sequel)};
+    case Cause::late:
+      return {Fault::timeout,
+              cat(who, " kept rank ", failure.witness, " waiting for as long as the process group's timeout; it ",
+                  "answers heartbeats, so it is late, or not making the same calls", sequel)};
     case Cause::gone:
       return {Fault::peer_lost,
               cat(who, " has died, or has left the group", trouble.empty() ? "" : cat(" (", trouble, ")"), sequel)};
@@ -33,8 +43,7 @@ Error error_of(const Failure& failure, const Shape& shape, const std::string& tr
       return {Fault::failed, cat(who, " gave an expert id outside -1 to ", shape.experts - 1, sequel)};
     case Cause::too_many_rows:
       return {Fault::failed,
-              cat(who, " got more rows than it has room for, as when a token names one expert twice with exact=False",
-                  sequel)};
+              cat(who, " got more rows than it has room for, as when num_worst_tokens is too small", sequel)};
     case Cause::overlapped:
       return {Fault::failed, cat(who, " replayed a graph while a call was in flight", sequel)};
     case Cause::abandoned:
@@ -64,28 +73,51 @@ struct ExpertGroup::Parts {
   };
   /// Memory of an earlier membership, which a masked rank may still have mapped.
   struct Retired {
+    bool fenced() const {
+      return std::ranges::all_of(revocations, [](const Transfer& one) { return one.done() && !one.error(); });
+    }
+
+    std::vector<std::string> tickets;
     std::vector<Transfer> revocations;
     std::vector<Region> regions;
+    Duration close_timeout{};
   };
+
+  Parts() = default;
+  Parts(const Parts&) = delete;
+  Parts& operator=(const Parts&) = delete;
+  ~Parts();
 
   void join(const AllGather& all_gather);
   void leave();
+  void revoke(Retired& old);
+  bool has_stuck_rank() const;
+  /// For any wait that holds the lock.
+  void poll();
+  /// For the waits of a call.
+  void poll_in_call();
+  void interrupt();
   void check() const;
   const Geometry& geometry() const {
     if (!membership) throw std::invalid_argument("the group is closed");
     return *membership->geometry;
   }
   const Shape& shape() const { return geometry().shape(); }
-  std::unique_lock<std::mutex> lock() const {
-    if (birth.inherited()) throw Error(Fault::failed, "this group belongs to the parent process");
-    return std::unique_lock(mutex);
+  std::unique_lock<std::recursive_mutex> lock(bool closes = false);
+  void refuse_nested_call() const {
+    if (polling) throw std::invalid_argument("a signal handler can't call a group that the program is waiting in");
   }
   Lane& open_lane(const Call& call);
   Lane& pending(int lane, bool combines);
 
   ExpertOptions options;
   const os::Birth birth;
-  mutable std::mutex mutex;
+  /// Recursive, since an InterruptScope runs signal handlers, which may ask for stats, or close the group.
+  std::recursive_mutex mutex;
+  bool polling = false;
+  bool hurried = false;  ///< A wait has been interrupted.
+  bool closed = false;
+  std::atomic<bool> ends_calls = false;  ///< A close can't begin until the waiting call has ended.
   // Destroyed in reverse.
   std::optional<Endpoint> endpoint;
   std::vector<Retired> retired;
@@ -99,16 +131,88 @@ struct ExpertGroup::Parts {
   std::size_t next_lane = 0;
 };
 
-void ExpertGroup::Parts::join(const AllGather& all_gather) {
+ExpertGroup::Parts::~Parts() {
+  if (proxy && !hurried) proxy->finish([] {});
+  proxy.reset();
+  membership.reset();
+  if (endpoint) endpoint->close_regardless(hurried || closed ? kHurriedClose : endpoint->timeout());
+}
+
+std::unique_lock<std::recursive_mutex> ExpertGroup::Parts::lock(bool closes) {
+  if (birth.inherited()) throw Error(Fault::failed, "this group belongs to the parent process");
+  std::unique_lock guard(mutex, std::try_to_lock);
+  if (guard) return guard;
+  // Another thread's call may wait for a late rank for many minutes.
+  const Poll heed = InterruptScope::check;
+  for (Poller poller(heed); !guard.try_lock();) {
+    const Duration waited = poller.tick();
+    if (closes && waited > endpoint->timeout()) ends_calls = true;
+    std::this_thread::sleep_for(poll_interval(waited));
+  }
+  return guard;
+}
+
+void ExpertGroup::Parts::poll() {
+  polling = true;
+  try {
+    InterruptScope::check();
+  } catch (...) {
+    polling = false;
+    hurried = true;
+    throw;
+  }
+  polling = false;
+}
+
+void ExpertGroup::Parts::poll_in_call() {
+  try {
+    poll();
+    if (ends_calls) throw Error(Fault::cancelled, "the group was closed while this call was waiting");
+  } catch (...) {
+    interrupt();
+    throw;
+  }
+}
+
+void ExpertGroup::Parts::interrupt() {
+  hurried = true;
+  if (!membership) return;
+  // A kernel that waits reads this alarm; one that is launched now would only queue behind it.
+  Word none = 0;
+  std::atomic_ref(desk->alarm)
+      .compare_exchange_strong(none, Failure{Failure::Cause::abandoned, options.rank, options.rank}.word());
+  if (!options.place.on_gpu()) runner->run({.shape = shape(), .state = runner->state()}, Stage::abandon, nullptr);
+}
+
+void ExpertGroup::Parts::join(const AllGather& gather) {
+  hurried = false;
+  // An exchange would tell the other ranks of it, and wait for them to listen.
+  std::exception_ptr interruption;
+  const Poll poll_in_set_up = [&] {
+    try {
+      poll();
+    } catch (...) {
+      interruption = std::current_exception();
+      throw;
+    }
+  };
+  const AllGather all_gather = [&](const std::string& ours) {
+    if (interruption) std::rethrow_exception(interruption);
+    hurried = true;  // if it throws
+    std::vector<std::string> all = gather(ours);
+    hurried = false;
+    return all;
+  };
   agree(options, all_gather);
   exchange(all_gather, options.rank, [&] {
     if (!endpoint) endpoint.emplace(options.endpoint);
     return "";
   });
-  auto joined = std::make_unique<Membership>(*endpoint, options, all_gather);
+  auto joined = std::make_unique<Membership>(*endpoint, options, all_gather, poll_in_set_up);
   exchange(all_gather, options.rank, [&] {
     if (!runner || nodes != joined->geometry->nodes()) {
-      runner = std::make_unique<Runner>(*endpoint, options.place, sms_for(options, joined->ranks_on_this_gpu));
+      runner = std::make_unique<Runner>(*endpoint, options.place, sms_for(options, joined->ranks_on_this_gpu),
+                                        [this] { poll_in_call(); });
     }
     nodes = joined->geometry->nodes();
     runner->reset(*joined->first_state());
@@ -120,24 +224,51 @@ void ExpertGroup::Parts::join(const AllGather& all_gather) {
   proxy = std::make_unique<Proxy>(*endpoint, *membership);
 
   std::erase_if(retired, [](const Retired& old) {
-    const bool fenced = std::ranges::all_of(old.revocations,
-                                            [](const Transfer& revoked) { return revoked.done() && !revoked.error(); });
+    const bool fenced = old.fenced();
     if (fenced) std::ranges::for_each(old.regions, &Region::close);
     return fenced;
   });
 }
 
+bool ExpertGroup::Parts::has_stuck_rank() const {
+  const Word failure = std::atomic_ref(desk->failure).load();
+  const Failure::Cause cause = Failure::of(failure).cause;
+  if (failure != 0 && (cause == Failure::Cause::silent || cause == Failure::Cause::late)) return true;
+  return std::any_of(desk->masked, desk->masked + shape().ranks,
+                     [](Word& masked) { return std::atomic_ref(masked).load() != 0; });
+}
+
 void ExpertGroup::Parts::leave() {
   if (!membership) return;
   lanes = {};
+  std::exception_ptr interruption;
+  try {
+    if (!hurried) proxy->finish([this] { poll(); });
+  } catch (...) {
+    interruption = std::current_exception();
+  }
   proxy.reset();
+  Retired& old = retired.emplace_back();
+  old.close_timeout = has_stuck_rank() ? std::min(kBriefClose, endpoint->timeout()) : endpoint->timeout();
   const std::unique_ptr<Membership> left = std::move(membership);
   runner->stop();
-  Retired& old = retired.emplace_back();
   for (const auto& region : {left->flags, left->desk, left->arena, left->relay}) {
     if (region) old.regions.push_back(*region);
   }
-  for (const std::string& ticket : left->tickets) old.revocations.push_back(endpoint->revoke(ticket));
+  old.tickets = left->tickets;
+  revoke(old);
+  if (interruption) std::rethrow_exception(interruption);
+}
+
+/// Again, for those whose revocations have timed out.
+void ExpertGroup::Parts::revoke(Retired& old) {
+  for (std::size_t index = 0; index < old.tickets.size(); ++index) {
+    if (index == old.revocations.size()) {
+      old.revocations.push_back(endpoint->revoke(old.tickets[index]));
+    } else if (old.revocations[index].error()) {
+      old.revocations[index] = endpoint->revoke(old.tickets[index]);
+    }
+  }
 }
 
 void ExpertGroup::Parts::check() const {
@@ -148,6 +279,7 @@ void ExpertGroup::Parts::check() const {
 }
 
 ExpertGroup::Parts::Lane& ExpertGroup::Parts::open_lane(const Call& call) {
+  refuse_nested_call();
   if (lanes[next_lane]) {
     throw std::invalid_argument(
         "a call can't start until the last but one has been waited for: at most two are in flight");
@@ -162,6 +294,7 @@ ExpertGroup::Parts::Lane& ExpertGroup::Parts::open_lane(const Call& call) {
 
 ExpertGroup::Parts::Lane& ExpertGroup::Parts::pending(int lane, bool combines) {
   geometry();  // throws if it is closed
+  refuse_nested_call();
   std::optional<Lane>& found = lanes.at(static_cast<std::size_t>(lane));
   if (!found || found->call.combines != combines) throw std::invalid_argument("that call is not in flight");
   return *found;
@@ -188,7 +321,8 @@ int ExpertGroup::send_tokens(const Tokens& tokens, bool fused, void* stream) {
     parts_->runner->run(call, Stage::send, stream);
     return call.lane;
   }
-  lane.offered = parts_->membership->pool->take_longest();
+  lane.offered = tokens.room ? Memory{tokens.room, static_cast<std::uint64_t>(tokens.room_bytes), parts_->options.place}
+                             : parts_->membership->pool->take_longest();
   call.pool_offset = static_cast<char*>(lane.offered.data) - parts_->arena;
   call.pool_room = static_cast<std::int64_t>(lane.offered.nbytes);
   parts_->runner->run(call, Stage::count, stream);
@@ -214,7 +348,7 @@ ExpertGroup::Rows ExpertGroup::await_tokens(int index, void* stream) {
   // On the host, fresh pages would cost more than the copy.
   if (!call.direct && !parts_->options.place.on_gpu()) rows.pooled = pool.take(nbytes);
   if (Memory offered = std::exchange(lane.offered, {}); nbytes > 0 && nbytes <= offered.nbytes) {
-    pool.shorten(offered, nbytes);
+    if (offered.keeper) pool.shorten(offered, nbytes);
     rows.pooled = std::move(offered);
   }
   return rows;
@@ -241,7 +375,7 @@ int ExpertGroup::send_results(const Results& results, bool fused, void* stream) 
   Call& call = parts_->open_lane(combine_call(parts_->geometry(), results, fused)).call;
   const Shape& shape = call.shape;
   // With a row for each expert, adding a token's up here first sends fewer bytes.
-  call.direct = fused && !shape.expand && shape.nodes == 1 && !shape.masks && !results.stride &&
+  call.direct = fused && !shape.expand && shape.nodes == 1 && !shape.masks && !results.stride && !results.captured &&
                 parts_->membership->pool->holds(results.rows);
   if (call.direct) call.pool_offset = call.input - parts_->arena;
   parts_->runner->run(call, Stage::share, stream);
@@ -301,7 +435,10 @@ void ExpertGroup::check() const {
 ExpertGroup::Facts ExpertGroup::facts() const {
   const auto lock = parts_->lock();
   const Shape& shape = parts_->shape();
-  Facts facts{parts_->nodes, parts_->runner->sms(), parts_->membership->buffer_bytes(), parts_->proxy->commands()};
+  Facts facts{parts_->nodes, parts_->runner->sms(), parts_->membership->buffer_bytes(), parts_->proxy->commands(),
+              parts_->geometry().pool_bytes()};
+  facts.segment_bytes = parts_->geometry().segment_bytes();
+  facts.in_flight = std::ranges::any_of(parts_->lanes, [](const auto& lane) { return lane.has_value(); });
   for (int rank = 0; rank < shape.ranks; ++rank) {
     if (std::atomic_ref(parts_->desk->masked[rank]).load() != 0) facts.masked.push_back(rank);
   }
@@ -315,25 +452,52 @@ void ExpertGroup::note_capture() {
   parts_->runner->keep_for_graphs();
 }
 
-void ExpertGroup::rejoin(const AllGather& all_gather) {
+void ExpertGroup::interrupt() {
+  if (parts_->birth.inherited()) return;
+  const auto lock = parts_->lock(true);
+  parts_->interrupt();
+}
+
+void ExpertGroup::rejoin(const ExpertOptions& options, const AllGather& all_gather) {
   const auto lock = parts_->lock();
-  if (parts_->endpoint->closed()) throw std::invalid_argument("the group is closed");
+  if (parts_->closed) throw std::invalid_argument("the group is closed");
+  parts_->refuse_nested_call();
   parts_->leave();
+  parts_->ends_calls = false;
+  parts_->options.num_experts = options.num_experts;
+  parts_->options.hidden = options.hidden;
+  parts_->options.max_tokens = options.max_tokens;
+  parts_->options.pool_bytes = options.pool_bytes;
+  parts_->options.late_timeout = options.late_timeout;
   parts_->join(all_gather);
 }
 
 void ExpertGroup::leave() {
   if (parts_->birth.inherited()) return;
-  const auto lock = parts_->lock();
-  parts_->leave();
+  const auto lock = parts_->lock(true);
+  if (parts_->polling) {
+    parts_->ends_calls = true;
+  } else {
+    parts_->leave();
+  }
 }
 
-void ExpertGroup::close() {
-  if (parts_->birth.inherited()) return;
-  const auto lock = parts_->lock();
-  parts_->leave();
-  parts_->endpoint->close_regardless();
+bool ExpertGroup::close() {
+  if (parts_->birth.inherited()) return true;
+  const auto lock = parts_->lock(true);
+  const bool is_first = !std::exchange(parts_->closed, true);
+  leave();
+  if (parts_->polling) return false;
+  const Instant began = Clock::now();
+  for (Parts::Retired& old : parts_->retired) {
+    parts_->revoke(old);
+    const Instant deadline = began + (is_first && !parts_->hurried ? old.close_timeout : kHurriedClose);
+    while (!wait_for(old.revocations, kPollInterval, false) && Clock::now() < deadline) parts_->poll();
+    if (!old.fenced()) return false;
+  }
+  parts_->endpoint->close_regardless(parts_->hurried ? kHurriedClose : parts_->endpoint->timeout());
   parts_->retired.clear();
+  return true;
 }
 
 }  // namespace crossdock

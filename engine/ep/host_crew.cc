@@ -21,8 +21,13 @@ namespace {
 // A result this large won't stay in the cache, so its stores go round it.
 constexpr std::int64_t kWorthStreaming = 4 << 20;
 
+/// Of the stage that this thread runs.
+thread_local Poller* current_poller = nullptr;
+
 class HostCrew {
  public:
+  static constexpr bool kWaitsInTurn = true;
+
   static Word load(const Word* word) {
     return std::atomic_ref(*const_cast<Word*>(word)).load(std::memory_order_acquire);
   }
@@ -36,7 +41,11 @@ class HostCrew {
   static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
   static Word now() { return static_cast<Word>(Clock::now().time_since_epoch().count()); }
   static void pause(const Word* flag, Word seen) {
-    flag ? os::futex_wait(flag, static_cast<std::uint32_t>(seen), 5ms) : static_cast<void>(sched_yield());
+    if (!flag) return static_cast<void>(sched_yield());
+    Poller* poller = current_poller;
+    poller->tick();
+    current_poller = poller;  // a signal handler may have run another group's stage
+    os::futex_wait(flag, static_cast<std::uint32_t>(seen), 5ms);
   }
   static void ring(Desk& desk) { ring_doorbell(desk); }
 
@@ -78,7 +87,7 @@ class HostCrew {
       const auto shares_row = [&](const Entry& other) {
         return other.expert >= 0 && shape.bin_of(other.expert) == bin;
       };
-      const Entry* sibling = shape.expand ? entry : std::find_if(entry - index % shape.top_k, entry, shares_row);
+      const Entry* sibling = std::find_if(entry - index % shape.top_k, entry, shares_row);
       entry->position = sibling == entry ? counts[bin]++ : sibling->position;
       if (!shape.expand) ++counts[shape.expert_counts_at() + entry->expert];
     }
@@ -152,9 +161,12 @@ void ring_doorbell(Desk& desk) {
   os::futex_wake(&desk.doorbell);
 }
 
-void run_on_host(const Call& call, Stage stage) {
+void run_on_host(const Call& call, Stage stage, const Poll& poll) {
+  Poller poller(poll);
+  current_poller = &poller;
   HostCrew crew;
   run_stage(crew, call, stage);
+  current_poller = nullptr;
 }
 
 }  // namespace crossdock::ep

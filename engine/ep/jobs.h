@@ -62,6 +62,13 @@ struct Job {
   CROSSDOCK_STEP Parcel answers(int source) const {
     return {step.state.contacts[source].answers[step.slot], step.shape};
   }
+  /// Whether an earlier entry of the token names the same expert, and so has the same row.
+  CROSSDOCK_STEP bool repeats(int source, int token, int k) const {
+    const int expert = step.handle.entry(source, token, k).expert;
+    bool found = false;
+    for (int earlier = 0; earlier < k; ++earlier) found |= step.handle.entry(source, token, earlier).expert == expert;
+    return found;
+  }
   CROSSDOCK_STEP void mark(int source, int token, unsigned terms) const {
     answers(source).marks()[token] = static_cast<int>(step.call.apart || terms == 0 ? terms : 1);
   }
@@ -120,7 +127,19 @@ struct Gather : Job<Crew> {
     if (!step.is_local(found.expert)) return found;
     const std::int64_t index = std::int64_t{found.position} +
                                step.handle.first_row(shape.expand ? found.expert - step.first_expert() : 0, source);
-    return {index >= 0 && index < step.call.rows ? found.expert : -1, static_cast<int>(index), found.weight};
+    if (index < 0 || index >= step.call.rows) found.expert = -1;
+    found.position = static_cast<int>(index);
+    return found;
+  }
+
+  /// Of the expert's row: the sum, in top-k order, over the token's entries that name the expert.
+  CROSSDOCK_STEP float row_weight(int source, int token, int expert) const {
+    const Entry* entries = step.parcel_of(source).entries() + token * step.shape.top_k;
+    float sum = -0.0F;  // which changes no bit of a lone weight
+    for (int k = 0; k < step.shape.top_k; ++k) {
+      if (const Entry found = entries[k]; found.expert == expert) sum += found.weight;
+    }
+    return sum;
   }
 
   /// The row of its first expert here, or -1.
@@ -162,14 +181,16 @@ struct Gather : Job<Crew> {
     const bool local = step.is_local(found.expert);
     if (local && step.call.row_tokens) step.call.row_tokens[found.position] = token;
     if (step.shape.expand) {
-      if (local && step.call.row_weights) step.call.row_weights[found.position] = found.weight;
+      if (local && step.call.row_weights)
+        step.call.row_weights[found.position] = row_weight(source, token, found.expert);
       return;
     }
     const int index = local ? found.position : first_row(source, token);
     if (index < 0) return;
     const std::int64_t at = std::int64_t{index} * step.shape.top_k + k;
-    step.call.row_experts[at] = local ? found.expert - step.first_expert() : -1;
-    step.call.row_weights[at] = local || step.call.keeps_weights ? found.weight : 0;
+    const bool ours = step.is_local(found.label);
+    step.call.row_experts[at] = ours ? found.label - step.first_expert() : -1;
+    step.call.row_weights[at] = ours || step.call.keeps_weights ? found.weight : 0;
   }
 };
 
@@ -198,6 +219,8 @@ struct Share : Job<Crew> {
   CROSSDOCK_STEP Term term(int source, int token, int k) const {
     const Entry found = step.handle.entry(source, token, k);
     if (!step.is_local(found.expert)) return {};
+    // Without weights, a row counts once.
+    if (step.shape.expand && !step.call.weighted && !step.call.apart && this->repeats(source, token, k)) return {};
     return {step.shape.expand ? k : 0, this->result(found.position), step.call.weighted ? found.weight : 1};
   }
 };
@@ -242,6 +265,7 @@ struct Finish : OwnJob<Crew> {
     const Entry found = step.handle.entry(shape.rank, token, k);
     const int at = token * shape.top_k + k;
     if (found.expert < 0 || (call.experts && call.experts[at] < 0)) return {};
+    if (call.apart && !call.weights && this->repeats(shape.rank, token, k)) return {};
     const int rank = shape.rank_of(found.expert);
     if (step.is_masked(rank)) return {};
     return {key(token, k, rank), source_row(token, k, rank, found.position), call.weights ? call.weights[at] : 1};

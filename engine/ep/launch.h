@@ -2,11 +2,12 @@
 
 #include "crossdock/api.h"
 #include "engine/ep/format.h"
+#include "engine/ep/polling.h"
 
 namespace crossdock::ep {
 
 /// Runs the stage on this thread.
-void run_on_host(const Call& call, Stage stage);
+void run_on_host(const Call& call, Stage stage, const Poll& poll);
 /// Wakes the proxy.
 void ring_doorbell(Desk& desk);
 

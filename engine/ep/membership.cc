@@ -16,10 +16,26 @@ constexpr char kMapsHost = 2;
 
 Place host_side_of(Place place) { return {place.on_gpu() ? MemoryKind::pinned : MemoryKind::host}; }
 
-// Memory on a GPU is reached by another transport than memory on the host, and only the first is sure to be needed.
-std::optional<Loan> map_if_routed(Endpoint& endpoint, const Remote& remote, Place place) {
+void await(const Transfer& transfer, const Poll& poll) {
   try {
-    return endpoint.map(remote, place);
+    while (!transfer.wait_for(kPollInterval)) poll();
+  } catch (...) {
+    transfer.cancel();
+    throw;
+  }
+  transfer.wait();
+}
+
+std::optional<Loan> map_memory(Endpoint& endpoint, const Remote& remote, Place place, const Poll& poll) {
+  // `map` would wait for the owner too, but without polling.
+  await(endpoint.read(remote.slice(0, 0), {}), poll);
+  return endpoint.map(remote, place);
+}
+
+// Memory on a GPU is reached by another transport than memory on the host, and only the first is sure to be needed.
+std::optional<Loan> map_if_routed(Endpoint& endpoint, const Remote& remote, Place place, const Poll& poll) {
+  try {
+    return map_memory(endpoint, remote, place, poll);
   } catch (const Error& error) {
     if (error.fault() != Fault::no_route) throw;
     return {};
@@ -28,16 +44,18 @@ std::optional<Loan> map_if_routed(Endpoint& endpoint, const Remote& remote, Plac
 
 }  // namespace
 
-Membership::Membership(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather) {
-  geometry.emplace(options, find_nodes(endpoint, options, all_gather), endpoint.timeout());
-  share_buffers(endpoint, options, all_gather);
+Membership::Membership(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather,
+                       const Poll& poll) {
+  geometry.emplace(options, find_nodes(endpoint, options, all_gather, poll), endpoint.timeout());
+  share_buffers(endpoint, options, all_gather, poll);
 }
 
 std::string Membership::share(Endpoint& endpoint, const Region& region) {
   return tickets.emplace_back(endpoint.export_span(region));
 }
 
-std::vector<int> Membership::find_nodes(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather) {
+std::vector<int> Membership::find_nodes(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather,
+                                        const Poll& poll) {
   const Place place = options.place;
   std::string uuid;
   const std::vector<std::string> cards = exchange(all_gather, options.rank, [&] {
@@ -55,8 +73,8 @@ std::vector<int> Membership::find_nodes(Endpoint& endpoint, const ExpertOptions&
       const bool may_map = in.text(kMaxText) == options.node && std::ssize(reach) != options.rank;
       const std::string_view their_flags = in.text(kMaxText);
       Member& member = members.emplace_back(endpoint.open(in.text(kMaxText)));
-      if (may_map) member.flags_loan = map_if_routed(endpoint, endpoint.open(their_flags), place);
-      const bool maps_host = member.flags_loan && map_if_routed(endpoint, member.desk, place);
+      if (may_map) member.flags_loan = map_if_routed(endpoint, endpoint.open(their_flags), place, poll);
+      const bool maps_host = member.flags_loan && map_if_routed(endpoint, member.desk, place, poll);
       reach += static_cast<char>((member.flags_loan ? kMapsDevice : 0) | (maps_host ? kMapsHost : 0));
     }
     return reach;
@@ -70,7 +88,8 @@ std::vector<int> Membership::find_nodes(Endpoint& endpoint, const ExpertOptions&
   return nodes;
 }
 
-void Membership::share_buffers(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather) {
+void Membership::share_buffers(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather,
+                               const Poll& poll) {
   const int rank = options.rank;
   const bool relays = geometry->shape().nodes > 1;
   const std::vector<std::string> cards = exchange(all_gather, rank, [&] {
@@ -96,11 +115,11 @@ void Membership::share_buffers(Endpoint& endpoint, const ExpertOptions& options,
         member.flags_loan.reset();
         // Finds the route and connects now, so that a transport which can't carry it fails here.
         const std::uint64_t unused = offsetof(Flags, alarm);
-        endpoint.read(member.relay->slice(unused, unused + 8), relay->slice(unused, unused + 8)).wait();
+        await(endpoint.read(member.relay->slice(unused, unused + 8), relay->slice(unused, unused + 8)), poll);
         continue;
       }
-      member.arena_loan = endpoint.map(endpoint.open(their_arena), options.place);
-      if (relays) member.relay_loan = endpoint.map(*member.relay, options.place);
+      member.arena_loan = map_memory(endpoint, endpoint.open(their_arena), options.place, poll);
+      if (relays) member.relay_loan = map_memory(endpoint, *member.relay, options.place, poll);
       if (!member.arena_loan || (relays && !member.relay_loan)) {
         throw Error(Fault::failed,
                     cat("the buffers of rank ", other, " can't be mapped: ", peer_of(member.desk).explain()));

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/ep/geometry.h"
+#include "engine/ep/polling.h"
 #include "engine/ep/pool.h"
 
 namespace crossdock::ep {
@@ -22,7 +23,7 @@ struct Membership {
   };
 
   /// Collective.
-  Membership(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather);
+  Membership(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather, const Poll& poll);
 
   /// What kernels need to start from step 0.
   std::unique_ptr<State> first_state() const;
@@ -41,8 +42,9 @@ struct Membership {
 
  private:
   std::string share(Endpoint& endpoint, const Region& region);
-  std::vector<int> find_nodes(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather);
-  void share_buffers(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather);
+  std::vector<int> find_nodes(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather,
+                              const Poll& poll);
+  void share_buffers(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather, const Poll& poll);
   Contact contact_with(int rank) const;
   char* address_in(int rank, const std::optional<Region>& own, std::optional<Loan> Member::* theirs) const;
 };

@@ -16,6 +16,7 @@ namespace {
 // A GPU can't wake a thread. Within a forward pass, the next command comes sooner than this.
 constexpr Duration kSpin = 2ms;
 constexpr Duration kPatienceForFarewell = 1s;
+constexpr Duration kHurriedFarewell = 200ms;
 // Set in the pulses of a rank that is masked here. It finds out when it next waits, however late that is.
 constexpr Word kMasked = Word{1} << 63;
 
@@ -24,16 +25,16 @@ Word load(Word& word) { return std::atomic_ref(word).load(); }
 std::size_t word_at(std::size_t array, int index) { return array + sizeof(Word) * static_cast<std::size_t>(index); }
 
 template <class AnySpan>
-AnySpan parts_of(const AnySpan& relay, std::int64_t at, const Shape& shape, const Header& header,
-                 std::int64_t head_bytes, const std::vector<std::int64_t>& tokens) {
+AnySpan parts_of(const AnySpan& relay, std::int64_t at, const Header& header, std::int64_t head_bytes,
+                 const std::vector<std::int64_t>& tokens) {
   const auto rows = [&](std::int64_t offset, int size) {
     return relay.blocks(tokens,
                         {.size = static_cast<std::uint64_t>(size), .offset = static_cast<std::uint64_t>(at + offset)});
   };
   std::vector<AnySpan> parts = {
       relay.slice(static_cast<std::uint64_t>(at), static_cast<std::uint64_t>(at + head_bytes)),
-      rows(shape.rows_at, header.row_bytes)};
-  if (header.scale_bytes > 0) parts.push_back(rows(shape.scales_at, header.scale_bytes));
+      rows(header.parts.rows_at, header.row_bytes)};
+  if (header.scale_bytes > 0) parts.push_back(rows(header.parts.scales_at, header.scale_bytes));
   return AnySpan::join(parts);
 }
 
@@ -59,19 +60,36 @@ Proxy::Proxy(Endpoint& endpoint, const Membership& membership)
       relay_(membership.relay ? static_cast<char*>(membership.relay->memory().data) : nullptr),
       bell_(std::make_shared<Bell>(membership.desk->memory())),
       raised_(membership.members.size()),
+      watch_interval_(std::min<Duration>(Duration(shape_.timeout_ns) / 4, 200ms)),
+      liveness_(raised_.size()),
       troubles_(raised_.size()),
       thread_(os::start_thread("crossdock-proxy", [this] {
         try {
           live();
+          say_farewell();
         } catch (const std::exception& error) {
           log(LogLevel::error, cat("the proxy of rank ", shape_.rank, " has stopped: ", error.what()));
         }
+        ended_.set_value();
       })) {}
 
 Proxy::~Proxy() {
+  hurrying_ = true;
   stopping_ = true;
   bell_->ended();
   thread_.join();
+  // The endpoint's close would wait for a transfer that is only dropped.
+  for (const Flight& flight : flights_) flight.transfer.cancel();
+  for (const Liveness& rank : liveness_) {
+    if (rank.answer) rank.answer->cancel();
+  }
+}
+
+void Proxy::finish(const Poll& poll) {
+  stopping_ = true;
+  bell_->ended();
+  for (const std::future<void> ended = ended_.get_future(); ended.wait_for(kPollInterval) != std::future_status::ready;)
+    poll();
 }
 
 void Proxy::live() {
@@ -84,7 +102,8 @@ void Proxy::live() {
     const bool landed = land();
     if (now >= next_watch_ || stopping || !polls) spread_news();
     if (now >= next_watch_) watch_peers(now);
-    if (stopping && std::ranges::all_of(flights_, [this](const Flight& flight) { return is_lost(flight.rank); })) break;
+    const auto is_moot = [this](const Flight& flight) { return flight.is_pulse || is_lost(flight.rank); };
+    if (stopping && (hurrying_ || std::ranges::all_of(flights_, is_moot))) return;
     if (landed || (polls && now - last_command < kSpin)) {
       sched_yield();
     } else {
@@ -92,14 +111,17 @@ void Proxy::live() {
                      polls ? poll_interval(std::min<Duration>(now - last_command, 1s)) : next_watch_ - now);
     }
   }
+}
 
+void Proxy::say_farewell() {
   for (int rank = 0; rank < shape_.ranks; ++rank) tell(rank, word_at(offsetof(Desk, gone), shape_.rank), 1, true);
   std::vector<Transfer> last;
   for (const Flight& flight : flights_) {
     if (!is_lost(flight.rank)) last.push_back(flight.transfer);
   }
-  wait_for(last, kPatienceForFarewell, false);
-  for (const Flight& flight : flights_) flight.transfer.cancel();
+  for (const Instant began = Clock::now(); !wait_for(last, kPollInterval, false);) {
+    if (Clock::now() - began >= (hurrying_ ? kHurriedFarewell : kPatienceForFarewell)) return;
+  }
 }
 
 bool Proxy::obey() {
@@ -115,8 +137,8 @@ bool Proxy::obey() {
 
 void Proxy::send_tokens(int slot, Word flag) {
   const std::int64_t from = geometry_.far_parcel_at(slot);
-  const Parcel parcel(relay_ + from, shape_);
-  const Header header = parcel.header();
+  const Header header = Parcel(relay_ + from, shape_).header();
+  const Parcel parcel(relay_ + from, header.parts);
   const int entries = header.tokens * header.top_k;
   std::vector<std::vector<std::int64_t>> by_node(static_cast<std::size_t>(shape_.nodes));
   for (int index = 0; index < entries; ++index) {
@@ -130,7 +152,7 @@ void Proxy::send_tokens(int slot, Word flag) {
   for (int turn = 1; turn < shape_.nodes; ++turn) {
     const int node = (geometry_.node_of(shape_.rank) + turn) % shape_.nodes;
     send(geometry_.gateway(shape_.rank, node), from, geometry_.parcel_at(shape_.rank, node, slot),
-         shape_.entries_at + entries * std::int64_t{sizeof(Entry)}, by_node[static_cast<std::size_t>(node)], slot,
+         header.parts.entries_at + entries * std::int64_t{sizeof(Entry)}, by_node[static_cast<std::size_t>(node)], slot,
          flag);
   }
 }
@@ -141,11 +163,12 @@ void Proxy::send_sums(int slot, Word flag) {
     const int source = (shape_.rank + turn) % shape_.ranks;
     if (geometry_.node_of(source) == here || geometry_.gateway(source, here) != shape_.rank) continue;
     const std::int64_t from = geometry_.answer_at(source, here, slot);
-    const Parcel parcel(relay_ + from, shape_);
+    const Header header = Parcel(relay_ + from, shape_).header();
+    const Parcel parcel(relay_ + from, header.parts);
     std::vector<std::int64_t> tokens;
-    for (int token = 0; token < parcel.header().tokens; ++token) {
+    for (int token = 0; token < header.tokens; ++token) {
       for (auto bits = static_cast<unsigned>(parcel.marks()[token]); bits != 0; bits &= bits - 1) {
-        tokens.push_back(std::int64_t{token} * parcel.header().rows_a_token + std::countr_zero(bits));
+        tokens.push_back(std::int64_t{token} * header.rows_a_token + std::countr_zero(bits));
       }
     }
     send(source, from, geometry_.reply_at(source, here, slot), sizeof(Header), tokens, slot, flag);
@@ -156,8 +179,8 @@ void Proxy::send(int rank, std::int64_t from, std::int64_t to, std::int64_t head
                  const std::vector<std::int64_t>& tokens, int slot, Word flag) {
   if (is_lost(rank)) return;
   const Header header = Parcel(relay_ + from, shape_).header();
-  const Span source = parts_of<Span>(*membership_.relay, from, shape_, header, head_bytes, tokens);
-  const RemoteSpan target = parts_of<RemoteSpan>(*member(rank).relay, to, shape_, header, head_bytes, tokens);
+  const Span source = parts_of<Span>(*membership_.relay, from, header, head_bytes, tokens);
+  const RemoteSpan target = parts_of<RemoteSpan>(*member(rank).relay, to, header, head_bytes, tokens);
   track({endpoint_.write(source, target), rank, slot, flag});
   ++commands_;
 }
@@ -209,17 +232,42 @@ void Proxy::spread_news() {
 }
 
 void Proxy::watch_peers(Instant now) {
-  next_watch_ = now + std::min<Duration>(Duration(shape_.timeout_ns) / 4, 200ms);
+  next_watch_ = now + watch_interval_;
   const Word waiting = load(desk_.waiting);
   const bool held_up = std::exchange(last_waiting_, waiting) != waiting;
   for (int rank = 0; rank < shape_.ranks; ++rank) {
     if (member(rank).flags_loan && !member(rank).flags_loan->owner_lives()) give_up(rank, {Fault::peer_lost, ""});
-    if (!held_up || rank == shape_.rank || is_lost(rank)) continue;
-    const std::size_t word = word_at(offsetof(Desk, pulses), shape_.rank);
-    track({.transfer = endpoint_.fetch_add(member(rank).desk.slice(word, word + sizeof(Word)), 1),
-           .rank = rank,
-           .is_pulse = true});
+    if (rank == shape_.rank || is_lost(rank)) continue;
+    const bool asks = listen_to(rank);
+    Liveness& liveness = liveness_[static_cast<std::size_t>(rank)];
+    if (held_up) {
+      ++liveness.unanswered;
+      track({.transfer = endpoint_.fetch_add(own_word_at(rank, offsetof(Desk, pulses)), 1),
+             .rank = rank,
+             .is_pulse = true});
+    } else if (asks) {
+      // A heartbeat that fails is no verdict on that rank, since this one isn't waiting for it.
+      if (liveness.answer && !liveness.answer->done()) continue;
+      liveness.answer = endpoint_.fetch_add(own_word_at(rank, offsetof(Desk, heartbeats)), 1);
+    }
   }
+}
+
+bool Proxy::listen_to(int rank) {
+  Liveness& liveness = liveness_[static_cast<std::size_t>(rank)];
+  const Word pulses = load(desk_.pulses[rank]);
+  const Word heartbeats = load(desk_.heartbeats[rank]);
+  const bool pulsed = std::exchange(liveness.pulses, pulses) != pulses;
+  if (std::exchange(liveness.heartbeats, heartbeats) != heartbeats || pulsed) liveness.unanswered = 0;
+  // A little early, since a wait has begun before its first pulse.
+  const bool silent = liveness.unanswered * watch_interval_ >= Duration(shape_.timeout_ns) * 9 / 10;
+  std::atomic_ref(desk_.silent[rank]).store(silent ? 1 : 0);
+  return pulsed;
+}
+
+RemoteSpan Proxy::own_word_at(int rank, std::size_t array) const {
+  const std::size_t word = word_at(array, shape_.rank);
+  return member(rank).desk.slice(word, word + sizeof(Word));
 }
 
 void Proxy::give_up(int rank, const Error& why) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "engine/device/gpu.h"
@@ -16,6 +17,11 @@ namespace crossdock::ep {
 namespace {
 
 Memory allocate(Endpoint& endpoint, Place place) {
+  // A region's memory would hold its endpoint, and a graph's State is kept for ever.
+  if (place.on_gpu()) {
+    std::shared_ptr<void> bytes = gpu().allocate(place.device, sizeof(State));
+    return {bytes.get(), sizeof(State), place, false, bytes};
+  }
   const Region region = endpoint.allocate(sizeof(State), place);
   Memory memory = region.memory();
   region.close();
@@ -27,13 +33,17 @@ Function* entry(const char* name) {
   return reinterpret_cast<Function*>(os::module_entry(kGpuModule, name));
 }
 
-void finish(const std::unique_ptr<GpuWork>& work) {
-  while (work && !work->done()) sched_yield();
+void finish(const std::unique_ptr<GpuWork>& work, const Poll& poll) {
+  for (Poller poller(poll); work && !work->done();) {
+    const Duration waited = poller.tick();
+    waited < kPollInterval ? static_cast<void>(sched_yield()) : std::this_thread::sleep_for(poll_interval(waited));
+  }
 }
 
 }  // namespace
 
-Runner::Runner(Endpoint& endpoint, Place place, unsigned sms) : state_(allocate(endpoint, place)), sms_(sms) {
+Runner::Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll)
+    : state_(allocate(endpoint, place)), sms_(sms), poll_(std::move(poll)) {
   if (!place.on_gpu()) return;
   upload_ = allocate(endpoint, {MemoryKind::pinned});
   const auto bound = gpu().bind_thread(place.device);
@@ -55,7 +65,7 @@ void Runner::reset(const State& fresh) const {
   };
   std::unique_ptr<GpuWork> copy;
   while (!(copy = gpu().copy(state_.place.device, whole(upload_), whole(state_), 1))) sched_yield();
-  finish(copy);
+  finish(copy, [] {});
 }
 
 void Runner::stop() const {
@@ -66,7 +76,7 @@ void Runner::stop() const {
 }
 
 void Runner::run(const Call& call, Stage stage, void* stream) const {
-  if (!state_.place.on_gpu()) return run_on_host(call, stage);
+  if (!state_.place.on_gpu()) return run_on_host(call, stage, poll_);
   static auto* const launch = entry<decltype(crossdock_launch_ep)>("crossdock_launch_ep");
   const bool one_block = stage == Stage::count || stage == Stage::meet || stage == Stage::await_shares ||
                          stage >= Stage::abandon || (stage == Stage::share && call.direct);
@@ -77,7 +87,7 @@ void Runner::run(const Call& call, Stage stage, void* stream) const {
 void Runner::await(void* stream, const std::function<void()>& meanwhile) const {
   const std::unique_ptr<GpuWork> earlier = state_.place.on_gpu() ? gpu().mark(state_.place.device, stream) : nullptr;
   if (meanwhile) meanwhile();
-  finish(earlier);
+  finish(earlier, poll_);
 }
 
 }  // namespace crossdock::ep

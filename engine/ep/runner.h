@@ -5,14 +5,15 @@
 
 #include "crossdock/endpoint.h"
 #include "engine/ep/format.h"
+#include "engine/ep/polling.h"
 
 namespace crossdock::ep {
 
 /// Runs stages on a group's device, and owns their State.
 class Runner {
  public:
-  /// `sms` is for a GPU.
-  Runner(Endpoint& endpoint, Place place, unsigned sms);
+  /// `sms` is for a GPU. `poll` is for the waits of `run` and `await`.
+  Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll);
 
   State* state() const { return static_cast<State*>(state_.data); }
   unsigned sms() const { return sms_; }
@@ -30,6 +31,7 @@ class Runner {
   Memory state_;
   Memory upload_;
   unsigned sms_;
+  Poll poll_;
   bool kept_ = false;
 };
 

@@ -14,6 +14,7 @@
 //   spread(job), sum(job) move rows, across all blocks: see jobs.h
 //   count_entries(step)   fills the entries and counts of this rank's parcels
 // and, for any one thread: load, peek (which orders nothing), store, claim, fence, now, pause and ring.
+// kWaitsInTurn says whether one thread waits for all ranks, one after another.
 
 #include "engine/ep/format.h"
 
@@ -58,9 +59,9 @@ struct Step {
     const Word routing = static_cast<Word>(shape.max_tokens) << 37 | static_cast<Word>(shape.align) << 20 |
                          static_cast<Word>(shape.experts) << 7 | static_cast<Word>(shape.top_k) << 1 |
                          (shape.expand ? 1U : 0U);
-    return {signature(),      routing,       call.row_bytes,      call.scale_bytes,    tokens,
-            call.overflows,   shape.top_k,   shape.local_experts, call.rows_a_token(), call.direct,
-            call.pool_offset, call.pool_room};
+    return {signature(),      routing,        call.row_bytes,      call.scale_bytes,    tokens,
+            call.overflows,   shape.top_k,    shape.local_experts, call.rows_a_token(), call.direct,
+            call.pool_offset, call.pool_room, shape.parts};
   }
 
   /// By one thread, once every block has read the number. The host keeps calls in turn, but not those of a graph.
@@ -97,10 +98,8 @@ struct Step {
 
   /// One of the caller's entries, with no position yet.
   CROSSDOCK_STEP Entry entry_of(int index) const {
-    const std::int64_t expert = call.experts[index];
-    const bool valid = expert >= -1 && expert < shape.experts;
-    if (!valid) fail(Cause::bad_expert, shape.rank);
-    return {valid ? static_cast<int>(expert) : -1, 0, call.weights ? call.weights[index] : 1};
+    const std::int16_t expert = checked_id(call.experts[index]);
+    return {expert, call.labels ? checked_id(call.labels[index]) : expert, 0, call.weights ? call.weights[index] : 1};
   }
 
   /// After reading a peer's memory: it raises the alarm before it stops keeping that memory for us.
@@ -108,7 +107,10 @@ struct Step {
     if (const Word alarm = Crew::load(&self().flags->alarm)) fail(alarm);
   }
 
-  CROSSDOCK_STEP void await(int rank, const Word* flag) const {
+  /// `flag_of` gives the flag of each rank that this stage waits for, and null for any other.
+  template <class FlagOf>
+  CROSSDOCK_STEP void await(int rank, const FlagOf& flag_of) const {
+    const Word* flag = flag_of(rank);
     if (shape.masks && state.masked[rank] == Mask::asked) mask(rank);
     if (is_masked(rank) || Crew::load(flag) > number) return;
     const Word began = Crew::now();
@@ -124,7 +126,7 @@ struct Step {
       }
       // In this order: a rank that leaves has sent its alarm and its flags first.
       Desk& desk = *state.desk;
-      const int gateway = call.combines ? rank : state.contacts[rank].gateway;
+      const int gateway = gateway_of(rank);
       const int suspect = Crew::load(&desk.gone[gateway]) != 0 ? gateway : rank;
       const Word gone = Crew::load(&desk.gone[suspect]);
       if (Crew::load(flag) > number) return;
@@ -139,18 +141,29 @@ struct Step {
         pulses = latest;
       }
       const bool silent = now - heard > shape.timeout_ns && now - began > shape.timeout_ns / 2;
-      if (gone != 0 || silent || now - began > 3 * shape.timeout_ns) {
-        return shape.masks ? mask(rank)
-                           : fail(gone != 0 && gone != kUnreachable ? Cause::gone : Cause::silent, suspect);
+      const bool overdue = silent || now - began > 3 * shape.timeout_ns;
+      if (gone != 0 || (overdue && shape.late_timeout_ns == 0))
+        return shape.masks ? mask(rank) : fail(cause_of(gone), suspect);
+      if (overdue) {
+        // A late rank must not hide a dead one whose turn is yet to come.
+        for (int other = rank; other < (Crew::kWaitsInTurn ? shape.ranks : rank + 1); ++other)
+          require_heartbeat(other, flag_of(other));
+        if (now - heard > shape.late_timeout_ns || now - began > shape.late_timeout_ns + 2 * shape.timeout_ns)
+          fail(Cause::late, rank);
+        if (failed()) return;
       }
       Crew::pause(flag, seen);
     }
   }
 
-  /// Waits for the rank's parcel, and checks that it is of the same call.
-  CROSSDOCK_STEP void await_parcel(int rank, const Word* first_flag, const Parcel& parcel) const {
+  /// Waits for the rank's parcel, and checks that it is of the same call. The flags are those of the first slot.
+  template <class FlagOf>
+  CROSSDOCK_STEP void await_parcel(int rank, const FlagOf& first_flag_of, const Parcel& parcel) const {
     const Word began = call.waits ? Crew::now() : 0;
-    await(rank, first_flag + slot * kMaxRanks);
+    await(rank, [&](int other) {
+      const Word* first = first_flag_of(other);
+      return first ? first + slot * kMaxRanks : first;
+    });
     if (call.waits) call.waits[rank] += static_cast<std::int64_t>(Crew::now() - began);
     if (is_masked(rank) || failed()) return;
     const Header theirs = parcel.header();
@@ -175,6 +188,27 @@ struct Step {
   static constexpr Word kUnseen = ~Word{0};
 
   mutable Word first_wait_ = 0;
+
+  CROSSDOCK_STEP std::int16_t checked_id(std::int64_t expert) const {
+    const bool valid = expert >= -1 && expert < shape.experts;
+    if (!valid) fail(Cause::bad_expert, shape.rank);
+    return static_cast<std::int16_t>(valid ? expert : -1);
+  }
+
+  CROSSDOCK_STEP int gateway_of(int rank) const { return call.combines ? rank : state.contacts[rank].gateway; }
+  CROSSDOCK_STEP static Cause cause_of(Word gone) {
+    return gone != 0 && gone != kUnreachable ? Cause::gone : Cause::silent;
+  }
+
+  /// Fails the group if the flag is still down, and the rank or its gateway has gone or answers no heartbeats.
+  CROSSDOCK_STEP void require_heartbeat(int rank, const Word* flag) const {
+    for (int turn = 0; flag && turn < 2; ++turn) {
+      const int suspect = turn == 0 ? gateway_of(rank) : rank;
+      const Word gone = Crew::load(&state.desk->gone[suspect]);
+      if ((gone != 0 || Crew::load(&state.desk->silent[suspect]) != 0) && Crew::load(flag) <= number)
+        fail(cause_of(gone), suspect);
+    }
+  }
 
   CROSSDOCK_STEP void mask(int rank) const {
     state.masked[rank] = Mask::applied;

@@ -18,6 +18,7 @@ void count_on_host(const Tally& tally) {
   for (std::int64_t token = 0; token < tally.tokens; ++token) {
     for (std::int64_t k = 0; k < tally.top_k; ++k) {
       const int expert = tally.enter(token, tally.experts[token * tally.top_k + k]);
+      tally.counted[token * tally.top_k + k] = expert;
       if (expert >= 0) ++tally.per_expert[expert];
     }
     for (int rank = 0; rank < tally.ranks; ++rank)

@@ -19,6 +19,7 @@ struct Tally {
   bool* in_rank;  ///< By token and rank.
   int* per_rank;
   int* per_expert;
+  std::int64_t* counted;  ///< A copy of `experts`, with -1 for what counts for nothing.
 
   /// Returns the entry's expert, or -1, and notes its rank.
   CROSSDOCK_ANYWHERE int enter(std::int64_t token, std::int64_t expert) const {

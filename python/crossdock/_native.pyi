@@ -209,6 +209,7 @@ class ExpertOptions:
     pool_bytes: int | None
     node: str
     objection: str
+    def set_late_timeout(self, timeout: float, /) -> None: ...
     def set_endpoint(
         self, device: Any, listen: str | None, transports: Sequence[str] | None, timeout: float | None, /
     ) -> None: ...
@@ -223,6 +224,9 @@ class ExpertTokens:
     may_overflow: bool
     rows: int | None
     sms: int
+    room: int
+    room_bytes: int
+    labels: int
     x: int
     scales: int
     experts: int
@@ -239,6 +243,7 @@ class ExpertTokens:
 class ExpertResults:
     stride: int | None
     apart: bool
+    captured: bool
     by_slot: bool
     sms: int
     rows: int
@@ -278,13 +283,16 @@ class ExpertGroup:
     def check(self) -> None: ...
     def facts(self) -> dict[str, Any]: ...
     def note_capture(self) -> None: ...
-    def rejoin(self, all_gather: Callable[[bytes], list[bytes]], /) -> None: ...
+    def interrupt(self) -> None: ...
+    def rejoin(self, options: ExpertOptions, all_gather: Callable[[bytes], list[bytes]], /) -> None: ...
     def leave(self) -> None: ...
-    def close(self) -> None: ...
+    def close(self) -> bool: ...
 
 MAX_EXPERTS: int
 MAX_TOP_K: int
 
+def idle_stream(device: int, /) -> int: ...
+def set_next_segment(address: int, /) -> None: ...
 def count_up(
     experts: int,
     tokens: int,
@@ -294,6 +302,7 @@ def count_up(
     in_rank: int,
     per_rank: int,
     per_expert: int,
+    counted: int,
     device: int,
     stream: int,
     /,

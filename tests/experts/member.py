@@ -31,7 +31,7 @@ class Spec:
     mask_failures: bool = False
     nodes: tuple[int, ...] | None = None
     transports: tuple[str, ...] | None = None
-    timeout: float = PATIENCE
+    timeout: float | None = PATIENCE
 
 
 def process_group(store, rank, ranks):
@@ -95,9 +95,11 @@ class Member:
             sent += ((experts % local).where(here, -1), weights.where(here, 0))
             arrived += [routed.topk_idx.cpu(), routed.topk_weights.cpu()]
 
-        assert routed.counts.tolist() == torch.bincount(experts[here] % local, minlength=local).tolist()
+        arrivals = reference.arrivals(spec, batches, self.rank)
+        entries = torch.bincount(experts[here] % local, minlength=local).tolist()
+        assert routed.counts.tolist() == (list(map(len, arrivals)) if spec.expand else entries)
         offsets = [0]
-        for tokens in reference.arrivals(spec, batches, self.rank):
+        for tokens in arrivals:
             start, end = offsets[-1], offsets[-1] + len(tokens)
             offsets.append(end + -len(tokens) % spec.align)
             for ours, theirs in zip(arrived, sent, strict=True):

@@ -16,7 +16,7 @@ class Batch:
 
 
 def make_batches(spec, seed, counts=None, routing="random"):
-    """One for each rank. `routing` is "random", "skewed", "repeats", "one expert" or "all ones"."""
+    """One a rank. `routing` is "random", "skewed", "repeats", "all zero", "one expert" or "all ones"."""
     random = torch.Generator().manual_seed(seed)
     counts = counts or torch.randint(spec.max_tokens + 1, (spec.ranks,), generator=random).tolist()
     batches = []
@@ -28,6 +28,8 @@ def make_batches(spec, seed, counts=None, routing="random"):
         experts[(experts >= spec.experts) | (torch.rand(experts.shape, generator=random) < 0.15)] = -1
         if routing == "repeats":
             experts = torch.randint(-1, spec.experts, experts.shape, generator=random)
+        if routing == "all zero":
+            experts[:] = 0
         if routing == "one expert":
             experts[:] = -1
             experts[:, -1] = spec.experts - 1
@@ -64,7 +66,7 @@ def arrivals(spec, batches, rank):
     local = spec.experts // spec.ranks
     experts = torch.cat([batch.topk_idx for batch in batches])
     if spec.expand:
-        return [(experts == rank * local + index).nonzero()[:, 0] for index in range(local)]
+        return [(experts == rank * local + index).any(1).nonzero()[:, 0] for index in range(local)]
     sources = torch.cat([torch.full((len(batch.x),), source) for source, batch in enumerate(batches)])
     here = (experts.div(local, rounding_mode="floor") == rank).any(1)
     return [(here & (sources == source)).nonzero()[:, 0] for source in range(spec.ranks)]

@@ -1,6 +1,8 @@
 """What all of DeepEP's modes share: graphs, streams, events and refusals."""
 
+import itertools
 from dataclasses import replace
+from functools import partial
 
 import crossdock
 import pytest
@@ -11,10 +13,12 @@ from crossdock.deep_ep import Buffer
 from experts.deep_ep_rank import (
     SPEC,
     check,
+    in_each_topology,
     low_latency_buffer,
     run_slabs,
     scenario,
 )
+from experts.test_pool import read_slowly
 
 
 @scenario
@@ -60,6 +64,101 @@ def test_decode_steps_replay_in_a_graph(team):
 
 
 @scenario
+def replay_after_growth(player):
+    spec, buffer = player.spec, low_latency_buffer(player, enable_shrink=True)
+    x, ids, weights = player.draw(0, [16] * 3)
+
+    def normal(x, ids, weights, **options):
+        _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, spec.experts)
+        rows, *_, handle, _ = buffer.dispatch(
+            x, None, None, None, in_rank, per_expert, ids, weights, **options
+        )
+        return buffer.combine(rows, handle)[0]
+
+    def low_latency():
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 20, spec.experts, use_fp8=False)
+        return buffer.low_latency_combine(run_slabs(player, rows), ids, weights, handle)[0]
+
+    def captured(step):
+        """Rank 0 has no graph. On the CPU, the other ranks only say that they have."""
+        step()
+        if player.rank == 0:
+            return step
+        if player.device == "cpu":
+            for engine in buffer.runtime:
+                engine.rank.captured = True
+            return step
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = step()
+        return lambda: (graph.replay(), output)[1]
+
+    low_latency()
+    replays = captured(lambda: normal(x, ids, weights, num_worst_tokens=60)), captured(low_latency)
+    hook = buffer.low_latency_dispatch(x, ids, 20, spec.experts, return_recv_hook=True)[4]
+    with pytest.raises(ValueError, match="call the hook first"):
+        buffer.low_latency_dispatch(x, ids, 100, spec.experts)
+    hook()
+    buffer.low_latency_dispatch(x.repeat(1, 2), ids, 100, 20 * spec.experts)
+    normal(*player.draw(1, [300, 0, 1]))
+
+    for static, fresh in zip((x, ids, weights), player.draw(2, [16] * 3), strict=True):
+        static.copy_(fresh)
+    check(replays[0](), player.sum_of_ranks(lambda _: player.own.x))
+    check(replays[1](), player.weighted_sum(player.own.x))
+    player.group.barrier().wait()
+    if player.rank != 2:
+        buffer.low_latency_update_mask_buffer(2, True)
+        check(replays[1](), player.weighted_sum(player.own.x, [2]))
+    player.group.barrier().wait()
+
+
+@in_each_topology
+def test_replays_eager_calls_and_masks_stay_one_group_when_a_buffer_grows(team, device, topology):
+    team.play(replace(SPEC, device=device, **topology), replay_after_growth)
+
+
+@scenario
+def grow_alone(player):
+    x, ids, _ = player.draw(0, [8] * 3)
+    elastic = player.elastic()
+    for dispatch in (
+        partial(player.buffer().low_latency_dispatch, x, ids),
+        lambda most, experts: elastic.dispatch(x, ids, None, None, experts, most),
+    ):
+        dispatch(8, 12)
+        with pytest.raises(crossdock.Error, match="different"):
+            dispatch(16 if player.rank == 1 else 8, 12)
+
+
+def test_a_rank_that_would_grow_alone_gives_every_rank_an_error(team):
+    team.play(SPEC, grow_alone)
+
+
+@scenario
+def repeat_experts(player):
+    spec, buffer = player.spec, low_latency_buffer(player)
+    elastics = [player.elastic(allow_multiple_reduction=reduces) for reduces in (True, False)]
+    for routing in ("all zero", "repeats"):
+        x, ids, weights = player.draw(1, [20, 20], routing)
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 20, spec.experts, use_fp8=False)
+        output = buffer.low_latency_combine(run_slabs(player, rows), ids, weights, handle)[0]
+        check(output, player.weighted_sum(player.own.x))
+
+        expected = x.float() * weights.where(ids >= 0, 0).sum(1, keepdim=True)
+        for elastic, sync in itertools.product(elastics, (True, False)):
+            rows, _, row_weights, handle, _ = elastic.dispatch(
+                x.float(), ids, weights, None, spec.experts, 20, do_expand=True, do_cpu_sync=sync
+            )
+            torch.testing.assert_close(elastic.combine(rows * row_weights[:, None], handle)[0], expected)
+
+
+@pytest.mark.parametrize("transports", [None, ("tcp",)])
+def test_repeated_experts_give_the_weighted_sum(team, device, transports):
+    team.play(replace(SPEC, ranks=2, experts=6, device=device, transports=transports), repeat_experts)
+
+
+@scenario
 def overlapping_streams(player):
     """The next dispatch runs ahead of a slow reader of the last one's rows, which have been freed."""
     buffer, experts, reads = player.buffer(), player.spec.experts, []
@@ -82,6 +181,29 @@ def overlapping_streams(player):
 @pytest.mark.gpu
 def test_freed_rows_are_not_reused_under_a_stream_that_reads_them(team):
     team.play(replace(SPEC, device="cuda"), overlapping_streams)
+
+
+@scenario
+def recorded_streams(player):
+    buffer, elastic = player.buffer(), player.elastic(num_max_tokens_per_rank=20)
+    side, reads = torch.cuda.Stream(), []
+    for seed in range(12):
+        x, ids, weights = player.draw(seed, [20] * 3)
+        if seed % 2:
+            rows = elastic.dispatch(x, ids, weights, num_experts=12)[0]
+        else:
+            _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, 12)
+            rows = buffer.dispatch(x, None, None, None, in_rank, per_expert, ids, weights)[0]
+        reads.append((read_slowly(rows, side), player.x[player.arrived]))
+        del rows
+    side.synchronize()
+    for rows, expected in reads:
+        check(rows, expected)
+
+
+@pytest.mark.gpu
+def test_record_stream_keeps_freed_rows(team):
+    team.play(replace(SPEC, device="cuda"), recorded_streams)
 
 
 @scenario

@@ -156,6 +156,29 @@ def test_layouts_masks_and_worst_case_rows(team, device):
 
 
 @scenario
+def edit_ids_after_the_layout(player):
+    """On every rank but the first, and in a way that no version shows."""
+    buffer, experts = player.buffer(), player.spec.experts
+    for mode in (False, True):
+        with torch.inference_mode(mode):
+            x, ids, weights = player.draw(0, [7, 20, 11])
+            ids = ids.clone()
+            _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, experts)
+            if player.rank > 0:
+                ids.data.copy_((ids + 5) % (experts + 1) - 1)
+            *got, handle, _ = buffer.dispatch(x, None, None, None, in_rank, per_expert, ids, weights)
+            player.ids = player.ids.where(player.sources[:, None] == 0, (player.ids + 5) % (experts + 1) - 1)
+            player.is_local = player.owners(player.ids) == player.rank
+            check_normal(player, *got, handle)
+            check(buffer.combine(got[0], handle)[0], player.sum_of_ranks(lambda _: player.own.x))
+
+
+@in_each_topology
+def test_the_layout_routes_and_ids_that_were_edited_since_only_travel(team, device, topology):
+    team.play(replace(SPEC, device=device, **topology), edit_ids_after_the_layout)
+
+
+@scenario
 def growth(player):
     """Two batches in flight, of which the second outgrows the buffer on one rank alone."""
     buffer, sent = player.buffer(), []

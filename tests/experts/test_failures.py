@@ -137,12 +137,6 @@ def test_an_expert_out_of_range_fails_the_round_on_every_gpu(team, grouping, exp
     team.run(Member.round, 1)
 
 
-def test_repeated_experts_that_overflow_the_worst_case_are_named(team, device):
-    team.form(Spec(experts=2, device=device))
-    errors = team.attempt(Member.round, 1, counts=[20, 20], routing="repeats", exact=False)
-    assert all("names one expert twice" in str(error) for error in errors)
-
-
 def combine_one_of_two(member):
     batches = member.batches(1, [5] * member.spec.ranks)
     routed = [member.dispatch(batches), member.dispatch(batches)][member.rank == 1]

@@ -1,7 +1,10 @@
 """Gradients equal those of a dense mixture of experts in one process."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from experts.member import Spec
 
@@ -32,10 +35,10 @@ def split(group, x, topk_idx, topk_weights, matrices, exact, wait):
     return output if wait else output.wait()
 
 
-def compare_gradients(member, counts, exact, wait):
+def compare_gradients(member, counts, exact, wait, routing="random", wrap=lambda layer: layer):
     """Two layers, so that the first's rows must outlast the second's."""
     spec, rank, local = member.spec, member.rank, member.group.num_local_experts
-    batches = member.batches(3, counts)
+    batches = member.batches(3, counts, routing)
     random = torch.Generator().manual_seed(0)
     matrices = torch.randn(spec.experts, spec.hidden, spec.hidden, generator=random) / spec.hidden**0.5
     inputs = [
@@ -58,7 +61,9 @@ def compare_gradients(member, counts, exact, wait):
     of_inputs, of_matrices = gradients(dense, inputs, matrices)
     own_inputs = [[tensor.to(spec.device) for tensor in inputs[rank]]]
     actual = gradients(
-        lambda *args: split(member.group, *args, exact, wait), own_inputs, matrices[ours].to(spec.device)
+        wrap(lambda *args: split(member.group, *args, exact, wait)),
+        own_inputs,
+        matrices[ours].to(spec.device),
     )
     torch.testing.assert_close(actual, ([of_inputs[rank]], of_matrices[ours]), rtol=1e-4, atol=1e-4)
 
@@ -71,6 +76,70 @@ def test_gradients_reach_the_tokens_the_weights_and_the_experts(team, device, no
     )
     for exact, wait in ((True, True), (False, True), (True, False)):
         team.run(compare_gradients, [12, 0, 5], exact, wait)
+    team.run(compare_gradients, [12, 12, 12], False, True, "repeats")
+
+
+def checkpointed(layer, saves):
+    def policy(context, operator, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if saves(str(operator)) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    return partial(checkpoint, layer, use_reentrant=False, context_fn=contexts)
+
+
+def checkpoint_selectively(member, exact, wait):
+    for saves in (
+        lambda name: True,
+        lambda name: False,
+        lambda name: "tanh" not in name,
+        lambda name: "mm" in name,
+        lambda name: "empty" in name,
+        lambda name: "empty" not in name and "set_" not in name,
+    ):
+        compare_gradients(member, [12, 7], exact, wait, wrap=partial(checkpointed, saves=saves))
+
+
+@pytest.mark.parametrize("expand", [True, False])
+def test_selective_checkpointing_gives_the_same_gradients_under_any_policy(team, device, expand):
+    team.form(Spec(2, 6, 16, 4, 12, torch.float32, device, expand=expand))
+    for exact, wait in ((True, True), (False, False)):
+        team.run(checkpoint_selectively, exact, wait)
+
+
+def edit_what_a_checkpoint_has_saved(member):
+    x, experts, weights = member.batches(1, [5])[0].to("cpu")
+
+    def layer(x, weights):
+        routed = member.group.dispatch(x, experts, weights)
+        return member.group.combine(routed.tokens.mul_(2), routed)
+
+    output = checkpointed(layer, lambda name: True)(x.requires_grad_(), weights.requires_grad_())
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        output.sum().backward()
+
+
+def stop_recomputing_between_the_halves(member):
+    """The last tensor that the layer itself saves comes while a call is in flight."""
+    x, experts, weights = member.batches(1, [5])[0].to("cpu")
+
+    def layer(x):
+        pending = member.group.dispatch(x, experts, weights, wait=False)
+        shared = x.tanh()
+        routed = pending.wait()
+        pending = member.group.combine(routed.tokens, routed, wait=False)
+        return shared.tanh() + pending.wait()
+
+    x.requires_grad_()
+    expected = torch.autograd.grad(layer(x).sum(), x)
+    actual = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False).sum(), x)
+    torch.testing.assert_close(actual, expected)
+    member.group.check()
+
+
+def test_a_checkpoint_notices_edited_rows_and_abandons_no_call(team):
+    team.form(Spec(ranks=1, dtype=torch.float32))
+    team.run(stop_recomputing_between_the_halves)
+    team.run(edit_what_a_checkpoint_has_saved)
 
 
 def train_only_the_router(member):

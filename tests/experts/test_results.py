@@ -74,6 +74,15 @@ def test_empty_ranks_and_one_crowded_expert(team, device, grouping, expand):
 
 
 @on_each_grouping
+def test_a_token_that_repeats_an_expert_has_one_row_there_and_gets_the_weighted_sum(team, device, grouping):
+    spec = Spec(experts=3 * grouping["ranks"], device=device, **grouping)
+    team.form(spec)
+    for routing in ("all zero", "repeats"):
+        for each in ({}, {0: {"exact": False}}, {rank: {"exact": False} for rank in range(spec.ranks)}):
+            team.run(Member.round, 1, counts=[20] * spec.ranks, routing=routing, each=each)
+
+
+@on_each_grouping
 def test_a_slow_rank_never_sees_another_round_and_starves_nobody(team, device, grouping):
     team.form(Spec(device=device, max_sms=1, **grouping))
     for slow in (0, 1):

@@ -20,6 +20,8 @@ CROSSDOCK_STEP unsigned divide_up(unsigned value, unsigned by) { return (value +
 
 class BlockCrew {
  public:
+  static constexpr bool kWaitsInTurn = false;
+
   CROSSDOCK_STEP BlockCrew(State& state, int* scratch) : state_(state), scratch_(scratch) {}
 
   CROSSDOCK_STEP static Word load(const Word* word) {
@@ -119,12 +121,11 @@ class BlockCrew {
 
     const int stride = kWarp / shape.top_k * shape.top_k;
     const int end = min(total, (warp() + 1) * run);
-    const unsigned siblings =
-        shape.expand ? 1U << lane() : kAllLanes >> (kWarp - shape.top_k) << (lane() - lane() % shape.top_k);
+    const unsigned siblings = kAllLanes >> (kWarp - shape.top_k) << (lane() - lane() % shape.top_k);
     int* counts = scratch_ + warp() * bins;
     for (int first = warp() * run; first < end; first += stride) {
       const bool mine = lane() < stride && first + lane() < end;
-      Entry entry = mine ? step.entry_of(first + lane()) : Entry{-1, 0, 0};
+      Entry entry = mine ? step.entry_of(first + lane()) : Entry{-1, -1, 0, 0};
       const int bin = entry.expert < 0 ? -1 : shape.bin_of(entry.expert);
       const unsigned alike = __match_any_sync(kAllLanes, bin);
       const int leader = __ffs(static_cast<int>(alike & siblings)) - 1;

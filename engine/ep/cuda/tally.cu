@@ -29,7 +29,9 @@ __global__ void __launch_bounds__(kThreads) count(const Tally tally) {
     }
 #pragma unroll
     for (unsigned turn = 0; turn < kLoadsInFlight; ++turn) {
-      const int expert = tally.enter((first + turn * kThreads) / top_k, ids[turn]);
+      const unsigned at = first + turn * kThreads;
+      const int expert = tally.enter(at / top_k, ids[turn]);
+      if (at < entries) tally.counted[at] = expert;
       if (expert >= 0) atomicAdd(per_expert + expert, 1);
     }
   }

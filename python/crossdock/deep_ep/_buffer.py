@@ -8,11 +8,12 @@ from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, refuse, refuse_
 from crossdock.deep_ep._config import Config
 from crossdock.deep_ep._engine import Engine, Members
 from crossdock.deep_ep._low_latency import Hook, LowLatency
-from crossdock.deep_ep._normal import Normal
+from crossdock.deep_ep._normal import Normal, counted_ids
 from crossdock.deep_ep._streams import Previous, Streams
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
 from crossdock.ep._calls import Quantize
 from crossdock.ep._checks import require
+from crossdock.ep._modes import outside_modes
 from crossdock.ep._rank import device_of
 
 _OVERLAP_TUNINGS = (
@@ -52,8 +53,8 @@ class Buffer:
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
         self._streams = Streams()
-        normal = Engine(members, self._streams)
-        low_latency = Engine(members, self._streams, masks=bool(enable_shrink))
+        normal = Engine(members)
+        low_latency = Engine(members, masks=bool(enable_shrink))
         self.runtime: tuple[Engine, ...] | None = normal, low_latency
         self._normal, self._low_latency = Normal(normal, members), LowLatency(low_latency, members)
         self._scratch: dict[bool, torch.Tensor] = {}
@@ -122,7 +123,7 @@ class Buffer:
 
         def call() -> tuple[tuple[Any, ...], tuple[Any, ...]]:
             layout = self._normal.layout(topk_idx, num_experts)
-            return layout, layout
+            return layout, (*layout, counted_ids(layout[3]))
 
         device = require("topk_idx", topk_idx, (None, None), IDS).device
         layout, event = self._streams.run(call, device, [topk_idx], previous_event, async_finish)
@@ -157,7 +158,7 @@ class Buffer:
 
         rows, scales = split_tokens(x)
         result, event = self._streams.run(
-            call, rows.device, (rows, scales, *routing), previous_event, async_finish, uses_pool=True
+            call, rows.device, (rows, scales, *routing), previous_event, async_finish
         )
         return *result, event
 
@@ -248,6 +249,7 @@ class Buffer:
         )
         return tokens, event, hook
 
+    @outside_modes
     def get_next_low_latency_combine_buffer(self, handle: Any) -> torch.Tensor:
         return self._low_latency.room_for_results(handle)
 

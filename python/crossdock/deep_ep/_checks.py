@@ -20,7 +20,9 @@ def split_tokens(x: Tokens) -> tuple[torch.Tensor, torch.Tensor | None]:
     if len(x) != 2:
         raise ValueError(f"x must be a tensor, or a pair of rows and their scales, not {len(x)} items")
     rows = require("x[0]", x[0], (None, None), (torch.float8_e4m3fn, torch.uint8))
-    scales = x[1][:, None] if isinstance(x[1], torch.Tensor) and x[1].ndim == 1 else x[1]
+    scales = x[1]
+    if isinstance(scales, torch.Tensor) and scales.ndim == 1:
+        scales = require("x[1]", scales, (None,), None)[:, None]
     return rows, require("x[1]", scales, (len(rows), None), (torch.float32, torch.int32), rows.device)
 
 

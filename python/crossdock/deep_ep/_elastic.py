@@ -6,7 +6,7 @@ import torch
 
 from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, refuse, split_tokens
 from crossdock.deep_ep._config import NOMINAL_BYTES
-from crossdock.deep_ep._engine import Engine, Members, Room, round_up, with_scales
+from crossdock.deep_ep._engine import Engine, Members, Room, dispatch_nothing, round_up, with_scales
 from crossdock.deep_ep._handle import EPHandle
 from crossdock.deep_ep._normal import redispatch
 from crossdock.deep_ep._streams import Previous, Streams
@@ -26,7 +26,7 @@ def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
     """The nodes, and the ranks of each. All ranks must call it."""
     members = Members(group)
-    engine = Engine(members, Streams())
+    engine = Engine(members)
     try:
         nodes = max(engine.grow(Room(1, 2, members.size), device_of()).native.facts()["nodes"]) + 1
     finally:
@@ -71,7 +71,7 @@ class ElasticBuffer:
             explicitly_destroy,
         )
         self._streams = Streams()
-        self._engine = Engine(members, self._streams, num_gpu_timeout_secs)
+        self._engine = Engine(members, num_gpu_timeout_secs)
 
     def destroy(self) -> None:
         self._engine.destroy()
@@ -140,11 +140,7 @@ class ElasticBuffer:
         if self._engine.rank is None:
             self._members.exchange(None, device)
         else:
-            nothing = torch.empty(0, 1, dtype=torch.bfloat16, device=device)
-            routing = Routing(self.num_ranks, 1, 1, expand=False)
-            Dispatch(
-                self._engine.rank, routing, nothing, nothing, None, exact=False, fused=True, sms=1
-            ).receive()
+            dispatch_nothing(self._engine.rank, torch.bfloat16, exact=False)
         if with_cpu_sync and device.type == "cuda":
             torch.cuda.synchronize(device)
 
@@ -226,7 +222,7 @@ class ElasticBuffer:
 
         inputs = rows, scales, topk_idx, topk_weights, totals
         result, event = self._streams.run(
-            call, rows.device, inputs, previous_event, async_with_compute_stream, uses_pool=True
+            call, rows.device, inputs, previous_event, async_with_compute_stream
         )
         return *result, event
 

@@ -1,7 +1,6 @@
 """The engine behind a buffer. DeepEP's constructors don't know the shapes, so the first call makes it."""
 
 import json
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,9 +9,10 @@ import torch
 
 import crossdock
 from crossdock import _native
-from crossdock.deep_ep._streams import Streams
-from crossdock.ep._calls import SCALE_CHANNELS
-from crossdock.ep._rank import AllGather, Rank, Route, all_gather_of
+from crossdock.ep._calls import SCALE_CHANNELS, Dispatch
+from crossdock.ep._modes import outside_modes
+from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of
+from crossdock.ep._rank import Rank, Route, Routing
 
 DEFAULT_TIMEOUT = 100.0  # DeepEP's
 
@@ -31,12 +31,12 @@ class Room(NamedTuple):
     ) -> "Room":
         # Results come back in two bytes at least, and the engine has a scale for each 128 of those.
         row_bytes = max(x.shape[1] * max(x.dtype.itemsize, 2), 2 * SCALE_CHANNELS * (scale_words - 1))
-        # This round's rows and the last's, under uneven routing; the rest come from torch.
+        # This round's rows, the last's, and those that a stream still reads; the rest come from torch.
         return Room(
             tokens,
             row_bytes,
             experts,
-            2 * (pooled_rows + pooled_rows // 8 + 1) * row_bytes if pooled_rows else 0,
+            3 * (pooled_rows + pooled_rows // 8 + 1) * row_bytes if pooled_rows else 0,
         )
 
 
@@ -56,22 +56,31 @@ class Members:
         )
         return gather
 
+    def timeout(self, device: torch.device) -> float:
+        return timeout_of(self._group, device)
+
     def exchange(self, value: Any, device: torch.device) -> list[Any]:
         return [json.loads(one) for one in self.all_gather(device)(json.dumps(value).encode())]
 
 
+@outside_modes
+def dispatch_nothing(rank: Rank, dtype: torch.dtype, exact: bool) -> None:
+    """A barrier. A rank that makes any other call, or gives another dtype, fails the group."""
+    nothing = rank.empty(dtype, 0, 1)
+    routing = Routing(rank.ranks, 1, 1, expand=False)
+    Dispatch(rank, routing, nothing, nothing, None, exact=exact, fused=True, sms=1).receive()
+
+
 class Engine:
-    def __init__(
-        self, members: Members, streams: Streams, timeout: float | None = None, masks: bool = False
-    ) -> None:
-        self._members, self._streams, self._masks = members, streams, masks
-        self._timeout = (
-            DEFAULT_TIMEOUT if timeout is None and not os.environ.get("CROSSDOCK_TIMEOUT") else timeout
-        )
+    def __init__(self, members: Members, timeout: float | None = None, masks: bool = False) -> None:
+        self._members, self._masks = members, masks
+        self._waits_for_late_ranks = not is_timeout_set(timeout)
+        self._timeout = DEFAULT_TIMEOUT if self._waits_for_late_ranks else timeout
         self.rank: Rank | None = None
         self.room = Room(0, 0, 0)
         self.on_start: Callable[[Rank], None] | None = None
-        self._outgrown: list[Rank] = []  # those that graphs may still use
+        # The `tokens` of the rooms that it has outgrown while some rank had a graph.
+        self.captured_tokens: set[int] = set()
         self._memberships: set[object] = set()  # of all that it has outgrown
         self._destroyed = False
 
@@ -90,36 +99,62 @@ class Engine:
     def grow(self, room: Room, device: torch.device) -> Rank:
         """Ranks may ask for different rooms, and get the largest."""
         self._require_open()
-        if self.rank is not None:
-            self.on(device).native.check()
-            self._memberships.add(self.rank.membership)
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise ValueError(
                 "the buffer must be set up for this shape first: make the call once before capturing it"
             )
-        room = Room(*map(max, *self._members.exchange(room, device), self.room))
-        if self.rank is not None and self.rank.captured:
-            self._outgrown.append(self.rank)
-        self.rank = None  # so that it is closed as the next is made, unless a hook still needs it
+        state = (False, False) if self.rank is None else self._agree_to_grow(self.on(device))
+        answers = self._members.exchange([*room, *state], device)
+        *sizes, captured, in_flight = map(max, zip(*answers, strict=True))
+        room = Room(*map(max, sizes, self.room))
+        if captured and in_flight:
+            raise ValueError(
+                "a buffer that has been captured in a graph can't grow while a call is in flight: "
+                "call the hook first, on every rank"
+            )
 
-        options = _native.ExpertOptions()
-        options.rank, options.top_k, options.mask_failures = (
-            self._members.rank,
-            _native.MAX_TOP_K,
-            self._masks,
-        )
-        options.max_tokens, options.hidden, options.num_experts = (
-            room.tokens,
-            room.row_bytes // 2,
-            room.experts,
-        )
-        options.pool_bytes = room.pool_bytes
-        options.set_endpoint(device, None, None, self._timeout)
-        self.rank, self.room = Rank(self._members.all_gather(device), options, device), room
-        self.rank.lend = self._streams.lend
+        if self.rank is not None:
+            self._memberships.add(self.rank.membership)
+        all_gather, options = self._members.all_gather(device), self._options(room, device)
+        if self.rank is not None and captured:
+            self.captured_tokens.add(self.room.tokens)
+            self.rank.rejoin(all_gather, options)  # which takes the graphs along
+        else:
+            self.rank = None  # so that it is closed as the next is made, unless a hook still needs it
+            self.rank = Rank(all_gather, options, device)
+        self.room = room
         if self.on_start:
             self.on_start(self.rank)
         return self.rank
+
+    def rejoin(self, rank: Rank) -> None:
+        rank.rejoin(self._members.all_gather(rank.device), self._options(self.room, rank.device))
+
+    @staticmethod
+    def _agree_to_grow(rank: Rank) -> tuple[bool, bool]:
+        """In the engine, so that no rank waits in the process group for others that see no need to grow.
+
+        Returns whether this rank has captured a call, and whether it has one in flight.
+        """
+        dispatch_nothing(rank, torch.uint8, exact=True)
+        facts = rank.native.facts()
+        if facts["masked"]:
+            raise crossdock.Error(
+                f"the buffer can't grow for this call while rank {facts['masked'][0]} is masked: "
+                "make the largest call first"
+            )
+        return rank.captured, facts["in_flight"]
+
+    def _options(self, room: Room, device: torch.device) -> _native.ExpertOptions:
+        options = _native.ExpertOptions()
+        options.rank, options.mask_failures = self._members.rank, self._masks
+        options.max_tokens, options.hidden = room.tokens, room.row_bytes // 2
+        options.num_experts, options.top_k = room.experts, _native.MAX_TOP_K
+        options.pool_bytes = room.pool_bytes
+        options.set_endpoint(device, None, None, self._timeout)
+        if self._waits_for_late_ranks:
+            options.set_late_timeout(self._members.timeout(device))
+        return options
 
     def adopt(self, route: Route) -> Route:
         """A handle outlives the engine that made it, since it says all that its combines need."""
@@ -139,12 +174,9 @@ class Engine:
         return False
 
     def destroy(self) -> None:
-        ranks = [rank for rank in (*self._outgrown, self.rank) if rank is not None]
-        self._destroyed, self.rank, self._outgrown = True, None, []
-        for step in (Rank.leave, Rank.close):
-            for rank in ranks:
-                step(rank)
-        self._streams.forget()
+        self._destroyed, rank, self.rank = True, self.rank, None
+        if rank is not None:
+            rank.close()
 
     def _require_open(self) -> None:
         if self._destroyed:

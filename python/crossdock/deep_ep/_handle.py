@@ -74,19 +74,13 @@ class EPHandle:
 
     @property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
-        return self._table.rows[self._rank, : self._route.tokens]
+        return self._table.rows[self._rank, : self._route.tokens].clone()  # the engine trusts its own
 
     def _is_local(self) -> torch.Tensor:
         """By source, token and k."""
-        local = self.num_experts // len(self._table.sent)
-        return self._table.live_experts().div(local, rounding_mode="floor") == self._rank
+        return self._table.is_local(self._rank, self._route)
 
     def _by_entry(self, weights: torch.Tensor) -> torch.Tensor:
         """Each row's weights for this rank's experts, in their columns, and zero in the rest."""
-        local, top_k, rows = self._is_local(), self._route.routing.top_k, self._route.rows
-        # Other ranks' entries all go to one row more, which is dropped.
-        cells = self._table.rows.long().where(local, rows) * top_k + torch.arange(
-            top_k, device=weights.device
-        )
-        chosen = local.new_zeros((rows + 1) * top_k).scatter_(0, cells.flatten(), True)
-        return (weights[:, None] if self.do_expand else weights).where(chosen.view(-1, top_k)[:-1], 0)
+        chosen = self._table.entries_by_row(self._rank, self._route)
+        return (weights[:, None] if self.do_expand else weights).where(chosen, 0)

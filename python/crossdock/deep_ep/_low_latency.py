@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from crossdock._tensors import current_stream
 from crossdock.deep_ep._checks import FLOATS, IDS
 from crossdock.deep_ep._engine import Engine, Members, Room
 from crossdock.ep._calls import Dispatch, Quantize, combine
 from crossdock.ep._checks import require
-from crossdock.ep._rank import Rank, Route, Routing
+from crossdock.ep._process_group import wait_until
+from crossdock.ep._rank import Rank, Route, Routing, stream_of
 
 Hook = Callable[[], None] | None
 
@@ -109,11 +111,12 @@ class LowLatency:
                 raise ValueError(
                     "with zero_copy, put the results in get_next_low_latency_combine_buffer(handle)"
                 )
-            x = rooms[0]
+            x = require("the zero-copy buffer", rooms[0], x.shape, FLOATS, rank.device)
             rooms.rotate()
         if out is None:
             out = rank.empty(x.dtype, route.tokens, hidden)
-        require("out", out, (route.tokens, hidden), [x.dtype], rank.device, written=True)
+        else:
+            require("out", out, (route.tokens, hidden), [x.dtype], rank.device, written=True)
         receive = combine(
             rank,
             x.flatten(0, 1),
@@ -172,7 +175,7 @@ class LowLatency:
             return
         out_of_step = bool(self._lift(range(self._members.size), rank)) or self._engine.has_failed()
         if any(self._members.exchange(out_of_step, rank.device)):
-            rank.rejoin(self._members.all_gather(rank.device))
+            self._engine.rejoin(rank)
 
     @staticmethod
     def _lift(others: Iterable[int], rank: Rank) -> list[int]:
@@ -180,6 +183,7 @@ class LowLatency:
         for other in others:
             rank.native.set_mask(other, False, rank.enter())
         if rank.device.type == "cuda":
+            wait_until(stream_of(rank.device).query)
             torch.cuda.synchronize(rank.device)
         return list(rank.native.facts()["masked"])
 
@@ -202,10 +206,10 @@ def _now_or_later(receive: Callable[[], object], hooked: bool, device: torch.dev
     if not hooked:
         receive()
         return None
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    stream = stream_of(device) if device.type == "cuda" else None
 
     def hook() -> None:
-        if stream is None or stream == torch.cuda.current_stream(device):
+        if stream is None or stream.cuda_stream == current_stream(device.index):
             receive()
         else:
             with torch.cuda.stream(stream):

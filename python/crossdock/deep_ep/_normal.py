@@ -1,6 +1,5 @@
 """`Buffer`'s normal mode: a row for each token and rank."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, spli
 from crossdock.deep_ep._engine import Engine, Members, Room, round_up, with_scales
 from crossdock.ep._calls import Arrival, Dispatch, combine
 from crossdock.ep._checks import require
-from crossdock.ep._rank import Rank, Route, Routing
+from crossdock.ep._rank import Rank, Route, Routing, stream_of
 
 NODE_RANKS = 8  # DeepEP's shapes assume it
 _MOST_DESTINATIONS = _native.MAX_TOP_K - 2  # which leaves room for biases
@@ -26,6 +25,7 @@ class Handle(tuple[Any, ...]):
 class Normal:
     def __init__(self, engine: Engine, members: Members) -> None:
         self._engine, self._members = engine, members
+        self._max_tokens: dict[int, int] = {}  # of the calls with each `num_worst_tokens`
 
     def layout(self, topk_idx: torch.Tensor, num_experts: int) -> tuple[Any, ...]:
         ranks, ids, device = self._members.size, topk_idx.long().contiguous(), topk_idx.device
@@ -36,7 +36,8 @@ class Normal:
         per_expert = torch.empty(num_experts, dtype=torch.int32, device=device)
         with torch.inference_mode(False):  # so that it has a version, which shows an edit
             in_rank = torch.empty(tokens, ranks, dtype=torch.bool, device=device)
-        outputs = in_rank.data_ptr(), per_rank.data_ptr(), per_expert.data_ptr()
+        counted = torch.empty_like(ids)
+        outputs = in_rank.data_ptr(), per_rank.data_ptr(), per_expert.data_ptr(), counted.data_ptr()
         stream = current_stream(device.index) if ids.is_cuda else 0
         _native.count_up(
             ids.data_ptr(), tokens, top_k, num_experts, ranks, *outputs, ids.get_device(), stream
@@ -44,7 +45,7 @@ class Normal:
         per_node = None
         if ranks > NODE_RANKS and ranks % NODE_RANKS == 0:
             per_node = in_rank.view(tokens, ranks // NODE_RANKS, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
-        vars(in_rank)["_crossdock_origin"] = weakref.ref(topk_idx), _versions(topk_idx, in_rank), num_experts
+        vars(in_rank)["_crossdock_origin"] = counted, in_rank._version, num_experts
         return per_rank, per_node, per_expert, in_rank
 
     def dispatch(
@@ -70,8 +71,12 @@ class Normal:
             require("topk_idx", topk_idx, (tokens, None), IDS, device)
             require("topk_weights", topk_weights, topk_idx.shape, [torch.float32], device)
 
-        if topk_idx is not None and _derives_from(in_rank, topk_idx, experts):
-            arrival = self._send(rows, scales, topk_idx, topk_weights, experts, worst, sms)
+        if topk_idx is not None and _is_as_laid_out(in_rank, topk_idx, experts):
+            # The mask chooses the ranks, whatever `topk_idx` holds now; the layout's own ids stand for it.
+            counted = counted_ids(in_rank)
+            if counted.is_cuda:
+                counted.record_stream(stream_of(device))
+            arrival = self._send(rows, scales, counted, topk_weights, experts, worst, sms, topk_idx)
             received = arrival.scales, arrival.topk_idx, arrival.topk_weights
             counts = arrival.host_counts
         else:
@@ -127,6 +132,7 @@ class Normal:
         experts: int,
         worst: int,
         sms: int,
+        labels: torch.Tensor | None = None,
     ) -> Arrival:
         """Only a rank knows its own tokens. One that has too many says so in the call, and then all grow."""
         engine, ranks, top_k = self._engine, self._members.size, ids.shape[1]
@@ -136,7 +142,10 @@ class Normal:
             return Room.for_rows(rows, 0 if scales is None else scales.shape[1], tokens, experts, pooled)
 
         def send(rank: Rank) -> Arrival:
-            routing = Routing(experts, top_k, engine.room.tokens, expand=False)
+            # A call that may meet the replay of an older graph keeps that graph's size.
+            if not worst or self._max_tokens.get(worst) not in engine.captured_tokens:
+                self._max_tokens[worst] = engine.room.tokens
+            routing = Routing(experts, top_k, self._max_tokens[worst], expand=False)
             options: dict[str, Any] = {"rows": worst} if worst else {"may_overflow": True}
             return Dispatch(
                 rank,
@@ -147,6 +156,7 @@ class Normal:
                 exact=not worst,
                 fused=True,
                 scales=scales,
+                labels=labels,
                 origins=True,
                 sms=sms,
                 **options,
@@ -217,7 +227,7 @@ def redispatch(
     require("x", rows, (route.tokens, None), None, route.handle.device)
     engine.adopt(route)
     rank = engine.fit(Room.for_rows(rows, 0 if scales is None else scales.shape[1], 0, 0), rows.device)
-    rank.enter(route.handle)  # which this stream is about to read
+    rank.enter(route)
     experts = rank.table(route).live_experts()[rank.index, : route.tokens]
     return Dispatch(
         rank,
@@ -239,14 +249,21 @@ def _roomy(tokens: int) -> int:
     return round_up(tokens, 1024) if tokens > 1024 else max(64, 1 << (tokens - 1).bit_length())
 
 
-def _versions(*tensors: torch.Tensor) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+def counted_ids(in_rank: torch.Tensor) -> torch.Tensor:
+    """The copy of `topk_idx` that a layout's mask was made from."""
+    counted: torch.Tensor = vars(in_rank)["_crossdock_origin"][0]
+    return counted
 
 
-def _derives_from(in_rank: torch.Tensor, topk_idx: torch.Tensor, experts: int) -> bool:
-    """If so, the ids can do the routing."""
-    origin, *rest = vars(in_rank).get("_crossdock_origin", (None,))
-    return origin is not None and origin() is topk_idx and rest == [_versions(topk_idx, in_rank), experts]
+def _is_as_laid_out(in_rank: torch.Tensor, topk_idx: torch.Tensor, experts: int) -> bool:
+    """Whether the mask is unedited, and from a layout of that shape."""
+    counted, *rest = vars(in_rank).get("_crossdock_origin", (None,))
+    return (
+        counted is not None
+        and not in_rank.is_inference()
+        and rest == [in_rank._version, experts]
+        and (counted.shape, counted.device) == (topk_idx.shape, topk_idx.device)
+    )
 
 
 def _route_of(handle: Handle) -> Route:

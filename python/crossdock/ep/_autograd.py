@@ -7,7 +7,9 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import crossdock
+from crossdock._tensors import check_tensor
 from crossdock.ep._calls import Arrival, Dispatch, combine
+from crossdock.ep._modes import outside_modes
 from crossdock.ep._rank import Rank, Route
 
 
@@ -29,12 +31,19 @@ class Unchanged:
                 )
 
 
+@outside_modes
+def _anchor(like: torch.Tensor) -> torch.Tensor:
+    """A checkpoint recomputes only up to the last tensor that was saved. Saving this one at a call's second
+    half keeps it from stopping between the halves."""
+    return like.new_empty(0)
+
+
 class Dispatched(torch.autograd.Function):
     """Joins rows that have arrived to the tokens and weights that every rank sent."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weights: torch.Tensor, rank: Rank, arrival: Arrival
+        ctx: Any, x: torch.Tensor, weights: torch.Tensor, rank: Rank, arrival: Arrival, split: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         ctx.rank, ctx.route, ctx.topk_idx, ctx.weights_dtype = (
             rank,
@@ -42,6 +51,8 @@ class Dispatched(torch.autograd.Function):
             arrival.topk_idx,
             weights.dtype,
         )
+        if split:
+            ctx.save_for_backward(_anchor(arrival.counts))
         if arrival.scales is not None:
             ctx.mark_non_differentiable(arrival.tokens)
         return arrival.tokens, arrival.topk_weights
@@ -49,15 +60,17 @@ class Dispatched(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_rows: torch.Tensor, of_row_weights: torch.Tensor | None) -> tuple[Any, ...]:
+        check_tensor(of_rows, "the gradient of the rows")
         of_x = of_weights = None
         if ctx.needs_input_grad[0]:
             of_x = combine(ctx.rank, of_rows, ctx.route, weighted=False, fused=True)()
         if ctx.needs_input_grad[1] and of_row_weights is not None:
+            check_tensor(of_row_weights, "the gradient of the rows' weights")
             ours = of_row_weights.where(ctx.topk_idx >= 0, 0)
             of_weights = combine(ctx.rank, ours, ctx.route, weighted=False, fused=True)().to(
                 ctx.weights_dtype
             )
-        return of_x, of_weights, None, None
+        return of_x, of_weights, None, None, None
 
 
 class Combined(torch.autograd.Function):
@@ -69,12 +82,15 @@ class Combined(torch.autograd.Function):
         rank: Rank,
         route: Route,
         receive: Callable[[], torch.Tensor],
+        split: bool,
         *arrived: torch.Tensor | None,
     ) -> torch.Tensor:
         """`arrived` makes the dispatch's backward run on every rank, even where `results` doesn't use it."""
         ctx.rank, ctx.route, ctx.weights_dtype = rank, route, None if weights is None else weights.dtype
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(results)
+        elif split:
+            ctx.save_for_backward(_anchor(results))
         return receive()
 
     @staticmethod
@@ -83,35 +99,25 @@ class Combined(torch.autograd.Function):
         rank, route, routing = ctx.rank, ctx.route, ctx.route.routing
         if route.membership is not rank.membership:
             raise ValueError("the forward pass is from before rejoin()")
+        check_tensor(of_output, "the gradient of the output")
         table = rank.table(route)
-        experts, rows, weights = table.live_experts(), table.rows, table.weights
         own = rank.index, slice(route.tokens)
+        experts, weights = table.live_experts()[own], table.weights[own]
         again = Dispatch(
-            rank, routing, of_output, experts[own], weights[own], exact=route.exact, fused=True
+            rank, routing, of_output, experts, weights, exact=route.exact, fused=True, row_weights=True
         ).receive()
         if rank.masks and not torch.equal(rank.table(again.route).sent, table.sent):
             raise crossdock.Error("a rank has been masked since the forward pass, so its rows are missing")
 
-        # Entries of other ranks' experts all go to one row more, which is dropped.
-        index = (
-            rows.where(
-                experts.div(routing.num_experts // rank.ranks, rounding_mode="floor") == rank.index,
-                route.rows,
-            )
-            .flatten()
-            .long()
-        )
-
-        def by_row(values: torch.Tensor) -> torch.Tensor:
-            return values.new_zeros(route.rows + 1).scatter_(0, index, values.flatten())[:-1, None]
-
-        of_results = again.tokens.where(by_row(experts >= 0), 0)
+        entries = table.entries_by_row(rank.index, route)
+        live = entries.any(1, keepdim=True)
+        of_results = again.tokens.where(live, 0)
         of_weights = None
         if ctx.needs_input_grad[1]:
-            slots = by_row(torch.arange(routing.top_k, device=rank.device).expand_as(rows))
             dots = (of_results.float() * ctx.saved_tensors[0].float()).sum(1, keepdim=True)
-            spread = dots.new_zeros(route.rows, routing.top_k).scatter_(1, slots, dots)
+            spread = dots.where(entries, 0)
+            check_tensor(spread, "the gradient of the weights")
             of_weights = combine(rank, spread, route, weighted=False, fused=True)().to(ctx.weights_dtype)
-        if routing.expand:
-            of_results = (of_results * by_row(weights)).to(of_output.dtype)
+        if routing.expand and again.topk_weights is not None:
+            of_results = (of_results * again.topk_weights[:, None].where(live, 0)).to(of_output.dtype)
         return of_results, of_weights, *[None] * (len(ctx.needs_input_grad) - 2)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from crossdock._tensors import name_of
+from crossdock._tensors import check_tensor, name_of
 
 
 def require(
@@ -17,8 +17,7 @@ def require(
     written: bool = False,
 ) -> torch.Tensor:
     """`None` in the shape is any size."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    check_tensor(tensor, name)
     if dtypes is not None and tensor.dtype not in dtypes:
         raise TypeError(
             f"{name} must be of dtype {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}"
@@ -26,14 +25,11 @@ def require(
     if not _fits(tensor.shape, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have the shape [{wanted}], not {list(tensor.shape)}")
-    placed = (tensor.is_cuda or tensor.is_cpu) if device is None else tensor.device == device
-    if not placed or tensor.layout != torch.strided:
-        raise ValueError(
-            f"{name} must be dense and on {device or 'the CPU or a GPU'}, not on {tensor.device}"
-        )
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
     if written and not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous")
-    return tensor
+    return tensor  # type: ignore[no-any-return]
 
 
 def _fits(found: Sequence[int], shape: Sequence[int | None]) -> bool:

@@ -12,12 +12,15 @@ from crossdock._tensors import name_of
 from crossdock.ep._autograd import Combined, Dispatched, Unchanged
 from crossdock.ep._calls import Arrival, Dispatch, Quantize, combine
 from crossdock.ep._checks import require
-from crossdock.ep._rank import Rank, Routing, all_gather_of, device_of
+from crossdock.ep._modes import active_modes, shown_to_modes
+from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of
+from crossdock.ep._rank import Rank, Routing, device_of
 
 Result = TypeVar("Result")
 
 _IDS = torch.int64, torch.int32
 _WEIGHTS = torch.float32, torch.bfloat16, torch.float16
+_UNTRACKED = Unchanged()
 
 
 class Pending(Generic[Result]):
@@ -57,6 +60,8 @@ class Routed:
     @cached_property
     def output(self) -> torch.Tensor:
         """Room for the experts' results. With `expand=False`, peers read them there, which saves a copy."""
+        if active_modes():  # which must see where the results that they may keep are put
+            return self._rank.empty(self._dtype, self._route.rows, self._width)
         return self._rank.mapped_rows(self._route, self._width, self._dtype)
 
 
@@ -116,7 +121,8 @@ class ExpertGroup:
         except (TypeError, ValueError, RuntimeError) as error:
             options.objection = f"device, transports, listen or timeout is wrong: {error}"
 
-        self._rank = Rank(all_gather_of(members, self.device), options, self.device)
+        self._options, self._waits_for_late_ranks = options, not is_timeout_set(timeout)
+        self._rank = Rank(self._exchange_through(members), options, self.device)
         self._routing = Routing(
             options.num_experts, options.top_k, options.max_tokens, options.expand, options.align
         )
@@ -124,6 +130,12 @@ class ExpertGroup:
         self.num_local_experts = options.num_experts // self.num_ranks
         self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
         self.dtype, self.fp8 = dtype, bool(fp8)
+
+    def _exchange_through(self, members: Any) -> AllGather:
+        """Takes the process group's timeout, too."""
+        if self._waits_for_late_ranks:
+            self._options.set_late_timeout(timeout_of(members, self.device))
+        return all_gather_of(members, self.device)
 
     @staticmethod
     def _members(process_group: dist.ProcessGroup | None) -> Any:
@@ -191,7 +203,7 @@ class ExpertGroup:
         as_sent = (
             Unchanged(x=x, topk_weights=topk_weights)
             if torch.is_grad_enabled() and (tracks or topk_weights.requires_grad)
-            else Unchanged()
+            else _UNTRACKED
         )
 
         def finish() -> Routed:
@@ -200,8 +212,12 @@ class ExpertGroup:
             routed = Routed(rank, arrival, topk_weights, self.dtype)
             if tracks:
                 routed.tokens, routed.topk_weights = routed._tracked = Dispatched.apply(
-                    x, topk_weights, rank, arrival
+                    x, topk_weights, rank, arrival, not wait
                 )  # type: ignore[no-untyped-call]
+            if active_modes():
+                routed.tokens = shown_to_modes(routed.tokens)
+                if routed.topk_weights is not None:
+                    routed.topk_weights = shown_to_modes(routed.topk_weights)
             return routed
 
         return finish() if wait else Pending(finish)
@@ -232,13 +248,13 @@ class ExpertGroup:
             routed._weights_as_sent.check()
         receive = combine(rank, expert_output, route, weighted=True, fused=bool(wait))
         if not tracks:
-            return receive() if wait else Pending(receive)
+            return shown_to_modes(receive()) if wait else Pending(lambda: shown_to_modes(receive()))
         as_sent = Unchanged(expert_output=expert_output, topk_weights=weights)
 
         def finish() -> torch.Tensor:
-            output: torch.Tensor = Combined.apply(*inputs[:2], rank, route, receive, *inputs[2:])  # type: ignore[no-untyped-call]
+            output: torch.Tensor = Combined.apply(*inputs[:2], rank, route, receive, not wait, *inputs[2:])  # type: ignore[no-untyped-call]
             as_sent.check()
-            return output
+            return shown_to_modes(output)
 
         return finish() if wait else Pending(finish)
 
@@ -263,7 +279,7 @@ class ExpertGroup:
             raise ValueError(
                 f"in the new process group this must be rank {self.rank} of {self.num_ranks}, as before"
             )
-        self._rank.rejoin(all_gather_of(members, self.device))
+        self._rank.rejoin(self._exchange_through(members), self._options)
 
     def close(self) -> None:
         """Waits for the device, and up to the timeout for the ranks that map this one's memory to close."""
@@ -272,5 +288,7 @@ class ExpertGroup:
     def __enter__(self) -> "ExpertGroup":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._rank.native.interrupt()
         self.close()

@@ -1,7 +1,6 @@
 """One rank's engine: its membership, its streams and its memory."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,9 +8,9 @@ import torch
 
 from crossdock import _native
 from crossdock._tensors import current_stream
+from crossdock.ep import _pool
 from crossdock.ep._engines import engines
-
-AllGather = Callable[[bytes], list[bytes]]
+from crossdock.ep._process_group import AllGather
 
 
 class Routing(NamedTuple):
@@ -31,7 +30,7 @@ class Prepared(NamedTuple):
     entries_at: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Route:
     """What the combines of one dispatch need."""
 
@@ -41,6 +40,7 @@ class Route:
     rows: int
     exact: bool
     membership: object
+    stream: int  # for which `handle` was allocated
 
 
 class Table:
@@ -66,7 +66,21 @@ class Table:
     def live_experts(self) -> torch.Tensor:
         """-1 past a source's tokens."""
         live = torch.arange(self._shape[1], device=self._handle.device) < self.sent[:, None]
-        return self._entries()[..., 0].where(live[..., None], -1)
+        return self._entries().view(torch.int16)[..., 0].where(live[..., None], -1)
+
+    def is_local(self, rank: int, route: Route) -> torch.Tensor:
+        """Whether each entry is for one of that rank's experts."""
+        local = route.routing.num_experts // self._shape[0]
+        return self.live_experts().div(local, rounding_mode="floor") == rank
+
+    def entries_by_row(self, rank: int, route: Route) -> torch.Tensor:
+        """For each of the rank's rows and each k: whether its token's kth entry is one that it serves."""
+        local, top_k = self.is_local(rank, route), route.routing.top_k
+        # Other ranks' entries all go to one row more, which is dropped.
+        cells = self.rows.long().where(local, route.rows) * top_k + torch.arange(top_k, device=local.device)
+        return (
+            local.new_zeros((route.rows + 1) * top_k).scatter_(0, cells.flatten(), True).view(-1, top_k)[:-1]
+        )
 
     def _entries(self) -> torch.Tensor:
         return self._handle[self._entries_at :].view(self._shape)
@@ -92,20 +106,8 @@ def _stream_object(index: int, current: int) -> torch.cuda.Stream:
     return torch.cuda.current_stream(index)
 
 
-def all_gather_of(process_group: Any, device: torch.device) -> AllGather:
-    where = device if process_group.name() == "nccl" else torch.device("cpu")
-
-    def gather(tensor: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(tensor, device=where) for _ in range(process_group.size())]
-        process_group.allgather([parts], [tensor.to(where)]).wait()
-        return [part.cpu() for part in parts]
-
-    def all_gather(ours: bytes) -> list[bytes]:
-        lengths = [int(length) for length in gather(torch.tensor([len(ours)], device="cpu"))]
-        padded = torch.frombuffer(bytearray(ours.ljust(max(lengths))), dtype=torch.uint8)
-        return [part.numpy().tobytes()[:length] for part, length in zip(gather(padded), lengths, strict=True)]
-
-    return all_gather
+def storage_of(capsule: Any) -> torch.UntypedStorage | None:
+    return None if capsule is None else torch.from_dlpack(capsule).untyped_storage()
 
 
 class Rank:
@@ -114,26 +116,37 @@ class Rank:
         engines.leave(*dropped)
         self.native = _native.ExpertGroup(options, all_gather)
         engines.close(*dropped)
-        self.device, self.index, self.ranks = device, options.rank, len(self.native.facts()["nodes"])
-        self.masks = options.mask_failures
-        self.captured = False
-        # Sees each block of the pool before it is given out, and may put another tensor of it in its place.
-        self.lend: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.device, self.index, self.masks = device, options.rank, options.mask_failures
+        self.captured = self.capturing = False
         self._prepared: dict[Routing, Prepared] = {}
         self.membership = object()
         self._stream: torch.cuda.Stream | None = None
+        self._pool: _pool.GpuPool | None = None
         engines.add(self.native, self, device)
+        self._read_facts()
 
     def leave(self) -> None:
+        self._pool = None
         engines.leave(self.native)
 
     def close(self) -> None:
+        self._pool = None
         engines.close(self.native)
 
-    def rejoin(self, all_gather: AllGather) -> None:
+    def rejoin(self, all_gather: AllGather, options: _native.ExpertOptions) -> None:
         self.leave()
         self.membership = object()
-        self.native.rejoin(all_gather)
+        self.native.rejoin(options, all_gather)
+        self._read_facts()
+
+    def _read_facts(self) -> None:
+        facts = self.native.facts()
+        self.ranks, self._pool_bytes = len(facts["nodes"]), facts["pool_bytes"]
+        # Otherwise no peer would store or read rows in place.
+        is_direct = max(facts["nodes"]) == 0 and not self.masks
+        self._segment_bytes = facts["segment_bytes"] if is_direct else 0
+        if self._segment_bytes and not _pool.is_supported():
+            self._segment_bytes = 0
 
     def prepare(self, routing: Routing) -> Prepared:
         if routing not in self._prepared:
@@ -141,11 +154,15 @@ class Rank:
             self._prepared[routing] = Prepared(native, *self.native.handle_size(native))
         return self._prepared[routing]
 
-    def enter(self, handle: torch.Tensor | None = None, synchronises: bool = False) -> int:
-        """The current stream, ordered after that of the last call."""
+    def enter(self, route: Route | None = None, synchronises: bool = False) -> int:
+        """The current stream, ordered after that of the last call. It is about to read the route's handle."""
         if self.device.type != "cuda":
             return 0
-        stream, capturing = stream_of(self.device), torch.cuda.is_current_stream_capturing()
+        current = current_stream(self.device.index)
+        stream, capturing = (
+            _stream_object(self.device.index, current),
+            torch.cuda.is_current_stream_capturing(),
+        )
         if capturing and synchronises:
             raise ValueError("a dispatch in a CUDA graph needs exact=False: exact sizes wait for the device")
         if self._stream is not None and self._stream is not stream:
@@ -153,35 +170,51 @@ class Rank:
                 same_world = torch.cuda.is_current_stream_capturing() == capturing
             if same_world:
                 stream.wait_stream(self._stream)
-        self._stream = stream
+        self._stream, self.capturing = stream, capturing
         if capturing:
             self.captured = True
             self.native.note_capture()
-        elif handle is not None:
-            handle.record_stream(stream)
-        return int(stream.cuda_stream)
+        if route is not None and route.stream != current:
+            self.record_use(route.handle)
+        return current
+
+    def record_use(self, *tensors: torch.Tensor) -> None:
+        """By the stream of the last `enter`."""
+        if self._stream is not None and not self.capturing:
+            for tensor in tensors:
+                tensor.record_stream(self._stream)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.empty(*shape, dtype=dtype, device=self.device)
 
-    def carve(self, block: torch.Tensor | None, offset: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    def carve(
+        self, block: torch.UntypedStorage | None, offset: int, dtype: torch.dtype, *shape: int
+    ) -> torch.Tensor:
         """A tensor of its own, not a view, so that autograd lets it be changed in place."""
         if block is None:
             return self.empty(dtype, *shape)
-        return self.empty(dtype, 0).set_(block.untyped_storage(), offset // dtype.itemsize, shape)  # type: ignore[call-overload,no-any-return]
+        return self.empty(dtype, 0).set_(block, offset // dtype.itemsize, shape)  # type: ignore[call-overload,no-any-return]
 
-    def pooled(self, capsule: Any) -> torch.Tensor | None:
-        if capsule is None:
+    def take_segment(self) -> torch.UntypedStorage | None:
+        """Of a GPU's pool, for the stream of the last `enter`."""
+        if not self._segment_bytes or self._stream is None or self.capturing:
             return None
-        block = torch.from_dlpack(capsule)
-        return self.lend(block) if self.lend else block
+        if self._pool is None:
+            memory = torch.from_dlpack(self.native.take_from_pool(self._pool_bytes))
+            self._pool = _pool.GpuPool(memory, self._segment_bytes)
+            engines.keep_pool(self.native, self._pool)
+        return self._pool.take(self._stream)
 
     def mapped_rows(self, route: Route, width: int, dtype: torch.dtype) -> torch.Tensor:
         """Memory that peers can read in place, where that saves a copy and there is room."""
-        wanted = route.exact and (not route.routing.expand or self.device.type == "cpu")
-        self.enter()  # earlier calls may still be using what the pool has taken back
-        capsule = self.native.take_from_pool(route.rows * width * dtype.itemsize) if wanted else None
-        return self.carve(self.pooled(capsule), 0, dtype, route.rows, width)
+        nbytes, block = route.rows * width * dtype.itemsize, None
+        if route.exact and self.device.type == "cpu":
+            block = storage_of(self.native.take_from_pool(nbytes))
+        elif route.exact and not route.routing.expand and 0 < nbytes <= self._segment_bytes:
+            self.native.check()
+            self.enter()  # earlier calls may still be using what the pool has taken back
+            block = self.take_segment()
+        return self.carve(block, 0, dtype, route.rows, width)
 
     def table(self, route: Route) -> Table:
         shape = self.ranks, route.routing.max_tokens, route.routing.top_k, 3
