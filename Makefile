@@ -34,7 +34,7 @@ NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-cxx test-rdma test-install test-vllm
-.PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-distributed bench-deep-ep
+.PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
 	@$(MAKE) -j2 package $(VENV)/.demo
@@ -114,6 +114,11 @@ bench-kv: build
 
 bench-scale: build
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-growth: build
+	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.handoff_backlog
+	$(BIN)/python -m benchmarks.fairness
 
 bench-distributed: build
 	$(BIN)/python -m benchmarks.distributed $(ARGS)

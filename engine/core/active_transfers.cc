@@ -15,14 +15,17 @@ void for_each_resource(const Operation& operation, const Visitor& visit) {
 
 }  // namespace
 
-void ActiveTransfers::remove(Operation& operation) {
+std::shared_ptr<Operation> ActiveTransfers::remove(Operation& operation) {
   if (operation.indexed) {
     for_each_resource(operation, [&](const void* resource) {
       const auto found = users_.find(resource);
       if (found != users_.end() && found->second.erase(&operation) > 0 && found->second.empty()) users_.erase(found);
     });
   }
-  list_.erase(operation.listed.value());
+  const auto position = operation.listed.value();
+  std::shared_ptr<Operation> removed = std::move(*position);
+  list_.erase(position);
+  return removed;
 }
 
 std::vector<std::shared_ptr<Operation>> ActiveTransfers::users_of(const void* resource) {

@@ -16,7 +16,7 @@ class ActiveTransfers {
   using List = std::list<std::shared_ptr<Operation>>;
 
   void add(const std::shared_ptr<Operation>& operation) { operation->listed = list_.insert(list_.end(), operation); }
-  void remove(Operation& operation);
+  std::shared_ptr<Operation> remove(Operation& operation);
   const List& all() const { return list_; }
 
   /// Those that use a region, an opened ticket or a peer, oldest first.

@@ -63,8 +63,8 @@ Transfer move_data(const std::shared_ptr<Core>& core, Kind kind, const Span& loc
                                     " bytes and the target has ", grouped(writes ? remote.nbytes() : local.nbytes()),
                                     "; their lengths must be equal"));
   }
-  const auto operation = std::make_shared<Operation>(core, kind);
-  operation->peer = peer_of(remote).state();
+  auto operation = std::make_shared<Operation>(core, kind);
+  operation->peer = first_holding(remote).peer;
   operation->nbytes = local.nbytes();
   operation->local = local.layout();
   operation->remote = remote.layout();
@@ -72,7 +72,7 @@ Transfer move_data(const std::shared_ptr<Core>& core, Kind kind, const Span& loc
   operation->holdings = remote.sources();
   if (options.signal) operation->word = remote_word(*options.signal, {.operand = 1});
   if (options.notify) operation->note = checked_note(std::move(*options.notify));
-  return core->transfers.start(operation, work_before(options.after, local));
+  return core->transfers.start(std::move(operation), work_before(options.after, local));
 }
 
 Transfer apply_atomic(const std::shared_ptr<Core>& core, Kind kind, const RemoteSpan& word, const Atomic& atomic) {

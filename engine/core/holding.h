@@ -79,4 +79,7 @@ struct Holding {
   mutable std::unordered_map<std::string_view, const Ticket::Part*> parts_by_name_;
 };
 
+/// Throws std::invalid_argument if the span is an empty list.
+const Holding& first_holding(const RemoteSpan& span);
+
 }  // namespace crossdock

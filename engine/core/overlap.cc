@@ -28,7 +28,10 @@ class Bitmap {
   /// Whether clearing that many bits costs no more than making that many marks.
   static bool pays(std::uint64_t bits, std::uint64_t marks) { return bits / 512 <= marks + 64; }
 
+  Bitmap() = default;
   explicit Bitmap(std::uint64_t bits) : words_(bits / 64 + 1) {}
+
+  explicit operator bool() const { return !words_.empty(); }
 
   /// Sets the bits from `first` to `last`. Returns whether any was set already, or lies outside.
   bool set(std::uint64_t first, std::uint64_t last) {
@@ -116,7 +119,7 @@ class BlockCells {
     const std::uint64_t block = lead.base + lead.ids[0] * unit_;
     origin_ = block - (block - cluster.low + unit_ - 1) / unit_ * unit_;
     if (const std::uint64_t cells = (cluster.high - origin_) / unit_ + 1; Bitmap::pays(cells, tiles)) {
-      dense_.emplace(cells);
+      dense_ = Bitmap(cells);
     }
   }
 
@@ -127,7 +130,7 @@ class BlockCells {
     const std::span ids(pattern.ids, pattern.blocks());
     const std::uint64_t first = start + ids[0] * unit_;
     if (dense_ && pattern.stride == unit_ && first % unit_ + extent <= unit_) {
-      return dense_->set_each(first / unit_ - ids[0], ids);
+      return dense_.set_each(first / unit_ - ids[0], ids);
     }
     return std::ranges::any_of(ids, [&](std::uint64_t id) { return mark_tile(start + id * pattern.stride, extent); });
   }
@@ -141,14 +144,14 @@ class BlockCells {
 
  private:
   bool mark_tile(std::uint64_t start, std::uint64_t extent) {
-    if (dense_) return dense_->set(start / unit_, (start + extent - 1) / unit_);
+    if (dense_) return dense_.set(start / unit_, (start + extent - 1) / unit_);
     sparse_.emplace_back(start / unit_, (start + extent - 1) / unit_);
     return false;
   }
 
   std::uint64_t unit_;
   std::uint64_t origin_;
-  std::optional<Bitmap> dense_;
+  Bitmap dense_;
   std::vector<std::pair<std::uint64_t, std::uint64_t>> sparse_;
 };
 
@@ -217,15 +220,15 @@ std::vector<PlacedRun> suspect_runs(const Cluster& cluster, std::uint64_t count)
   const auto first = [&](const PlacedRun& run) { return (run.address - cluster.low) >> shift; };
   const auto last = [&](const PlacedRun& run) { return (run.end - 1 - cluster.low) >> shift; };
   Bitmap named(cells);
-  std::optional<Bitmap> contested;
+  Bitmap contested;
   for_each_run(cluster, [&](const PlacedRun& run) {
     if (!named.set(first(run), last(run))) return;
-    if (!contested) contested.emplace(cells);
-    contested->set(first(run), last(run));
+    if (!contested) contested = Bitmap(cells);
+    contested.set(first(run), last(run));
   });
   if (!contested) return suspects;
   for_each_run(cluster, [&](const PlacedRun& run) {
-    if (contested->any(first(run), last(run))) keep(run);
+    if (contested.any(first(run), last(run))) keep(run);
   });
   return suspects;
 }

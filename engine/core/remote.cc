@@ -21,10 +21,12 @@ std::string Peer::explain() const {
   return core.router.explain(*state_);
 }
 
-Peer peer_of(const RemoteSpan& span) {
+const Holding& first_holding(const RemoteSpan& span) {
   if (span.sources().empty()) throw std::invalid_argument("the remote side is empty, so it names no peer");
-  return Peer(span.sources().front()->peer);
+  return *span.sources().front();
 }
+
+Peer peer_of(const RemoteSpan& span) { return Peer(first_holding(span).peer); }
 
 Remote::Remote(const std::shared_ptr<Holding>& holding)
     : RemoteSpan(Layout(Pattern::run(0, holding->ticket.nbytes())), Sources(holding)) {}

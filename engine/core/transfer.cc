@@ -77,7 +77,8 @@ Transfer::Transfer(const Transfer& other) : operation_(other.operation_), is_han
   if (is_handle_ && !operation_->succeeded()) ++operation_->handles;
 }
 
-void Transfer::drop_handle() noexcept {
+// Inlined into a moved-from handle's destructor, it makes GCC 12 warn of a null pointer that is never reached.
+[[gnu::noinline]] void Transfer::drop_handle() noexcept {
   if (operation_->succeeded()) return;
   if (--operation_->handles == 0 && operation_->has_report) operation_->report->detached = true;
 }

@@ -39,7 +39,7 @@ void note_control(Operation& operation, const Session& session) {
 
 Transfers::Transfers(Core& core) : core_(core), readiness_(std::make_shared<Readiness>(core.workers)) {}
 
-Transfer Transfers::start(const std::shared_ptr<Operation>& operation, GpuWorks before) {
+Transfer Transfers::start(std::shared_ptr<Operation> operation, GpuWorks before) {
   Poster poster;
   auto lock = core_.enter();
   begin(operation, std::move(before), poster);
@@ -49,7 +49,7 @@ Transfer Transfers::start(const std::shared_ptr<Operation>& operation, GpuWorks 
   lock.unlock();
   if (task) task->run_here();
   if (poster.repeats) poster.repeats->resend_repeats_unlocked();
-  return Transfer(operation, true);
+  return Transfer(std::move(operation), true);
 }
 
 void Transfers::begin(const std::shared_ptr<Operation>& operation, GpuWorks before, Poster& poster) {
@@ -340,11 +340,8 @@ void Transfers::leave_persistent_notes(Operation& operation) {
 }
 
 void Transfers::conclude(Operation& operation) {
-  const std::shared_ptr<Operation> alive = operation.shared_from_this();
-  if (operation.listed) {
-    active_.remove(operation);
-    ++(operation.error ? counts_.failed : counts_.succeeded);
-  }
+  const std::shared_ptr<Operation> alive = operation.listed ? active_.remove(operation) : operation.shared_from_this();
+  if (operation.listed) ++(operation.error ? counts_.failed : counts_.succeeded);
   operation.stage = Stage::ended;
   if (operation.persistent) leave_persistent_notes(operation);
   operation.legs.clear();

@@ -20,7 +20,7 @@ class Transfers {
   explicit Transfers(Core& core);
 
   /// Takes the lock. Throws std::invalid_argument, with nothing started, if a region or ticket can't be used.
-  Transfer start(const std::shared_ptr<Operation>& operation, GpuWorks before = {});
+  Transfer start(std::shared_ptr<Operation> operation, GpuWorks before = {});
 
   /// One of the things that held it back has happened.
   void satisfy(Operation& operation);

@@ -8,7 +8,7 @@ from typing import Any
 
 from crossdock._native import Completions, Transfer, wait
 
-# How long a cancellation may block its loop. Work that is not held up stops well within it.
+# How long the cancellations of one turn may block their loop. Work that is not held up stops well within it.
 _BRIEF_SECONDS = 0.1
 
 Thrown = BaseException | type[BaseException]
@@ -49,6 +49,7 @@ class _Cancellations:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.slow: list[asyncio.Future[None]] = []
         self.over = asyncio.Event()
+        self.deadline = loop.time() + _BRIEF_SECONDS
         loop.call_soon(self._end_turn, loop)
 
     def _end_turn(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -78,7 +79,7 @@ async def finish_cancelling(
     if loop not in _cancellations:
         _cancellations[loop] = _Cancellations(loop)
     turn = _cancellations[loop]
-    if not has_stopped(0 if turn.slow else _BRIEF_SECONDS):
+    if not has_stopped(max(turn.deadline - loop.time(), 0)):
         turn.slow.append(stopping())
     cancellation = None
     while not turn.over.is_set():

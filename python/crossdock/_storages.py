@@ -93,7 +93,7 @@ GUARDS = {
 
 def undo_refused_resize(tensor: Any, shape: Any, strides: Any) -> None:
     """torch changes a tensor's shape before it finds that the storage can't grow, and leaves it so."""
-    if tensor.numel() and extent_of(tensor) > tensor.untyped_storage().nbytes():
+    if tensor.numel() and extent_of(tensor, tensor.numel()) > tensor.untyped_storage().nbytes():
         with sys.modules["torch"].inference_mode(tensor.is_inference()):
             tensor.data = tensor.detach().as_strided(shape, strides)
 

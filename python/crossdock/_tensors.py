@@ -27,9 +27,9 @@ def _torch_with_cuda() -> Any:
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
-def check_tensor(tensor: Any, what: str) -> None:
+def check_tensor(tensor: Any, what: str) -> Any:
     """Raises TypeError or ValueError unless the torch tensor's values are the bytes that its address and
-    strides name. Every layer calls this before it gives an address to native code."""
+    strides name. Every layer calls this before it gives an address to native code. Returns the storage."""
     torch: Any = sys.modules.get("torch")
     if torch is None or type(tensor) is not torch.Tensor:
         _check_class(torch, tensor, what)
@@ -49,18 +49,17 @@ def check_tensor(tensor: Any, what: str) -> None:
         address = storage.data_ptr()
     except RuntimeError:
         raise ValueError(f"{what} {_NO_MEMORY}") from None
-    if tensor.numel():
-        if extent_of(tensor) > storage.nbytes():
+    if count := tensor.numel():
+        if extent_of(tensor, count) > storage.nbytes():
             raise ValueError(f"{what} is larger than its storage; has that been freed or resized?")
         if not address:
             raise ValueError(f"{what} {_NO_MEMORY}")
+    return storage
 
 
-def extent_of(tensor: Any) -> int:
-    """How many bytes a torch tensor that is not empty needs its storage to have."""
-    if tensor.is_contiguous():
-        count = tensor.numel()
-    else:
+def extent_of(tensor: Any, count: int) -> int:
+    """How many bytes a torch tensor of `count` items, and not none, needs its storage to have."""
+    if not tensor.is_contiguous():
         count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     extent: int = (tensor.storage_offset() + count) * tensor.itemsize
     return extent
@@ -87,12 +86,12 @@ def describe_torch(tensor: Any) -> tuple[int, int, int, int, Any, Any, str, Any]
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return None
-    check_tensor(tensor, "the tensor")
+    storage = check_tensor(tensor, "the tensor")
     if tensor.is_cuda:
         kind, device = _CUDA, tensor.get_device()
     else:
         kind, device = _PINNED if _torch_with_cuda() and tensor.is_pinned() else _HOST, 0
-    address, dtype, storage = tensor.data_ptr(), name_of(tensor.dtype), tensor.untyped_storage()
+    address, dtype = tensor.data_ptr(), name_of(tensor.dtype)
     return address, kind, device, tensor.itemsize, tensor.shape, tensor.stride(), dtype, storage
 
 

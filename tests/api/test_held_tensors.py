@@ -83,7 +83,8 @@ RESIZES = [
 )
 def test_a_storage_is_resizable_only_once_it_is_let_go(endpoint, device, hold):
     tensor = numbers(device)
-    address = tensor.data_ptr()
+    address, resizable = tensor.data_ptr(), tensor.untyped_storage().resizable()
+    assert resizable or device == "pinned"  # torch itself fixes the size of what it pins
     let_go = hold(endpoint, tensor)
     for resize in RESIZES:
         with pytest.raises(RuntimeError, match=r"not resizable|close its regions"):
@@ -94,8 +95,8 @@ def test_a_storage_is_resizable_only_once_it_is_let_go(endpoint, device, hold):
     assert tensor.data_ptr() == address
     assert torch.equal(tensor.cpu(), numbers())
     let_go()
-    assert tensor.untyped_storage().resizable()
-    assert tensor.untyped_storage().resize_(0).nbytes() == 0
+    assert tensor.untyped_storage().resizable() == resizable
+    assert not resizable or tensor.untyped_storage().resize_(0).nbytes() == 0
     assert not vars(tensor.untyped_storage())
 
 

@@ -51,6 +51,21 @@ def test_a_read_cancelled_on_a_stopped_peer_never_lands_and_fails_no_other(clust
 
 
 @on_message_routes
+def test_a_cancel_that_does_not_wait_ends_the_transfer_soon(cluster):
+    pair = grant(cluster.holder(), cluster.owner(), 16 * MIB, owned=1)
+    pair.read().wait()
+    with pair.owner.process.frozen():
+        transfer = pair.read()
+        assert transfer.cancel(wait=False)
+        assert not transfer.cancel(wait=False)
+        assert eventually(transfer.done)
+        pair.local.fill(7)
+    linger()
+    assert isinstance(transfer.error, crossdock.Cancelled)
+    assert not pair.local.differs_from(7)
+
+
+@on_message_routes
 def test_a_write_cancelled_in_mid_message_never_sends_the_reused_source(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     doomed, other = grant(holder, owner, 32 * MIB, local=1), grant(holder, owner, 4 * MIB, local=Noise(1))

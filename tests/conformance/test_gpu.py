@@ -96,6 +96,11 @@ def write_layer_by_layer(endpoint, span, remote):
         event.record()
         transfers.append(endpoint.write(span, remote, after=event))
     crossdock.wait(transfers[:30])
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW_CYCLES // 100)
+        early = torch.cuda.Event()
+        early.record()
+    endpoint.write(span, remote, after=early).wait()
     assert not events[30].query()
     for transfer in transfers:
         transfer.wait()

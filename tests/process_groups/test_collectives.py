@@ -233,6 +233,18 @@ def test_odd_dtypes_shapes_and_views_arrive(world, device):
     world.form(3, device).run(move_odd_tensors, device)
 
 
+def move_between_shapes(device):
+    rank, values = dist.get_rank(), torch.arange(320_000.0, device=device)
+    for collective in (dist.recv if rank else dist.send, dist.broadcast):
+        tensor = torch.zeros(800, 400, device=device) if rank else values.view(400, 800)
+        collective(tensor, 0 if collective is dist.broadcast else 1 - rank)
+        assert torch.equal(tensor.view(-1), values)
+
+
+def test_large_tensors_need_only_as_many_elements(world, device):
+    world.form(2, device).run(move_between_shapes, device)
+
+
 def exchange_objects():
     rank = dist.get_rank()
     things = [{"rank": index, "text": "x" * 50_000 * index} for index in range(3)]

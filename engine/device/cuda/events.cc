@@ -1,11 +1,15 @@
 #include "engine/device/cuda/events.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "engine/device/cuda/driver.h"
 
 namespace crossdock::cuda {
 namespace {
+
+constexpr std::size_t kStreamsToTry = 4;
+constexpr std::size_t kMaxWaitingStreams = 1024;
 
 class EventWork final : public GpuWork {
  public:
@@ -56,13 +60,20 @@ std::unique_ptr<GpuWork> Events::snapshot(CUevent event) {
   return record(stream);
 }
 
-// An idle one if possible, so that an early event doesn't queue behind a late one. Further events share the last.
+// An idle one, so that an early event doesn't queue behind a late one. Those used longest ago are the likeliest.
 CUstream Events::waiting_stream() {
-  for (CUstream& stream : waiting_) {
-    if (!stream) check(driver().cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0), "make a stream");
-    if (is_done(driver().cuStreamQuery(stream))) return stream;
+  const auto rotate = [this] {
+    waiting_.push_back(waiting_.front());
+    waiting_.pop_front();
+    return waiting_.back();
+  };
+  for (std::size_t tries = std::min(kStreamsToTry, waiting_.size()); tries > 0; --tries) {
+    if (CUstream stream = rotate(); is_done(driver().cuStreamQuery(stream))) return stream;
   }
-  return waiting_.back();
+  if (waiting_.size() >= kMaxWaitingStreams) return rotate();
+  CUstream stream = nullptr;
+  check(driver().cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0), "make a stream");
+  return waiting_.emplace_back(stream);
 }
 
 }  // namespace crossdock::cuda

@@ -2,7 +2,7 @@
 
 #include <cuda.h>
 
-#include <array>
+#include <deque>
 #include <memory>
 #include <mutex>
 
@@ -26,8 +26,7 @@ class Events {
 
   CUcontext context_;
   std::mutex mutex_;
-  /// A stream that waits also holds up those that share its hardware queue, so there are few, made at first need.
-  std::array<CUstream, 3> waiting_{};
+  std::deque<CUstream> waiting_;  ///< Each waits for at most one of the user's events, unless there are very many.
 };
 
 }  // namespace crossdock::cuda

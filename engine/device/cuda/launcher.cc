@@ -14,6 +14,7 @@ namespace crossdock::cuda {
 namespace {
 
 constexpr std::size_t kSlots = 12;
+constexpr std::uint64_t kLongCopyBytes = 16 << 20;
 constexpr std::size_t kWordBytes = sizeof(std::uint64_t);
 constexpr std::size_t kPatternWords = sizeof(TablePattern) / kWordBytes;
 constexpr std::size_t kTableWords =
@@ -130,29 +131,33 @@ Launcher::Launcher(CUcontext context) : context_(context) {
   constexpr std::size_t kBytes = kSlots * kTableWords * kWordBytes;
   check(driver().cuMemAlloc(&device_tables, kBytes), "allocate the kernels' tables");
   check(driver().cuMemHostAlloc(&host_tables, kBytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate the kernels' tables");
-  // A transfer is short and someone waits for it, so it goes ahead of the model's queued blocks.
+  // A transfer is short and someone waits for it, so it goes ahead of the model's queued blocks. A short copy goes
+  // ahead of a long one's too. Higher priorities have lower numbers.
   int lowest = 0;
   int highest = 0;
   check(driver().cuCtxGetStreamPriorityRange(&lowest, &highest), "make a stream");
   for (std::size_t index = 0; index < kSlots; ++index) {
-    Slot slot{nullptr, static_cast<std::uint64_t*>(host_tables) + index * kTableWords,
-              device_tables + index * kTableWords * kWordBytes};
-    check(driver().cuStreamCreateWithPriority(&slot.stream, CU_STREAM_NON_BLOCKING, highest), "make a stream");
+    Slot slot{.host_table = static_cast<std::uint64_t*>(host_tables) + index * kTableWords,
+              .device_table = device_tables + index * kTableWords * kWordBytes};
+    check(driver().cuStreamCreateWithPriority(&slot.for_short, CU_STREAM_NON_BLOCKING, highest), "make a stream");
+    check(driver().cuStreamCreateWithPriority(&slot.for_long, CU_STREAM_NON_BLOCKING, highest + 1), "make a stream");
     free_.push_back(slot);
   }
 }
 
-std::unique_ptr<Launcher::Launch> Launcher::take_slot() {
+std::unique_ptr<Launcher::Launch> Launcher::take_slot(std::uint64_t nbytes) {
   const std::scoped_lock lock(mutex_);
   if (free_.empty()) return nullptr;
-  auto launch = std::make_unique<Launch>(*this, free_.back());
+  Slot& slot = free_.back();
+  slot.stream = nbytes < kLongCopyBytes ? slot.for_short : slot.for_long;
+  auto launch = std::make_unique<Launch>(*this, slot);
   free_.pop_back();
   return launch;
 }
 
 std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, unsigned sms) {
   if (words_for(from) + words_for(to) > kTableWords) throw std::logic_error("a copy has too many runs for one kernel");
-  std::unique_ptr<Launch> launch = take_slot();
+  std::unique_ptr<Launch> launch = take_slot(from.nbytes());
   if (!launch) return nullptr;
   const Slot& slot = launch->slot();
   const Scope scope(context_);
@@ -173,7 +178,7 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
 }
 
 std::unique_ptr<GpuWork> Launcher::apply(const Atomic& atomic, std::uint64_t address) {
-  std::unique_ptr<Launch> launch = take_slot();
+  std::unique_ptr<Launch> launch = take_slot(kWordBytes);
   if (!launch) return nullptr;
   const Scope scope(context_);
   launch_atomic(atomic, address, launch->slot().host_table, launch->slot().stream);

@@ -21,13 +21,15 @@ class Launcher {
 
  private:
   struct Slot {
-    CUstream stream = nullptr;
+    CUstream stream = nullptr;  ///< The one of these two that the launch takes.
+    CUstream for_short = nullptr;
+    CUstream for_long = nullptr;
     std::uint64_t* host_table = nullptr;  ///< Pinned. An atomic leaves its result here.
     CUdeviceptr device_table = 0;
   };
   class Launch;
 
-  std::unique_ptr<Launch> take_slot();
+  std::unique_ptr<Launch> take_slot(std::uint64_t nbytes);
 
   CUcontext context_;
   std::mutex mutex_;

@@ -219,7 +219,8 @@ class Exchange:
             body = bytes_of(tensor)
         else:
             if id(tensor) not in tickets:
-                tickets[id(tensor)] = self._endpoint.export(tensor, "r", after=operation.stream)
+                # Flat, since the receiver need only have as many elements.
+                tickets[id(tensor)] = self._endpoint.export(tensor.view(-1), "r", after=operation.stream)
                 operation.tickets.append(tickets[id(tensor)])
             kind, body = OFFER, tickets[id(tensor)]
         if kind == OFFER:

@@ -1,6 +1,5 @@
 """What a group takes from torch.distributed: an exchange of bytes, and a timeout."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from crossdock._text import is_set
 from crossdock.ep._lifetime import keep_past_exit
 from crossdock.ep._modes import outside_modes
 
@@ -57,7 +57,7 @@ def all_gather_of(process_group: Any, device: torch.device) -> AllGather:
 
 def is_timeout_set(timeout: float | None) -> bool:
     """By the user, in an argument or in the environment."""
-    return timeout is not None or bool(os.environ.get("CROSSDOCK_TIMEOUT", "").strip())
+    return timeout is not None or is_set("CROSSDOCK_TIMEOUT")
 
 
 def timeout_of(process_group: Any, device: torch.device) -> float:

@@ -249,10 +249,10 @@ class Exchange(ABC):
         self.decided.set()
 
     def _on_end(self, leg: Leg, transfer: crossdock.Transfer) -> None:
-        if self._stopping:
-            self.office.wake(self)
-        elif not self._over and (error := transfer.error):
+        if not self._over and (error := transfer.error):
             self.suspect(leg, error)
+        else:
+            self.office.wake(self)  # The quicker wake-up is a notification, which a full queue refuses.
 
     def _revoke_tickets(self) -> None:
         unfenced = []

@@ -7,6 +7,7 @@ import ray
 import torch
 
 import crossdock
+from crossdock._text import is_set
 
 _lock = threading.Lock()
 _endpoint: crossdock.Endpoint | None = None
@@ -24,7 +25,7 @@ def endpoint() -> crossdock.Endpoint:
 
 def _listen_address() -> str | None:
     """The cluster is known to reach the node at Ray's address for it."""
-    if os.environ.get("CROSSDOCK_LISTEN") or not ray.is_initialized():
+    if is_set("CROSSDOCK_LISTEN") or not ray.is_initialized():
         return None
     host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     return f"[{host}]" if ":" in host else host
