@@ -21,6 +21,9 @@ WHOLE_FOLDERS = "experts", "process_groups"
 # Long groups start first, so that the run doesn't end with one worker busy.
 LONG_GROUPS = *WHOLE_FOLDERS, "ray_transport", "install", "api/test_demo", "api/test_docs", "soak"
 
+# Ray lowers its workers' priority, and beside other tests they would then starve.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+
 
 @functools.cache
 def why_no_gpu():
