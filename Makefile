@@ -7,7 +7,7 @@ BUILD := build/dev
 VLLM := build/vllm
 JOBS ?= $(shell nproc)
 # Most tests spend their time waiting for other processes.
-WORKERS ?= $(shell echo $$(($(JOBS) < 6 ? $(JOBS) + 2 : 8)))
+WORKERS ?= $(shell echo $$(($(JOBS) < 6 ? $(JOBS) + 1 : 8)))
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 MAKEFLAGS += --no-print-directory
@@ -29,11 +29,11 @@ STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_
 # The system packages of all the goals are asked for at once.
 goals = $(filter $(1),$(or $(MAKECMDGOALS),demo))
 NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
-	$(if $(call goals,test test-python test-install soak),test,$\
+	$(if $(call goals,test test-python test-slow test-install soak),test,$\
 	$(if $(call goals,build tidy fuzz test-% bench%),build,demo)))
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
-.PHONY: test-engine test-python test-cxx test-rdma test-install test-vllm
+.PHONY: test-engine test-python test-slow test-cxx test-rdma test-install test-vllm
 .PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -46,6 +46,7 @@ test: build
 
 # The same goes for the virtual machine.
 test-all: test $(VENV)/.checks
+	@$(MAKE) --assume-old=build test-slow
 	@$(MAKE) -j3 --assume-old=build test-rdma test-cxx tidy
 
 test-cxx: build
@@ -75,7 +76,11 @@ test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1
 
 test-python: build
-	$(BIN)/pytest --quiet -m 'not rdma' --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --quiet -m 'not rdma and not slow' --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+
+# Whole programs, installations, the limits at their full size, and a short soak.
+test-slow: build
+	$(BIN)/pytest --quiet -m 'slow and not rdma' --numprocesses $(JOBS) --dist loadfile
 
 # One test pins 8 GiB. Under emulation, each plugin that pytest loads costs seconds.
 test-rdma: build
@@ -86,7 +91,7 @@ else
 	@echo "Skipping the rdma tests: they need QEMU, on Debian."
 endif
 
-# `test` runs only the part that reuses the objects of `build`. The rest compiles from scratch, and installs torch.
+# `test-all` runs only the part that reuses the objects of `build`. The rest compiles from scratch, and installs torch.
 test-install: build
 	$(BIN)/pytest tests/install -o python_files='test_*.py slow_*.py' $(ARGS)
 
@@ -94,7 +99,7 @@ test-install: build
 test-vllm: build $(VLLM)/.ready
 	$(BIN)/python tests/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
 
-# Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test` runs a short one.
+# Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test-all` runs a short one.
 soak: build
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 

@@ -118,6 +118,7 @@ def test_the_tokens_are_the_same_on_the_gpu(prefill, decode, mode, transport):
 
 
 @pytest.mark.timeout(600)  # it may have to download the model
+@pytest.mark.slow
 def test_the_real_model_decodes_from_three_shards(start):
     output, _ = start("--tokens=6", "--decode-tp=3").finish()
     assert "The 6 tokens equal those of one process alone." in output
@@ -167,6 +168,7 @@ def kill_prefill_1():
     Shard.store = patched
 
 
+@pytest.mark.slow
 def test_one_misplaced_block_of_one_head_fails_the_demo(start):
     output, _ = start("--random-weights", "--json", "--decode-tp=3", sabotage=spoil_decode_1).finish(status=1)
     assert json.loads(output)["matches"] is False
@@ -182,6 +184,7 @@ def test_one_misplaced_block_of_one_head_fails_the_demo(start):
         (["--prefill-tp=2"], kill_prefill_1, "prefill-1 ended with signal 9"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_is_one_line_that_names_its_cause(start, options, sabotage, words):
     _, errors = start(*TOY, *options, sabotage=sabotage).finish(status=1)
     (line,) = errors.splitlines()
@@ -189,6 +192,7 @@ def test_a_failure_is_one_line_that_names_its_cause(start, options, sabotage, wo
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_ranks_end_with_the_demo(start, number):
     demo = start(*TOY, "--decode-tp=2", sabotage=partial(signal_the_demo, number))
     demo.process.join()

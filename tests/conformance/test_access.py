@@ -145,6 +145,7 @@ class Crowd:
 
 
 @on_route(TCP)
+@pytest.mark.slow
 def test_connections_past_the_limit_are_refused_until_some_close(cluster):
     holder, owner, others = cluster.holder(), cluster.owner(), cluster.process()
     most = crossdock.info()["limits"]["connections"]

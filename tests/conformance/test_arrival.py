@@ -244,6 +244,7 @@ class Huge:
 
 
 @on_main_routes
+@pytest.mark.slow
 def test_offsets_past_four_gibibytes_do_not_wrap(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
     ours = holder.run(Huge, holder, route.local)

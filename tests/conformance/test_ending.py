@@ -188,13 +188,14 @@ def test_closing_cancels_the_transfers_that_use_it(cluster, closed):
 def notify_and_close_twice(endpoint, peer):
     """Returns the seconds until the second `close` has ended."""
     began = time.monotonic()
-    endpoint.notify(peer, b"last words")
+    held = endpoint.notify(peer, b"last words")
     first = threading.Thread(target=endpoint.close)
     first.start()
     assert eventually(lambda: endpoint.closed)
     endpoint.close()
     seconds = time.monotonic() - began
     first.join()
+    assert isinstance(held.error, crossdock.Cancelled)
     return seconds
 
 

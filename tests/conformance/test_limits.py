@@ -140,6 +140,7 @@ def repeat_until_refused(kept, function, *args):
 
 
 @on_route(MAPPED)
+@pytest.mark.slow
 def test_exported_tickets_are_bounded_and_a_revoked_one_makes_room(cluster):
     owner = cluster.owner()
     first, kept = owner.export({}), owner.run(collections.deque)
@@ -153,6 +154,7 @@ def test_exported_tickets_are_bounded_and_a_revoked_one_makes_room(cluster):
 
 
 @on_route(MAPPED)
+@pytest.mark.slow
 def test_opened_tickets_are_bounded_and_a_closed_one_makes_room(cluster):
     pair = grant(cluster.holder(), cluster.owner(), KIB)
     holder, kept = pair.holder, pair.holder.run(collections.deque)

@@ -353,6 +353,7 @@ def assert_levels_off(processes, step):
 
 
 @on_routes(lambda route: route.name in ("shm-mapped", "shm-ring", "tcp-ipv4"))
+@pytest.mark.slow
 def test_a_thousand_peers_come_and_die_and_leave_nothing(cluster):
     owner, parent = cluster.owner(), cluster.holder()
     ticket = owner.export(owner.buffer(KIB).span)

@@ -75,6 +75,7 @@ def fresh_processes():
 
 
 @on_routes(lambda route: route is TCP or route.name.startswith("shm-"))
+@pytest.mark.slow
 def test_a_thousand_idle_peers_take_no_threads_and_little_memory(cluster, route, fresh_processes):
     def side(count, settings):
         process = next(fresh_processes)

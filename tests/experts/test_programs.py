@@ -35,14 +35,17 @@ def torchrun(example, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_the_example_generates_the_tokens_of_the_whole_model():
     assert torchrun("split_experts.py", "--random-weights").count("the tokens equal") == 2
 
 
+@pytest.mark.slow
 def test_the_example_of_deep_eps_api_gets_its_sums():
     assert torchrun("deep_ep_layer.py").count("sums are right") == 2
 
 
+@pytest.mark.slow
 def test_bench_ep_counts_the_bytes_between_ranks(device):
     shape = ["--hidden=256", "--num-experts=2", "--top-k=2", "--decode-tokens=4", "--prefill-tokens=16"]
     report = json.loads(run("crossdock", "bench", "ep", "--json", f"--device={device}", *shape))
@@ -54,6 +57,7 @@ def test_bench_ep_counts_the_bytes_between_ranks(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@pytest.mark.slow
 def test_compute_sanitizer_finds_nothing(team, tmp_path, monkeypatch, tool):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("compute-sanitizer is not installed")

@@ -40,10 +40,12 @@ def prefix(venv):
     return Path(venv.evaluate("crossdock", "crossdock.cmake_prefix()"))
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_benchmark_without_torch(venv):
     tools.check_bench_without_torch(venv)
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_package_and_its_headers_and_no_junk(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if not name.endswith("/") and ".dist-info/" not in name}
@@ -57,6 +59,7 @@ def test_the_wheel_holds_the_package_and_its_headers_and_no_junk(wheel):
     assert {name for name in held if not name.endswith((".so", ".cmake"))} == expected
 
 
+@pytest.mark.slow
 def test_the_wheel_works_without_any_vendors_library_and_says_why(venv, tmp_path):
     unshare = "unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])
     if subprocess.run([*unshare, "true"], check=False).returncode:
@@ -89,6 +92,7 @@ def test_the_wheel_works_without_any_vendors_library_and_says_why(venv, tmp_path
         ("metrics", "metrics"),
     ],
 )
+@pytest.mark.slow
 def test_a_subpackage_names_the_extra_that_it_lacks(venv, module, extra):
     last = venv.run(venv.python, "-c", f"import crossdock.{module}", status=1).stderr.splitlines()[-1]
     assert last.startswith("ModuleNotFoundError")
@@ -96,31 +100,37 @@ def test_a_subpackage_names_the_extra_that_it_lacks(venv, module, extra):
 
 
 @pytest.mark.parametrize(("command", "extra"), [("demo", "demo"), ("bench ep", "torch")])
+@pytest.mark.slow
 def test_a_command_names_the_extra_that_it_lacks(venv, command, extra):
     (line,) = venv.run(venv.crossdock, *command.split(), status=1).stderr.splitlines()
     assert f"[{extra}]" in line
 
 
+@pytest.mark.slow
 def test_hand_offs_need_no_extra(venv):
     assert venv.evaluate("crossdock.kv", "crossdock.kv.Worker.__name__") == "Worker"
 
 
+@pytest.mark.slow
 def test_a_cpp_program_builds_against_the_wheel(prefix, tmp_path):
     tools.check_cpp_example(prefix, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_installed_headers_need_nothing_from_the_checkout(prefix, tmp_path):
     headers = sorted((prefix / "include/crossdock").iterdir())
     (tmp_path / "all.cc").write_text("".join(f"#include <crossdock/{header.name}>\n" for header in headers))
     tools.run("c++", "-std=c++20", "-fsyntax-only", f"-I{prefix}/include", "all.cc", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_cmake_refuses_a_release_that_is_too_old(prefix, tmp_path):
     lines = "cmake_minimum_required(VERSION 3.24)", "project(p NONE)", "find_package(crossdock 99 REQUIRED)"
     (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
     assert f"version: {crossdock.__version__}" in tools.configure(tmp_path, prefix, status=1).stderr
 
 
+@pytest.mark.slow
 def test_the_sdist_holds_the_sources_and_no_junk(tmp_path):
     sources = tools.source_files()
     checkout = tmp_path / "checkout"

@@ -45,6 +45,7 @@ def python(site, hosts):
     return run
 
 
+@pytest.mark.slow
 def test_install_leaves_ucx_working_and_uninstall_undoes_it(site, python):
     before = sorted(os.listdir(site / PLUGINS))
     for _ in range(2):

@@ -119,6 +119,7 @@ def test_leaving_beside_a_frozen_or_dead_rank_is_quiet(world, fate):
             second.thaw()
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

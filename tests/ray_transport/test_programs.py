@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 """
 
 
+@pytest.mark.slow
 def test_only_the_transport_needs_ray():
     assert "pip install '.[ray]'" in subprocess.check_output([sys.executable, "-c", WITHOUT_RAY], text=True)
 
@@ -25,6 +26,7 @@ def test_only_the_transport_needs_ray():
     [(["--relay"], "shm"), pytest.param(["--device", "cuda"], "cuda_ipc", marks=pytest.mark.gpu)],
     ids=["relay", "cuda"],
 )
+@pytest.mark.slow
 def test_the_example_sends_the_weights_in_one_read_a_step(options, transport):
     pytest.importorskip("ray")
     example = Path(__file__).parents[2] / "examples" / "ray_weights.py"
