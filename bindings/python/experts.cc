@@ -95,6 +95,7 @@ void define_tokens(py::module_& module) {
       .def_readwrite("sms", &Tokens::sms)
       .def_readwrite("room_bytes", &Tokens::room_bytes);
   define_address(type, "room", &Tokens::room);
+  define_address(type, "forward_handle", &Tokens::forward_handle);
   define_address(type, "labels", &Tokens::labels);
   define_address(type, "x", &Tokens::x);
   define_address(type, "scales", &Tokens::scales);
@@ -120,6 +121,8 @@ void define_results(py::module_& module) {
       .def_readwrite("captured", &Results::captured)
       .def_readwrite("by_slot", &Results::by_slot)
       .def_readwrite("sms", &Results::sms)
+      .def("set_gradient",
+           [](Results& self, std::uint8_t gradient) { self.gradient = static_cast<ExpertGroup::Gradient>(gradient); })
       .def("set_bias",
            [](Results& self, std::size_t index, Address bias) { self.biases.at(index) = os::pointer(bias); });
   define_address(type, "rows", &Results::rows);
@@ -226,6 +229,9 @@ void define_experts(py::module_& module) {
       .def("facts", facts)
       .def("note_capture", &ExpertGroup::note_capture, Unlocked())
       .def("interrupt", &ExpertGroup::interrupt, Unlocked())
+      .def("timeout", [](const ExpertGroup& self) { return std::chrono::duration<double>(self.timeout()).count(); })
+      .def("is_nested", &ExpertGroup::is_nested)
+      .def("ends_calls", &ExpertGroup::ends_calls)
       .def("rejoin",
            [](ExpertGroup& self, const ExpertOptions& options, const py::handle& all_gather) {
              interruptibly([&] { self.rejoin(options, with_gil(all_gather)); });

@@ -88,6 +88,7 @@ Call dispatch_call(const Geometry& geometry, const ExpertGroup::Tokens& tokens, 
   call.rows = static_cast<int>(tokens.rows.value_or(worst_rows(shape)));
   call.sms = tokens.sms;
   call.handle = tokens.handle;
+  call.forward_handle = tokens.forward_handle;
   call.input = static_cast<const char*>(tokens.x);
   call.input_scales = static_cast<const char*>(tokens.scales);
   call.experts = tokens.experts;
@@ -107,6 +108,7 @@ Call combine_call(const Geometry& geometry, const ExpertGroup::Results& results,
   call.apart = results.apart && shape.expand;
   call.weighted = results.weighted && shape.expand && !call.apart;
   call.by_slot = results.by_slot;
+  call.gradient = static_cast<std::uint8_t>(results.gradient);
   require_within("the rows that come back", std::int64_t{shape.max_tokens} * call.rows_a_token(), 1,
                  geometry.shape().max_tokens);
   // A lane of a warp takes each.

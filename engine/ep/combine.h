@@ -28,8 +28,10 @@ class Combine {
     } else {
       crew_.each(shape_.ranks, [&](int rank) {
         Flags* flags = step_.state.contacts[rank].flags;
-        if (flags && !step_.failed() && !step_.is_masked(rank))
-          Crew::store(&flags->sent[step_.slot][shape_.rank], step_.number + 1);
+        if (!flags || step_.failed() || step_.is_masked(rank)) return;
+        // A rank that is wrongly in a direct dispatch waits for this one, and then sees that the calls differ.
+        Word* counted = shape_.nodes == 1 ? &flags->counted[step_.slot][shape_.rank] : nullptr;
+        Crew::store(&flags->sent[step_.slot][shape_.rank], step_.number + 1, counted);
       });
     }
     if (call_.fused) await_shares();

@@ -60,6 +60,9 @@ class CROSSDOCK_API ExpertGroup {
   /// To FP8: with float scales; with those raised to powers of two; and with those as one byte each.
   enum class Quantize : std::uint8_t { no, plain, rounded, packed };
 
+  /// What a combine in a backward pass adds up. Ranks that differ in it fail the group.
+  enum class Gradient : std::uint8_t { no, of_tokens, of_weights };
+
   struct Tokens {
     Routing routing;
     const void* x = nullptr;
@@ -80,6 +83,8 @@ class CROSSDOCK_API ExpertGroup {
     /// On a GPU: a part of the pool that the caller has set aside, so that peers can store the rows in place.
     void* room = nullptr;
     std::int64_t room_bytes = 0;
+    /// In a backward pass: the handle of the forward dispatch. Ranks that name different ones, or none, fail the group.
+    const int* forward_handle = nullptr;
     /// These are filled. The handle serves the rows' combines.
     int* handle = nullptr;
     int* counts = nullptr;
@@ -125,6 +130,7 @@ class CROSSDOCK_API ExpertGroup {
     const float* weights = nullptr;
     bool by_slot = false;                 ///< Shares are added in the order of their last entries, not of their ranks.
     std::array<const void*, 2> biases{};  ///< Shaped as the output, and added first.
+    Gradient gradient = Gradient::no;
     int* handle = nullptr;
     std::int64_t tokens = 0;  ///< As were dispatched.
     unsigned sms = 0;
@@ -178,6 +184,13 @@ class CROSSDOCK_API ExpertGroup {
 
   /// Ends this rank's waits, on the device too, and with them the group. `close` then hardly waits.
   void interrupt();
+  /// These three never wait. The endpoint's timeout.
+  Duration timeout() const;
+  /// Whether this is a signal handler within one of the group's waits. There, `leave` and `close` only end that wait,
+  /// and must be called again after it.
+  bool is_nested() const;
+  /// Whether a close needs the waiting call to end. The `all_gather` of a `rejoin` should then throw.
+  bool ends_calls() const;
 
   /// These need an idle device. `rejoin` meets the others anew, each of which rejoins or is constructed. It takes the
   /// sizes and `late_timeout` from the options. Captured calls stay valid if no size has shrunk.

@@ -145,6 +145,8 @@ class Handle {
 
   CROSSDOCK_ANYWHERE static std::int64_t entries_at(const Shape& shape) { return 1 + 2 * shape.ranks + shape.bins(); }
 
+  CROSSDOCK_ANYWHERE static int step_of(const int* words) { return words[0]; }
+
   CROSSDOCK_ANYWHERE int& step() const { return words_[0]; }
   CROSSDOCK_ANYWHERE int& tokens(int source) const { return words_[1 + source]; }
   /// Whether the source has stored its rows here itself.
@@ -303,6 +305,7 @@ struct Call {
   int scale_panel;
   const char* input_scales;
   const std::int64_t* labels;
+  const int* forward_handle;
   int* counts;
   int* offsets;
   std::int64_t* ranges;
@@ -314,6 +317,7 @@ struct Call {
   // Only for a combine. ExpertGroup::Results describes them.
   bool apart;
   bool by_slot;
+  std::uint8_t gradient;
   std::int64_t input_stride;
   const char* biases[2];
 

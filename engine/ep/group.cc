@@ -53,7 +53,9 @@ Error error_of(const Failure& failure, const Shape& shape, const std::string& tr
     default:
       return {Fault::failed,
               cat(who, " and rank ", failure.witness,
-                  " made different calls, gave different shapes, or combined different dispatches", sequel)};
+                  " made different calls, gave different shapes, or combined different dispatches; for a backward "
+                  "pass, all ranks must require the same gradients and checkpoint the same calls",
+                  sequel)};
   }
 }
 
@@ -94,6 +96,10 @@ struct ExpertGroup::Parts {
   bool has_stuck_rank() const;
   /// For any wait that holds the lock.
   void poll();
+  /// Runs something in which signal handlers may run.
+  void run_handlers(const Poll& action);
+  /// Throws if a close is waiting for this call to end.
+  void heed_close();
   /// For the waits of a call.
   void poll_in_call();
   void interrupt();
@@ -103,7 +109,8 @@ struct ExpertGroup::Parts {
     return *membership->geometry;
   }
   const Shape& shape() const { return geometry().shape(); }
-  std::unique_lock<std::recursive_mutex> lock(bool closes = false);
+  /// After `patience`, it ends the call of the thread that has the lock.
+  std::unique_lock<std::recursive_mutex> lock(Duration patience = Duration::max());
   void refuse_nested_call() const {
     if (polling) throw std::invalid_argument("a signal handler can't call a group that the program is waiting in");
   }
@@ -138,7 +145,7 @@ ExpertGroup::Parts::~Parts() {
   if (endpoint) endpoint->close_regardless(hurried || closed ? kHurriedClose : endpoint->timeout());
 }
 
-std::unique_lock<std::recursive_mutex> ExpertGroup::Parts::lock(bool closes) {
+std::unique_lock<std::recursive_mutex> ExpertGroup::Parts::lock(Duration patience) {
   if (birth.inherited()) throw Error(Fault::failed, "this group belongs to the parent process");
   std::unique_lock guard(mutex, std::try_to_lock);
   if (guard) return guard;
@@ -146,16 +153,18 @@ std::unique_lock<std::recursive_mutex> ExpertGroup::Parts::lock(bool closes) {
   const Poll heed = InterruptScope::check;
   for (Poller poller(heed); !guard.try_lock();) {
     const Duration waited = poller.tick();
-    if (closes && waited > endpoint->timeout()) ends_calls = true;
+    if (waited >= patience) ends_calls = true;
     std::this_thread::sleep_for(poll_interval(waited));
   }
   return guard;
 }
 
-void ExpertGroup::Parts::poll() {
+void ExpertGroup::Parts::poll() { run_handlers(InterruptScope::check); }
+
+void ExpertGroup::Parts::run_handlers(const Poll& action) {
   polling = true;
   try {
-    InterruptScope::check();
+    action();
   } catch (...) {
     polling = false;
     hurried = true;
@@ -164,10 +173,16 @@ void ExpertGroup::Parts::poll() {
   polling = false;
 }
 
+void ExpertGroup::Parts::heed_close() {
+  if (!ends_calls && !closed) return;
+  hurried = true;
+  throw Error(Fault::cancelled, "the group was closed while this call was waiting");
+}
+
 void ExpertGroup::Parts::poll_in_call() {
   try {
     poll();
-    if (ends_calls) throw Error(Fault::cancelled, "the group was closed while this call was waiting");
+    heed_close();
   } catch (...) {
     interrupt();
     throw;
@@ -191,6 +206,7 @@ void ExpertGroup::Parts::join(const AllGather& gather) {
   const Poll poll_in_set_up = [&] {
     try {
       poll();
+      heed_close();
     } catch (...) {
       interruption = std::current_exception();
       throw;
@@ -198,9 +214,10 @@ void ExpertGroup::Parts::join(const AllGather& gather) {
   };
   const AllGather all_gather = [&](const std::string& ours) {
     if (interruption) std::rethrow_exception(interruption);
-    hurried = true;  // if it throws
-    std::vector<std::string> all = gather(ours);
-    hurried = false;
+    heed_close();
+    std::vector<std::string> all;
+    run_handlers([&] { all = gather(ours); });
+    heed_close();
     return all;
   };
   agree(options, all_gather);
@@ -321,8 +338,14 @@ int ExpertGroup::send_tokens(const Tokens& tokens, bool fused, void* stream) {
     parts_->runner->run(call, Stage::send, stream);
     return call.lane;
   }
-  lane.offered = tokens.room ? Memory{tokens.room, static_cast<std::uint64_t>(tokens.room_bytes), parts_->options.place}
-                             : parts_->membership->pool->take_longest();
+  if (parts_->options.place.on_gpu()) {
+    // Only the caller knows when its streams are done with a part of the pool.
+    lane.offered = tokens.room
+                       ? Memory{tokens.room, static_cast<std::uint64_t>(tokens.room_bytes), parts_->options.place}
+                       : Memory{.data = parts_->arena};
+  } else {
+    lane.offered = parts_->membership->pool->take_longest();
+  }
   call.pool_offset = static_cast<char*>(lane.offered.data) - parts_->arena;
   call.pool_room = static_cast<std::int64_t>(lane.offered.nbytes);
   parts_->runner->run(call, Stage::count, stream);
@@ -454,9 +477,19 @@ void ExpertGroup::note_capture() {
 
 void ExpertGroup::interrupt() {
   if (parts_->birth.inherited()) return;
-  const auto lock = parts_->lock(true);
+  const auto lock = parts_->lock(Duration::zero());
   parts_->interrupt();
 }
+
+Duration ExpertGroup::timeout() const { return parts_->endpoint->timeout(); }
+
+bool ExpertGroup::is_nested() const {
+  if (parts_->birth.inherited()) return false;
+  const std::unique_lock lock(parts_->mutex, std::try_to_lock);
+  return lock && parts_->polling;
+}
+
+bool ExpertGroup::ends_calls() const { return parts_->ends_calls; }
 
 void ExpertGroup::rejoin(const ExpertOptions& options, const AllGather& all_gather) {
   const auto lock = parts_->lock();
@@ -469,12 +502,17 @@ void ExpertGroup::rejoin(const ExpertOptions& options, const AllGather& all_gath
   parts_->options.max_tokens = options.max_tokens;
   parts_->options.pool_bytes = options.pool_bytes;
   parts_->options.late_timeout = options.late_timeout;
-  parts_->join(all_gather);
+  try {
+    parts_->join(all_gather);
+  } catch (...) {
+    parts_->runner->stop();  // its graphs may have been pointed at memory that is gone
+    throw;
+  }
 }
 
 void ExpertGroup::leave() {
   if (parts_->birth.inherited()) return;
-  const auto lock = parts_->lock(true);
+  const auto lock = parts_->lock(timeout());
   if (parts_->polling) {
     parts_->ends_calls = true;
   } else {
@@ -484,7 +522,7 @@ void ExpertGroup::leave() {
 
 bool ExpertGroup::close() {
   if (parts_->birth.inherited()) return true;
-  const auto lock = parts_->lock(true);
+  const auto lock = parts_->lock(timeout());
   const bool is_first = !std::exchange(parts_->closed, true);
   leave();
   if (parts_->polling) return false;

@@ -49,10 +49,11 @@ struct Step {
   CROSSDOCK_STEP Parcel parcel_of(int source) const { return {state.contacts[source].parcels[slot], shape}; }
   CROSSDOCK_STEP Parcel slot_of(int rank) const { return {state.contacts[rank].slots[slot], shape}; }
 
-  /// A combine's names the dispatch that it answers.
+  /// A combine's names the dispatch that it answers, and a backward dispatch's names the forward one.
   CROSSDOCK_STEP Word signature() const {
     const Word form = static_cast<Word>(call.element) << 5 | static_cast<Word>(call.scaling) << 3 |
-                      (call.weighted ? 4U : 0U) | (call.apart ? 2U : 0U);
+                      (call.weighted ? 4U : 0U) | (call.apart ? 2U : 0U) | static_cast<Word>(call.gradient) << 17;
+    if (call.forward_handle) return static_cast<Word>(Handle::step_of(call.forward_handle)) << 32 | form | 1U << 16;
     return call.combines ? static_cast<Word>(handle.step()) << 32 | form | 1 : form;
   }
   CROSSDOCK_STEP Header header(int tokens) const {

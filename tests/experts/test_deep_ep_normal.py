@@ -193,3 +193,31 @@ def growth(player):
 @in_each_topology
 def test_a_buffer_grows_and_its_handles_survive(team, device, topology):
     team.play(replace(SPEC, device=device, **topology), growth)
+
+
+@scenario
+def outgrow_a_captured_size(player):
+    buffer, spec = player.buffer(), player.spec
+
+    def send(tokens, worst):
+        x = torch.ones(tokens, spec.hidden, dtype=torch.bfloat16)
+        ids = torch.full((tokens, spec.top_k), -1)
+        ids[:3, 0] = 0
+        rows, *_, handle = normal_dispatch(buffer, x, ids, ids.float(), spec.experts, num_worst_tokens=worst)
+        check(buffer.combine(rows, handle)[0], x * (ids[:, :1] == 0))
+
+    send(8, 64)
+    with pytest.raises(ValueError, match=r"room for 64: .* without num_worst_tokens first"):
+        send(100, 64)
+    for engine in buffer.runtime:
+        if engine.rank:
+            engine.rank.captured = True
+    send(200, 0)
+    with pytest.raises(ValueError, match=r"room for 64: .* CUDA graph .* another num_worst_tokens"):
+        send(100, 64)
+    send(100, 65)
+    send(8, 64)
+
+
+def test_too_many_tokens_for_num_worst_tokens_are_refused_with_the_cause_and_a_cure(team):
+    team.play(SPEC, outgrow_a_captured_size)

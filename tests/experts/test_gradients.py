@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import crossdock
 import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -172,15 +173,84 @@ def test_a_rank_with_no_rows_still_takes_part_in_the_backward_pass(team, device,
     team.run(skip_the_experts_if_they_have_no_rows)
 
 
-def change_what_is_in_flight(member):
+def change_what_has_been_sent(member, of_x, of_weights):
+    """Two micro-batches share one buffer for their results."""
+    group = member.group
+    x, experts, weights = member.batches(1, [5, 7])[member.rank].to(member.spec.device)
+
+    def gradients(change):
+        leaves = x.clone().requires_grad_(of_x), weights.clone().requires_grad_(of_weights)
+        own_x, own_weights = (leaf * 2 for leaf in leaves)
+        pending = group.dispatch(own_x, experts, own_weights, wait=False)
+        change(own_x), change(own_weights)
+        routed = pending.wait()
+        change(own_weights)
+        results = routed.tokens if member.spec.expand else routed.tokens * routed.topk_weights[:, :1]
+        shared = results.new_zeros(2 * len(results), results.shape[1])
+        shared[: len(results)] = results
+        pending = group.combine(shared[: len(results)], routed, wait=False)
+        change(shared[len(results) :]), change(shared)
+        return torch.autograd.grad(pending.wait().sum(), [leaf for leaf in leaves if leaf.requires_grad])
+
+    expected = gradients(lambda tensor: None)
+    assert all(gradient.any() for gradient in expected)
+    torch.testing.assert_close(gradients(lambda tensor: tensor.mul_(3)), expected)
+
+
+@pytest.mark.parametrize("expand", [True, False])
+def test_gradients_are_those_of_the_tensors_as_they_were_sent(team, device, expand):
+    team.form(Spec(device=device, dtype=torch.float32, expand=expand))
+    for needs in ((True, False), (False, True), (True, True)):
+        team.run(change_what_has_been_sent, *needs)
+
+
+def change_saved_results(member):
     x, experts, weights = member.batches(1, [5, 7])[member.rank].to("cpu")
-    x = x.requires_grad_().clone()
-    pending = member.group.dispatch(x, experts, weights, wait=False)
-    x += 1
-    with pytest.raises(ValueError, match="x has been changed in place"):
+    routed = member.group.dispatch(x, experts, weights.requires_grad_())
+    pending = member.group.combine(routed.tokens, routed, wait=False)
+    routed.tokens.zero_()
+    with pytest.raises(ValueError, match="expert_output has been changed in place"):
         pending.wait()
 
 
-def test_a_tracked_tensor_may_not_change_between_the_halves(team):
+def test_results_that_the_weights_gradient_needs_may_not_change(team):
     team.form(Spec())
-    team.run(change_what_is_in_flight)
+    team.run(change_saved_results)
+
+
+def differ_in_the_backward_pass(member, how):
+    group, first = member.group, member.rank < member.spec.ranks / 2
+    x, experts, weights = member.batches(1, [5] * member.spec.ranks)[member.rank].to(member.spec.device)
+
+    def layer(x):
+        routed = group.dispatch(x, experts, weights)
+        return group.combine(routed.tokens.tanh(), routed)
+
+    x.requires_grad_(first or how in ("checkpoint", "layer"))
+    weights.requires_grad_(how == "extra" or (how == "input" and not first))
+    outputs = [checkpoint(layer, x, use_reentrant=False) if how == "checkpoint" and first else layer(x)]
+    outputs.append(layer(x))
+    output = outputs[member.rank if how == "layer" else 0]
+
+    def go_on():
+        if output.requires_grad:
+            output.sum().backward()
+        layer(x)
+
+    with pytest.raises(crossdock.Error, match="must require the same gradients and checkpoint the same"):
+        go_on()
+    assert x.grad is None or x.grad.isnan().all()
+    assert how == "extra" or weights.grad is None or weights.grad.isnan().all()
+
+
+@pytest.mark.parametrize("nodes", [None, (0, 1)], ids=["mapped", "apart"])
+@pytest.mark.parametrize("how", ["none", "input", "extra", "checkpoint", "layer"])
+def test_ranks_that_differ_in_gradients_or_checkpoints_get_an_error(team, device, nodes, how):
+    """The tokens and the weights have one shape, so only their purpose tells the calls apart."""
+    team.form(Spec(hidden=4, top_k=4, dtype=torch.float32, device=device, nodes=nodes))
+    team.run(differ_in_the_backward_pass, how)
+
+
+def test_whole_nodes_that_differ_in_gradients_get_an_error(team, device):
+    team.form(Spec(ranks=4, dtype=torch.float32, device=device, nodes=(0, 0, 1, 1)))
+    team.run(differ_in_the_backward_pass, "extra")

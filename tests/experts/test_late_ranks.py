@@ -220,15 +220,57 @@ def test_ctrl_c_ends_the_set_up(team):
     team.play(Spec(), press_ctrl_c_in_the_set_up)
 
 
-def close_from_a_signal_handler(member):
+def close_from_a_signal_handler(member, rejoins):
     def handler(*details):
-        assert member.group.stats()["nodes"] == [0, 0]
+        assert rejoins or member.group.stats()["nodes"] == [0, 0]
         member.group.close()
 
     with signal_soon(handler), pytest.raises(crossdock.Cancelled, match="closed while"):
+        member.group.rejoin(member.next_group) if rejoins else member.round(1)
+    with pytest.raises(ValueError, match="closed"):
         member.round(1)
 
 
-def test_a_signal_handler_may_close_a_group_that_is_waiting(team):
-    team.form(Spec(timeout=AN_HOUR))
-    team.run(close_from_a_signal_handler, ranks=[0])
+def make_next_process_group(member, store):
+    member.next_group = process_group(store, member.rank, member.spec.ranks)
+    member.next_group.barrier().wait()
+
+
+@pytest.mark.parametrize("rejoins", [False, True], ids=["call", "rejoin"])
+def test_a_signal_handler_may_close_a_group_that_is_waiting(team, device, rejoins):
+    team.form(Spec(device=device, timeout=AN_HOUR))
+    team.run(Member.round, 0)
+    team.run(make_next_process_group, team.new_store())
+    team.run(close_from_a_signal_handler, rejoins, ranks=[0])
+    assert team.run(close_and_count_engines, ranks=[1]) == [False]
+
+
+def close_over_a_waiting_kernel(member, how):
+    """On another stream than the closer's; a graph's is one that the group has never seen."""
+    inputs = member.batches(1, [20, 20])[member.rank].to("cuda")
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    if how == "graph":
+        with torch.cuda.graph(graph):
+            routed = member.group.dispatch(*inputs, exact=False)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        if how == "graph":
+            graph.replay()
+        else:
+            routed = member.group.dispatch(*inputs, exact=False)
+    if how == "ctrl-c":
+        with signal_soon(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+            member.group.close()
+        member.group.close()
+    else:
+        with pytest.raises(crossdock.Cancelled, match="closed while"):
+            member.group.close()
+    assert routed.tokens.isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["call", "graph", "ctrl-c"])
+def test_close_does_not_wait_for_a_late_rank_beyond_the_timeout(team, how):
+    form_by_default(team, Spec(device="cuda", timeout=SHORT["cuda"]), AN_HOUR)
+    team.run(close_over_a_waiting_kernel, how, ranks=[0])
+    assert_all_blame(team.attempt(unchecked_round, ranks=[1]), crossdock.Error, "rank 0 ")

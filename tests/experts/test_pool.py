@@ -1,6 +1,7 @@
 """On a GPU, tensors from the pool keep torch's rules for streams."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -54,6 +55,27 @@ def drop_what_a_side_stream_reads(member, settings):
 def test_record_stream_keeps_rows_scales_and_results(team, expand, settings):
     team.form(Spec(device="cuda", expand=expand, fp8=True))
     team.run(drop_what_a_side_stream_reads, settings)
+
+
+def do_without_the_pool(member, store):
+    with mock.patch.object(_pool, "is_supported", return_value=False):
+        member.rejoin(store)
+    side, reads = torch.cuda.Stream(), []
+    for seed in range(4):
+        rows = member.dispatch(member.batches(seed, [20, 20])).tokens
+        assert rows.untyped_storage().resizable()  # only what torch has allocated is
+        assert not is_pooled(rows)
+        reads.append((read_slowly(rows, side), rows.cpu()))
+        del rows
+    side.synchronize()
+    assert all(same_bits(*pair) for pair in reads)
+    member.every_kind_of_round(0)
+
+
+@pytest.mark.parametrize("expand", [True, False])
+def test_rows_come_from_torch_where_it_cannot_keep_track_of_the_pool(team, expand):
+    team.form(Spec(device="cuda", expand=expand))
+    team.run(do_without_the_pool, team.new_store())
 
 
 def dispatch_on_two_streams(member):

@@ -145,6 +145,8 @@ class Normal:
             # A call that may meet the replay of an older graph keeps that graph's size.
             if not worst or self._max_tokens.get(worst) not in engine.captured_tokens:
                 self._max_tokens[worst] = engine.room.tokens
+            if worst and len(rows) > self._max_tokens[worst]:
+                raise ValueError(_too_many(len(rows), worst, self._max_tokens[worst], engine.room.tokens))
             routing = Routing(experts, top_k, self._max_tokens[worst], expand=False)
             options: dict[str, Any] = {"rows": worst} if worst else {"may_overflow": True}
             return Dispatch(
@@ -243,6 +245,21 @@ def redispatch(
         keeps_weights=True,
         sms=sms,
     ).receive()
+
+
+def _too_many(tokens: int, worst: int, most: int, room: int) -> str:
+    """Such a call never waits for the device, so the ranks can't agree on a larger size within it."""
+    start = f"there are {tokens} tokens, and a call with num_worst_tokens={worst} has room for {most}"
+    if most < room:
+        return (
+            f"{start}: it keeps the size that it had when a CUDA graph was captured, since another rank "
+            "may be replaying that. Make the largest dispatch before the first capture, or give another "
+            "num_worst_tokens on every rank"
+        )
+    return (
+        f"{start}: it can't grow the buffer for one rank. Dispatch that many without num_worst_tokens "
+        "first, or make it at least the ranks times the most tokens of a rank"
+    )
 
 
 def _roomy(tokens: int) -> int:

@@ -8,13 +8,13 @@ from torch.autograd.function import once_differentiable
 
 import crossdock
 from crossdock._tensors import check_tensor
-from crossdock.ep._calls import Arrival, Dispatch, combine
+from crossdock.ep._calls import Arrival, Dispatch, Gradient, combine
 from crossdock.ep._modes import outside_modes
 from crossdock.ep._rank import Rank, Route
 
 
 class Unchanged:
-    """A tensor joins the graph only when its call is waited for, so it must be as it was when it was sent."""
+    """For a tensor that autograd takes up later, and that must then be as it was when it was sent."""
 
     def __init__(self, **tensors: torch.Tensor | None) -> None:
         self._versions = [
@@ -36,6 +36,33 @@ def _anchor(like: torch.Tensor) -> torch.Tensor:
     """A checkpoint recomputes only up to the last tensor that was saved. Saving this one at a call's second
     half keeps it from stopping between the halves."""
     return like.new_empty(0)
+
+
+class _Edge(torch.autograd.Function):
+    @staticmethod
+    @outside_modes
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient
+
+
+def edge_to(tensor: torch.Tensor) -> torch.Tensor:
+    """A stand-in with no values, whose gradient goes to the tensor as it is now, despite later edits."""
+    return _Edge.apply(tensor) if tensor.requires_grad else tensor.detach()  # type: ignore[no-untyped-call]
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A part of a buffer is copied, since its version would also count the edits of the other parts."""
+    is_part = tensor._base is not None and tensor._base.numel() > tensor.numel()
+    return tensor.detach().clone() if is_part else tensor.detach()
+
+
+def _sum_gradient(rank: Rank, rows: torch.Tensor, route: Route, gradient: Gradient) -> torch.Tensor:
+    return combine(rank, rows, route, weighted=False, fused=True, gradient=gradient)()
 
 
 class Dispatched(torch.autograd.Function):
@@ -63,13 +90,11 @@ class Dispatched(torch.autograd.Function):
         check_tensor(of_rows, "the gradient of the rows")
         of_x = of_weights = None
         if ctx.needs_input_grad[0]:
-            of_x = combine(ctx.rank, of_rows, ctx.route, weighted=False, fused=True)()
+            of_x = _sum_gradient(ctx.rank, of_rows, ctx.route, Gradient.OF_TOKENS)
         if ctx.needs_input_grad[1] and of_row_weights is not None:
             check_tensor(of_row_weights, "the gradient of the rows' weights")
             ours = of_row_weights.where(ctx.topk_idx >= 0, 0)
-            of_weights = combine(ctx.rank, ours, ctx.route, weighted=False, fused=True)().to(
-                ctx.weights_dtype
-            )
+            of_weights = _sum_gradient(ctx.rank, ours, ctx.route, Gradient.OF_WEIGHTS).to(ctx.weights_dtype)
         return of_x, of_weights, None, None, None
 
 
@@ -79,16 +104,20 @@ class Combined(torch.autograd.Function):
         ctx: Any,
         results: torch.Tensor,
         weights: torch.Tensor | None,
+        values: torch.Tensor | None,
         rank: Rank,
         route: Route,
         receive: Callable[[], torch.Tensor],
         split: bool,
         *arrived: torch.Tensor | None,
     ) -> torch.Tensor:
-        """`arrived` makes the dispatch's backward run on every rank, even where `results` doesn't use it."""
+        """`values` are those of `results`, if the weights need a gradient.
+
+        `arrived` makes the dispatch's backward run on every rank, even where `results` doesn't use it.
+        """
         ctx.rank, ctx.route, ctx.weights_dtype = rank, route, None if weights is None else weights.dtype
         if ctx.needs_input_grad[1]:
-            ctx.save_for_backward(results)
+            ctx.save_for_backward(values)
         elif split:
             ctx.save_for_backward(_anchor(results))
         return receive()
@@ -104,7 +133,15 @@ class Combined(torch.autograd.Function):
         own = rank.index, slice(route.tokens)
         experts, weights = table.live_experts()[own], table.weights[own]
         again = Dispatch(
-            rank, routing, of_output, experts, weights, exact=route.exact, fused=True, row_weights=True
+            rank,
+            routing,
+            of_output,
+            experts,
+            weights,
+            exact=route.exact,
+            fused=True,
+            row_weights=True,
+            forward=route,
         ).receive()
         if rank.masks and not torch.equal(rank.table(again.route).sent, table.sent):
             raise crossdock.Error("a rank has been masked since the forward pass, so its rows are missing")
@@ -117,7 +154,7 @@ class Combined(torch.autograd.Function):
             dots = (of_results.float() * ctx.saved_tensors[0].float()).sum(1, keepdim=True)
             spread = dots.where(entries, 0)
             check_tensor(spread, "the gradient of the weights")
-            of_weights = combine(rank, spread, route, weighted=False, fused=True)().to(ctx.weights_dtype)
+            of_weights = _sum_gradient(rank, spread, route, Gradient.OF_WEIGHTS).to(ctx.weights_dtype)
         if routing.expand and again.topk_weights is not None:
             of_results = (of_results * again.topk_weights[:, None].where(live, 0)).to(of_output.dtype)
         return of_results, of_weights, *[None] * (len(ctx.needs_input_grad) - 2)

@@ -26,6 +26,14 @@ class Quantize(IntEnum):
     PACKED = 3
 
 
+class Gradient(IntEnum):
+    """What a combine in a backward pass adds up."""
+
+    NO = 0
+    OF_TOKENS = 1
+    OF_WEIGHTS = 2
+
+
 @dataclass
 class Arrival:
     route: Route
@@ -66,10 +74,12 @@ class _Flight:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
             self.open = not self._last
-        elif issubclass(kind, ValueError | _native.Error):
+            return
+        if issubclass(kind, ValueError | _native.Error):
             self.open = self._last  # nothing has been done, or the group has failed already
         else:
             self.abandon()
+        self.rank.finish_close()
 
     def abandon(self) -> None:
         if self.open and self.membership is self.rank.membership:
@@ -108,6 +118,7 @@ class Dispatch:
         ranges: torch.Tensor | None = None,
         waits: torch.Tensor | None = None,
         sms: int = 0,
+        forward: Route | None = None,
     ) -> None:
         x, experts = x.contiguous(), experts.long().contiguous()
         weights = None if weights is None else weights.float().contiguous()
@@ -137,6 +148,8 @@ class Dispatch:
             tokens.scales, tokens.scale_words = scales.data_ptr(), scales.shape[1]
         if labels is not None:
             tokens.labels = labels.data_ptr()
+        if forward is not None:
+            tokens.forward_handle = forward.handle.data_ptr()
         if ranges is not None:
             tokens.ranges = ranges.data_ptr()
         if waits is not None:
@@ -146,7 +159,7 @@ class Dispatch:
         if may_overflow or sms:
             tokens.may_overflow, tokens.sms = may_overflow, sms
         self._still_written = ranges, waits
-        self._stream = rank.enter(None, exact)
+        self._stream = rank.enter(forward, exact)
         # With `rows`, the tensors exist before they are filled.
         self.early = None if rows is None else self._make_room(rows, None, 0, [], False)
         self._segment = rank.take_segment() if exact and fused else None
@@ -223,6 +236,7 @@ def combine(
     out: torch.Tensor | None = None,
     waits: torch.Tensor | None = None,
     sms: int = 0,
+    gradient: Gradient = Gradient.NO,
 ) -> Callable[[], torch.Tensor]:
     """Sends, and returns the function that receives, which must follow at once if the call is `fused`.
 
@@ -245,6 +259,8 @@ def combine(
         sent.apart, sent.experts, sent.weights = True, _address(experts), _address(weights)
     if by_slot or sms:
         sent.by_slot, sent.sms = by_slot, sms
+    if gradient:
+        sent.set_gradient(gradient)
     for index, bias in enumerate(biases):
         sent.set_bias(index, bias.data_ptr())
     flight = _Flight(rank)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from crossdock import _native
 from crossdock._tensors import name_of
-from crossdock.ep._autograd import Combined, Dispatched, Unchanged
+from crossdock.ep._autograd import Combined, Dispatched, Unchanged, edge_to, values_of
 from crossdock.ep._calls import Arrival, Dispatch, Quantize, combine
 from crossdock.ep._checks import require
 from crossdock.ep._modes import active_modes, shown_to_modes
@@ -20,7 +20,6 @@ Result = TypeVar("Result")
 
 _IDS = torch.int64, torch.int32
 _WEIGHTS = torch.float32, torch.bfloat16, torch.float16
-_UNTRACKED = Unchanged()
 
 
 class Pending(Generic[Result]):
@@ -40,7 +39,14 @@ class Pending(Generic[Result]):
 class Routed:
     """The tokens that have come to this rank's experts. docs/experts.md describes the fields."""
 
-    def __init__(self, rank: Rank, arrival: Arrival, weights: torch.Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        arrival: Arrival,
+        weights: torch.Tensor,
+        weights_as_sent: Unchanged,
+        dtype: torch.dtype,
+    ) -> None:
         self.tokens = arrival.tokens
         self.scales = arrival.scales
         self.counts = arrival.counts
@@ -54,7 +60,7 @@ class Routed:
             arrival.tokens.shape[1],
         )
         self._weights = weights if arrival.route.routing.expand else None
-        self._weights_as_sent = Unchanged(topk_weights=self._weights)
+        self._weights_as_sent = weights_as_sent
         self._tracked: tuple[torch.Tensor | None, ...] = ()
 
     @cached_property
@@ -200,17 +206,18 @@ class ExpertGroup:
             quantize=quantize,
         )
 
-        as_sent = (
-            Unchanged(x=x, topk_weights=topk_weights)
-            if torch.is_grad_enabled() and (tracks or topk_weights.requires_grad)
-            else _UNTRACKED
-        )
+        if tracks and not wait:
+            x = edge_to(x)
+        if torch.is_grad_enabled() and topk_weights.requires_grad:
+            topk_weights = edge_to(topk_weights)
+        as_sent = Unchanged(topk_weights=topk_weights)
 
         def finish() -> Routed:
             arrival = sent.receive()
-            as_sent.check()
-            routed = Routed(rank, arrival, topk_weights, self.dtype)
+            routed = Routed(rank, arrival, topk_weights, as_sent, self.dtype)
             if tracks:
+                if topk_weights.requires_grad:
+                    as_sent.check()
                 routed.tokens, routed.topk_weights = routed._tracked = Dispatched.apply(
                     x, topk_weights, rank, arrival, not wait
                 )  # type: ignore[no-untyped-call]
@@ -244,15 +251,20 @@ class ExpertGroup:
         tracks = torch.is_grad_enabled() and any(
             tensor is not None and tensor.requires_grad for tensor in inputs
         )
-        if tracks:
+        trains_weights = tracks and weights is not None and weights.requires_grad
+        if trains_weights:
             routed._weights_as_sent.check()
         receive = combine(rank, expert_output, route, weighted=True, fused=bool(wait))
         if not tracks:
             return shown_to_modes(receive()) if wait else Pending(lambda: shown_to_modes(receive()))
-        as_sent = Unchanged(expert_output=expert_output, topk_weights=weights)
+        values = None
+        if trains_weights:
+            values = expert_output.detach() if wait else values_of(expert_output)
+        as_sent = Unchanged(expert_output=values)
+        edges = [tensor if wait or tensor is None else edge_to(tensor) for tensor in inputs[:2]]
 
         def finish() -> torch.Tensor:
-            output: torch.Tensor = Combined.apply(*inputs[:2], rank, route, receive, not wait, *inputs[2:])  # type: ignore[no-untyped-call]
+            output: torch.Tensor = Combined.apply(*edges, values, rank, route, receive, not wait, *inputs[2:])  # type: ignore[no-untyped-call]
             as_sent.check()
             return shown_to_modes(output)
 
@@ -282,7 +294,7 @@ class ExpertGroup:
         self._rank.rejoin(self._exchange_through(members), self._options)
 
     def close(self) -> None:
-        """Waits for the device, and up to the timeout for the ranks that map this one's memory to close."""
+        """Waits up to the timeout for queued calls, and for the ranks that map this one's memory to close."""
         self._rank.close()
 
     def __enter__(self) -> "ExpertGroup":

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,11 +15,15 @@ from crossdock.ep._modes import outside_modes
 
 AllGather = Callable[[bytes], list[bytes]]
 
+# What the exchanges of this thread call while they wait. It ends them by raising.
+exchange_check: ContextVar[Callable[[], None]] = ContextVar("exchange_check", default=lambda: None)
 
-def wait_until(done: Callable[[], bool]) -> None:
+
+def wait_until(done: Callable[[], bool], check: Callable[[], None] = lambda: None) -> None:
     """torch's own waits don't heed Ctrl-C."""
     began = time.monotonic()
     while not done():
+        check()
         time.sleep(min((time.monotonic() - began) / 16, 0.02))
 
 
@@ -39,7 +44,7 @@ def all_gather_of(process_group: Any, device: torch.device) -> AllGather:
         parts = [torch.empty_like(tensor, device=where) for _ in range(process_group.size())]
         work = process_group.allgather([parts], [tensor.to(where)])
         try:
-            wait_until(lambda: not polls or work.is_completed())
+            wait_until(lambda: not polls or work.is_completed(), exchange_check.get())
         except BaseException:
             keep_past_exit(process_group)  # whose destructor would wait for the call
             raise

@@ -10,7 +10,7 @@ from crossdock import _native
 from crossdock._tensors import current_stream
 from crossdock.ep import _pool
 from crossdock.ep._engines import engines
-from crossdock.ep._process_group import AllGather
+from crossdock.ep._process_group import AllGather, exchange_check
 
 
 class Routing(NamedTuple):
@@ -131,13 +131,30 @@ class Rank:
 
     def close(self) -> None:
         self._pool = None
-        engines.close(self.native)
+        if engines.close(self.native, timed=True):
+            raise _native.Cancelled(
+                "the group was closed while a call on the GPU was waiting for a rank, so its outputs are NaN"
+            )
+
+    def finish_close(self) -> None:
+        """After a wait has raised, since a signal handler within it can only begin to close."""
+        if engines.is_closing(self.native):
+            engines.close(self.native)
 
     def rejoin(self, all_gather: AllGather, options: _native.ExpertOptions) -> None:
-        self.leave()
-        self.membership = object()
-        self.native.rejoin(options, all_gather)
+        token = exchange_check.set(self._heed_close)
+        try:
+            self.leave()
+            self.membership = object()
+            self.native.rejoin(options, all_gather)
+        finally:
+            exchange_check.reset(token)
+            self.finish_close()
         self._read_facts()
+
+    def _heed_close(self) -> None:
+        if self.native.ends_calls():
+            raise _native.Cancelled("the group was closed while this call was waiting")
 
     def _read_facts(self) -> None:
         facts = self.native.facts()
@@ -170,6 +187,8 @@ class Rank:
                 same_world = torch.cuda.is_current_stream_capturing() == capturing
             if same_world:
                 stream.wait_stream(self._stream)
+        if self._stream is not stream:
+            engines.note_stream(self.native, stream)
         self._stream, self.capturing = stream, capturing
         if capturing:
             self.captured = True
