@@ -38,12 +38,11 @@ def side(python: str, device: str) -> Iterator[Side]:
         yield Side(process)
 
 
-def measure(
-    pythons: list[str], device: str, turns: int, ratios: dict[str, list[tuple[float, float]]]
-) -> None:
+def measure(arguments: argparse.Namespace, times: dict[str, list[tuple[float, float]]]) -> None:
+    pythons, device, turns = arguments.pythons, arguments.device, arguments.turns
     with ExitStack() as stack:
         pairs = [[stack.enter_context(side(python, device)) for _ in range(2)] for python in pythons]
-        for memory in MEMORIES[device]:
+        for memory in arguments.memory or MEMORIES[device]:
             for owner, holder in pairs:
                 holder.ask(f"open {memory} {owner.ask(f'export {memory}')}")
             for case in (TINY,) if memory == "bare" else (TINY, SMALL, LARGE):
@@ -53,19 +52,20 @@ def measure(
                         took = {
                             n: float(pairs[n][1].ask(f"time {op} {case.size} {case.count}")) for n in order
                         }
-                        ratios[f"{memory}, {op}, {case.count} x {case.size} B"].append((took[0], took[1]))
+                        times[f"{memory}, {op}, {case.count} x {case.size} B"].append((took[0], took[1]))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pythons", nargs=2, metavar="PYTHON")
     parser.add_argument("--device", choices=MEMORIES, default="cpu")
+    parser.add_argument("--memory", choices=MEMORIES["cpu"], action="append", help="only these cases")
     parser.add_argument("--processes", type=int, default=3, help="how often to start afresh")
     parser.add_argument("--turns", type=int, default=6)
     arguments = parser.parse_args()
     times: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for _ in range(arguments.processes):
-        measure(arguments.pythons, arguments.device, arguments.turns, times)
+        measure(arguments, times)
     verdicts = []
     for name, pairs in times.items():
         ratio = statistics.median(new / old for old, new in pairs)

@@ -1,5 +1,6 @@
 #include "engine/core/regions.h"
 
+#include <ranges>
 #include <stdexcept>
 #include <thread>
 
@@ -133,9 +134,10 @@ void Regions::close(const std::shared_ptr<RegionState>& region) {
 
 void Regions::clear() {
   std::unique_lock listing(open_mutex_);
-  const auto all = open_;
+  const auto listed = open_ | std::views::values;
+  const std::vector all(listed.begin(), listed.end());
   listing.unlock();
-  for (const auto& [address, weak] : all) {
+  for (const auto& weak : all) {
     if (const std::shared_ptr<RegionState> region = weak.lock()) close(region);
   }
 }
