@@ -191,14 +191,19 @@ def test_a_rank_whose_transfers_time_out_is_called_silent_and_not_dead(team):
 
 def go_on_without(member, absent):
     member.absent = absent
-    member.every_kind_of_round(1)
+    try:
+        member.every_kind_of_round(1)
+    finally:
+        assert set(member.group.masked) <= set(absent), "a rank was masked for being slow"
     return member.group.masked
 
 
 @pytest.mark.parametrize("name", ["mapped", "tcp"])
 @pytest.mark.parametrize("fate", ["kill", "freeze"])
 def test_a_masked_rank_is_left_out_and_rejoins(team, device, name, fate):
-    spec = Spec(device=device, timeout=SHORT[device], mask_failures=True, **GROUPINGS[name] | {"ranks": 3})
+    spec = Spec(
+        device=device, timeout=max(SHORT.values()), mask_failures=True, **GROUPINGS[name] | {"ranks": 3}
+    )
     team.form(spec)
     assert team.run(go_on_without, ()) == [[]] * 3
     getattr(team.processes[1], fate)()
