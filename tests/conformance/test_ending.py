@@ -7,6 +7,7 @@ import time
 import crossdock
 import pytest
 from harness.cluster import grant, meet, succeeds
+from harness.inside import give_up_a_write
 from harness.memory import KIB, MIB, Noise, bare_tensor, store
 from harness.routes import TCP_NAMESPACES, on_every_route, on_main_routes, on_route, on_routes
 from harness.waiting import eventually, linger
@@ -103,13 +104,13 @@ def test_a_failed_write_never_lands_on_a_later_one(cluster, how):
 
 @on_route(TCP_NAMESPACES)
 def test_a_write_held_in_the_network_is_dropped_once_a_later_one_has_succeeded(cluster):
-    holder = cluster.holder(timeout=cluster.short_timeout)
+    holder = cluster.holder(timeout=3)
     owner, relay = cluster.relayed_owner(holder)
     pair = grant(holder, owner, MIB, local=1)
     pair.write().wait()
     relay.hold("listener")
     with pytest.raises(crossdock.Timeout):
-        pair.write().wait(timeout=0.1)
+        holder.run(give_up_a_write, holder, pair.local.span, pair.remote)
 
     pair.local.fill(2)
     assert eventually(lambda: succeeds(pair.write()))

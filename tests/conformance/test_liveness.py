@@ -8,6 +8,7 @@ import crossdock
 import pytest
 from harness import inside
 from harness.cluster import grant, meet, succeeds
+from harness.inside import give_up_a_write
 from harness.memory import KIB, MIB, Noise, bare_tensor
 from harness.routes import (
     RDMA,
@@ -79,7 +80,7 @@ def test_a_write_behind_a_cancelled_one_on_a_dead_lane_ends_though_the_peer_answ
     pair.write().wait()
     relay.hold("listener", busiest_only=True)
     with pytest.raises(crossdock.Timeout):
-        pair.write().wait(timeout=0.1)
+        holder.run(give_up_a_write, holder, pair.local.span, pair.remote)
     behind = pair.write()
     assert eventually(lambda: succeeds(holder.notify(pair.remote.peer, b"alive")) and behind.done())
     pair.write().wait()

@@ -68,6 +68,11 @@ def collect(endpoint, count, prefix=b""):
     return payloads
 
 
+def give_up_a_write(endpoint, span, remote):
+    """In one call, so that a busy machine gives the engine no time to replace a silent connection."""
+    endpoint.write(span, remote).wait(timeout=0.1)
+
+
 def wait_for_all(transfers):
     return [transfer.wait() for transfer in transfers]
 
