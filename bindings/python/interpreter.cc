@@ -149,10 +149,7 @@ void stop_scheduling() {
 void WithoutGil::check_signals() const {
   std::optional<py::error_already_set> raised;
   take_gil();
-  {
-    const InterruptScope hidden({});  // a handler may call the engine
-    if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) raised.emplace();
-  }
+  if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) raised.emplace();
   PyEval_SaveThread();
   if (raised) throw std::move(*raised);
 }
