@@ -4,6 +4,7 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/python/convert.h"
 #include "bindings/python/dlpack.h"
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
@@ -60,9 +61,9 @@ void define_options(py::module_& module) {
              self.late_timeout = std::min(patience_of(timeout), kYear);
            })
       .def("set_endpoint", [](Options& self, const py::handle& device, std::optional<std::string> listen,
-                              std::optional<std::vector<std::string>> transports, const py::handle& timeout) {
+                              Transports transports, const py::handle& timeout) {
         self.place = place_of(device);
-        self.endpoint = {.listen = std::move(listen), .transports = std::move(transports)};
+        self.endpoint = {.listen = std::move(listen), .transports = list_of(std::move(transports))};
         if (!timeout.is_none()) self.endpoint.timeout = patience_of(timeout);
       });
 }

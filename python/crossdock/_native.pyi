@@ -211,7 +211,12 @@ class ExpertOptions:
     objection: str
     def set_late_timeout(self, timeout: float, /) -> None: ...
     def set_endpoint(
-        self, device: Any, listen: str | None, transports: Sequence[str] | None, timeout: float | None, /
+        self,
+        device: Any,
+        listen: str | None,
+        transports: str | Sequence[str] | None,
+        timeout: float | None,
+        /,
     ) -> None: ...
 
 class ExpertRouting:

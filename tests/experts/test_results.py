@@ -189,3 +189,14 @@ def use_views(member):
 def test_tensors_may_be_unaligned_or_strided(team, device):
     team.form(Spec(device=device))
     team.run(use_views)
+
+
+def test_transports_may_be_one_string(team):
+    team.form(Spec(transports="tcp"))
+    team.run(Member.round, 1)
+    assert team.run(transports_of) == [["tcp"]] * len(team.processes)
+
+
+def transports_of(member):
+    # "none" counts the transfers that needed no route.
+    return [name for name in member.group.stats()["endpoint"]["transports"] if name != "none"]

@@ -95,7 +95,7 @@ class ExpertGroup:
         pool_bytes: int | None = None,
         mask_failures: bool = False,
         node: str | int | None = None,
-        transports: Sequence[str] | None = None,
+        transports: str | Sequence[str] | None = None,
         listen: str | None = None,
         timeout: float | None = None,
     ) -> None:
