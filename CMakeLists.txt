@@ -83,7 +83,7 @@ if(CROSSDOCK_TESTS)
   add_executable(engine_tests ${test_sources})
   target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
   target_compile_options(engine_tests PRIVATE -O0) # optimizing them takes longer than it saves
-  add_library(fuzzers OBJECT EXCLUDE_FROM_ALL tests/fuzz/fuzzers.cc) # for clang-tidy; tests/checks.mk builds it
+  add_library(fuzzers OBJECT EXCLUDE_FROM_ALL tests/system/fuzz/fuzzers.cc) # for clang-tidy; tests/checks.mk builds it
   add_executable(engine_cost EXCLUDE_FROM_ALL benchmarks/engine_cost.cc)
   target_link_libraries(engine_cost PRIVATE engine)
 endif()

@@ -85,23 +85,23 @@ test-slow: build
 # One test pins 8 GiB. Under emulation, each plugin that pytest loads costs seconds.
 test-rdma: build
 ifneq ($(CI)$(shell command -v apt-get >/dev/null && command -v qemu-system-x86_64),)
-	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=900 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/vm/softroce-vm \
-		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/api/test_commands.py $(ARGS)
+	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=900 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/system/vm/softroce-vm \
+		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/cli/test_commands.py $(ARGS)
 else
 	@echo "Skipping the rdma tests: they need QEMU, on Debian."
 endif
 
 # `test-all` runs only the part that reuses the objects of `build`. The rest compiles from scratch, and installs torch.
 test-install: build
-	$(BIN)/pytest tests/install -o python_files='test_*.py slow_*.py' $(ARGS)
+	$(BIN)/pytest tests/system/install -o python_files='test_*.py slow_*.py' $(ARGS)
 
 # Not part of `test-all`: its venv takes 3.5 GB.
 test-vllm: build $(VLLM)/.ready
-	$(BIN)/python tests/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
+	$(BIN)/python tests/integrations/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
 
 # Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test-all` runs a short one.
 soak: build
-	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m system.soak $(ARGS)
 
 bench: build $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -109,7 +109,7 @@ bench: build $(VENV)/.peers
 bench-rdma: build
 	$(BIN)/cmake --build $(BUILD) --target engine_cost
 	$(BUILD)/engine_cost
-	tests/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
+	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
 
 bench-ep: build
 	$(BIN)/python -m benchmarks.experts $(ARGS)
@@ -166,7 +166,7 @@ $(VENV)/.peers: requirements/peers.txt $(VENV)/.demo
 	$(INSTALL) --no-deps --requirement $<
 	touch $@
 
-$(VLLM)/.ready: tests/vllm/install.py
+$(VLLM)/.ready: tests/integrations/vllm/install.py
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python $<
 	touch $@

@@ -17,7 +17,7 @@ unit_core := $(filter-out $(unit_parsers),$(wildcard engine/os/*.cc engine/devic
 unit_rails := $(wildcard engine/core/rails/*.cc)
 unit_backends := $(wildcard backends/*.cc backends/*/*.cc)
 unit_tests := $(wildcard tests/engine/*.cc)
-unit_fuzzers := tests/fuzz/fuzzers.cc
+unit_fuzzers := tests/system/fuzz/fuzzers.cc
 
 sanitize_address := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 sanitize_thread := -fsanitize=thread
@@ -43,7 +43,7 @@ $(SANITIZED)/empty.cc: | system-packages
 	@mkdir -p $(@D)
 	@touch $@
 
-$(SANITIZED)/coverage.o: tests/fuzz/coverage.cc | $(SANITIZED)/empty.cc
+$(SANITIZED)/coverage.o: tests/system/fuzz/coverage.cc | $(SANITIZED)/empty.cc
 	$(CXX) -std=c++20 -O2 -c $< -o $@
 
 $(SANITIZED)/address/engine_tests: $(SANITIZED)/coverage.o
@@ -89,4 +89,4 @@ $(OWNER_FUZZERS:%=fuzz-%): fuzz-%: $(SANITIZED)/fuzzers
 	$(call run_fuzzer,$(SANITIZED_RUN) $<,3000)
 
 $(PYTHON_FUZZERS:%=fuzz-%): fuzz-%:
-	$(call run_fuzzer,$(BIN)/python tests/fuzz/fuzzers.py,20000)
+	$(call run_fuzzer,$(BIN)/python tests/system/fuzz/fuzzers.py,20000)

@@ -17,9 +17,15 @@ from harness.softroce import IN_VM
 
 NO_GPU = "needs a CUDA device"
 # Each of these folders keeps processes that have loaded torch, so one worker runs all of it.
-WHOLE_FOLDERS = "experts", "process_groups"
+WHOLE_FOLDERS = "ep", "distributed"
 # Long groups start first, so that the run doesn't end with one worker busy.
-LONG_GROUPS = *WHOLE_FOLDERS, "ray_transport", "api/test_demo", "api/test_docs", "conformance/test_liveness"
+LONG_GROUPS = (
+    *WHOLE_FOLDERS,
+    "integrations/ray",
+    "cli/test_demo",
+    "docs/test_docs",
+    "conformance/test_liveness",
+)
 
 # Ray lowers its workers' priority, and beside other tests they would then starve.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112

@@ -1,7 +1,7 @@
 #pragma once
 
 // The binary interface between NIXL's core and a plugin, as of NIXL 1.5 with libstdc++. No package ships its headers.
-// Every field and virtual function must stay in this order; tests/plugin checks the latter against NIXL's own plugin.
+// Every field and virtual function must stay in this order; tests/integrations/nixl checks the latter against NIXL's own plugin.
 
 #include <cstdint>
 #include <mutex>

@@ -1,4 +1,4 @@
-// Inputs that a parser could take for something else. The fuzzers in tests/fuzz look for more.
+// Inputs that a parser could take for something else. The fuzzers in tests/system/fuzz look for more.
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-"""The virtual machine of tests/vm/softroce-vm, from the inside."""
+"""The virtual machine of tests/system/vm/softroce-vm, from the inside."""
 
 import contextlib
 import os

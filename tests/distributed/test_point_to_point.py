@@ -1,0 +1,153 @@
+import pytest
+import torch
+import torch.distributed as dist
+from crossdock.distributed import _exchange
+from harness.waiting import eventually, linger
+
+from distributed.rank import LARGE, SMALL, assert_same_bits, gloo, noise
+
+
+def pass_round(device):
+    rank = dist.get_rank()
+    for count in (0, SMALL, LARGE):
+        for step in (1, 0):  # the second is to itself
+            received = torch.zeros(count, 2, device=device)
+            batch = [
+                dist.P2POp(dist.isend, noise(rank, 2 * count).to(device)[::2], (rank + step) % 3),
+                dist.P2POp(dist.irecv, received[:, 1], (rank - step) % 3),
+            ]
+            for work in dist.batch_isend_irecv(batch):
+                work.wait()
+            assert_same_bits(received[:, 1], noise((rank - step) % 3, 2 * count)[::2])
+            assert not received[:, 0].any()
+
+
+def test_a_batch_passes_round_a_ring(world, device):
+    world.form(3, device).run(pass_round, device)
+
+
+def use_tags(group, device):
+    messages = list(enumerate([(7, SMALL), (3, LARGE), (7, LARGE), (0, SMALL), (7, SMALL)]))
+    if dist.get_rank() == 0:
+        works = [dist.isend(noise(seed, n).to(device), 1, group, tag) for seed, (tag, n) in messages]
+        dist.barrier(group)
+        for work in works:
+            work.wait()
+        return []
+    dist.barrier(group)
+    received = []
+    for _, (tag, count) in sorted(messages, key=lambda message: message[1][0]):
+        received.append(torch.empty(count, device=device))
+        dist.recv(received[-1], 0, group, tag)
+    return received
+
+
+def compare_tags(device):
+    for pair in zip(use_tags(None, device), use_tags(gloo(), "cpu"), strict=True):
+        assert_same_bits(*pair)
+
+
+def test_messages_match_by_tag_and_then_in_order_as_gloos_do(world, device):
+    world.form(2, device).run(compare_tags, device)
+
+
+def collect_from_any(device):
+    group = dist.new_group([1, 2])
+    rank = dist.get_rank()
+    for count in (SMALL, LARGE):
+        tensor = noise(rank, count).to(device if rank < 2 else "cpu")
+        if rank == 0:
+            sources = set()
+            for _ in range(2):
+                sources.add(source := dist.recv(tensor, tag=count))
+                assert_same_bits(tensor, noise(source, count))
+            assert sources == {1, 2}
+            continue
+        dist.send(tensor, 0, tag=count)
+        if rank == 1:
+            dist.send(tensor, 2, group)
+        else:
+            assert dist.recv(tensor, group=group) == 1
+            assert_same_bits(tensor, noise(1, count))
+
+
+def test_a_receive_from_any_rank_says_which(world, device):
+    world.form(3, device).run(collect_from_any, device)
+
+
+def post_receive():
+    tensor = torch.zeros(LARGE)
+    return tensor, dist.irecv(tensor, 0)
+
+
+def test_a_receive_advances_without_a_wait(world):
+    sender, receiver = world.form(2).processes
+    tensor, work = receiver.run(post_receive)
+    assert not work.is_completed()
+    sender.run(dist.send, torch.ones(LARGE), 1)
+    assert eventually(work.is_completed)
+    assert tensor.sum().item() == LARGE
+
+
+FLOOD = 400  # of 64 KiB, which is more than an endpoint would queue
+
+
+def flood():
+    return [dist.isend(torch.full((16384,), float(index)), 1) for index in range(FLOOD)]
+
+
+def drain():
+    tensor = torch.empty(16384)
+    for index in range(FLOOD):
+        dist.recv(tensor, 0)
+        assert tensor[0] == tensor[-1] == index
+
+
+def test_a_sender_may_run_far_ahead_of_its_receiver(world):
+    sender, receiver = world.form(2).processes
+    for _ in range(2):
+        works = sender.run(flood)
+        assert eventually(works[0].is_completed)
+        assert not works[-1].is_completed()
+        receiver.run(drain)
+        assert works[-1].wait()
+
+
+def set_window(nbytes):
+    _exchange._WINDOW_BYTES = nbytes
+
+
+@pytest.fixture
+def narrow(world):
+    """Two ranks, and a group of theirs whose window holds 8 empty messages."""
+    world.form(2).run(set_window, 2048)
+    yield zip(world.processes, world.run(dist.new_group), strict=True)
+    world.run(set_window, _exchange._WINDOW_BYTES)
+
+
+def send_many(group, count):
+    works = [dist.isend(torch.full((count,), float(index)), 1, group) for index in range(40)]
+    return [*works, dist.isend(torch.zeros(0), 1, group, tag=1)]
+
+
+def unheard(group):
+    return group.stats()["queued_notifications"]
+
+
+def receive_the_last_first(group, count):
+    dist.recv(torch.zeros(0), 0, group, tag=1)
+    tensor = torch.empty(count)
+    for index in range(40):
+        dist.recv(tensor, 0, group)
+        assert tensor.eq(index).all()
+
+
+@pytest.mark.parametrize("count", [0, SMALL, LARGE])
+def test_sends_of_any_size_wait_in_order_for_room_at_an_idle_receiver(narrow, count):
+    (sender, ours), (receiver, theirs) = narrow
+    works = sender.run(send_many, ours, count)
+    linger()
+    assert receiver.run(unheard, theirs) <= 20
+    assert not works[-1].is_completed()
+    receiver.run(receive_the_last_first, theirs, count)
+    assert all(work.wait() for work in works)

@@ -1,0 +1,250 @@
+"""Bad calls, ranks that disagree, and ranks that are late."""
+
+import os
+import struct
+from datetime import timedelta
+
+import crossdock
+import pytest
+import torch
+import torch.distributed as dist
+from crossdock._native import WIRE_VERSION
+from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout
+from crossdock.distributed._group import ProcessGroup
+from crossdock.distributed._messages import DATA, FAREWELL, RECEIPT, Message
+from harness.tickets import _resealed
+from harness.waiting import eventually, linger
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor import DeviceMesh, DTensor
+
+from distributed.rank import LARGE, SMALL, all_gather_single, leave, reduce_scatter_single
+
+BRIEF = timedelta(seconds=0.2)
+
+
+def call_badly():
+    one, two = torch.ones(4), [torch.ones(4), torch.ones(4)]
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    missing = {
+        "reduce": lambda: dist.reduce(one, 0),
+        "all_to_all": lambda: dist.all_to_all(two, two),
+        "all_reduce_coalesced": lambda: dist.group.WORLD.allreduce_coalesced(two),
+        "all_reduce of sparse": lambda: dist.all_reduce(one.to_sparse()),
+        "broadcast of tensors on meta": lambda: dist.group.WORLD.broadcast(one.to("meta"), 0),
+        "all_reduce with BAND of float32": lambda: dist.all_reduce(one, dist.ReduceOp.BAND),
+        "all_reduce with AVG of int64": lambda: dist.all_reduce(one.long(), dist.ReduceOp.AVG),
+        "all_reduce with PREMUL_SUM": lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0)),
+    }
+    for name, call in missing.items():
+        with pytest.raises(NotImplementedError, match=f"crossdock has no {name}"):
+            call()
+    wrong = {
+        "for each of 2 ranks": lambda: dist.all_gather([one], one),
+        "must have 8 elements": lambda: all_gather_single(torch.ones(7), one),
+        "one dtype": lambda: reduce_scatter_single(one, torch.ones(8).double()),
+        "split evenly": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)),
+        "add up to 4": lambda: dist.all_to_all_single(one, one, [5, -1], [2, 2]),
+        "sends itself": lambda: dist.all_to_all_single(one, one, [1, 3], [2, 2]),
+        "expanded": lambda: dist.all_reduce(torch.ones(1).expand(4)),
+        "freed or resized": lambda: dist.all_reduce(freed),
+        "rank 2 of a group of 2": lambda: dist.send(one, 2),
+    }
+    for text, call in wrong.items():
+        with pytest.raises(ValueError, match=text):
+            call()
+    with FakeTensorMode():
+        fake = torch.ones(4)
+    for tensor in (fake, DTensor.from_local(one, DeviceMesh.from_group(dist.group.WORLD, "cpu"))):
+        with pytest.raises(TypeError, match=f"all_reduce is of the class {type(tensor).__name__}"):
+            dist.group.WORLD.allreduce([tensor])
+    dist.all_reduce(one)
+    assert one.tolist() == [2] * 4
+
+
+def test_a_bad_call_raises_by_name_and_leaves_the_group_usable(world):
+    world.form(2).run(call_badly)
+
+
+DISAGREEMENTS = {
+    "size": lambda t, odd: dist.all_reduce(t[odd:]),
+    "dtype": lambda t, odd: dist.broadcast(t.view(torch.int32) if odd else t, 0),
+    "op": lambda t, odd: dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
+    "root": lambda t, odd: dist.broadcast(t, odd),
+    "call": lambda t, odd: dist.barrier() if odd else dist.all_reduce(t),
+    "part": lambda t, odd: dist.all_gather([t[odd:].clone() for _ in range(3)], t[odd:]),
+}
+
+
+def disagree(name, count, device):
+    tensor = torch.ones(count, device=device)
+    with pytest.raises(Mismatch, match="rank 1"):
+        DISAGREEMENTS[name](tensor, int(dist.get_rank() == 1))
+    assert tensor.unique().tolist() == [1]
+    with pytest.raises(Mismatch, match="failed group"):
+        dist.barrier()
+    assert eventually(lambda: dist.group.WORLD.stats()["tickets"] == 0)
+
+
+@pytest.mark.parametrize("name", DISAGREEMENTS)
+def test_every_rank_learns_of_a_disagreement(world, device, name):
+    for count in (SMALL, LARGE):
+        world.form(3, device).run(disagree, name, count, device)
+        world.run(leave)
+
+
+def send_too_much():
+    tensor = torch.full((LARGE + 1,), float(dist.get_rank()))
+    with pytest.raises(Mismatch, match=r"rank 0 is in .*100,004 x float32.* rank 1 in .*100,003"):
+        dist.send(tensor, 1) if dist.get_rank() == 0 else dist.recv(tensor[:-1], 0)
+    assert tensor.unique().tolist() == [dist.get_rank()]
+
+
+def test_a_receive_of_another_size_fails_both_sides(world):
+    world.form(2).run(send_too_much)
+
+
+def reduce_briefly(device):
+    dist.group.WORLD.set_timeout(BRIEF)
+    dist.all_reduce(torch.ones(LARGE, device=device))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_silent_rank_is_named_at_the_timeout(world, device, frozen):
+    silent = world.form(3, device).processes[1]
+    if frozen:
+        silent.freeze()
+    errors = world.attempt(reduce_briefly, device, ranks=[0, 2])
+    silent.thaw()
+    errors += world.attempt(reduce_briefly, device, ranks=[1])
+    for error in errors:
+        assert isinstance(error, RankTimeout)
+    for error in errors[:2]:
+        assert "after 0.2 s, waiting for rank" in str(error)
+        assert "1" in str(error).rpartition("waiting for")[2]
+
+
+def join_alone():
+    ProcessGroup(dist.HashStore(), 0, 3, BRIEF)
+
+
+def test_ranks_that_never_join_are_named(world):
+    with pytest.raises(RankTimeout, match="ranks 1, 2 did not join"):
+        world.form(1).run(join_alone)
+
+
+def join_another_release(version):
+    with crossdock.Endpoint() as other:
+        ticket = bytearray(other.export({})[:-8])
+        struct.pack_into("<I", ticket, 4, version)
+        store = dist.HashStore()
+        store.set("crossdock/1", _resealed(ticket))
+        ProcessGroup(store, 0, 2)
+
+
+def test_a_rank_of_another_wire_version_is_refused_at_once(world):
+    world.form(1)
+    for version in (WIRE_VERSION - 1, WIRE_VERSION + 1):
+        with pytest.raises(
+            Mismatch, match=f"rank 1 does not run the same release.* {version},.* {WIRE_VERSION}"
+        ):
+            world.run(join_another_release, version)
+
+
+def sum_ones():
+    tensor = torch.ones(LARGE)
+    dist.all_reduce(tensor)
+    return tensor.unique().tolist()
+
+
+def make_endpoints_impatient():
+    leave()
+    os.environ["CROSSDOCK_TIMEOUT"] = "0.05"
+
+
+def test_a_rank_that_is_late_or_frozen_for_a_while_is_waited_for(world):
+    world.form(2).run(make_endpoints_impatient)
+    first, second = world.form(2).processes
+    with second.frozen():
+        first.send(sum_ones)
+        for _ in range(3):
+            linger()
+    linger()
+    assert second.run(sum_ones) == first.receive() == [2]
+
+
+def give_up(function, device):
+    tensor = torch.zeros(LARGE, device=device)
+    with pytest.raises(RankTimeout, match="waiting for rank 1"):
+        function(tensor, 1).wait(BRIEF)
+    assert eventually(lambda: dist.group.WORLD.stats()["tickets"] == 0)
+    return tensor.fill_(7)
+
+
+def come_late(function, device):
+    tensor = torch.ones(LARGE, device=device)
+    with pytest.raises(RankTimeout, match="rank 0 gave up"):
+        function(tensor, 0)
+    assert tensor.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize(("early", "late"), [(dist.isend, dist.recv), (dist.irecv, dist.send)])
+def test_nothing_moves_after_a_timeout(world, device, early, late):
+    first, second = world.form(2, device).processes
+    tensor = first.run(give_up, early, device)
+    second.run(come_late, late, device)
+    assert tensor.unique().tolist() == [7]
+
+
+def post_barrier():
+    return dist.barrier(async_op=True)
+
+
+def test_ctrl_c_ends_a_wait_and_tells_the_others(world):
+    first, second = world.form(2).processes
+    work = first.run(post_barrier)
+    first.send(work.wait)
+    linger()
+    first.interrupt()
+    assert isinstance(world.outcome(first), KeyboardInterrupt)
+    assert work.is_completed()
+    with pytest.raises(GroupError, match=r"rank 0 gave up: .*KeyboardInterrupt"):
+        second.run(dist.recv, torch.zeros(1), 0)
+
+
+def test_a_rank_that_has_left_fails_only_what_needs_it(world):
+    first, second, third = world.form(3).processes
+    third.run(dist.send, torch.zeros(1), 0)
+    third.run(leave)
+    assert first.run(dist.recv, torch.zeros(1)) == 2
+    first.send(dist.recv, torch.zeros(1))
+    linger()
+    second.run(dist.send, torch.zeros(1), 0)
+    assert first.receive() == 1
+    with pytest.raises(RankLost, match="rank 2 has left"):
+        first.run(dist.barrier)
+
+
+RECEIVE = "send/recv(256 x uint8, tag 0)"
+MALFORMED = [
+    ("the wrong length", Message(DATA, 0, 0, 256, 0, RECEIVE, b"x").pack()),
+    ("the wrong length", Message(DATA, 0, 0, 256, 0, RECEIVE, b"x" * 257).pack()),
+    ("a short header", Message(DATA, 0).pack()[:-1]),
+    ("an unknown sender", Message(DATA, 1).pack()),
+    ("an unknown serial", Message(RECEIPT, 0, 99).pack()),
+    ("an unknown kind", Message(FAREWELL, 0, 99).pack()),
+    ("an unknown kind", Message(99, 0).pack()),
+]
+
+
+def hear_nonsense():
+    for text, payload in MALFORMED:
+        group, tensor = dist.new_group(), torch.zeros(256, dtype=torch.uint8)
+        group._roster.endpoint.notify(group._roster.peers[0], payload).wait()
+        with pytest.raises(GroupError, match=text):
+            group.recv([tensor], 0).wait()
+        assert not tensor.any()
+
+
+def test_a_malformed_message_fails_the_group_and_lands_nowhere(world):
+    world.form(1).run(hear_nonsense)

@@ -1,0 +1,1 @@
+"""The examples and names in the docs."""

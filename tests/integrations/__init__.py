@@ -1,0 +1,1 @@
+"""crossdock under other software."""

@@ -1,0 +1,73 @@
+"""Whole builds, and the demo's large dependencies. Only `make test-install` collects this file."""
+
+import json
+import os
+import re
+import shutil
+
+import pybind11
+import pytest
+
+from system.install import tools
+from system.install.tools import ROOT, run, tool
+
+pytestmark = pytest.mark.timeout(3600)
+
+# Every build is at the same place in its copy of the sources, so that ccache can share their objects.
+BUILD = "build/fresh"
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository with the working tree, uncommitted changes included, as its only commit."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in tools.source_files():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
+    for arguments in ["init"], ["add", "."], ["commit", "--message=Snapshot"]:
+        run(*git, *arguments, cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def variables(tmp_path):
+    found = {"TMPDIR": str(tmp_path), "SKBUILD_BUILD_DIR": BUILD}
+    if shutil.which("ccache"):
+        found |= {f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in ("CXX", "CUDA")}
+        found["CCACHE_BASEDIR"] = str(tmp_path)
+        found["CXX"] = os.environ.get("CXX", "c++")  # ccache goes by its name, which the builds must share
+        # pip's own copy is in a new folder each time, which ccache would take for other headers.
+        found["SKBUILD_CMAKE_DEFINE"] = f"pybind11_DIR={pybind11.get_cmake_dir()}"
+    return found
+
+
+def test_a_cpp_program_builds_against_a_plain_cmake_install(checkout, variables, tmp_path):
+    source = shutil.copytree(checkout, tmp_path / "source")
+    run(tool("cmake"), "-GNinja", f"-B{BUILD}", cwd=source, **variables)
+    run(tool("cmake"), "--build", BUILD, f"-j{len(os.sched_getaffinity(0))}", cwd=source, **variables)
+    run(tool("cmake"), "--install", BUILD, "--prefix", tmp_path / "staged", cwd=source)
+    shutil.rmtree(source)
+    prefix = (tmp_path / "staged").rename(tmp_path / "moved")
+    tools.check_cpp_example(prefix, tmp_path)
+
+
+def test_the_sdist_installs_and_runs_the_benchmark(checkout, variables, tmp_path):
+    venv = tools.Venv(tmp_path)
+    venv.install("--no-cache-dir", tools.build_sdist(checkout, tmp_path), **variables)
+    tools.check_bench_without_torch(venv)
+
+
+def test_a_git_url_installs_and_runs_the_benchmark(checkout, variables, tmp_path):
+    venv = tools.Venv(tmp_path)
+    venv.install(f"git+{checkout.as_uri()}", **variables)
+    tools.check_bench_without_torch(venv)
+
+
+def test_the_demo_extra_is_enough_for_the_demo(wheel, tmp_path):
+    (torch,) = re.findall(r"^torch==.*", (ROOT / "requirements/demo.txt").read_text(), re.MULTILINE)
+    venv = tools.Venv(tmp_path)
+    venv.install(torch)
+    venv.install(torch, f"{wheel}[demo]")
+    done = venv.run(venv.crossdock, "demo", "--random-weights", "--json", HF_HUB_OFFLINE="1")
+    assert json.loads(done.stdout)["matches"] is True

@@ -1,0 +1,31 @@
+"""Runs the soak for as long as asked, and prints what happened."""
+
+import argparse
+import contextlib
+import random
+
+import crossdock
+from harness.network import joined_hosts
+
+from system.soak.conductor import Soak
+
+parser = argparse.ArgumentParser(prog="soak", description=__doc__)
+parser.add_argument("--seconds", type=float, default=600)
+parser.add_argument("--seed", type=int, default=random.getrandbits(32))
+parser.add_argument("--pause", type=float, default=2.0, help="the most seconds that a pair idles in a round")
+parser.add_argument("--fault-interval", type=float, default=2.0, help="the mean seconds between faults")
+options = parser.parse_args()
+ucx = any(row["name"] == "ucx" and row["usable"] for row in crossdock.info()["transports"])
+print(f"Seed {options.seed}, for {options.seconds:g} s, {'with' if ucx else 'without'} UCX", flush=True)
+
+with contextlib.ExitStack() as stack:
+    hosts = joined_hosts(stack)
+    soak = Soak(hosts, options.seed, ucx=ucx, pause=options.pause, fault_interval=options.fault_interval)
+    try:
+        soak.run(options.seconds)
+    finally:
+        for what, count in sorted(soak.counts.items()):
+            print(f"{count:>16,}  {what}")
+        for who, growth in soak.growth.items():
+            print(f"Growth of {who}: " + ", ".join(f"{amount:,} {what}" for what, amount in growth.items()))
+print("Passed")
