@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from crossdock.cli.bench.ep_timing import repeated, timed
 from crossdock.deep_ep import Buffer
-from crossdock.ep._bench import repeated, timed
 
 from benchmarks.experts import against_deep_ep
 from benchmarks.mps import mps

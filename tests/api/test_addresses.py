@@ -10,7 +10,7 @@ import crossdock
 import numpy as np
 import pytest
 from harness import network
-from harness.process import Flavour, Process
+from harness.process import Process, ProcessSpec
 
 ETH0_V4, ETH0_V6 = "address add 192.0.2.1/24 dev eth0", "address add 2001:db8::1/64 dev eth0 nodad"
 ETH1_V4 = "address add 198.51.100.1/24 dev eth1"
@@ -32,7 +32,7 @@ def machine():
                 host.ip("link", "set", name, "up")
         except network.Unavailable as reason:
             pytest.skip(f"cannot make network namespaces: {reason}")
-        process = Process(Flavour(launcher=(*host.launcher, *WITH_OWN_SYSFS)))
+        process = Process(ProcessSpec(launcher=(*host.launcher, *WITH_OWN_SYSFS)))
         stack.callback(process.kill)
         yield host, process
 

@@ -3,7 +3,7 @@
 import crossdock
 import numpy as np
 import pytest
-from harness.memory import Noise, difference, load, store, view
+from harness.memory import RandomBytes, difference, load, store, view
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -85,7 +85,7 @@ def test_a_transfer_between_any_two_spans_equals_numpys_assignment(ends, data, w
 
     source, target, taken, put = (ours, theirs, here, there) if writes else (theirs, ours, there, here)
     # Where the target names a byte twice either source may win, so such sources are made equal.
-    contents = Noise(1).take(3 * ROOM)
+    contents = RandomBytes(1).take(3 * ROOM)
     contents[taken[np.bincount(put, minlength=1)[put] > 1]] = 1
     store(view(source), contents)
     store(view(target), 0)
@@ -105,7 +105,7 @@ def test_many_short_runs_are_transposed_exactly(ends, size, shift, trim):
     rows, columns, blocks = 6, 5, 200
     block = rows * columns * size
     source, target = (endpoint.allocate(blocks * block + shift, ours.device) for _ in range(2))
-    contents, ids = Noise(size).take(source.nbytes), np.random.default_rng(0).permutation(blocks)
+    contents, ids = RandomBytes(size).take(source.nbytes), np.random.default_rng(0).permutation(blocks)
     store(view(source), contents)
     grid = target.blocks(ids, size, block, shift, axes=[(rows, size), (columns, rows * size)])
     length = grid.nbytes - trim * (size + 16)

@@ -112,7 +112,7 @@ def test_check_passes_on_each_fabric(route, hosts, monkeypatch):
 
 
 def test_the_check_would_notice_bytes_that_did_not_land(endpoint):
-    from crossdock.cli.trial import Scratch, digest, try_transport
+    from crossdock.cli.check.verification import Scratch, digest, try_transport
 
     ours, theirs = (Scratch(endpoint, 1 << 20, "cpu") for _ in range(2))
 
@@ -141,7 +141,7 @@ def test_a_failure_is_one_line_that_names_its_cause(arguments, words):
 
 
 def test_a_failure_of_the_second_process_is_told_by_the_first(capfd):
-    from crossdock.cli.meeting import visit
+    from crossdock.cli.bootstrap import visit
 
     with (
         pytest.raises(crossdock.Error, match="the second process failed: out of memory"),

@@ -64,7 +64,7 @@ class Demo:
 @pytest.fixture(scope="module")
 def warm():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "crossdock.cli", "crossdock._demo.model"])
+    context.set_forkserver_preload(["pytest", "crossdock.cli", "crossdock.cli.demo.model"])
     yield context
     multiprocessing.forkserver._forkserver._stop()
 
@@ -125,7 +125,7 @@ def test_the_real_model_decodes_from_three_shards(start):
 
 
 def patch_loading(name, change):
-    from crossdock._demo.paged import Shard
+    from crossdock.cli.demo.paged_cache import Shard
 
     load = Shard.load
 
@@ -156,7 +156,7 @@ def signal_the_demo(number):
 
 
 def kill_prefill_1():
-    from crossdock._demo.paged import Shard
+    from crossdock.cli.demo.paged_cache import Shard
 
     store = Shard.store
 

@@ -9,8 +9,8 @@ import crossdock
 import pytest
 from crossdock._native import WIRE_VERSION
 from harness import tickets
-from harness.cluster import grant, meet
-from harness.memory import KIB, Noise
+from harness.cluster import connect_peers, grant
+from harness.memory import KIB, RandomBytes
 from harness.network import split_address
 from harness.routes import MAPPED, TCP, on_every_route, on_main_routes, on_route, on_routes
 from harness.tickets import PREAMBLE
@@ -24,11 +24,11 @@ def permissions_of_shared_regions():
 
 @on_route(MAPPED)
 def test_a_read_only_ticket_maps_its_memory_read_only(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), KIB, owned=Noise(1), access="r")
+    pair = grant(cluster.holder(), cluster.owner(), KIB, owned=RandomBytes(1), access="r")
     holder = pair.holder
     assert eventually(lambda: holder.run(permissions_of_shared_regions) == [])
     pair.read().wait()
-    assert not pair.local.differs_from(Noise(1))
+    assert not pair.local.differs_from(RandomBytes(1))
     assert holder.run(permissions_of_shared_regions) == ["r--s"]
     pair.local.fill(7)
     holder.write(pair.local.span, holder.open(pair.owner.export(pair.owned.span, "w"))).wait()
@@ -65,7 +65,7 @@ def test_an_altered_ticket_gets_nothing(cluster, paired, forge):
     holder, owner = cluster.holder(), cluster.owner()
     owned = owner.buffer(2 * KIB, 2)
     if paired:
-        meet(holder, owner)
+        connect_peers(holder, owner)
     remote = holder.open(forge(owner.export(owned.span[:KIB], "r")))
     with pytest.raises(crossdock.AccessDenied):
         holder.write(holder.buffer(remote.nbytes, 1).span, remote).wait()
@@ -101,14 +101,14 @@ def test_a_revoked_ticket_does_not_spoil_a_valid_one_opened_with_it(cluster):
 
 @on_route(TCP)
 def test_junk_on_the_port_is_dropped_and_the_owner_serves_on(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), KIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), KIB, local=RandomBytes(1))
     hello = PREAMBLE + struct.pack("<IHH", 64, 1, 0)
     for junk in (b"GET / HTTP/1.1\r\n\r\n", os.urandom(4096), hello + b"\xff" * 64, PREAMBLE + b"\xff" * 8):
         with socket.create_connection(split_address(pair.owner.address), timeout=20) as stranger:
             stranger.sendall(junk)
             assert stranger.recv(100) == b""
     pair.write().wait()
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 @on_route(TCP)
@@ -118,7 +118,7 @@ def test_silent_strangers_are_bounded_and_keep_no_peer_out(cluster):
     before = owner.process.resources()["descriptors"]
     strangers = [socket.create_connection(split_address(owner.address)) for _ in range(most + 200)]
     try:
-        meet(holder, owner)
+        connect_peers(holder, owner)
         assert eventually(lambda: owner.process.resources()["descriptors"] <= before + most + 2)
     finally:
         for stranger in strangers:
@@ -153,10 +153,10 @@ def test_connections_past_the_limit_are_refused_until_some_close(cluster):
         pytest.skip(f"the hard limit on descriptors is below {most}")
     crowd = others.run(Crowd, split_address(owner.address), owner.export({}), most)
     with pytest.raises(crossdock.LimitExceeded, match="16,384 connections"):
-        meet(holder, owner)
+        connect_peers(holder, owner)
     crowd.leave()
     assert eventually(lambda: owner.stats()["connections"] == 0)
-    meet(holder, owner)
+    connect_peers(holder, owner)
 
 
 @on_route(TCP)
@@ -199,10 +199,10 @@ def flood(endpoint, peer, payload, count):
 @pytest.mark.parametrize("limit", ["queued_notifications", "queued_notification_bytes"])
 def test_unread_notifications_are_bounded_for_each_peer(cluster, limit):
     flooder, other, owner = cluster.holder(), cluster.holder("other"), cluster.owner()
-    peer, limits = meet(flooder, owner), crossdock.info()["limits"]
+    peer, limits = connect_peers(flooder, owner), crossdock.info()["limits"]
     payload = b"x" if limit == "queued_notifications" else b"x" * limits["notification_bytes"]
     most = limits[limit] // len(payload)
     assert flooder.run(flood, flooder, peer, payload, most + 1) == ["NoneType", "LimitExceeded"]
-    meet(other, owner)
+    connect_peers(other, owner)
     assert len(owner.collect(most)) == most
     flooder.notify(peer, payload).wait()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness.cluster import grant
-from harness.memory import KIB, MIB, Noise
+from harness.memory import KIB, MIB, RandomBytes
 from harness.routes import on_main_routes, on_routes
 
 on_routes_within_a_process = on_routes(lambda route: not route.variant and route.transport != "nccl")
@@ -29,7 +29,7 @@ def scattered(values, ids, slots):
 def test_the_last_value_wins_where_a_target_repeats_a_block(cluster, named_by):
     holder, owner = cluster.holder(), cluster.owner()
     for count, size in [(12, 512), (700, 4 * KIB), (5000, 256)]:
-        slots, values = 2 * count, Noise(count).take(count * size)
+        slots, values = 2 * count, RandomBytes(count).take(count * size)
         ids = padded_ids(count, slots)
         counter = grant(holder, owner, 8)
         if named_by == "read":
@@ -51,7 +51,7 @@ def test_the_last_value_wins_where_a_target_repeats_a_block(cluster, named_by):
 @on_main_routes
 def test_the_last_value_wins_across_segments_and_tickets(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    values = Noise(1).take(7 * MIB)
+    values = RandomBytes(1).take(7 * MIB)
     target, source = owner.buffer(4 * MIB), holder.buffer(len(values), values)
     whole, tail = (holder.open(owner.export(span)) for span in (target.span, target.span[MIB + 3 :]))
     holder.write(source.span, [whole, tail.segments([MIB - 3, 0], [2 * MIB, MIB])]).wait()
@@ -67,7 +67,7 @@ def test_the_last_value_wins_across_segments_and_tickets(cluster):
 def test_a_source_that_overlaps_its_target_is_read_first(cluster, action):
     node = cluster.holder()
     for nbytes, shift in [(16 * KIB, 24), (4 * MIB, 4 * KIB), (4 * MIB, -4 * KIB)]:
-        values = Noise(1).take(nbytes)
+        values = RandomBytes(1).take(nbytes)
         buffer = node.buffer(nbytes, values)
         remote = node.open(node.export(buffer.span))
         source, target = slice(0, nbytes - abs(shift)), slice(abs(shift), nbytes)
@@ -87,7 +87,7 @@ def test_blocks_can_be_permuted_in_place_through_another_endpoint_of_the_process
     first = cluster.holder()
     second = cluster.holder("second", process=first.process)
     count, size = 600, 4 * KIB
-    values = Noise(1).take(count * size)
+    values = RandomBytes(1).take(count * size)
     buffer = first.buffer(len(values), values)
     ids = padded_ids(count - 1, count)
     remote = first.open(second.export(buffer.tensor))

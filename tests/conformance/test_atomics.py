@@ -2,7 +2,7 @@
 
 import crossdock
 import pytest
-from harness import inside
+from harness import in_helper
 from harness.cluster import grant
 from harness.memory import KIB
 from harness.routes import TCP, on_every_route, on_main_routes, on_route
@@ -30,7 +30,7 @@ def test_atomics_are_atomic_across_transports(cluster):
     ticket = owner.export(counter.span)
     adders = [cluster.holder(), cluster.holder("far", transports=["tcp"]), owner]
     adders[0].buffer(8)  # on a GPU, this is what lets it map the word
-    runs = [node.start(inside.add_ones, node, node.open(ticket), 500) for node in adders]
+    runs = [node.start(in_helper.add_ones, node, node.open(ticket), 500) for node in adders]
     assert sorted(old for run in runs for old in run.result()) == list(range(1500))
     assert counter.word() == 1500
 
@@ -42,7 +42,7 @@ def test_atomics_signals_and_notifications_apply_once_however_often_they_are_res
     run = pair.holder.start(add_signal_and_notify, pair.holder, pair.local.span[8:], pair.remote, 3000)
     cuts = 0
     while not run.done():
-        cuts += (pair.owner if cuts % 2 else pair.holder).run(inside.cut_connections) > 0
+        cuts += (pair.owner if cuts % 2 else pair.holder).run(in_helper.cut_connections) > 0
         pair.owner.notifications(0.01, b"never")
     run.result()
     assert cuts > 1
@@ -57,7 +57,7 @@ def add_signal_and_notify(endpoint, local, remote, count):
             burst.append(endpoint.fetch_add(remote[:8], 1))
             burst.append(endpoint.write(local, remote[8:], signal=remote[:8]))
             burst.append(endpoint.notify(remote.peer, b"%d" % n))
-        inside.wait_for_all(burst)
+        in_helper.wait_for_all(burst)
 
 
 @on_every_route

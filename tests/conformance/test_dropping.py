@@ -5,10 +5,10 @@ import weakref
 import crossdock
 import numpy as np
 import pytest
-from harness.cluster import grant, meet
-from harness.memory import MIB, Noise
+from harness.cluster import connect_peers, grant
+from harness.memory import MIB, RandomBytes
 from harness.routes import MAPPED, TCP, on_main_routes, on_route
-from harness.waiting import eventually, linger
+from harness.waiting import eventually, pause_briefly
 
 
 def write_and_close(endpoint, buffer, remote, closed):
@@ -19,18 +19,18 @@ def write_and_close(endpoint, buffer, remote, closed):
 @on_main_routes
 @pytest.mark.parametrize("closed", ["endpoint", "region", "remote"])
 def test_close_finishes_a_transfer_whose_handle_was_dropped(cluster, closed):
-    pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, local=Noise(1), freeze_owner=True)
+    pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, local=RandomBytes(1), freeze_owner=True)
     closing = pair.holder.start(write_and_close, pair.holder, pair.local, pair.remote, closed)
-    linger()
+    pause_briefly()
     pair.owner.process.thaw()
     closing.result(20)
     assert [note.payload for note in pair.owner.notifications()] == [b"done"]
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 def write_and_exit(ticket, options):
     endpoint = crossdock.Endpoint(**options)
-    endpoint.write(Noise(1).take(4 * MIB), endpoint.open(ticket), notify=b"done")
+    endpoint.write(RandomBytes(1).take(4 * MIB), endpoint.open(ticket), notify=b"done")
     raise SystemExit
 
 
@@ -40,7 +40,7 @@ def test_exit_finishes_a_transfer_whose_handle_was_dropped(cluster):
     buffer = owner.buffer(4 * MIB)
     process.send(write_and_exit, owner.export(buffer.span), cluster.options())
     assert owner.collect(1) == [b"done"]
-    assert not buffer.differs_from(Noise(1))
+    assert not buffer.differs_from(RandomBytes(1))
     assert process.exit_status() == 0
 
 
@@ -97,7 +97,7 @@ def notify_and_close(endpoint, peer):
 @on_route(TCP)
 def test_a_last_notification_to_a_peer_that_has_gone_is_no_error(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    peer = meet(holder, owner)
+    peer = connect_peers(holder, owner)
     owner.close()
     holder.run(notify_and_close, holder, peer)
     assert holder.stats()["transfers"]["failed"] == 1
@@ -134,7 +134,7 @@ def test_a_dropped_allocation_stays_mapped_just_as_long_as_a_view_of_it_lives(cl
     transfer.wait()
     assert transfer.path == "mapped"
     owner.revoke(ticket)
-    linger()
+    pause_briefly()
     assert holder.stats()["mappings"] == 1
     views.clear()
     assert eventually(lambda: owner.stats()["regions"] == 0 and holder.stats()["mappings"] == 0)

@@ -6,11 +6,11 @@ import time
 
 import crossdock
 import pytest
-from harness.cluster import grant, meet, succeeds
-from harness.inside import give_up_a_write
-from harness.memory import KIB, MIB, Noise, bare_tensor, store
+from harness.cluster import connect_peers, grant, succeeds
+from harness.in_helper import time_out_a_write
+from harness.memory import KIB, MIB, RandomBytes, bare_tensor, store
 from harness.routes import TCP_NAMESPACES, on_every_route, on_main_routes, on_route, on_routes
-from harness.waiting import eventually, linger
+from harness.waiting import eventually, pause_briefly
 
 on_message_routes = on_routes(lambda route: not route.one_sided and not route.variant)
 
@@ -37,18 +37,18 @@ def test_nothing_lands_after_a_cancel(cluster):
 @on_message_routes
 def test_a_read_cancelled_on_a_stopped_peer_never_lands_and_fails_no_other(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    doomed, other = (grant(holder, owner, 16 * MIB, owned=Noise(n)) for n in range(2))
+    doomed, other = (grant(holder, owner, 16 * MIB, owned=RandomBytes(n)) for n in range(2))
     doomed.read().wait()
     with owner.process.frozen():
         cancelled, kept = doomed.read(), other.read()
-        linger()
+        pause_briefly()
         assert cancelled.cancel()
         assert not cancelled.cancel()
         doomed.local.fill(7)
     kept.wait()
-    linger()
+    pause_briefly()
     assert not doomed.local.differs_from(7)
-    assert not other.local.differs_from(Noise(1))
+    assert not other.local.differs_from(RandomBytes(1))
 
 
 @on_message_routes
@@ -61,7 +61,7 @@ def test_a_cancel_that_does_not_wait_ends_the_transfer_soon(cluster):
         assert not transfer.cancel(wait=False)
         assert eventually(transfer.done)
         pair.local.fill(7)
-    linger()
+    pause_briefly()
     assert isinstance(transfer.error, crossdock.Cancelled)
     assert not pair.local.differs_from(7)
 
@@ -69,17 +69,20 @@ def test_a_cancel_that_does_not_wait_ends_the_transfer_soon(cluster):
 @on_message_routes
 def test_a_write_cancelled_in_mid_message_never_sends_the_reused_source(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    doomed, other = grant(holder, owner, 32 * MIB, local=1), grant(holder, owner, 4 * MIB, local=Noise(1))
+    doomed, other = (
+        grant(holder, owner, 32 * MIB, local=1),
+        grant(holder, owner, 4 * MIB, local=RandomBytes(1)),
+    )
     doomed.write().wait()
     with owner.process.frozen():
         cancelled, kept = doomed.write(), other.write()
-        linger()
+        pause_briefly()
         assert cancelled.cancel()
         doomed.local.fill(7)
     kept.wait()
-    linger()
+    pause_briefly()
     assert not doomed.owned.contains(7)
-    assert not other.owned.differs_from(Noise(1))
+    assert not other.owned.differs_from(RandomBytes(1))
 
 
 @on_message_routes
@@ -92,13 +95,13 @@ def test_a_failed_write_never_lands_on_a_later_one(cluster, how):
     with pair.owner.process.frozen():
         old = pair.write()
         if how == "cancel":
-            linger()
+            pause_briefly()
             old.cancel()
         with pytest.raises(crossdock.Timeout if how == "deadline" else crossdock.Cancelled):
             old.wait()
         new = holder.write(newer.span, pair.remote[:KIB])  # small, so it takes another lane
     new.wait()
-    linger()
+    pause_briefly()
     assert not pair.owned.differs_from(2, 0, KIB)
 
 
@@ -110,12 +113,12 @@ def test_a_write_held_in_the_network_is_dropped_once_a_later_one_has_succeeded(c
     pair.write().wait()
     relay.hold("listener")
     with pytest.raises(crossdock.Timeout):
-        holder.run(give_up_a_write, holder, pair.local.span, pair.remote)
+        holder.run(time_out_a_write, holder, pair.local.span, pair.remote)
 
     pair.local.fill(2)
     assert eventually(lambda: succeeds(pair.write()))
     relay.release("listener")
-    linger()
+    pause_briefly()
     assert not pair.owned.differs_from(2)
 
 
@@ -139,7 +142,7 @@ def test_ctrl_c_cancels(cluster):
     transfer = pair.write()
     wait = transfer.wait
     pair.holder.process.send(wait)
-    linger()
+    pause_briefly()
     pair.holder.process.interrupt()
     with pytest.raises(KeyboardInterrupt):
         pair.holder.process.receive()
@@ -203,14 +206,14 @@ def notify_and_close_twice(endpoint, peer):
 @on_route(TCP_NAMESPACES)
 def test_a_second_close_also_gives_a_notification_its_second(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    peer = meet(holder, owner)
+    peer = connect_peers(holder, owner)
     with owner.process.frozen():
         assert holder.run(notify_and_close_twice, holder, peer) >= 1
 
 
 def write_and_forget(endpoint, memory, remote, nbytes):
     tensor = bare_tensor(memory, nbytes)
-    store(tensor, Noise(3))
+    store(tensor, RandomBytes(3))
     endpoint.write(tensor, remote, notify=b"sent")
     del tensor
     store(bare_tensor(memory, nbytes), 0)  # would take the same address, were the first freed
@@ -222,4 +225,4 @@ def test_a_dropped_handle_keeps_its_tensor_and_goes_on(cluster, route):
     pair.holder.run(write_and_forget, pair.holder, route.local, pair.remote, 4 * MIB)
     pair.owner.process.thaw()
     assert pair.owner.collect(1) == [b"sent"]
-    assert not pair.owned.differs_from(Noise(3))
+    assert not pair.owned.differs_from(RandomBytes(3))

@@ -6,9 +6,9 @@ import time
 import crossdock
 import pytest
 from harness.cluster import grant
-from harness.memory import KIB, MIB, Memory, Noise, bare_tensor, difference, load
-from harness.routes import CUDA_AFAR, NCCL, on_route, on_routes
-from harness.waiting import PATIENCE, eventually, linger
+from harness.memory import KIB, MIB, Memory, RandomBytes, bare_tensor, difference, load
+from harness.routes import CUDA_NAMESPACES, NCCL, on_route, on_routes
+from harness.waiting import MAX_WAIT, eventually, pause_briefly
 
 from_gpu = on_routes(lambda route: route.local.on_device and route.name != "cuda-allocated")
 to_gpu = on_routes(lambda route: route.remote.on_device and route.name != "cuda-allocated")
@@ -137,11 +137,11 @@ def export_behind_a_slow_memset(endpoint, buffer):
 
 @to_gpu
 def test_an_export_orders_the_owners_queued_work_before_any_access(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), MIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=RandomBytes(1))
     pair.write().wait()
     ticket = pair.owner.run(export_behind_a_slow_memset, pair.owner, pair.owned)
     pair.holder.write(pair.local.span, pair.holder.open(ticket)).wait()
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 def capture_beside_traffic(endpoint, buffer, ticket, mode="global"):
@@ -235,12 +235,12 @@ class Neighbours:
 @between_torch_tensors
 def test_closing_one_tensor_of_an_allocation_leaves_its_neighbour_working(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    tensors, local = owner.run(Neighbours, owner), holder.buffer(KIB, Noise(1))
+    tensors, local = owner.run(Neighbours, owner), holder.buffer(KIB, RandomBytes(1))
     first, second = (holder.open(owner.export(region)) for region in (tensors.first, tensors.second))
     holder.write(local.span, first).wait()
     tensors.first.close()
     holder.write(local.span, second).wait()
-    assert not tensors.differs(Noise(1))
+    assert not tensors.differs(RandomBytes(1))
     assert holder.stats()["mappings"] == 1
     assert holder.warnings() == []
 
@@ -293,12 +293,13 @@ def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
     }
     left, right = cluster.holder(environment=small), cluster.owner(environment=small)
     pairs = [
-        grant(*nodes, 32 * MIB, local=Noise(n)) for n, nodes in enumerate([(left, right), (right, left)])
+        grant(*nodes, 32 * MIB, local=RandomBytes(n))
+        for n, nodes in enumerate([(left, right), (right, left)])
     ]
     for transfer in [pair.write() for pair in pairs]:
         transfer.wait()
     for n, pair in enumerate(pairs):
-        assert not pair.owned.differs_from(Noise(n))
+        assert not pair.owned.differs_from(RandomBytes(n))
 
 
 @on_routes(lambda route: route.name == "cuda-over-tcp")
@@ -306,19 +307,21 @@ def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
 def test_a_frozen_peer_keeps_no_staging_from_the_others(cluster, action):
     holder = cluster.holder(environment={"CROSSDOCK_STAGING_BYTES": str(4 * MIB)})
     slow, other = (
-        grant(holder, cluster.owner(name), 32 * MIB, local=Noise(1), owned=Noise(2))
+        grant(holder, cluster.owner(name), 32 * MIB, local=RandomBytes(1), owned=RandomBytes(2))
         for name in ("slow", "other")
     )
     traffic = slow.keep_writing() if action == "write" else slow.keep_reading()
     for _ in range(3):
         with slow.owner.process.frozen():
-            linger()
-            getattr(other, action)().wait(timeout=PATIENCE / 2)
-        linger()
+            pause_briefly()
+            getattr(other, action)().wait(timeout=MAX_WAIT / 2)
+        pause_briefly()
     assert traffic.stop() is None
     for pair in (slow, other):
         assert not (
-            pair.owned.differs_from(Noise(1)) if action == "write" else pair.local.differs_from(Noise(2))
+            pair.owned.differs_from(RandomBytes(1))
+            if action == "write"
+            else pair.local.differs_from(RandomBytes(2))
         )
 
 
@@ -330,15 +333,15 @@ def pinned_by_torch(nbytes):
 
 @on_legacy
 def test_memory_that_torch_has_pinned_is_reached_by_the_kernel(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), MIB, owned=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), MIB, owned=RandomBytes(1))
     pinned = pair.holder.run(pinned_by_torch, MIB)
     transfer = pair.holder.read(pair.remote, pinned)
     transfer.wait()
     assert transfer.path == "kernel"
-    assert not difference(pinned.numpy().copy(), Noise(1))
+    assert not difference(pinned.numpy().copy(), RandomBytes(1))
 
 
-@on_routes(lambda route: route is CUDA_AFAR)
+@on_routes(lambda route: route is CUDA_NAMESPACES)
 def test_a_holder_with_no_control_page_must_answer_before_a_revoke_returns(cluster):
     pair = grant(cluster.holder(), cluster.owner(timeout=1), MIB)
     pair.write().wait()
@@ -357,15 +360,15 @@ def threads_of(node):
 def test_both_sides_may_make_their_communicator_and_read_and_write_at_once(cluster):
     left, right = cluster.holder(), cluster.owner()
     sides = [(left, right), (right, left)]
-    writes = [grant(*nodes, 48 * MIB, local=Noise(n)) for n, nodes in enumerate(sides)]
-    reads = [grant(*nodes, 48 * MIB, owned=Noise(n)) for n, nodes in enumerate(sides)]
+    writes = [grant(*nodes, 48 * MIB, local=RandomBytes(n)) for n, nodes in enumerate(sides)]
+    reads = [grant(*nodes, 48 * MIB, owned=RandomBytes(n)) for n, nodes in enumerate(sides)]
     transfers = [pair.write() for pair in writes] + [pair.read() for pair in reads]
     for transfer in transfers:
         transfer.wait()
         assert transfer.transport == "nccl"
     for n in range(2):
-        assert not writes[n].owned.differs_from(Noise(n))
-        assert not reads[n].local.differs_from(Noise(n))
+        assert not writes[n].owned.differs_from(RandomBytes(n))
+        assert not reads[n].local.differs_from(RandomBytes(n))
 
 
 def synchronize():

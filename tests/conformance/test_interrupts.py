@@ -5,7 +5,7 @@ from harness.cluster import grant
 from harness.memory import MIB
 from harness.process import REPLY_SECONDS
 from harness.routes import MAPPED, TCP, on_routes
-from harness.waiting import linger
+from harness.waiting import pause_briefly
 
 on_two_routes = on_routes(lambda route: route in (MAPPED, TCP))
 
@@ -16,7 +16,7 @@ def post_and_drop(endpoint, span, remote):
 
 def interrupt(call):
     call.process.send(call)
-    linger()
+    pause_briefly()
     call.process.interrupt()
     with pytest.raises(KeyboardInterrupt):
         call.process.receive()

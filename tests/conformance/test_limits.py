@@ -17,12 +17,12 @@ import crossdock
 import numpy as np
 import pytest
 from crossdock import _native, kv
-from harness import inside, tickets
-from harness.cluster import grant, meet
-from harness.memory import GIB, KIB, MIB, Noise
+from harness import in_helper, tickets
+from harness.cluster import connect_peers, grant
+from harness.memory import GIB, KIB, MIB, RandomBytes
 from harness.network import split_address
 from harness.routes import MAPPED, TCP, on_route, on_routes
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 
 LIMITS = crossdock.info()["limits"]
 MOST_SEGMENTS = LIMITS["segments"]
@@ -149,7 +149,7 @@ def test_exported_tickets_are_bounded_and_a_revoked_one_makes_room(cluster):
         assert count + 1 == LIMITS["tickets"]
         assert "1,048,576 tickets are exported" in why
         owner.revoke(first)
-        meet(cluster.holder(), owner)
+        connect_peers(cluster.holder(), owner)
     owner.process.kill()
 
 
@@ -176,7 +176,7 @@ class Flood:
     def __init__(self, step):
         self.steps = 0
         self._stopping = threading.Event()
-        self._thread = inside.Background(self._repeat, step)
+        self._thread = in_helper.Background(self._repeat, step)
 
     def _repeat(self, step):
         while not self._stopping.is_set():
@@ -185,7 +185,7 @@ class Flood:
 
     def stop(self):
         self._stopping.set()
-        self._thread.result(PATIENCE)
+        self._thread.result(MAX_WAIT)
 
 
 def flood_of_strangers(address, wrong_hello):
@@ -204,7 +204,7 @@ def flood_of_strangers(address, wrong_hello):
     strangers = collections.deque()
 
     def step():
-        stranger = socket.create_connection(address, PATIENCE)
+        stranger = socket.create_connection(address, MAX_WAIT)
         stranger.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # frees its port
         strangers.append(stranger)
         with contextlib.suppress(ConnectionError):
@@ -217,16 +217,16 @@ def flood_of_strangers(address, wrong_hello):
 
 def exchange(pair, seed):
     """Small and bulk data, and a notification."""
-    pair.local.fill(Noise(seed))
+    pair.local.fill(RandomBytes(seed))
     pair.holder.write(pair.local.span[:KIB], pair.remote[:KIB]).wait()
     pair.write(notify=b"good").wait()
     assert pair.owner.collect(1, b"good") == [b"good"]
-    assert not pair.owned.differs_from(Noise(seed))
+    assert not pair.owned.differs_from(RandomBytes(seed))
 
 
 def assert_served_throughout(cluster, old, flood, steps):
     """An old peer and new ones succeed every time, while the flood takes that many more steps."""
-    process, goal, deadline = cluster.process(), flood.steps + steps, time.monotonic() + PATIENCE
+    process, goal, deadline = cluster.process(), flood.steps + steps, time.monotonic() + MAX_WAIT
     for seed in itertools.count():
         new = cluster.holder(f"new-{seed}", process=process)
         exchange(grant(new, old.owner, 128 * KIB), seed)
@@ -268,10 +268,10 @@ def test_a_flood_of_unread_notifications_starves_no_peer(cluster):
     old, flooder = grant(cluster.holder(), cluster.owner(), 128 * KIB), cluster.holder("flooder")
     owner, most = old.owner, LIMITS["queued_notifications"]
     exchange(old, 0)
-    peer = meet(flooder, owner)
+    peer = connect_peers(flooder, owner)
     with capped(owner.process, 64 * MIB, seconds=5):
         # A reader of another prefix is woken by each arrival, and must not walk all that are unread.
-        reader = owner.start(inside.collect, owner, 1, b"last")
+        reader = owner.start(in_helper.collect, owner, 1, b"last")
         flood = flooder.run(flood_of_notifications, flooder, peer)
         assert eventually(lambda: owner.stats()["queued_notifications"] == most)
         assert_served_throughout(cluster, old, flood, 20)

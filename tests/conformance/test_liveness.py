@@ -6,10 +6,10 @@ import time
 
 import crossdock
 import pytest
-from harness import inside
-from harness.cluster import grant, meet, succeeds
-from harness.inside import give_up_a_write
-from harness.memory import KIB, MIB, Noise, bare_tensor
+from harness import in_helper
+from harness.cluster import connect_peers, grant, succeeds
+from harness.in_helper import time_out_a_write
+from harness.memory import KIB, MIB, RandomBytes, bare_tensor
 from harness.routes import (
     RDMA,
     TCP,
@@ -42,9 +42,9 @@ def test_a_dead_peer_fails_its_transfers_and_no_others(cluster):
 @on_main_routes
 def test_a_silent_peer_times_out_holds_up_no_other_and_is_used_again(cluster):
     holder = cluster.holder(timeout=cluster.short_timeout)
-    other = grant(holder, cluster.owner("other"), 4 * MIB, local=Noise(1))
+    other = grant(holder, cluster.owner("other"), 4 * MIB, local=RandomBytes(1))
     other.write().wait()
-    slow = grant(holder, cluster.owner(), 4 * MIB, local=Noise(2), freeze_owner=True)
+    slow = grant(holder, cluster.owner(), 4 * MIB, local=RandomBytes(2), freeze_owner=True)
     stuck = [slow.write(), holder.fetch_add(slow.remote[:8], 1), holder.notify(slow.remote.peer, b"late")]
 
     other.write().wait()
@@ -55,7 +55,7 @@ def test_a_silent_peer_times_out_holds_up_no_other_and_is_used_again(cluster):
 
     slow.owner.process.thaw()
     slow.write().wait()
-    assert not slow.owned.differs_from(Noise(2))
+    assert not slow.owned.differs_from(RandomBytes(2))
     assert slow.owner.notifications() == []
 
 
@@ -80,7 +80,7 @@ def test_a_write_behind_a_cancelled_one_on_a_dead_lane_ends_though_the_peer_answ
     pair.write().wait()
     relay.hold("listener", busiest_only=True)
     with pytest.raises(crossdock.Timeout):
-        holder.run(give_up_a_write, holder, pair.local.span, pair.remote)
+        holder.run(time_out_a_write, holder, pair.local.span, pair.remote)
     behind = pair.write()
     assert eventually(lambda: succeeds(holder.notify(pair.remote.peer, b"alive")) and behind.done())
     pair.write().wait()
@@ -103,14 +103,14 @@ def test_a_ticket_from_before_a_restart_is_refused(cluster):
     address = first.address
     first.process.kill()
 
-    new = grant(holder, cluster.owner(listen=address), MIB, local=Noise(1))
+    new = grant(holder, cluster.owner(listen=address), MIB, local=RandomBytes(1))
     assert new.owner.address == address
     for remote in (old.remote, holder.open(old.ticket)):
         with pytest.raises(crossdock.AccessDenied, match="restart"):
             holder.write(old.local.span, remote).wait()
     assert not new.owned.differs_from(0)
     new.write().wait()
-    assert not new.owned.differs_from(Noise(1))
+    assert not new.owned.differs_from(RandomBytes(1))
 
 
 def exec_sleeper():
@@ -137,7 +137,9 @@ def test_a_closed_peer_is_lost(cluster):
 @on_main_host_routes
 def test_both_sides_may_dial_at_once(cluster):
     left, right = cluster.holder(), cluster.owner()
-    buffers = [node.buffer(2 * MIB, Noise(n), cluster.route.remote) for n, node in enumerate((left, right))]
+    buffers = [
+        node.buffer(2 * MIB, RandomBytes(n), cluster.route.remote) for n, node in enumerate((left, right))
+    ]
     tickets = [node.export(buffer.span[MIB:]) for node, buffer in zip((left, right), buffers, strict=True)]
     with right.process.frozen():
         first = left.write(buffers[0].span[:MIB], left.open(tickets[1]), notify=b"from left")
@@ -148,21 +150,21 @@ def test_both_sides_may_dial_at_once(cluster):
     first.wait()
     second.wait()
     assert (left.collect(1), right.collect(1)) == ([b"from right"], [b"from left"])
-    assert not buffers[0].differs_from(Noise(1), MIB)
-    assert not buffers[1].differs_from(Noise(0), MIB)
+    assert not buffers[0].differs_from(RandomBytes(1), MIB)
+    assert not buffers[1].differs_from(RandomBytes(0), MIB)
 
 
 @on_route(TCP)
 @pytest.mark.parametrize("side", ["holder", "owner"])
 def test_transfers_survive_broken_connections(cluster, side):
-    pair = grant(cluster.holder(), cluster.owner(), 8 * MIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), 8 * MIB, local=RandomBytes(1))
     traffic = pair.keep_writing()
     for _ in range(3):
         before = traffic.succeeded
-        assert getattr(pair, side).run(inside.cut_connections) > 0
+        assert getattr(pair, side).run(in_helper.cut_connections) > 0
         assert eventually(lambda before=before: traffic.succeeded > before + 4)
     assert traffic.stop() is None
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
     assert pair.holder.stats()["reconnects"] > 0
 
 
@@ -174,15 +176,15 @@ def test_transfers_work_again_after_one_side_alone_loses_its_connections(cluster
     pair = grant(holder, owner, MIB)
     pair.write().wait()
     relay.reset(end)
-    pair.local.fill(Noise(1))
+    pair.local.fill(RandomBytes(1))
     assert eventually(lambda: succeeds(pair.write(notify=b"again")))
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
     assert owner.collect(1) == [b"again"]
 
 
 @on_route(TCP_NAMESPACES)
 def test_a_link_cut_for_a_second_fails_nothing(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, local=RandomBytes(1))
     traffic = pair.keep_writing()
     cluster.hosts[1].set_link("down")
     try:
@@ -190,19 +192,19 @@ def test_a_link_cut_for_a_second_fails_nothing(cluster):
     finally:
         cluster.hosts[1].set_link("up")
     assert traffic.stop() is None
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 @on_route(TCP_NAMESPACES)
 def test_transfers_go_on_after_a_cut_that_ends_while_tcp_is_backing_off(cluster):
     pair = grant(cluster.holder(timeout=6), cluster.owner(), 4 * MIB)
     pair.write().wait()
-    pair.local.fill(Noise(1))
+    pair.local.fill(RandomBytes(1))
     with cluster.hosts[1].unreachable():
         waiting = [pair.write(), pair.holder.notify(pair.remote.peer, b"once")]
         time.sleep(3.7)  # TCP tries again after about 3.3 s, and then after 6.6 s
-    pair.holder.run(inside.wait_for_all, waiting)
-    assert not pair.owned.differs_from(Noise(1))
+    pair.holder.run(in_helper.wait_for_all, waiting)
+    assert not pair.owned.differs_from(RandomBytes(1))
     assert pair.owner.collect(1) == [b"once"]
 
 
@@ -212,12 +214,12 @@ def test_silent_connections_are_replaced_before_their_transfers_time_out(cluster
     holder = cluster.holder(timeout=2)
     owner, relay = cluster.relayed_owner(holder)
     pair, counter = grant(holder, owner, 4 * MIB), grant(holder, owner, 8)
-    holder.run(inside.wait_for_all, [pair.write(), counter.write()])
+    holder.run(in_helper.wait_for_all, [pair.write(), counter.write()])
 
-    pair.local.fill(Noise(1))
+    pair.local.fill(RandomBytes(1))
     relay.hold(end)
     pair.write().wait()
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
     relay.hold(end)
     assert holder.fetch_add(counter.remote, 1).wait() == 0
     relay.hold(end)
@@ -233,7 +235,7 @@ def test_a_peer_that_is_frozen_for_a_while_keeps_its_connection(cluster):
     with pair.owner.process.frozen():
         waiting = [pair.write(), pair.holder.notify(pair.remote.peer, b"")]
         time.sleep(1.5)
-    pair.holder.run(inside.wait_for_all, waiting)
+    pair.holder.run(in_helper.wait_for_all, waiting)
     assert pair.holder.stats()["reconnects"] == 0
 
 
@@ -244,7 +246,7 @@ def test_a_slow_link_times_nothing_out(cluster, kind):
     owner, relay = cluster.relayed_owner(holder)
     pair = grant(holder, owner, MIB)
     pair.write().wait()
-    pair.local.fill(Noise(1))
+    pair.local.fill(RandomBytes(1))
     relay.slow_down("dialler" if kind == "read" else "listener", cluster.short_timeout / 10)
     if kind == "notification":
         holder.notify(pair.remote.peer, bytes(MIB)).wait()
@@ -256,11 +258,11 @@ def test_a_slow_link_times_nothing_out(cluster, kind):
 
 @on_route(UCX)
 def test_a_slow_fabric_that_delivers_only_whole_messages_is_not_given_up(cluster):
-    pair = grant(cluster.holder(timeout=2), cluster.owner(), 3 * MIB, local=Noise(1))
+    pair = grant(cluster.holder(timeout=2), cluster.owner(), 3 * MIB, local=RandomBytes(1))
     pair.holder.write(pair.local.span[:8], pair.remote[:8]).wait()
     with cluster.hosts[0].throttled("lo", "8mbit"):
         pair.write().wait()
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 def fork_child_that_meddles(endpoint, region, ticket, over_ucx):
@@ -285,12 +287,12 @@ def fork_child_that_meddles(endpoint, region, ticket, over_ucx):
 
 @on_main_host_routes
 def test_a_forked_child_that_exits_leaves_its_parent_unharmed(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), MIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=RandomBytes(1))
     traffic = pair.keep_writing()
     for node, buffer in ((pair.owner, pair.owned), (pair.holder, pair.local)):
         assert node.run(fork_child_that_meddles, node, buffer.region, pair.ticket, cluster.route is UCX) == 0
     assert traffic.stop() is None
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 def fork_survivor(pipe):
@@ -374,19 +376,19 @@ def lend_buffers(endpoint, peer, memory, count):
             else endpoint.register(bare_tensor(memory, nbytes)) as region
         ):
             endpoint.notify(peer, endpoint.export(region))
-            assert inside.collect(endpoint, 1) == [b"written"]
+            assert in_helper.collect(endpoint, 1) == [b"written"]
 
 
 def borrow_buffers(endpoint, local, count):
     for _ in range(count):
-        (ticket,) = inside.collect(endpoint, 1)
+        (ticket,) = in_helper.collect(endpoint, 1)
         endpoint.write(local, endpoint.open(ticket)[: local.nbytes], notify=b"written").wait()
 
 
 @on_main_routes
 def test_ten_thousand_buffers_are_exported_and_freed_and_leave_nothing(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
-    peer, local = meet(owner, holder), holder.buffer(KIB)
+    peer, local = connect_peers(owner, holder), holder.buffer(KIB)
 
     def step(count):
         # Each costs milliseconds with the GPU's driver, and on an emulated processor.

@@ -2,8 +2,8 @@
 
 import time
 
-from harness.cluster import grant, meet
-from harness.memory import MIB, Noise
+from harness.cluster import connect_peers, grant
+from harness.memory import MIB, RandomBytes
 from harness.routes import NCCL, on_route
 from harness.waiting import eventually
 
@@ -28,17 +28,17 @@ class Peers:
         process = cluster.process(NCCL.remote, side=1)
         self.owners = [cluster.owner(f"decode-{index}", process=process) for index in range(count)]
         for owner in self.owners:
-            meet(self.holder, owner)
+            connect_peers(self.holder, owner)
         self._unused = [connections(owner) for owner in self.owners]
         self.pairs = [grant(self.holder, owner, 8 * MIB) for owner in self.owners]
 
     def write(self, index, seed):
         pair = self.pairs[index]
-        pair.local.fill(Noise(seed))
+        pair.local.fill(RandomBytes(seed))
         transfer = pair.write()
         transfer.wait()
         assert transfer.transport == "nccl"
-        assert not pair.owned.differs_from(Noise(seed))
+        assert not pair.owned.differs_from(RandomBytes(seed))
 
     def with_communicators(self):
         return [index for index, owner in enumerate(self.owners) if connections(owner) > self._unused[index]]
@@ -71,13 +71,13 @@ def test_communicators_at_work_may_pass_the_limit_until_they_fall_idle(cluster):
     peers = Peers(cluster, LIMIT + 1)
     for index, pair in enumerate(peers.pairs):
         peers.write(index, seed=index)
-        pair.local.fill(Noise(10 + index))
+        pair.local.fill(RandomBytes(10 + index))
     for _ in range(20):
         for transfer in [pair.write() for pair in peers.pairs]:
             transfer.wait()
             assert transfer.transport == "nccl"
     for index, pair in enumerate(peers.pairs):
-        assert not pair.owned.differs_from(Noise(10 + index))
+        assert not pair.owned.differs_from(RandomBytes(10 + index))
     assert eventually(lambda: len(peers.with_communicators()) == LIMIT)
 
 
@@ -86,4 +86,4 @@ def test_nccl_is_used_only_where_it_is_named(cluster):
     holder, owner = cluster.holder(transports=None), cluster.owner()
     assert "nccl" not in holder.transports
     assert "nccl" in owner.transports
-    assert "only if `transports` names it" in meet(holder, owner).explain()
+    assert "only if `transports` names it" in connect_peers(holder, owner).explain()

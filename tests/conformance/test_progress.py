@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import inside
+from harness import in_helper
 from harness.cluster import grant
-from harness.memory import KIB, MIB, Noise
+from harness.memory import KIB, MIB, RandomBytes
 from harness.routes import (
     MAPPED,
     RDMA,
@@ -16,39 +16,39 @@ from harness.routes import (
     on_route,
     on_routes,
 )
-from harness.waiting import eventually, linger
+from harness.waiting import eventually, pause_briefly
 
 
 @on_every_route
 def test_memory_is_served_while_the_owner_holds_the_gil(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    local, owned = holder.buffer(4 * MIB, Noise(1)), owner.buffer(4 * MIB + 8)
+    local, owned = holder.buffer(4 * MIB, RandomBytes(1)), owner.buffer(4 * MIB + 8)
     ticket = owner.export(owned.span)
     with owner.process.gil_held():
         remote = holder.open(ticket)
         holder.write(local.span, remote[8:], signal=remote[:8], notify=b"done").wait()
         assert holder.fetch_add(remote[:8], 1).wait() == 1
-    assert not owned.differs_from(Noise(1), 8)
+    assert not owned.differs_from(RandomBytes(1), 8)
 
 
 @on_main_routes
 def test_a_posted_transfer_advances_while_the_holder_holds_the_gil(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), 16 * MIB, local=Noise(1), freeze_owner=True)
+    pair = grant(cluster.holder(), cluster.owner(), 16 * MIB, local=RandomBytes(1), freeze_owner=True)
     pair.write(notify=b"done")
     with pair.holder.process.gil_held():
         pair.owner.process.thaw()
         assert pair.owner.collect(1) == [b"done"]
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 @on_routes(lambda route: route.one_sided)
 def test_one_sided_routes_need_nothing_of_the_owner(cluster):
     pair = grant(cluster.holder(), cluster.owner(), 4 * MIB)
     pair.write().wait()
-    pair.local.fill(Noise(1))
+    pair.local.fill(RandomBytes(1))
     with pair.owner.process.frozen():
         pair.write().wait()
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 def work_in_threads(endpoint, local, ticket, threads):
@@ -66,9 +66,9 @@ def work_in_threads(endpoint, local, ticket, threads):
 
 @on_main_routes
 def test_threads_may_share_an_endpoint(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), 6 * 256 * KIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), 6 * 256 * KIB, local=RandomBytes(1))
     pair.holder.run(work_in_threads, pair.holder, pair.local.span, pair.ticket, 6)
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 @on_main_routes
@@ -79,8 +79,8 @@ def test_an_idle_endpoint_sleeps(cluster):
 
     def asleep():
         before = [node.process.engine_wakeups() for node in (pair.holder, pair.owner)]
-        linger()
-        linger()
+        pause_briefly()
+        pause_briefly()
         return before == [node.process.engine_wakeups() for node in (pair.holder, pair.owner)]
 
     assert eventually(asleep)
@@ -138,7 +138,7 @@ def test_the_engines_own_memory_does_not_grow_with_the_transfer(cluster):
     pair = grant(cluster.holder(), cluster.owner(), 256 * MIB, local=1, owned=2)
     processes = (pair.holder.process, pair.owner.process)
     before = [process.reset_peak_bytes() for process in processes]
-    pair.holder.run(inside.wait_for_all, [pair.write(), pair.read()])
+    pair.holder.run(in_helper.wait_for_all, [pair.write(), pair.read()])
     mapped = 256 * MIB if cluster.route is MAPPED else 0  # the owner's own pages, seen from the holder
     assert processes[0].peak_bytes() - before[0] - mapped < 32 * MIB
     assert processes[1].peak_bytes() - before[1] < 32 * MIB

@@ -12,9 +12,9 @@ import time
 import crossdock
 import numpy as np
 import pytest
-from harness import inside
+from harness import in_helper
 from harness.cluster import grant
-from harness.memory import KIB, MIB, Memory, Noise
+from harness.memory import KIB, MIB, Memory, RandomBytes
 from harness.routes import RDMA, on_route
 from harness.softroce import impaired, unplugged
 from harness.waiting import eventually
@@ -44,11 +44,11 @@ def test_one_endpoint_serves_shm_rdma_and_tcp_at_once_and_their_counter_is_exact
         "rdma": cluster.holder("far", transports=WITH_TCP),
         "tcp": cluster.holder("plain", transports=["tcp"]),
     }
-    pairs = [grant(holder, owner, MIB, local=Noise(n)) for n, holder in enumerate(holders.values())]
+    pairs = [grant(holder, owner, MIB, local=RandomBytes(n)) for n, holder in enumerate(holders.values())]
     words = [pair.holder.open(ticket) for pair in pairs]
     traffic = [pair.keep_writing() for pair in pairs]
     runs = [
-        word.process.start(inside.add_ones, pair.holder, word, 200)
+        word.process.start(in_helper.add_ones, pair.holder, word, 200)
         for pair, word in zip(pairs, words, strict=True)
     ]
     assert sorted(old for run in runs for old in run.result()) == list(range(600))
@@ -59,23 +59,23 @@ def test_one_endpoint_serves_shm_rdma_and_tcp_at_once_and_their_counter_is_exact
         transfer.wait()
         assert transfer.transport == transport
         assert f"{transport}: chosen" in pair.remote.peer.explain()
-        assert not pair.owned.differs_from(Noise(n))
+        assert not pair.owned.differs_from(RandomBytes(n))
     assert counter.word() == 603
     assert "rdma: available; no transfer has needed it" in pairs[0].remote.peer.explain()
     assert "rdma: not used: not among this endpoint's transports" in pairs[2].remote.peer.explain()
 
 
 def test_both_nics_carry_a_transfer_and_a_slow_one_carries_less(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), 24 * MIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), 24 * MIB, local=RandomBytes(1))
     assert eventually(lambda: rails_up(pair) == 2)
     assert written_by_nic(pair.holder).all()
-    pair.local.fill(Noise(2))
+    pair.local.fill(RandomBytes(2))
     before = written_by_nic(pair.holder)
     with impaired(2, "rate", "16mbit"):
         pair.write().wait()
     slow, fast = written_by_nic(pair.holder) - before
     assert 2 * slow < fast
-    assert not pair.owned.differs_from(Noise(2))
+    assert not pair.owned.differs_from(RandomBytes(2))
 
 
 def test_a_transfer_outlives_one_cut_rail_and_then_both_and_rdma_comes_back(cluster):
@@ -86,7 +86,7 @@ def test_a_transfer_outlives_one_cut_rail_and_then_both_and_rdma_comes_back(clus
 
     with contextlib.ExitStack() as cuts:
         for count, (device, transports) in enumerate([(2, "rdma"), (3, "rdma+tcp")], 1):
-            pair.local.fill(Noise(count))
+            pair.local.fill(RandomBytes(count))
             before = written_by_nic(pair.holder).sum()
             # Slowed, so that the cut surely falls in the middle.
             with impaired(2, "rate", "40mbit"), impaired(3, "rate", "40mbit"):
@@ -95,23 +95,23 @@ def test_a_transfer_outlives_one_cut_rail_and_then_both_and_rdma_comes_back(clus
                 cuts.enter_context(unplugged(device))
             transfer.wait()
             assert transfer.transport == transports
-            assert not pair.owned.differs_from(Noise(count))
+            assert not pair.owned.differs_from(RandomBytes(count))
             assert (pair.owner.collect(1), counter.word()) == ([b"once"], count)
             assert pair.holder.stats()["failovers"] >= count
         assert pair.remote.peer.explain().count("rdma: down from") == 2
         assert any("rdma to decode is down" in line for line in pair.holder.warnings())
 
     assert eventually(lambda: rails_up(pair) == 2)
-    pair.owned.fill(Noise(3))
+    pair.owned.fill(RandomBytes(3))
     transfer = pair.read()
     transfer.wait()
     assert transfer.transport == "rdma"
-    assert not pair.local.differs_from(Noise(3))
+    assert not pair.local.differs_from(RandomBytes(3))
     assert pair.owner.notifications() == []
 
 
 def test_with_no_other_transport_an_outage_ends_in_a_timeout_that_names_the_rail(cluster):
-    pair = grant(cluster.holder(timeout=2), cluster.owner(), MIB, local=Noise(1))
+    pair = grant(cluster.holder(timeout=2), cluster.owner(), MIB, local=RandomBytes(1))
     assert eventually(lambda: rails_up(pair) == 2)
     with unplugged(2), unplugged(3), pytest.raises(crossdock.Timeout, match=r"rxe\d to rxe\d"):
         pair.write().wait()
@@ -120,7 +120,7 @@ def test_with_no_other_transport_an_outage_ends_in_a_timeout_that_names_the_rail
 @pytest.mark.parametrize("revoked", [True, False])
 def test_work_in_the_network_from_a_stopped_holder_lands_unless_it_was_revoked(cluster, revoked):
     holder, owner = cluster.holder(), cluster.owner(timeout=0.5)
-    pair, other = grant(holder, owner, 128 * KIB, local=1), grant(holder, owner, MIB, local=Noise(1))
+    pair, other = grant(holder, owner, 128 * KIB, local=1), grant(holder, owner, MIB, local=RandomBytes(1))
     assert eventually(lambda: rails_up(pair) == 2)
     pair.owned.fill(0)
     delay = 3
@@ -135,7 +135,7 @@ def test_work_in_the_network_from_a_stopped_holder_lands_unless_it_was_revoked(c
     holder.run(crossdock.wait, [transfer])
     assert isinstance(transfer.error, crossdock.AccessDenied) == revoked
     other.write().wait()
-    assert not other.owned.differs_from(Noise(1))
+    assert not other.owned.differs_from(RandomBytes(1))
 
 
 def test_a_short_close_cuts_a_stopped_holder_off_in_time(cluster):
@@ -165,14 +165,14 @@ def test_peers_that_die_leave_no_queue_pair_behind(cluster):
 
 
 def test_many_tiny_blocks_are_packed(cluster):
-    pair = grant(cluster.holder(), cluster.owner(), MIB, local=Noise(1))
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=RandomBytes(1))
     for size, path in ((64, "packed"), (4 * KIB, "one-sided")):
         pair.owned.fill(0)
         ids = np.random.default_rng(0).permutation(MIB // size)
         transfer = pair.holder.write(pair.local.span.blocks(ids, size), pair.remote.blocks(ids, size))
         transfer.wait()
         assert (transfer.transport, transfer.path) == ("rdma", path)
-        assert not pair.owned.differs_from(Noise(1))
+        assert not pair.owned.differs_from(RandomBytes(1))
 
 
 def read_only_pages(contents):
@@ -185,10 +185,12 @@ def read_only_pages(contents):
 def test_pages_that_cannot_be_written_are_a_source_on_either_side(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB)
     holder, owner = pair.holder, pair.owner
-    holder.write(holder.run(read_only_pages, Noise(1)), pair.remote).wait()
-    holder.read(holder.open(owner.export(owner.run(read_only_pages, Noise(2)), "r")), pair.local.span).wait()
-    assert not pair.owned.differs_from(Noise(1))
-    assert not pair.local.differs_from(Noise(2))
+    holder.write(holder.run(read_only_pages, RandomBytes(1)), pair.remote).wait()
+    holder.read(
+        holder.open(owner.export(owner.run(read_only_pages, RandomBytes(2)), "r")), pair.local.span
+    ).wait()
+    assert not pair.owned.differs_from(RandomBytes(1))
+    assert not pair.local.differs_from(RandomBytes(2))
 
 
 def registrations():
@@ -201,9 +203,9 @@ def test_read_only_tickets_share_a_key_of_their_own_that_sees_later_stores(clust
     assert eventually(lambda: rails_up(pair) == 2)
     before = registrations()
     for round_ in range(1, 4):
-        pair.owned.fill(Noise(round_))
+        pair.owned.fill(RandomBytes(round_))
         holder.read(holder.open(owner.export(pair.owned.span, "r")), pair.local.span).wait()
-        assert not pair.local.differs_from(Noise(round_))
+        assert not pair.local.differs_from(RandomBytes(round_))
         assert registrations() == before + 2  # one for each NIC
     pair.local.fill(7)
     pair.write().wait()
@@ -231,11 +233,11 @@ def test_a_low_memlock_limit_is_named_with_its_remedy(cluster):
             grant(holder, owner, 4 * MIB).write().wait()
 
     poor = cluster.holder(process=process, transports=WITH_TCP)
-    pair = grant(poor, other, 4 * MIB, local=Noise(1))
+    pair = grant(poor, other, 4 * MIB, local=RandomBytes(1))
     transfer = pair.write()
     transfer.wait()
     assert transfer.transport == "tcp"
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 def test_devices_gids_and_classes_can_be_set(cluster):
@@ -245,9 +247,9 @@ def test_devices_gids_and_classes_can_be_set(cluster):
         return {f"CROSSDOCK_RDMA_{name}": value for name, value in named.items()}
 
     holder = cluster.holder(environment=settings("rxe1", "1"))
-    pair = grant(holder, cluster.owner(environment=settings("rxe2:1", "1")), MIB, local=Noise(1))
+    pair = grant(holder, cluster.owner(environment=settings("rxe2:1", "1")), MIB, local=RandomBytes(1))
     pair.write().wait()
-    assert not pair.owned.differs_from(Noise(1))
+    assert not pair.owned.differs_from(RandomBytes(1))
     assert "rdma: up from rxe1 to rxe2" in pair.remote.peer.explain()
     assert list(holder.stats()["rdma_ports"]) == ["rxe1"]
     with pytest.raises(crossdock.NoRoute, match="no GID at index 99"):

@@ -6,8 +6,8 @@ import resource
 
 import crossdock
 import pytest
-from harness.cluster import grant, meet, succeeds
-from harness.memory import MIB, Noise
+from harness.cluster import connect_peers, grant, succeeds
+from harness.memory import MIB, RandomBytes
 from harness.routes import MAPPED, TCP, on_route
 from harness.waiting import eventually
 
@@ -47,7 +47,7 @@ def leave_descriptors(count):
 )
 def test_an_owners_shortage_at_first_contact_is_named_and_then_forgotten(cluster, shortage, amount, words):
     holder, owner = cluster.holder(), cluster.owner()
-    local, owned = holder.buffer(MIB, Noise(1)), owner.buffer(MIB)
+    local, owned = holder.buffer(MIB, RandomBytes(1)), owner.buffer(MIB)
     ticket = owner.export(owned.span)
     undo = owner.run(shortage, amount)
     try:
@@ -58,14 +58,14 @@ def test_an_owners_shortage_at_first_contact_is_named_and_then_forgotten(cluster
         undo.close()
     assert any(words in warning for warning in owner.warnings())
     assert eventually(lambda: succeeds(holder.write(local.span, remote)))
-    assert not owned.differs_from(Noise(1))
+    assert not owned.differs_from(RandomBytes(1))
 
 
 @on_route(MAPPED)
 def test_a_route_that_failed_for_a_moment_is_tried_again(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     pair = grant(holder, owner, 256 * MIB)
-    meet(holder, owner)
+    connect_peers(holder, owner)
 
     def path():
         transfer = holder.write(pair.local.span[:8], pair.remote[:8])

@@ -4,17 +4,17 @@ import atexit
 
 import crossdock
 import pytest
-from harness.cluster import grant, meet
-from harness.memory import KIB, MIB, Noise
+from harness.cluster import connect_peers, grant
+from harness.memory import KIB, MIB, RandomBytes
 from harness.routes import CROSS_MEMORY, MAPPED, on_every_route, on_main_routes, on_routes
-from harness.waiting import eventually, linger
+from harness.waiting import eventually, pause_briefly
 
 
 @on_every_route
 @pytest.mark.parametrize("how", ["revoke", "close"])
 def test_nothing_lands_after_a_revoke_and_other_tickets_go_on(cluster, how):
     holder, owner = cluster.holder(), cluster.owner()
-    doomed, other = grant(holder, owner, 8 * MIB, local=1), grant(holder, owner, MIB, local=Noise(1))
+    doomed, other = grant(holder, owner, 8 * MIB, local=1), grant(holder, owner, MIB, local=RandomBytes(1))
     traffic, bystander = doomed.keep_writing(), other.keep_writing()
     owner.revoke(doomed.ticket) if how == "revoke" else doomed.owned.region.close()
     doomed.owned.fill(7)
@@ -22,7 +22,7 @@ def test_nothing_lands_after_a_revoke_and_other_tickets_go_on(cluster, how):
     assert isinstance(traffic.outcome(), crossdock.AccessDenied)
     assert bystander.stop() is None
     assert not doomed.owned.differs_from(7)
-    assert not other.owned.differs_from(Noise(1))
+    assert not other.owned.differs_from(RandomBytes(1))
     with pytest.raises(crossdock.AccessDenied, match="revoked"):
         holder.read(holder.open(doomed.ticket), doomed.local.span).wait()
 
@@ -55,7 +55,7 @@ def test_a_holder_stopped_in_mid_transfer_is_fenced_or_revoke_raises(cluster, ro
     assert isinstance(traffic.outcome(), crossdock.AccessDenied)
     pair.owner.revoke(pair.ticket)
     if fenced.error is None:
-        linger()
+        pause_briefly()
         assert not pair.owned.differs_from(7)
         assert not pair.local.contains(7)
 
@@ -78,7 +78,7 @@ def freeze_in_mid_copy(holder, owner):
 def test_memory_is_kept_until_a_stopped_copy_ends(cluster, ending):
     holder, owner = cluster.holder(), cluster.owner(timeout=0.3)
     bystander = cluster.holder("other")
-    peer = meet(bystander, owner)
+    peer = connect_peers(bystander, owner)
     pair = freeze_in_mid_copy(holder, owner)
     for close in (pair.owned.region.close, owner.close):
         with pytest.raises(crossdock.Timeout, match="prefill"):
@@ -91,7 +91,7 @@ def test_memory_is_kept_until_a_stopped_copy_ends(cluster, ending):
     owner.close()
     assert owner.stats()["regions"] == 0
     pair.owned.fill(7)
-    linger()
+    pause_briefly()
     assert not pair.owned.differs_from(7)
 
 
@@ -113,7 +113,7 @@ def test_exiting_waits_a_while_for_a_stopped_copy_and_not_for_the_timeout(cluste
     owner.process.reusable = False
     exiting = owner.start(run_exit_handlers)
     if ending == "dies":
-        linger()
+        pause_briefly()
         holder.process.kill()
     exiting.result()
     assert (owner.stats()["regions"] > 0) == (ending == "stays frozen")

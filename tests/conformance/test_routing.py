@@ -7,20 +7,20 @@ import struct
 import crossdock
 import pytest
 from harness.cluster import grant
-from harness.memory import MIB, Memory, Noise, address_of, bare_tensor, store
+from harness.memory import MIB, Memory, RandomBytes, address_of, bare_tensor, store
 from harness.routes import CROSS_MEMORY, MAPPED, TCP_NAMESPACES, on_main_routes, on_route
 
 
 @on_route(MAPPED)
 def test_one_endpoint_uses_shm_and_tcp_at_once(cluster):
     holder = cluster.holder()
-    near = grant(holder, cluster.owner("near"), 8 * MIB, local=Noise(1))
-    far = grant(holder, cluster.owner("far", transports=["tcp"]), 8 * MIB, local=Noise(2))
+    near = grant(holder, cluster.owner("near"), 8 * MIB, local=RandomBytes(1))
+    far = grant(holder, cluster.owner("far", transports=["tcp"]), 8 * MIB, local=RandomBytes(2))
     transfers = [near.write(), far.write()]
     holder.run(crossdock.wait, transfers)
     assert [transfer.transport for transfer in transfers] == ["shm", "tcp"]
-    assert not near.owned.differs_from(Noise(1))
-    assert not far.owned.differs_from(Noise(2))
+    assert not near.owned.differs_from(RandomBytes(1))
+    assert not far.owned.differs_from(RandomBytes(2))
     assert "shm: not used: the peer has only tcp" in far.remote.peer.explain()
     traffic = holder.stats()["transports"]
     for name in ("shm", "tcp"):
@@ -63,11 +63,11 @@ def test_without_permission_for_cross_memory_calls_the_ring_is_used_and_logged_o
     process.run(forbid_cross_memory_calls)
     holder, owner = cluster.holder(process=process), cluster.owner()
     for seed in range(2):
-        pair = grant(holder, owner, MIB, local=Noise(seed))
+        pair = grant(holder, owner, MIB, local=RandomBytes(seed))
         transfer = pair.write()
         transfer.wait()
         assert transfer.path == "ring"
-        assert not pair.owned.differs_from(Noise(seed))
+        assert not pair.owned.differs_from(RandomBytes(seed))
     (warning,) = holder.warnings()
     assert "decode" in warning
     assert "not permitted" in warning
@@ -78,10 +78,10 @@ def test_without_permission_for_cross_memory_calls_the_ring_is_used_and_logged_o
 def test_a_view_of_allocated_memory_is_still_mapped(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     owned = owner.buffer(MIB, memory=Memory.SHARED)
-    transfer = holder.write(holder.buffer(MIB, Noise(1)).span, holder.open(owner.export(owned.tensor)))
+    transfer = holder.write(holder.buffer(MIB, RandomBytes(1)).span, holder.open(owner.export(owned.tensor)))
     transfer.wait()
     assert transfer.path == "mapped"
-    assert not owned.differs_from(Noise(1))
+    assert not owned.differs_from(RandomBytes(1))
     assert holder.warnings() == []
 
 
@@ -115,12 +115,12 @@ def test_memory_that_is_freed_and_comes_back_at_another_size_moves_the_right_byt
     source, lent = holder.run(Recycler, holder, route.local), owner.run(Recycler, owner, route.remote)
     pair = grant(holder, owner, 32 * MIB)
     for seed, nbytes in enumerate([24 * MIB, 22 * MIB, 32 * MIB, 32 * MIB]):
-        source.renew(nbytes, Noise(seed))
+        source.renew(nbytes, RandomBytes(seed))
         source.write_to(pair.remote[:nbytes])
-        assert not pair.owned.differs_from(Noise(seed), 0, nbytes)
+        assert not pair.owned.differs_from(RandomBytes(seed), 0, nbytes)
 
-        lent.renew(nbytes, Noise(seed + 10))
+        lent.renew(nbytes, RandomBytes(seed + 10))
         ticket = lent.export()
         holder.read(holder.open(ticket), pair.local.span[:nbytes]).wait()
         owner.revoke(ticket)
-        assert not pair.local.differs_from(Noise(seed + 10), 0, nbytes)
+        assert not pair.local.differs_from(RandomBytes(seed + 10), 0, nbytes)

@@ -8,8 +8,8 @@ from pathlib import Path
 import crossdock
 import pytest
 from harness.cluster import grant
-from harness.memory import KIB, MIB, Memory, Noise
-from harness.process import Flavour, Process
+from harness.memory import KIB, MIB, Memory, RandomBytes
+from harness.process import Process, ProcessSpec
 from harness.routes import TCP, on_routes
 from harness.waiting import eventually
 
@@ -68,7 +68,7 @@ class Side:
 @pytest.fixture
 def fresh_processes():
     """Not the pool's: memory that an earlier test freed would hide what this one takes."""
-    processes = [Process(Flavour()) for _ in range(2 + CROWDS)]
+    processes = [Process(ProcessSpec()) for _ in range(2 + CROWDS)]
     yield iter(processes)
     for process in processes:
         process.kill()
@@ -118,12 +118,12 @@ def test_a_thousand_idle_peers_take_no_threads_and_little_memory(cluster, route,
 def test_a_ring_that_has_given_its_memory_back_carries_data_again(cluster):
     pair = grant(cluster.holder(), cluster.owner(), BULK + 1)
     for seed in range(2):
-        pair.local.fill(Noise(seed))
+        pair.local.fill(RandomBytes(seed))
         pair.write().wait()
-        assert not pair.owned.differs_from(Noise(seed))
-        pair.owned.fill(Noise(seed + 10))
+        assert not pair.owned.differs_from(RandomBytes(seed))
+        pair.owned.fill(RandomBytes(seed + 10))
         pair.read().wait()
-        assert not pair.local.differs_from(Noise(seed + 10))
+        assert not pair.local.differs_from(RandomBytes(seed + 10))
         assert eventually(lambda: shared_bytes(pair.owner.process) < MOST_IDLE_BYTES)
 
 

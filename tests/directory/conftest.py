@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 from crossdock.directory import Client, Server
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 
 # The server's timeout where a test waits for a worker to drop out.
 SHORT = 0.8
@@ -48,7 +48,7 @@ def serve(stack):
 
 @pytest.fixture
 def connect(stack):
-    return lambda address, **options: stack.enter_context(Client(address, **{"timeout": PATIENCE} | options))
+    return lambda address, **options: stack.enter_context(Client(address, **{"timeout": MAX_WAIT} | options))
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def freeze(process):
     os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOWAIT)
 
 
-def news(watch, timeout=PATIENCE):
+def news(watch, timeout=MAX_WAIT):
     return [("+" if change.joined else "-") + change.entry.name for change in watch.changes(timeout)]
 
 

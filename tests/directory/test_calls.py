@@ -9,7 +9,7 @@ import pytest
 from conftest import require_ipv6
 from crossdock.directory import Change, Client, Entry, Server, _table
 from crossdock.directory._client import FIRST_ANSWER_SECONDS
-from harness.waiting import PATIENCE, eventually, linger
+from harness.waiting import MAX_WAIT, eventually, pause_briefly
 
 from directory.conftest import names, news
 
@@ -39,7 +39,7 @@ def test_find_without_a_timeout_outlasts_the_clients(serve, connect):
         found = threads.submit(impatient.find, timeout=None)
         assert not wait([found], FIRST_ANSWER_SECONDS + 0.2).done
         connect(address).register("a", role="decode")
-        assert names(found.result(PATIENCE)) == ["a"]
+        assert names(found.result(MAX_WAIT)) == ["a"]
 
 
 def test_find_waits_for_the_count(serve, connect):
@@ -50,7 +50,7 @@ def test_find_waits_for_the_count(serve, connect):
     with ThreadPoolExecutor() as threads:
         found = threads.submit(client.find, role="decode", count=2, timeout=math.inf)
         client.register("b", role="decode")
-        assert names(found.result(PATIENCE)) == ["a", "b"]
+        assert names(found.result(MAX_WAIT)) == ["a", "b"]
 
 
 def test_a_watch_starts_from_those_present(serve, connect):
@@ -61,7 +61,7 @@ def test_a_watch_starts_from_those_present(serve, connect):
         client.register("other", role="prefill")
         assert news(watch, 0.05) == []
         client.register("a", role="decode", manifest=b"new")
-        assert watch.changes(PATIENCE) == [
+        assert watch.changes(MAX_WAIT) == [
             Change(Entry("a", "decode", b"old"), joined=False),
             Change(Entry("a", "decode", b"new"), joined=True),
         ]
@@ -112,7 +112,7 @@ def test_closing_ends_waiting_calls_and_frees_everything():
             threads.submit(client.find, name="nobody", timeout=math.inf),
             threads.submit(client.watch(name="nobody").changes, None),
         ]
-        linger()
+        pause_briefly()
     for call in calls:
         with pytest.raises(ValueError, match="closed"):
             call.result()
@@ -133,9 +133,9 @@ def test_a_full_directory_refuses_only_new_names(serve, connect, monkeypatch):
 
 
 def test_a_timeout_may_be_numpys(serve, connect):
-    client = connect(serve(timeout=np.float32(10)).address, timeout=np.float16(PATIENCE))
+    client = connect(serve(timeout=np.float32(10)).address, timeout=np.float16(MAX_WAIT))
     client.register("a", role="decode")
-    assert names(client.find(timeout=np.float16(PATIENCE))) == ["a"]
+    assert names(client.find(timeout=np.float16(MAX_WAIT))) == ["a"]
     assert news(client.watch(), np.float32(1)) == ["+a"]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from crossdock.directory import Client
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 
 from directory.conftest import names
 
@@ -46,7 +46,7 @@ for use in (use_client, use_server):
 
 def test_a_client_or_a_server_with_few_descriptors_works_or_says_why_not(serve, spawn):
     process = spawn(sys.executable, "-c", WITH_FEW_DESCRIPTORS, serve().address)
-    output, errors = process.communicate(timeout=PATIENCE)
+    output, errors = process.communicate(timeout=MAX_WAIT)
     assert (process.returncode, set(output.splitlines())) == (0, {"works", "explained"}), errors
 
 
@@ -82,10 +82,10 @@ def test_a_server_out_of_descriptors_sleeps_and_keeps_its_clients(stack, connect
     assert "out of descriptors; raise `ulimit -n`" in server.stderr.readline()
     before = sleeps_of_zeromq(server)
     assert eventually(lambda: sleeps_of_zeromq(server) > before + 2)
-    assert names(client.find(timeout=PATIENCE)) == ["a"]
+    assert names(client.find(timeout=MAX_WAIT)) == ["a"]
     if ending == "recovers":
         resource.prlimit(server.pid, resource.RLIMIT_NOFILE, limits)
-        assert names(connect(server.address).find(timeout=PATIENCE)) == ["a"]
+        assert names(connect(server.address).find(timeout=MAX_WAIT)) == ["a"]
     client.close()
     server.terminate()
-    assert server.wait(PATIENCE) == 0
+    assert server.wait(MAX_WAIT) == 0

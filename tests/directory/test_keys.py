@@ -8,7 +8,7 @@ import pytest
 import zmq
 from crossdock.directory import Client, Server, new_key
 from crossdock.directory._key_file import make_own_key, read_key
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 
 from directory.conftest import names
 
@@ -40,7 +40,7 @@ def test_a_client_without_a_key_is_not_served(serve):
         with socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
             socket.connect(f"tcp://{serve().address}")
             socket.send(b"")
-            assert monitor.poll(1000 * PATIENCE)
+            assert monitor.poll(1000 * MAX_WAIT)
             socket.disable_monitor()
         assert not socket.poll(0)
 

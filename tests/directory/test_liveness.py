@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import crossdock
 import pytest
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 
 from directory.conftest import SHORT, freeze, names, news
 
@@ -86,8 +86,8 @@ def test_after_a_restart_workers_return_and_only_the_dead_depart(
             process.wait()
         registered = threads.submit(client.register, "late", role="decode")
         serve(server.address, timeout=SHORT)
-        registered.result(PATIENCE)
-        assert names(found.result(PATIENCE)) == ["late"]
+        registered.result(MAX_WAIT)
+        assert names(found.result(MAX_WAIT)) == ["late"]
     seen = news(watch)
     while "-doomed" not in seen and (more := news(watch)):
         seen += more
@@ -124,5 +124,5 @@ def test_leaving_does_not_need_the_server(serve, connect):
 
 def test_a_forked_child_leaves_its_parents_client_and_server_alone(spawn):
     process = spawn(sys.executable, "-c", FORKER)
-    output, errors = process.communicate(timeout=PATIENCE)
+    output, errors = process.communicate(timeout=MAX_WAIT)
     assert (process.returncode, output.split()) == (0, ["True"] * 3 + ["parent", "0", "parent"]), errors

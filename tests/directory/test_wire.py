@@ -9,7 +9,7 @@ from crossdock._native import WIRE_VERSION
 from crossdock.directory import Entry, Server, new_key
 from crossdock.directory._key_file import make_own_key
 from crossdock.directory._keys import Keys
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
@@ -32,7 +32,7 @@ def raw(stack):
             keys.secure_client(socket)
         else:
             socket.curve_server, socket.curve_secretkey = True, keys._server
-        socket.rcvtimeo = int(1000 * PATIENCE)
+        socket.rcvtimeo = int(1000 * MAX_WAIT)
         stack.callback(socket.close, linger=0)
         return socket
 
@@ -90,7 +90,7 @@ def test_an_oversized_request_ends_only_its_connection(serve, connect, raw):
     with socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
         socket.connect(f"tcp://{address}")
         socket.send(bytes(1 << 20))
-        assert monitor.poll(1000 * PATIENCE)
+        assert monitor.poll(1000 * MAX_WAIT)
         socket.disable_monitor()
     assert connect(address).find(count=0) == []
 
@@ -134,7 +134,7 @@ def test_a_client_refuses_a_reply_of_another_format(connect, raw, version, error
         reply = {"version": version, "id": msgpack.unpackb(request)["id"], "status": "ok", "new": 1}
         router.send_multipart([peer, msgpack.packb(reply)])
         with pytest.raises(error, match=words):
-            found.result(PATIENCE)
+            found.result(MAX_WAIT)
 
 
 def test_only_clients_with_the_key_are_served(serve, connect):

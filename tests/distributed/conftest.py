@@ -2,7 +2,7 @@ import contextlib
 import itertools
 
 import pytest
-from harness.process import Flavour, Pool
+from harness.process import Pool, ProcessSpec
 
 from distributed import rank
 
@@ -17,7 +17,7 @@ class World:
 
     def form(self, size=3, device="cpu", transports=""):
         self.processes = self.processes or [
-            self._pool.take(Flavour(torch=device == "cuda")) for _ in range(size)
+            self._pool.take(ProcessSpec(torch=device == "cuda")) for _ in range(size)
         ]
         store = next(self._stores)
         for index, process in enumerate(self.processes):
@@ -55,7 +55,7 @@ class World:
             self.run(rank.leave, ranks=[index for index, each in enumerate(self.processes) if each.reusable])
         finally:
             for process in self.processes:
-                self._pool.give_back(process)
+                self._pool.release(process)
 
 
 @pytest.fixture(scope="package")

@@ -6,7 +6,7 @@ from datetime import timedelta
 import crossdock.distributed  # noqa: F401
 import torch
 import torch.distributed as dist
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -18,7 +18,7 @@ SMALL, MEDIUM, LARGE = 6, 20_000, 100_003
 def join(store, rank, size, transports):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CROSSDOCK_LISTEN="127.0.0.1", CROSSDOCK_TRANSPORTS=transports)
     dist.init_process_group(
-        "crossdock", f"file://{store}", timedelta(seconds=PATIENCE), world_size=size, rank=rank
+        "crossdock", f"file://{store}", timedelta(seconds=MAX_WAIT), world_size=size, rank=rank
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from crossdock.distributed import GroupError, RankTimeout
-from harness.waiting import PATIENCE, eventually, linger
+from harness.waiting import MAX_WAIT, eventually, pause_briefly
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
 
@@ -119,7 +119,7 @@ def post_and_wait_twice():
 
 def post_behind_a_slow_callback():
     gate = threading.Event()
-    summed(0).then(lambda _: gate.wait(PATIENCE))
+    summed(0).then(lambda _: gate.wait(MAX_WAIT))
     return gate, post_sum()
 
 
@@ -129,7 +129,7 @@ def test_a_collective_waits_for_earlier_callbacks_until_its_timeout(world, retur
     gate, work = first.run(post_behind_a_slow_callback)
     second.run(dist.all_reduce, torch.tensor(0))
     second.run(post_sum)
-    linger()
+    pause_briefly()
     assert not work.is_completed()
     if returns:
         gate.set()
@@ -182,7 +182,7 @@ def test_torchs_hooks_work_unchanged(world, device):
 
 
 def wait_for_each_other(count):
-    group, meeting = dist.group.WORLD, threading.Barrier(count, timeout=PATIENCE)
+    group, meeting = dist.group.WORLD, threading.Barrier(count, timeout=MAX_WAIT)
     futures = [
         group.recv(torch.zeros(1), 0).get_future().then(lambda _: meeting.wait()) for _ in range(count)
     ]

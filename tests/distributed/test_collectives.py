@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from crossdock.distributed._operation import Operation
 from crossdock.ep import ExpertGroup
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -182,7 +182,7 @@ def drop_the_input(device):
     with mock.patch.object(Operation, "device_has_finished", side_effect=polled.set):  # None: not yet
         work = reduce_scatter_single(output, tensor, async_op=True)
         del tensor
-        assert polled.wait(PATIENCE)
+        assert polled.wait(MAX_WAIT)
         assert not storage.expired()
     work.wait()
     assert output.tolist() == [1] * SMALL

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from crossdock.distributed import _exchange
-from harness.waiting import eventually, linger
+from harness.waiting import eventually, pause_briefly
 
 from distributed.rank import LARGE, SMALL, assert_same_bits, gloo, noise
 
@@ -146,7 +146,7 @@ def receive_the_last_first(group, count):
 def test_sends_of_any_size_wait_in_order_for_room_at_an_idle_receiver(narrow, count):
     (sender, ours), (receiver, theirs) = narrow
     works = sender.run(send_many, ours, count)
-    linger()
+    pause_briefly()
     assert receiver.run(unheard, theirs) <= 20
     assert not works[-1].is_completed()
     receiver.run(receive_the_last_first, theirs, count)

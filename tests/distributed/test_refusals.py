@@ -13,7 +13,7 @@ from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._group import ProcessGroup
 from crossdock.distributed._messages import DATA, FAREWELL, RECEIPT, Message
 from harness.tickets import _resealed
-from harness.waiting import eventually, linger
+from harness.waiting import eventually, pause_briefly
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DeviceMesh, DTensor
 
@@ -168,8 +168,8 @@ def test_a_rank_that_is_late_or_frozen_for_a_while_is_waited_for(world):
     with second.frozen():
         first.send(sum_ones)
         for _ in range(3):
-            linger()
-    linger()
+            pause_briefly()
+    pause_briefly()
     assert second.run(sum_ones) == first.receive() == [2]
 
 
@@ -204,7 +204,7 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others(world):
     first, second = world.form(2).processes
     work = first.run(post_barrier)
     first.send(work.wait)
-    linger()
+    pause_briefly()
     first.interrupt()
     assert isinstance(world.outcome(first), KeyboardInterrupt)
     assert work.is_completed()
@@ -218,7 +218,7 @@ def test_a_rank_that_has_left_fails_only_what_needs_it(world):
     third.run(leave)
     assert first.run(dist.recv, torch.zeros(1)) == 2
     first.send(dist.recv, torch.zeros(1))
-    linger()
+    pause_briefly()
     second.run(dist.send, torch.zeros(1), 0)
     assert first.receive() == 1
     with pytest.raises(RankLost, match="rank 2 has left"):

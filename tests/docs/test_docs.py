@@ -14,7 +14,7 @@ import typer
 from crossdock.cli import app
 from crossdock.metrics import Collector
 from harness import network
-from harness.process import Flavour, Process
+from harness.process import Process, ProcessSpec
 
 from docs import doc_examples, doc_names
 
@@ -47,7 +47,7 @@ def reader():
         except network.Unavailable as reason:
             pytest.skip(f"cannot make network namespaces: {reason}")
         environment = "env", "CUDA_VISIBLE_DEVICES=", "GLOO_SOCKET_IFNAME=lo"
-        process = Process(Flavour(launcher=(*host.launcher, *environment)))
+        process = Process(ProcessSpec(launcher=(*host.launcher, *environment)))
         stack.callback(process.kill)
         yield process
 

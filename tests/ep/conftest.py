@@ -3,7 +3,7 @@ import itertools
 import sys
 
 import pytest
-from harness.process import Flavour, Pool
+from harness.process import Pool, ProcessSpec
 
 from ep.member import Member
 
@@ -30,7 +30,7 @@ class Team:
         return next(self._stores)
 
     def new_process(self, spec):
-        return self._pool.take(Flavour(torch=spec.device == "cuda", launcher=self.launcher))
+        return self._pool.take(ProcessSpec(torch=spec.device == "cuda", launcher=self.launcher))
 
     def form(self, spec, overrides=None):
         """`overrides` has other arguments for some ranks. Returns each rank's Member, or its error."""
@@ -98,7 +98,7 @@ class Team:
                 self.run(step, ranks=living)
         finally:
             for process in self.processes:
-                self._pool.give_back(process)
+                self._pool.release(process)
             self.processes, self.members = [], []
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from crossdock.ep import ExpertGroup
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 
 from ep import reference
 
@@ -31,7 +31,7 @@ class Spec:
     mask_failures: bool = False
     nodes: tuple[int, ...] | None = None
     transports: tuple[str, ...] | None = None
-    timeout: float | None = PATIENCE
+    timeout: float | None = MAX_WAIT
 
 
 def process_group(store, rank, ranks):

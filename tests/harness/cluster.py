@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import crossdock
 
-from harness import helper, inside
+from harness import helper, in_helper
 from harness.memory import Memory
 from harness.network import split_address
-from harness.process import Flavour, Handle
+from harness.process import Handle, ProcessSpec
 from harness.relay import Relay
 from harness.routes import Network
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 
 
 class Node(Handle):
@@ -29,7 +29,7 @@ class Node(Handle):
         return self.run(helper.make_buffer, self, memory or self.memory, nbytes, contents)
 
     def collect(self, count, prefix=b""):
-        return self.run(inside.collect, self, count, prefix)
+        return self.run(in_helper.collect, self, count, prefix)
 
     def warnings(self):
         return self.run(helper.logged_warnings, self)
@@ -53,10 +53,10 @@ class Grant:
         return self.holder.read(self.remote, self.local.span, **options)
 
     def keep_writing(self):
-        return self.holder.run(inside.Traffic, self.holder.write, self.local.span, self.remote)
+        return self.holder.run(in_helper.Traffic, self.holder.write, self.local.span, self.remote)
 
     def keep_reading(self):
-        return self.holder.run(inside.Traffic, self.holder.read, self.remote, self.local.span)
+        return self.holder.run(in_helper.Traffic, self.holder.read, self.remote, self.local.span)
 
 
 def grant(holder, owner, nbytes, *, local=None, owned=None, access="rw", freeze_owner=False):
@@ -68,11 +68,11 @@ def grant(holder, owner, nbytes, *, local=None, owned=None, access="rw", freeze_
     return Grant(holder, owner, local_buffer, owned_buffer, ticket, holder.open(ticket))
 
 
-def meet(holder, owner):
+def connect_peers(holder, owner):
     """Pairs two endpoints. Returns the owner as the holder's peer."""
     peer = holder.open(owner.export({})).peer
-    holder.notify(peer, b"meet").wait()
-    assert owner.collect(1, b"meet") == [b"meet"]
+    holder.notify(peer, b"hello").wait()
+    assert owner.collect(1, b"hello") == [b"hello"]
     return peer
 
 
@@ -90,7 +90,7 @@ class Cluster:
         self._pool = pool
         self._processes = []
         self._relays = []
-        pool.prepare(self._flavour(route.local, 0), self._flavour(route.remote, 1))
+        pool.prepare(self._spec(route.local, 0), self._spec(route.remote, 1))
 
     def holder(self, name="prefill", **options):
         return self._node(name, 0, **{"memory": self.route.local, **options})
@@ -99,7 +99,7 @@ class Cluster:
         return self._node(name, 1, **{"memory": self.route.remote, **options})
 
     def process(self, memory=Memory.HOST, side=0):
-        self._processes.append(self._pool.take(self._flavour(memory, side)))
+        self._processes.append(self._pool.take(self._spec(memory, side)))
         return self._processes[-1]
 
     def options(self, side=0):
@@ -107,7 +107,7 @@ class Cluster:
         listen = self.hosts[side].address if self.hosts else self.route.network.value
         if self.route.network is Network.ISOLATED:
             listen = Network.IPV4.value
-        return {"listen": listen, "transports": self.route.transports, "timeout": PATIENCE}
+        return {"listen": listen, "transports": self.route.transports, "timeout": MAX_WAIT}
 
     def relayed_owner(self, holder):
         """Returns an owner that `holder` can reach only through a Relay, and that relay.
@@ -123,8 +123,8 @@ class Cluster:
         self._relays += [relay, last_hop]
         return owner, relay
 
-    def _flavour(self, memory, side):
-        return Flavour(
+    def _spec(self, memory, side):
+        return ProcessSpec(
             torch=memory.on_device,
             expandable_segments=memory is Memory.TORCH_EXPANDABLE,
             launcher=self.hosts[side].launcher if self.hosts else (),
@@ -141,7 +141,7 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             for process in reversed(self._processes):
                 process.thaw()
-                stack.callback(lambda process=process: damage.extend(self._pool.give_back(process)))
+                stack.callback(lambda process=process: damage.extend(self._pool.release(process)))
             for relay in self._relays:
                 relay.close()
         assert not damage

@@ -37,7 +37,7 @@ class Memory(Enum):
 
 
 @dataclass(frozen=True)
-class Noise:
+class RandomBytes:
     """Random bytes that any process can make again. A shorter run is a prefix of a longer one."""
 
     seed: int
@@ -47,8 +47,8 @@ class Noise:
 
 
 def as_array(contents, nbytes):
-    """Contents are a byte to repeat, a Noise or an array."""
-    if isinstance(contents, Noise):
+    """Contents are a byte to repeat, a RandomBytes or an array."""
+    if isinstance(contents, RandomBytes):
         return contents.take(nbytes)
     return np.broadcast_to(np.asarray(contents, np.uint8), nbytes)
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from harness import helper, inside
-from harness.waiting import PATIENCE
+from harness import helper, in_helper
+from harness.waiting import MAX_WAIT
 
-REPLY_SECONDS = 4 * PATIENCE
+REPLY_SECONDS = 4 * MAX_WAIT
 
 
 class HelperFailed(Exception):
@@ -30,8 +30,8 @@ class HelperTraceback(Exception):
 
 
 @dataclass(frozen=True)
-class Flavour:
-    """What is fixed when a process starts. Processes of one flavour are interchangeable."""
+class ProcessSpec:
+    """What is fixed when a process starts. Processes of one spec are interchangeable."""
 
     torch: bool = False
     expandable_segments: bool = False
@@ -88,15 +88,15 @@ class _Pickler(pickle.Pickler):
 
 
 class Process:
-    def __init__(self, flavour):
-        self.flavour = flavour
+    def __init__(self, spec):
+        self.spec = spec
         self.reusable = True
         request_read, request_write = os.pipe()
         reply_read, reply_write = os.pipe()
-        arguments = [str(request_read), str(reply_write), str(int(flavour.torch))]
+        arguments = [str(request_read), str(reply_write), str(int(spec.torch))]
         self._child = subprocess.Popen(
-            [*flavour.launcher, sys.executable, "-c", "from harness.helper import main; main()", *arguments],
-            env=flavour.environment(),
+            [*spec.launcher, sys.executable, "-c", "from harness.helper import main; main()", *arguments],
+            env=spec.environment(),
             stdin=subprocess.DEVNULL,
             pass_fds=(request_read, reply_write),
         )
@@ -113,8 +113,8 @@ class Process:
         return self.receive()
 
     def start(self, function, /, *args, **kwargs):
-        """As `run`, in a new thread. Returns the handle of an `inside.Background`."""
-        return self.run(inside.Background, function, *args, **kwargs)
+        """As `run`, in a new thread. Returns the handle of an `in_helper.Background`."""
+        return self.run(in_helper.Background, function, *args, **kwargs)
 
     def send(self, function, /, *args, **kwargs):
         assert not self._owes_reply, f"process {self.pid} is still busy with an earlier call"
@@ -155,7 +155,7 @@ class Process:
             self.thaw()
 
     @contextlib.contextmanager
-    def stuttering(self):
+    def slowed(self):
         """Makes the process slow, by freezing it for most of the time."""
         finished = threading.Event()
 
@@ -178,7 +178,7 @@ class Process:
         with tempfile.TemporaryDirectory() as folder:
             fifo = os.path.join(folder, "gate")
             os.mkfifo(fifo)
-            self.send(inside.hold_gil_while_open, fifo)
+            self.send(in_helper.hold_gil_while_open, fifo)
             with open(fifo, "wb"):
                 yield
             self.receive()
@@ -195,7 +195,7 @@ class Process:
 
     def exit_status(self):
         self.reusable = False
-        return self._child.wait(PATIENCE)
+        return self._child.wait(MAX_WAIT)
 
     def resident_bytes(self):
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -245,19 +245,19 @@ class Pool:
     def __init__(self):
         self._idle = []
 
-    def prepare(self, *flavours):
+    def prepare(self, *specs):
         """Starts what is missing, so that the processes load side by side."""
-        ready = [self.take(flavour) for flavour in flavours]
+        ready = [self.take(spec) for spec in specs]
         self._idle[:0] = ready
 
-    def take(self, flavour):
+    def take(self, spec):
         for process in self._idle:
-            if process.flavour == flavour:
+            if process.spec == spec:
                 self._idle.remove(process)
                 return process
-        return Process(flavour)
+        return Process(spec)
 
-    def give_back(self, process):
+    def release(self, process):
         try:
             return process.reset()
         finally:

@@ -57,7 +57,9 @@ TCP_NAMESPACES = Route(
 )
 
 # As between the containers of one host, or the hosts of one NVLink domain: mapped, with no local socket.
-CUDA_AFAR = Route("cuda-afar", "cuda_ipc", "kernel", CUDA, CUDA, network=Network.NAMESPACES, variant=True)
+CUDA_NAMESPACES = Route(
+    "cuda-namespaces", "cuda_ipc", "kernel", CUDA, CUDA, network=Network.NAMESPACES, variant=True
+)
 
 # Each side has two NICs of its own, so that every byte crosses the virtual switch.
 RDMA = Route(
@@ -85,7 +87,7 @@ ROUTES = [
     Route("cuda-allocated", "cuda_ipc", "kernel", ALLOCATED, ALLOCATED, variant=True),
     Route("cuda-to-pinned", "cuda_ipc", "kernel", CUDA, PINNED, variant=True),
     Route("pinned-to-cuda", "cuda_ipc", "kernel", PINNED, CUDA, variant=True),
-    CUDA_AFAR,
+    CUDA_NAMESPACES,
     Route("cuda-to-host", "shm", "ring", CUDA, HOST),
     Route("host-to-cuda", "shm", "ring", HOST, CUDA),
     Route("cuda-over-tcp", "tcp", "stream", CUDA, CUDA, ONLY_TCP),

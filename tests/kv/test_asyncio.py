@@ -6,7 +6,7 @@ import contextlib
 import pytest
 from crossdock import kv
 from harness.routes import MAPPED, on_route
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 
 from kv.conftest import large_receives
 from kv.rank import connect, outcome
@@ -65,8 +65,8 @@ def test_several_tasks_may_drive_one_hand_off(here):
         received = receiver.other.receive("r", BLOCKS)
         tasks = [asyncio.create_task(received) for _ in range(2)]
         await asyncio.sleep(0)
-        await asyncio.wait_for(asyncio.gather(*tasks, sender.other.send("r", BLOCKS)), PATIENCE)
-        await asyncio.wait_for(received, PATIENCE)
+        await asyncio.wait_for(asyncio.gather(*tasks, sender.other.send("r", BLOCKS)), MAX_WAIT)
+        await asyncio.wait_for(received, MAX_WAIT)
         return received.nbytes
 
     assert asyncio.run(main()) > 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from crossdock import kv
 from harness.routes import MAPPED, TCP, on_routes
-from harness.waiting import PATIENCE, eventually, linger
+from harness.waiting import MAX_WAIT, eventually, pause_briefly
 
 from kv.rank import connect, outcome
 
@@ -37,13 +37,13 @@ def test_nothing_looks_at_a_hand_off_while_it_waits(here, steps):
 
     def hand_off(mode):
         sent = sender.other.send(mode, BLOCKS, mode=mode)
-        receiver.other.receive(mode, BLOCKS).wait(PATIENCE)
-        sent.wait(PATIENCE)
+        receiver.other.receive(mode, BLOCKS).wait(MAX_WAIT)
+        sent.wait(MAX_WAIT)
 
     hand_off("push")
     pending = sender.worker._office.mail.pending
     assert eventually(lambda: not pending._added and not pending._watched)
-    linger()
+    pause_briefly()
     steps.clear()
     heartbeats = sender.endpoint.stats()["transfers"]["started"]
     assert eventually(lambda: sender.endpoint.stats()["transfers"]["started"] > heartbeats)
@@ -82,7 +82,7 @@ class SlowToStop:
         return getattr(self._transfer, name)
 
     def cancel(self, *, wait=True):
-        return self.may_stop.wait(PATIENCE if wait else 0)
+        return self.may_stop.wait(MAX_WAIT if wait else 0)
 
     def done(self):
         return self.may_stop.is_set()
@@ -102,7 +102,7 @@ def test_an_abort_whose_transfer_is_slow_to_stop_holds_up_no_other_hand_off(here
     assert eventually(lambda: sent._exchange.error)
 
     sender.other.send("other", BLOCKS)
-    receiver.other.receive("other", BLOCKS).wait(PATIENCE / 2)
+    receiver.other.receive("other", BLOCKS).wait(MAX_WAIT / 2)
     assert not sent.done()
     slow.may_stop.set()
     sender.worker._office.submit(sent._exchange.settle)
@@ -132,7 +132,7 @@ def test_messages_that_timed_out_are_not_raised_by_the_endpoints_close(pair):
     with receiver.process.frozen():
         sender.other.send("r", BLOCKS).abort()
         assert eventually(lambda: sender.endpoint.stats()["transfers"]["active"] == 0)
-        linger()
+        pause_briefly()
         assert sender.process.run(close_and_count_transfers, sender) == 0
 
 

@@ -8,7 +8,7 @@ import crossdock
 import pytest
 from crossdock import kv
 from harness.routes import CROSS_MEMORY, MAPPED, TCP, on_route, on_routes
-from harness.waiting import PATIENCE, eventually, linger
+from harness.waiting import MAX_WAIT, eventually, pause_briefly
 
 from kv.conftest import device_of, large_receives
 from kv.rank import Rank, Shape, connect, outcome
@@ -65,12 +65,12 @@ def test_speculative_parts_commit_together_across_pipeline_stages(here, mode):
         sent.append(rank.other.send("r", own, mode=mode, stream=True, checksum=["target"]))
         sent[-1].ready(part="target")
         sent[-1].ready(part="mamba")
-    linger()
+    pause_briefly()
     assert not any(handoff.done() for handoff in sent + received)
     for handoff in sent:
         handoff.ready()
     for handoff in sent + received:
-        handoff.wait(PATIENCE)
+        handoff.wait(MAX_WAIT)
     for rank in receivers:
         rank.expect("r", places)
         assert rank.matches()
@@ -165,12 +165,12 @@ def test_renewing_the_oldest_lease_hides_no_other_expiry(local, renewer):
     ]
 
     def renew_and_look():
-        oldest.renew(PATIENCE) if renewer == "sender" else receiver.other.renew("r0", PATIENCE)
+        oldest.renew(MAX_WAIT) if renewer == "sender" else receiver.other.renew("r0", MAX_WAIT)
         return all(handoff.done() for handoff in others)
 
     assert eventually(renew_and_look)
     assert all(isinstance(handoff.error, kv.Expired) for handoff in others)
-    assert eventually(lambda: not receiver.other.renew("r1", PATIENCE))
+    assert eventually(lambda: not receiver.other.renew("r1", MAX_WAIT))
     receiver.other.receive("r0", kv.Blocks([0])).wait()
     oldest.wait()
 
@@ -194,12 +194,12 @@ def test_giving_up_before_the_other_side_begins_fails_it_at_once(local, mode, fi
         receiver.other.decline("r") if first == "decline" else receiver.other.receive("r", BLOCKS).abort()
         late = send()
     with pytest.raises(kv.Aborted):
-        late.wait(PATIENCE)
+        late.wait(MAX_WAIT)
 
     # Nothing of that is left to spoil the name.
     again = send()
-    receiver.other.receive("r", BLOCKS).wait(PATIENCE)
-    again.wait(PATIENCE)
+    receiver.other.receive("r", BLOCKS).wait(MAX_WAIT)
+    again.wait(MAX_WAIT)
 
 
 @on_some_routes
@@ -318,8 +318,8 @@ def test_the_sender_succeeds_though_the_receiver_closes_the_moment_that_it_has_a
     received = receiver.other.receive("r", BLOCKS)
     received._exchange.ended.then(receiver.endpoint.close)
     sent = sender.other.send("r", BLOCKS, mode=mode)
-    sent.wait(PATIENCE)
-    received.wait(PATIENCE)
+    sent.wait(MAX_WAIT)
+    received.wait(MAX_WAIT)
     assert sent.nbytes == received.nbytes > 0
 
 

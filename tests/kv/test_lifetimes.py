@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from crossdock import kv
 from harness.routes import MAPPED, on_route
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 
 from kv.rank import Rank, Shape, connect, outcome
 
@@ -67,18 +67,18 @@ def test_ctrl_c_and_signal_handlers_break_nothing(cluster):
     assert first.run(hand_off_under_interrupts, sender, receiver)
     assert eventually(lambda: sender.tickets() == receiver.tickets() == 0)
     sender.other.send("last", BLOCKS)
-    receiver.other.receive("last", BLOCKS).wait(PATIENCE)
+    receiver.other.receive("last", BLOCKS).wait(MAX_WAIT)
 
 
 def test_the_application_gets_its_own_notifications_and_no_others(here):
     sender, receiver = here(), here()
     connect([sender], [receiver])
     heard = []
-    listener = threading.Thread(target=lambda: heard.extend(receiver.endpoint.notifications(PATIENCE)))
+    listener = threading.Thread(target=lambda: heard.extend(receiver.endpoint.notifications(MAX_WAIT)))
     listener.start()
     for request in "abcdef":
         sender.other.send(request, BLOCKS)
-        receiver.other.receive(request, BLOCKS).wait(PATIENCE)
+        receiver.other.receive(request, BLOCKS).wait(MAX_WAIT)
     sender.endpoint.notify(sender.endpoint.open(receiver.endpoint.export({})).peer, b"\0mine")
     listener.join()
     assert [note.payload for note in heard] == [b"\0mine"]
@@ -104,7 +104,7 @@ def test_a_dropped_worker_finishes_its_hand_offs_and_then_goes(endpoint, here):
     sender.other.send("r", BLOCKS)
     del sender
     gc.collect()
-    receiver.other.receive("r", BLOCKS).wait(PATIENCE)
+    receiver.other.receive("r", BLOCKS).wait(MAX_WAIT)
     receiver.expect("r", BLOCKS)
     assert receiver.matches()
     assert eventually(lambda: endpoint.stats()["regions"] == endpoint.stats()["tickets"] == 0)
@@ -131,5 +131,5 @@ def test_a_request_may_have_more_blocks_than_a_span(endpoint, mode):
         sent = sender.connect(receiver.manifest).send("r", kv.Blocks(table), mode=mode, stream=True)
         sent.ready(range(10, 20))
         sent.ready()
-        receiver.connect(sender.manifest).receive("r", kv.Blocks(table[::-1])).wait(PATIENCE)
+        receiver.connect(sender.manifest).receive("r", kv.Blocks(table[::-1])).wait(MAX_WAIT)
     assert np.array_equal(target[:, table[::-1]], source[:, table])

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from crossdock import kv
 from crossdock._native import WIRE_VERSION
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 
 from kv.rank import Shape, connect
 
@@ -65,11 +65,11 @@ def test_arguments_are_taken_in_the_forms_that_the_endpoint_takes(here, kind):
     sender.connect(kind(receiver.worker.manifest))
     receiver.connect(kind(sender.worker.manifest))
     for request, checksum in (("a", np.True_), ("b", "kv")):
-        sent = sender.other.send(request, kv.Blocks([1]), lease=np.float32(PATIENCE), checksum=checksum)
-        sent.renew(np.int64(PATIENCE))
-        receiver.other.renew(request, np.float16(PATIENCE))
-        receiver.other.receive(request, kv.Blocks([1]), lease=np.array(PATIENCE)).wait(np.uint8(PATIENCE))
-        sent.wait(PATIENCE)
+        sent = sender.other.send(request, kv.Blocks([1]), lease=np.float32(MAX_WAIT), checksum=checksum)
+        sent.renew(np.int64(MAX_WAIT))
+        receiver.other.renew(request, np.float16(MAX_WAIT))
+        receiver.other.receive(request, kv.Blocks([1]), lease=np.array(MAX_WAIT)).wait(np.uint8(MAX_WAIT))
+        sent.wait(MAX_WAIT)
 
 
 def test_all_ranks_must_be_given_once(here):
@@ -144,7 +144,7 @@ def test_a_bad_request_is_refused_before_anything_moves(here, blocks, options, w
     with pytest.raises((ValueError, TypeError), match=words):
         sender.other.send("r", blocks, **options)
     sender.other.send("r", kv.Blocks([1]))
-    receiver.other.receive("r", kv.Blocks([1])).wait(PATIENCE)
+    receiver.other.receive("r", kv.Blocks([1])).wait(MAX_WAIT)
 
 
 def test_a_name_or_a_layer_cant_be_used_twice(here):
@@ -152,13 +152,13 @@ def test_a_name_or_a_layer_cant_be_used_twice(here):
     connect([sender], [receiver])
     sent = sender.other.send("r", kv.Blocks([1]), stream=True)
     with pytest.raises(crossdock.Error, match="under way"):
-        sender.other.send("r", kv.Blocks([2])).wait(PATIENCE)
+        sender.other.send("r", kv.Blocks([2])).wait(MAX_WAIT)
     sent.ready(1)
     for layers in (1, 3, range(2), range(1 << 60)):
         with pytest.raises(ValueError, match="ready already, or is not this rank's"):
             sent.ready(layers)
     sent.ready()
-    receiver.other.receive("r", kv.Blocks([1])).wait(PATIENCE)
+    receiver.other.receive("r", kv.Blocks([1])).wait(MAX_WAIT)
 
 
 def test_damaged_manifests_are_refused_or_harmless(here):
@@ -220,10 +220,10 @@ def test_a_message_that_makes_no_sense_fails_only_its_hand_off(here, caplog, lie
     receiver.endpoint.notify(peer, prefix + b"\xc1")
     receiver.endpoint.notify(peer, prefix + msgpack.packb(header | lie))
     with pytest.raises(crossdock.Error, match="the hand-off failed"):
-        victim.wait(PATIENCE)
+        victim.wait(MAX_WAIT)
     assert eventually(lambda: "ignoring a message" in caplog.text)
-    receiver.other.receive("other", kv.Blocks([1])).wait(PATIENCE)
-    bystander.wait(PATIENCE)
+    receiver.other.receive("other", kv.Blocks([1])).wait(MAX_WAIT)
+    bystander.wait(MAX_WAIT)
 
 
 def test_it_needs_neither_zmq_nor_torch_and_exits_with_nothing_closed():
@@ -240,5 +240,5 @@ itself.receive("r", kv.Blocks([1])).wait()
 itself.receive("never", kv.Blocks([1]))
 print("done")
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=MAX_WAIT)
     assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")

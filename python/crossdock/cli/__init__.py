@@ -1,29 +1,29 @@
-"""The `crossdock` command."""
+"""The `crossdock` command. Each subcommand has a module or a folder of its name."""
 
 import logging
 
 import typer
 
 import crossdock
-from crossdock.cli import deep_ep, nixl
-from crossdock.cli.bench import bench
-from crossdock.cli.bench_ep import ep
-from crossdock.cli.check import check
-from crossdock.cli.demo import demo
-from crossdock.cli.directory import directory
-from crossdock.cli.info import info
+from crossdock.cli import deep_ep, directory, info, nixl
+from crossdock.cli.bench.command import bench_transfers
+from crossdock.cli.bench.ep_command import bench_ep
+from crossdock.cli.check.command import check_transports
+from crossdock.cli.demo.command import run_demo
 from crossdock.cli.output import ERROR_PREFIX, errors, one_line
+
+_bench = typer.Typer()
+_bench.callback(invoke_without_command=True)(bench_transfers)
+_bench.command("ep")(bench_ep)
 
 app = typer.Typer(
     help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in (info, check, demo, directory):
-    app.command()(command)
-
-benchmarks = typer.Typer()
-benchmarks.callback(invoke_without_command=True)(bench)
-benchmarks.command()(ep)
-app.add_typer(benchmarks, name="bench")
+app.command("info")(info.info)
+app.command("check")(check_transports)
+app.command("demo")(run_demo)
+app.command("directory")(directory.directory)
+app.add_typer(_bench, name="bench")
 app.add_typer(nixl.app, name="nixl")
 app.add_typer(deep_ep.app, name="deep-ep")
 

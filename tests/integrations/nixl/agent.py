@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from crossdock.cli.nixl import PLUGIN
-from harness.memory import Noise, address_of, bare_tensor, difference, load, store
+from harness.memory import RandomBytes, address_of, bare_tensor, difference, load, store
 from harness.routes import CROSS_MEMORY, TCP, on_routes
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 
 LAYERS, SLOTS, BLOCK = 3, 256, 8192
 LAYER_BYTES = SLOTS * BLOCK
@@ -20,7 +20,7 @@ on_host_and_gpu = on_routes(
 
 def contents(seed):
     """By layer and slot."""
-    return Noise(seed).take(LAYERS * LAYER_BYTES).reshape(LAYERS * SLOTS, BLOCK)
+    return RandomBytes(seed).take(LAYERS * LAYER_BYTES).reshape(LAYERS * SLOTS, BLOCK)
 
 
 class Agent:
@@ -72,7 +72,7 @@ class Agent:
 
     def finish(self, request, state="PROC"):
         """Returns "DONE", or the name of NIXL's exception."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + MAX_WAIT
         try:
             while state == "PROC" and time.monotonic() < deadline:
                 time.sleep(0.0005)

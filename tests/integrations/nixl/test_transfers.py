@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from harness.routes import CROSS_MEMORY, TCP, on_route
-from harness.waiting import eventually, linger
+from harness.waiting import eventually, pause_briefly
 
 from integrations.nixl.agent import (
     BLOCK,
@@ -119,7 +119,7 @@ def test_a_post_never_blocks_and_a_released_read_from_a_frozen_peer_never_lands(
         request.release()
         decode.fill(7)
     assert decode.move("WRITE", "prefill", [0], [0]) == "DONE"
-    linger()
+    pause_briefly()
     assert not decode.differs_from(contents(7))
 
 

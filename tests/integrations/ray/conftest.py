@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 
 import pytest
-from harness.process import Flavour, Process
+from harness.process import Process, ProcessSpec
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def actors(unshare):
 
     # Not tmp_path: the names of Ray's sockets would be too long.
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as scratch:
-        process = Process(Flavour(launcher=unshare))
+        process = Process(ProcessSpec(launcher=unshare))
         try:
             yield process.run(driver.Actors, scratch)
             process.run(driver.stop)

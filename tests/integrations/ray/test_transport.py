@@ -10,7 +10,7 @@ pytest.importorskip("ray")
 import crossdock.ray
 import ray
 import torch
-from harness.waiting import PATIENCE, eventually
+from harness.waiting import MAX_WAIT, eventually
 from ray.experimental import set_target_device_for_ref, set_target_for_ref, wait_tensor_freed
 from ray.experimental.rdt.util import get_tensor_transport_manager
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -278,7 +278,7 @@ def test_a_tensor_that_ray_calls_freed_can_no_longer_be_read(actors):
     parcel = transport().extract_tensor_transport_metadata(ref.hex(), [tensor])  # as a retried task does
     same(on(actors.reader, receive, parcel), [tensor])
     del ref
-    wait_tensor_freed(tensor, PATIENCE)
+    wait_tensor_freed(tensor, MAX_WAIT)
     with pytest.raises(crossdock.AccessDenied):
         on(actors.reader, receive, parcel)
 

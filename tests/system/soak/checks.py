@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from harness.memory import KIB, MIB, Buffer, Memory, Noise, difference
+from harness.memory import KIB, MIB, Buffer, Memory, RandomBytes, difference
 from numpy.lib.stride_tricks import sliding_window_view
 
 SMALL, LARGE = 256 * KIB, 6 * MIB
@@ -20,7 +20,7 @@ def require(condition, complaint):
 
 
 def noise(rng):
-    return Noise(rng.getrandbits(63))
+    return RandomBytes(rng.getrandbits(63))
 
 
 def require_one_of(actual, candidates):

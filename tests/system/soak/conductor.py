@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from harness import inside
+from harness import in_helper
 from harness.memory import KIB, MIB
-from harness.process import Flavour, Process
+from harness.process import Process, ProcessSpec
 
 from system.soak.checks import FORMS, require
 from system.soak.member import HANG_SECONDS, TIMEOUT, Member, footprint
@@ -99,7 +99,7 @@ class Soak:
     def _launch(self, seat):
         # With more arenas, malloc_trim leaves free memory resident, which would hide a leak or look like one.
         launcher = (*self._hosts[SEATS[seat].host].launcher, "env", "MALLOC_ARENA_MAX=1")
-        self._processes[seat] = Process(Flavour(launcher=launcher))
+        self._processes[seat] = Process(ProcessSpec(launcher=launcher))
 
     def _join(self, seat):
         process, place = self._processes[seat], SEATS[seat]
@@ -190,7 +190,7 @@ class Soak:
         if fault == "kill":
             process.kill()
             self._launch(victim)
-            restart = inside.Background(self._rejoin, victim)
+            restart = in_helper.Background(self._rejoin, victim)
             self._mending[victim] = restart.done, restart.result
         elif fault.endswith("freeze"):
             process.freeze()
@@ -198,7 +198,7 @@ class Soak:
         elif fault.endswith("cut"):
             self._hosts[0].set_link("down")
             self._mending["link"] = due, lambda: self._hosts[0].set_link("up")
-        elif not process.run(inside.cut_connections):
+        elif not process.run(in_helper.cut_connections):
             return
         self.counts[f"fault: {fault}"] += 1
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import crossdock
 import numpy as np
 from crossdock import kv
-from harness.memory import Buffer, Memory, Noise
-from harness.waiting import linger
+from harness.memory import Buffer, Memory, RandomBytes
+from harness.waiting import pause_briefly
 
 from system.soak.checks import LARGE, SMALL, Arenas, Shape, require, require_one_of
 from system.soak.pages import LAYERS, TOKENS, Share, values_of
@@ -56,7 +56,7 @@ class HandOffPlan:
     request: str
     start: int
     tokens: int
-    contents: Noise
+    contents: RandomBytes
 
 
 def ended(transfers):
@@ -107,7 +107,7 @@ class Side:
 
     def close(self):
         self.line.close()
-        linger()
+        pause_briefly()
         self.arenas.close()
         self.share.require_untouched()
 

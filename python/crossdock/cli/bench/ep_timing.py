@@ -74,7 +74,7 @@ def repeated(step: Callable[[], object], count: int) -> Callable[[], None]:
 
 class _Case:
     def __init__(self, setup: Setup, device: torch.device, phase: str, tokens: int, **options: Any) -> None:
-        self.phase, self.device = phase, device
+        self.phase, self.device, self.expands = phase, device, options.get("expand", True)
         self.group = ExpertGroup(
             None,
             setup.experts,
@@ -107,7 +107,7 @@ class _Case:
 
     def figure(self, what: str, seconds: float, row_bytes: list[int], trips: int, **more: Any) -> Figure:
         """`row_bytes` has an item for each dispatch or combine that was timed."""
-        group, expands = self.group, self.group._routing.expand
+        group, expands = self.group, self.expands
         crossings = self.reached.sum() - self.reached[:, group.rank].sum()
         totals = torch.tensor([int(crossings), self.experts.numel() if expands else int(self.reached.sum())])
         dist.all_reduce(totals)

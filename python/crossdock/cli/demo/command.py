@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from crossdock._demo.job import Job, Outcome, Recipe
 from crossdock._extras import needs_extra
-from crossdock.cli.meeting import Transports
+from crossdock.cli.bootstrap import Transports
+from crossdock.cli.demo.job import Job, Outcome, Recipe
 from crossdock.cli.output import JsonFlag, console, errors, in_bytes, print_json, print_table, printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +24,7 @@ class Mode(Enum):
 TpSize = Annotated[int, typer.Option(min=1, max=8, help="How many processes share this side's KV heads.")]
 
 
-def demo(
+def run_demo(
     model: Annotated[
         str | None, typer.Option(help=f"A name or folder for transformers; {MODEL} by default.")
     ] = None,
@@ -46,7 +46,7 @@ def demo(
     if not prompt:
         raise typer.BadParameter("the prompt is empty")
     with errors.status("Importing torch"), needs_extra("the demo", "demo"):
-        from crossdock._demo import launch
+        from crossdock.cli.demo import launch
 
         device = launch.prepare(device)
     recipe = Recipe(model if model or random_weights else MODEL, random_weights, device)

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 import crossdock
-from crossdock.cli import meeting
+from crossdock.cli import bootstrap
+from crossdock.cli.check.verification import Outcome, Scratch, digest, try_transport
 from crossdock.cli.output import JsonFlag, errors, print_json, print_table, printable
-from crossdock.cli.trial import Outcome, Scratch, digest, try_transport
 
 MAX_LINE_BYTES = 1 << 16
 GPU_ONLY = ("cuda_ipc", "nccl")
@@ -91,18 +91,18 @@ def _report(outcomes: list[Outcome], as_json: bool) -> None:
     )
 
 
-def check(
-    listen: meeting.Listen = None,
-    connect: meeting.Connect = None,
+def check_transports(
+    listen: bootstrap.Listen = None,
+    connect: bootstrap.Connect = None,
     device: Annotated[
         str | None, typer.Option(help="cuda:N, or cpu to leave the GPU out. The first GPU by default.")
     ] = None,
-    transport: meeting.Transports = None,
+    transport: bootstrap.Transports = None,
     pool_mib: Annotated[int, typer.Option(min=1, help="Each side's memory, of each kind.")] = 64,
     as_json: JsonFlag = False,
 ) -> None:
     """Try every transport between two hosts, with host and GPU memory, and check every byte."""
-    host, found = meeting.own_host(listen, connect), crossdock.info()
+    host, found = bootstrap.own_host(listen, connect), crossdock.info()
     if host == "127.0.0.1":
         # Both sides are here. NCCL lets two ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
@@ -115,10 +115,10 @@ def check(
         }
         try:
             if listen is not None:
-                with meeting.await_visitor("check", listen, endpoint, as_json) as connection:
+                with bootstrap.await_visitor("check", listen, endpoint, as_json) as connection:
                     _serve(_Line(connection), endpoint, scratches)
             options = [f"--device={device}", f"--pool-mib={pool_mib}"]
-            with meeting.visit("check", connect, options) as connection, errors.status("Checking"):
+            with bootstrap.visit("check", connect, options) as connection, errors.status("Checking"):
                 outcomes = _run(_Line(connection), host, transport or usable, scratches)
         except EOFError:
             if listen is not None:

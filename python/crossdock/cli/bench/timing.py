@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import crossdock
-from crossdock.cli.pool import Pool, noise
+from crossdock.cli.memory_pool import Pool, noise
 
 BLOCKS = 16384
 

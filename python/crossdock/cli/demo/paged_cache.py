@@ -8,7 +8,7 @@ import torch
 
 import crossdock
 from crossdock import kv
-from crossdock._demo.job import Job, Side
+from crossdock.cli.demo.job import Job, Side
 
 Layer = list[torch.Tensor]  # keys and values, each shaped [heads, tokens, width]
 

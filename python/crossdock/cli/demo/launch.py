@@ -16,8 +16,8 @@ import transformers  # noqa: F401 - so that its absence is found before any rank
 
 import crossdock
 from crossdock import directory
-from crossdock._demo.job import Job, Outcome
-from crossdock._demo.roles import Rank, Report, Seat
+from crossdock.cli.demo.job import Job, Outcome
+from crossdock.cli.demo.rank import Rank, Report, Seat
 
 Ranks = dict[BaseProcess, Connection]
 
@@ -28,7 +28,7 @@ def prepare(device: str | None) -> str:
         usable = any(row["name"] == "cuda_ipc" and row["usable"] for row in crossdock.info()["transports"])
         device = "cuda:0" if usable and torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        importlib.import_module("crossdock._demo.model")
+        importlib.import_module("crossdock.cli.demo.model")
     elif not (device.startswith("cuda") and torch.cuda.is_available()):
         raise ValueError(f"torch {torch.__version__} can't use the device {device!r} here")
     return device

@@ -8,8 +8,8 @@ import torch
 import transformers
 import transformers.models.llama.modeling_llama  # transformers is lazy: this is most of what it would put off
 
-from crossdock._demo.job import Recipe
-from crossdock._demo.paged import Layer, Shape
+from crossdock.cli.demo.job import Recipe
+from crossdock.cli.demo.paged_cache import Layer, Shape
 
 # Large weights make every token depend on the cache, so that a wrong byte shows.
 TOY_CONFIG: dict[str, Any] = {

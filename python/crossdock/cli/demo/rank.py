@@ -15,8 +15,8 @@ import torch
 
 import crossdock
 from crossdock import directory, kv
-from crossdock._demo.job import Holding, Job, Side
-from crossdock._demo.paged import PAGING, Layer, Shape, Shard
+from crossdock.cli.demo.job import Holding, Job, Side
+from crossdock.cli.demo.paged_cache import PAGING, Layer, Shape, Shard
 
 # A large model's forward pass is slow. A dead peer is noticed without the lease.
 LEASE_SECONDS = 3600
@@ -64,7 +64,7 @@ class Rank:
         return self._follow_decode() if self._seat.rank else self._lead_decode()
 
     def _lead_prefill(self) -> Report:
-        from crossdock._demo.model import Model
+        from crossdock.cli.demo.model import Model
 
         seat, model = self._seat, Model(self._job.recipe)
         prompt = model.encode(seat.prompt)
@@ -98,7 +98,7 @@ class Rank:
         return self._time_sending(shard, decode)
 
     def _lead_decode(self) -> Report:
-        from crossdock._demo.model import Model
+        from crossdock.cli.demo.model import Model
 
         model = Model(self._job.recipe)
         own, report = self._receive()

@@ -8,7 +8,7 @@ import typer
 
 import crossdock
 from crossdock._extras import needs_extra
-from crossdock.cli.meeting import Transports
+from crossdock.cli.bootstrap import Transports
 from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_table
 
 
@@ -41,7 +41,7 @@ def _run_rank(local_rank: int, setup: Any, as_json: bool, ranks: int, store: str
     import torch
     import torch.distributed as dist
 
-    from crossdock.ep._bench import measure
+    from crossdock.cli.bench.ep_timing import measure
 
     if store is None:
         dist.init_process_group("gloo")
@@ -55,7 +55,7 @@ def _run_rank(local_rank: int, setup: Any, as_json: bool, ranks: int, store: str
     dist.destroy_process_group()
 
 
-def ep(
+def bench_ep(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N; the GPUs if there are any.")
     ] = None,
@@ -76,7 +76,7 @@ def ep(
     with needs_extra("`bench ep`", "torch"):
         import torch
 
-    from crossdock.ep._bench import Setup
+    from crossdock.cli.bench.ep_timing import Setup
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     prefill_tokens = prefill_tokens or (1024 if device == "cpu" else 4096)

@@ -8,10 +8,10 @@ import typer
 from rich.progress import track
 
 import crossdock
-from crossdock.cli import meeting
-from crossdock.cli.measure import Figure, cases_for, measure
+from crossdock.cli import bootstrap
+from crossdock.cli.bench.timing import Figure, cases_for, measure
+from crossdock.cli.memory_pool import Pool
 from crossdock.cli.output import JsonFlag, errors, in_bytes, print_json, print_table, printable
-from crossdock.cli.pool import Pool
 
 MAX_TICKET_BYTES = 4096
 
@@ -60,15 +60,15 @@ def _refuse_own_options(context: typer.Context) -> None:
             raise typer.BadParameter(f"{option.opts[0]} is before `{name}`; give its options after it")
 
 
-def bench(
+def bench_transfers(
     context: typer.Context,
-    listen: meeting.Listen = None,
-    connect: meeting.Connect = None,
+    listen: bootstrap.Listen = None,
+    connect: bootstrap.Connect = None,
     device: Annotated[str, typer.Option(help="Where this side's memory is: cpu, pinned or cuda:N.")] = "cpu",
     ordinary: Annotated[
         bool, typer.Option("--ordinary", help="Register a numpy array, instead of allocating.")
     ] = False,
-    transport: meeting.Transports = None,
+    transport: bootstrap.Transports = None,
     block_size: Annotated[
         list[int] | None, typer.Option(min=1, help="In bytes; 4096 and 32768 by default. May be repeated.")
     ] = None,
@@ -83,13 +83,13 @@ def bench(
     if ordinary and device != "cpu":
         raise typer.BadParameter("--ordinary is for --device cpu")
     with crossdock.Endpoint(
-        listen=meeting.own_host(listen, connect), transports=transport or None
+        listen=bootstrap.own_host(listen, connect), transports=transport or None
     ) as endpoint:
         pool = Pool(endpoint, pool_mib << 20, device, ordinary)
         if listen is not None:
-            with meeting.await_visitor("bench", listen, endpoint, as_json) as connection:
+            with bootstrap.await_visitor("bench", listen, endpoint, as_json) as connection:
                 _serve(connection, pool)
         else:
             options = [f"--device={device}", f"--pool-mib={pool_mib}", *["--ordinary"] * ordinary]
-            with meeting.visit("bench", connect, options) as connection:
+            with bootstrap.visit("bench", connect, options) as connection:
                 _run(connection, pool, block_size or [4096, 32768], seconds, as_json)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import crossdock
 
-from harness.waiting import PATIENCE
+from harness.waiting import MAX_WAIT
 
 
 class Background(Future):
@@ -53,7 +53,7 @@ class Traffic:
 
     def outcome(self):
         """The first error, or None, once every transfer has ended."""
-        return self._thread.result(PATIENCE)
+        return self._thread.result(MAX_WAIT)
 
     def stop(self):
         self._stopping = True
@@ -63,12 +63,12 @@ class Traffic:
 def collect(endpoint, count, prefix=b""):
     """The payloads of the next `count` notifications, and of any that came with them."""
     payloads = []
-    while len(payloads) < count and (notes := endpoint.notifications(PATIENCE, prefix)):
+    while len(payloads) < count and (notes := endpoint.notifications(MAX_WAIT, prefix)):
         payloads += [note.payload for note in notes]
     return payloads
 
 
-def give_up_a_write(endpoint, span, remote):
+def time_out_a_write(endpoint, span, remote):
     """In one call, so that a busy machine gives the engine no time to replace a silent connection."""
     endpoint.write(span, remote).wait(timeout=0.1)
 

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 import crossdock
-from crossdock.cli.pool import Bytes, Pool, noise
+from crossdock.cli.memory_pool import Bytes, Pool, noise
 
 
 def digest(contents: Bytes) -> str:
