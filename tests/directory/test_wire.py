@@ -7,8 +7,8 @@ import pytest
 import zmq
 from crossdock._native import WIRE_VERSION
 from crossdock.directory import Entry, Server, new_key
+from crossdock.directory._curve import CurveKeys
 from crossdock.directory._key_file import make_own_key
-from crossdock.directory._keys import Keys
 from harness.waiting import MAX_WAIT
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
@@ -24,7 +24,7 @@ REGISTER |= {"name": "a", "role": "decode", "manifest": b""}
 def raw(stack):
     context = zmq.Context()
     stack.callback(context.destroy, linger=0)
-    keys = Keys(make_own_key().read_text())
+    keys = CurveKeys(make_own_key().read_text())
 
     def make(kind=zmq.DEALER):
         socket = context.socket(kind)

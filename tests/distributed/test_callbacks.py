@@ -196,7 +196,7 @@ def test_any_number_of_callbacks_may_wait_at_once(world):
 
 
 def chain_without_the_executor():
-    dist.group.WORLD._driver._callbacks.shutdown()  # as Python does when the main thread returns
+    dist.group.WORLD._progress._callbacks.shutdown()  # as Python does when the main thread returns
     return summed(0).then(sum_in_a_callback)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from crossdock.distributed import _exchange
+from crossdock.distributed import _scheduler
 from harness.waiting import eventually, pause_briefly
 
 from distributed.rank import LARGE, SMALL, assert_same_bits, gloo, noise
@@ -114,7 +114,7 @@ def test_a_sender_may_run_far_ahead_of_its_receiver(world):
 
 
 def set_window(nbytes):
-    _exchange._WINDOW_BYTES = nbytes
+    _scheduler._WINDOW_BYTES = nbytes
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def narrow(world):
     """Two ranks, and a group of theirs whose window holds 8 empty messages."""
     world.form(2).run(set_window, 2048)
     yield zip(world.processes, world.run(dist.new_group), strict=True)
-    world.run(set_window, _exchange._WINDOW_BYTES)
+    world.run(set_window, _scheduler._WINDOW_BYTES)
 
 
 def send_many(group, count):

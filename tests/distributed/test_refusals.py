@@ -11,7 +11,7 @@ import torch.distributed as dist
 from crossdock._native import WIRE_VERSION
 from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._group import ProcessGroup
-from crossdock.distributed._messages import DATA, FAREWELL, RECEIPT, Message
+from crossdock.distributed._messages import ACK, DATA, LEAVE, Message
 from harness.tickets import _resealed
 from harness.waiting import eventually, pause_briefly
 from torch._subclasses import FakeTensorMode
@@ -231,8 +231,8 @@ MALFORMED = [
     ("the wrong length", Message(DATA, 0, 0, 256, 0, RECEIVE, b"x" * 257).pack()),
     ("a short header", Message(DATA, 0).pack()[:-1]),
     ("an unknown sender", Message(DATA, 1).pack()),
-    ("an unknown serial", Message(RECEIPT, 0, 99).pack()),
-    ("an unknown kind", Message(FAREWELL, 0, 99).pack()),
+    ("an unknown serial", Message(ACK, 0, 99).pack()),
+    ("an unknown kind", Message(LEAVE, 0, 99).pack()),
     ("an unknown kind", Message(99, 0).pack()),
 ]
 
@@ -240,7 +240,7 @@ MALFORMED = [
 def hear_nonsense():
     for text, payload in MALFORMED:
         group, tensor = dist.new_group(), torch.zeros(256, dtype=torch.uint8)
-        group._roster.endpoint.notify(group._roster.peers[0], payload).wait()
+        group._membership.endpoint.notify(group._membership.peers[0], payload).wait()
         with pytest.raises(GroupError, match=text):
             group.recv([tensor], 0).wait()
         assert not tensor.any()

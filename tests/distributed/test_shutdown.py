@@ -105,7 +105,7 @@ def leave_with_messages_undelivered():
         group.shutdown()
     assert not errors
     with pytest.raises(ValueError, match="closed"):
-        group._roster.endpoint.export({})
+        group._membership.endpoint.export({})
 
 
 @pytest.mark.parametrize("fate", ["freeze", "kill"])

@@ -35,7 +35,7 @@ def directory(
     import crossdock.directory as service
     from crossdock.directory._address import Address
     from crossdock.directory._key_file import make_own_key, read_key
-    from crossdock.directory._wire import DEFAULT_PORT
+    from crossdock.directory._messages import DEFAULT_PORT
 
     if new_key is not None:
         if key_file is not None:

@@ -7,8 +7,8 @@ with needs_extra(__name__, "directory"):
 
 from crossdock.directory._client import Client
 from crossdock.directory._key_file import new_key
+from crossdock.directory._messages import Entry
 from crossdock.directory._server import Server
 from crossdock.directory._watch import Change, Watch
-from crossdock.directory._wire import Entry
 
 __all__ = ["Change", "Client", "Entry", "Server", "Watch", "new_key"]

@@ -6,10 +6,10 @@ import time
 import crossdock
 from crossdock._seconds import seconds_of
 from crossdock.directory._connection import Connection
-from crossdock.directory._keeper import Keeper
 from crossdock.directory._listing import Listing
+from crossdock.directory._messages import MAX_ENTRIES, MAX_MANIFEST, Entry, check_name
+from crossdock.directory._registrar import Registrar
 from crossdock.directory._watch import Watch
-from crossdock.directory._wire import MAX_ENTRIES, MAX_MANIFEST, Entry, check_name
 
 FIRST_ANSWER_SECONDS = 1.0  # lets a `find` with little or no timeout take one look
 
@@ -26,7 +26,7 @@ class Client:
             raise ValueError(f"the timeout must be more than 0 seconds, not {timeout}")
         self._timeout = timeout
         self._connection = Connection(address, key)
-        self._keeper = Keeper(self._connection, timeout)
+        self._registrar = Registrar(self._connection, timeout)
 
     def register(self, name: str, *, role: str, manifest: bytes = b"") -> None:
         """Lists a worker until `unregister` or `close`. Registering the name again replaces the entry.
@@ -40,12 +40,12 @@ class Client:
         if len(entry.manifest) > MAX_MANIFEST:
             raise ValueError(f"the manifest is {len(entry.manifest):,} bytes; the limit is {MAX_MANIFEST:,}")
         self._connection.require_open()
-        self._keeper.register(entry)
+        self._registrar.register(entry)
 
     def unregister(self, name: str) -> None:
         """Does nothing unless this client registered the name. It doesn't fail if the server is away."""
         self._connection.require_open()
-        self._keeper.unregister(name)
+        self._registrar.unregister(name)
 
     def find(
         self,
@@ -87,7 +87,7 @@ class Client:
         if self._connection.inherited:
             return
         try:
-            self._keeper.stop()
+            self._registrar.stop()
         finally:
             self._connection.close()
 

@@ -15,9 +15,9 @@ import zmq
 import crossdock
 from crossdock._messages import Fields, pack, unpack
 from crossdock._native import WIRE_VERSION
-from crossdock.directory import _key_file, _libzmq, _wire
+from crossdock.directory import _key_file, _libzmq, _messages
 from crossdock.directory._address import Address
-from crossdock.directory._keys import Keys
+from crossdock.directory._curve import CurveKeys
 
 IDLE_SOCKETS = 4
 FIRST_BEAT = 0.5  # until the server has given its own
@@ -28,7 +28,7 @@ class Connection:
     """Safe from any thread: each request has a socket to itself while it lasts."""
 
     def __init__(self, address: str, key: str | None) -> None:
-        self.address = Address.parse(address, _wire.DEFAULT_PORT)
+        self.address = Address.parse(address, _messages.DEFAULT_PORT)
         self.beat = FIRST_BEAT
         self.closed = False
         _libzmq.require_descriptors()  # first, since a key file that can't be opened would hide the cause
@@ -40,7 +40,7 @@ class Connection:
                 f" This client uses {path}; if the server is another host's or user's, "
                 f"copy the server's {_key_file.DEFAULT_PATH} there, or give both a key"
             )
-        self._keys = Keys(key)
+        self._keys = CurveKeys(key)
         self._pid = os.getpid()
         self._ids = itertools.count(1)
         self._lock = threading.RLock()  # a signal handler may close the client
@@ -136,7 +136,7 @@ class Connection:
         except zmq.ZMQError as error:
             raise OSError(f"cannot make a socket: {error}") from None
         socket.linger = 0
-        socket.maxmsgsize = _wire.MAX_REPLY
+        socket.maxmsgsize = _messages.MAX_REPLY
         socket.ipv6 = address.is_ipv6
         self._keys.secure_client(socket)
         socket.connect(f"tcp://{address}")
@@ -159,7 +159,7 @@ class Connection:
                 self._readable(None, min(give_up, now + patience))
                 return None
             while self._readable(socket, min(give_up, now + patience)):
-                reply = unpack(socket.recv_multipart()[0], "the directory's reply", _wire.MAX_REPLY)
+                reply = unpack(socket.recv_multipart()[0], "the directory's reply", _messages.MAX_REPLY)
                 if reply.integer("id") == request_id:
                     return reply
         return None
@@ -184,7 +184,7 @@ class Connection:
         if (status := reply.text("status")) != "ok":
             kind = crossdock.LimitExceeded if status == "full" else crossdock.Error
             raise kind(f"the directory at {self.address} refused the request: {reply.text('reason', 1024)!r}")
-        reply.only(*_wire.REPLY_HEADER, *_wire.REPLY_FIELDS[op])
-        timeout = min(max(reply.number("timeout"), _wire.MIN_TIMEOUT), _wire.MAX_TIMEOUT)
-        self.beat = timeout / _wire.BEATS_PER_TIMEOUT
+        reply.only(*_messages.REPLY_HEADER, *_messages.REPLY_FIELDS[op])
+        timeout = min(max(reply.number("timeout"), _messages.MIN_TIMEOUT), _messages.MAX_TIMEOUT)
+        self.beat = timeout / _messages.BEATS_PER_TIMEOUT
         return reply

@@ -1,7 +1,7 @@
 """A client's copy of the entries that match a role and a name."""
 
 from crossdock.directory._connection import Connection
-from crossdock.directory._wire import MAX_ENTRIES, Entry, read_entry
+from crossdock.directory._messages import MAX_ENTRIES, Entry, read_entry
 
 
 class Listing:

@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 import zmq
 
 from crossdock._seconds import seconds_of
-from crossdock.directory import _key_file, _libzmq, _wire
+from crossdock.directory import _key_file, _libzmq, _messages
 from crossdock.directory._address import Address
-from crossdock.directory._keys import Keys
+from crossdock.directory._curve import CurveKeys
 from crossdock.directory._service import Service
 
 QUEUED_MESSAGES = 16  # for each connection, each way
@@ -29,14 +29,15 @@ class Server:
 
     def __init__(self, listen: str = "127.0.0.1", *, key: str | None = None, timeout: float = 10.0) -> None:
         timeout = seconds_of(timeout, "the timeout")
-        if not _wire.MIN_TIMEOUT <= timeout <= _wire.MAX_TIMEOUT:
+        if not _messages.MIN_TIMEOUT <= timeout <= _messages.MAX_TIMEOUT:
             raise ValueError(
-                f"the timeout must be {_wire.MIN_TIMEOUT:g} to {_wire.MAX_TIMEOUT:g} seconds, not {timeout}"
+                f"the timeout must be {_messages.MIN_TIMEOUT:g} to {_messages.MAX_TIMEOUT:g} seconds, "
+                f"not {timeout}"
             )
         address = Address.parse(listen, 0)
         _libzmq.require_descriptors()  # first, since a key file that can't be opened would hide the cause
-        self._keys = Keys(_key_file.read_key(_key_file.make_own_key()) if key is None else key)
-        self._pause = min(THROTTLE_SECONDS, timeout / _wire.BEATS_PER_TIMEOUT / 2)
+        self._keys = CurveKeys(_key_file.read_key(_key_file.make_own_key()) if key is None else key)
+        self._pause = min(THROTTLE_SECONDS, timeout / _messages.BEATS_PER_TIMEOUT / 2)
         self._pid = os.getpid()
         self._service = Service(timeout, self._send)
         with ExitStack() as resources:
@@ -88,7 +89,7 @@ class Server:
         context = _libzmq.start_context()
         resources.callback(context.destroy, linger=0)
         self._router = context.socket(zmq.ROUTER)
-        self._router.maxmsgsize = _wire.MAX_REQUEST
+        self._router.maxmsgsize = _messages.MAX_REQUEST
         self._router.sndhwm = self._router.rcvhwm = QUEUED_MESSAGES
         self._router.tcp_keepalive = 1  # frees the connections of hosts that vanish
         self._router.ipv6 = bound.is_ipv6

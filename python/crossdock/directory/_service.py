@@ -10,12 +10,12 @@ from typing import Any
 import crossdock
 from crossdock._messages import Fields, pack, unpack
 from crossdock._native import WIRE_VERSION
-from crossdock.directory import _wire
+from crossdock.directory import _messages
 from crossdock.directory._table import Row, Table
 
 MAX_WAITING = 16384
 # Leaves room in a reply for one more entry of the largest size, and for every serial.
-PAGE_BYTES = _wire.MAX_REPLY // 2
+PAGE_BYTES = _messages.MAX_REPLY // 2
 
 log = logging.getLogger("crossdock.directory")
 
@@ -38,7 +38,7 @@ class Question:
 class Service:
     def __init__(self, timeout: float, send: Callable[[bytes, bytes], None]) -> None:
         self._timeout = timeout
-        self._beat = timeout / _wire.BEATS_PER_TIMEOUT
+        self._beat = timeout / _messages.BEATS_PER_TIMEOUT
         self._send = send
         self._run = 1 + secrets.randbits(61)
         self._table = Table()
@@ -69,7 +69,7 @@ class Service:
     def handle(self, peer: bytes, data: bytes) -> None:
         request_id = 0
         try:
-            request = unpack(data, "the request", _wire.MAX_REQUEST)
+            request = unpack(data, "the request", _messages.MAX_REQUEST)
             request_id = request.integer("id")
             if (version := request.integer("version")) != WIRE_VERSION:
                 raise ValueError(f"it speaks version {WIRE_VERSION} of the protocol, not {version}")
@@ -82,27 +82,27 @@ class Service:
             self._reply(peer, request_id, answer)
 
     def _answer(self, peer: bytes, request_id: int, request: Fields) -> dict[str, Any] | None:
-        if (op := request.text("op", 32)) not in _wire.REQUEST_FIELDS:
+        if (op := request.text("op", 32)) not in _messages.REQUEST_FIELDS:
             raise ValueError(f"there is no operation {op!r}")
-        request.only(*_wire.REQUEST_HEADER, *_wire.REQUEST_FIELDS[op])
+        request.only(*_messages.REQUEST_HEADER, *_messages.REQUEST_FIELDS[op])
         match op:
             case "register":
-                owner, entry = _owner(request), _wire.read_entry(request)
+                owner, entry = _owner(request), _messages.read_entry(request)
                 row = self._table.register(entry, owner, request.integer("number"), self._uptime)
                 return {"taken": row.owner != owner, "heard": row.heard}
             case "heartbeat":
-                owner, numbers = _owner(request), request.integers("numbers", _wire.MAX_ENTRIES)
+                owner, numbers = _owner(request), request.integers("numbers", _messages.MAX_ENTRIES)
                 return {"unknown": [n for n in numbers if not self._table.renew(owner, n, self._uptime)]}
             case "unregister":
                 owner = _owner(request)
-                for number in request.integers("numbers", _wire.MAX_ENTRIES):
+                for number in request.integers("numbers", _messages.MAX_ENTRIES):
                     self._table.unregister(owner, number)
                 return {}
             case _:
                 return self._list(peer, request_id, request)
 
     def _list(self, peer: bytes, request_id: int, request: Fields) -> dict[str, Any] | None:
-        role, name = request.text("role", _wire.MAX_NAME), request.text("name", _wire.MAX_NAME)
+        role, name = request.text("role", _messages.MAX_NAME), request.text("name", _messages.MAX_NAME)
         newest, count = request.integer("newest"), request.integer("count")
         rows = self._table.select(role, name)
         if request.integer("run") != self._run:
@@ -125,7 +125,7 @@ class Service:
 
 
 def _owner(request: Fields) -> bytes:
-    return request.binary("owner", _wire.OWNER_BYTES)
+    return request.binary("owner", _messages.OWNER_BYTES)
 
 
 def _page(rows: dict[str, Row], newest: int) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def _page(rows: dict[str, Row], newest: int) -> dict[str, Any]:
     for row in rows.values():
         if row.serial > newest:
             entries.append(vars(row.entry) | {"serial": row.serial})
-            size += len(row.entry.manifest) + 3 * _wire.MAX_NAME  # the name, the role and the framing
+            size += len(row.entry.manifest) + 3 * _messages.MAX_NAME  # the name, the role and the framing
             if size >= PAGE_BYTES:
                 break
     return {"present": [row.serial for row in rows.values()], "entries": entries}

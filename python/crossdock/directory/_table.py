@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 
 import crossdock
-from crossdock.directory._wire import MAX_ENTRIES, Entry
+from crossdock.directory._messages import MAX_ENTRIES, Entry
 
 log = logging.getLogger("crossdock.directory")
 

@@ -9,7 +9,7 @@ import crossdock
 from crossdock._seconds import seconds_of
 from crossdock.directory._connection import Connection
 from crossdock.directory._listing import Listing
-from crossdock.directory._wire import Entry
+from crossdock.directory._messages import Entry
 
 log = logging.getLogger("crossdock.directory")
 

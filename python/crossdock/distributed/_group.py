@@ -12,12 +12,12 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from crossdock._tensors import name_of
-from crossdock.distributed._driver import Driver
+from crossdock.distributed._algorithms import Algorithms
 from crossdock.distributed._errors import GroupError
-from crossdock.distributed._operation import ANY_RANK, Operation, Script
+from crossdock.distributed._membership import Membership
+from crossdock.distributed._operation import ANY_RANK, Operation, Rounds
+from crossdock.distributed._progress import ProgressEngine
 from crossdock.distributed._reductions import Reduction
-from crossdock.distributed._roster import Roster
-from crossdock.distributed._scripts import Scripts
 from crossdock.distributed._tensors import checked
 from crossdock.distributed._work import Work
 
@@ -78,30 +78,30 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._rank, self._size, self._timeout = rank, size, timeout.total_seconds()
         self._name = self._description = ""
-        self._scripts = Scripts(rank, size)
+        self._algorithms = Algorithms(rank, size)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._kept: dict[Work, None] = {}
         self._batch: list[Operation] | None = None
-        self._roster = Roster(store, rank, global_ranks or range(size), timeout)
-        self._driver = Driver(self._roster)
-        weakref.finalize(self, self._driver.close_soon)  # torch 2.6 never calls `shutdown`
+        self._membership = Membership(store, rank, global_ranks or range(size), timeout)
+        self._progress = ProgressEngine(self._membership)
+        weakref.finalize(self, self._progress.close_soon)  # torch 2.6 never calls `shutdown`
         try:
             try:
                 self._meet()  # every rank has read our ticket
             finally:
-                self._roster.withdraw(store)
+                self._membership.withdraw(store)
             self._meet()  # and none is left in the store
         except BaseException:
             self.shutdown()
             raise
 
     def _meet(self) -> None:
-        self._post("joining the group", self._scripts.barrier(), [], []).wait()
+        self._post("joining the group", self._algorithms.barrier(), [], []).wait()
 
     def _post(
         self,
         call: str,
-        script: Script,
+        rounds: Rounds,
         inputs: list[Tensor],
         outputs: list[Tensor],
         options: Any = None,
@@ -112,13 +112,13 @@ class ProcessGroup(dist.ProcessGroup):
             timeout = given.total_seconds()
         tensors = inputs or outputs
         stream = self._stream_for(call, tensors[0].device) if tensors and tensors[0].is_cuda else None
-        operation = Operation(call, script, inputs, outputs, timeout, tag, stream)
-        self._driver.submit(operation, getattr(options, "asyncOp", False))
+        operation = Operation(call, rounds, inputs, outputs, timeout, tag, stream)
+        self._progress.submit(operation, getattr(options, "asyncOp", False))
         if getattr(options, "asyncOp", True):  # otherwise torch waits for it before the caller can go on
-            operation.hold_storages(self._roster.endpoint)
+            operation.hold_storages(self._membership.endpoint)
         if self._batch is not None:
             self._batch.append(operation)
-        return Work(self._driver, [operation], self._kept)
+        return Work(self._progress, [operation], self._kept)
 
     def _stream_for(self, call: str, device: torch.device) -> torch.cuda.Stream:
         with torch.cuda.device(device):
@@ -142,14 +142,14 @@ class ProcessGroup(dist.ProcessGroup):
             raise ValueError(f"{call} needs a tensor for each of {self._size} ranks, and has {len(tensors)}")
         return list(tensors)
 
-    def _post_tagged(self, script: Script, tensor: Tensor, outputs: list[Tensor], tag: int) -> Work:
+    def _post_tagged(self, rounds: Rounds, tensor: Tensor, outputs: list[Tensor], tag: int) -> Work:
         if not isinstance(tag, int) or not -(2**63) <= tag < 2**63:
             raise ValueError(f"a tag must be a whole number of at most 63 bits, not {tag!r}")
-        return self._post(f"send/recv({_describe(tensor)}, tag {tag:d})", script, [tensor], outputs, tag=tag)
+        return self._post(f"send/recv({_describe(tensor)}, tag {tag:d})", rounds, [tensor], outputs, tag=tag)
 
     def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
         (tensor,), _ = checked("send", _one("send", tensors), [])
-        return self._post_tagged(self._scripts.send(tensor, self._member("send", rank)), tensor, [], tag)
+        return self._post_tagged(self._algorithms.send(tensor, self._member("send", rank)), tensor, [], tag)
 
     def recv(self, tensors: Any, rank: int, tag: int = 0) -> Work:
         return self._recv(tensors, self._member("recv", rank), tag)
@@ -159,23 +159,23 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _recv(self, tensors: Any, rank: int, tag: int) -> Work:
         _, (tensor,) = checked("recv", [], _one("recv", tensors))
-        return self._post_tagged(self._scripts.recv(tensor, rank), tensor, [tensor], tag)
+        return self._post_tagged(self._algorithms.recv(tensor, rank), tensor, [tensor], tag)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._post("barrier", self._scripts.barrier(), [], [], opts)
+        return self._post("barrier", self._algorithms.barrier(), [], [], opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root, given = self._root("broadcast", opts), _one("broadcast", tensors)
         read, written = checked("broadcast", *((given, []) if root == self._rank else ([], given)))
         (tensor,) = read + written
-        call = f"broadcast({_describe(tensor)}, from {self._roster.name([root])})"
-        return self._post(call, self._scripts.broadcast(tensor, root), read, [tensor], opts)
+        call = f"broadcast({_describe(tensor)}, from {self._membership.name([root])})"
+        return self._post(call, self._algorithms.broadcast(tensor, root), read, [tensor], opts)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         _, (tensor,) = checked("all_reduce", [], _one("all_reduce", tensors))
         reduction = Reduction("all_reduce", getattr(opts, "reduceOp", opts), tensor.dtype)
         call = f"all_reduce({_describe(tensor)}, {reduction.name})"
-        return self._post(call, self._scripts.all_reduce(tensor, reduction), [], [tensor], opts)
+        return self._post(call, self._algorithms.all_reduce(tensor, reduction), [], [tensor], opts)
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         (tensor,), outputs = checked(
@@ -183,13 +183,13 @@ class ProcessGroup(dist.ProcessGroup):
         )
         _require_length("this rank's output of all_gather", outputs[self._rank], tensor.numel())
         call = f"all_gather({name_of(tensor.dtype)})"
-        return self._post(call, self._scripts.gather(outputs, tensor, None), [tensor], outputs, opts)
+        return self._post(call, self._algorithms.gather(outputs, tensor, None), [tensor], outputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         (tensor,), (output,) = checked("all_gather_into_tensor", [input], [output])
         _require_length("the output of all_gather_into_tensor", output, self._size * tensor.numel())
         call = f"all_gather({name_of(tensor.dtype)})"
-        return self._post(call, self._scripts.all_gather_single(output, tensor), [tensor], [output], opts)
+        return self._post(call, self._algorithms.all_gather_single(output, tensor), [tensor], [output], opts)
 
     def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root = self._root("gather", opts)
@@ -197,8 +197,8 @@ class ProcessGroup(dist.ProcessGroup):
         (tensor,), outputs = checked("gather", _one("gather", input_tensors), given)
         for output in outputs:
             _require_length("each output of gather", output, tensor.numel())
-        call = f"gather({_describe(tensor)}, to {self._roster.name([root])})"
-        return self._post(call, self._scripts.gather(outputs, tensor, root), [tensor], outputs, opts)
+        call = f"gather({_describe(tensor)}, to {self._membership.name([root])})"
+        return self._post(call, self._algorithms.gather(outputs, tensor, root), [tensor], outputs, opts)
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root = self._root("scatter", opts)
@@ -206,8 +206,8 @@ class ProcessGroup(dist.ProcessGroup):
         inputs, (output,) = checked("scatter", given, _one("scatter", output_tensors))
         for tensor in inputs:
             _require_length("each input of scatter", tensor, output.numel())
-        call = f"scatter({_describe(output)}, from {self._roster.name([root])})"
-        return self._post(call, self._scripts.scatter(output, inputs, root), inputs, [output], opts)
+        call = f"scatter({_describe(output)}, from {self._membership.name([root])})"
+        return self._post(call, self._algorithms.scatter(output, inputs, root), inputs, [output], opts)
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         name = "reduce_scatter"
@@ -216,7 +216,7 @@ class ProcessGroup(dist.ProcessGroup):
         reduction = Reduction(name, getattr(opts, "reduceOp", opts), output.dtype)
         call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
         return self._post(
-            call, self._scripts.reduce_scatter(output, inputs, reduction), inputs, [output], opts
+            call, self._algorithms.reduce_scatter(output, inputs, reduction), inputs, [output], opts
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -224,8 +224,8 @@ class ProcessGroup(dist.ProcessGroup):
         _require_length("the input of reduce_scatter_tensor", tensor, self._size * output.numel())
         reduction = Reduction("reduce_scatter_tensor", getattr(opts, "reduceOp", opts), output.dtype)
         call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
-        script = self._scripts.reduce_scatter_single(output, tensor, reduction)
-        return self._post(call, script, [tensor], [output], opts)
+        rounds = self._algorithms.reduce_scatter_single(output, tensor, reduction)
+        return self._post(call, rounds, [tensor], [output], opts)
 
     def all_to_all_single(
         self,
@@ -243,8 +243,8 @@ class ProcessGroup(dist.ProcessGroup):
                 f"in all_to_all_single, this rank sends itself {given[self._rank]:,} elements "
                 f"and expects {taken[self._rank]:,}"
             )
-        script = self._scripts.all_to_all_single(output, tensor, taken, given)
-        return self._post(f"all_to_all_single({name_of(tensor.dtype)})", script, [tensor], [output], opts)
+        rounds = self._algorithms.all_to_all_single(output, tensor, taken, given)
+        return self._post(f"all_to_all_single({name_of(tensor.dtype)})", rounds, [tensor], [output], opts)
 
     # Their names up to torch 2.11.
     _allgather_base = all_gather_single
@@ -269,7 +269,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Work:
         batch, self._batch = self._batch or [], None
-        return Work(self._driver, batch, self._kept)
+        return Work(self._progress, batch, self._kept)
 
     def _get_backend(self, device: torch.device) -> Any:
         """torch asks a backend what it supports."""
@@ -280,16 +280,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def stats(self) -> dict[str, Any]:
         """Those of the group's endpoint."""
-        return self._roster.endpoint.stats()
+        return self._membership.endpoint.stats()
 
     def shutdown(self) -> None:
         """Gives unfinished calls a second, fails the rest, and closes the endpoint."""
-        self._driver.close()
-        self._scripts.scratch.clear()
+        self._progress.close()
+        self._algorithms.scratch.clear()
         self._kept.clear()
 
     def abort(self) -> None:
-        self._driver.fail(GroupError("the process group was aborted"))
+        self._progress.fail(GroupError("the process group was aborted"))
         self.shutdown()
 
     # C++ calls these by name.

@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 Key = tuple[int, int | None]  # a rank and a tag
 
 
-class Queues(Generic[Item]):
+class MatchQueues(Generic[Item]):
     def __init__(self) -> None:
         self._queues: dict[Key, deque[tuple[int, Item]]] = {}
         self._order = itertools.count()

@@ -7,9 +7,9 @@ from crossdock.distributed._errors import KINDS, GroupError
 
 PREFIX = b"\0crossdock.distributed"
 
-# DATA holds a tensor's bytes, and OFFER a ticket to read them by. A RECEIPT says that an offer has been read.
-# CREDIT returns room for more of both. A FAREWELL says why a rank will send nothing more.
-DATA, OFFER, RECEIPT, CREDIT, FAREWELL = range(5)
+# DATA holds a tensor's bytes, and OFFER a ticket to read them by. A ACK says that an offer has been read.
+# CREDIT returns room for more of both. A LEAVE says why a rank will send nothing more.
+DATA, OFFER, ACK, CREDIT, LEAVE = range(5)
 LEFT = len(KINDS)  # a farewell with no error
 
 _HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQHI")
@@ -46,7 +46,7 @@ def unpack(payload: bytes, group_size: int) -> Message:
     end = call_end + fingerprint_length
     if sender >= group_size:
         raise malformed("an unknown sender")
-    if kind > FAREWELL or (kind == FAREWELL and number > LEFT):
+    if kind > LEAVE or (kind == LEAVE and number > LEFT):
         raise malformed("an unknown kind")
     if len(payload) < end or (kind == DATA and len(payload) != end + nbytes):
         raise malformed("the wrong length")

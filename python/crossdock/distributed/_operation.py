@@ -27,7 +27,7 @@ class Round(NamedTuple):
 
 
 # It is resumed once all of a round has arrived, and all that it sent has been taken.
-Script = Generator[Round, None, None]
+Rounds = Generator[Round, None, None]
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ class Operation:
     def __init__(
         self,
         call: str,
-        script: Script,
+        rounds: Rounds,
         inputs: list[torch.Tensor],
         outputs: list[torch.Tensor],
         timeout: float,
@@ -54,8 +54,8 @@ class Operation:
         stream: torch.cuda.Stream | None,
     ) -> None:
         self.call = call  # the ranks must agree on it
-        self.script = script
-        self._inputs = inputs  # the group's stream may read them after the script has let go
+        self.rounds = rounds
+        self._inputs = inputs  # the group's stream may read them after the rounds has let go
         self.outputs = outputs
         self.tag = tag  # None for a collective
         self.stream = stream
@@ -66,7 +66,7 @@ class Operation:
         self.error: GroupError | None = None
         self.ended = Latch()
 
-        # A collective's place in line: see `Order`.
+        # A collective's place in line: see `CollectiveOrder`.
         self.callers: Sequence[CodeType] = ()
         self.lineage: frozenset[int] = frozenset()
         self.holders: set[int] = set()  # turns that must end before it begins
@@ -121,7 +121,7 @@ class Operation:
         return _using(self.stream) if self.stream else _NO_STREAM
 
     def device_has_finished(self) -> bool:
-        """Once its script has."""
+        """Once its rounds has."""
         if not self.stream:
             return True
         if self._outputs_ready is None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from crossdock.distributed._driver import Driver
 from crossdock.distributed._operation import ANY_RANK, Operation
+from crossdock.distributed._progress import ProgressEngine
 
 # An older torch may keep only the C++ half of a handle, whose `wait` never returns.
 _MUST_BE_KEPT = torch.__version__ < "2.11"
@@ -20,9 +20,11 @@ _MOST_KEPT = 64
 class Work(dist.Work):
     """Of one operation, or of a batch. The group's `kept` holds the last that nobody has waited for."""
 
-    def __init__(self, driver: Driver, operations: Sequence[Operation], kept: dict["Work", None]) -> None:
+    def __init__(
+        self, progress: ProgressEngine, operations: Sequence[Operation], kept: dict["Work", None]
+    ) -> None:
         super().__init__()
-        self._driver, self._operations, self._kept = driver, operations, kept
+        self._progress, self._operations, self._kept = progress, operations, kept
         self._future: torch.futures.Future[Any] | None = None
         if _MUST_BE_KEPT:
             kept[self] = None
@@ -36,7 +38,7 @@ class Work(dist.Work):
             for operation in self._operations:
                 operation.limit(seconds)
         for operation in self._operations:
-            self._driver.wait(operation)
+            self._progress.wait(operation)
             operation.outcome()
         return True
 
@@ -73,11 +75,11 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         self._kept.pop(self, None)
         if self._future is None:
-            self._future = _future_of(self._driver, self._operations)
+            self._future = _future_of(self._progress, self._operations)
         return self._future
 
 
-def _future_of(driver: Driver, operations: Sequence[Operation]) -> torch.futures.Future[Any]:
+def _future_of(progress: ProgressEngine, operations: Sequence[Operation]) -> torch.futures.Future[Any]:
     devices: set[Any] = {operation.stream.device for operation in operations if operation.stream}
     ended: torch.futures.Future[None] = torch.futures.Future(devices=list(devices))
     # To C++, what `set_exception` stores is a result. Only what a callback raises is an error there.
@@ -92,11 +94,11 @@ def _future_of(driver: Driver, operations: Sequence[Operation]) -> torch.futures
     if all(operation.ended.is_set for operation in operations):
         complete()
         return future
-    callback = driver.in_turn(operations[0], future, complete) if operations[0].tag is None else complete
+    callback = progress.in_turn(operations[0], future, complete) if operations[0].tag is None else complete
 
     def one_has_ended() -> None:
         if next(count) == len(operations):
-            driver.call_back(callback)
+            progress.call_back(callback)
 
     for operation in operations:
         operation.ended.then(one_has_ended)

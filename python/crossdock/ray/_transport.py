@@ -11,8 +11,8 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import crossdock
 from crossdock._copies import outside_dispatch_modes
-from crossdock.ray._parcel import Parcel, Read, allocate, pack
 from crossdock.ray._process import endpoint
+from crossdock.ray._tensors import Read, TensorMetadata, allocate, pack
 
 NAME = "crossdock"
 
@@ -20,7 +20,7 @@ _log = logging.getLogger("crossdock")
 
 
 @dataclass
-class Delivery(CommunicatorMetadata):
+class ReadId(CommunicatorMetadata):
     """Names one read, so that an abort spares other reads of the same object."""
 
     key: uuid.UUID = field(default_factory=uuid.uuid4)
@@ -28,7 +28,7 @@ class Delivery(CommunicatorMetadata):
 
 @dataclass
 class _Fetch(FetchRequest):
-    parcel: Parcel
+    metadata: TensorMetadata
     read: Read | None
 
     def __del__(self) -> None:
@@ -38,7 +38,7 @@ class _Fetch(FetchRequest):
 
 class Transport(TensorTransportManager):
     def __init__(self) -> None:
-        self._objects: dict[str, tuple[Parcel, list[torch.Tensor]]] = {}  # with the tensors that Ray gave
+        self._objects: dict[str, tuple[TensorMetadata, list[torch.Tensor]]] = {}
         self._reads: dict[uuid.UUID, Read] = {}
 
     def tensor_transport_backend(self) -> str:
@@ -55,17 +55,17 @@ class Transport(TensorTransportManager):
     def actor_has_tensor_transport(self, actor: Any) -> bool:
         return True
 
-    def get_communicator_metadata(
-        self, src_actor: Any, dst_actor: Any, backend: str | None = None
-    ) -> Delivery:
-        return Delivery()
+    def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: str | None = None) -> ReadId:
+        return ReadId()
 
-    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[torch.Tensor]) -> Parcel:
+    def extract_tensor_transport_metadata(
+        self, obj_id: str, rdt_object: list[torch.Tensor]
+    ) -> TensorMetadata:
         # A retried task asks again, but its object is collected once.
         if obj_id not in self._objects:
             with outside_dispatch_modes():
-                parcel, local = pack(rdt_object)
-            self._objects[obj_id] = parcel, list(rdt_object)
+                metadata, local = pack(rdt_object)
+            self._objects[obj_id] = metadata, list(rdt_object)
             # Ray serves a reader in this process from this very list, and never asks the transport.
             rdt_object[:] = local
         return self._objects[obj_id][0]
@@ -76,11 +76,11 @@ class Transport(TensorTransportManager):
         if obj_id not in self._objects:
             return
         # Ray next looks up the tensors that it gave, to end `wait_tensor_freed`.
-        parcel, tensors[:] = self._objects.pop(obj_id)
-        if parcel.ticket is None:
+        metadata, tensors[:] = self._objects.pop(obj_id)
+        if metadata.ticket is None:
             return
         try:
-            endpoint().revoke(parcel.ticket)
+            endpoint().revoke(metadata.ticket)
         except crossdock.Timeout as error:
             _log.warning("the memory of Ray object %s is kept for a frozen reader: %s", obj_id, error)
 
@@ -99,9 +99,12 @@ class Transport(TensorTransportManager):
         communicator_metadata: CommunicatorMetadata,
         target_buffers: list[torch.Tensor] | None = None,
     ) -> list[torch.Tensor]:
-        parcel, key = cast(Parcel, tensor_transport_metadata), cast(Delivery, communicator_metadata).key
-        tensors = allocate(parcel) if target_buffers is None else target_buffers
-        read = self._reads[key] = Read(parcel, tensors)
+        metadata, key = (
+            cast(TensorMetadata, tensor_transport_metadata),
+            cast(ReadId, communicator_metadata).key,
+        )
+        tensors = allocate(metadata) if target_buffers is None else target_buffers
+        read = self._reads[key] = Read(metadata, tensors)
         try:
             read.wait(None)
         finally:
@@ -109,7 +112,7 @@ class Transport(TensorTransportManager):
         return tensors
 
     def abort_transport(self, obj_id: str, communicator_metadata: CommunicatorMetadata) -> None:
-        if read := self._reads.get(cast(Delivery, communicator_metadata).key):
+        if read := self._reads.get(cast(ReadId, communicator_metadata).key):
             read.cancel()
 
     def fetch_multiple_tensors(
@@ -119,15 +122,15 @@ class Transport(TensorTransportManager):
         communicator_metadata: CommunicatorMetadata,
         target_buffers: list[torch.Tensor] | None = None,
     ) -> FetchRequest:
-        parcel = cast(Parcel, tensor_transport_metadata)
+        metadata = cast(TensorMetadata, tensor_transport_metadata)
         if target_buffers is not None:
             # `ray.get` may raise without waiting, and must leave no read running into the caller's memory.
-            return _Fetch(obj_id, target_buffers, parcel, None)
-        tensors = allocate(parcel)
-        return _Fetch(obj_id, tensors, parcel, Read(parcel, tensors))
+            return _Fetch(obj_id, target_buffers, metadata, None)
+        tensors = allocate(metadata)
+        return _Fetch(obj_id, tensors, metadata, Read(metadata, tensors))
 
     def wait_fetch_complete(self, fetch_request: FetchRequest, timeout: float = -1) -> list[torch.Tensor]:
         fetch = cast(_Fetch, fetch_request)
-        read = fetch.read or Read(fetch.parcel, fetch.tensors)
+        read = fetch.read or Read(fetch.metadata, fetch.tensors)
         read.wait(None if timeout < 0 else timeout)
         return fetch.tensors

@@ -275,16 +275,16 @@ def transport():
 def test_a_tensor_that_ray_calls_freed_can_no_longer_be_read(actors):
     tensor = noise(1000)
     ref = ray.put(tensor, _tensor_transport="crossdock")
-    parcel = transport().extract_tensor_transport_metadata(ref.hex(), [tensor])  # as a retried task does
-    same(on(actors.reader, receive, parcel), [tensor])
+    metadata = transport().extract_tensor_transport_metadata(ref.hex(), [tensor])  # as a retried task does
+    same(on(actors.reader, receive, metadata), [tensor])
     del ref
     wait_tensor_freed(tensor, MAX_WAIT)
     with pytest.raises(crossdock.AccessDenied):
-        on(actors.reader, receive, parcel)
+        on(actors.reader, receive, metadata)
 
 
-def receive(parcel):
-    return transport().recv_multiple_tensors("", parcel, transport().get_communicator_metadata(None, None))
+def receive(metadata):
+    return transport().recv_multiple_tensors("", metadata, transport().get_communicator_metadata(None, None))
 
 
 def ready(actor):

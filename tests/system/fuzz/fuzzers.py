@@ -14,7 +14,7 @@ import crossdock
 import msgpack
 from crossdock._messages import MAX_INTEGER, pack, unpack
 from crossdock._native import WIRE_VERSION
-from crossdock.directory import _wire
+from crossdock.directory import _messages
 from crossdock.directory._listing import Listing
 from crossdock.directory._service import Service
 from crossdock.kv import Expired
@@ -147,7 +147,7 @@ def serve(*requests):
 
 def list_from(reply):
     """What a client makes of a reply; None if it asks for a further page."""
-    replies = iter([unpack(reply, "the reply", _wire.MAX_REPLY)])
+    replies = iter([unpack(reply, "the reply", _messages.MAX_REPLY)])
     with contextlib.suppress(StopIteration):
         return Listing(SimpleNamespace(ask=lambda *_: next(replies)), "", "").refresh(0)
 
@@ -167,7 +167,7 @@ def fuzz_directory(data):
     """Whatever one client says, the server raises nothing, and the others can still read its listing."""
     replies = serve(REGISTER, data, data, LIST)
     for reply in replies:
-        fields = unpack(reply, "the reply", _wire.MAX_REPLY)
+        fields = unpack(reply, "the reply", _messages.MAX_REPLY)
         if fields.text("status") != "ok":
             fields.text("reason", 1024)
     assert list_from(replies[-1]) is not None
@@ -183,7 +183,7 @@ def fuzz_listing(data):
     except ValueError:
         return
     for name, entry in entries.items():
-        assert 0 < len(name.encode()) <= _wire.MAX_NAME
+        assert 0 < len(name.encode()) <= _messages.MAX_NAME
         assert entry.role
 
 

@@ -16,7 +16,7 @@ from crossdock.ray._snapshot import Snapshot
 
 
 @dataclass
-class Parcel(TensorTransportMetadata):
+class TensorMetadata(TensorTransportMetadata):
     """What travels through Ray in place of the bytes."""
 
     # None if there are no bytes. It is a key, so it stays out of logs.
@@ -26,33 +26,33 @@ class Parcel(TensorTransportMetadata):
     on_cuda: list[bool] = field(default_factory=list)
 
 
-def pack(tensors: Sequence[torch.Tensor]) -> tuple[Parcel, list[torch.Tensor]]:
+def pack(tensors: Sequence[torch.Tensor]) -> tuple[TensorMetadata, list[torch.Tensor]]:
     """Exports a snapshot of the tensors, which the ticket holds. Returns their values for this process too.
 
     Only a copy is safe: a change through `.data`, numpy, a fused optimizer or a CUDA graph leaves no trace.
     """
     for tensor in tensors:
         check_copyable(tensor, "a tensor of a Ray object")
-    parcel = Parcel(tensor_meta=[(tensor.shape, tensor.dtype) for tensor in tensors])
-    parcel.on_cuda = [tensor.is_cuda for tensor in tensors]
-    parcel.tensor_device = "cuda" if any(parcel.on_cuda) else "cpu"
+    metadata = TensorMetadata(tensor_meta=[(tensor.shape, tensor.dtype) for tensor in tensors])
+    metadata.on_cuda = [tensor.is_cuda for tensor in tensors]
+    metadata.tensor_device = "cuda" if any(metadata.on_cuda) else "cpu"
     taken: dict[Hashable, tuple[int, Snapshot]] = {}
     local = list(tensors)
     end = 0
     for index, tensor in enumerate(tensors):
         if not tensor.numel():
-            parcel.offsets.append(None)
+            metadata.offsets.append(None)
             continue
         view = _view_of(tensor)
         if view not in taken:
             taken[view] = end, Snapshot(tensor)
             end += tensor.nbytes
         offset, snapshot = taken[view]
-        parcel.offsets.append(offset)
+        metadata.offsets.append(offset)
         local[index] = snapshot.local
     if taken:
-        parcel.ticket = endpoint().export([snapshot.exported for _, snapshot in taken.values()], access="r")
-    return parcel, local
+        metadata.ticket = endpoint().export([snapshot.exported for _, snapshot in taken.values()], access="r")
+    return metadata, local
 
 
 def _view_of(tensor: torch.Tensor) -> Hashable:
@@ -61,13 +61,13 @@ def _view_of(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), lazy
 
 
-def allocate(parcel: Parcel) -> list[torch.Tensor]:
+def allocate(metadata: TensorMetadata) -> list[torch.Tensor]:
     """Tensors to receive into, tied as the source's are."""
-    gpu = device_for_cuda_tensors() if any(parcel.on_cuda) else None
+    gpu = device_for_cuda_tensors() if any(metadata.on_cuda) else None
     first: dict[int | None, torch.Tensor] = {}
     tensors = []
     for (shape, dtype), offset, on_cuda in zip(
-        parcel.tensor_meta, parcel.offsets, parcel.on_cuda, strict=True
+        metadata.tensor_meta, metadata.offsets, metadata.on_cuda, strict=True
     ):
         if offset is not None and offset in first:
             # Ray's store can't hold one Python object twice.
@@ -80,15 +80,15 @@ def allocate(parcel: Parcel) -> list[torch.Tensor]:
 
 
 class Read:
-    """Fills `tensors` from a parcel, starting now."""
+    """Fills `tensors` from a metadata, starting now."""
 
-    def __init__(self, parcel: Parcel, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, metadata: TensorMetadata, tensors: Sequence[torch.Tensor]) -> None:
         self._remote: crossdock.Remote | None = None
         self._transfer: crossdock.Transfer | None = None
-        if parcel.ticket is None:
+        if metadata.ticket is None:
             return
-        offsets, targets = _distinct_targets(parcel, tensors)
-        self._remote = endpoint().open(parcel.ticket)
+        offsets, targets = _distinct_targets(metadata, tensors)
+        self._remote = endpoint().open(metadata.ticket)
         source = self._remote.segments(offsets, [target.nbytes for target in targets])
         self._transfer = endpoint().read(source, targets)
 
@@ -104,11 +104,11 @@ class Read:
 
 
 def _distinct_targets(
-    parcel: Parcel, tensors: Sequence[torch.Tensor]
+    metadata: TensorMetadata, tensors: Sequence[torch.Tensor]
 ) -> tuple[list[int], list[torch.Tensor]]:
     """Each target once, with its offset in the ticket. Refuses those that would overwrite each other."""
     indices: dict[tuple[int, int, int], int] = {}
-    for index, (tensor, offset) in enumerate(zip(tensors, parcel.offsets, strict=True)):
+    for index, (tensor, offset) in enumerate(zip(tensors, metadata.offsets, strict=True)):
         if offset is not None:
             check_tensor(tensor, f"target buffer {index}")
             # The host and all GPUs share one address space.

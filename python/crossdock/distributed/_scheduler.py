@@ -13,13 +13,13 @@ import torch
 
 import crossdock
 from crossdock import _native
-from crossdock.distributed._callers import matches
+from crossdock.distributed._call_stack import matches
 from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
-from crossdock.distributed._matching import Queues
-from crossdock.distributed._messages import CREDIT, DATA, OFFER, PREFIX, RECEIPT, Message, malformed, unpack
+from crossdock.distributed._matching import MatchQueues
+from crossdock.distributed._membership import Membership
+from crossdock.distributed._messages import ACK, CREDIT, DATA, OFFER, PREFIX, Message, malformed, unpack
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
-from crossdock.distributed._order import ADVICE, Order
-from crossdock.distributed._roster import Roster
+from crossdock.distributed._ordering import ADVICE, CollectiveOrder
 from crossdock.distributed._tensors import bytes_of, fill
 
 INLINE_BYTES = 64 << 10
@@ -38,24 +38,24 @@ def _cost(message: Message) -> int:
     return _MESSAGE_BYTES + len(message.body)
 
 
-class Exchange:
+class Scheduler:
     """Any error that it raises is the group's: `abandon` must follow."""
 
-    def __init__(self, roster: Roster, order: Order) -> None:
-        self._roster, self._endpoint, self._order = roster, roster.endpoint, order
+    def __init__(self, membership: Membership, order: CollectiveOrder) -> None:
+        self._membership, self._endpoint, self._order = membership, membership.endpoint, order
         self.operations: dict[Operation, None] = {}  # until they have ended, oldest first
         # By tag. Only the first may advance; a collective leaves when it ends, any other as it begins.
         self._lines: dict[int | None, deque[Operation]] = {}
         self._stirred: deque[Operation] = deque()
         self._moving: set[Operation] = set()  # they wait only for transfers, or for callbacks
         self._polled: set[Operation] = set()  # they wait only for the device or a revocation
-        self._early: Queues[Message] = Queues()
-        self._posted: Queues[tuple[Operation, int, torch.Tensor | None]] = Queues()
+        self._early: MatchQueues[Message] = MatchQueues()
+        self._posted: MatchQueues[tuple[Operation, int, torch.Tensor | None]] = MatchQueues()
         self._offers: dict[tuple[int, int], Operation] = {}  # by serial and reader
         self._serials = itertools.count()
-        self._window = [_WINDOW_BYTES] * roster.size
-        self._owed = [0] * roster.size
-        self._unsent: list[deque[tuple[Operation, Message]]] = [deque() for _ in range(roster.size)]
+        self._window = [_WINDOW_BYTES] * membership.size
+        self._owed = [0] * membership.size
+        self._unsent: list[deque[tuple[Operation, Message]]] = [deque() for _ in range(membership.size)]
         self._heard_at = self._tick_at = 0.0
 
     def add(self, operation: Operation) -> None:
@@ -79,7 +79,7 @@ class Exchange:
             if (payload := note.payload) == PREFIX:
                 rung = True
             else:
-                self._hear(unpack(payload, self._roster.size))
+                self._hear(unpack(payload, self._membership.size))
         if rung:
             self._stirred.extend(self._moving)
         self._stirred.extend(self._polled)
@@ -98,7 +98,7 @@ class Exchange:
             with contextlib.suppress(RuntimeError):  # a device that has failed runs nothing more
                 stream.synchronize()
         for operation in self.operations:
-            operation.script.close()
+            operation.rounds.close()
             operation.end(error)
         for held in (self._lines, self._stirred, self._moving, self._polled, self._offers):
             held.clear()
@@ -149,7 +149,7 @@ class Exchange:
                     if not self._round_is_over(operation):
                         return
                     self._release(operation)
-                    if (following := next(operation.script, None)) is None:
+                    if (following := next(operation.rounds, None)) is None:
                         break
                     self._begin(operation, following)
         if not (operation.device_has_finished() and all(each.done() for each in operation.revocations)):
@@ -174,7 +174,7 @@ class Exchange:
             _, pending = crossdock.wait(pending, _MOMENT_SECONDS)
             if pending:
                 operation.rings = True
-                self._roster.ring(pending)
+                self._membership.ring(pending)
         # A receipt may fail: its rank needs nothing more from us if it has gone.
         if pending or any(transfer.error for _, transfer in operation.transfers):
             self._moving.add(operation)
@@ -186,18 +186,18 @@ class Exchange:
         for remote in operation.remotes:
             remote.close()  # cancels a read
         for ticket in operation.tickets:
-            operation.revocations.append(self._roster.revoke(ticket))
+            operation.revocations.append(self._membership.revoke(ticket))
         operation.remotes, operation.tickets, operation.transfers, operation.receipts = [], [], [], []
         operation.rings = False
 
     def _begin(self, operation: Operation, step: Round) -> None:
-        self._roster.require(step.sends, operation.call, self._heard_at)
+        self._membership.require(step.sends, operation.call, self._heard_at)
         tickets: dict[int, bytes] = {}
         for rank, tensor in step.sends.items():
             self._send(operation, rank, tensor, tickets)
         tag = operation.tag
         for rank, tensor in step.receives.items():
-            senders = range(self._roster.size) if rank == ANY_RANK else (rank,)
+            senders = range(self._membership.size) if rank == ANY_RANK else (rank,)
             if message := self._early.take([(sender, tag) for sender in senders]):
                 self._receive(operation, message, tensor)
             else:
@@ -229,7 +229,7 @@ class Exchange:
             operation.readers.add(rank)
         message = Message(
             kind,
-            self._roster.rank,
+            self._membership.rank,
             serial,
             nbytes,
             operation.tag,
@@ -246,14 +246,14 @@ class Exchange:
         while unsent and self._window[rank] > -_WINDOW_BYTES:
             operation, message = unsent.popleft()
             self._window[rank] -= _cost(message)
-            operation.transfers.append((rank, self._roster.notify(rank, message.pack())))
+            operation.transfers.append((rank, self._membership.notify(rank, message.pack())))
 
     def _repay(self, message: Message) -> None:
         sender = message.sender
         self._owed[sender] += _cost(message)
         if self._owed[sender] >= _WINDOW_BYTES // 4:
-            credit = Message(CREDIT, self._roster.rank, nbytes=self._owed[sender])
-            self._roster.notify(sender, credit.pack())
+            credit = Message(CREDIT, self._membership.rank, nbytes=self._owed[sender])
+            self._membership.notify(sender, credit.pack())
             self._owed[sender] = 0
 
     def _hear(self, message: Message) -> None:
@@ -268,7 +268,7 @@ class Exchange:
                 self._stirred.append(operation)
             else:
                 self._early.put((sender, message.tag), message)
-        elif message.kind == RECEIPT:
+        elif message.kind == ACK:
             if (message.number, sender) not in self._offers:
                 raise malformed("an unknown serial")
             operation = self._offers.pop((message.number, sender))
@@ -278,15 +278,15 @@ class Exchange:
             self._window[sender] += message.nbytes
             self._flush(sender)
         else:
-            self._roster.hear_farewell(message)
+            self._membership.hear_farewell(message)
 
     def _receive(self, operation: Operation, message: Message, tensor: torch.Tensor | None) -> None:
-        roster, sender = self._roster, message.sender
+        membership, sender = self._membership, message.sender
         nbytes = 0 if tensor is None else tensor.nbytes
         if message.fingerprint and not matches(message.fingerprint, operation.callers):
             raise Mismatch(
-                f"{roster.name([sender])} called {message.call} from a future's callback, and "
-                f"{roster.name([roster.rank])} called {operation.call} from elsewhere, "
+                f"{membership.name([sender])} called {message.call} from a future's callback, and "
+                f"{membership.name([membership.rank])} called {operation.call} from elsewhere, "
                 f"so the ranks may disagree on their order. {ADVICE}"
             )
         if message.call != operation.call or message.nbytes != nbytes:
@@ -298,19 +298,19 @@ class Exchange:
                     fill(tensor, message.body)
             self._repay(message)
             return
-        receipt = Message(RECEIPT, roster.rank, message.number).pack()
+        receipt = Message(ACK, membership.rank, message.number).pack()
         if not nbytes:
-            roster.notify(sender, receipt)
+            membership.notify(sender, receipt)
             return
         remote = self._endpoint.open(message.body)
         operation.remotes.append(remote)
         # The signal fails if the sender gave up before the last byte was copied, and may have changed some.
-        read = self._endpoint.read(remote, tensor, signal=roster.words[sender], after=operation.stream)
-        operation.transfers.append((sender, roster.hold(read)))
-        operation.receipts.append((sender, roster.notify(sender, receipt, after=[read])))
+        read = self._endpoint.read(remote, tensor, signal=membership.words[sender], after=operation.stream)
+        operation.transfers.append((sender, membership.hold(read)))
+        operation.receipts.append((sender, membership.notify(sender, receipt, after=[read])))
 
     def _mismatch(self, operation: Operation, message: Message, nbytes: int) -> Mismatch:
-        theirs, ours = self._roster.name([message.sender]), self._roster.name([self._roster.rank])
+        theirs, ours = self._membership.name([message.sender]), self._membership.name([self._membership.rank])
         if message.call != operation.call:
             return Mismatch(
                 f"the calls differ: {theirs} is in {message.call}, and {ours} in {operation.call}"
@@ -320,7 +320,7 @@ class Exchange:
         )
 
     def _tick(self, now: float) -> None:
-        roster = self._roster
+        membership = self._membership
         if collectives := self._lines.get(None):
             self._order.break_deadlock(collectives[0])
         for operation in self.operations:
@@ -328,23 +328,23 @@ class Exchange:
                 continue
             for rank, transfer in operation.transfers:
                 if error := transfer.error:
-                    roster.blame(rank, error)
+                    membership.blame(rank, error)
             needed = self._ranks(operation.stuck_on())
-            roster.require(needed, operation.call, self._heard_at)
+            membership.require(needed, operation.call, self._heard_at)
             if operation.is_overdue(now):
                 raise self._timeout(operation)
             if now - operation.since >= _TICK_SECONDS:
                 for rank in needed:
-                    roster.take_pulse(rank, now)
+                    membership.take_pulse(rank, now)
 
     def _ranks(self, ranks: set[int]) -> set[int]:
-        return self._roster.possible_senders() if ANY_RANK in ranks else ranks
+        return self._membership.possible_senders() if ANY_RANK in ranks else ranks
 
     def _timeout(self, operation: Operation) -> RankTimeout:
         under_way = self._lines[None][0] if operation.tag is None else operation
         # A rank that has come may well be waiting for one that has not.
         ranks = self._ranks(under_way.missing or under_way.awaited())
-        awaited = self._roster.name(ranks) if ranks else "this rank's own work"
+        awaited = self._membership.name(ranks) if ranks else "this rank's own work"
         if self._order.holds(under_way):
             awaited = "the callback of an earlier future"
         return RankTimeout(f"{operation.call} timed out after {operation.timeout:g} s, waiting for {awaited}")

@@ -24,10 +24,10 @@ import torch
 import crossdock
 from crossdock._copies import outside_dispatch_modes
 from crossdock.distributed._errors import GroupError
-from crossdock.distributed._exchange import Exchange
+from crossdock.distributed._membership import Membership
 from crossdock.distributed._operation import Operation
-from crossdock.distributed._order import Order
-from crossdock.distributed._roster import Roster
+from crossdock.distributed._ordering import CollectiveOrder
+from crossdock.distributed._scheduler import Scheduler
 
 # `send` can't be told from `isend`, so the group's thread leaves the caller this long to come and wait.
 _NAP_SECONDS = 0.002
@@ -37,18 +37,18 @@ _CALLBACK_THREAD = "crossdock-future"
 _log = logging.getLogger("crossdock")
 
 
-class Driver:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._order = Order(roster.ring)
-        self._exchange = Exchange(roster, self._order)
+class ProgressEngine:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._order = CollectiveOrder(membership.ring)
+        self._scheduler = Scheduler(membership, self._order)
         self._submitted: deque[Operation] = deque()
         self._failure: GroupError | None = None
         self._closes_at: float | None = None
         self._closed = False
         self._pid = os.getpid()
         # It has an owner, so it can be released without knowing whether Ctrl-C came before it was taken.
-        self._wheel = threading.RLock()
+        self._progress_lock = threading.RLock()
         self._driver: int | None = None
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._napping = self._wanted = False
@@ -141,11 +141,11 @@ class Driver:
             operation.ended.wait()
 
     def _is_busy(self) -> bool:
-        return bool(self._submitted or self._exchange.operations)
+        return bool(self._submitted or self._scheduler.operations)
 
     def _wake(self) -> None:
         if self._driver is not None:
-            self._roster.ring()
+            self._membership.ring()
         self._alarm.put(None)
 
     def _drive(self, until: Callable[[], bool] | None) -> bool:
@@ -154,7 +154,7 @@ class Driver:
         if self._driver == me:
             return False
         try:
-            if not self._wheel.acquire(blocking=False):
+            if not self._progress_lock.acquire(blocking=False):
                 return False
             self._driver = me
             # Only in this mode may a thread change every kind of tensor.
@@ -171,21 +171,21 @@ class Driver:
             if self._driver == me:
                 self._driver = None
             with contextlib.suppress(RuntimeError):
-                self._wheel.release()
+                self._progress_lock.release()
                 if self._is_busy():
                     self._wanted = True
                     if not self._napping:
                         self._alarm.put(None)
 
     def _step(self, may_wait: bool) -> None:
-        exchange, submitted = self._exchange, self._submitted
+        scheduler, submitted = self._scheduler, self._submitted
         if not self._failure:
             try:
-                may_wait = may_wait and not submitted and bool(exchange.operations)
+                may_wait = may_wait and not submitted and bool(scheduler.operations)
                 while submitted:
-                    exchange.add(submitted[0])
+                    scheduler.add(submitted[0])
                     submitted.popleft()
-                exchange.step(may_wait)
+                scheduler.step(may_wait)
             except GroupError as error:
                 self._failure = error.with_traceback(None)
             except Exception as error:
@@ -197,14 +197,14 @@ class Driver:
             self._leave()
         if self._failure:
             with contextlib.suppress(ValueError):  # the endpoint has closed
-                self._roster.leave(self._failure)
-            exchange.abandon(self._failure)
+                self._membership.leave(self._failure)
+            scheduler.abandon(self._failure)
             while submitted:
                 submitted[0].end(self._failure)
                 submitted.popleft()
 
     def _leave(self) -> None:
-        self._roster.leave(None)
+        self._membership.leave(None)
         self._failure = self._failure or GroupError(
             "the process group was destroyed before the call had ended"
         )
@@ -221,13 +221,13 @@ class Driver:
             hurried = self._napping or self._closes_at is not None
             with contextlib.suppress(queue.Empty):
                 self._alarm.get(timeout=_NAP_SECONDS if hurried else None)
-        with self._wheel:
+        with self._progress_lock:
             if not self._failure:
                 self._leave()
             self._closed = True
             self._step(False)
             try:
-                self._roster.endpoint.close(_LINGER_SECONDS)
+                self._membership.endpoint.close(_LINGER_SECONDS)
             except crossdock.Timeout as error:
                 _log.warning("a destroyed process group keeps some tensors alive: %s", error)
         self._callbacks.shutdown(wait=False)

@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import Store
 
 import crossdock
 from crossdock.distributed._errors import KINDS, GroupError, Mismatch, RankLost, RankTimeout
-from crossdock.distributed._messages import FAREWELL, LEFT, PREFIX, Message
+from crossdock.distributed._messages import LEAVE, LEFT, PREFIX, Message
 
 _PULSE_SECONDS = 0.25
 # A rank's farewell explains its loss better than the failure of a transfer, and may come just after that.
@@ -31,7 +31,7 @@ def _key(rank: int) -> str:
     return f"crossdock/{rank}"
 
 
-class Roster:
+class Membership:
     """Each member lends the others one word, for as long as it takes part.
 
     It is in ordinary memory, so an atomic on it is answered only by an owner that runs and still lends it.
@@ -165,7 +165,7 @@ class Roster:
         if self._has_left:
             return
         kind, reason = (KINDS.index(type(error)), str(error).encode()[:4096]) if error else (LEFT, b"")
-        farewell = Message(FAREWELL, self.rank, kind, body=reason).pack()
+        farewell = Message(LEAVE, self.rank, kind, body=reason).pack()
         for rank in self.others() - self._losses.keys():
             self.notify(rank, farewell)
         self.revoke(self._ticket)

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from crossdock.distributed._callers import callers, fingerprint, matches
+from crossdock.distributed._call_stack import callers, fingerprint, matches
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._operation import Operation
 
@@ -37,7 +37,7 @@ class Turn:
     awaited: Operation | None = None  # the last collective that its callbacks have waited for
 
 
-class Order:
+class CollectiveOrder:
     def __init__(self, wake: Callable[[], None]) -> None:
         """`wake` is told when a collective is no longer held."""
         self._wake = wake

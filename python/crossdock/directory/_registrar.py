@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import crossdock
 from crossdock._messages import Fields
 from crossdock.directory._connection import Connection
-from crossdock.directory._wire import MAX_ENTRIES, OWNER_BYTES, Entry
+from crossdock.directory._messages import MAX_ENTRIES, OWNER_BYTES, Entry
 
 GOODBYE_SECONDS = 1.0
 
@@ -25,7 +25,7 @@ class Registration:
     displaced: bool = False
 
 
-class Keeper:
+class Registrar:
     def __init__(self, connection: Connection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout

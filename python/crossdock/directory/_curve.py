@@ -9,7 +9,7 @@ import crossdock
 from crossdock.directory._key_file import secret_of
 
 
-class Keys:
+class CurveKeys:
     def __init__(self, key: str) -> None:
         secret = secret_of(key)
         if not zmq.has("curve"):
