@@ -7,11 +7,13 @@ Helpers import_helpers() {
   const auto from = [](const char* module, const char* name) {
     return py::object(py::module_::import(module).attr(name)).release();
   };
-  const char* tensors = "crossdock._tensors";
-  const char* storages = "crossdock._storages";
-  return {from("numpy", "ndarray"),        from(tensors, "as_int64"),
-          from(tensors, "capsule_of"),     from(tensors, "current_stream"),
-          from(tensors, "describe_torch"), from(tensors, "parse_device"),
+  const char* tensors = "crossdock._runtime.tensors";
+  const char* arguments = "crossdock._runtime.arguments";
+  const char* devices = "crossdock._runtime.devices";
+  const char* storages = "crossdock._runtime.storages";
+  return {from("numpy", "ndarray"),        from(arguments, "as_int64"),
+          from(tensors, "capsule_of"),     from(devices, "current_stream"),
+          from(tensors, "describe_torch"), from(devices, "parse_device"),
           from(storages, "find_fields"),   from(storages, "GUARDS"),
           from(storages, "source_of"),     from(storages, "undo_refused_resize")};
 }

@@ -12,13 +12,13 @@ namespace py = pybind11;
 
 struct Helpers {
   py::handle ndarray;
-  // From crossdock._tensors.
+  // From arguments.py, devices.py and tensors.py in python/crossdock/_runtime/.
   py::handle as_int64;
   py::handle capsule_of;
   py::handle current_stream;
   py::handle describe_torch;
   py::handle parse_device;
-  // From crossdock._storages.
+  // From python/crossdock/_runtime/storages.py.
   py::handle find_fields;
   py::handle guards;
   py::handle source_of;

@@ -102,7 +102,7 @@ py::object wait(py::handle self, const Arguments<1>& arguments) {
   return wait_for_result(unbox<PyTransfer>(self)->value, arguments[0]);
 }
 
-py::object aio(const char* function) { return py::module_::import("crossdock._aio").attr(function); }
+py::object aio(const char* function) { return py::module_::import("crossdock._runtime.aio").attr(function); }
 
 std::string describe(const PyTransfer& self) {
   const Transfer& transfer = self.value;

@@ -1,11 +1,11 @@
-"""Messages from other processes: msgpack maps, whose fields are checked as they are read."""
+"""Being replaced by crossdock._runtime.messages. Add no user."""
 
 import math
 from typing import Any, NoReturn
 
 import msgpack
 
-from crossdock._text import MAX_NAME_BYTES
+from crossdock._runtime.arguments import MAX_NAME_BYTES
 
 MAX_DEPTH = 8
 MAX_INTEGER = 2**62

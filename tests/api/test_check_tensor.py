@@ -3,7 +3,7 @@
 import crossdock
 import pytest
 import torch
-from crossdock._tensors import check_tensor
+from crossdock._runtime.tensors import check_tensor
 from crossdock.kv._arrays import describe
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor

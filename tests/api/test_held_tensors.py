@@ -9,7 +9,8 @@ import crossdock
 import numpy as np
 import pytest
 import torch
-from crossdock import _storages, kv
+from crossdock import kv
+from crossdock._runtime import storages
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 COUNT = 1 << 16
@@ -151,9 +152,9 @@ def test_a_held_tensor_can_be_copied_saved_and_shared_again(endpoint):
 
 
 def test_the_fields_of_torch_are_found_under_any_mode():
-    expected = _storages.find_fields()
+    expected = storages.find_fields()
     with FakeTensorMode(), torch.device("meta"), torch.inference_mode():
-        assert _storages.find_fields() == expected
+        assert storages.find_fields() == expected
 
 
 MOVES = {

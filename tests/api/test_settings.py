@@ -2,8 +2,8 @@ import logging
 
 import crossdock
 import pytest
-from crossdock._address import split_address
-from crossdock._text import is_set
+from crossdock._runtime.address import split_address
+from crossdock._runtime.text import is_set
 
 MIB = 1 << 20
 SPELLINGS = {

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import crossdock
-from crossdock._address import split_address
+from crossdock._runtime.address import split_address
 from crossdock.cli.output import ERROR_PREFIX, console, print_json
 
 DEFAULT_PORT = 18520

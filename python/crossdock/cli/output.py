@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 import crossdock
-from crossdock._text import escaped
+from crossdock._runtime.text import escaped
 
 ERROR_PREFIX = "crossdock: "
 

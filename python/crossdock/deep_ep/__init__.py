@@ -1,6 +1,6 @@
 """DeepEP's API, on the kernels of `crossdock.ep`. docs/deep-ep.md says what differs."""
 
-from crossdock._extras import needs_extra
+from crossdock._runtime.extras import needs_extra
 
 with needs_extra(__name__, "torch"):
     import torch

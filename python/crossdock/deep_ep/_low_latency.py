@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from crossdock._tensors import current_stream
+from crossdock._runtime.devices import current_stream
 from crossdock.deep_ep._checks import FLOATS, IDS
 from crossdock.deep_ep._engine import Engine, Members, Room
 from crossdock.ep._calls import Dispatch, Quantize, combine

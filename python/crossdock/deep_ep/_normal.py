@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from crossdock import _native
-from crossdock._tensors import current_stream
+from crossdock._runtime.devices import current_stream
 from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, split_tokens
 from crossdock.deep_ep._engine import Engine, Members, Room, round_up, with_scales
 from crossdock.ep._calls import Arrival, Dispatch, combine

@@ -1,6 +1,6 @@
 """A directory of workers: they register by name and role, and are found and watched. It needs pyzmq."""
 
-from crossdock._extras import needs_extra
+from crossdock._runtime.extras import needs_extra
 
 with needs_extra(__name__, "directory"):
     import zmq  # noqa: F401

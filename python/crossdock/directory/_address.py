@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from dataclasses import dataclass
 
-from crossdock._address import split_address
+from crossdock._runtime.address import split_address
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 import time
 
 import crossdock
-from crossdock._seconds import seconds_of
+from crossdock._runtime.arguments import as_seconds
 from crossdock.directory._connection import Connection
 from crossdock.directory._listing import Listing
 from crossdock.directory._messages import MAX_ENTRIES, MAX_MANIFEST, Entry, check_name
@@ -22,7 +22,7 @@ class Client:
     """
 
     def __init__(self, address: str, *, key: str | None = None, timeout: float = 10.0) -> None:
-        if not (timeout := seconds_of(timeout, "the timeout")):
+        if not (timeout := as_seconds(timeout, "the timeout")):
             raise ValueError(f"the timeout must be more than 0 seconds, not {timeout}")
         self._timeout = timeout
         self._connection = Connection(address, key)
@@ -62,7 +62,7 @@ class Client:
         most = MAX_ENTRIES if name is None else 1
         if not 0 <= count <= most:
             raise ValueError(f"the count must be 0 to {most:,}, not {count}")
-        seconds = math.inf if timeout is None else seconds_of(timeout, "the timeout")
+        seconds = math.inf if timeout is None else as_seconds(timeout, "the timeout")
         listing, began = self._listing(role, name), time.monotonic()
         found = listing.refresh(began + max(seconds, FIRST_ANSWER_SECONDS))
         heard = time.monotonic()

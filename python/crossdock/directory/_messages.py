@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from crossdock import _text
 from crossdock._messages import Fields
+from crossdock._runtime import arguments
 
 DEFAULT_PORT = 18521
 
-MAX_NAME = _text.MAX_NAME_BYTES
+MAX_NAME = arguments.MAX_NAME_BYTES
 MAX_MANIFEST = 64 << 10
 MAX_ENTRIES = 8192
 MAX_REQUEST = 128 << 10
@@ -45,7 +45,7 @@ class Entry:
 
 def check_name(what: str, value: str) -> str:
     """None may be empty, since that stands for any in a listing."""
-    return _text.check_name(f"the {what}", value, least=1)
+    return arguments.check_name(f"the {what}", value, least=1)
 
 
 def read_entry(fields: Fields) -> Entry:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 import zmq
 
-from crossdock._seconds import seconds_of
+from crossdock._runtime.arguments import as_seconds
 from crossdock.directory import _key_file, _libzmq, _messages
 from crossdock.directory._address import Address
 from crossdock.directory._curve import CurveKeys
@@ -28,7 +28,7 @@ class Server:
     """
 
     def __init__(self, listen: str = "127.0.0.1", *, key: str | None = None, timeout: float = 10.0) -> None:
-        timeout = seconds_of(timeout, "the timeout")
+        timeout = as_seconds(timeout, "the timeout")
         if not _messages.MIN_TIMEOUT <= timeout <= _messages.MAX_TIMEOUT:
             raise ValueError(
                 f"the timeout must be {_messages.MIN_TIMEOUT:g} to {_messages.MAX_TIMEOUT:g} seconds, "

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 import crossdock
-from crossdock._seconds import seconds_of
+from crossdock._runtime.arguments import as_seconds
 from crossdock.directory._connection import Connection
 from crossdock.directory._listing import Listing
 from crossdock.directory._messages import Entry
@@ -38,7 +38,7 @@ class Watch:
 
         Waits up to `timeout` seconds for a change, or for ever if it is None, and returns [] if none came.
         """
-        seconds = None if timeout is None else seconds_of(timeout, "the timeout")
+        seconds = None if timeout is None else as_seconds(timeout, "the timeout")
         self._connection.require_open()
         with self._changed:
             self._changed.wait_for(lambda: self._closed.is_set() or self._present != self._told, seconds)

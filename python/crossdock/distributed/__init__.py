@@ -1,6 +1,6 @@
 """Importing this registers the `torch.distributed` backend "crossdock". See docs/distributed.md."""
 
-from crossdock._extras import needs_extra
+from crossdock._runtime.extras import needs_extra
 
 with needs_extra(__name__, "torch"):
     import torch.distributed as dist

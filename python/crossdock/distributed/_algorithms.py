@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from crossdock._copies import copy
+from crossdock._runtime.copies import copy
 from crossdock.distributed._operation import Round, Rounds
 from crossdock.distributed._reductions import Reduction
 from crossdock.distributed._tensors import Scratch, cloned, overlap, put_back, readable, writable

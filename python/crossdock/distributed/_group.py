@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from crossdock._tensors import name_of
+from crossdock._runtime.tensors import dtype_name
 from crossdock.distributed._algorithms import Algorithms
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._membership import Membership
@@ -41,7 +41,7 @@ def _one(call: str, tensors: Any) -> list[Tensor]:
 
 
 def _describe(tensor: Tensor) -> str:
-    return f"{tensor.numel():,} x {name_of(tensor.dtype)}"
+    return f"{tensor.numel():,} x {dtype_name(tensor.dtype)}"
 
 
 def _require_length(what: str, tensor: Tensor, length: int) -> None:
@@ -182,13 +182,13 @@ class ProcessGroup(dist.ProcessGroup):
             "all_gather", _one("all_gather", input_tensors), self._one_each("all_gather", output_tensors)
         )
         _require_length("this rank's output of all_gather", outputs[self._rank], tensor.numel())
-        call = f"all_gather({name_of(tensor.dtype)})"
+        call = f"all_gather({dtype_name(tensor.dtype)})"
         return self._post(call, self._algorithms.gather(outputs, tensor, None), [tensor], outputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         (tensor,), (output,) = checked("all_gather_into_tensor", [input], [output])
         _require_length("the output of all_gather_into_tensor", output, self._size * tensor.numel())
-        call = f"all_gather({name_of(tensor.dtype)})"
+        call = f"all_gather({dtype_name(tensor.dtype)})"
         return self._post(call, self._algorithms.all_gather_single(output, tensor), [tensor], [output], opts)
 
     def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
@@ -214,7 +214,7 @@ class ProcessGroup(dist.ProcessGroup):
         inputs, (output,) = checked(name, self._one_each(name, input_tensors), _one(name, output_tensors))
         _require_length("the output of reduce_scatter", output, inputs[self._rank].numel())
         reduction = Reduction(name, getattr(opts, "reduceOp", opts), output.dtype)
-        call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
+        call = f"reduce_scatter({dtype_name(output.dtype)}, {reduction.name})"
         return self._post(
             call, self._algorithms.reduce_scatter(output, inputs, reduction), inputs, [output], opts
         )
@@ -223,7 +223,7 @@ class ProcessGroup(dist.ProcessGroup):
         (tensor,), (output,) = checked("reduce_scatter_tensor", [input], [output])
         _require_length("the input of reduce_scatter_tensor", tensor, self._size * output.numel())
         reduction = Reduction("reduce_scatter_tensor", getattr(opts, "reduceOp", opts), output.dtype)
-        call = f"reduce_scatter({name_of(output.dtype)}, {reduction.name})"
+        call = f"reduce_scatter({dtype_name(output.dtype)}, {reduction.name})"
         rounds = self._algorithms.reduce_scatter_single(output, tensor, reduction)
         return self._post(call, rounds, [tensor], [output], opts)
 
@@ -244,7 +244,7 @@ class ProcessGroup(dist.ProcessGroup):
                 f"and expects {taken[self._rank]:,}"
             )
         rounds = self._algorithms.all_to_all_single(output, tensor, taken, given)
-        return self._post(f"all_to_all_single({name_of(tensor.dtype)})", rounds, [tensor], [output], opts)
+        return self._post(f"all_to_all_single({dtype_name(tensor.dtype)})", rounds, [tensor], [output], opts)
 
     # Their names up to torch 2.11.
     _allgather_base = all_gather_single

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 import crossdock
-from crossdock._copies import outside_dispatch_modes
-from crossdock._latch import Latch, call_all
+from crossdock._runtime.copies import outside_dispatch_modes
+from crossdock._runtime.latch import Latch, call_all
 from crossdock.distributed._errors import GroupError
 
 ANY_RANK = -1

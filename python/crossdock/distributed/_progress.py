@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 import crossdock
-from crossdock._copies import outside_dispatch_modes
+from crossdock._runtime.copies import outside_dispatch_modes
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._operation import Operation

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from crossdock._tensors import name_of
+from crossdock._runtime.tensors import dtype_name
 
 _WHOLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _REAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -35,7 +35,7 @@ class Reduction:
         """`op` is a `ReduceOp`, or one of its constants."""
         self.name: str = "SUM" if op is None else getattr(op, "op", op).name
         if self.name not in _OPS or dtype not in _OPS[self.name][1]:
-            raise NotImplementedError(f"crossdock has no {call} with {self.name} of {name_of(dtype)}")
+            raise NotImplementedError(f"crossdock has no {call} with {self.name} of {dtype_name(dtype)}")
         self._combine = _OPS[self.name][0]
         self._is_whole = dtype in _WHOLE  # integers wrap, so a result that fits is right
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from crossdock._copies import check_copyable, copy, is_lazy
-from crossdock._tensors import name_of
+from crossdock._runtime.copies import copy
+from crossdock._runtime.tensors import check_copyable, dtype_name, is_lazy
 
 _MOST_KEPT_BYTES = 128 << 20
 
@@ -21,8 +21,8 @@ def checked(
         _check(call, tensor)
         if tensor is not first and (tensor.dtype != first.dtype or tensor.device != first.device):
             raise ValueError(
-                f"{call} needs one dtype and device, and has {name_of(first.dtype)} on {first.device} "
-                f"and {name_of(tensor.dtype)} on {tensor.device}"
+                f"{call} needs one dtype and device, and has {dtype_name(first.dtype)} on {first.device} "
+                f"and {dtype_name(tensor.dtype)} on {tensor.device}"
             )
     for tensor in outputs:
         if not tensor.is_contiguous() and any(

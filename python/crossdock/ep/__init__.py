@@ -1,6 +1,6 @@
 """Expert-parallel dispatch and combine, on the CPU or the GPU, over any transport. It needs torch."""
 
-from crossdock._extras import needs_extra
+from crossdock._runtime.extras import needs_extra
 
 with needs_extra(__name__, "torch"):
     import torch  # noqa: F401

@@ -7,7 +7,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import crossdock
-from crossdock._tensors import check_tensor
+from crossdock._runtime.tensors import check_tensor
 from crossdock.ep._calls import Arrival, Dispatch, Gradient, combine
 from crossdock.ep._modes import outside_modes
 from crossdock.ep._rank import Rank, Route

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from crossdock import _native
-from crossdock._tensors import check_tensor, name_of
+from crossdock._runtime.tensors import check_tensor, dtype_name
 from crossdock.ep._checks import require
 from crossdock.ep._modes import outside_modes
 from crossdock.ep._rank import Rank, Route, Routing, storage_of
@@ -138,7 +138,7 @@ class Dispatch:
         self._handle = rank.empty(torch.int32, prepared.handle_words)
         self._counts = rank.empty(torch.int32, local_experts)
         self._offsets = rank.empty(torch.int32, (local_experts if routing.expand else rank.ranks) + 1)
-        dtype = "byte" if x.dtype.itemsize == 1 else name_of(x.dtype)
+        dtype = "byte" if x.dtype.itemsize == 1 else dtype_name(x.dtype)
         tokens = _native.ExpertTokens(prepared.native, self._count, self._width, dtype, quantize, exact)
         tokens.x, tokens.experts, tokens.weights = x.data_ptr(), experts.data_ptr(), _address(weights)
         tokens.handle, tokens.counts = self._handle.data_ptr(), self._counts.data_ptr()
@@ -246,7 +246,7 @@ def combine(
         raise ValueError("`routed` is stale: it comes from another group, or from before rejoin()")
     width, dtype = results.shape[1], results.dtype
     sent = _native.ExpertResults(
-        rank.prepare(route.routing).native, route.tokens, width, name_of(dtype), weighted
+        rank.prepare(route.routing).native, route.tokens, width, dtype_name(dtype), weighted
     )
     if results.stride(1) != 1:
         results = results.contiguous()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from crossdock._tensors import check_tensor, name_of
+from crossdock._runtime.tensors import check_tensor, dtype_name
 
 
 def require(
@@ -20,7 +20,7 @@ def require(
     check_tensor(tensor, name)
     if dtypes is not None and tensor.dtype not in dtypes:
         raise TypeError(
-            f"{name} must be of dtype {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}"
+            f"{name} must be of dtype {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(tensor.dtype)}"
         )
     if not _fits(tensor.shape, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)

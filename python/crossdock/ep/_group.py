@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from crossdock import _native
-from crossdock._tensors import name_of
+from crossdock._runtime.tensors import dtype_name
 from crossdock.ep._autograd import Combined, Dispatched, Unchanged, edge_to, values_of
 from crossdock.ep._calls import Arrival, Dispatch, Quantize, combine
 from crossdock.ep._checks import require
@@ -103,7 +103,7 @@ class ExpertGroup:
         options, self.device = _native.ExpertOptions(), torch.device("cpu")
         options.rank, options.dtype, options.node = (
             members.rank(),
-            name_of(dtype),
+            dtype_name(dtype),
             "" if node is None else str(node),
         )
         numbers = {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from crossdock._text import is_set
+from crossdock._runtime.text import is_set
 from crossdock.ep._lifetime import keep_past_exit
 from crossdock.ep._modes import outside_modes
 

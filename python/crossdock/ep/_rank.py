@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from crossdock import _native
-from crossdock._tensors import current_stream
+from crossdock._runtime.devices import current_stream
 from crossdock.ep import _pool
 from crossdock.ep._engines import engines
 from crossdock.ep._process_group import AllGather, exchange_check

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from crossdock._native import GpuMark
-from crossdock._storages import stand_for
-from crossdock._tensors import check_tensor, name_of
+from crossdock._runtime.storages import stand_for
+from crossdock._runtime.tensors import check_tensor, dtype_name
 
 
 class Array(NamedTuple):
@@ -28,7 +28,7 @@ def describe(tensor: Any, what: str) -> Array:
         count = _extent(tensor.shape, strides, size, what) // size
         raw = tensor.detach().as_strided((count,), (1,)).view(torch.uint8)
         stand_for(raw, tensor)
-        return Array(name_of(tensor.dtype), size, tuple(tensor.shape), strides, str(tensor.device), raw)
+        return Array(dtype_name(tensor.dtype), size, tuple(tensor.shape), strides, str(tensor.device), raw)
     if not isinstance(tensor, np.ndarray) or tensor.dtype.hasobject:
         raise TypeError(
             f"{what} must be a torch tensor or a numpy array of numbers, not {type(tensor).__name__}"

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from crossdock._tensors import as_index, as_int64
-from crossdock._text import check_name
+from crossdock._runtime.arguments import as_index, as_int64, check_name
 from crossdock.kv._arrays import Array, describe
 from crossdock.kv._layout import Layout, Plane
 from crossdock.kv._plan import Table

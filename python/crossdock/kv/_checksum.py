@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from crossdock._latch import Latch
+from crossdock._runtime.latch import Latch
 from crossdock.kv._part import Placement
 from crossdock.kv._plan import Plan
 

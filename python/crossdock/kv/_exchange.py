@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import crossdock
-from crossdock._latch import Latch
+from crossdock._runtime.latch import Latch
 from crossdock.kv._checksum import checksum
 from crossdock.kv._errors import Expired, copy_of
 from crossdock.kv._mail import Member

@@ -6,10 +6,9 @@ from collections.abc import Generator
 from typing import Any, TypeVar
 
 import crossdock
-from crossdock import _aio
-from crossdock._latch import Latch
-from crossdock._seconds import seconds_of
-from crossdock._tensors import as_index
+from crossdock._runtime import aio
+from crossdock._runtime.arguments import as_index, as_seconds
+from crossdock._runtime.latch import Latch
 from crossdock.kv._arrays import mark
 from crossdock.kv._errors import Aborted, BlocksInUse, copy_of
 from crossdock.kv._exchange import Exchange
@@ -53,7 +52,7 @@ class HandOff:
     def wait(self, timeout: float | None = None) -> None:
         """Returns if it has succeeded, and raises if not. Running out of time, and Ctrl-C, abort it first."""
         self._exchange.office.require_own_process()
-        patience = None if timeout is None else seconds_of(timeout, "timeout")
+        patience = None if timeout is None else as_seconds(timeout, "timeout")
         try:
             if not self._exchange.decided.wait(patience):
                 self._end(
@@ -73,7 +72,7 @@ class HandOff:
     def renew(self, seconds: float) -> None:
         """Makes its lease last at least this long from now, here and at the peers that have begun."""
         self._exchange.office.submit(
-            self._exchange.attempt, self._exchange.renew, seconds_of(seconds, "seconds")
+            self._exchange.attempt, self._exchange.renew, as_seconds(seconds, "seconds")
         )
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -81,11 +80,11 @@ class HandOff:
 
     def send(self, value: None, /) -> Any:
         """For asyncio, which takes a hand-off as a coroutine."""
-        return _aio.step(self._wait_in_loop, None)
+        return aio.step(self._wait_in_loop, None)
 
     def throw(self, error: Any, /, *rest: Any) -> Any:
         """For asyncio."""
-        return _aio.step(self._wait_in_loop, error)
+        return aio.step(self._wait_in_loop, error)
 
     def close(self) -> None:
         """For asyncio."""
@@ -106,7 +105,7 @@ class HandOff:
         if not self.done() and not self._has_waited(error):
             await self._abort_in_loop("its `with` block was left")
 
-    async def _wait_in_loop(self, thrown: _aio.Thrown | None = None) -> None:
+    async def _wait_in_loop(self, thrown: aio.Thrown | None = None) -> None:
         self._exchange.office.require_own_process()
         try:
             if thrown is not None:
@@ -127,7 +126,7 @@ class HandOff:
     async def _abort_in_loop(self, reason: str) -> None:
         self._begin_abort(reason)
         try:
-            await _aio.finish_cancelling(self._exchange.ended.wait, self._safety)
+            await aio.finish_cancelling(self._exchange.ended.wait, self._safety)
         finally:
             self._require_safety()
 

@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import crossdock
-from crossdock._latch import Latch, call_all
+from crossdock._runtime.latch import Latch, call_all
 from crossdock.kv._errors import copy_of
 from crossdock.kv._exchange import Exchange, Leg
 from crossdock.kv._heartbeats import Heartbeats

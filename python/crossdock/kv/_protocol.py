@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import crossdock
 from crossdock._messages import Fields, pack, unpack
-from crossdock._text import escaped
+from crossdock._runtime.text import escaped
 from crossdock.kv._errors import Aborted, Corrupted, Expired, Mismatch
 from crossdock.kv._manifest import ID_BYTES, MAX_BYTES, MAX_PARTS
 

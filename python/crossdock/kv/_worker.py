@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import crossdock
-from crossdock._seconds import seconds_of
-from crossdock._text import check_name
+from crossdock._runtime.arguments import as_seconds, check_name
 from crossdock.kv._arrays import mark
 from crossdock.kv._cache import Blocks, Cache
 from crossdock.kv._errors import Aborted, BlocksInUse, Mismatch
@@ -124,7 +123,7 @@ class Counterpart:
 
     def renew(self, request: str, seconds: float) -> bool:
         """Renews the senders' leases on a request not yet received. Returns whether all are offering it."""
-        keys, seconds = self._unreceived(request), seconds_of(seconds, "seconds")
+        keys, seconds = self._unreceived(request), as_seconds(seconds, "seconds")
         offered = all(map(self._office.is_offered, keys))
         for key in keys:
             self._office.submit(self._office.renew_offer, key, seconds)
@@ -169,7 +168,7 @@ class Counterpart:
         placements: dict[str, Placement] = {
             name: self._parts[name].place(place) for name, place in blocks.items()
         }
-        return {"placements": placements, "lease": seconds_of(lease, "lease")}
+        return {"placements": placements, "lease": as_seconds(lease, "lease")}
 
     def _mark(self, after: Any, names: Iterable[str]) -> dict[str, Any]:
         return {name: mark(after, self._parts[name].device) for name in names}

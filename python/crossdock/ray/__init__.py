@@ -1,6 +1,6 @@
 """Importing this registers the tensor transport "crossdock" with Ray. It needs Ray and torch."""
 
-from crossdock._extras import needs_extra
+from crossdock._runtime.extras import needs_extra
 
 with needs_extra(__name__, "ray"):
     import ray.experimental

@@ -7,7 +7,7 @@ import ray
 import torch
 
 import crossdock
-from crossdock._text import is_set
+from crossdock._runtime.text import is_set
 
 _lock = threading.Lock()
 _endpoint: crossdock.Endpoint | None = None

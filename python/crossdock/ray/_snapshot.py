@@ -3,7 +3,7 @@
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from crossdock._copies import copy
+from crossdock._runtime.copies import copy
 
 
 class Snapshot:

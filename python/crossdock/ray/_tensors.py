@@ -9,8 +9,7 @@ import torch
 from ray.experimental import TensorTransportMetadata
 
 import crossdock
-from crossdock._copies import check_copyable
-from crossdock._tensors import check_tensor
+from crossdock._runtime.tensors import check_copyable, check_tensor
 from crossdock.ray._process import device_for_cuda_tensors, endpoint
 from crossdock.ray._snapshot import Snapshot
 

@@ -10,7 +10,7 @@ from ray.experimental import CommunicatorMetadata, TensorTransportManager, Tenso
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import crossdock
-from crossdock._copies import outside_dispatch_modes
+from crossdock._runtime.copies import outside_dispatch_modes
 from crossdock.ray._process import endpoint
 from crossdock.ray._tensors import Read, TensorMetadata, allocate, pack
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import crossdock
-from crossdock._extras import needs_extra
+from crossdock._runtime.extras import needs_extra
 from crossdock.cli.bootstrap import Transports
 from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_table
 

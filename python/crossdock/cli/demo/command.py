@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from crossdock._extras import needs_extra
+from crossdock._runtime.extras import needs_extra
 from crossdock.cli.bootstrap import Transports
 from crossdock.cli.demo.job import Job, Outcome, Recipe
 from crossdock.cli.output import JsonFlag, console, errors, in_bytes, print_json, print_table, printable

@@ -1,4 +1,4 @@
-"""What to say when an optional dependency is missing."""
+"""The error for a missing optional dependency."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def needs_extra(user: str, extra: str) -> Iterator[None]:
-    """Goes around `user`'s imports. The advice gives a path, since crossdock is on no index."""
+    """Wrap the imports of `user`, a module or a command, in this. A missing module then names its extra.
+
+    The advice installs from a path, because crossdock is on no package index.
+    """
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,16 +1,16 @@
-"""HOST[:PORT], as the commands and the directory take it."""
+"""Parsing the HOST[:PORT] that the commands and the directory accept."""
 
 import ipaddress
 import re
 import socket
 
-from crossdock._text import unwrapped
+from crossdock._runtime.text import unquoted
 
 _FORM = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII)
 
 
 def _is_irregular_ipv4(host: str) -> bool:
-    """The resolver takes 7000 for 0.0.27.88, and 010.0.0.1 for 8.0.0.1."""
+    """Whether the resolver would misread the host: it reads 7000 as 0.0.27.88, and 010.0.0.1 as 8.0.0.1."""
     try:
         return str(ipaddress.IPv4Address(socket.inet_aton(host))) != host
     except OSError:
@@ -18,7 +18,7 @@ def _is_irregular_ipv4(host: str) -> bool:
 
 
 def split_address(text: str, default_port: int) -> tuple[str, int]:
-    parts = _FORM.fullmatch(unwrapped(text))
+    parts = _FORM.fullmatch(unquoted(text))
     if (
         not parts
         or _is_irregular_ipv4(parts["host"] or "")
