@@ -1,4 +1,4 @@
-"""The usual faults in a machine's set-up, each with its remedy."""
+"""`crossdock.info()`, and the common problems that it looks for in a machine's set-up."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,10 @@ class Problem(NamedTuple):
 
 
 def info() -> dict[str, Any]:
-    """This machine's transports, devices, problems, settings and limits. Starts the CUDA driver."""
+    """Describes this machine's transports, devices, problems, settings and limits.
+
+    The call initializes the CUDA driver.
+    """
     found = _native.info()
     problems = [*diagnose(Path("/")), *_settings_problems(found)]
     return found | {"problems": [problem._asdict() for problem in problems]}
@@ -45,13 +48,13 @@ def _settings_problems(found: dict[str, Any]) -> Iterator[Problem]:
 
 
 def diagnose(root: Path) -> Iterator[Problem]:
-    """`root` holds /proc, /sys and /dev."""
+    """Reads proc, sys and dev under `root`, which is / except in tests."""
     nics = sorted(path.name for path in root.glob("sys/class/infiniband_verbs/uverbs*"))
     has_gpu = any(
-        _text(device / "vendor") == _NVIDIA and _text(device / "class").startswith(_DISPLAY_CLASS)
+        _read_text(device / "vendor") == _NVIDIA and _read_text(device / "class").startswith(_DISPLAY_CLASS)
         for device in root.glob("sys/bus/pci/devices/*")
     )
-    driver = _text(root / "proc/driver/nvidia/version")
+    driver = _read_text(root / "proc/driver/nvidia/version")
     if nics:
         yield from _rdma_problems(root, nics)
     if (has_gpu or driver) and not any((root / "dev" / name).exists() for name in ("nvidiactl", "dxg")):
@@ -79,50 +82,51 @@ def diagnose(root: Path) -> Iterator[Problem]:
 def _rdma_problems(root: Path, nics: list[str]) -> Iterator[Problem]:
     nodes = [root / "dev/infiniband" / name for name in nics]
     if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
-        there = any(node.exists() for node in nodes)
+        state = "forbidden" if any(node.exists() for node in nodes) else "not"
         yield Problem(
             "rdma_devices",
-            f"the machine has RDMA devices, but {nodes[0].name} is {'forbidden' if there else 'not'} in /dev",
+            f"the machine has RDMA devices, but {nodes[0].name} is {state} in /dev",
             "start the container with `--device /dev/infiniband`, or request an RDMA resource; "
             "on a host, install rdma-core's udev rules",
         )
-    most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if most != resource.RLIM_INFINITY and not _has_capability(root, _CAP_IPC_LOCK):
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit != resource.RLIM_INFINITY and not _has_capability(root, _CAP_IPC_LOCK):
         yield Problem(
             "memlock",
-            f"RDMA can register only {most:,} bytes of host memory",
+            f"RDMA can register only {limit:,} bytes of host memory",
             "use `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity, or Docker's `--ulimit memlock=-1`",
         )
 
 
 def _cross_memory_problems(root: Path) -> Iterator[Problem]:
     effect = "so ordinary memory takes two copies between this host's processes"
-    otherwise = "or use memory from Endpoint.allocate, which needs no such call"
-    scope = _text(root / "proc/sys/kernel/yama/ptrace_scope")
+    alternative = "or use memory from Endpoint.allocate, which needs no such call"
+    scope = _read_text(root / "proc/sys/kernel/yama/ptrace_scope")
     if scope == "3" or (scope in ("1", "2") and not _has_capability(root, _CAP_SYS_PTRACE)):
-        lower = (
+        remedy = (
             "set it to 0 and restart the host"
             if scope == "3"
             else "run `sysctl kernel.yama.ptrace_scope=0`, grant CAP_SYS_PTRACE"
         )
         yield Problem(
-            "ptrace_scope", f"kernel.yama.ptrace_scope is {scope}, {effect}", f"{lower}, {otherwise}"
+            "ptrace_scope", f"kernel.yama.ptrace_scope is {scope}, {effect}", f"{remedy}, {alternative}"
         )
-    # With nothing to copy, only a filter can make it fail.
+    # This call copies nothing, so it can fail only if a seccomp filter forbids it.
     if ctypes.CDLL(None).process_vm_readv(os.getpid(), *[ctypes.c_ulong(0)] * 5) != 0:
         yield Problem(
             "seccomp",
             f"process_vm_readv is forbidden, {effect}",
-            f"start the container with `--cap-add SYS_PTRACE`, {otherwise}",
+            f"start the container with `--cap-add SYS_PTRACE`, {alternative}",
         )
 
 
 def _has_capability(root: Path, number: int) -> bool:
-    found = re.search(r"^CapEff:\s*([0-9a-f]+)", _text(root / "proc/self/status"), re.MULTILINE)
+    found = re.search(r"^CapEff:\s*([0-9a-f]+)", _read_text(root / "proc/self/status"), re.MULTILINE)
     return found is not None and int(found[1], 16) >> number & 1 == 1
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    """Returns an empty string if the file cannot be read."""
     with contextlib.suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""

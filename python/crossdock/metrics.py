@@ -14,71 +14,80 @@ with needs_extra("crossdock.metrics", "metrics"):
 
 __all__ = ["Collector"]
 
-_WHOSE = ["endpoint", "address"]
+_ENDPOINT_LABELS = ["endpoint", "address"]
+# The keys of `Endpoint.stats()` that become gauges of the same name.
 _GAUGES = {
-    "peers": "Endpoints that this one knows.",
-    "connections": "Connections that it has accepted or made.",
+    "peers": "Peers that the endpoint knows.",
+    "connections": "Connections that the endpoint has accepted or made.",
     "regions": "Registered regions.",
-    "tickets": "Tickets that it has exported and not revoked.",
-    "mappings": "Buffers of peers that it has mapped.",
+    "tickets": "Tickets that the endpoint has exported and not revoked.",
+    "mappings": "Peers' buffers that the endpoint has mapped.",
     "queued_notifications": "Notifications that nobody has read.",
 }
 
 
+# The label values of an endpoint or of one of its transports, and the matching part of `Endpoint.stats()`.
+_Row = tuple[list[str], Any]
+
+
 class Collector(registry.Collector):
-    """Reads the engine's counters when it is scraped, so transfers pay nothing for it."""
+    """Reads the engine's counters only during a scrape, so metrics add no cost to a transfer."""
 
     def collect(self) -> Iterable[Metric]:
-        everyone = [([stats["name"], stats["address"]], stats) for stats in _native.all_stats()]
+        endpoints = [([stats["name"], stats["address"]], stats) for stats in _native.all_stats()]
         transports = [
-            ([*whose, name], counts)
-            for whose, stats in everyone
+            ([*labels, name], counts)
+            for labels, stats in endpoints
             for name, counts in stats["transports"].items()
         ]
-        return [*_by_transport(transports), *_by_endpoint(everyone)]
+        return [*_transport_metrics(transports), *_endpoint_metrics(endpoints)]
 
 
-def _by_transport(rows: list[tuple[list[str], Any]]) -> Iterator[Metric]:
-    def counter(name: str, meaning: str, *more: str) -> CounterMetricFamily:
-        return CounterMetricFamily(f"crossdock_{name}", meaning, labels=[*_WHOSE, "transport", *more])
+def _transport_metrics(rows: list[_Row]) -> Iterator[Metric]:
+    def counter(name: str, description: str, *extra_labels: str) -> CounterMetricFamily:
+        return CounterMetricFamily(
+            f"crossdock_{name}", description, labels=[*_ENDPOINT_LABELS, "transport", *extra_labels]
+        )
 
-    moved = counter("transferred_bytes", "Bytes of successful transfers.", "operation")
+    transferred = counter("transferred_bytes", "Bytes of successful transfers.", "operation")
     failures = counter("failures", "Transfers that have failed.", "error")
     failovers = counter("failovers", "Times that slices in flight were fenced and sent again.")
     routes = counter("route_cache_lookups", "Whether a ticket's memory was reachable already.", "result")
     latency = HistogramMetricFamily(
         "crossdock_transfer_seconds",
         "How long successful transfers took, from when they were free to start.",
-        labels=[*_WHOSE, "transport", "operation"],
+        labels=[*_ENDPOINT_LABELS, "transport", "operation"],
     )
     for labels, counts in rows:
-        moved.add_metric([*labels, "write"], counts["bytes_written"])
-        moved.add_metric([*labels, "read"], counts["bytes_read"])
+        transferred.add_metric([*labels, "write"], counts["bytes_written"])
+        transferred.add_metric([*labels, "read"], counts["bytes_read"])
         failovers.add_metric(labels, counts["failovers"])
         routes.add_metric([*labels, "hit"], counts["route_cache"]["hits"])
         routes.add_metric([*labels, "miss"], counts["route_cache"]["misses"])
         for error, count in counts["failures"].items():
             failures.add_metric([*labels, error], count)
-        for operation, found in counts["latency"].items():
-            bounds = map(floatToGoString, found["buckets"])
-            buckets = list(zip(bounds, itertools.accumulate(found["buckets"].values()), strict=True))
-            latency.add_metric([*labels, operation], buckets, found["seconds"])
-    yield from (moved, latency, failures, failovers, routes)
+        for operation, histogram in counts["latency"].items():
+            bounds = map(floatToGoString, histogram["buckets"])
+            buckets = list(zip(bounds, itertools.accumulate(histogram["buckets"].values()), strict=True))
+            latency.add_metric([*labels, operation], buckets, histogram["seconds"])
+    yield from (transferred, latency, failures, failovers, routes)
 
 
-def _by_endpoint(rows: list[tuple[list[str], Any]]) -> Iterator[Metric]:
+def _endpoint_metrics(rows: list[_Row]) -> Iterator[Metric]:
     lookups = CounterMetricFamily(
         "crossdock_registration_cache_lookups",
         "Whether local memory was registered already.",
-        labels=[*_WHOSE, "result"],
+        labels=[*_ENDPOINT_LABELS, "result"],
     )
     reconnects = CounterMetricFamily(
-        "crossdock_reconnects", "Times that a peer was connected again.", labels=_WHOSE
+        "crossdock_reconnects", "Times that a peer was connected again.", labels=_ENDPOINT_LABELS
     )
-    active = GaugeMetricFamily("crossdock_active_transfers", "Transfers that have yet to end.", labels=_WHOSE)
+    active = GaugeMetricFamily(
+        "crossdock_active_transfers", "Transfers that have yet to end.", labels=_ENDPOINT_LABELS
+    )
     gauges = {
-        name: GaugeMetricFamily(f"crossdock_{name}", meaning, labels=_WHOSE)
-        for name, meaning in _GAUGES.items()
+        name: GaugeMetricFamily(f"crossdock_{name}", description, labels=_ENDPOINT_LABELS)
+        for name, description in _GAUGES.items()
     }
     for labels, stats in rows:
         lookups.add_metric([*labels, "hit"], stats["registration_cache"]["hits"])

@@ -112,17 +112,17 @@ def test_check_passes_on_each_fabric(route, hosts, monkeypatch):
 
 
 def test_the_check_would_notice_bytes_that_did_not_land(endpoint):
-    from crossdock.cli.check.verification import Scratch, digest, try_transport
+    from crossdock.cli.check.verification import ScratchBuffer, digest, verify_transport
 
-    ours, theirs = (Scratch(endpoint, 1 << 20, "cpu") for _ in range(2))
+    ours, theirs = (ScratchBuffer(endpoint, 1 << 20, "cpu") for _ in range(2))
 
-    def turn_over(seed):
+    def refill_remote(seed):
         before = theirs.load().copy()
         before[-1] ^= 1
         theirs.fill(seed)
         return digest(before)
 
-    outcome = try_transport("tcp", "127.0.0.1", ours, endpoint.export(theirs.region), turn_over)
+    outcome = verify_transport("tcp", "127.0.0.1", ours, endpoint.export(theirs.region), refill_remote)
     assert outcome.verdict == "failed"
     assert "wrong bytes after a write" in outcome.detail
 
@@ -141,11 +141,11 @@ def test_a_failure_is_one_line_that_names_its_cause(arguments, words):
 
 
 def test_a_failure_of_the_second_process_is_told_by_the_first(capfd):
-    from crossdock.cli.bootstrap import visit
+    from crossdock.cli.bootstrap import connect_to_server
 
     with (
         pytest.raises(crossdock.Error, match="the second process failed: out of memory"),
-        visit("bench", None, ["--ordinary", f"--pool-mib={1 << 40}"]),
+        connect_to_server("bench", None, ["--ordinary", f"--pool-mib={1 << 40}"]),
     ):
         pass
     assert capfd.readouterr().err == ""

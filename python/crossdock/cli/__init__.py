@@ -10,7 +10,7 @@ from crossdock.cli.bench.command import bench_transfers
 from crossdock.cli.bench.ep_command import bench_ep
 from crossdock.cli.check.command import check_transports
 from crossdock.cli.demo.command import run_demo
-from crossdock.cli.output import ERROR_PREFIX, errors, one_line
+from crossdock.cli.output import ERROR_PREFIX, describe_error, error_console
 
 _bench = typer.Typer()
 _bench.callback(invoke_without_command=True)(bench_transfers)
@@ -33,5 +33,5 @@ def main() -> None:
     try:
         app(prog_name="crossdock")
     except Exception as error:
-        errors.print(ERROR_PREFIX + one_line(error), soft_wrap=True)
+        error_console.print(ERROR_PREFIX + describe_error(error), soft_wrap=True)
         raise SystemExit(1) from None

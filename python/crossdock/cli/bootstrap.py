@@ -1,4 +1,8 @@
-"""How the two sides of `bench` and `check` find each other."""
+"""The TCP connection over which the two sides of `bench` and `check` exchange tickets.
+
+The server is the side that has `--listen`. The client runs the transfers and prints the report. A client
+with no `--connect` starts its own server, as a second process on this host.
+"""
 
 import json
 import os
@@ -7,8 +11,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Annotated
+from contextlib import contextmanager, nullcontext, suppress
 
 import typer
 
@@ -17,28 +20,27 @@ from crossdock._runtime.address import split_address
 from crossdock.cli.output import ERROR_PREFIX, console, print_json
 
 DEFAULT_PORT = 18520
+LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 30
-EXIT_SECONDS = 5  # for a second process that has failed to say why
-
-Listen = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Serve one run to another host.")]
-Connect = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Run against a listening host.")]
-Transports = Annotated[list[str] | None, typer.Option(help="Allow only this transport. May be repeated.")]
+# How long a local server that has failed may take to print its error and exit.
+EXIT_SECONDS = 5
 
 
-def own_host(listen: str | None, connect: str | None) -> str | None:
-    """Where this side's endpoints listen."""
+def endpoint_host(listen: str | None, connect: str | None) -> str | None:
+    """Returns the `listen` argument for this side's endpoints."""
     if listen is not None and connect is not None:
         raise typer.BadParameter("give --listen on one host and --connect on the other")
     if listen is not None:
         return split_address(listen, DEFAULT_PORT)[0]
-    return "127.0.0.1" if connect is None else None
+    return LOOPBACK if connect is None else None
 
 
-def await_visitor(command: str, listen: str, endpoint: crossdock.Endpoint, as_json: bool) -> socket.socket:
-    """Says how to reach this host, by the endpoint's address, and takes the first who connects."""
+def accept_client(command: str, listen: str, endpoint: crossdock.Endpoint, as_json: bool) -> socket.socket:
+    """Prints the address to connect to, and returns the first connection."""
     host, port = split_address(listen, DEFAULT_PORT)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family) as listener:
+        # `host` may be 0.0.0.0, so print the host that the endpoint gives to its peers.
         address = f"{endpoint.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
         if as_json:
             print_json({"listening": address})
@@ -49,7 +51,15 @@ def await_visitor(command: str, listen: str, endpoint: crossdock.Endpoint, as_js
         return listener.accept()[0]
 
 
-def _dial(command: str, address: str) -> socket.socket:
+@contextmanager
+def connect_to_server(command: str, address: str | None, local_options: list[str]) -> Iterator[socket.socket]:
+    """With no `address`, starts a server on this host and passes it `local_options`."""
+    server = _local_server(command, local_options) if address is None else nullcontext(address)
+    with server as listening, _connect(command, listening) as connection:
+        yield connection
+
+
+def _connect(command: str, address: str) -> socket.socket:
     try:
         return socket.create_connection(split_address(address, DEFAULT_PORT), CONNECT_SECONDS)
     except OSError as error:
@@ -59,13 +69,9 @@ def _dial(command: str, address: str) -> socket.socket:
 
 
 @contextmanager
-def visit(command: str, address: str | None, options: list[str]) -> Iterator[socket.socket]:
-    """With no address, it starts the other side on this host, with those options."""
-    if address is not None:
-        with _dial(command, address) as connection:
-            yield connection
-        return
-    arguments = [sys.executable, "-m", "crossdock", command, "--json", "--listen", "127.0.0.1:0", *options]
+def _local_server(command: str, options: list[str]) -> Iterator[str]:
+    """Yields the server's address. If the server fails, its error replaces the client's lost connection."""
+    arguments = [sys.executable, "-m", "crossdock", command, "--json", "--listen", f"{LOOPBACK}:0", *options]
     with (
         open(os.memfd_create("stderr"), "w+", errors="replace") as log,
         subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log) as server,
@@ -74,24 +80,26 @@ def visit(command: str, address: str | None, options: list[str]) -> Iterator[soc
             if not (line := server.stdout.readline() if server.stdout else b""):
                 server.wait()
                 raise EOFError
-            with _dial(command, json.loads(line)["listening"]) as connection:
-                yield connection
+            yield json.loads(line)["listening"]
         except (EOFError, ConnectionError, crossdock.PeerLost):
             with suppress(subprocess.TimeoutExpired):
                 server.wait(EXIT_SECONDS)
             if not (status := server.returncode):
                 raise
             log.seek(0)
-            _, said, cause = log.read().rpartition(ERROR_PREFIX)
-            cause = cause if said and status > 0 else _describe_exit(status)
-            raise crossdock.Error(f"the second process failed: {cause}") from None
+            raise crossdock.Error(
+                f"the second process failed: {_describe_exit(status, log.read())}"
+            ) from None
         finally:
             server.kill()
         log.seek(0)
-        sys.stderr.write(log.read())  # its warnings
+        sys.stderr.write(log.read())  # Pass on the server's warnings.
 
 
-def _describe_exit(status: int) -> str:
+def _describe_exit(status: int, log: str) -> str:
     if status == -signal.SIGKILL:
         return "it was killed, as happens when the machine is out of memory"
-    return f"it ended with signal {-status}" if status < 0 else f"it ended with status {status}"
+    if status < 0:
+        return f"it ended with signal {-status}"
+    _, has_error, error = log.rpartition(ERROR_PREFIX)
+    return error if has_error else f"it ended with status {status}"

@@ -1,4 +1,4 @@
-"""`crossdock directory`: serves a directory of workers, or makes a key for one."""
+"""`crossdock directory`, which serves a directory of workers, or makes a key for one."""
 
 import logging
 import os
@@ -12,7 +12,9 @@ from typing import Annotated
 import typer
 
 import crossdock
-from crossdock.cli.output import JsonFlag, console, print_json, printable
+from crossdock._runtime.address import split_address
+from crossdock.cli.options import JsonFlag
+from crossdock.cli.output import console, print_json, printable
 
 
 def directory(
@@ -32,10 +34,7 @@ def directory(
     as_json: JsonFlag = False,
 ) -> None:
     """Serve a directory in which workers register, and find each other."""
-    import crossdock.directory as service
-    from crossdock.directory._address import Address
-    from crossdock.directory._key_file import make_own_key, read_key
-    from crossdock.directory._messages import DEFAULT_PORT
+    import crossdock.directory as service  # Imported late, so that other commands work without pyzmq.
 
     if new_key is not None:
         if key_file is not None:
@@ -44,11 +43,12 @@ def directory(
         return
 
     _allow_many_connections()
-    key_file = make_own_key() if key_file is None else key_file.expanduser()
-    key = read_key(key_file)
+    key_file = service.make_own_key() if key_file is None else key_file.expanduser()
+    key = service.read_key(key_file)
     logging.getLogger("crossdock.directory").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    address = str(Address.parse(listen, DEFAULT_PORT))
+    host, port = split_address(listen, service.DEFAULT_PORT)
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     with suppress(KeyboardInterrupt), service.Server(address, key=key, timeout=timeout) as server:
         if as_json:
             print_json({"listening": server.address})
@@ -58,7 +58,7 @@ def directory(
                 soft_wrap=True,
             )
         while True:
-            time.sleep(1)  # unlike signal.pause(), this also ends when another thread takes the signal
+            time.sleep(1)  # signal.pause() would not return if another thread received the signal.
 
 
 def _write_key(path: Path, key: str, as_json: bool) -> None:
@@ -75,7 +75,7 @@ def _write_key(path: Path, key: str, as_json: bool) -> None:
 
 
 def _allow_many_connections() -> None:
-    """Each client holds a few, and the usual soft limit is 1,024 descriptors."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Each client takes a few descriptors, and the usual soft limit is only 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,22 +1,25 @@
+"""`crossdock info`, which prints what `crossdock.info()` finds on this machine."""
+
 from typing import Any
 
 import crossdock
-from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_table, printable
+from crossdock.cli.options import JsonFlag
+from crossdock.cli.output import console, format_bytes, print_json, print_table, printable
 
 
 def info(as_json: JsonFlag = False) -> None:
-    """Show each transport, usable or why not, the GPUs, NICs, settings and limits, and what to mend."""
-    found: dict[str, Any] = {"version": crossdock.__version__} | crossdock.info()
+    """Show this machine's transports, GPUs, NICs, settings and limits, and any problems in its set-up."""
+    report: dict[str, Any] = {"version": crossdock.__version__} | crossdock.info()
     if as_json:
-        print_json(found)
+        print_json(report)
         return
     console.print(f"crossdock {crossdock.__version__}\n")
     print_table(
         "Transports",
         ["Name", "Usable", ""],
-        [[row["name"], "yes" if row["usable"] else "no", row["detail"]] for row in found["transports"]],
+        [[row["name"], "yes" if row["usable"] else "no", row["detail"]] for row in report["transports"]],
     )
-    if found["gpus"]:
+    if report["gpus"]:
         print_table(
             "GPUs",
             ["Device", "Name", "Memory", "SMs", "UUID"],
@@ -24,11 +27,11 @@ def info(as_json: JsonFlag = False) -> None:
                 [
                     f"cuda:{gpu['index']}",
                     gpu["name"],
-                    in_bytes(gpu["memory_bytes"]),
+                    format_bytes(gpu["memory_bytes"]),
                     str(gpu["sms"]),
                     gpu["uuid"],
                 ]
-                for gpu in found["gpus"]
+                for gpu in report["gpus"]
             ],
         )
     print_table(
@@ -36,10 +39,10 @@ def info(as_json: JsonFlag = False) -> None:
         ["Name", "Address", "Mb/s", ""],
         [
             [nic["name"], nic["address"], str(nic["speed_mbps"] or ""), "default" if nic["default"] else ""]
-            for nic in found["nics"]
+            for nic in report["nics"]
         ],
     )
-    if found["rdma_ports"]:
+    if report["rdma_ports"]:
         print_table(
             "RDMA ports",
             ["Name", "Link", "Mb/s", "GID", "Usable"],
@@ -51,16 +54,18 @@ def info(as_json: JsonFlag = False) -> None:
                     port["gid"] and f"{port['gid_index']}: {port['gid']}",
                     "yes" if port["usable"] else f"no: {port['detail']}",
                 ]
-                for port in found["rdma_ports"]
+                for port in report["rdma_ports"]
             ],
         )
     print_table(
         "Settings",
         ["Variable", "Value", ""],
-        [[row["variable"], printable(row["value"]), row["help"]] for row in found["settings"]],
+        [[row["variable"], printable(row["value"]), row["help"]] for row in report["settings"]],
     )
-    print_table("Limits", ["Name", "Most"], [[name, f"{most:,}"] for name, most in found["limits"].items()])
-    for problem in found["problems"]:
+    print_table(
+        "Limits", ["Name", "Most"], [[name, f"{limit:,}"] for name, limit in report["limits"].items()]
+    )
+    for problem in report["problems"]:
         console.print(f"Problem: {problem['detail']}.\n Remedy: {problem['remedy']}.\n", soft_wrap=True)
-    if not found["problems"]:
+    if not report["problems"]:
         console.print("No problem was found in this machine's set-up.")

@@ -1,4 +1,4 @@
-"""The memory that `bench` and `check` move. It needs no torch, even on a GPU."""
+"""The memory that `bench` and `check` transfer. Neither command needs torch, even on a GPU."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,12 +8,16 @@ import crossdock
 Bytes = NDArray[np.uint8]
 
 
-def noise(seed: int | None, nbytes: int) -> Bytes:
+def random_bytes(seed: int | None, nbytes: int) -> Bytes:
+    """Any process that is given the same seed makes the same bytes."""
     return np.random.SFC64(seed).random_raw(nbytes // 8 + 1).view(np.uint8)[:nbytes]
 
 
-class Pool:
-    """One side's memory on one device. `store` and `load` reach any device's, through the host's."""
+class MemoryPool:
+    """One side's memory on one device.
+
+    numpy cannot see GPU memory, so `store` and `load` go through a staging buffer on the host.
+    """
 
     def __init__(
         self, endpoint: crossdock.Endpoint, nbytes: int, device: str, ordinary: bool = False
@@ -24,19 +28,19 @@ class Pool:
         )
         self._staging: crossdock.Region | None = None
 
-    def _host_side(self, nbytes: int) -> crossdock.Span:
-        """Host memory that every transport of this pool's can reach."""
-        if self._staging is None:
-            self._staging = self.endpoint.allocate(
-                self.region.nbytes, "cpu" if self.region.device == "cpu" else "pinned"
-            )
-        return self._staging[:nbytes]
-
     def store(self, target: crossdock.RemoteSpan, contents: Bytes) -> None:
-        span = self._host_side(target.nbytes)
+        span = self._staging_span(target.nbytes)
         np.asarray(self._staging)[: target.nbytes] = contents
         self.endpoint.write(span, target).wait()
 
     def load(self, source: crossdock.RemoteSpan) -> Bytes:
-        self.endpoint.read(source, self._host_side(source.nbytes)).wait()
+        """Returns a view of the staging buffer, which the next `store` or `load` overwrites."""
+        self.endpoint.read(source, self._staging_span(source.nbytes)).wait()
         return np.asarray(self._staging)[: source.nbytes]
+
+    def _staging_span(self, nbytes: int) -> crossdock.Span:
+        if self._staging is None:
+            # `cuda_ipc` can reach host memory only if that memory is pinned.
+            device = "cpu" if self.region.device == "cpu" else "pinned"
+            self._staging = self.endpoint.allocate(self.region.nbytes, device)
+        return self._staging[:nbytes]

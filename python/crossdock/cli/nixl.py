@@ -1,4 +1,4 @@
-"""`crossdock nixl`: puts the plugin where NIXL finds it."""
+"""`crossdock nixl`, which puts the plugin where NIXL finds it."""
 
 import os
 import subprocess
@@ -11,30 +11,36 @@ from pathlib import Path
 import typer
 
 import crossdock
-from crossdock import _native
-from crossdock.cli.output import JsonFlag, console, print_json
+from crossdock.cli.options import JsonFlag
+from crossdock.cli.output import console, print_json
 
-# NIXL's own version number for plugins doesn't follow its binary interface, so only these are trusted.
+# NIXL's plugin API version does not track its binary interface, so only these releases are trusted.
 CHECKED_VERSIONS = ("1.5.1", "1.5.2")
 PACKAGES = ("nixl_cu12", "nixl_cu13")
-LIBRARIES = Path(_native.__file__).resolve().parent
-PLUGIN = LIBRARIES / "nixl_plugins" / "libplugin_CROSSDOCK.so"
+PLUGIN = Path(crossdock.cmake_prefix(), "nixl_plugins", "libplugin_CROSSDOCK.so").resolve()
+LIBRARIES = PLUGIN.parents[1]
+SELF_TEST_SECONDS = 180
 
 app = typer.Typer(help="Make crossdock a backend of NIXL, and so of vLLM and SGLang.", no_args_is_help=True)
 
 
 @dataclass(frozen=True)
 class Installation:
+    """One NIXL wheel in this environment, and the folder from which it loads plugins."""
+
     package: str
     version: str
     plugins: Path
 
     @property
     def links(self) -> dict[Path, Path]:
-        """The plugin finds the engine through the first. Links follow crossdock when it is upgraded."""
+        """Maps each symbolic link to its target. Unlike copies, links stay right when crossdock is upgraded.
+
+        The plugin finds the engine's libraries through the link named "crossdock".
+        """
         return {self.plugins / "crossdock": LIBRARIES, self.plugins / PLUGIN.name: PLUGIN}
 
-    def require_checked(self) -> None:
+    def require_checked_version(self) -> None:
         if self.version not in CHECKED_VERSIONS:
             raise crossdock.Error(
                 f"{self.package} is version {self.version}, whose plugin interface has not been checked; "
@@ -50,7 +56,7 @@ class Installation:
             link.unlink(missing_ok=True)
 
 
-def _installations() -> list[Installation]:
+def _find_installations() -> list[Installation]:
     found = []
     for package in PACKAGES:
         for wheel in list(metadata.distributions(name=package))[:1]:
@@ -62,42 +68,45 @@ def _installations() -> list[Installation]:
     return found
 
 
-def _self_test(package: str) -> None:
+def _run_self_test(package: str) -> None:
     environment = {name: value for name, value in os.environ.items() if name != "NIXL_PLUGIN_DIR"}
     command = [sys.executable, "-m", "crossdock.cli.nixl_self_test", package]
     try:
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=180)
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=SELF_TEST_SECONDS
+        )
     except subprocess.TimeoutExpired:
-        done = subprocess.CompletedProcess(command, 1, "", "it didn't end in three minutes")
+        done = subprocess.CompletedProcess(command, 1, "", f"it didn't end in {SELF_TEST_SECONDS} s")
     if done.returncode != 0:
-        last_words = " / ".join(done.stderr.strip().splitlines()[-3:])
+        last_lines = " / ".join(done.stderr.strip().splitlines()[-3:])
         raise crossdock.Error(
-            f"the self-test failed with {package}, so the plugin was removed again: {last_words}"
+            f"the self-test failed with {package}, so the plugin was removed again: {last_lines}"
         )
 
 
-def _report(done: str, installations: list[Installation], as_json: bool) -> None:
+def _print_report(action: str, installations: list[Installation], as_json: bool) -> None:
     if as_json:
-        print_json({done: [vars(one) | {"plugins": str(one.plugins)} for one in installations]})
+        print_json({action: [vars(wheel) | {"plugins": str(wheel.plugins)} for wheel in installations]})
         return
-    for one in installations:
-        console.print(f"{one.package} {one.version}: {done}, in {one.plugins}", soft_wrap=True)
+    for wheel in installations:
+        console.print(f"{wheel.package} {wheel.version}: {action}, in {wheel.plugins}", soft_wrap=True)
 
 
 @app.command()
 def install(as_json: JsonFlag = False) -> None:
     """Link the plugin into the installed NIXL, beside UCX, and test it between two processes."""
-    if not (installations := _installations()):
+    if not (installations := _find_installations()):
         raise crossdock.Error(
             f"NIXL is not installed in this environment: pip install nixl=={CHECKED_VERSIONS[-1]}"
         )
     try:
         for installation in installations:
-            installation.unlink()  # first, since NIXL may have been upgraded under it
-            installation.require_checked()
+            # Unlink first: after an upgrade of NIXL to an unchecked version, the old links must go.
+            installation.unlink()
+            installation.require_checked_version()
             for link, target in installation.links.items():
                 link.symlink_to(target)
-            _self_test(installation.package)
+            _run_self_test(installation.package)
     except BaseException as error:
         for installation in installations:
             with suppress(OSError, crossdock.Error):
@@ -107,23 +116,23 @@ def install(as_json: JsonFlag = False) -> None:
                 f"{error}; if NIXL's folder is read-only, see `crossdock nixl path`"
             ) from None
         raise
-    _report("installed", installations, as_json)
+    _print_report("installed", installations, as_json)
 
 
 @app.command()
 def uninstall(as_json: JsonFlag = False) -> None:
     """Take the plugin out of the installed NIXL."""
-    installations = _installations()
+    installations = _find_installations()
     for installation in installations:
         installation.unlink()
-    _report("uninstalled", installations, as_json)
+    _print_report("uninstalled", installations, as_json)
 
 
 @app.command()
 def path(as_json: JsonFlag = False) -> None:
     """Print a folder for NIXL_PLUGIN_DIR. That needs no writing, but hides NIXL's own plugins."""
-    for installation in _installations():
-        installation.require_checked()
+    for installation in _find_installations():
+        installation.require_checked_version()
     if as_json:
         print_json({"path": str(PLUGIN.parent)})
     else:

@@ -1,4 +1,7 @@
-"""Two agents in two processes move bytes both ways through NIXL's API. It exits 0 if they are right."""
+"""The self-test of `crossdock nixl install`, run as a program. Its argument is the name of NIXL's package.
+
+Two agents in two processes read and write through NIXL's API. The status is 0 if the bytes are right.
+"""
 
 import importlib
 import multiprocessing
@@ -13,7 +16,7 @@ import numpy as np
 HALF = 1 << 20
 
 
-def _until(condition: Callable[[], object]) -> None:
+def _wait_until(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + 60
     while not condition():
         if time.monotonic() > deadline:
@@ -30,19 +33,21 @@ def _make_agent(package: str, name: str) -> tuple[Any, Any]:
     return agent, memory
 
 
-def _serve(package: str, pipe: Connection) -> None:
+def _run_second_agent(package: str, pipe: Connection) -> None:
     agent, memory = _make_agent(package, "second")
     pipe.send((agent.get_agent_metadata(), memory.ctypes.data))
-    _until(lambda: b"WRITE" in agent.get_new_notifs().get("first", []))
+    _wait_until(lambda: b"WRITE" in agent.get_new_notifs().get("first", []))
     pipe.send(memory)
     pipe.recv()
 
 
 def main(package: str) -> None:
-    pipe, theirs = multiprocessing.Pipe()
-    second = multiprocessing.get_context("spawn").Process(target=_serve, args=(package, theirs), daemon=True)
+    pipe, child_pipe = multiprocessing.Pipe()
+    second = multiprocessing.get_context("spawn").Process(
+        target=_run_second_agent, args=(package, child_pipe), daemon=True
+    )
     second.start()
-    theirs.close()
+    child_pipe.close()
     agent, memory = _make_agent(package, "first")
     metadata, base = pipe.recv()
     agent.add_remote_agent(metadata)
@@ -52,7 +57,7 @@ def main(package: str) -> None:
         ]
         request = agent.initialize_xfer(operation, *sides, "second", operation.encode())
         agent.transfer(request)
-        _until(lambda: agent.check_xfer_state(request) == "DONE")  # noqa: B023
+        _wait_until(lambda: agent.check_xfer_state(request) == "DONE")  # noqa: B023
         request.release()
     if not np.array_equal(pipe.recv(), memory):
         raise SystemExit("the bytes differ")

@@ -1,9 +1,8 @@
-"""What the commands share for printing. Markup is off, so names and prompts stay text."""
+"""Prints the commands' tables, JSON and errors."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
@@ -14,10 +13,9 @@ from crossdock._runtime.text import escaped
 
 ERROR_PREFIX = "crossdock: "
 
+# Markup is off, so that a peer's name or a prompt that contains "[red]" is printed as it is.
 console = Console(markup=False, highlight=False, emoji=False)
-errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+error_console = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def print_json(report: Any) -> None:
@@ -26,8 +24,8 @@ def print_json(report: Any) -> None:
 
 def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
     """Cells wrap between words only, so a table with long names may be wider than the terminal."""
-    frame = 3 * len(columns) + 1  # each column's padding, and the lines beside the columns
-    widths = _widths(list(zip(columns, *rows, strict=True)), console.width - frame)
+    frame = 3 * len(columns) + 1  # Each column has two spaces of padding and a border.
+    widths = _column_widths(list(zip(columns, *rows, strict=True)), console.width - frame)
     table = Table(
         title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, width=sum(widths) + frame
     )
@@ -38,8 +36,8 @@ def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
     console.print(table, crop=False)
 
 
-def _widths(columns: list[tuple[str, ...]], room: int) -> list[int]:
-    """Each column gets its longest word. The room that is left goes to the narrowest that would wrap."""
+def _column_widths(columns: list[tuple[str, ...]], room: int) -> list[int]:
+    """Makes each column as wide as its longest word, and then widens the narrowest columns that wrap."""
     texts = ["\n".join(cells) for cells in columns]
     widths = [max(map(cell_len, text.split()), default=1) for text in texts]
     wanted = [max(map(cell_len, text.split("\n"))) for text in texts]
@@ -49,15 +47,16 @@ def _widths(columns: list[tuple[str, ...]], room: int) -> list[int]:
     return widths
 
 
-def one_line(error: Exception) -> str:
-    words = escaped(" ".join(str(error).split()))
+def describe_error(error: Exception) -> str:
+    """Returns one line. The error's class is named only if its message was not written for users."""
+    message = escaped(" ".join(str(error).split()))
     if isinstance(error, MemoryError):
-        return f"out of memory: {words}" if words else "out of memory"
+        return f"out of memory: {message}" if message else "out of memory"
     explained = isinstance(error, crossdock.Error | ValueError | OSError | ModuleNotFoundError)
-    return words if explained and words else f"{type(error).__name__}: {words}"
+    return message if explained and message else f"{type(error).__name__}: {message}"
 
 
-def in_bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
     for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >> shift:
             return f"{count / (1 << shift):.4g} {unit}"

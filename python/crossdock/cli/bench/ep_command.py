@@ -1,43 +1,50 @@
-"""`crossdock bench ep`: its options, its processes and its report."""
+"""The options of `crossdock bench ep`, its processes and its report.
+
+torch is imported only inside functions, so that the other commands work without it.
+"""
 
 import os
 import tempfile
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import crossdock
 from crossdock._runtime.extras import needs_extra
-from crossdock.cli.bootstrap import Transports
-from crossdock.cli.output import JsonFlag, console, in_bytes, print_json, print_table
+from crossdock.cli.options import JsonFlag, Transports
+from crossdock.cli.output import console, format_bytes, print_json, print_table
+
+if TYPE_CHECKING:
+    from crossdock.cli.bench.ep_timing import Config
 
 
-def _report(found: dict[str, Any], as_json: bool) -> None:
+def _print_report(report: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print_json(found)
+        print_json(report)
         return
     rows = [
         [
-            f"{figure['tokens']:,}",
-            figure["what"],
-            f"{figure['seconds'] * 1e6:,.0f}",
-            f"{figure['floor_seconds'] * 1e6:,.0f}",
-            f"{figure['gloo_seconds'] * 1e6:,.0f}" if figure["gloo_seconds"] else "",
-            in_bytes(figure["between_ranks_bytes"]),
-            str(figure["one_way_trips"]),
-            in_bytes(figure["buffer_bytes"]),
+            f"{row['tokens']:,}",
+            row["what"],
+            f"{row['seconds'] * 1e6:,.0f}",
+            f"{row['floor_seconds'] * 1e6:,.0f}",
+            f"{row['gloo_seconds'] * 1e6:,.0f}" if row["gloo_seconds"] else "",
+            format_bytes(row["between_ranks_bytes"]),
+            str(row["one_way_trips"]),
+            format_bytes(row["buffer_bytes"]),
         ]
-        for figure in found["results"]
+        for row in report["results"]
     ]
     print_table(
-        f"{found['ranks']} ranks on {found['device']}; the slowest rank's medians, sums checked",
+        f"{report['ranks']} ranks on {report['device']}; the slowest rank's medians, sums checked",
         ["Tokens", "", "µs", "Memory floor", "Gloo", "To other ranks", "One-way trips", "Buffers"],
         rows,
     )
-    console.print(f"Each proxy carries out {found['proxy_commands_per_second']:,.0f} commands a second.")
+    console.print(f"Each proxy carries out {report['proxy_commands_per_second']:,.0f} commands a second.")
 
 
-def _run_rank(local_rank: int, setup: Any, as_json: bool, ranks: int, store: str | None) -> None:
+def _run_rank(local_rank: int, config: "Config", as_json: bool, ranks: int, store: str | None) -> None:
+    """`store` is the rendezvous file of the ranks that this command starts. Under torchrun it is None."""
     import torch
     import torch.distributed as dist
 
@@ -49,9 +56,9 @@ def _run_rank(local_rank: int, setup: Any, as_json: bool, ranks: int, store: str
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
         dist.init_process_group("gloo", f"file://{store}", rank=local_rank, world_size=ranks)
-    found = measure(setup, local_rank)
+    report = measure(config, local_rank)
     if dist.get_rank() == 0:
-        _report(found, as_json)
+        _print_report(report, as_json)
     dist.destroy_process_group()
 
 
@@ -76,12 +83,12 @@ def bench_ep(
     with needs_extra("`bench ep`", "torch"):
         import torch
 
-    from crossdock.cli.bench.ep_timing import Setup
+    from crossdock.cli.bench.ep_timing import Config
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     prefill_tokens = prefill_tokens or (1024 if device == "cpu" else 4096)
-    launched = "LOCAL_RANK" in os.environ
-    setup = Setup(
+    under_torchrun = "LOCAL_RANK" in os.environ
+    config = Config(
         device,
         hidden,
         num_experts,
@@ -89,13 +96,13 @@ def bench_ep(
         decode_tokens,
         prefill_tokens,
         transport or None,
-        None if launched else "127.0.0.1",
+        None if under_torchrun else "127.0.0.1",
     )
-    if launched:
-        _run_rank(int(os.environ["LOCAL_RANK"]), setup, as_json, ranks, None)
+    if under_torchrun:
+        _run_rank(int(os.environ["LOCAL_RANK"]), config, as_json, ranks, None)
         return
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.spawn(_run_rank, (setup, as_json, ranks, f"{folder}/store"), ranks)  # type: ignore[no-untyped-call]
+            torch.multiprocessing.spawn(_run_rank, (config, as_json, ranks, f"{folder}/store"), ranks)  # type: ignore[no-untyped-call]
         except torch.multiprocessing.ProcessRaisedException as error:
             raise crossdock.Error(str(error).strip().splitlines()[-1]) from None

@@ -1,1 +1,4 @@
-"""What `crossdock demo` runs. It needs torch and transformers."""
+"""`crossdock demo`, which prefills a prompt in some processes and decodes it in others.
+
+Only `command`, `config` and `results` can be imported without torch and transformers.
+"""

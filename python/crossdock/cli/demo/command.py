@@ -1,3 +1,5 @@
+"""The options of `crossdock demo`, and its report."""
+
 from dataclasses import asdict
 from enum import Enum
 from typing import Annotated
@@ -5,9 +7,10 @@ from typing import Annotated
 import typer
 
 from crossdock._runtime.extras import needs_extra
-from crossdock.cli.bootstrap import Transports
-from crossdock.cli.demo.job import Job, Outcome, Recipe
-from crossdock.cli.output import JsonFlag, console, errors, in_bytes, print_json, print_table, printable
+from crossdock.cli.demo.config import DemoConfig, ModelSpec
+from crossdock.cli.demo.results import DemoResult
+from crossdock.cli.options import JsonFlag, Transports
+from crossdock.cli.output import console, error_console, format_bytes, print_json, print_table, printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = (
@@ -45,42 +48,47 @@ def run_demo(
     """Prefill a prompt in some processes and decode it in others, from the transferred KV cache."""
     if not prompt:
         raise typer.BadParameter("the prompt is empty")
-    with errors.status("Importing torch"), needs_extra("the demo", "demo"):
+    with error_console.status("Importing torch"), needs_extra("the demo", "demo"):
         from crossdock.cli.demo import launch
 
-        device = launch.prepare(device)
-    recipe = Recipe(model if model or random_weights else MODEL, random_weights, device)
-    job = Job(recipe, tokens, {"prefill": prefill_tp, "decode": decode_tp}, mode.value, transport or None)
-    with launch.started(job, prompt) as ranks, errors.status("Loading the model, prefilling and decoding"):
-        outcome = launch.outcome_of(job, ranks)
+        device = launch.choose_device(device)
+    spec = ModelSpec(model if model or random_weights else MODEL, random_weights, device)
+    config = DemoConfig(
+        spec, tokens, {"prefill": prefill_tp, "decode": decode_tp}, mode.value, transport or None
+    )
+    with (
+        launch.start_ranks(config, prompt) as ranks,
+        error_console.status("Loading the model, prefilling and decoding"),
+    ):
+        result = launch.collect_result(config, ranks)
 
     if as_json:
-        print_json(asdict(outcome) | {"matches": outcome.matches})
+        print_json(asdict(result) | {"matches": result.matches})
     else:
-        _print(prompt, outcome)
-    raise typer.Exit(0 if outcome.matches else 1)
+        _print_report(prompt, result)
+    raise typer.Exit(0 if result.matches else 1)
 
 
-def _print(prompt: str, outcome: Outcome) -> None:
-    console.print(f"Prompt:  {printable(prompt)}\nDecoded: {printable(outcome.text)}\n")
+def _print_report(prompt: str, result: DemoResult) -> None:
+    console.print(f"Prompt:  {printable(prompt)}\nDecoded: {printable(result.text)}\n")
     print_table(
-        f"The cache of {outcome.prompt_tokens} tokens, on {outcome.device}",
+        f"The cache of {result.prompt_tokens} tokens, on {result.device}",
         ["Rank", "KV heads", "Axes", "Shuffled blocks", "Moved"],
         [
             [
-                held.name,
-                f"{held.heads[0]} to {held.heads[-1]}" if held.heads[1:] else str(held.heads[0]),
-                held.axes,
-                f"{held.blocks:,} of {held.block_tokens} tokens",
-                in_bytes(held.nbytes),
+                shard.name,
+                f"{shard.heads[0]} to {shard.heads[-1]}" if shard.heads[1:] else str(shard.heads[0]),
+                shard.axes,
+                f"{shard.blocks:,} of {shard.block_tokens} tokens",
+                format_bytes(shard.nbytes),
             ]
-            for held in (*outcome.prefill, *outcome.decode)
+            for shard in (*result.prefill, *result.decode)
         ],
     )
     console.print(
-        f"It was {outcome.mode}ed layer by layer during the forward pass, over {outcome.transport} "
-        f"({outcome.path}). Handed over again all at once, its {in_bytes(outcome.nbytes)} took "
-        f"{outcome.seconds * 1e3:.2f} ms: {outcome.nbytes / outcome.seconds / 1e9:.2f} GB/s."
+        f"It was {result.mode}ed layer by layer during the forward pass, over {result.transport} "
+        f"({result.path}). Handed over again all at once, its {format_bytes(result.nbytes)} took "
+        f"{result.seconds * 1e3:.2f} ms: {result.nbytes / result.seconds / 1e9:.2f} GB/s."
     )
-    verdict = "equal" if outcome.matches else "DIFFER from"
-    console.print(f"The {len(outcome.tokens)} tokens {verdict} those of one process alone.")
+    verdict = "equal" if result.matches else "DIFFER from"
+    console.print(f"The {len(result.tokens)} tokens {verdict} those of one process alone.")

@@ -1,4 +1,4 @@
-"""The demo's own process: it starts the ranks, serves their directory, and ends them all if one fails."""
+"""The demo's parent process: starts the ranks, serves their directory, and ends all if one fails."""
 
 import importlib
 import multiprocessing
@@ -12,18 +12,19 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-import transformers  # noqa: F401 - so that its absence is found before any rank starts
+import transformers  # noqa: F401 - A missing package is reported here, before any rank starts.
 
 import crossdock
 from crossdock import directory
-from crossdock.cli.demo.job import Job, Outcome
-from crossdock.cli.demo.rank import Rank, Report, Seat
+from crossdock.cli.demo.config import DemoConfig
+from crossdock.cli.demo.rank import Rank, RankReport, RankSpec
+from crossdock.cli.demo.results import DemoResult
 
-Ranks = dict[BaseProcess, Connection]
+RankPipes = dict[BaseProcess, Connection]
 
 
-def prepare(device: str | None) -> str:
-    """Returns the device to use. For the CPU, it imports what the ranks will inherit."""
+def choose_device(device: str | None) -> str:
+    """For the CPU, also imports the model's modules, which the forked ranks then inherit."""
     if device is None:
         usable = any(row["name"] == "cuda_ipc" and row["usable"] for row in crossdock.info()["transports"])
         device = "cuda:0" if usable and torch.cuda.is_available() else "cpu"
@@ -35,29 +36,34 @@ def prepare(device: str | None) -> str:
 
 
 @contextmanager
-def started(job: Job, prompt: str) -> Iterator[Ranks]:
-    """Forks if it can, so call it before starting a thread or computing with torch."""
-    # A fork saves each rank seconds of imports, but CUDA doesn't survive one.
-    context: Any = multiprocessing.get_context("fork" if job.recipe.device == "cpu" else "spawn")
-    everyone = context.Barrier(sum(job.tp_sizes.values()))
-    # The seats keep their pipes open here, so the death of one rank isn't also an error in the next.
-    seats = []
-    for (side, size), router in zip(job.tp_sizes.items(), context.Pipe(), strict=True):
+def start_ranks(config: DemoConfig, prompt: str) -> Iterator[RankPipes]:
+    """Forks the ranks of a CPU run, so call this before starting a thread or computing with torch."""
+    # A fork saves each rank seconds of imports, but a forked child cannot use CUDA.
+    context: Any = multiprocessing.get_context("fork" if config.model.device == "cpu" else "spawn")
+    barrier = context.Barrier(sum(config.tp_sizes.values()))
+    # The specs keep both ends of every pipe open in this process. Otherwise a rank's death would raise
+    # EOFError in the other ranks, and hide the cause.
+    specs = []
+    for (side, size), router_pipe in zip(config.tp_sizes.items(), context.Pipe(), strict=True):
         pipes = [context.Pipe() for _ in range(1, size)]
-        told = prompt if side == "prefill" else ""
-        seats.append(Seat(job, side, 0, everyone, router, [near for near, _ in pipes], told))
-        seats += [Seat(job, side, rank, everyone, far, [], "") for rank, (_, far) in enumerate(pipes, 1)]
-    ranks: Ranks = {}
+        known_prompt = prompt if side == "prefill" else ""
+        specs.append(
+            RankSpec(config, side, 0, barrier, router_pipe, [near for near, _ in pipes], known_prompt)
+        )
+        specs += [
+            RankSpec(config, side, rank, barrier, far, [], "") for rank, (_, far) in enumerate(pipes, 1)
+        ]
+    ranks: RankPipes = {}
     try:
-        for seat in seats:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(seat, theirs), name=seat.name, daemon=True)
+        for spec in specs:
+            parent_end, child_end = context.Pipe()
+            process = context.Process(target=_run_rank, args=(spec, child_end), name=spec.name, daemon=True)
             process.start()
-            ranks[process] = ours
-            theirs.close()
+            ranks[process] = parent_end
+            child_end.close()
         yield ranks
     finally:
-        # All stop before any dies, so that none lives to warn of a lost peer.
+        # Stop every rank before killing any, so that no survivor logs a warning about a lost peer.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in ranks:
                 if process.pid and process.is_alive():
@@ -66,50 +72,51 @@ def started(job: Job, prompt: str) -> Iterator[Ranks]:
             process.join()
 
 
-def outcome_of(job: Job, ranks: Ranks) -> Outcome:
-    key = directory.new_key()  # for this run alone, so the demo writes no file
+def collect_result(config: DemoConfig, ranks: RankPipes) -> DemoResult:
+    key = directory.new_key()  # A key for this run alone saves writing the user's key file.
     with directory.Server(key=key) as server:
-        reports = _gather(ranks, server.address, key)
-    prefill, decode = reports[: job.tp_sizes["prefill"]], reports[job.tp_sizes["prefill"] :]
-    ways = {way for report in reports for way in report.ways}
-    return Outcome(
-        **prefill[0].findings,
-        **decode[0].findings,
-        device=job.recipe.device,
-        mode=job.mode,
-        prefill=[report.holding for report in prefill],
-        decode=[report.holding for report in decode],
-        transport="+".join(sorted({transport for transport, _ in ways})),
-        path="+".join(sorted({path for _, path in ways})),
-        blocks=sum(report.holding.blocks for report in decode),
-        nbytes=sum(report.holding.nbytes for report in decode),
-        seconds=max(report.clock for report in decode) - min(report.clock for report in prefill),
+        reports = _gather_reports(ranks, server.address, key)
+    prefill, decode = reports[: config.tp_sizes["prefill"]], reports[config.tp_sizes["prefill"] :]
+    routes = {route for report in reports for route in report.routes}
+    return DemoResult(
+        **prefill[0].result_fields,
+        **decode[0].result_fields,
+        device=config.model.device,
+        mode=config.mode,
+        prefill=[report.shard for report in prefill],
+        decode=[report.shard for report in decode],
+        transport="+".join(sorted({transport for transport, _ in routes})),
+        path="+".join(sorted({path for _, path in routes})),
+        blocks=sum(report.shard.blocks for report in decode),
+        nbytes=sum(report.shard.nbytes for report in decode),
+        seconds=max(report.timestamp for report in decode) - min(report.timestamp for report in prefill),
     )
 
 
-def _gather(ranks: Ranks, address: str, key: str) -> list[Report]:
+def _gather_reports(ranks: RankPipes, address: str, key: str) -> list[RankReport]:
     for process, pipe in ranks.items():
-        with _alive(process):
+        with _reporting_death(process):
             pipe.send((address, key))
-    reports: dict[BaseProcess, Report] = {}
+    reports: dict[BaseProcess, RankReport] = {}
     while len(reports) < len(ranks):
         ready, failures = wait(list(ranks.values())), []
-        # A death goes before the failures that it has caused.
+        # Read every ready pipe before raising, so that a rank's death is reported ahead of its effects.
         for process, pipe in ranks.items():
             if pipe in ready:
-                with _alive(process):
-                    answer = pipe.recv()
-                if isinstance(answer, Report):
-                    reports[process] = answer
+                with _reporting_death(process):
+                    reply = pipe.recv()
+                if isinstance(reply, RankReport):
+                    reports[process] = reply
                 else:
-                    failures.append(f"{process.name} failed: {answer}")
+                    failures.append(f"{process.name} failed: {reply}")
         if failures:
             raise crossdock.Error(failures[0])
     return [reports[process] for process in ranks]
 
 
 @contextmanager
-def _alive(process: BaseProcess) -> Iterator[None]:
+def _reporting_death(process: BaseProcess) -> Iterator[None]:
+    """Turns a broken pipe into an error that says how the rank ended."""
     try:
         yield
     except (EOFError, OSError):
@@ -119,23 +126,23 @@ def _alive(process: BaseProcess) -> Iterator[None]:
         raise crossdock.PeerLost(f"{process.name} ended with {how}") from None
 
 
-def _serve(seat: Seat, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the demo's process ends the ranks
-    orphaned = threading.Thread(target=_die_with_parent, daemon=True)
-    orphaned.start()
-    answer: Report | str
+def _run_rank(spec: RankSpec, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends the ranks.
+    parent_watcher = threading.Thread(target=_exit_with_parent, daemon=True)
+    parent_watcher.start()
+    reply: RankReport | str
     try:
-        rank = Rank(seat, *pipe.recv())
-        answer = rank.run()
+        rank = Rank(spec, *pipe.recv())
+        reply = rank.run()
     except Exception as error:
-        answer = " ".join(str(error).split()) or type(error).__name__
+        reply = " ".join(str(error).split()) or type(error).__name__
     with suppress(OSError):
-        pipe.send(answer)
-    # It stays, with all that it has open: leaving would make its peers fail too, and hide the cause.
-    orphaned.join()
+        pipe.send(reply)
+    # The rank stays alive until the parent ends it. Exiting would fail its peers too, and hide the cause.
+    parent_watcher.join()
 
 
-def _die_with_parent() -> None:
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
     os._exit(1)

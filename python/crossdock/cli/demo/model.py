@@ -1,4 +1,4 @@
-"""A whole causal language model. Importing this takes seconds, so ranks that only hold a shard don't."""
+"""The unsharded language model. This module takes seconds to import, so only rank 0 of a side does."""
 
 import inspect
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import transformers
-import transformers.models.llama.modeling_llama  # transformers is lazy: this is most of what it would put off
+import transformers.models.llama.modeling_llama  # This slow import would otherwise be repeated in each rank.
 
-from crossdock.cli.demo.job import Recipe
-from crossdock.cli.demo.paged_cache import Layer, Shape
+from crossdock.cli.demo.config import ModelSpec
+from crossdock.cli.demo.paged_cache import CacheShape, Layer
 
 # Large weights make every token depend on the cache, so that a wrong byte shows.
 TOY_CONFIG: dict[str, Any] = {
@@ -23,8 +23,8 @@ TOY_CONFIG: dict[str, Any] = {
 }
 
 
-class _Watched(transformers.DynamicCache):
-    """Hands over each layer in the middle of the forward pass."""
+class _ObservedCache(transformers.DynamicCache):
+    """Calls `on_layer` with each layer's keys and values, as soon as the forward pass has made them."""
 
     def __init__(self, on_layer: Callable[[int, Layer], object]) -> None:
         super().__init__()
@@ -36,26 +36,26 @@ class _Watched(transformers.DynamicCache):
 
 
 class Model:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         library: Any = transformers
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
         torch.manual_seed(0)
-        self._device = recipe.device
-        self._tokenizer = library.AutoTokenizer.from_pretrained(recipe.name) if recipe.name else None
-        if recipe.random_weights:
+        self._device = spec.device
+        self._tokenizer = library.AutoTokenizer.from_pretrained(spec.name) if spec.name else None
+        if spec.random_weights:
             config = (
-                library.AutoConfig.from_pretrained(recipe.name)
-                if recipe.name
+                library.AutoConfig.from_pretrained(spec.name)
+                if spec.name
                 else library.LlamaConfig(**TOY_CONFIG)
             )
             network = library.AutoModelForCausalLM.from_config(config)
         else:
             network = library.AutoModelForCausalLM.from_pretrained(
-                recipe.name, dtype=torch.float32 if self._device == "cpu" else "auto"
+                spec.name, dtype=torch.float32 if self._device == "cpu" else "auto"
             )
         self._network = network.to(self._device).eval()
-        # transformers has renamed it.
+        # The name of the cache argument depends on the version of transformers.
         renamed = "cache" in inspect.signature(network.forward).parameters
         self._cache_argument = "cache" if renamed else "past_key_values"
 
@@ -80,28 +80,30 @@ class Model:
         logits = self._network(ids, use_cache=True, **{self._cache_argument: past}).logits
         return int(logits[0, -1].argmax())
 
-    def _generate(self, past: Any, first: int, most: int) -> list[int]:
+    def _generate(self, past: Any, first: int, max_tokens: int) -> list[int]:
         tokens = [first]
-        while len(tokens) < most and not (self._tokenizer and tokens[-1] == self._tokenizer.eos_token_id):
+        while len(tokens) < max_tokens and not (
+            self._tokenizer and tokens[-1] == self._tokenizer.eos_token_id
+        ):
             tokens.append(self._next_token(tokens[-1:], past))
         return tokens
 
-    def generate_alone(self, prompt: list[int], most: int) -> tuple[list[int], Shape]:
-        """Returns the tokens, and the shape of the prompt's cache."""
+    def generate_reference(self, prompt: list[int], max_tokens: int) -> tuple[list[int], CacheShape]:
+        """Prefills and decodes in this process. Returns the tokens, and the shape of the prompt's cache."""
         layers: dict[int, Layer] = {}
-        past = _Watched(layers.setdefault)
+        past = _ObservedCache(layers.setdefault)
         first = self._next_token(prompt, past)
         if not layers or sorted(layers) != list(range(len(past.layers))):
             raise ValueError("the demo takes models whose every layer has keys and values")
-        return self._generate(past, first, most), Shape.of(list(layers.values()))
+        return self._generate(past, first, max_tokens), CacheShape.of(list(layers.values()))
 
     def prefill(self, prompt: list[int], on_layer: Callable[[int, Layer], object]) -> int:
         """Returns the first token."""
-        return self._next_token(prompt, _Watched(on_layer))
+        return self._next_token(prompt, _ObservedCache(on_layer))
 
-    def decode(self, layers: list[Layer], first: int, most: int) -> list[int]:
+    def decode(self, layers: list[Layer], first: int, max_tokens: int) -> list[int]:
         past = transformers.DynamicCache()
         for index, layer in enumerate(layers):
             keys, values = (plane[None].to(self._device) for plane in layer)
             past.update(keys, values, index)
-        return self._generate(past, first, most)
+        return self._generate(past, first, max_tokens)

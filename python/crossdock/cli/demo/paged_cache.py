@@ -1,4 +1,4 @@
-"""One rank's paged KV cache, as a server keeps it: a request's blocks lie in whichever slots were free."""
+"""One rank's paged KV cache. As in a real server, a request's blocks lie in shuffled slots."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,13 @@ import torch
 
 import crossdock
 from crossdock import kv
-from crossdock.cli.demo.job import Job, Side
+from crossdock.cli.demo.config import DemoConfig, Side
 
-Layer = list[torch.Tensor]  # keys and values, each shaped [heads, tokens, width]
+# One layer's keys and values, each shaped [heads, tokens, width].
+Layer = list[torch.Tensor]
 
-# The axes, and the tokens in a block. Neither side's blocks line up with the other's.
-PAGING: dict[Side, tuple[str, int]] = {
+# Each side's axes and tokens per block. They differ, so that the hand-off must convert the layout.
+PAGE_LAYOUTS: dict[Side, tuple[str, int]] = {
     "prefill": ("block head token dim", 16),
     "decode": ("block token head dim", 24),
 }
@@ -21,8 +22,8 @@ SLOTS_PER_BLOCK = 4
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Of the whole cache of a prompt."""
+class CacheShape:
+    """The shape of a prompt's whole KV cache, before sharding."""
 
     layers: int
     heads: int
@@ -31,7 +32,7 @@ class Shape:
     dtype: torch.dtype
 
     @staticmethod
-    def of(layers: list[Layer]) -> "Shape":
+    def of(layers: list[Layer]) -> "CacheShape":
         keys, values = layers[0]
         alike = all([plane.shape for plane in layer] == [keys.shape, values.shape] for layer in layers)
         if not alike or keys.shape[:2] != values.shape[:2]:
@@ -39,13 +40,17 @@ class Shape:
                 "the demo takes models whose layers all have the same number and size of KV heads"
             )
         heads, tokens, width = keys.shape
-        return Shape(len(layers), heads, tokens, (width, values.shape[2]), keys.dtype)
+        return CacheShape(len(layers), heads, tokens, (width, values.shape[2]), keys.dtype)
 
 
 class Shard:
-    def __init__(self, endpoint: crossdock.Endpoint, job: Job, side: Side, rank: int, shape: Shape) -> None:
-        axes, block_tokens = PAGING[side]
-        names, device, tp_size = axes.split(), job.recipe.device, job.tp_sizes[side]
+    """The KV heads of one tensor-parallel rank, and the block table of the demo's one request."""
+
+    def __init__(
+        self, endpoint: crossdock.Endpoint, config: DemoConfig, side: Side, rank: int, shape: CacheShape
+    ) -> None:
+        axes, block_tokens = PAGE_LAYOUTS[side]
+        names, device, tp_size = axes.split(), config.model.device, config.tp_sizes[side]
         used = math.ceil(shape.tokens / block_tokens)
         sizes = {
             "block": SLOTS_PER_BLOCK * used,
@@ -80,5 +85,5 @@ class Shard:
 def _zeros(endpoint: crossdock.Endpoint, sizes: list[int], dtype: torch.dtype, device: str) -> torch.Tensor:
     if device != "cpu":
         return torch.zeros(sizes, dtype=dtype, device=device)
-    # Peers can map this memory, which is the fastest path on the host.
+    # Peers can map memory from `allocate`, which is the fastest path on the host.
     return torch.from_dlpack(endpoint.allocate(math.prod(sizes) * dtype.itemsize)).view(dtype).view(sizes)
