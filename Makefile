@@ -86,7 +86,7 @@ test-slow: build
 test-rdma: build
 ifneq ($(CI)$(shell command -v apt-get >/dev/null && command -v qemu-system-x86_64),)
 	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=900 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/system/vm/softroce-vm \
-		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/cli/test_commands.py $(ARGS)
+		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/cli/test_check.py $(ARGS)
 else
 	@echo "Skipping the rdma tests: they need QEMU, on Debian."
 endif

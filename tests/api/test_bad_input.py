@@ -187,3 +187,11 @@ def test_a_peers_name_stays_text_in_errors():
         with pytest.raises(crossdock.AccessDenied) as raised:
             endpoint.write(b"y", remote).wait()
     assert "%s{0}\\x1b[2J\\x0a" in str(raised.value)
+
+
+def test_a_peers_name_is_one_line_of_text_in_errors(endpoint):
+    with crossdock.Endpoint('a"} 1\nforged_total{x="\\ %s {0} \x1b[2J', listen="127.0.0.1") as owner:
+        remote = endpoint.open(owner.export(np.zeros(1)))
+    with pytest.raises(crossdock.PeerLost, match="forged_total") as raised:
+        endpoint.fetch_add(remote, 1).wait()
+    assert str(raised.value).isprintable()

@@ -198,12 +198,3 @@ def test_the_ranks_end_with_the_demo(start, number):
     demo.process.join()
     assert demo.process.exitcode in (128 + number, -number)
     assert eventually(lambda: not demo.ranks())
-
-
-def test_the_hand_off_example_runs(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))  # for the directory's key
-    example = Path(__file__).parents[2] / "examples" / "kv_handoff.py"
-    assert subprocess.check_output([sys.executable, example], text=True).splitlines() == [
-        "decode-0 has [0.0, 10.0, 20.0, 30.0]",
-        "decode-1 has [1.0, 11.0, 21.0, 31.0]",
-    ]

@@ -1,12 +1,9 @@
 """Which route is chosen, and what the user is told of it."""
 
-import ctypes
-import platform
-import struct
-
 import crossdock
 import pytest
 from harness.cluster import grant
+from harness.in_helper import forbid_cross_memory_calls
 from harness.memory import MIB, Memory, RandomBytes, address_of, bare_tensor, store
 from harness.routes import CROSS_MEMORY, MAPPED, TCP_NAMESPACES, on_main_routes, on_route
 
@@ -42,18 +39,6 @@ def test_nothing_falls_back_outside_the_list(cluster):
             transfer.wait()
     assert not pair.owned.differs_from(0)
     assert pair.owner.notifications() == []
-
-
-def forbid_cross_memory_calls():
-    """As a container's seccomp profile does: process_vm_readv fails here, and in later threads."""
-    number = {"x86_64": 310, "aarch64": 270}[platform.machine()]
-    rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    program = ctypes.create_string_buffer(struct.pack("HP", len(rules), ctypes.addressof(code)))
-    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
-    no_new_privileges, set_seccomp, by_filter = 38, 22, 2
-    assert prctl(no_new_privileges, word(1), word(0), word(0), word(0)) == 0
-    assert prctl(set_seccomp, word(by_filter), program, word(0), word(0)) == 0
 
 
 @on_route(CROSS_MEMORY)

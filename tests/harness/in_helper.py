@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import os
+import platform
 import socket
+import struct
 import threading
 from concurrent.futures import Future
 
@@ -104,3 +106,15 @@ def cut_connections():
                     connection.shutdown(socket.SHUT_RDWR)
                     cut += 1
     return cut
+
+
+def forbid_cross_memory_calls():
+    """As a container's seccomp profile does: process_vm_readv fails here, and in later threads."""
+    number = {"x86_64": 310, "aarch64": 270}[platform.machine()]
+    rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(rules), ctypes.addressof(code)))
+    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+    no_new_privileges, set_seccomp, by_filter = 38, 22, 2
+    assert prctl(no_new_privileges, word(1), word(0), word(0), word(0)) == 0
+    assert prctl(set_seccomp, word(by_filter), program, word(0), word(0)) == 0

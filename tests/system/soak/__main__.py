@@ -7,7 +7,7 @@ import random
 import crossdock
 from harness.network import joined_hosts
 
-from system.soak.conductor import Soak
+from system.soak.driver import Soak
 
 parser = argparse.ArgumentParser(prog="soak", description=__doc__)
 parser.add_argument("--seconds", type=float, default=600)

@@ -16,7 +16,7 @@ from harness.memory import Buffer, Memory, RandomBytes
 from harness.waiting import pause_briefly
 
 from system.soak.checks import LARGE, SMALL, Arenas, Shape, require, require_one_of
-from system.soak.pages import LAYERS, TOKENS, Share, values_of
+from system.soak.kv_cache import LAYERS, TOKENS, Share, values_of
 
 KINDS = (
     "write",

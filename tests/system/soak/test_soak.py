@@ -2,7 +2,7 @@
 
 import pytest
 
-from system.soak.conductor import Soak
+from system.soak.driver import Soak
 
 
 @pytest.mark.ucx

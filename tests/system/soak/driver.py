@@ -12,8 +12,8 @@ from harness.memory import KIB, MIB
 from harness.process import Process, ProcessSpec
 
 from system.soak.checks import FORMS, require
-from system.soak.member import HANG_SECONDS, TIMEOUT, Member, footprint
 from system.soak.rounds import KINDS
+from system.soak.worker import HANG_SECONDS, TIMEOUT, Member, footprint
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import crossdock
 from crossdock import kv
 from harness.memory import Buffer, Memory
 
-from system.soak.pages import Pages
+from system.soak.kv_cache import Pages
 from system.soak.rounds import KINDS, Gone, Holder, Owner
 
 TIMEOUT = 2.0

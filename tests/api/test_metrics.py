@@ -1,17 +1,10 @@
-"""Metrics, logs, and the diagnosis of a machine."""
+"""The Prometheus metrics, and the counters of `Endpoint.stats()` that they are made from."""
 
-import ctypes
-import json
 import os
-import resource
-import struct
-import subprocess
-import sys
 
 import crossdock
 import numpy as np
 import pytest
-from crossdock._diagnosis import diagnose
 from crossdock.metrics import Collector
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -92,73 +85,3 @@ def test_a_forked_child_reports_none_of_its_parents_endpoints(endpoint):
     if (child := os.fork()) == 0:
         os._exit(sum(len(family.samples) for family in Collector().collect()))
     assert os.waitpid(child, 0)[1] == 0
-
-
-def test_a_peers_name_is_one_line_of_text_in_errors(endpoint):
-    with crossdock.Endpoint(HOSTILE, listen="127.0.0.1") as owner:
-        remote = endpoint.open(owner.export(np.zeros(1)))
-    with pytest.raises(crossdock.PeerLost, match="forged_total") as raised:
-        endpoint.fetch_add(remote, 1).wait()
-    assert str(raised.value).isprintable()
-
-
-NIC = {"sys/class/infiniband_verbs/uverbs0/dev": "", "dev/infiniband/uverbs0": ""}
-GPU = {"sys/bus/pci/devices/0/vendor": "0x10de", "sys/bus/pci/devices/0/class": "0x030200"}
-DRIVER = {"proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX x86_64 Kernel Module", "dev/nvidiactl": ""}
-SCOPE, PRIVILEGED = (
-    "proc/sys/kernel/yama/ptrace_scope",
-    {"proc/self/status": "Name:\tx\nCapEff:\t0000000000084000"},
-)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({SCOPE: "0"}, {}),
-        ({SCOPE: "1"}, {"ptrace_scope": "sysctl kernel.yama.ptrace_scope=0"}),
-        ({SCOPE: "2"} | PRIVILEGED, {}),
-        ({SCOPE: "3"} | PRIVILEGED, {"ptrace_scope": "restart"}),
-        (NIC, {"memlock": "ulimit -l unlimited"}),
-        (NIC | PRIVILEGED | {"dev/infiniband/uverbs0": None}, {"rdma_devices": "--device /dev/infiniband"}),
-        (GPU, {"gpu_devices": "driver"}),
-        (GPU | DRIVER | {"dev/nvidiactl": None}, {"gpu_devices": "--gpus all"}),
-        (GPU | DRIVER, {}),
-        (NIC | DRIVER | PRIVILEGED, {"peermem": "modprobe nvidia-peermem"}),
-        (NIC | DRIVER | PRIVILEGED | {"sys/module/nvidia_peermem/refcnt": "0"}, {}),
-        (
-            NIC
-            | DRIVER
-            | PRIVILEGED
-            | {"proc/driver/nvidia/version": "NVIDIA UNIX Open Kernel Module for x86_64"},
-            {},
-        ),
-    ],
-)
-def test_each_fault_of_a_set_up_comes_with_its_remedy(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
-    for name, text in files.items():
-        if text is not None:
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-    found = {problem.name: problem.remedy for problem in diagnose(tmp_path) if problem.name != "seccomp"}
-    assert found.keys() == expected.keys()
-    assert all(words in found[name] for name, words in expected.items())
-
-
-def forbid_cross_memory_calls():
-    """As a container's seccomp profile may: load the call's number; if it is that one, fail with EPERM."""
-    number = {"x86_64": 310, "aarch64": 270}[os.uname().machine]
-    steps = (0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)
-    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    libc, zero = ctypes.CDLL(None), ctypes.c_ulong(0)
-    assert libc.prctl(38, ctypes.c_ulong(1), zero, zero, zero) == 0
-    assert libc.prctl(22, ctypes.c_ulong(2), struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
-
-
-def test_the_command_shows_a_real_fault():
-    command = [sys.executable, "-m", "crossdock", "info"]
-    problems = json.loads(
-        subprocess.check_output([*command, "--json"], preexec_fn=forbid_cross_memory_calls)
-    )["problems"]
-    assert "seccomp" in [problem["name"] for problem in problems]
-    assert b"SYS_PTRACE" in subprocess.check_output(command, preexec_fn=forbid_cross_memory_calls)

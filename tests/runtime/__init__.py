@@ -1,0 +1,1 @@
+"""The modules of `crossdock._runtime`, which the Python layers share."""
