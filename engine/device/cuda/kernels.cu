@@ -4,11 +4,11 @@
 
 #include "engine/device/cuda/check.h"
 #include "engine/device/cuda/kernels.h"
+#include "engine/device/cuda/warp.h"
 
 namespace crossdock::cuda {
 namespace {
 
-constexpr unsigned kAllLanes = ~0U;
 constexpr unsigned kLoadsInFlight = 8;
 // A larger block would leave each thread too few registers to hold its loads.
 constexpr unsigned kLargestBlock = 512;
@@ -73,15 +73,15 @@ __device__ void copy_as(char* to, const char* from, unsigned length, unsigned la
   const unsigned tail = head + words * sizeof(Word);
   const auto* source = reinterpret_cast<const Word*>(from + head);
   auto* target = reinterpret_cast<Word*>(to + head);
-  for (unsigned first = lane; first < words; first += kWarp * kLoadsInFlight) {
+  for (unsigned first = lane; first < words; first += warp::kSize * kLoadsInFlight) {
     Word held[kLoadsInFlight];
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step * kWarp < words) held[step] = __ldcg(source + first + step * kWarp);
+      if (first + step * warp::kSize < words) held[step] = __ldcg(source + first + step * warp::kSize);
     }
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step * kWarp < words) __stcg(target + first + step * kWarp, held[step]);
+      if (first + step * warp::kSize < words) __stcg(target + first + step * warp::kSize, held[step]);
     }
   }
   if (lane < head) to[lane] = from[lane];
@@ -105,14 +105,14 @@ __device__ void copy_piece(char* to, const char* from, unsigned length, unsigned
 __device__ bool copy_cells(const Piece& to, const Piece& from, unsigned cell_bytes, unsigned lane) {
   const auto target = reinterpret_cast<std::uintptr_t>(to.address);
   const auto source = reinterpret_cast<std::uintptr_t>(from.address);
-  if (!__all_sync(kAllLanes, min(to.length, from.length) >= cell_bytes && (target | source) % sizeof(uint4) == 0)) {
+  if (!warp::all(min(to.length, from.length) >= cell_bytes && (target | source) % sizeof(uint4) == 0)) {
     return false;
   }
   const unsigned words = cell_bytes / sizeof(uint4);
   const unsigned shift = __ffs(words) - 1;
   const auto word_of = [&](std::uintptr_t cell, unsigned step) {
-    const unsigned word = step * kWarp + lane;
-    return reinterpret_cast<uint4*>(__shfl_sync(kAllLanes, cell, word >> shift)) + (word & (words - 1));
+    const unsigned word = step * warp::kSize + lane;
+    return reinterpret_cast<uint4*>(warp::shuffle(cell, word >> shift)) + (word & (words - 1));
   };
   for (unsigned first = 0; first < words; first += kLoadsInFlight) {
     uint4 held[kLoadsInFlight];
@@ -134,13 +134,13 @@ __global__ void __launch_bounds__(kLargestBlock, 1) gather_scatter(const __grid_
   const std::uint64_t* table = plan.table ? plan.table : plan.inline_table;
   const auto* sources = reinterpret_cast<const TablePattern*>(plan.patterns_inline != 0 ? plan.inline_table : table);
   const TablePattern* targets = sources + plan.source_patterns;
-  const std::uint64_t warp = (std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarp;
-  const std::uint64_t leap = std::uint64_t{gridDim.x} * (blockDim.x / kWarp) * plan.tile_bytes;
+  const std::uint64_t warp_in_grid = (std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) / warp::kSize;
+  const std::uint64_t leap = std::uint64_t{gridDim.x} * (blockDim.x / warp::kSize) * plan.tile_bytes;
 
-  for (std::uint64_t tile = warp * plan.tile_bytes; tile < plan.nbytes; tile += leap) {
+  for (std::uint64_t tile = warp_in_grid * plan.tile_bytes; tile < plan.nbytes; tile += leap) {
     const std::uint64_t end = min(tile + plan.tile_bytes, plan.nbytes);
     if (kByCells && end - tile == plan.tile_bytes) {
-      const unsigned lane = threadIdx.x % kWarp;
+      const unsigned lane = warp::lane();
       const std::uint64_t cell = tile + lane * plan.cell_bytes;
       const Piece from = locate(table, sources, plan.source_patterns, cell);
       if (copy_cells(locate(table, targets, plan.target_patterns, cell), from, plan.cell_bytes, lane)) continue;
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kLargestBlock, 1) gather_scatter(const __grid_
       const Piece from = locate(table, sources, plan.source_patterns, position);
       const Piece to = locate(table, targets, plan.target_patterns, position);
       const auto length = static_cast<unsigned>(min(min(from.length, to.length), end - position));
-      copy_piece(to.address, from.address, length, threadIdx.x % kWarp);
+      copy_piece(to.address, from.address, length, warp::lane());
       position += length;
     }
   }
@@ -172,7 +172,7 @@ void load_kernels() {
 void launch_copy(const CopyPlan& plan, unsigned sms, CUstream stream) {
   // Under a cap, one large block takes each SM. Otherwise small ones balance better.
   const unsigned threads = sms > 0 ? kLargestBlock : 128;
-  const std::uint64_t block_bytes = std::uint64_t{threads / kWarp} * plan.tile_bytes;
+  const std::uint64_t block_bytes = std::uint64_t{threads / warp::kSize} * plan.tile_bytes;
   const std::uint64_t wanted = (plan.nbytes + block_bytes - 1) / block_bytes;
   const auto blocks = static_cast<unsigned>(std::min<std::uint64_t>(wanted, sms > 0 ? sms : 1U << 20));
   (plan.cell_bytes != 0 ? gather_scatter<true> : gather_scatter<false>)<<<blocks, threads, 0, stream>>>(plan);

@@ -23,9 +23,6 @@ struct TablePattern {
   std::uint32_t skipped;
 };
 
-/// A lane looks up one cell, so a tile of small runs has as many as a warp has lanes.
-inline constexpr unsigned kWarp = 32;
-
 /// The table holds the source's patterns, then the target's, then their ids, marks and axes.
 struct CopyPlan {
   static constexpr unsigned kInlineWords = 120;

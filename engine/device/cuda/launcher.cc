@@ -8,6 +8,7 @@
 #include "crossdock/limits.h"
 #include "engine/device/cuda/driver.h"
 #include "engine/device/cuda/kernels.h"
+#include "engine/device/cuda/warp.h"
 #include "engine/os/system.h"
 
 namespace crossdock::cuda {
@@ -165,7 +166,8 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
   CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
                 static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to, sms > 0)};
   plan.cell_bytes = cell_for(from, to);
-  if (plan.cell_bytes != 0) plan.tile_bytes = kWarp * plan.cell_bytes;
+  // Each lane looks up one cell, so a tile of small runs has as many cells as a warp has lanes.
+  if (plan.cell_bytes != 0) plan.tile_bytes = warp::kSize * plan.cell_bytes;
   const std::size_t used = fill_table(slot.host_table, from, to);
   std::memcpy(plan.inline_table, slot.host_table, std::min<std::size_t>(used, CopyPlan::kInlineWords) * kWordBytes);
   plan.patterns_inline = (plan.source_patterns + plan.target_patterns) * kPatternWords <= CopyPlan::kInlineWords;
