@@ -1,4 +1,7 @@
-"""Importing this registers the `torch.distributed` backend "crossdock". See docs/distributed.md."""
+"""The `torch.distributed` backend "crossdock". Importing this package registers the backend.
+
+docs/distributed.md is the user's guide, and docs/internals/distributed.md explains the modules.
+"""
 
 from crossdock._runtime.extras import needs_extra
 

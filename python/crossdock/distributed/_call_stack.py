@@ -1,6 +1,7 @@
-"""Tells whether two ranks have called a collective from the same callback.
+"""Fingerprints of call stacks, which tell whether two ranks called a collective from the same callback.
 
-torch runs a callback inside `then` if its future is complete, with no sign of that but the call stack.
+If a future is already complete, torch runs a callback inside `then`. Only the call stack shows that the code
+is running in a callback.
 """
 
 import inspect
@@ -13,8 +14,11 @@ import torch
 _RUNS_CALLBACKS = torch.futures.Future.set_result.__code__
 
 
-def callers() -> list[CodeType]:
-    """The functions on this thread's stack, innermost first. A callback that has waited is the last."""
+def current_stack() -> list[CodeType]:
+    """Returns the functions on this thread's stack, innermost first.
+
+    In a callback that ran after its future completed, the list ends with that callback.
+    """
     found, frame = [], inspect.currentframe()
     while frame and (code := frame.f_code) is not _RUNS_CALLBACKS:
         found.append(code)
@@ -23,12 +27,15 @@ def callers() -> list[CodeType]:
 
 
 def fingerprint(stack: Sequence[CodeType]) -> bytes:
-    """A digest of each function. It leaves out the files' paths, which may differ between hosts."""
+    """Returns four bytes for each function. File paths are left out, because they may differ by host."""
     digests = (zlib.crc32(f"{code.co_name}:{code.co_firstlineno}".encode()) for code in stack)
     return b"".join(digest.to_bytes(4, "little") for digest in digests)
 
 
 def matches(theirs: bytes, stack: Sequence[CodeType]) -> bool:
-    """As far as the shorter goes, since a callback that ran at once has its attacher's stack beneath it."""
+    """Compares another rank's fingerprint with a stack, as far as the shorter of the two goes.
+
+    A callback that ran inside `then` has extra frames: those of the code that attached the callback.
+    """
     ours = fingerprint(stack)
     return ours.startswith(theirs) or theirs.startswith(ours)

@@ -1,8 +1,13 @@
+"""The errors that fail a process group."""
+
 import crossdock
 
 
 class GroupError(crossdock.Error, RuntimeError):
-    """An operation failed, and the group with it. Programs written for torch expect a `RuntimeError`."""
+    """An operation failed, and so did its group.
+
+    The class is a `RuntimeError`, because programs written for torch catch that.
+    """
 
 
 class Mismatch(GroupError):
@@ -17,4 +22,5 @@ class RankTimeout(GroupError, crossdock.Timeout):
     """A rank did not take part in time."""
 
 
-KINDS = (GroupError, Mismatch, RankLost, RankTimeout)
+# A rank that fails sends the other ranks its error's index in this tuple.
+ERROR_TYPES = (GroupError, Mismatch, RankLost, RankTimeout)

@@ -1,4 +1,4 @@
-"""The process group that torch calls, and the checks on what users give it."""
+"""The process group that torch calls. It checks each call's arguments, and submits an operation."""
 
 import math
 import weakref
@@ -24,15 +24,15 @@ from crossdock.distributed._work import Work
 NAME = "crossdock"
 
 
-def _missing(name: str) -> Callable[..., Any]:
+def _unsupported(name: str) -> Callable[..., Any]:
     def refuse(*arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError(f"crossdock has no {name}")
 
     return refuse
 
 
-def _one(call: str, tensors: Any) -> list[Tensor]:
-    """torch wraps a tensor in a list, and the group's own methods also take it bare."""
+def _single_tensor(call: str, tensors: Any) -> list[Tensor]:
+    """Returns a list of one tensor. torch passes such a list, but a direct caller may pass a bare tensor."""
     if isinstance(tensors, Tensor):
         return [tensors]
     if len(tensors) != 1:
@@ -63,7 +63,7 @@ def _split_lengths(what: str, tensor: Tensor, splits: Sequence[int] | None, size
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """Has an endpoint of its own. `global_ranks` are the numbers by which errors name its members."""
+    """A process group with an endpoint of its own. Errors name its ranks by their `global_ranks`."""
 
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
@@ -84,18 +84,18 @@ class ProcessGroup(dist.ProcessGroup):
         self._batch: list[Operation] | None = None
         self._membership = Membership(store, rank, global_ranks or range(size), timeout)
         self._progress = ProgressEngine(self._membership)
-        weakref.finalize(self, self._progress.close_soon)  # torch 2.6 never calls `shutdown`
+        weakref.finalize(self, self._progress.close_soon)  # torch 2.6 never calls `shutdown`.
         try:
             try:
-                self._meet()  # every rank has read our ticket
+                self._join_barrier()  # After this barrier, every rank has read our ticket.
             finally:
-                self._membership.withdraw(store)
-            self._meet()  # and none is left in the store
+                self._membership.remove_from_store(store)
+            self._join_barrier()  # After this barrier, no rank's ticket is left in the store.
         except BaseException:
             self.shutdown()
             raise
 
-    def _meet(self) -> None:
+    def _join_barrier(self) -> None:
         self._post("joining the group", self._algorithms.barrier(), [], []).wait()
 
     def _post(
@@ -114,7 +114,8 @@ class ProcessGroup(dist.ProcessGroup):
         stream = self._stream_for(call, tensors[0].device) if tensors and tensors[0].is_cuda else None
         operation = Operation(call, rounds, inputs, outputs, timeout, tag, stream)
         self._progress.submit(operation, getattr(options, "asyncOp", False))
-        if getattr(options, "asyncOp", True):  # otherwise torch waits for it before the caller can go on
+        # torch waits for a synchronous call, so its caller has no chance to free the storage.
+        if getattr(options, "asyncOp", True):
             operation.hold_storages(self._membership.endpoint)
         if self._batch is not None:
             self._batch.append(operation)
@@ -128,15 +129,15 @@ class ProcessGroup(dist.ProcessGroup):
             self._streams[device] = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         return self._streams[device]
 
-    def _member(self, call: str, rank: int) -> int:
+    def _checked_rank(self, call: str, rank: int) -> int:
         if not 0 <= rank < self._size:
             raise ValueError(f"{call} names rank {rank} of a group of {self._size}")
         return rank
 
     def _root(self, call: str, options: Any) -> int:
-        return self._member(call, getattr(options, "rootRank", options or 0))
+        return self._checked_rank(call, getattr(options, "rootRank", options or 0))
 
-    def _one_each(self, call: str, lists: Any) -> list[Tensor]:
+    def _tensor_per_rank(self, call: str, lists: Any) -> list[Tensor]:
         tensors = lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists
         if len(tensors) != self._size:
             raise ValueError(f"{call} needs a tensor for each of {self._size} ranks, and has {len(tensors)}")
@@ -148,38 +149,42 @@ class ProcessGroup(dist.ProcessGroup):
         return self._post(f"send/recv({_describe(tensor)}, tag {tag:d})", rounds, [tensor], outputs, tag=tag)
 
     def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
-        (tensor,), _ = checked("send", _one("send", tensors), [])
-        return self._post_tagged(self._algorithms.send(tensor, self._member("send", rank)), tensor, [], tag)
+        (tensor,), _ = checked("send", _single_tensor("send", tensors), [])
+        return self._post_tagged(
+            self._algorithms.send(tensor, self._checked_rank("send", rank)), tensor, [], tag
+        )
 
     def recv(self, tensors: Any, rank: int, tag: int = 0) -> Work:
-        return self._recv(tensors, self._member("recv", rank), tag)
+        return self._recv(tensors, self._checked_rank("recv", rank), tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
         return self._recv(tensors, ANY_RANK, tag)
 
     def _recv(self, tensors: Any, rank: int, tag: int) -> Work:
-        _, (tensor,) = checked("recv", [], _one("recv", tensors))
+        _, (tensor,) = checked("recv", [], _single_tensor("recv", tensors))
         return self._post_tagged(self._algorithms.recv(tensor, rank), tensor, [tensor], tag)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._post("barrier", self._algorithms.barrier(), [], [], opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        root, given = self._root("broadcast", opts), _one("broadcast", tensors)
+        root, given = self._root("broadcast", opts), _single_tensor("broadcast", tensors)
         read, written = checked("broadcast", *((given, []) if root == self._rank else ([], given)))
         (tensor,) = read + written
-        call = f"broadcast({_describe(tensor)}, from {self._membership.name([root])})"
+        call = f"broadcast({_describe(tensor)}, from {self._membership.describe([root])})"
         return self._post(call, self._algorithms.broadcast(tensor, root), read, [tensor], opts)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        _, (tensor,) = checked("all_reduce", [], _one("all_reduce", tensors))
+        _, (tensor,) = checked("all_reduce", [], _single_tensor("all_reduce", tensors))
         reduction = Reduction("all_reduce", getattr(opts, "reduceOp", opts), tensor.dtype)
         call = f"all_reduce({_describe(tensor)}, {reduction.name})"
         return self._post(call, self._algorithms.all_reduce(tensor, reduction), [], [tensor], opts)
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         (tensor,), outputs = checked(
-            "all_gather", _one("all_gather", input_tensors), self._one_each("all_gather", output_tensors)
+            "all_gather",
+            _single_tensor("all_gather", input_tensors),
+            self._tensor_per_rank("all_gather", output_tensors),
         )
         _require_length("this rank's output of all_gather", outputs[self._rank], tensor.numel())
         call = f"all_gather({dtype_name(tensor.dtype)})"
@@ -193,25 +198,27 @@ class ProcessGroup(dist.ProcessGroup):
 
     def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root = self._root("gather", opts)
-        given = self._one_each("gather", output_tensors) if root == self._rank else []
-        (tensor,), outputs = checked("gather", _one("gather", input_tensors), given)
+        given = self._tensor_per_rank("gather", output_tensors) if root == self._rank else []
+        (tensor,), outputs = checked("gather", _single_tensor("gather", input_tensors), given)
         for output in outputs:
             _require_length("each output of gather", output, tensor.numel())
-        call = f"gather({_describe(tensor)}, to {self._membership.name([root])})"
+        call = f"gather({_describe(tensor)}, to {self._membership.describe([root])})"
         return self._post(call, self._algorithms.gather(outputs, tensor, root), [tensor], outputs, opts)
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         root = self._root("scatter", opts)
-        given = self._one_each("scatter", input_tensors) if root == self._rank else []
-        inputs, (output,) = checked("scatter", given, _one("scatter", output_tensors))
+        given = self._tensor_per_rank("scatter", input_tensors) if root == self._rank else []
+        inputs, (output,) = checked("scatter", given, _single_tensor("scatter", output_tensors))
         for tensor in inputs:
             _require_length("each input of scatter", tensor, output.numel())
-        call = f"scatter({_describe(output)}, from {self._membership.name([root])})"
+        call = f"scatter({_describe(output)}, from {self._membership.describe([root])})"
         return self._post(call, self._algorithms.scatter(output, inputs, root), inputs, [output], opts)
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         name = "reduce_scatter"
-        inputs, (output,) = checked(name, self._one_each(name, input_tensors), _one(name, output_tensors))
+        inputs, (output,) = checked(
+            name, self._tensor_per_rank(name, input_tensors), _single_tensor(name, output_tensors)
+        )
         _require_length("the output of reduce_scatter", output, inputs[self._rank].numel())
         reduction = Reduction(name, getattr(opts, "reduceOp", opts), output.dtype)
         call = f"reduce_scatter({dtype_name(output.dtype)}, {reduction.name})"
@@ -236,35 +243,35 @@ class ProcessGroup(dist.ProcessGroup):
         opts: Any = None,
     ) -> Work:
         (tensor,), (output,) = checked("all_to_all_single", [input], [output])
-        taken = _split_lengths("output", output, output_split_sizes, self._size)
-        given = _split_lengths("input", tensor, input_split_sizes, self._size)
-        if taken[self._rank] != given[self._rank]:
+        recv_lengths = _split_lengths("output", output, output_split_sizes, self._size)
+        send_lengths = _split_lengths("input", tensor, input_split_sizes, self._size)
+        if recv_lengths[self._rank] != send_lengths[self._rank]:
             raise ValueError(
-                f"in all_to_all_single, this rank sends itself {given[self._rank]:,} elements "
-                f"and expects {taken[self._rank]:,}"
+                f"in all_to_all_single, this rank sends itself {send_lengths[self._rank]:,} elements "
+                f"and expects {recv_lengths[self._rank]:,}"
             )
-        rounds = self._algorithms.all_to_all_single(output, tensor, taken, given)
+        rounds = self._algorithms.all_to_all_single(output, tensor, recv_lengths, send_lengths)
         return self._post(f"all_to_all_single({dtype_name(tensor.dtype)})", rounds, [tensor], [output], opts)
 
-    # Their names up to torch 2.11.
+    # torch 2.11 and earlier call the methods by these names.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 
-    reduce = _missing("reduce")
-    alltoall = _missing("all_to_all of lists; all_to_all_single takes uneven splits")
-    allreduce_coalesced = _missing("all_reduce_coalesced")
-    allgather_coalesced = _missing("all_gather_coalesced")
-    all_gather_single_coalesced = _missing("all_gather_single_coalesced")
-    allgather_into_tensor_coalesced = _missing("allgather_into_tensor_coalesced")
-    reduce_scatter_single_coalesced = _missing("reduce_scatter_single_coalesced")
-    reduce_scatter_tensor_coalesced = _missing("reduce_scatter_tensor_coalesced")
-    monitored_barrier = _missing("monitored_barrier; barrier names the ranks that are missing")
-    split_group = _missing("split_group; use new_group")
-    merge_remote_group = _missing("merge_remote_group")
+    reduce = _unsupported("reduce")
+    alltoall = _unsupported("all_to_all of lists; all_to_all_single takes uneven splits")
+    allreduce_coalesced = _unsupported("all_reduce_coalesced")
+    allgather_coalesced = _unsupported("all_gather_coalesced")
+    all_gather_single_coalesced = _unsupported("all_gather_single_coalesced")
+    allgather_into_tensor_coalesced = _unsupported("allgather_into_tensor_coalesced")
+    reduce_scatter_single_coalesced = _unsupported("reduce_scatter_single_coalesced")
+    reduce_scatter_tensor_coalesced = _unsupported("reduce_scatter_tensor_coalesced")
+    monitored_barrier = _unsupported("monitored_barrier; barrier names the ranks that are missing")
+    split_group = _unsupported("split_group; use new_group")
+    merge_remote_group = _unsupported("merge_remote_group")
 
     def _start_coalescing(self, device: torch.device) -> None:
-        """torch 2.6 brackets a `batch_isend_irecv` of CUDA tensors with these two."""
+        """torch 2.6 calls this before a `batch_isend_irecv` of CUDA tensors, and `_end_coalescing` after."""
         self._batch = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
@@ -272,14 +279,14 @@ class ProcessGroup(dist.ProcessGroup):
         return Work(self._progress, batch, self._kept)
 
     def _get_backend(self, device: torch.device) -> Any:
-        """torch asks a backend what it supports."""
+        """torch reads the `supports_` flags from the object that this returns."""
         return self
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
 
     def stats(self) -> dict[str, Any]:
-        """Those of the group's endpoint."""
+        """Returns the statistics of the group's endpoint."""
         return self._membership.endpoint.stats()
 
     def shutdown(self) -> None:
@@ -292,7 +299,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._progress.fail(GroupError("the process group was aborted"))
         self.shutdown()
 
-    # C++ calls these by name.
+    # torch's C++ code calls the methods below by name.
 
     def getBackendName(self) -> str:
         return NAME
@@ -311,6 +318,7 @@ class ProcessGroup(dist.ProcessGroup):
 
 
 def create(options: Any, backend_options: Any) -> ProcessGroup:
+    """The factory that torch calls for each new group."""
     return ProcessGroup(
         options.store, options.group_rank, options.group_size, options.timeout, options.global_ranks_in_group
     )

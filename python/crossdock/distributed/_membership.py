@@ -10,13 +10,13 @@ import numpy as np
 from torch._C._distributed_c10d import Store
 
 import crossdock
-from crossdock.distributed._errors import KINDS, GroupError, Mismatch, RankLost, RankTimeout
+from crossdock.distributed._errors import ERROR_TYPES, GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._messages import LEAVE, LEFT, PREFIX, Message
 
 _PULSE_SECONDS = 0.25
 # A rank's farewell explains its loss better than the failure of a transfer, and may come just after that.
 _EXPLANATION_SECONDS = 0.2
-_MOST_NAMED = 16
+_MAX_RANKS_NAMED = 16
 _FEW_TRANSFERS = 64
 
 
@@ -50,11 +50,13 @@ class Membership:
         )
         try:
             self._ticket = self.endpoint.export(np.zeros(1, np.uint64))
-            self.words = [self._open(*each) for each in enumerate(self._swap_tickets(store, timeout))]
+            self.liveness_words = [
+                self._open(*each) for each in enumerate(self._swap_tickets(store, timeout))
+            ]
         except BaseException:
             self.endpoint.close()
             raise
-        self.peers = [word.peer for word in self.words]
+        self.peers = [word.peer for word in self.liveness_words]
 
     def _swap_tickets(self, store: Store, timeout: timedelta) -> list[bytes]:
         keys = [_key(rank) for rank in range(self.size)]
@@ -63,7 +65,7 @@ class Membership:
             store.wait(keys, timeout)
         except RuntimeError as error:
             if absent := [rank for rank, key in enumerate(keys) if not store.check([key])]:
-                self.withdraw(store)
+                self.remove_from_store(store)
                 raise RankTimeout(
                     f"{self.name(absent)} did not join the group within {timeout.total_seconds():g} s"
                 ) from error
@@ -80,7 +82,7 @@ class Membership:
                 f"{self.name([self.rank])}: {error}"
             ) from None
 
-    def withdraw(self, store: Store) -> None:
+    def remove_from_store(self, store: Store) -> None:
         """A later group may get the same name, and must not find this one's ticket."""
         with contextlib.suppress(RuntimeError):  # not every store can delete
             store.delete_key(_key(self.rank))
@@ -88,13 +90,13 @@ class Membership:
     def name(self, ranks: Iterable[int]) -> str:
         """By their numbers in the default group."""
         numbers = sorted(self._global_ranks[rank] for rank in ranks)
-        more = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
-        return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
+        more = f" and {len(numbers) - _MAX_RANKS_NAMED} more" if len(numbers) > _MAX_RANKS_NAMED else ""
+        return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MAX_RANKS_NAMED]))}{more}"
 
     def others(self) -> set[int]:
         return set(range(self.size)) - {self.rank}
 
-    def hold(self, transfer: crossdock.Transfer) -> crossdock.Transfer:
+    def track(self, transfer: crossdock.Transfer) -> crossdock.Transfer:
         """Closing the endpoint cancels a held transfer, but waits for a dropped one and raises its error."""
         self._transfers.add(transfer)
         if len(self._transfers) >= self._sweep_at:
@@ -105,27 +107,27 @@ class Membership:
     def notify(
         self, rank: int, payload: bytes, after: Sequence[crossdock.Transfer] = ()
     ) -> crossdock.Transfer:
-        return self.hold(self.endpoint.notify(self.peers[rank], payload, after=after))
+        return self.track(self.endpoint.notify(self.peers[rank], payload, after=after))
 
     def revoke(self, ticket: bytes) -> crossdock.Transfer:
-        return self.hold(self.endpoint.revoke(ticket, wait=False))
+        return self.track(self.endpoint.revoke(ticket, wait=False))
 
-    def ring(self, after: Sequence[crossdock.Transfer] = ()) -> None:
+    def wake(self, after: Sequence[crossdock.Transfer] = ()) -> None:
         """From any thread: wakes the one that waits for messages, once those transfers have succeeded."""
         with contextlib.suppress(ValueError):  # closing the endpoint has woken it
             self.notify(self.rank, PREFIX, after)
 
-    def take_pulse(self, rank: int, now: float) -> None:
+    def heartbeat(self, rank: int, now: float) -> None:
         """Only a rank that has gone is lost. A frozen one is as late as any other."""
         pulse, taken = self._pulses.get(rank, (None, 0.0))
         if rank in self._losses or (pulse is not None and not pulse.done()):
             return
         if pulse is not None and pulse.error and not isinstance(pulse.error, crossdock.Timeout):
-            self.blame(rank, pulse.error)
+            self.mark_failed(rank, pulse.error)
         elif now - taken >= _PULSE_SECONDS:
-            self._pulses[rank] = self.endpoint.fetch_add(self.words[rank], 0), now
+            self._pulses[rank] = self.endpoint.fetch_add(self.liveness_words[rank], 0), now
 
-    def blame(self, rank: int, error: crossdock.Error) -> None:
+    def mark_failed(self, rank: int, error: crossdock.Error) -> None:
         kind: type[GroupError]
         if isinstance(error, crossdock.PeerLost | crossdock.AccessDenied):
             kind, what = RankLost, "has died or gone"
@@ -137,15 +139,15 @@ class Membership:
         loss = _Loss(kind, f"{self.name([rank])} {what} ({error})", time.monotonic() + _EXPLANATION_SECONDS)
         self._losses.setdefault(rank, loss)
 
-    def hear_farewell(self, message: Message) -> None:
+    def mark_left(self, message: Message) -> None:
         who = self.name([message.sender])
         self._losses[message.sender] = (
             _Loss(RankLost, f"{who} has left the group", orderly=True)
             if message.number == LEFT
-            else _Loss(KINDS[message.number], f"{who} gave up: {message.body.decode(errors='replace')}")
+            else _Loss(ERROR_TYPES[message.number], f"{who} gave up: {message.body.decode(errors='replace')}")
         )
 
-    def require(self, ranks: Iterable[int], call: str, heard_at: float) -> None:
+    def check_alive(self, ranks: Iterable[int], call: str, heard_at: float) -> None:
         """Raises if one of them is lost. Every message that came before `heard_at` has been taken."""
         if self._losses:
             lost = [self._losses[rank] for rank in ranks if rank in self._losses]
@@ -164,7 +166,7 @@ class Membership:
         """Every read of our memory ends by signalling the word, so none can succeed after this."""
         if self._has_left:
             return
-        kind, reason = (KINDS.index(type(error)), str(error).encode()[:4096]) if error else (LEFT, b"")
+        kind, reason = (ERROR_TYPES.index(type(error)), str(error).encode()[:4096]) if error else (LEFT, b"")
         farewell = Message(LEAVE, self.rank, kind, body=reason).pack()
         for rank in self.others() - self._losses.keys():
             self.notify(rank, farewell)

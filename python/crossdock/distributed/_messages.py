@@ -3,14 +3,14 @@
 import struct
 from typing import NamedTuple
 
-from crossdock.distributed._errors import KINDS, GroupError
+from crossdock.distributed._errors import ERROR_TYPES, GroupError
 
 PREFIX = b"\0crossdock.distributed"
 
 # DATA holds a tensor's bytes, and OFFER a ticket to read them by. A ACK says that an offer has been read.
 # CREDIT returns room for more of both. A LEAVE says why a rank will send nothing more.
 DATA, OFFER, ACK, CREDIT, LEAVE = range(5)
-LEFT = len(KINDS)  # a farewell with no error
+LEFT = len(ERROR_TYPES)  # a farewell with no error
 
 _HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQHI")
 

@@ -1,4 +1,4 @@
-"""One call on a group, from when it is made until it has ended."""
+"""The state of one call on a process group, from when the call is made until it has ended."""
 
 import contextlib
 import time
@@ -19,28 +19,36 @@ _NO_STREAM = contextlib.nullcontext()
 
 
 class Round(NamedTuple):
-    """A message to and from each of some ranks. A tensor is contiguous; None is a message with no data."""
+    """One step of an algorithm: at most one message to each rank, and one from each rank.
+
+    Every tensor is contiguous. None stands for a message with no data. `while_in_flight` is local work to do
+    once the messages have been posted.
+    """
 
     sends: Mapping[int, torch.Tensor | None]
     receives: Mapping[int, torch.Tensor | None]
-    meanwhile: Callable[[], None] | None = None
+    while_in_flight: Callable[[], None] | None = None
 
 
-# It is resumed once all of a round has arrived, and all that it sent has been taken.
+# An algorithm yields its rounds. The scheduler asks for the next round once every receive of this one has
+# arrived and every send has been delivered or read.
 Rounds = Generator[Round, None, None]
 
 
 @contextlib.contextmanager
 def _using(stream: torch.cuda.Stream) -> Iterator[None]:
-    # The device first: going back to a new thread's stream would make a context on GPU 0.
+    # Select the device first. A new thread's device is GPU 0, and restoring that device's stream would
+    # create a CUDA context there.
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
 
 class Operation:
-    """With CUDA tensors it works on the group's stream, once the caller's has reached the call.
+    """One send, receive or collective.
 
-    It ends only once that work has finished, so its results are then valid on every stream.
+    An operation on CUDA tensors begins once the caller's stream has reached the call, and works on the
+    group's stream. The operation ends only when that work has finished, so its results are then valid on
+    every stream.
     """
 
     def __init__(
@@ -53,35 +61,39 @@ class Operation:
         tag: int | None,
         stream: torch.cuda.Stream | None,
     ) -> None:
-        self.call = call  # the ranks must agree on it
+        self.call = call  # Describes the call. Every rank must give the same text.
         self.rounds = rounds
-        self._inputs = inputs  # the group's stream may read them after the rounds has let go
+        # The group's stream may still read the inputs after the algorithm has dropped them.
+        self._inputs = inputs
         self.outputs = outputs
-        self.tag = tag  # None for a collective
+        self.tag = tag  # A collective has no tag.
         self.stream = stream
         self.timeout = timeout
-        self.since: float | None = None
+        self.started_at: float | None = None
         self.has_begun = False
         self.source = ANY_RANK
         self.error: GroupError | None = None
         self.ended = Latch()
 
-        # A collective's place in line: see `CollectiveOrder`.
-        self.callers: Sequence[CodeType] = ()
-        self.lineage: frozenset[int] = frozenset()
-        self.holders: set[int] = set()  # turns that must end before it begins
+        # `CollectiveOrder` keeps a collective's place in the order in these fields.
+        self.call_stack: Sequence[CodeType] = ()
+        self.scope_chain: frozenset[int] = frozenset()
+        self.blocking_scopes: set[int] = set()  # The scopes that must close before the collective begins.
         self.overtakes: Operation | None = None
-        self.overtakers: set[Operation] = set()  # admitted ahead of it, and not yet in line
-        self.fingerprint = b""  # of its callers, if it has overtaken another
+        # The collectives that overtake this one, and that the scheduler has not queued yet.
+        self.overtakers: set[Operation] = set()
+        self.fingerprint = b""  # Only a collective that overtakes another has a fingerprint.
 
-        self.missing: set[int] = set()  # ranks whose message has yet to come
-        self.readers: set[int] = set()  # ranks that have yet to read what they were offered
+        # The state of the current round.
+        self.pending_senders: set[int] = set()  # The ranks whose message has not arrived.
+        self.pending_readers: set[int] = set()  # The ranks that have not acknowledged a `ReadyToSend`.
         self.transfers: list[tuple[int, crossdock.Transfer]] = []
-        self.receipts: list[tuple[int, crossdock.Transfer]] = []
+        self.acks: list[tuple[int, crossdock.Transfer]] = []
         self.tickets: list[bytes] = []
-        self.revocations: list[crossdock.Transfer] = []  # each holds a tensor's storage until it has ended
+        # Each revocation holds a tensor's storage until the revocation has ended.
+        self.revocations: list[crossdock.Transfer] = []
         self.remotes: list[crossdock.Remote] = []
-        self.rings = False  # whether the end of its transfers will wake the driver
+        self.wakeup_armed = False  # Whether the end of the round's transfers will wake the scheduler.
 
         self._releases: deque[Callable[[], object]] = deque()
         self._is_ending = False
@@ -89,52 +101,67 @@ class Operation:
         self._outputs_ready: Any = None
 
     def hold_storages(self, endpoint: crossdock.Endpoint) -> None:
-        """Until it ends, torch refuses to free or move its tensors' memory. From the caller's thread."""
+        """Makes torch refuse to free or move the tensors' memory until the operation ends.
+
+        The thread that made the call runs this, so the operation may end on another thread meanwhile.
+        """
         if self._is_ending:
             return
-        with outside_dispatch_modes(), contextlib.suppress(ValueError):  # the endpoint has closed
+        with outside_dispatch_modes(), contextlib.suppress(ValueError):  # The endpoint may have closed.
             for tensor in (*self._inputs, *self.outputs):
-                # An empty region holds its storage like any other, and registers nothing.
+                # An empty region holds the storage as any region does, but registers no memory.
                 empty = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), 0, (0,), (1,))
                 self._releases.append(endpoint.register(empty).close)
         if self._is_ending:
             call_all(self._releases)
 
     def start(self) -> None:
-        if self.since is None:
-            self.since = time.monotonic()
+        """Starts the timeout, unless `restart_timeout` has done so."""
+        if self.started_at is None:
+            self.started_at = time.monotonic()
 
     def inputs_are_ready(self) -> bool:
-        """Had the group's stream waited for them instead, giving up would have to wait as well."""
+        """Whether the caller's stream has reached the call.
+
+        The host polls the event. If the group's stream waited for the event instead, failing the operation
+        would have to wait for the caller's stream too.
+        """
         return not self.stream or bool(self._inputs_ready.query())
 
-    def limit(self, timeout: float) -> None:
-        """From any thread."""
-        self.since = time.monotonic()
+    def restart_timeout(self, timeout: float) -> None:
+        """Replaces the timeout, and counts it from now. Any thread may call this."""
+        self.started_at = time.monotonic()
         self.timeout = timeout
 
     def is_overdue(self, now: float) -> bool:
-        timeout = self.timeout  # before `since`, the reverse of `limit`
-        return self.since is not None and now - self.since >= timeout
+        # `restart_timeout` writes `started_at` first. Reading in the reverse order never pairs the new
+        # timeout with the old start.
+        timeout = self.timeout
+        return self.started_at is not None and now - self.started_at >= timeout
 
     def on_stream(self) -> contextlib.AbstractContextManager[Any]:
         return _using(self.stream) if self.stream else _NO_STREAM
 
     def device_has_finished(self) -> bool:
-        """Once its rounds has."""
+        """Whether the group's stream has run the operation's work. Call this only after the last round."""
         if not self.stream:
             return True
         if self._outputs_ready is None:
             self._outputs_ready = self.stream.record_event()
         return bool(self._outputs_ready.query())
 
-    def awaited(self) -> set[int]:
-        moving = {rank for rank, transfer in self.transfers + self.receipts if not transfer.done()}
-        return self.stuck_on() | moving
+    def awaited_ranks(self) -> set[int]:
+        """The ranks that the current round is waiting for."""
+        in_flight = {rank for rank, transfer in self.transfers + self.acks if not transfer.done()}
+        return self.required_ranks() | in_flight
 
-    def stuck_on(self) -> set[int]:
-        """The ranks whose loss means that it can't succeed."""
-        return self.missing | self.readers | {rank for rank, transfer in self.transfers if transfer.error}
+    def required_ranks(self) -> set[int]:
+        """The ranks without which the current round can't succeed."""
+        return (
+            self.pending_senders
+            | self.pending_readers
+            | {rank for rank, transfer in self.transfers if transfer.error}
+        )
 
     def end(self, error: GroupError | None = None) -> None:
         if not self.ended.is_set:
@@ -143,7 +170,8 @@ class Operation:
         call_all(self._releases)
         self.ended.set()
 
-    def outcome(self) -> list[torch.Tensor]:
+    def result(self) -> list[torch.Tensor]:
+        """Returns the outputs of an operation that has ended, or raises a copy of its error."""
         if self.error:
             raise type(self.error)(*self.error.args) from self.error.__cause__
         return self.outputs

@@ -1,12 +1,14 @@
-"""Gives collectives the same order on every rank, though futures' callbacks may call some.
+"""Gives collectives the same order on every rank, even when a future's callback calls some of them.
 
-A callback runs at once if its future is complete, and otherwise later, on another thread. So that both give
-one order, a collective waits for the callbacks of the futures that were taken before it was called, and the
-collectives that those callbacks call overtake it.
+A callback runs at once if its future is complete. Otherwise the callback runs later, on another thread. Which
+of the two happens differs between ranks, so two rules make both cases give one order. First, a collective is
+blocked until the callbacks of all earlier futures have returned. Second, a collective that one of those
+callbacks calls overtakes the blocked collective.
 
-The two orders agree only if the callback was attached before the overtaken call, which can't be seen of a
-future that `then` has made. So a collective that overtakes another carries its callback's fingerprint, and
-the other ranks refuse it unless they have called theirs from the same functions.
+The two cases agree only if the callback was attached before the overtaken collective was called. For a future
+that `then` returned, torch does not show when a callback was attached. So an overtaking collective carries a
+fingerprint of its call stack, and the other ranks refuse its messages unless they called theirs from the same
+functions.
 """
 
 import itertools
@@ -18,7 +20,7 @@ from typing import Any
 
 import torch
 
-from crossdock.distributed._call_stack import callers, fingerprint, matches
+from crossdock.distributed._call_stack import current_stack, fingerprint, matches
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._operation import Operation
 
@@ -26,131 +28,150 @@ ADVICE = "Attach a callback that calls collectives before you call the next one,
 
 
 @dataclass(eq=False)
-class Turn:
-    """Of a future's callbacks, from when it is taken until they have returned."""
+class CallbackScope:
+    """The callbacks of one future. A scope is open from `get_future` until those callbacks have returned."""
 
     number: int
-    lineage: frozenset[int]  # its number, and those of the turns whose callbacks led to it
+    scope_chain: frozenset[int]  # This scope's number, and those of the scopes whose callbacks led to it.
     future: torch.futures.Future[Any] | None
-    taker: int  # the thread
-    held: Operation | None = None  # the first collective from outside; the rest queue behind that
-    awaited: Operation | None = None  # the last collective that its callbacks have waited for
+    thread: int  # The thread that called `get_future`.
+    # The first collective that was called from outside this scope. Later ones queue behind that one.
+    blocked: Operation | None = None
+    awaited: Operation | None = None  # The last collective that the callbacks waited for.
 
 
 class CollectiveOrder:
+    """Tracks the open scopes of one group, and the collectives that they block. Any thread may call it."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
-        """`wake` is told when a collective is no longer held."""
+        """`wake` is called whenever a scope stops blocking a collective."""
         self._wake = wake
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._stopped = False
-        self._open: dict[int, Turn] = {}
-        self._holding_nothing: set[Turn] = set()
-        self._unmarked: dict[int, set[Turn]] = {}  # by taker, until it calls another collective
-        self._running: dict[int, Turn] = {}  # by thread
+        self._open: dict[int, CallbackScope] = {}
+        self._not_blocking: set[CallbackScope] = set()
+        # Each thread's open scopes. The thread's next collective attaches a marker callback to their futures.
+        self._awaiting_marker: dict[int, set[CallbackScope]] = {}
+        self._running: dict[int, CallbackScope] = {}  # The scope whose callbacks each thread is running.
 
     def admit(self, collective: Operation, enqueue: Callable[[Operation], None]) -> None:
+        """Gives a new collective its place in the order, and passes the collective to `enqueue`."""
         thread = threading.get_ident()
         own = self._running.get(thread)
-        collective.callers = callers()
+        collective.call_stack = current_stack()
         with self._lock:
             if own:
-                collective.lineage = own.lineage
-            ahead = self._overtake(own, own.held, collective) if own and own.held else self._holding_nothing
-            for turn in [turn for turn in ahead if turn.number not in collective.lineage]:
-                self._hold(turn, collective)
+                collective.scope_chain = own.scope_chain
+            ahead = (
+                self._overtake(own, own.blocked, collective) if own and own.blocked else self._not_blocking
+            )
+            for scope in [scope for scope in ahead if scope.number not in collective.scope_chain]:
+                self._block(scope, collective)
             enqueue(collective)
-            taken = self._unmarked.pop(thread, ())
-        for turn in taken:
-            if turn.number not in collective.lineage and (future := turn.future) is not None:
-                # torch runs callbacks in the order they were attached, so this precedes the late ones.
-                future.add_done_callback(partial(self._reach_late_callbacks, turn))
+            to_mark = self._awaiting_marker.pop(thread, ())
+        for scope in to_mark:
+            if scope.number not in collective.scope_chain and (future := scope.future) is not None:
+                # torch runs callbacks in the order of attachment. The marker thus separates the callbacks
+                # that were attached before this collective from those that are attached after it.
+                future.add_done_callback(partial(self._on_marker, scope))
 
-    def _overtake(self, own: Turn, held: Operation, collective: Operation) -> list[Turn]:
-        """Returns the turns that are ahead of its new place."""
-        mark = fingerprint(collective.callers)
-        if own.number not in self._open or matches(mark, held.callers):
+    def _overtake(self, own: CallbackScope, blocked: Operation, collective: Operation) -> list[CallbackScope]:
+        """Puts `collective` just ahead of `blocked`. Returns the scopes that are ahead of that place."""
+        our_fingerprint = fingerprint(collective.call_stack)
+        if own.number not in self._open or matches(our_fingerprint, blocked.call_stack):
             raise GroupError(
-                f"a future's callback called {collective.call} after {held.call} was called elsewhere, "
+                f"a future's callback called {collective.call} after {blocked.call} was called elsewhere, "
                 f"so the ranks may disagree on their order. {ADVICE}"
             )
-        collective.overtakes, collective.fingerprint = held, mark
-        held.overtakers.add(collective)
-        return [self._open[number] for number in held.holders]
+        collective.overtakes, collective.fingerprint = blocked, our_fingerprint
+        blocked.overtakers.add(collective)
+        return [self._open[number] for number in blocked.blocking_scopes]
 
-    def _hold(self, turn: Turn, collective: Operation) -> None:
-        if turn.held:
-            turn.held.holders.remove(turn.number)
-        self._holding_nothing.discard(turn)
-        turn.held = collective
-        collective.holders.add(turn.number)
+    def _block(self, scope: CallbackScope, collective: Operation) -> None:
+        """Makes `collective` wait for `scope`, in place of any collective that waited for it before."""
+        if scope.blocked:
+            scope.blocked.blocking_scopes.remove(scope.number)
+        self._not_blocking.discard(scope)
+        scope.blocked = collective
+        collective.blocking_scopes.add(scope.number)
 
     def take_overtaken(self, collective: Operation) -> Operation | None:
-        """The one that it goes just ahead of, which has waited for it to be queued."""
+        """Returns the collective that `collective` overtakes, if any, as the scheduler queues the latter.
+
+        The overtaken collective has been blocked until now, so that it could not begin first.
+        """
         with self._lock:
             overtaken, collective.overtakes = collective.overtakes, None
             if overtaken:
                 overtaken.overtakers.remove(collective)
             return overtaken
 
-    def holds(self, collective: Operation) -> bool:
+    def is_blocked(self, collective: Operation) -> bool:
         with self._lock:
-            return bool(collective.holders or collective.overtakers or self._stopped)
+            return bool(collective.blocking_scopes or collective.overtakers or self._stopped)
 
-    def open_turn(self, collective: Operation, future: torch.futures.Future[Any]) -> Turn:
+    def open_scope(self, collective: Operation, future: torch.futures.Future[Any]) -> CallbackScope:
+        """Opens the scope of a collective's future. Collectives that are called from now on wait for it."""
         with self._lock:
             number = next(self._numbers)
-            earlier = sorted(each for each in collective.lineage if each in self._open)
-            turn = Turn(number, frozenset([*earlier, number]), future, threading.get_ident())
-            # What waits for a callback waits also for those that it sets up.
-            if earlier and (held := self._open[earlier[-1]].held):
-                self._hold(turn, held)
+            earlier = sorted(each for each in collective.scope_chain if each in self._open)
+            scope = CallbackScope(number, frozenset([*earlier, number]), future, threading.get_ident())
+            # A collective that waits for a callback also waits for the scopes that the callback opens.
+            if earlier and (blocked := self._open[earlier[-1]].blocked):
+                self._block(scope, blocked)
             else:
-                self._holding_nothing.add(turn)
-            self._open[number] = turn
-            self._unmarked.setdefault(turn.taker, set()).add(turn)
-            return turn
+                self._not_blocking.add(scope)
+            self._open[number] = scope
+            self._awaiting_marker.setdefault(scope.thread, set()).add(scope)
+            return scope
 
-    def run_turn(self, turn: Turn, callbacks: Callable[[], None]) -> None:
-        self._running[threading.get_ident()] = turn
+    def run_callbacks(self, scope: CallbackScope, callbacks: Callable[[], None]) -> None:
+        """Runs a scope's callbacks on this thread, and then closes the scope."""
+        self._running[threading.get_ident()] = scope
         try:
             callbacks()
         finally:
             del self._running[threading.get_ident()]
-            turn.awaited = None
-            self._close(turn)
+            scope.awaited = None
+            self._close(scope)
 
-    def note_wait(self, awaited: Operation) -> None:
-        if awaited.tag is None and (turn := self._running.get(threading.get_ident())):
-            turn.awaited = awaited
+    def record_wait(self, awaited: Operation) -> None:
+        """Records that this thread is about to wait for an operation, for `break_deadlock`."""
+        if awaited.tag is None and (scope := self._running.get(threading.get_ident())):
+            scope.awaited = awaited
 
     def break_deadlock(self, first: Operation) -> None:
-        """A callback that waits for a collective can't also hold the first in line."""
+        """Unblocks the first collective in the queue if a callback that blocks it waits for a collective.
+
+        Collectives run one at a time, so that wait could otherwise never end.
+        """
         with self._lock:
-            if not first.holders or first.overtakers:
+            if not first.blocking_scopes or first.overtakers:
                 return
-            for turn in list(self._running.values()):
-                if (awaited := turn.awaited) and not awaited.ended.is_set:
-                    for number in turn.lineage & first.holders:
+            for scope in list(self._running.values()):
+                if (awaited := scope.awaited) and not awaited.ended.is_set:
+                    for number in scope.scope_chain & first.blocking_scopes:
                         self._close(self._open[number])
 
     def stop(self) -> None:
-        """After a failure nothing may begin, even in a step that is under way."""
+        """Blocks every collective. After a failure none may begin, even in a step that is already running."""
         self._stopped = True
 
-    def _reach_late_callbacks(self, turn: Turn, _: object) -> None:
-        if self._running.get(threading.get_ident()) is turn:
-            self._close(turn)
+    def _on_marker(self, scope: CallbackScope, _: object) -> None:
+        """Closes a scope early, because its remaining callbacks were attached after a later collective."""
+        if self._running.get(threading.get_ident()) is scope:
+            self._close(scope)
 
-    def _close(self, turn: Turn) -> None:
+    def _close(self, scope: CallbackScope) -> None:
         with self._lock:
-            if not self._open.pop(turn.number, None):
+            if not self._open.pop(scope.number, None):
                 return
-            turn.future = None
-            self._holding_nothing.discard(turn)
-            if unmarked := self._unmarked.get(turn.taker):
-                unmarked.discard(turn)
-            if not turn.held:
+            scope.future = None
+            self._not_blocking.discard(scope)
+            if awaiting_marker := self._awaiting_marker.get(scope.thread):
+                awaiting_marker.discard(scope)
+            if not scope.blocked:
                 return
-            turn.held.holders.remove(turn.number)
+            scope.blocked.blocking_scopes.remove(scope.number)
         self._wake()

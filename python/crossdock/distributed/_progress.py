@@ -1,7 +1,7 @@
-"""Decides which thread takes a group's steps.
+"""Decides which thread runs a group's scheduler.
 
-A caller that waits takes them itself, which saves a small message two thread switches. The group's own thread
-takes over whenever operations are under way and no caller drives.
+A caller that waits runs the scheduler itself, which saves a small message two thread switches. The group's
+background thread takes over whenever operations are unfinished and no caller is running the scheduler.
 """
 
 import atexit
@@ -29,30 +29,35 @@ from crossdock.distributed._operation import Operation
 from crossdock.distributed._ordering import CollectiveOrder
 from crossdock.distributed._scheduler import Scheduler
 
-# `send` can't be told from `isend`, so the group's thread leaves the caller this long to come and wait.
-_NAP_SECONDS = 0.002
-_LINGER_SECONDS = 1.0
+# torch makes the same call for `send` and `isend`, so the backend can't know whether the caller will wait.
+# While calls keep coming, the background thread polls at this interval instead of being woken for each one,
+# which leaves the caller time to run the scheduler itself.
+_POLL_SECONDS = 0.002
+_CLOSE_SECONDS = 1.0
 _CALLBACK_THREAD = "crossdock-future"
 
 _log = logging.getLogger("crossdock")
 
 
 class ProgressEngine:
+    """Owns a group's scheduler, background thread and callback threads. Any thread may call it."""
+
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._order = CollectiveOrder(membership.ring)
-        self._scheduler = Scheduler(membership, self._order)
+        self._ordering = CollectiveOrder(membership.wake)
+        self._scheduler = Scheduler(membership, self._ordering)
         self._submitted: deque[Operation] = deque()
         self._failure: GroupError | None = None
         self._closes_at: float | None = None
         self._closed = False
         self._pid = os.getpid()
-        # It has an owner, so it can be released without knowing whether Ctrl-C came before it was taken.
+        # The thread that runs the scheduler holds this lock. An RLock knows its owner, so a thread can try to
+        # release it without knowing whether Ctrl-C came before the lock was acquired.
         self._progress_lock = threading.RLock()
-        self._driver: int | None = None
-        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._napping = self._wanted = False
-        # A future's callback may wait for another future, so each busy one needs a thread.
+        self._lock_owner: int | None = None
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._polling = self._poll_requested = False
+        # A callback may wait for another future, so each running callback needs a thread of its own.
         self._callbacks = ThreadPoolExecutor(sys.maxsize, _CALLBACK_THREAD)
         self._late_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._thread = threading.Thread(target=self._run, name="crossdock-group", daemon=True)
@@ -60,6 +65,7 @@ class ProgressEngine:
         atexit.register(self.close)
 
     def submit(self, operation: Operation, in_background: bool) -> None:
+        """Queues an operation. Unless `in_background`, this thread also tries to run its first step."""
         if os.getpid() != self._pid:
             raise GroupError("a forked child can't use its parent's process group")
         if self._closes_at is not None:
@@ -70,64 +76,69 @@ class ProgressEngine:
             self._submitted.append(operation)
         else:
             try:
-                self._order.admit(operation, self._submitted.append)
+                self._ordering.admit(operation, self._submitted.append)
             except BaseException as error:
                 self.fail(GroupError(str(error) or f"{operation.call} was interrupted"))
                 raise
         try:
-            if in_background or not self._drive(None):
+            if in_background or not self._make_progress(None):
                 self._wake()
         except BaseException as error:
-            self._give_up(operation, error)
+            self._fail_interrupted(operation, error)
             raise
-        if self._closed:  # too late for the group's thread to see it
+        if self._closed:  # The background thread has exited, and will not see the operation.
             operation.end(self._failure)
 
     def wait(self, operation: Operation) -> None:
-        """Whatever interrupts it fails the group, and leaves the operation's tensors alone."""
+        """Blocks until the operation has ended.
+
+        An exception such as Ctrl-C fails the group. It propagates only once nothing can touch the operation's
+        tensors.
+        """
         if operation.ended.is_set:
             return
-        if self._driver == threading.get_ident():
+        if self._lock_owner == threading.get_ident():
             raise GroupError("a signal handler can't wait for the process group that it has interrupted")
-        self._order.note_wait(operation)
+        self._ordering.record_wait(operation)
         try:
-            if not self._drive(lambda: operation.ended.is_set):
+            if not self._make_progress(lambda: operation.ended.is_set):
                 operation.ended.wait()
         except BaseException as error:
-            self._give_up(operation, error)
+            self._fail_interrupted(operation, error)
             raise
 
-    def in_turn(
+    def ordered_callback(
         self, collective: Operation, future: torch.futures.Future[Any], complete: Callable[[], None]
     ) -> Callable[[], None]:
-        """Collectives that are called from now on wait until what this returns has been run."""
-        return partial(self._order.run_turn, self._order.open_turn(collective, future), complete)
+        """Wraps `complete`. Collectives that are called from now on wait until the wrapper has run."""
+        return partial(self._ordering.run_callbacks, self._ordering.open_scope(collective, future), complete)
 
-    def call_back(self, callback: Callable[[], None]) -> None:
-        """On a thread that doesn't drive."""
+    def run_on_callback_thread(self, callback: Callable[[], None]) -> None:
+        """Runs a future's callbacks away from the scheduler, since they may wait for other operations."""
         try:
             self._callbacks.submit(callback)
-        except RuntimeError:  # the main thread has returned
+        except RuntimeError:  # The executor shuts down when the main thread returns.
             thread = threading.Thread(target=callback, name=_CALLBACK_THREAD, daemon=False)
             try:
                 thread.start()
                 self._late_threads.add(thread)
-            except RuntimeError:  # the interpreter is exiting, and allows no more threads
+            except RuntimeError:  # The interpreter is exiting, and starts no more threads.
                 callback()
 
     def fail(self, error: GroupError) -> None:
         self._failure = self._failure or error
-        self._order.stop()
+        self._ordering.stop()
         self._wake()
 
     def close_soon(self) -> None:
+        """Starts closing, and does not wait. Unfinished operations get `_CLOSE_SECONDS` to end."""
         if self._closes_at is None and os.getpid() == self._pid:
-            self._closes_at = time.monotonic() + _LINGER_SECONDS
+            self._closes_at = time.monotonic() + _CLOSE_SECONDS
             self._wake()
 
     def close(self) -> None:
         self.close_soon()
-        if os.getpid() != self._pid or self._driver == threading.get_ident():
+        if os.getpid() != self._pid or self._lock_owner == threading.get_ident():
             return
         self._thread.join()
         if not threading.current_thread().name.startswith(_CALLBACK_THREAD):
@@ -135,7 +146,7 @@ class ProgressEngine:
             for thread in list(self._late_threads):
                 thread.join()
 
-    def _give_up(self, operation: Operation, error: BaseException) -> None:
+    def _fail_interrupted(self, operation: Operation, error: BaseException) -> None:
         self.fail(GroupError(f"{operation.call} was interrupted by {type(error).__name__}"))
         if not self._closed:
             operation.ended.wait()
@@ -144,40 +155,44 @@ class ProgressEngine:
         return bool(self._submitted or self._scheduler.operations)
 
     def _wake(self) -> None:
-        if self._driver is not None:
-            self._membership.ring()
-        self._alarm.put(None)
+        if self._lock_owner is not None:
+            self._membership.wake()
+        self._wakeups.put(None)
 
-    def _drive(self, until: Callable[[], bool] | None) -> bool:
-        """Takes one step, or as many as needed. False if another thread drives."""
-        me = threading.get_ident()
-        if self._driver == me:
+    def _make_progress(self, until: Callable[[], bool] | None) -> bool:
+        """Runs the scheduler until `until` returns true, or for one step if `until` is None.
+
+        Returns False at once if the scheduler is already running.
+        """
+        thread_id = threading.get_ident()
+        if self._lock_owner == thread_id:
             return False
         try:
             if not self._progress_lock.acquire(blocking=False):
                 return False
-            self._driver = me
-            # Only in this mode may a thread change every kind of tensor.
+            self._lock_owner = thread_id
+            # Only in inference mode may a thread write to both inference tensors and ordinary ones.
             with torch.inference_mode(), outside_dispatch_modes():
                 self._step(until is not None and not until())
                 while until and not until():
                     self._step(True)
             return True
         except BaseException as error:
-            # No other thread may go on from half a step.
+            # The step stopped halfway, so the scheduler's state can't be trusted by any thread.
             self._failure = self._failure or GroupError(f"a call was interrupted by {type(error).__name__}")
             raise
         finally:
-            if self._driver == me:
-                self._driver = None
+            if self._lock_owner == thread_id:
+                self._lock_owner = None
             with contextlib.suppress(RuntimeError):
                 self._progress_lock.release()
                 if self._is_busy():
-                    self._wanted = True
-                    if not self._napping:
-                        self._alarm.put(None)
+                    self._poll_requested = True
+                    if not self._polling:
+                        self._wakeups.put(None)
 
     def _step(self, may_wait: bool) -> None:
+        """Runs one step of the scheduler. If the group has failed, ends every operation instead."""
         scheduler, submitted = self._scheduler, self._submitted
         if not self._failure:
             try:
@@ -189,14 +204,14 @@ class ProgressEngine:
             except GroupError as error:
                 self._failure = error.with_traceback(None)
             except Exception as error:
-                if not _is_ours(error):
+                if not _is_from_torch_or_endpoint(error):
                     raise
                 self._failure = GroupError(f"the process group failed: {error}")
                 self._failure.__cause__ = error
         if self._closes_at is not None and not self._failure and time.monotonic() >= self._closes_at:
             self._leave()
         if self._failure:
-            with contextlib.suppress(ValueError):  # the endpoint has closed
+            with contextlib.suppress(ValueError):  # The endpoint may have closed.
                 self._membership.leave(self._failure)
             scheduler.abandon(self._failure)
             while submitted:
@@ -210,30 +225,31 @@ class ProgressEngine:
         )
 
     def _run(self) -> None:
+        """The background thread. It makes progress when no caller does, and finally closes the endpoint."""
         while self._closes_at is None or self._is_busy():
-            self._napping, self._wanted = self._wanted, False
+            self._polling, self._poll_requested = self._poll_requested, False
             if self._is_busy() or self._failure:
                 try:
-                    self._drive(lambda: not self._is_busy())
+                    self._make_progress(lambda: not self._is_busy())
                 except Exception as error:
                     _log.exception("a process group failed")
                     self.fail(GroupError(f"the process group failed: {error}"))
-            hurried = self._napping or self._closes_at is not None
+            polls = self._polling or self._closes_at is not None
             with contextlib.suppress(queue.Empty):
-                self._alarm.get(timeout=_NAP_SECONDS if hurried else None)
+                self._wakeups.get(timeout=_POLL_SECONDS if polls else None)
         with self._progress_lock:
             if not self._failure:
                 self._leave()
             self._closed = True
             self._step(False)
             try:
-                self._membership.endpoint.close(_LINGER_SECONDS)
+                self._membership.endpoint.close(_CLOSE_SECONDS)
             except crossdock.Timeout as error:
                 _log.warning("a destroyed process group keeps some tensors alive: %s", error)
         self._callbacks.shutdown(wait=False)
         atexit.unregister(self.close)
 
 
-def _is_ours(error: Exception) -> bool:
-    """What torch and the endpoint raise. Anything else is most likely from a signal handler."""
+def _is_from_torch_or_endpoint(error: Exception) -> bool:
+    """Any other exception most likely comes from a signal handler, and must reach the caller."""
     return isinstance(error, RuntimeError | ValueError | MemoryError | crossdock.Error)

@@ -1,6 +1,7 @@
-"""The reduce ops. Terms are always combined in the order of their ranks.
+"""The reduce ops. A term is one rank's contribution, and terms are always combined in rank order.
 
-They are rounded in their own dtype, but a partial result that leaves its range spoils no result that fits.
+Each step rounds to the terms' own dtype. If a partial result leaves that dtype's range, a final result that
+fits is still right.
 """
 
 import math
@@ -11,59 +12,65 @@ import torch
 
 from crossdock._runtime.tensors import dtype_name
 
-_WHOLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _REAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _COMPLEX = {torch.complex64, torch.complex128}
 
 _OPS: dict[str, tuple[Callable[..., torch.Tensor], set[torch.dtype]]] = {
-    "SUM": (torch.add, _WHOLE | _REAL | _COMPLEX),
+    "SUM": (torch.add, _INTEGERS | _REAL | _COMPLEX),
     "AVG": (torch.add, _REAL | _COMPLEX),
-    "PRODUCT": (torch.mul, _WHOLE | _REAL),
-    "MIN": (torch.minimum, _WHOLE | _REAL),
-    "MAX": (torch.maximum, _WHOLE | _REAL),
-    "BAND": (torch.bitwise_and, _WHOLE),
-    "BOR": (torch.bitwise_or, _WHOLE),
-    "BXOR": (torch.bitwise_xor, _WHOLE),
+    "PRODUCT": (torch.mul, _INTEGERS | _REAL),
+    "MIN": (torch.minimum, _INTEGERS | _REAL),
+    "MAX": (torch.maximum, _INTEGERS | _REAL),
+    "BAND": (torch.bitwise_and, _INTEGERS),
+    "BOR": (torch.bitwise_or, _INTEGERS),
+    "BXOR": (torch.bitwise_xor, _INTEGERS),
 }
 
-# Bounds the memory that arithmetic in float64 takes.
+# Arithmetic in float64 works on chunks of this length, to bound its temporary memory.
 _CHUNK_ELEMENTS = 1 << 20
 
 
 class Reduction:
+    """One reduce op on one dtype."""
+
     def __init__(self, call: str, op: Any, dtype: torch.dtype) -> None:
         """`op` is a `ReduceOp`, or one of its constants."""
         self.name: str = "SUM" if op is None else getattr(op, "op", op).name
         if self.name not in _OPS or dtype not in _OPS[self.name][1]:
             raise NotImplementedError(f"crossdock has no {call} with {self.name} of {dtype_name(dtype)}")
         self._combine = _OPS[self.name][0]
-        self._is_whole = dtype in _WHOLE  # integers wrap, so a result that fits is right
+        # Integers wrap around, so a final result that fits is right whatever the partial results are.
+        self._is_integer = dtype in _INTEGERS
 
     def needs_spare(self, count: int) -> bool:
-        """Whether so many terms have a partial sum that may overflow."""
-        return not self._is_whole and count > {"SUM": 2, "AVG": 1}.get(self.name, count)
+        """Whether `reduce` needs a spare tensor, because a partial sum of `count` terms may overflow."""
+        return not self._is_integer and count > {"SUM": 2, "AVG": 1}.get(self.name, count)
 
-    def fold(
+    def reduce(
         self, terms: Sequence[torch.Tensor], own: int, result: torch.Tensor, spare: torch.Tensor | None
     ) -> None:
-        """All have one shape. It may overwrite any term but `own`, which alone may be the result too."""
+        """Combines the terms into `result`. All the tensors have one shape.
+
+        Any term except `terms[own]` may be overwritten. Only `terms[own]` may share memory with `result`.
+        """
         if len(terms) == 1 or not result.numel():
             result.copy_(terms[0])
         elif spare is not None:
             _add([_real(term) for term in terms], _real(result), _real(spare), self.name == "AVG")
-        elif self.name == "PRODUCT" and len(terms) > 2 and not self._is_whole:
+        elif self.name == "PRODUCT" and len(terms) > 2 and not self._is_integer:
             for part, *factors in _chunks(result, *terms):
                 part.copy_(_product(factors))
         else:
             terms = [_real(term) for term in terms]
-            total, room = terms[0], terms[1 if own == 0 else 0]
+            total, accumulator = terms[0], terms[1 if own == 0 else 0]
             for term in terms[1:-1]:
-                total = self._combine(total, term, out=room)
+                total = self._combine(total, term, out=accumulator)
             self._combine(total, terms[-1], out=_real(result))
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
-    """torch's complex sum multiplies by one, which turns infinities to NaN."""
+    """Views a complex tensor as real. torch's complex sum multiplies by one, which makes infinities NaN."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
@@ -72,12 +79,15 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 
 
 def _divide(total: torch.Tensor, count: int, out: torch.Tensor) -> None:
-    # Given a plain number, a GPU would multiply by its reciprocal, and round otherwise than a CPU.
+    # Given a Python number, a GPU multiplies by the reciprocal, which rounds differently from a CPU.
     torch.div(total, total.new_full((), count) if total.is_cuda else count, out=out)
 
 
 def _add(terms: Sequence[torch.Tensor], result: torch.Tensor, partial: torch.Tensor, averages: bool) -> None:
-    """`partial` takes all but the last step, so the terms are still there if it overflows."""
+    """Sums or averages the terms.
+
+    Every step but the last writes to `partial`, so the terms are intact if a partial sum overflows.
+    """
     torch.add(terms[0], terms[1], out=partial)
     for term in terms[2 : None if averages else -1]:
         partial.add_(term)
@@ -98,7 +108,7 @@ def _add(terms: Sequence[torch.Tensor], result: torch.Tensor, partial: torch.Ten
 
 
 def _wide_sum(terms: Sequence[torch.Tensor], averages: bool) -> torch.Tensor:
-    """In float64, scaled by a power of two so that not even terms of float64 overflow."""
+    """Sums or averages in float64, scaled by a power of two so that even float64 terms can't overflow."""
     scale = 2.0 ** len(terms).bit_length()
     total = terms[0].double() / scale
     for term in terms[1:]:
@@ -109,18 +119,18 @@ def _wide_sum(terms: Sequence[torch.Tensor], averages: bool) -> torch.Tensor:
 
 
 def _product(factors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """In float64. Mantissas are rounded as the factors' dtype would, and exponents are added apart."""
+    """Multiplies in float64. Mantissas are rounded to the factors' dtype, and exponents are added apart."""
     mantissa, exponent = torch.frexp(factors[0].double())
     for factor in factors[1:]:
         other, shift = torch.frexp(factor.double())
         mantissa, carry = torch.frexp((mantissa * other).to(factor.dtype).double())
         exponent += shift + carry
-    # In two steps, since the whole power may itself be out of range.
+    # Scale in two steps, because the whole power of two may itself be out of range.
     whole = exponent.long().clamp_(-2000, 2000)
     half = whole // 2
     return mantissa * _power_of_two(half) * _power_of_two(whole - half)
 
 
 def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
-    """From its bits, since `pow` need not be exact."""
+    """Builds 2 ** exponent from its bits, because `pow` need not be exact."""
     return ((exponent + 1023) << 52).view(torch.float64)

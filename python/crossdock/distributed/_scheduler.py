@@ -1,7 +1,8 @@
-"""Carries out a group's operations. One thread at a time uses it.
+"""Runs the rounds of a group's operations: sends their messages, and matches those that arrive.
 
-A small tensor on the host travels inside a notification. Any other is offered by a ticket, and its receiver
-reads it. So no rank ever writes to another's memory, and giving up never waits for a peer.
+A small CPU tensor travels eagerly, inside a notification. For any other tensor the sender sends a ticket, and
+the receiver reads the tensor and acknowledges. No rank ever writes to another rank's memory, so failing an
+operation never has to wait for a peer.
 """
 
 import contextlib
@@ -20,121 +21,129 @@ from crossdock.distributed._membership import Membership
 from crossdock.distributed._messages import ACK, CREDIT, DATA, OFFER, PREFIX, Message, malformed, unpack
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
 from crossdock.distributed._ordering import ADVICE, CollectiveOrder
-from crossdock.distributed._tensors import bytes_of, fill
+from crossdock.distributed._tensors import fill_from_bytes, to_bytes
 
-INLINE_BYTES = 64 << 10
-# Unreceived DATA for one rank may fill a window, and offers that it has yet to hear may overdraw it by as
-# much again. With each counted as a little longer, that stays well inside an endpoint's limits.
+_EAGER_BYTES = 64 << 10
+# Flow control. Eager messages that a rank has not yet received may fill one window. `ReadyToSend` messages
+# that the rank has not yet seen may fill a second. With a fixed overhead counted for each message, the total
+# stays well inside the limits of an endpoint's notification queue.
 _WINDOW_BYTES = 4 << 20
-_MESSAGE_BYTES = 256
+_MESSAGE_OVERHEAD_BYTES = 256
 
-_TICK_SECONDS = 0.02
+_CHECK_SECONDS = 0.02
 _DEVICE_POLL_SECONDS = 50e-6
-# Most notifications are acknowledged within this, and waiting for that in place saves two thread switches.
-_MOMENT_SECONDS = 200e-6
+# Most notifications are delivered within this time, and waiting in place saves two thread switches.
+_SHORT_WAIT_SECONDS = 200e-6
 
 
 def _cost(message: Message) -> int:
-    return _MESSAGE_BYTES + len(message.body)
+    return _MESSAGE_OVERHEAD_BYTES + len(message.body)
 
 
 class Scheduler:
-    """Any error that it raises is the group's: `abandon` must follow."""
+    """One thread at a time may use a scheduler. If a method raises, the caller must call `abandon`."""
 
     def __init__(self, membership: Membership, order: CollectiveOrder) -> None:
-        self._membership, self._endpoint, self._order = membership, membership.endpoint, order
-        self.operations: dict[Operation, None] = {}  # until they have ended, oldest first
-        # By tag. Only the first may advance; a collective leaves when it ends, any other as it begins.
-        self._lines: dict[int | None, deque[Operation]] = {}
-        self._stirred: deque[Operation] = deque()
-        self._moving: set[Operation] = set()  # they wait only for transfers, or for callbacks
-        self._polled: set[Operation] = set()  # they wait only for the device or a revocation
-        self._early: MatchQueues[Message] = MatchQueues()
+        self._membership, self._endpoint, self._ordering = membership, membership.endpoint, order
+        self.operations: dict[Operation, None] = {}  # The unfinished operations, oldest first.
+        # There is one queue for each tag, and only its first operation may begin. A collective leaves its
+        # queue when it ends. A send or a receive leaves its queue when it begins.
+        self._queues: dict[int | None, deque[Operation]] = {}
+        self._runnable: deque[Operation] = deque()
+        # The operations that wait only for transfers or for callbacks.
+        self._awaiting_wakeup: set[Operation] = set()
+        # The operations that wait only for the GPU or for a revocation.
+        self._polling: set[Operation] = set()
+        # Messages that arrived before their receive, and receives that were posted before their message.
+        self._unexpected: MatchQueues[Message] = MatchQueues()
         self._posted: MatchQueues[tuple[Operation, int, torch.Tensor | None]] = MatchQueues()
-        self._offers: dict[tuple[int, int], Operation] = {}  # by serial and reader
+        self._unacked: dict[tuple[int, int], Operation] = {}  # The key is a serial number and a reader.
         self._serials = itertools.count()
-        self._window = [_WINDOW_BYTES] * membership.size
-        self._owed = [0] * membership.size
+        self._credit = [_WINDOW_BYTES] * membership.size
+        self._credit_owed = [0] * membership.size
         self._unsent: list[deque[tuple[Operation, Message]]] = [deque() for _ in range(membership.size)]
-        self._heard_at = self._tick_at = 0.0
+        self._drained_at = self._check_at = 0.0
 
     def add(self, operation: Operation) -> None:
         self.operations[operation] = None
-        line = self._lines.setdefault(operation.tag, deque())
-        overtaken = self._order.take_overtaken(operation) if operation.overtakes else None
-        line.insert(line.index(overtaken) if overtaken else len(line), operation)
-        if line[0] is operation:
+        queue = self._queues.setdefault(operation.tag, deque())
+        overtaken = self._ordering.take_overtaken(operation) if operation.overtakes else None
+        queue.insert(queue.index(overtaken) if overtaken else len(queue), operation)
+        if queue[0] is operation:
             self._start(operation)
 
     def step(self, may_wait: bool) -> None:
-        """Takes the messages that have come, and does all that can be done."""
-        self._heard_at = now = time.monotonic()
-        patience = 0.0
-        if may_wait and not self._stirred:
-            patience = _DEVICE_POLL_SECONDS if self._polled else max(self._tick_at - now, 0.0)
-        notes = self._endpoint.notifications(patience, PREFIX)
-        ticks = now >= self._tick_at
-        rung = ticks
-        for note in notes:
-            if (payload := note.payload) == PREFIX:
-                rung = True
+        """Handles the messages that have arrived, and advances every operation as far as it can go."""
+        self._drained_at = now = time.monotonic()
+        timeout = 0.0
+        if may_wait and not self._runnable:
+            timeout = _DEVICE_POLL_SECONDS if self._polling else max(self._check_at - now, 0.0)
+        notifications = self._endpoint.notifications(timeout, PREFIX)
+        check_is_due = now >= self._check_at
+        woken = check_is_due
+        for notification in notifications:
+            if (payload := notification.payload) == PREFIX:
+                woken = True
             else:
-                self._hear(unpack(payload, self._membership.size))
-        if rung:
-            self._stirred.extend(self._moving)
-        self._stirred.extend(self._polled)
-        while self._stirred:
-            self._advance(self._stirred.popleft())
-        if ticks:
-            self._tick(now)
-            self._tick_at = time.monotonic() + _TICK_SECONDS  # among many operations a tick is slow
+                self._handle(unpack(payload, self._membership.size))
+        if woken:
+            self._runnable.extend(self._awaiting_wakeup)
+        self._runnable.extend(self._polling)
+        while self._runnable:
+            self._advance(self._runnable.popleft())
+        if check_is_due:
+            self._check_failures(now)
+            # Count from the end of the check, which is slow when there are many operations.
+            self._check_at = time.monotonic() + _CHECK_SECONDS
 
     def abandon(self, error: GroupError) -> None:
-        """Ends every operation, once nothing can touch its tensors. It may be repeated if interrupted."""
+        """Fails every operation, once nothing can touch its tensors. An interrupted call may be repeated."""
         for operation in self.operations:
-            with contextlib.suppress(ValueError):  # closing the endpoint has done the same
-                self._release(operation)
+            # If the endpoint has closed, its tickets are revoked already.
+            with contextlib.suppress(ValueError):
+                self._release_round(operation)
         for stream in {operation.stream for operation in self.operations if operation.stream}:
-            with contextlib.suppress(RuntimeError):  # a device that has failed runs nothing more
+            with contextlib.suppress(RuntimeError):  # A GPU that has failed runs nothing more.
                 stream.synchronize()
         for operation in self.operations:
             operation.rounds.close()
             operation.end(error)
-        for held in (self._lines, self._stirred, self._moving, self._polled, self._offers):
-            held.clear()
+        for collection in (self._queues, self._runnable, self._awaiting_wakeup, self._polling, self._unacked):
+            collection.clear()
         for unsent in self._unsent:
             unsent.clear()
-        self._early.clear()
+        self._unexpected.clear()
         self._posted.clear()
         self.operations.clear()
 
     def _start(self, operation: Operation) -> None:
         operation.start()
-        self._stirred.append(operation)
+        self._runnable.append(operation)
 
-    def _leave_line(self, operation: Operation) -> None:
-        line = self._lines[operation.tag]
-        line.popleft()
-        if line:
-            self._start(line[0])
+    def _dequeue(self, operation: Operation) -> None:
+        queue = self._queues[operation.tag]
+        queue.popleft()
+        if queue:
+            self._start(queue[0])
         else:
-            del self._lines[operation.tag]
+            del self._queues[operation.tag]
 
     def _may_begin(self, operation: Operation) -> bool:
-        if self._lines[operation.tag][0] is not operation:  # it has been overtaken
-            self._moving.discard(operation)
+        if self._queues[operation.tag][0] is not operation:  # Another collective has overtaken this one.
+            self._awaiting_wakeup.discard(operation)
             return False
-        if self._order.holds(operation):
-            self._moving.add(operation)
+        if self._ordering.is_blocked(operation):
+            self._awaiting_wakeup.add(operation)
             return False
-        self._moving.discard(operation)
+        self._awaiting_wakeup.discard(operation)
         if not operation.inputs_are_ready():
-            self._polled.add(operation)
+            self._polling.add(operation)
             return False
-        self._polled.discard(operation)
+        self._polling.discard(operation)
         return True
 
     def _advance(self, operation: Operation) -> None:
+        """Runs an operation's rounds until one has to wait. After the last round, ends the operation."""
         if operation.ended.is_set:
             return
         if not operation.has_begun:
@@ -142,91 +151,90 @@ class Scheduler:
                 return
             operation.has_begun = True
             if operation.tag is not None:
-                self._leave_line(operation)
-        if operation not in self._polled:
+                self._dequeue(operation)
+        if operation not in self._polling:
             with operation.on_stream():
                 while True:
                     if not self._round_is_over(operation):
                         return
-                    self._release(operation)
-                    if (following := next(operation.rounds, None)) is None:
+                    self._release_round(operation)
+                    if (next_round := next(operation.rounds, None)) is None:
                         break
-                    self._begin(operation, following)
+                    self._begin_round(operation, next_round)
         if not (operation.device_has_finished() and all(each.done() for each in operation.revocations)):
-            self._polled.add(operation)
+            self._polling.add(operation)
             return
-        self._polled.discard(operation)
-        _native.catch_up()  # the caller may free the storage as soon as its wait returns
+        self._polling.discard(operation)
+        _native.catch_up()  # The caller may free the storage as soon as its wait returns.
         operation.end()
         del self.operations[operation]
         if operation.tag is None:
-            self._leave_line(operation)
+            self._dequeue(operation)
 
     def _round_is_over(self, operation: Operation) -> bool:
-        if operation.missing or operation.readers:
+        if operation.pending_senders or operation.pending_readers:
             return False
         if not operation.transfers:
             return True
-        pending = [
-            transfer for _, transfer in operation.transfers + operation.receipts if not transfer.done()
-        ]
-        if pending and not operation.rings:
-            _, pending = crossdock.wait(pending, _MOMENT_SECONDS)
+        pending = [transfer for _, transfer in operation.transfers + operation.acks if not transfer.done()]
+        if pending and not operation.wakeup_armed:
+            _, pending = crossdock.wait(pending, _SHORT_WAIT_SECONDS)
             if pending:
-                operation.rings = True
-                self._membership.ring(pending)
-        # A receipt may fail: its rank needs nothing more from us if it has gone.
+                operation.wakeup_armed = True
+                self._membership.wake(pending)
+        # A ack may fail: its rank needs nothing more from us if it has gone.
         if pending or any(transfer.error for _, transfer in operation.transfers):
-            self._moving.add(operation)
+            self._awaiting_wakeup.add(operation)
             return False
-        self._moving.discard(operation)
+        self._awaiting_wakeup.discard(operation)
         return True
 
-    def _release(self, operation: Operation) -> None:
+    def _release_round(self, operation: Operation) -> None:
         for remote in operation.remotes:
-            remote.close()  # cancels a read
+            remote.close()  # Closing the remote cancels an unfinished read.
         for ticket in operation.tickets:
             operation.revocations.append(self._membership.revoke(ticket))
-        operation.remotes, operation.tickets, operation.transfers, operation.receipts = [], [], [], []
-        operation.rings = False
+        operation.remotes, operation.tickets, operation.transfers, operation.acks = [], [], [], []
+        operation.wakeup_armed = False
 
-    def _begin(self, operation: Operation, step: Round) -> None:
-        self._membership.require(step.sends, operation.call, self._heard_at)
+    def _begin_round(self, operation: Operation, round_: Round) -> None:
+        self._membership.check_alive(round_.sends, operation.call, self._drained_at)
         tickets: dict[int, bytes] = {}
-        for rank, tensor in step.sends.items():
+        for rank, tensor in round_.sends.items():
             self._send(operation, rank, tensor, tickets)
         tag = operation.tag
-        for rank, tensor in step.receives.items():
+        for rank, tensor in round_.receives.items():
             senders = range(self._membership.size) if rank == ANY_RANK else (rank,)
-            if message := self._early.take([(sender, tag) for sender in senders]):
+            if message := self._unexpected.take([(sender, tag) for sender in senders]):
                 self._receive(operation, message, tensor)
             else:
-                operation.missing.add(rank)
+                operation.pending_senders.add(rank)
                 self._posted.put((rank, tag), (operation, rank, tensor))
-        if step.meanwhile:
-            step.meanwhile()
+        if round_.while_in_flight:
+            round_.while_in_flight()
 
     def _send(
         self, operation: Operation, rank: int, tensor: torch.Tensor | None, tickets: dict[int, bytes]
     ) -> None:
         nbytes = 0 if tensor is None else tensor.nbytes
-        # An offer needs a receipt, so it can't succeed with a rank that refuses its fingerprint.
-        is_eager = self._window[rank] > 0 and not operation.fingerprint
+        # A message with a fingerprint is never eager. Waiting for the `Ack` keeps the operation from
+        # succeeding when the other rank refuses the fingerprint.
+        is_eager = self._credit[rank] > 0 and not operation.fingerprint
         kind, serial, body = DATA if is_eager else OFFER, 0, b""
         if tensor is None or not nbytes:
             pass
-        elif kind == DATA and tensor.is_cpu and nbytes <= INLINE_BYTES:
-            body = bytes_of(tensor)
+        elif kind == DATA and tensor.is_cpu and nbytes <= _EAGER_BYTES:
+            body = to_bytes(tensor)
         else:
             if id(tensor) not in tickets:
-                # Flat, since the receiver need only have as many elements.
+                # Export a flat view, because the receiver's tensor may have another shape.
                 tickets[id(tensor)] = self._endpoint.export(tensor.view(-1), "r", after=operation.stream)
                 operation.tickets.append(tickets[id(tensor)])
             kind, body = OFFER, tickets[id(tensor)]
         if kind == OFFER:
             serial = next(self._serials)
-            self._offers[serial, rank] = operation
-            operation.readers.add(rank)
+            self._unacked[serial, rank] = operation
+            operation.pending_readers.add(rank)
         message = Message(
             kind,
             self._membership.rank,
@@ -241,76 +249,87 @@ class Scheduler:
         self._flush(rank)
 
     def _flush(self, rank: int) -> None:
-        """Only offers are ever left unsent, so their operations wait."""
+        """Sends a rank's queued messages, as far as its credit allows.
+
+        Only a `ReadyToSend` is ever left in the queue, so its operation waits for the `Ack` and can't end
+        early.
+        """
         unsent = self._unsent[rank]
-        while unsent and self._window[rank] > -_WINDOW_BYTES:
+        while unsent and self._credit[rank] > -_WINDOW_BYTES:
             operation, message = unsent.popleft()
-            self._window[rank] -= _cost(message)
+            self._credit[rank] -= _cost(message)
             operation.transfers.append((rank, self._membership.notify(rank, message.pack())))
 
-    def _repay(self, message: Message) -> None:
+    def _return_credit(self, message: Message) -> None:
         sender = message.sender
-        self._owed[sender] += _cost(message)
-        if self._owed[sender] >= _WINDOW_BYTES // 4:
-            credit = Message(CREDIT, self._membership.rank, nbytes=self._owed[sender])
+        self._credit_owed[sender] += _cost(message)
+        if self._credit_owed[sender] >= _WINDOW_BYTES // 4:
+            credit = Message(CREDIT, self._membership.rank, nbytes=self._credit_owed[sender])
             self._membership.notify(sender, credit.pack())
-            self._owed[sender] = 0
+            self._credit_owed[sender] = 0
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         sender = message.sender
         if message.kind == OFFER:
-            self._repay(message)  # before it is matched, or one tag could hold up another for good
+            # Return the credit before the message is matched, or one tag could block another for good.
+            self._return_credit(message)
         if message.kind in (DATA, OFFER):
             if posted := self._posted.take([(sender, message.tag), (ANY_RANK, message.tag)]):
                 operation, rank, tensor = posted
                 self._receive(operation, message, tensor)
-                operation.missing.remove(rank)
-                self._stirred.append(operation)
+                operation.pending_senders.remove(rank)
+                self._runnable.append(operation)
             else:
-                self._early.put((sender, message.tag), message)
+                self._unexpected.put((sender, message.tag), message)
         elif message.kind == ACK:
-            if (message.number, sender) not in self._offers:
+            if (message.number, sender) not in self._unacked:
                 raise malformed("an unknown serial")
-            operation = self._offers.pop((message.number, sender))
-            operation.readers.remove(sender)
-            self._stirred.append(operation)
+            operation = self._unacked.pop((message.number, sender))
+            operation.pending_readers.remove(sender)
+            self._runnable.append(operation)
         elif message.kind == CREDIT:
-            self._window[sender] += message.nbytes
+            self._credit[sender] += message.nbytes
             self._flush(sender)
         else:
-            self._membership.hear_farewell(message)
+            self._membership.mark_left(message)
 
     def _receive(self, operation: Operation, message: Message, tensor: torch.Tensor | None) -> None:
         membership, sender = self._membership, message.sender
         nbytes = 0 if tensor is None else tensor.nbytes
-        if message.fingerprint and not matches(message.fingerprint, operation.callers):
+        if message.fingerprint and not matches(message.fingerprint, operation.call_stack):
             raise Mismatch(
-                f"{membership.name([sender])} called {message.call} from a future's callback, and "
-                f"{membership.name([membership.rank])} called {operation.call} from elsewhere, "
+                f"{membership.describe([sender])} called {message.call} from a future's callback, and "
+                f"{membership.describe([membership.rank])} called {operation.call} from elsewhere, "
                 f"so the ranks may disagree on their order. {ADVICE}"
             )
         if message.call != operation.call or message.nbytes != nbytes:
-            raise self._mismatch(operation, message, nbytes)
+            raise self._mismatch_error(operation, message, nbytes)
         operation.source = sender
         if message.kind == DATA:
             if tensor is not None and nbytes:
                 with operation.on_stream():
-                    fill(tensor, message.body)
-            self._repay(message)
+                    fill_from_bytes(tensor, message.body)
+            self._return_credit(message)
             return
-        receipt = Message(ACK, membership.rank, message.number).pack()
+        ack = Message(ACK, membership.rank, message.number).pack()
         if not nbytes:
-            membership.notify(sender, receipt)
+            membership.notify(sender, ack)
             return
         remote = self._endpoint.open(message.body)
         operation.remotes.append(remote)
-        # The signal fails if the sender gave up before the last byte was copied, and may have changed some.
-        read = self._endpoint.read(remote, tensor, signal=membership.words[sender], after=operation.stream)
-        operation.transfers.append((sender, membership.hold(read)))
-        operation.receipts.append((sender, membership.notify(sender, receipt, after=[read])))
+        # A sender that fails revokes its liveness word, and may then change the tensor. The read ends by
+        # signalling that word, so a read that overlapped such a change fails.
+        read = self._endpoint.read(
+            remote, tensor, signal=membership.liveness_words[sender], after=operation.stream
+        )
+        operation.transfers.append((sender, membership.track(read)))
+        operation.acks.append((sender, membership.notify(sender, ack, after=[read])))
 
-    def _mismatch(self, operation: Operation, message: Message, nbytes: int) -> Mismatch:
-        theirs, ours = self._membership.name([message.sender]), self._membership.name([self._membership.rank])
+    def _mismatch_error(self, operation: Operation, message: Message, nbytes: int) -> Mismatch:
+        theirs, ours = (
+            self._membership.describe([message.sender]),
+            self._membership.describe([self._membership.rank]),
+        )
         if message.call != operation.call:
             return Mismatch(
                 f"the calls differ: {theirs} is in {message.call}, and {ours} in {operation.call}"
@@ -319,32 +338,33 @@ class Scheduler:
             f"in {operation.call}, {theirs} sends {message.nbytes:,} bytes where {ours} expects {nbytes:,}"
         )
 
-    def _tick(self, now: float) -> None:
+    def _check_failures(self, now: float) -> None:
+        """Raises if an operation has timed out or needs a lost rank. Probes the ranks that are late."""
         membership = self._membership
-        if collectives := self._lines.get(None):
-            self._order.break_deadlock(collectives[0])
+        if collectives := self._queues.get(None):
+            self._ordering.break_deadlock(collectives[0])
         for operation in self.operations:
-            if operation.since is None:
+            if operation.started_at is None:
                 continue
             for rank, transfer in operation.transfers:
                 if error := transfer.error:
-                    membership.blame(rank, error)
-            needed = self._ranks(operation.stuck_on())
-            membership.require(needed, operation.call, self._heard_at)
+                    membership.mark_failed(rank, error)
+            needed = self._expand_any_rank(operation.required_ranks())
+            membership.check_alive(needed, operation.call, self._drained_at)
             if operation.is_overdue(now):
-                raise self._timeout(operation)
-            if now - operation.since >= _TICK_SECONDS:
+                raise self._timeout_error(operation)
+            if now - operation.started_at >= _CHECK_SECONDS:
                 for rank in needed:
-                    membership.take_pulse(rank, now)
+                    membership.heartbeat(rank, now)
 
-    def _ranks(self, ranks: set[int]) -> set[int]:
+    def _expand_any_rank(self, ranks: set[int]) -> set[int]:
         return self._membership.possible_senders() if ANY_RANK in ranks else ranks
 
-    def _timeout(self, operation: Operation) -> RankTimeout:
-        under_way = self._lines[None][0] if operation.tag is None else operation
-        # A rank that has come may well be waiting for one that has not.
-        ranks = self._ranks(under_way.missing or under_way.awaited())
-        awaited = self._membership.name(ranks) if ranks else "this rank's own work"
-        if self._order.holds(under_way):
+    def _timeout_error(self, operation: Operation) -> RankTimeout:
+        running = self._queues[None][0] if operation.tag is None else operation
+        # Prefer to name the ranks that sent nothing, since the others may be waiting for them too.
+        ranks = self._expand_any_rank(running.pending_senders or running.awaited_ranks())
+        awaited = self._membership.describe(ranks) if ranks else "this rank's own work"
+        if self._ordering.is_blocked(running):
             awaited = "the callback of an earlier future"
         return RankTimeout(f"{operation.call} timed out after {operation.timeout:g} s, waiting for {awaited}")

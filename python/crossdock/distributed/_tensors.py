@@ -1,4 +1,4 @@
-"""Checking users' tensors, and turning them into rows of bytes that the endpoint can move."""
+"""Checks the tensors of a call, and gives the algorithms contiguous tensors to send and to receive into."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,13 +8,16 @@ import torch
 from crossdock._runtime.copies import copy
 from crossdock._runtime.tensors import check_copyable, dtype_name, is_lazy
 
-_MOST_KEPT_BYTES = 128 << 20
+_MAX_KEPT_BYTES = 128 << 20
 
 
 def checked(
     call: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Aliases that autograd doesn't watch, and that an assignment to `.data` can't redirect."""
+    """Checks a call's tensors, and returns aliases of them.
+
+    Autograd does not watch the aliases, and an assignment to `.data` can't redirect them.
+    """
     tensors = [*inputs, *outputs]
     first = tensors[0]
     for tensor in tensors:
@@ -36,7 +39,7 @@ def _check(call: str, tensor: torch.Tensor) -> None:
     try:
         check_copyable(tensor, f"a tensor of {call}")
     except ValueError as error:
-        # Other backends have these calls, so it is not the argument that is wrong.
+        # Other backends accept these tensors, so the argument is valid and the feature is missing.
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise NotImplementedError(
                 f"crossdock has no {call} of sparse, quantized or nested tensors"
@@ -47,7 +50,7 @@ def _check(call: str, tensor: torch.Tensor) -> None:
 
 
 def _extent(tensor: torch.Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """The number of bytes from the tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -58,43 +61,44 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not is_lazy(tensor)
 
 
-def _room_for(tensor: torch.Tensor) -> torch.Tensor:
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def cloned(tensor: torch.Tensor) -> torch.Tensor:
-    clone = _room_for(tensor)
+    clone = _empty_like(tensor)
     copy(tensor, clone)
     return clone
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor:
-    """Its values, adjacent and in order: itself if they are so already."""
+    """Returns the tensor if its memory holds its values contiguously, and otherwise a copy that does."""
     return tensor if _is_plain(tensor) else cloned(tensor)
 
 
 def writable(tensor: torch.Tensor) -> torch.Tensor:
-    """Itself, or room that `put_back` then copies from."""
-    return tensor if _is_plain(tensor) else _room_for(tensor)
+    """Returns the tensor if bytes can be written straight to it, and otherwise a buffer for `copy_back`."""
+    return tensor if _is_plain(tensor) else _empty_like(tensor)
 
 
-def put_back(room: torch.Tensor, tensor: torch.Tensor) -> None:
-    if room is not tensor:
-        copy(room, tensor)
+def copy_back(target: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Copies what `writable` or `readable` returned into the caller's tensor, if the two differ."""
+    if target is not tensor:
+        copy(target, tensor)
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Gaps count as part of a tensor."""
+    """Whether two tensors may share memory. The gaps between a tensor's elements count as its own."""
     return -_extent(other) < other.data_ptr() - one.data_ptr() < _extent(one)
 
 
-def bytes_of(tensor: torch.Tensor) -> bytes:
-    """Of a contiguous tensor on the host. Going through numpy would make its storage unresizable for good."""
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    """Copies a contiguous CPU tensor. Going through numpy would make its storage unresizable for good."""
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def fill(tensor: torch.Tensor, data: bytes) -> None:
-    """The tensor is contiguous, and as long as the data."""
+def fill_from_bytes(tensor: torch.Tensor, data: bytes) -> None:
+    """Copies `data` into a contiguous tensor of exactly that many bytes."""
     if tensor.is_cpu:
         ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
     else:
@@ -102,15 +106,18 @@ def fill(tensor: torch.Tensor, data: bytes) -> None:
 
 
 class Scratch:
-    """Room for one collective at a time. On the host it is kept, since fresh pages cost more than a copy."""
+    """Temporary tensors for one collective at a time.
+
+    Host memory is kept for the next collective, because faulting in fresh pages costs more than the copy.
+    """
 
     def __init__(self) -> None:
         self._kept: torch.Tensor | None = None
 
     def take(self, count: int, like: torch.Tensor) -> list[torch.Tensor]:
         nbytes = count * like.nbytes
-        if like.is_cuda or not 1 << 16 <= nbytes <= _MOST_KEPT_BYTES:
-            return [_room_for(like) for _ in range(count)]
+        if like.is_cuda or not 1 << 16 <= nbytes <= _MAX_KEPT_BYTES:
+            return [_empty_like(like) for _ in range(count)]
         if self._kept is None or len(self._kept) < nbytes:
             self._kept = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         return list(self._kept[:nbytes].view(like.dtype).view(count, *like.shape).unbind())

@@ -1,4 +1,4 @@
-"""The handles that torch waits on."""
+"""The `Work` handles that torch waits on, and their futures."""
 
 import contextlib
 import itertools
@@ -12,13 +12,17 @@ import torch.distributed as dist
 from crossdock.distributed._operation import ANY_RANK, Operation
 from crossdock.distributed._progress import ProgressEngine
 
-# An older torch may keep only the C++ half of a handle, whose `wait` never returns.
+# Before 2.11, torch may keep only the C++ half of a handle, whose `wait` never returns.
 _MUST_BE_KEPT = torch.__version__ < "2.11"
-_MOST_KEPT = 64
+_MAX_KEPT = 64
 
 
 class Work(dist.Work):
-    """Of one operation, or of a batch. The group's `kept` holds the last that nobody has waited for."""
+    """The handle of one operation, or of a batch.
+
+    `kept` belongs to the group. Under an older torch it keeps alive the latest handles that nobody has waited
+    for.
+    """
 
     def __init__(
         self, progress: ProgressEngine, operations: Sequence[Operation], kept: dict["Work", None]
@@ -28,18 +32,18 @@ class Work(dist.Work):
         self._future: torch.futures.Future[Any] | None = None
         if _MUST_BE_KEPT:
             kept[self] = None
-            if len(kept) > _MOST_KEPT:
+            if len(kept) > _MAX_KEPT:
                 kept.pop(next(iter(kept.copy())), None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """A timeout replaces the group's, and counts from now."""
+        """Blocks until every operation has ended. A timeout replaces the group's, and counts from now."""
         self._kept.pop(self, None)
         if timeout and (seconds := timeout.total_seconds()) > 0:
             for operation in self._operations:
-                operation.limit(seconds)
+                operation.restart_timeout(seconds)
         for operation in self._operations:
             self._progress.wait(operation)
-            operation.outcome()
+            operation.result()
         return True
 
     def synchronize(self) -> None:
@@ -75,31 +79,34 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         self._kept.pop(self, None)
         if self._future is None:
-            self._future = _future_of(self._progress, self._operations)
+            self._future = _make_future(self._progress, self._operations)
         return self._future
 
 
-def _future_of(progress: ProgressEngine, operations: Sequence[Operation]) -> torch.futures.Future[Any]:
+def _make_future(progress: ProgressEngine, operations: Sequence[Operation]) -> torch.futures.Future[Any]:
     devices: set[Any] = {operation.stream.device for operation in operations if operation.stream}
     ended: torch.futures.Future[None] = torch.futures.Future(devices=list(devices))
-    # To C++, what `set_exception` stores is a result. Only what a callback raises is an error there.
-    future = ended.then(lambda _: [tensor for operation in operations for tensor in operation.outcome()])
+    # torch's C++ code takes what `set_exception` stores for a result. Only an exception that a callback
+    # raises is an error there, so the future that users get is a chained one.
+    future = ended.then(lambda _: [tensor for operation in operations for tensor in operation.result()])
     count = itertools.count(1)
 
     def complete() -> None:
-        # Callbacks get the device that is current here, and a new thread's is GPU 0.
+        # Callbacks inherit the current device, and a new thread's current device is GPU 0.
         with torch.cuda.device(next(iter(devices))) if devices else contextlib.nullcontext():
             ended.set_result(None)
 
     if all(operation.ended.is_set for operation in operations):
         complete()
         return future
-    callback = progress.in_turn(operations[0], future, complete) if operations[0].tag is None else complete
+    callback = (
+        progress.ordered_callback(operations[0], future, complete) if operations[0].tag is None else complete
+    )
 
-    def one_has_ended() -> None:
+    def on_operation_end() -> None:
         if next(count) == len(operations):
-            progress.call_back(callback)
+            progress.run_on_callback_thread(callback)
 
     for operation in operations:
-        operation.ended.then(one_has_ended)
+        operation.ended.then(on_operation_end)
     return future
