@@ -1,4 +1,4 @@
-"""The `torch.distributed` backend against Gloo, in the same processes on one host, taking turns."""
+"""Times the `torch.distributed` backend against Gloo, alternating them in the same processes on one host."""
 
 import os
 import statistics
@@ -26,24 +26,24 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def there_and_back(tensor: torch.Tensor, group: Any) -> None:
-    """Gloo can send only from the host, so its users copy."""
+def round_trip(tensor: torch.Tensor, group: Any) -> None:
+    """Sends a tensor from rank 0 to rank 1 and back. Gloo sends only from the host, so it needs copies."""
     rank = dist.get_rank()
     if rank > 1:
         return
-    carried = tensor.cpu() if group.name() == "gloo" else tensor
+    sent = tensor.cpu() if group.name() == "gloo" else tensor
     for step in (dist.send, dist.recv) if rank == 0 else (dist.recv, dist.send):
-        step(carried, 1 - rank, group)
-    if carried is not tensor:
-        tensor.copy_(carried)
+        step(sent, 1 - rank, group)
+    if sent is not tensor:
+        tensor.copy_(sent)
 
 
 def cases(nbytes: int, device: str) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each rank gives `nbytes`; to reduce_scatter and all_to_all_single, that many for each rank."""
+    """Yields the calls to time. A rank's input has `nbytes`, or that many for each rank if it is split."""
     ranks = dist.get_world_size()
     one = torch.rand(nbytes // 4, device=device)
     many, others = (torch.rand(ranks * len(one), device=device) for _ in range(2))
-    yield "send", partial(there_and_back, one)
+    yield "send", partial(round_trip, one)
     yield "all_gather", partial(dist.all_gather, [part.clone() for part in many.chunk(ranks)], one)
     yield "all_gather_into_tensor", partial(all_gather_single, many, one)
     yield "broadcast", partial(dist.broadcast, one, 0)
@@ -53,7 +53,7 @@ def cases(nbytes: int, device: str) -> Iterator[tuple[str, Callable[..., Any]]]:
 
 
 def time_calls(call: Callable[..., Any], group: Any, count: int, device: str) -> float:
-    """The slowest rank's seconds for one."""
+    """Returns the seconds that one call takes on the slowest rank."""
     dist.barrier()
     start = time.perf_counter()
     for _ in range(count):
@@ -72,9 +72,11 @@ def measure(rank: int, ranks: int, store: str, device: str, repeats: int, ratios
     for size, nbytes in SIZES.items():
         count = max(1, min(100, (16 << 20) // nbytes))
         for name, call in cases(nbytes, device):
-            turns = [[time_calls(call, group, count, device) for group in groups] for _ in range(repeats + 1)]
+            samples = [
+                [time_calls(call, group, count, device) for group in groups] for _ in range(repeats + 1)
+            ]
             scale = 1e6 / (2 if name == "send" else 1)
-            ours, gloo = (scale * statistics.median(times) for times in zip(*turns[1:], strict=True))
+            ours, gloo = (scale * statistics.median(times) for times in zip(*samples[1:], strict=True))
             found[f"{size} {name}"] = gloo / ours
             if rank == 0:
                 print(f"{size} {name}: {ours:,.0f} µs, Gloo {gloo:,.0f} µs, {gloo / ours:.2f} x", flush=True)
@@ -89,18 +91,18 @@ def run(
     repeats: Annotated[int, typer.Option(min=1)] = 7,
 ) -> None:
     """Exits 1 if a target is missed."""
-    # One thread for torch, as under torchrun.
+    # torch gets one thread, as it does under torchrun.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CROSSDOCK_LISTEN="127.0.0.1", OMP_NUM_THREADS="1")
     ratios = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with nullcontext() if device == "cpu" else mps(), tempfile.TemporaryDirectory() as folder:
         arguments = (ranks, f"{folder}/store", device, repeats, ratios)
         torch.multiprocessing.spawn(measure, arguments, ranks)  # type: ignore[no-untyped-call]
     found = ratios.get()
-    judged = [
+    verdicts = [
         Verdict(case, f"{GOAL} x Gloo, aiming for {AIM}", f"{found[case]:.2f} x", found[case] >= GOAL)
         for case in TARGETS
     ]
-    raise typer.Exit(conclude(judged))
+    raise typer.Exit(conclude(verdicts))
 
 
 if __name__ == "__main__":

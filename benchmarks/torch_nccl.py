@@ -1,4 +1,4 @@
-"""The ceiling for the nccl transport: torch sends as many bytes, in one piece."""
+"""Times torch's NCCL send of one contiguous tensor, which is the most that the nccl transport can reach."""
 
 import os
 import tempfile

@@ -13,7 +13,7 @@ def main() -> None:
     gpus = torch.cuda.device_count()
     device = f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}" if gpus else "cpu"
 
-    torch.manual_seed(rank)  # each rank has data of its own
+    torch.manual_seed(rank)  # Each rank trains on different data.
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1, device=device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(50):

@@ -71,13 +71,13 @@ class Worker:
         return Weights(list(state), ray.put(state, _tensor_transport="crossdock"))
 
     def load(self, weights: Weights) -> None:
-        """One batched read, straight into the parameters with those names."""
+        """Reads the weights straight into the parameters of the same names, in one transfer."""
         state = self.model.state_dict()
         set_target_for_ref(weights.ref, [state[name] for name in weights.names])
         ray.get(weights.ref)
 
     def publish_to_store(self) -> Weights:
-        """The store at its best: it maps numpy arrays into their readers, where it would pickle tensors."""
+        """Puts numpy arrays, the store's best case: it maps arrays into readers, but pickles tensors."""
         arrays = {name: as_bytes(tensor).cpu().numpy() for name, tensor in self.model.named_parameters()}
         return Weights(list(arrays), ray.put(arrays))
 
@@ -142,7 +142,10 @@ def compare(options: argparse.Namespace) -> None:
 
 
 def restart_in_namespace(options: argparse.Namespace) -> None:
-    """Ray looks for cloud metadata when it starts, so it gets no route out. The model is fetched first."""
+    """Downloads the model, and runs this script again in a network namespace with no route out.
+
+    Ray queries cloud metadata addresses when it starts, and the namespace keeps those queries on this host.
+    """
     arguments = [*sys.argv, "--isolated"]
     if not options.toy and options.folder is None:
         from huggingface_hub import snapshot_download
@@ -152,7 +155,7 @@ def restart_in_namespace(options: argparse.Namespace) -> None:
     os.execvp("unshare", ["unshare", "--net", *as_user, sys.executable, *arguments])
 
 
-def raise_loopback() -> None:
+def bring_up_loopback() -> None:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("this network namespace has more than loopback, so Ray will not be started in it")
     with socket.socket() as any_socket:
@@ -180,10 +183,10 @@ def main() -> None:
         parser.error("torch sees no CUDA device")
     if not options.isolated:
         restart_in_namespace(options)
-    raise_loopback()
+    bring_up_loopback()
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_AUTH_TOKEN=secrets.token_hex(),  # or Ray leaves one in the home folder
+        RAY_AUTH_TOKEN=secrets.token_hex(),  # Without a token, Ray writes one to the home folder.
         HF_HUB_OFFLINE="1",
         PYTHONWARNINGS="ignore:The given NumPy array is not writable",
     )

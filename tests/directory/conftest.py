@@ -1,3 +1,5 @@
+"""Fixtures that start directory servers, clients and workers, and stop them after the test."""
+
 import contextlib
 import json
 import os
@@ -10,8 +12,8 @@ import pytest
 from crossdock.directory import Client, Server
 from harness.waiting import MAX_WAIT
 
-# The server's timeout where a test waits for a worker to drop out.
-SHORT = 0.8
+# Tests that wait for an entry to expire give the server this timeout.
+SHORT_TIMEOUT = 0.8
 
 COMMAND = [sys.executable, "-m", "crossdock", "directory"]
 WORKER = """
@@ -27,7 +29,7 @@ with Client(address, timeout=20) as directory:
 
 @pytest.fixture(autouse=True)
 def key_file(tmp_path, monkeypatch):
-    """Gives the test a home of its own, and says where the default key goes in it."""
+    """Gives the test a home directory of its own, and returns the default key file's path in it."""
     for variable in ("HOME", "TMPDIR"):
         (tmp_path / variable).mkdir()
         monkeypatch.setenv(variable, str(tmp_path / variable))
@@ -87,7 +89,8 @@ def freeze(process):
     os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOWAIT)
 
 
-def news(watch, timeout=MAX_WAIT):
+def changes_of(watch, timeout=MAX_WAIT):
+    """Returns the next changes of a watch, as "+name" for a join and "-name" for a departure."""
     return [("+" if change.joined else "-") + change.entry.name for change in watch.changes(timeout)]
 
 

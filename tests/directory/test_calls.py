@@ -1,3 +1,5 @@
+"""The client's calls, against a server in the same process."""
+
 import math
 import os
 import threading
@@ -8,10 +10,10 @@ import numpy as np
 import pytest
 from conftest import require_ipv6
 from crossdock.directory import Change, Client, Entry, Server, _table
-from crossdock.directory._client import FIRST_ANSWER_SECONDS
+from crossdock.directory._client import FIRST_REPLY_SECONDS
 from harness.waiting import MAX_WAIT, eventually, pause_briefly
 
-from directory.conftest import names, news
+from directory.conftest import changes_of, names
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::1]"])
@@ -35,9 +37,9 @@ def test_workers_are_found_by_role_and_by_name(serve, connect, host):
 
 def test_find_without_a_timeout_outlasts_the_clients(serve, connect):
     address = serve().address
-    with ThreadPoolExecutor() as threads, Client(address, timeout=0.01) as impatient:
-        found = threads.submit(impatient.find, timeout=None)
-        assert not wait([found], FIRST_ANSWER_SECONDS + 0.2).done
+    with ThreadPoolExecutor() as threads, Client(address, timeout=0.01) as client:
+        found = threads.submit(client.find, timeout=None)
+        assert not wait([found], FIRST_REPLY_SECONDS + 0.2).done
         connect(address).register("a", role="decode")
         assert names(found.result(MAX_WAIT)) == ["a"]
 
@@ -57,16 +59,16 @@ def test_a_watch_starts_from_those_present(serve, connect):
     client = connect(serve().address)
     client.register("a", role="decode", manifest=b"old")
     with client.watch(role="decode") as watch:
-        assert news(watch, 0) == ["+a"]
+        assert changes_of(watch, 0) == ["+a"]
         client.register("other", role="prefill")
-        assert news(watch, 0.05) == []
+        assert changes_of(watch, 0.05) == []
         client.register("a", role="decode", manifest=b"new")
         assert watch.changes(MAX_WAIT) == [
             Change(Entry("a", "decode", b"old"), joined=False),
             Change(Entry("a", "decode", b"new"), joined=True),
         ]
         client.unregister("a")
-        assert news(watch) == ["-a"]
+        assert changes_of(watch) == ["-a"]
     with pytest.raises(ValueError, match="closed"):
         watch.changes()
 
@@ -79,7 +81,7 @@ def test_a_slow_reader_gets_the_net_change(serve, connect):
         client.unregister(f"brief-{index}")
     client.register("last", role="decode")
     assert eventually(lambda: "last" in watch._present)
-    assert news(watch) == ["+last"]
+    assert changes_of(watch) == ["+last"]
 
 
 def test_a_listing_may_be_larger_than_a_message(serve, connect):
@@ -136,7 +138,13 @@ def test_a_timeout_may_be_numpys(serve, connect):
     client = connect(serve(timeout=np.float32(10)).address, timeout=np.float16(MAX_WAIT))
     client.register("a", role="decode")
     assert names(client.find(timeout=np.float16(MAX_WAIT))) == ["a"]
-    assert news(client.watch(), np.float32(1)) == ["+a"]
+    assert changes_of(client.watch(), np.float32(1)) == ["+a"]
+
+
+def test_a_name_or_a_role_may_be_numpys(serve, connect):
+    client = connect(serve().address)
+    client.register(np.str_("a"), role=np.str_("decode"))
+    assert client.find(name=np.str_("a"), role=np.str_("decode")) == [Entry("a", "decode", b"")]
 
 
 def test_bad_arguments_are_refused(serve, connect):

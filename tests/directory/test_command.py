@@ -1,3 +1,5 @@
+"""The `crossdock directory` command."""
+
 import json
 import subprocess
 import sys

@@ -61,7 +61,7 @@ def test_a_client_that_can_start_no_thread_says_so(serve, monkeypatch):
 
 
 def sleeps_of_zeromq(process):
-    """How often ZeroMQ's thread has gone to sleep."""
+    """Counts the times that ZeroMQ's I/O thread has gone to sleep."""
     tasks = Path(f"/proc/{process.pid}/task").iterdir()
     (task,) = (task for task in tasks if (task / "comm").read_text().startswith("ZMQbg/IO"))
     return int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", (task / "status").read_text(), re.M)[1])

@@ -1,4 +1,4 @@
-"""With no key given, a directory is open to its own user alone."""
+"""When no key is given, only the user who started a directory can use it."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ import crossdock
 import pytest
 import zmq
 from crossdock.directory import Client, Server, new_key
-from crossdock.directory._key_file import make_own_key, read_key
+from crossdock.directory._key_file import make_default_key_file, read_key
 from harness.waiting import MAX_WAIT
 
 from directory.conftest import names
@@ -31,7 +31,7 @@ def test_the_default_key_is_a_private_file_that_either_side_makes(serve, connect
 
 def test_those_who_race_to_make_the_key_get_the_same():
     with ThreadPoolExecutor(16) as threads:
-        assert len(set(threads.map(lambda _: read_key(make_own_key()), range(16)))) == 1
+        assert len(set(threads.map(lambda _: read_key(make_default_key_file()), range(16)))) == 1
 
 
 def test_a_client_without_a_key_is_not_served(serve):
@@ -65,7 +65,7 @@ def test_a_client_on_another_host_works_once_the_file_is_copied(
 
 
 def test_a_key_file_that_others_can_read_is_refused(key_file):
-    make_own_key().chmod(0o644)
+    make_default_key_file().chmod(0o644)
     for side in (Server, Client):
         with pytest.raises(PermissionError, match="chmod 600"):
             side("127.0.0.1")

@@ -1,3 +1,5 @@
+"""Workers and servers that die, stall, restart or fork."""
+
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,9 +8,9 @@ import crossdock
 import pytest
 from harness.waiting import MAX_WAIT
 
-from directory.conftest import SHORT, freeze, names, news
+from directory.conftest import SHORT_TIMEOUT, changes_of, freeze, names
 
-FORKER = """
+FORKING_PROGRAM = """
 import os, sys
 import crossdock
 from crossdock.directory import Client, Server
@@ -35,19 +37,19 @@ Server(server.address).close()
 
 
 def test_a_killed_worker_drops_out_and_a_live_one_stays(serve, connect, worker_process):
-    address = serve(timeout=SHORT).address
+    address = serve(timeout=SHORT_TIMEOUT).address
     client = connect(address)
     client.register("live", role="decode")
     worker = worker_process(address, "doomed")
     watch = client.watch()
-    assert news(watch) == ["+doomed", "+live"]
+    assert changes_of(watch) == ["+doomed", "+live"]
     worker.kill()
-    assert news(watch) == ["-doomed"]
+    assert changes_of(watch) == ["-doomed"]
     assert names(client.find()) == ["live"]
 
 
 def test_a_name_is_kept_for_a_live_worker_and_passes_to_a_restarted_one(serve, connect, worker_process):
-    address = serve(timeout=SHORT).address
+    address = serve(timeout=SHORT_TIMEOUT).address
     worker, client = worker_process(address, "a", "first"), connect(address)
     with pytest.raises(crossdock.Error, match="'a' belongs to a live worker"):
         client.register("a", role="decode", manifest=b"second")
@@ -58,7 +60,7 @@ def test_a_name_is_kept_for_a_live_worker_and_passes_to_a_restarted_one(serve, c
 
 
 def test_a_worker_that_stalled_gets_its_name_back_only_when_it_is_free(serve, connect, worker_process):
-    address = serve(timeout=SHORT).address
+    address = serve(timeout=SHORT_TIMEOUT).address
     worker, client = worker_process(address, "a", "first"), connect(address)
     freeze(worker)
     client.register("a", role="decode", manifest=b"second")
@@ -72,43 +74,43 @@ def test_a_worker_that_stalled_gets_its_name_back_only_when_it_is_free(serve, co
 def test_after_a_restart_workers_return_and_only_the_dead_depart(
     serve, connect, server_process, worker_process
 ):
-    server = server_process(f"--timeout={SHORT}")
+    server = server_process(f"--timeout={SHORT_TIMEOUT}")
     client = connect(server.address)
     doomed = worker_process(server.address, "doomed")
     live = connect(server.address)
     live.register("live", role="decode", manifest=b"kept")
     watch = client.watch()
-    assert news(watch) == ["+doomed", "+live"]
+    assert changes_of(watch) == ["+doomed", "+live"]
     with ThreadPoolExecutor() as threads:
         found = threads.submit(client.find, name="late")
         for process in (server, doomed):
             process.kill()
             process.wait()
         registered = threads.submit(client.register, "late", role="decode")
-        serve(server.address, timeout=SHORT)
+        serve(server.address, timeout=SHORT_TIMEOUT)
         registered.result(MAX_WAIT)
         assert names(found.result(MAX_WAIT)) == ["late"]
-    seen = news(watch)
-    while "-doomed" not in seen and (more := news(watch)):
+    seen = changes_of(watch)
+    while "-doomed" not in seen and (more := changes_of(watch)):
         seen += more
     assert sorted(seen) == ["+late", "-doomed"]
     assert [entry.manifest for entry in client.find()] == [b"", b"kept"]
     live.close()
-    assert news(watch) == ["-live"]
+    assert changes_of(watch) == ["-live"]
     client.close()
 
 
 def test_a_stalled_server_expires_nobody(connect, server_process):
-    server = server_process(f"--timeout={SHORT}")
+    server = server_process(f"--timeout={SHORT_TIMEOUT}")
     client = connect(server.address)
     client.register("a", role="decode")
     watch = client.watch()
-    assert news(watch) == ["+a"]
+    assert changes_of(watch) == ["+a"]
     freeze(server)
-    assert news(watch, 1.5 * SHORT) == []
+    assert changes_of(watch, 1.5 * SHORT_TIMEOUT) == []
     server.send_signal(signal.SIGCONT)
     client.register("b", role="decode")
-    assert news(watch) == ["+b"]
+    assert changes_of(watch) == ["+b"]
     client.close()
     server.terminate()
     assert "dropped out" not in server.stderr.read()
@@ -123,6 +125,6 @@ def test_leaving_does_not_need_the_server(serve, connect):
 
 
 def test_a_forked_child_leaves_its_parents_client_and_server_alone(spawn):
-    process = spawn(sys.executable, "-c", FORKER)
+    process = spawn(sys.executable, "-c", FORKING_PROGRAM)
     output, errors = process.communicate(timeout=MAX_WAIT)
     assert (process.returncode, output.split()) == (0, ["True"] * 3 + ["parent", "0", "parent"]), errors

@@ -1,3 +1,5 @@
+"""The directory's messages and its authentication, through raw ZeroMQ sockets."""
+
 import hmac
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,7 @@ import zmq
 from crossdock._native import WIRE_VERSION
 from crossdock.directory import Entry, Server, new_key
 from crossdock.directory._curve import CurveKeys
-from crossdock.directory._key_file import make_own_key
+from crossdock.directory._key_file import make_default_key_file
 from harness.waiting import MAX_WAIT
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
@@ -16,15 +18,16 @@ from zmq.utils.monitor import recv_monitor_message
 from directory.conftest import names
 
 HEADER = {"version": WIRE_VERSION, "id": 1}
-REGISTER = HEADER | {"op": "register", "owner": bytes(16), "number": 2}
+REGISTER = HEADER | {"op": "register", "client_id": bytes(16), "registration_id": 2}
 REGISTER |= {"name": "a", "role": "decode", "manifest": b""}
+LIST = HEADER | {"op": "list", "role": "", "name": "", "server_id": 0, "newest_serial": 0, "count": 0}
 
 
 @pytest.fixture
 def raw(stack):
     context = zmq.Context()
     stack.callback(context.destroy, linger=0)
-    keys = CurveKeys(make_own_key().read_text())
+    keys = CurveKeys(make_default_key_file().read_text())
 
     def make(kind=zmq.DEALER):
         socket = context.socket(kind)
@@ -56,6 +59,8 @@ def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, r
         for wrong in (
             {"name": ""},
             {"role": "r" * 256},
+            {"role": "é" * 128},
+            {"client_id": bytes(17)},
             {"manifest": bytes(65537)},
             {"op": "format"},
             {"extra": msgpack.Timestamp(0)},
@@ -63,13 +68,15 @@ def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, r
     ]
     requests += [
         HEADER | {"op": "list"},
-        HEADER | {"op": "heartbeat", "owner": bytes(16), "numbers": [0] * 8193},
+        LIST | {"name": "é" * 128},
+        *({key: value for key, value in REGISTER.items() if key != absent} for absent in REGISTER),
+        HEADER | {"op": "heartbeat", "client_id": bytes(16), "registration_ids": [0] * 8193},
     ]
     for request in requests:
         assert ask(socket, request)["status"] == "refused", request
     newer = REGISTER | {"version": WIRE_VERSION + 1, "new": 1}
     assert f"version {WIRE_VERSION} of the protocol, not {WIRE_VERSION + 1}" in ask(socket, newer)["reason"]
-    assert "unknown field 'new'" in ask(socket, REGISTER | {"new": 1})["reason"]
+    assert "unknown field `new`" in ask(socket, REGISTER | {"new": 1})["reason"]
     assert connect(address).find(count=0) == []
     assert ask(socket, REGISTER)["status"] == "ok"
     assert ask(socket, REGISTER | {"name": "b"})["status"] == "refused"
@@ -95,13 +102,16 @@ def test_an_oversized_request_ends_only_its_connection(serve, connect, raw):
     assert connect(address).find(count=0) == []
 
 
-def test_an_overtaken_request_changes_nothing(serve, connect, raw):
+def test_a_request_that_arrives_after_a_newer_one_changes_nothing(serve, connect, raw):
     address = serve().address
     socket = raw()
     socket.connect(f"tcp://{address}")
     ask(socket, REGISTER | {"manifest": b"new"})
-    ask(socket, REGISTER | {"manifest": b"old", "number": 1})
-    assert ask(socket, HEADER | {"op": "unregister", "owner": bytes(16), "numbers": [1]})["status"] == "ok"
+    ask(socket, REGISTER | {"manifest": b"old", "registration_id": 1})
+    assert (
+        ask(socket, HEADER | {"op": "unregister", "client_id": bytes(16), "registration_ids": [1]})["status"]
+        == "ok"
+    )
     assert connect(address).find()[0].manifest == b"new"
 
 
@@ -109,11 +119,10 @@ def test_a_client_that_never_reads_holds_up_nobody(serve, connect, raw):
     address = serve().address
     client, socket = connect(address), raw()
     client.register("a", role="decode", manifest=bytes(65536))
-    everything = {"role": "", "name": "", "run": 0, "newest": 0, "count": 0}
     socket.rcvhwm = 1
     socket.connect(f"tcp://{address}")
     for _ in range(800):
-        socket.send(msgpack.packb(HEADER | {"op": "list"} | everything))
+        socket.send(msgpack.packb(LIST))
     socket.send(msgpack.packb(REGISTER | {"name": "b"}))
     assert names(client.find(count=2)) == ["a", "b"]
 
@@ -122,7 +131,7 @@ def test_a_client_that_never_reads_holds_up_nobody(serve, connect, raw):
     ("version", "error", "words"),
     [
         (WIRE_VERSION + 1, crossdock.Error, f"speaks version {WIRE_VERSION + 1}"),
-        (WIRE_VERSION, ValueError, "unknown field 'new'"),
+        (WIRE_VERSION, ValueError, "unknown field `new`"),
     ],
 )
 def test_a_client_refuses_a_reply_of_another_format(connect, raw, version, error, words):
@@ -130,9 +139,9 @@ def test_a_client_refuses_a_reply_of_another_format(connect, raw, version, error
     client = connect(f"127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}")
     with ThreadPoolExecutor() as threads:
         found = threads.submit(client.find)
-        peer, request = router.recv_multipart()
+        routing_id, request = router.recv_multipart()
         reply = {"version": version, "id": msgpack.unpackb(request)["id"], "status": "ok", "new": 1}
-        router.send_multipart([peer, msgpack.packb(reply)])
+        router.send_multipart([routing_id, msgpack.packb(reply)])
         with pytest.raises(error, match=words):
             found.result(MAX_WAIT)
 

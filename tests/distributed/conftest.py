@@ -1,3 +1,5 @@
+"""Fixtures that run each rank of a test in a process of its own."""
+
 import contextlib
 import itertools
 
@@ -8,7 +10,7 @@ from distributed import rank
 
 
 class World:
-    """The ranks of one test, with crossdock's as their default group."""
+    """The processes of one test's ranks. Their default process group uses the crossdock backend."""
 
     def __init__(self, pool, folder):
         self._pool = pool
@@ -41,7 +43,7 @@ class World:
         return outcomes
 
     def attempt(self, function, *args, ranks=None):
-        """Calls it on those ranks at once. Returns each one's result or error."""
+        """Calls a function on the ranks at the same time. Returns each rank's result or error."""
         chosen = self.processes if ranks is None else [self.processes[index] for index in ranks]
         for process in chosen:
             process.send(function, *args)
@@ -50,7 +52,7 @@ class World:
     def run(self, function, *args, ranks=None):
         return self._checked(self.attempt(function, *args, ranks=ranks))
 
-    def disband(self):
+    def close(self):
         try:
             self.run(rank.leave, ranks=[index for index, each in enumerate(self.processes) if each.reusable])
         finally:
@@ -60,16 +62,16 @@ class World:
 
 @pytest.fixture(scope="package")
 def ranks_pool():
-    """Its own, since these processes load torch."""
+    """A pool apart from the other tests', because these processes load torch."""
     with contextlib.closing(Pool()) as processes:
         yield processes
 
 
 @pytest.fixture
 def world(ranks_pool, tmp_path):
-    made = World(ranks_pool, tmp_path)
-    yield made
-    made.disband()
+    world = World(ranks_pool, tmp_path)
+    yield world
+    world.close()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""What every rank does, in a helper process."""
+"""Functions that the tests run in each rank's process."""
 
 import os
 from datetime import timedelta
@@ -11,7 +11,8 @@ from harness.waiting import MAX_WAIT
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-# Float32 elements: in a notification; by ticket; and enough for an all_reduce of two rounds, cut unevenly.
+# Counts of float32 elements. SMALL is sent eagerly, and MEDIUM is read through a ticket. LARGE makes an
+# all_reduce take two rounds, and does not split evenly.
 SMALL, MEDIUM, LARGE = 6, 20_000, 100_003
 
 
@@ -32,7 +33,7 @@ def gloo(ranks=None):
 
 
 def seeded(seed, shape, dtype=torch.float32):
-    """Small whole numbers, whose sums and products are exact in any order."""
+    """Returns small whole numbers, whose sums and products are exact in any order."""
     return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""What a future's callback may do."""
+"""What a future's callback may do, and the order that its collectives get."""
 
 import contextlib
 import threading
@@ -118,26 +118,26 @@ def post_and_wait_twice():
 
 
 def post_behind_a_slow_callback():
-    gate = threading.Event()
-    summed(0).then(lambda _: gate.wait(MAX_WAIT))
-    return gate, post_sum()
+    may_return = threading.Event()
+    summed(0).then(lambda _: may_return.wait(MAX_WAIT))
+    return may_return, post_sum()
 
 
 @pytest.mark.parametrize("returns", [True, False])
 def test_a_collective_waits_for_earlier_callbacks_until_its_timeout(world, returns):
     first, second = world.form(2).processes
-    gate, work = first.run(post_behind_a_slow_callback)
+    may_return, work = first.run(post_behind_a_slow_callback)
     second.run(dist.all_reduce, torch.tensor(0))
     second.run(post_sum)
     pause_briefly()
     assert not work.is_completed()
     if returns:
-        gate.set()
+        may_return.set()
         assert work.result()[0].item() == 200
     else:
         with pytest.raises(RankTimeout, match="the callback of an earlier future"):
             work.wait(timedelta(seconds=0.01))
-        gate.set()
+        may_return.set()
 
 
 def one_bucket_at_a_time(hook):
@@ -182,9 +182,9 @@ def test_torchs_hooks_work_unchanged(world, device):
 
 
 def wait_for_each_other(count):
-    group, meeting = dist.group.WORLD, threading.Barrier(count, timeout=MAX_WAIT)
+    group, barrier = dist.group.WORLD, threading.Barrier(count, timeout=MAX_WAIT)
     futures = [
-        group.recv(torch.zeros(1), 0).get_future().then(lambda _: meeting.wait()) for _ in range(count)
+        group.recv(torch.zeros(1), 0).get_future().then(lambda _: barrier.wait()) for _ in range(count)
     ]
     for _ in range(count):
         group.send(torch.zeros(1), 0).wait()
@@ -196,7 +196,7 @@ def test_any_number_of_callbacks_may_wait_at_once(world):
 
 
 def chain_without_the_executor():
-    dist.group.WORLD._progress._callbacks.shutdown()  # as Python does when the main thread returns
+    dist.group.WORLD._progress._callbacks.shutdown()  # Python does this when the main thread returns.
     return summed(0).then(sum_in_a_callback)
 
 

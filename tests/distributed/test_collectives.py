@@ -1,4 +1,4 @@
-"""Collectives give what Gloo gives."""
+"""Collectives give the results that Gloo gives."""
 
 import copy
 import threading
@@ -35,7 +35,7 @@ def with_gaps(tensor):
 
 
 def every_collective(group, count, place, async_op=False):
-    """`place` puts a tensor on its device, in its layout. Returns all results."""
+    """Runs each collective once, and returns all outputs. `place` gives a tensor its device and layout."""
     rank, size = group.rank(), group.size()
     root = dist.get_global_rank(group, size - 1)
     seeds = iter(range(100 * rank, 100 * rank + 100))
@@ -57,13 +57,13 @@ def every_collective(group, count, place, async_op=False):
     call(all_gather_single, new(size * count), new(count))
     call(reduce_scatter_single, new(count), new(size * count))
     call(dist.all_to_all_single, new(size * count), new(size * count))
-    taken, given = ([(2 * a + b) % 3 * count for a, b in pairs] for pairs in routes(rank, size))
-    call(dist.all_to_all_single, new(sum(taken), 2), new(sum(given), 2), taken, given)
+    recv_splits, send_splits = ([(2 * a + b) % 3 * count for a, b in pairs] for pairs in routes(rank, size))
+    call(dist.all_to_all_single, new(sum(recv_splits), 2), new(sum(send_splits), 2), recv_splits, send_splits)
     call(dist.scatter, new(count), each() if rank == size - 1 else None, root)
     gathered = each() if rank == size - 1 else []
     works.append(dist.gather(new(count), gathered, root, group, async_op))
     parts = each()
-    if group.name() == "gloo":  # some versions lack the list form
+    if group.name() == "gloo":  # Some versions of Gloo lack the list form.
         call(reduce_scatter_single, new(count), torch.cat(parts))
     else:
         call(dist.reduce_scatter, new(count), parts)
@@ -179,7 +179,8 @@ def test_an_output_may_share_memory_with_the_input(world, device):
 def drop_the_input(device):
     tensor, output = torch.ones(SMALL, device=device), torch.zeros(SMALL, device=device)
     storage, polled = StorageWeakRef(tensor.untyped_storage()), threading.Event()
-    with mock.patch.object(Operation, "device_has_finished", side_effect=polled.set):  # None: not yet
+    # The mock returns None, which means that the device has not finished.
+    with mock.patch.object(Operation, "device_has_finished", side_effect=polled.set):
         work = reduce_scatter_single(output, tensor, async_op=True)
         del tensor
         assert polled.wait(MAX_WAIT)
@@ -343,7 +344,7 @@ def free_storage_too_early(device):
     return works, tensors
 
 
-def come_later(device):
+def join_the_calls(device):
     for count in (SMALL, LARGE):
         dist.all_reduce(torch.ones(count, device=device))
     dist.send(torch.full((SMALL,), 2.0, device=device), 0)
@@ -359,7 +360,7 @@ def finish_and_free(works, tensors):
 def test_storage_cannot_be_freed_under_an_unfinished_call(world, device):
     first, second = world.form(2, device).processes
     works, tensors = first.run(free_storage_too_early, device)
-    second.run(come_later, device)
+    second.run(join_the_calls, device)
     first.run(finish_and_free, works, tensors)
 
 

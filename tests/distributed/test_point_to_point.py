@@ -1,3 +1,5 @@
+"""Sends and receives: matching, progress and flow control."""
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,10 +9,10 @@ from harness.waiting import eventually, pause_briefly
 from distributed.rank import LARGE, SMALL, assert_same_bits, gloo, noise
 
 
-def pass_round(device):
+def send_around_a_ring(device):
     rank = dist.get_rank()
     for count in (0, SMALL, LARGE):
-        for step in (1, 0):  # the second is to itself
+        for step in (1, 0):  # With a step of 0, each rank sends to itself.
             received = torch.zeros(count, 2, device=device)
             batch = [
                 dist.P2POp(dist.isend, noise(rank, 2 * count).to(device)[::2], (rank + step) % 3),
@@ -22,8 +24,8 @@ def pass_round(device):
             assert not received[:, 0].any()
 
 
-def test_a_batch_passes_round_a_ring(world, device):
-    world.form(3, device).run(pass_round, device)
+def test_a_batch_sends_around_a_ring(world, device):
+    world.form(3, device).run(send_around_a_ring, device)
 
 
 def use_tags(group, device):
@@ -49,6 +51,19 @@ def compare_tags(device):
 
 def test_messages_match_by_tag_and_then_in_order_as_gloos_do(world, device):
     world.form(2, device).run(compare_tags, device)
+
+
+def send_with_odd_tags():
+    group = dist.group.WORLD
+    for sent, received in ((True, 1), (-(2**63), -(2**63)), (2**63 - 1, 2**63 - 1)):
+        tensor = torch.zeros(1)
+        group.send(torch.ones(1), 0, sent).wait()
+        group.recv(tensor, 0, received).wait()
+        assert tensor.item() == 1
+
+
+def test_a_tag_may_be_any_64_bit_integer_or_a_bool(world):
+    world.form(1).run(send_with_odd_tags)
 
 
 def collect_from_any(device):
@@ -89,7 +104,7 @@ def test_a_receive_advances_without_a_wait(world):
     assert tensor.sum().item() == LARGE
 
 
-FLOOD = 400  # of 64 KiB, which is more than an endpoint would queue
+FLOOD = 400  # So many messages of 64 KiB are more than an endpoint would queue.
 
 
 def flood():
@@ -118,8 +133,8 @@ def set_window(nbytes):
 
 
 @pytest.fixture
-def narrow(world):
-    """Two ranks, and a group of theirs whose window holds 8 empty messages."""
+def small_window(world):
+    """Two ranks, each with its handle of a group whose flow-control window holds 8 empty messages."""
     world.form(2).run(set_window, 2048)
     yield zip(world.processes, world.run(dist.new_group), strict=True)
     world.run(set_window, _scheduler._WINDOW_BYTES)
@@ -130,7 +145,7 @@ def send_many(group, count):
     return [*works, dist.isend(torch.zeros(0), 1, group, tag=1)]
 
 
-def unheard(group):
+def queued_notifications(group):
     return group.stats()["queued_notifications"]
 
 
@@ -143,11 +158,11 @@ def receive_the_last_first(group, count):
 
 
 @pytest.mark.parametrize("count", [0, SMALL, LARGE])
-def test_sends_of_any_size_wait_in_order_for_room_at_an_idle_receiver(narrow, count):
-    (sender, ours), (receiver, theirs) = narrow
+def test_sends_of_any_size_wait_in_order_for_room_at_an_idle_receiver(small_window, count):
+    (sender, ours), (receiver, theirs) = small_window
     works = sender.run(send_many, ours, count)
     pause_briefly()
-    assert receiver.run(unheard, theirs) <= 20
+    assert receiver.run(queued_notifications, theirs) <= 20
     assert not works[-1].is_completed()
     receiver.run(receive_the_last_first, theirs, count)
     assert all(work.wait() for work in works)

@@ -1,4 +1,4 @@
-"""A result that fits its dtype is right, though a partial result doesn't fit."""
+"""A reduction whose result fits its dtype is right, even if a partial result does not fit."""
 
 import math
 from fractions import Fraction
@@ -13,7 +13,7 @@ INF, NAN = math.inf, math.nan
 
 
 def cases(dtype, size):
-    """For each op, columns of terms, one for each rank."""
+    """Returns the cases of each op. A case has one term for each rank."""
     info = torch.finfo(dtype)
     most, least = info.max, info.smallest_normal * info.eps
     high, low = 2.0 ** (math.frexp(most)[1] - 1), info.smallest_normal

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from crossdock._native import WIRE_VERSION
 from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._group import ProcessGroup
-from crossdock.distributed._messages import ACK, DATA, LEAVE, Message
+from crossdock.distributed._messages import Ack, Eager, Leave, pack
 from harness.tickets import _resealed
 from harness.waiting import eventually, pause_briefly
 from torch._subclasses import FakeTensorMode
@@ -19,7 +19,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 
 from distributed.rank import LARGE, SMALL, all_gather_single, leave, reduce_scatter_single
 
-BRIEF = timedelta(seconds=0.2)
+SHORT_TIMEOUT = timedelta(seconds=0.2)
 
 
 def call_badly():
@@ -67,12 +67,12 @@ def test_a_bad_call_raises_by_name_and_leaves_the_group_usable(world):
 
 
 DISAGREEMENTS = {
-    "size": lambda t, odd: dist.all_reduce(t[odd:]),
-    "dtype": lambda t, odd: dist.broadcast(t.view(torch.int32) if odd else t, 0),
-    "op": lambda t, odd: dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
-    "root": lambda t, odd: dist.broadcast(t, odd),
-    "call": lambda t, odd: dist.barrier() if odd else dist.all_reduce(t),
-    "part": lambda t, odd: dist.all_gather([t[odd:].clone() for _ in range(3)], t[odd:]),
+    "size": lambda t, differs: dist.all_reduce(t[differs:]),
+    "dtype": lambda t, differs: dist.broadcast(t.view(torch.int32) if differs else t, 0),
+    "op": lambda t, differs: dist.all_reduce(t, dist.ReduceOp.MAX if differs else dist.ReduceOp.SUM),
+    "root": lambda t, differs: dist.broadcast(t, differs),
+    "call": lambda t, differs: dist.barrier() if differs else dist.all_reduce(t),
+    "part": lambda t, differs: dist.all_gather([t[differs:].clone() for _ in range(3)], t[differs:]),
 }
 
 
@@ -104,8 +104,8 @@ def test_a_receive_of_another_size_fails_both_sides(world):
     world.form(2).run(send_too_much)
 
 
-def reduce_briefly(device):
-    dist.group.WORLD.set_timeout(BRIEF)
+def reduce_with_a_short_timeout(device):
+    dist.group.WORLD.set_timeout(SHORT_TIMEOUT)
     dist.all_reduce(torch.ones(LARGE, device=device))
 
 
@@ -114,9 +114,9 @@ def test_a_silent_rank_is_named_at_the_timeout(world, device, frozen):
     silent = world.form(3, device).processes[1]
     if frozen:
         silent.freeze()
-    errors = world.attempt(reduce_briefly, device, ranks=[0, 2])
+    errors = world.attempt(reduce_with_a_short_timeout, device, ranks=[0, 2])
     silent.thaw()
-    errors += world.attempt(reduce_briefly, device, ranks=[1])
+    errors += world.attempt(reduce_with_a_short_timeout, device, ranks=[1])
     for error in errors:
         assert isinstance(error, RankTimeout)
     for error in errors[:2]:
@@ -125,7 +125,7 @@ def test_a_silent_rank_is_named_at_the_timeout(world, device, frozen):
 
 
 def join_alone():
-    ProcessGroup(dist.HashStore(), 0, 3, BRIEF)
+    ProcessGroup(dist.HashStore(), 0, 3, SHORT_TIMEOUT)
 
 
 def test_ranks_that_never_join_are_named(world):
@@ -133,7 +133,7 @@ def test_ranks_that_never_join_are_named(world):
         world.form(1).run(join_alone)
 
 
-def join_another_release(version):
+def join_a_rank_of_another_version(version):
     with crossdock.Endpoint() as other:
         ticket = bytearray(other.export({})[:-8])
         struct.pack_into("<I", ticket, 4, version)
@@ -148,7 +148,7 @@ def test_a_rank_of_another_wire_version_is_refused_at_once(world):
         with pytest.raises(
             Mismatch, match=f"rank 1 does not run the same release.* {version},.* {WIRE_VERSION}"
         ):
-            world.run(join_another_release, version)
+            world.run(join_a_rank_of_another_version, version)
 
 
 def sum_ones():
@@ -157,13 +157,13 @@ def sum_ones():
     return tensor.unique().tolist()
 
 
-def make_endpoints_impatient():
+def shorten_the_endpoint_timeout():
     leave()
     os.environ["CROSSDOCK_TIMEOUT"] = "0.05"
 
 
 def test_a_rank_that_is_late_or_frozen_for_a_while_is_waited_for(world):
-    world.form(2).run(make_endpoints_impatient)
+    world.form(2).run(shorten_the_endpoint_timeout)
     first, second = world.form(2).processes
     with second.frozen():
         first.send(sum_ones)
@@ -173,15 +173,15 @@ def test_a_rank_that_is_late_or_frozen_for_a_while_is_waited_for(world):
     assert second.run(sum_ones) == first.receive() == [2]
 
 
-def give_up(function, device):
+def time_out(function, device):
     tensor = torch.zeros(LARGE, device=device)
     with pytest.raises(RankTimeout, match="waiting for rank 1"):
-        function(tensor, 1).wait(BRIEF)
+        function(tensor, 1).wait(SHORT_TIMEOUT)
     assert eventually(lambda: dist.group.WORLD.stats()["tickets"] == 0)
     return tensor.fill_(7)
 
 
-def come_late(function, device):
+def call_too_late(function, device):
     tensor = torch.ones(LARGE, device=device)
     with pytest.raises(RankTimeout, match="rank 0 gave up"):
         function(tensor, 0)
@@ -191,8 +191,8 @@ def come_late(function, device):
 @pytest.mark.parametrize(("early", "late"), [(dist.isend, dist.recv), (dist.irecv, dist.send)])
 def test_nothing_moves_after_a_timeout(world, device, early, late):
     first, second = world.form(2, device).processes
-    tensor = first.run(give_up, early, device)
-    second.run(come_late, late, device)
+    tensor = first.run(time_out, early, device)
+    second.run(call_too_late, late, device)
     assert tensor.unique().tolist() == [7]
 
 
@@ -227,17 +227,19 @@ def test_a_rank_that_has_left_fails_only_what_needs_it(world):
 
 RECEIVE = "send/recv(256 x uint8, tag 0)"
 MALFORMED = [
-    ("the wrong length", Message(DATA, 0, 0, 256, 0, RECEIVE, b"x").pack()),
-    ("the wrong length", Message(DATA, 0, 0, 256, 0, RECEIVE, b"x" * 257).pack()),
-    ("a short header", Message(DATA, 0).pack()[:-1]),
-    ("an unknown sender", Message(DATA, 1).pack()),
-    ("an unknown serial", Message(ACK, 0, 99).pack()),
-    ("an unknown kind", Message(LEAVE, 0, 99).pack()),
-    ("an unknown kind", Message(99, 0).pack()),
+    ("sends 1 bytes where rank 0 expects 256", pack(Eager(0, 0, RECEIVE, b"x"))),
+    ("sends 257 bytes where rank 0 expects 256", pack(Eager(0, 0, RECEIVE, b"x" * 257))),
+    ("not plain msgpack", pack(Eager(0, 0, RECEIVE, b"x" * 256))[:-1]),
+    ("not plain msgpack", pack(Eager(0, 0, RECEIVE, b"x" * 256)) + b"x"),
+    ("an unknown sender", pack(Eager(1, 0, RECEIVE, b"x" * 256))),
+    (r"malformed: .*sender", pack(Eager(-1, 0, RECEIVE, b"x" * 256))),
+    ("an unknown serial", pack(Ack(0, 99))),
+    (r"malformed: .*error", pack(Leave(0, 99, ""))),
+    (r"malformed: .*kind", pack(Ack(0, 0)).replace(b"\xa3ack", b"\xa3nak")),
 ]
 
 
-def hear_nonsense():
+def receive_malformed_messages():
     for text, payload in MALFORMED:
         group, tensor = dist.new_group(), torch.zeros(256, dtype=torch.uint8)
         group._membership.endpoint.notify(group._membership.peers[0], payload).wait()
@@ -247,4 +249,4 @@ def hear_nonsense():
 
 
 def test_a_malformed_message_fails_the_group_and_lands_nowhere(world):
-    world.form(1).run(hear_nonsense)
+    world.form(1).run(receive_malformed_messages)

@@ -1,4 +1,4 @@
-"""Ending, in good order and otherwise. These use up their processes."""
+"""Destroying a group, and losing a rank. These tests end the processes that they use."""
 
 import gc
 import logging
@@ -28,7 +28,7 @@ def use_groups():
     gc.collect()
 
 
-def held():
+def threads_and_descriptors():
     threads = [thread.name for thread in threading.enumerate()]
     threads += [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
     return [name for name in threads if name.startswith("crossdock")], len(os.listdir("/proc/self/fd"))
@@ -36,14 +36,16 @@ def held():
 
 def test_destroying_the_groups_leaves_no_thread_or_descriptor(world):
     world.form(2).run(use_groups)
-    assert eventually(lambda: not any(threads for threads, _ in world.run(held)))
-    before = world.run(held)
+    assert eventually(lambda: not any(threads for threads, _ in world.run(threads_and_descriptors)))
+    before = world.run(threads_and_descriptors)
     world.form(2).run(use_groups)
-    assert eventually(lambda: all(now <= then for now, then in zip(world.run(held), before, strict=True)))
+    assert eventually(
+        lambda: all(now <= then for now, then in zip(world.run(threads_and_descriptors), before, strict=True))
+    )
 
 
 def prepare():
-    """A group for each way of waiting, since the first failure ends one."""
+    """Makes a group for each way of waiting, because a group's first failure ends that group."""
     groups = [dist.new_group([1, 2]) for _ in range(4)]
     if dist.get_rank() == 0:
         return None

@@ -1,4 +1,4 @@
-"""A call follows the work on its caller's stream, and what comes after its wait follows the call."""
+"""A call runs after the work on its caller's stream, and work that follows its wait runs after the call."""
 
 from datetime import timedelta
 
@@ -11,7 +11,7 @@ from distributed.rank import LARGE, SMALL, all_gather_single
 
 pytestmark = pytest.mark.gpu
 
-CYCLES = 100_000_000  # about 50 ms
+CYCLES = 100_000_000  # A GPU sleeps for about 50 ms.
 
 
 def late(tensor, value):
@@ -65,7 +65,7 @@ def test_results_are_valid_on_whichever_stream_waits(world):
 
 def behind_a_stuck_stream():
     tensor = torch.ones(SMALL, device="cuda")
-    dist.all_reduce(tensor)  # a first call may wait for the device, as kernels are loaded
+    dist.all_reduce(tensor)  # A first call may wait for the GPU while kernels are loaded.
     torch.cuda._sleep(30 * CYCLES)
     unstuck = torch.cuda.current_stream().record_event()
     with pytest.raises(RankTimeout, match="this rank's own work"):
@@ -104,7 +104,7 @@ def ask_a_callback_for_its_device():
 
 
 def test_a_callback_runs_on_its_tensors_device(world):
-    """It can fail only where there are two GPUs."""
+    """This test can fail only on a machine with two GPUs."""
     world.form(1, "cuda").run(ask_a_callback_for_its_device)
 
 

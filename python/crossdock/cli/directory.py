@@ -43,7 +43,7 @@ def directory(
         return
 
     _allow_many_connections()
-    key_file = service.make_own_key() if key_file is None else key_file.expanduser()
+    key_file = service.make_default_key_file() if key_file is None else key_file.expanduser()
     key = service.read_key(key_file)
     logging.getLogger("crossdock.directory").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""Where a directory is."""
+"""The host and port of a directory server."""
 
 import ipaddress
 import socket
@@ -27,7 +27,10 @@ class Address:
         return ipaddress.ip_address(self.resolve().host).is_loopback
 
     def resolve(self) -> "Address":
-        """Gives the host as a number. Both sides prefer IPv4, so they agree on a name that has both kinds."""
+        """Returns the address with a numeric host.
+
+        The server and its clients all prefer IPv4, so they agree on a name that has both kinds of address.
+        """
         try:
             found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
         except OSError as error:

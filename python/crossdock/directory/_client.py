@@ -1,4 +1,4 @@
-"""The calls that a worker makes."""
+"""The directory's client: the calls that a worker makes."""
 
 import math
 import time
@@ -7,18 +7,25 @@ import crossdock
 from crossdock._runtime.arguments import as_seconds
 from crossdock.directory._connection import Connection
 from crossdock.directory._listing import Listing
-from crossdock.directory._messages import MAX_ENTRIES, MAX_MANIFEST, Entry, check_name
+from crossdock.directory._messages import (
+    MAX_ENTRIES,
+    MAX_MANIFEST_BYTES,
+    Entry,
+    check_name_or_role,
+    checked_entry,
+)
 from crossdock.directory._registrar import Registrar
 from crossdock.directory._watch import Watch
 
-FIRST_ANSWER_SECONDS = 1.0  # lets a `find` with little or no timeout take one look
+# Even a `find` with little or no timeout waits this long for the server's first reply.
+FIRST_REPLY_SECONDS = 1.0
 
 
 class Client:
-    """Talks to the directory at "host:port". It is safe from any thread.
+    """A client of the directory server at "host:port". Any thread may use it.
 
-    A call raises `crossdock.Timeout` if the server, which may start later, is silent for `timeout` seconds.
-    With no `key`, it uses the user's key file.
+    The server may start later than the client. A call raises `crossdock.Timeout` if the server does not reply
+    within `timeout` seconds. With no `key`, the client uses the user's key file.
     """
 
     def __init__(self, address: str, *, key: str | None = None, timeout: float = 10.0) -> None:
@@ -31,19 +38,21 @@ class Client:
     def register(self, name: str, *, role: str, manifest: bytes = b"") -> None:
         """Lists a worker until `unregister` or `close`. Registering the name again replaces the entry.
 
-        If another client has the name, this waits until that one drops out, or raises `crossdock.Error`
-        when it proves to be alive.
+        If another client has the name, this call waits until that entry expires. It raises `crossdock.Error`
+        if the other client sends a heartbeat instead.
         """
         if not isinstance(manifest, bytes | bytearray | memoryview):
             raise TypeError(f"the manifest must be bytes, not {type(manifest).__name__}")
-        entry = Entry(check_name("name", name), check_name("role", role), bytes(manifest))
-        if len(entry.manifest) > MAX_MANIFEST:
-            raise ValueError(f"the manifest is {len(entry.manifest):,} bytes; the limit is {MAX_MANIFEST:,}")
+        entry = checked_entry(name, role, bytes(manifest))
+        if len(entry.manifest) > MAX_MANIFEST_BYTES:
+            raise ValueError(
+                f"the manifest is {len(entry.manifest):,} bytes; the limit is {MAX_MANIFEST_BYTES:,}"
+            )
         self._connection.require_open()
         self._registrar.register(entry)
 
     def unregister(self, name: str) -> None:
-        """Does nothing unless this client registered the name. It doesn't fail if the server is away."""
+        """Removes an entry that this client registered. An unreachable server is no error."""
         self._connection.require_open()
         self._registrar.unregister(name)
 
@@ -55,35 +64,36 @@ class Client:
         count: int = 1,
         timeout: float | None = 10.0,
     ) -> list[Entry]:
-        """Waits until at least `count` entries match, and returns all that do, sorted by name.
+        """Waits until at least `count` entries match, and returns every match, sorted by name.
 
-        Raises `crossdock.Timeout` after `timeout` seconds, whatever the client's is. None waits for ever.
+        Raises `crossdock.Timeout` after `timeout` seconds, whatever the client's own timeout is. With
+        `timeout=None`, waits for ever.
         """
-        most = MAX_ENTRIES if name is None else 1
-        if not 0 <= count <= most:
-            raise ValueError(f"the count must be 0 to {most:,}, not {count}")
+        max_count = MAX_ENTRIES if name is None else 1
+        if not 0 <= count <= max_count:
+            raise ValueError(f"the count must be 0 to {max_count:,}, not {count}")
         seconds = math.inf if timeout is None else as_seconds(timeout, "the timeout")
         listing, began = self._listing(role, name), time.monotonic()
-        found = listing.refresh(began + max(seconds, FIRST_ANSWER_SECONDS))
-        heard = time.monotonic()
+        found = listing.refresh(began + max(seconds, FIRST_REPLY_SECONDS))
+        replied_at = time.monotonic()
         while len(found) < count:
             try:
                 found = listing.refresh(began + seconds)
-                heard = time.monotonic()
-            except crossdock.Timeout as silence:
+                replied_at = time.monotonic()
+            except crossdock.Timeout as error:
                 wanted = (f" named {name!r}" if name else "") + (f" with role {role!r}" if role else "")
                 message = f"found {len(found)} of {count} workers{wanted} in {seconds:g} s"
-                if time.monotonic() > heard + 2 * self._connection.beat:
-                    message += f", and then {silence}"
+                if time.monotonic() > replied_at + 2 * self._connection.heartbeat_interval:
+                    message += f", and then {error}"
                 raise crossdock.Timeout(message) from None
         return [found[each] for each in sorted(found)]
 
     def watch(self, *, role: str | None = None, name: str | None = None) -> Watch:
-        """Follows joins and departures until it or the client is closed. Those present count as joins."""
+        """Returns a `Watch` of joins and departures. The workers that are present now count as joins."""
         return Watch(self._connection, self._listing(role, name), self._timeout)
 
     def close(self) -> None:
-        """Unregisters every name, and ends other threads' calls. In a forked child it does nothing."""
+        """Unregisters every name, and ends other threads' calls. Does nothing in a forked child."""
         if self._connection.inherited:
             return
         try:
@@ -100,6 +110,6 @@ class Client:
     def _listing(self, role: str | None, name: str | None) -> Listing:
         return Listing(
             self._connection,
-            "" if role is None else check_name("role", role),
-            "" if name is None else check_name("name", name),
+            "" if role is None else check_name_or_role("role", role),
+            "" if name is None else check_name_or_role("name", name),
         )

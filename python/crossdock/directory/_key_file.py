@@ -1,4 +1,4 @@
-"""Key files, and the user's own, which both sides use unless they are given a key."""
+"""Keys and key files. The server and its clients use the user's default key file unless given a key."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import crossdock
 
 DEFAULT_PATH = "~/.crossdock/directory.key"
-_MOST_BYTES = 4096
+_MAX_FILE_BYTES = 4096
 
 
 def new_key() -> str:
@@ -19,11 +19,12 @@ def new_key() -> str:
     return secrets.token_hex(32)
 
 
-def secret_of(key: str, what: str = "the key") -> bytes:
+def parse_key(key: str, what: str = "the key") -> bytes:
+    """Returns the 32 bytes of a key. `what` names the key in errors, which never quote it."""
     if not isinstance(key, str):
         raise TypeError(f"{what} must be a str, not {type(key).__name__}")
     with suppress(ValueError):
-        # `read_text` leaves a file's byte order mark in place.
+        # A caller may pass a file's `read_text()`, which keeps the byte order mark.
         if len(secret := bytes.fromhex(key.removeprefix("\ufeff").strip())) == 32:
             return secret
     raise ValueError(f"{what} must be 64 hex digits, from new_key() or `crossdock directory --new-key FILE`")
@@ -31,24 +32,24 @@ def secret_of(key: str, what: str = "the key") -> bytes:
 
 def read_key(path: Path) -> str:
     with path.open("rb") as file:
-        data = file.read(_MOST_BYTES)
+        data = file.read(_MAX_FILE_BYTES)
     text = data.decode(json.detect_encoding(data), errors="replace")
-    return secret_of(text, f"the key in {str(path)!r}").hex()
+    return parse_key(text, f"the key in {str(path)!r}").hex()
 
 
-def find_own_key() -> Path | None:
-    """The user's key file, if there is one. Raises PermissionError if other users could know the key."""
-    for path in _own_paths():
+def find_default_key_file() -> Path | None:
+    """Returns the user's key file, if there is one. Raises PermissionError if other users can access it."""
+    for path in _default_paths():
         if os.path.exists(path) and path.stat().st_uid == os.geteuid():
             return _require_private(path)
     return None
 
 
-def make_own_key() -> Path:
-    """The user's key file, which is made if there is none. Processes that race all get the same key."""
-    if found := find_own_key():
+def make_default_key_file() -> Path:
+    """Returns the user's key file, and makes one if there is none. Racing processes get the same key."""
+    if found := find_default_key_file():
         return found
-    for path in _own_paths():
+    for path in _default_paths():
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
@@ -63,8 +64,8 @@ def make_own_key() -> Path:
     )
 
 
-def _own_paths() -> Iterator[Path]:
-    """A home is passed over if it is another user's, as under `sudo -E` and in some containers."""
+def _default_paths() -> Iterator[Path]:
+    """Skips a home directory that belongs to another user, as under `sudo -E` and in some containers."""
     user = os.geteuid()
     with suppress(OSError, RuntimeError):
         if Path.home().stat().st_uid == user:

@@ -1,4 +1,4 @@
-"""Guards against what libzmq does in a process that has run out of descriptors or threads."""
+"""Keeps libzmq from aborting or spinning in a process that has run out of descriptors or threads."""
 
 import errno
 import logging
@@ -11,13 +11,13 @@ from contextlib import ExitStack, suppress
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-# A context takes five, and the rest are for its sockets and for what other threads open meanwhile.
+# A context takes five descriptors. The rest are for its sockets, and for what other threads open meanwhile.
 _SPARE_DESCRIPTORS = 16
 _CONTEXT_THREADS = 2
 _THREAD_EXIT_SECONDS = 1.0
 
-# libzmq wakes the writer of a full pipe, which holds about 1,000 events, once half have been read.
-_EVENTS_PER_TURN = 501
+# A monitor's pipe holds about 1,000 events. libzmq wakes its blocked writer once half have been read.
+_EVENTS_PER_READ = 501
 _WARNING_SECONDS = 60.0
 
 log = logging.getLogger("crossdock.directory")
@@ -33,6 +33,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 def require_descriptors(count: int = _SPARE_DESCRIPTORS) -> None:
+    """Raises OSError unless this process can open `count` more descriptors."""
     try:
         with ExitStack() as probes:
             for _ in range(count):
@@ -62,21 +63,21 @@ def _require_threads() -> None:
 
 
 def start_context() -> "zmq.Context[zmq.Socket[bytes]]":
-    """Raises OSError where libzmq would abort the process: it can't start without descriptors and threads."""
+    """Returns a running context. Raises OSError where libzmq would abort for lack of resources."""
     with _starting:
         _require_threads()
         require_descriptors()
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        context.socket(zmq.DEALER).close()  # the first socket starts it
+        context.socket(zmq.DEALER).close()  # A context starts its threads with its first socket.
     return context
 
 
 class AcceptThrottle:
-    """Keeps libzmq from spinning on a connection that it has no descriptor for.
+    """Keeps libzmq from spinning on an incoming connection for which there is no descriptor.
 
-    libzmq tries `accept` again at once, and reports each failure to a monitor. Its thread sleeps while the
-    monitor's pipe is full, so reading the pipe only now and then slows the tries. Each reading also gives
-    the thread a turn at the connections that it has.
+    libzmq retries `accept` at once, and reports each failure to a monitor socket. libzmq's thread sleeps
+    while the monitor's pipe is full, so reading the pipe only at intervals slows the retries. After each
+    read, that thread also serves its existing connections.
     """
 
     def __init__(self, listener: "zmq.Socket[bytes]", pause: float) -> None:
@@ -92,10 +93,10 @@ class AcceptThrottle:
         return max(self._resume - time.monotonic(), 0)
 
     def read(self) -> None:
-        """Call it when `failures` is readable."""
+        """Lets libzmq's thread run again. Call this when `failures` is readable."""
         cause = parse_monitor_message(self.failures.recv_multipart())["value"]
         with suppress(zmq.Again):
-            for _ in range(2 * (_EVENTS_PER_TURN - 1)):  # an event has two frames
+            for _ in range(2 * (_EVENTS_PER_READ - 1)):  # Each event has two frames.
                 self.failures.recv(zmq.NOBLOCK)
         now = time.monotonic()
         self._resume = now + self._pause

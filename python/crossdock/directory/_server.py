@@ -1,4 +1,4 @@
-"""The server's sockets and thread."""
+"""The directory server's sockets and thread. `Service` decides what to reply."""
 
 import ipaddress
 import math
@@ -10,35 +10,35 @@ from contextlib import ExitStack, suppress
 import zmq
 
 from crossdock._runtime.arguments import as_seconds
-from crossdock.directory import _key_file, _libzmq, _messages
+from crossdock._runtime.fork import ForkGuard
+from crossdock.directory import _key_file, _libzmq
 from crossdock.directory._address import Address
 from crossdock.directory._curve import CurveKeys
+from crossdock.directory._messages import HEARTBEATS_PER_TIMEOUT, MAX_REQUEST_BYTES, MAX_TIMEOUT, MIN_TIMEOUT
 from crossdock.directory._service import Service
 
-QUEUED_MESSAGES = 16  # for each connection, each way
-BATCH = 256  # requests between two looks at the clock
-THROTTLE_SECONDS = 0.25  # between ZeroMQ's turns, while it can't accept a connection
+QUEUED_MESSAGES = 16  # The limit applies to each connection, in each direction.
+REQUESTS_PER_TICK = 256
+THROTTLE_SECONDS = 0.25  # libzmq's thread sleeps this long at a time while it can't accept a connection.
 
 
 class Server:
-    """Serves a directory from a thread of this process. It keeps nothing on disk.
+    """Serves a directory from a thread of this process, and keeps nothing on disk.
 
-    `listen` is "host", for a free port, or "host:port". With no `key`, it uses the user's key file.
-    A worker drops out after `timeout` seconds without a heartbeat.
+    `listen` is "host:port", or "host" for a free port. With no `key`, the server uses the user's key file. A
+    worker's entry expires after `timeout` seconds without a heartbeat.
     """
 
     def __init__(self, listen: str = "127.0.0.1", *, key: str | None = None, timeout: float = 10.0) -> None:
         timeout = as_seconds(timeout, "the timeout")
-        if not _messages.MIN_TIMEOUT <= timeout <= _messages.MAX_TIMEOUT:
-            raise ValueError(
-                f"the timeout must be {_messages.MIN_TIMEOUT:g} to {_messages.MAX_TIMEOUT:g} seconds, "
-                f"not {timeout}"
-            )
+        if not MIN_TIMEOUT <= timeout <= MAX_TIMEOUT:
+            raise ValueError(f"the timeout must be {MIN_TIMEOUT:g} to {MAX_TIMEOUT:g} seconds, not {timeout}")
         address = Address.parse(listen, 0)
-        _libzmq.require_descriptors()  # first, since a key file that can't be opened would hide the cause
-        self._keys = CurveKeys(_key_file.read_key(_key_file.make_own_key()) if key is None else key)
-        self._pause = min(THROTTLE_SECONDS, timeout / _messages.BEATS_PER_TIMEOUT / 2)
-        self._pid = os.getpid()
+        # Check this first, because an error from opening the key file would hide the cause.
+        _libzmq.require_descriptors()
+        self._keys = CurveKeys(_key_file.read_key(_key_file.make_default_key_file()) if key is None else key)
+        self._pause = min(THROTTLE_SECONDS, timeout / HEARTBEATS_PER_TIMEOUT / 2)
+        self._fork_guard = ForkGuard()
         self._service = Service(timeout, self._send)
         with ExitStack() as resources:
             self._listen(address.resolve(), resources)
@@ -50,12 +50,12 @@ class Server:
 
     @property
     def address(self) -> str:
-        """The "host:port" for clients. A server on every interface gives its host's name."""
+        """The "host:port" for clients. A server that listens on every interface gives its host's name."""
         return self._address
 
     def close(self) -> None:
-        """Returns once the port is free. In a forked child it does nothing."""
-        if os.getpid() != self._pid:
+        """Stops serving, and returns once the port is free. Does nothing in a forked child."""
+        if self._fork_guard.in_child:
             return
         with self._closing:
             if not self._stop.closed:
@@ -80,7 +80,7 @@ class Server:
                 error.errno, f"cannot listen on {address}: {os.strerror(error.errno or 0)}"
             ) from None
         resources.enter_context(listener).setblocking(False)
-        # Closing alone would leave the port taken for as long as a forked child lives.
+        # Closing the socket would not free the port while a forked child lives, but a shutdown does.
         resources.callback(listener.shutdown, socket.SHUT_RDWR)
         bound = Address(address.host, listener.getsockname()[1])
         everywhere = ipaddress.ip_address(bound.host).is_unspecified
@@ -89,18 +89,18 @@ class Server:
         context = _libzmq.start_context()
         resources.callback(context.destroy, linger=0)
         self._router = context.socket(zmq.ROUTER)
-        self._router.maxmsgsize = _messages.MAX_REQUEST
+        self._router.maxmsgsize = MAX_REQUEST_BYTES
         self._router.sndhwm = self._router.rcvhwm = QUEUED_MESSAGES
-        self._router.tcp_keepalive = 1  # frees the connections of hosts that vanish
+        self._router.tcp_keepalive = 1  # Keepalives free the connections of hosts that vanish.
         self._router.ipv6 = bound.is_ipv6
-        self._gate = self._keys.secure_server(self._router)
+        self._zap = self._keys.secure_server(self._router)
         self._throttle = _libzmq.AcceptThrottle(self._router, self._pause)
         self._router.use_fd = os.dup(listener.fileno())
         self._router.bind(f"tcp://{bound}")
 
     def _serve(self) -> None:
         poller = zmq.Poller()
-        for source in (self._stop.fileno(), self._router, self._gate):
+        for source in (self._stop.fileno(), self._router, self._zap):
             poller.register(source, zmq.POLLIN)
         while True:
             pause = self._throttle.pause_left()
@@ -108,19 +108,21 @@ class Server:
             ready = dict(poller.poll(math.ceil(1000 * min(self._service.tick(), pause or math.inf))))
             if self._stop.fileno() in ready:
                 return
-            self._service.tick()  # so that what follows is stamped with the time it came
+            # Update the clock, so that the requests below get the time at which they arrived.
+            self._service.tick()
             if self._throttle.failures in ready:
                 self._throttle.read()
-            if self._gate in ready:
-                self._keys.judge(self._gate)
+            if self._zap in ready:
+                self._keys.authenticate(self._zap)
             with suppress(zmq.Again):
-                for _ in range(BATCH):
-                    peer, *frames = self._router.recv_multipart(zmq.NOBLOCK)
+                for _ in range(REQUESTS_PER_TICK):
+                    routing_id, *frames = self._router.recv_multipart(zmq.NOBLOCK)
                     if len(frames) == 1:
-                        self._service.handle(peer, frames[0])
+                        self._service.handle(routing_id, frames[0])
 
-    def _send(self, peer: bytes, data: bytes) -> None:
-        """Never blocks: a ROUTER drops what a slow or departed peer can't take."""
-        # A send alone may go by a stale count of what is queued, and drop a reply to a peer that is quick.
+    def _send(self, routing_id: bytes, data: bytes) -> None:
+        """Never blocks, because a ROUTER socket drops what a slow or departed client can't take."""
+        # Reading EVENTS refreshes ZeroMQ's count of queued messages. With a stale count, the send could drop
+        # a reply to a client that keeps up.
         self._router.getsockopt(zmq.EVENTS)
-        self._router.send_multipart([peer, data])
+        self._router.send_multipart([routing_id, data])

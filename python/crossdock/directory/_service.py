@@ -1,139 +1,149 @@
-"""The server's side of the protocol, apart from its sockets."""
+"""The server's side of the protocol. It has no socket or thread, so a fuzzer can call it directly."""
 
 import logging
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import crossdock
-from crossdock._messages import Fields, pack, unpack
 from crossdock._native import WIRE_VERSION
-from crossdock.directory import _messages
+from crossdock._runtime.arguments import MAX_NAME_BYTES
+from crossdock._runtime.messages import encode
+from crossdock.directory._messages import (
+    HEARTBEATS_PER_TIMEOUT,
+    MAX_REASON_CHARACTERS,
+    MAX_REPLY_BYTES,
+    REQUEST,
+    REQUEST_ENVELOPE,
+    Full,
+    HeartbeatReply,
+    HeartbeatRequest,
+    ListedEntry,
+    ListReply,
+    ListRequest,
+    Refused,
+    RegisterReply,
+    RegisterRequest,
+    Reply,
+    Request,
+    UnregisterRequest,
+    checked_entry,
+)
 from crossdock.directory._table import Row, Table
 
-MAX_WAITING = 16384
-# Leaves room in a reply for one more entry of the largest size, and for every serial.
-PAGE_BYTES = _messages.MAX_REPLY // 2
+MAX_LONG_POLLS = 16384
+# A page stops at this size, which leaves room in the reply for one more entry and for every serial number.
+PAGE_BYTES = MAX_REPLY_BYTES // 2
 
 log = logging.getLogger("crossdock.directory")
 
 
-@dataclass(frozen=True)
-class Question:
-    """A `list` request, which says what its sender already has."""
+class _LongPoll(NamedTuple):
+    """A `ListRequest` whose reply waits for a change."""
 
-    id: int
-    role: str
-    name: str
-    newest: int
-    count: int
-    asked: float
+    request: ListRequest
+    received_at: float
 
-    def has_news(self, rows: dict[str, Row]) -> bool:
-        return len(rows) != self.count or (bool(rows) and next(reversed(rows.values())).serial > self.newest)
+
+def _has_changed(request: ListRequest, rows: dict[str, Row]) -> bool:
+    """Serial numbers only rise, so any change shows in the count or in the last serial number."""
+    return len(rows) != request.count or (
+        bool(rows) and next(reversed(rows.values())).serial > request.newest_serial
+    )
 
 
 class Service:
+    """Answers requests through `send`, which takes ZeroMQ's routing id of a connection and a reply."""
+
     def __init__(self, timeout: float, send: Callable[[bytes, bytes], None]) -> None:
         self._timeout = timeout
-        self._beat = timeout / _messages.BEATS_PER_TIMEOUT
+        self._heartbeat_interval = timeout / HEARTBEATS_PER_TIMEOUT
         self._send = send
-        self._run = 1 + secrets.randbits(61)
+        self._server_id = 1 + secrets.randbits(61)
         self._table = Table()
-        self._waiting: dict[bytes, Question] = {}
-        self._announced = self._table.revision
+        self._long_polls: dict[bytes, _LongPoll] = {}  # Each connection has at most one.
+        self._announced_revision = self._table.revision
         self._uptime = self._next_sweep = 0.0
         self._last_tick = time.monotonic()
 
     def tick(self) -> float:
-        """Expires entries, and answers those who wait. Returns the seconds until it must be called again."""
-        # A stall counts as one beat at most: nobody could be heard during it.
+        """Expires entries, and answers long polls. Returns the seconds until it must be called again."""
+        # A stalled server receives no heartbeats, so a stall counts as one heartbeat interval at most.
         now = time.monotonic()
-        self._uptime += min(now - self._last_tick, self._beat)
+        self._uptime += min(now - self._last_tick, self._heartbeat_interval)
         self._last_tick = now
 
         if sweep := self._uptime >= self._next_sweep:
-            self._next_sweep = self._uptime + self._beat / 2
+            self._next_sweep = self._uptime + self._heartbeat_interval / 2
             self._table.expire(self._uptime - self._timeout)
-        if sweep or self._announced != self._table.revision:
-            self._announced = self._table.revision
-            for peer, question in list(self._waiting.items()):
-                rows = self._table.select(question.role, question.name)
-                if question.has_news(rows) or self._uptime >= question.asked + self._beat:
-                    del self._waiting[peer]
-                    self._reply(peer, question.id, _page(rows, question.newest))
+        if sweep or self._announced_revision != self._table.revision:
+            self._announced_revision = self._table.revision
+            for routing_id, (request, received_at) in list(self._long_polls.items()):
+                rows = self._table.select(request.role, request.name)
+                if _has_changed(request, rows) or self._uptime >= received_at + self._heartbeat_interval:
+                    del self._long_polls[routing_id]
+                    self._send(routing_id, encode(self._page(request.id, rows, request.newest_serial)))
         return self._next_sweep - self._uptime
 
-    def handle(self, peer: bytes, data: bytes) -> None:
+    def handle(self, routing_id: bytes, data: bytes) -> None:
         request_id = 0
         try:
-            request = unpack(data, "the request", _messages.MAX_REQUEST)
-            request_id = request.integer("id")
-            if (version := request.integer("version")) != WIRE_VERSION:
-                raise ValueError(f"it speaks version {WIRE_VERSION} of the protocol, not {version}")
-            answer = self._answer(peer, request_id, request)
+            envelope = REQUEST_ENVELOPE.decode(data)
+            request_id = envelope.id
+            if envelope.version != WIRE_VERSION:
+                raise ValueError(f"it speaks version {WIRE_VERSION} of the protocol, not {envelope.version}")
+            reply = self._execute(routing_id, REQUEST.decode(data))
         except (ValueError, crossdock.LimitExceeded) as error:
             log.debug("refused a request: %s", error)
-            status = "full" if isinstance(error, crossdock.LimitExceeded) else "refused"
-            answer = {"status": status, "reason": str(error)}
-        if answer is not None:
-            self._reply(peer, request_id, answer)
+            refusal = Full if isinstance(error, crossdock.LimitExceeded) else Refused
+            reply = refusal(*self._common_fields(request_id), str(error)[:MAX_REASON_CHARACTERS])
+        if reply is not None:
+            self._send(routing_id, encode(reply))
 
-    def _answer(self, peer: bytes, request_id: int, request: Fields) -> dict[str, Any] | None:
-        if (op := request.text("op", 32)) not in _messages.REQUEST_FIELDS:
-            raise ValueError(f"there is no operation {op!r}")
-        request.only(*_messages.REQUEST_HEADER, *_messages.REQUEST_FIELDS[op])
-        match op:
-            case "register":
-                owner, entry = _owner(request), _messages.read_entry(request)
-                row = self._table.register(entry, owner, request.integer("number"), self._uptime)
-                return {"taken": row.owner != owner, "heard": row.heard}
-            case "heartbeat":
-                owner, numbers = _owner(request), request.integers("numbers", _messages.MAX_ENTRIES)
-                return {"unknown": [n for n in numbers if not self._table.renew(owner, n, self._uptime)]}
-            case "unregister":
-                owner = _owner(request)
-                for number in request.integers("numbers", _messages.MAX_ENTRIES):
-                    self._table.unregister(owner, number)
-                return {}
-            case _:
-                return self._list(peer, request_id, request)
+    def _execute(self, routing_id: bytes, request: Request) -> Reply | None:
+        """Returns the reply, or None if `tick` will send it later."""
+        common = self._common_fields(request.id)
+        match request:
+            case RegisterRequest(client_id=client_id):
+                entry = checked_entry(request.name, request.role, request.manifest)
+                row = self._table.register(entry, client_id, request.registration_id, self._uptime)
+                return RegisterReply(*common, row.client_id != client_id, row.last_heartbeat)
+            case HeartbeatRequest(client_id=client_id, registration_ids=ids):
+                unknown = [each for each in ids if not self._table.renew(client_id, each, self._uptime)]
+                return HeartbeatReply(*common, unknown)
+            case UnregisterRequest(client_id=client_id, registration_ids=ids):
+                for each in ids:
+                    self._table.unregister(client_id, each)
+                return Reply(*common)
+            case ListRequest():
+                return self._list(routing_id, request)
 
-    def _list(self, peer: bytes, request_id: int, request: Fields) -> dict[str, Any] | None:
-        role, name = request.text("role", _messages.MAX_NAME), request.text("name", _messages.MAX_NAME)
-        newest, count = request.integer("newest"), request.integer("count")
-        rows = self._table.select(role, name)
-        if request.integer("run") != self._run:
-            return _page(rows, 0)
-        question = Question(request_id, role, name, newest, count, self._uptime)
-        if question.has_news(rows):
-            return _page(rows, newest)
-        if earlier := self._waiting.get(peer):
-            if earlier.id == request_id:
+    def _list(self, routing_id: bytes, request: ListRequest) -> ListReply | None:
+        rows = self._table.select(request.role, request.name)
+        if request.server_id != self._server_id:
+            return self._page(request.id, rows, 0)
+        if _has_changed(request, rows):
+            return self._page(request.id, rows, request.newest_serial)
+        if earlier := self._long_polls.get(routing_id):
+            if earlier.request.id == request.id:  # A repeated request must not restart the wait.
                 return None
-        elif len(self._waiting) >= MAX_WAITING:
-            raise crossdock.LimitExceeded(f"{MAX_WAITING:,} finds and watches wait, which is the limit")
-        self._waiting[peer] = question
+        elif len(self._long_polls) >= MAX_LONG_POLLS:
+            raise crossdock.LimitExceeded(f"{MAX_LONG_POLLS:,} finds and watches wait, which is the limit")
+        self._long_polls[routing_id] = _LongPoll(request, self._uptime)
         return None
 
-    def _reply(self, peer: bytes, request_id: int, answer: dict[str, Any]) -> None:
-        header = {"version": WIRE_VERSION, "id": request_id, "status": "ok"}
-        server = {"run": self._run, "uptime": self._uptime, "timeout": self._timeout}
-        self._send(peer, pack(header | server | answer))
+    def _page(self, request_id: int, rows: dict[str, Row], after_serial: int) -> ListReply:
+        entries, nbytes = [], 0
+        for row in rows.values():
+            if row.serial > after_serial:
+                entries.append(ListedEntry(row.serial, row.entry.name, row.entry.role, row.entry.manifest))
+                # The name, the role and msgpack's own bytes each take at most MAX_NAME_BYTES.
+                nbytes += len(row.entry.manifest) + 3 * MAX_NAME_BYTES
+                if nbytes >= PAGE_BYTES:
+                    break
+        return ListReply(*self._common_fields(request_id), [row.serial for row in rows.values()], entries)
 
-
-def _owner(request: Fields) -> bytes:
-    return request.binary("owner", _messages.OWNER_BYTES)
-
-
-def _page(rows: dict[str, Row], newest: int) -> dict[str, Any]:
-    entries, size = [], 0
-    for row in rows.values():
-        if row.serial > newest:
-            entries.append(vars(row.entry) | {"serial": row.serial})
-            size += len(row.entry.manifest) + 3 * _messages.MAX_NAME  # the name, the role and the framing
-            if size >= PAGE_BYTES:
-                break
-    return {"present": [row.serial for row in rows.values()], "entries": entries}
+    def _common_fields(self, request_id: int) -> tuple[int, int, int, float, float]:
+        """The fields of `Reply`, with which every kind of reply starts."""
+        return WIRE_VERSION, request_id, self._server_id, self._uptime, self._timeout

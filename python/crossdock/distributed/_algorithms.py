@@ -12,9 +12,10 @@ from itertools import pairwise
 from torch import Tensor
 
 from crossdock._runtime.copies import copy
+from crossdock._runtime.tensors import may_overlap
 from crossdock.distributed._operation import Round, Rounds
 from crossdock.distributed._reductions import Reduction
-from crossdock.distributed._tensors import Scratch, cloned, copy_back, overlap, readable, writable
+from crossdock.distributed._tensors import Scratch, cloned, copy_back, readable, writable
 
 # If a rank would receive no more than this, an all_reduce takes one round, in which every rank reduces the
 # whole tensor. A larger all_reduce is a reduce-scatter and then an all-gather.
@@ -63,7 +64,7 @@ class Algorithms:
             parts = [readable(tensor) for tensor in inputs]
             yield Round(self._one_for_each(parts), self._no_data)
             own = parts[root]
-            copy(cloned(own) if overlap(own, output) else own, output)
+            copy(cloned(own) if may_overlap(own, output) else own, output)
         else:
             target = writable(output)
             yield Round(self._no_data, self._no_data | {root: target})
@@ -77,7 +78,7 @@ class Algorithms:
             return
         targets = [writable(output) for output in outputs]
         in_place = targets[self._rank].data_ptr() == own.data_ptr()
-        if not in_place and any(overlap(own, target) for target in targets):
+        if not in_place and any(may_overlap(own, target) for target in targets):
             own = cloned(own)
         yield Round(
             self._same_for_all(own) if root is None else self._no_data,
@@ -96,7 +97,7 @@ class Algorithms:
         self, output: Tensor, tensor: Tensor, output_lengths: Sequence[int], input_lengths: Sequence[int]
     ) -> Rounds:
         source, target = readable(tensor), writable(output)
-        parts = _split(cloned(source) if overlap(source, target) else source, input_lengths)
+        parts = _split(cloned(source) if may_overlap(source, target) else source, input_lengths)
         targets = _split(target, output_lengths)
         yield Round(
             self._one_for_each(parts),
@@ -116,7 +117,7 @@ class Algorithms:
         spare = terms.pop() if needs_spare else None
         terms.insert(self._rank, own)
         yield Round(self._one_for_each(parts), self._one_for_each(terms))
-        if own.data_ptr() != result.data_ptr() and overlap(own, result):
+        if own.data_ptr() != result.data_ptr() and may_overlap(own, result):
             terms[self._rank] = cloned(own)
         reduction.reduce(terms, self._rank, result, spare)
 

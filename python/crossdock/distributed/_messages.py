@@ -1,56 +1,90 @@
-"""The notifications between ranks. Only holders of a member's ticket can send one."""
+"""The messages between the ranks of a group.
 
-import struct
-from typing import NamedTuple
+Each message is one notification: `PREFIX`, and then a msgpack map. Only a process that holds a rank's ticket
+can notify that rank. `PREFIX` alone is a wake-up, which a rank sends to itself.
+"""
 
+from typing import Annotated
+
+from msgspec import Meta
+
+from crossdock._runtime.messages import Count, Decoder, Message, encode
 from crossdock.distributed._errors import ERROR_TYPES, GroupError
 
 PREFIX = b"\0crossdock.distributed"
+MAX_REASON_CHARACTERS = 4096
+_MAX_NOTIFICATION_BYTES = 1 << 20
 
-# DATA holds a tensor's bytes, and OFFER a ticket to read them by. A ACK says that an offer has been read.
-# CREDIT returns room for more of both. A LEAVE says why a rank will send nothing more.
-DATA, OFFER, ACK, CREDIT, LEAVE = range(5)
-LEFT = len(ERROR_TYPES)  # a farewell with no error
-
-_HEADER = struct.Struct(f"<{len(PREFIX)}sBI?qQQHI")
-
-
-class Message(NamedTuple):
-    kind: int
-    sender: int
-    number: int = 0  # an offer's serial, or the kind of error in a farewell
-    nbytes: int = 0
-    tag: int | None = None
-    call: str = ""
-    body: bytes = b""
-    fingerprint: bytes = b""
-
-    def pack(self) -> bytes:
-        kind, sender, number, nbytes, tag, call, body, fingerprint = self
-        text = call.encode()
-        header = _HEADER.pack(
-            PREFIX, kind, sender, tag is not None, tag or 0, number, nbytes, len(text), len(fingerprint)
-        )
-        return b"".join((header, text, fingerprint, body))
+# A collective's tag is None.
+_Tag = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None
+_Call = Annotated[str, Meta(max_length=1024)]
 
 
-def malformed(what: str) -> GroupError:
-    return GroupError(f"a message of the group has {what}")
+class _FromRank(Message, tag_field="kind", gc=False):
+    sender: Count
 
 
-def unpack(payload: bytes, group_size: int) -> Message:
-    if len(payload) < _HEADER.size:
-        raise malformed("a short header")
-    _, kind, sender, tagged, tag, number, nbytes, length, fingerprint_length = _HEADER.unpack_from(payload)
-    call_end = _HEADER.size + length
-    end = call_end + fingerprint_length
-    if sender >= group_size:
-        raise malformed("an unknown sender")
-    if kind > LEAVE or (kind == LEAVE and number > LEFT):
-        raise malformed("an unknown kind")
-    if len(payload) < end or (kind == DATA and len(payload) != end + nbytes):
-        raise malformed("the wrong length")
-    call = payload[_HEADER.size : call_end].decode(errors="replace")
-    return Message(
-        kind, sender, number, nbytes, tag if tagged else None, call, payload[end:], payload[call_end:end]
-    )
+class Eager(_FromRank, tag="eager"):
+    """Carries a tensor's bytes. `call` must equal the receiver's `Operation.call`."""
+
+    tag: _Tag
+    call: _Call
+    data: bytes
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+
+class ReadyToSend(_FromRank, tag="ready"):
+    """Carries a ticket through which the receiver reads a tensor. With no bytes to read, `ticket` is empty.
+
+    `fingerprint` is empty unless the sender's collective has overtaken another: see `CollectiveOrder`.
+    """
+
+    tag: _Tag
+    call: _Call
+    serial: Count
+    nbytes: Count
+    ticket: bytes
+    fingerprint: bytes
+
+
+class Ack(_FromRank, tag="ack"):
+    """Says that the sender has finished reading the tensor of the `ReadyToSend` with this serial number."""
+
+    serial: Count
+
+
+class Credit(_FromRank, tag="credit"):
+    """Returns flow-control credit for messages that the sender has consumed."""
+
+    nbytes: Count
+
+
+class Leave(_FromRank, tag="leave"):
+    """Says that the sender will send nothing more. If it failed, `error` indexes `ERROR_TYPES`."""
+
+    error: Annotated[int, Meta(ge=0, lt=len(ERROR_TYPES))] | None
+    reason: Annotated[str, Meta(max_length=MAX_REASON_CHARACTERS)]
+
+
+DataMessage = Eager | ReadyToSend
+GroupMessage = DataMessage | Ack | Credit | Leave
+
+_DECODER: Decoder[GroupMessage] = Decoder(GroupMessage, "a message of the group", _MAX_NOTIFICATION_BYTES)
+
+
+def pack(message: GroupMessage) -> bytes:
+    return PREFIX + encode(message)
+
+
+def unpack(payload: bytes, group_size: int) -> GroupMessage:
+    """Raises GroupError unless the notification is a well-formed message from a rank of the group."""
+    try:
+        message = _DECODER.decode(payload[len(PREFIX) :])
+    except ValueError as error:
+        raise GroupError(str(error)) from None
+    if message.sender >= group_size:
+        raise GroupError("a message of the group has an unknown sender")
+    return message

@@ -7,7 +7,6 @@ background thread takes over whenever operations are unfinished and no caller is
 import atexit
 import contextlib
 import logging
-import os
 import queue
 import sys
 import threading
@@ -23,6 +22,7 @@ import torch
 
 import crossdock
 from crossdock._runtime.copies import outside_dispatch_modes
+from crossdock._runtime.fork import ForkGuard
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._operation import Operation
@@ -50,7 +50,7 @@ class ProgressEngine:
         self._failure: GroupError | None = None
         self._closes_at: float | None = None
         self._closed = False
-        self._pid = os.getpid()
+        self._fork_guard = ForkGuard()
         # The thread that runs the scheduler holds this lock. An RLock knows its owner, so a thread can try to
         # release it without knowing whether Ctrl-C came before the lock was acquired.
         self._progress_lock = threading.RLock()
@@ -66,8 +66,7 @@ class ProgressEngine:
 
     def submit(self, operation: Operation, in_background: bool) -> None:
         """Queues an operation. Unless `in_background`, this thread also tries to run its first step."""
-        if os.getpid() != self._pid:
-            raise GroupError("a forked child can't use its parent's process group")
+        self._fork_guard.check("process group", GroupError)
         if self._closes_at is not None:
             raise GroupError(f"{operation.call} was called on a process group that has been destroyed")
         if self._failure:
@@ -132,13 +131,13 @@ class ProgressEngine:
 
     def close_soon(self) -> None:
         """Starts closing, and does not wait. Unfinished operations get `_CLOSE_SECONDS` to end."""
-        if self._closes_at is None and os.getpid() == self._pid:
+        if self._closes_at is None and not self._fork_guard.in_child:
             self._closes_at = time.monotonic() + _CLOSE_SECONDS
             self._wake()
 
     def close(self) -> None:
         self.close_soon()
-        if os.getpid() != self._pid or self._lock_owner == threading.get_ident():
+        if self._fork_guard.in_child or self._lock_owner == threading.get_ident():
             return
         self._thread.join()
         if not threading.current_thread().name.startswith(_CALLBACK_THREAD):

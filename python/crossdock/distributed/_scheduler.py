@@ -18,7 +18,16 @@ from crossdock.distributed._call_stack import matches
 from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
 from crossdock.distributed._matching import MatchQueues
 from crossdock.distributed._membership import Membership
-from crossdock.distributed._messages import ACK, CREDIT, DATA, OFFER, PREFIX, Message, malformed, unpack
+from crossdock.distributed._messages import (
+    PREFIX,
+    Ack,
+    Credit,
+    DataMessage,
+    Eager,
+    GroupMessage,
+    ReadyToSend,
+    unpack,
+)
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
 from crossdock.distributed._ordering import ADVICE, CollectiveOrder
 from crossdock.distributed._tensors import fill_from_bytes, to_bytes
@@ -36,8 +45,9 @@ _DEVICE_POLL_SECONDS = 50e-6
 _SHORT_WAIT_SECONDS = 200e-6
 
 
-def _cost(message: Message) -> int:
-    return _MESSAGE_OVERHEAD_BYTES + len(message.body)
+def _cost(message: DataMessage) -> int:
+    """The flow-control credit that a message takes."""
+    return _MESSAGE_OVERHEAD_BYTES + len(message.data if isinstance(message, Eager) else message.ticket)
 
 
 class Scheduler:
@@ -55,13 +65,13 @@ class Scheduler:
         # The operations that wait only for the GPU or for a revocation.
         self._polling: set[Operation] = set()
         # Messages that arrived before their receive, and receives that were posted before their message.
-        self._unexpected: MatchQueues[Message] = MatchQueues()
+        self._unexpected: MatchQueues[DataMessage] = MatchQueues()
         self._posted: MatchQueues[tuple[Operation, int, torch.Tensor | None]] = MatchQueues()
         self._unacked: dict[tuple[int, int], Operation] = {}  # The key is a serial number and a reader.
         self._serials = itertools.count()
         self._credit = [_WINDOW_BYTES] * membership.size
         self._credit_owed = [0] * membership.size
-        self._unsent: list[deque[tuple[Operation, Message]]] = [deque() for _ in range(membership.size)]
+        self._unsent: list[deque[tuple[Operation, DataMessage]]] = [deque() for _ in range(membership.size)]
         self._drained_at = self._check_at = 0.0
 
     def add(self, operation: Operation) -> None:
@@ -182,7 +192,7 @@ class Scheduler:
             if pending:
                 operation.wakeup_armed = True
                 self._membership.wake(pending)
-        # A ack may fail: its rank needs nothing more from us if it has gone.
+        # A failed `Ack` is no error, because a rank that has gone needs nothing more from this one.
         if pending or any(transfer.error for _, transfer in operation.transfers):
             self._awaiting_wakeup.add(operation)
             return False
@@ -216,87 +226,85 @@ class Scheduler:
     def _send(
         self, operation: Operation, rank: int, tensor: torch.Tensor | None, tickets: dict[int, bytes]
     ) -> None:
+        """Sends one message of a round. `tickets` has the round's tickets so far, by the id of the tensor."""
+        sender, tag, call = self._membership.rank, operation.tag, operation.call
         nbytes = 0 if tensor is None else tensor.nbytes
-        # A message with a fingerprint is never eager. Waiting for the `Ack` keeps the operation from
-        # succeeding when the other rank refuses the fingerprint.
-        is_eager = self._credit[rank] > 0 and not operation.fingerprint
-        kind, serial, body = DATA if is_eager else OFFER, 0, b""
-        if tensor is None or not nbytes:
-            pass
-        elif kind == DATA and tensor.is_cpu and nbytes <= _EAGER_BYTES:
-            body = to_bytes(tensor)
+        # A collective with a fingerprint always waits for an `Ack`, so that it can't succeed when the other
+        # rank refuses the fingerprint.
+        may_be_eager = self._credit[rank] > 0 and not operation.fingerprint
+        message: DataMessage
+        if may_be_eager and (tensor is None or not nbytes):
+            message = Eager(sender, tag, call, b"")
+        elif may_be_eager and tensor is not None and tensor.is_cpu and nbytes <= _EAGER_BYTES:
+            message = Eager(sender, tag, call, to_bytes(tensor))
         else:
-            if id(tensor) not in tickets:
-                # Export a flat view, because the receiver's tensor may have another shape.
-                tickets[id(tensor)] = self._endpoint.export(tensor.view(-1), "r", after=operation.stream)
-                operation.tickets.append(tickets[id(tensor)])
-            kind, body = OFFER, tickets[id(tensor)]
-        if kind == OFFER:
+            ticket = self._export(operation, tensor, tickets) if tensor is not None and nbytes else b""
             serial = next(self._serials)
             self._unacked[serial, rank] = operation
             operation.pending_readers.add(rank)
-        message = Message(
-            kind,
-            self._membership.rank,
-            serial,
-            nbytes,
-            operation.tag,
-            operation.call,
-            body,
-            operation.fingerprint,
-        )
+            message = ReadyToSend(sender, tag, call, serial, nbytes, ticket, operation.fingerprint)
         self._unsent[rank].append((operation, message))
         self._flush(rank)
 
-    def _flush(self, rank: int) -> None:
-        """Sends a rank's queued messages, as far as its credit allows.
+    def _export(self, operation: Operation, tensor: torch.Tensor, tickets: dict[int, bytes]) -> bytes:
+        if id(tensor) not in tickets:
+            # Export a flat view, because the receiver's tensor may have another shape.
+            tickets[id(tensor)] = self._endpoint.export(tensor.view(-1), "r", after=operation.stream)
+            operation.tickets.append(tickets[id(tensor)])
+        return tickets[id(tensor)]
 
-        Only a `ReadyToSend` is ever left in the queue, so its operation waits for the `Ack` and can't end
-        early.
+    def _flush(self, rank: int) -> None:
+        """Sends the messages that are queued for a rank, as far as the credit allows.
+
+        Only a `ReadyToSend` ever stays queued. Its operation waits for the `Ack`, and so can't end early.
         """
         unsent = self._unsent[rank]
         while unsent and self._credit[rank] > -_WINDOW_BYTES:
             operation, message = unsent.popleft()
             self._credit[rank] -= _cost(message)
-            operation.transfers.append((rank, self._membership.notify(rank, message.pack())))
+            operation.transfers.append((rank, self._membership.send(rank, message)))
 
-    def _return_credit(self, message: Message) -> None:
+    def _return_credit(self, message: DataMessage) -> None:
         sender = message.sender
         self._credit_owed[sender] += _cost(message)
         if self._credit_owed[sender] >= _WINDOW_BYTES // 4:
-            credit = Message(CREDIT, self._membership.rank, nbytes=self._credit_owed[sender])
-            self._membership.notify(sender, credit.pack())
+            self._membership.send(sender, Credit(self._membership.rank, self._credit_owed[sender]))
             self._credit_owed[sender] = 0
 
-    def _handle(self, message: Message) -> None:
+    def _handle(self, message: GroupMessage) -> None:
         sender = message.sender
-        if message.kind == OFFER:
+        if isinstance(message, Eager):
+            self._match(message)
+        elif isinstance(message, ReadyToSend):
             # Return the credit before the message is matched, or one tag could block another for good.
             self._return_credit(message)
-        if message.kind in (DATA, OFFER):
-            if posted := self._posted.take([(sender, message.tag), (ANY_RANK, message.tag)]):
-                operation, rank, tensor = posted
-                self._receive(operation, message, tensor)
-                operation.pending_senders.remove(rank)
-                self._runnable.append(operation)
-            else:
-                self._unexpected.put((sender, message.tag), message)
-        elif message.kind == ACK:
-            if (message.number, sender) not in self._unacked:
-                raise malformed("an unknown serial")
-            operation = self._unacked.pop((message.number, sender))
+            self._match(message)
+        elif isinstance(message, Ack):
+            if (operation := self._unacked.pop((message.serial, sender), None)) is None:
+                raise GroupError("a message of the group has an unknown serial number")
             operation.pending_readers.remove(sender)
             self._runnable.append(operation)
-        elif message.kind == CREDIT:
+        elif isinstance(message, Credit):
             self._credit[sender] += message.nbytes
             self._flush(sender)
         else:
             self._membership.mark_left(message)
 
-    def _receive(self, operation: Operation, message: Message, tensor: torch.Tensor | None) -> None:
+    def _match(self, message: DataMessage) -> None:
+        if posted := self._posted.take([(message.sender, message.tag), (ANY_RANK, message.tag)]):
+            operation, rank, tensor = posted
+            self._receive(operation, message, tensor)
+            operation.pending_senders.remove(rank)
+            self._runnable.append(operation)
+        else:
+            self._unexpected.put((message.sender, message.tag), message)
+
+    def _receive(self, operation: Operation, message: DataMessage, tensor: torch.Tensor | None) -> None:
+        """Fills a tensor from the message that it was matched with, or starts the read that will."""
         membership, sender = self._membership, message.sender
         nbytes = 0 if tensor is None else tensor.nbytes
-        if message.fingerprint and not matches(message.fingerprint, operation.call_stack):
+        fingerprint = message.fingerprint if isinstance(message, ReadyToSend) else b""
+        if fingerprint and not matches(fingerprint, operation.call_stack):
             raise Mismatch(
                 f"{membership.describe([sender])} called {message.call} from a future's callback, and "
                 f"{membership.describe([membership.rank])} called {operation.call} from elsewhere, "
@@ -305,31 +313,28 @@ class Scheduler:
         if message.call != operation.call or message.nbytes != nbytes:
             raise self._mismatch_error(operation, message, nbytes)
         operation.source = sender
-        if message.kind == DATA:
+        if isinstance(message, Eager):
             if tensor is not None and nbytes:
                 with operation.on_stream():
-                    fill_from_bytes(tensor, message.body)
+                    fill_from_bytes(tensor, message.data)
             self._return_credit(message)
             return
-        ack = Message(ACK, membership.rank, message.number).pack()
+        ack = Ack(membership.rank, message.serial)
         if not nbytes:
-            membership.notify(sender, ack)
+            membership.send(sender, ack)
             return
-        remote = self._endpoint.open(message.body)
+        remote = self._endpoint.open(message.ticket)
         operation.remotes.append(remote)
-        # A sender that fails revokes its liveness word, and may then change the tensor. The read ends by
-        # signalling that word, so a read that overlapped such a change fails.
-        read = self._endpoint.read(
-            remote, tensor, signal=membership.liveness_words[sender], after=operation.stream
-        )
+        # A sender that fails revokes its liveness word, and its caller may then change the tensor. The read
+        # ends by signalling that word, so a read that overlapped such a change fails.
+        word = membership.liveness_words[sender]
+        read = self._endpoint.read(remote, tensor, signal=word, after=operation.stream)
         operation.transfers.append((sender, membership.track(read)))
-        operation.acks.append((sender, membership.notify(sender, ack, after=[read])))
+        operation.acks.append((sender, membership.send(sender, ack, after=[read])))
 
-    def _mismatch_error(self, operation: Operation, message: Message, nbytes: int) -> Mismatch:
-        theirs, ours = (
-            self._membership.describe([message.sender]),
-            self._membership.describe([self._membership.rank]),
-        )
+    def _mismatch_error(self, operation: Operation, message: DataMessage, nbytes: int) -> Mismatch:
+        theirs = self._membership.describe([message.sender])
+        ours = self._membership.describe([self._membership.rank])
         if message.call != operation.call:
             return Mismatch(
                 f"the calls differ: {theirs} is in {message.call}, and {ours} in {operation.call}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from crossdock._runtime.copies import copy
-from crossdock._runtime.tensors import check_copyable, dtype_name, is_lazy
+from crossdock._runtime.tensors import check_copyable, dtype_name, is_expanded, is_lazy
 
 _MAX_KEPT_BYTES = 128 << 20
 
@@ -28,9 +28,7 @@ def checked(
                 f"and {dtype_name(tensor.dtype)} on {tensor.device}"
             )
     for tensor in outputs:
-        if not tensor.is_contiguous() and any(
-            length > 1 and step == 0 for length, step in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
+        if is_expanded(tensor):
             raise ValueError(f"{call} can't write to an expanded tensor, whose elements share memory")
     return [tensor.data for tensor in inputs], [tensor.data for tensor in outputs]
 
@@ -47,14 +45,6 @@ def _check(call: str, tensor: torch.Tensor) -> None:
         if not (tensor.is_cpu or tensor.is_cuda):
             raise NotImplementedError(f"crossdock has no {call} of tensors on {tensor.device}") from error
         raise
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    """The number of bytes from the tensor's first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -85,11 +75,6 @@ def copy_back(target: torch.Tensor, tensor: torch.Tensor) -> None:
     """Copies what `writable` or `readable` returned into the caller's tensor, if the two differ."""
     if target is not tensor:
         copy(target, tensor)
-
-
-def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether two tensors may share memory. The gaps between a tensor's elements count as its own."""
-    return -_extent(other) < other.data_ptr() - one.data_ptr() < _extent(one)
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:

@@ -1,4 +1,4 @@
-"""Importing this registers the tensor transport "crossdock" with Ray. It needs Ray and torch."""
+"""The Ray tensor transport "crossdock". Importing this package registers the transport. See docs/ray.md."""
 
 from crossdock._runtime.extras import needs_extra
 
@@ -11,5 +11,6 @@ from crossdock.ray._transport import NAME, Transport
 
 __all__ = ["endpoint", "set_device"]
 
-# Ray tells only the actors that this process makes. Any other reader gets here by unpickling a reference.
+# Ray passes the registration on only to the actors that this process creates. Any other reader imports this
+# package when it unpickles an object's metadata.
 ray.experimental.register_tensor_transport(NAME, ["cpu", "cuda"], Transport, torch.Tensor)

@@ -1,4 +1,4 @@
-"""What all of a process's transfers share: an endpoint, and the device for arriving CUDA tensors."""
+"""The state that all of a process's transfers share: the endpoint, and the device for CUDA tensors."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ _device: torch.device | None = None
 
 
 def endpoint() -> crossdock.Endpoint:
-    """The endpoint that carries this process's tensors. It is made at first use."""
+    """Returns the endpoint that carries this process's tensors. The first call makes the endpoint."""
     global _endpoint
     with _lock:
         if _endpoint is None:
@@ -24,7 +24,7 @@ def endpoint() -> crossdock.Endpoint:
 
 
 def _listen_address() -> str | None:
-    """The cluster is known to reach the node at Ray's address for it."""
+    """Defaults to Ray's address for this node, because the rest of the cluster is known to reach that."""
     if is_set("CROSSDOCK_LISTEN") or not ray.is_initialized():
         return None
     host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
@@ -32,13 +32,13 @@ def _listen_address() -> str | None:
 
 
 def set_device(device: torch.device | str | None) -> None:
-    """Says where CUDA tensors arrive in this process. None restores the default."""
+    """Chooses the device on which this process receives CUDA tensors. None restores the default."""
     global _device
     chosen = None if device is None else torch.device(device)
     if chosen is not None and chosen.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {str(device)!r}")
     if chosen is not None and chosen.type == "cuda" and chosen.index is None:
-        # The current device belongs to a thread, and Ray receives arguments on another.
+        # Fix the index now. Each thread has its own current device, and Ray receives on another thread.
         chosen = torch.device("cuda", torch.cuda.current_device())
     _device = chosen
 

@@ -1,4 +1,4 @@
-"""A tensor's values at the moment when Ray is given it."""
+"""A copy of a tensor's values at the moment when Ray is given the tensor."""
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
@@ -7,7 +7,7 @@ from crossdock._runtime.copies import copy
 
 
 class Snapshot:
-    """Contiguous, and on the tensor's device if there is room. On a GPU it is taken on the current stream."""
+    """A contiguous copy, on the tensor's device if that has room. A GPU copies on the current stream."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         try:
@@ -15,7 +15,8 @@ class Snapshot:
         except torch.OutOfMemoryError:
             raw = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
         copy(tensor.detach(), raw.view(tensor.dtype).view(tensor.shape))
-        # An alias with a storage of its own, since taking the address of `raw` would soon copy it.
+        # `raw` is about to become copy-on-write, and taking its address would then copy it. This alias has a
+        # storage of its own, so the endpoint can take its address.
         self.exported: torch.Tensor = from_dlpack(to_dlpack(raw))
-        # For a reader in this process. It is copied on write, so changing it changes nothing for the others.
+        # Readers in this process get a copy-on-write view, so what they change stays their own.
         self.local = torch._lazy_clone(raw).view(tensor.dtype).view(tensor.shape)

@@ -1,7 +1,7 @@
-"""The tensors of one Ray object: one ticket on the source, and one read on each receiver."""
+"""Moves the tensors of one Ray object. The source exports one ticket, and each reader makes one read."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -9,77 +9,73 @@ import torch
 from ray.experimental import TensorTransportMetadata
 
 import crossdock
-from crossdock._runtime.tensors import check_copyable, check_tensor
+from crossdock._runtime.tensors import TensorInfo, check_tensor, describe
 from crossdock.ray._process import device_for_cuda_tensors, endpoint
 from crossdock.ray._snapshot import Snapshot
 
 
 @dataclass
 class TensorMetadata(TensorTransportMetadata):
-    """What travels through Ray in place of the bytes."""
+    """What Ray carries from the source to each reader, in place of the tensors' bytes."""
 
-    # None if there are no bytes. It is a key, so it stays out of logs.
+    # An object with no bytes has no ticket. A ticket is a credential, so it stays out of logs.
     ticket: bytes | None = field(default=None, repr=False)
-    # Where each tensor starts in the ticket. Tied tensors start at the same place; an empty one, nowhere.
+    # The offset of each tensor in the ticket. Tied tensors have the same offset, and an empty one has None.
     offsets: list[int | None] = field(default_factory=list)
     on_cuda: list[bool] = field(default_factory=list)
 
 
-def pack(tensors: Sequence[torch.Tensor]) -> tuple[TensorMetadata, list[torch.Tensor]]:
-    """Exports a snapshot of the tensors, which the ticket holds. Returns their values for this process too.
+def export_snapshot(tensors: Sequence[torch.Tensor]) -> tuple[TensorMetadata, list[torch.Tensor]]:
+    """Copies the tensors, and exports the copies. Also returns tensors for readers in this process.
 
-    Only a copy is safe: a change through `.data`, numpy, a fused optimizer or a CUDA graph leaves no trace.
+    Only a copy is safe. A later change through `.data`, numpy, a fused optimizer or a CUDA graph could not be
+    detected.
     """
-    for tensor in tensors:
-        check_copyable(tensor, "a tensor of a Ray object")
+    # Tied tensors have equal descriptions.
+    views = [describe(tensor, "a tensor of a Ray object", allow_lazy=True) for tensor in tensors]
     metadata = TensorMetadata(tensor_meta=[(tensor.shape, tensor.dtype) for tensor in tensors])
     metadata.on_cuda = [tensor.is_cuda for tensor in tensors]
     metadata.tensor_device = "cuda" if any(metadata.on_cuda) else "cpu"
-    taken: dict[Hashable, tuple[int, Snapshot]] = {}
+    snapshots: dict[TensorInfo, tuple[int, Snapshot]] = {}
     local = list(tensors)
     end = 0
-    for index, tensor in enumerate(tensors):
+    for index, (tensor, view) in enumerate(zip(tensors, views, strict=True)):
         if not tensor.numel():
             metadata.offsets.append(None)
             continue
-        view = _view_of(tensor)
-        if view not in taken:
-            taken[view] = end, Snapshot(tensor)
+        if view not in snapshots:
+            snapshots[view] = end, Snapshot(tensor)
             end += tensor.nbytes
-        offset, snapshot = taken[view]
+        offset, snapshot = snapshots[view]
         metadata.offsets.append(offset)
         local[index] = snapshot.local
-    if taken:
-        metadata.ticket = endpoint().export([snapshot.exported for _, snapshot in taken.values()], access="r")
+    if snapshots:
+        metadata.ticket = endpoint().export(
+            [snapshot.exported for _, snapshot in snapshots.values()], access="r"
+        )
     return metadata, local
 
 
-def _view_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are tied."""
-    lazy = tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), lazy
-
-
-def allocate(metadata: TensorMetadata) -> list[torch.Tensor]:
-    """Tensors to receive into, tied as the source's are."""
+def allocate_targets(metadata: TensorMetadata) -> list[torch.Tensor]:
+    """Returns new tensors to read into. Those whose sources are tied are tied too."""
     gpu = device_for_cuda_tensors() if any(metadata.on_cuda) else None
-    first: dict[int | None, torch.Tensor] = {}
+    by_offset: dict[int | None, torch.Tensor] = {}
     tensors = []
     for (shape, dtype), offset, on_cuda in zip(
         metadata.tensor_meta, metadata.offsets, metadata.on_cuda, strict=True
     ):
-        if offset is not None and offset in first:
-            # Ray's store can't hold one Python object twice.
-            tensors.append(first[offset].detach())
+        if offset is not None and offset in by_offset:
+            # Ray's store can't hold one Python object twice, so return an alias.
+            tensors.append(by_offset[offset].detach())
         else:
             device = gpu if on_cuda else "cpu"
-            first[offset] = torch.empty(shape, dtype=cast(torch.dtype, dtype), device=device)
-            tensors.append(first[offset])
+            by_offset[offset] = torch.empty(shape, dtype=cast(torch.dtype, dtype), device=device)
+            tensors.append(by_offset[offset])
     return tensors
 
 
 class Read:
-    """Fills `tensors` from a metadata, starting now."""
+    """One read of an object into `tensors`. Making a `Read` starts the transfer."""
 
     def __init__(self, metadata: TensorMetadata, tensors: Sequence[torch.Tensor]) -> None:
         self._remote: crossdock.Remote | None = None
@@ -92,7 +88,7 @@ class Read:
         self._transfer = endpoint().read(source, targets)
 
     def wait(self, timeout: float | None) -> None:
-        """However this ends, nothing touches the tensors afterwards."""
+        """Once this returns or raises, nothing touches the tensors."""
         if self._remote is not None and self._transfer is not None:
             with self._remote:
                 self._transfer.wait(timeout)
@@ -105,7 +101,7 @@ class Read:
 def _distinct_targets(
     metadata: TensorMetadata, tensors: Sequence[torch.Tensor]
 ) -> tuple[list[int], list[torch.Tensor]]:
-    """Each target once, with its offset in the ticket. Refuses those that would overwrite each other."""
+    """Returns the targets without duplicates, and their offsets in the ticket. Refuses any overlap."""
     indices: dict[tuple[int, int, int], int] = {}
     for index, (tensor, offset) in enumerate(zip(tensors, metadata.offsets, strict=True)):
         if offset is not None:

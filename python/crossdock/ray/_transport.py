@@ -1,4 +1,4 @@
-"""Ray's interface. Ray makes one `Transport` in each process, and calls it from several threads."""
+"""The tensor transport that Ray calls. Ray makes one in each process, and calls it from several threads."""
 
 import logging
 import uuid
@@ -12,7 +12,7 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 import crossdock
 from crossdock._runtime.copies import outside_dispatch_modes
 from crossdock.ray._process import endpoint
-from crossdock.ray._tensors import Read, TensorMetadata, allocate, pack
+from crossdock.ray._tensors import Read, TensorMetadata, allocate_targets, export_snapshot
 
 NAME = "crossdock"
 
@@ -21,13 +21,15 @@ _log = logging.getLogger("crossdock")
 
 @dataclass
 class ReadId(CommunicatorMetadata):
-    """Names one read, so that an abort spares other reads of the same object."""
+    """Identifies one read, so that aborting it does not abort other reads of the same object."""
 
     key: uuid.UUID = field(default_factory=uuid.uuid4)
 
 
 @dataclass
 class _Fetch(FetchRequest):
+    """A read for `ray.get`. If Ray drops the request without waiting, the read is cancelled."""
+
     metadata: TensorMetadata
     read: Read | None
 
@@ -38,6 +40,7 @@ class _Fetch(FetchRequest):
 
 class Transport(TensorTransportManager):
     def __init__(self) -> None:
+        # The metadata of each exported object, and the tensors that Ray gave for it.
         self._objects: dict[str, tuple[TensorMetadata, list[torch.Tensor]]] = {}
         self._reads: dict[uuid.UUID, Read] = {}
 
@@ -61,12 +64,12 @@ class Transport(TensorTransportManager):
     def extract_tensor_transport_metadata(
         self, obj_id: str, rdt_object: list[torch.Tensor]
     ) -> TensorMetadata:
-        # A retried task asks again, but its object is collected once.
+        # A retried task asks for its object's metadata again, but Ray collects the object only once.
         if obj_id not in self._objects:
             with outside_dispatch_modes():
-                metadata, local = pack(rdt_object)
+                metadata, local = export_snapshot(rdt_object)
             self._objects[obj_id] = metadata, list(rdt_object)
-            # Ray serves a reader in this process from this very list, and never asks the transport.
+            # Ray gives this very list to a reader in this process, without calling the transport.
             rdt_object[:] = local
         return self._objects[obj_id][0]
 
@@ -75,7 +78,7 @@ class Transport(TensorTransportManager):
     ) -> None:
         if obj_id not in self._objects:
             return
-        # Ray next looks up the tensors that it gave, to end `wait_tensor_freed`.
+        # Put back the tensors that Ray gave. Ray looks them up next, to end `wait_tensor_freed`.
         metadata, tensors[:] = self._objects.pop(obj_id)
         if metadata.ticket is None:
             return
@@ -103,7 +106,7 @@ class Transport(TensorTransportManager):
             cast(TensorMetadata, tensor_transport_metadata),
             cast(ReadId, communicator_metadata).key,
         )
-        tensors = allocate(metadata) if target_buffers is None else target_buffers
+        tensors = allocate_targets(metadata) if target_buffers is None else target_buffers
         read = self._reads[key] = Read(metadata, tensors)
         try:
             read.wait(None)
@@ -124,9 +127,10 @@ class Transport(TensorTransportManager):
     ) -> FetchRequest:
         metadata = cast(TensorMetadata, tensor_transport_metadata)
         if target_buffers is not None:
-            # `ray.get` may raise without waiting, and must leave no read running into the caller's memory.
+            # Start the read only in `wait_fetch_complete`. `ray.get` may raise without waiting, and must not
+            # leave a read running into the caller's memory.
             return _Fetch(obj_id, target_buffers, metadata, None)
-        tensors = allocate(metadata)
+        tensors = allocate_targets(metadata)
         return _Fetch(obj_id, tensors, metadata, Read(metadata, tensors))
 
     def wait_fetch_complete(self, fetch_request: FetchRequest, timeout: float = -1) -> list[torch.Tensor]:

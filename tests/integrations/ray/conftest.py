@@ -22,7 +22,7 @@ def unshare():
 def actors(unshare):
     from integrations.ray import driver
 
-    # Not tmp_path: the names of Ray's sockets would be too long.
+    # Under tmp_path, the names of Ray's sockets would be too long.
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as scratch:
         process = Process(ProcessSpec(launcher=unshare))
         try:

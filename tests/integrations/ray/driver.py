@@ -1,4 +1,4 @@
-"""What runs inside the namespace: the cluster's driver, and its actors."""
+"""The code that runs inside the network namespace: the cluster's driver, and its actors."""
 
 import contextlib
 import fcntl
@@ -18,8 +18,8 @@ from harness.waiting import eventually
 
 SIOCGIFFLAGS, SIOCSIFFLAGS, IFF_UP = 0x8913, 0x8914, 1
 
-# What an actor's functions keep between calls.
-kept = {}
+# Functions that run in an actor keep their state here between calls.
+actor_state = {}
 
 
 @ray.remote(num_cpus=0)
@@ -33,15 +33,16 @@ class Actor:
 
 
 class Actors:
-    """Starts the cluster. `doomed` is for the test that kills it."""
+    """Starts the cluster and its actors. One test kills the actor `to_kill`."""
 
     def __init__(self, scratch):
-        raise_loopback()
+        bring_up_loopback()
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # or Ray leaves one in the home folder
+        # Without a token, Ray writes one to the home folder.
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
         # Every actor sees the GPU, if there is one.
         os.environ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-        # An actor's reads end by what a test does, never by a busy machine.
+        # A busy machine must not make an actor's read time out.
         os.environ["CROSSDOCK_TIMEOUT"] = "60"
         ray.init(
             "local",
@@ -52,12 +53,12 @@ class Actors:
             _temp_dir=scratch,
         )
         os.environ["CROSSDOCK_TIMEOUT"] = "3"
-        self.source, self.reader, self.doomed = everyone = [Actor.remote() for _ in range(3)]
+        self.source, self.reader, self.to_kill = everyone = [Actor.remote() for _ in range(3)]
         ray.get([actor.call.remote(os.getpid) for actor in everyone])
-        gc.freeze()  # keeps each test's collection from walking the imports
+        gc.freeze()  # Keep each test's garbage collection from walking the imported modules.
 
 
-def raise_loopback():
+def bring_up_loopback():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray must have no route out"
     with socket.socket() as any_socket:
         request = struct.Struct("16sH22x")
@@ -71,18 +72,18 @@ def stop():
 
 
 def attempt(test, /, **arguments):
-    """Returns the failure as text: neither pytest's errors nor Ray's always survive pickling."""
+    """Runs a test, and returns any failure as text, because not all of pytest's and Ray's errors pickle."""
     try:
         test(**arguments)
     except BaseException:
         return traceback.format_exc()
     finally:
-        gc.collect()  # a caught error's frames hold references, which the next test may count
+        gc.collect()  # A caught error's frames hold Ray references, which the next test may count.
     return None
 
 
 def on(actor, function, *arguments):
-    """Calls a function in an actor, or for None in the driver."""
+    """Calls a function in an actor, or in the driver if `actor` is None."""
     return function(*arguments) if actor is None else ray.get(actor.call.remote(function, *arguments))
 
 
@@ -96,8 +97,8 @@ def traffic():
 
 
 @contextlib.contextmanager
-def reading(actor, nbytes, transfers=1):
-    """Checks that just so much reaches the actor through crossdock inside the block."""
+def expect_reads(actor, nbytes, transfers=1):
+    """Checks that the actor reads exactly so many bytes, in so many transfers, inside the block."""
     before = on(actor, traffic)
     yield
     moved = tuple(new - old for new, old in zip(on(actor, traffic), before, strict=True))
@@ -121,9 +122,9 @@ def noise(count, seed=0, device="cpu"):
     return torch.rand(count, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def same(found, expected):
+def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def check(found, make, *arguments):
-    same(found, make(*arguments))
+    assert_same(found, make(*arguments))

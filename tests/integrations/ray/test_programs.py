@@ -1,3 +1,5 @@
+"""The example, and the error without Ray, each in a process of its own."""
+
 import subprocess
 import sys
 from pathlib import Path

@@ -15,12 +15,12 @@ from ray.experimental import set_target_device_for_ref, set_target_for_ref, wait
 from ray.experimental.rdt.util import get_tensor_transport_manager
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from integrations.ray.driver import check, frozen, kept, noise, on, reading, same, stats
+from integrations.ray.driver import actor_state, assert_same, check, expect_reads, frozen, noise, on, stats
 
 
 def test_a_tensor_too_large_for_the_object_store_reaches_another_actor(actors):
     count = 32 << 20
-    with reading(actors.reader, 4 * count):
+    with expect_reads(actors.reader, 4 * count):
         ref = actors.source.send.remote(noise, count)
         on(actors.reader, check, ref, noise, count)
     assert ray.experimental.get_local_object_locations([ref])[ref]["object_size"] < 1 << 16
@@ -54,7 +54,7 @@ def awkward(device="cpu"):
 
 def test_every_layout_and_type_arrives_in_one_read(actors):
     tensors = [value for value in awkward().values() if isinstance(value, torch.Tensor)]
-    with reading(actors.reader, sum(tensor.nbytes for tensor in tensors) + 20):
+    with expect_reads(actors.reader, sum(tensor.nbytes for tensor in tensors) + 20):
         on(actors.reader, check, actors.source.send.remote(awkward), awkward)
 
 
@@ -65,7 +65,7 @@ def many():
 def test_thousands_of_tensors_take_one_ticket_and_one_read(actors):
     assert eventually(lambda: on(actors.source, stats)["tickets"] == 0)
     ref = actors.source.send.remote(many)
-    with reading(actors.reader, sum(tensor.nbytes for tensor in many().values())):
+    with expect_reads(actors.reader, sum(tensor.nbytes for tensor in many().values())):
         on(actors.reader, check, ref, many)
     assert on(actors.source, stats)["tickets"] == 1
 
@@ -81,7 +81,7 @@ def only_empty():
 @pytest.mark.parametrize("make", [no_tensors, only_empty])
 def test_an_object_without_bytes_needs_no_read(actors, make):
     ref = actors.source.send.remote(make)
-    with reading(actors.reader, 0, transfers=0):
+    with expect_reads(actors.reader, 0, transfers=0):
         on(actors.reader, check, ref, make)
     check(ray.get(ref), make)
 
@@ -97,28 +97,28 @@ def check_tied(found):
 
 
 def test_tied_tensors_move_once_and_stay_tied(actors):
-    with reading(actors.reader, 4040):
+    with expect_reads(actors.reader, 4040):
         on(actors.reader, check_tied, actors.source.send.remote(tied))
 
 
-def check_and_spoil(found):
+def check_and_zero(found):
     check(found, noise, 1000)
     found.zero_()
 
 
 def test_each_reader_of_a_reference_gets_its_own_copy(actors):
     ref = actors.source.send.remote(noise, 1000)
-    with reading(actors.reader, 8000, transfers=2), reading(None, 4000):
-        calls = [actors.reader.call.remote(check_and_spoil, ref) for _ in range(2)]
-        check_and_spoil(ray.get(ref))
+    with expect_reads(actors.reader, 8000, transfers=2), expect_reads(None, 4000):
+        calls = [actors.reader.call.remote(check_and_zero, ref) for _ in range(2)]
+        check_and_zero(ray.get(ref))
         ray.get(calls)
     check(ray.get(ref), noise, 1000)
 
 
 def test_the_driver_gets_several_references_at_once(actors):
     refs = [actors.source.send.remote(noise, 1000, seed) for seed in range(4)]
-    with reading(None, 16000, transfers=4):
-        same(ray.get(refs), [noise(1000, seed) for seed in range(4)])
+    with expect_reads(None, 16000, transfers=4):
+        assert_same(ray.get(refs), [noise(1000, seed) for seed in range(4)])
 
 
 def put(make, *arguments):
@@ -133,7 +133,7 @@ def get_and_check(refs, make, *arguments):
 def test_what_is_put_is_read_and_then_released(actors, owner):
     source = actors.source if owner == "actor" else None
     refs = on(source, put, noise, 1000)
-    with reading(actors.reader, 8000, transfers=2):
+    with expect_reads(actors.reader, 8000, transfers=2):
         on(actors.reader, check, refs[0], noise, 1000)
         on(actors.reader, get_and_check, refs, noise, 1000)
     del refs
@@ -146,7 +146,7 @@ def test_target_buffers_are_filled_in_place(actors, tie):
     targets.append(targets[0].detach() if tie else torch.zeros(1000))
     ref = actors.source.send.remote(tied)
     set_target_for_ref(ref, targets)
-    with reading(None, 4040 if tie else 8040):
+    with expect_reads(None, 4040 if tie else 8040):
         assert all(found is target for found, target in zip(ray.get(ref), targets, strict=True))
     check(targets, tied)
 
@@ -180,17 +180,17 @@ def weights(device):
 
 
 def publish(device):
-    kept["model"] = torch.nn.ParameterDict(weights(device))
-    return dict(kept["model"].state_dict())
+    actor_state["model"] = torch.nn.ParameterDict(weights(device))
+    return dict(actor_state["model"].state_dict())
 
 
 def train():
     for name, change in CHANGES.items():
-        change(kept["model"][name])
-    del kept["model"]
+        change(actor_state["model"][name])
+    del actor_state["model"]
 
 
-def check_and_spoil_weights(found, device):
+def check_and_zero_weights(found, device):
     check(found, weights, device)
     for tensor in found.values():
         tensor.zero_()
@@ -200,7 +200,7 @@ def check_and_spoil_weights(found, device):
 def test_readers_get_the_values_as_returned_however_they_change_later(actors, device):
     ref = actors.source.send.remote(publish, device)
     on(actors.source, train)
-    on(actors.source, check_and_spoil_weights, ref, device)
+    on(actors.source, check_and_zero_weights, ref, device)
     on(actors.reader, check, ref, weights, device)
     check(ray.get(ref), weights, device)
 
@@ -242,7 +242,7 @@ def test_only_the_cpu_and_cuda_can_be_chosen():
 
 
 def watched(name, tensor):
-    kept[name] = StorageWeakRef(tensor.untyped_storage())
+    actor_state[name] = StorageWeakRef(tensor.untyped_storage())
     return tensor
 
 
@@ -255,7 +255,7 @@ def receive_watched(tensor, name):
 
 
 def freed(name):
-    return kept[name].expired()
+    return actor_state[name].expired()
 
 
 def test_memory_is_released_when_the_reference_dies(actors):
@@ -275,8 +275,9 @@ def transport():
 def test_a_tensor_that_ray_calls_freed_can_no_longer_be_read(actors):
     tensor = noise(1000)
     ref = ray.put(tensor, _tensor_transport="crossdock")
-    metadata = transport().extract_tensor_transport_metadata(ref.hex(), [tensor])  # as a retried task does
-    same(on(actors.reader, receive, metadata), [tensor])
+    # A retried task makes this call too.
+    metadata = transport().extract_tensor_transport_metadata(ref.hex(), [tensor])
+    assert_same(on(actors.reader, receive, metadata), [tensor])
     del ref
     wait_tensor_freed(tensor, MAX_WAIT)
     with pytest.raises(crossdock.AccessDenied):
@@ -307,7 +308,7 @@ def test_a_frozen_source_gives_an_error_and_can_be_read_once_it_thaws(actors):
     check(ray.get(ref), noise, 1000)
 
 
-def beside(actor, function, *arguments):
+def on_abort_thread(actor, function, *arguments):
     """Calls a function on the thread that Ray aborts from, which is free while the actor waits for a read."""
     method = actor.call.options(concurrency_group="_ray_system_error")
     return ray.get(method.remote(function, *arguments))
@@ -315,7 +316,7 @@ def beside(actor, function, *arguments):
 
 def start_reading(reader, ref):
     call = reader.call.remote(len, ref)
-    assert eventually(lambda: beside(reader, stats)["transfers"]["active"] == 1)
+    assert eventually(lambda: on_abort_thread(reader, stats)["transfers"]["active"] == 1)
     return call
 
 
@@ -330,9 +331,9 @@ def test_a_read_that_ray_aborts_fails_its_task_and_spares_both_actors(actors):
 
 
 def test_a_killed_source_fails_reads_in_progress_and_later_ones(actors):
-    ref = ready(actors.doomed)
+    ref = ready(actors.to_kill)
     on(actors.reader, check, ref, noise, 1000)
-    with frozen(actors.doomed) as pid:
+    with frozen(actors.to_kill) as pid:
         call = start_reading(actors.reader, ref)
         os.kill(pid, signal.SIGKILL)
     with pytest.raises(crossdock.PeerLost):
@@ -353,7 +354,7 @@ def test_cuda_tensors_arrive_on_the_gpu_and_host_tensors_on_the_host(actors):
 def late(count):
     """Returns while the GPU has yet to write the values."""
     values, tensor = noise(count, device="cuda"), torch.zeros(count, device="cuda")
-    tensor.view(2, -1).T.contiguous()  # a kernel's first launch may wait for the GPU
+    tensor.view(2, -1).T.contiguous()  # A kernel's first launch may wait for the GPU.
     torch.cuda._sleep(1 << 29)
     tensor.copy_(values)
     return [tensor, tensor.view(2, -1).T]
@@ -374,7 +375,7 @@ def get_behind_queued_work(refs, count):
 @pytest.mark.gpu
 def test_a_read_follows_the_gpu_work_queued_on_both_sides(actors):
     count = 1 << 20
-    for _ in range(2):  # the first read is late anyway, as it maps the memory
+    for _ in range(2):  # The first read is slow anyway, because it maps the memory.
         on(actors.reader, check, actors.source.send.remote(late, count), late, count)
         on(actors.reader, get_behind_queued_work, on(actors.source, put, noise, count, 0, "cuda"), count)
 

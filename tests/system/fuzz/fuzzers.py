@@ -128,17 +128,19 @@ def fuzz_handoff(data):
 
 
 def request(op, **fields):
-    return pack({"version": WIRE_VERSION, "id": 1, "op": op} | fields)
+    return msgpack.packb({"version": WIRE_VERSION, "id": 1, "op": op} | fields)
 
 
-REGISTER = request("register", owner=bytes(16), number=1, name="decode-0", role="decode", manifest=b"m")
-LIST = request("list", role="", name="", run=0, newest=0, count=0)
+REGISTER = request(
+    "register", client_id=bytes(16), registration_id=1, name="decode-0", role="decode", manifest=b"m"
+)
+LIST = request("list", role="", name="", server_id=0, newest_serial=0, count=0)
 
 
 def serve(*requests):
     replies = []
     service = Service(10.0, lambda _peer, reply: replies.append(reply))
-    service._run = 1  # in place of a random one, so that an input can name it
+    service._server_id = 1  # in place of a random one, so that an input can name it
     for one in requests:
         service.handle(b"client", one)
         service.tick()
@@ -147,18 +149,28 @@ def serve(*requests):
 
 def list_from(reply):
     """What a client makes of a reply; None if it asks for a further page."""
-    replies = iter([unpack(reply, "the reply", _messages.MAX_REPLY)])
+    decoded = _messages.REPLIES[_messages.ListReply].decode(reply)
+    if isinstance(decoded, _messages.Refused):
+        raise ValueError(decoded.reason)
+    replies = iter([decoded])
     with contextlib.suppress(StopIteration):
-        return Listing(SimpleNamespace(ask=lambda *_: next(replies)), "", "").refresh(0)
+        return Listing(SimpleNamespace(call=lambda *_: next(replies)), "", "").refresh(0)
 
 
 def directory_seeds():
     return [
         REGISTER,
-        request("register", owner=b"another", number=2, name="prefill-0", role="prefill", manifest=b""),
-        request("heartbeat", owner=bytes(16), numbers=[1, 2]),
-        request("unregister", owner=bytes(16), numbers=[1]),
-        request("list", role="decode", name="decode-0", run=1, newest=1, count=1),
+        request(
+            "register",
+            client_id=b"another",
+            registration_id=2,
+            name="prefill-0",
+            role="prefill",
+            manifest=b"",
+        ),
+        request("heartbeat", client_id=bytes(16), registration_ids=[1, 2]),
+        request("unregister", client_id=bytes(16), registration_ids=[1]),
+        request("list", role="decode", name="decode-0", server_id=1, newest_serial=1, count=1),
         LIST,
     ]
 
@@ -167,9 +179,9 @@ def fuzz_directory(data):
     """Whatever one client says, the server raises nothing, and the others can still read its listing."""
     replies = serve(REGISTER, data, data, LIST)
     for reply in replies:
-        fields = unpack(reply, "the reply", _messages.MAX_REPLY)
-        if fields.text("status") != "ok":
-            fields.text("reason", 1024)
+        _messages.REPLY_ENVELOPE.decode(reply)
+        if msgpack.unpackb(reply)["status"] != "ok":
+            _messages.REPLIES[_messages.Reply].decode(reply)
     assert list_from(replies[-1]) is not None
 
 
@@ -183,7 +195,7 @@ def fuzz_listing(data):
     except ValueError:
         return
     for name, entry in entries.items():
-        assert 0 < len(name.encode()) <= _messages.MAX_NAME
+        assert 0 < len(name.encode()) <= 255
         assert entry.role
 
 
