@@ -35,11 +35,12 @@ set(warnings -Wall -Wextra -Wconversion -Wsign-conversion -Wshadow -Wno-missing-
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 include_directories("${PROJECT_SOURCE_DIR}" engine/include)
 find_package(Threads REQUIRED)
+add_compile_definitions(FMT_HEADER_ONLY)
 include(cmake/unity.cmake)
 
 # The tests link these objects directly, to reach what the library hides.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     engine/os/*.cc engine/device/*.cc engine/core/*.cc engine/core/*/*.cc engine/ep/*.cc
+     engine/*/*.cc
      backends/*.cc backends/*/*.cc)
 add_library(engine OBJECT ${engine_sources})
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

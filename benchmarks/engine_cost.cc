@@ -7,9 +7,9 @@
 #include <numeric>
 #include <random>
 
-#include "engine/core/rails/rail_backend.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
+#include "engine/rdma/nic_backend.h"
 
 namespace crossdock {
 namespace {
@@ -21,14 +21,14 @@ constexpr std::size_t kInFlight = 4;
 
 Duration driver_cost{};
 
-class InstantQueues final : public Queues {
+class InstantQueues final : public QueuePairs {
  public:
   explicit InstantQueues(unsigned depth) : depth_(depth) {}
 
   QueueLimits limits() const override { return {depth_, 8, 128, 1 << 30}; }
   std::string card() const override { return {}; }
   void join(std::string_view /*card*/) override {}
-  void post(unsigned queue, std::span<const Work> chain, std::span<const Segment> /*segments*/,
+  void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> /*segments*/,
             std::optional<std::uint32_t> /*tag*/) override {
     if (driver_cost > 0ns) {
       for (const Instant end = Clock::now() + driver_cost * std::ssize(chain); Clock::now() < end;) continue;
@@ -50,9 +50,11 @@ class InstantQueues final : public Queues {
 
 class InstantNic final : public Nic {
  public:
-  std::uint64_t largest_pinning() const override { return -1ULL; }
-  std::unique_ptr<MemoryKey> pin(const Pinning& /*pinning*/) override { return std::make_unique<MemoryKey>(); }
-  std::unique_ptr<Queues> open(const QueueShape& shape) override {
+  std::uint64_t largest_region() const override { return -1ULL; }
+  std::unique_ptr<MemoryRegion> pin(const MemoryRequest& /*request*/) override {
+    return std::make_unique<MemoryRegion>();
+  }
+  std::unique_ptr<QueuePairs> open(const QueueShape& shape) override {
     return std::make_unique<InstantQueues>(shape.depth);
   }
 };
@@ -60,9 +62,9 @@ class InstantNic final : public Nic {
 std::unique_ptr<Backend> make_instant(const BackendContext& context) {
   std::vector<Port> ports;
   for (std::uint64_t index = 0; index < context.settings.threads; ++index) {
-    ports.push_back({std::make_shared<InstantNic>(), {cat("nic", index), 1, index}, 50'000'000'000});
+    ports.push_back({std::make_shared<InstantNic>(), {fmt::format("nic{}", index), 1, index}, 50'000'000'000});
   }
-  return make_rail_backend("instant", context, ports, [](const Buffer&) { return Distances{}; });
+  return make_nic_backend("instant", context, ports, [](const Buffer&) { return Distances{}; });
 }
 
 std::vector<std::int64_t> random_ids(unsigned seed) {
@@ -80,7 +82,8 @@ double nanoseconds_on(clockid_t clock) {
 }
 
 void measure(unsigned nics, Action action) {
-  setenv("CROSSDOCK_THREADS", cat(nics).c_str(), 1);  // NOLINT(concurrency-mt-unsafe): no other thread exists
+  setenv("CROSSDOCK_THREADS", fmt::to_string(nics).c_str(),
+         1);  // NOLINT(concurrency-mt-unsafe): no other thread exists
   const EndpointOptions options{.listen = "127.0.0.1", .transports = {{"instant"}}};
   const os::Mapping ours(kSlots * kBlockBytes);
   const os::Mapping theirs(kSlots * kBlockBytes);

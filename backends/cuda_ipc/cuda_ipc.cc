@@ -4,9 +4,9 @@
 
 #include "backends/cuda_ipc/kernel_link.h"
 #include "crossdock/limits.h"
-#include "engine/core/wire.h"
 #include "engine/os/mapping.h"
 #include "engine/os/system.h"
+#include "engine/wire/codec.h"
 
 namespace crossdock {
 namespace {
@@ -42,7 +42,7 @@ bool has_native_atomics(int device, std::string_view owners_uuid) {
   return owner != gpu().devices().end() && (owner->index == device || gpu().has_peer_atomics(device, owner->index));
 }
 
-bool reaches_afar(GpuSharing sharing, const Acquaintance& peer) {
+bool reaches_afar(GpuSharing sharing, const PeerInfo& peer) {
   return sharing == GpuSharing::fabric || (sharing == GpuSharing::legacy && peer.same_kernel);
 }
 
@@ -50,28 +50,28 @@ class CudaIpc final : public Backend {
  public:
   explicit CudaIpc(const BackendContext& context) : Backend("cuda_ipc"), context_(context) {}
 
-  std::string memory_obstacle(const Approach& approach) const override {
-    const MemoryKind local = approach.local.kind;
-    const RemoteBuffer& remote = approach.remote;
+  std::string memory_obstacle(const ImportRequest& request) const override {
+    const MemoryKind local = request.local.kind;
+    const RemoteBuffer& remote = request.remote;
     if (local != MemoryKind::cuda && remote.kind != MemoryKind::cuda) return "neither memory is on a GPU";
     if (local == MemoryKind::host || remote.kind == MemoryKind::host)
       return "a GPU can't reach host memory that isn't pinned";
-    if (!remote.lent || !(approach.peer.local || reaches_afar(remote.sharing, approach.peer)))
+    if (!remote.lent || !(request.peer.local || reaches_afar(remote.sharing, request.peer)))
       return "the peer's memory has no handle that works from here";
-    if (!remote.mappable && !approach.peer.same_process) return "the peer's pinned memory isn't from allocate()";
+    if (!remote.mappable && !request.peer.same_process) return "the peer's pinned memory isn't from allocate()";
     return {};
   }
 
   bool takes_any_memory() const override { return false; }
 
-  bool lends_afar(const Buffer& buffer, const Acquaintance& peer) const override {
+  bool lends_afar(const Buffer& buffer, const PeerInfo& peer) const override {
     return reaches_afar(buffer.range.sharing, peer);
   }
 
-  bool needs_offer(const Approach& /*approach*/) const override { return true; }
+  bool needs_offer(const ImportRequest& /*request*/) const override { return true; }
 
-  Offer offer(const Buffer& buffer, const OfferRequest& request) override {
-    Offer offer;
+  MemoryHandle offer(const Buffer& buffer, const ExportRequest& request) override {
+    MemoryHandle offer;
     Writer out;
     const bool on_gpu = buffer.place.on_gpu();
     out.text(on_gpu ? gpu().devices()[static_cast<std::size_t>(buffer.place.device)].uuid : "");
@@ -86,16 +86,16 @@ class CudaIpc final : public Backend {
     return offer;
   }
 
-  std::optional<Route> reach(Approach& approach, const Offer& offer) override {
+  std::optional<Route> reach(ImportRequest& request, const MemoryHandle& offer) override {
     Reader in(offer.bytes);
-    const RemoteBuffer& remote = approach.remote;
+    const RemoteBuffer& remote = request.remote;
     const std::string_view owners_uuid = in.text(limits::kNameBytes);
-    const int device = device_for(approach.local, owners_uuid);
+    const int device = device_for(request.local, owners_uuid);
     gpu().prepare(device);
-    Route route{.link = link(device, !approach.local.on_gpu() || remote.kind != MemoryKind::cuda)};
+    Route route{.link = link(device, !request.local.on_gpu() || remote.kind != MemoryKind::cuda)};
     route.native_atomics = has_native_atomics(device, owners_uuid);
 
-    if (approach.peer.same_process) {
+    if (request.peer.same_process) {
       route.address = in.get<std::uint64_t>();
       if (remote.kind == MemoryKind::cuda) gpu().allow_access(device, {route.address, remote.size, remote.device});
     } else if (remote.kind == MemoryKind::pinned) {
@@ -104,14 +104,14 @@ class CudaIpc final : public Backend {
       route.address = os::address_of(pinned->mapping.data());
       route.mapping = pinned;
     } else {
-      if (!approach.partial)
-        approach.partial = std::shared_ptr(gpu().import(device, remote.sharing, remote.size, remote.writable));
-      auto& import = *static_cast<GpuImport*>(approach.partial.get());
+      if (!request.partial)
+        request.partial = std::shared_ptr(gpu().import(device, remote.sharing, remote.size, remote.writable));
+      auto& import = *static_cast<GpuImport*>(request.partial.get());
       read_handles(in, offer.descriptors, import);
-      approach.position = import.mapped_bytes();
-      if (approach.position < remote.size) return {};
+      request.position = import.mapped_bytes();
+      if (request.position < remote.size) return {};
       route.address = import.address();
-      route.mapping = std::move(approach.partial);
+      route.mapping = std::move(request.partial);
     }
     return route;
   }

@@ -25,9 +25,9 @@ KernelLink::KernelLink(const BackendContext& context, int device, unsigned sms, 
       task_(std::make_shared<os::FunctionTask>(context.workers, [this] { return take_turn(); })),
       jobs_(kLaunchBytes) {}
 
-Posted KernelLink::post(const std::shared_ptr<const Leg>& leg, bool /*may_copy*/) {
+Posted KernelLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool /*may_copy*/) {
   const std::scoped_lock lock(mutex_);
-  posted_.push_back({leg});
+  posted_.push_back({sub_transfer});
   return {.task = task_, .start_here = true, .spin = kSpin};
 }
 
@@ -35,17 +35,17 @@ os::Next KernelLink::take_turn() {
   {
     const std::scoped_lock lock(mutex_);
     for (; !posted_.empty(); posted_.pop_front()) {
-      const std::uint64_t nbytes = posted_.front().leg->nbytes();
+      const std::uint64_t nbytes = posted_.front().sub_transfer->nbytes();
       jobs_.push_back(nbytes, std::move(posted_.front()));
     }
   }
   flights_.remove_if(land);
-  while (!jobs_.empty() && has_room_for(*jobs_.front().leg)) {
+  while (!jobs_.empty() && has_room_for(*jobs_.front().sub_transfer)) {
     Job& job = jobs_.front();
     const std::uint64_t before = job.launched;
     const std::size_t flights = flights_.size();
     if (!launch(job)) break;
-    flights_.size() > flights ? jobs_.end_turn(job.launched - before, job.launched == job.leg->nbytes())
+    flights_.size() > flights ? jobs_.end_turn(job.launched - before, job.launched == job.sub_transfer->nbytes())
                               : jobs_.pop_front();
     last_launch_ = Clock::now();
   }
@@ -53,50 +53,52 @@ os::Next KernelLink::take_turn() {
 }
 
 // The kernels of longer transfers don't count against a shorter one.
-bool KernelLink::has_room_for(const Leg& leg) const {
+bool KernelLink::has_room_for(const SubTransfer& sub_transfer) const {
   std::uint64_t kernels = 0;
   std::uint64_t bytes = 0;
-  for (const Flight& flight : flights_) {
-    if (flight.leg->nbytes() > leg.nbytes()) continue;
+  for (const InflightSlice& flight : flights_) {
+    if (flight.sub_transfer->nbytes() > sub_transfer.nbytes()) continue;
     ++kernels;
-    bytes += flight.visit->nbytes();
+    bytes += flight.scope->nbytes();
   }
   const bool saturated = sms_ == 0 && kernels > 1 && bytes >= kBytesAhead;
   return !saturated && kernels < depth_ && flights_.size() < depth_ + kSpareKernels;
 }
 
-bool KernelLink::land(Flight& flight) {
+bool KernelLink::land(InflightSlice& flight) {
   try {
     if (!flight.kernel->done()) return false;
-    flight.visit->confirm();
-    const std::uint64_t bytes = flight.visit->nbytes();
+    flight.scope->confirm();
+    const std::uint64_t bytes = flight.scope->nbytes();
     const std::uint64_t old_word = flight.kernel->value();
     flight.kernel.reset();
-    flight.visit.reset();
-    flight.leg->report_moved(bytes, old_word);
+    flight.scope.reset();
+    flight.sub_transfer->report_moved(bytes, old_word);
   } catch (const std::exception& error) {
-    flight.leg->report_failure(error);
+    flight.sub_transfer->report_failure(error);
   }
   return true;
 }
 
 bool KernelLink::launch(Job& job) {
-  const Leg& leg = *job.leg;
+  const SubTransfer& sub_transfer = *job.sub_transfer;
   try {
-    const bool atomic = leg.action == Action::atomic;
-    auto visit = std::make_unique<Visit>(leg, job.launched,
-                                         atomic ? leg.nbytes() : fit_one_copy(leg.local, job.launched, max_bytes_));
-    if (*visit) {
-      visit->shorten(fit_one_copy(visit->remote(), 0, max_bytes_));
-      std::unique_ptr<GpuWork> kernel = atomic ? gpu().apply(device_, leg.atomic, Cursor(visit->remote()).address())
-                                               : gpu().copy(device_, visit->source(), visit->target(), sms_);
+    const bool atomic = sub_transfer.action == Action::atomic;
+    auto scope = std::make_unique<CopyScope>(
+        sub_transfer, job.launched,
+        atomic ? sub_transfer.nbytes() : fit_one_copy(sub_transfer.local, job.launched, max_bytes_));
+    if (*scope) {
+      scope->shorten(fit_one_copy(scope->remote(), 0, max_bytes_));
+      std::unique_ptr<GpuWork> kernel =
+          atomic ? gpu().apply(device_, sub_transfer.atomic, Cursor(scope->remote()).address())
+                 : gpu().copy(device_, scope->source(), scope->target(), sms_);
       if (!kernel) return false;
-      job.launched += visit->nbytes();
-      flights_.push_back({job.leg, std::move(visit), std::move(kernel)});
+      job.launched += scope->nbytes();
+      flights_.push_back({job.sub_transfer, std::move(scope), std::move(kernel)});
       return true;
     }
   } catch (const std::exception& error) {
-    leg.report_failure(error);
+    sub_transfer.report_failure(error);
   }
   return true;
 }

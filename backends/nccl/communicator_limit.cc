@@ -5,20 +5,20 @@
 
 namespace crossdock::nccl {
 
-void CommunicatorLimit::add(std::shared_ptr<Mailroom> mailroom) {
+void CommunicatorLimit::add(std::shared_ptr<StagingQueue> staging_queue) {
   const std::scoped_lock lock(mutex_);
-  open_.push_back(std::move(mailroom));
+  open_.push_back(std::move(staging_queue));
 }
 
 void CommunicatorLimit::enforce(Instant now) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(open_, [](const auto& mailroom) { return mailroom->closed(); });
+  std::erase_if(open_, [](const auto& staging_queue) { return staging_queue->closed(); });
   std::size_t count = open_.size();
   if (count <= most_) return;
-  std::multimap<Instant, Mailroom*> by_last_use;
-  for (const auto& mailroom : open_) by_last_use.emplace(mailroom->last_used(), mailroom.get());
-  for (const auto& [last_use, mailroom] : by_last_use) {
-    if (count > most_ && mailroom->close_if_idle_since(now - kIdleAfter)) --count;
+  std::multimap<Instant, StagingQueue*> by_last_use;
+  for (const auto& staging_queue : open_) by_last_use.emplace(staging_queue->last_used(), staging_queue.get());
+  for (const auto& [last_use, staging_queue] : by_last_use) {
+    if (count > most_ && staging_queue->close_if_idle_since(now - kIdleAfter)) --count;
   }
 }
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "backends/nccl/mailroom.h"
+#include "backends/nccl/staging_queue.h"
 
 namespace crossdock::nccl {
 
@@ -18,14 +18,14 @@ class CommunicatorLimit {
 
   explicit CommunicatorLimit(std::size_t most) : most_(most) {}
 
-  void add(std::shared_ptr<Mailroom> mailroom);
+  void add(std::shared_ptr<StagingQueue> staging_queue);
   /// Closes idle ones, the least recently used first, until the limit holds or none is left.
   void enforce(Instant now);
 
  private:
   std::size_t most_;
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Mailroom>> open_;
+  std::vector<std::shared_ptr<StagingQueue>> open_;
 };
 
 }  // namespace crossdock::nccl

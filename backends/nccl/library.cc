@@ -33,14 +33,14 @@ void* open_library() {
   if (void* loaded = dlopen(kName, RTLD_LAZY | RTLD_NOLOAD)) return loaded;
   if (void* torchs = dlopen((os::own_folder() / "../nvidia/nccl/lib" / kName).c_str(), RTLD_LAZY)) return torchs;
   if (void* systems = dlopen(kName, RTLD_LAZY)) return systems;
-  throw Error(Fault::no_route, cat(os::last_loader_error(), "; install a CUDA build of torch, or NCCL"));
+  throw Error(Fault::no_route, fmt::format("{}; install a CUDA build of torch, or NCCL", os::last_loader_error()));
 }
 
 struct Library {
   template <class Function>
   Function* find(const char* name) const {
     void* function = dlsym(handle, name);
-    if (!function) throw Error(Fault::no_route, cat("libnccl lacks ", name, "; version 2.14 or later is needed"));
+    if (!function) throw Error(Fault::no_route, fmt::format("libnccl lacks {}; version 2.14 or later is needed", name));
     return reinterpret_cast<Function*>(function);
   }
 
@@ -48,7 +48,7 @@ struct Library {
     if (result == kSuccess || result == kInProgress) return;
     const std::string_view detail = last_error(nullptr);
     throw Error(Fault::failed,
-                cat("NCCL cannot ", doing, ": ", printable(detail.empty() ? error_text(result) : detail)));
+                fmt::format("NCCL cannot {}: {}", doing, printable(detail.empty() ? error_text(result) : detail)));
   }
 
   using Transfer = int(const void*, std::size_t, int, int, void*, void*);

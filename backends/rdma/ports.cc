@@ -65,7 +65,7 @@ std::string choose_gid(const fs::path& folder, const Settings& settings, FoundPo
   if (settings.rdma_gid_index) {
     std::erase_if(gids, [&](const Gid& gid) { return gid.index != *settings.rdma_gid_index; });
     if (gids.empty())
-      return cat("it has no GID at index ", *settings.rdma_gid_index, ", which CROSSDOCK_RDMA_GID_INDEX names");
+      return fmt::format("it has no GID at index {}, which CROSSDOCK_RDMA_GID_INDEX names", *settings.rdma_gid_index);
   }
   if (gids.empty()) return "it has no GID here; give its interface an address, in this network namespace";
   const bool infiniband = port.info.link_layer == "InfiniBand";
@@ -115,7 +115,7 @@ std::vector<FoundPort> find_ports(const fs::path& sysfs, const Settings& setting
       port.device = name;
       port.number = leading_number<std::uint8_t>(folder.filename().native());
       port.address.name = port.info.name =
-          folders.size() == 1 ? port.device : cat(port.device, ":", unsigned{port.number});
+          folders.size() == 1 ? port.device : fmt::format("{}:{}", port.device, unsigned{port.number});
       std::error_code absent;
       port.pci = fs::canonical(device / "device", absent);
       port.info.link_layer = first_line(folder / "link_layer");
@@ -138,7 +138,8 @@ std::vector<std::string> ineffective_entries(const DeviceList& list, const std::
       if (reason.empty() || !list.matches(entry, port.device, port.number, devices)) continue;
       reason = list.excludes ? "" : port.info.detail;
     }
-    if (!reason.empty()) lines.push_back(cat("'", entry.text(), "' in CROSSDOCK_RDMA_DEVICES isn't used: ", reason));
+    if (!reason.empty())
+      lines.push_back(fmt::format("'{}' in CROSSDOCK_RDMA_DEVICES isn't used: {}", entry.text(), reason));
   }
   return lines;
 }

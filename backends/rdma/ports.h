@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "crossdock/info.h"
-#include "engine/core/rails/pairing.h"
-#include "engine/core/settings.h"
+#include "engine/os/settings.h"
+#include "engine/rdma/nic_pairs.h"
 
 namespace crossdock {
 

@@ -3,10 +3,10 @@
 #include "backends/rdma/ports.h"
 #include "backends/rdma/topology.h"
 #include "backends/rdma/verbs.h"
-#include "engine/core/rails/rail_backend.h"
 #include "engine/os/log.h"
 #include "engine/os/module.h"
 #include "engine/os/text.h"
+#include "engine/rdma/nic_backend.h"
 
 namespace crossdock {
 namespace {
@@ -42,8 +42,8 @@ struct Survey {
 
   std::string obstacle() const {
     std::vector<std::string> reasons;
-    for (const FoundPort& port : found) reasons.push_back(cat(port.info.name, ": ", port.info.detail));
-    return ports.empty() ? cat("no RDMA port is usable (", joined(reasons, "; "), ")") : "";
+    for (const FoundPort& port : found) reasons.push_back(fmt::format("{}: {}", port.info.name, port.info.detail));
+    return ports.empty() ? fmt::format("no RDMA port is usable ({})", fmt::join(reasons, "; ")) : "";
   }
 
   std::vector<FoundPort> found;
@@ -72,7 +72,7 @@ bool has_entries(const std::filesystem::path& folder) {
 std::string rdma_obstacle(const Settings& settings, bool thorough) {
   if (!has_entries("class/infiniband")) {
     const bool listed = !settings.rdma_devices.entries.empty();
-    return cat("this machine has no RDMA device", listed ? " for CROSSDOCK_RDMA_DEVICES to choose" : "");
+    return fmt::format("this machine has no RDMA device{}", listed ? " for CROSSDOCK_RDMA_DEVICES to choose" : "");
   }
   if (!os::has_module(kVerbsModule))
     return "crossdock was built without libibverbs; install its headers (libibverbs-dev), and then crossdock again";
@@ -85,8 +85,8 @@ std::unique_ptr<Backend> make_rdma(const BackendContext& context) {
   for (const std::string& line : ineffective_entries(context.settings.rdma_devices, survey.found)) {
     log(LogLevel::warning, line);
   }
-  return make_rail_backend("rdma", context, std::move(survey.ports),
-                           [sites = survey.sites](const Buffer& buffer) { return measure(buffer, sites); });
+  return make_nic_backend("rdma", context, std::move(survey.ports),
+                          [sites = survey.sites](const Buffer& buffer) { return measure(buffer, sites); });
 }
 
 bool has_other_fabric(const Settings& settings) {

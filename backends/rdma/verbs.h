@@ -3,7 +3,7 @@
 #include <string>
 
 #include "crossdock/api.h"
-#include "engine/core/rails/nic.h"
+#include "engine/rdma/nic.h"
 
 namespace crossdock {
 

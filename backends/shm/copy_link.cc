@@ -23,22 +23,22 @@ constexpr std::uint64_t kManyRuns = 256;
 
 }  // namespace
 
-void copy_mapped(const Leg& leg, const Visit& visit) {
-  os::copy(visit.source(), visit.target(), leg.nbytes() >= kStreamingBytes);
+void copy_mapped(const SubTransfer& sub_transfer, const CopyScope& scope) {
+  os::copy(scope.source(), scope.target(), sub_transfer.nbytes() >= kStreamingBytes);
 }
 
-void copy_across_processes(const Leg& leg, const Visit& visit) {
-  const auto call = leg.action == Action::write ? process_vm_writev : process_vm_readv;
+void copy_across_processes(const SubTransfer& sub_transfer, const CopyScope& scope) {
+  const auto call = sub_transfer.action == Action::write ? process_vm_writev : process_vm_readv;
   std::array<iovec, IOV_MAX> here;
   std::array<iovec, IOV_MAX> there;
-  for (std::uint64_t done = 0; done < visit.nbytes();) {
-    const std::size_t local_runs = os::list_runs(Cursor(visit.local(), done), here);
-    const std::size_t remote_runs = os::list_runs(Cursor(visit.remote(), done), there);
+  for (std::uint64_t done = 0; done < scope.nbytes();) {
+    const std::size_t local_runs = os::list_runs(Cursor(scope.local(), done), here);
+    const std::size_t remote_runs = os::list_runs(Cursor(scope.remote(), done), there);
     // It stops at the end of the shorter list.
-    const ssize_t moved = call(visit.owner_pid(), here.data(), local_runs, there.data(), remote_runs, 0);
+    const ssize_t moved = call(scope.owner_pid(), here.data(), local_runs, there.data(), remote_runs, 0);
     if (moved <= 0) {
       const int number = moved < 0 ? errno : EFAULT;
-      visit.confirm();
+      scope.confirm();
       if (number == ESRCH) throw owner_gone();
       throw os::SystemError("copy the peer's memory", number);
     }
@@ -53,36 +53,37 @@ CopyLink::CopyLink(const BackendContext& context, std::string_view path, Copy co
   }
 }
 
-std::optional<std::uint64_t> CopyLink::carry(const Leg& leg, std::uint64_t offset, std::uint64_t end) const {
+std::optional<std::uint64_t> CopyLink::carry(const SubTransfer& sub_transfer, std::uint64_t offset,
+                                             std::uint64_t end) const {
   std::uint64_t old_word = 0;
   while (offset < end) {
-    const Visit visit(leg, offset, end - offset);
-    if (!visit) return {};
-    if (leg.action == Action::atomic) {
-      old_word = apply_on_host(leg.atomic, Cursor(visit.remote()).address());
+    const CopyScope scope(sub_transfer, offset, end - offset);
+    if (!scope) return {};
+    if (sub_transfer.action == Action::atomic) {
+      old_word = apply_on_host(sub_transfer.atomic, Cursor(scope.remote()).address());
     } else {
-      copy_(leg, visit);
+      copy_(sub_transfer, scope);
     }
-    visit.confirm();
-    offset += visit.nbytes();
+    scope.confirm();
+    offset += scope.nbytes();
   }
   return old_word;
 }
 
-bool CopyLink::declines(const Leg& leg) const {
+bool CopyLink::declines(const SubTransfer& sub_transfer) const {
   if (mapped_) return false;
-  const std::uint64_t runs = std::max(leg.local.runs(), leg.owner_runs());
-  return runs >= kManyRuns && leg.nbytes() / runs < kRunWorthPinning;
+  const std::uint64_t runs = std::max(sub_transfer.local.runs(), sub_transfer.owner_runs());
+  return runs >= kManyRuns && sub_transfer.nbytes() / runs < kRunWorthPinning;
 }
 
-Posted CopyLink::post(const std::shared_ptr<const Leg>& leg, bool may_copy) {
-  if (leg->action == Action::atomic) return {.result = carry(*leg, 0, leg->nbytes())};
+Posted CopyLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
+  if (sub_transfer->action == Action::atomic) return {.result = carry(*sub_transfer, 0, sub_transfer->nbytes())};
   if (may_copy) return {.copy_now = true};
   {
     const std::scoped_lock lock(mutex_);
-    jobs_.push_back(leg->nbytes(), std::make_shared<Job>(leg));
+    jobs_.push_back(sub_transfer->nbytes(), std::make_shared<Job>(sub_transfer));
   }
-  const std::uint64_t chunks = (leg->nbytes() + kChunkBytes - 1) / kChunkBytes;
+  const std::uint64_t chunks = (sub_transfer->nbytes() + kChunkBytes - 1) / kChunkBytes;
   const auto next_seat = [this] { return seats_[next_seat_++ % seats_.size()]; };
   for (std::uint64_t more = std::min<std::uint64_t>(chunks, seats_.size()) - 1; more > 0; --more) next_seat()->wake();
   return {.task = next_seat(), .spin = chunks <= 2 ? 300us : 0us};
@@ -94,20 +95,21 @@ os::Next CopyLink::take_turn() {
   std::uint64_t length = 0;
   {
     const std::scoped_lock lock(mutex_);
-    while (!jobs_.empty() && jobs_.front()->leg->gate->closed()) jobs_.pop_front();
+    while (!jobs_.empty() && jobs_.front()->sub_transfer->guard->closed()) jobs_.pop_front();
     if (jobs_.empty()) return {};
     job = jobs_.front();
     offset = job->claimed;
-    length = job->leg->local.fit(offset, kChunkBytes, kChunkRuns);
+    length = job->sub_transfer->local.fit(offset, kChunkBytes, kChunkRuns);
     job->claimed += length;
-    jobs_.end_turn(length, job->claimed == job->leg->nbytes());
+    jobs_.end_turn(length, job->claimed == job->sub_transfer->nbytes());
   }
-  const Leg& leg = *job->leg;
+  const SubTransfer& sub_transfer = *job->sub_transfer;
   try {
-    const bool copied = carry(leg, offset, offset + length).has_value();
-    if (copied && job->copied.fetch_add(length) + length == leg.nbytes()) leg.report_moved(leg.nbytes());
+    const bool copied = carry(sub_transfer, offset, offset + length).has_value();
+    if (copied && job->copied.fetch_add(length) + length == sub_transfer.nbytes())
+      sub_transfer.report_moved(sub_transfer.nbytes());
   } catch (const std::exception& error) {
-    leg.report_failure(error);
+    sub_transfer.report_failure(error);
   }
   const std::scoped_lock lock(mutex_);
   return jobs_.empty() ? os::Next{} : os::Next::again();

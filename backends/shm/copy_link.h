@@ -4,34 +4,36 @@
 #include <mutex>
 #include <vector>
 
-#include "engine/core/backend.h"
-#include "engine/core/fair_queue.h"
+#include "engine/transport/backend.h"
+#include "engine/transport/fair_queue.h"
 
 namespace crossdock {
 
-/// A link on which the holder's own threads copy. A large leg is shared out among the workers, chunk by chunk.
+/// A link on which the holder's own threads copy. A large sub_transfer is shared out among the workers, chunk by chunk.
 class CopyLink final : public Link {
  public:
-  /// Copies all of a visit, or throws.
-  using Copy = void (*)(const Leg&, const Visit&);
+  /// Copies all of a scope, or throws.
+  using Copy = void (*)(const SubTransfer&, const CopyScope&);
 
   CopyLink(const BackendContext& context, std::string_view path, Copy copy, bool mapped);
 
   bool maps_memory() const override { return mapped_; }
-  bool declines(const Leg& leg) const override;
-  Posted post(const std::shared_ptr<const Leg>& leg, bool may_copy) override;
-  bool copy_now(const Leg& leg) const override { return carry(leg, 0, leg.nbytes()).has_value(); }
+  bool declines(const SubTransfer& sub_transfer) const override;
+  Posted post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) override;
+  bool copy_now(const SubTransfer& sub_transfer) const override {
+    return carry(sub_transfer, 0, sub_transfer.nbytes()).has_value();
+  }
   void clear();
 
  private:
   struct Job {
-    std::shared_ptr<const Leg> leg;
+    std::shared_ptr<const SubTransfer> sub_transfer;
     std::uint64_t claimed = 0;
     std::atomic<std::uint64_t> copied = 0;
   };
 
   /// Returns an atomic's old word or 0; nothing if the transfer is ending.
-  std::optional<std::uint64_t> carry(const Leg& leg, std::uint64_t offset, std::uint64_t end) const;
+  std::optional<std::uint64_t> carry(const SubTransfer& sub_transfer, std::uint64_t offset, std::uint64_t end) const;
   os::Next take_turn();
 
   Copy copy_;
@@ -42,7 +44,7 @@ class CopyLink final : public Link {
   FairQueue<std::shared_ptr<Job>> jobs_;
 };
 
-void copy_mapped(const Leg& leg, const Visit& visit);
-void copy_across_processes(const Leg& leg, const Visit& visit);
+void copy_mapped(const SubTransfer& sub_transfer, const CopyScope& scope);
+void copy_across_processes(const SubTransfer& sub_transfer, const CopyScope& scope);
 
 }  // namespace crossdock

@@ -7,9 +7,9 @@
 #include <cstddef>
 #include <cstring>
 
-#include "engine/core/wire.h"
 #include "engine/os/mapping.h"
 #include "engine/os/system.h"
+#include "engine/wire/codec.h"
 
 namespace crossdock {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "engine/core/backend.h"
+#include "engine/transport/backend.h"
 
 namespace crossdock {
 

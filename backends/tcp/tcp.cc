@@ -38,11 +38,11 @@ class Tcp final : public Backend {
   std::string_view stream_path() const override { return "stream"; }
   unsigned bulk_streams() const override { return streams_; }
 
-  std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting) override {
+  std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
     return std::make_unique<SocketStream>(peer.address.dial(), greeting(0));
   }
 
-  std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
+  std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, os::Fd socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
     return std::make_unique<SocketStream>(std::move(socket), "");
   }

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "crossdock/api.h"
-#include "engine/core/messages/pipe.h"
+#include "engine/stream/pipe.h"
 
 namespace crossdock {
 

@@ -8,10 +8,10 @@
 #include <mutex>
 
 #include "backends/ucx/ucp.h"
-#include "engine/core/messages/pipe_stream.h"
 #include "engine/os/interfaces.h"
 #include "engine/os/module.h"
 #include "engine/os/text.h"
+#include "engine/stream/pipe_stream.h"
 
 namespace crossdock {
 namespace {
@@ -41,7 +41,7 @@ auto load() {
     try {
       return reinterpret_cast<decltype(&crossdock_start_ucp)>(os::module_entry(kUcpModule, "crossdock_start_ucp"));
     } catch (const std::runtime_error& error) {
-      throw Error(Fault::no_route, cat(error.what(), "; install UCX, or the wheel libucx-cu13"));
+      throw Error(Fault::no_route, fmt::format("{}; install UCX, or the wheel libucx-cu13", error.what()));
     }
   }();
   return entry;
@@ -59,20 +59,20 @@ class Ucx final : public Backend {
       : Backend("ucx"),
         listen_(os::Address::parse(context.settings.listen, false)),
         streams_(static_cast<unsigned>(context.settings.threads)),
-        joiners_(context.joiners) {}
+        connect_pool_(context.connect_pool) {}
 
   std::string_view stream_path() const override { return "stream"; }
   unsigned bulk_streams() const override { return streams_; }
   unsigned stream_attempts() const override { return 2; }
   bool may_stall() const override { return true; }
 
-  std::unique_ptr<Stream> dial(const Acquaintance& peer, const Greeting& greeting) override {
-    return dial_pipe(joiners_, peer, greeting, "", [this](std::string_view /*note*/) { return make_pipe(); });
+  std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
+    return dial_pipe(connect_pool_, peer, greeting, "", [this](std::string_view /*note*/) { return make_pipe(); });
   }
 
-  std::unique_ptr<Stream> accept(const Acquaintance& /*peer*/, os::Fd socket,
+  std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, os::Fd socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
-    return accept_pipe(joiners_, std::move(socket), [this](std::string_view /*note*/) { return make_pipe(); });
+    return accept_pipe(connect_pool_, std::move(socket), [this](std::string_view /*note*/) { return make_pipe(); });
   }
 
   void stop() override { ucp_.reset(); }
@@ -91,7 +91,7 @@ class Ucx final : public Backend {
 
   os::Address listen_;
   unsigned streams_;
-  os::Executor& joiners_;
+  os::Executor& connect_pool_;
   std::mutex mutex_;
   std::shared_ptr<Ucp> ucp_;
 };

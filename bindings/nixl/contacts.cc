@@ -11,7 +11,7 @@ void Contacts::Contact::collect() {
     const auto& [transfer, length] = sending.front();
     sending_bytes -= length;
     if (const Error* error = transfer.error(); error && !loss) {
-      loss.emplace(error->fault(), cat("an earlier notification was lost: ", error->what()));
+      loss.emplace(error->fault(), fmt::format("an earlier notification was lost: {}", error->what()));
     }
   }
 }
@@ -51,7 +51,8 @@ void Contacts::retire(const std::string& agent) {
 
 Contacts::Contact& Contacts::checked(const std::string& agent) {
   const auto found = added_.find(agent);
-  if (found == added_.end()) throw std::invalid_argument(cat("the agent ", printable(agent), " has not been added"));
+  if (found == added_.end())
+    throw std::invalid_argument(fmt::format("the agent {} has not been added", printable(agent)));
   found->second.throw_loss();
   return found->second;
 }
@@ -71,10 +72,10 @@ void Contacts::notify(Endpoint& endpoint, const std::string& agent, const std::s
   Contact& contact = checked(agent);
   if (contact.sending.size() >= limits::kQueuedNotifications ||
       contact.sending_bytes + message.size() > limits::kQueuedNotificationBytes) {
-    throw Error(
-        Fault::limit_exceeded,
-        cat("this notification was not sent: ", printable(agent), " has yet to take ", grouped(contact.sending.size()),
-            " earlier ones, of ", grouped(contact.sending_bytes), " bytes. Is it frozen, or not reading them?"));
+    throw Error(Fault::limit_exceeded, fmt::format("this notification was not sent: {} has yet to take {} earlier "
+                                                   "ones, of {} bytes. Is it frozen, or not reading them?",
+                                                   printable(agent), group_digits(contact.sending.size()),
+                                                   group_digits(contact.sending_bytes)));
   }
   contact.sending.emplace_back(endpoint.notify_until_delivered(peer_of(contact.introduction), message), message.size());
   contact.sending_bytes += message.size();

@@ -21,7 +21,7 @@ void close_when_fenced(const Region& region) {
       return region.close();
     } catch (const Error& error) {
       if (error.fault() != Fault::timeout) throw;
-      print(LogLevel::warning, cat("deregistering waits until the peer resumes or dies: ", error.what()));
+      print(LogLevel::warning, fmt::format("deregistering waits until the peer resumes or dies: {}", error.what()));
     }
   }
 }

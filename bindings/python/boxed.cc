@@ -10,7 +10,8 @@ void match_arguments(const char* method, std::span<const char* const> names, std
                      std::size_t positional, std::span<PyObject* const> given, PyObject* keywords,
                      std::span<py::handle> matched) {
   if (given.size() > positional) {
-    throw py::type_error(cat(method, "() takes at most ", positional, " positional arguments, not ", given.size()));
+    throw py::type_error(
+        fmt::format("{}() takes at most {} positional arguments, not {}", method, positional, given.size()));
   }
   std::ranges::copy(given, matched.begin());
   // The values of the keywords follow the positional ones.
@@ -19,14 +20,15 @@ void match_arguments(const char* method, std::span<const char* const> names, std
     PyObject* keyword = PyTuple_GET_ITEM(keywords, index);
     const auto name = std::ranges::find_if(
         names, [&](const char* known) { return PyUnicode_CompareWithASCIIString(keyword, known) == 0; });
-    if (name == names.end()) throw py::type_error(cat(method, "() has no argument ", std::string(py::repr(keyword))));
+    if (name == names.end())
+      throw py::type_error(fmt::format("{}() has no argument {}", method, std::string(py::repr(keyword))));
     py::handle& slot = matched[static_cast<std::size_t>(name - names.begin())];
-    if (slot) throw py::type_error(cat(method, "() was given '", *name, "' twice"));
+    if (slot) throw py::type_error(fmt::format("{}() was given '{}' twice", method, *name));
     slot = *value++;
   }
   for (std::size_t index = given.size(); index < matched.size(); ++index) {
     if (!matched[index] && index < required)
-      throw py::type_error(cat(method, "() needs the argument '", names[index], "'"));
+      throw py::type_error(fmt::format("{}() needs the argument '{}'", method, names[index]));
     if (!matched[index]) matched[index] = Py_None;
   }
 }

@@ -20,21 +20,21 @@ bool has_bool_dtype(const py::handle& value) {
 py::object index_of(const py::handle& value, const char* what) {
   if (PyLong_CheckExact(value.ptr())) return py::reinterpret_borrow<py::object>(value);
   if (PyBool_Check(value.ptr()) || !PyIndex_Check(value.ptr())) {
-    throw py::type_error(cat(what, " must be an integer, not ", type_name(value)));
+    throw py::type_error(fmt::format("{} must be an integer, not {}", what, type_name(value)));
   }
   auto number = py::reinterpret_steal<py::object>(PyNumber_Index(value.ptr()));
   if (!number) throw py::error_already_set();
   int overflow = 0;
   const long small = PyLong_AsLongAndOverflow(number.ptr(), &overflow);
   if ((small == 0 || small == 1) && has_bool_dtype(value)) {
-    throw py::type_error(cat(what, " must be an integer, not a bool; nonzero() gives the indices of a mask"));
+    throw py::type_error(fmt::format("{} must be an integer, not a bool; nonzero() gives the indices of a mask", what));
   }
   return number;
 }
 
 void require_bytes(const py::handle& value, const char* what) {
   if (!PyBytes_Check(value.ptr()) && !PyByteArray_Check(value.ptr()) && !PyMemoryView_Check(value.ptr())) {
-    throw py::type_error(cat(what, " must be bytes, not ", type_name(value)));
+    throw py::type_error(fmt::format("{} must be bytes, not {}", what, type_name(value)));
   }
 }
 
@@ -57,8 +57,9 @@ std::string notification_of(const py::handle& value, const char* what) {
   require_bytes(value, what);
   const auto nbytes = PyMemoryView_Check(value.ptr()) ? value.attr("nbytes").cast<std::size_t>() : py::len(value);
   if (nbytes > limits::kNotificationBytes) {
-    throw py::value_error(cat(what, " has ", grouped(nbytes), " bytes, and a notification may have at most ",
-                              grouped(limits::kNotificationBytes), "; write large data instead"));
+    throw py::value_error(
+        fmt::format("{} has {} bytes, and a notification may have at most {}; write large data instead", what,
+                    group_digits(nbytes), group_digits(limits::kNotificationBytes)));
   }
   return bytes_of(value, what);
 }
@@ -68,14 +69,15 @@ std::uint64_t unsigned_of(const py::handle& value, const char* what) {
   const std::uint64_t result = PyLong_AsUnsignedLongLong(number.ptr());
   if (result == ~std::uint64_t{0} && PyErr_Occurred()) {
     PyErr_Clear();
-    throw py::value_error(cat(what, number < py::int_(0) ? " must not be negative" : " must be below 2**64"));
+    throw py::value_error(
+        fmt::format("{}{}", what, number < py::int_(0) ? " must not be negative" : " must be below 2**64"));
   }
   return result;
 }
 
 std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::uint64_t nbytes) {
   if (!PySlice_Check(key.ptr()))
-    throw py::type_error(cat("a span takes a slice of bytes, [a:b], not ", type_name(key)));
+    throw py::type_error(fmt::format("a span takes a slice of bytes, [a:b], not {}", type_name(key)));
   const auto* slice = reinterpret_cast<PySliceObject*>(key.ptr());
   if (slice->step != Py_None && unsigned_of(slice->step, "a slice's step") != 1) {
     throw py::value_error("a slice can't have a step; use blocks()");
@@ -87,21 +89,22 @@ std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::ui
 Integers::Integers(const py::handle& values, const char* what) {
   if (view_in_place(values)) return;
   if (const std::size_t count = py::len_hint(values); count > limits::kSegments) {
-    throw py::value_error(cat("there are ", grouped(count), " ", what, ", and a span may have at most ",
-                              grouped(limits::kSegments), " segments; split the transfer"));
+    throw py::value_error(fmt::format("there are {} {}, and a span may have at most {} segments; split the transfer",
+                                      group_digits(count), what, group_digits(limits::kSegments)));
   }
   if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
     const std::string each = std::string("each of the ") + what;
     for (const py::handle value : values) {
       int overflow = 0;
       listed_.push_back(PyLong_AsLongLongAndOverflow(index_of(value, each.c_str()).ptr(), &overflow));
-      if (overflow != 0) throw py::value_error(cat("item ", listed_.size() - 1, " of the ", what, " is out of range"));
+      if (overflow != 0)
+        throw py::value_error(fmt::format("item {} of the {} is out of range", listed_.size() - 1, what));
     }
     view_ = listed_;
     return;
   }
   array_ = helpers().as_int64(values, what);
-  if (!view_in_place(array_)) throw py::type_error(cat("the ", what, " must be a list or array of integers"));
+  if (!view_in_place(array_)) throw py::type_error(fmt::format("the {} must be a list or array of integers", what));
 }
 
 bool Integers::view_in_place(const py::handle& values) {

@@ -89,7 +89,7 @@ std::string TensorType::text() const {
   std::vector<std::string> shape;
   shape.reserve(axes.size());
   for (const Axis& axis : axes) shape.push_back(std::to_string(axis.count));
-  return cat(printable(dtype), " [", joined(shape, ", "), row_major() ? "]" : "] (permuted)");
+  return fmt::format("{} [{}{}", printable(dtype), fmt::join(shape, ", "), row_major() ? "]" : "] (permuted)");
 }
 
 std::string description_of(const TensorType& type) {

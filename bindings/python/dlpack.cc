@@ -56,7 +56,7 @@ Place place_of_tensor(const Tensor& tensor) {
   if (tensor.device_type == kCudaHost) return {MemoryKind::pinned};
   if (tensor.device_type == kCuda || tensor.device_type == kCudaManaged) return {MemoryKind::cuda, tensor.device_id};
   throw py::value_error(
-      cat("the tensor is on neither the CPU nor a CUDA device (DLPack type ", tensor.device_type, ")"));
+      fmt::format("the tensor is on neither the CPU nor a CUDA device (DLPack type {})", tensor.device_type));
 }
 
 // As torch and numpy name it.
@@ -80,9 +80,10 @@ std::string dtype_of(const Tensor& tensor) {
                                      "float6_e2m3fn",
                                      "float6_e3m2fn",
                                      "float4_e2m1fn"};
-  std::string name = tensor.code < kNames.size() ? kNames[tensor.code] : cat("dlpack_", unsigned{tensor.code});
+  std::string name =
+      tensor.code < kNames.size() ? kNames[tensor.code] : fmt::format("dlpack_{}", unsigned{tensor.code});
   if (tensor.code < kBool) name += std::to_string(tensor.bits);
-  if (tensor.lanes > 1) name += cat("_x", tensor.lanes);
+  if (tensor.lanes > 1) name += fmt::format("_x{}", tensor.lanes);
   return name;
 }
 
@@ -92,7 +93,7 @@ Strided consume(const py::handle& capsule) {
   if (!managed) throw py::error_already_set();
   Strided found;
   if constexpr (std::is_same_v<Managed, Versioned>) {
-    if (managed->major != 1) throw py::value_error(cat("DLPack version ", managed->major, " is not supported"));
+    if (managed->major != 1) throw py::value_error(fmt::format("DLPack version {} is not supported", managed->major));
     found.memory.read_only = (managed->flags & kReadOnly) != 0;
   }
   PyCapsule_SetName(capsule.ptr(), Managed::kUsedName);

@@ -63,7 +63,7 @@ Access access_of(std::string_view access) {
   if (access == "r") return Access::read;
   if (access == "w") return Access::write;
   if (access == "rw") return Access::read_write;
-  throw py::value_error(cat("access must be 'r', 'w' or 'rw', not '", printable(access), "'"));
+  throw py::value_error(fmt::format("access must be 'r', 'w' or 'rw', not '{}'", printable(access)));
 }
 
 PyRegion register_tensor(const PyEndpoint& self, const py::handle& tensor) {
@@ -149,7 +149,8 @@ std::uint64_t wait_signal(const PyEndpoint& self, const py::handle& word, const 
   std::uint64_t seen = 0;
   if (!wait_in_turns(patience,
                      [&](Duration turn) { return (seen = self.ref->wait_signal(span, wanted, turn)) >= wanted; })) {
-    throw Error(Fault::timeout, cat("the signal was still ", seen, ", not ", wanted, ", after ", in_seconds(patience)));
+    throw Error(Fault::timeout,
+                fmt::format("the signal was still {}, not {}, after {}", seen, wanted, in_seconds(patience)));
   }
   return seen;
 }

@@ -16,15 +16,15 @@ constexpr const char* kTakeAsBytes = "to copy the bytes as they lie, slice the r
 std::string owner_of(const Meeting& meeting) { return printable(peer_of(meeting.remote).name()); }
 
 std::string subject_of(const Meeting& meeting) {
-  return meeting.name ? cat("the span '", printable(*meeting.name), "'") : "the span";
+  return meeting.name ? fmt::format("the span '{}'", printable(*meeting.name)) : "the span";
 }
 
 [[noreturn]] void refuse(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there,
                          std::string_view rule) {
   const std::uint64_t start = std::max(here.start, there.start);
-  throw std::invalid_argument(cat(subject_of(meeting), start > 0 ? cat(", from byte ", grouped(start), ",") : "",
-                                  " is ", here.type.text(), " here and ", there.type.text(), " at ", owner_of(meeting),
-                                  ": ", rule, "; ", kTakeAsBytes));
+  throw std::invalid_argument(fmt::format("{}{} is {} here and {} at {}: {}; {}", subject_of(meeting),
+                                          start > 0 ? fmt::format(", from byte {},", group_digits(start)) : "",
+                                          here.type.text(), there.type.text(), owner_of(meeting), rule, kTakeAsBytes));
 }
 
 // An axis of one item changes no item's place.
@@ -136,8 +136,8 @@ void match_tensors(const Meeting& meeting) {
   const auto ours = parse_description(meeting.here, nbytes);
   const auto theirs = parse_description(meeting.there, nbytes);
   if (!ours || !theirs) {
-    throw std::invalid_argument(cat("the ticket of ", owner_of(meeting), " describes ", subject_of(meeting),
-                                    " in a form that is not a tensor's; ", kTakeAsBytes));
+    throw std::invalid_argument(fmt::format("the ticket of {} describes {} in a form that is not a tensor's; {}",
+                                            owner_of(meeting), subject_of(meeting), kTakeAsBytes));
   }
   auto part = meeting.parts.begin();
   std::uint64_t part_start = 0;

@@ -71,7 +71,7 @@ struct LocalParts {
 
 const PyRemoteSpan& single_remote(const py::handle& value, const char* what) {
   if (const auto* span = unbox<PyRemoteSpan>(value)) return *span;
-  throw py::type_error(cat(what, " must be a remote span, from Endpoint.open, not ", type_name(value)));
+  throw py::type_error(fmt::format("{} must be a remote span, from Endpoint.open, not {}", what, type_name(value)));
 }
 
 std::string description_of(const Remote& remote) {
@@ -97,11 +97,12 @@ std::string remote_description_of(const py::handle& value, const char* what) {
 }
 
 std::string name_of(const py::handle& key) {
-  if (!PyUnicode_Check(key.ptr())) throw py::type_error(cat("a span's name must be a str, not ", type_name(key)));
+  if (!PyUnicode_Check(key.ptr()))
+    throw py::type_error(fmt::format("a span's name must be a str, not {}", type_name(key)));
   return py::str(key);
 }
 
-std::string in_quotes(const std::string& name) { return cat("'", printable(name), "'"); }
+std::string in_quotes(const std::string& name) { return fmt::format("'{}'", printable(name)); }
 
 // A copy, since taking a tensor runs Python code, which may change the dict.
 py::dict copy_of(const py::handle& dict) { return dict.attr("copy")(); }
@@ -112,7 +113,7 @@ std::string both_types(std::string_view here, std::uint64_t nbytes_here, std::st
   const auto ours = parse_description(here, nbytes_here);
   const auto theirs = parse_description(there, nbytes_there);
   if (!ours || !theirs || ours->size() != 1 || theirs->size() != 1) return {};
-  return cat(": it is ", ours->front().type.text(), " here and ", theirs->front().type.text(), " there");
+  return fmt::format(": it is {} here and {} there", ours->front().type.text(), theirs->front().type.text());
 }
 
 struct NamedRemote {
@@ -130,7 +131,7 @@ std::vector<NamedRemote> named_remotes_of(const py::handle& value, const char* w
     return named;
   }
   if (!PyDict_Check(value.ptr())) {
-    throw py::type_error(cat("the other side is a dict, so ", what, " must be a dict or a whole opened ticket"));
+    throw py::type_error(fmt::format("the other side is a dict, so {} must be a dict or a whole opened ticket", what));
   }
   for (const auto& [key, item] : copy_of(value))
     named.push_back({name_of(key), remote_span_of(item, what), remote_description_of(item, what)});
@@ -208,19 +209,21 @@ void Sides::match_names(Endpoint& endpoint, const py::handle& local, const py::h
     const auto match = unmatched.extract(name);
     if (!match)
       throw std::invalid_argument(
-          cat("the remote side has a span named ", in_quotes(name), ", and the local side has none"));
+          fmt::format("the remote side has a span named {}, and the local side has none", in_quotes(name)));
     LocalParts& parts = match.mapped();
     if (parts.nbytes != span.nbytes()) {
-      throw std::invalid_argument(cat("the span ", in_quotes(name), " has ", grouped(parts.nbytes), " bytes here and ",
-                                      grouped(span.nbytes()), " at ", printable(peer_of(span).name()),
-                                      both_types(parts.description, parts.nbytes, description, span.nbytes())));
+      throw std::invalid_argument(fmt::format("the span {} has {} bytes here and {} at {}{}", in_quotes(name),
+                                              group_digits(parts.nbytes), group_digits(span.nbytes()),
+                                              printable(peer_of(span).name()),
+                                              both_types(parts.description, parts.nbytes, description, span.nbytes())));
     }
     match_tensors({parts.spans, parts.description, description, span, &name});
     locals.push_back(parts.take_joined());
     remotes.push_back(std::move(span));
   }
   if (!unmatched.empty()) {
-    throw std::invalid_argument(cat("the remote side has no span named ", in_quotes(unmatched.begin()->first)));
+    throw std::invalid_argument(
+        fmt::format("the remote side has no span named {}", in_quotes(unmatched.begin()->first)));
   }
   built_local_ = Span::join(locals);
   const auto* whole = unbox<PyRemote>(remote);

@@ -65,7 +65,8 @@ BoxedClass<Held> define_span(py::module_& module, const char* name, const char* 
       .def("segments", segments<Held>, "offsets"_a, "lengths"_a, "For each offset in turn, that many bytes.")
       .def("__repr__", [name](const Held& span) {
         const Layout& layout = span.value.layout();
-        return cat("<", name, " of ", grouped(layout.nbytes()), " bytes in ", grouped(layout.runs()), " segments>");
+        return fmt::format("<{} of {} bytes in {} segments>", name, group_digits(layout.nbytes()),
+                           group_digits(layout.runs()));
       });
 }
 
@@ -128,7 +129,7 @@ PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
   const auto name = key.cast<std::string_view>();
   const Remote remote = self.remote();
   std::optional<RemoteSpan> part = remote.named_span(name);
-  if (!part) throw py::key_error(cat("the ticket has no span named '", printable(name), "'"));
+  if (!part) throw py::key_error(fmt::format("the ticket has no span named '{}'", printable(name)));
   return {{}, std::move(*part), self.endpoint, std::string(remote.description(name))};
 }
 
@@ -143,7 +144,7 @@ void define_remote(py::module_& module, py::handle base) {
                              })
       .def_property_readonly("access", [](const PyRemote& self) {
         const Access access = self.remote().access();
-        return cat(access != Access::write ? "r" : "", access != Access::read ? "w" : "");
+        return fmt::format("{}{}", access != Access::write ? "r" : "", access != Access::read ? "w" : "");
       });
   make_closable(
       remote, [](const PyRemote& self) { self.remote().close(); }, "Cancels its transfers. The ticket stays valid.");

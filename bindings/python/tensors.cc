@@ -115,7 +115,7 @@ DescribedMemory memory_of(const py::handle& tensor) {
   if (PyObject_CheckBuffer(tensor.ptr()) != 0) return densely(from_buffer(tensor));
   if (const auto facts = TorchFacts::of(tensor)) return densely(from_torch(tensor, *facts));
   if (py::hasattr(tensor, "__dlpack__")) return densely(from_capsule(helpers().capsule_of(tensor)));
-  throw py::type_error(cat("expected a span, a tensor or a buffer of this process, not ", type_name(tensor)));
+  throw py::type_error(fmt::format("expected a span, a tensor or a buffer of this process, not {}", type_name(tensor)));
 }
 
 std::pair<Memory, std::shared_ptr<const Origin>> prepare_to_register(const py::handle& tensor) {
@@ -161,7 +161,8 @@ After after_of(const py::handle& after) {
     void* stream = os::pointer(after.attr("cuda_stream").cast<std::uint64_t>());
     return {.stream = {{stream, after.attr("device").attr("index").cast<int>()}}};
   }
-  throw py::type_error(cat("after must be None, False, or a CUDA event or stream of torch's, not ", type_name(after)));
+  throw py::type_error(
+      fmt::format("after must be None, False, or a CUDA event or stream of torch's, not {}", type_name(after)));
 }
 
 }  // namespace crossdock::python

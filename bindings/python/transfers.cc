@@ -107,8 +107,8 @@ py::object aio(const char* function) { return py::module_::import("crossdock._ru
 std::string describe(const PyTransfer& self) {
   const Transfer& transfer = self.value;
   const char* outcome = transfer.done() && transfer.error() ? "failed" : "succeeded";
-  return cat("<crossdock.Transfer of ", grouped(transfer.nbytes()), " bytes: ", transfer.done() ? outcome : "running",
-             ">");
+  return fmt::format("<crossdock.Transfer of {} bytes: {}>", group_digits(transfer.nbytes()),
+                     transfer.done() ? outcome : "running");
 }
 
 }  // namespace
@@ -118,7 +118,7 @@ std::vector<Transfer> transfers_of(const py::handle& transfers) {
   std::vector<Transfer> all;
   for (const py::handle item : py::iter(transfers)) {
     const auto* transfer = unbox<PyTransfer>(item);
-    if (!transfer) throw py::type_error(cat("expected a Transfer, not ", type_name(item)));
+    if (!transfer) throw py::type_error(fmt::format("expected a Transfer, not {}", type_name(item)));
     all.push_back(transfer->value);
   }
   return all;

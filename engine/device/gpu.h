@@ -12,7 +12,7 @@
 
 namespace crossdock {
 
-/// Work that a GPU has been given. Destroying a copy or an atomic waits for it to end.
+/// WorkRequest that a GPU has been given. Destroying a copy or an atomic waits for it to end.
 class GpuWork {
  public:
   virtual ~GpuWork() = default;

@@ -13,7 +13,7 @@ namespace {
 
 struct Started {
   Gpu* gpu;
-  os::Birth birth;
+  os::ForkGuard fork_guard;
 };
 
 std::atomic<const Started*> started{nullptr};
@@ -29,14 +29,15 @@ std::string gpu_obstacle() {
   if (!os::has_module(kGpuModule)) {
     return "crossdock was built without CUDA; put nvcc on the PATH and install it again";
   }
-  if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL)) return cat("no NVIDIA driver (", os::last_loader_error(), ")");
+  if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL))
+    return fmt::format("no NVIDIA driver ({})", os::last_loader_error());
   const Started* state = started;
-  return state && state->birth.inherited() ? "CUDA can't be used in a child forked after it started" : "";
+  return state && state->fork_guard.inherited() ? "CUDA can't be used in a child forked after it started" : "";
 }
 
 Gpu* started_gpu() {
   const Started* state = started;
-  return state && !state->birth.inherited() ? state->gpu : nullptr;
+  return state && !state->fork_guard.inherited() ? state->gpu : nullptr;
 }
 
 Gpu& gpu() {
@@ -46,7 +47,7 @@ Gpu& gpu() {
   try {
     if (!started_gpu()) started = new Started{start(), {}};
   } catch (const std::runtime_error& error) {
-    throw Error(Fault::failed, cat("GPU memory can't be used: ", error.what()));
+    throw Error(Fault::failed, fmt::format("GPU memory can't be used: {}", error.what()));
   }
   return *started.load()->gpu;
 }

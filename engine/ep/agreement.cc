@@ -15,18 +15,18 @@ constexpr std::int64_t kMaxInt = 0x7fffffff;
 
 std::vector<std::pair<const char*, std::string>> fields_of(const ExpertOptions& options) {
   const auto flag = [](bool value) { return value ? "True" : "False"; };
-  return {{"crossdock's wire version", cat(kWireVersion)},
-          {"num_experts", cat(options.num_experts)},
-          {"hidden", cat(options.hidden)},
-          {"top_k", cat(options.top_k)},
-          {"max_tokens", cat(options.max_tokens)},
+  return {{"crossdock's wire version", fmt::to_string(kWireVersion)},
+          {"num_experts", fmt::to_string(options.num_experts)},
+          {"hidden", fmt::to_string(options.hidden)},
+          {"top_k", fmt::to_string(options.top_k)},
+          {"max_tokens", fmt::to_string(options.max_tokens)},
           {"dtype", printable(options.dtype)},
           {"device", options.place.on_gpu() ? "cuda" : "cpu"},
-          {"align", cat(options.align)},
+          {"align", fmt::to_string(options.align)},
           {"fp8", flag(options.fp8)},
           {"expand", flag(options.expand)},
           {"mask_failures", flag(options.mask_failures)},
-          {"pool_bytes", options.pool_bytes ? cat(*options.pool_bytes) : "None"}};
+          {"pool_bytes", options.pool_bytes ? fmt::to_string(*options.pool_bytes) : "None"}};
 }
 
 void check(const ExpertOptions& options) {
@@ -48,14 +48,14 @@ void check(const ExpertOptions& options) {
 
 void require_within(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
-    throw std::invalid_argument(
-        cat(name, " must be from ", least, " to ", grouped(static_cast<std::uint64_t>(most)), ", not ", value));
+    throw std::invalid_argument(fmt::format("{} must be from {} to {}, not {}", name, least,
+                                            group_digits(static_cast<std::uint64_t>(most)), value));
   }
 }
 
 void require_experts_divide(std::int64_t experts, std::int64_t ranks) {
   if (experts % ranks != 0) {
-    throw std::invalid_argument(cat("num_experts, ", experts, ", must be a multiple of the ", ranks, " ranks"));
+    throw std::invalid_argument(fmt::format("num_experts, {}, must be a multiple of the {} ranks", experts, ranks));
   }
 }
 
@@ -63,7 +63,7 @@ Element element_named(const std::string& dtype) {
   if (dtype == "bfloat16") return Element::bf16;
   if (dtype == "float16") return Element::fp16;
   if (dtype == "float32") return Element::fp32;
-  throw std::invalid_argument(cat("dtype must be bfloat16, float16 or float32, not ", printable(dtype)));
+  throw std::invalid_argument(fmt::format("dtype must be bfloat16, float16 or float32, not {}", printable(dtype)));
 }
 
 std::vector<std::string> exchange(const AllGather& all_gather, int rank, const std::function<std::string()>& make) {
@@ -71,11 +71,11 @@ std::vector<std::string> exchange(const AllGather& all_gather, int rank, const s
   try {
     ours = kFine + make();
   } catch (const std::invalid_argument& error) {
-    ours = cat(kBadArgument, error.what());
+    ours = fmt::format("{}{}", kBadArgument, error.what());
   } catch (const Error& error) {
-    ours = cat(static_cast<char>(error.fault()), error.what());
+    ours = fmt::format("{}{}", static_cast<char>(error.fault()), error.what());
   } catch (const std::exception& error) {
-    ours = cat(static_cast<char>(Fault::failed), error.what());
+    ours = fmt::format("{}{}", static_cast<char>(Fault::failed), error.what());
   }
   std::vector<std::string> all = all_gather(ours);
   if (rank < 0 || rank >= std::ssize(all) || all[static_cast<std::size_t>(rank)] != ours) {
@@ -85,7 +85,7 @@ std::vector<std::string> exchange(const AllGather& all_gather, int rank, const s
     const char code = all[index].empty() ? kBadArgument : all[index][0];
     all[index].erase(0, 1);
     if (code == kFine) continue;
-    const std::string message = cat("on rank ", index, ", ", printable(all[index]));
+    const std::string message = fmt::format("on rank {}, {}", index, printable(all[index]));
     if (code < 0 || code > static_cast<char>(Fault::limit_exceeded)) throw std::invalid_argument(message);
     throw Error(static_cast<Fault>(code), message);
   }
@@ -109,8 +109,8 @@ int agree(const ExpertOptions& options, const AllGather& all_gather) {
       std::getline(firsts, first);
       std::getline(theirs, other);
       if (first == other) continue;
-      throw std::invalid_argument(cat("the ranks disagree on ", name, ": it is ", printable(first), " on rank 0 and ",
-                                      printable(other), " on rank ", rank));
+      throw std::invalid_argument(fmt::format("the ranks disagree on {}: it is {} on rank 0 and {} on rank {}", name,
+                                              printable(first), printable(other), rank));
     }
   }
   const std::int64_t ranks = std::ssize(all);

@@ -14,8 +14,8 @@ constexpr std::int64_t kMaxRows = 0x7fffffff / kMaxTopK;
 void check_experts(const std::int64_t* experts, std::int64_t tokens, const Shape& shape) {
   for (std::int64_t index = 0; experts && index < tokens * shape.top_k; ++index) {
     if (experts[index] >= -1 && experts[index] < shape.experts) continue;
-    throw std::invalid_argument(cat("token ", index / shape.top_k, " has the expert id ", experts[index],
-                                    ", outside -1 to ", shape.experts - 1));
+    throw std::invalid_argument(fmt::format("token {} has the expert id {}, outside -1 to {}", index / shape.top_k,
+                                            experts[index], shape.experts - 1));
   }
 }
 
@@ -59,7 +59,7 @@ Call dispatch_call(const Geometry& geometry, const ExpertGroup::Tokens& tokens, 
   call.overflows = tokens.count > shape.max_tokens && tokens.may_overflow && tokens.exact;
   if (tokens.count < 0 || (tokens.count > shape.max_tokens && !call.overflows)) {
     throw std::invalid_argument(
-        cat("there are ", tokens.count, " tokens, and the group's max_tokens is ", shape.max_tokens));
+        fmt::format("there are {} tokens, and the group's max_tokens is {}", tokens.count, shape.max_tokens));
   }
   if (tokens.exact && (tokens.rows || shape.slab != 0)) throw std::invalid_argument("an exact call finds its own rows");
   if (tokens.labels && shape.expand) throw std::invalid_argument("labels need a row for each token and rank");

@@ -25,37 +25,40 @@ constexpr Duration kBriefClose = 1500ms;
 
 Error error_of(const Failure& failure, const Shape& shape, const std::string& trouble) {
   using Cause = Failure::Cause;
-  const std::string who = cat("rank ", failure.culprit);
+  const std::string who = fmt::format("rank {}", failure.culprit);
   const std::string sequel = ". The group has stopped: close it, or call rejoin() on every rank";
   switch (failure.cause) {
     case Cause::silent:
       return {Fault::timeout,
-              cat(who, " kept rank ", failure.witness, " waiting for ", in_seconds(Duration(shape.timeout_ns)),
-                  "; it may be stopped, cut off, or not making the same calls", sequel)};
+              fmt::format("{} kept rank {} waiting for {}; it may be stopped, cut off, or not making the same calls{}",
+                          who, failure.witness, in_seconds(Duration(shape.timeout_ns)), sequel)};
     case Cause::late:
-      return {Fault::timeout,
-              cat(who, " kept rank ", failure.witness, " waiting for as long as the process group's timeout; it ",
-                  "answers heartbeats, so it is late, or not making the same calls", sequel)};
+      return {Fault::timeout, fmt::format("{} kept rank {} waiting for as long as the process group's timeout; it "
+                                          "answers heartbeats, so it is late, or not making the same calls{}",
+                                          who, failure.witness, sequel)};
     case Cause::gone:
-      return {Fault::peer_lost,
-              cat(who, " has died, or has left the group", trouble.empty() ? "" : cat(" (", trouble, ")"), sequel)};
+      return {Fault::peer_lost, fmt::format("{} has died, or has left the group{}{}", who,
+                                            trouble.empty() ? "" : fmt::format(" ({})", trouble), sequel)};
     case Cause::bad_expert:
-      return {Fault::failed, cat(who, " gave an expert id outside -1 to ", shape.experts - 1, sequel)};
+      return {Fault::failed, fmt::format("{} gave an expert id outside -1 to {}{}", who, shape.experts - 1, sequel)};
     case Cause::too_many_rows:
-      return {Fault::failed,
-              cat(who, " got more rows than it has room for, as when num_worst_tokens is too small", sequel)};
+      return {
+          Fault::failed,
+          fmt::format("{} got more rows than it has room for, as when num_worst_tokens is too small{}", who, sequel)};
     case Cause::overlapped:
-      return {Fault::failed, cat(who, " replayed a graph while a call was in flight", sequel)};
+      return {Fault::failed, fmt::format("{} replayed a graph while a call was in flight{}", who, sequel)};
     case Cause::abandoned:
-      return {Fault::failed, cat(who, " abandoned a call: it was interrupted, or never waited for", sequel)};
-    case Cause::masked:
-      return {Fault::timeout, cat(who, " was too slow, and rank ", failure.witness, " has masked it", sequel)};
-    default:
       return {Fault::failed,
-              cat(who, " and rank ", failure.witness,
-                  " made different calls, gave different shapes, or combined different dispatches; for a backward "
-                  "pass, all ranks must require the same gradients and checkpoint the same calls",
-                  sequel)};
+              fmt::format("{} abandoned a call: it was interrupted, or never waited for{}", who, sequel)};
+    case Cause::masked:
+      return {Fault::timeout,
+              fmt::format("{} was too slow, and rank {} has masked it{}", who, failure.witness, sequel)};
+    default:
+      return {
+          Fault::failed,
+          fmt::format("{} and rank {} made different calls, gave different shapes, or combined different dispatches; "
+                      "for a backward pass, all ranks must require the same gradients and checkpoint the same calls{}",
+                      who, failure.witness, sequel)};
   }
 }
 
@@ -118,7 +121,7 @@ struct ExpertGroup::Parts {
   Lane& pending(int lane, bool combines);
 
   ExpertOptions options;
-  const os::Birth birth;
+  const os::ForkGuard birth;
   /// Recursive, since an InterruptScope runs signal handlers, which may ask for stats, or close the group.
   std::recursive_mutex mutex;
   bool polling = false;
@@ -319,7 +322,7 @@ ExpertGroup::Parts::Lane& ExpertGroup::Parts::pending(int lane, bool combines) {
 
 ExpertGroup::ExpertGroup(ExpertOptions options, const AllGather& all_gather) : parts_(std::make_unique<Parts>()) {
   parts_->options = std::move(options);
-  if (!parts_->options.endpoint.name) parts_->options.endpoint.name = cat("rank ", parts_->options.rank);
+  if (!parts_->options.endpoint.name) parts_->options.endpoint.name = fmt::format("rank {}", parts_->options.rank);
   parts_->join(all_gather);
 }
 

@@ -2,10 +2,10 @@
 
 #include <numeric>
 
-#include "engine/core/wire.h"
 #include "engine/device/gpu.h"
 #include "engine/ep/agreement.h"
 #include "engine/os/text.h"
+#include "engine/wire/codec.h"
 
 namespace crossdock::ep {
 namespace {
@@ -122,7 +122,7 @@ void Membership::share_buffers(Endpoint& endpoint, const ExpertOptions& options,
       if (relays) member.relay_loan = map_memory(endpoint, *member.relay, options.place, poll);
       if (!member.arena_loan || (relays && !member.relay_loan)) {
         throw Error(Fault::failed,
-                    cat("the buffers of rank ", other, " can't be mapped: ", peer_of(member.desk).explain()));
+                    fmt::format("the buffers of rank {} can't be mapped: {}", other, peer_of(member.desk).explain()));
       }
     }
     return "";

@@ -68,7 +68,7 @@ Proxy::Proxy(Endpoint& endpoint, const Membership& membership)
           live();
           say_farewell();
         } catch (const std::exception& error) {
-          log(LogLevel::error, cat("the proxy of rank ", shape_.rank, " has stopped: ", error.what()));
+          log(LogLevel::error, fmt::format("the proxy of rank {} has stopped: {}", shape_.rank, error.what()));
         }
         ended_.set_value();
       })) {}
@@ -227,7 +227,7 @@ void Proxy::spread_news() {
     if (load(desk_.masked[rank]) == 0 || (std::atomic_ref(desk_.pulses[rank]).fetch_or(kMasked) & kMasked) != 0)
       continue;
     log(LogLevel::warning,
-        cat("rank ", shape_.rank, " has masked rank ", rank, ", and goes on without its tokens and experts"));
+        fmt::format("rank {} has masked rank {}, and goes on without its tokens and experts", shape_.rank, rank));
   }
 }
 

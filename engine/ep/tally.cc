@@ -33,7 +33,7 @@ void count_up(const Tally& tally, int device, void* stream) {
   require_within("num_experts", tally.num_experts, 1, kMaxExperts);
   if (tally.num_experts % tally.ranks != 0) {
     throw std::invalid_argument(
-        cat("num_experts, ", tally.num_experts, ", must be a multiple of the ", tally.ranks, " ranks"));
+        fmt::format("num_experts, {}, must be a multiple of the {} ranks", tally.num_experts, tally.ranks));
   }
   require_within("the number of tokens", tally.tokens, 0,
                  0x7fffffff / std::max<std::int64_t>(tally.top_k, tally.ranks));

@@ -11,10 +11,10 @@ using namespace std::chrono_literals;
 
 inline constexpr Instant kNever = Instant::max();
 
-/// Saturates, so that any patience is safe.
-inline Instant deadline_after(Duration patience) {
+/// Saturates, so that any timeout is safe.
+inline Instant deadline_after(Duration timeout) {
   const Instant now = Clock::now();
-  return patience >= kNever - now ? kNever : now + patience;
+  return timeout >= kNever - now ? kNever : now + timeout;
 }
 
 /// How long to sleep between polls of something that has been awaited for `waited`.

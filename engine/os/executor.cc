@@ -38,7 +38,9 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
-void log_escape(const std::exception& error) { log(LogLevel::error, cat("a background task failed: ", error.what())); }
+void log_escape(const std::exception& error) {
+  log(LogLevel::error, fmt::format("a background task failed: {}", error.what()));
+}
 
 }  // namespace
 
@@ -61,7 +63,7 @@ Next Next::poll(Instant since, Duration spin) {
   return again();
 }
 
-class Executor::Errands final : public Task {
+class Executor::PostedFunctions final : public Task {
  public:
   using Task::Task;
 
@@ -137,7 +139,7 @@ Executor::Executor(const char* name, unsigned threads, const Around& around)
       doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event loop"),
       alarm_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "create an event loop"),
       last_id_(kAlarm),
-      errands_(std::make_shared<Errands>(*this)) {
+      posted_(std::make_shared<PostedFunctions>(*this)) {
   if (!watch(epoll_, EPOLL_CTL_ADD, doorbell_.get(), EPOLLIN | EPOLLET, kDoorbell) ||
       !watch(epoll_, EPOLL_CTL_ADD, alarm_.get(), EPOLLIN | EPOLLET, kAlarm)) {
     throw SystemError("create an event loop");
@@ -153,8 +155,8 @@ Executor::Executor(const char* name, unsigned threads, const Around& around)
 }
 
 void Executor::post(std::function<void()> function) {
-  errands_->add(std::move(function));
-  errands_->wake();
+  posted_->add(std::move(function));
+  posted_->wake();
 }
 
 void Executor::stop() {
@@ -176,7 +178,7 @@ void Executor::stop() {
     ready.swap(ready_);
     timers_.clear();
   }
-  errands_->close();
+  posted_->close();
 }
 
 void Executor::rouse() const { eventfd_write(doorbell_.get(), 1); }

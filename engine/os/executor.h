@@ -37,7 +37,7 @@ struct Next {
   static Next poll(Instant since, Duration spin);
 };
 
-/// Work done in short steps that never block, one step at a time. From its first wake until it finishes, its
+/// WorkRequest done in short steps that never block, one step at a time. From its first wake until it finishes, its
 /// executor keeps it alive.
 class Task : public std::enable_shared_from_this<Task> {
  public:
@@ -84,7 +84,7 @@ class Executor {
 
  private:
   friend class Task;
-  class Errands;
+  class PostedFunctions;
   using Lock = std::unique_lock<std::mutex>;
 
   void serve();
@@ -111,7 +111,7 @@ class Executor {
   unsigned sleepers_ = 0;
   unsigned running_ = 0;
   bool stopped_ = false;
-  std::shared_ptr<Errands> errands_;
+  std::shared_ptr<PostedFunctions> posted_;
   std::vector<std::thread> threads_;
 };
 

@@ -42,8 +42,8 @@ __attribute__((constructor)) void handle_forks() {
 }
 
 std::string explain(std::string_view doing, int number) {
-  return cat("cannot ", doing, ": ", std::generic_category().message(number),
-             number == EMFILE ? " (raise the limit with ulimit -n)" : "");
+  return fmt::format("cannot {}: {}{}", doing, std::generic_category().message(number),
+                     number == EMFILE ? " (raise the limit with ulimit -n)" : "");
 }
 
 }  // namespace
@@ -51,9 +51,9 @@ std::string explain(std::string_view doing, int number) {
 SystemError::SystemError(std::string_view doing, int number)
     : Error(Fault::failed, explain(doing, number)), number_(number) {}
 
-Birth::Birth() : forks_(fork_count.load(std::memory_order_relaxed)) {}
+ForkGuard::ForkGuard() : forks_(fork_count.load(std::memory_order_relaxed)) {}
 
-bool Birth::inherited() const { return forks_ != fork_count.load(std::memory_order_relaxed); }
+bool ForkGuard::inherited() const { return forks_ != fork_count.load(std::memory_order_relaxed); }
 
 Fd::Fd(int result, std::string_view doing) : number_(result) {
   if (result < 0) throw SystemError(doing);
@@ -65,7 +65,7 @@ Fd::Fd(int result, std::string_view doing) : number_(result) {
 }
 
 Fd::~Fd() {
-  if (number_ < 0 || birth_.inherited()) return;
+  if (number_ < 0 || fork_guard_.inherited()) return;
   OpenDescriptors& all = descriptors();
   const std::scoped_lock lock(all.mutex);
   all.open[static_cast<std::size_t>(number_)] = false;

@@ -21,9 +21,9 @@ class SystemError : public Error {
 
 /// Remembers the process that made it. A forked child inherits objects whose threads, locks and descriptors are
 /// not its own, and must leave them alone.
-class Birth {
+class ForkGuard {
  public:
-  Birth();
+  ForkGuard();
   bool inherited() const;
 
  private:
@@ -36,10 +36,10 @@ class Fd {
   Fd() = default;
   /// Takes the result of a system call, and throws if that failed.
   Fd(int result, std::string_view doing);
-  Fd(Fd&& other) noexcept : number_(std::exchange(other.number_, -1)), birth_(other.birth_) {}
+  Fd(Fd&& other) noexcept : number_(std::exchange(other.number_, -1)), fork_guard_(other.fork_guard_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(number_, other.number_);
-    std::swap(birth_, other.birth_);
+    std::swap(fork_guard_, other.fork_guard_);
     return *this;
   }
   ~Fd();
@@ -50,7 +50,7 @@ class Fd {
 
  private:
   int number_ = -1;
-  Birth birth_;
+  ForkGuard fork_guard_;
 };
 
 }  // namespace crossdock::os

@@ -43,13 +43,14 @@ Fd make_shared_file(const char* label, std::uint64_t size) {
   Fd file(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING), "create shared memory");
   if (ftruncate(file.get(), static_cast<off_t>(whole_pages(size))) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
-    throw SystemError(cat("create ", grouped(size), " bytes of shared memory"));
+    throw SystemError(fmt::format("create {} bytes of shared memory", group_digits(size)));
   }
   return file;
 }
 
 Fd read_only_copy(const Fd& file) {
-  return {open(cat("/proc/self/fd/", file.get()).c_str(), O_RDONLY | O_CLOEXEC), "reopen shared memory for reading"};
+  return {open(fmt::format("/proc/self/fd/{}", file.get()).c_str(), O_RDONLY | O_CLOEXEC),
+          "reopen shared memory for reading"};
 }
 
 void forbid_new_writers(const Fd& file) { fcntl(file.get(), F_ADD_SEALS, kSealFutureWrite); }
@@ -74,13 +75,13 @@ void Mapping::map(int protection, int flags, int file) {
   const std::uint64_t length = whole_pages(size_);
   const std::uint64_t room = length + kHugePage;
   void* reserved = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (reserved == MAP_FAILED) throw SystemError(cat("map ", grouped(size_), " bytes"));
+  if (reserved == MAP_FAILED) throw SystemError(fmt::format("map {} bytes", group_digits(size_)));
   const std::uint64_t first = address_of(reserved);
   const std::uint64_t aligned = round_up(first, kHugePage);
   if (mmap(pointer(aligned), length, protection, flags | MAP_FIXED, file, 0) == MAP_FAILED) {
     const int number = errno;
     munmap(reserved, room);
-    throw SystemError(cat("map ", grouped(size_), " bytes"), number);
+    throw SystemError(fmt::format("map {} bytes", group_digits(size_)), number);
   }
   if (aligned > first) munmap(reserved, aligned - first);
   munmap(pointer(aligned + length), first + room - aligned - length);
@@ -88,14 +89,14 @@ void Mapping::map(int protection, int flags, int file) {
 }
 
 Mapping::~Mapping() {
-  if (!birth_.inherited()) munmap(data_, whole_pages(size_));
+  if (!fork_guard_.inherited()) munmap(data_, whole_pages(size_));
 }
 
 void Mapping::commit(const Fd& file) const {
   // Shared memory is never refused for lack of room: the kernel kills a process instead.
   if (const std::uint64_t available = size_ >= kHugePage ? available_memory() : size_; size_ > available) {
-    throw Error(Fault::failed,
-                cat("cannot allocate ", grouped(size_), " bytes: only ", grouped(available), " are available"));
+    throw Error(Fault::failed, fmt::format("cannot allocate {} bytes: only {} are available", group_digits(size_),
+                                           group_digits(available)));
   }
   // Collapsing works whatever the system's policy for shared memory, but wants a page to start from.
   for (std::uint64_t at = 0; at + kHugePage <= size_; at += kHugePage) {
@@ -106,7 +107,7 @@ void Mapping::commit(const Fd& file) const {
   do {
     result = fallocate(file.get(), 0, 0, static_cast<off_t>(whole_pages(size_)));
   } while (result != 0 && errno == EINTR);
-  if (result != 0 && errno != EOPNOTSUPP) throw SystemError(cat("allocate ", grouped(size_), " bytes"));
+  if (result != 0 && errno != EOPNOTSUPP) throw SystemError(fmt::format("allocate {} bytes", group_digits(size_)));
   prefault(0, size_);
 }
 

@@ -45,7 +45,7 @@ class Mapping {
   char* data_ = nullptr;
   std::uint64_t size_;
   bool writable_ = true;
-  Birth birth_;
+  ForkGuard fork_guard_;
 };
 
 }  // namespace crossdock::os

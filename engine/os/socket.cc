@@ -63,7 +63,7 @@ msghdr message_of(std::span<const iovec> parts) {
 Address Address::parse(std::string_view text, bool allow_names) {
   const auto [host, port] = split_port(text);
   const auto refuse = [&](std::string_view why) {
-    return std::invalid_argument(cat("bad address '", printable(text), "': ", why));
+    return std::invalid_argument(fmt::format("bad address '{}': {}", printable(text), why));
   };
   std::uint16_t number = 0;
   const auto parsed = std::from_chars(port.begin(), port.end(), number);
@@ -119,7 +119,7 @@ std::string Address::port() const {
 
 std::string Address::text() const {
   if (is_local()) return "a local socket";
-  return is_ipv6() ? cat("[", host(), "]:", port()) : cat(host(), ":", port());
+  return is_ipv6() ? fmt::format("[{}]:{}", host(), port()) : fmt::format("{}:{}", host(), port());
 }
 
 Fd Address::open() const {
@@ -133,8 +133,8 @@ Fd Address::listen() const {
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   if (bind(socket.get(), raw(), length_) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
     const int number = errno;
-    throw SystemError(cat("listen on ", text(), is_local() ? "" : " (`listen` or CROSSDOCK_LISTEN chooses it)"),
-                      number);
+    throw SystemError(
+        fmt::format("listen on {}{}", text(), is_local() ? "" : " (`listen` or CROSSDOCK_LISTEN chooses it)"), number);
   }
   return socket;
 }
@@ -143,7 +143,7 @@ Fd Address::dial() const {
   Fd socket = open();
   if (connect(socket.get(), raw(), length_) != 0 && errno != EINPROGRESS) {
     const int number = errno;
-    throw SystemError(cat("connect to ", text()), number);
+    throw SystemError(fmt::format("connect to {}", text()), number);
   }
   return socket;
 }

@@ -27,8 +27,8 @@ void fill_random(void* data, std::size_t size) {
   }
 }
 
-void futex_wait(const void* word, std::uint32_t expected, Duration patience) {
-  const auto nanoseconds = std::clamp<Duration>(patience, 0s, 1h).count();
+void futex_wait(const void* word, std::uint32_t expected, Duration timeout) {
+  const auto nanoseconds = std::clamp<Duration>(timeout, 0s, 1h).count();
   const timespec time{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   syscall(SYS_futex, word, FUTEX_WAIT, expected, &time);
 }

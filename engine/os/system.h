@@ -34,8 +34,8 @@ T random() {
   return value;
 }
 
-/// Sleeps while the 32-bit word is `expected`, for `patience` at most. May return early. Works across processes.
-void futex_wait(const void* word, std::uint32_t expected, Duration patience);
+/// Sleeps while the 32-bit word is `expected`, for `timeout` at most. May return early. Works across processes.
+void futex_wait(const void* word, std::uint32_t expected, Duration timeout);
 void futex_wake(const void* word);
 
 unsigned usable_cores();

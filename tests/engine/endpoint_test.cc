@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "crossdock/limits.h"
-#include "engine/core/control_page.h"
+#include "engine/memory/control_page.h"
 
 namespace crossdock {
 namespace {

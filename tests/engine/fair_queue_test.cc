@@ -1,6 +1,6 @@
 // The order in which links send slices, measured in bytes.
 
-#include "engine/core/fair_queue.h"
+#include "engine/transport/fair_queue.h"
 
 #include <gtest/gtest.h>
 

@@ -6,9 +6,9 @@
 
 #include <cstring>
 
-#include "engine/core/rails/rail_backend.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
+#include "engine/rdma/nic_backend.h"
 
 namespace crossdock::testing {
 namespace {
@@ -26,8 +26,8 @@ void copy_on_host(std::uint64_t to, std::uint64_t from, std::size_t length) {
 
 struct FaultyFabric::Chain {
   struct Copy {
-    Work work;
-    Segment local;
+    WorkRequest work;
+    Sge local;
     std::string inlined;
   };
 
@@ -38,12 +38,12 @@ struct FaultyFabric::Chain {
   Instant due;
 };
 
-class FaultyFabric::Key final : public MemoryKey {
+class FaultyFabric::Key final : public MemoryRegion {
  public:
-  Key(FaultyFabric& fabric, const Pinning& pinning) : fabric_(fabric) {
+  Key(FaultyFabric& fabric, const MemoryRequest& request) : fabric_(fabric) {
     const std::scoped_lock lock(fabric_.mutex_);
     fabric_.note_blocking_call();
-    fabric_.keys_[local = remote = ++fabric_.last_id_] = pinning;
+    fabric_.keys_[local = remote = ++fabric_.last_id_] = request;
   }
   ~Key() override {
     const std::scoped_lock lock(fabric_.mutex_);
@@ -55,7 +55,7 @@ class FaultyFabric::Key final : public MemoryKey {
   FaultyFabric& fabric_;
 };
 
-class FaultyFabric::End final : public Queues {
+class FaultyFabric::End final : public QueuePairs {
  public:
   End(FaultyFabric& fabric, std::size_t its_nic, const QueueShape& shape)
       : nic(its_nic), chains(shape.count), fabric_(fabric), depth_(std::min(shape.depth, fabric.plan_.depth)) {
@@ -73,12 +73,12 @@ class FaultyFabric::End final : public Queues {
   std::string card() const override { return Writer().put(id_).take(); }
   void join(std::string_view card) override { mate = Reader(card).get<std::uint64_t>(); }
 
-  void post(unsigned queue, std::span<const Work> works, std::span<const Segment> segments,
+  void post(unsigned queue, std::span<const WorkRequest> works, std::span<const Sge> segments,
             std::optional<std::uint32_t> tag) override {
     Chain chain{.works = works.size(), .tag = tag};
-    for (Work work : works) {
+    for (WorkRequest work : works) {
       const std::uint64_t first = work.address;
-      for (const Segment& segment : segments.first(work.segments)) {
+      for (const Sge& segment : segments.first(work.segments)) {
         Chain::Copy& copy = chain.copies.emplace_back(work, segment, std::string(work.inlined ? segment.length : 0, 0));
         copy_on_host(os::address_of(copy.inlined.data()), segment.address, copy.inlined.size());
         work.address += segment.length;
@@ -134,17 +134,17 @@ class FaultyFabric::End final : public Queues {
   bool armed_ = false;
 };
 
-class FaultyFabric::Card final : public Nic {
+class FaultyFabric::EndpointInfo final : public Nic {
  public:
-  Card(FaultyFabric& fabric, std::size_t index) : fabric_(fabric), index_(index) {}
+  EndpointInfo(FaultyFabric& fabric, std::size_t index) : fabric_(fabric), index_(index) {}
 
-  std::uint64_t largest_pinning() const override { return fabric_.plan_.largest_pinning; }
-  std::unique_ptr<MemoryKey> pin(const Pinning& pinning) override {
-    if (pinning.size > largest_pinning() || !fabric_.plan_.pins(pinning))
+  std::uint64_t largest_region() const override { return fabric_.plan_.largest_region; }
+  std::unique_ptr<MemoryRegion> pin(const MemoryRequest& request) override {
+    if (request.size > largest_region() || !fabric_.plan_.pins(request))
       throw Error(Fault::failed, "it won't pin that");
-    return std::make_unique<Key>(fabric_, pinning);
+    return std::make_unique<Key>(fabric_, request);
   }
-  std::unique_ptr<Queues> open(const QueueShape& shape) override {
+  std::unique_ptr<QueuePairs> open(const QueueShape& shape) override {
     return std::make_unique<End>(fabric_, index_, shape);
   }
 
@@ -160,9 +160,11 @@ FaultyFabric::FaultyFabric(Plan plan) : plan_(std::move(plan)), random_(plan_.se
     std::vector<Port> ports;
     const auto families = current->plan_.families[current->endpoints_++ == 0 ? 0 : 1];
     for (const std::size_t index : {0U, 1U}) {
-      ports.push_back({std::make_shared<Card>(*current, index), {cat("nic", index), families[index], index}, 1 << 30});
+      ports.push_back({std::make_shared<EndpointInfo>(*current, index),
+                       {fmt::format("nic{}", index), families[index], index},
+                       1 << 30});
     }
-    return make_rail_backend(kTransport, context, ports, [](const Buffer&) { return current->plan_.distances; });
+    return make_nic_backend(kTransport, context, ports, [](const Buffer&) { return current->plan_.distances; });
   };
   backend_types().push_back({kTransport, "", false, [](const Settings&, bool) { return std::string(); }, make});
 }
@@ -205,7 +207,7 @@ void FaultyFabric::check(std::uint32_t key, std::uint64_t address, std::uint64_t
                          bool writes) const {
   const auto found = keys_.find(key);
   ASSERT_TRUE(found != keys_.end()) << "memory was unregistered under a work";
-  const Pinning& pinned = found->second;
+  const MemoryRequest& pinned = found->second;
   EXPECT_TRUE(address >= pinned.address && address + length <= pinned.address + pinned.size);
   EXPECT_TRUE(pinned.for_peers || !by_peer);
   EXPECT_FALSE(writes && (pinned.read_only || (by_peer && pinned.peers_read_only)));
@@ -304,11 +306,11 @@ std::set<std::string> FaultyFabric::blocked_threads() {
   return blocked_threads_;
 }
 
-std::vector<Pinning> FaultyFabric::keys_to(std::uint64_t address) {
+std::vector<MemoryRequest> FaultyFabric::keys_to(std::uint64_t address) {
   const std::scoped_lock lock(mutex_);
-  std::vector<Pinning> found;
-  for (const auto& [key, pinning] : keys_) {
-    if (pinning.for_peers && address - pinning.address < pinning.size) found.push_back(pinning);
+  std::vector<MemoryRequest> found;
+  for (const auto& [key, request] : keys_) {
+    if (request.for_peers && address - request.address < request.size) found.push_back(request);
   }
   return found;
 }

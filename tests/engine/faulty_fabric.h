@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "engine/core/rails/nics.h"
+#include "engine/rdma/nic_set.h"
 
 namespace crossdock::testing {
 
@@ -32,14 +32,14 @@ class FaultyFabric {
   struct Plan {
     unsigned seed = 0;
     Duration most_delay = 100us;
-    std::uint64_t largest_pinning = -1ULL;
+    std::uint64_t largest_region = -1ULL;
     std::uint64_t work_bytes = 1 << 30;
     unsigned depth = 64;
     Distances distances{};
     /// Of the first endpoint's NICs, and of later ones'.
     std::array<std::array<std::uint8_t, 2>, 2> families{};
     /// Whether the NICs can register it.
-    std::function<bool(const Pinning&)> pins = [](const Pinning&) { return true; };
+    std::function<bool(const MemoryRequest&)> pins = [](const MemoryRequest&) { return true; };
     std::function<void(std::uint64_t to, std::uint64_t from, std::size_t)> copy;
   };
 
@@ -66,12 +66,12 @@ class FaultyFabric {
   std::uint64_t carried();
   std::size_t registrations();
   /// The registrations through which a peer can reach that byte.
-  std::vector<Pinning> keys_to(std::uint64_t address);
+  std::vector<MemoryRequest> keys_to(std::uint64_t address);
   /// The names of the threads that have registered memory, or made or destroyed queues.
   std::set<std::string> blocked_threads();
 
  private:
-  class Card;
+  class EndpointInfo;
   class End;
   class Key;
   struct Chain;
@@ -91,7 +91,7 @@ class FaultyFabric {
   std::condition_variable changed_;
   std::mt19937 random_;
   std::map<std::uint64_t, End*> ends_;
-  std::map<std::uint32_t, Pinning> keys_;
+  std::map<std::uint32_t, MemoryRequest> keys_;
   std::set<std::string> blocked_threads_;
   std::uint32_t last_id_ = 0;
   std::size_t endpoints_ = 0;

@@ -4,13 +4,13 @@
 
 #include <random>
 
-#include "engine/core/run_list.h"
-#include "engine/core/wire.h"
-#include "engine/core/words.h"
 #include "engine/device/gpu.h"
+#include "engine/memory/id_pool.h"
+#include "engine/memory/run_list.h"
 #include "engine/os/copy.h"
 #include "engine/os/cursor.h"
 #include "engine/os/system.h"
+#include "engine/wire/codec.h"
 
 namespace crossdock {
 namespace {
@@ -45,7 +45,7 @@ class Layouts : public ::testing::TestWithParam<unsigned> {
 
   /// Blocks with up to four axes, cut at both ends.
   Pattern grids(std::uint64_t room) {
-    const auto words = allocate_words(13);
+    const auto words = allocate_ids(13);
     Pattern pattern{.size = 1 + random() % 9, .stride = 1, .ids = words.get() + 8, .high = room};
     pattern.axes = words.get();
     pattern.storage = words;

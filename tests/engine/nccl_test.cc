@@ -14,14 +14,14 @@ namespace {
 
 class Communicators : public ::testing::Test {
  protected:
-  std::shared_ptr<Mailroom> add(bool ready = true) {
-    auto mailroom = std::make_shared<Mailroom>();
-    const std::shared_ptr<char[]> memory = std::make_unique_for_overwrite<char[]>(Mailroom::bytes_needed());
+  std::shared_ptr<StagingQueue> add(bool ready = true) {
+    auto staging_queue = std::make_shared<StagingQueue>();
+    const std::shared_ptr<char[]> memory = std::make_unique_for_overwrite<char[]>(StagingQueue::bytes_needed());
     memories.emplace_back(memory);
-    mailroom->stock(0, memory);
-    if (ready) mailroom->open();
-    limit.add(mailroom);
-    return mailroom;
+    staging_queue->stock(0, memory);
+    if (ready) staging_queue->open();
+    limit.add(staging_queue);
+    return staging_queue;
   }
 
   void enforce_later() { limit.enforce(Clock::now() + CommunicatorLimit::kIdleAfter); }
@@ -44,10 +44,10 @@ TEST_F(Communicators, NoneGoesWhileItStartsOrWorksOrPauses) {
   const Instant start = Clock::now();
   const std::array all = {add(false), add(), add()};
   limit.enforce(start + CommunicatorLimit::kIdleAfter / 2);
-  const Courier::Parcel incoming = all[1]->reserve();
-  Courier::Parcel outgoing = all[2]->courier_for(7)->take(-1);
+  const GpuSideChannel::StagingBuffer incoming = all[1]->reserve();
+  GpuSideChannel::StagingBuffer outgoing = all[2]->courier_for(7)->take(-1);
   enforce_later();
-  EXPECT_TRUE(std::ranges::none_of(all, &Mailroom::closed));
+  EXPECT_TRUE(std::ranges::none_of(all, &StagingQueue::closed));
   outgoing.reset();
   enforce_later();
   EXPECT_TRUE(all[2]->closed());

@@ -1,4 +1,4 @@
-#include "engine/core/overlap.h"
+#include "engine/memory/overlap.h"
 
 #include <gtest/gtest.h>
 

@@ -1,6 +1,6 @@
 // Incast, in simulated time: senders that always have work crowd one receiver's port.
 
-#include "engine/core/rails/pacer.h"
+#include "engine/rdma/pacer.h"
 
 #include <gtest/gtest.h>
 

@@ -5,7 +5,7 @@
 #include <locale>
 #include <stdexcept>
 
-#include "engine/core/settings.h"
+#include "engine/os/settings.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 #include "tests/engine/raw_peer.h"
@@ -39,7 +39,7 @@ TEST(Parsing, TheProgramsLocaleChangesNoNameOrNumber) {
   const os::Fd listener = local_address_of(incarnation).listen();
   const std::locale before = std::locale::global(std::locale(std::locale::classic(), new GroupsDigits));
   EXPECT_NO_THROW(local_address_of(incarnation).dial());
-  EXPECT_EQ(cat(1234567, " ", 2.5), "1234567 2.5");
+  EXPECT_EQ(fmt::format("{} {}", 1234567, 2.5), "1234567 2.5");
   EXPECT_EQ(Settings::from_environment({{"timeout", "2.500"}}).timeout, 2500ms);
   std::locale::global(before);
 }

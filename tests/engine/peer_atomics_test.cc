@@ -12,10 +12,12 @@ class WithoutAtomics final : public Backend {
  public:
   explicit WithoutAtomics(const BackendContext& context) : Backend("pcie"), shm_(make_shm(context)) {}
 
-  bool needs_offer(const Approach& /*approach*/) const override { return true; }
-  Offer offer(const Buffer& buffer, const OfferRequest& request) override { return shm_->offer(buffer, request); }
-  std::optional<Route> reach(Approach& approach, const Offer& offer) override {
-    Route route = shm_->reach(approach, offer).value();
+  bool needs_offer(const ImportRequest& /*request*/) const override { return true; }
+  MemoryHandle offer(const Buffer& buffer, const ExportRequest& request) override {
+    return shm_->offer(buffer, request);
+  }
+  std::optional<Route> reach(ImportRequest& request, const MemoryHandle& offer) override {
+    Route route = shm_->reach(request, offer).value();
     route.native_atomics = false;
     return route;
   }

@@ -42,7 +42,7 @@ class Sysfs : public ::testing::Test {
   /// The path leads from a host bridge to the device. Returns its folder.
   fs::path add_pci(const fs::path& path, int node) const {
     fs::path folder = root / "devices" / path;
-    write(folder / "numa_node", cat(node));
+    write(folder / "numa_node", fmt::to_string(node));
     fs::create_directories(root / "bus/pci/devices");
     fs::create_directory_symlink(folder, root / "bus/pci/devices" / path.filename());
     return folder;
@@ -52,14 +52,14 @@ class Sysfs : public ::testing::Test {
   fs::path add_port(const std::string& device, const std::vector<GidEntry>& gids, const fs::path& pci = {},
                     int number = 1) const {
     const fs::path folder = root / "class/infiniband" / device;
-    fs::path port = folder / "ports" / cat(number);
+    fs::path port = folder / "ports" / fmt::to_string(number);
     write(folder / "node_type", "1: CA");
     write(port / "state", "4: ACTIVE");
     write(port / "link_layer", "Ethernet");
     write(port / "rate", "400 Gb/sec (4X NDR)");
     for (std::size_t index = 0; index < gids.size(); ++index) {
-      write(port / "gids" / cat(index), gids[index].address);
-      if (gids[index].address != kGap) write(port / "gid_attrs/types" / cat(index), gids[index].type);
+      write(port / "gids" / fmt::to_string(index), gids[index].address);
+      if (gids[index].address != kGap) write(port / "gid_attrs/types" / fmt::to_string(index), gids[index].type);
     }
     if (!pci.empty()) fs::create_directory_symlink(pci, folder / "device");
     return port;
@@ -77,11 +77,11 @@ class Sysfs : public ::testing::Test {
   std::string nearest_to(const Site& memory) const {
     std::map<Nearness, std::vector<std::string>> names;
     for (const FoundPort& port : ports()) names[nearness(memory, Site::of_device(port.pci))].push_back(port.info.name);
-    return joined(names.begin()->second, " ");
+    return fmt::format("{}", fmt::join(names.begin()->second, " "));
   }
   std::string nearest_to(std::string_view gpu) const { return nearest_to(Site::of_gpu(root, gpu)); }
 
-  const fs::path root = fs::canonical(::testing::TempDir()) / cat("pci-sysfs-", os::random<std::uint64_t>());
+  const fs::path root = fs::canonical(::testing::TempDir()) / fmt::format("pci-sysfs-{}", os::random<std::uint64_t>());
   Settings settings{};
 };
 
@@ -112,7 +112,7 @@ TEST_F(Sysfs, EachPortThatIsNotUsedSaysWhy) {
   settings.rdma_devices = DeviceList::parse("a_infiniband,b_down,d_dual:2").value();
   std::vector<std::string> lines;
   for (const FoundPort& port : ports())
-    lines.push_back(cat(port.info.name, "|", port.other_fabric, "|", port.info.detail));
+    lines.push_back(fmt::format("{}|{}|{}", port.info.name, port.other_fabric, port.info.detail));
   EXPECT_EQ(lines, (std::vector<std::string>{"a_infiniband|0|", "b_down|0|its link is down",
                                              "c_efa|1|it is neither InfiniBand nor RoCE; ucx or nccl may drive it",
                                              "d_dual:1|0|CROSSDOCK_RDMA_DEVICES leaves it out", "d_dual:2|0|"}));
@@ -141,7 +141,7 @@ TEST_F(Sysfs, ADeviceListMeansWhatItDoesToNccl) {
     for (const FoundPort& port : ports()) {
       if (port.info.detail.empty()) usable.push_back(port.info.name);
     }
-    EXPECT_EQ(joined(usable, " "), names) << text;
+    EXPECT_EQ(fmt::format("{}", fmt::join(usable, " ")), names) << text;
   }
 }
 
@@ -150,7 +150,7 @@ TEST_F(Sysfs, AnEntryThatHasNoEffectIsWarnedOf) {
   write(add_port("mlx5_1", {{kIpv4}}) / "state", "1: DOWN");
   const auto warnings = [&](std::string_view text) {
     settings.rdma_devices = DeviceList::parse(text).value();
-    return joined(ineffective_entries(settings.rdma_devices, ports()), "; ");
+    return fmt::format("{}", fmt::join(ineffective_entries(settings.rdma_devices, ports()), "; "));
   };
   EXPECT_EQ(warnings("mlx5"), "");
   EXPECT_EQ(warnings("^mlx5_1"), "");
@@ -162,11 +162,11 @@ TEST_F(Sysfs, AnEntryThatHasNoEffectIsWarnedOf) {
 TEST_F(Sysfs, OnAServerWithSwitchesEachGpuHasItsOwnNic) {
   for (int index = 0; index < 4; ++index) {
     const int socket = index / 2;
-    const std::string inner = cat("pci0000:", socket, "0/0000:", socket, "0:01.0/0000:", socket, "1:00.0/0000:", socket,
-                                  "2:0", index, ".0/0000:a", index, ":00.0/");
-    add_pci(cat(inner, "0000:b", index, ":00.0/0000:c", index, ":00.0"), socket);
-    add_port(cat("mlx5_", 3 - index), {{kIpv4}},
-             add_pci(cat(inner, "0000:b", index, ":01.0/0000:d", index, ":00.0"), socket));
+    const std::string inner = fmt::format("pci0000:{}0/0000:{}0:01.0/0000:{}1:00.0/0000:{}2:0{}.0/0000:a{}:00.0/",
+                                          socket, socket, socket, socket, index, index);
+    add_pci(fmt::format("{}0000:b{}:00.0/0000:c{}:00.0", inner, index, index), socket);
+    add_port(fmt::format("mlx5_{}", 3 - index), {{kIpv4}},
+             add_pci(fmt::format("{}0000:b{}:01.0/0000:d{}:00.0", inner, index, index), socket));
   }
   EXPECT_EQ(nearest_to("0000:c0:00.0"), "mlx5_3");
   EXPECT_EQ(nearest_to("0000:c3:00.0"), "mlx5_0");

@@ -6,11 +6,11 @@
 #include <numeric>
 
 #include "crossdock/info.h"
-#include "engine/core/rails/key_ranges.h"
-#include "engine/core/rails/striper.h"
 #include "engine/device/gpu.h"
+#include "engine/memory/key_ranges.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
+#include "engine/rdma/striper.h"
 #include "tests/engine/faulty_fabric.h"
 
 namespace crossdock::testing {
@@ -61,7 +61,7 @@ class Scene {
   Transfer post(Action action) {
     Words& source = action == Action::write ? ours : theirs;
     std::iota(source.data(), source.data() + source.size(), ++rounds_ << 32);  // iterators are slow unoptimised
-    const TransferOptions news{.notify = cat(rounds_), .signal = signal_};
+    const TransferOptions news{.notify = fmt::to_string(rounds_), .signal = signal_};
     const Span here = local.blocks(ids_, shape_);
     const RemoteSpan there = remote.blocks(ids_, shape_);
     return action == Action::write ? holder.write(here, there, news) : holder.read(there, here, news);
@@ -73,7 +73,7 @@ class Scene {
     EXPECT_TRUE(ours == theirs);
     transfer.wait();
     ASSERT_EQ(notes.size(), 1);
-    EXPECT_EQ(notes[0].payload, cat(rounds_));
+    EXPECT_EQ(notes[0].payload, fmt::to_string(rounds_));
     EXPECT_EQ(counter_[0], rounds_);
     EXPECT_TRUE(owner.notifications().empty());
   }
@@ -120,7 +120,7 @@ TEST(Rails, SlicesFinishInAnyOrderWithinAnyLimits) {
     const Shape shape{pick({520, 4096, 40'008, 700'000})};
     Scene scene({.seed = seed,
                  .most_delay = 1ms,
-                 .largest_pinning = pick({512 << 10, -1ULL}),
+                 .largest_region = pick({512 << 10, -1ULL}),
                  .work_bytes = pick({64 << 10, 1 << 30}),
                  .depth = static_cast<unsigned>(pick({8, 256}))},
                 {shape.block_bytes, (3 << 20) / shape.block_bytes});
@@ -342,7 +342,7 @@ TEST(Rails, AReadOnlyTicketGetsAKeyThatCannotWrite) {
     return scene.holder.open(scene.owner.export_span(span, access));
   };
   const auto keys = [&](bool read_only) {
-    return std::ranges::count(scene.fabric.keys_to(os::address_of(words)), read_only, &Pinning::peers_read_only);
+    return std::ranges::count(scene.fabric.keys_to(os::address_of(words)), read_only, &MemoryRequest::peers_read_only);
   };
   const auto read_through_new_tickets = [&] {
     for (std::uint64_t index = 1; index < 4; ++index) {
@@ -379,7 +379,9 @@ TEST(Rails, ABareTensorSharesTheKeysOfARegionRoundItAndOtherwiseKeepsItsOwn) {
 
 TEST(Rails, MemoryThatCannotBeRegisteredTakesTheNextTransport) {
   for (const bool owners : {false, true}) {
-    const auto pins = [=](const Pinning& pinning) { return pinning.size < 1 << 20 || pinning.for_peers != owners; };
+    const auto pins = [=](const MemoryRequest& request) {
+      return request.size < 1 << 20 || request.for_peers != owners;
+    };
     Scene scene({.pins = pins}, {}, {FaultyFabric::kTransport, "tcp"});
     EXPECT_EQ(scene.move().transport(), "tcp");
   }
@@ -458,7 +460,7 @@ TEST(Rails, GpuMemoryIsRegisteredOrElseStaged) {
   if (info().gpus.empty()) GTEST_SKIP() << "needs a CUDA device";
   for (const bool direct : {true, false}) {
     constexpr std::uint64_t kBytes = 6 << 20;
-    const auto pins = [=](const Pinning& pinning) { return direct || pinning.size != kBytes; };
+    const auto pins = [=](const MemoryRequest& request) { return direct || request.size != kBytes; };
     Scene scene({.pins = pins, .copy = copy_by_driver}, {4096, 1024});
     scene.move();
     const std::uint64_t size = scene.local.nbytes();

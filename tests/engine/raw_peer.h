@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "crossdock/endpoint.h"
-#include "engine/core/channel.h"
-#include "engine/core/messages/frames.h"
 #include "engine/os/socket.h"
 #include "engine/os/system.h"
+#include "engine/transport/framed_stream.h"
+#include "engine/wire/data_frames.h"
 
 namespace crossdock::testing {
 
@@ -44,12 +44,12 @@ class RawPeer {
  public:
   explicit RawPeer(const Ticket& ticket)
       : address_(os::Address::parse(ticket.owner_address, false)), control_(address_.dial()) {
-    const Card card{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
+    const EndpointInfo card{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
     send_all(control_.socket(),
              preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, {ticket.credential}, card}.encode()));
     Frame welcome = next_frame();
     if (welcome.kind != FrameKind::welcome) throw read_error(welcome.body, welcome.body.get<Fault>());
-    pairing_ = Card::read(welcome.body).key;
+    pairing_ = EndpointInfo::read(welcome.body).key;
   }
 
   void send_call(std::uint64_t number, CallKind kind, std::string_view body, std::uint64_t floor = 0) {
@@ -65,10 +65,10 @@ class RawPeer {
     return std::string(answer.body.rest());
   }
 
-  os::Fd lane(std::uint64_t epoch = 1, std::optional<Key> key = {}) const {
+  os::Fd connection(std::uint64_t epoch = 1, std::optional<Key> key = {}) const {
     os::Fd socket = address_.dial();
-    send_all(socket, preamble() + frame(FrameKind::lane_hello,
-                                        LaneHello{self_, key.value_or(pairing_), epoch, false, "tcp"}.encode()));
+    send_all(socket, preamble() + frame(FrameKind::connection_hello,
+                                        ConnectionHello{self_, key.value_or(pairing_), epoch, false, "tcp"}.encode()));
     return socket;
   }
 
@@ -81,7 +81,7 @@ class RawPeer {
  private:
   Incarnation self_ = os::random<Incarnation>();
   os::Address address_;
-  Channel control_;
+  FramedStream control_;
   Key pairing_;
 };
 
@@ -100,10 +100,10 @@ inline std::string request(Action action, const Credential& credential, const Pa
   return encoded(header) + patterns + std::string(action == Action::write ? pattern.nbytes() : 0, '\xEE');
 }
 
-inline Reply round_trip(const os::Fd& lane, const std::string& bytes) {
-  send_all(lane, bytes);
+inline Reply round_trip(const os::Fd& connection, const std::string& bytes) {
+  send_all(connection, bytes);
   Reply reply{Status::receiving};
-  while (reply.status == Status::receiving) reply = Reader(receive_all(lane, sizeof reply)).get<Reply>();
+  while (reply.status == Status::receiving) reply = Reader(receive_all(connection, sizeof reply)).get<Reply>();
   return reply;
 }
 

@@ -33,9 +33,10 @@ class Owner : public ::testing::Test {
 
   void expect_unharmed() {
     EXPECT_EQ(changed_bytes(), 0);
-    EXPECT_EQ(round_trip(RawPeer(ticket).lane(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8)))
-                  .status,
-              Status::done);
+    EXPECT_EQ(
+        round_trip(RawPeer(ticket).connection(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8)))
+            .status,
+        Status::done);
     EXPECT_EQ(changed_bytes(), 8);
   }
 
@@ -46,12 +47,12 @@ class Owner : public ::testing::Test {
 };
 
 TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheLaneInStep) {
-  const os::Fd lane = peer.lane();
+  const os::Fd connection = peer.connection();
   const std::array<std::uint64_t, 2> ids = {0, kBytes / 16};
   for (const Action action : {Action::write, Action::read}) {
     for (const Pattern& pattern : {Pattern::run(kBytes - 7, 8), Pattern::run(kBytes, 1), Pattern::run(1ULL << 61, 8),
                                    Pattern{.count = 2, .size = 16, .stride = 16, .ids = ids.data()}}) {
-      const Reply reply = round_trip(lane, request(action, ticket.credential, pattern));
+      const Reply reply = round_trip(connection, request(action, ticket.credential, pattern));
       EXPECT_EQ(reply.status, Status::out_of_range);
       EXPECT_EQ(reply.nbytes, 0);
     }
@@ -65,7 +66,7 @@ TEST_F(Owner, HangsUpOnRangesThatWrap) {
   for (const Pattern& pattern :
        {Pattern::run(~0ULL - 3, 8), Pattern{.count = 2, .size = 8, .stride = 8, .ids = ids.data()},
         Pattern{.count = 2, .ids = ids.data(), .marks = falling.data()}}) {
-    EXPECT_THROW(round_trip(peer.lane(), request(Action::write, ticket.credential, pattern)), os::SystemError);
+    EXPECT_THROW(round_trip(peer.connection(), request(Action::write, ticket.credential, pattern)), os::SystemError);
   }
   expect_unharmed();
 }
@@ -77,9 +78,9 @@ TEST_F(Owner, ChecksTheFarCornerOfAGrid) {
         .count = 2, .size = 8, .ids = &id, .depth = 1, .axes = axis.data(), .cells = 8, .skipped = skipped};
     return request(Action::write, ticket.credential, pattern);
   };
-  EXPECT_EQ(round_trip(peer.lane(), grid({2, kBytes - 7})).status, Status::out_of_range);
+  EXPECT_EQ(round_trip(peer.connection(), grid({2, kBytes - 7})).status, Status::out_of_range);
   for (const std::string& lie : {grid({2, ~0ULL - 7}), grid({0, 8}), grid({1ULL << 33, 8}), grid({2, 8}, 2)}) {
-    EXPECT_THROW(round_trip(peer.lane(), lie), os::SystemError);
+    EXPECT_THROW(round_trip(peer.connection(), lie), os::SystemError);
   }
   expect_unharmed();
 }
@@ -94,7 +95,7 @@ TEST_F(Owner, HangsUpOnLengthsThatLie) {
   lies[3].patterns = 9;
   lies[4].action = 7;
   for (const Request& lie : lies) {
-    EXPECT_THROW(round_trip(peer.lane(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
+    EXPECT_THROW(round_trip(peer.connection(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
   }
   expect_unharmed();
 }
@@ -105,12 +106,12 @@ TEST_F(Owner, ChecksTheKeyAndTheAccessOfEveryRequest) {
   const Ticket revoked = issue();
   endpoint.revoke(revoked.encode()).wait();
 
-  const os::Fd lane = peer.lane();
+  const os::Fd connection = peer.connection();
   for (const auto& [action, credential] :
        {std::pair(Action::write, guessed), std::pair(Action::read, guessed),
         std::pair(Action::write, revoked.credential), std::pair(Action::write, issue(Access::read).credential),
         std::pair(Action::read, issue(Access::write).credential)}) {
-    const Reply reply = round_trip(lane, request(action, credential, Pattern::run(0, 64)));
+    const Reply reply = round_trip(connection, request(action, credential, Pattern::run(0, 64)));
     EXPECT_EQ(reply.status, Status::denied);
     EXPECT_EQ(reply.nbytes, 0);
   }
@@ -119,26 +120,26 @@ TEST_F(Owner, ChecksTheKeyAndTheAccessOfEveryRequest) {
 
 TEST_F(Owner, RevokesInTheMiddleOfAMessageWithoutWaitingForItsRest) {
   const Ticket doomed = issue();
-  const os::Fd lane = peer.lane();
+  const os::Fd connection = peer.connection();
   const std::string bytes = request(Action::write, doomed.credential, Pattern::run(0, kBytes));
-  send_all(lane, bytes.substr(0, bytes.size() - 100));
+  send_all(connection, bytes.substr(0, bytes.size() - 100));
   await_arrival(&memory()[2 * kBytes - 101]);
 
   endpoint.revoke(doomed.encode()).wait();
   std::ranges::fill(memory(), 0);
-  EXPECT_EQ(round_trip(lane, bytes.substr(bytes.size() - 100)).status, Status::denied);
+  EXPECT_EQ(round_trip(connection, bytes.substr(bytes.size() - 100)).status, Status::denied);
   expect_unharmed();
 }
 
 TEST_F(Owner, ServesNoLaneWithoutThePairingKeyOrFromAFencedEpoch) {
   const std::string bytes = request(Action::write, ticket.credential, Pattern::run(0, 8));
-  EXPECT_THROW(round_trip(peer.lane(1, Key{}), bytes), os::SystemError);
+  EXPECT_THROW(round_trip(peer.connection(1, Key{}), bytes), os::SystemError);
 
-  const os::Fd old = peer.lane(5);
+  const os::Fd old = peer.connection(5);
   EXPECT_EQ(round_trip(old, request(Action::write, {}, Pattern::run(0, 8))).status, Status::denied);
   peer.call(1, CallKind::fence, Writer().put<std::uint64_t>(5).bytes());
   EXPECT_THROW(round_trip(old, bytes), os::SystemError);
-  EXPECT_THROW(round_trip(peer.lane(5), bytes), os::SystemError);
+  EXPECT_THROW(round_trip(peer.connection(5), bytes), os::SystemError);
   expect_unharmed();
 }
 
@@ -187,10 +188,10 @@ TEST_F(Owner, SurvivesRandomDamageToRequests) {
   for (int round = 0; round < 1000; ++round) {
     std::string damaged = honest;
     for (int hit = 0; hit <= round % 3; ++hit) damaged[random() % (honest.size() - 48)] = static_cast<char>(random());
-    const os::Fd lane = peer.lane();
-    send_all(lane, damaged);
-    shutdown(lane.get(), SHUT_WR);
-    EXPECT_THROW(receive_all(lane, 1 << 20), os::SystemError);
+    const os::Fd connection = peer.connection();
+    send_all(connection, damaged);
+    shutdown(connection.get(), SHUT_WR);
+    EXPECT_THROW(receive_all(connection, 1 << 20), os::SystemError);
   }
   std::ranges::fill(memory().subspan(kBytes, kBytes), 0);
   expect_unharmed();

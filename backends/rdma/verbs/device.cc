@@ -13,7 +13,7 @@
 namespace crossdock::verbs {
 namespace {
 
-struct Region final : MemoryKey {
+struct Region final : MemoryRegion {
   std::shared_ptr<Device> device;
   Owned<ibv_mr, ibv_dereg_mr> region;
 };
@@ -27,9 +27,11 @@ Device::Device(VerbsOptions chosen) : options(std::move(chosen)) {
   ibv_device** found = all.get();
   while (*found && options.device != ibv_get_device_name(*found)) ++found;
   if (!*found) {
-    throw Error(Fault::no_route,
-                cat("libibverbs doesn't see ", options.device,
-                    "; install its provider (ibverbs-providers), and give a container /dev/infiniband"));
+    throw Error(
+        Fault::no_route,
+        fmt::format(
+            "libibverbs doesn't see {}; install its provider (ibverbs-providers), and give a container /dev/infiniband",
+            options.device));
   }
   context.reset(checked(ibv_open_device(*found), "open the device"));
   domain.reset(checked(ibv_alloc_pd(context.get()), "make a protection domain"));
@@ -41,26 +43,27 @@ void Device::fail(std::string_view doing, int number) const {
   rlimit locked{};
   if ((number == ENOMEM || number == EPERM) && getrlimit(RLIMIT_MEMLOCK, &locked) == 0 &&
       locked.rlim_cur != RLIM_INFINITY) {
-    remedy = cat("; the memlock limit is ", grouped(locked.rlim_cur),
-                 " bytes: raise it with `ulimit -l unlimited`, with LimitMEMLOCK=infinity under systemd, or with "
-                 "`--ulimit memlock=-1` in Docker");
+    remedy = fmt::format(
+        "; the memlock limit is {} bytes: raise it with `ulimit -l unlimited`, with LimitMEMLOCK=infinity under "
+        "systemd, or with `--ulimit memlock=-1` in Docker",
+        group_digits(locked.rlim_cur));
   }
-  throw Error(Fault::failed,
-              cat("cannot ", doing, " on ", options.device, ": ", std::generic_category().message(number), remedy));
+  throw Error(Fault::failed, fmt::format("cannot {} on {}: {}{}", doing, options.device,
+                                         std::generic_category().message(number), remedy));
 }
 
-std::unique_ptr<MemoryKey> Device::pin(const Pinning& pinning) {
+std::unique_ptr<MemoryRegion> Device::pin(const MemoryRequest& request) {
   unsigned access = options.relaxed_ordering ? unsigned{IBV_ACCESS_RELAXED_ORDERING} : 0U;
-  if (!pinning.read_only) access |= IBV_ACCESS_LOCAL_WRITE;
-  if (pinning.for_peers) access |= IBV_ACCESS_REMOTE_READ;
-  if (pinning.for_peers && !pinning.read_only && !pinning.peers_read_only) access |= IBV_ACCESS_REMOTE_WRITE;
-  const std::string doing = cat("register ", grouped(pinning.size), " bytes");
+  if (!request.read_only) access |= IBV_ACCESS_LOCAL_WRITE;
+  if (request.for_peers) access |= IBV_ACCESS_REMOTE_READ;
+  if (request.for_peers && !request.read_only && !request.peers_read_only) access |= IBV_ACCESS_REMOTE_WRITE;
+  const std::string doing = fmt::format("register {} bytes", group_digits(request.size));
   auto key = std::make_unique<Region>();
   key->device = shared_from_this();
-  key->region.reset(pinning.dma_buf >= 0 ? ibv_reg_dmabuf_mr(domain.get(), pinning.dma_buf_offset, pinning.size,
-                                                             pinning.address, pinning.dma_buf, static_cast<int>(access))
-                                         : ibv_reg_mr_iova2(domain.get(), os::pointer(pinning.address), pinning.size,
-                                                            pinning.address, access));
+  key->region.reset(request.dma_buf >= 0 ? ibv_reg_dmabuf_mr(domain.get(), request.dma_buf_offset, request.size,
+                                                             request.address, request.dma_buf, static_cast<int>(access))
+                                         : ibv_reg_mr_iova2(domain.get(), os::pointer(request.address), request.size,
+                                                            request.address, access));
   key->local = checked(key->region.get(), doing)->lkey;
   key->remote = key->region->rkey;
   return key;

@@ -23,9 +23,9 @@ class Device final : public Nic, public std::enable_shared_from_this<Device> {
  public:
   explicit Device(VerbsOptions chosen);
 
-  std::uint64_t largest_pinning() const override { return attributes.max_mr_size; }
-  std::unique_ptr<MemoryKey> pin(const Pinning& pinning) override;
-  std::unique_ptr<Queues> open(const QueueShape& shape) override;
+  std::uint64_t largest_region() const override { return attributes.max_mr_size; }
+  std::unique_ptr<MemoryRegion> pin(const MemoryRequest& request) override;
+  std::unique_ptr<QueuePairs> open(const QueueShape& shape) override;
 
   /// Throws "cannot <doing> on <device>: ...", with the remedy if locked memory may have run out.
   [[noreturn]] void fail(std::string_view doing, int number = errno) const;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backends/rdma/verbs/device.h"
-#include "engine/core/wire.h"
+#include "engine/wire/codec.h"
 
 namespace crossdock::verbs {
 namespace {
@@ -20,7 +20,7 @@ constexpr std::uint8_t kAckTimeout = 14;
 constexpr std::uint8_t kRetries = 6;
 constexpr std::uint64_t kArrival = -1ULL;
 
-struct Card {
+struct EndpointInfo {
   std::array<std::uint8_t, 16> gid{};
   std::uint32_t first_packet = 0;
   std::uint16_t lid = 0;
@@ -28,9 +28,9 @@ struct Card {
   std::uint8_t reads_served = 0;
 };
 
-class QueuePairs final : public Queues {
+class VerbsQueuePairs final : public QueuePairs {
  public:
-  QueuePairs(std::shared_ptr<Device> device, const QueueShape& shape)
+  VerbsQueuePairs(std::shared_ptr<Device> device, const QueueShape& shape)
       : device_(std::move(device)), arrivals_(shape.arrivals) {
     describe_port();
     const ibv_device_attr& most = device_->attributes;
@@ -61,23 +61,23 @@ class QueuePairs final : public Queues {
 
   void join(std::string_view card) override {
     Reader in(card);
-    const auto theirs = in.get<Card>();
+    const auto theirs = in.get<EndpointInfo>();
     if (in.count(pairs_.size()) != pairs_.size() || theirs.mtu < IBV_MTU_256)
       throw Malformed("a card doesn't fit the queues");
     for (const auto& pair : pairs_) connect(pair.get(), theirs, in.get<std::uint32_t>());
     in.finish();
   }
 
-  void post(unsigned queue, std::span<const Work> chain, std::span<const Segment> segments,
+  void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> segments,
             std::optional<std::uint32_t> tag) override {
     entries_.resize(segments.size());
     std::ranges::transform(segments, entries_.begin(),
-                           [](const Segment& one) { return ibv_sge{one.address, one.length, one.key}; });
+                           [](const Sge& one) { return ibv_sge{one.address, one.length, one.key}; });
     // They are large, so only the fields in use are written.
     if (requests_.size() < chain.size()) requests_.resize(chain.size());
     ibv_send_wr* request = requests_.data();
     ibv_sge* entry = entries_.data();
-    for (const Work& work : chain) {
+    for (const WorkRequest& work : chain) {
       request->wr_id = queue;
       request->next = request + 1;
       request->sg_list = std::exchange(entry, entry + work.segments);
@@ -158,7 +158,7 @@ class QueuePairs final : public Queues {
     modify(made, state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
   }
 
-  void connect(ibv_qp* pair, const Card& theirs, std::uint32_t number) const {
+  void connect(ibv_qp* pair, const EndpointInfo& theirs, std::uint32_t number) const {
     const VerbsOptions& options = device_->options;
     ibv_qp_attr state{.qp_state = IBV_QPS_RTR,
                       .path_mtu = static_cast<ibv_mtu>(std::min(ours_.mtu, theirs.mtu)),
@@ -200,7 +200,7 @@ class QueuePairs final : public Queues {
 
   std::shared_ptr<Device> device_;
   unsigned arrivals_;
-  Card ours_;
+  EndpointInfo ours_;
   bool ethernet_ = false;
   QueueLimits limits_;
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
@@ -212,8 +212,8 @@ class QueuePairs final : public Queues {
 
 }  // namespace
 
-std::unique_ptr<Queues> Device::open(const QueueShape& shape) {
-  return std::make_unique<QueuePairs>(shared_from_this(), shape);
+std::unique_ptr<QueuePairs> Device::open(const QueueShape& shape) {
+  return std::make_unique<VerbsQueuePairs>(shared_from_this(), shape);
 }
 
 }  // namespace crossdock::verbs

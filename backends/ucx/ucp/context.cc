@@ -63,7 +63,7 @@ std::vector<Resource> resources_of(ucp_context_h context) {
 void check(ucs_status_t status, std::string_view doing) {
   if (status == UCS_OK) return;
   throw Error(status == UCS_ERR_UNREACHABLE ? Fault::no_route : Fault::failed,
-              cat("UCX cannot ", doing, ": ", ucs_status_string(status)));
+              fmt::format("UCX cannot {}: {}", doing, ucs_status_string(status)));
 }
 
 // A context opens no port: its workers do. So the first one can show what the user's settings come to.
@@ -86,11 +86,12 @@ std::shared_ptr<ucp_context> start_context(const UcpTcpScope& scope) {
   }
   if (outside.empty()) return context;
   if (kept.empty()) {
-    throw Error(Fault::no_route, cat("UCX would listen on the first address of ", joined(outside, " and "),
-                                     ", and the endpoint listens only on ", scope.host));
+    throw Error(Fault::no_route,
+                fmt::format("UCX would listen on the first address of {}, and the endpoint listens only on {}",
+                            fmt::join(outside, " and "), scope.host));
   }
   context.reset();
-  check(ucp_config_modify(config, "NET_DEVICES", joined(kept, ",").c_str()), "limit its devices");
+  check(ucp_config_modify(config, "NET_DEVICES", fmt::format("{}", fmt::join(kept, ",")).c_str()), "limit its devices");
   return init_context(config);
 }
 

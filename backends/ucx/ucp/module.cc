@@ -8,8 +8,8 @@
 
 #include "backends/ucx/ucp.h"
 #include "backends/ucx/ucp/context.h"
-#include "engine/core/wire.h"
 #include "engine/os/clock.h"
+#include "engine/wire/codec.h"
 
 namespace crossdock {
 namespace {

@@ -14,7 +14,7 @@ Driver load() {
   void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
   const auto find = [library](const char* symbol) {
     void* function = library ? dlsym(library, symbol) : nullptr;
-    if (!function) throw std::runtime_error(cat("the NVIDIA driver lacks ", symbol, "; update it"));
+    if (!function) throw std::runtime_error(fmt::format("the NVIDIA driver lacks {}; update it", symbol));
     return function;
   };
   Driver functions{};
@@ -36,7 +36,7 @@ void check(CUresult result, std::string_view doing) {
   if (result == CUDA_SUCCESS) return;
   const char* text = nullptr;
   driver().cuGetErrorString(result, &text);
-  throw std::runtime_error(cat("cannot ", doing, ": ", text ? text : "unknown error", " (CUDA error ", result, ")"));
+  throw std::runtime_error(fmt::format("cannot {}: {} (CUDA error {})", doing, text ? text : "unknown error", result));
 }
 
 bool is_done(CUresult result) {

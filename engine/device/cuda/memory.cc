@@ -190,7 +190,7 @@ std::shared_ptr<void> allocate_plainly(Device device, std::uint64_t size) {
   constexpr std::uint64_t kPage = 2 << 20;
   CUdeviceptr address = 0;
   check(driver().cuMemAlloc(&address, (size + kPage - 1) / kPage * kPage),
-        cat("allocate ", grouped(size), " bytes on cuda:", device.index));
+        fmt::format("allocate {} bytes on cuda:{}", group_digits(size), device.index));
   return {os::pointer(address), [device, address](void*) {
             if (!in_own_process()) return;
             const Scope scope(device.context);
@@ -219,7 +219,7 @@ std::shared_ptr<void> allocate(Device device, std::uint64_t size) {
 std::shared_ptr<void> pin(Device device, void* data, std::uint64_t size) {
   const Scope scope(device.context);
   check(driver().cuMemHostRegister(data, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
-        cat("pin ", grouped(size), " bytes"));
+        fmt::format("pin {} bytes", group_digits(size)));
   std::shared_ptr<void> pinned(data, [device](void* memory) {
     if (!in_own_process()) return;
     const Scope inner(device.context);
@@ -235,7 +235,7 @@ GpuRange inspect(Device device, std::uint64_t address, std::uint64_t size) {
   const Scope scope(device.context);
   Attributes piece = attributes_of(address);
   if (piece.managed == 0 && piece.device != device.index) {
-    throw std::invalid_argument(cat("the memory is on cuda:", piece.device, ", not on cuda:", device.index));
+    throw std::invalid_argument(fmt::format("the memory is on cuda:{}, not on cuda:{}", piece.device, device.index));
   }
   if (!piece.is_vmm()) {
     if (address + size > piece.allocation_base + piece.allocation_size) {

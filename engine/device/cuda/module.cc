@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <deque>
-#include <iomanip>
 #include <mutex>
 #include <stdexcept>
 
@@ -36,7 +35,7 @@ GpuInfo describe(int index) {
   info.uuid = "GPU";
   for (std::size_t at = 0; at < sizeof uuid.bytes; ++at) {
     const bool starts_group = at == 0 || (at >= 4 && at <= 10 && at % 2 == 0);
-    info.uuid += cat(starts_group ? "-" : "", std::hex, std::setw(2), std::setfill('0'), uuid.bytes[at] & 0xff);
+    info.uuid += fmt::format("{}{:02x}", starts_group ? "-" : "", uuid.bytes[at] & 0xff);
   }
   return info;
 }
@@ -157,7 +156,8 @@ class CudaGpu final : public Gpu {
   };
 
   State& state(int index) {
-    if (index < 0 || index >= std::ssize(states_)) throw std::invalid_argument(cat("there is no cuda:", index));
+    if (index < 0 || index >= std::ssize(states_))
+      throw std::invalid_argument(fmt::format("there is no cuda:{}", index));
     return states_[static_cast<std::size_t>(index)];
   }
 
@@ -168,7 +168,7 @@ class CudaGpu final : public Gpu {
       CUdevice handle = 0;
       CUcontext context = nullptr;
       check(driver().cuDeviceGet(&handle, index), "find a GPU");
-      check(driver().cuDevicePrimaryCtxRetain(&context, handle), cat("start cuda:", index));
+      check(driver().cuDevicePrimaryCtxRetain(&context, handle), fmt::format("start cuda:{}", index));
       known.context = context;
     }
     return {index, known.context};

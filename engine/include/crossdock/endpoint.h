@@ -64,7 +64,7 @@ class CROSSDOCK_API Peer {
 class CROSSDOCK_API Remote : public RemoteSpan {
  public:
   /// For the engine.
-  explicit Remote(const std::shared_ptr<Holding>& holding);
+  explicit Remote(const std::shared_ptr<RemoteState>& holding);
 
   Access access() const;
   /// In order; none if the ticket has no names.
@@ -176,25 +176,25 @@ class CROSSDOCK_API Endpoint {
   Transfer read(const RemoteSpan& source, const Span& target, TransferOptions options = {});
   Transfer fetch_add(const RemoteSpan& word, std::uint64_t value);
   Transfer compare_swap(const RemoteSpan& word, std::uint64_t expected, std::uint64_t desired);
-  /// Returns the word once it is at least `value`, or what it is when patience runs out.
-  std::uint64_t wait_signal(const Span& word, std::uint64_t value, Duration patience);
+  /// Returns the word once it is at least `value`, or what it is when timeout runs out.
+  std::uint64_t wait_signal(const Span& word, std::uint64_t value, Duration timeout);
 
   /// Sent only once all of `after` have succeeded.
   Transfer notify(const Peer& peer, std::string payload, std::span<const Transfer> after = {});
   /// Has no timeout, and waits while the peer's queue is full. These arrive once, and in order among themselves.
   Transfer notify_until_delivered(const Peer& peer, std::string payload);
   /// Takes all that start with `prefix`, waiting for the first.
-  std::vector<Notification> notifications(Duration patience = {}, std::string_view prefix = {});
+  std::vector<Notification> notifications(Duration timeout = {}, std::string_view prefix = {});
 
   Stats stats() const;
   /// Finishes the transfers whose handles were dropped, cancels the rest, and revokes its tickets. It waits for each of
-  /// those for `patience`, or else `timeout()`. It throws if the fence times out, and can then be called again; or,
+  /// those for `timeout`, or else `timeout()`. It throws if the fence times out, and can then be called again; or,
   /// once closed, with the first error that no handle could show. `Region::close` and `Remote::close` do likewise.
-  void close(std::optional<Duration> patience = {});
+  void close(std::optional<Duration> timeout = {});
 
   /// For the engine. As `close`, but the threads stop whatever happens. Memory that can't be fenced in time is kept
   /// alive for ever.
-  void close_regardless(std::optional<Duration> patience = {}) noexcept;
+  void close_regardless(std::optional<Duration> timeout = {}) noexcept;
 
  private:
   std::shared_ptr<Core> core_;

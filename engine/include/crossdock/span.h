@@ -12,7 +12,7 @@
 namespace crossdock {
 
 struct RegionState;
-struct Holding;
+struct RemoteState;
 
 struct Axis {
   std::uint64_t count = 0;
@@ -57,9 +57,9 @@ class CROSSDOCK_API BasicSpan {
 /// Bytes of this process.
 using Span = BasicSpan<RegionState>;
 /// Bytes of a peer, through one ticket or several.
-using RemoteSpan = BasicSpan<Holding>;
+using RemoteSpan = BasicSpan<RemoteState>;
 
 extern template class CROSSDOCK_API BasicSpan<RegionState>;
-extern template class CROSSDOCK_API BasicSpan<Holding>;
+extern template class CROSSDOCK_API BasicSpan<RemoteState>;
 
 }  // namespace crossdock

@@ -15,7 +15,7 @@ namespace crossdock {
 
 using Duration = std::chrono::nanoseconds;
 
-struct Operation;
+struct TransferState;
 
 /// Is told when a transfer has ended.
 class CROSSDOCK_API Watcher {
@@ -31,7 +31,7 @@ class CROSSDOCK_API Watcher {
 class CROSSDOCK_API Transfer {
  public:
   /// For the engine. Its own references don't count as handles; the first handle is counted already.
-  explicit Transfer(std::shared_ptr<Operation> operation, bool is_handle = false)
+  explicit Transfer(std::shared_ptr<TransferState> operation, bool is_handle = false)
       : operation_(std::move(operation)), is_handle_(is_handle) {}
   Transfer(const Transfer& other);
   Transfer(Transfer&& other) noexcept
@@ -58,7 +58,7 @@ class CROSSDOCK_API Transfer {
   std::string path() const;
 
   /// Returns whether it ended in time. Never cancels.
-  bool wait_for(Duration patience) const;
+  bool wait_for(Duration timeout) const;
   /// Returns `value()`, or throws the transfer's error. Cancels first if the time runs out.
   std::optional<std::uint64_t> wait(std::optional<Duration> timeout = {}) const;
   /// Blocks until the transfer has ended, but never for a peer. Returns whether this call is what ended it.
@@ -69,18 +69,18 @@ class CROSSDOCK_API Transfer {
   void watch(const std::shared_ptr<Watcher>& watcher) const;
 
   /// For the engine.
-  const std::shared_ptr<Operation>& operation() const { return operation_; }
+  const std::shared_ptr<TransferState>& operation() const { return operation_; }
   /// As `cancel`, but the error is a timeout that names `waited`.
   bool expire(Duration waited) const;
 
  private:
   void drop_handle() noexcept;
 
-  std::shared_ptr<Operation> operation_;
+  std::shared_ptr<TransferState> operation_;
   bool is_handle_;
 };
 
 /// Waits for all of the transfers to end, or with `first` for any. Returns whether they did. Never cancels.
-CROSSDOCK_API bool wait_for(std::span<const Transfer> transfers, Duration patience, bool first);
+CROSSDOCK_API bool wait_for(std::span<const Transfer> transfers, Duration timeout, bool first);
 
 }  // namespace crossdock

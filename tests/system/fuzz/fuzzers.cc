@@ -9,10 +9,10 @@
 #include <iostream>
 #include <source_location>
 
-#include "engine/core/rails/served_rails.h"
-#include "engine/core/settings.h"
 #include "engine/device/atomic.h"
 #include "engine/os/cursor.h"
+#include "engine/os/settings.h"
+#include "engine/owner/served_rails.h"
 #include "tests/engine/raw_peer.h"
 
 extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*run)(const std::uint8_t*, std::size_t));
@@ -184,8 +184,8 @@ void check_message(Reader in) {
 void check_body(Frame received) {
   Reader& in = received.body;
   if (received.kind == FrameKind::hello) check_message<Hello>(in);
-  if (received.kind == FrameKind::lane_hello) check_message<LaneHello>(in);
-  if (received.kind == FrameKind::welcome) check_message<Card>(in);
+  if (received.kind == FrameKind::connection_hello) check_message<ConnectionHello>(in);
+  if (received.kind == FrameKind::welcome) check_message<EndpointInfo>(in);
   if (received.kind == FrameKind::call) check_message<RailRequest>(in);
   if (received.kind == FrameKind::card) check_message<NicAddress>(in);
   if (received.kind != FrameKind::refusal) return;
@@ -196,7 +196,7 @@ void check_body(Frame received) {
 }
 
 Seeds frames_seeds() {
-  const Card card{"decode-0", "127.0.0.1:7", "boot", {"shm", "tcp"}, kStandIn.key};
+  const EndpointInfo card{"decode-0", "127.0.0.1:7", "boot", {"shm", "tcp"}, kStandIn.key};
   Writer welcome;
   card.write(welcome);
   Writer refusal;
@@ -206,7 +206,7 @@ Seeds frames_seeds() {
   Seeds seeds;
   for (const std::string& first :
        {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, {kStandIn}, card}.encode()),
-        frame(FrameKind::lane_hello, LaneHello{Incarnation{1}, kStandIn.key, 3, true, "tcp"}.encode()),
+        frame(FrameKind::connection_hello, ConnectionHello{Incarnation{1}, kStandIn.key, 3, true, "tcp"}.encode()),
         frame(FrameKind::welcome, welcome.bytes()), frame(FrameKind::refusal, refusal.bytes()),
         frame(FrameKind::call, RailRequest{"rdma", 1, {0, 1}, 4, "card"}.encode()),
         frame(FrameKind::card, nic.bytes())}) {
@@ -223,7 +223,7 @@ void fuzz_frames(std::string_view input) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   const os::Fd sender(ends[0], "make a socket pair");
-  Channel channel{os::Fd(ends[1], "make a socket pair")};
+  FramedStream channel{os::Fd(ends[1], "make a socket pair")};
   std::string seen = preamble();
   try {
     for (std::size_t sent = 0; sent < input.size();) {
@@ -336,15 +336,15 @@ Seeds lane_seeds() {
 }
 
 // Everything that the owner says before it hangs up.
-std::string converse(const os::Fd& lane, const std::string& requests) {
+std::string converse(const os::Fd& connection, const std::string& requests) {
   std::string replies;
   try {
-    send_all(lane, requests);
-    shutdown(lane.get(), SHUT_WR);
+    send_all(connection, requests);
+    shutdown(connection.get(), SHUT_WR);
     for (std::array<char, 4096> bytes;;) {
-      await(lane, POLLIN);
+      await(connection, POLLIN);
       const iovec room{bytes.data(), bytes.size()};
-      replies.append(bytes.data(), os::receive(lane, {&room, 1}));
+      replies.append(bytes.data(), os::receive(connection, {&room, 1}));
     }
   } catch (const os::SystemError&) {
     return replies;
@@ -354,8 +354,8 @@ std::string converse(const os::Fd& lane, const std::string& requests) {
 void fuzz_lane(std::string_view input) {
   Lender& lender = Lender::instance();
   static const RawPeer peer(lender.to_read);
-  converse(peer.lane(), Lender::with_credential(input, lender.to_change));
-  const std::string replies = converse(peer.lane(), Lender::with_credential(input, lender.to_read));
+  converse(peer.connection(), Lender::with_credential(input, lender.to_change));
+  const std::string replies = converse(peer.connection(), Lender::with_credential(input, lender.to_read));
   for (std::string_view rest = replies; rest.size() >= sizeof(Reply);) {
     const auto reply = Reader(rest).get<Reply>();
     const std::string_view data = rest.substr(sizeof reply, reply.nbytes);

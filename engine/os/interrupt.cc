@@ -1,0 +1,46 @@
+#include "engine/os/interrupt.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/os/clock.h"
+
+namespace crossdock {
+namespace {
+
+constexpr Duration kInterruptInterval = 50ms;
+
+thread_local InterruptScope* innermost_scope = nullptr;
+
+}  // namespace
+
+InterruptScope::InterruptScope(std::function<void()> check)
+    : check_(std::move(check)), outer_(std::exchange(innermost_scope, this)) {}
+
+InterruptScope::~InterruptScope() { innermost_scope = outer_; }
+
+void InterruptScope::check() {
+  const InterruptScope* scope = innermost_scope;
+  if (!scope || !scope->check_) return;
+  // The check may run a signal handler that calls the engine. Those calls are not this scope's to interrupt.
+  const InterruptScope hidden(nullptr);
+  scope->check_();
+}
+
+bool wait_interruptibly(Duration timeout, const std::function<bool(Duration)>& wait) {
+  const Instant deadline = deadline_after(timeout);
+  while (!wait(std::min<Duration>(deadline - Clock::now(), kInterruptInterval))) {
+    if (Clock::now() >= deadline) return false;
+    InterruptScope::check();
+  }
+  return true;
+}
+
+bool wait_interruptibly(std::span<const Transfer> transfers, Duration timeout) {
+  return wait_interruptibly(timeout, [&](Duration turn) {
+    while (!transfers.empty() && transfers.front().done()) transfers = transfers.subspan(1);
+    return wait_for(transfers, turn, false);
+  });
+}
+
+}  // namespace crossdock

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "crossdock/info.h"
+#include "engine/os/clock.h"
+#include "engine/os/device_list.h"
+
+namespace crossdock {
+
+/// The table in settings.cc has each one's default and help.
+struct Settings {
+  std::string listen;
+  std::vector<std::string> transports;
+  Duration timeout{};
+  std::uint64_t threads = 0;
+  std::uint64_t tcp_streams = 0;
+  std::uint64_t queue_depth = 0;
+  bool shm_cross_memory = false;
+  std::uint64_t cuda_max_sms = 0;
+  std::uint64_t staging_bytes = 0;
+  std::uint64_t registration_cache_bytes = 0;
+  std::uint64_t nccl_communicators = 0;
+  DeviceList rdma_devices;
+  std::optional<std::uint64_t> rdma_gid_index;
+  std::uint64_t rdma_queue_pairs = 0;
+  std::uint64_t rdma_service_level = 0;
+  std::uint64_t rdma_traffic_class = 0;
+  bool rdma_relaxed_ordering = false;
+
+  /// Reads the CROSSDOCK_* variables, which `given` beats. Junk throws std::invalid_argument; an unknown name is
+  /// logged.
+  static Settings from_environment(const std::map<std::string, std::string>& given = {});
+  /// The same, with `listen` made a numeric host and port. That may ask DNS.
+  static Settings resolved(const std::map<std::string, std::string>& given);
+
+  /// Whether the user has named the transport or chosen its devices, and so must hear if it can't be used.
+  bool asks_for(std::string_view transport) const;
+  std::vector<SettingInfo> describe() const;
+};
+
+inline constexpr std::uint64_t kMaxQueueDepth = 64;
+inline constexpr std::uint64_t kMaxQueuePairs = 16;
+inline constexpr Duration kMaxTimeout = 24h * 365;
+
+}  // namespace crossdock

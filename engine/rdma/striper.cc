@@ -1,0 +1,154 @@
+#include "engine/rdma/striper.h"
+
+#include "engine/wire/protocol.h"
+
+namespace crossdock {
+
+void Striper::seat(std::shared_ptr<RailLoad> seat) {
+  const std::scoped_lock lock(mutex_);
+  seats_.push_back(std::move(seat));
+}
+
+void Striper::unseat(const RailLoad& seat) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(seats_, [&](const auto& other) { return other.get() == &seat; });
+  for (const Flow& flow : flows_) wake_for(flow);
+}
+
+bool Striper::suits(const Flow& flow, NicPair pair) const {
+  return std::ranges::none_of(
+      seats_, [&](const auto& seat) { return flow.affinity.cost(seat->pair) < flow.affinity.cost(pair); });
+}
+
+void Striper::wake_for(const Flow& flow, const RailLoad* except) const {
+  for (const auto& seat : seats_) {
+    const std::shared_ptr<os::Task> task = seat->task.lock();
+    if (task && seat.get() != except && suits(flow, seat->pair)) task->wake();
+  }
+}
+
+Striper::Queue& Striper::queue_of(const Job& job) { return job.flow->queues[job.keys.empty() ? 0 : 1]; }
+
+std::shared_ptr<os::Task> Striper::add(std::shared_ptr<Job> job, const Affinity& affinity) {
+  const std::scoped_lock lock(mutex_);
+  const auto known = std::ranges::find(flows_, affinity, &Flow::affinity);
+  Flow& flow = known != flows_.end() ? *known : flows_.emplace_back(affinity);
+  job->flow = &flow;
+  job->queued = true;
+  job->listed = jobs_.insert(jobs_.end(), job);
+
+  const RailLoad* first = nullptr;
+  ++turn_;
+  for (std::size_t index = 0; index < seats_.size(); ++index) {
+    const RailLoad& seat = *seats_[(turn_ + index) % seats_.size()];
+    if ((!first || seat.backlog < first->backlog) && suits(flow, seat.pair)) first = &seat;
+  }
+  const std::uint64_t nbytes = job->sub_transfer->nbytes();
+  if (nbytes > kInlineBytes) wake_for(flow, first);
+  Queue& queue = queue_of(*job);
+  queue.push_back(nbytes, std::move(job));
+  return first ? first->task.lock() : nullptr;
+}
+
+std::optional<Striper::Slice> Striper::take(NicPair pair, const SliceLimits& limits) {
+  const std::scoped_lock lock(mutex_);
+  ++turn_;
+  for (std::size_t index = 0; index < flows_.size() && !closed_; ++index) {
+    Flow& flow = flows_[(turn_ + index) % flows_.size()];
+    if (!suits(flow, pair)) continue;
+    for (int tries = 0; tries < 2; ++tries) {
+      if (std::optional<Slice> slice = take_from(flow.queues[++flow.turn % 2], limits)) return slice;
+    }
+  }
+  return {};
+}
+
+std::optional<Striper::Slice> Striper::take_from(Queue& queue, const SliceLimits& limits) {
+  while (!queue.empty() && (!queue.front()->keys.empty() || limits.bounced_bytes > 0)) {
+    const std::shared_ptr<Job> job = queue.front();
+    Slice slice = cut(job, limits);
+    if (slice.scope) job->window.emplace_back(job->claimed = slice.end, false);
+    job->queued = slice.scope && job->claimed < job->sub_transfer->nbytes() && job->window.size() < kWindow;
+    slice.scope ? queue.end_turn(slice.nbytes, !job->queued) : queue.pop_front();
+    if (!slice.scope) job->claimed = -1ULL;
+    drop_if_ended(*job);
+    if (slice.scope || slice.failure) return slice;
+  }
+  return {};
+}
+
+Striper::Slice Striper::cut(const std::shared_ptr<Job>& job, const SliceLimits& limits) {
+  const SubTransfer& sub_transfer = *job->sub_transfer;
+  Slice slice{job};
+  try {
+    const std::uint64_t most =
+        sub_transfer.local.fit(job->claimed, job->keys.empty() ? limits.bounced_bytes : limits.bytes, limits.runs);
+    const std::uint64_t length =
+        sub_transfer.uniform_length(job->claimed, sub_transfer.remote.fit(job->claimed, most, limits.runs));
+    auto scope = std::make_unique<CopyScope>(sub_transfer, job->claimed, length, limits.runs);
+    if (!*scope) return slice;
+    scope->shorten(scope->remote().fit(0, length, limits.runs));
+    slice.nbytes = scope->nbytes();
+    slice.end = job->claimed + slice.nbytes;
+    slice.scope = std::move(scope);
+  } catch (const std::exception& error) {
+    slice.failure = as_error(error);
+  }
+  return slice;
+}
+
+// A job that has been given up stays listed while a slice of it is out, since a fence is then owed if the rail fails.
+void Striper::drop_if_ended(Job& job) {
+  if (job.window.empty() && !job.queued) jobs_.erase(job.listed);
+}
+
+bool Striper::finish(const Slice& slice, Instant now) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) return false;
+  last_progress_.store(now, std::memory_order_relaxed);
+  if (slice.nbytes > 4096) moved_bulk_.store(true, std::memory_order_relaxed);
+  Job& job = *slice.job;
+  std::ranges::lower_bound(job.window, std::pair(slice.end, false))->second = true;
+  const auto unfinished = std::ranges::find(job.window, false, &decltype(job.window)::value_type::second);
+  if (unfinished == job.window.begin()) return false;
+  job.published = std::prev(unfinished)->first;
+  job.window.erase(job.window.begin(), unfinished);
+
+  if (!job.queued && job.claimed < job.sub_transfer->nbytes()) {
+    job.queued = true;
+    queue_of(job).push_front(job.sub_transfer->nbytes(), slice.job);
+    wake_for(*job.flow);
+  }
+  drop_if_ended(job);
+  return job.published == job.sub_transfer->nbytes();
+}
+
+void Striper::drop_ended() {
+  const std::scoped_lock lock(mutex_);
+  for (Flow& flow : flows_) {
+    for (auto& queue : flow.queues) {
+      queue.erase_if([this](const std::shared_ptr<Job>& job) {
+        if (!job->sub_transfer->guard->closed()) return false;
+        job->queued = false;
+        job->claimed = -1ULL;
+        drop_if_ended(*job);
+        return true;
+      });
+    }
+  }
+}
+
+bool Striper::idle() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(jobs_, [](const auto& job) { return job->sub_transfer->guard->closed(); });
+}
+
+std::list<std::shared_ptr<Striper::Job>> Striper::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  flows_.clear();
+  seats_.clear();
+  return std::exchange(jobs_, {});
+}
+
+}  // namespace crossdock

@@ -1,0 +1,123 @@
+#include "engine/stream/server_connection.h"
+
+#include "engine/endpoint/engine.h"
+#include "engine/os/log.h"
+
+namespace crossdock {
+namespace {
+
+constexpr std::size_t kMaxReplies = 2 * kMaxQueueDepth;
+
+Layout read_patterns(const Request& request, std::string_view bytes) {
+  Reader in(bytes);
+  Layout wanted;
+  for (std::size_t left = request.patterns; left > 0; --left) {
+    wanted.append(in.pattern());
+    if (wanted.nbytes() > request.nbytes || wanted.runs() > kMaxSliceRuns) throw Malformed("a slice is too large");
+  }
+  in.finish();
+  if (wanted.nbytes() != request.nbytes) throw Malformed("a slice's lengths disagree");
+  return wanted;
+}
+
+}  // namespace
+
+ServerConnection::ServerConnection(std::shared_ptr<PeerState> peer, const ConnectionHello& hello,
+                                   std::unique_ptr<Stream> stream)
+    : Connection(std::move(peer), hello.express), epoch_(hello.epoch) {
+  attach(std::move(stream));
+  // The next small request often follows the reply at once, and waking a thread would double its time.
+  if (hello.express) linger_ = 50us;
+}
+
+bool ServerConnection::wants_input() const { return incoming_ || outbox_.size() < kMaxReplies; }
+
+void ServerConnection::work() {
+  while (wants_input() && (incoming_ || read_request())) {
+    if (!incoming_) continue;
+    if (!incoming_->receive(input())) break;
+    const bool refused = verdict_ != Status::done;
+    outbox_.push_back({encoded(Reply{verdict_}), refused ? Payload() : std::move(*incoming_), true});
+    incoming_.reset();
+  }
+  report_progress();
+}
+
+void ServerConnection::report_progress() {
+  if (!outbox_.empty()) reports_.reset();  // a reply says as much
+  if (input().received_in_turn() == 0 || (!incoming_ && input().buffered() == 0)) return;
+  if (reports_.due(Clock::now())) outbox_.push_back({encoded(Reply{Status::receiving}), Payload()});
+}
+
+bool ServerConnection::read_request() {
+  const std::optional<std::string_view> header = input().peek(sizeof(Request));
+  if (!header) return false;
+  const auto request = Reader(*header).get<Request>();
+  const bool writes = request.action == static_cast<int>(Action::write);
+  if (!writes && request.action != static_cast<int>(Action::read)) throw Malformed("an unknown request");
+  if (request.nbytes > kMaxSliceBytes || request.pattern_bytes > kMaxPatternBytes)
+    throw Malformed("a slice is too large");
+  const std::optional<std::string_view> head = input().peek(sizeof request + request.pattern_bytes);
+  if (!head) return false;
+  const Layout wanted = read_patterns(request, head->substr(sizeof request));
+  input().consume(head->size());
+
+  Payload payload = resolve(request, wanted);
+  if (writes) {
+    incoming_.emplace(std::move(payload));
+  } else if (verdict_ == Status::done) {
+    outbox_.push_back({encoded(Reply{verdict_, static_cast<std::uint32_t>(request.nbytes)}), std::move(payload)});
+  } else {
+    outbox_.push_back({encoded(Reply{verdict_}), Payload()});
+  }
+  return true;
+}
+
+Payload ServerConnection::resolve(const Request& request, const Layout& wanted) {
+  const auto refuse = [&](Status status) {
+    verdict_ = status;
+    return Payload(request.nbytes);
+  };
+  std::shared_ptr<Export> exported;
+  try {
+    const std::scoped_lock lock(core_.mutex);
+    const bool writes = request.action == static_cast<int>(Action::write);
+    exported = core_.exports.admit(request.credential, writes ? Access::write : Access::read);
+    if (exported->unfinished) return refuse(Status::denied);  // no holder has been granted it yet
+  } catch (const Error&) {
+    return refuse(Status::denied);
+  }
+
+  Layout memory;
+  for (const Pattern& pattern : wanted.patterns()) {
+    if (pattern.high > exported->layout.nbytes()) return refuse(Status::out_of_range);
+    memory.append_selection(exported->layout, pattern, kMaxSliceBytes);
+  }
+  if (memory.nbytes() == 0) return refuse(Status::out_of_range);
+  // A holder sends host memory and each GPU's in slices of their own.
+  const auto place_of = [&](const Pattern& pattern) {
+    const Place place = exported->places[pattern.tag];
+    return place.on_gpu() ? place : Place{};
+  };
+  const Place place = place_of(memory.patterns().front());
+  if (!std::ranges::all_of(memory.patterns(), [&](const Pattern& pattern) { return place_of(pattern) == place; })) {
+    return refuse(Status::out_of_range);
+  }
+  if (input().side_channel() && !place.on_gpu()) return refuse(Status::out_of_range);
+  verdict_ = Status::done;
+  return {core_, std::move(memory), place, AccessGuard::enter({exported, &exported->guard}, this)};
+}
+
+std::string ServerConnection::substitute(const Message& message) {
+  const std::string& failure = message.payload.failure();
+  if (!failure.empty()) log(LogLevel::error, fmt::format("cannot serve {}: {}", peer_->label(), failure));
+  return encoded(Reply{failure.empty() ? Status::denied : Status::failed});
+}
+
+void ServerConnection::ended(const Error& why) {
+  log(LogLevel::debug, fmt::format("a lane from {} ended: {}", peer_->label(), why.what()));
+  const std::scoped_lock lock(core_.mutex);
+  core_.connections.lane_ended(*peer_, *this);
+}
+
+}  // namespace crossdock

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "engine/stream/connection.h"
+#include "engine/transport/progress_timer.h"
+#include "engine/wire/data_frames.h"
+#include "engine/wire/protocol.h"
+
+namespace crossdock {
+
+/// The owner's end of a connection. It checks the key, the access and the range of every request.
+class ServerConnection final : public Connection {
+ public:
+  ServerConnection(std::shared_ptr<PeerState> peer, const ConnectionHello& hello, std::unique_ptr<Stream> stream);
+
+  std::uint64_t epoch() const { return epoch_; }
+
+ private:
+  void work() override;
+  std::string substitute(const Message& message) override;
+  bool wants_input() const override;
+  void ended(const Error& why) override;
+
+  bool read_request();
+  void report_progress();
+  Payload resolve(const Request& request, const Layout& wanted);
+
+  std::uint64_t epoch_;
+  ProgressTimer reports_;
+  Status verdict_ = Status::done;  ///< On the last request.
+};
+
+}  // namespace crossdock

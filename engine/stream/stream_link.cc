@@ -1,0 +1,286 @@
+#include "engine/stream/stream_link.h"
+
+#include "engine/endpoint/engine.h"
+#include "engine/initiator/failover.h"
+#include "engine/stream/probe_connection.h"
+
+namespace crossdock {
+namespace {
+
+constexpr Duration kRedialPause = 20ms;
+constexpr std::uint64_t kFirstSliceBytes = 64 << 10;
+constexpr std::uint64_t kLeastSliceBytes = 16 << 10;
+// Each replacement throws partial slices away, so on a lossy link more of them could keep any from ending.
+constexpr unsigned kMostReplacements = 2;
+constexpr const char* kSilent = "its streams get no reply";
+
+Error error_of(Status status) {
+  if (status == Status::denied) return revoked_ticket();
+  if (status == Status::out_of_range)
+    return {Fault::access_denied, "the owner says that the range is not the ticket's"};
+  return {Fault::failed, "the owner could not reach its own memory; its log says why"};
+}
+
+}  // namespace
+
+StreamLink::StreamLink(PeerState& peer, Backend& backend) : PeerLink(peer, backend, backend.stream_path()) {
+  classes_[0].express = true;
+  classes_[0].tracks.resize(1);
+  classes_[1].tracks.resize(backend.bulk_streams());
+  if (backend.may_stall()) classes_[1].slice_bytes = kFirstSliceBytes;
+}
+
+Posted StreamLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
+  Class& group = classes_[class_of(*sub_transfer)];
+  group.queue.push_back(sub_transfer->nbytes(), {sub_transfer, 0, sub_transfer->nbytes()});
+  const Track* track = rouse(group, sub_transfer->nbytes(), true);
+  if (!track) return {};
+  const bool alone = group.queue.size() == 1 && track->sent.empty();
+  return {.task = track->connection, .start_here = may_copy && alone, .spin = group.express ? 200us : 0us};
+}
+
+// Wakes as many connections as the bytes can keep busy, the least busy first. Returns that first, perhaps left asleep.
+StreamLink::Track* StreamLink::rouse(Class& group, std::uint64_t bytes, bool leave_first) {
+  if (!fenced(peer_)) return nullptr;
+  const auto load = [](const Track& track) { return track.sent.size(); };
+  Track* first = &*std::ranges::min_element(group.tracks, {}, load);
+  for (Track& track : group.tracks) {
+    if (&track != first && bytes <= kMaxSliceBytes) continue;
+    if (!track.connection) {
+      track.connection =
+          std::make_shared<ClientConnection>(*this, peer_.shared_from_this(), backend_, group.express, redial_);
+    }
+    if (&track != first || !leave_first) track.connection->wake();
+  }
+  return first;
+}
+
+void StreamLink::resume() {
+  for (Class& group : classes_) {
+    drop_ended(group);
+    if (!group.queue.empty()) rouse(group, kMaxSliceBytes + 1, false);
+  }
+}
+
+void StreamLink::drop_ended(Class& group) {
+  while (!group.queue.empty() && group.queue.front().sub_transfer->guard->closed()) group.queue.pop_front();
+}
+
+Slice StreamLink::cut(Class& group) {
+  Slice& rest = group.queue.front();
+  const std::uint64_t most =
+      rest.sub_transfer->remote.fit(rest.offset, std::min(rest.length, group.slice_bytes), kMaxSliceRuns);
+  Slice slice{rest.sub_transfer, rest.offset, rest.sub_transfer->uniform_length(rest.offset, most)};
+  rest.offset += slice.length;
+  rest.length -= slice.length;
+  group.queue.end_turn(slice.length, rest.length == 0);
+  return slice;
+}
+
+std::pair<StreamLink::Class*, StreamLink::Track*> StreamLink::find(const ClientConnection& connection) {
+  for (Class& group : classes_) {
+    for (Track& track : group.tracks) {
+      if (track.connection.get() == &connection) return {&group, &track};
+    }
+  }
+  return {};
+}
+
+std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<Status>& outcomes) {
+  const auto [group, track] = find(connection);
+  if (!track) return {};
+  for (const Status status : outcomes) {
+    const Sent sent = std::move(track->sent.front());
+    track->sent.pop_front();
+    acknowledge(sent, status);
+  }
+  if (!outcomes.empty()) {
+    group->last_reply = Clock::now();
+    group->failures = 0;
+    group->fell_silent = kNever;
+    fit_slices(*group, group->last_reply - std::exchange(track->awaited_since, group->last_reply));
+  }
+
+  // With several connections, each takes a little at a time, so that the first to wake doesn't take it all.
+  const std::size_t share = group->tracks.size() > 1 ? 2 : kMaxQueueDepth;
+  std::vector<Slice> slices;
+  for (drop_ended(*group); !group->queue.empty() && track->sent.size() < peer_.core->settings.queue_depth;
+       drop_ended(*group)) {
+    if (slices.size() == share) break;
+    if (track->sent.empty()) {
+      track->connection->note_progress();
+      track->awaited_since = track->connection->last_progress();
+    }
+    track->sent.push_back({slices.emplace_back(cut(*group))});
+  }
+  return slices;
+}
+
+// A fabric delivers whole messages, and shows nothing of one that is on its way. So on a slow one the slices must be
+// small, or it would seem to have stalled.
+void StreamLink::fit_slices(Class& group, Duration wait) const {
+  if (!backend_.may_stall() || group.express) return;
+  const Duration limit = stall_limit(peer_.core->settings) / 10;
+  if (wait > limit) group.slice_bytes = std::max(group.slice_bytes / 2, kLeastSliceBytes);
+  if (wait < limit / 4) group.slice_bytes = std::min(group.slice_bytes * 2, kMaxSliceBytes);
+}
+
+void StreamLink::release(const Sent& sent) {
+  if (sent.stray && --peer_.stray_writes == 0) peer_.core->transfers.stir(peer_);
+}
+
+void StreamLink::acknowledge(const Sent& sent, Status status) {
+  release(sent);
+  const SubTransfer& sub_transfer = *sent.slice.sub_transfer;
+  Transfers& transfers = peer_.core->transfers;
+  status == Status::done ? transfers.moved(sub_transfer, sent.slice.length)
+                         : transfers.fail(*sub_transfer.operation, error_of(status));
+}
+
+void StreamLink::abandon(const SubTransfer& sub_transfer) {
+  Class& group = classes_[class_of(sub_transfer)];
+  drop_ended(group);
+  if (sub_transfer.action != Action::write) return;
+  for (Track& track : group.tracks) {
+    for (Sent& sent : track.sent) {
+      if (sent.slice.sub_transfer.get() == &sub_transfer && !std::exchange(sent.stray, true)) ++peer_.stray_writes;
+    }
+  }
+}
+
+Instant StreamLink::oldest_progress(const Class& group) {
+  Instant oldest = kNever;
+  for (const Track& track : group.tracks) {
+    if (!track.sent.empty()) oldest = std::min(oldest, track.connection->last_progress());
+  }
+  return oldest;
+}
+
+bool StreamLink::is_still_silent(const Class& group) {
+  return group.fell_silent != kNever && std::ranges::none_of(group.tracks, [](const Track& track) {
+           return track.connection && track.connection->has_heard();
+         });
+}
+
+Instant StreamLink::last_progress(const SubTransfer& sub_transfer) const {
+  const Class& group = classes_[class_of(sub_transfer)];
+  if (is_still_silent(group)) return group.fell_silent;
+  const Instant oldest = oldest_progress(group);
+  // With nothing sent, it waits for a fence.
+  return oldest == kNever ? std::max(group.last_reply, peer_.calls.last_answer()) : oldest;
+}
+
+Instant StreamLink::progress_of_strays() const {
+  Instant oldest = kNever;
+  for (const Class& group : classes_) {
+    for (const Track& track : group.tracks) {
+      if (std::ranges::any_of(track.sent, &Sent::stray)) oldest = std::min(oldest, track.connection->last_progress());
+    }
+  }
+  return oldest;
+}
+
+bool StreamLink::may_replace(const Class& group) const {
+  return !backend_.may_stall() && group.failures < kMostReplacements;
+}
+
+Instant StreamLink::silent_since() const {
+  Instant oldest = kNever;
+  for (const Class& group : classes_) {
+    if (may_replace(group)) oldest = std::min(oldest, oldest_progress(group));
+  }
+  return oldest;
+}
+
+void StreamLink::replace_silent(Instant cutoff) {
+  Class* culprit = nullptr;
+  for (Class& group : classes_) {
+    if (!may_replace(group) || oldest_progress(group) >= cutoff) continue;
+    if (!is_still_silent(group)) group.fell_silent = oldest_progress(group);
+    culprit = &group;
+  }
+  if (culprit) lanes_failed(*culprit, {Fault::timeout, kSilent});
+}
+
+bool StreamLink::interrupt() {
+  if (probe_) std::exchange(probe_, nullptr)->stop();
+  bool in_flight = false;
+  for (Class& group : classes_) {
+    for (Track& track : group.tracks) {
+      if (track.connection) std::exchange(track.connection, nullptr)->stop();
+      for (; !track.sent.empty(); track.sent.pop_back()) {
+        const Sent& sent = track.sent.back();
+        release(sent);
+        group.queue.push_front(sent.slice.sub_transfer->nbytes(), sent.slice);
+        in_flight = true;
+      }
+    }
+    group.queue.erase_if([](const Slice& slice) { return slice.sub_transfer->guard->closed(); });
+  }
+  return in_flight;
+}
+
+void StreamLink::lane_ended(const ClientConnection& connection, const Error& why) {
+  const auto [group, track] = find(connection);
+  if (!track) return;
+  if (track->sent.empty() && group->queue.empty()) {
+    track->connection.reset();
+    return;
+  }
+  lanes_failed(*group, why);
+}
+
+void StreamLink::lanes_failed(Class& culprit, const Error& why) {
+  peer_.trouble = why.what();
+  redial_ = Clock::now() + kRedialPause;
+  interrupt_links(peer_);
+  // Even if nothing was in flight: the fence's answer is what tells a dead peer from a broken connection.
+  owe_fence(peer_);
+  if (++culprit.failures >= backend_.stream_attempts() || why.fault() == Fault::no_route) {
+    backoff_.strike();
+    go_down(why);
+    for (Class& group : classes_) {
+      for (const Slice& slice : group.queue.take_all()) {
+        peer_.core->transfers.strand(*slice.sub_transfer, slice.offset, slice.length, group.last_reply);
+      }
+    }
+  }
+  resume_links(peer_);
+}
+
+void StreamLink::tend(Instant now) {
+  const Instant cutoff = now - stall_limit(peer_.core->settings);
+  if (probe_ && probe_->last_progress() < cutoff) probe_ended(*probe_, Error(Fault::timeout, kSilent));
+  if (outage() && !probe_ && backoff_.due(now) && peer_.session) {
+    probe_ = std::make_shared<ProbeConnection>(*this, peer_.shared_from_this(), backend_);
+    probe_->wake();
+  }
+  if (!backend_.may_stall()) return;
+  for (Class& group : classes_) {
+    if (oldest_progress(group) >= cutoff) continue;
+    if (!group.express) group.slice_bytes = kLeastSliceBytes;
+    lanes_failed(group, {Fault::timeout, kSilent});
+  }
+}
+
+void StreamLink::probe_ended(const Connection& probe, const std::optional<Error>& why) {
+  if (probe_.get() != &probe) return;
+  std::exchange(probe_, nullptr)->stop();
+  if (why) {
+    backoff_.miss(peer_.core->settings.timeout);
+    go_down(*why);
+  } else {
+    for (Class& group : classes_) group.failures = 0;
+    come_up();
+  }
+}
+
+std::size_t StreamLink::connections() const {
+  std::size_t count = 0;
+  for (const Class& group : classes_) {
+    for (const Track& track : group.tracks) count += track.connection ? 1U : 0U;
+  }
+  return count;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,94 @@
+#include "engine/transport/framed_stream.h"
+
+#include <array>
+#include <cstring>
+
+#include "engine/os/socket.h"
+#include "engine/os/text.h"
+
+namespace crossdock {
+namespace {
+
+constexpr std::size_t kUsualInput = 4096;
+constexpr std::size_t kLargeInput = 64 << 10;
+
+}  // namespace
+
+WrongVersion::WrongVersion(std::uint32_t theirs)
+    : Error(Fault::no_route, fmt::format("it speaks protocol version {}, and this crossdock speaks version {}; install "
+                                         "the same release on both sides",
+                                         theirs, kWireVersion)) {}
+
+void FramedStream::queue(std::string bytes, std::vector<os::Fd> descriptors) {
+  backlog_ += bytes.size();
+  output_.push_back({std::move(bytes), std::move(descriptors)});
+}
+
+void FramedStream::flush() {
+  while (!output_.empty()) {
+    // Descriptors travel with the first byte of their frame, so such a frame starts a send.
+    std::array<iovec, 64> parts;
+    std::size_t count = 0;
+    for (Outgoing& item : output_) {
+      if (count == parts.size() || (count > 0 && !item.descriptors.empty())) break;
+      const std::size_t skipped = count == 0 ? sent_ : 0;
+      parts[count++] = {item.bytes.data() + skipped, item.bytes.size() - skipped};
+    }
+    const std::size_t sent = os::send(socket_, std::span(parts).first(count), output_.front().descriptors);
+    if (sent == 0) return;
+    output_.front().descriptors.clear();
+    backlog_ -= sent;
+    for (sent_ += sent; !output_.empty() && sent_ >= output_.front().bytes.size(); output_.pop_front()) {
+      sent_ -= output_.front().bytes.size();
+    }
+  }
+}
+
+bool FramedStream::fill(std::size_t wanted, bool exact) {
+  while (unread().size() < wanted) {
+    if (begin_ > 0) std::memmove(input_.data(), input_.data() + begin_, unread().size());
+    end_ -= std::exchange(begin_, 0);
+    if (end_ == 0 && input_.size() > kLargeInput) input_ = std::vector<char>();
+    // Room grows with the bytes that have come, not with the length that was announced.
+    if (end_ == input_.size()) input_.resize(std::max(kUsualInput, std::min(8 * end_, wanted)));
+    const iovec room{input_.data() + end_, (exact ? std::min(wanted, input_.size()) : input_.size()) - end_};
+    const std::size_t got = os::receive(socket_, {&room, 1}, &descriptors_);
+    if (descriptors_.size() > (exact ? 1 : 2 * os::kMaxDescriptorsPerSend)) throw Malformed("too many descriptors");
+    if (got == 0) return false;
+    end_ += got;
+    bytes_received_ += got;
+  }
+  return true;
+}
+
+std::optional<Frame> FramedStream::receive(std::size_t max_bytes, bool exact) {
+  if (!greeted_) {
+    constexpr std::size_t kPreambleBytes = kProtocolMagic.size() + sizeof kWireVersion;
+    if (!fill(kPreambleBytes, exact)) return {};
+    Reader in(unread());
+    if (in.raw(kProtocolMagic.size()) != kProtocolMagic) throw Malformed("this is not crossdock's protocol");
+    if (const auto version = in.get<std::uint32_t>(); version != kWireVersion) throw WrongVersion(version);
+    begin_ += kPreambleBytes;
+    greeted_ = true;
+  }
+  if (!fill(sizeof(FrameHeader), exact)) return {};
+  const auto header = Reader(unread()).get<FrameHeader>();
+  if (header.length > max_bytes) throw Malformed("a frame is too long");
+  if (!fill(sizeof header + header.length, exact)) return {};
+  if (header.descriptors > descriptors_.size()) throw Malformed("descriptors are missing");
+
+  const auto taken = descriptors_.begin() + header.descriptors;
+  Frame whole{header.kind,
+              Reader(unread().substr(sizeof header, header.length)),
+              {std::make_move_iterator(descriptors_.begin()), std::make_move_iterator(taken)}};
+  descriptors_.erase(descriptors_.begin(), taken);
+  begin_ += sizeof header + header.length;
+  return whole;
+}
+
+void FramedStream::skip_input() const {
+  std::array<char, kUsualInput> unwanted;
+  recv(socket_.get(), unwanted.data(), unwanted.size(), MSG_DONTWAIT);
+}
+
+}  // namespace crossdock
