@@ -15,17 +15,17 @@ from benchmarks.handoff_rank import CACHE_BYTES, HEAD_MAJOR, LAYERS, TOKEN_MAJOR
 from benchmarks.mps import mps
 from benchmarks.verdicts import Verdict, conclude
 
-MOST_RANKS = 4
+MAX_RANKS = 4
 
 
 class Ranks:
-    """Enough processes for the largest instance on each side."""
+    """The rank processes. There are enough for the largest instance on each side."""
 
     def __init__(self, stack: contextlib.ExitStack, memory: str, transport: str | None, repeats: int) -> None:
         self.repeats = repeats
         self._pipes: list[Connection] = []
         self._sides: list[list[Connection]] = []
-        for _ in range(2 * MOST_RANKS):
+        for _ in range(2 * MAX_RANKS):
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("spawn").Process(
                 target=handoff_rank.serve, args=(theirs, memory, transport)
@@ -37,34 +37,34 @@ class Ranks:
             self._pipes.append(ours)
 
     @staticmethod
-    def _ask(calls: list[tuple[Connection, str, tuple[Any, ...]]]) -> list[Any]:
+    def _call(calls: list[tuple[Connection, str, tuple[Any, ...]]]) -> list[Any]:
         for pipe, name, arguments in calls:
             pipe.send((name, arguments))
         return [pipe.recv() for pipe, _, _ in calls]
 
     def all(self, name: str, *arguments: Any) -> list[Any]:
-        return self._ask([(pipe, name, arguments) for side in self._sides for pipe in side])
+        return self._call([(pipe, name, arguments) for side in self._sides for pipe in side])
 
-    def arrange(self, sizes: tuple[int, int], axes: tuple[str, str]) -> None:
-        self.all("drop")
-        self._sides = [self._pipes[: sizes[0]], self._pipes[MOST_RANKS : MOST_RANKS + sizes[1]]]
+    def configure(self, sizes: tuple[int, int], axes: tuple[str, str]) -> None:
+        self.all("close")
+        self._sides = [self._pipes[: sizes[0]], self._pipes[MAX_RANKS : MAX_RANKS + sizes[1]]]
         manifests = [
-            self._ask(
+            self._call(
                 [(pipe, "make", (rank, len(side), axes[index], index == 0)) for rank, pipe in enumerate(side)]
             )
             for index, side in enumerate(self._sides)
         ]
-        self._ask(
+        self._call(
             [(pipe, "connect", (manifests[1 - index],)) for index in (0, 1) for pipe in self._sides[index]]
         )
 
     def time(self, mode: str, layer_seconds: float | None = None) -> float:
-        """From when the last layer is ready on every rank, until every receiver has all."""
+        """The median seconds from when every sender's last layer is ready until every receiver has all."""
         times: list[float] = []
         for _ in range(self.repeats + 2):
-            marks = self.all("hand_off", mode, time.monotonic() + 0.02, layer_seconds)
+            timestamps = self.all("hand_off", mode, time.monotonic() + 0.02, layer_seconds)
             senders = len(self._sides[0])
-            times.append(max(marks[senders:]) - max(marks[:senders]))
+            times.append(max(timestamps[senders:]) - max(timestamps[:senders]))
         self.all("check")
         return statistics.median(times[2:])
 
@@ -73,7 +73,7 @@ def judge(ranks: Ranks) -> Iterator[Verdict]:
     for name, axes in (("token-major", TOKEN_MAJOR), ("head-major", HEAD_MAJOR)):
         seconds: dict[tuple[tuple[int, int], str], float] = {}
         for sizes in ((4, 4), (2, 2), (4, 2), (2, 4)):
-            ranks.arrange(sizes, (axes, axes))
+            ranks.configure(sizes, (axes, axes))
             for mode in ("push", "pull"):
                 taken = seconds[sizes, mode] = ranks.time(mode)
                 case = f"{name} {sizes[0]} to {sizes[1]}, {mode}"
@@ -97,7 +97,7 @@ def judge(ranks: Ranks) -> Iterator[Verdict]:
                     f"{left / whole:.1%}, {left * 1e3:.2f} ms",
                     left < whole / 10,
                 )
-    ranks.arrange((4, 2), (HEAD_MAJOR, TOKEN_MAJOR))
+    ranks.configure((4, 2), (HEAD_MAJOR, TOKEN_MAJOR))
     print(f"head-major 4 to token-major 2, push: {CACHE_BYTES / ranks.time('push') / 1e9:.1f} GB/s")
 
 

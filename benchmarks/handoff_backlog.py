@@ -49,7 +49,7 @@ def measure(kind: str, count: int) -> Costs:
         waiting: list[kv.HandOff] = []
 
         def hand_off(times: int = 1) -> None:
-            """It queues behind all that both workers have been given so far."""
+            """Runs whole hand-offs. Each queues behind all commands that the workers have been given."""
             for _ in range(times):
                 sent = sender.send("another", BLOCKS)
                 receiver.receive("another", BLOCKS).wait()
@@ -74,7 +74,7 @@ def measure(kind: str, count: int) -> Costs:
 
 
 def least(runs: Iterable[Costs]) -> Costs:
-    """Other work on the machine can only add to each."""
+    """The minimum of each cost, because other work on the machine can only add to a cost."""
     return Costs(*map(min, zip(*map(astuple, runs), strict=True)))
 
 

@@ -1,4 +1,4 @@
-"""One rank of the hand-off benchmark."""
+"""One rank of the hand-off benchmark. benchmarks/handoff.py calls its methods through a pipe."""
 
 import contextlib
 import statistics
@@ -58,7 +58,7 @@ class Rank:
         return self._worker.manifest
 
     def _values(self, layer: int) -> torch.Tensor:
-        """Every row of a head has a number of its own."""
+        """The values of one layer. Neighbouring tokens and heads differ, so a misplaced row is noticed."""
         rows = torch.arange(2 * TOKENS * KV_HEADS, device=self._device) * 7 + layer
         rows = (rows % 32749).short().view(2, REQUEST_BLOCKS, BLOCK_TOKENS, KV_HEADS, 1)
         return rows[..., self._heads.start : self._heads.stop, :].expand(-1, -1, -1, -1, HEAD_SIZE)
@@ -73,21 +73,21 @@ class Rank:
         for _ in range(21):
             start = time.thread_time()
             placement = self._worker._parts["kv"].place(kv.Blocks(self._table))
-            for _, plans in self._other._targets if self._sends else self._other._sources:
-                cuts = plans["kv"].cuts(placement.part.layout, placement.table, placement.tokens)
-                placement.part.spans(range(LAYERS), cuts)
+            for _, plans in self._other._receivers if self._sends else self._other._senders:
+                patterns = plans["kv"].patterns(placement.part.layout, placement.table, placement.tokens)
+                placement.part.spans(range(LAYERS), patterns)
             times.append(time.thread_time() - start)
         return statistics.median(times)
 
     def hand_off(self, mode: Literal["push", "pull"], start: float, layer_seconds: float | None) -> float:
-        """A sender returns when its last layer was ready, and a receiver when it had all."""
+        """Returns a monotonic time: when a sender's last layer was ready, or when a receiver had all."""
         self._requests += 1
         request, blocks = str(self._requests), kv.Blocks(self._table)
         if not self._sends:
             self._other.receive(request, blocks).wait()
             return time.monotonic()
         time.sleep(max(start - time.monotonic() - 3e-3, 0))
-        while time.monotonic() < start:  # a sleep may end a millisecond late
+        while time.monotonic() < start:  # A sleep may end a millisecond late, so the rest is a spin.
             time.sleep(0)
         sent = self._other.send(request, blocks, mode=mode, stream=layer_seconds is not None)
         ready = start if layer_seconds is None else self._prefill(sent, start, layer_seconds)
@@ -95,7 +95,7 @@ class Rank:
         return ready
 
     def _prefill(self, sent: kv.Outgoing, start: float, layer_seconds: float) -> float:
-        """It only takes time: by the clock, or in a kernel that spins."""
+        """Stands in for a forward pass: each layer sleeps, or runs a kernel that spins."""
         for layer in range(LAYERS):
             if self._device == "cuda":
                 torch.cuda._sleep(int(layer_seconds * 2e9))  # type: ignore[no-untyped-call]
@@ -109,7 +109,7 @@ class Rank:
         return ready
 
     def check(self) -> None:
-        """Then clears what has arrived, so that the next case must move it again."""
+        """Checks some layers at a receiver, and clears them so that the next case must move them again."""
         for layer in [] if self._sends else range(0, LAYERS, 13):
             if not torch.equal(self._pool[layer][:, self._table], self._values(layer)):
                 raise RuntimeError(f"layer {layer} is wrong")
@@ -120,7 +120,7 @@ class Rank:
         if self._device == "cuda":
             torch.cuda.synchronize()
 
-    def drop(self) -> None:
+    def close(self) -> None:
         self._stack.close()
         for name in ("_pool", "_worker", "_other"):
             vars(self).pop(name, None)
@@ -132,4 +132,4 @@ def serve(pipe: Connection, memory: str, transport: str | None) -> None:
         while True:
             name, arguments = pipe.recv()
             pipe.send(getattr(rank, name)(*arguments))
-    rank.drop()
+    rank.close()

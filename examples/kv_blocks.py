@@ -10,7 +10,7 @@ BLOCK = 32768
 
 
 def prefill(pipe: Connection) -> None:
-    cache = np.repeat(np.arange(64, dtype=np.uint8), BLOCK)  # block n is full of n
+    cache = np.repeat(np.arange(64, dtype=np.uint8), BLOCK)  # Every byte of block n is n.
     with crossdock.Endpoint("prefill", listen="127.0.0.1") as endpoint:
         source = endpoint.register(cache).blocks([7, 3, 40], BLOCK)
         transfer = endpoint.write(source, endpoint.open(pipe.recv_bytes()), notify=b"request-7")
@@ -23,10 +23,11 @@ def decode(pipe: Connection) -> None:
         cache, slots = endpoint.allocate(64 * BLOCK), [12, 0, 33]
         ticket = endpoint.export(cache.blocks(slots, BLOCK), access="w")
         pipe.send_bytes(ticket)
-        (note,) = endpoint.notifications(timeout=30)
-        endpoint.revoke(ticket)  # from here on, nothing can land in those slots
+        (notification,) = endpoint.notifications(timeout=30)
+        endpoint.revoke(ticket)  # From here on, no peer can write to those slots.
         blocks = np.asarray(cache).reshape(-1, BLOCK)[slots]
-        print(f"{note.payload.decode()} from {note.peer.name}: blocks {blocks[:, -1].tolist()}")
+        request, sender = notification.payload.decode(), notification.peer.name
+        print(f"{request} from {sender}: blocks {blocks[:, -1].tolist()}")
 
 
 if __name__ == "__main__":

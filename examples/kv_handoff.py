@@ -21,11 +21,11 @@ def prefill(address: str) -> None:
         decode = worker.connect(entry.manifest for entry in workers.find(role="decode", count=2))
         table = [7, 3, 40]
         outgoing = decode.send("request-7", kv.Blocks(table, TOKENS), stream=True)
-        for layer in range(LAYERS):  # the forward pass: each layer leaves while the next is computed
+        for layer in range(LAYERS):  # The forward pass. A layer is sent while the next is computed.
             for head in range(HEADS):
                 layers[layer][:, table, head] = 10 * layer + head
             outgoing.ready(layer)
-        outgoing.wait()  # from here on, the blocks can be reused
+        outgoing.wait()  # From here on, the blocks can be reused.
 
 
 def decode(address: str, rank: int) -> str:

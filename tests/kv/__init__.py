@@ -1,1 +1,1 @@
-"""KV hand-offs."""
+"""Tests of crossdock.kv."""

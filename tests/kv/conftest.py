@@ -1,3 +1,5 @@
+"""Fixtures that make KV workers, in the test's own process or in others."""
+
 import pytest
 from crossdock import kv
 
@@ -5,7 +7,7 @@ from kv.rank import Rank, Shape, connect, make_rank
 
 
 @pytest.fixture
-def here():
+def local_rank():
     """Makes ranks in the test's own process."""
     made = []
 
@@ -20,8 +22,8 @@ def here():
 
 
 @pytest.fixture
-def pair(cluster):
-    """Makes a prefiller and a decoder, each in a process of its own, on the test's route."""
+def process_pair(cluster):
+    """Makes a connected sender and receiver, each in a process of its own, on the test's route."""
 
     def make(shapes=None, **options):
         ranks = [
@@ -34,9 +36,12 @@ def pair(cluster):
     return make
 
 
-def large_receives(pair, timeout):
-    """Yields a sender, a receiver and its hand-off, each time at another point of the copy."""
-    sender, receiver = pair(Shape(widths=(512,), block_tokens=16, blocks=256), timeout=timeout)
+def large_receives(process_pair, timeout):
+    """Yields a sender, a receiver and the receiver's hand-off, each time at another point of the copy.
+
+    A test freezes the sender each time, until it has caught one in the middle of a copy.
+    """
+    sender, receiver = process_pair(Shape(widths=(512,), block_tokens=16, blocks=256), timeout=timeout)
     blocks = kv.Blocks(range(256))
     for attempt in range(200):
         received = receiver.other.receive(str(attempt), blocks)

@@ -1,4 +1,4 @@
-"""One rank's caches, and what must be in them, by plain indexing."""
+"""A rank for tests: its caches, and a copy of what they must hold, which is computed by plain indexing."""
 
 import math
 import zlib
@@ -14,7 +14,7 @@ UNTOUCHED = 0xEE
 
 @dataclass(frozen=True)
 class Shape:
-    """A part, on one rank. With several widths, keys and values are tensors of their own."""
+    """Describes one part on one rank. With several `widths`, keys and values are separate tensors."""
 
     axes: str = "kv block token head dim"
     widths: tuple[int, ...] = (16,)
@@ -42,7 +42,7 @@ class Shape:
 
 
 class Pool:
-    """The memory of one part. `expected` is kept beside it, gaps and free blocks included."""
+    """The memory of one part. `expected` mirrors all of it, gaps and free blocks included."""
 
     def __init__(self, name, shape, endpoint, device):
         self.name, self.shape, self.device = name, shape, device
@@ -64,7 +64,7 @@ class Pool:
             ]
             for _ in shape.layers
         ]
-        self.memory = [[self._place(array, endpoint) for array in layer] for layer in self.expected]
+        self.memory = [[self._allocate(array, endpoint) for array in layer] for layer in self.expected]
         tensors = [list(map(self._unpadded, layer, self._sizes)) for layer in self.memory]
         where = {
             "model": shape.model,
@@ -78,7 +78,7 @@ class Pool:
         else:
             self.cache = kv.Cache(tensors, shape.axes, kv_heads=shape.kv_heads, **where)
 
-    def _place(self, array, endpoint):
+    def _allocate(self, array, endpoint):
         if self.device == "cuda":
             import torch
 
@@ -105,7 +105,7 @@ class Pool:
         return planes
 
     def put(self, arrays, request, blocks, layers=None):
-        """Writes the request's values into `memory` or `expected`. They depend only on their meaning."""
+        """Writes a request's values into `memory` or `expected`. They don't depend on the layout."""
         size = self.shape.block_tokens
         stop = len(blocks.ids) * size if blocks.tokens is None else blocks.tokens
         tokens = np.arange(blocks.start, stop)
@@ -144,16 +144,16 @@ class Rank:
 
     def _parts(self, blocks):
         blocks = blocks if isinstance(blocks, dict) else {"kv": blocks}
-        return [(self.pools[name], place) for name, place in blocks.items()]
+        return [(self.pools[name], part_blocks) for name, part_blocks in blocks.items()]
 
     def expect(self, request, blocks):
-        for pool, place in self._parts(blocks):
-            pool.put(pool.expected, request, place)
+        for pool, part_blocks in self._parts(blocks):
+            pool.put(pool.expected, request, part_blocks)
 
     def fill(self, request, blocks, layers=None):
-        for pool, place in self._parts(blocks):
-            pool.put(pool.expected, request, place, layers)
-            pool.put(pool.memory, request, place, layers)
+        for pool, part_blocks in self._parts(blocks):
+            pool.put(pool.expected, request, part_blocks, layers)
+            pool.put(pool.memory, request, part_blocks, layers)
 
     def matches(self):
         return all(pool.matches() for pool in self.pools.values())
@@ -163,7 +163,7 @@ class Rank:
         return any(counts["bytes_written"] + counts["bytes_read"] for counts in transports)
 
     def tickets(self):
-        """Those of hand-offs: the worker has one of its own."""
+        """Counts the tickets of hand-offs, which are all but that of the worker's heartbeat word."""
         return self.endpoint.stats()["tickets"] - 1
 
     def close(self):
@@ -175,7 +175,7 @@ def make_rank(name, shapes, device="cpu", **options):
 
 
 def outcome(handoff):
-    """Its error, or None."""
+    """Waits for a hand-off, and returns its error or None."""
     try:
         handoff.wait()
     except crossdock.Error as error:

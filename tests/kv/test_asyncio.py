@@ -1,4 +1,4 @@
-"""However a task gives a hand-off up, its blocks are safe first, and the loop goes on."""
+"""However a task abandons a hand-off, the blocks are safe before the task ends, and other tasks run on."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ async def leave(handoff):
 
 
 @pytest.mark.parametrize(
-    "give_up",
+    "abandon",
     [
         time_out_at_once,
         lambda handoff: cancel(asyncio.create_task(handoff)),
@@ -41,15 +41,15 @@ async def leave(handoff):
         leave,
     ],
 )
-def test_a_hand_off_that_is_given_up_has_ended_and_takes_no_later_send(here, give_up):
-    sender, receiver = here(), here()
+def test_a_hand_off_that_is_abandoned_has_ended_and_takes_no_later_send(local_rank, abandon):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     sender.fill("r", BLOCKS)
 
     async def main():
         received = receiver.other.receive("r", BLOCKS)
         with pytest.raises((asyncio.TimeoutError, asyncio.CancelledError)):
-            await give_up(received)
+            await abandon(received)
         assert isinstance(received.error, kv.Aborted)
 
     asyncio.run(main())
@@ -57,8 +57,8 @@ def test_a_hand_off_that_is_given_up_has_ended_and_takes_no_later_send(here, giv
     assert receiver.matches()
 
 
-def test_several_tasks_may_drive_one_hand_off(here):
-    sender, receiver = here(), here()
+def test_several_tasks_may_drive_one_hand_off(local_rank):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
 
     async def main():
@@ -73,7 +73,7 @@ def test_several_tasks_may_drive_one_hand_off(here):
 
 
 def cancel_beside_a_healthy_one(receiver, received):
-    """None if no copy was under way. Otherwise, how often another task ran before the cancellation ended."""
+    """Returns how often another task ran during the cancellation, or None if no copy was under way."""
 
     async def main():
         healthy = receiver.other.receive("never sent", BLOCKS)
@@ -91,8 +91,8 @@ def cancel_beside_a_healthy_one(receiver, received):
 
 
 @on_route(MAPPED)
-def test_cancelling_beside_a_frozen_sender_lets_other_tasks_run(pair):
-    for sender, receiver, received in large_receives(pair, timeout=1.0):
+def test_cancelling_beside_a_frozen_sender_lets_other_tasks_run(process_pair):
+    for sender, receiver, received in large_receives(process_pair, timeout=1.0):
         with sender.process.frozen():
             turns = receiver.process.run(cancel_beside_a_healthy_one, receiver, received)
         if turns is not None:

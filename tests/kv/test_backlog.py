@@ -17,11 +17,11 @@ BLOCKS = kv.Blocks([3])
 
 @pytest.fixture
 def steps():
-    """Counts the methods of each request that the threads of workers made from now on call."""
+    """Counts, by request, the calls of a hand-off's methods on the event loops of workers made later."""
     counts = Counter()
 
     def count(frame, event, _):
-        if event == "call" and isinstance(owner := frame.f_locals.get("self"), kv._exchange.Exchange):
+        if event == "call" and isinstance(owner := frame.f_locals.get("self"), kv._state.HandOffState):
             counts[owner.request] += 1
 
     threading.setprofile(count)
@@ -29,8 +29,8 @@ def steps():
     threading.setprofile(None)
 
 
-def test_nothing_looks_at_a_hand_off_while_it_waits(here, steps):
-    sender, receiver = here(), here()
+def test_nothing_looks_at_a_hand_off_while_it_waits(local_rank, steps):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     waiting = [sender.other.send(f"send {index}", BLOCKS) for index in range(100)]
     waiting += [receiver.other.receive(f"receive {index}", BLOCKS) for index in range(100)]
@@ -41,7 +41,7 @@ def test_nothing_looks_at_a_hand_off_while_it_waits(here, steps):
         sent.wait(MAX_WAIT)
 
     hand_off("push")
-    pending = sender.worker._office.mail.pending
+    pending = sender.worker._loop.messenger.pending
     assert eventually(lambda: not pending._added and not pending._watched)
     pause_briefly()
     steps.clear()
@@ -52,22 +52,22 @@ def test_nothing_looks_at_a_hand_off_while_it_waits(here, steps):
     assert set(steps) == {"pull", "send 0"}
 
 
-def test_hand_offs_share_a_heartbeat_even_through_separate_connects(here):
-    sender, receiver = here(), here()
+def test_hand_offs_share_a_heartbeat_even_through_separate_connects(local_rank):
+    sender, receiver = local_rank(), local_rank()
     waiting = [receiver.connect(sender.worker.manifest).receive(str(index), BLOCKS) for index in range(100)]
-    assert eventually(lambda: len(receiver.worker._office._exchanges) == 100)
-    assert len(receiver.worker._office.heartbeats._followed) == 1
+    assert eventually(lambda: len(receiver.worker._loop._states) == 100)
+    assert len(receiver.worker._loop._heartbeats._watched) == 1
     sender.close()
     assert all(isinstance(outcome(handoff), crossdock.PeerLost) for handoff in waiting)
 
 
-def test_the_leases_of_ended_hand_offs_dont_pile_up(here):
-    receiver = here()
-    receiver.connect(here().worker.manifest)
+def test_the_leases_of_ended_hand_offs_dont_pile_up(local_rank):
+    receiver = local_rank()
+    receiver.connect(local_rank().worker.manifest)
     oldest = receiver.other.receive("oldest", BLOCKS, lease=1e6)
     for index in range(500):
         receiver.other.receive(str(index), BLOCKS, lease=1e7).abort()
-    assert len(receiver.worker._office.leases._heap) < 100
+    assert len(receiver.worker._loop._leases._heap) < 100
     assert not oldest.done()
 
 
@@ -88,30 +88,30 @@ class SlowToStop:
         return self.may_stop.is_set()
 
 
-def test_an_abort_whose_transfer_is_slow_to_stop_holds_up_no_other_hand_off(here):
-    sender, receiver = here(), here()
+def test_an_abort_whose_transfer_is_slow_to_stop_holds_up_no_other_hand_off(local_rank):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     sent = sender.other.send("slow", BLOCKS, stream=True)
     receiver.other.receive("slow", BLOCKS)
     sent.ready(0)
-    transfers = sent._exchange.legs[0].transfers
+    transfers = sent._state.sessions[0].transfers
     assert eventually(lambda: transfers)
     slow = transfers[0] = SlowToStop(transfers[0])
     aborting = threading.Thread(target=sent.abort)
     aborting.start()
-    assert eventually(lambda: sent._exchange.error)
+    assert eventually(lambda: sent._state.error)
 
     sender.other.send("other", BLOCKS)
     receiver.other.receive("other", BLOCKS).wait(MAX_WAIT / 2)
     assert not sent.done()
     slow.may_stop.set()
-    sender.worker._office.submit(sent._exchange.settle)
+    sender.worker._loop.submit(sent._state.end_if_safe)
     aborting.join()
     assert isinstance(sent.error, kv.Aborted)
 
 
-def test_the_endpoints_close_raises_the_applications_errors_and_none_of_a_workers(here):
-    sender, receiver = here(), here()
+def test_the_endpoints_close_raises_the_applications_errors_and_none_of_a_workers(local_rank):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     sender.other.send("r", BLOCKS, stream=True)
     received = receiver.other.receive("r", BLOCKS)
@@ -127,8 +127,8 @@ def test_the_endpoints_close_raises_the_applications_errors_and_none_of_a_worker
 
 
 @on_routes(lambda route: route is TCP)
-def test_messages_that_timed_out_are_not_raised_by_the_endpoints_close(pair):
-    sender, receiver = pair(timeout=0.3)
+def test_messages_that_timed_out_are_not_raised_by_the_endpoints_close(process_pair):
+    sender, receiver = process_pair(timeout=0.3)
     with receiver.process.frozen():
         sender.other.send("r", BLOCKS).abort()
         assert eventually(lambda: sender.endpoint.stats()["transfers"]["active"] == 0)
@@ -144,17 +144,17 @@ def close_and_count_transfers(rank):
 
 
 @on_routes(lambda route: route in (MAPPED, TCP))
-@pytest.mark.parametrize("fate", ["freeze", "kill"])
-def test_closing_beside_a_lost_peer_leaves_no_transfer_and_raises_nothing(pair, fate):
-    sender, receiver = pair(timeout=1000)
+@pytest.mark.parametrize("failure", ["freeze", "kill"])
+def test_closing_beside_a_lost_peer_leaves_no_transfer_and_raises_nothing(process_pair, failure):
+    sender, receiver = process_pair(timeout=1000)
     sent = sender.other.send("streamed", BLOCKS, stream=True)
     receiver.other.receive("streamed", BLOCKS)
     sent.ready(0)
     assert eventually(sender.has_moved_data)
-    getattr(receiver.process, fate)()
+    getattr(receiver.process, failure)()
     sent.ready()
     handoffs = [sent, sender.other.send("offered", BLOCKS), sender.other.receive("awaited", BLOCKS)]
     assert sender.process.run(close_and_count_transfers, sender) == 0
     assert all(handoff.error for handoff in handoffs)
-    if fate == "freeze":
+    if failure == "freeze":
         receiver.process.thaw()

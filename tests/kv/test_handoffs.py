@@ -27,14 +27,15 @@ SPECULATIVE = {
 ALL_PARTS = {"target": BLOCKS, "draft": kv.Blocks([7, 1, 2], tokens=10), "hidden": kv.Blocks([5])}
 
 
-def ends(handoff):
+def remote_outcome(handoff):
+    """The `outcome` of a hand-off in another process."""
     return handoff.process.run(outcome, handoff)
 
 
 @pytest.fixture
-def local(here):
+def local_pair(local_rank):
     def make(shapes=None):
-        sender, receiver = here(shapes, name="prefill"), here(shapes, name="decode")
+        sender, receiver = local_rank(shapes, name="prefill"), local_rank(shapes, name="decode")
         connect([sender], [receiver])
         return sender, receiver
 
@@ -42,7 +43,7 @@ def local(here):
 
 
 @in_both_modes
-def test_speculative_parts_commit_together_across_pipeline_stages(here, mode):
+def test_speculative_parts_commit_together_across_pipeline_stages(local_rank, mode):
     """The draft and the hidden state are only on the last stage, and a Mamba state goes rank to rank."""
     mamba = Shape(axes="block dim", widths=(6, 40), kv_heads=2, block_tokens=1, opaque=True)
     parts, places = SPECULATIVE | {"mamba": mamba}, ALL_PARTS | {"mamba": kv.Blocks([2, 8])}
@@ -52,7 +53,9 @@ def test_speculative_parts_commit_together_across_pipeline_stages(here, mode):
             name: replace(parts[name], layers=layers) if name in ("target", "mamba") else parts[name]
             for name in names
         }
-        return [here({name: shape.sharded(2)[rank] for name, shape in cut.items()}) for rank in range(2)]
+        return [
+            local_rank({name: shape.sharded(2)[rank] for name, shape in cut.items()}) for rank in range(2)
+        ]
 
     senders = stage(range(2), ["target", "mamba"]) + stage(range(2, 3), parts)
     receivers = stage(range(3), parts)
@@ -78,8 +81,8 @@ def test_speculative_parts_commit_together_across_pipeline_stages(here, mode):
 
 @in_both_modes
 @pytest.mark.parametrize("missing", ALL_PARTS)
-def test_neither_side_succeeds_if_a_part_is_never_ready(local, mode, missing):
-    sender, receiver = local(SPECULATIVE)
+def test_neither_side_succeeds_if_a_part_is_never_ready(local_pair, mode, missing):
+    sender, receiver = local_pair(SPECULATIVE)
     received = receiver.other.receive("r", ALL_PARTS)
     sent = sender.other.send("r", ALL_PARTS, mode=mode, stream=True, lease=0.2)
     for part in ALL_PARTS.keys() - {missing}:
@@ -92,7 +95,7 @@ def test_neither_side_succeeds_if_a_part_is_never_ready(local, mode, missing):
 
 @in_both_modes
 @pytest.mark.parametrize(
-    ("theirs", "ours", "words"),
+    ("theirs", "ours", "message"),
     [
         (
             {"target": BLOCKS},
@@ -104,19 +107,19 @@ def test_neither_side_succeeds_if_a_part_is_never_ready(local, mode, missing):
         ({"target": replace(BLOCKS, start=4)}, {"target": BLOCKS}, "0 up to 10.*has 4 up to 10"),
     ],
 )
-def test_sides_that_name_other_parts_or_tokens_both_fail(local, mode, theirs, ours, words):
-    sender, receiver = local(SPECULATIVE)
+def test_sides_that_name_other_parts_or_tokens_both_fail(local_pair, mode, theirs, ours, message):
+    sender, receiver = local_pair(SPECULATIVE)
     sender.fill("r", theirs)
     for handoff in (sender.other.send("r", theirs, mode=mode), receiver.other.receive("r", ours)):
-        with pytest.raises(kv.Mismatch, match=words):
+        with pytest.raises(kv.Mismatch, match=message):
             handoff.wait()
     assert receiver.matches()
 
 
 @on_some_routes
 @in_both_modes
-def test_the_source_can_be_overwritten_as_soon_as_it_is_free(pair, mode):
-    sender, receiver = pair(Shape(widths=(128,), block_tokens=16, blocks=64))
+def test_the_source_can_be_overwritten_as_soon_as_it_is_free(process_pair, mode):
+    sender, receiver = process_pair(Shape(widths=(128,), block_tokens=16, blocks=64))
     blocks = kv.Blocks(range(64))
     for request in "abc":
         sender.fill(request, blocks)
@@ -129,37 +132,37 @@ def test_the_source_can_be_overwritten_as_soon_as_it_is_free(pair, mode):
 
 
 @on_some_routes
-def test_a_pull_after_the_lease_has_expired_fails(pair):
-    sender, receiver = pair()
+def test_a_pull_after_the_lease_has_expired_fails(process_pair):
+    sender, receiver = process_pair()
     sender.fill("r", BLOCKS)
-    assert isinstance(ends(sender.other.send("r", BLOCKS, mode="pull", lease=0.05)), kv.Expired)
+    assert isinstance(remote_outcome(sender.other.send("r", BLOCKS, mode="pull", lease=0.05)), kv.Expired)
     sender.fill("the next request", BLOCKS)
-    assert isinstance(ends(receiver.other.receive("r", BLOCKS)), kv.Expired)
+    assert isinstance(remote_outcome(receiver.other.receive("r", BLOCKS)), kv.Expired)
     assert receiver.matches()
 
 
 @on_some_routes
-def test_a_pull_during_which_the_lease_expires_fails(pair):
-    sender, receiver = pair()
+def test_a_pull_during_which_the_lease_expires_fails(process_pair):
+    sender, receiver = process_pair()
     sender.fill("r", BLOCKS)
     received = receiver.other.receive("r", BLOCKS)
     sent = sender.other.send("r", BLOCKS, mode="pull", stream=True, lease=1.0)
     sent.ready(0)
     assert eventually(receiver.has_moved_data)
-    # It is granted the other layers, and reads them only after they have been overwritten.
+    # The receiver is granted the other layers, and reads them only after they have been overwritten.
     with receiver.process.frozen():
         sent.ready()
         assert eventually(lambda: sender.tickets() == 2)
-        assert isinstance(ends(sent), kv.Expired)
+        assert isinstance(remote_outcome(sent), kv.Expired)
         sender.fill("the next request", BLOCKS)
-    assert isinstance(ends(received), kv.Expired | crossdock.AccessDenied)
+    assert isinstance(remote_outcome(received), kv.Expired | crossdock.AccessDenied)
     receiver.fill("r", BLOCKS, layers=[0])
     assert receiver.matches()
 
 
 @pytest.mark.parametrize("renewer", ["sender", "receiver"])
-def test_renewing_the_oldest_lease_hides_no_other_expiry(local, renewer):
-    sender, receiver = local()
+def test_renewing_the_oldest_lease_hides_no_other_expiry(local_pair, renewer):
+    sender, receiver = local_pair()
     oldest, *others = [
         sender.other.send(f"r{index}", kv.Blocks([index]), mode="pull", lease=0.5) for index in range(5)
     ]
@@ -177,8 +180,8 @@ def test_renewing_the_oldest_lease_hides_no_other_expiry(local, renewer):
 
 @in_both_modes
 @pytest.mark.parametrize("first", ["offer", "decline", "receiver's abort", "sender's abort"])
-def test_giving_up_before_the_other_side_begins_fails_it_at_once(local, mode, first):
-    sender, receiver = local()
+def test_an_abort_before_the_other_side_begins_fails_that_side_at_once(local_pair, mode, first):
+    sender, receiver = local_pair()
 
     def send():
         return sender.other.send("r", BLOCKS, mode=mode, lease=1e6)
@@ -196,7 +199,7 @@ def test_giving_up_before_the_other_side_begins_fails_it_at_once(local, mode, fi
     with pytest.raises(kv.Aborted):
         late.wait(MAX_WAIT)
 
-    # Nothing of that is left to spoil the name.
+    # Both sides have seen the failure, so the name can be used again.
     again = send()
     receiver.other.receive("r", BLOCKS).wait(MAX_WAIT)
     again.wait(MAX_WAIT)
@@ -205,28 +208,29 @@ def test_giving_up_before_the_other_side_begins_fails_it_at_once(local, mode, fi
 @on_some_routes
 @in_both_modes
 @pytest.mark.parametrize("aborter", ["sender", "receiver"])
-def test_after_an_abort_nothing_touches_the_blocks(pair, mode, aborter):
-    sender, receiver = pair(Shape(widths=(256,), block_tokens=16, blocks=64))
+def test_after_an_abort_nothing_touches_the_blocks(process_pair, mode, aborter):
+    sender, receiver = process_pair(Shape(widths=(256,), block_tokens=16, blocks=64))
     blocks = kv.Blocks(range(64))
     for request in "abc":
         sender.fill(request, blocks)
         sent = sender.other.send(request, blocks, mode=mode)
         received = receiver.other.receive(request, blocks)
-        quitter, handoff = (sender, sent) if aborter == "sender" else (receiver, received)
+        aborted_rank, handoff = (sender, sent) if aborter == "sender" else (receiver, received)
         handoff.abort()
         assert handoff.done()
-        quitter.fill("the next request", blocks)
-        if ends(received) is None and aborter == "sender":  # it won the race, so it must have the right bytes
+        aborted_rank.fill("the next request", blocks)
+        # A receiver that succeeded before the abort came must have the right bytes.
+        if remote_outcome(received) is None and aborter == "sender":
             receiver.expect(request, blocks)
             assert receiver.matches()
-        assert ends(sent) is not None or received.error is None
-        assert quitter.matches()
+        assert remote_outcome(sent) is not None or received.error is None
+        assert aborted_rank.matches()
         assert sender.tickets() == receiver.tickets() == 0
 
 
 @on_route(MAPPED)
-def test_an_abort_that_cant_be_fenced_says_so_and_ends_later(pair):
-    for sender, receiver, received in large_receives(pair, timeout=0.5):
+def test_an_abort_that_cant_be_fenced_says_so_and_ends_later(process_pair):
+    for sender, receiver, received in large_receives(process_pair, timeout=0.5):
         with sender.process.frozen():
             try:
                 received.abort()
@@ -244,12 +248,12 @@ STEPS = "connected", "one side began", "both began", "one layer moved", "all is 
 
 @on_routes(lambda route: route in (MAPPED, TCP))
 @in_both_modes
-@pytest.mark.parametrize("victim", ["sender", "receiver"])
+@pytest.mark.parametrize("killed", ["sender", "receiver"])
 @pytest.mark.parametrize("step", STEPS)
-def test_a_death_at_any_step_leaks_no_block(pair, mode, victim, step):
-    ranks = dict(zip(("sender", "receiver"), pair(), strict=True))
+def test_a_death_at_any_step_leaks_no_block(process_pair, mode, killed, step):
+    ranks = dict(zip(("sender", "receiver"), process_pair(), strict=True))
     sender, receiver = ranks.values()
-    dying = ranks.pop(victim)
+    dying = ranks.pop(killed)
     ((role, survivor),) = ranks.items()
     sender.fill("r", BLOCKS)
     handoffs = {}
@@ -262,17 +266,17 @@ def test_a_death_at_any_step_leaks_no_block(pair, mode, victim, step):
 
     def move_one_layer():
         handoffs["sender"].ready(0)
-        mover = sender if mode == "push" else receiver
-        assert eventually(mover.has_moved_data)
+        initiator = sender if mode == "push" else receiver
+        assert eventually(initiator.has_moved_data)
 
-    steps = [lambda: begin(victim), lambda: begin(role), move_one_layer, lambda: handoffs["sender"].ready()]
+    steps = [lambda: begin(killed), lambda: begin(role), move_one_layer, lambda: handoffs["sender"].ready()]
     for action in steps[: STEPS.index(step)]:
         action()
     dying.process.kill()
     if role not in handoffs:
         begin(role)
 
-    error = ends(handoffs[role])
+    error = remote_outcome(handoffs[role])
     assert isinstance(error, crossdock.PeerLost) or (error is None and step == "all is ready")
     assert survivor.tickets() == 0
     if error is None and role == "receiver":
@@ -284,24 +288,24 @@ def test_a_death_at_any_step_leaks_no_block(pair, mode, victim, step):
 
 @on_route(CROSS_MEMORY)
 @in_both_modes
-def test_a_frozen_sender_fails_the_receiver_and_lands_nothing_later(pair, mode):
-    sender, receiver = pair(timeout=0.5)
+def test_a_frozen_sender_fails_the_receiver_and_writes_nothing_later(process_pair, mode):
+    sender, receiver = process_pair(timeout=0.5)
     sender.fill("r", BLOCKS)
     sent = sender.other.send("r", BLOCKS, mode=mode, stream=True, lease=1e6)
     received = receiver.other.receive("r", BLOCKS, lease=1e6)
     with sender.process.frozen():
-        assert isinstance(ends(received), crossdock.Timeout)
+        assert isinstance(remote_outcome(received), crossdock.Timeout)
     sent.ready()
-    assert ends(sent) is not None
+    assert remote_outcome(sent) is not None
     assert receiver.matches()
-    # The two are as good as new.
+    # The timeout has done the two workers no lasting harm.
     sender.other.send("again", BLOCKS, mode=mode)
-    assert ends(receiver.other.receive("again", BLOCKS)) is None
+    assert remote_outcome(receiver.other.receive("again", BLOCKS)) is None
 
 
 @pytest.mark.parametrize("closed", ["worker", "endpoint"])
-def test_closing_ends_hand_offs_on_both_sides(local, closed):
-    sender, receiver = local()
+def test_closing_ends_hand_offs_on_both_sides(local_pair, closed):
+    sender, receiver = local_pair()
     sent, received = sender.other.send("r", BLOCKS, stream=True), receiver.other.receive("r", BLOCKS)
     assert eventually(receiver.tickets)
     getattr(receiver, closed).close()
@@ -313,10 +317,10 @@ def test_closing_ends_hand_offs_on_both_sides(local, closed):
 
 
 @in_both_modes
-def test_the_sender_succeeds_though_the_receiver_closes_the_moment_that_it_has_all(local, mode):
-    sender, receiver = local()
+def test_the_sender_succeeds_though_the_receiver_closes_the_moment_that_it_has_all(local_pair, mode):
+    sender, receiver = local_pair()
     received = receiver.other.receive("r", BLOCKS)
-    received._exchange.ended.then(receiver.endpoint.close)
+    received._state.ended.then(receiver.endpoint.close)
     sent = sender.other.send("r", BLOCKS, mode=mode)
     sent.wait(MAX_WAIT)
     received.wait(MAX_WAIT)
@@ -325,23 +329,23 @@ def test_the_sender_succeeds_though_the_receiver_closes_the_moment_that_it_has_a
 
 @in_both_modes
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_checksum_catches_blocks_that_changed(here, mode, device):
-    sender, receiver = here(device=device), here(device=device)
+def test_a_checksum_catches_blocks_that_changed(local_rank, mode, device):
+    sender, receiver = local_rank(device=device), local_rank(device=device)
     connect([sender], [receiver])
     sender.fill("r", BLOCKS)
     sent = sender.other.send("r", BLOCKS, mode=mode, stream=True, checksum=True)
     received = receiver.other.receive("r", BLOCKS)
     sent.ready(0)
-    mover = sender if mode == "push" else receiver
-    assert eventually(mover.has_moved_data)
+    initiator = sender if mode == "push" else receiver
+    assert eventually(initiator.has_moved_data)
     receiver.pools["kv"].memory[0][0][1, 4, 1, 3, 15] ^= 1
     sent.ready()
     assert isinstance(outcome(received), kv.Corrupted)
     assert isinstance(outcome(sent), kv.Corrupted)
 
 
-def test_waits_that_are_given_up_abort(local):
-    sender, receiver = local()
+def test_a_wait_that_is_cancelled_or_times_out_aborts(local_pair):
+    sender, receiver = local_pair()
 
     async def main():
         with pytest.raises(asyncio.TimeoutError):
@@ -359,8 +363,8 @@ def test_waits_that_are_given_up_abort(local):
 
 @on_routes(lambda route: route.name == "cuda-legacy")
 @in_both_modes
-def test_layers_leave_after_their_kernels_and_land_after_the_receivers(pair, mode):
-    sender, receiver = pair()
+def test_layers_leave_after_their_kernels_and_arrive_after_the_receivers_kernels(process_pair, mode):
+    sender, receiver = process_pair()
     received = receiver.process.run(zero_slowly_and_receive, receiver)
     sender.process.run(prefill_slowly, sender, mode).wait()
     received.wait()
@@ -398,12 +402,12 @@ def prefill_slowly(rank, mode):
 
 @on_some_routes
 def test_64_hand_offs_at_once_all_end_right(cluster):
-    draw = random.Random(0)
+    rng = random.Random(0)
     shape = Shape(widths=(64,), block_tokens=16, blocks=128)
     nodes = [cluster.holder(), cluster.holder(), cluster.owner(), cluster.owner()]
     shapes = shape, shape, shape, replace(shape, axes="block kv head token dim")
     ranks = [node.run(Rank, node, shape, device_of(node)) for node, shape in zip(nodes, shapes, strict=True)]
-    free = [draw.sample(range(128), 128) for _ in ranks]
+    free = [rng.sample(range(128), 128) for _ in ranks]
     sides = {
         (a, b): ranks[a].connect(ranks[b].worker.manifest)
         for a in range(4)
@@ -413,24 +417,24 @@ def test_64_hand_offs_at_once_all_end_right(cluster):
 
     requests, actions = [], []
     for index in range(64):
-        request, source, target, tokens = f"r{index}", index % 2, 2 + index // 2 % 2, draw.randint(49, 64)
+        request, source, target, tokens = f"r{index}", index % 2, 2 + index // 2 % 2, rng.randint(49, 64)
         theirs, ours = (kv.Blocks([free[rank].pop() for _ in range(4)], tokens) for rank in (source, target))
         ranks[source].fill(request, theirs)
         sent = sides[source, target].send(
-            request, theirs, mode=draw.choice(["push", "pull"]), stream=True, checksum=index % 5 == 0
+            request, theirs, mode=rng.choice(["push", "pull"]), stream=True, checksum=index % 5 == 0
         )
         received = sides[target, source].receive(request, ours)
-        aborted = draw.random() < 0.3
+        aborted = rng.random() < 0.3
         requests.append((request, ranks[target], ours, sent, received, aborted))
         actions += [(sent.ready, layer) for layer in shape.layers]
-        actions += [(draw.choice([sent, received]).abort, "a test")] * aborted
-    draw.shuffle(actions)
+        actions += [(rng.choice([sent, received]).abort, "a test")] * aborted
+    rng.shuffle(actions)
     for action, argument in actions:
         action(argument)
 
     failures = 0
     for request, rank, blocks, sent, received, aborted in requests:
-        errors = ends(sent), ends(received)
+        errors = remote_outcome(sent), remote_outcome(received)
         assert aborted or errors == (None, None)
         assert errors[0] is not None or errors[1] is None
         rank.expect(request, blocks) if errors[1] is None else rank.fill("the next request", blocks)

@@ -27,15 +27,15 @@ def receive_more_until_ended(rank, handoff):
 
 
 @on_route(MAPPED)
-def test_new_hand_offs_dont_hide_a_death_from_old_ones(pair):
-    sender, receiver = pair()
+def test_new_hand_offs_dont_hide_a_death_from_old_ones(process_pair):
+    sender, receiver = process_pair()
     waiting = receiver.other.receive("r", BLOCKS, lease=1e6)
     sender.process.kill()
     assert isinstance(receiver.process.run(receive_more_until_ended, receiver, waiting), crossdock.PeerLost)
 
 
 def hand_off_under_interrupts(sender, receiver):
-    """A timer breaks in at random, and its handler aborts too."""
+    """A timer interrupts the calls at varying points. Its handler aborts hand-offs and raises."""
     started = []
 
     def interrupt(*_):
@@ -70,23 +70,23 @@ def test_ctrl_c_and_signal_handlers_break_nothing(cluster):
     receiver.other.receive("last", BLOCKS).wait(MAX_WAIT)
 
 
-def test_the_application_gets_its_own_notifications_and_no_others(here):
-    sender, receiver = here(), here()
+def test_the_application_gets_its_own_notifications_and_no_others(local_rank):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
-    heard = []
-    listener = threading.Thread(target=lambda: heard.extend(receiver.endpoint.notifications(MAX_WAIT)))
+    received = []
+    listener = threading.Thread(target=lambda: received.extend(receiver.endpoint.notifications(MAX_WAIT)))
     listener.start()
     for request in "abcdef":
         sender.other.send(request, BLOCKS)
         receiver.other.receive(request, BLOCKS).wait(MAX_WAIT)
     sender.endpoint.notify(sender.endpoint.open(receiver.endpoint.export({})).peer, b"\0mine")
     listener.join()
-    assert [note.payload for note in heard] == [b"\0mine"]
+    assert [notification.payload for notification in received] == [b"\0mine"]
 
 
-def test_a_failure_keeps_nothing_of_its_caller_alive(here):
-    receiver = here()
-    receiver.connect(here().worker.manifest)
+def test_a_failure_keeps_nothing_of_its_caller_alive(local_rank):
+    receiver = local_rank()
+    receiver.connect(local_rank().worker.manifest)
 
     def fail():
         local = np.zeros(1)
@@ -97,8 +97,8 @@ def test_a_failure_keeps_nothing_of_its_caller_alive(here):
     assert fail()() is None
 
 
-def test_a_dropped_worker_finishes_its_hand_offs_and_then_goes(endpoint, here):
-    receiver, sender = here(), Rank(endpoint, Shape())
+def test_a_dropped_worker_finishes_its_hand_offs_and_then_stops(endpoint, local_rank):
+    receiver, sender = local_rank(), Rank(endpoint, Shape())
     connect([sender], [receiver])
     sender.fill("r", BLOCKS)
     sender.other.send("r", BLOCKS)
@@ -110,8 +110,8 @@ def test_a_dropped_worker_finishes_its_hand_offs_and_then_goes(endpoint, here):
     assert eventually(lambda: endpoint.stats()["regions"] == endpoint.stats()["tickets"] == 0)
 
 
-def test_messages_dont_pile_up_for_a_closed_worker(here):
-    sender, receiver = here(), here()
+def test_messages_dont_pile_up_for_a_closed_worker(local_rank):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     receiver.close()
     for index in range(50):
@@ -121,9 +121,9 @@ def test_messages_dont_pile_up_for_a_closed_worker(here):
 
 @pytest.mark.parametrize("mode", ["push", "pull"])
 def test_a_request_may_have_more_blocks_than_a_span(endpoint, mode):
-    draw = np.random.default_rng(0)
-    source = draw.integers(0, 256, (64, 70_000, 2), np.uint8)
-    target, table = np.zeros_like(source), draw.permutation(70_000)
+    rng = np.random.default_rng(0)
+    source = rng.integers(0, 256, (64, 70_000, 2), np.uint8)
+    target, table = np.zeros_like(source), rng.permutation(70_000)
     with (
         kv.Worker(endpoint, kv.Cache(source, "block dim", model="m")) as sender,
         kv.Worker(endpoint, kv.Cache(target, "block dim", model="m")) as receiver,

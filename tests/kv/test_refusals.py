@@ -7,12 +7,12 @@ import sys
 from dataclasses import replace
 
 import crossdock
-import msgpack
 import numpy as np
 import pytest
 from crossdock import kv
 from crossdock._native import WIRE_VERSION
 from harness.waiting import MAX_WAIT, eventually
+from msgspec import msgpack
 
 from kv.rank import Shape, connect
 
@@ -33,9 +33,9 @@ STATE = Shape(axes="block dim", kv_heads=1, block_tokens=1, opaque=True)
         (STATE, replace(STATE, kv_heads=2, tp_size=2), "tp_size"),
     ],
 )
-def test_caches_that_cant_match_are_refused_by_field(here, ours, theirs, field):
+def test_caches_that_cant_match_are_refused_by_field(local_rank, ours, theirs, field):
     with pytest.raises(kv.Mismatch, match=f"the {field}.* of part 'kv' is .* here, and .* at 'decode'"):
-        here(ours).connect(here(theirs, name="decode").worker.manifest)
+        local_rank(ours).connect(local_rank(theirs, name="decode").worker.manifest)
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def test_slots_of_one_size_must_have_one_shape_unless_one_is_flat(endpoint, ours
 
 
 @pytest.mark.parametrize("kind", [bytearray, memoryview, lambda manifest: [bytearray(manifest)]])
-def test_arguments_are_taken_in_the_forms_that_the_endpoint_takes(here, kind):
-    sender, receiver = here(), here()
+def test_arguments_are_taken_in_the_forms_that_the_endpoint_takes(local_rank, kind):
+    sender, receiver = local_rank(), local_rank()
     sender.connect(kind(receiver.worker.manifest))
     receiver.connect(kind(sender.worker.manifest))
-    for request, checksum in (("a", np.True_), ("b", "kv")):
+    for request, checksum in (("a", np.True_), (np.str_("b"), np.str_("kv"))):
         sent = sender.other.send(request, kv.Blocks([1]), lease=np.float32(MAX_WAIT), checksum=checksum)
         sent.renew(np.int64(MAX_WAIT))
         receiver.other.renew(request, np.float16(MAX_WAIT))
@@ -72,18 +72,18 @@ def test_arguments_are_taken_in_the_forms_that_the_endpoint_takes(here, kind):
         sent.wait(MAX_WAIT)
 
 
-def test_all_ranks_must_be_given_once(here):
-    rank = here()
-    first, second = (here(shape).worker.manifest for shape in Shape().sharded(2))
-    for manifests, words in (
+def test_all_ranks_must_be_given_once(local_rank):
+    rank = local_rank()
+    first, second = (local_rank(shape).worker.manifest for shape in Shape().sharded(2))
+    for manifests, message in (
         ([first], "tp_ranks 0 of 2$"),
         ([first, first], "tp_ranks 0 of 2, 0 of 2"),
-        ([first, second, here().worker.manifest], "0 of 1"),
-        ([here(Shape(layers=range(2))).worker.manifest], "layer 2 .* none"),
-        ([here({"other": Shape()}).worker.manifest], r"\['kv'\].*\['other'\]"),
+        ([first, second, local_rank().worker.manifest], "0 of 1"),
+        ([local_rank(Shape(layers=range(2))).worker.manifest], "layer 2 .* none"),
+        ([local_rank({"other": Shape()}).worker.manifest], r"\['kv'\].*\['other'\]"),
         ([], r"\[\]"),
     ):
-        with pytest.raises(kv.Mismatch, match=words):
+        with pytest.raises(kv.Mismatch, match=message):
             rank.connect(manifests)
 
 
@@ -92,7 +92,7 @@ AXES = "kv block token head dim"
 
 
 @pytest.mark.parametrize(
-    ("layers", "axes", "options", "words"),
+    ("layers", "axes", "options", "message"),
     [
         ([], AXES, {}, "at least one layer"),
         ([LAYER], "kv token head dim", {}, "must name 'block'"),
@@ -113,13 +113,13 @@ AXES = "kv block token head dim"
         (["tensor"], AXES, {}, "layer 0 must be a torch tensor"),
     ],
 )
-def test_a_bad_description_is_explained(layers, axes, options, words):
-    with pytest.raises((ValueError, TypeError), match=words):
+def test_a_bad_description_is_explained(layers, axes, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
         kv.Cache(layers, axes, model="m", **options)
 
 
 @pytest.mark.parametrize(
-    ("blocks", "options", "words"),
+    ("blocks", "options", "message"),
     [
         (kv.Blocks([0, 32]), {}, "block 1 of part 'kv' has the id 32, but the cache has 32 blocks"),
         (kv.Blocks([-1]), {}, "the id -1"),
@@ -138,17 +138,17 @@ def test_a_bad_description_is_explained(layers, axes, options, words):
         (kv.Blocks([1]), {"after": 7}, "after must be"),
     ],
 )
-def test_a_bad_request_is_refused_before_anything_moves(here, blocks, options, words):
-    sender, receiver = here(), here()
+def test_a_bad_request_is_refused_before_anything_moves(local_rank, blocks, options, message):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
-    with pytest.raises((ValueError, TypeError), match=words):
+    with pytest.raises((ValueError, TypeError), match=message):
         sender.other.send("r", blocks, **options)
     sender.other.send("r", kv.Blocks([1]))
     receiver.other.receive("r", kv.Blocks([1])).wait(MAX_WAIT)
 
 
-def test_a_name_or_a_layer_cant_be_used_twice(here):
-    sender, receiver = here(), here()
+def test_a_name_or_a_layer_cant_be_used_twice(local_rank):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     sent = sender.other.send("r", kv.Blocks([1]), stream=True)
     with pytest.raises(crossdock.Error, match="under way"):
@@ -161,26 +161,26 @@ def test_a_name_or_a_layer_cant_be_used_twice(here):
     receiver.other.receive("r", kv.Blocks([1])).wait(MAX_WAIT)
 
 
-def test_damaged_manifests_are_refused_or_harmless(here):
-    rank, manifest, draw = here(), here().worker.manifest, random.Random(0)
-    fields = msgpack.unpackb(manifest)
+def test_damaged_manifests_are_refused_or_harmless(local_rank):
+    rank, manifest, rng = local_rank(), local_rank().worker.manifest, random.Random(0)
+    fields = msgpack.decode(manifest)
     (part,) = fields["parts"]
     planes = [plane | {"new": 1} for plane in part["planes"]]
-    for damaged, words in (
+    for damaged, message in (
         (b"", "malformed"),
         (manifest[:-1], "malformed"),
-        (msgpack.packb(fields | {"version": WIRE_VERSION + 1, "new": 1}), f"version {WIRE_VERSION + 1}"),
-        (msgpack.packb(fields | {"new": 1}), "unknown field 'new'"),
-        (msgpack.packb(fields | {"parts": [part | {"new": 1}]}), "unknown field 'new'"),
-        (msgpack.packb(fields | {"parts": [part | {"planes": planes}]}), "unknown field 'new'"),
+        (msgpack.encode(fields | {"version": WIRE_VERSION + 1, "new": 1}), f"version {WIRE_VERSION + 1}"),
+        (msgpack.encode(fields | {"new": 1}), "unknown field `new`"),
+        (msgpack.encode(fields | {"parts": [part | {"new": 1}]}), "unknown field `new`"),
+        (msgpack.encode(fields | {"parts": [part | {"planes": planes}]}), "unknown field `new`"),
         (b"\x80\x04N.", "malformed"),
     ):
-        with pytest.raises(ValueError, match=words):
+        with pytest.raises(ValueError, match=message):
             rank.connect(damaged)
     refused = 0
     for _ in range(1000):
         damaged = bytearray(manifest)
-        damaged[draw.randrange(len(damaged))] = draw.randrange(256)
+        damaged[rng.randrange(len(damaged))] = rng.randrange(256)
         try:
             rank.connect(bytes(damaged))
         except ValueError:
@@ -188,45 +188,43 @@ def test_damaged_manifests_are_refused_or_harmless(here):
     assert refused > 800
 
 
+def accept(start, tickets):
+    return {"kind": "accept", "parts": [{"name": "kv", "start": start, "tickets": tickets}]}
+
+
 @pytest.mark.parametrize(
-    "lie",
+    ("make_body", "message"),
     [
-        {"kind": "commit"},
-        {"kind": "accept", "parts": []},
-        {"kind": "accept", "parts": [{"name": "kv", "start": 99}]},
-        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "groups": [{"ticket": b"junk"}]}]},
-        {"kind": "accept", "parts": [{"name": "kv", "start": 0, "groups": "too short"}]},
-        {"kind": "renew", "seconds": "for ever"},
-        {"kind": "renew", "seconds": 1, "new": 1},
+        (lambda _: {"kind": "commit"}, "'commit' out of turn"),
+        (lambda _: {"kind": "offer", "pull": False, "parts": []}, "'offer' out of turn"),
+        (lambda _: {"kind": "accept", "parts": []}, "other parts"),
+        (lambda _: accept(99, []), "other tokens"),
+        (lambda _: accept(0, []), "tickets that don't fit"),
+        (lambda _: accept(0, [b"junk"]), "ticket"),
+        (lambda endpoint: accept(0, [endpoint.export(np.zeros(8), "w")]), "ticket that doesn't fit"),
+        (lambda _: {"kind": "renew", "seconds": "for ever"}, r"malformed.*\.seconds"),
+        (lambda _: {"kind": "renew", "seconds": 1, "new": 1}, "unknown field `new`"),
+        (lambda _: {"kind": "new"}, r"malformed.*\.kind"),
     ],
 )
-def test_a_message_that_makes_no_sense_fails_only_its_hand_off(here, caplog, lie):
-    sender, receiver = here(), here()
+def test_a_message_that_makes_no_sense_fails_only_its_hand_off(local_rank, caplog, make_body, message):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
-    theirs, ours = (msgpack.unpackb(rank.worker.manifest) for rank in (sender, receiver))
+    theirs, ours = (msgpack.decode(rank.worker.manifest) for rank in (sender, receiver))
     peer, prefix = receiver.endpoint.open(theirs["ticket"]).peer, b"\0crossdock.kv" + theirs["worker"]
-    victim, bystander = (sender.other.send(name, kv.Blocks([1])) for name in ("r", "other"))
-    if lie.get("parts") and lie["parts"][0].get("groups") == "too short":
-        lie = lie | {
-            "parts": [lie["parts"][0] | {"groups": [{"ticket": receiver.endpoint.export(np.zeros(8), "w")}]}]
-        }
+    affected, unaffected = (sender.other.send(name, kv.Blocks([1])) for name in ("r", "other"))
     assert eventually(lambda: receiver.other.renew("r", 1))
-    header = {
-        "worker": ours["worker"],
-        "request": "r",
-        "sending": False,
-        "serial": victim._exchange.legs[0].serial,
-    }
+    header = {"worker": ours["worker"], "request": "r", "sending": False, "serial": affected._state.serial}
     receiver.endpoint.notify(peer, prefix + b"\xc1")
-    receiver.endpoint.notify(peer, prefix + msgpack.packb(header | lie))
-    with pytest.raises(crossdock.Error, match="the hand-off failed"):
-        victim.wait(MAX_WAIT)
+    receiver.endpoint.notify(peer, prefix + msgpack.encode(header | {"body": make_body(receiver.endpoint)}))
+    with pytest.raises(crossdock.Error, match=f"the hand-off failed: .*{message}"):
+        affected.wait(MAX_WAIT)
     assert eventually(lambda: "ignoring a message" in caplog.text)
     receiver.other.receive("other", kv.Blocks([1])).wait(MAX_WAIT)
-    bystander.wait(MAX_WAIT)
+    unaffected.wait(MAX_WAIT)
 
 
-def test_it_needs_neither_zmq_nor_torch_and_exits_with_nothing_closed():
+def test_kv_needs_neither_zmq_nor_torch_and_exits_with_nothing_closed():
     program = """
 import sys
 sys.modules["zmq"] = sys.modules["torch"] = None

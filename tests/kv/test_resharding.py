@@ -1,4 +1,4 @@
-"""Any two layouts, against plain indexing."""
+"""A hand-off between any two layouts gives the values that plain indexing gives."""
 
 import contextlib
 import itertools
@@ -14,23 +14,23 @@ from kv.conftest import device_of
 from kv.rank import Rank, Shape, connect, make_rank
 
 
-def random_side(draw, model, planes):
+def random_side(rng, model, planes):
     """The shapes of all ranks of one instance."""
-    names = ["block", "token"] + ["head"] * (model.kv_heads > 1 or draw.random() < 0.5)
+    names = ["block", "token"] + ["head"] * (model.kv_heads > 1 or rng.random() < 0.5)
     widths = model.widths
     if planes == "equal":
-        names, widths = draw.choice([([*names, "kv"], widths), (names, widths * 2)])
-    draw.shuffle(names)
-    names.insert(len(names) if draw.random() < 0.8 else draw.randrange(len(names)), "dim")
-    edges = sorted({0, model.total_layers, *draw.sample(range(model.total_layers), draw.randrange(2))})
+        names, widths = rng.choice([([*names, "kv"], widths), (names, widths * 2)])
+    rng.shuffle(names)
+    names.insert(len(names) if rng.random() < 0.8 else rng.randrange(len(names)), "dim")
+    edges = sorted({0, model.total_layers, *rng.sample(range(model.total_layers), rng.randrange(2))})
     shape = replace(
         model,
         axes=" ".join(names),
         widths=widths,
-        block_tokens=draw.choice([1, 3, 4, 8, 16]),
-        padding=draw.choice([0, 0, 1]),
+        block_tokens=rng.choice([1, 3, 4, 8, 16]),
+        padding=rng.choice([0, 0, 1]),
     )
-    tp_size = draw.choice([1, 2, 3, 4])
+    tp_size = rng.choice([1, 2, 3, 4])
     return [
         rank
         for edge in itertools.pairwise(edges)
@@ -38,24 +38,24 @@ def random_side(draw, model, planes):
     ]
 
 
-def hand_over(senders, receivers, sources, targets, draw, most_tokens=30):
-    tokens = draw.randrange(most_tokens + 1)
-    cached = draw.choice([0, draw.randrange(tokens + 1)])
+def hand_off_and_check(senders, receivers, sources, targets, rng, most_tokens=30):
+    tokens = rng.randrange(most_tokens + 1)
+    cached = rng.choice([0, rng.randrange(tokens + 1)])
     options = {
-        "mode": draw.choice(["push", "pull"]),
-        "stream": draw.random() < 0.5,
-        "checksum": draw.random() < 0.5,
+        "mode": rng.choice(["push", "pull"]),
+        "stream": rng.random() < 0.5,
+        "checksum": rng.random() < 0.5,
     }
     handoffs = []
     for rank, shape in zip(receivers, targets, strict=True):
-        blocks = kv.Blocks(draw.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens, cached)
+        blocks = kv.Blocks(rng.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens, cached)
         rank.expect("r", blocks)
         handoffs.append(rank.other.receive("r", blocks))
     for rank, shape in zip(senders, sources, strict=True):
-        blocks = kv.Blocks(draw.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens)
+        blocks = kv.Blocks(rng.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens)
         rank.fill("r", blocks)
         handoffs.append(rank.other.send("r", blocks, **options))
-        for layer in draw.sample(shape.layers, len(shape.layers)) if options["stream"] else []:
+        for layer in rng.sample(shape.layers, len(shape.layers)) if options["stream"] else []:
             handoffs[-1].ready(layer)
     for handoff in handoffs:
         handoff.wait(60)
@@ -74,18 +74,18 @@ def hand_over(senders, receivers, sources, targets, draw, most_tokens=30):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", range(6))
 def test_random_layouts_give_what_indexing_gives(seed, device):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     for _ in range(25 if device == "cpu" else 6):
-        planes = draw.choice(["equal", "equal", "unequal", "latent"])
-        width = draw.choice([1, 5, 8, 64])
+        planes = rng.choice(["equal", "equal", "unequal", "latent"])
+        width = rng.choice([1, 5, 8, 64])
         model = Shape(
             widths=(width, 7) if planes == "unequal" else (width,),
-            kv_heads=1 if planes == "latent" else draw.choice([1, 2, 3, 4, 8]),
-            dtype=draw.choice(["uint8", "int16", "float32"]),
-            total_layers=draw.randint(1, 4),
+            kv_heads=1 if planes == "latent" else rng.choice([1, 2, 3, 4, 8]),
+            dtype=rng.choice(["uint8", "int16", "float32"]),
+            total_layers=rng.randint(1, 4),
         )
-        sources, targets = random_side(draw, model, planes), random_side(draw, model, planes)
-        transports = draw.choice([None, None, ["tcp"]])
+        sources, targets = random_side(rng, model, planes), random_side(rng, model, planes)
+        transports = rng.choice([None, None, ["tcp"]])
         with contextlib.ExitStack() as stack:
             ranks = [make_rank("rank", shape, device, transports=transports) for shape in sources + targets]
             for rank in ranks:
@@ -93,13 +93,13 @@ def test_random_layouts_give_what_indexing_gives(seed, device):
                 stack.enter_context(rank.worker)
             senders, receivers = ranks[: len(sources)], ranks[len(sources) :]
             connect(senders, receivers)
-            hand_over(senders, receivers, sources, targets, draw)
+            hand_off_and_check(senders, receivers, sources, targets, rng)
 
 
 @on_routes(lambda route: (not route.variant and route.transport != "rdma") or route.name == "cuda-expandable")
 def test_large_requests_are_resharded_between_processes(cluster):
-    """Large enough to be cut into slices, chunks and kernels' tiles."""
-    draw = random.Random(1)
+    """The requests are large enough to be split into slices, chunks and kernels' tiles."""
+    rng = random.Random(1)
     model = Shape(widths=(128,), kv_heads=4, block_tokens=16, blocks=80)
     one = [replace(model, axes="block kv token head dim", block_tokens=32)]
     two = replace(model, axes="kv block head token dim").sharded(2)
@@ -111,7 +111,7 @@ def test_large_requests_are_resharded_between_processes(cluster):
     used = set()
     for _ in range(2):
         for sides in ((ranks[:1], ranks[1:], one, two), (ranks[1:], ranks[:1], two, one)):
-            used.update(*(handoff.routes for handoff in hand_over(*sides, draw, most_tokens=1280)))
+            used.update(*(handoff.routes for handoff in hand_off_and_check(*sides, rng, most_tokens=1280)))
     assert {transport for transport, _ in used} == {cluster.route.transport}
 
 
@@ -136,8 +136,8 @@ def test_torch_views_of_one_allocation_across_layers(endpoint, device, dtype):
     assert not found[[1, 2, 4, 5]].any()
 
 
-def test_a_sliding_window_ignores_the_blocks_that_it_has_dropped(here):
-    sender, receiver = here(), here()
+def test_a_sliding_window_ignores_the_blocks_that_it_has_dropped(local_rank):
+    sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     theirs, ours = kv.Blocks([-1, -1, 7, 3], 15, start=9), kv.Blocks([0, 0, 1, 2], 15, start=10)
     sender.fill("r", theirs)
@@ -147,9 +147,9 @@ def test_a_sliding_window_ignores_the_blocks_that_it_has_dropped(here):
     assert receiver.matches()
 
 
-def test_replicas_share_the_receivers_out(here):
+def test_replicas_divide_the_receivers_among_them(local_rank):
     latent = Shape(axes="block token dim", kv_heads=1)
-    senders, receivers = ([here(shape) for shape in latent.sharded(size)] for size in (4, 2))
+    senders, receivers = ([local_rank(shape) for shape in latent.sharded(size)] for size in (4, 2))
     connect(senders, receivers)
     sent = [rank.other.send("r", kv.Blocks([0])) for rank in senders]
     received = [rank.other.receive("r", kv.Blocks([1])) for rank in receivers]

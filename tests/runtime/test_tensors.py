@@ -3,8 +3,8 @@
 import crossdock
 import pytest
 import torch
-from crossdock._runtime.tensors import check_tensor
-from crossdock.kv._arrays import describe
+from crossdock import kv
+from crossdock._runtime.tensors import check_tensor, describe
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -73,4 +73,5 @@ def test_parameters_and_plain_subclasses_are_taken(takers):
     with torch.inference_mode():
         inferred = torch.ones(4)
     for tensor in (torch.nn.Parameter(torch.ones(4)), torch.ones(4).as_subclass(Tagged), inferred):
-        assert takers[2](tensor).nbytes == describe(tensor, "it").raw.numel() == 16
+        assert takers[2](tensor).nbytes == describe(tensor, "it").extent == 16
+        assert kv.Cache([tensor], "block", model="m")._byte_views[0][0].numel() == 16

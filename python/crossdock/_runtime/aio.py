@@ -1,4 +1,7 @@
-"""Awaiting transfers, and cancelling them or other work, with no thread and without blocking the loop."""
+"""Awaiting transfers and hand-offs under asyncio, and cancelling them safely. No thread is involved.
+
+The extension calls `result_of`, `send` and `throw` for the methods of `Transfer` that make it a coroutine.
+"""
 
 import asyncio
 import itertools
@@ -8,14 +11,14 @@ from typing import Any
 
 from crossdock._native import Completions, Transfer, wait
 
-# How long the cancellations of one turn may block their loop. Work that is not held up stops well within it.
-_BRIEF_SECONDS = 0.1
+# How long all cancellations in one iteration of a loop may block it. Healthy work stops well within this.
+_MAX_BLOCKING_SECONDS = 0.1
 
 Thrown = BaseException | type[BaseException]
 
 
 class _Waiters:
-    """The transfers that one loop awaits, through a descriptor. It exists only while there are some."""
+    """The transfers that one loop awaits. While there are any, the loop polls one file descriptor."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -44,15 +47,15 @@ class _Waiters:
 
 
 class _Cancellations:
-    """The work that was cancelled in one turn of a loop."""
+    """The work that was cancelled in one iteration of a loop. `over` is set once all of it has stopped."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.slow: list[asyncio.Future[None]] = []
         self.over = asyncio.Event()
-        self.deadline = loop.time() + _BRIEF_SECONDS
-        loop.call_soon(self._end_turn, loop)
+        self.deadline = loop.time() + _MAX_BLOCKING_SECONDS
+        loop.call_soon(self._end_iteration, loop)
 
-    def _end_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _end_iteration(self, loop: asyncio.AbstractEventLoop) -> None:
         del _cancellations[loop]
         if self.slow:
             asyncio.gather(*self.slow).add_done_callback(lambda _: self.over.set())
@@ -68,36 +71,39 @@ _coroutines: dict[asyncio.Task[Any] | None, Coroutine[Any, Any, Any]] = {}
 async def finish_cancelling(
     has_stopped: Callable[[float], bool], stopping: Callable[[], asyncio.Future[None]]
 ) -> None:
-    """Waits for work that was told to stop. If this wait is cancelled, it raises only at its end.
+    """Waits for work that has been told to stop. If this wait is cancelled too, it raises only at its end.
 
-    `has_stopped` blocks for at most that many seconds, and `stopping` gives a future for a longer wait.
-    A `gather` raises as soon as its first child does, and its caller may then reuse the memory of all. So
-    the work gets a moment to stop before any other task runs, and what is cancelled in one turn of the
-    loop ends together.
+    `has_stopped(seconds)` blocks for at most that long. `stopping()` returns a future for a longer wait.
+
+    A `gather` raises as soon as its first child does, and its caller may then reuse the memory of all its
+    children. The work therefore gets a moment to stop before any other task runs, and everything that is
+    cancelled in one iteration of the loop ends together.
     """
     loop = asyncio.get_running_loop()
     if loop not in _cancellations:
         _cancellations[loop] = _Cancellations(loop)
-    turn = _cancellations[loop]
-    if not has_stopped(max(turn.deadline - loop.time(), 0)):
-        turn.slow.append(stopping())
+    batch = _cancellations[loop]
+    if not has_stopped(max(batch.deadline - loop.time(), 0)):
+        batch.slow.append(stopping())
     cancellation = None
-    while not turn.over.is_set():
+    while not batch.over.is_set():
         try:
-            await turn.over.wait()
+            await batch.over.wait()
         except asyncio.CancelledError as error:
             cancellation = error
-    if turn.slow and has_stopped(0):
-        await asyncio.sleep(0)  # work that could not be stopped raises first, so that a `gather` reports it
+    if batch.slow and has_stopped(0):
+        # Let work that could not be stopped raise first, so that a `gather` reports its error.
+        await asyncio.sleep(0)
     if cancellation:
         raise cancellation
 
 
 def step(start: Callable[[Thrown | None], Coroutine[Any, Any, Any]], error: Thrown | None) -> Any:
-    """Is the `send`, or with an error the `throw`, of an object that tasks drive as a coroutine.
+    """Implements `send`, or with an error `throw`, for an object that tasks drive as a coroutine.
 
-    Were the object only awaitable, a task cancelled before its first step would never touch it, and its work
-    would go on. `start` makes the coroutine for one task, and is given what was thrown before the first step.
+    An object that was only awaitable would not learn that its task was cancelled before the first step, and
+    its work would go on. `start` makes the coroutine for one task. Its argument is the error, if any, that
+    was thrown before the first step.
     """
     task = asyncio.current_task()
     if (coroutine := _coroutines.pop(task, None)) is None:

@@ -43,15 +43,27 @@ class Message(msgspec.Struct, forbid_unknown_fields=True):
 class Header(msgspec.Struct):
     """The base of a few fields to be read from a message before the rest, such as its version or its id.
 
-    Decoding a header skips all other fields.
+    Decoding a header skips all other fields. The whole message may subclass its header, with
+    `forbid_unknown_fields=True`.
     """
 
 
-_encoder = msgspec.msgpack.Encoder()
+def _as_builtin(value: object) -> object:
+    """msgspec encodes no subclass of these types, but callers pass them: numpy's str_ and float64 are two."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bytes):
+        return bytes(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise TypeError(f"a message can't hold a value of the class {type(value).__name__}")
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_as_builtin)
 _skipper = msgspec.msgpack.Decoder(msgspec.Raw)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message | Header) -> bytes:
     """Fields are written in the order of their declaration, so equal messages give equal bytes.
 
     That holds only while no field is a set or a dict. Use lists and tuples.

@@ -1,7 +1,8 @@
-"""What the extension needs to keep a torch storage where it is (bindings/python/holds.h).
+"""Helps the extension to keep a torch storage in place while the engine uses it (bindings/python/holds.h).
 
-torch has no call that makes a storage resizable again, nor a quick one that tells where a tensor points.
-The extension uses those fields directly. They are found by trial, so no version's layout is assumed.
+torch has no call that makes a storage resizable again, nor a quick call that tells where a tensor points. The
+extension therefore uses those fields of torch's C++ objects directly. This module finds their offsets by
+probing a tensor, so that no version's layout is assumed.
 """
 
 import ctypes
@@ -13,13 +14,15 @@ from crossdock import _native
 from crossdock._runtime.tensors import storage_bytes_needed
 
 _WORD = ctypes.sizeof(ctypes.c_uint64)
-_HEADER_BYTES = 2 * _WORD  # of a PyObject; also of a c10 object, which starts with its vtable and its counts
+# The search skips two words: the header of a PyObject, or the vtable and the counts of a c10 object.
+_HEADER_BYTES = 2 * _WORD
 _STORAGE_BYTES = 80
 _TENSOR_BYTES = 192
 
 
 def find_fields() -> tuple[int, int, int, int]:
-    """The offsets of StorageImpl's `resizable_`, a tensor's TensorImpl, and its storage and offset."""
+    """The offsets of `resizable_` in a StorageImpl, of the TensorImpl pointer in a Python tensor, and of the
+    storage pointer and the storage offset in a TensorImpl."""
     torch: Any = sys.modules["torch"]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         tensor = torch.empty(5000, dtype=torch.uint8, device="cpu")[4321:]
@@ -56,6 +59,8 @@ def _is_resizable_flag(storage: Any, offset: int) -> bool:
 
 
 def _guard(name: str, action: str, leaves_in_place: Callable[[Any], bool]) -> Callable[..., Any]:
+    """Wraps a method of a storage, so that it raises rather than moves the bytes of a held storage."""
+
     def method(storage: Any, *arguments: Any) -> Any:
         _native.catch_up()
         if name in vars(storage) and not leaves_in_place(storage):
@@ -80,7 +85,8 @@ def _is_shared_by_name(storage: Any) -> bool:
     return storage.is_shared() and not _is_shared_by_descriptor(storage)
 
 
-# These hide a held storage's own methods. `share_memory_` frees even a storage that is not resizable.
+# The extension sets these as attributes of a held storage, where they hide the methods of its class. Clearing
+# `resizable_` is not enough, because `share_memory_` frees even a storage that is not resizable.
 GUARDS = {
     name: _guard(name, action, leaves_in_place)
     for name, action, leaves_in_place in [
@@ -92,16 +98,17 @@ GUARDS = {
 
 
 def undo_refused_resize(tensor: Any, shape: Any, strides: Any) -> None:
-    """torch changes a tensor's shape before it finds that the storage can't grow, and leaves it so."""
+    """Restores a tensor's shape. torch changes the shape before it finds that the storage can't grow."""
     if tensor.numel() and storage_bytes_needed(tensor, tensor.numel()) > tensor.untyped_storage().nbytes():
         with sys.modules["torch"].inference_mode(tensor.is_inference()):
             tensor.data = tensor.detach().as_strided(shape, strides)
 
 
-def stand_for(view: Any, tensor: Any) -> None:
+def set_source(view: Any, tensor: Any) -> None:
     """Makes a region of `view` fail once `tensor`, which starts at the same byte, is given other memory."""
     view._crossdock_source = tensor
 
 
 def source_of(tensor: Any) -> Any:
+    """The tensor whose memory must stay in place for a region of `tensor` to be valid."""
     return getattr(tensor, "_crossdock_source", tensor)

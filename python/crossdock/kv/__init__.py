@@ -1,4 +1,7 @@
-"""Hands a request's KV cache from prefill to decode, whatever the layouts. docs/kv.md is the manual."""
+"""Hands a request's KV cache from a prefill instance to a decode instance, whatever their layouts.
+
+docs/kv.md is the manual, and docs/internals/hand-offs.md explains the modules.
+"""
 
 from crossdock.kv._cache import Blocks, Cache, State
 from crossdock.kv._errors import Aborted, BlocksInUse, Corrupted, Expired, Mismatch

@@ -1,6 +1,7 @@
-"""How users describe their memory, and a request's place in it."""
+"""How users describe their caches, and a request's blocks in them."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,20 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from crossdock._runtime.arguments import as_index, as_int64, check_name
-from crossdock.kv._arrays import Array, describe
+from crossdock._runtime.arguments import as_index, check_name
+from crossdock._runtime.storages import set_source
+from crossdock._runtime.tensors import TensorInfo, check_strides, describe
 from crossdock.kv._layout import Layout, Plane
-from crossdock.kv._plan import Table
 
 _AXES = "kv", "block", "token", "head", "dim"
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A request's place in one part.
+    """A request's blocks in one part.
 
-    `ids` is its block table, from its first token on. The tokens from `start` up to `tokens` are handed over;
-    by default, all that the blocks hold. The ids of other blocks are ignored.
+    `ids` is the request's block table, from its first token on. The tokens from `start` up to `tokens` are
+    handed over, and by default those are all that the blocks hold. The ids of other blocks are ignored.
     """
 
     ids: ArrayLike
@@ -30,7 +31,7 @@ class Blocks:
 
 
 class Cache:
-    """One rank's paged cache: a tensor for each layer, or a tuple of them, such as keys and values.
+    """One rank's paged cache: a tensor for each layer, or a tuple of tensors such as keys and values.
 
     `axes` names the axes of each tensor in order: `block`, and any of `kv`, `token`, `head` and `dim`.
     """
@@ -50,15 +51,17 @@ class Cache:
         total_layers: int | None = None,
     ) -> None:
         check_name("model", model)
-        self._arrays = _describe_layers(layers)
-        sizes, planes, plane_stride = _read_axes(self._arrays[0], axes, self._opaque)
+        tensors: list[Sequence[Any]] = [each if isinstance(each, list | tuple) else [each] for each in layers]
+        infos = _describe_layers(tensors)
+        sizes, planes, plane_stride = _read_axes(infos[0], axes, self._opaque)
         tp_rank, tp_size = as_index(tp_rank, "tp_rank"), as_index(tp_size, "tp_size")
         first_layer = as_index(first_layer, "first_layer")
         if kv_heads is None and tp_size > 1 and "head" in axes.split():
             raise ValueError("with tp_size above 1, give kv_heads: how many KV heads the whole model has")
-        stop = first_layer + len(self._arrays)
-        self._blocks = sizes["block"]
-        self._device = self._arrays[0][0].device
+        stop = first_layer + len(tensors)
+        self._num_blocks = sizes["block"]
+        self._device = infos[0][0].device
+        self._byte_views = [list(map(_byte_view, *layer)) for layer in zip(tensors, infos, strict=True)]
         self._layout = Layout(
             model=model,
             opaque=self._opaque,
@@ -79,7 +82,7 @@ class Cache:
 
     @property
     def heads(self) -> range:
-        """The model's KV heads that this rank is taken to hold."""
+        """The model's KV heads that this rank holds, as `heads_of` gives them."""
         return self._layout.heads
 
     @property
@@ -89,9 +92,10 @@ class Cache:
 
 
 class State(Cache):
-    """Opaque state for each request: tensors whose first axis is the slot. Slots move whole.
+    """State that is not paged by token: tensors whose first axis is the slot. A slot moves whole.
 
-    Each rank's goes to the same rank of the other side, unless all ranks hold the same: `replicated`.
+    Each rank's state goes to the same rank of the other side. Set `replicated` if all ranks hold the same
+    state. The two sides may then differ in `tp_size`.
     """
 
     _opaque = True
@@ -119,29 +123,44 @@ class State(Cache):
         )
 
 
-def _describe_layers(layers: Sequence[Any]) -> list[list[Array]]:
-    arrays = [
-        [
-            describe(tensor, f"layer {index}")
-            for tensor in (layer if isinstance(layer, list | tuple) else [layer])
-        ]
-        for index, layer in enumerate(layers)
+def _describe_layers(layers: list[Sequence[Any]]) -> list[list[TensorInfo]]:
+    """Describes each layer's tensors, and checks that all layers are alike."""
+    described = [
+        [_describe(tensor, f"layer {index}") for tensor in layer] for index, layer in enumerate(layers)
     ]
-    if not arrays or not arrays[0]:
+    if not described or not described[0]:
         raise ValueError("a cache needs at least one layer, with at least one tensor")
-    for index, layer in enumerate(arrays):
+    for index, layer in enumerate(described):
         for field in ("dtype", "shape", "strides", "device"):
-            found, wanted = ([getattr(array, field) for array in some] for some in (layer, arrays[0]))
+            found, wanted = ([getattr(info, field) for info in infos] for infos in (layer, described[0]))
             if found != wanted or (field == "device" and len(set(found)) > 1):
                 raise ValueError(
                     f"layer {index} has the {field} {found}, and layer 0 has {wanted}; "
                     "tensors that differ belong in parts of their own"
                 )
-    return arrays
+    return described
 
 
-def _read_axes(layer: list[Array], axes: str, opaque: bool) -> tuple[dict[str, int], tuple[Plane, ...], int]:
-    """Returns the sizes that all planes share, the planes, and the stride between them."""
+def _describe(tensor: Any, what: str) -> TensorInfo:
+    info = describe(tensor, what)
+    check_strides(info, what)
+    return info
+
+
+def _byte_view(tensor: Any, info: TensorInfo) -> Any:
+    """A flat view of a tensor's bytes from its first to its last, gaps included, in the tensor's library."""
+    count = info.extent // info.itemsize
+    if isinstance(tensor, np.ndarray):
+        return np.lib.stride_tricks.as_strided(tensor, (count,), (info.itemsize,)).view(np.uint8)
+    view = tensor.detach().as_strided((count,), (1,)).view(sys.modules["torch"].uint8)
+    set_source(view, tensor)
+    return view
+
+
+def _read_axes(
+    layer: list[TensorInfo], axes: str, opaque: bool
+) -> tuple[dict[str, int], tuple[Plane, ...], int]:
+    """Returns the block, token and head counts of a layer, its planes, and the stride between the planes."""
     if not isinstance(axes, str):
         raise TypeError(f"axes must be text, such as {' '.join(_AXES)!r}, not {type(axes).__name__}")
     names = axes.split()
@@ -151,8 +170,8 @@ def _read_axes(layer: list[Array], axes: str, opaque: bool) -> tuple[dict[str, i
         raise ValueError("a layer has either a 'kv' axis or several tensors, not both")
     shared: list[dict[str, int]] = []
     planes: list[Plane] = []
-    for array in layer:
-        shape, steps = _flatten_slot(array) if opaque else (array.shape, array.strides)
+    for info in layer:
+        shape, steps = _flatten_slot(info) if opaque else (info.shape, info.strides)
         if len(shape) != len(names):
             raise ValueError(
                 f"axes names {len(names)} axes, {axes!r}, but a tensor has the shape {list(shape)}"
@@ -165,14 +184,14 @@ def _read_axes(layer: list[Array], axes: str, opaque: bool) -> tuple[dict[str, i
                 f"the 'kv' axis has {size['kv']} entries, not 2: do the axes {axes!r} fit {list(shape)}?"
             )
         plane = Plane(
-            array.dtype,
-            array.itemsize,
+            info.dtype,
+            info.itemsize,
             head_size=size["dim"],
             block_stride=stride["block"],
             token_stride=stride["token"],
             head_stride=stride["head"],
             dim_stride=stride["dim"],
-            slot_shape=tuple(count for count in array.shape[1:] if count > 1) if opaque else (),
+            slot_shape=tuple(count for count in info.shape[1:] if count > 1) if opaque else (),
         )
         planes += size["kv"] * [plane]
         shared.append({name: size[name] for name in ("block", "token", "head")})
@@ -181,37 +200,13 @@ def _read_axes(layer: list[Array], axes: str, opaque: bool) -> tuple[dict[str, i
     return shared[0], tuple(planes), stride["kv"]
 
 
-def _flatten_slot(array: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    inner = array.shape[1:]
+def _flatten_slot(info: TensorInfo) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of a State's tensor, with all axes of a slot merged into one."""
+    inner = info.shape[1:]
     dense = all(
-        count == 1 or stride == math.prod(inner[axis + 1 :]) * array.itemsize
-        for axis, (count, stride) in enumerate(zip(inner, array.strides[1:], strict=True))
+        count == 1 or stride == math.prod(inner[axis + 1 :]) * info.itemsize
+        for axis, (count, stride) in enumerate(zip(inner, info.strides[1:], strict=True))
     )
-    if not array.shape or not dense:
+    if not info.shape or not dense:
         raise ValueError("a state's first axis must be its slots, and each slot contiguous")
-    return (array.shape[0], math.prod(inner)), (array.strides[0], array.itemsize)
-
-
-def place(cache: Cache, blocks: Blocks, part: str) -> tuple[Table, range]:
-    """Checks a request's blocks. Returns a copy of its table, and its tokens."""
-    if not isinstance(blocks, Blocks):
-        raise TypeError(f"the blocks of part {part!r} must be a kv.Blocks, not {type(blocks).__name__}")
-    table, size = as_int64(blocks.ids, f"ids of part {part!r}").copy(), cache._layout.block_tokens
-    stop = len(table) * size if blocks.tokens is None else as_index(blocks.tokens, "tokens")
-    tokens = range(as_index(blocks.start, "start"), stop)
-    if not 0 <= tokens.start <= stop <= len(table) * size:
-        raise ValueError(
-            f"part {part!r} has {len(table)} blocks of {size} tokens, "
-            f"which don't hold the tokens from {tokens.start} up to {stop}"
-        )
-    first = tokens.start // size
-    used = table[first : -(-stop // size) if tokens else first]
-    if (outside := np.flatnonzero((used < 0) | (used >= cache._blocks))).size:
-        raise ValueError(
-            f"block {first + outside[0]} of part {part!r} has the id {used[outside[0]]}, "
-            f"but the cache has {cache._blocks:,} blocks"
-        )
-    ordered = np.sort(used)
-    if (twice := ordered[1:][ordered[1:] == ordered[:-1]]).size:
-        raise ValueError(f"part {part!r} names the block {twice[0]} twice")
-    return table, tokens
+    return (info.shape[0], math.prod(inner)), (info.strides[0], info.itemsize)

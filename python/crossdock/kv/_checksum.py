@@ -1,6 +1,7 @@
-"""A checksum of values by their meaning, whatever their layout or device.
+"""A checksum of a shard's values that doesn't depend on their layout or device.
 
-It finds them by plain indexing, so it checks the plan as well as the transfer.
+The values are found by plain indexing and not through `Plan.patterns`, so a checksum tests the re-sharding as
+well as the transfer.
 """
 
 import contextlib
@@ -12,19 +13,22 @@ from typing import Any
 import numpy as np
 
 from crossdock._runtime.latch import Latch
-from crossdock.kv._part import Placement
+from crossdock.kv._part import After, Placement
 from crossdock.kv._plan import Plan
 
-# Odd, and below 2 ** 63: torch has only signed words, which wrap like unsigned ones.
+# Both are odd. Both are below 2 ** 63 because torch has only signed words, which wrap like unsigned ones.
 _SALT, _MULTIPLIER = 0x1E3779B97F4A7C15, 0x5851F42D4C957F2D
 
 
-def checksum(placement: Placement, plan: Plan, tokens: range, after: list[Any], needless: Latch) -> bytes:
-    """Of what `plan` moves, once the events in `after` have fired. Gives up once it is `needless`."""
+def checksum(placement: Placement, plan: Plan, tokens: range, after: list[After], cancelled: Latch) -> bytes:
+    """Sums what `plan` moves, once the GPU work in `after` is done.
+
+    Once `cancelled` is set, it returns early with a value that means nothing.
+    """
     part, layout = placement.part, placement.part.layout
-    for event in filter(None, after):
-        while not event.done():
-            if needless.is_set:
+    for work in after:
+        while work and not work.done():
+            if cancelled.is_set:
                 return b""
             time.sleep(1e-4)
     torch: Any = None if part.device == "cpu" else sys.modules["torch"]
@@ -36,12 +40,18 @@ def checksum(placement: Placement, plan: Plan, tokens: range, after: list[Any], 
             rows = [torch.from_numpy(index).to(part.device) for index in rows]
         sums: list[Any] = []
         for layer in plan.layers:
-            if needless.is_set and sums:
+            if cancelled.is_set and sums:
                 break
             for index, plane in enumerate(layout.planes):
-                shape = part.blocks, layout.block_tokens, len(layout.heads), plane.head_size, plane.itemsize
+                shape = (
+                    part.num_blocks,
+                    layout.block_tokens,
+                    len(layout.heads),
+                    plane.head_size,
+                    plane.itemsize,
+                )
                 strides = plane.block_stride, plane.token_stride, plane.head_stride, plane.dim_stride, 1
-                raw = part.raw(layer, index)
+                raw = part.byte_view(layer, index)
                 view = (
                     raw.as_strided(shape, strides)
                     if torch
@@ -53,6 +63,7 @@ def checksum(placement: Placement, plan: Plan, tokens: range, after: list[Any], 
 
 
 def _mixed_sum(values: Any, library: Any) -> Any:
+    """Hashes each 8 bytes with their position, and adds the results. `library` is numpy or torch."""
     where = {} if library is np else {"device": values.device}
     padded = library.zeros(-(-len(values) // 8) * 8, dtype=library.uint8, **where)
     padded[: len(values)] = values

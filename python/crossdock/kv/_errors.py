@@ -1,3 +1,5 @@
+"""The errors of hand-offs."""
+
 import crossdock
 
 
@@ -6,15 +8,15 @@ class Mismatch(crossdock.Error, ValueError):
 
 
 class Aborted(crossdock.Error):
-    """Either side gave the hand-off up."""
+    """One of the two sides aborted or declined the hand-off."""
 
 
 class Expired(crossdock.Timeout):
-    """A lease ran out."""
+    """The lease ran out, on one side or the other, before the hand-off had ended."""
 
 
 class Corrupted(crossdock.Error):
-    """A part arrived with another checksum than it was sent with."""
+    """The checksum of a part at the receiver differs from the sender's."""
 
 
 class BlocksInUse(Exception):
@@ -26,5 +28,5 @@ class BlocksInUse(Exception):
 
 
 def copy_of(error: crossdock.Error) -> crossdock.Error:
-    """Without its traceback, which would keep the frames that it passed through alive."""
+    """Copies an error without its traceback, which would keep the callers' local variables alive."""
     return type(error)(*error.args)

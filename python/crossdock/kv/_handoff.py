@@ -1,4 +1,4 @@
-"""The handles of a hand-off."""
+"""The handles that callers get for a hand-off. They read its state, and send commands to the event loop."""
 
 import asyncio
 import contextlib
@@ -9,85 +9,85 @@ import crossdock
 from crossdock._runtime import aio
 from crossdock._runtime.arguments import as_index, as_seconds
 from crossdock._runtime.latch import Latch
-from crossdock.kv._arrays import mark
 from crossdock.kv._errors import Aborted, BlocksInUse, copy_of
-from crossdock.kv._exchange import Exchange
-from crossdock.kv._sending import Sending
+from crossdock.kv._event_loop import EventLoop
+from crossdock.kv._sender import SenderState
+from crossdock.kv._state import HandOffState
 
 _Self = TypeVar("_Self", bound="HandOff")
 
 
 class HandOff:
-    """One request, as one rank sends or receives it. Its blocks are the engine's until `done()`."""
+    """One request, as one rank sends or receives it. Don't reuse its blocks until `done()` is true."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, loop: EventLoop, state: HandOffState) -> None:
+        self._loop = loop
+        self._state = state
 
     @property
     def request(self) -> str:
-        return self._exchange.request
+        return self._state.request
 
     def done(self) -> bool:
-        """Whether it has ended, however it ended. If so, nothing touches its blocks any more."""
-        return self._exchange.ended.is_set
+        """Whether the hand-off has ended, in success or failure. If so, nothing touches its blocks."""
+        return self._state.ended.is_set
 
     @property
     def error(self) -> crossdock.Error | None:
-        """None until it has ended."""
-        return self._exchange.error if self.done() else None
+        """The error of a hand-off that has ended in failure, and otherwise None."""
+        return self._state.error if self.done() else None
 
     @property
     def nbytes(self) -> int:
-        """What this rank has sent or received, once it has succeeded."""
+        """The bytes that this rank has sent or received. It is 0 unless the hand-off has succeeded."""
         if not self.done() or self.error:
             return 0
-        shares = [share for leg in self._exchange.legs for share in leg.shares.values()]
-        return sum(len(share.plan.layers) * share.plan.layer_bytes(share.tokens) for share in shares)
+        shards = [shard for session in self._state.sessions for shard in session.shards.values()]
+        return sum(len(shard.plan.layers) * shard.layer_bytes for shard in shards)
 
     @property
     def routes(self) -> list[tuple[str, str]]:
-        """Once it has ended, each transport and path; known to a push's sender, and to a pull's receiver."""
-        return sorted(self._exchange.routes) if self.done() else []
+        """The transport and path of each transfer, once the hand-off has ended.
+
+        Only the side that moves the data knows them: the sender of a push, or the receiver of a pull.
+        """
+        return sorted(self._state.routes) if self.done() else []
 
     def wait(self, timeout: float | None = None) -> None:
-        """Returns if it has succeeded, and raises if not. Running out of time, and Ctrl-C, abort it first."""
-        self._exchange.office.require_own_process()
-        patience = None if timeout is None else as_seconds(timeout, "timeout")
+        """Waits for the hand-off to end, and raises its error. A timeout or Ctrl-C aborts it first."""
+        self._loop.check_process()
+        seconds = None if timeout is None else as_seconds(timeout, "timeout")
         try:
-            if not self._exchange.decided.wait(patience):
-                self._end(
+            if not self._state.decided.wait(seconds):
+                self._begin_failure(
                     crossdock.Timeout(f"the hand-off of {self.request!r} had not ended after {timeout} s")
                 )
         except BaseException:
             self.abort("it was interrupted")
             raise
-        self._await_safety()
+        self._wait_until_ended()
         self._raise_error()
 
     def abort(self, reason: str = "no reason was given") -> None:
-        """Fails it on both sides, unless it has ended. Returns once the blocks are safe to reuse."""
+        """Fails the hand-off on both sides, unless it has ended. Returns once the blocks are safe."""
         self._begin_abort(reason)
-        self._await_safety()
+        self._wait_until_ended()
 
     def renew(self, seconds: float) -> None:
-        """Makes its lease last at least this long from now, here and at the peers that have begun."""
-        self._exchange.office.submit(
-            self._exchange.attempt, self._exchange.renew, as_seconds(seconds, "seconds")
-        )
+        """Makes the lease last at least this long from now, here and at the peers that have begun."""
+        self._loop.submit(self._state.run_step, self._state.renew, as_seconds(seconds, "seconds"))
 
     def __await__(self) -> Generator[Any, None, None]:
-        return self._wait_in_loop().__await__()
+        return self._wait_async().__await__()
 
     def send(self, value: None, /) -> Any:
-        """For asyncio, which takes a hand-off as a coroutine."""
-        return aio.step(self._wait_in_loop, None)
+        """With `throw` and `close`, this lets asyncio drive a hand-off as it does a coroutine."""
+        return aio.step(self._wait_async, None)
 
     def throw(self, error: Any, /, *rest: Any) -> Any:
-        """For asyncio."""
-        return aio.step(self._wait_in_loop, error)
+        return aio.step(self._wait_async, error)
 
     def close(self) -> None:
-        """For asyncio."""
         self.abort("its coroutine was closed")
 
     def __enter__(self: _Self) -> _Self:
@@ -95,61 +95,64 @@ class HandOff:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._begin_abort("its `with` block was left")
-        if not self._has_waited(error):
-            self._await_safety()
+        if not self._has_timed_out(error):
+            self._wait_until_ended()
 
     async def __aenter__(self: _Self) -> _Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not self.done() and not self._has_waited(error):
-            await self._abort_in_loop("its `with` block was left")
+        if not self.done() and not self._has_timed_out(error):
+            await self._abort_async("its `with` block was left")
 
-    async def _wait_in_loop(self, thrown: aio.Thrown | None = None) -> None:
-        self._exchange.office.require_own_process()
+    async def _wait_async(self, thrown: aio.Thrown | None = None) -> None:
+        self._loop.check_process()
         try:
             if thrown is not None:
                 raise thrown
-            if not self._exchange.decided.is_set:
-                await _future_of(self._exchange.decided)
+            if not self._state.decided.is_set:
+                await _future_of(self._state.decided)
             if not self.done():
-                await self._safety()
+                await self._ended_future()
         except asyncio.CancelledError:
-            await self._abort_in_loop("its task was cancelled")
+            await self._abort_async("its task was cancelled")
             raise
         except BaseException:
             self.abort("it was interrupted")
             raise
-        self._require_safety()
+        self._require_ended()
         self._raise_error()
 
-    async def _abort_in_loop(self, reason: str) -> None:
+    async def _abort_async(self, reason: str) -> None:
         self._begin_abort(reason)
         try:
-            await aio.finish_cancelling(self._exchange.ended.wait, self._safety)
+            await aio.finish_cancelling(self._state.ended.wait, self._ended_future)
         finally:
-            self._require_safety()
+            self._require_ended()
 
     def _begin_abort(self, reason: str) -> None:
-        self._end(Aborted(f"the hand-off of {self.request!r} was aborted: {reason}"))
+        self._begin_failure(Aborted(f"the hand-off of {self.request!r} was aborted: {reason}"))
 
-    def _end(self, error: crossdock.Error) -> None:
+    def _begin_failure(self, error: crossdock.Error) -> None:
         if not self.done():
-            self._exchange.office.submit(self._exchange.end, error)
+            self._loop.submit(self._state.decide, error)
 
-    def _has_waited(self, error: BaseException | None) -> bool:
-        """Whether `error` tells the caller already that the blocks did not become safe in time."""
-        return isinstance(error, BlocksInUse) and self._exchange.decided.is_set
+    def _has_timed_out(self, error: BaseException | None) -> bool:
+        """Whether the `with` block is being left because the blocks did not become safe in time.
 
-    def _safety(self) -> asyncio.Future[None]:
-        return _future_of(self._exchange.ended, self._exchange.office.patience)
+        A second wait would only double the delay.
+        """
+        return isinstance(error, BlocksInUse) and self._state.decided.is_set
 
-    def _await_safety(self) -> None:
+    def _ended_future(self) -> asyncio.Future[None]:
+        return _future_of(self._state.ended, self._loop.max_wait)
+
+    def _wait_until_ended(self) -> None:
         if not self.done():
-            self._exchange.ended.wait(self._exchange.office.patience)
-            self._require_safety()
+            self._state.ended.wait(self._loop.max_wait)
+            self._require_ended()
 
-    def _require_safety(self) -> None:
+    def _require_ended(self) -> None:
         if not self.done():
             raise BlocksInUse(
                 f"a copy for {self.request!r} may still be under way. "
@@ -157,40 +160,46 @@ class HandOff:
             )
 
     def _raise_error(self) -> None:
-        if self._exchange.error:
-            raise copy_of(self._exchange.error)
+        if self._state.error:
+            raise copy_of(self._state.error)
 
 
 class Outgoing(HandOff):
-    """A hand-off, on the side that sends."""
+    """A hand-off, on the sender's side."""
 
-    _exchange: Sending
+    _state: SenderState
 
-    def __init__(self, exchange: Sending, ready: bool) -> None:
-        super().__init__(exchange)
-        places = exchange.placements.items()
-        self._unready = {name: set() if ready else set(place.part.layout.layers) for name, place in places}
+    def __init__(self, loop: EventLoop, state: SenderState, ready: bool) -> None:
+        super().__init__(loop, state)
+        # The state has the same sets, but only the event loop may use those. These let `ready` raise at once.
+        self._unready = {
+            name: set() if ready else set(placed.part.layout.layers)
+            for name, placed in state.placements.items()
+        }
 
     def ready(self, layers: int | range | None = None, *, part: str | None = None, after: Any = None) -> None:
-        """Lets layers go, by the model's numbering; by default, all that are left. It never waits.
+        """Says that layers may be sent, and returns at once. By default, those are all that are left.
 
-        They leave once the work on torch's current stream is done, or the event or stream `after`.
+        Layers have the model's numbers. They are sent once the work now on torch's current stream is done,
+        or the work of `after`, which is an event or a stream.
         """
-        exchange = self._exchange
-        names = list(exchange.placements) if part is None else [part]
-        if (part is not None and part not in exchange.placements) or (layers is not None and len(names) > 1):
-            raise ValueError(f"part must be one of {list(exchange.placements)}, not {part!r}")
+        state = self._state
+        names = list(state.placements) if part is None else [part]
+        if (part is not None and part not in state.placements) or (layers is not None and len(names) > 1):
+            raise ValueError(f"part must be one of {list(state.placements)}, not {part!r}")
         for name in names:
-            event = mark(after, exchange.placements[name].part.device)
+            work = state.placements[name].part.record(after)
             for run in _runs(layers, self._unready[name], name):
                 self._unready[name].difference_update(run)
-                exchange.office.submit(exchange.attempt, exchange.make_ready, name, run, event)
+                self._loop.submit(state.run_step, state.make_ready, name, run, work)
 
 
 def _runs(layers: int | range | None, unready: set[int], part: str) -> list[range]:
+    """Checks the argument of `ready`, and splits its layers into consecutive runs."""
     if layers is None:
         wanted = sorted(unready)
     elif isinstance(layers, range):
+        # The slice keeps a huge range from being listed, and still has a layer that will be refused.
         wanted = sorted(layers[: len(unready) + 1])
     else:
         wanted = [as_index(layers, "a layer")]
@@ -203,7 +212,7 @@ def _runs(layers: int | range | None, unready: set[int], part: str) -> list[rang
 
 
 def _future_of(latch: Latch, timeout: float | None = None) -> asyncio.Future[None]:
-    """Resolves once the latch is set, or the time has run out."""
+    """A future of the running asyncio loop that resolves once the latch is set or the time has run out."""
     loop = asyncio.get_running_loop()
     future = loop.create_future()
 
@@ -212,7 +221,7 @@ def _future_of(latch: Latch, timeout: float | None = None) -> asyncio.Future[Non
             future.set_result(None)
 
     def call_loop() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        with contextlib.suppress(RuntimeError):  # The asyncio loop has closed.
             loop.call_soon_threadsafe(resolve)
 
     if timeout is not None:

@@ -1,85 +1,79 @@
-"""Learning that another worker is dead, frozen or closed."""
+"""The heartbeat policy of hand-offs: any failed heartbeat fails every session with that remote worker."""
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING
 
 import crossdock
-from crossdock.kv._mail import Mail, Member
-
-if TYPE_CHECKING:
-    from crossdock.kv._exchange import Exchange, Leg
-
-_INTERVAL_SECONDS = 0.25
+from crossdock._runtime.heartbeat import INTERVAL_SECONDS, Heartbeat
+from crossdock.kv._messenger import Messenger
+from crossdock.kv._session import PeerSession, RemoteWorker
 
 
 @dataclass(eq=False)
-class _Followed:
-    member: Member
-    legs: dict["Leg", "Exchange"] = field(default_factory=dict)
-    heartbeat: crossdock.Transfer | None = None  # until its outcome has been seen
+class _Watched:
+    remote: RemoteWorker
+    heartbeat: Heartbeat
+    sessions: set[PeerSession] = field(default_factory=set)
 
 
-class Heartbeats:
-    """Sends one heartbeat at a time to each worker that hand-offs wait for, however many they are."""
+class HeartbeatMonitor:
+    """Sends one series of heartbeats to each remote worker that hand-offs wait for, however many they are."""
 
-    def __init__(self, mail: Mail) -> None:
-        self.due = math.inf  # when to call `beat` next
-        self._mail = mail
-        self._followed: dict[bytes, _Followed] = {}
+    def __init__(self, messenger: Messenger, on_lost: Callable[[PeerSession, crossdock.Error], None]) -> None:
+        self.due = math.inf  # When to call `send_all` next, in monotonic time.
+        self._messenger = messenger
+        self._on_lost = on_lost
+        # The key is the ticket, because each `connect` makes its own RemoteWorker for the same worker.
+        self._watched: dict[bytes, _Watched] = {}
 
-    def follow(self, leg: "Leg", exchange: "Exchange") -> None:
-        """A heartbeat that fails from now on fails the leg."""
-        member = leg.member
-        earlier = self._followed.get(member.ticket)
-        if earlier and earlier.heartbeat and earlier.heartbeat.done():
-            self._on_end(earlier, earlier.heartbeat)
-        if member.closed:  # nobody would take our messages
-            raise _closed(member)
-        if not (followed := self._followed.get(member.ticket)):
-            followed = self._followed[member.ticket] = _Followed(member)
-            self.due = min(self.due, time.monotonic() + _INTERVAL_SECONDS)
-            self._send(followed)
-        followed.legs[leg] = exchange
+    def watch(self, session: PeerSession) -> None:
+        """Reports the session to `on_lost` if a heartbeat fails from now on."""
+        remote = session.remote
+        if earlier := self._watched.get(remote.ticket):
+            self._check(earlier)  # A heartbeat that has failed already must not fail the new session.
+        if remote.closed:  # Messages to a closed worker would pile up in its endpoint.
+            raise _closed_error(remote)
+        if not (watched := self._watched.get(remote.ticket)):
+            heartbeat = Heartbeat(self._messenger.endpoint, remote.heartbeat_word)
+            watched = self._watched[remote.ticket] = _Watched(remote, heartbeat)
+            self.due = min(self.due, time.monotonic() + INTERVAL_SECONDS)
+            self._send(watched)
+        watched.sessions.add(session)
 
-    def unfollow(self, leg: "Leg") -> None:
-        if followed := self._followed.get(leg.member.ticket):
-            followed.legs.pop(leg, None)
+    def unwatch(self, session: PeerSession) -> None:
+        if watched := self._watched.get(session.remote.ticket):
+            watched.sessions.discard(session)
 
-    def beat(self) -> None:
-        self._followed = {
-            ticket: followed
-            for ticket, followed in self._followed.items()
-            if followed.legs or followed.heartbeat
+    def send_all(self) -> None:
+        """Sends a heartbeat to each watched worker that has answered the last, and drops the unwatched."""
+        self._watched = {
+            ticket: watched
+            for ticket, watched in self._watched.items()
+            if watched.sessions or watched.heartbeat.pending
         }
-        self.due = time.monotonic() + _INTERVAL_SECONDS if self._followed else math.inf
-        for followed in self._followed.values():
-            if not followed.heartbeat:
-                self._send(followed)
+        self.due = time.monotonic() + INTERVAL_SECONDS if self._watched else math.inf
+        for watched in self._watched.values():
+            if not watched.heartbeat.pending:
+                self._send(watched)
 
     def close(self) -> None:
-        for followed in self._followed.values():
-            if followed.heartbeat:
-                followed.heartbeat.cancel()
-        self._followed.clear()
+        for watched in self._watched.values():
+            watched.heartbeat.cancel()
+        self._watched.clear()
 
-    def _send(self, followed: _Followed) -> None:
-        followed.heartbeat = self._mail.endpoint.fetch_add(followed.member.word, 0)
-        self._mail.pending.add(followed.heartbeat, partial(self._on_end, followed))
+    def _send(self, watched: _Watched) -> None:
+        self._messenger.pending.add(watched.heartbeat.send(), lambda _: self._check(watched))
 
-    def _on_end(self, followed: _Followed, heartbeat: crossdock.Transfer) -> None:
-        if followed.heartbeat is not heartbeat:  # `follow` has seen it
-            return
-        followed.heartbeat = None
-        if error := heartbeat.error:
-            del self._followed[followed.member.ticket]
-            closed = followed.member.closed = isinstance(error, crossdock.AccessDenied)
-            for leg, exchange in followed.legs.items():
-                leg.member.closed = closed
-                exchange.suspect(leg, _closed(leg.member) if closed else error)
+    def _check(self, watched: _Watched) -> None:
+        if error := watched.heartbeat.take_error():
+            del self._watched[watched.remote.ticket]
+            closed = watched.remote.closed = isinstance(error, crossdock.AccessDenied)
+            for session in watched.sessions:
+                session.remote.closed = closed
+                self._on_lost(session, _closed_error(session.remote) if closed else error)
 
 
-def _closed(member: Member) -> crossdock.PeerLost:
-    return crossdock.PeerLost(f"{member.name!r} has closed or restarted")
+def _closed_error(remote: RemoteWorker) -> crossdock.PeerLost:
+    return crossdock.PeerLost(f"{remote.name!r} has closed or restarted")

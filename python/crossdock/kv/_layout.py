@@ -1,8 +1,11 @@
-"""Which part of a model's cache one rank holds, and where each value lies. It knows nothing of tensors."""
+"""Layouts: which layers and heads of a model one rank holds, and where each value lies in its memory."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated
 
+import msgspec
+
+from crossdock._runtime.messages import Count, Name
 from crossdock.kv._errors import Mismatch
 
 MAX_LAYERS = 1 << 12
@@ -12,7 +15,10 @@ MAX_SLOT_AXES = 64
 
 
 def heads_of(kv_heads: int, tp_rank: int, tp_size: int) -> range:
-    """The heads that a rank holds. They go in order; if ranks outnumber them, neighbours hold the same."""
+    """The KV heads that a tensor-parallel rank holds.
+
+    Heads are divided among ranks in order. If ranks outnumber heads, adjacent ranks hold the same head.
+    """
     if not 0 <= tp_rank < tp_size <= MAX_RANKS:
         raise ValueError(
             f"tp_rank must be from 0 to below tp_size, and that at most {MAX_RANKS}, "
@@ -24,23 +30,26 @@ def heads_of(kv_heads: int, tp_rank: int, tp_size: int) -> range:
     return range(first, max(first + 1, (tp_rank + 1) * kv_heads // tp_size))
 
 
-class Plane(NamedTuple):
-    """A layer's keys, its values, or its latent. Strides are in bytes."""
+class Plane(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of a layer, or its values, or its latent. Strides are in bytes. It is part of a manifest."""
 
-    dtype: str
-    itemsize: int
-    head_size: int
-    block_stride: int
-    token_stride: int
-    head_stride: int
-    dim_stride: int
-    slot_shape: tuple[int, ...] = ()  # of a State, without its axes of one entry
+    dtype: Name
+    itemsize: Count
+    head_size: Count
+    block_stride: Count
+    token_stride: Count
+    head_stride: Count
+    dim_stride: Count
+    # The shape of a State's slot, without its axes of size 1. It is empty for a Cache.
+    slot_shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_SLOT_AXES)] = ()
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One rank's share of one part. A State is laid out as a cache with one token in a block."""
+
     model: str
-    opaque: bool
+    opaque: bool  # True for a State.
     total_layers: int
     layers: range
     kv_heads: int
@@ -48,7 +57,7 @@ class Layout:
     tp_size: int
     block_tokens: int
     planes: tuple[Plane, ...]
-    plane_stride: int  # 0 if each plane is a tensor of its own
+    plane_stride: int  # The bytes from one plane to the next, or 0 if each plane is a tensor of its own.
 
     def __post_init__(self) -> None:
         heads_of(self.kv_heads, self.tp_rank, self.tp_size)
@@ -66,7 +75,7 @@ class Layout:
 
     @property
     def replicas(self) -> range:
-        """The ranks that hold the same heads as this one."""
+        """The ranks that hold the same heads as this rank, this rank included."""
         if self.tp_size <= self.kv_heads:
             return range(self.tp_rank, self.tp_rank + 1)
         first, stop = (
@@ -74,8 +83,8 @@ class Layout:
         )
         return range(first, stop)
 
-    def identity(self) -> dict[str, object]:
-        """What both sides must agree on, by the names that users know."""
+    def shared_fields(self) -> dict[str, object]:
+        """The fields on which both sides must agree, under the names that errors give them."""
         return {
             "model": self.model,
             "kind": "State" if self.opaque else "Cache",
@@ -89,8 +98,9 @@ class Layout:
 
 
 def require_match(here: Layout, there: Layout, part: str, peer: str) -> None:
-    theirs = there.identity()
-    for field, ours in here.identity().items():
+    """Raises Mismatch, naming the field, unless values can be handed from one layout to the other."""
+    theirs = there.shared_fields()
+    for field, ours in here.shared_fields().items():
         if theirs[field] != ours:
             raise Mismatch(
                 f"the {field} of part {part!r} is {ours!r} here, and {theirs[field]!r} at {peer!r}"

@@ -1,86 +1,114 @@
-"""What a worker tells others of itself. docs/protocol.md has the format."""
+"""The manifest: what another worker needs to know to connect to this one."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from crossdock._messages import Fields, pack, unpack
+from msgspec import Meta
+
 from crossdock._native import WIRE_VERSION
-from crossdock.kv._layout import MAX_PLANES, MAX_SLOT_AXES, Layout, Plane
+from crossdock._runtime.messages import Count, Decoder, Header, Message, Name, Positive, encode
+from crossdock.kv._layout import MAX_PLANES, Layout, Plane
 
 FORMAT = "crossdock.kv"
-ID_BYTES = 16
+WORKER_ID_BYTES = 16
 MAX_PARTS = 64
-MAX_TICKET_BYTES = 2048
+# Of a manifest, and of a hand-off's message.
 MAX_BYTES = 1 << 18
 
-_NUMBERS = "total_layers", "kv_heads", "tp_rank", "tp_size", "block_tokens", "plane_stride"
+WorkerId = Annotated[bytes, Meta(min_length=WORKER_ID_BYTES, max_length=WORKER_ID_BYTES)]
+Ticket = Annotated[bytes, Meta(max_length=2048)]
+
+
+class _PartRecord(Message):
+    """A part's name and its `Layout`, on the wire."""
+
+    name: Name
+    model: Name
+    opaque: bool
+    total_layers: Count
+    first_layer: Count
+    layers: Count
+    kv_heads: Count
+    tp_rank: Count
+    tp_size: Count
+    block_tokens: Positive
+    planes: Annotated[tuple[Plane, ...], Meta(max_length=MAX_PLANES)]
+    plane_stride: Count
+
+    @staticmethod
+    def of(name: str, layout: Layout) -> "_PartRecord":
+        return _PartRecord(
+            name=name,
+            model=layout.model,
+            opaque=layout.opaque,
+            total_layers=layout.total_layers,
+            first_layer=layout.layers.start,
+            layers=len(layout.layers),
+            kv_heads=layout.kv_heads,
+            tp_rank=layout.tp_rank,
+            tp_size=layout.tp_size,
+            block_tokens=layout.block_tokens,
+            planes=layout.planes,
+            plane_stride=layout.plane_stride,
+        )
+
+    def layout(self) -> Layout:
+        return Layout(
+            model=self.model,
+            opaque=self.opaque,
+            total_layers=self.total_layers,
+            layers=range(self.first_layer, self.first_layer + self.layers),
+            kv_heads=self.kv_heads,
+            tp_rank=self.tp_rank,
+            tp_size=self.tp_size,
+            block_tokens=self.block_tokens,
+            planes=self.planes,
+            plane_stride=self.plane_stride,
+        )
+
+
+class _ManifestHeader(Header):
+    """Decoded first, so that a manifest of another release is refused for its version and not for a field."""
+
+    format: Name
+    version: Count
+
+
+class _ManifestRecord(_ManifestHeader, forbid_unknown_fields=True):
+    worker: WorkerId
+    ticket: Ticket
+    parts: Annotated[list[_PartRecord], Meta(max_length=MAX_PARTS)]
+
+
+_decode_header = Decoder(_ManifestHeader, "the manifest", MAX_BYTES).decode
+_decode_record = Decoder(_ManifestRecord, "the manifest", MAX_BYTES).decode
 
 
 @dataclass(frozen=True)
 class Manifest:
-    worker: bytes  # random, so it names one life of one worker
-    ticket: bytes  # of one word, which shows that the worker is open
-    layouts: dict[str, Layout]
+    worker_id: bytes  # The id is random, so a restarted worker has a new one.
+    ticket: bytes  # The ticket of the worker's heartbeat word.
+    layouts: dict[str, Layout]  # By the name of the part.
 
     def encode(self) -> bytes:
-        parts = [
-            {
-                "name": name,
-                "model": layout.model,
-                "opaque": layout.opaque,
-                "first_layer": layout.layers.start,
-                "layers": len(layout.layers),
-                "planes": [plane._asdict() for plane in layout.planes],
-            }
-            | {field: getattr(layout, field) for field in _NUMBERS}
-            for name, layout in self.layouts.items()
-        ]
-        return pack(
-            {
-                "format": FORMAT,
-                "version": WIRE_VERSION,
-                "worker": self.worker,
-                "ticket": self.ticket,
-                "parts": parts,
-            }
-        )
+        parts = [_PartRecord.of(name, layout) for name, layout in self.layouts.items()]
+        return encode(_ManifestRecord(FORMAT, WIRE_VERSION, self.worker_id, self.ticket, parts))
 
     @staticmethod
     def decode(data: bytes | bytearray | memoryview) -> "Manifest":
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"a manifest must be bytes, not {type(data).__name__}")
-        fields = unpack(bytes(data), "the manifest", MAX_BYTES)
-        if fields.text("format") != FORMAT:
+        data = bytes(data)
+        header = _decode_header(data)
+        if header.format != FORMAT:
             raise ValueError("these bytes are not the manifest of a crossdock.kv.Worker")
-        if (version := fields.integer("version")) != WIRE_VERSION:
+        if header.version != WIRE_VERSION:
             raise ValueError(
-                f"the manifest is of wire version {version}, and this crossdock of version {WIRE_VERSION}; "
-                "install the same release on both sides"
+                f"the manifest is of wire version {header.version}, and this crossdock of version "
+                f"{WIRE_VERSION}; install the same release on both sides"
             )
-        fields.only("format", "version", "worker", "ticket", "parts")
-        worker, parts = fields.binary("worker", ID_BYTES), fields.records("parts", MAX_PARTS)
-        layouts = {part.text("name"): _read_layout(part) for part in parts}
-        if len(worker) < ID_BYTES or len(layouts) < len(parts):
-            raise ValueError("the manifest is damaged: its id is short, or it names a part twice")
-        return Manifest(worker, fields.binary("ticket", MAX_TICKET_BYTES), layouts)
-
-
-def _read_plane(plane: Fields) -> Plane:
-    plane.only(*Plane._fields)
-    return Plane(
-        dtype=plane.text("dtype"),
-        slot_shape=tuple(plane.integers("slot_shape", MAX_SLOT_AXES)),
-        **{field: plane.integer(field) for field in Plane._fields if field not in ("dtype", "slot_shape")},
-    )
-
-
-def _read_layout(part: Fields) -> Layout:
-    part.only("name", "model", "opaque", "first_layer", "layers", "planes", *_NUMBERS)
-    first = part.integer("first_layer")
-    planes = tuple(map(_read_plane, part.records("planes", MAX_PLANES)))
-    return Layout(
-        model=part.text("model"),
-        opaque=part.flag("opaque"),
-        layers=range(first, first + part.integer("layers")),
-        planes=planes,
-        **{field: part.integer(field, low=int(field == "block_tokens")) for field in _NUMBERS},
-    )
+        record = _decode_record(data)
+        layouts = {part.name: part.layout() for part in record.parts}
+        if len(layouts) < len(record.parts):
+            raise ValueError("the manifest is malformed: it names a part twice")
+        return Manifest(record.worker, record.ticket, layouts)

@@ -1,8 +1,11 @@
 """Re-sharding, as a pure function of two layouts.
 
-Both sides list the same values in the same order, each by its own addresses, so the engine can copy one list
-onto the other. For each layer and plane the order is: units of tokens that split no block on either side,
-and within a unit, the target's own order. That order is part of the wire format.
+Both sides list the same values in the same order, each by its own addresses. The engine then copies one list
+onto the other. Both sides must therefore compute the same order, which makes it part of the wire format.
+
+A *unit* is a run of tokens that crosses no block's edge on either side. The order is by layer, then plane,
+then unit. Within a unit, values are in the order of the target's memory. If both sides keep a layer's planes
+in one tensor, the planes count as one more axis within a unit.
 """
 
 import math
@@ -14,21 +17,21 @@ from numpy.typing import NDArray
 
 from crossdock.kv._layout import Layout, Plane
 
-Table = NDArray[np.int64]
+BlockTable = NDArray[np.int64]
 
 
-class Cut(NamedTuple):
-    """Bytes of one plane, the same in each layer: the arguments of `Span.blocks`, with a stride of 1."""
+class Pattern(NamedTuple):
+    """Some bytes of one plane, which are the same in every layer, as arguments for `Span.blocks`."""
 
     plane: int
-    offsets: Table
+    offsets: NDArray[np.int64]  # Where each unit starts, in bytes.
     size: int
-    axes: list[tuple[int, int]]
+    axes: list[tuple[int, int]]  # The count and the stride of each axis within a unit, slowest first.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What one rank sends to another."""
+    """The layers and heads that one rank sends to another, for any request."""
 
     source: Layout
     target: Layout
@@ -39,36 +42,36 @@ class Plan:
         head_bytes = sum(plane.head_size * plane.itemsize for plane in self.source.planes)
         return len(tokens) * len(self.heads) * head_bytes
 
-    def cuts(self, own: Layout, table: Table, tokens: range) -> list[Cut]:
-        """`own` is the source or the target, and `table` the request's blocks there."""
-        fused = bool(self.source.plane_stride and self.target.plane_stride)
-        planes = len(own.planes)
+    def patterns(self, own: Layout, table: BlockTable, tokens: range) -> list[Pattern]:
+        """Where the values lie on one side. `own` is `source` or `target`, and `table` is that side's."""
+        planes_together = bool(self.source.plane_stride and self.target.plane_stride)
+        num_planes = len(own.planes)
         skipped_heads = self.heads.start - own.heads.start
-        cuts = []
-        for index in range(1 if fused else planes):
+        units = _units(tokens, math.gcd(self.source.block_tokens, self.target.block_tokens))
+        patterns = []
+        for index in range(1 if planes_together else num_planes):
             plane = own.planes[index]
-            strides, order = _strides(own, plane), _strides(self.target, self.target.planes[index])
-            slowest_first = sorted(range(len(order)), key=lambda axis: -order[axis])
-            for starts, length in _units(
-                tokens, math.gcd(self.source.block_tokens, self.target.block_tokens)
-            ):
+            strides, target_strides = _strides(own, plane), _strides(self.target, self.target.planes[index])
+            slowest_first = sorted(range(len(strides)), key=lambda axis: -target_strides[axis])
+            for starts, length in units:
                 blocks, within = np.divmod(starts, own.block_tokens)
                 offsets = table[blocks] * plane.block_stride + within * plane.token_stride
-                counts = planes if fused else 1, length, len(self.heads), plane.head_size
+                counts = num_planes if planes_together else 1, length, len(self.heads), plane.head_size
                 axes = [(counts[axis], strides[axis]) for axis in slowest_first]
-                cuts.append(Cut(index, offsets + skipped_heads * plane.head_stride, plane.itemsize, axes))
-        return cuts
+                offsets += skipped_heads * plane.head_stride
+                patterns.append(Pattern(index, offsets, plane.itemsize, axes))
+        return patterns
 
 
-def plan(source: Layout, target: Layout) -> Plan | None:
-    """None if the target takes nothing from this source. The layouts must match."""
-    layers, heads = overlap(source.layers, target.layers), overlap(source.heads, target.heads)
-    # Of several ranks that hold a head, one sends it, and they share the targets out.
+def make_plan(source: Layout, target: Layout) -> Plan | None:
+    """Returns None if the target takes nothing from this source. The layouts must pass `require_match`."""
+    layers, heads = intersect(source.layers, target.layers), intersect(source.heads, target.heads)
+    # Where several ranks hold a head, only one sends it to each target. They divide the targets evenly.
     chosen = source.replicas[(target.tp_rank - target.replicas.start) % len(source.replicas)]
     return Plan(source, target, layers, heads) if layers and heads and chosen == source.tp_rank else None
 
 
-def overlap(first: range, second: range) -> range:
+def intersect(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
@@ -76,15 +79,15 @@ def _strides(layout: Layout, plane: Plane) -> tuple[int, int, int, int]:
     return layout.plane_stride, plane.token_stride, plane.head_stride, plane.dim_stride
 
 
-def _units(tokens: range, unit: int) -> list[tuple[Table, int]]:
-    """Where units start, and how long they are: a cut one, whole ones, and a cut one."""
+def _units(tokens: range, unit: int) -> list[tuple[NDArray[np.int64], int]]:
+    """The starts and the length of a leading partial unit, of the whole units, and of a trailing one."""
     first = min(-(-tokens.start // unit) * unit, tokens.stop)
     last = max(tokens.stop // unit * unit, first)
-    pieces = (
+    kinds = (
         (tokens.start, first, first - tokens.start),
         (first, last, unit),
         (last, tokens.stop, tokens.stop - last),
     )
     return [
-        (np.arange(start, stop, step, dtype=np.int64), step) for start, stop, step in pieces if stop > start
+        (np.arange(start, stop, step, dtype=np.int64), step) for start, stop, step in kinds if stop > start
     ]

@@ -1,30 +1,22 @@
-"""The messages of a hand-off, which travel as notifications. docs/protocol.md describes the exchange."""
+"""The messages of a hand-off. docs/internals/hand-offs.md shows the order in which they are sent."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 import crossdock
-from crossdock._messages import Fields, pack, unpack
+from crossdock._runtime.messages import Count, Decoder, Header, Message, Name, Positive, Seconds
 from crossdock._runtime.text import escaped
 from crossdock.kv._errors import Aborted, Corrupted, Expired, Mismatch
-from crossdock.kv._manifest import ID_BYTES, MAX_BYTES, MAX_PARTS
+from crossdock.kv._layout import MAX_LAYERS
+from crossdock.kv._manifest import MAX_BYTES, MAX_PARTS, Ticket, WorkerId
 
-# The endpoint gives such notifications only to those who ask for them by prefix.
+# An endpoint gives notifications with this prefix only to a caller who asks for the prefix.
 PREFIX = b"\0crossdock.kv"
 MAX_REASON_BYTES = 1024
 
-_HEADER = "kind", "worker", "request", "sending", "serial"
-_FURTHER_FIELDS = {
-    "offer": ("pull", "parts"),
-    "accept": ("parts",),
-    "grant": ("part", "first_layer", "layers", "ticket"),
-    "checksum": ("part", "value"),
-    "renew": ("seconds",),
-    "abort": ("fault", "reason"),
-}
-
-# Subclasses come first.
-_FAULTS: dict[str, type[crossdock.Error]] = {
+# The errors that keep their type at the peer. A subclass must come before its base.
+_ERROR_BY_FAULT: dict[str, type[crossdock.Error]] = {
     "expired": Expired,
     "mismatch": Mismatch,
     "corrupted": Corrupted,
@@ -33,66 +25,113 @@ _FAULTS: dict[str, type[crossdock.Error]] = {
 }
 
 
-class Key(NamedTuple):
-    """One request's dealings with one other worker."""
+class SessionKey(NamedTuple):
+    """Names one hand-off's session with one remote worker."""
 
-    worker: bytes
+    worker_id: bytes  # the remote worker's
     request: str
-    sending: bool  # whether this side sends
+    sending: bool  # whether this side is the sender
 
 
-@dataclass(frozen=True)
-class Message:
-    kind: str
-    key: Key
-    serial: int  # the sender's number for this hand-off, which tells it from an earlier one of the same name
-    fields: Fields
-
-    @staticmethod
-    def encode(worker: bytes, request: str, sending: bool, serial: int, kind: str, **fields: Any) -> bytes:
-        """`worker` and `sending` are its author's."""
-        header = {"kind": kind, "worker": worker, "request": request, "sending": sending, "serial": serial}
-        return pack(header | fields)
-
-    @staticmethod
-    def decode(body: bytes) -> "Message":
-        fields = unpack(body, "a hand-off's message", MAX_BYTES)
-        key = Key(fields.binary("worker", ID_BYTES), fields.text("request"), not fields.flag("sending"))
-        return Message(fields.text("kind"), key, fields.integer("serial"), fields)
-
-    def refuse_unknown_fields(self) -> None:
-        self.fields.only(*_HEADER, *_FURTHER_FIELDS.get(self.kind, ()))
+class _Body(Message, tag_field="kind", tag=str.lower):
+    """The base of the messages. Each is tagged with its class's name, in lower case."""
 
 
-@dataclass(frozen=True)
-class Offer:
-    serial: int
+class OfferedPart(Message):
+    name: Name
+    start: Count
+    stop: Count
+    checksum: bool
+
+
+class Offer(_Body):
+    """From the sender: the parts and tokens that it has, and the mode."""
+
     pull: bool
-    tokens: dict[str, range]
-    checksums: frozenset[str]
+    parts: Annotated[list[OfferedPart], Meta(max_length=MAX_PARTS)]
+
+
+class AcceptedPart(Message):
+    name: Name
+    start: Count
+    # For a push, one ticket for each of `ShardTransfer.layer_groups`. For a pull, none.
+    tickets: Annotated[list[Ticket], Meta(max_length=MAX_LAYERS)]
+
+
+class Accept(_Body):
+    """From the receiver: the first token that it needs of each part, and where a push may write."""
+
+    parts: Annotated[list[AcceptedPart], Meta(max_length=MAX_PARTS)]
+
+
+class Written(_Body):
+    """From the sender of a push: all of its writes have succeeded."""
+
+
+class Grant(_Body):
+    """From the sender of a pull: some layers are ready, and the ticket reads them."""
+
+    part: Name
+    first_layer: Count
+    layers: Positive
+    ticket: Ticket
+
+
+class Checksum(_Body):
+    """From the sender: the checksum of what it has sent of one part."""
+
+    part: Name
+    value: Annotated[bytes, Meta(max_length=64)]
+
+
+class Commit(_Body):
+    """From the receiver: it has every part from every sender, and has revoked its tickets."""
+
+
+class Renew(_Body):
+    """From either side: the lease must last at least this long from now."""
+
+    seconds: Seconds
+
+
+class Abort(_Body):
+    """From either side: the hand-off has failed there."""
+
+    fault: Name
+    reason: Annotated[str, Meta(max_length=MAX_REASON_BYTES)]
 
     @staticmethod
-    def of(message: Message) -> "Offer":
-        message.refuse_unknown_fields()
-        parts = {
-            part.text("name"): part.only("name", "start", "stop", "checksum")
-            for part in message.fields.records("parts", MAX_PARTS)
-        }
-        return Offer(
-            message.serial,
-            message.fields.flag("pull"),
-            {name: range(part.integer("start"), part.integer("stop")) for name, part in parts.items()},
-            frozenset(name for name, part in parts.items() if part.flag("checksum")),
-        )
+    def of(error: Exception) -> "Abort":
+        fault = next((name for name, kind in _ERROR_BY_FAULT.items() if isinstance(error, kind)), "aborted")
+        return Abort(fault, str(error).encode(errors="replace")[:MAX_REASON_BYTES].decode(errors="ignore"))
+
+    def error(self, peer_name: str) -> crossdock.Error:
+        return _ERROR_BY_FAULT.get(self.fault, Aborted)(f"at {peer_name!r}: {escaped(self.reason)}")
 
 
-def describe_failure(error: Exception) -> dict[str, Any]:
-    fault = next((name for name, kind in _FAULTS.items() if isinstance(error, kind)), "aborted")
-    reason = str(error).encode(errors="replace")[:MAX_REASON_BYTES].decode(errors="ignore")
-    return {"fault": fault, "reason": reason}
+Body = Offer | Accept | Written | Grant | Checksum | Commit | Renew | Abort
 
 
-def read_failure(message: Message, peer: str) -> crossdock.Error:
-    message.refuse_unknown_fields()
-    reason = message.fields.text("reason", MAX_REASON_BYTES)
-    return _FAULTS.get(message.fields.text("fault"), Aborted)(f"at {peer!r}: {escaped(reason)}")
+class PacketHeader(Header):
+    """Says which hand-off a message belongs to, from its author's point of view."""
+
+    worker: WorkerId
+    request: Name
+    sending: bool
+    # The sender's number for the hand-off. It tells the hand-off from an earlier one of the same name.
+    serial: Count
+
+    @property
+    def key(self) -> SessionKey:
+        """The session's key at the worker that has received the message."""
+        return SessionKey(self.worker, self.request, not self.sending)
+
+
+class Packet(PacketHeader, forbid_unknown_fields=True):
+    """What a notification holds, after `PREFIX` and the id of the worker that it is for."""
+
+    body: Body
+
+
+decode_packet = Decoder(Packet, "a hand-off's message", MAX_BYTES).decode
+decode_header = Decoder(PacketHeader, "a hand-off's message", MAX_BYTES).decode

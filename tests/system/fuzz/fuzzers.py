@@ -12,15 +12,30 @@ from types import FunctionType, SimpleNamespace
 import atheris
 import crossdock
 import msgpack
+import msgspec
 from crossdock._messages import MAX_INTEGER, pack, unpack
 from crossdock._native import WIRE_VERSION
+from crossdock._runtime.messages import encode
 from crossdock.directory import _messages
 from crossdock.directory._listing import Listing
 from crossdock.directory._service import Service
 from crossdock.kv import Expired
 from crossdock.kv._layout import Layout, Plane, require_match
 from crossdock.kv._manifest import Manifest
-from crossdock.kv._protocol import Message, Offer, describe_failure, read_failure
+from crossdock.kv._protocol import (
+    Abort,
+    Accept,
+    AcceptedPart,
+    Checksum,
+    Commit,
+    Grant,
+    Offer,
+    OfferedPart,
+    Packet,
+    Renew,
+    decode_header,
+    decode_packet,
+)
 
 EDGES = [0, 1, -1, 4096, 4097, MAX_INTEGER, 2**64 - 1, 0.5, float("nan"), float("inf"), True, None]
 EDGES += ["", "\0", "é" * 128, b"", bytes(17), [], [[]], [{}], {}]
@@ -82,7 +97,9 @@ def fuzz_fields(data):
 def manifest_seeds():
     plane = Plane("bfloat16", 2, 64, 8192, 512, 128, 2)
     cache = Layout("llama", False, 32, range(8, 16), 8, 1, 2, 16, (plane, plane), 4096)
-    state = Layout("llama", True, 4, range(4), 1, 3, 4, 1, (plane._replace(slot_shape=(4, 16)),), 0)
+    state = Layout(
+        "llama", True, 4, range(4), 1, 3, 4, 1, (msgspec.structs.replace(plane, slot_shape=(4, 16)),), 0
+    )
     return [
         Manifest(bytes(16), b"ticket", layouts).encode()
         for layouts in ({"kv": cache}, {"kv": cache, "state": state})
@@ -104,27 +121,36 @@ def fuzz_manifest(data):
 
 
 def handoff_seeds():
-    header = {"worker": bytes(16), "request": "request-7", "sending": True, "serial": 3}
-    parts = [{"name": "kv", "start": 0, "stop": 100, "checksum": True}]
-    return [
-        pack(header | {"kind": "offer", "pull": False, "parts": parts}),
-        pack(header | {"kind": "abort"} | describe_failure(Expired("the lease ran out"))),
+    bodies = [
+        Offer(False, [OfferedPart("kv", 0, 100, True)]),
+        Accept([AcceptedPart("kv", 0, [b"ticket"])]),
+        Grant("kv", 0, 4, b"ticket"),
+        Checksum("kv", bytes(8)),
+        Commit(),
+        Renew(5.0),
+        Abort.of(Expired("the lease ran out")),
     ]
+    return [encode(Packet(bytes(16), "request-7", True, 3, body)) for body in bodies]
 
 
 def fuzz_handoff(data):
     try:
-        message = Message.decode(data)
+        header, packet = decode_header(data), decode_packet(data)
     except ValueError:
         return
-    with contextlib.suppress(ValueError):
-        offer = Offer.of(message)
-        assert offer.checksums <= offer.tokens.keys()
-        assert all(len(tokens) <= MAX_INTEGER for tokens in offer.tokens.values())
-    with contextlib.suppress(ValueError):
-        error = read_failure(message, "peer")
-        assert isinstance(error, crossdock.Error)
-        assert str(error).isprintable()
+    assert (header.key, header.serial) == (packet.key, packet.serial)
+    assert decode_packet(encode(packet)) == packet
+    match body := packet.body:
+        case Offer():
+            assert all(len(range(part.start, part.stop)) <= MAX_INTEGER for part in body.parts)
+        case Grant():
+            assert 0 < len(range(body.first_layer, body.first_layer + body.layers)) <= MAX_INTEGER
+        case Renew():
+            assert 0 <= body.seconds < float("inf")
+        case Abort():
+            error = body.error("peer")
+            assert isinstance(error, crossdock.Error)
+            assert str(error).isprintable()
 
 
 def request(op, **fields):
