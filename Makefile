@@ -149,7 +149,7 @@ $(VENV)/.build: requirements/build.txt | $(BIN)/pip
 # The imports cache bytecode for programs that are run without make, and may not write any.
 $(VENV)/.demo: requirements/demo.txt $(VENV)/.build
 	$(INSTALL) --requirement $<
-	$(BIN)/python -W ignore -c 'import msgpack, numpy, rich.table, torch, typer, zmq; from transformers import LlamaForCausalLM'
+	$(BIN)/python -W ignore -c 'import msgspec, numpy, rich.table, torch, typer, zmq; from transformers import LlamaForCausalLM'
 	touch $@
 
 $(VENV)/.dev: requirements/dev.txt requirements/nixl.txt $(VENV)/.demo

@@ -5,7 +5,7 @@ FUZZ_SEED ?= 1
 FUZZ_LENGTH = $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-runs=$(1))
 ENGINE_FUZZERS := ticket pattern grant frames settings
 OWNER_FUZZERS := lane calls
-PYTHON_FUZZERS := fields manifest handoff directory listing
+PYTHON_FUZZERS := message manifest handoff directory listing
 
 .PHONY: build-sanitized test-sanitizers test-address test-thread fuzz
 

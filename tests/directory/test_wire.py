@@ -4,7 +4,6 @@ import hmac
 from concurrent.futures import ThreadPoolExecutor
 
 import crossdock
-import msgpack
 import pytest
 import zmq
 from crossdock._native import WIRE_VERSION
@@ -12,6 +11,7 @@ from crossdock.directory import Entry, Server, new_key
 from crossdock.directory._curve import CurveKeys
 from crossdock.directory._key_file import make_default_key_file
 from harness.waiting import MAX_WAIT
+from msgspec import msgpack
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
@@ -43,8 +43,8 @@ def raw(stack):
 
 
 def ask(socket, request):
-    socket.send(request if isinstance(request, bytes) else msgpack.packb(request))
-    return msgpack.unpackb(socket.recv())
+    socket.send(request if isinstance(request, bytes) else msgpack.encode(request))
+    return msgpack.decode(socket.recv())
 
 
 def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, raw):
@@ -52,7 +52,7 @@ def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, r
     socket = raw()
     socket.connect(f"tcp://{address}")
     socket.send_multipart([b"two", b"frames"])
-    requests = [b"", b"\xc1", b"\x90", b"\x91" * 5000, b"\xdd\xff\xff\xff\xff", msgpack.packb(REGISTER)[:-1]]
+    requests = [b"", b"\xc1", b"\x90", b"\x91" * 5000, b"\xdd\xff\xff\xff\xff", msgpack.encode(REGISTER)[:-1]]
     requests += [REGISTER | {field: wrong} for field in REGISTER for wrong in (None, True, -1, [[]])]
     requests += [
         REGISTER | wrong
@@ -63,7 +63,7 @@ def test_malformed_requests_are_refused_and_the_server_goes_on(serve, connect, r
             {"client_id": bytes(17)},
             {"manifest": bytes(65537)},
             {"op": "format"},
-            {"extra": msgpack.Timestamp(0)},
+            {"extra": msgpack.Ext(-1, bytes(4))},
         )
     ]
     requests += [
@@ -122,8 +122,8 @@ def test_a_client_that_never_reads_holds_up_nobody(serve, connect, raw):
     socket.rcvhwm = 1
     socket.connect(f"tcp://{address}")
     for _ in range(800):
-        socket.send(msgpack.packb(LIST))
-    socket.send(msgpack.packb(REGISTER | {"name": "b"}))
+        socket.send(msgpack.encode(LIST))
+    socket.send(msgpack.encode(REGISTER | {"name": "b"}))
     assert names(client.find(count=2)) == ["a", "b"]
 
 
@@ -140,8 +140,8 @@ def test_a_client_refuses_a_reply_of_another_format(connect, raw, version, error
     with ThreadPoolExecutor() as threads:
         found = threads.submit(client.find)
         routing_id, request = router.recv_multipart()
-        reply = {"version": version, "id": msgpack.unpackb(request)["id"], "status": "ok", "new": 1}
-        router.send_multipart([routing_id, msgpack.packb(reply)])
+        reply = {"version": version, "id": msgpack.decode(request)["id"], "status": "ok", "new": 1}
+        router.send_multipart([routing_id, msgpack.encode(reply)])
         with pytest.raises(error, match=words):
             found.result(MAX_WAIT)
 

@@ -38,8 +38,7 @@ class Entry:
 
 def check_name_or_role(what: str, value: str) -> str:
     """Refuses an empty name or role, because in a `ListRequest` the empty string matches any."""
-    # msgspec encodes no subclass of str, such as numpy's.
-    return check_name(f"the {what}", value, least=1).encode().decode()
+    return check_name(f"the {what}", value, least=1)
 
 
 def checked_entry(name: str, role: str, manifest: bytes) -> Entry:

@@ -1,6 +1,7 @@
 """Fuzzes the package's parsers: fuzzers.py TARGET CORPUS [libFuzzer's flags].
 
-A corpus that is a folder is given seeds. Any exception but the one that a parser promises is a failure.
+If CORPUS is a folder, the target's seeds are written to it first. A parser may raise only the exception that
+it promises. Any other exception is a failure.
 """
 
 import contextlib
@@ -8,14 +9,12 @@ import gc
 import sys
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
+from typing import Annotated, Any
 
 import atheris
 import crossdock
-import msgpack
-import msgspec
-from crossdock._messages import MAX_INTEGER, pack, unpack
 from crossdock._native import WIRE_VERSION
-from crossdock._runtime.messages import encode
+from crossdock._runtime.messages import MAX_INTEGER, Count, Decoder, Message, Name, Positive, Seconds, encode
 from crossdock.directory import _messages
 from crossdock.directory._listing import Listing
 from crossdock.directory._service import Service
@@ -36,70 +35,91 @@ from crossdock.kv._protocol import (
     decode_header,
     decode_packet,
 )
+from msgspec import Meta, msgpack
 
-EDGES = [0, 1, -1, 4096, 4097, MAX_INTEGER, 2**64 - 1, 0.5, float("nan"), float("inf"), True, None]
-EDGES += ["", "\0", "é" * 128, b"", bytes(17), [], [[]], [{}], {}]
+EDGE_CASES = [0, 1, -1, 4096, 4097, MAX_INTEGER, 2**64 - 1, 0.5, float("nan"), float("inf"), True, None]
+EDGE_CASES += ["", "\0", "é" * 128, b"", bytes(17), [], [[]], [{}], {}]
+UNTYPED = Decoder(Any, "the input", 1 << 20)
 
 
 def mutate(data, max_size, seed):
-    """Half the time, replaces one value of a map: most changes to bytes only break the msgpack."""
+    """Half the time, replaces one value with an edge case. Most changes to bytes only break the msgpack."""
     seed, by_value = divmod(seed, 2)
-    with contextlib.suppress(ValueError, TypeError):
-        if by_value and (found := list(places(whole := msgpack.unpackb(data)))):
+    with contextlib.suppress(ValueError, TypeError, OverflowError, RecursionError):
+        if by_value and (found := list(slots(tree := UNTYPED.decode(data)))):
             seed, index = divmod(seed, len(found))
             container, key = found[index]
-            container[key] = EDGES[seed % len(EDGES)]
-            return msgpack.packb(whole)[:max_size]
+            container[key] = EDGE_CASES[seed % len(EDGE_CASES)]
+            return msgpack.encode(tree)[:max_size]
     return atheris.Mutate(data, max_size)
 
 
 def with_variants(seeds):
-    """Each seed, and each way to put an edge case in place of one of its values."""
+    """Yields each seed, and each way to replace one of its values with an edge case."""
     for seed in seeds:
         yield seed
-        for container, key in list(places(whole := msgpack.unpackb(seed))):
+        for container, key in list(slots(tree := msgpack.decode(seed))):
             original = container[key]
-            for edge in EDGES:
+            for edge in EDGE_CASES:
                 container[key] = edge
-                yield msgpack.packb(whole)
+                yield msgpack.encode(tree)
             container[key] = original
 
 
-def places(value, depth=10):
+def slots(value, depth=10):
+    """Yields the container and the key of each value in a decoded message."""
     if depth and isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
             yield value, key
-            yield from places(value[key], depth - 1)
+            yield from slots(value[key], depth - 1)
 
 
-def fields_seeds():
-    return [pack({"v": value}) for value in (7, 0.5, True, "text", b"bytes", [1, 2], [{"v": [{"v": 1}]}])]
+class Item(Message):
+    count: Count
 
 
-def fuzz_fields(data):
+class Sample(Message):
+    """Has a field of each type that the package's messages use."""
+
+    positive: Positive
+    seconds: Seconds
+    flag: bool
+    name: Name
+    blob: Annotated[bytes, Meta(max_length=16)]
+    counts: Annotated[list[Count], Meta(max_length=4)]
+    items: Annotated[list[Item], Meta(max_length=4)]
+
+
+SAMPLE = Decoder(Sample, "the input", 2048)
+
+
+def message_seeds():
+    return [encode(Sample(7, 0.5, True, "text", b"bytes", [1, 2], [Item(1)]))]
+
+
+def fuzz_message(data):
     try:
-        fields = unpack(data, "the input", 2048)
-    except ValueError:
+        sample = SAMPLE.decode(data)
+    except ValueError as error:
+        assert str(error).isprintable()  # noqa: PT017
         return
-    for holds in (
-        lambda: 1 <= fields.integer("v", 1, 9) <= 9,
-        lambda: 0 <= fields.number("v") < float("inf"),
-        lambda: type(fields.flag("v")) is bool,
-        lambda: len(fields.text("v", 200).encode()) <= 200,
-        lambda: len(fields.binary("v", 16)) <= 16,
-        lambda: all(type(one) is int and 0 <= one <= MAX_INTEGER for one in fields.integers("v", 4)),
-        lambda: len(fields.records("v", 4)) <= 4,
-    ):
-        with contextlib.suppress(ValueError):
-            assert holds()
+    assert 1 <= sample.positive <= MAX_INTEGER
+    assert 0 <= sample.seconds < float("inf")
+    assert type(sample.flag) is bool
+    assert len(sample.name) <= 255
+    assert len(sample.blob) <= 16
+    assert max(len(sample.counts), len(sample.items)) <= 4
+    for count in (*sample.counts, *(item.count for item in sample.items)):
+        assert type(count) is int
+        assert 0 <= count <= MAX_INTEGER
+    assert SAMPLE.decode(encode(sample)) == sample
 
 
 def manifest_seeds():
     plane = Plane("bfloat16", 2, 64, 8192, 512, 128, 2)
     cache = Layout("llama", False, 32, range(8, 16), 8, 1, 2, 16, (plane, plane), 4096)
-    state = Layout(
-        "llama", True, 4, range(4), 1, 3, 4, 1, (msgspec.structs.replace(plane, slot_shape=(4, 16)),), 0
-    )
+    slot = Plane("bfloat16", 2, 64, 8192, 512, 128, 2, slot_shape=(4, 16))
+    state = Layout("llama", True, 4, range(4), 1, 3, 4, 1, (slot,), 0)
     return [
         Manifest(bytes(16), b"ticket", layouts).encode()
         for layouts in ({"kv": cache}, {"kv": cache, "state": state})
@@ -154,7 +174,7 @@ def fuzz_handoff(data):
 
 
 def request(op, **fields):
-    return msgpack.packb({"version": WIRE_VERSION, "id": 1, "op": op} | fields)
+    return msgpack.encode({"version": WIRE_VERSION, "id": 1, "op": op} | fields)
 
 
 REGISTER = request(
@@ -166,7 +186,7 @@ LIST = request("list", role="", name="", server_id=0, newest_serial=0, count=0)
 def serve(*requests):
     replies = []
     service = Service(10.0, lambda _peer, reply: replies.append(reply))
-    service._server_id = 1  # in place of a random one, so that an input can name it
+    service._server_id = 1  # The id is not random here, so that an input can name it.
     for one in requests:
         service.handle(b"client", one)
         service.tick()
@@ -174,7 +194,7 @@ def serve(*requests):
 
 
 def list_from(reply):
-    """What a client makes of a reply; None if it asks for a further page."""
+    """Returns the entries that a client reads from a reply, or None if the client asks for another page."""
     decoded = _messages.REPLIES[_messages.ListReply].decode(reply)
     if isinstance(decoded, _messages.Refused):
         raise ValueError(decoded.reason)
@@ -206,7 +226,7 @@ def fuzz_directory(data):
     replies = serve(REGISTER, data, data, LIST)
     for reply in replies:
         _messages.REPLY_ENVELOPE.decode(reply)
-        if msgpack.unpackb(reply)["status"] != "ok":
+        if msgpack.decode(reply)["status"] != "ok":
             _messages.REPLIES[_messages.Reply].decode(reply)
     assert list_from(replies[-1]) is not None
 
@@ -226,7 +246,7 @@ def fuzz_listing(data):
 
 
 TARGETS = {
-    "fields": (fields_seeds, fuzz_fields),
+    "message": (message_seeds, fuzz_message),
     "manifest": (manifest_seeds, fuzz_manifest),
     "handoff": (handoff_seeds, fuzz_handoff),
     "directory": (directory_seeds, fuzz_directory),
@@ -235,7 +255,7 @@ TARGETS = {
 
 
 def instrument():
-    """atheris's import hook doesn't see the modules of an editable install."""
+    """Instruments each function by hand, because atheris's import hook misses an editable install."""
     for function in [one for one in gc.get_objects() if type(one) is FunctionType]:
         if str(function.__module__).startswith("crossdock."):
             atheris.instrument_func(function)
