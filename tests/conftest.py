@@ -1,4 +1,4 @@
-"""Fixtures, the rules for skipping, and how tests are shared among workers."""
+"""The fixtures that all folders share, the rules for skipping, and the grouping of tests for xdist."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from harness.routes import Network
 from harness.softroce import IN_VM
 
 NO_GPU = "needs a CUDA device"
-# Each of these folders keeps processes that have loaded torch, so one worker runs all of it.
+# The tests of each of these folders reuse processes that have loaded torch, so one worker runs the folder.
 WHOLE_FOLDERS = "ep", "distributed"
 # Long groups start first, so that the run doesn't end with one worker busy.
 LONG_GROUPS = (
@@ -27,13 +27,13 @@ LONG_GROUPS = (
     "conformance/test_liveness",
 )
 
-# Ray lowers its workers' priority, and beside other tests they would then starve.
+# By default Ray lowers its workers' priority, and the other tests would then starve those workers.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 @functools.cache
 def why_no_gpu():
-    """Asks the driver, not crossdock: a broken CUDA backend must fail its tests, not skip them."""
+    """Asks the driver directly, because a broken CUDA backend must fail its tests and not skip them."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -57,7 +57,7 @@ def group_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """For `--dist loadgroup`. A group is a file, or one of the whole folders."""
+    """Groups the tests for `--dist loadgroup`. A group is one file, or one of WHOLE_FOLDERS."""
     if config.getoption("loadgroup", False):
         items.sort(key=lambda item: [not group_of(item).startswith(name) for name in LONG_GROUPS])
         for item in items:
@@ -92,15 +92,17 @@ def pytest_make_collect_report():
 
 @pytest.fixture(scope="session")
 def pool():
+    """The idle helper processes, which tests reuse."""
     with contextlib.closing(Pool()) as processes:
         yield processes
 
 
 @pytest.fixture(scope="session")
 def hosts():
+    """Two network namespaces that can reach each other, and nothing else."""
     with contextlib.ExitStack() as stack:
         try:
-            yield network.joined_hosts(stack)
+            yield network.connected_hosts(stack)
         except network.Unavailable as reason:
             pytest.skip(f"cannot make network namespaces: {reason}")
 
@@ -114,6 +116,7 @@ def require_ipv6():
 
 @pytest.fixture
 def cluster(request, pool, route):
+    """Makes endpoints in helper processes. A decorator from `harness.routes` supplies `route`."""
     if route.network is Network.IPV6:
         require_ipv6()
     pair = None

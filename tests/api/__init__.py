@@ -1,1 +1,1 @@
-"""The API in one process, the command line and the examples."""
+"""The top-level package, `crossdock`. Most of these tests need only one process."""

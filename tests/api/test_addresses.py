@@ -1,4 +1,4 @@
-"""Which address an endpoint takes, and that it opens no port on any other."""
+"""Which address an endpoint listens on. It must open no port on any other address."""
 
 import contextlib
 import ipaddress
@@ -16,13 +16,13 @@ ETH0_V4, ETH0_V6 = "address add 192.0.2.1/24 dev eth0", "address add 2001:db8::1
 ETH1_V4 = "address add 198.51.100.1/24 dev eth1"
 CNI0 = "address add 10.244.0.1/24 dev cni0"
 ROUTE_V6 = "-6 route add default via 2001:db8::fe dev eth0"
-# UCX lists devices from sysfs, which shows those of the namespace that mounted it.
+# UCX lists devices from sysfs, and sysfs shows the devices of the network namespace that mounted it.
 WITH_OWN_SYSFS = "unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"
 
 
 @pytest.fixture(scope="module")
 def machine():
-    """A namespace whose interfaces lead only to each other, and a process in it."""
+    """Yields a namespace whose interfaces lead only to each other, and a helper process in it."""
     with contextlib.ExitStack() as stack:
         try:
             host = stack.enter_context(contextlib.closing(network.Host(None)))
@@ -39,6 +39,7 @@ def machine():
 
 @pytest.fixture
 def configured(machine):
+    """Yields a function that runs `ip` commands in the namespace, and returns the helper."""
     host, process = machine
 
     def configure(*commands):
@@ -84,7 +85,7 @@ def listening_hosts():
     for table in "tcp", "tcp6":
         for line in Path("/proc/net", table).read_text().splitlines()[1:]:
             _, local, _, state, *_ = line.split()
-            if state == "0A":
+            if state == "0A":  # TCP_LISTEN
                 words = bytes.fromhex(local.partition(":")[0])
                 packed = b"".join(struct.pack("I", *word) for word in struct.iter_unpack(">I", words))
                 hosts.add(str(ipaddress.ip_address(packed)))
@@ -118,7 +119,7 @@ def test_ucx_is_refused_where_it_would_take_another_address_of_the_interface(con
     assert hosts == [listen]
 
 
-def test_an_address_that_cannot_be_had_names_the_setting():
+def test_the_error_for_an_address_in_use_names_the_setting():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(crossdock.Error) as raised:
         crossdock.Endpoint(listen=f"127.0.0.1:{taken.getsockname()[1]}")
     assert "CROSSDOCK_LISTEN" in str(raised.value)

@@ -1,4 +1,4 @@
-"""Bad input is refused at the call, with its cause, and changes nothing."""
+"""Bad input raises at the call, with a message that names the cause, and changes nothing."""
 
 import pickle
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ def read_only(nbytes):
     return np.frombuffer(bytes(nbytes), np.uint8)
 
 
+# Each case has an expression over the `objects` fixture, its error, and a pattern for the message.
 CASES = [
     ("local[:101]", ValueError, r"\[0:101\] reaches past the end .*100 bytes"),
     ("remote[90:110]", ValueError, "past the end of the span of here"),
@@ -127,7 +128,7 @@ CASES = [
 
 
 @pytest.fixture
-def scene(endpoint):
+def objects(endpoint):
     ours, theirs = np.full(100, 1, np.uint8), np.full(100, 2, np.uint8)
     ticket = endpoint.export(theirs)
     with crossdock.Endpoint("other", listen="127.0.0.1") as other:
@@ -144,29 +145,29 @@ def scene(endpoint):
 
 
 @pytest.mark.parametrize(("call", "error", "words"), CASES, ids=[case[0] for case in CASES])
-def test_bad_input_is_named_and_changes_nothing(scene, call, error, words):
+def test_bad_input_is_named_and_changes_nothing(objects, call, error, words):
     with pytest.raises(error, match=words):
-        eval(call, globals() | {"pickle": pickle, "torch": torch}, vars(scene))
-    assert scene.e.stats()["transfers"]["started"] == 0
-    assert (set(scene.ours), set(scene.theirs)) == ({1}, {2})
-    scene.e.write(scene.local, scene.remote).wait()
-    assert set(scene.theirs) == {1}
+        eval(call, globals() | {"pickle": pickle, "torch": torch}, vars(objects))
+    assert objects.e.stats()["transfers"]["started"] == 0
+    assert (set(objects.ours), set(objects.theirs)) == ({1}, {2})
+    objects.e.write(objects.local, objects.remote).wait()
+    assert set(objects.theirs) == {1}
 
 
-def test_any_damage_to_a_ticket_is_noticed(scene):
-    ticket = scene.ticket
+def test_any_damage_to_a_ticket_is_noticed(objects):
+    ticket = objects.ticket
     flipped = [
         ticket[:at] + bytes([ticket[at] ^ 1 << at % 8]) + ticket[at + 1 :] for at in range(len(ticket))
     ]
     for damaged in [*flipped, *(ticket[:at] for at in range(len(ticket))), ticket + b"\0"]:
         with pytest.raises(ValueError, match="ticket"):
-            scene.e.open(damaged)
+            objects.e.open(damaged)
 
 
-def test_a_closed_endpoint_says_so_and_may_be_closed_again(scene):
-    scene.e.close()
-    assert scene.e.closed
-    assert scene.local.closed
+def test_a_closed_endpoint_says_so_and_may_be_closed_again(objects):
+    objects.e.close()
+    assert objects.e.closed
+    assert objects.local.closed
     for call in (
         "e.allocate(1)",
         "e.export({})",
@@ -175,12 +176,12 @@ def test_a_closed_endpoint_says_so_and_may_be_closed_again(scene):
         "e.notifications()",
     ):
         with pytest.raises(ValueError, match="closed"):
-            eval(call, {}, vars(scene))
-    for thing in (scene.e, scene.local, scene.remote):
-        thing.close()
+            eval(call, {}, vars(objects))
+    for closable in (objects.e, objects.local, objects.remote):
+        closable.close()
 
 
-def test_a_peers_name_stays_text_in_errors():
+def test_control_characters_in_a_peers_name_are_escaped_in_errors():
     with crossdock.Endpoint("%s{0}\x1b[2J\n", listen="127.0.0.1") as endpoint:
         remote = endpoint.open(endpoint.export(b"x", "r"))
         assert remote.peer.name == "%s{0}\x1b[2J\n"
@@ -189,7 +190,7 @@ def test_a_peers_name_stays_text_in_errors():
     assert "%s{0}\\x1b[2J\\x0a" in str(raised.value)
 
 
-def test_a_peers_name_is_one_line_of_text_in_errors(endpoint):
+def test_a_lost_peers_name_cannot_add_a_line_to_the_error(endpoint):
     with crossdock.Endpoint('a"} 1\nforged_total{x="\\ %s {0} \x1b[2J', listen="127.0.0.1") as owner:
         remote = endpoint.open(owner.export(np.zeros(1)))
     with pytest.raises(crossdock.PeerLost, match="forged_total") as raised:

@@ -12,10 +12,8 @@ from harness.in_helper import forbid_cross_memory_calls
 NIC = {"sys/class/infiniband_verbs/uverbs0/dev": "", "dev/infiniband/uverbs0": ""}
 GPU = {"sys/bus/pci/devices/0/vendor": "0x10de", "sys/bus/pci/devices/0/class": "0x030200"}
 DRIVER = {"proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX x86_64 Kernel Module", "dev/nvidiactl": ""}
-SCOPE, PRIVILEGED = (
-    "proc/sys/kernel/yama/ptrace_scope",
-    {"proc/self/status": "Name:\tx\nCapEff:\t0000000000084000"},
-)
+SCOPE = "proc/sys/kernel/yama/ptrace_scope"
+PRIVILEGED = {"proc/self/status": "Name:\tx\nCapEff:\t0000000000084000"}  # CAP_IPC_LOCK and CAP_SYS_PTRACE.
 
 
 @pytest.mark.parametrize(
@@ -41,7 +39,7 @@ SCOPE, PRIVILEGED = (
         ),
     ],
 )
-def test_each_fault_of_a_set_up_comes_with_its_remedy(tmp_path, monkeypatch, files, expected):
+def test_each_problem_is_found_and_comes_with_its_remedy(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
     for name, text in files.items():
         if text is not None:
@@ -52,7 +50,7 @@ def test_each_fault_of_a_set_up_comes_with_its_remedy(tmp_path, monkeypatch, fil
     assert all(words in found[name] for name, words in expected.items())
 
 
-def test_the_command_shows_a_real_fault():
+def test_the_command_reports_a_real_seccomp_filter():
     command = [sys.executable, "-m", "crossdock", "info"]
     problems = json.loads(
         subprocess.check_output([*command, "--json"], preexec_fn=forbid_cross_memory_calls)

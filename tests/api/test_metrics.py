@@ -9,28 +9,29 @@ from crossdock.metrics import Collector
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-HOSTILE = 'a"} 1\nforged_total{x="\\ %s {0} \x1b[2J'
+# Unless it is escaped, this name adds a sample to the scrape and clears the terminal.
+AWKWARD_NAME = 'a"} 1\nforged_total{x="\\ %s {0} \x1b[2J'
 
 
 def scrape(endpoint):
-    """Returns a function that adds up the samples of one name that have some labels."""
+    """Returns a function that adds up the endpoint's samples with a given name and labels."""
     registry = CollectorRegistry()
     registry.register(Collector())
     families = list(text_string_to_metric_families(generate_latest(registry).decode()))
     assert all(family.name.startswith("crossdock_") for family in families)
-    whose = {"endpoint": endpoint.name, "address": endpoint.address}
+    own_labels = {"endpoint": endpoint.name, "address": endpoint.address}
     return lambda name, **labels: sum(
         sample.value
         for family in families
         for sample in family.samples
-        if sample.name == f"crossdock_{name}" and (whose | labels).items() <= sample.labels.items()
+        if sample.name == f"crossdock_{name}" and (own_labels | labels).items() <= sample.labels.items()
     )
 
 
-def test_metrics_count_by_transport_and_keep_names_as_text(endpoint):
+def test_metrics_count_by_transport_and_escape_names(endpoint):
     data = np.zeros(1 << 20, np.uint8)
     with (
-        crossdock.Endpoint(HOSTILE, listen="127.0.0.1") as holder,
+        crossdock.Endpoint(AWKWARD_NAME, listen="127.0.0.1") as holder,
         crossdock.Endpoint(listen="127.0.0.1", transports=["tcp"]) as far,
     ):
         region = endpoint.allocate(len(data))
@@ -61,12 +62,12 @@ def test_metrics_count_by_transport_and_keep_names_as_text(endpoint):
     ] == [2, 1]
     assert total("registration_cache_lookups_total") > 0
     assert total("peers") == 2
-    assert scrape(holder)("peers") == 0  # it has closed
+    assert scrape(holder)("peers") == 0  # A closed endpoint is not reported.
 
 
 def test_a_refused_notification_counts_for_the_transport_that_carried_it(endpoint):
-    with crossdock.Endpoint(listen="127.0.0.1") as deaf:
-        peer = endpoint.open(deaf.export({})).peer
+    with crossdock.Endpoint(listen="127.0.0.1") as receiver:
+        peer = endpoint.open(receiver.export({})).peer
         for _ in range(16):
             endpoint.notify(peer, bytes(1 << 20)).wait()
         with pytest.raises(crossdock.LimitExceeded):

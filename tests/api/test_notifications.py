@@ -1,4 +1,4 @@
-"""Who gets a notification, and whose quota it uses."""
+"""Which thread receives a notification, and which quota the notification counts against."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +8,7 @@ import pytest
 RESERVED = b"\0crossdock.test"
 
 
-def test_an_applications_unread_notifications_leave_the_layers_their_room(endpoint):
+def test_notifications_with_the_reserved_prefix_have_their_own_quota(endpoint):
     with crossdock.Endpoint(listen="127.0.0.1") as sender:
         peer = sender.open(endpoint.export({})).peer
         for _ in range(16):
@@ -16,7 +16,7 @@ def test_an_applications_unread_notifications_leave_the_layers_their_room(endpoi
         with pytest.raises(crossdock.LimitExceeded):
             sender.notify(peer, b"one more").wait()
         sender.notify(peer, RESERVED).wait()
-    assert [note.payload for note in endpoint.notifications(prefix=RESERVED)] == [RESERVED]
+    assert [notification.payload for notification in endpoint.notifications(prefix=RESERVED)] == [RESERVED]
 
 
 def test_each_waiting_thread_gets_what_starts_with_its_prefix(endpoint):
@@ -26,16 +26,18 @@ def test_each_waiting_thread_gets_what_starts_with_its_prefix(endpoint):
         taken = [threads.submit(endpoint.notifications, 20, prefix) for prefix in prefixes]
         for payload in [b"b", *(prefix + b"!" for prefix in prefixes)]:
             endpoint.notify(peer, payload).wait()
-        assert [[note.payload for note in notes.result()] for notes in taken] == [
-            [p + b"!"] for p in prefixes
-        ]
-    assert [note.payload for note in endpoint.notifications()] == [b"b"]
+        assert [
+            [notification.payload for notification in notifications.result()] for notifications in taken
+        ] == [[p + b"!"] for p in prefixes]
+    assert [notification.payload for notification in endpoint.notifications()] == [b"b"]
 
 
 def test_a_notification_to_the_endpoint_itself_needs_no_connection(endpoint):
     peer = endpoint.open(endpoint.export({})).peer
     assert endpoint.notify(peer, b"wake").done()
-    assert [(note.peer, note.payload) for note in endpoint.notifications()] == [(peer, b"wake")]
+    assert [(notification.peer, notification.payload) for notification in endpoint.notifications()] == [
+        (peer, b"wake")
+    ]
 
 
 def test_a_long_chain_of_notifications_to_the_endpoint_itself_arrives(endpoint):

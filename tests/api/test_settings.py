@@ -1,3 +1,5 @@
+"""How the CROSSDOCK_* variables and the matching arguments are parsed."""
+
 import logging
 
 import crossdock
@@ -6,6 +8,7 @@ from crossdock._runtime.address import split_address
 from crossdock._runtime.text import is_set
 
 MIB = 1 << 20
+# For a setting and the value that `info` must show, the spellings that give that value.
 SPELLINGS = {
     ("SHM_CROSS_MEMORY", "on"): ["", "1", "TRUE", "yes", " Y ", "Enabled", '""', "default"],
     ("SHM_CROSS_MEMORY", "off"): ["0", "false", "Off", "No", "'no'", "disable\r"],
@@ -19,7 +22,7 @@ SPELLINGS = {
     ("TRANSPORTS", "cuda_ipc"): ["CUDA-IPC"],
     ("RDMA_DEVICES", "^=mlx5_0:1,mlx5_2"): ["^=mlx5_0:1,mlx5_2", '"^= MLX5_0:1, mlx5_2"'],
 }
-JUNK = {
+INVALID = {
     "SHM_CROSS_MEMORY": ["maybe", "2", "on off", "'on"],
     "THREADS": ["-1", "2x", "1.5", "1 2", "4KiB", "0x"],
     "QUEUE_DEPTH": ["0"],
@@ -38,14 +41,14 @@ def value_of(variable):
 
 
 @pytest.mark.parametrize(("name", "value"), SPELLINGS)
-def test_a_setting_is_taken_as_people_type_it(monkeypatch, name, value):
+def test_each_spelling_of_a_value_is_accepted(monkeypatch, name, value):
     for text in SPELLINGS[name, value]:
         monkeypatch.setenv(f"CROSSDOCK_{name}", text)
         assert value_of(f"CROSSDOCK_{name}") == value, text
 
 
-@pytest.mark.parametrize(("name", "text"), [(name, text) for name in JUNK for text in JUNK[name]])
-def test_what_is_junk_or_ambiguous_is_an_error_that_names_the_variable(monkeypatch, name, text):
+@pytest.mark.parametrize(("name", "text"), [(name, text) for name in INVALID for text in INVALID[name]])
+def test_an_invalid_or_ambiguous_value_is_an_error_that_names_the_variable(monkeypatch, name, text):
     monkeypatch.setenv("CROSSDOCK_LISTEN", "127.0.0.1")
     monkeypatch.setenv(f"CROSSDOCK_{name}", text)
     with pytest.raises(ValueError, match=f"CROSSDOCK_{name}"):
@@ -67,13 +70,13 @@ def test_python_and_the_engine_agree_on_what_is_unset(monkeypatch, text):
     assert (value_of("CROSSDOCK_TIMEOUT"), is_set("CROSSDOCK_TIMEOUT")) == ("10", False)
 
 
-def test_arguments_are_taken_as_variables_are():
+def test_arguments_are_parsed_as_variables_are():
     with crossdock.Endpoint(listen=' "127.0.0.2:0"\n', transports=[" TCP", "Shm, tcp"]) as endpoint:
         assert (endpoint.address[:10], endpoint.transports) == ("127.0.0.2:", ["tcp", "shm"])
     assert split_address(' "127.0.0.2"\n', 7) == ("127.0.0.2", 7)
     with pytest.raises(ValueError, match="transports is empty"):
         crossdock.Endpoint(listen="127.0.0.1", transports=[" "])
-    for text in JUNK["LISTEN"]:
+    for text in INVALID["LISTEN"]:
         with pytest.raises(ValueError, match=r"^listen has a bad address"):
             crossdock.Endpoint(listen=text)
         with pytest.raises(ValueError, match="HOST:PORT"):
@@ -90,7 +93,7 @@ def test_a_device_list_that_leaves_no_port_is_a_warning_and_a_problem(monkeypatc
     assert "CROSSDOCK_RDMA_DEVICES==absent_0" in problem["detail"]
 
 
-def test_arguments_beat_variables(monkeypatch):
+def test_arguments_override_variables(monkeypatch):
     monkeypatch.setenv("CROSSDOCK_LISTEN", "127.0.0.2")
     monkeypatch.setenv("CROSSDOCK_TIMEOUT", "2.5")
     monkeypatch.setenv("CROSSDOCK_TRANSPORTS", "tcp, shm")
@@ -102,7 +105,7 @@ def test_arguments_beat_variables(monkeypatch):
         assert (given.address[:10], given.timeout, given.transports) == ("127.0.0.3:", 4, ["shm"])
 
 
-def test_an_unknown_variable_is_warned_of(monkeypatch, caplog):
+def test_an_unknown_variable_logs_a_warning(monkeypatch, caplog):
     monkeypatch.setenv("CROSSDOCK_TIMEOUTS", "1")
     crossdock.Endpoint(listen="127.0.0.1").close()
     assert "CROSSDOCK_TIMEOUTS is not a setting" in caplog.text

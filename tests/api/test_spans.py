@@ -1,4 +1,4 @@
-"""Spans of any shape and depth name the bytes that numpy's indexing does."""
+"""A span of any shape and depth selects the same bytes as numpy's indexing."""
 
 import crossdock
 import numpy as np
@@ -7,12 +7,12 @@ from harness.memory import RandomBytes, difference, load, store, view
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-ROOM = 3000
+SPAN_BYTES = 3000
 
 
 @st.composite
 def selections(draw, nbytes):
-    """Returns a function of a span, and the positions in the span that it picks."""
+    """Returns a function that selects part of a span, and the byte positions that the function selects."""
     kind = draw(st.sampled_from(["slice", "blocks", "grids", "segments"] if nbytes else ["slice"]))
     if kind == "slice":
         start = draw(st.integers(0, nbytes))
@@ -66,42 +66,48 @@ def joined(data, span, positions):
     ],
     ids="-".join,
 )
-def ends(request):
+def regions(request):
+    """Yields an endpoint and two of its regions. The tests use the middle third, and guard the rest."""
     device, transport = request.param
     with crossdock.Endpoint(listen="127.0.0.1", transports=[transport]) as endpoint:
-        yield endpoint, endpoint.allocate(3 * ROOM, device), endpoint.allocate(3 * ROOM, device)
+        yield endpoint, endpoint.allocate(3 * SPAN_BYTES, device), endpoint.allocate(3 * SPAN_BYTES, device)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(data=st.data(), writes=st.booleans())
-def test_a_transfer_between_any_two_spans_equals_numpys_assignment(ends, data, writes):
-    endpoint, ours, theirs = ends
-    local, here = joined(data, ours[ROOM : 2 * ROOM], np.arange(ROOM, 2 * ROOM))
-    exported, there = joined(data, theirs[ROOM : 2 * ROOM], np.arange(ROOM, 2 * ROOM))
+def test_a_transfer_between_any_two_spans_equals_numpys_assignment(regions, data, writes):
+    endpoint, ours, theirs = regions
+    local, here = joined(data, ours[SPAN_BYTES : 2 * SPAN_BYTES], np.arange(SPAN_BYTES, 2 * SPAN_BYTES))
+    exported, there = joined(data, theirs[SPAN_BYTES : 2 * SPAN_BYTES], np.arange(SPAN_BYTES, 2 * SPAN_BYTES))
     ticket = endpoint.export(exported)
     remote, there = joined(data, endpoint.open(ticket), there)
     length = min(len(here), len(there))
-    local, remote, here, there = cut(local, length), cut(remote, length), here[:length], there[:length]
+    local, remote, here, there = (
+        truncated(local, length),
+        truncated(remote, length),
+        here[:length],
+        there[:length],
+    )
 
     source, target, taken, put = (ours, theirs, here, there) if writes else (theirs, ours, there, here)
-    # Where the target names a byte twice either source may win, so such sources are made equal.
-    contents = RandomBytes(1).take(3 * ROOM)
+    # Sources that go to one target byte are made equal. tests/conformance/test_aliasing.py checks which wins.
+    contents = RandomBytes(1).take(3 * SPAN_BYTES)
     contents[taken[np.bincount(put, minlength=1)[put] > 1]] = 1
     store(view(source), contents)
     store(view(target), 0)
     (endpoint.write(local, remote) if writes else endpoint.read(remote, local)).wait()
     endpoint.revoke(ticket)
 
-    expected = np.zeros(3 * ROOM, np.uint8)
+    expected = np.zeros(3 * SPAN_BYTES, np.uint8)
     expected[put] = contents[taken]
     assert not difference(load(view(target)), expected)
 
 
 @pytest.mark.parametrize("size", [16, 48, 256, 512, 1024])
 @pytest.mark.parametrize(("shift", "trim"), [(0, 0), (0, 1), (2, 0)])
-def test_many_short_runs_are_transposed_exactly(ends, size, shift, trim):
-    """Enough of them for the paths that only large transfers take, whole or cut, aligned or not."""
-    endpoint, ours, _ = ends
+def test_many_short_runs_are_transposed_exactly(regions, size, shift, trim):
+    """There are enough runs for the code that only large transfers use, whole or trimmed, aligned or not."""
+    endpoint, ours, _ = regions
     rows, columns, blocks = 6, 5, 200
     block = rows * columns * size
     source, target = (endpoint.allocate(blocks * block + shift, ours.device) for _ in range(2))
@@ -117,7 +123,7 @@ def test_many_short_runs_are_transposed_exactly(ends, size, shift, trim):
     assert not difference(load(view(target))[shift:], expected.ravel())
 
 
-def cut(spans, length):
+def truncated(spans, length):
     starts = np.cumsum([0] + [span.nbytes for span in spans])
     return [
         span[: np.clip(length - start, 0, span.nbytes)] for span, start in zip(spans, starts, strict=False)

@@ -1,4 +1,4 @@
-"""Where whole tensors meet, `target[i] == source[i]`, or the call is refused."""
+"""A transfer between whole tensors gives `target[i] == source[i]`, or the call is refused."""
 
 import itertools
 
@@ -12,7 +12,7 @@ from api.test_tensors import OnlyDlpack
 
 
 def laid_out(values, order):
-    """A tensor with those values, whose axes lie in memory in that order."""
+    """Returns a tensor with those values, whose axes lie in memory in that order."""
     return values.permute(*order).contiguous().permute(*np.argsort(order)).clone()
 
 
@@ -20,20 +20,20 @@ def counting(*shape, dtype=torch.int32):
     return torch.arange(1, 1 + int(np.prod(shape))).to(dtype).view(shape)
 
 
-def copy(endpoint, verb, source, target):
-    if verb == "write":
+def copy(endpoint, action, source, target):
+    if action == "write":
         endpoint.write(source, endpoint.open(endpoint.export(target))).wait()
     else:
         endpoint.read(endpoint.open(endpoint.export(source)), target).wait()
 
 
-both_ways = pytest.mark.parametrize("verb", ["write", "read"])
+both_ways = pytest.mark.parametrize("action", ["write", "read"])
 
 
 @both_ways
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_order_of_axes_arrives_by_index(verb, transport, device):
+def test_every_order_of_axes_arrives_by_index(action, transport, device):
     transports = ["cuda_ipc" if (transport, device) == ("shm", "cuda") else transport]
     small, deep = counting(2, 3, 1, 5, dtype=torch.int16), counting(2, 3, 2, 3, 2, 3, 2)
     cases = [(small, (3, 0, 2, 1), order) for order in itertools.permutations(range(4))]
@@ -42,7 +42,7 @@ def test_every_order_of_axes_arrives_by_index(verb, transport, device):
     with crossdock.Endpoint(listen="127.0.0.1", transports=transports) as endpoint:
         for values, ours, theirs in cases:
             source, target = laid_out(values.to(device), ours), laid_out(0 * values.to(device), theirs)
-            copy(endpoint, verb, source, target)
+            copy(endpoint, action, source, target)
             assert torch.equal(target.cpu(), values), (ours, theirs)
 
 
@@ -60,11 +60,11 @@ FORMS = {
 @pytest.mark.parametrize(
     "dtype", [torch.float16, torch.int64, torch.uint8, torch.bool, torch.complex64], ids=str
 )
-def test_tensors_of_every_library_meet(endpoint, verb, dtype):
+def test_tensors_of_any_two_libraries_are_matched_by_index(endpoint, action, dtype):
     values = (counting(4, 8) % 7).to(dtype)
     for (first, ours), (second, theirs) in itertools.product(FORMS.items(), repeat=2):
         target = torch.zeros_like(values)
-        copy(endpoint, verb, ours(endpoint, laid_out(values, (1, 0))), theirs(endpoint, target))
+        copy(endpoint, action, ours(endpoint, laid_out(values, (1, 0))), theirs(endpoint, target))
         assert torch.equal(target, values), (first, second)
 
 
@@ -72,7 +72,7 @@ def test_tensors_of_every_library_meet(endpoint, verb, dtype):
 @pytest.mark.parametrize(
     "form", ["list", "dict", "dict of lists", "list to names", "remote list", "remote dict"]
 )
-def test_tensors_meet_in_lists_and_by_name(endpoint, verb, form):
+def test_tensors_are_matched_in_lists_and_by_name(endpoint, action, form):
     values = [
         counting(4, 8),
         counting(0, 2),
@@ -81,7 +81,7 @@ def test_tensors_meet_in_lists_and_by_name(endpoint, verb, form):
     ]
     permuted = [laid_out(tensor, range(tensor.ndim - 1, -1, -1)) for tensor in values]
     zeroed = [torch.zeros_like(tensor) for tensor in values]
-    ours, theirs = (permuted, zeroed) if verb == "write" else (zeroed, permuted)
+    ours, theirs = (permuted, zeroed) if action == "write" else (zeroed, permuted)
 
     def named(items):
         return dict(zip("abcd", items, strict=True))
@@ -97,7 +97,7 @@ def test_tensors_meet_in_lists_and_by_name(endpoint, verb, form):
         "remote list": lambda: (ours, [opened(named(theirs))[name] for name in "abcd"]),
         "remote dict": lambda: (named(ours), named(map(opened, theirs))),
     }[form]()
-    (endpoint.write(local, remote) if verb == "write" else endpoint.read(remote, local)).wait()
+    (endpoint.write(local, remote) if action == "write" else endpoint.read(remote, local)).wait()
     assert all(map(torch.equal, zeroed, values))
 
 
@@ -143,10 +143,10 @@ def test_other_lengths_are_refused_with_both_descriptions(endpoint):
 
 
 @both_ways
-def test_bytes_and_flat_tensors_take_any_tensor_in_storage_order(endpoint, verb):
+def test_bytes_and_flat_tensors_take_any_tensor_in_storage_order(endpoint, action):
     values = counting(4, 8)
     for target in (zeros(128, dtype=torch.uint8), zeros(32, dtype=torch.int32)):
-        copy(endpoint, verb, values.T, target)
+        copy(endpoint, action, values.T, target)
         assert torch.equal(target.view(torch.int32), values.flatten())
     for source, target in [
         (values, zeros(2, 64, dtype=torch.uint8)),
@@ -154,15 +154,15 @@ def test_bytes_and_flat_tensors_take_any_tensor_in_storage_order(endpoint, verb)
         (list(values.view(2, 2, 8)), torch.zeros_like(values)),
         (endpoint.register(values.T)[:], zeros(8, 8)),
     ]:
-        copy(endpoint, verb, source, target)
+        copy(endpoint, action, source, target)
         assert torch.equal(target.view(torch.int32).view(4, 8), values)
 
 
 @both_ways
-def test_a_tensor_viewed_as_bytes_arrives_by_index(endpoint, verb):
+def test_a_tensor_viewed_as_bytes_arrives_by_index(endpoint, action):
     values = counting(4, 8)
     target = torch.zeros_like(values)
-    copy(endpoint, verb, laid_out(values, (1, 0)), target.view(torch.uint8))
+    copy(endpoint, action, laid_out(values, (1, 0)), target.view(torch.uint8))
     assert torch.equal(target, values)
 
 

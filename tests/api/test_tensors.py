@@ -1,4 +1,4 @@
-"""What can be registered, how a region is viewed, and how long each is kept alive."""
+"""Which objects can be registered, how a region is viewed, and how long tensors and regions live."""
 
 import array
 import gc
@@ -95,15 +95,15 @@ def test_allocated_memory_is_zeroed_and_its_views_outlive_it(endpoint):
 def test_a_tensor_is_kept_alive_until_it_is_closed_or_revoked(endpoint, held_by):
     tensor = np.zeros(8)
     alive = weakref.ref(tensor)
-    holder = endpoint.register(tensor) if held_by == "region" else endpoint.export(tensor)
+    reference = endpoint.register(tensor) if held_by == "region" else endpoint.export(tensor)
     del tensor
     gc.collect()
     assert alive() is not None
-    holder.close() if held_by == "region" else endpoint.revoke(holder)
+    reference.close() if held_by == "region" else endpoint.revoke(reference)
     assert alive() is None
 
 
-def test_an_ended_transfer_lets_go_of_its_tensor_with_no_further_call(endpoint):
+def test_an_ended_transfer_releases_its_tensor_with_no_further_call(endpoint):
     tensor = np.ones(1 << 20, np.uint8)
     alive = weakref.ref(tensor)
     endpoint.write(tensor, endpoint.open(endpoint.export(np.zeros_like(tensor))))
@@ -126,13 +126,13 @@ def test_a_failure_to_close_does_not_hide_the_exception_that_left_the_block(endp
 
 
 def test_an_endpoint_serves_for_as_long_as_one_of_its_regions_is_held(endpoint):
-    def lend():
+    def export_region():
         owner = crossdock.Endpoint(listen="127.0.0.1")
         region = owner.allocate(8)
-        owner.register(np.asarray(region))  # must not make the endpoint hold itself
+        owner.register(np.asarray(region))  # This must not make the endpoint keep itself alive.
         return region, owner.export(region)
 
-    region, ticket = lend()
+    region, ticket = export_region()
     gc.collect()
     word = endpoint.open(ticket)
     endpoint.fetch_add(word, 1).wait()
@@ -160,7 +160,7 @@ def test_waiting_for_the_first_returns_while_others_are_pending(endpoint):
     with crossdock.Endpoint(listen="127.0.0.1") as gone:
         ticket, address = gone.export({}), gone.address
     host, _, port = address.rpartition(":")
-    with socket.create_server((host, int(port))):  # accepts, and never answers
+    with socket.create_server((host, int(port))):  # This server never answers the handshake.
         stuck = endpoint.notify(endpoint.open(ticket).peer, b"")
         quick = endpoint.write(bytes(1 << 22), endpoint.open(endpoint.export(bytearray(1 << 22))))
         assert crossdock.wait([stuck, quick], first=True) == ([quick], [stuck])

@@ -1,1 +1,1 @@
-"""The command line."""
+"""The `crossdock` command. `directory` and `nixl` are tested with their packages."""

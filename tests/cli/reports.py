@@ -1,11 +1,13 @@
-"""The keys that scripts may read from the commands' `--json`. Keys may be added here, and never removed."""
+"""The documented keys of the commands' `--json`. Scripts read them, so none may be removed."""
 
 from typing import NamedTuple
 
 
 class Report(NamedTuple):
+    """Each field holds keys, separated by spaces."""
+
     keys: str
-    lists: str  # the keys that hold rows
+    lists: str  # The keys whose values are lists of rows.
     row_keys: str
 
     def missing_from(self, report):

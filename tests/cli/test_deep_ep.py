@@ -1,4 +1,4 @@
-"""`crossdock deep-ep`, in an environment of its own that sees this one's packages."""
+"""`crossdock deep-ep`, run in a new virtual environment that can import this environment's packages."""
 
 import site
 import subprocess
@@ -11,7 +11,7 @@ import pytest
 
 @pytest.fixture
 def environment(tmp_path):
-    """Its site-packages, and a function that runs its Python."""
+    """Returns the new environment's site-packages, and a function that runs its Python."""
     venv.create(tmp_path, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(tmp_path)}))
     (packages / "outer.pth").write_text(

@@ -1,3 +1,5 @@
+"""`crossdock demo`."""
+
 import contextlib
 import json
 import multiprocessing.forkserver
@@ -16,6 +18,7 @@ from cli import reports
 
 TOY = ["--random-weights", "--tokens=12"]
 RESHARDINGS = [(*sizes, mode) for sizes in [(1, 3), (3, 1)] for mode in ("push", "pull")]
+# The toy model has three KV heads. These are each rank's heads, by the number of ranks.
 HEADS = {
     1: [[0, 1, 2]],
     2: [[0], [1, 2]],
@@ -25,23 +28,23 @@ HEADS = {
 }
 
 
-def be_the_command(arguments, folder, sabotage):
+def run_command(arguments, folder, inject_fault):
     os.setsid()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs without it
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore SIGINT.
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT), descriptor)
-    if sabotage:
-        sabotage()
+    if inject_fault:
+        inject_fault()
     sys.argv = ["crossdock", "demo", *arguments]
     cli.main()
 
 
 class Demo:
-    """One run of the command on the CPU, in a process that has its imports already."""
+    """One run of the command on the CPU. `inject_fault` is called first, in the command's process."""
 
-    def __init__(self, context, folder, arguments, sabotage):
+    def __init__(self, context, folder, arguments, inject_fault):
         self._folder = folder
-        self.process = context.Process(target=be_the_command, args=(arguments, folder, sabotage))
+        self.process = context.Process(target=run_command, args=(arguments, folder, inject_fault))
         self.process.start()
 
     def ranks(self):
@@ -62,7 +65,8 @@ class Demo:
 
 
 @pytest.fixture(scope="module")
-def warm():
+def forkserver():
+    """Importing torch and transformers takes seconds, so each run forks from a preloaded process."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", "crossdock.cli", "crossdock.cli.demo.model"])
     yield context
@@ -70,11 +74,11 @@ def warm():
 
 
 @pytest.fixture
-def start(warm, tmp_path):
+def start(forkserver, tmp_path):
     demos = []
 
-    def start(*arguments, sabotage=None):
-        demos.append(Demo(warm, tmp_path, ["--device=cpu", *arguments], sabotage))
+    def start(*arguments, inject_fault=None):
+        demos.append(Demo(forkserver, tmp_path, ["--device=cpu", *arguments], inject_fault))
         return demos[-1]
 
     yield start
@@ -87,7 +91,7 @@ def sharding(prefill, decode, mode):
     return ["--json", f"--prefill-tp={prefill}", f"--decode-tp={decode}", f"--mode={mode}"]
 
 
-def check(output, prefill, decode, mode, transport):
+def check_report(output, prefill, decode, mode, transport):
     report = json.loads(output)
     assert not reports.DEMO.missing_from(report)
     assert report["tokens"] == report["expected"]
@@ -102,7 +106,7 @@ def check(output, prefill, decode, mode, transport):
 @pytest.mark.parametrize(("prefill", "decode", "mode"), [*RESHARDINGS, (8, 2, "pull"), (2, 5, "push")])
 def test_the_tokens_are_those_of_one_process_alone(start, prefill, decode, mode):
     output, _ = start(*TOY, *sharding(prefill, decode, mode)).finish()
-    check(output, prefill, decode, mode, "shm")
+    check_report(output, prefill, decode, mode, "shm")
 
 
 @pytest.mark.gpu
@@ -113,11 +117,11 @@ def test_the_tokens_are_those_of_one_process_alone(start, prefill, decode, mode)
 def test_the_tokens_are_the_same_on_the_gpu(prefill, decode, mode, transport):
     options = [*TOY, *sharding(prefill, decode, mode), *(["--transport=tcp"] if transport == "tcp" else [])]
     output = subprocess.check_output([sys.executable, "-m", "crossdock", "demo", *options], text=True)
-    check(output, prefill, decode, mode, transport)
+    check_report(output, prefill, decode, mode, transport)
     assert json.loads(output)["device"] == "cuda:0"
 
 
-@pytest.mark.timeout(600)  # it may have to download the model
+@pytest.mark.timeout(600)  # The test may have to download the model.
 @pytest.mark.slow
 def test_the_real_model_decodes_from_three_shards(start):
     output, _ = start("--tokens=6", "--decode-tp=3").finish()
@@ -143,7 +147,7 @@ def misplace_a_block(layers):
     values[:, :24] = values[:, 24:48]
 
 
-def spoil_decode_1():
+def corrupt_decode_1():
     patch_loading("decode-1", misplace_a_block)
 
 
@@ -170,23 +174,25 @@ def kill_prefill_1():
 
 @pytest.mark.slow
 def test_one_misplaced_block_of_one_head_fails_the_demo(start):
-    output, _ = start("--random-weights", "--json", "--decode-tp=3", sabotage=spoil_decode_1).finish(status=1)
+    output, _ = start("--random-weights", "--json", "--decode-tp=3", inject_fault=corrupt_decode_1).finish(
+        status=1
+    )
     assert json.loads(output)["matches"] is False
 
 
 @pytest.mark.parametrize(
-    ("options", "sabotage", "words"),
+    ("options", "inject_fault", "words"),
     [
         (["--device=tpu"], None, "'tpu'"),
         (["--transport=pigeon"], None, "'pigeon'"),
-        (["--decode-tp=4"], spoil_decode_1, "decode-0 failed: the copy of head 0 at decode-1 differs"),
+        (["--decode-tp=4"], corrupt_decode_1, "decode-0 failed: the copy of head 0 at decode-1 differs"),
         (["--decode-tp=2"], kill_decode_1, "decode-1 ended with signal 9"),
         (["--prefill-tp=2"], kill_prefill_1, "prefill-1 ended with signal 9"),
     ],
 )
 @pytest.mark.slow
-def test_a_failure_is_one_line_that_names_its_cause(start, options, sabotage, words):
-    _, errors = start(*TOY, *options, sabotage=sabotage).finish(status=1)
+def test_a_failure_is_one_line_that_names_its_cause(start, options, inject_fault, words):
+    _, errors = start(*TOY, *options, inject_fault=inject_fault).finish(status=1)
     (line,) = errors.splitlines()
     assert words in line
 
@@ -194,7 +200,7 @@ def test_a_failure_is_one_line_that_names_its_cause(start, options, sabotage, wo
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.slow
 def test_the_ranks_end_with_the_demo(start, number):
-    demo = start(*TOY, "--decode-tp=2", sabotage=partial(signal_the_demo, number))
+    demo = start(*TOY, "--decode-tp=2", inject_fault=partial(signal_the_demo, number))
     demo.process.join()
     assert demo.process.exitcode in (128 + number, -number)
     assert eventually(lambda: not demo.ranks())

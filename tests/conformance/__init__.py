@@ -1,1 +1,1 @@
-"""The endpoint's promises, checked on the routes of `harness/routes.py` between separate processes."""
+"""The promises of docs/api.md, checked between separate processes on every route of `harness/routes.py`."""

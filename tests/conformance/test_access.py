@@ -1,7 +1,6 @@
-"""Promise 8: a ticket is the only way in. Frames forged below the API are in tests/engine."""
+"""Promise 8: only a valid ticket gives access. tests/engine has the cases that need hand-made frames."""
 
 import os
-import resource
 import socket
 import struct
 
@@ -10,6 +9,7 @@ import pytest
 from crossdock._native import WIRE_VERSION
 from harness import tickets
 from harness.cluster import connect_peers, grant
+from harness.in_helper import raise_descriptor_limit
 from harness.memory import KIB, RandomBytes
 from harness.network import split_address
 from harness.routes import MAPPED, TCP, on_every_route, on_main_routes, on_route, on_routes
@@ -57,23 +57,23 @@ def test_access_is_enforced_before_anything_moves(cluster):
 
 
 @on_main_routes
-@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("connected", [False, True])
 @pytest.mark.parametrize(
-    "forge", [tickets.with_wrong_key, tickets.with_write_access, tickets.with_more_bytes]
+    "alter", [tickets.with_wrong_key, tickets.with_write_access, tickets.with_more_bytes]
 )
-def test_an_altered_ticket_gets_nothing(cluster, paired, forge):
+def test_an_altered_ticket_is_refused(cluster, connected, alter):
     holder, owner = cluster.holder(), cluster.owner()
     owned = owner.buffer(2 * KIB, 2)
-    if paired:
+    if connected:
         connect_peers(holder, owner)
-    remote = holder.open(forge(owner.export(owned.span[:KIB], "r")))
+    remote = holder.open(alter(owner.export(owned.span[:KIB], "r")))
     with pytest.raises(crossdock.AccessDenied):
         holder.write(holder.buffer(remote.nbytes, 1).span, remote).wait()
     assert not owned.differs_from(2)
 
 
 @on_routes(lambda route: route in (MAPPED, TCP))
-def test_a_stranger_gets_no_notification_through(cluster):
+def test_a_revoked_or_altered_ticket_admits_no_notification(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     revoked = owner.export({})
     owner.revoke(revoked)
@@ -84,7 +84,7 @@ def test_a_stranger_gets_no_notification_through(cluster):
 
 
 @on_routes(lambda route: route in (MAPPED, TCP))
-def test_a_revoked_ticket_does_not_spoil_a_valid_one_opened_with_it(cluster):
+def test_a_valid_ticket_works_when_opened_together_with_revoked_ones(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     owned = owner.buffer(KIB)
     valid, revoked = owner.export(owned.span), owner.export(owned.span)
@@ -100,38 +100,34 @@ def test_a_revoked_ticket_does_not_spoil_a_valid_one_opened_with_it(cluster):
 
 
 @on_route(TCP)
-def test_junk_on_the_port_is_dropped_and_the_owner_serves_on(cluster):
+def test_junk_on_the_port_is_dropped_and_the_owner_keeps_serving(cluster):
     pair = grant(cluster.holder(), cluster.owner(), KIB, local=RandomBytes(1))
     hello = PREAMBLE + struct.pack("<IHH", 64, 1, 0)
     for junk in (b"GET / HTTP/1.1\r\n\r\n", os.urandom(4096), hello + b"\xff" * 64, PREAMBLE + b"\xff" * 8):
-        with socket.create_connection(split_address(pair.owner.address), timeout=20) as stranger:
-            stranger.sendall(junk)
-            assert stranger.recv(100) == b""
+        with socket.create_connection(split_address(pair.owner.address), timeout=20) as client:
+            client.sendall(junk)
+            assert client.recv(100) == b""
     pair.write().wait()
     assert not pair.owned.differs_from(RandomBytes(1))
 
 
 @on_route(TCP)
-def test_silent_strangers_are_bounded_and_keep_no_peer_out(cluster):
+def test_unfinished_handshakes_are_bounded_and_keep_no_peer_out(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     most = crossdock.info()["limits"]["handshakes"]
     before = owner.process.resources()["descriptors"]
-    strangers = [socket.create_connection(split_address(owner.address)) for _ in range(most + 200)]
+    clients = [socket.create_connection(split_address(owner.address)) for _ in range(most + 200)]
     try:
         connect_peers(holder, owner)
         assert eventually(lambda: owner.process.resources()["descriptors"] <= before + most + 2)
     finally:
-        for stranger in strangers:
-            stranger.close()
+        for client in clients:
+            client.close()
 
 
-def allow_descriptors(count):
-    _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
-    return ceiling >= count
+class RawConnections:
+    """Many sockets that have each completed a handshake. They cost far less than as many endpoints."""
 
-
-class Crowd:
     def __init__(self, address, ticket, count):
         self.sockets = [None] * count
         for index in range(count):
@@ -139,7 +135,7 @@ class Crowd:
             self.sockets[index].sendall(tickets.hello_for(ticket, index))
             assert self.sockets[index].recv(1000)[12] == 3, "not a welcome"
 
-    def leave(self):
+    def close(self):
         for connection in self.sockets:
             connection.close()
 
@@ -149,12 +145,12 @@ class Crowd:
 def test_connections_past_the_limit_are_refused_until_some_close(cluster):
     holder, owner, others = cluster.holder(), cluster.owner(), cluster.process()
     most = crossdock.info()["limits"]["connections"]
-    if not all(process.run(allow_descriptors, most + 100) for process in (owner.process, others)):
+    if not all(process.run(raise_descriptor_limit) >= most + 100 for process in (owner.process, others)):
         pytest.skip(f"the hard limit on descriptors is below {most}")
-    crowd = others.run(Crowd, split_address(owner.address), owner.export({}), most)
+    connections = others.run(RawConnections, split_address(owner.address), owner.export({}), most)
     with pytest.raises(crossdock.LimitExceeded, match="16,384 connections"):
         connect_peers(holder, owner)
-    crowd.leave()
+    connections.close()
     assert eventually(lambda: owner.stats()["connections"] == 0)
     connect_peers(holder, owner)
 
@@ -177,7 +173,7 @@ def test_a_peer_of_another_protocol_version_is_told_ours(cluster):
     ],
     ids=["newer", "foreign"],
 )
-def test_dialling_something_else_names_the_cause(cluster, answer, error, words):
+def test_connecting_to_another_version_or_protocol_names_the_cause(cluster, answer, error, words):
     holder, owner = cluster.holder(), cluster.owner()
     ticket, address = owner.export({}), split_address(owner.address)
     owner.close()
@@ -189,7 +185,7 @@ def test_dialling_something_else_names_the_cause(cluster, answer, error, words):
                 transfer.wait()
 
 
-def flood(endpoint, peer, payload, count):
+def send_notifications(endpoint, peer, payload, count):
     transfers = [endpoint.notify(peer, payload) for _ in range(count)]
     crossdock.wait(transfers)
     return [type(transfer.error).__name__ for transfer in transfers[-2:]]
@@ -198,11 +194,11 @@ def flood(endpoint, peer, payload, count):
 @on_route(MAPPED)
 @pytest.mark.parametrize("limit", ["queued_notifications", "queued_notification_bytes"])
 def test_unread_notifications_are_bounded_for_each_peer(cluster, limit):
-    flooder, other, owner = cluster.holder(), cluster.holder("other"), cluster.owner()
-    peer, limits = connect_peers(flooder, owner), crossdock.info()["limits"]
+    sender, other, owner = cluster.holder(), cluster.holder("other"), cluster.owner()
+    peer, limits = connect_peers(sender, owner), crossdock.info()["limits"]
     payload = b"x" if limit == "queued_notifications" else b"x" * limits["notification_bytes"]
     most = limits[limit] // len(payload)
-    assert flooder.run(flood, flooder, peer, payload, most + 1) == ["NoneType", "LimitExceeded"]
+    assert sender.run(send_notifications, sender, peer, payload, most + 1) == ["NoneType", "LimitExceeded"]
     connect_peers(other, owner)
     assert len(owner.collect(most)) == most
-    flooder.notify(peer, payload).wait()
+    sender.notify(peer, payload).wait()

@@ -1,4 +1,4 @@
-"""A target that names a byte twice, or overlaps its source, gets what numpy would give it."""
+"""If a target names a byte twice or overlaps its source, the result is that of numpy's assignment."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ on_routes_within_a_process = on_routes(lambda route: not route.variant and route
 
 
 def padded_ids(count, slots):
-    """A block table: distinct ids, a few of them repeated far apart, and padding that goes to block 0."""
+    """Returns a block table in which a few ids repeat far apart, and padding points at block 0."""
     ids = np.random.default_rng(count).permutation(np.arange(1, slots))[:count]
     ids[count // 2 :: 7] = ids[: len(ids[count // 2 :: 7])]
     ids[1::5] = 0
@@ -65,18 +65,18 @@ def test_the_last_value_wins_across_segments_and_tickets(cluster):
 @on_routes_within_a_process
 @pytest.mark.parametrize("action", ["write", "read"])
 def test_a_source_that_overlaps_its_target_is_read_first(cluster, action):
-    node = cluster.holder()
+    side = cluster.holder()
     for nbytes, shift in [(16 * KIB, 24), (4 * MIB, 4 * KIB), (4 * MIB, -4 * KIB)]:
         values = RandomBytes(1).take(nbytes)
-        buffer = node.buffer(nbytes, values)
-        remote = node.open(node.export(buffer.span))
+        buffer = side.buffer(nbytes, values)
+        remote = side.open(side.export(buffer.span))
         source, target = slice(0, nbytes - abs(shift)), slice(abs(shift), nbytes)
         if shift < 0:
             source, target = target, source
         if action == "write":
-            node.write(buffer.span[source], remote[target]).wait()
+            side.write(buffer.span[source], remote[target]).wait()
         else:
-            node.read(remote[source], buffer.span[target]).wait()
+            side.read(remote[source], buffer.span[target]).wait()
         expected = values.copy()
         expected[target] = values[source]
         assert not buffer.differs_from(expected)

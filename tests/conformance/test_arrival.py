@@ -1,4 +1,4 @@
-"""Promise 1: done means arrived."""
+"""Promise 1: when a transfer succeeds, all its bytes are in the target."""
 
 import crossdock
 import numpy as np
@@ -51,7 +51,7 @@ def test_scattered_blocks_land_in_their_slots_and_nowhere_else(cluster, size, co
 
 
 @on_every_route
-def test_the_two_sides_may_be_cut_differently_at_any_alignment(cluster):
+def test_the_two_sides_may_have_different_segments_at_any_alignment(cluster):
     random = np.random.default_rng(5)
     total, room = 3 * MIB, 8 * MIB
 
@@ -151,7 +151,7 @@ def check_on_arrival(endpoint, buffer, contents, counter):
 
 @on_every_route
 @pytest.mark.parametrize("by", ["notification", "signal"])
-def test_the_news_follows_all_the_data(cluster, by):
+def test_a_notification_or_signal_arrives_after_all_the_data(cluster, by):
     pair = grant(
         cluster.holder(environment={"CROSSDOCK_TCP_STREAMS": "3"}),
         cluster.owner(),
@@ -159,18 +159,18 @@ def test_the_news_follows_all_the_data(cluster, by):
         local=RandomBytes(1),
     )
     counter = pair.owner.buffer(8) if by == "signal" else None
-    news = (
+    announcement = (
         {"signal": pair.holder.open(pair.owner.export(counter.span, "w"))}
         if counter
         else {"notify": b"there"}
     )
     checked = pair.owner.start(check_on_arrival, pair.owner, pair.owned, RandomBytes(1), counter)
-    pair.write(**news).wait()
+    pair.write(**announcement).wait()
     assert not checked.result()
 
 
 @on_route(TCP_NAMESPACES)
-def test_a_notification_does_not_overtake_a_delayed_stream(cluster):
+def test_a_notification_does_not_overtake_a_delayed_connection(cluster):
     holder = cluster.holder(environment={"CROSSDOCK_TCP_STREAMS": "2"})
     owner, relay = cluster.relayed_owner(holder)
     pair = grant(holder, owner, 16 * MIB)
@@ -187,9 +187,9 @@ def send_numbered(endpoint, peer, count):
     in_helper.wait_for_all([endpoint.notify(peer, b"%d" % n) for n in range(count)])
 
 
-def answer_first(endpoint):
-    (note,) = endpoint.notifications(20, b"ask")
-    endpoint.notify(note.peer, b"reply to " + note.peer.name.encode()).wait()
+def reply_to_first(endpoint):
+    (notification,) = endpoint.notifications(20, b"ask")
+    endpoint.notify(notification.peer, b"reply to " + notification.peer.name.encode()).wait()
 
 
 @on_main_routes
@@ -198,7 +198,7 @@ def test_notifications_arrive_once_in_order_and_can_be_answered(cluster):
     peer = connect_peers(holder, owner)
     holder.run(send_numbered, holder, peer, 5000)
     holder.notify(peer, b"ask").wait()
-    owner.run(answer_first, owner)
+    owner.run(reply_to_first, owner)
     assert holder.collect(1) == [b"reply to prefill"]
     assert owner.collect(5000) == [b"%d" % n for n in range(5000)]
     assert owner.notifications() == []
@@ -234,8 +234,8 @@ def test_a_deep_queue_loses_nothing(cluster):
     assert not pair.owned.differs_from(RandomBytes(2))
 
 
-class Huge:
-    """More than 4 GiB, of which only the two ends are ever touched."""
+class HugeRegion:
+    """A region of more than 4 GiB. Only its two ends are touched, so it takes little host memory."""
 
     def __init__(self, endpoint, memory):
         self.tensor = bare_tensor(memory, 4 * GIB + MIB)
@@ -252,14 +252,14 @@ class Huge:
 @pytest.mark.slow
 def test_offsets_past_four_gibibytes_do_not_wrap(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
-    ours = holder.run(Huge, holder, route.local)
+    ours = holder.run(HugeRegion, holder, route.local)
     ours.fill_end(RandomBytes(1))
     ids = 4 * GIB // 4096 + np.arange(256)[::-1]
     if route.remote is Memory.SHARED:
         theirs = owner.allocate(4 * GIB + MIB)
         remote, ends = holder.open(owner.export(theirs)), lambda: owner.run(ends_of, theirs)
     else:
-        theirs = owner.run(Huge, owner, route.remote)
+        theirs = owner.run(HugeRegion, owner, route.remote)
         remote, ends = holder.open(owner.export(theirs.region)), theirs.ends
     holder.write(ours.region.blocks(ids, 4096), remote.blocks(ids, 4096)).wait()
     start, end = ends()
@@ -274,9 +274,9 @@ def ends_of(region):
 
 @on_every_route
 def test_an_endpoint_can_open_its_own_ticket(cluster, route):
-    node = cluster.owner()
-    source, target = node.buffer(MIB, RandomBytes(1), route.local), node.buffer(MIB)
-    remote = node.open(node.export(target.span))
-    node.write(source.span, remote, notify=b"self").wait()
-    assert node.collect(1) == [b"self"]
+    side = cluster.owner()
+    source, target = side.buffer(MIB, RandomBytes(1), route.local), side.buffer(MIB)
+    remote = side.open(side.export(target.span))
+    side.write(source.span, remote, notify=b"self").wait()
+    assert side.collect(1) == [b"self"]
     assert not target.differs_from(RandomBytes(1))

@@ -1,4 +1,4 @@
-"""Promise 6: atomics."""
+"""Promise 6: atomics and signals are atomic across transports, and are applied exactly once."""
 
 import crossdock
 import pytest
@@ -7,20 +7,20 @@ from harness.cluster import grant
 from harness.memory import KIB
 from harness.routes import TCP, on_every_route, on_main_routes, on_route
 
-TOP = 2**64 - 1
+UINT64_MAX = 2**64 - 1
 
 
 @on_every_route
 def test_atomics_return_the_old_word_and_wrap(cluster):
     pair = grant(cluster.holder(), cluster.owner(), 24)
     holder, word = pair.holder, pair.remote[8:16]
-    pair.owned.set_word(TOP - 1, 1)
-    assert holder.fetch_add(word, 1).wait() == TOP - 1
-    assert holder.fetch_add(word, 3).wait() == TOP
+    pair.owned.set_word(UINT64_MAX - 1, 1)
+    assert holder.fetch_add(word, 1).wait() == UINT64_MAX - 1
+    assert holder.fetch_add(word, 3).wait() == UINT64_MAX
     assert holder.fetch_add(word, -1).wait() == 2
     assert holder.compare_swap(word, 5, 9).wait() == 1
-    assert holder.compare_swap(word, 1, TOP).wait() == 1
-    assert [pair.owned.word(index) for index in range(3)] == [0, TOP, 0]
+    assert holder.compare_swap(word, 1, UINT64_MAX).wait() == 1
+    assert [pair.owned.word(index) for index in range(3)] == [0, UINT64_MAX, 0]
 
 
 @on_main_routes
@@ -29,8 +29,8 @@ def test_atomics_are_atomic_across_transports(cluster):
     counter = owner.buffer(8)
     ticket = owner.export(counter.span)
     adders = [cluster.holder(), cluster.holder("far", transports=["tcp"]), owner]
-    adders[0].buffer(8)  # on a GPU, this is what lets it map the word
-    runs = [node.start(in_helper.add_ones, node, node.open(ticket), 500) for node in adders]
+    adders[0].buffer(8)  # A holder maps a GPU word only once it has GPU memory of its own.
+    runs = [side.start(in_helper.add_ones, side, side.open(ticket), 500) for side in adders]
     assert sorted(old for run in runs for old in run.result()) == list(range(1500))
     assert counter.word() == 1500
 

@@ -1,4 +1,4 @@
-"""Promise 2: ended means hands off."""
+"""Promise 2: once a transfer has ended, even by cancellation, the engine never touches its memory."""
 
 import asyncio
 import threading
@@ -25,7 +25,7 @@ def cancel_soon_and_refill(endpoint, remote, buffer, delay):
 
 
 @on_every_route
-def test_nothing_lands_after_a_cancel(cluster):
+def test_no_byte_arrives_after_a_cancel(cluster):
     pair = grant(cluster.holder(), cluster.owner(), 32 * MIB, owned=1)
     pair.read().wait()
     for delay in (0, 0.0003, 0.002):
@@ -35,19 +35,19 @@ def test_nothing_lands_after_a_cancel(cluster):
 
 
 @on_message_routes
-def test_a_read_cancelled_on_a_stopped_peer_never_lands_and_fails_no_other(cluster):
+def test_a_cancelled_read_from_a_frozen_peer_writes_nothing_later_and_fails_no_other(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    doomed, other = (grant(holder, owner, 16 * MIB, owned=RandomBytes(n)) for n in range(2))
-    doomed.read().wait()
+    first, other = (grant(holder, owner, 16 * MIB, owned=RandomBytes(n)) for n in range(2))
+    first.read().wait()
     with owner.process.frozen():
-        cancelled, kept = doomed.read(), other.read()
+        cancelled, kept = first.read(), other.read()
         pause_briefly()
         assert cancelled.cancel()
         assert not cancelled.cancel()
-        doomed.local.fill(7)
+        first.local.fill(7)
     kept.wait()
     pause_briefly()
-    assert not doomed.local.differs_from(7)
+    assert not first.local.differs_from(7)
     assert not other.local.differs_from(RandomBytes(1))
 
 
@@ -69,25 +69,25 @@ def test_a_cancel_that_does_not_wait_ends_the_transfer_soon(cluster):
 @on_message_routes
 def test_a_write_cancelled_in_mid_message_never_sends_the_reused_source(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    doomed, other = (
+    first, other = (
         grant(holder, owner, 32 * MIB, local=1),
         grant(holder, owner, 4 * MIB, local=RandomBytes(1)),
     )
-    doomed.write().wait()
+    first.write().wait()
     with owner.process.frozen():
-        cancelled, kept = doomed.write(), other.write()
+        cancelled, kept = first.write(), other.write()
         pause_briefly()
         assert cancelled.cancel()
-        doomed.local.fill(7)
+        first.local.fill(7)
     kept.wait()
     pause_briefly()
-    assert not doomed.owned.contains(7)
+    assert not first.owned.contains(7)
     assert not other.owned.differs_from(RandomBytes(1))
 
 
 @on_message_routes
 @pytest.mark.parametrize("how", ["deadline", "cancel"])
-def test_a_failed_write_never_lands_on_a_later_one(cluster, how):
+def test_a_failed_write_never_overwrites_a_later_one(cluster, how):
     holder = cluster.holder(timeout=cluster.short_timeout)
     pair = grant(holder, cluster.owner(), 8 * MIB, local=1)
     newer = holder.buffer(KIB, 2)
@@ -99,7 +99,7 @@ def test_a_failed_write_never_lands_on_a_later_one(cluster, how):
             old.cancel()
         with pytest.raises(crossdock.Timeout if how == "deadline" else crossdock.Cancelled):
             old.wait()
-        new = holder.write(newer.span, pair.remote[:KIB])  # small, so it takes another lane
+        new = holder.write(newer.span, pair.remote[:KIB])  # A small write takes another connection.
     new.wait()
     pause_briefly()
     assert not pair.owned.differs_from(2, 0, KIB)
@@ -123,7 +123,7 @@ def test_a_write_held_in_the_network_is_dropped_once_a_later_one_has_succeeded(c
 
 
 @on_main_routes
-def test_a_wait_that_runs_out_cancels(cluster):
+def test_a_wait_that_times_out_cancels_the_transfer(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB, local=1, freeze_owner=True)
     transfer = pair.write()
     ended, pending = pair.holder.run(crossdock.wait, [transfer], 0.01)
@@ -137,7 +137,7 @@ def test_a_wait_that_runs_out_cancels(cluster):
 
 
 @on_routes(lambda route: route.name in ("shm-mapped", "tcp-ipv4"))
-def test_ctrl_c_cancels(cluster):
+def test_ctrl_c_cancels_the_transfer(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB, freeze_owner=True)
     transfer = pair.write()
     wait = transfer.wait
@@ -165,9 +165,9 @@ def await_together(endpoint, local, remote):
 
 
 @on_main_routes
-def test_asyncio_awaits_and_its_cancellation_cancels(cluster):
+def test_a_transfer_can_be_awaited_and_is_cancelled_with_its_task(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB + 8, local=1, freeze_owner=True)
-    for seconds in (0.05, 0):  # with none, the task is cancelled before its first step
+    for seconds in (0.05, 0):  # With 0, the task is cancelled before its first step.
         transfer = pair.write()
         with pytest.raises(asyncio.TimeoutError):
             pair.holder.run(await_with_deadline, transfer, seconds)
@@ -190,7 +190,7 @@ def test_closing_cancels_the_transfers_that_use_it(cluster, closed):
 
 
 def notify_and_close_twice(endpoint, peer):
-    """Returns the seconds until the second `close` has ended."""
+    """Returns the seconds until the second `close` returned."""
     began = time.monotonic()
     held = endpoint.notify(peer, b"last words")
     first = threading.Thread(target=endpoint.close)
@@ -204,25 +204,25 @@ def notify_and_close_twice(endpoint, peer):
 
 
 @on_route(TCP_NAMESPACES)
-def test_a_second_close_also_gives_a_notification_its_second(cluster):
+def test_a_concurrent_close_also_waits_one_second_for_a_notification(cluster):
     holder, owner = cluster.holder(), cluster.owner()
     peer = connect_peers(holder, owner)
     with owner.process.frozen():
         assert holder.run(notify_and_close_twice, holder, peer) >= 1
 
 
-def write_and_forget(endpoint, memory, remote, nbytes):
+def write_and_drop_tensor(endpoint, memory, remote, nbytes):
     tensor = bare_tensor(memory, nbytes)
     store(tensor, RandomBytes(3))
     endpoint.write(tensor, remote, notify=b"sent")
     del tensor
-    store(bare_tensor(memory, nbytes), 0)  # would take the same address, were the first freed
+    store(bare_tensor(memory, nbytes), 0)  # This would reuse the address if the tensor had been freed.
 
 
 @on_main_routes
-def test_a_dropped_handle_keeps_its_tensor_and_goes_on(cluster, route):
+def test_a_transfer_whose_handle_was_dropped_keeps_its_tensor_and_finishes(cluster, route):
     pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, freeze_owner=True)
-    pair.holder.run(write_and_forget, pair.holder, route.local, pair.remote, 4 * MIB)
+    pair.holder.run(write_and_drop_tensor, pair.holder, route.local, pair.remote, 4 * MIB)
     pair.owner.process.thaw()
     assert pair.owner.collect(1) == [b"sent"]
     assert not pair.owned.differs_from(RandomBytes(3))

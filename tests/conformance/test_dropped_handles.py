@@ -1,4 +1,4 @@
-"""What happens to regions and transfers whose handles are dropped."""
+"""What happens to a region or a transfer when its Python handle is dropped."""
 
 import weakref
 
@@ -24,7 +24,7 @@ def test_close_finishes_a_transfer_whose_handle_was_dropped(cluster, closed):
     pause_briefly()
     pair.owner.process.thaw()
     closing.result(20)
-    assert [note.payload for note in pair.owner.notifications()] == [b"done"]
+    assert [notification.payload for notification in pair.owner.notifications()] == [b"done"]
     assert not pair.owned.differs_from(RandomBytes(1))
 
 
@@ -103,7 +103,7 @@ def test_a_last_notification_to_a_peer_that_has_gone_is_no_error(cluster):
     assert holder.stats()["transfers"]["failed"] == 1
 
 
-def test_a_dropped_region_goes_with_its_last_span_and_ticket(endpoint):
+def test_a_dropped_region_is_freed_with_its_last_span_and_ticket(endpoint):
     tensor = np.zeros(MIB, np.uint8)
     alive = weakref.ref(tensor)
     span = endpoint.register(tensor).blocks([3, 1], 4096)
@@ -122,6 +122,7 @@ def export_a_view_of_a_dropped_allocation(endpoint, views):
 
 
 def make_views():
+    """A plain list would be copied to the test, but a subclass stays in the helper."""
     return type("Views", (list,), {})()
 
 

@@ -1,4 +1,4 @@
-"""Promise 7, GPU work is ordered; and what only GPU memory can get wrong."""
+"""Promise 7: transfers are ordered after GPU work. Also the other cases that need GPU memory."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ to_gpu = on_routes(lambda route: route.remote.on_device and route.name != "cuda-
 between_torch_tensors = on_routes(lambda route: route.name in ("cuda-legacy", "cuda-expandable"))
 on_legacy = on_routes(lambda route: route.name == "cuda-legacy")
 
-SLOW_CYCLES = 600_000_000  # about a third of a second
+SLOW_CYCLES = 600_000_000  # About a third of a second.
 
 
 def fill_slowly(tensor, value):
@@ -120,7 +120,7 @@ def write_past_slow_work(endpoint, span, remote):
     held = endpoint.write(span, remote)
     endpoint.write(span, remote, after=False).wait()
     assert not torch.cuda.current_stream().query()
-    held.wait()  # its deadline counts from when the data was ready
+    held.wait()  # The timeout counts from when the data was ready.
 
 
 @on_legacy
@@ -144,8 +144,8 @@ def test_an_export_orders_the_owners_queued_work_before_any_access(cluster):
     assert not pair.owned.differs_from(RandomBytes(1))
 
 
-def capture_beside_traffic(endpoint, buffer, ticket, mode="global"):
-    """Another thread's first contact, imports and copies all happen inside the capture."""
+def capture_during_transfers(endpoint, buffer, ticket, mode="global"):
+    """While this thread captures a graph, another connects to the peer, maps its memory and copies."""
     import torch
 
     failures = []
@@ -173,19 +173,20 @@ def capture_beside_traffic(endpoint, buffer, ticket, mode="global"):
 
 
 @from_gpu
-def test_the_engine_does_not_spoil_a_graph_capture(cluster, route):
+def test_the_engine_does_not_invalidate_a_graph_capture(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
     local, owned = holder.buffer(4 * MIB, 3), owner.buffer(4 * MIB)
-    if route is NCCL:  # the one exception: NCCL makes a communicator on threads of its own
+    if route is NCCL:
+        # NCCL makes its communicator on its own threads, which a global capture forbids.
         assert (
-            holder.run(capture_beside_traffic, holder, local, owner.export(owned.span), "thread_local") == 2
+            holder.run(capture_during_transfers, holder, local, owner.export(owned.span), "thread_local") == 2
         )
-    assert holder.run(capture_beside_traffic, holder, local, owner.export(owned.span)) == 2
+    assert holder.run(capture_during_transfers, holder, local, owner.export(owned.span)) == 2
     assert not owned.differs_from(3, 0, 4 * MIB - KIB)
 
 
 class Exporter:
-    """A bare tensor, which nothing else holds."""
+    """Holds the only reference to an unregistered tensor."""
 
     def __init__(self, endpoint, nbytes):
         self._endpoint = endpoint
@@ -217,8 +218,8 @@ def test_a_peer_unmaps_a_tensor_once_it_is_freed_and_not_between_tickets(cluster
     assert owner.stats()["registration_cache"]["entries"] == 0
 
 
-class Neighbours:
-    """Two small tensors of one allocation."""
+class AdjacentTensors:
+    """Two small registered tensors in one CUDA allocation."""
 
     def __init__(self, endpoint):
         self.whole = bare_tensor(Memory.TORCH_CUDA, 8 * KIB)
@@ -233,9 +234,9 @@ class Neighbours:
 
 
 @between_torch_tensors
-def test_closing_one_tensor_of_an_allocation_leaves_its_neighbour_working(cluster):
+def test_closing_one_tensor_of_an_allocation_leaves_the_other_working(cluster):
     holder, owner = cluster.holder(), cluster.owner()
-    tensors, local = owner.run(Neighbours, owner), holder.buffer(KIB, RandomBytes(1))
+    tensors, local = owner.run(AdjacentTensors, owner), holder.buffer(KIB, RandomBytes(1))
     first, second = (holder.open(owner.export(region)) for region in (tensors.first, tensors.second))
     holder.write(local.span, first).wait()
     tensors.first.close()
@@ -247,7 +248,7 @@ def test_closing_one_tensor_of_an_allocation_leaves_its_neighbour_working(cluste
 
 @between_torch_tensors
 def test_a_tensor_of_very_many_physical_pieces_is_mapped(cluster):
-    nbytes = 1500 * MIB  # expandable segments grow by 20 MiB, and 64 descriptors travel at a time
+    nbytes = 1500 * MIB  # This is over 64 pieces of 20 MiB, and one message carries 64 descriptors.
     pair = grant(cluster.holder(), cluster.owner(), nbytes, local=5)
     transfer = pair.write()
     transfer.wait()
@@ -293,8 +294,8 @@ def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
     }
     left, right = cluster.holder(environment=small), cluster.owner(environment=small)
     pairs = [
-        grant(*nodes, 32 * MIB, local=RandomBytes(n))
-        for n, nodes in enumerate([(left, right), (right, left)])
+        grant(*sides, 32 * MIB, local=RandomBytes(n))
+        for n, sides in enumerate([(left, right), (right, left)])
     ]
     for transfer in [pair.write() for pair in pairs]:
         transfer.wait()
@@ -304,7 +305,7 @@ def test_the_smallest_resources_still_carry_both_directions_at_once(cluster):
 
 @on_routes(lambda route: route.name == "cuda-over-tcp")
 @pytest.mark.parametrize("action", ["write", "read"])
-def test_a_frozen_peer_keeps_no_staging_from_the_others(cluster, action):
+def test_a_frozen_peer_does_not_block_the_staging_buffers_of_others(cluster, action):
     holder = cluster.holder(environment={"CROSSDOCK_STAGING_BYTES": str(4 * MIB)})
     slow, other = (
         grant(holder, cluster.owner(name), 32 * MIB, local=RandomBytes(1), owned=RandomBytes(2))
@@ -342,7 +343,7 @@ def test_memory_that_torch_has_pinned_is_reached_by_the_kernel(cluster):
 
 
 @on_routes(lambda route: route is CUDA_NAMESPACES)
-def test_a_holder_with_no_control_page_must_answer_before_a_revoke_returns(cluster):
+def test_revoke_waits_for_the_reply_of_a_holder_that_has_no_control_page(cluster):
     pair = grant(cluster.holder(), cluster.owner(timeout=1), MIB)
     pair.write().wait()
     with pair.holder.process.frozen(), pytest.raises(crossdock.Timeout, match="prefill"):
@@ -352,16 +353,16 @@ def test_a_holder_with_no_control_page_must_answer_before_a_revoke_returns(clust
         pair.write().wait()
 
 
-def threads_of(node):
-    return node.process.resources()["threads"]
+def threads_of(side):
+    return side.process.resources()["threads"]
 
 
 @on_route(NCCL)
 def test_both_sides_may_make_their_communicator_and_read_and_write_at_once(cluster):
     left, right = cluster.holder(), cluster.owner()
-    sides = [(left, right), (right, left)]
-    writes = [grant(*nodes, 48 * MIB, local=RandomBytes(n)) for n, nodes in enumerate(sides)]
-    reads = [grant(*nodes, 48 * MIB, owned=RandomBytes(n)) for n, nodes in enumerate(sides)]
+    directions = [(left, right), (right, left)]
+    writes = [grant(*sides, 48 * MIB, local=RandomBytes(n)) for n, sides in enumerate(directions)]
+    reads = [grant(*sides, 48 * MIB, owned=RandomBytes(n)) for n, sides in enumerate(directions)]
     transfers = [pair.write() for pair in writes] + [pair.read() for pair in reads]
     for transfer in transfers:
         transfer.wait()
@@ -384,6 +385,6 @@ def test_a_dead_peer_aborts_its_communicator_and_leaves_the_gpu_usable(cluster):
     before = threads_of(pair.holder)
     pair.owner.process.kill()
     assert isinstance(traffic.outcome(), crossdock.PeerLost)
-    pair.holder.run(synchronize)  # it would wait for a kernel that still spins
-    # The traffic's, the communicator's, and at least one of NCCL's own.
+    pair.holder.run(synchronize)  # This would hang if an NCCL kernel were still spinning.
+    # Three threads must end: Traffic's, the communicator's, and at least one of NCCL's own.
     assert eventually(lambda: threads_of(pair.holder) <= before - 3)

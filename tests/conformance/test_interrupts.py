@@ -23,13 +23,13 @@ def interrupt(call):
 
 
 def with_frozen_owner(cluster):
-    """The holder's timeout is longer than the test would wait for its answer."""
+    """The holder's timeout outlasts the test's wait for a reply, so only Ctrl-C can end the call."""
     return grant(cluster.holder(timeout=2 * REPLY_SECONDS), cluster.owner(), MIB, local=1, freeze_owner=True)
 
 
 @on_two_routes
 @pytest.mark.parametrize("closed", ["endpoint", "region", "remote"])
-def test_ctrl_c_ends_a_close(cluster, closed):
+def test_ctrl_c_interrupts_close(cluster, closed):
     pair = with_frozen_owner(cluster)
     region = pair.holder.register(b"\1" * MIB)
     pair.holder.run(post_and_drop, pair.holder, region, pair.remote)
@@ -41,7 +41,7 @@ def test_ctrl_c_ends_a_close(cluster, closed):
 
 
 @on_two_routes
-def test_ctrl_c_ends_an_explanation(cluster):
+def test_ctrl_c_interrupts_explain(cluster):
     pair = with_frozen_owner(cluster)
     interrupt(pair.remote.peer.explain)
     pair.owner.process.thaw()

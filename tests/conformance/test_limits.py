@@ -1,4 +1,4 @@
-"""Under a cap on memory and time, input past a limit is refused, and a flood starves no good peer."""
+"""Input past a limit is refused in little memory and time, and a flood of input starves no good peer."""
 
 import collections
 import contextlib
@@ -35,8 +35,8 @@ def processor_seconds(process):
 
 @contextlib.contextmanager
 def capped(process, nbytes, seconds, descriptors=None):
-    """Beyond what it has used so far. Past the seconds, which count processor time, the kernel kills it."""
-    data = KIB * int(re.search(r"VmData:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+    """Limits what the process may use from now on. The kernel kills it after `seconds` of processor time."""
+    data = process.status_bytes("VmData")
     caps = {
         resource.RLIMIT_DATA: data + nbytes,
         resource.RLIMIT_CPU: math.ceil(processor_seconds(process) + seconds),
@@ -61,8 +61,8 @@ def form_group(ranks=1, **numbers):
     _native.ExpertGroup(options, lambda ours: [ours] * ranks)
 
 
-class Scene:
-    """Ids and bytes are far larger than the cap, so that to copy them before refusing them is to fail."""
+class OversizedInputs:
+    """The names that REFUSALS uses. The inputs are far larger than the cap, so a copy of one would fail."""
 
     def __init__(self, e):
         layers = [np.zeros((8, 4), np.uint8)]
@@ -120,12 +120,12 @@ REFUSALS = [
 
 @on_route(MAPPED)
 def test_input_far_past_a_limit_is_refused_in_little_memory_and_time(cluster):
-    node = cluster.holder()
-    scene = node.run(Scene, node)
+    side = cluster.holder()
+    inputs = side.run(OversizedInputs, side)
     missed = {}
     for call, words in REFUSALS:
-        with capped(node.process, 16 * MIB, seconds=1), pytest.raises((ValueError, MemoryError)) as raised:
-            scene.run(call)
+        with capped(side.process, 16 * MIB, seconds=1), pytest.raises((ValueError, MemoryError)) as raised:
+            inputs.run(call)
         if not re.search(words, str(raised.value)) or len(str(raised.value)) > KIB:
             missed[call] = f"{raised.value!r:.200}"
     assert not missed
@@ -166,8 +166,8 @@ def test_opened_tickets_are_bounded_and_a_closed_one_makes_room(cluster):
         holder.write(pair.local.span, kept[-1]).wait()
         pair.remote.close()
         holder.write(pair.local.span, holder.open(pair.ticket)).wait()
-    for node in (holder, pair.owner):
-        node.process.kill()
+    for side in (holder, pair.owner):
+        side.process.kill()
 
 
 class Flood:
@@ -188,8 +188,8 @@ class Flood:
         self._thread.result(MAX_WAIT)
 
 
-def flood_of_strangers(address, wrong_hello):
-    """Some say nothing, some stop halfway, and some are refused. More stay than the owner has room for."""
+def flood_of_bad_handshakes(address, wrong_hello):
+    """Opens more connections than the limit allows. They send nothing, stop halfway or are refused."""
     preamble = tickets.PREAMBLE
     openings = itertools.cycle(
         [
@@ -201,22 +201,23 @@ def flood_of_strangers(address, wrong_hello):
             wrong_hello,
         ]
     )
-    strangers = collections.deque()
+    clients = collections.deque()
 
     def step():
-        stranger = socket.create_connection(address, MAX_WAIT)
-        stranger.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # frees its port
-        strangers.append(stranger)
+        client = socket.create_connection(address, MAX_WAIT)
+        # Closing with a reset frees the local port at once.
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        clients.append(client)
         with contextlib.suppress(ConnectionError):
-            stranger.sendall(next(openings))
-        if len(strangers) > 3 * LIMITS["handshakes"]:
-            strangers.popleft().close()
+            client.sendall(next(openings))
+        if len(clients) > 3 * LIMITS["handshakes"]:
+            clients.popleft().close()
 
     return Flood(step)
 
 
 def exchange(pair, seed):
-    """Small and bulk data, and a notification."""
+    """Checks a small write, a bulk write and a notification."""
     pair.local.fill(RandomBytes(seed))
     pair.holder.write(pair.local.span[:KIB], pair.remote[:KIB]).wait()
     pair.write(notify=b"good").wait()
@@ -225,7 +226,7 @@ def exchange(pair, seed):
 
 
 def assert_served_throughout(cluster, old, flood, steps):
-    """An old peer and new ones succeed every time, while the flood takes that many more steps."""
+    """Asserts that an existing peer and new ones always succeed, while the flood takes `steps` more steps."""
     process, goal, deadline = cluster.process(), flood.steps + steps, time.monotonic() + MAX_WAIT
     for seed in itertools.count():
         new = cluster.holder(f"new-{seed}", process=process)
@@ -240,16 +241,16 @@ def assert_served_throughout(cluster, old, flood, steps):
 
 @on_route(TCP)
 @pytest.mark.parametrize("descriptors", [None, 64], ids=["many descriptors", "few descriptors"])
-def test_a_flood_of_strangers_starves_no_peer(cluster, descriptors):
+def test_a_flood_of_bad_handshakes_starves_no_peer(cluster, descriptors):
     old = grant(cluster.holder(), cluster.owner(), 128 * KIB)
     exchange(old, 0)
-    owner, strangers = old.owner, cluster.process()
+    owner, clients = old.owner, cluster.process()
     wrong_hello = tickets.hello_for(tickets.with_wrong_key(owner.export({})), 1)
     with capped(owner.process, 64 * MIB, seconds=10, descriptors=descriptors):
-        flood = strangers.run(flood_of_strangers, split_address(owner.address), wrong_hello)
+        flood = clients.run(flood_of_bad_handshakes, split_address(owner.address), wrong_hello)
         assert eventually(lambda: flood.steps > 3 * LIMITS["handshakes"])
         assert_served_throughout(cluster, old, flood, 5000)
-    strangers.kill()
+    clients.kill()
 
 
 def flood_of_notifications(endpoint, peer):
@@ -265,14 +266,14 @@ def seconds_to_read_nothing(endpoint):
 
 @on_routes(lambda route: route in (MAPPED, TCP))
 def test_a_flood_of_unread_notifications_starves_no_peer(cluster):
-    old, flooder = grant(cluster.holder(), cluster.owner(), 128 * KIB), cluster.holder("flooder")
+    old, sender = grant(cluster.holder(), cluster.owner(), 128 * KIB), cluster.holder("flooder")
     owner, most = old.owner, LIMITS["queued_notifications"]
     exchange(old, 0)
-    peer = connect_peers(flooder, owner)
+    peer = connect_peers(sender, owner)
     with capped(owner.process, 64 * MIB, seconds=5):
-        # A reader of another prefix is woken by each arrival, and must not walk all that are unread.
+        # A reader that waits for another prefix must not scan the whole notification queue at each arrival.
         reader = owner.start(in_helper.collect, owner, 1, b"last")
-        flood = flooder.run(flood_of_notifications, flooder, peer)
+        flood = sender.run(flood_of_notifications, sender, peer)
         assert eventually(lambda: owner.stats()["queued_notifications"] == most)
         assert_served_throughout(cluster, old, flood, 20)
         assert owner.run(seconds_to_read_nothing, owner) < 0.1

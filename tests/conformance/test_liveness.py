@@ -1,4 +1,4 @@
-"""Promise 4: nothing hangs."""
+"""Promise 4: no call hangs when a peer dies, freezes, restarts or forks, or when the network fails."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ import crossdock
 import pytest
 from harness import in_helper
 from harness.cluster import connect_peers, grant, succeeds
-from harness.in_helper import time_out_a_write
+from harness.in_helper import run_short_lived_peers, time_out_a_write
 from harness.memory import KIB, MIB, RandomBytes, bare_tensor
 from harness.routes import (
     RDMA,
@@ -26,21 +26,21 @@ from harness.waiting import eventually
 @on_main_routes
 def test_a_dead_peer_fails_its_transfers_and_no_others(cluster):
     holder = cluster.holder()
-    doomed, other = grant(holder, cluster.owner(), 4 * MIB), grant(holder, cluster.owner("other"), MIB)
-    traffic, bystander = doomed.keep_writing(), other.keep_reading()
-    doomed.owner.process.kill()
+    failing, other = grant(holder, cluster.owner(), 4 * MIB), grant(holder, cluster.owner("other"), MIB)
+    traffic, bystander = failing.keep_writing(), other.keep_reading()
+    failing.owner.process.kill()
 
     error = traffic.outcome()
     assert isinstance(error, crossdock.PeerLost)
     assert "decode" in str(error)
-    for post in (doomed.read, doomed.write, lambda: holder.notify(doomed.remote.peer, b"")):
+    for post in (failing.read, failing.write, lambda: holder.notify(failing.remote.peer, b"")):
         with pytest.raises(crossdock.PeerLost):
             post().wait()
     assert bystander.stop() is None
 
 
 @on_main_routes
-def test_a_silent_peer_times_out_holds_up_no_other_and_is_used_again(cluster):
+def test_a_frozen_peer_times_out_delays_no_other_and_works_once_thawed(cluster):
     holder = cluster.holder(timeout=cluster.short_timeout)
     other = grant(holder, cluster.owner("other"), 4 * MIB, local=RandomBytes(1))
     other.write().wait()
@@ -60,7 +60,7 @@ def test_a_silent_peer_times_out_holds_up_no_other_and_is_used_again(cluster):
 
 
 @on_route(TCP)
-def test_posting_more_to_a_stopped_peer_does_not_put_off_the_timeout(cluster):
+def test_posting_more_to_a_frozen_peer_does_not_delay_the_timeout(cluster):
     holder = cluster.holder(timeout=cluster.short_timeout, environment={"CROSSDOCK_QUEUE_DEPTH": "64"})
     pair = grant(holder, cluster.owner(), 8)
     pair.write().wait()
@@ -73,7 +73,7 @@ def test_posting_more_to_a_stopped_peer_does_not_put_off_the_timeout(cluster):
 
 
 @on_route(TCP_NAMESPACES)
-def test_a_write_behind_a_cancelled_one_on_a_dead_lane_ends_though_the_peer_answers_calls(cluster):
+def test_a_write_on_a_dead_data_connection_ends_though_the_control_connection_works(cluster):
     holder = cluster.holder(timeout=cluster.short_timeout)
     owner, relay = cluster.relayed_owner(holder)
     pair = grant(holder, owner, MIB)
@@ -87,7 +87,7 @@ def test_a_write_behind_a_cancelled_one_on_a_dead_lane_ends_though_the_peer_answ
 
 
 @on_main_host_routes
-def test_a_holder_that_was_stopped_does_not_blame_its_peer(cluster):
+def test_the_time_that_a_holder_was_frozen_does_not_count_against_its_peer(cluster):
     pair = grant(cluster.holder(timeout=cluster.short_timeout), cluster.owner(), 8 * MIB)
     traffic = pair.keep_writing()
     with pair.holder.process.frozen():
@@ -135,12 +135,12 @@ def test_a_closed_peer_is_lost(cluster):
 
 
 @on_main_host_routes
-def test_both_sides_may_dial_at_once(cluster):
+def test_both_sides_may_connect_at_once(cluster):
     left, right = cluster.holder(), cluster.owner()
     buffers = [
-        node.buffer(2 * MIB, RandomBytes(n), cluster.route.remote) for n, node in enumerate((left, right))
+        side.buffer(2 * MIB, RandomBytes(n), cluster.route.remote) for n, side in enumerate((left, right))
     ]
-    tickets = [node.export(buffer.span[MIB:]) for node, buffer in zip((left, right), buffers, strict=True)]
+    tickets = [side.export(buffer.span[MIB:]) for side, buffer in zip((left, right), buffers, strict=True)]
     with right.process.frozen():
         first = left.write(buffers[0].span[:MIB], left.open(tickets[1]), notify=b"from left")
         left.process.freeze()
@@ -202,7 +202,7 @@ def test_transfers_go_on_after_a_cut_that_ends_while_tcp_is_backing_off(cluster)
     pair.local.fill(RandomBytes(1))
     with cluster.hosts[1].unreachable():
         waiting = [pair.write(), pair.holder.notify(pair.remote.peer, b"once")]
-        time.sleep(3.7)  # TCP tries again after about 3.3 s, and then after 6.6 s
+        time.sleep(3.7)  # TCP retransmits after about 3.3 s, and not again until 6.6 s.
     pair.holder.run(in_helper.wait_for_all, waiting)
     assert not pair.owned.differs_from(RandomBytes(1))
     assert pair.owner.collect(1) == [b"once"]
@@ -241,7 +241,7 @@ def test_a_peer_that_is_frozen_for_a_while_keeps_its_connection(cluster):
 
 @on_route(TCP_NAMESPACES)
 @pytest.mark.parametrize("kind", ["write", "read", "notification"])
-def test_a_slow_link_times_nothing_out(cluster, kind):
+def test_a_slow_link_causes_no_timeout(cluster, kind):
     holder = cluster.holder(timeout=cluster.short_timeout)
     owner, relay = cluster.relayed_owner(holder)
     pair = grant(holder, owner, MIB)
@@ -257,7 +257,7 @@ def test_a_slow_link_times_nothing_out(cluster, kind):
 
 
 @on_route(UCX)
-def test_a_slow_fabric_that_delivers_only_whole_messages_is_not_given_up(cluster):
+def test_a_slow_fabric_that_delivers_only_whole_messages_causes_no_timeout(cluster):
     pair = grant(cluster.holder(timeout=2), cluster.owner(), 3 * MIB, local=RandomBytes(1))
     pair.holder.write(pair.local.span[:8], pair.remote[:8]).wait()
     with cluster.hosts[0].throttled("lo", "8mbit"):
@@ -265,8 +265,8 @@ def test_a_slow_fabric_that_delivers_only_whole_messages_is_not_given_up(cluster
     assert not pair.owned.differs_from(RandomBytes(1))
 
 
-def fork_child_that_meddles(endpoint, region, ticket, over_ucx):
-    """Returns the child's exit status: 0 if it was refused the parent's objects, and could make its own."""
+def use_endpoint_in_forked_child(endpoint, region, ticket, over_ucx):
+    """Returns 0 if the child was refused the parent's endpoint, and could make one of its own."""
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     status = 1
@@ -277,7 +277,7 @@ def fork_child_that_meddles(endpoint, region, ticket, over_ucx):
         endpoint.close()
         with crossdock.Endpoint("child", listen="127.0.0.1") as own:
             if over_ucx:
-                assert "ucx" not in own.transports  # its one event thread is the parent's
+                assert "ucx" not in own.transports  # UCX has one event thread, which a fork does not copy.
             else:
                 own.read(own.open(ticket)[:8], bytearray(8)).wait()
         status = 0
@@ -289,13 +289,16 @@ def fork_child_that_meddles(endpoint, region, ticket, over_ucx):
 def test_a_forked_child_that_exits_leaves_its_parent_unharmed(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB, local=RandomBytes(1))
     traffic = pair.keep_writing()
-    for node, buffer in ((pair.owner, pair.owned), (pair.holder, pair.local)):
-        assert node.run(fork_child_that_meddles, node, buffer.region, pair.ticket, cluster.route is UCX) == 0
+    for side, buffer in ((pair.owner, pair.owned), (pair.holder, pair.local)):
+        assert (
+            side.run(use_endpoint_in_forked_child, side, buffer.region, pair.ticket, cluster.route is UCX)
+            == 0
+        )
     assert traffic.stop() is None
     assert not pair.owned.differs_from(RandomBytes(1))
 
 
-def fork_survivor(pipe):
+def fork_child_that_outlives_parent(pipe):
     if os.fork() == 0:
         os.read(os.open(pipe, os.O_RDONLY), 1)
         os._exit(0)
@@ -306,7 +309,7 @@ def test_a_forked_child_does_not_keep_a_dead_parent_alive(cluster, tmp_path):
     pair = grant(cluster.holder(), cluster.owner(), MIB)
     traffic = pair.keep_writing()
     os.mkfifo(tmp_path / "pipe")
-    pair.owner.run(fork_survivor, str(tmp_path / "pipe"))
+    pair.owner.run(fork_child_that_outlives_parent, str(tmp_path / "pipe"))
     with open(tmp_path / "pipe", "wb"):
         pair.owner.process.kill()
         assert isinstance(traffic.outcome(), crossdock.PeerLost)
@@ -317,28 +320,14 @@ def test_a_forked_child_does_not_keep_a_dead_parent_alive(cluster, tmp_path):
 def test_a_process_may_exit_with_transfers_in_flight_and_nothing_closed(cluster, side):
     pair = grant(cluster.holder(), cluster.owner(), 8 * MIB)
     pair.keep_writing()
-    node = getattr(pair, side)
-    node.start(node.notifications, None)
-    node.process.send(sys.exit, 3)
-    assert node.process.exit_status() == 3
+    exiting = getattr(pair, side)
+    exiting.start(exiting.notifications, None)
+    exiting.process.send(sys.exit, 3)
+    assert exiting.process.exit_status() == 3
 
 
-def come_and_go(ticket, options, count):
-    """Each peer is a process that dies without closing anything."""
-    for _ in range(count):
-        if pid := os.fork():
-            assert os.waitpid(pid, 0)[1] == 0
-            continue
-        try:
-            endpoint = crossdock.Endpoint(**options)
-            endpoint.write(bytes(KIB), endpoint.open(ticket)).wait()
-            os._exit(0)
-        finally:
-            os._exit(1)
-
-
-def assert_levels_off(processes, step):
-    """After the first step has warmed every pool up, the rest leave next to nothing behind."""
+def assert_no_leak(processes, step):
+    """Calls `step(50)` to warm the pools up. Then `step(None)`, the full run, must leave almost nothing."""
     step(50)
     slack = {"descriptors": 2, "threads": 0, "mappings": 20, "bytes": 8 * MIB}
     before = {process: process.resources() for process in processes}
@@ -357,16 +346,17 @@ def assert_levels_off(processes, step):
 
 @on_routes(lambda route: route.name in ("shm-mapped", "shm-ring", "tcp-ipv4"))
 @pytest.mark.slow
-def test_a_thousand_peers_come_and_die_and_leave_nothing(cluster):
+def test_a_thousand_peers_that_connect_and_die_leak_nothing(cluster):
     owner, parent = cluster.owner(), cluster.holder()
     ticket = owner.export(owner.buffer(KIB).span)
-    assert_levels_off(
-        [owner.process], lambda count: parent.run(come_and_go, ticket, cluster.options(), count or 1000)
+    assert_no_leak(
+        [owner.process],
+        lambda count: parent.run(run_short_lived_peers, ticket, cluster.options(), count or 1000),
     )
     assert eventually(lambda: owner.stats()["connections"] == 0)
 
 
-def lend_buffers(endpoint, peer, memory, count):
+def export_buffers(endpoint, peer, memory, count):
     for n in range(count):
         nbytes = 4 * KIB * (1 + n % 7)
         device = memory.allocated_on
@@ -379,23 +369,23 @@ def lend_buffers(endpoint, peer, memory, count):
             assert in_helper.collect(endpoint, 1) == [b"written"]
 
 
-def borrow_buffers(endpoint, local, count):
+def write_to_buffers(endpoint, local, count):
     for _ in range(count):
         (ticket,) = in_helper.collect(endpoint, 1)
         endpoint.write(local, endpoint.open(ticket)[: local.nbytes], notify=b"written").wait()
 
 
 @on_main_routes
-def test_ten_thousand_buffers_are_exported_and_freed_and_leave_nothing(cluster, route):
+def test_ten_thousand_buffers_that_are_exported_and_freed_leak_nothing(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
     peer, local = connect_peers(owner, holder), holder.buffer(KIB)
 
     def step(count):
-        # Each costs milliseconds with the GPU's driver, and on an emulated processor.
+        # A buffer costs milliseconds on a GPU and in the virtual machine, so those routes use fewer.
         count = count or (300 if route.gpu or route is RDMA else 10_000)
-        borrower = holder.start(borrow_buffers, holder, local.span, count)
-        owner.run(lend_buffers, owner, peer, route.remote, count)
-        borrower.result()
+        writer = holder.start(write_to_buffers, holder, local.span, count)
+        owner.run(export_buffers, owner, peer, route.remote, count)
+        writer.result()
 
-    assert_levels_off([holder.process, owner.process], step)
+    assert_no_leak([holder.process, owner.process], step)
     assert owner.stats()["registration_cache"]["entries"] == owner.stats()["tickets"] == 0

@@ -8,16 +8,16 @@ from harness.routes import NCCL, on_route
 from harness.waiting import eventually
 
 LIMIT = 2
-# Longer than a communicator must be unused to count as idle.
+# A communicator counts as idle after one second without use.
 IDLE_SECONDS = 1.5
 
 
-def connections(node):
-    return node.stats()["connections"]
+def connections(side):
+    return side.stats()["connections"]
 
 
-def threads(node):
-    return node.process.resources()["threads"]
+def threads(side):
+    return side.process.resources()["threads"]
 
 
 class Peers:
@@ -29,7 +29,8 @@ class Peers:
         self.owners = [cluster.owner(f"decode-{index}", process=process) for index in range(count)]
         for owner in self.owners:
             connect_peers(self.holder, owner)
-        self._unused = [connections(owner) for owner in self.owners]
+        # A communicator adds a connection, so the counts from before the first transfer are the baseline.
+        self._baseline = [connections(owner) for owner in self.owners]
         self.pairs = [grant(self.holder, owner, 8 * MIB) for owner in self.owners]
 
     def write(self, index, seed):
@@ -41,11 +42,13 @@ class Peers:
         assert not pair.owned.differs_from(RandomBytes(seed))
 
     def with_communicators(self):
-        return [index for index, owner in enumerate(self.owners) if connections(owner) > self._unused[index]]
+        return [
+            index for index, owner in enumerate(self.owners) if connections(owner) > self._baseline[index]
+        ]
 
 
 @on_route(NCCL)
-def test_the_least_recently_used_communicator_makes_way_and_comes_back(cluster):
+def test_the_least_recently_used_communicator_is_closed_and_can_be_made_again(cluster):
     peers = Peers(cluster, 5)
     for seed, index in enumerate([0, 1, 0]):
         peers.write(index, seed)
@@ -58,7 +61,7 @@ def test_the_least_recently_used_communicator_makes_way_and_comes_back(cluster):
     peers.write(3, seed=4)
     peers.write(4, seed=5)
     assert eventually(lambda: peers.with_communicators() == [3, 4])
-    # Each of the three that have gone had a thread of ours, and at least one of NCCL's.
+    # Each of the three closed communicators had one engine thread, and at least one thread of NCCL's.
     assert eventually(lambda: threads(peers.holder) < at_the_limit + 3)
 
     failovers = peers.holder.stats()["failovers"]
@@ -67,7 +70,7 @@ def test_the_least_recently_used_communicator_makes_way_and_comes_back(cluster):
 
 
 @on_route(NCCL)
-def test_communicators_at_work_may_pass_the_limit_until_they_fall_idle(cluster):
+def test_busy_communicators_may_exceed_the_limit_until_they_are_idle(cluster):
     peers = Peers(cluster, LIMIT + 1)
     for index, pair in enumerate(peers.pairs):
         peers.write(index, seed=index)

@@ -1,4 +1,4 @@
-"""Promise 5: the owner need not call anything."""
+"""Promise 5: transfers make progress with no call from the owner or the holder."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,10 +78,10 @@ def test_an_idle_endpoint_sleeps(cluster):
     pair.holder.read(pair.remote[:8], pair.local.span[:8]).wait()
 
     def asleep():
-        before = [node.process.engine_wakeups() for node in (pair.holder, pair.owner)]
+        before = [side.process.engine_wakeups() for side in (pair.holder, pair.owner)]
         pause_briefly()
         pause_briefly()
-        return before == [node.process.engine_wakeups() for node in (pair.holder, pair.owner)]
+        return before == [side.process.engine_wakeups() for side in (pair.holder, pair.owner)]
 
     assert eventually(asleep)
 
@@ -103,7 +103,7 @@ def test_small_messages_do_not_queue_behind_bulk_data(cluster):
 
 
 def post_short_behind_long(endpoint, action, local, remote, nbytes):
-    """Each transfer notifies as it ends."""
+    """Each transfer sends a notification as it ends, so the owner sees the order in which they ended."""
 
     def post(size, name):
         sides = (local[:size], remote[:size]) if action == "write" else (remote[:size], local[:size])
@@ -119,17 +119,17 @@ def cancel_after(short, long):
         transfer.cancel()
 
 
-# An emulated NIC would take minutes. The engine's tests cover rails.
+# Soft-RoCE would take minutes for this, so tests/engine covers RDMA.
 @on_routes(lambda route: not route.variant and route is not RDMA)
 @pytest.mark.parametrize("action", ["write", "read"])
-def test_a_short_transfer_passes_gigabytes_of_long_ones(cluster, route, action):
+def test_a_short_transfer_overtakes_gigabytes_of_long_ones(cluster, route, action):
     pair = grant(cluster.holder(), cluster.owner(), 64 * MIB, freeze_owner=True)
     holder = pair.holder
     long, short = holder.run(post_short_behind_long, holder, action, pair.local.span, pair.remote, 128 * KIB)
     pair.owner.process.thaw()
     holder.run(cancel_after, short, long)
     ended = pair.owner.collect(1)
-    # Kernels move the first few while the rest are still being queued.
+    # On a GPU, the first few long transfers finish while the others are still being queued.
     assert ended.index(b"short") < (16 if route.path == "kernel" else 4)
 
 
@@ -139,6 +139,7 @@ def test_the_engines_own_memory_does_not_grow_with_the_transfer(cluster):
     processes = (pair.holder.process, pair.owner.process)
     before = [process.reset_peak_bytes() for process in processes]
     pair.holder.run(in_helper.wait_for_all, [pair.write(), pair.read()])
-    mapped = 256 * MIB if cluster.route is MAPPED else 0  # the owner's own pages, seen from the holder
+    # The owner's pages count as resident in a holder that maps them.
+    mapped = 256 * MIB if cluster.route is MAPPED else 0
     assert processes[0].peak_bytes() - before[0] - mapped < 32 * MIB
     assert processes[1].peak_bytes() - before[1] < 32 * MIB

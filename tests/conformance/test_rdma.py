@@ -1,4 +1,4 @@
-"""What only NICs can get wrong, on real verbs. The holder has rxe0 and rxe1, and the owner rxe2 and rxe3."""
+"""The RDMA transport on Soft-RoCE. The holder has the NICs rxe0 and rxe1, and the owner rxe2 and rxe3."""
 
 import contextlib
 import ctypes
@@ -19,8 +19,6 @@ from harness.routes import RDMA, on_route
 from harness.softroce import impaired, unplugged
 from harness.waiting import eventually
 
-from conformance.test_liveness import come_and_go
-
 pytestmark = on_route(RDMA)
 
 WITH_TCP = ["rdma", "tcp"]
@@ -31,8 +29,8 @@ def rails_up(pair):
     return pair.remote.peer.explain().count("rdma: up from")
 
 
-def written_by_nic(node):
-    return np.array([traffic["bytes_written"] for traffic in node.stats()["rdma_ports"].values()])
+def written_by_nic(side):
+    return np.array([traffic["bytes_written"] for traffic in side.stats()["rdma_ports"].values()])
 
 
 def test_one_endpoint_serves_shm_rdma_and_tcp_at_once_and_their_counter_is_exact(cluster):
@@ -78,7 +76,7 @@ def test_both_nics_carry_a_transfer_and_a_slow_one_carries_less(cluster):
     assert not pair.owned.differs_from(RandomBytes(2))
 
 
-def test_a_transfer_outlives_one_cut_rail_and_then_both_and_rdma_comes_back(cluster):
+def test_a_transfer_survives_the_loss_of_one_rail_and_of_both_and_rdma_recovers(cluster):
     pair = grant(cluster.holder(transports=WITH_TCP), cluster.owner(transports=WITH_TCP), 16 * MIB)
     counter = pair.owner.buffer(8)
     signal = pair.holder.open(pair.owner.export(counter.span))
@@ -88,7 +86,7 @@ def test_a_transfer_outlives_one_cut_rail_and_then_both_and_rdma_comes_back(clus
         for count, (device, transports) in enumerate([(2, "rdma"), (3, "rdma+tcp")], 1):
             pair.local.fill(RandomBytes(count))
             before = written_by_nic(pair.holder).sum()
-            # Slowed, so that the cut surely falls in the middle.
+            # Slow both rails down, so that the cut comes in the middle of the transfer.
             with impaired(2, "rate", "40mbit"), impaired(3, "rate", "40mbit"):
                 transfer = pair.write(notify=b"once", signal=signal)
                 assert eventually(lambda before=before: written_by_nic(pair.holder).sum() > before + MIB)
@@ -118,14 +116,14 @@ def test_with_no_other_transport_an_outage_ends_in_a_timeout_that_names_the_rail
 
 
 @pytest.mark.parametrize("revoked", [True, False])
-def test_work_in_the_network_from_a_stopped_holder_lands_unless_it_was_revoked(cluster, revoked):
+def test_a_frozen_holders_write_in_the_network_arrives_unless_it_was_revoked(cluster, revoked):
     holder, owner = cluster.holder(), cluster.owner(timeout=0.5)
     pair, other = grant(holder, owner, 128 * KIB, local=1), grant(holder, owner, MIB, local=RandomBytes(1))
     assert eventually(lambda: rails_up(pair) == 2)
     pair.owned.fill(0)
     delay = 3
     with impaired(2, "delay", f"{delay}s"), impaired(3, "delay", f"{delay}s"):
-        transfer = holder.run(post_and_stop, holder, pair.local.span, pair.remote)
+        transfer = holder.run(post_and_pause, holder, pair.local.span, pair.remote)
         with holder.process.frozen():
             if revoked:
                 owner.revoke(pair.ticket)
@@ -138,16 +136,16 @@ def test_work_in_the_network_from_a_stopped_holder_lands_unless_it_was_revoked(c
     assert not other.owned.differs_from(RandomBytes(1))
 
 
-def test_a_short_close_cuts_a_stopped_holder_off_in_time(cluster):
+def test_a_close_with_a_short_timeout_fences_a_frozen_holder_in_time(cluster):
     pair = grant(cluster.holder(), cluster.owner(), 128 * KIB)
     assert eventually(lambda: rails_up(pair) == 2)
     with pair.holder.process.frozen():
         pair.owner.close(0.9)
 
 
-def post_and_stop(endpoint, local, remote):
+def post_and_pause(endpoint, local, remote):
     transfer = endpoint.write(local, remote)
-    time.sleep(0.1)  # long enough for the engine to post it, and too short for the NIC to give up
+    time.sleep(0.1)  # The engine needs this long to post the write, and the NIC retries for longer.
     return transfer
 
 
@@ -158,7 +156,7 @@ def queue_pairs_in_use():
 def test_peers_that_die_leave_no_queue_pair_behind(cluster):
     owner, parent = cluster.owner(), cluster.holder()
     ticket, before = owner.export(owner.buffer(KIB).span), queue_pairs_in_use()
-    parent.run(come_and_go, ticket, cluster.options(), 10)
+    parent.run(in_helper.run_short_lived_peers, ticket, cluster.options(), 10)
     assert eventually(lambda: queue_pairs_in_use() <= before)
     grant(parent, owner, KIB).write().wait()
     assert queue_pairs_in_use() > before
@@ -206,14 +204,14 @@ def test_read_only_tickets_share_a_key_of_their_own_that_sees_later_stores(clust
         pair.owned.fill(RandomBytes(round_))
         holder.read(holder.open(owner.export(pair.owned.span, "r")), pair.local.span).wait()
         assert not pair.local.differs_from(RandomBytes(round_))
-        assert registrations() == before + 2  # one for each NIC
+        assert registrations() == before + 2  # Each NIC has one more.
     pair.local.fill(7)
     pair.write().wait()
     assert not pair.owned.differs_from(7)
 
 
 def limit_locked_memory(nbytes):
-    """For this thread and those that it starts: root is exempt while it has CAP_IPC_LOCK."""
+    """Also drops CAP_IPC_LOCK, which exempts root, from this thread and from those that it starts."""
     libc, header = ctypes.CDLL(None), ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     sets = (ctypes.c_uint32 * 6)()
     assert libc.capget(header, sets) == 0
@@ -227,13 +225,13 @@ def test_a_low_memlock_limit_is_named_with_its_remedy(cluster):
     process.reusable = False
     process.run(limit_locked_memory, 2 * MIB)
     other = cluster.owner(transports=WITH_TCP)
-    poor = cluster.holder(process=process)
-    for holder, owner in ((poor, other), (other, poor)):
+    limited = cluster.holder(process=process)
+    for holder, owner in ((limited, other), (other, limited)):
         with pytest.raises(crossdock.NoRoute, match="2,097,152 bytes: raise it with `ulimit -l unlimited`"):
             grant(holder, owner, 4 * MIB).write().wait()
 
-    poor = cluster.holder(process=process, transports=WITH_TCP)
-    pair = grant(poor, other, 4 * MIB, local=RandomBytes(1))
+    limited = cluster.holder(process=process, transports=WITH_TCP)
+    pair = grant(limited, other, 4 * MIB, local=RandomBytes(1))
     transfer = pair.write()
     transfer.wait()
     assert transfer.transport == "tcp"

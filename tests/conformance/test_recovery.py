@@ -1,4 +1,4 @@
-"""A passing shortage, or a heap of dead tickets, spoils nothing that comes after it."""
+"""An endpoint recovers from a temporary lack of memory or descriptors, and from many revoked tickets."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from harness.waiting import eventually
 
 
 def leave_address_space(nbytes):
+    """Leaves the process only `nbytes` more to map, until the returned object is closed."""
     with open("/proc/self/statm") as pages:
         used = int(pages.read().split()[0]) * resource.getpagesize()
     undo, before = contextlib.ExitStack(), resource.getrlimit(resource.RLIMIT_AS)
@@ -22,6 +23,7 @@ def leave_address_space(nbytes):
 
 
 def leave_descriptors(count):
+    """Leaves the process only `count` free descriptors, until the returned object is closed."""
     undo, before = contextlib.ExitStack(), resource.getrlimit(resource.RLIMIT_NOFILE)
     undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, before)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 16, before[1]))
@@ -45,7 +47,9 @@ def leave_descriptors(count):
         (leave_descriptors, 2, "ulimit -n"),
     ],
 )
-def test_an_owners_shortage_at_first_contact_is_named_and_then_forgotten(cluster, shortage, amount, words):
+def test_an_owners_shortage_at_the_first_connection_is_named_and_is_not_permanent(
+    cluster, shortage, amount, words
+):
     holder, owner = cluster.holder(), cluster.owner()
     local, owned = holder.buffer(MIB, RandomBytes(1)), owner.buffer(MIB)
     ticket = owner.export(owned.span)

@@ -1,4 +1,4 @@
-"""Promise 3: revoked means fenced."""
+"""Promise 3: once `revoke` or `close` has returned, no access through the ticket is possible."""
 
 import atexit
 
@@ -12,19 +12,19 @@ from harness.waiting import eventually, pause_briefly
 
 @on_every_route
 @pytest.mark.parametrize("how", ["revoke", "close"])
-def test_nothing_lands_after_a_revoke_and_other_tickets_go_on(cluster, how):
+def test_no_byte_arrives_after_a_revoke_and_other_tickets_keep_working(cluster, how):
     holder, owner = cluster.holder(), cluster.owner()
-    doomed, other = grant(holder, owner, 8 * MIB, local=1), grant(holder, owner, MIB, local=RandomBytes(1))
-    traffic, bystander = doomed.keep_writing(), other.keep_writing()
-    owner.revoke(doomed.ticket) if how == "revoke" else doomed.owned.region.close()
-    doomed.owned.fill(7)
+    revoked, other = grant(holder, owner, 8 * MIB, local=1), grant(holder, owner, MIB, local=RandomBytes(1))
+    traffic, bystander = revoked.keep_writing(), other.keep_writing()
+    owner.revoke(revoked.ticket) if how == "revoke" else revoked.owned.region.close()
+    revoked.owned.fill(7)
 
     assert isinstance(traffic.outcome(), crossdock.AccessDenied)
     assert bystander.stop() is None
-    assert not doomed.owned.differs_from(7)
+    assert not revoked.owned.differs_from(7)
     assert not other.owned.differs_from(RandomBytes(1))
     with pytest.raises(crossdock.AccessDenied, match="revoked"):
-        holder.read(holder.open(doomed.ticket), doomed.local.span).wait()
+        holder.read(holder.open(revoked.ticket), revoked.local.span).wait()
 
 
 @on_main_routes
@@ -39,7 +39,7 @@ def test_a_reader_never_sees_what_was_stored_after_the_revoke(cluster):
 
 @on_main_routes
 @pytest.mark.parametrize("action", ["write", "read"])
-def test_a_holder_stopped_in_mid_transfer_is_fenced_or_revoke_raises(cluster, route, action):
+def test_a_holder_frozen_in_mid_transfer_is_fenced_or_revoke_raises(cluster, route, action):
     pair = grant(cluster.holder(), cluster.owner(timeout=0.5), 16 * MIB, local=1, owned=1)
     traffic = pair.keep_writing() if action == "write" else pair.keep_reading()
     with pair.holder.process.frozen():
@@ -61,7 +61,7 @@ def test_a_holder_stopped_in_mid_transfer_is_fenced_or_revoke_raises(cluster, ro
 
 
 def freeze_in_mid_copy(holder, owner):
-    """Returns a grant whose holder is stopped inside a copy."""
+    """Returns a Grant whose holder is frozen in the middle of a copy, and whose ticket is being revoked."""
     for _ in range(20):
         pair = grant(holder, owner, 16 * MIB, local=1)
         traffic = pair.keep_writing()
@@ -75,7 +75,7 @@ def freeze_in_mid_copy(holder, owner):
 
 @on_routes(lambda route: route in (MAPPED, CROSS_MEMORY))
 @pytest.mark.parametrize("ending", ["resumes", "dies"])
-def test_memory_is_kept_until_a_stopped_copy_ends(cluster, ending):
+def test_memory_is_kept_until_a_frozen_holders_copy_ends(cluster, ending):
     holder, owner = cluster.holder(), cluster.owner(timeout=0.3)
     bystander = cluster.holder("other")
     peer = connect_peers(bystander, owner)
@@ -107,7 +107,7 @@ def test_a_region_closed_after_a_forced_shutdown_raises_and_does_not_hang(cluste
 
 @on_routes(lambda route: route is MAPPED)
 @pytest.mark.parametrize("ending", ["stays frozen", "dies"])
-def test_exiting_waits_a_while_for_a_stopped_copy_and_not_for_the_timeout(cluster, ending):
+def test_exit_waits_briefly_for_a_frozen_holders_copy_and_not_for_the_timeout(cluster, ending):
     holder, owner = cluster.holder(), cluster.owner(timeout=1e6)
     freeze_in_mid_copy(holder, owner)
     owner.process.reusable = False

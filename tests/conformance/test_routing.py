@@ -1,4 +1,4 @@
-"""Which route is chosen, and what the user is told of it."""
+"""Which route a transfer takes, and how `explain` and the log report the choice."""
 
 import crossdock
 import pytest
@@ -70,15 +70,15 @@ def test_a_view_of_allocated_memory_is_still_mapped(cluster):
     assert holder.warnings() == []
 
 
-class Recycler:
-    """Frees its tensor for real, and makes another, which usually gets the same address."""
+class Reallocator:
+    """Returns its tensor's memory to the system and makes a new tensor, usually at the same address."""
 
     def __init__(self, endpoint, memory):
         self.endpoint, self.memory, self.tensor = endpoint, memory, None
 
-    def renew(self, nbytes, contents):
+    def reallocate(self, nbytes, contents):
         self.tensor = None
-        self.endpoint.stats()  # any call lets go of the tensors of what has ended
+        self.endpoint.stats()  # Any call releases the tensors of transfers that have ended.
         if self.memory.on_device:
             import torch
 
@@ -95,17 +95,20 @@ class Recycler:
 
 
 @on_main_routes
-def test_memory_that_is_freed_and_comes_back_at_another_size_moves_the_right_bytes(cluster, route):
+def test_an_address_that_is_reused_at_another_size_moves_the_right_bytes(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
-    source, lent = holder.run(Recycler, holder, route.local), owner.run(Recycler, owner, route.remote)
+    source, exported = (
+        holder.run(Reallocator, holder, route.local),
+        owner.run(Reallocator, owner, route.remote),
+    )
     pair = grant(holder, owner, 32 * MIB)
     for seed, nbytes in enumerate([24 * MIB, 22 * MIB, 32 * MIB, 32 * MIB]):
-        source.renew(nbytes, RandomBytes(seed))
+        source.reallocate(nbytes, RandomBytes(seed))
         source.write_to(pair.remote[:nbytes])
         assert not pair.owned.differs_from(RandomBytes(seed), 0, nbytes)
 
-        lent.renew(nbytes, RandomBytes(seed + 10))
-        ticket = lent.export()
+        exported.reallocate(nbytes, RandomBytes(seed + 10))
+        ticket = exported.export()
         holder.read(holder.open(ticket), pair.local.span[:nbytes]).wait()
         owner.revoke(ticket)
         assert not pair.local.differs_from(RandomBytes(seed + 10), 0, nbytes)

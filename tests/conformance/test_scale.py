@@ -1,43 +1,35 @@
-"""A thousand peers cost no threads, and little memory when idle. benchmarks/scale.py has the speeds."""
+"""A thousand idle peers cost no threads and little memory. benchmarks/scale.py measures their speed."""
 
 import os
-import re
-import resource
-from pathlib import Path
 
 import crossdock
 import pytest
 from harness.cluster import grant
+from harness.in_helper import raise_descriptor_limit
 from harness.memory import KIB, MIB, Memory, RandomBytes
 from harness.process import Process, ProcessSpec
 from harness.routes import TCP, on_routes
 from harness.waiting import eventually
 
 PEERS = 1000
-CROWDS = 4  # an endpoint takes about twenty descriptors
+PEER_PROCESSES = 4  # An endpoint takes about twenty descriptors, so the peers are spread over processes.
 BULK_PEERS = 40
 MOST_IDLE_BYTES = 256 * KIB
 SMALL, LARGEST_SMALL, BULK = KIB, 64 * KIB, 5 * MIB
-RUN = 16 * KIB
+BLOCK = 16 * KIB
 
 
-def allow_descriptors():
-    _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
-    return ceiling
-
-
-class Side:
-    """Each endpoint lends one run of memory, many times over: an owner's data is not a cost of the peer."""
+class EndpointGroup:
+    """The endpoints of one process. Each exports one small block many times, so data takes no memory."""
 
     def __init__(self, count, memory, environment, options):
         os.environ.update(environment)
         self.endpoints = [crossdock.Endpoint(**options) for _ in range(count)]
         regions = [
-            endpoint.allocate(RUN) if memory is Memory.SHARED else endpoint.register(bytearray(RUN))
+            endpoint.allocate(BLOCK) if memory is Memory.SHARED else endpoint.register(bytearray(BLOCK))
             for endpoint in self.endpoints
         ]
-        self.spans = [region.blocks([0] * (BULK // RUN), RUN) for region in regions]
+        self.spans = [region.blocks([0] * (BULK // BLOCK), BLOCK) for region in regions]
         self.opened = []
 
     def tickets(self):
@@ -51,7 +43,7 @@ class Side:
         ]
 
     def move(self, nbytes, count=None):
-        """Returns the paths taken."""
+        """Writes and reads through the first `count` tickets. Returns the paths that the transfers took."""
         paths = set()
         for endpoint, local, remote in self.opened[:count]:
             transfers = [endpoint.write(local[:nbytes], remote[:nbytes])]
@@ -67,8 +59,8 @@ class Side:
 
 @pytest.fixture
 def fresh_processes():
-    """Not the pool's: memory that an earlier test freed would hide what this one takes."""
-    processes = [Process(ProcessSpec()) for _ in range(2 + CROWDS)]
+    """A reused helper holds memory that earlier tests freed, which would hide this test's growth."""
+    processes = [Process(ProcessSpec()) for _ in range(2 + PEER_PROCESSES)]
     yield iter(processes)
     for process in processes:
         process.kill()
@@ -77,15 +69,20 @@ def fresh_processes():
 @on_routes(lambda route: route is TCP or route.name.startswith("shm-"))
 @pytest.mark.slow
 def test_a_thousand_idle_peers_take_no_threads_and_little_memory(cluster, route, fresh_processes):
-    def side(count, settings):
+    def endpoint_group(count, settings):
         process = next(fresh_processes)
-        if process.run(allow_descriptors) < 10 * PEERS:
+        if process.run(raise_descriptor_limit) < 10 * PEERS:
             pytest.skip(f"the hard limit on descriptors is below {10 * PEERS}")
-        return process.run(Side, count, route.remote, route.environment | settings, cluster.options())
+        return process.run(
+            EndpointGroup, count, route.remote, route.environment | settings, cluster.options()
+        )
 
     settings = {"CROSSDOCK_TCP_STREAMS": "4"}
-    owner, holder = side(1, settings), side(1, settings)
-    crowds = [side(PEERS // CROWDS, settings | {"CROSSDOCK_THREADS": "1"}) for _ in range(CROWDS)]
+    owner, holder = endpoint_group(1, settings), endpoint_group(1, settings)
+    peer_groups = [
+        endpoint_group(PEERS // PEER_PROCESSES, settings | {"CROSSDOCK_THREADS": "1"})
+        for _ in range(PEER_PROCESSES)
+    ]
 
     def usage():
         return {"owner": owner.process.resources(), "holder": holder.process.resources()}
@@ -97,25 +94,26 @@ def test_a_thousand_idle_peers_take_no_threads_and_little_memory(cluster, route,
         assert eventually(lambda: max(each().values()) < MOST_IDLE_BYTES / 2), each()
         assert all(now["threads"] == before[role]["threads"] for role, now in usage().items())
 
-    # Each step has half of the allowance, so that the few peers with bulk data can't hide among the rest.
+    # Small and bulk data each get half of the allowance. Only a few peers move bulk data, and an average
+    # over all peers would hide their cost.
     alone = usage()
-    holder.open([ticket for crowd in crowds for ticket in crowd.tickets()])
-    for crowd in crowds:
-        crowd.open(owner.tickets())
-    for holders in (holder, *crowds):
+    holder.open([ticket for peer_group in peer_groups for ticket in peer_group.tickets()])
+    for peer_group in peer_groups:
+        peer_group.open(owner.tickets())
+    for holders in (holder, *peer_groups):
         assert holders.move(SMALL) == [route.path]
     assert owner.peers() == holder.peers() == PEERS
     assert_cheap(alone, PEERS)
 
     after_small = usage()
-    for holders in (holder, crowds[0]):
+    for holders in (holder, peer_groups[0]):
         for nbytes in (LARGEST_SMALL, BULK):
             assert holders.move(nbytes, BULK_PEERS) == [route.path]
     assert_cheap(after_small, BULK_PEERS)
 
 
 @on_routes(lambda route: route.name == "shm-ring")
-def test_a_ring_that_has_given_its_memory_back_carries_data_again(cluster):
+def test_a_ring_that_has_released_its_memory_carries_data_again(cluster):
     pair = grant(cluster.holder(), cluster.owner(), BULK + 1)
     for seed in range(2):
         pair.local.fill(RandomBytes(seed))
@@ -124,8 +122,4 @@ def test_a_ring_that_has_given_its_memory_back_carries_data_again(cluster):
         pair.owned.fill(RandomBytes(seed + 10))
         pair.read().wait()
         assert not pair.local.differs_from(RandomBytes(seed + 10))
-        assert eventually(lambda: shared_bytes(pair.owner.process) < MOST_IDLE_BYTES)
-
-
-def shared_bytes(process):
-    return KIB * int(re.search(r"RssShmem:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+        assert eventually(lambda: pair.owner.process.status_bytes("RssShmem") < MOST_IDLE_BYTES)

@@ -1,1 +1,14 @@
-"""Real processes, memory and networks for the tests. `routes.py` is the table that drives the suite."""
+"""Real processes, memory and networks for the tests. Start with `routes` and `cluster`.
+
+routes     The table of routes, and the decorators that run a test once for each.
+cluster    A test's endpoints, each in a helper process, and `grant`, which sets up a transfer between two.
+process    Starting, calling, freezing and killing helper processes.
+helper     The program that a helper process runs.
+in_helper  Functions that several tests run inside a helper process.
+memory     Buffers of every kind of memory, between guard bytes.
+network    Network namespaces that act as hosts.
+relay      A TCP relay that holds, slows or resets connections.
+softroce   Faults in the network of the Soft-RoCE virtual machine.
+tickets    Altered tickets and handshakes.
+waiting    Timeouts and polling.
+"""

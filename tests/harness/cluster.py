@@ -1,4 +1,4 @@
-"""The endpoints of one test, each in a process of its own, set up as a route says."""
+"""The endpoints of one test. Each runs in a helper process, and is configured by the test's route."""
 
 import contextlib
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from harness.routes import Network
 from harness.waiting import MAX_WAIT
 
 
-class Node(Handle):
-    """An endpoint in a helper: its methods work as usual, beside these."""
+class HelperEndpoint(Handle):
+    """An endpoint in a helper process. It has all of `Endpoint`'s methods, and those below."""
 
     def __init__(self, process, name, memory, environment, options):
         endpoint = process.run(helper.make_endpoint, name, environment, **options)
@@ -25,7 +25,7 @@ class Node(Handle):
         self.start = process.start
 
     def buffer(self, nbytes, contents=None, memory=None):
-        """A `memory.Buffer`, zeroed by default. Its guard bytes are checked when the test ends."""
+        """Makes a `memory.Buffer`, zeroed by default. Its guard bytes are checked when the test ends."""
         return self.run(helper.make_buffer, self, memory or self.memory, nbytes, contents)
 
     def collect(self, count, prefix=b""):
@@ -37,10 +37,13 @@ class Node(Handle):
 
 @dataclass
 class Grant:
-    """A buffer of the holder's, and one of the owner's that the holder has a ticket for."""
+    """Two buffers: `local` is the holder's, and `owned` is the owner's.
 
-    holder: Node
-    owner: Node
+    The owner has exported `owned` as `ticket`, and the holder has opened the ticket as `remote`.
+    """
+
+    holder: HelperEndpoint
+    owner: HelperEndpoint
     local: Handle
     owned: Handle
     ticket: bytes
@@ -60,7 +63,11 @@ class Grant:
 
 
 def grant(holder, owner, nbytes, *, local=None, owned=None, access="rw", freeze_owner=False):
-    """With `freeze_owner` and endpoints that haven't met, no transfer can end until the owner thaws."""
+    """Makes a Grant whose buffers start with the contents `local` and `owned`.
+
+    `freeze_owner` freezes the owner before the ticket is opened. If the endpoints have not connected before,
+    no transfer can then end until the owner is thawed.
+    """
     local_buffer, owned_buffer = holder.buffer(nbytes, local), owner.buffer(nbytes, owned)
     ticket = owner.export(owned_buffer.span, access)
     if freeze_owner:
@@ -69,7 +76,7 @@ def grant(holder, owner, nbytes, *, local=None, owned=None, access="rw", freeze_
 
 
 def connect_peers(holder, owner):
-    """Pairs two endpoints. Returns the owner as the holder's peer."""
+    """Connects two endpoints, and returns the holder's `Peer` for the owner."""
     peer = holder.open(owner.export({})).peer
     holder.notify(peer, b"hello").wait()
     assert owner.collect(1, b"hello") == [b"hello"]
@@ -82,10 +89,12 @@ def succeeds(transfer):
 
 
 class Cluster:
+    """Makes a test's endpoints. Closing it checks their guard bytes, and returns their processes."""
+
     def __init__(self, pool, route, hosts):
         self.route = route
         self.hosts = hosts
-        # For tests that wait for a deadline: still long enough for all that must succeed around it.
+        # The timeout for tests that wait for it to expire. Their other transfers must still finish within it.
         self.short_timeout = 3.0 if route.gpu else 1.0
         self._pool = pool
         self._processes = []
@@ -93,17 +102,17 @@ class Cluster:
         pool.prepare(self._spec(route.local, 0), self._spec(route.remote, 1))
 
     def holder(self, name="prefill", **options):
-        return self._node(name, 0, **{"memory": self.route.local, **options})
+        return self._endpoint(name, 0, **{"memory": self.route.local, **options})
 
     def owner(self, name="decode", **options):
-        return self._node(name, 1, **{"memory": self.route.remote, **options})
+        return self._endpoint(name, 1, **{"memory": self.route.remote, **options})
 
     def process(self, memory=Memory.HOST, side=0):
         self._processes.append(self._pool.take(self._spec(memory, side)))
         return self._processes[-1]
 
     def options(self, side=0):
-        """The route's arguments for an Endpoint."""
+        """Returns the route's arguments for an Endpoint. Side 0 is the holder, and side 1 is the owner."""
         listen = self.hosts[side].address if self.hosts else self.route.network.value
         if self.route.network is Network.ISOLATED:
             listen = Network.IPV4.value
@@ -112,8 +121,8 @@ class Cluster:
     def relayed_owner(self, holder):
         """Returns an owner that `holder` can reach only through a Relay, and that relay.
 
-        A ticket carries the owner's address, so the owner listens on its own host's loopback and the relay
-        takes the same address on the holder's host. A second relay makes the last hop.
+        The holder connects to the address in the ticket. So the owner listens on its own host's loopback, and
+        the relay takes the same address on the holder's host. A second relay forwards to the owner.
         """
         assert self.route.network is Network.NAMESPACES
         owner = self.owner(listen="127.0.0.1")
@@ -130,18 +139,18 @@ class Cluster:
             launcher=self.hosts[side].launcher if self.hosts else (),
         )
 
-    def _node(self, name, side, memory, process=None, environment=None, **options):
-        environment = self.route.environment | self.route.sides[side] | (environment or {})
-        return Node(
+    def _endpoint(self, name, side, memory, process=None, environment=None, **options):
+        environment = self.route.environment | self.route.side_environments[side] | (environment or {})
+        return HelperEndpoint(
             process or self.process(memory, side), name, memory, environment, self.options(side) | options
         )
 
     def close(self):
-        damage = []
+        guard_damage = []
         with contextlib.ExitStack() as stack:
             for process in reversed(self._processes):
                 process.thaw()
-                stack.callback(lambda process=process: damage.extend(self._pool.release(process)))
+                stack.callback(lambda process=process: guard_damage.extend(self._pool.release(process)))
             for relay in self._relays:
                 relay.close()
-        assert not damage
+        assert not guard_damage

@@ -1,4 +1,4 @@
-"""The program that a helper process runs: it calls the functions it is sent, and keeps their results."""
+"""The program of a helper process. It calls the functions that a test sends, and keeps their results."""
 
 import ctypes
 import gc
@@ -20,6 +20,7 @@ from harness.memory import GIB, Buffer
 PR_SET_PDEATHSIG = 1
 PR_SET_PTRACER = 0x59616D61
 
+# Results of these types are copied to the test. Any other result stays here, and the test gets a Reference.
 BY_VALUE = (type(None), int, float, str, bytes, np.ndarray, np.generic, BaseException)
 
 _objects = []
@@ -30,7 +31,7 @@ _warnings = []
 
 @dataclass(frozen=True)
 class Reference:
-    """Stands, in a reply, for an object that stays in the helper."""
+    """Names an object that stays in the helper."""
 
     index: int
     kind: str
@@ -54,17 +55,18 @@ def map_leaves(function, value):
     return function(value)
 
 
-def _keep(value):
+def _store(value):
+    # An array that views other memory stays here, so that the test can later see that memory change.
     if isinstance(value, BY_VALUE) and not (isinstance(value, np.ndarray) and value.base is not None):
         return value
     _objects.append(value)
     return Reference(len(_objects) - 1, type(value).__name__)
 
 
-def _answer(request):
+def _handle_request(request):
     try:
         function, args, kwargs = _Unpickler(io.BytesIO(request)).load()
-        return map_leaves(_keep, function(*args, **kwargs)), None
+        return map_leaves(_store, function(*args, **kwargs)), None
     except SystemExit:
         raise
     except BaseException as error:
@@ -87,13 +89,13 @@ def make_buffer(*args):
 
 
 def logged_warnings(endpoint):
-    endpoint.stats()  # any call flushes the engine's log
+    endpoint.stats()  # Any call passes the engine's queued log records to Python.
     return _warnings
 
 
 def reset():
-    """Readies the process for another test. Returns the damage to any guard bytes."""
-    damage = [found for buffer in _buffers if (found := buffer.damage())]
+    """Prepares the process for another test. Returns a description of each overwritten guard."""
+    guard_damage = [found for buffer in _buffers if (found := buffer.guard_damage())]
     for endpoint in _endpoints:
         endpoint.close()
     for kept in (_objects, _endpoints, _buffers, _warnings):
@@ -105,24 +107,25 @@ def reset():
         torch.cuda.synchronize()
         if torch.cuda.memory_reserved() > GIB:
             torch.cuda.empty_cache()
-    return damage
+    return guard_damage
 
 
 def main():
     request_fd, reply_fd, with_torch = map(int, sys.argv[1:])
     libc = ctypes.CDLL(None)
-    # A frozen helper would never notice that the test run has gone.
+    # The kernel must end the helper with the test run, because a frozen helper cannot notice by itself.
     libc.prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    # Where Yama limits cross-memory calls to descendants, admit this run's other helpers.
+    # Yama may allow cross-memory calls only on descendants. Allow them from this run's other helpers too.
     libc.prctl(PR_SET_PTRACER, ctypes.c_ulong(os.getppid()))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ["NCCL_HOSTID"] = str(os.getpid())  # NCCL lets two ranks share a GPU only from different hosts
+    # NCCL lets two ranks share a GPU only if their host ids differ.
+    os.environ["NCCL_HOSTID"] = str(os.getpid())
     logging.getLogger("crossdock").addHandler(_WarningCollector(logging.WARNING))
     if with_torch:
         import torch
 
         torch.zeros(1, device="cuda")
-    gc.freeze()  # keeps the collection in reset() from walking the imports each time
+    gc.freeze()  # The collection in reset() then skips everything that the imports made.
 
     requests, replies = Connection(request_fd, writable=False), Connection(reply_fd, readable=False)
     while True:
@@ -130,4 +133,4 @@ def main():
             request = requests.recv_bytes()
         except EOFError:
             return
-        replies.send(_answer(request))
+        replies.send(_handle_request(request))

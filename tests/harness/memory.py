@@ -1,4 +1,7 @@
-"""Buffers of every kind of memory, between guard bytes. Only the GPU kinds import torch."""
+"""Buffers of every kind of memory, between guard bytes that catch stray writes.
+
+Only the GPU kinds import torch, so that the other helpers start quickly.
+"""
 
 import mmap
 from dataclasses import dataclass
@@ -38,7 +41,7 @@ class Memory(Enum):
 
 @dataclass(frozen=True)
 class RandomBytes:
-    """Random bytes that any process can make again. A shorter run is a prefix of a longer one."""
+    """Bytes that any process can make again from the seed. A shorter run is a prefix of a longer one."""
 
     seed: int
 
@@ -47,14 +50,14 @@ class RandomBytes:
 
 
 def as_array(contents, nbytes):
-    """Contents are a byte to repeat, a RandomBytes or an array."""
+    """Here and throughout the harness, `contents` is a byte to repeat, a RandomBytes or an array."""
     if isinstance(contents, RandomBytes):
         return contents.take(nbytes)
     return np.broadcast_to(np.asarray(contents, np.uint8), nbytes)
 
 
 def difference(actual, contents):
-    """Says where an array of bytes departs from `contents`; empty if it doesn't."""
+    """Describes how an array of bytes differs from `contents`. Returns an empty string if they are equal."""
     expected = as_array(contents, len(actual))
     wrong = actual != expected
     if not wrong.any():
@@ -67,7 +70,7 @@ def difference(actual, contents):
 
 
 def bare_tensor(memory, nbytes):
-    """Zeroed bytes that no endpoint knows of. Host pages cost nothing until they are touched."""
+    """Returns zeroed, unregistered memory. Host pages cost nothing until they are touched."""
     if not memory.on_device:
         return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
     import torch
@@ -92,8 +95,8 @@ def store(tensor, contents):
 
 def load(tensor):
     if not isinstance(tensor, np.ndarray):
-        return tensor.cpu().numpy().copy()  # it must own its bytes, to be sent by value
-    # Back to front, so that a copy still in flight can't stay ahead of the reader.
+        return tensor.cpu().numpy().copy()  # A helper returns an array by value only if it is no view.
+    # Read from the back. A transfer that was wrongly still running could stay ahead of a forward reader.
     copy = np.empty_like(tensor)
     for start in reversed(range(0, len(tensor), 64 * KIB)):
         copy[start : start + 64 * KIB] = tensor[start : start + 64 * KIB]
@@ -105,20 +108,20 @@ def address_of(tensor):
 
 
 class Buffer:
-    """`span` names the bytes to the endpoint, and `tensor` shows them to the test."""
+    """Memory between two guards. Pass `span` to the endpoint, and inspect the bytes through `tensor`."""
 
     def __init__(self, endpoint, memory, nbytes, contents=None):
         total = nbytes + 2 * GUARD_BYTES
-        inside = slice(GUARD_BYTES, GUARD_BYTES + nbytes)
+        payload = slice(GUARD_BYTES, GUARD_BYTES + nbytes)
         if memory.allocated_on is None:
             whole = bare_tensor(memory, total)
-            self.region = self.span = endpoint.register(whole[inside])
+            self.region = self.span = endpoint.register(whole[payload])
         else:
             self.region = endpoint.allocate(total, device=memory.allocated_on)
-            self.span = self.region[inside]
+            self.span = self.region[payload]
             whole = view(self.region)
-        self.tensor = whole[inside]
-        self._guards = {"before": whole[: inside.start], "after": whole[inside.stop :]}
+        self.tensor = whole[payload]
+        self._guards = {"before": whole[: payload.start], "after": whole[payload.stop :]}
         for guard in self._guards.values():
             store(guard, GUARD)
         if contents is not None:
@@ -131,7 +134,7 @@ class Buffer:
         return load(self.tensor[start:stop])
 
     def differs_from(self, contents, start=0, stop=None):
-        return difference(self.read(start, stop), contents) or self.damage()
+        return difference(self.read(start, stop), contents) or self.guard_damage()
 
     def contains(self, byte):
         return bool((self.read() == byte).any())
@@ -142,7 +145,7 @@ class Buffer:
     def set_word(self, value, index=0):
         self.fill(np.array([value], np.uint64).view(np.uint8), 8 * index, 8 * index + 8)
 
-    def damage(self):
+    def guard_damage(self):
         for side, guard in self._guards.items():
             if found := difference(load(guard), GUARD):
                 return f"in the guard {side} the buffer, {found}"

@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces with a veth pair between them and no route out."""
+"""Network namespaces that act as hosts. A veth pair named `wire` joins two, and neither has a route out."""
 
 import contextlib
 import os
@@ -20,7 +20,11 @@ def _program(name):
 
 
 class Host:
-    """A namespace. It lasts as long as its anchor process, which ends with the test run however that ends."""
+    """One namespace. Put `launcher` before a command to run the command there.
+
+    An idle process keeps the namespace alive. That process reads a pipe, so it ends even if the test run is
+    killed.
+    """
 
     def __init__(self, address, beside=None):
         self.address = address
@@ -31,17 +35,17 @@ class Host:
         elif unprivileged:
             command += ["--user", "--map-root-user"]
         enter = _program("nsenter")
-        self._anchor = subprocess.Popen(
+        self._sleeper = subprocess.Popen(
             [*command, "sh", "-c", "echo ready; exec cat"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        if (answer := self._anchor.stdout.readline().strip()) != "ready":
+        if (answer := self._sleeper.stdout.readline().strip()) != "ready":
             self.close()
             raise Unavailable(answer)
-        self.pid = self._anchor.pid
+        self.pid = self._sleeper.pid
         as_user = ("--user", "--preserve-credentials") if unprivileged else ()
         self.launcher = (enter, f"--target={self.pid}", "--net", *as_user)
 
@@ -55,7 +59,7 @@ class Host:
 
     @contextlib.contextmanager
     def throttled(self, device, rate):
-        """Limits what leaves through the device."""
+        """Limits the rate at which packets leave through the device."""
         self._run(
             "tc", "qdisc", "add", "dev", device, "root", "tbf", "rate", rate, "burst", "70k", "limit", "8m"
         )
@@ -66,7 +70,7 @@ class Host:
 
     @contextlib.contextmanager
     def unreachable(self):
-        """Drops what comes, as a cut further away would: the sender's own link stays up."""
+        """Drops incoming packets. The sender's own link stays up, as with a cut elsewhere in the network."""
         self.ip("address", "delete", f"{self.address}/24", "dev", "wire")
         try:
             yield
@@ -77,12 +81,12 @@ class Host:
         self.ip("link", "set", "wire", state)
 
     def close(self):
-        self._anchor.kill()
-        self._anchor.communicate()
+        self._sleeper.kill()
+        self._sleeper.communicate()
 
 
-def joined_hosts(stack):
-    """Returns two hosts, which `stack` closes."""
+def connected_hosts(stack):
+    """Returns two hosts that can reach each other. `stack` closes them."""
     first = Host(ADDRESSES[0])
     stack.callback(first.close)
     second = Host(ADDRESSES[1], beside=first)

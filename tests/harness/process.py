@@ -31,7 +31,7 @@ class HelperTraceback(Exception):
 
 @dataclass(frozen=True)
 class ProcessSpec:
-    """What is fixed when a process starts. Processes of one spec are interchangeable."""
+    """The choices that are fixed when a helper starts. Helpers with equal specs are interchangeable."""
 
     torch: bool = False
     expandable_segments: bool = False
@@ -54,7 +54,7 @@ class ProcessSpec:
 
 
 class Handle:
-    """An object in a helper. Numbers, text, bytes, fresh arrays and errors come back by value instead."""
+    """A proxy for an object in a helper. `helper.BY_VALUE` lists the results that are copied instead."""
 
     def __init__(self, process, reference):
         self.process = process
@@ -88,6 +88,8 @@ class _Pickler(pickle.Pickler):
 
 
 class Process:
+    """One helper process, seen from the test."""
+
     def __init__(self, spec):
         self.spec = spec
         self.reusable = True
@@ -105,7 +107,7 @@ class Process:
         os.close(reply_write)
         self._requests = Connection(request_write, readable=False)
         self._replies = Connection(reply_read, writable=False)
-        self._owes_reply = False
+        self._reply_pending = False
 
     def run(self, function, /, *args, **kwargs):
         """Calls a module-level function, or a handle, in the helper's main thread."""
@@ -113,30 +115,30 @@ class Process:
         return self.receive()
 
     def start(self, function, /, *args, **kwargs):
-        """As `run`, in a new thread. Returns the handle of an `in_helper.Background`."""
+        """Starts the call in a new thread of the helper. Returns the handle of its `in_helper.Background`."""
         return self.run(in_helper.Background, function, *args, **kwargs)
 
     def send(self, function, /, *args, **kwargs):
-        assert not self._owes_reply, f"process {self.pid} is still busy with an earlier call"
+        assert not self._reply_pending, f"process {self.pid} is still busy with an earlier call"
         request = io.BytesIO()
         _Pickler(request, self).dump((function, args, kwargs))
-        self._owes_reply = True
+        self._reply_pending = True
         self._requests.send_bytes(request.getvalue())
 
     def receive(self):
         if not self._replies.poll(REPLY_SECONDS):
-            self._child.send_signal(signal.SIGABRT)  # makes it print its threads' stacks
+            self._child.send_signal(signal.SIGABRT)  # faulthandler then prints every thread's stack.
             raise HelperFailed(f"process {self.pid} gave no answer in {REPLY_SECONDS} s")
         try:
             value, trace = self._replies.recv()
         except EOFError:
             raise HelperFailed(f"process {self.pid} ended with status {self.exit_status()}") from None
-        self._owes_reply = False
+        self._reply_pending = False
         if trace is not None:
             raise value from HelperTraceback(trace)
-        return helper.map_leaves(self._adopt, value)
+        return helper.map_leaves(self._wrap_reference, value)
 
-    def _adopt(self, value):
+    def _wrap_reference(self, value):
         return Handle(self, value) if isinstance(value, helper.Reference) else value
 
     def freeze(self):
@@ -156,15 +158,15 @@ class Process:
 
     @contextlib.contextmanager
     def slowed(self):
-        """Makes the process slow, by freezing it for most of the time."""
+        """Slows the process down by freezing it for most of the time."""
         finished = threading.Event()
 
-        def stutter():
+        def freeze_repeatedly():
             while not finished.wait(0.001):
                 with self.frozen():
                     finished.wait(0.004)
 
-        thread = threading.Thread(target=stutter)
+        thread = threading.Thread(target=freeze_repeatedly)
         thread.start()
         try:
             yield
@@ -176,7 +178,7 @@ class Process:
     def gil_held(self):
         """No other thread of the process can take the GIL inside this block."""
         with tempfile.TemporaryDirectory() as folder:
-            fifo = os.path.join(folder, "gate")
+            fifo = os.path.join(folder, "fifo")
             os.mkfifo(fifo)
             self.send(in_helper.hold_gil_while_open, fifo)
             with open(fifo, "wb"):
@@ -200,24 +202,32 @@ class Process:
     def resident_bytes(self):
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
+    def status_bytes(self, field):
+        """Returns one of the sizes in /proc/PID/status."""
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
+
     def peak_bytes(self):
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
+        return self.status_bytes("VmHWM")
 
     def reset_peak_bytes(self):
         Path(f"/proc/{self.pid}/clear_refs").write_text("5")
         return self.peak_bytes()
 
-    def engine_wakeups(self):
-        """Changes whenever one of the engine's threads runs."""
+    def engine_threads(self):
+        """Returns the /proc folder of each of the engine's threads."""
         threads = Path(f"/proc/{self.pid}/task").iterdir()
-        ours = [thread for thread in threads if (thread / "comm").read_text().startswith("crossdock")]
-        assert ours
+        return [thread for thread in threads if (thread / "comm").read_text().startswith("crossdock")]
+
+    def engine_wakeups(self):
+        """Returns a value that changes whenever one of the engine's threads runs."""
+        threads = self.engine_threads()
+        assert threads
         return [
             (
                 re.findall(r"ctxt_switches:.*", (thread / "status").read_text()),
                 (thread / "stat").read_text().split()[13:15],
             )
-            for thread in ours
+            for thread in threads
         ]
 
     def resources(self):
@@ -229,24 +239,24 @@ class Process:
         }
 
     def reset(self):
-        """Returns the damage to guard bytes. The process is reusable afterwards only if it is sound."""
-        if not self.reusable or self._owes_reply:
+        """Returns a description of each overwritten guard. If the reset fails, the helper is not reused."""
+        if not self.reusable or self._reply_pending:
             self.reusable = False
             return []
         self.reusable = False
-        damage = self.run(helper.reset)
+        guard_damage = self.run(helper.reset)
         self.reusable = True
-        return damage
+        return guard_damage
 
 
 class Pool:
-    """Keeps processes between tests: starting torch and CUDA takes seconds."""
+    """Keeps helpers between tests, because starting torch and CUDA takes seconds."""
 
     def __init__(self):
         self._idle = []
 
     def prepare(self, *specs):
-        """Starts what is missing, so that the processes load side by side."""
+        """Starts the missing helpers now, so that they load in parallel."""
         ready = [self.take(spec) for spec in specs]
         self._idle[:0] = ready
 

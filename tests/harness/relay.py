@@ -1,4 +1,4 @@
-"""A TCP relay that misbehaves on request. Each fault hits the connections of the moment, not later ones."""
+"""A TCP relay that injects faults. Each fault affects the connections that exist, and no later one."""
 
 import contextlib
 import queue
@@ -15,7 +15,7 @@ def _spawn(function, *args):
 
 
 class _Direction:
-    """One way of a connection. It always takes what is sent, as a network would, and may sit on it."""
+    """One direction of a connection. Like a network, it accepts all that is sent and may deliver it late."""
 
     def __init__(self, source, sink):
         self.flowing = threading.Event()
@@ -61,12 +61,16 @@ class _Connection:
             direction.passes_close = False
         with contextlib.suppress(OSError):
             self.ends[end].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self.ends[end].shutdown(socket.SHUT_RD)  # wakes the thread that would keep the socket open
+            self.ends[end].shutdown(socket.SHUT_RD)  # A thread blocked in recv would keep the socket open.
         self.ends[end].close()
 
 
 class Relay:
-    """An `end` is "dialler" or "listener"."""
+    """Forwards connections from `address` to `target`.
+
+    An `end` is "dialler" or "listener". `busiest_only` picks the connection that has carried the most bytes,
+    which is a data connection.
+    """
 
     def __init__(self, address, target):
         self._server = socket.create_server(address)
@@ -85,24 +89,24 @@ class Relay:
         return [max(directions, key=lambda direction: direction.received)] if busiest_only else directions
 
     def hold(self, end, busiest_only=False):
-        """Keeps back what is on its way to that end."""
+        """Holds back the data that is sent to that end."""
         for direction in self._directions(end, busiest_only):
             direction.flowing.clear()
 
     def release(self, end):
-        """Returns once all that was kept back has been delivered or refused."""
+        """Returns once all the held data has been delivered or refused."""
         for direction in self._directions(end):
             direction.flowing.set()
         for direction in self._directions(end):
             direction.backlog.join()
 
     def slow_down(self, end, pause, busiest_only=False):
-        """Pauses before each piece of at most 64 KiB."""
+        """Waits `pause` seconds before forwarding each piece of up to 64 KiB."""
         for direction in self._directions(end, busiest_only):
             direction.pause = pause
 
     def reset(self, end):
-        """That end loses its connections. The other is told nothing."""
+        """Resets that end's connections, and tells the other end nothing."""
         for connection in self._connections:
             connection.reset(end)
 

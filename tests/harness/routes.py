@@ -1,4 +1,4 @@
-"""The ways that bytes can travel. A new backend joins the conformance suite by adding rows to ROUTES."""
+"""The routes that a transfer can take. A new backend joins the conformance suite with a row in ROUTES."""
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -18,16 +18,16 @@ class Network(Enum):
 @dataclass(frozen=True)
 class Route:
     name: str
-    transport: str  # what `transfer.transport` must say
-    path: str  # what `transfer.path` must say
-    local: Memory  # the ticket holder's memory
-    remote: Memory  # the owner's memory
+    transport: str  # The expected `transfer.transport`.
+    path: str  # The expected `transfer.path`.
+    local: Memory  # The holder's kind of memory.
+    remote: Memory  # The owner's kind of memory.
     transports: tuple[str, ...] | None = None
     environment: dict[str, str] = field(default_factory=dict)
-    # What the holder's and the owner's environments have besides.
-    sides: tuple[dict[str, str], dict[str, str]] = ({}, {})
+    # Further variables for the holder alone, and for the owner alone.
+    side_environments: tuple[dict[str, str], dict[str, str]] = ({}, {})
     network: Network = Network.IPV4
-    # Differs from another row only in its addresses or allocator, so the slow fault tests leave it out.
+    # A variant differs from another route only in its addresses or allocator. The fault tests skip variants.
     variant: bool = False
 
     @property
@@ -56,7 +56,8 @@ TCP_NAMESPACES = Route(
     "tcp-namespaces", "tcp", "stream", HOST, HOST, network=Network.NAMESPACES, variant=True
 )
 
-# As between the containers of one host, or the hosts of one NVLink domain: mapped, with no local socket.
+# GPU memory is mapped, but no Unix socket joins the peers. The same holds between the containers of one host,
+# and between the hosts of one NVLink domain.
 CUDA_NAMESPACES = Route(
     "cuda-namespaces", "cuda_ipc", "kernel", CUDA, CUDA, network=Network.NAMESPACES, variant=True
 )
@@ -69,10 +70,10 @@ RDMA = Route(
     HOST,
     HOST,
     ("rdma",),
-    sides=({"CROSSDOCK_RDMA_DEVICES": "rxe0,rxe1"}, {"CROSSDOCK_RDMA_DEVICES": "rxe2,rxe3"}),
+    side_environments=({"CROSSDOCK_RDMA_DEVICES": "rxe0,rxe1"}, {"CROSSDOCK_RDMA_DEVICES": "rxe2,rxe3"}),
 )
 UCX = Route("ucx", "ucx", "stream", HOST, HOST, ("ucx",), {"UCX_TLS": "tcp"}, network=Network.ISOLATED)
-# It carries only GPU memory, and some tests move host memory beside that.
+# NCCL carries only GPU memory, so the tests that also move host memory need TCP.
 NCCL = Route("nccl", "nccl", "packed", CUDA, CUDA, ("nccl", "tcp"), {"NCCL_SOCKET_IFNAME": "lo"})
 
 ROUTES = [
@@ -99,7 +100,7 @@ ROUTES = [
 
 
 def on_routes(chosen):
-    """Runs a test once for each row that `chosen` accepts."""
+    """Returns a decorator that runs a test once for each route that `chosen` accepts."""
     rows = [pytest.param(route, id=route.name, marks=route.marks) for route in ROUTES if chosen(route)]
     return pytest.mark.parametrize("route", rows)
 

@@ -1,4 +1,4 @@
-"""The virtual machine of tests/system/vm/softroce-vm, from the inside."""
+"""Network faults for tests that run inside the virtual machine of tests/system/vm/softroce-vm."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ IN_VM = os.environ.get("SOFTROCE_VM") == "1"
 
 @contextlib.contextmanager
 def unplugged(number):
-    """The switch silently drops the packets of that device."""
+    """Makes the virtual switch silently drop the packets of the device rxe<number>."""
     assert IN_VM
     subprocess.run(["ip", "link", "set", f"sw{number}", "nomaster"], check=True)
     try:
@@ -20,7 +20,7 @@ def unplugged(number):
 
 @contextlib.contextmanager
 def impaired(number, *netem):
-    """The switch's port to that device delays or slows its packets, as tc-netem says."""
+    """Delays or slows the packets that go to rxe<number>. `netem` holds the arguments for tc-netem."""
     assert IN_VM
     subprocess.run(
         ["tc", "qdisc", "add", "dev", f"sw{number}", "root", "netem", "limit", "65536", *netem], check=True

@@ -1,4 +1,4 @@
-"""Tickets altered by someone who knows their format, and so repairs the checksum."""
+"""Altered tickets with valid checksums, which only the owner's own checks can refuse."""
 
 import struct
 
@@ -15,7 +15,7 @@ def _resealed(body):
 
 
 def _body_and_access(ticket):
-    """The ticket without its checksum, and the offset of its access byte."""
+    """Returns the ticket without its checksum, and the offset of its access byte."""
     offset = 16
     for _ in ("name", "address"):
         offset += 4 + struct.unpack_from("<I", ticket, offset)[0]
@@ -23,7 +23,7 @@ def _body_and_access(ticket):
 
 
 def hello_for(ticket, incarnation):
-    """The first bytes of a connection that the ticket admits."""
+    """Returns the handshake with which a holder of the ticket opens a connection."""
     body, access = _body_and_access(ticket)
     texts = b"".join(struct.pack("<I", len(text)) + text for text in (b"raw", b"127.0.0.1:1", b""))
     hello = (
@@ -52,7 +52,7 @@ def with_write_access(ticket):
 
 
 def with_more_bytes(ticket):
-    """For a ticket of one unnamed span."""
+    """Doubles the length. The ticket must have one unnamed span."""
     body, access = _body_and_access(ticket)
     length = access + 10
     struct.pack_into("<Q", body, length, 2 * struct.unpack_from("<Q", body, length)[0])
@@ -60,5 +60,5 @@ def with_more_bytes(ticket):
 
 
 def with_description(ticket, description):
-    """For a ticket of one unnamed span of plain bytes, which ends with an empty description."""
+    """Sets the tensor's description. The ticket must have one unnamed span, with no description yet."""
     return _resealed(ticket[:-12] + struct.pack("<I", len(description)) + description)

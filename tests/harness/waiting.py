@@ -1,13 +1,13 @@
-"""How long tests wait."""
+"""How long tests wait, and how they wait where there is no event."""
 
 import time
 
-# Seconds that anything expected may take on a busy machine. Only a failing test waits this long.
+# The most seconds that an expected event may take on a busy machine. Only a failing test waits this long.
 MAX_WAIT = 20.0
 
 
 def eventually(condition):
-    """Polls for a state that raises no event. Returns whether it came."""
+    """Polls `condition` for up to MAX_WAIT seconds. Returns whether the condition came true."""
     deadline = time.monotonic() + MAX_WAIT
     while not condition():
         if time.monotonic() > deadline:
@@ -17,5 +17,5 @@ def eventually(condition):
 
 
 def pause_briefly():
-    """Gives something that must not happen the time to happen: there is no event to wait for."""
+    """Leaves time for a wrong event, such as a late write, before the test asserts that none happened."""
     time.sleep(0.1)

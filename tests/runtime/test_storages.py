@@ -1,4 +1,4 @@
-"""Memory can't be freed or moved while a region, a ticket or a transfer uses it."""
+"""A tensor's memory cannot be freed or moved while a region, a ticket or a transfer uses it."""
 
 import mmap
 import pickle
@@ -28,6 +28,9 @@ def read_back(endpoint, ticket):
     seen = torch.zeros(COUNT)
     endpoint.read(endpoint.open(ticket), seen).wait()
     return seen
+
+
+# Each of these functions starts one use of the tensor, and returns a function that ends the use.
 
 
 def by_region(endpoint, tensor):
@@ -82,11 +85,11 @@ RESIZES = [
 @pytest.mark.parametrize(
     "hold", [by_region, by_dropped_region, by_ticket, by_transfer, by_cache, by_endpoint]
 )
-def test_a_storage_is_resizable_only_once_it_is_let_go(endpoint, device, hold):
+def test_a_storage_is_resizable_only_once_it_is_released(endpoint, device, hold):
     tensor = numbers(device)
     address, resizable = tensor.data_ptr(), tensor.untyped_storage().resizable()
-    assert resizable or device == "pinned"  # torch itself fixes the size of what it pins
-    let_go = hold(endpoint, tensor)
+    assert resizable or device == "pinned"  # torch never makes pinned storage resizable.
+    release = hold(endpoint, tensor)
     for resize in RESIZES:
         with pytest.raises(RuntimeError, match=r"not resizable|close its regions"):
             resize(tensor)
@@ -95,7 +98,7 @@ def test_a_storage_is_resizable_only_once_it_is_let_go(endpoint, device, hold):
             tensor.share_memory_()
     assert tensor.data_ptr() == address
     assert torch.equal(tensor.cpu(), numbers())
-    let_go()
+    release()
     assert tensor.untyped_storage().resizable() == resizable
     assert not resizable or tensor.untyped_storage().resize_(0).nbytes() == 0
     assert not vars(tensor.untyped_storage())
@@ -109,12 +112,12 @@ def test_a_storage_is_resizable_as_soon_as_its_transfer_is_seen_to_end(endpoint)
         assert tensor.untyped_storage().resizable()
 
 
-def test_a_storage_is_held_until_its_last_user_lets_go(endpoint):
+def test_a_storage_is_held_until_its_last_user_releases_it(endpoint):
     tensor = numbers()
     users = [by_region(endpoint, tensor[:8]), by_endpoint(endpoint, tensor), by_ticket(endpoint, tensor[8:])]
-    for let_go in users:
+    for release in users:
         assert not tensor.untyped_storage().resizable()
-        let_go()
+        release()
     assert tensor.untyped_storage().resizable()
     assert tensor.share_memory_().is_shared()
 
@@ -208,7 +211,7 @@ def test_a_cache_fails_once_its_tensor_has_other_memory(endpoint, when):
     layers = [torch.ones(4, 16, 8), torch.zeros(4, 16, 8)]
     caches = [kv.Cache([layer], "block token dim", model="m") for layer in layers]
 
-    def hand_over():
+    def hand_off():
         if when == "before":
             layers[0].data = layers[0] + 1
         with kv.Worker(endpoint, caches[0]) as sender, crossdock.Endpoint(listen="127.0.0.1") as other:
@@ -219,7 +222,7 @@ def test_a_cache_fails_once_its_tensor_has_other_memory(endpoint, when):
                 incoming.wait()
 
     with pytest.raises((ValueError, crossdock.Error), match="has other memory"):
-        hand_over()
+        hand_off()
     assert not layers[1].any()
 
 
@@ -242,7 +245,7 @@ def grow_array(array):
         (lambda: torch.ones(64), lambda owner: owner.numpy()[1:], torch.Tensor.share_memory_),
     ],
 )
-def test_what_a_buffer_views_is_resizable_only_once_it_is_let_go(endpoint, make, view, resize):
+def test_the_base_of_a_view_is_resizable_only_once_it_is_released(endpoint, make, view, resize):
     owner = make()
     ticket = endpoint.export(view(owner))
     with pytest.raises((ValueError, BufferError, RuntimeError), match=r"resize|re-sized|exported|crossdock"):

@@ -1,4 +1,4 @@
-"""No tensor whose values are not its own memory reaches native code."""
+"""A tensor whose values are not in its own memory is refused before it reaches native code."""
 
 import crossdock
 import pytest
@@ -41,7 +41,7 @@ REFUSED = {
 
 
 @pytest.fixture(scope="module")
-def takers():
+def entry_points():
     with crossdock.Endpoint() as endpoint:
         yield [
             lambda tensor: check_tensor(tensor, "the tensor"),
@@ -52,26 +52,26 @@ def takers():
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_tensor_without_plain_memory_is_refused_with_the_cure(takers, name):
-    make, error, cure = REFUSED[name]
-    for take in takers:
-        with pytest.raises(error, match=f"the tensor .*{cure}"):
-            take(make())
+def test_a_tensor_without_plain_memory_is_refused_with_the_remedy(entry_points, name):
+    make, error, remedy = REFUSED[name]
+    for entry_point in entry_points:
+        with pytest.raises(error, match=f"the tensor .*{remedy}"):
+            entry_point(make())
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])
-def test_a_tensor_inside_a_transform_is_refused(takers, transform):
-    for take in takers:
+def test_a_tensor_inside_a_transform_is_refused(entry_points, transform):
+    for entry_point in entry_points:
         with pytest.raises(ValueError, match="no memory of its own"):
-            transform(take)(torch.ones(4, 4))
+            transform(entry_point)(torch.ones(4, 4))
 
 
-def test_parameters_and_plain_subclasses_are_taken(takers):
+def test_parameters_and_plain_subclasses_are_accepted(entry_points):
     class Tagged(torch.Tensor):
         pass
 
     with torch.inference_mode():
         inferred = torch.ones(4)
     for tensor in (torch.nn.Parameter(torch.ones(4)), torch.ones(4).as_subclass(Tagged), inferred):
-        assert takers[2](tensor).nbytes == describe(tensor, "it").extent == 16
+        assert entry_points[2](tensor).nbytes == describe(tensor, "it").extent == 16
         assert kv.Cache([tensor], "block", model="m")._byte_views[0][0].numel() == 16

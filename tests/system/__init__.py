@@ -1,1 +1,1 @@
-"""The product as a whole: installed, soaked, fuzzed, and in a virtual machine."""
+"""Tests of the product as a whole: installation, the soak, the fuzzers and the RDMA virtual machine."""

@@ -1,1 +1,1 @@
-"""The NIXL plugin, through the API of the real wheel."""
+"""The NIXL plugin, tested through the Python API of NIXL's own wheel."""

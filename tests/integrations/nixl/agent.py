@@ -1,4 +1,4 @@
-"""A NIXL agent in a helper process, with its memory in layers, as vLLM has it."""
+"""A NIXL agent that runs in a helper process. As in vLLM, its memory is one tensor for each layer."""
 
 import os
 import tempfile
@@ -19,7 +19,7 @@ on_host_and_gpu = on_routes(
 
 
 def contents(seed):
-    """By layer and slot."""
+    """Returns an agent's bytes for the seed, with one row for each block of each layer."""
     return RandomBytes(seed).take(LAYERS * LAYER_BYTES).reshape(LAYERS * SLOTS, BLOCK)
 
 
@@ -49,13 +49,15 @@ class Agent:
     def differs_from(self, expected):
         return difference(np.concatenate([load(layer) for layer in self.layers]), expected.ravel())
 
-    def card(self):
+    def metadata(self):
+        """Returns what another agent passes to `add`."""
         return self.nixl.get_agent_metadata(), self.name, self.bases, self.kind
 
-    def add(self, card):
-        self.nixl.add_remote_agent(card[0])
-        self.peers[card[1]] = card[2:]
-        self.prepared.pop(card[1], None)
+    def add(self, metadata):
+        nixl_metadata, name, bases, kind = metadata
+        self.nixl.add_remote_agent(nixl_metadata)
+        self.peers[name] = bases, kind
+        self.prepared.pop(name, None)
 
     def blocks(self, name, ids, length=BLOCK):
         bases, kind = self.peers[name]
@@ -63,12 +65,14 @@ class Agent:
             [(bases[n // SLOTS] + n % SLOTS * BLOCK, length, 0) for n in ids], kind
         )
 
-    def request(self, operation, peer, ours, theirs, note=b""):
-        """As vLLM makes it: by index, into lists of every block."""
+    def request(self, operation, peer, ours, theirs, notification=b""):
+        """Makes a request as vLLM does, from indices into prepared lists of all blocks."""
         if peer not in self.prepared:
             self.prepared[peer] = self.nixl.prep_xfer_dlist(peer, self.blocks(peer, range(LAYERS * SLOTS)))
         ours, theirs = (np.asarray(ids, np.int32) for ids in (ours, theirs))
-        return self.nixl.make_prepped_xfer(operation, self.ours, ours, self.prepared[peer], theirs, note)
+        return self.nixl.make_prepped_xfer(
+            operation, self.ours, ours, self.prepared[peer], theirs, notification
+        )
 
     def finish(self, request, state="PROC"):
         """Returns "DONE", or the name of NIXL's exception."""
@@ -81,20 +85,20 @@ class Agent:
             return type(error).__name__
         return state
 
-    def post(self, request, note=b""):
+    def post(self, request, notification=b""):
         try:
-            return self.finish(request, self.nixl.transfer(request, note))
+            return self.finish(request, self.nixl.transfer(request, notification))
         except Exception as error:
             return type(error).__name__
 
-    def move(self, operation, peer, ours, theirs, note=b""):
-        request = self.request(operation, peer, ours, theirs, note)
+    def move(self, operation, peer, ours, theirs, notification=b""):
+        request = self.request(operation, peer, ours, theirs, notification)
         state = self.post(request)
         request.release()
         return state
 
     def write_ranges(self, peer, ranges):
-        """As SGLang does: addresses and lengths for each request, with no notification."""
+        """Writes as SGLang does, with addresses and lengths for each request, and no notification."""
         sides = [
             self.nixl.get_xfer_descs(
                 [(bases[layer] + start, length, 0) for layer, start, length in ranges], kind
@@ -115,26 +119,27 @@ class Agent:
         with ThreadPoolExecutor(2) as threads:
             return set.union(*threads.map(work, range(2))) == {"DONE"}
 
-    def notes(self, count):
+    def notifications(self, count):
         found = []
 
         def enough():
-            found.extend((name, note) for name, notes in self.nixl.get_new_notifs().items() for note in notes)
+            for name, payloads in self.nixl.get_new_notifs().items():
+                found.extend((name, payload) for payload in payloads)
             return len(found) >= count
 
         eventually(enough)
         return found
 
 
-def pair_of(make, **parameters):
-    """The prefiller never loads the decoder's metadata."""
-    decode, prefill = make("decode", 1, **parameters), make("prefill", 2)
-    decode.add(prefill.card())
+def connected_pair(make_agent, **parameters):
+    """Returns a decoder and a prefiller. Only the decoder loads the other agent's metadata."""
+    decode, prefill = make_agent("decode", 1, **parameters), make_agent("prefill", 2)
+    decode.add(prefill.metadata())
     return decode, prefill
 
 
 def with_log(function, *args):
-    """What the call returns, and what it has written to standard error."""
+    """Returns the call's result, and what the call wrote to standard error."""
     with tempfile.TemporaryFile("w+") as log:
         before = os.dup(2)
         os.dup2(log.fileno(), 2)
@@ -147,8 +152,8 @@ def with_log(function, *args):
         return result, log.read()
 
 
-def refusal_of(function, *args):
-    """The name of NIXL's exception, or None."""
+def error_name(function, *args):
+    """Returns the name of the exception that the call raises, or None."""
     try:
         function(*args)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The commands, on a copy of the wheel; and the wheel's binary interface."""
+"""`crossdock nixl`, run on a copy of NIXL's wheel, and the plugin's match with NIXL's binary interface."""
 
 import json
 import os

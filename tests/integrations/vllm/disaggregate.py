@@ -1,6 +1,6 @@
-"""An unmodified vLLM prefills in one server and decodes in another, over the plugin.
+"""An unmodified vLLM prefills in one server and decodes in another, through the NIXL plugin.
 
-`make test-vllm` runs it. The argument is the interpreter that has vLLM.
+`make test-vllm` runs this program. Its argument is the Python interpreter that has vLLM.
 """
 
 import contextlib
@@ -26,11 +26,11 @@ from huggingface_hub import snapshot_download
 snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 """
 # The answer is at the start, so a decoder that lacks the first blocks can't give it.
-LEDGER = "The vault's code word is tangerine. " + " ".join(
+LONG_PROMPT = "The vault's code word is tangerine. " + " ".join(
     f"Truck {n} left dock {n * 5 % 23}." for n in range(40)
 )
-PROMPTS = ["Water boils at a temperature of", f"{LEDGER} The vault's code word is"]
-LONGEST_FAILURE = 15
+PROMPTS = ["Water boils at a temperature of", f"{LONG_PROMPT} The vault's code word is"]
+MAX_FAILURE_SECONDS = 15
 
 
 class Server:
@@ -69,7 +69,7 @@ class Server:
         ) as response:
             return response.read().decode()
 
-    def await_start(self):
+    def wait_until_ready(self):
         deadline = time.monotonic() + 600
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
@@ -87,7 +87,7 @@ class Server:
     def prefill(self, prompt):
         return self.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
 
-    def tokens_from_outside(self):
+    def transferred_tokens(self):
         return float(
             re.search(r"^vllm:external_prefix_cache_hits_total\S* (\S+)", self.fetch("metrics"), re.M)[1]
         )
@@ -99,29 +99,29 @@ class Server:
 
 def check_texts(prefiller, decoder):
     for prompt in PROMPTS:
-        before, expected = decoder.tokens_from_outside(), prefiller.text(prompt)
+        before, expected = decoder.transferred_tokens(), prefiller.text(prompt)
         text = decoder.text(prompt, kv_transfer_params=prefiller.prefill(prompt))
-        hits = decoder.tokens_from_outside() - before
+        hits = decoder.transferred_tokens() - before
         print(f"{hits:.0f} tokens came from the prefiller, and the decoder wrote {text!r}", flush=True)
         assert text == expected, f"the prefiller alone wrote {expected!r}"
         assert hits > 0
 
 
 def check_failures(prefiller, decoder):
-    prompts = {number: f"{number.name}. {LEDGER}" for number in (signal.SIGSTOP, signal.SIGKILL)}
-    handed = {number: prefiller.prefill(prompt) for number, prompt in prompts.items()}
+    prompts = {number: f"{number.name}. {LONG_PROMPT}" for number in (signal.SIGSTOP, signal.SIGKILL)}
+    transfer_params = {number: prefiller.prefill(prompt) for number, prompt in prompts.items()}
     expected = decoder.text(PROMPTS[0])
     for number, prompt in prompts.items():
         prefiller.signal(number)
         time.sleep(1)
         began = time.monotonic()
         try:
-            outcome = repr(decoder.text(prompt, kv_transfer_params=handed[number]))
+            outcome = repr(decoder.text(prompt, kv_transfer_params=transfer_params[number]))
         except urllib.error.HTTPError as error:
             outcome = f"status {error.code}"
         seconds = time.monotonic() - began
         print(f"after {number.name}, the request ended in {seconds:.1f} s with {outcome}", flush=True)
-        assert seconds < LONGEST_FAILURE
+        assert seconds < MAX_FAILURE_SECONDS
         assert decoder.text(PROMPTS[0]) == expected
     lines = re.findall(r"crossdock: .*", decoder.log.read_text())
     print(*lines, sep="\n")
@@ -142,7 +142,7 @@ def main(python):
             running.callback(servers[-1].signal, signal.SIGKILL)
         try:
             for server in servers:
-                server.await_start()
+                server.wait_until_ready()
             check_texts(*servers)
             check_failures(*servers)
         except Exception:

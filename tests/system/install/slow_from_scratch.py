@@ -1,4 +1,4 @@
-"""Whole builds, and the demo's large dependencies. Only `make test-install` collects this file."""
+"""Tests that compile from scratch or install torch. Only `make test-install` collects this file."""
 
 import json
 import os
@@ -13,13 +13,13 @@ from system.install.tools import ROOT, run, tool
 
 pytestmark = pytest.mark.timeout(3600)
 
-# Every build is at the same place in its copy of the sources, so that ccache can share their objects.
+# Every build uses this folder in its own copy of the sources, so that ccache can share their objects.
 BUILD = "build/fresh"
 
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """A repository with the working tree, uncommitted changes included, as its only commit."""
+    """Makes a repository whose only commit is the working tree, uncommitted changes included."""
     folder = tmp_path_factory.mktemp("checkout")
     for name in tools.source_files():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -36,8 +36,9 @@ def variables(tmp_path):
     if shutil.which("ccache"):
         found |= {f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in ("CXX", "CUDA")}
         found["CCACHE_BASEDIR"] = str(tmp_path)
-        found["CXX"] = os.environ.get("CXX", "c++")  # ccache goes by its name, which the builds must share
-        # pip's own copy is in a new folder each time, which ccache would take for other headers.
+        # ccache hashes the compiler's name, so every build must use the same one.
+        found["CXX"] = os.environ.get("CXX", "c++")
+        # pip installs pybind11 into a new folder for each build, and the new path would defeat ccache.
         found["SKBUILD_CMAKE_DEFINE"] = f"pybind11_DIR={pybind11.get_cmake_dir()}"
     return found
 

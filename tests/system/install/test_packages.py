@@ -1,4 +1,4 @@
-"""What needs no new objects, and so is part of `make test`."""
+"""The wheel and the sdist. These tests reuse the objects of `make build`, so `make test-all` runs them."""
 
 import json
 import os
@@ -17,9 +17,10 @@ import pytest
 from system.install import tools
 from system.install.tools import ROOT
 
-# The wheel waits for whatever `make build` has left to compile.
+# Building the wheel first compiles whatever is out of date.
 pytestmark = pytest.mark.timeout(900)
 
+# What `crossdock info` must say of each transport whose library is missing.
 REASONS = {
     "cuda_ipc": r"libcuda\.so",
     "nccl": r"libcuda\.so|libnccl\.so",
@@ -65,20 +66,20 @@ def test_the_wheel_works_without_any_vendors_library_and_says_why(venv, tmp_path
     if subprocess.run([*unshare, "true"], check=False).returncode:
         pytest.skip("cannot make a mount namespace")
 
-    def bare(*command, **options):
-        hider = Path(__file__).with_name("without_vendors.py")
-        return venv.run(*unshare, sys.executable, hider, tempfile.mkdtemp(dir=tmp_path), *command, **options)
+    def run_without_vendors(*command, **options):
+        script = Path(__file__).with_name("without_vendors.py")
+        return venv.run(*unshare, sys.executable, script, tempfile.mkdtemp(dir=tmp_path), *command, **options)
 
-    rows = json.loads(bare(venv.crossdock, "info", "--json").stdout)["transports"]
+    rows = json.loads(run_without_vendors(venv.crossdock, "info", "--json").stdout)["transports"]
     assert {row["name"] for row in rows if row["usable"]} == {"shm", "tcp"}
     reasons = {row["name"]: row["detail"] for row in rows if not row["usable"]}
     assert reasons.keys() == REASONS.keys()
     for name, reason in reasons.items():
         assert re.search(f"{REASONS[name]}|built without", reason), reason
     for library in "libcuda.so.1", "libibverbs.so.1", "libucp.so.0":
-        failed = bare(venv.python, "-c", f"import ctypes; ctypes.CDLL({library!r})", status=1)
+        failed = run_without_vendors(venv.python, "-c", f"import ctypes; ctypes.CDLL({library!r})", status=1)
         assert "No such file" in failed.stderr
-    assert json.loads(bare(venv.crossdock, *tools.BENCH).stdout)["results"]
+    assert json.loads(run_without_vendors(venv.crossdock, *tools.BENCH).stdout)["results"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What `make` asks of apt. The programs on the PATH are stand-ins, so nothing is installed."""
+"""The packages that `make` asks apt to install. The programs on the PATH are fakes that install nothing."""
 
 import shutil
 import subprocess
@@ -7,19 +7,27 @@ import pytest
 
 from system.install.tools import ROOT
 
-ASKED = "update -qq\ninstall -y -qq --no-install-recommends {}\n"
+APT_CALLS = "update -qq\ninstall -y -qq --no-install-recommends {}\n"
 
 
 @pytest.fixture
 def machine(tmp_path):
-    """Makes one that has all that the demo needs, and these programs, each given by its script."""
+    """Returns a function that makes a fake machine, which by default has all that the demo needs.
+
+    Each keyword is a program and its shell script. None removes the program.
+    """
 
     def make(**programs):
         (tmp_path / "Python.h").touch()
         (tmp_path / "asked").touch()
         (tmp_path / "sh").symlink_to(shutil.which("sh"))
-        usual = {"make": "", "g++": '[ "$1" = --version ]', "python3": f"echo {tmp_path}", "id": "echo 1000"}
-        for name, script in (usual | {"apt-get": f'echo "$*" >>{tmp_path}/asked'} | programs).items():
+        defaults = {
+            "make": "",
+            "g++": '[ "$1" = --version ]',
+            "python3": f"echo {tmp_path}",
+            "id": "echo 1000",
+        }
+        for name, script in (defaults | {"apt-get": f'echo "$*" >>{tmp_path}/asked'} | programs).items():
             if script is not None:
                 (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
                 (tmp_path / name).chmod(0o755)
@@ -44,7 +52,7 @@ def test_nothing_is_asked_when_all_is_there(machine):
 @pytest.mark.parametrize("programs", [{"id": "echo 0"}, {"sudo": 'shift; exec "$@"'}], ids=["root", "sudo"])
 def test_only_what_is_missing_is_installed(machine, programs):
     run = machine(python3=None, **programs)
-    assert prepare(run, "build") == (0, "", ASKED.format("python3-venv python3-dev libgtest-dev"))
+    assert prepare(run, "build") == (0, "", APT_CALLS.format("python3-venv python3-dev libgtest-dev"))
 
 
 @pytest.mark.parametrize(
@@ -52,10 +60,10 @@ def test_only_what_is_missing_is_installed(machine, programs):
 )
 def test_without_root_one_command_is_named_and_does_it(machine, programs):
     run = machine(**programs)
-    status, advice, asked = prepare(run, "build")
-    assert (status, asked) == (1, "")
+    status, advice, apt_calls = prepare(run, "build")
+    assert (status, apt_calls) == (1, "")
     (command,) = (line for line in advice.splitlines() if "apt-get" in line)
-    assert run(shutil.which("sh"), "-c", command) == (0, "", ASKED.format("libgtest-dev"))
+    assert run(shutil.which("sh"), "-c", command) == (0, "", APT_CALLS.format("libgtest-dev"))
 
 
 def test_another_system_is_told_what_it_lacks(machine):

@@ -1,4 +1,4 @@
-"""Clean environments, and what must work in each."""
+"""Clean virtual environments, and the checks that each kind of installation must pass."""
 
 import json
 import os
@@ -12,9 +12,9 @@ BENCH = "bench", "--json", "--seconds=0.01", "--pool-mib=16"
 
 
 def run(*command, cwd, status=0, **variables):
-    """Returns the finished process. Nothing in its environment leads to the checkout."""
-    leads = "PYTHONPATH", "LD_LIBRARY_PATH", "CMAKE_PREFIX_PATH", "VIRTUAL_ENV"
-    environment = {name: value for name, value in os.environ.items() if name not in leads}
+    """Returns the finished process. No variable in its environment points at the checkout."""
+    search_paths = "PYTHONPATH", "LD_LIBRARY_PATH", "CMAKE_PREFIX_PATH", "VIRTUAL_ENV"
+    environment = {name: value for name, value in os.environ.items() if name not in search_paths}
     environment |= {"CROSSDOCK_LISTEN": "127.0.0.1"} | variables
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == status, f"{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
@@ -22,13 +22,13 @@ def run(*command, cwd, status=0, **variables):
 
 
 def tool(name):
-    """The development environment's, unless a variable names one as it would for the wheel's build."""
+    """Finds cmake or ninja as the wheel's build does: by its variable, or else in this environment."""
     chosen = os.environ.get(f"{name.upper()}_EXECUTABLE")
     return chosen or shutil.which(name, path=Path(sys.executable).parent) or name
 
 
 def source_files():
-    """Those that git tracks, or would."""
+    """Returns the files that git tracks, and the new files that git does not ignore."""
     listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout
     return {name for name in listed.split("\0") if (ROOT / name).is_file()}
 
@@ -61,9 +61,9 @@ class Venv:
 def check_bench_without_torch(venv):
     assert venv.evaluate("importlib.util", "importlib.util.find_spec('torch')") == "None"
     assert Path(venv.evaluate("crossdock", "crossdock.__file__")).is_relative_to(venv.folder)
-    figures = json.loads(venv.run(venv.crossdock, *BENCH).stdout)["results"]
-    assert figures
-    assert all(figure["bytes_per_second"] > 0 for figure in figures)
+    results = json.loads(venv.run(venv.crossdock, *BENCH).stdout)["results"]
+    assert results
+    assert all(result["bytes_per_second"] > 0 for result in results)
 
 
 def configure(project, prefix, **options):

@@ -1,4 +1,4 @@
-"""Runs a command where no vendor's library exists. Start it in a mount namespace of its own.
+"""Hides the libraries of CUDA, NCCL, RDMA and UCX, and runs a command. It needs its own mount namespace.
 
 Usage: without_vendors.py SCRATCH COMMAND...
 """
@@ -19,7 +19,7 @@ def folders_with_vendors():
 
 
 def hide(folder, scratch):
-    """Covers the folder with one that links to everything else in it."""
+    """Mounts over the folder a copy made of links, which leaves the vendors' libraries out."""
     original, cover = scratch / "original", scratch / "cover"
     original.mkdir(parents=True)
     cover.mkdir()

@@ -1,11 +1,11 @@
-"""Runs the soak for as long as asked, and prints what happened."""
+"""Runs the soak for the given time, and prints how often each event happened."""
 
 import argparse
 import contextlib
 import random
 
 import crossdock
-from harness.network import joined_hosts
+from harness.network import connected_hosts
 
 from system.soak.driver import Soak
 
@@ -19,7 +19,7 @@ ucx = any(row["name"] == "ucx" and row["usable"] for row in crossdock.info()["tr
 print(f"Seed {options.seed}, for {options.seconds:g} s, {'with' if ucx else 'without'} UCX", flush=True)
 
 with contextlib.ExitStack() as stack:
-    hosts = joined_hosts(stack)
+    hosts = connected_hosts(stack)
     soak = Soak(hosts, options.seed, ucx=ucx, pause=options.pause, fault_interval=options.fault_interval)
     try:
         soak.run(options.seconds)

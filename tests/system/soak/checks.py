@@ -1,4 +1,4 @@
-"""Memory whose contents are always known, and shapes that numpy can follow without the engine."""
+"""Buffers whose contents are always known, and random spans whose bytes numpy can find by itself."""
 
 from dataclasses import dataclass
 
@@ -11,20 +11,20 @@ FORMS = ("range", "blocks", "grid", "segments")
 
 
 class Violation(Exception):
-    pass
+    """The engine has broken one of its promises."""
 
 
-def require(condition, complaint):
+def require(condition, message):
     if not condition:
-        raise Violation(complaint)
+        raise Violation(message)
 
 
-def noise(rng):
+def random_contents(rng):
     return RandomBytes(rng.getrandbits(63))
 
 
 def require_one_of(actual, candidates):
-    """Each byte must be that of some candidate."""
+    """Each byte must equal the byte at that position in at least one of the candidate arrays."""
     wrong = actual != candidates[0]
     for other in candidates[1:]:
         wrong &= actual != other
@@ -34,7 +34,7 @@ def require_one_of(actual, candidates):
 
 @dataclass(frozen=True)
 class Shape:
-    """`count` runs of `run` bytes, at places that `seed` picks, in a buffer of `size` bytes."""
+    """A random span: `count` runs of `run` bytes, which `seed` places in a buffer of `size` bytes."""
 
     form: str
     size: int
@@ -44,7 +44,7 @@ class Shape:
 
     @classmethod
     def pair(cls, rng, size):
-        """Two shapes of one length, which may be cut differently."""
+        """Returns two shapes with the same total length, but perhaps with runs of different lengths."""
         most = size // 2 if size == LARGE or rng.random() < 0.5 else 4 * KIB
         run = rng.choice(
             [run for run in (1, 24, 512, 4 * KIB, 4099, 32 * KIB) if most >> 13 < run <= most // 8]
@@ -56,7 +56,7 @@ class Shape:
         ]
 
     def _lay_out(self):
-        """Each run's offset, and a function that names the same bytes of a span."""
+        """Returns each run's offset, and a function that selects the same bytes from a span."""
         rng, run, count = np.random.default_rng(self.seed), self.run, self.count
         if self.form == "range":
             start = int(rng.integers(self.size - run * count))
@@ -92,7 +92,7 @@ class Shape:
 
 
 class Arena(Buffer):
-    """Between uses it holds `contents`, so any other byte was written late."""
+    """A buffer that holds `contents` between rounds. Any other byte in it must come from a late write."""
 
     def __init__(self, endpoint, memory, size, rng):
         super().__init__(endpoint, memory, size)
@@ -100,18 +100,18 @@ class Arena(Buffer):
         self.refill()
 
     def refill(self):
-        self.contents = noise(self._rng)
+        self.contents = random_contents(self._rng)
         self.fill(self.contents)
 
     def require_untouched(self):
         found = difference(self.tensor, self.contents)
         require(not found, f"late write: {found}")
-        found = self.damage()
+        found = self.guard_damage()
         require(not found, f"stray write: {found}")
 
 
 class Arenas:
-    """One thread's arenas. Each lies idle for some rounds, and is checked before it is used or dropped."""
+    """One thread's arenas. Each stays idle for some rounds, and is checked before it is reused or closed."""
 
     def __init__(self, endpoint, rng):
         self._endpoint, self._rng = endpoint, rng

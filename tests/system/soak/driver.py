@@ -1,4 +1,4 @@
-"""Starts the members, strikes them, and judges the run."""
+"""Starts the workers, injects faults, and then checks that all recover and that nothing leaks."""
 
 import contextlib
 import random
@@ -13,30 +13,31 @@ from harness.process import Process, ProcessSpec
 
 from system.soak.checks import FORMS, require
 from system.soak.rounds import KINDS
-from system.soak.worker import HANG_SECONDS, TIMEOUT, Member, footprint
+from system.soak.worker import HANG_SECONDS, TIMEOUT, Worker, footprint
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSpec:
     host: int
     transports: tuple[str, ...]
     cross_memory: bool = True
-    elder: bool = False  # never killed, so that what it leaks adds up
+    long_lived: bool = False  # Such a worker is never killed, so its leaks add up.
 
 
-# UCX lists devices from sysfs, which shows it only the loopback here, so its seats share a host.
-SEATS = (
-    Seat(0, ("shm", "tcp"), elder=True),
-    Seat(0, ("shm", "tcp"), cross_memory=False),
-    Seat(0, ("shm", "tcp")),
-    Seat(0, ("tcp",)),
-    Seat(1, ("shm", "ucx", "tcp"), cross_memory=False, elder=True),
-    Seat(1, ("shm", "tcp")),
-    Seat(1, ("ucx", "tcp")),
-    Seat(1, ("shm", "ucx", "tcp")),
+# UCX lists devices from sysfs, where it sees only the loopback. So the workers that use UCX share a host.
+WORKER_SPECS = (
+    WorkerSpec(0, ("shm", "tcp"), long_lived=True),
+    WorkerSpec(0, ("shm", "tcp"), cross_memory=False),
+    WorkerSpec(0, ("shm", "tcp")),
+    WorkerSpec(0, ("tcp",)),
+    WorkerSpec(1, ("shm", "ucx", "tcp"), cross_memory=False, long_lived=True),
+    WorkerSpec(1, ("shm", "tcp")),
+    WorkerSpec(1, ("ucx", "tcp")),
+    WorkerSpec(1, ("shm", "ucx", "tcp")),
 )
-# The first few come in this order, the slowest to mend first, so that a short run sees them all.
+# The first faults come in this order. The longest go first, so that even a short run sees every kind.
 FAULTS = ("kill", "long cut", "long freeze", "short freeze", "reset", "short cut")
+# The run goes on until each of these events has been counted at least once.
 REQUIRED = (
     *(kind for kind in KINDS if kind != "hand-off"),
     *(f"{form} {way}" for form in FORMS for way in ("read", "written")),
@@ -55,24 +56,25 @@ REQUIRED = (
     *("fences before the holder had finished", "region closed under a ticket", "notifications"),
 )
 
-# What a process may gain by the time its endpoint has closed: lazily loaded code, and pools that level off.
+# The growth allowed in a process whose endpoint has closed. It covers lazily loaded code and bounded pools.
 SLACK = {"heap bytes": 2 * MIB, "resident bytes": 24 * MIB}
-# What an open endpoint may have besides: UCX's context, and its connections to the other elder.
+# An open endpoint also has UCX's context, and its connections to the other long-lived worker.
 OPEN_SLACK = SLACK | {"descriptors": 16, "threads": 4, "shared mappings": 2}
-# An open endpoint remembers the peers that it has lost, with its answers to their last calls.
+# An open endpoint remembers the peers that it has lost, and its replies to their last calls.
 BYTES_PER_LOST_PEER = 32 * KIB
 
 
 class Soak:
-    """The seed fixes the faults and each thread's choices. How they interleave is up to the scheduler."""
+    """The seed fixes the faults and each thread's choices, but the scheduler decides how they interleave."""
 
     def __init__(self, hosts, seed, *, ucx, pause, fault_interval):
         self._hosts, self._seed, self._ucx = hosts, seed, ucx
         self._pause, self._fault_interval = pause, fault_interval
         self._rng = random.Random(seed)
-        self._processes, self._members, self._bases = {}, {}, {}
-        self._lives = Counter()
-        self._mending = {}  # by what is broken, a seat or "link": whether it is time to mend it, and how
+        self._processes, self._workers, self._baselines = {}, {}, {}
+        self._incarnations = Counter()
+        # The key is a worker's index or "link". The value is two functions: `is_due` and `repair`.
+        self._active_faults = {}
         self.counts = Counter()
         self.growth = {}
 
@@ -81,13 +83,13 @@ class Soak:
         with contextlib.ExitStack() as stack:
             self._folder = stack.enter_context(tempfile.TemporaryDirectory())
             stack.callback(self._clean_up)
-            for seat in range(len(SEATS)):
-                self._launch(seat)
-            for seat in range(len(SEATS)):
-                self._join(seat)
-            for member in self._members.values():
-                member.start()
-            self._strike_for(seconds)
+            for index in range(len(WORKER_SPECS)):
+                self._start_process(index)
+            for index in range(len(WORKER_SPECS)):
+                self._create_worker(index)
+            for worker in self._workers.values():
+                worker.start()
+            self._inject_faults_for(seconds)
             self._require_recovery()
             self._require_no_leak()
 
@@ -96,91 +98,100 @@ class Soak:
             process.kill()
         self._hosts[0].set_link("up")
 
-    def _launch(self, seat):
+    def _start_process(self, index):
         # With more arenas, malloc_trim leaves free memory resident, which would hide a leak or look like one.
-        launcher = (*self._hosts[SEATS[seat].host].launcher, "env", "MALLOC_ARENA_MAX=1")
-        self._processes[seat] = Process(ProcessSpec(launcher=launcher))
+        launcher = (*self._hosts[WORKER_SPECS[index].host].launcher, "env", "MALLOC_ARENA_MAX=1")
+        self._processes[index] = Process(ProcessSpec(launcher=launcher))
 
-    def _join(self, seat):
-        process, place = self._processes[seat], SEATS[seat]
-        self._lives[seat] += 1
+    def _create_worker(self, index):
+        process, spec = self._processes[index], WORKER_SPECS[index]
+        self._incarnations[index] += 1
         # UCX may use the loopback only if the endpoint listens there too.
-        host = "0.0.0.0" if "ucx" in place.transports else self._hosts[place.host].address
-        bare = process.run(footprint)
-        member = process.run(
-            Member,
-            seat,
-            len(SEATS),
+        host = "0.0.0.0" if "ucx" in spec.transports else self._hosts[spec.host].address
+        without_endpoint = process.run(footprint)
+        worker = process.run(
+            Worker,
+            index,
+            len(WORKER_SPECS),
             self._folder,
-            f"{self._seed} {seat} {self._lives[seat]}",
+            f"{self._seed} {index} {self._incarnations[index]}",
             self._pause,
             {
-                "CROSSDOCK_SHM_CROSS_MEMORY": str(int(place.cross_memory)),
+                "CROSSDOCK_SHM_CROSS_MEMORY": str(int(spec.cross_memory)),
                 "UCX_TLS": "tcp",
                 "UCX_NET_DEVICES": "lo",
             },
-            listen=f"{host}:{7000 + seat}",
-            transports=[name for name in place.transports if name != "ucx" or self._ucx],
+            listen=f"{host}:{7000 + index}",
+            transports=[name for name in spec.transports if name != "ucx" or self._ucx],
         )
-        self._bases[seat] = bare, process.run(footprint)
-        self._members[seat] = member
+        self._baselines[index] = without_endpoint, process.run(footprint)
+        self._workers[index] = worker
 
-    def _rejoin(self, seat):
-        self._join(seat)
-        self._members[seat].start()
+    def _restart_worker(self, index):
+        self._create_worker(index)
+        self._workers[index].start()
 
-    def _awake(self):
-        return [seat for seat in range(len(SEATS)) if seat not in self._mending]
+    def _healthy_workers(self):
+        return [index for index in range(len(WORKER_SPECS)) if index not in self._active_faults]
 
-    def _collect(self, seat):
-        counts, problems = self._members[seat].report()
+    def _collect(self, index):
+        counts, problems = self._workers[index].report()
         self.counts.update(counts)
-        require(not problems, f"seed {self._seed}, member {seat}: " + "\n".join(problems))
+        require(not problems, f"seed {self._seed}, worker {index}: " + "\n".join(problems))
 
-    def _tend(self, seconds):
-        """Mends what is due for this long, and then hears from the members."""
+    def _supervise(self, seconds):
+        """For `seconds`, repairs each fault that is due. Then collects the workers' reports."""
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             time.sleep(0.02)
-            for broken, (is_due, mend) in list(self._mending.items()):
+            for broken, (is_due, repair) in list(self._active_faults.items()):
                 if is_due():
-                    mend()
-                    del self._mending[broken]
-        for seat in self._awake():
-            self._collect(seat)
+                    repair()
+                    del self._active_faults[broken]
+        for index in self._healthy_workers():
+            self._collect(index)
 
-    def _await(self, complaint):
+    def _wait_until_clear(self, find_problem):
+        """`find_problem` returns a description of what is still wrong, or a false value."""
         end = time.monotonic() + HANG_SECONDS
-        while found := complaint():
+        while found := find_problem():
             require(time.monotonic() < end, f"seed {self._seed}: {found}")
-            self._tend(0.1)
+            self._supervise(0.1)
 
     def _missing(self):
         return [what for what in (*REQUIRED, *["by ucx stream"] * self._ucx) if not self.counts[what]]
 
-    def _strike_for(self, seconds):
-        """Goes on past `seconds` if something has yet to happen, as on a busy machine."""
-        end, deck = time.monotonic() + seconds, list(FAULTS)
+    def _inject_faults_for(self, seconds):
+        """Runs past `seconds` if a required event has not yet happened, as on a busy machine."""
+        end, upcoming = time.monotonic() + seconds, list(FAULTS)
         while time.monotonic() < end or self._missing():
             require(time.monotonic() < end + 2 * HANG_SECONDS, f"never happened: {self._missing()}")
-            self._tend(self._rng.uniform(0.5, 1.5) * self._fault_interval)
-            deck = deck or self._rng.sample(FAULTS, len(FAULTS))
-            self._strike(deck.pop(0), random.Random(self._rng.getrandbits(63)))
+            self._supervise(self._rng.uniform(0.5, 1.5) * self._fault_interval)
+            upcoming = upcoming or self._rng.sample(FAULTS, len(FAULTS))
+            self._inject(upcoming.pop(0), random.Random(self._rng.getrandbits(63)))
 
-    def _strike(self, fault, rng):
-        """Has bulk data flow between two members, and strikes one of them or the link between them."""
-        seats = [seat for seat in rng.sample(range(len(SEATS)), len(SEATS)) if seat not in self._mending]
-        victim = next((seat for seat in seats if fault != "kill" or not SEATS[seat].elder), None)
-        if len(seats) < 5 or (fault.endswith("cut") and "link" in self._mending):
+    def _inject(self, fault, rng):
+        """Starts bulk transfers between two workers, and then breaks one worker or the link between them."""
+        indices = [
+            index
+            for index in rng.sample(range(len(WORKER_SPECS)), len(WORKER_SPECS))
+            if index not in self._active_faults
+        ]
+        victim = next(
+            (index for index in indices if fault != "kill" or not WORKER_SPECS[index].long_lived), None
+        )
+        if len(indices) < 5 or (fault.endswith("cut") and "link" in self._active_faults):
             return
-        afar = fault.endswith("cut") or fault == "reset"
+        across_hosts = fault.endswith("cut") or fault == "reset"
         other = next(
-            seat for seat in seats if seat != victim and (not afar or SEATS[seat].host != SEATS[victim].host)
+            index
+            for index in indices
+            if index != victim and (not across_hosts or WORKER_SPECS[index].host != WORKER_SPECS[victim].host)
         )
         holder, owner = rng.sample((victim, other), 2)
         process = self._processes[victim]
         self._collect(victim)
-        self.counts["faults amid bulk data"] += self._members[holder].provoke(owner)
+        self.counts["faults amid bulk data"] += self._workers[holder].start_burst(owner)
         time.sleep(rng.uniform(0, 0.02))
         end = time.monotonic() + (TIMEOUT * rng.uniform(1.2, 2) if "long" in fault else rng.uniform(0.05, 1))
 
@@ -189,64 +200,68 @@ class Soak:
 
         if fault == "kill":
             process.kill()
-            self._launch(victim)
-            restart = in_helper.Background(self._rejoin, victim)
-            self._mending[victim] = restart.done, restart.result
+            self._start_process(victim)
+            restart = in_helper.Background(self._restart_worker, victim)
+            self._active_faults[victim] = restart.done, restart.result
         elif fault.endswith("freeze"):
             process.freeze()
-            self._mending[victim] = due, process.thaw
+            self._active_faults[victim] = due, process.thaw
         elif fault.endswith("cut"):
             self._hosts[0].set_link("down")
-            self._mending["link"] = due, lambda: self._hosts[0].set_link("up")
+            self._active_faults["link"] = due, lambda: self._hosts[0].set_link("up")
         elif not process.run(in_helper.cut_connections):
             return
         self.counts[f"fault: {fault}"] += 1
 
     def _require_recovery(self):
-        self._await(lambda: self._mending)
-        calm = time.monotonic()
+        self._wait_until_clear(lambda: self._active_faults)
+        repaired_at = time.monotonic()
 
-        def unserved():
-            pairs = [(seat, peer) for seat, member in self._members.items() for peer in member.unserved(calm)]
+        def unrecovered():
+            pairs = [
+                (index, peer)
+                for index, worker in self._workers.items()
+                for peer in worker.unrecovered(repaired_at)
+            ]
             return pairs and f"hang: these holders and owners have not recovered: {pairs}"
 
-        self._await(unserved)
-        for member in self._members.values():
-            member.stop()
-        self._await(
-            lambda: not all(member.stopped() for member in self._members.values()) and "hang: at the end"
+        self._wait_until_clear(unrecovered)
+        for worker in self._workers.values():
+            worker.stop()
+        self._wait_until_clear(
+            lambda: not all(worker.stopped() for worker in self._workers.values()) and "hang: at the end"
         )
-        self._tend(0)
+        self._supervise(0)
 
     def _require_no_leak(self):
-        """Closing an endpoint would free what it had hoarded, so the elders are first measured open."""
-        elders = [seat for seat, place in enumerate(SEATS) if place.elder]
-        for member in self._members.values():
-            member.release()
-        for seat, member in self._members.items():
-            self._await(lambda seat=seat, member=member: self._held(seat, member))
-        for seat in self._members.keys() - elders:
-            self._members[seat].close()
-        for seat in elders:
-            self._await(lambda seat=seat: self._excess(seat, is_open=True))
-        for seat in elders:
-            self._members[seat].close()
-        for seat in self._members:
-            self._await(lambda seat=seat: self._excess(seat, is_open=False))
+        """Closing an endpoint would free its leaks, so long-lived workers are first measured while open."""
+        long_lived = [index for index, spec in enumerate(WORKER_SPECS) if spec.long_lived]
+        for worker in self._workers.values():
+            worker.release()
+        for index, worker in self._workers.items():
+            self._wait_until_clear(lambda index=index, worker=worker: self._unreleased(index, worker))
+        for index in self._workers.keys() - long_lived:
+            self._workers[index].close()
+        for index in long_lived:
+            self._wait_until_clear(lambda index=index: self._excess(index, is_open=True))
+        for index in long_lived:
+            self._workers[index].close()
+        for index in self._workers:
+            self._wait_until_clear(lambda index=index: self._excess(index, is_open=False))
 
     @staticmethod
-    def _held(seat, member):
-        held = {what: amount for what, amount in member.holdings().items() if amount}
-        return held and f"leak: member {seat} still has {held}"
+    def _unreleased(index, worker):
+        held = {what: amount for what, amount in worker.open_resources().items() if amount}
+        return held and f"leak: worker {index} still has {held}"
 
-    def _excess(self, seat, is_open):
-        base, slack = self._bases[seat][is_open], OPEN_SLACK if is_open else SLACK
+    def _excess(self, index, is_open):
+        base, slack = self._baselines[index][is_open], OPEN_SLACK if is_open else SLACK
         if is_open:
             slack = slack | {
                 "heap bytes": slack["heap bytes"] + BYTES_PER_LOST_PEER * self.counts["fault: kill"]
             }
-        growth = {what: now - base[what] for what, now in self._processes[seat].run(footprint).items()}
-        label = f"member {seat}, {'open' if is_open else 'closed'}"
+        growth = {what: now - base[what] for what, now in self._processes[index].run(footprint).items()}
+        label = f"worker {index}, {'open' if is_open else 'closed'}"
         self.growth[label] = growth
         excess = {what: amount for what, amount in growth.items() if amount > slack.get(what, 0)}
         return excess and f"leak: {label}, has grown by {excess}"

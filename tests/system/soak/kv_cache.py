@@ -1,4 +1,4 @@
-"""A member's KV cache. Each thread has a share of its blocks."""
+"""A worker's KV cache. Each of the worker's threads has the blocks of one request to itself."""
 
 import random
 
@@ -6,7 +6,7 @@ import numpy as np
 from crossdock import kv
 from harness.memory import GUARD, GUARD_BYTES, Memory, bare_tensor, difference
 
-from system.soak.checks import noise, require
+from system.soak.checks import random_contents, require
 
 LAYERS, TOKENS, HEADS, DIM = 3, 128, 4, 64
 AXES = ("kv", "block", "token", "head", "dim")
@@ -17,10 +17,10 @@ def values_of(contents):
     return contents.take(LAYERS * 2 * TOKENS * HEADS * DIM * 2).view(np.uint16).reshape(LAYERS, 2, TOKENS, -1)
 
 
-class Pages:
-    def __init__(self, index, shares):
+class SoakCache:
+    def __init__(self, index, requests):
         axes, self.block_tokens = LAYOUTS[index % len(LAYOUTS)]
-        blocks = shares * TOKENS // self.block_tokens
+        blocks = requests * TOKENS // self.block_tokens
         counts = dict(zip(AXES, (2, blocks, self.block_tokens, HEADS, DIM), strict=True))
         shape = [LAYERS, *(counts[axis] for axis in axes.split())]
         self._whole = bare_tensor(Memory.HOST, 2 * int(np.prod(shape)) + 2 * GUARD_BYTES)
@@ -29,29 +29,29 @@ class Pages:
         self.cache = kv.Cache(list(layers.view(np.float16)), axes, model="soak")
         self.by_block = layers.transpose(0, *(1 + axes.split().index(axis) for axis in AXES))
         ids = random.Random(index).sample(range(blocks), blocks)
-        self.tables = [ids[share::shares] for share in range(shares)]
+        self.tables = [ids[request::requests] for request in range(requests)]
 
     def require_guards(self):
         for guard in (self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]):
             require(not difference(guard, GUARD), "stray write: in a guard of the KV cache")
 
 
-class Share:
-    """One request's blocks. As in an Arena, they hold `contents` between uses."""
+class RequestBlocks:
+    """One request's blocks. Like an Arena, they hold `contents` between rounds."""
 
-    def __init__(self, pages, number, rng):
-        self._pages, self._rng = pages, rng
-        self.table = pages.tables[number]
+    def __init__(self, kv_cache, number, rng):
+        self._kv_cache, self._rng = kv_cache, rng
+        self.table = kv_cache.tables[number]
         self.refill()
 
     def read(self):
-        return self._pages.by_block[:, :, self.table].reshape(LAYERS, 2, TOKENS, -1)
+        return self._kv_cache.by_block[:, :, self.table].reshape(LAYERS, 2, TOKENS, -1)
 
     def refill(self):
-        self.contents = noise(self._rng)
+        self.contents = random_contents(self._rng)
         values = values_of(self.contents).reshape(LAYERS, 2, len(self.table), -1, HEADS, DIM)
-        self._pages.by_block[:, :, self.table] = values
+        self._kv_cache.by_block[:, :, self.table] = values
 
     def require_untouched(self):
         require(np.array_equal(self.read(), values_of(self.contents)), "late write: in the KV cache")
-        self._pages.require_guards()
+        self._kv_cache.require_guards()

@@ -1,4 +1,4 @@
-"""One process of the soak: an endpoint, and for each peer a thread that borrows and one that lends."""
+"""One process of the soak. For each peer, one thread acts as the holder and another as the owner."""
 
 import contextlib
 import ctypes
@@ -19,12 +19,12 @@ import crossdock
 from crossdock import kv
 from harness.memory import Buffer, Memory
 
-from system.soak.kv_cache import Pages
-from system.soak.rounds import KINDS, Gone, Holder, Owner
+from system.soak.kv_cache import SoakCache
+from system.soak.rounds import KINDS, Holder, Owner, PeerGone
 
 TIMEOUT = 2.0
 HANG_SECONDS = 60.0
-WEIGHTS = [0.15 if kind == "storm" else 1 for kind in KINDS]
+WEIGHTS = [0.15 if kind == "burst" else 1 for kind in KINDS]
 
 
 class _MallocInfo(ctypes.Structure):
@@ -32,7 +32,7 @@ class _MallocInfo(ctypes.Structure):
 
 
 def footprint():
-    """What this process holds, once the allocator has given back what it can."""
+    """Returns this process's resources, after malloc has returned all the memory that it can."""
     gc.collect()
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
@@ -51,14 +51,14 @@ def footprint():
 class Peer:
     index: int
     last_ticket: bytes | None = None
-    provoked: bool = False
-    served_at: float = 0.0  # when the last round began in which everything succeeded
+    burst_requested: bool = False
+    succeeded_at: float = 0.0  # The start of the last round in which everything succeeded.
     wake: threading.Event = field(default_factory=threading.Event)
-    storming: threading.Event = field(default_factory=threading.Event)
-    lending: threading.Lock = field(default_factory=threading.Lock)
+    bursting: threading.Event = field(default_factory=threading.Event)
+    owner_lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Member:
+class Worker:
     def __init__(self, index, size, folder, seed, pause, environment, **options):
         os.environ.update(environment)
         self.index, self.size = index, size
@@ -68,45 +68,45 @@ class Member:
         self._stopping = False
         self._local = threading.local()
         self.peers = {other: Peer(other) for other in range(size) if other != index}
-        self.endpoint = crossdock.Endpoint(f"member-{index}", timeout=TIMEOUT, **options)
+        self.endpoint = crossdock.Endpoint(f"worker-{index}", timeout=TIMEOUT, **options)
 
     def start(self):
-        self.pages = Pages(self.index, 2 * self.size)
-        self.worker = kv.Worker(self.endpoint, self.pages.cache)
-        # Each holder adds to its own byte of this word, by whatever transport it has.
-        self.common = Buffer(self.endpoint, Memory.SHARED, 8)
+        self.kv_cache = SoakCache(self.index, 2 * self.size)
+        self.kv_worker = kv.Worker(self.endpoint, self.kv_cache.cache)
+        # Each holder adds to its own byte of this word, so atomics from all transports mix in one word.
+        self.shared_counter = Buffer(self.endpoint, Memory.SHARED, 8)
         self._listener = socket.socket(socket.AF_UNIX)
         self._path(self.index).unlink(missing_ok=True)
         self._listener.bind(str(self._path(self.index)))
         self._listener.listen()
-        self._spawn("accepting", self._accept)
+        self._spawn("listener", self._accept)
         for peer in self.peers.values():
-            self._spawn(f"holding from {peer.index}", self._hold, peer)
+            self._spawn(f"holder for worker {peer.index}", self._run_holder, peer)
 
     def count(self, what, amount=1):
         with self._lock:
             self._counts[what] += amount
 
-    def rest(self, seconds):
+    def idle(self, seconds):
         if seconds:
             self._local.peer.wake.wait(seconds)
 
     def subtract(self, value):
-        ticket = self.endpoint.export(self.common.span)
+        ticket = self.endpoint.export(self.shared_counter.span)
         with self.endpoint.open(ticket) as word:
             self.endpoint.fetch_add(word, -value % 2**64).wait()
         self.endpoint.revoke(ticket)
 
-    def provoke(self, other):
-        """Returns whether bulk transfers with that peer are now in flight."""
+    def start_burst(self, other):
+        """Starts a burst of bulk transfers with that peer. Returns whether they are now in flight."""
         peer = self.peers[other]
-        peer.storming.clear()
-        peer.provoked = True
+        peer.bursting.clear()
+        peer.burst_requested = True
         peer.wake.set()
-        return peer.storming.wait(TIMEOUT)
+        return peer.bursting.wait(TIMEOUT)
 
     def report(self):
-        """The counts since the last report, and all that has gone wrong."""
+        """Returns the counts since the last report, and every problem so far."""
         with self._lock:
             counts, self._counts = dict(self._counts), Counter()
             problems, frames = list(self._problems), sys._current_frames()
@@ -117,8 +117,8 @@ class Member:
                     )
         return counts, problems
 
-    def unserved(self, since):
-        return [peer.index for peer in self.peers.values() if peer.served_at < since]
+    def unrecovered(self, since):
+        return [peer.index for peer in self.peers.values() if peer.succeeded_at < since]
 
     def stop(self):
         self._stopping = True
@@ -130,14 +130,14 @@ class Member:
         return not self._threads
 
     def release(self):
-        """Gives up everything but the endpoint."""
-        self.worker.close()
-        self.common.region.close()
+        """Closes everything but the endpoint."""
+        self.kv_worker.close()
+        self.shared_counter.region.close()
         self._listener.close()
-        del self.worker, self.common, self.pages
-        self.endpoint.notifications()  # failed ones, and those of holders that were killed
+        del self.kv_worker, self.shared_counter, self.kv_cache
+        self.endpoint.notifications()  # Drop those that came late, or from holders that were killed.
 
-    def holdings(self):
+    def open_resources(self):
         gc.collect()
         stats = self.endpoint.stats()
         return {key: stats[key] for key in ("regions", "tickets", "mappings")} | {
@@ -168,21 +168,22 @@ class Member:
         thread.start()
 
     def _plan(self):
-        return self._local.side.plan if hasattr(self._local, "side") else None
+        return self._local.session.plan if hasattr(self._local, "session") else None
 
-    def _beat(self, watched=True):
+    def _mark_progress(self, watched=True):
+        """A watched thread counts as hung unless it calls this again within HANG_SECONDS."""
         with self._lock:
             self._threads[threading.current_thread()] = time.monotonic() if watched else None
 
-    def _converse(self, side, talk):
-        self._local.side = side
-        self._beat()
-        with contextlib.suppress(Gone):
-            side.greet()
-            talk(side)
-        side.close()
-        self._beat(watched=False)
-        del self._local.side
+    def _run_session(self, session, run_rounds):
+        self._local.session = session
+        self._mark_progress()
+        with contextlib.suppress(PeerGone):
+            session.exchange_manifests()
+            run_rounds(session)
+        session.close()
+        self._mark_progress(watched=False)
+        del self._local.session
 
     def _accept(self):
         while True:
@@ -192,35 +193,33 @@ class Member:
                 if self._stopping:
                     return
                 raise
-            self._spawn("lending", self._lend, Connection(connection.detach()))
+            self._spawn("owner", self._run_owner, Connection(connection.detach()))
 
-    def _lend(self, line):
+    def _run_owner(self, pipe):
         def serve(owner):
             while True:
-                self._beat()
+                self._mark_progress()
                 owner.serve()
 
-        with line, contextlib.suppress(EOFError, ConnectionError):
-            index, seed = line.recv()
-            with self.peers[index].lending:  # the thread of its previous life may still be fencing
-                self._converse(Owner(self, line, random.Random(seed), index), serve)
+        with pipe, contextlib.suppress(EOFError, ConnectionError):
+            index, seed = pipe.recv()
+            # The thread that served the peer before its restart may still be revoking.
+            with self.peers[index].owner_lock:
+                self._run_session(Owner(self, pipe, random.Random(seed), index), serve)
 
-    def _hold(self, peer):
-        def play(holder):
+    def _run_holder(self, peer):
+        def run_rounds(holder):
             if peer.last_ticket:
                 holder.try_stale_ticket(peer.last_ticket)
             while not self._stopping:
-                self._beat()
-                began, kind, pause = (
-                    time.monotonic(),
-                    *rng.choices(KINDS, WEIGHTS),
-                    rng.uniform(0, self._pause),
-                )
+                self._mark_progress()
+                began = time.monotonic()
+                (kind,), pause = rng.choices(KINDS, WEIGHTS), rng.uniform(0, self._pause)
                 peer.wake.clear()
-                if peer.provoked:
-                    peer.provoked, kind, pause = False, "storm", 0
-                if holder.play(kind, pause) and kind != "cancel":
-                    peer.served_at = began
+                if peer.burst_requested:
+                    peer.burst_requested, kind, pause = False, "burst", 0
+                if holder.run_round(kind, pause) and kind != "cancel":
+                    peer.succeeded_at = began
                 self.count("rounds")
 
         rng = random.Random(f"{self._seed} {peer.index}")
@@ -229,9 +228,9 @@ class Member:
             with socket.socket(socket.AF_UNIX) as connection:
                 try:
                     connection.connect(str(self._path(peer.index)))
-                    line = Connection(connection.detach())
-                    line.send((self.index, rng.getrandbits(63)))
+                    pipe = Connection(connection.detach())
+                    pipe.send((self.index, rng.getrandbits(63)))
                 except (FileNotFoundError, ConnectionError):
                     time.sleep(0.1)
                     continue
-            self._converse(Holder(self, line, rng, peer), play)
+            self._run_session(Holder(self, pipe, rng, peer), run_rounds)
