@@ -1,3 +1,5 @@
+"""Enters a network namespace, and only then imports the modules that may start threads."""
+
 from benchmarks.isolation import isolate
 
 if __name__ == "__main__":

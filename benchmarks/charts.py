@@ -1,4 +1,4 @@
-"""Draws the docs' charts from the output of `python -m benchmarks --json`, for the host and for a GPU."""
+"""Draws the docs' charts from two outputs of `python -m benchmarks --json`: the host's and a GPU's."""
 
 import json
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.workload import LARGE, SMALL, TINY, Case
 
-OURS, PEER, CEILING = "#1f6feb", "#8c959f", "#d0d7de"
+CROSSDOCK, OTHER_ENGINE, BARE_LOOP = "#1f6feb", "#8c959f", "#d0d7de"
 STYLE: dict[Any, Any] = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "crossdock"}
 
 
@@ -20,7 +20,7 @@ STYLE: dict[Any, Any] = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt"
 class Panel:
     title: str
     device: str
-    bars: dict[str, tuple[str, str]]  # by the benchmark's name for an engine: its label and colour
+    bars: dict[str, tuple[str, str]]  # Each engine's label and colour, by its name in the JSON.
 
 
 PANELS = (
@@ -28,31 +28,31 @@ PANELS = (
         "GPU memory, within one GPU",
         "cuda",
         {
-            "crossdock: GPU": ("crossdock", OURS),
-            "NIXL on crossdock: GPU": ("NIXL on crossdock", OURS),
-            "NIXL: GPU": ("NIXL on UCX", PEER),
-            "plain: contiguous": ("One contiguous copy", CEILING),
+            "crossdock: GPU": ("crossdock", CROSSDOCK),
+            "NIXL on crossdock: GPU": ("NIXL on crossdock", CROSSDOCK),
+            "NIXL: GPU": ("NIXL on UCX", OTHER_ENGINE),
+            "plain: contiguous": ("One contiguous copy", BARE_LOOP),
         },
     ),
     Panel(
         "Host memory",
         "cpu",
         {
-            "crossdock: allocated": ("crossdock, from allocate", OURS),
-            "crossdock: ordinary": ("crossdock", OURS),
-            "NIXL": ("NIXL on UCX", PEER),
-            "UCXX": ("UCXX", PEER),
-            "plain: streaming stores": ("One core's bare copy", CEILING),
+            "crossdock: allocated": ("crossdock, from allocate", CROSSDOCK),
+            "crossdock: ordinary": ("crossdock", CROSSDOCK),
+            "NIXL": ("NIXL on UCX", OTHER_ENGINE),
+            "UCXX": ("UCXX", OTHER_ENGINE),
+            "plain: streaming stores": ("One core's bare copy", BARE_LOOP),
         },
     ),
     Panel(
         "Loopback TCP",
         "cpu",
         {
-            "crossdock: TCP": ("crossdock", OURS),
-            "NIXL: TCP": ("NIXL on UCX", PEER),
-            "Mooncake: TCP": ("Mooncake", PEER),
-            "plain: tcp": ("One bare stream", CEILING),
+            "crossdock: TCP": ("crossdock", CROSSDOCK),
+            "NIXL: TCP": ("NIXL on UCX", OTHER_ENGINE),
+            "Mooncake: TCP": ("Mooncake", OTHER_ENGINE),
+            "plain: tcp": ("One bare stream", BARE_LOOP),
         },
     ),
 )

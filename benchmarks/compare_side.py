@@ -1,4 +1,4 @@
-"""One process of `benchmarks.compare`. It uses only calls that every release has."""
+"""One process of `benchmarks.compare`. It must use only calls that both installations have."""
 
 import sys
 
@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.workload import POOL_BYTES, Case, make_pool, median_seconds
 
-SECONDS_A_TURN = 0.03
+SECONDS_PER_TURN = 0.03
 
 
 class Side:
@@ -34,7 +34,7 @@ class Side:
             there = self.remote.blocks(remote, case.size)
             (self.endpoint.write(here, there) if op == "write" else self.endpoint.read(there, here)).wait()
 
-        return median_seconds(move, 1_000_000, SECONDS_A_TURN)
+        return median_seconds(move, 1_000_000, SECONDS_PER_TURN)
 
 
 def main(device: str) -> None:

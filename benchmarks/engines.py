@@ -1,4 +1,4 @@
-"""Each engine behind one interface, used as its own documentation suggests."""
+"""One interface for crossdock and the engines that it is compared with. Each is used as its docs suggest."""
 
 import asyncio
 import os
@@ -16,20 +16,20 @@ from benchmarks.workload import POOL_BYTES, Case, Ids, Op, make_pool
 class Engine(Protocol):
     memory: torch.Tensor
 
-    def card(self) -> Any:
-        """What the other side needs to reach this one's memory."""
+    def metadata(self) -> Any:
+        """Returns what the other side passes to `connect`."""
 
-    def connect(self, card: Any) -> None: ...
+    def connect(self, metadata: Any) -> None: ...
 
     def prepare(self, case: Case) -> None:
-        """What a server would do once, and isn't timed."""
+        """Does the work that a server would do only once. This call is not timed."""
 
     def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
         """Builds the request, posts it and waits."""
 
 
 def use_nccl_on_one_gpu() -> None:
-    """NCCL lets two ranks share a GPU only from different hosts, and then uses sockets."""
+    """NCCL lets two ranks share a GPU only if their host ids differ. It then sends through sockets."""
     os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo")
 
 
@@ -45,11 +45,11 @@ class Crossdock:
             self.memory = make_pool(device)
             self.region = self.endpoint.register(self.memory)
 
-    def card(self) -> Any:
+    def metadata(self) -> Any:
         return self.endpoint.export(self.region)
 
-    def connect(self, card: Any) -> None:
-        self.remote = self.endpoint.open(card)
+    def connect(self, metadata: Any) -> None:
+        self.remote = self.endpoint.open(metadata)
 
     def prepare(self, case: Case) -> None:
         pass
@@ -64,7 +64,7 @@ class Crossdock:
 
 class Nixl:
     def __init__(self, name: str, device: str, tcp: bool = False, backend: str = "UCX") -> None:
-        # Without the second, its reads of GPU memory take a slow path; without the third, it crashes at exit.
+        # NIXL reads GPU memory slowly without GET_ZCOPY, and crashes at exit if UCX loads its `ib` module.
         os.environ.update(UCX_NET_DEVICES="lo", UCX_CUDA_IPC_ENABLE_GET_ZCOPY="on", UCX_MODULES="^ib")
         os.environ.update(NIXL_LOG_LEVEL="ERROR", UCX_WARN_UNUSED_ENV_VARS="n")
         if tcp:
@@ -77,11 +77,11 @@ class Nixl:
         self.memory = make_pool(device)
         self.agent.register_memory(self.memory)
 
-    def card(self) -> Any:
+    def metadata(self) -> Any:
         return self.agent.get_agent_metadata(), self.memory.data_ptr()
 
-    def connect(self, card: Any) -> None:
-        self.peer, self.peer_base = self.agent.add_remote_agent(card[0]), card[1]
+    def connect(self, metadata: Any) -> None:
+        self.peer, self.peer_base = self.agent.add_remote_agent(metadata[0]), metadata[1]
 
     def prepare(self, case: Case) -> None:
         def every_slot(agent: str, base: int) -> Any:
@@ -108,7 +108,7 @@ class Nixl:
 
 
 class Mooncake:
-    BATCH = 1024  # it refuses 16,384 at once
+    BATCH = 1024  # Mooncake refuses a batch of 16,384 blocks.
 
     def __init__(self, name: str, device: str) -> None:
         os.environ.update(MC_FORCE_TCP="1", GLOG_minloglevel="3")
@@ -124,11 +124,11 @@ class Mooncake:
         if status != 0:
             raise RuntimeError(f"Mooncake returned {status}")
 
-    def card(self) -> Any:
+    def metadata(self) -> Any:
         return f"127.0.0.1:{self.engine.get_rpc_port()}", self.memory.data_ptr()
 
-    def connect(self, card: Any) -> None:
-        self.peer, self.peer_base = card
+    def connect(self, metadata: Any) -> None:
+        self.peer, self.peer_base = metadata
 
     def prepare(self, case: Case) -> None:
         pass
@@ -147,7 +147,7 @@ class Mooncake:
 
 
 class Ucxx:
-    """Two-sided, with no scatter lists: a thread of the owner's serves, and numpy packs the blocks."""
+    """UCXX is two-sided and has no scatter lists, so a thread serves requests and numpy packs blocks."""
 
     def __init__(self, name: str, device: str) -> None:
         os.environ.update(UCX_NET_DEVICES="lo", UCX_WARN_UNUSED_ENV_VARS="n")
@@ -157,7 +157,7 @@ class Ucxx:
         self.memory = make_pool(device)
         self.packed = np.ones(POOL_BYTES // 2, np.uint8)
 
-    def card(self) -> Any:
+    def metadata(self) -> Any:
         async def listen() -> Any:
             return self.ucxx.create_listener(self._serve)
 
@@ -165,13 +165,13 @@ class Ucxx:
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         return self.listener.port
 
-    def connect(self, card: Any) -> None:
-        self.peer = self.loop.run_until_complete(self.ucxx.create_endpoint("127.0.0.1", card))
+    def connect(self, metadata: Any) -> None:
+        self.peer = self.loop.run_until_complete(self.ucxx.create_endpoint("127.0.0.1", metadata))
 
     def prepare(self, case: Case) -> None:
         pass
 
-    async def _carry(self, peer: Any, sending: bool, size: int, ids: Ids) -> None:
+    async def _send_or_receive(self, peer: Any, sending: bool, size: int, ids: Ids) -> None:
         slots = self.memory.numpy().reshape(-1, size)
         if len(ids) == 1:
             await (peer.send if sending else peer.recv)(slots[ids[0]])
@@ -185,24 +185,24 @@ class Ucxx:
 
     async def _serve(self, peer: Any) -> None:
         while True:
-            head = np.empty(4, np.int64)
-            await peer.recv(head)
-            reads, size, count, _ = head.tolist()
-            ids = head[3:] if count == 1 else np.empty(count, np.int64)
+            header = np.empty(4, np.int64)
+            await peer.recv(header)
+            reads, size, count, _ = header.tolist()
+            ids = header[3:] if count == 1 else np.empty(count, np.int64)
             if count > 1:
                 await peer.recv(ids)
-            await self._carry(peer, bool(reads), size, ids)
+            await self._send_or_receive(peer, bool(reads), size, ids)
             if not reads:
-                await peer.send(head)
+                await peer.send(header)
 
     def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
         async def request() -> None:
-            head = np.array([op == "read", size, len(remote), remote[0]])
-            await self.peer.send(head)
+            header = np.array([op == "read", size, len(remote), remote[0]])
+            await self.peer.send(header)
             if len(remote) > 1:
                 await self.peer.send(remote)
-            await self._carry(self.peer, op == "write", size, local)
+            await self._send_or_receive(self.peer, op == "write", size, local)
             if op == "write":
-                await self.peer.recv(head)
+                await self.peer.recv(header)
 
         self.loop.run_until_complete(request())

@@ -1,4 +1,4 @@
-"""How long a short write takes behind 2.5 GiB to the same peer, as a share of the time that those take."""
+"""Times a short write that is posted behind 2.5 GiB to the same peer, as a share of the bulk's time."""
 
 import argparse
 import statistics
@@ -22,13 +22,13 @@ def make_side(device: str, transport: str | None) -> tuple[crossdock.Endpoint, c
     return endpoint, endpoint.register(torch.ones(BULK_BYTES, dtype=torch.uint8, device=device))
 
 
-def own(pipe: Connection, device: str, transport: str | None) -> None:
+def run_owner(pipe: Connection, device: str, transport: str | None) -> None:
     endpoint, region = make_side(device, transport)
     pipe.send(endpoint.export(region))
     pipe.recv()
 
 
-def share(
+def short_write_share(
     endpoint: crossdock.Endpoint, region: crossdock.Region, remote: crossdock.Remote, writes: int
 ) -> float:
     size, start = BULK_BYTES // writes, time.perf_counter()
@@ -49,14 +49,16 @@ def main() -> int:
     device = parser.parse_args().device
     verdicts = []
     for transport in (None, "tcp"):
-        with child(own, device, transport) as owner:
+        with child(run_owner, device, transport) as owner:
             endpoint, region = make_side(device, transport)
             with endpoint:
                 remote = endpoint.open(answer(owner))
                 first = endpoint.write(region, remote)
                 first.wait()
                 for writes in (40, 1):
-                    measured = statistics.median(share(endpoint, region, remote, writes) for _ in range(3))
+                    measured = statistics.median(
+                        short_write_share(endpoint, region, remote, writes) for _ in range(3)
+                    )
                     name = f"128 KiB behind 2.5 GiB in {writes} writes, by {first.transport}"
                     verdicts.append(Verdict(name, f"under {GOAL:.0%}", f"{measured:.2%}", measured < GOAL))
     return conclude(verdicts)

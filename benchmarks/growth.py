@@ -1,4 +1,7 @@
-"""The CPU time, in both endpoints, of ten times as many regions, tickets, names and pending transfers."""
+"""Checks that CPU time grows linearly with the number of regions, tickets, names and pending transfers.
+
+Each job runs at two sizes, ten times apart. Both endpoints are in this process, so the time covers both.
+"""
 
 import os
 import resource
@@ -16,7 +19,7 @@ import numpy as np
 from benchmarks.pair import answer, child
 from benchmarks.verdicts import Verdict, conclude
 
-MOST = 15  # "About ten": the larger job also outgrows the processor's caches.
+MAX_RATIO = 15  # The goal is a ratio of ten, but the larger job also outgrows the processor's caches.
 REPEATS = 3
 
 Costs = dict[str, float]
@@ -95,9 +98,9 @@ def readers(holder: crossdock.Endpoint, owner: crossdock.Endpoint, count: int, c
     def read(prefix: bytes) -> None:
         for _ in range(5):
             owner.notifications(60, prefix)
-            owner.notify(back, prefix)
+            owner.notify(holder_as_peer, prefix)
 
-    back = owner.open(holder.export({})).peer
+    holder_as_peer = owner.open(holder.export({})).peer
     with ThreadPoolExecutor(count) as threads:
         threads.map(read, prefixes)
         with timed(costs, "Notifications for threads that each wait for a prefix"):
@@ -125,7 +128,7 @@ def main() -> int:
             ratio = large[name] / small[name]
             measured = f"{ratio:.1f} ({1e3 * small[name]:.1f} to {1e3 * large[name]:.1f} ms)"
             verdicts.append(
-                Verdict(f"{name}: {count:,} to {10 * count:,}", "about 10", measured, ratio <= MOST)
+                Verdict(f"{name}: {count:,} to {10 * count:,}", "about 10", measured, ratio <= MAX_RATIO)
             )
     return conclude(verdicts)
 

@@ -1,4 +1,4 @@
-"""A network namespace with only loopback. The peers pick interfaces by themselves, so they run in one."""
+"""A network namespace with only loopback. The other engines choose interfaces, so they run in one."""
 
 import ctypes
 import fcntl
@@ -13,7 +13,10 @@ IFF_UP = 1
 
 
 def isolate() -> None:
-    """Must come before any thread starts. Raises OSError where namespaces are forbidden."""
+    """Moves this process into a new namespace. Call it before any thread starts.
+
+    Raises OSError where namespaces are forbidden.
+    """
     if [name for _, name in socket.if_nameindex()] == ["lo"]:
         return
     flags = CLONE_NEWNET if os.geteuid() == 0 else CLONE_NEWNET | CLONE_NEWUSER

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def mps() -> Iterator[None]:
-    """Without it, the kernels of different processes take turns."""
+    """Runs the MPS daemon. Without MPS, the kernels of different processes cannot run at the same time."""
     with tempfile.TemporaryDirectory() as pipes, tempfile.TemporaryDirectory() as logs:
         os.environ.update(CUDA_MPS_PIPE_DIRECTORY=pipes, CUDA_MPS_LOG_DIRECTORY=logs)
         subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)

@@ -1,4 +1,4 @@
-"""What an endpoint costs beside the bytes: tickets, idling, memory, and growth with the number of blocks."""
+"""Measures an endpoint's other costs: tickets, idle CPU, memory, and growth with the number of blocks."""
 
 import re
 import time
@@ -20,53 +20,54 @@ def _resident(field: str) -> int:
     return 1024 * int(kib)
 
 
-def _idle_share() -> float:
+def _idle_cpu_share() -> float:
     time.sleep(0.3)
     before = time.process_time()
     time.sleep(1)
     return time.process_time() - before
 
 
-def _hold(pipe: Connection) -> None:
+def _run_ticket_holder(pipe: Connection) -> None:
     endpoint = crossdock.Endpoint("holder", listen="127.0.0.1")
     word = endpoint.allocate(8)
     while True:
         with endpoint.open(pipe.recv_bytes()) as remote:
-            endpoint.read(remote[:8], word).wait()  # `open` alone returns before the owner has confirmed it
+            # `open` returns before the owner has confirmed the ticket, so only a transfer waits for that.
+            endpoint.read(remote[:8], word).wait()
         pipe.send_bytes(b"")
 
 
 def _ticket_seconds() -> dict[str, float]:
-    """From the export, through a pipe to another process that opens it and reads a word, to the revoke."""
-    with crossdock.Endpoint("owner", listen="127.0.0.1") as endpoint, child(_hold) as holder:
+    """Times a ticket's life: export, a pipe to another process, open, a read of one word, and revoke."""
+    with crossdock.Endpoint("owner", listen="127.0.0.1") as endpoint, child(_run_ticket_holder) as holder:
         layers = [endpoint.allocate(2 * BLOCKS * SMALL.size) for _ in range(LAYERS)]
         ids = np.random.default_rng(0).permutation(2 * BLOCKS)[:BLOCKS]
 
-        def lend(span: object) -> None:
+        def share_ticket(span: object) -> None:
             ticket = endpoint.export(span)
             holder.send_bytes(ticket)
             holder.recv_bytes()
             endpoint.revoke(ticket)
 
-        def lend_layers(_: int) -> None:
-            lend({f"layer{n}": layer.blocks(ids, SMALL.size) for n, layer in enumerate(layers)})
+        def share_layers(_: int) -> None:
+            share_ticket({f"layer{n}": layer.blocks(ids, SMALL.size) for n, layer in enumerate(layers)})
 
         return {
-            "ticket": median_seconds(lambda _: lend(layers[0]), 2000),
-            "large ticket": median_seconds(lend_layers, 300),
+            "ticket": median_seconds(lambda _: share_ticket(layers[0]), 2000),
+            "large ticket": median_seconds(share_layers, 300),
         }
 
 
-def _serve(pipe: Connection, transports: list[str] | None) -> None:
+def _run_owner(pipe: Connection, transports: list[str] | None) -> None:
     memory = np.ones(POOL_BYTES, np.uint8)
     before = _resident("VmRSS")
     endpoint = crossdock.Endpoint("owner", listen="127.0.0.1", transports=transports)
     pipe.send(endpoint.export(memory))
     pipe.recv()
-    pipe.send((_resident("VmHWM") - before, _idle_share()))
+    pipe.send((_resident("VmHWM") - before, _idle_cpu_share()))
 
 
-def _load(pipe: Connection, transports: list[str] | None) -> None:
+def _run_holder(pipe: Connection, transports: list[str] | None) -> None:
     memory = np.ones(POOL_BYTES, np.uint8)
     order = np.random.default_rng(0).permutation(SMALL.slots)
     before = _resident("VmRSS")
@@ -82,24 +83,24 @@ def _load(pipe: Connection, transports: list[str] | None) -> None:
 
     growth = seconds_for(10 * SMALL.count) / seconds_for(SMALL.count)
     endpoint.read(remote, local).wait()
-    pipe.send((_resident("VmHWM") - before, _idle_share(), growth))
+    pipe.send((_resident("VmHWM") - before, _idle_cpu_share(), growth))
 
 
-def _idle_agent(pipe: Connection, name: str) -> None:
+def _run_idle_agent(pipe: Connection, name: str) -> None:
     agent = Nixl(name, "cpu", backend="CROSSDOCK")
-    pipe.send(agent.card())
+    pipe.send(agent.metadata())
     agent.connect(answer(pipe))
     agent.prepare(SMALL)
     agent.move("read", SMALL.size, SMALL.pick(0), SMALL.pick(1))
-    pipe.send(_idle_share())
+    pipe.send(_idle_cpu_share())
     pipe.recv()
 
 
-def _idle_agent_share() -> float:
-    with child(_idle_agent, "first") as first, child(_idle_agent, "second") as second:
-        cards = answer(first), answer(second)
-        first.send(cards[1])
-        second.send(cards[0])
+def _idle_agent_cpu_share() -> float:
+    with child(_run_idle_agent, "first") as first, child(_run_idle_agent, "second") as second:
+        metadata = answer(first), answer(second)
+        first.send(metadata[1])
+        second.send(metadata[0])
         return float(max(answer(first), answer(second)))
 
 
@@ -108,10 +109,10 @@ def measure() -> dict[str, float]:
         "memory": 0.0,
         "idle": 0.0,
         "growth": 0.0,
-        "idle agent": _idle_agent_share(),
+        "idle agent": _idle_agent_cpu_share(),
     }
     for transports in (None, ["tcp"]):
-        with child(_serve, transports) as owner, child(_load, transports) as holder:
+        with child(_run_owner, transports) as owner, child(_run_holder, transports) as holder:
             holder.send(answer(owner))
             memory, idle, growth = answer(holder)
             owner.send(None)

@@ -1,4 +1,4 @@
-"""Runs one engine in two fresh processes. Each case ends with a checksum of both sides."""
+"""Times one engine between two new processes. After each case, both sides' checksums must agree."""
 
 import multiprocessing
 import os
@@ -11,13 +11,25 @@ from typing import Any
 import torch
 
 from benchmarks.engines import Engine
-from benchmarks.workload import CASES, OPS, TINY, Case, Op, Results, digest, median_seconds, scramble
+from benchmarks.workload import (
+    CASES,
+    OPS,
+    TINY,
+    Case,
+    Op,
+    Results,
+    checksum,
+    fill_with_pattern,
+    median_seconds,
+)
 
-PATIENCE = 300
+REPLY_SECONDS = 300
 
 
 @dataclass(frozen=True)
 class Contender:
+    """An engine in one configuration. `local` is the holder's device, and `remote` is the owner's."""
+
     name: str
     engine: Callable[[str, str], Engine]
     local: str
@@ -25,18 +37,18 @@ class Contender:
     cases: tuple[Case, ...] = CASES
 
 
-def _run_and_leave(function: Callable[..., None], *args: Any) -> None:
-    torch.set_num_threads(1)  # or its idle threads would spin through the next timing
+def _run_and_exit(function: Callable[..., None], *args: Any) -> None:
+    torch.set_num_threads(1)  # torch's idle threads would otherwise spin during the next timing.
     function(*args)
-    os._exit(0)  # the peers' destructors may hang once the other side has gone
+    os._exit(0)  # Other engines' destructors may hang once the other side has gone.
 
 
 @contextmanager
 def child(function: Callable[..., None], *args: Any) -> Iterator[Connection]:
-    """Runs `function(pipe, *args)` in a fresh process, and gives the other end of the pipe."""
+    """Runs `function(pipe, *args)` in a new process, and yields the other end of the pipe."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(
-        target=_run_and_leave, args=(function, theirs, *args)
+        target=_run_and_exit, args=(function, theirs, *args)
     )
     process.start()
     theirs.close()
@@ -48,17 +60,18 @@ def child(function: Callable[..., None], *args: Any) -> Iterator[Connection]:
 
 
 def answer(pipe: Connection) -> Any:
-    if not pipe.poll(PATIENCE):
-        raise TimeoutError(f"a benchmark's process was silent for {PATIENCE} s")
+    if not pipe.poll(REPLY_SECONDS):
+        raise TimeoutError(f"a benchmark's process was silent for {REPLY_SECONDS} s")
     return pipe.recv()
 
 
-def _own(pipe: Connection, contender: Contender) -> None:
+def _run_owner(pipe: Connection, contender: Contender) -> None:
+    """Answers a request of (size, ids) with a checksum, and a request of None by refilling the memory."""
     engine = contender.engine("owner", contender.remote)
-    pipe.send(engine.card())
+    pipe.send(engine.metadata())
     while True:
         request = pipe.recv()
-        pipe.send(digest(engine.memory, *request) if request else len(scramble(engine.memory, 1)))
+        pipe.send(checksum(engine.memory, *request) if request else len(fill_with_pattern(engine.memory, 1)))
 
 
 def _time(engine: Engine, op: Op, case: Case, owner: Connection) -> float:
@@ -67,23 +80,23 @@ def _time(engine: Engine, op: Op, case: Case, owner: Connection) -> float:
         lambda n: engine.move(op, case.size, *picks[n % 8]), 1_000_000 if case is TINY else 101
     )
 
-    # Afresh, or an earlier round could have left the right bytes there.
+    # Refill both sides first, because an earlier round has left the right bytes in the target.
     owner.send(None)
-    scramble(engine.memory, 2)
+    fill_with_pattern(engine.memory, 2)
     answer(owner)
     local, remote = picks[0]
     engine.move(op, case.size, local, remote)
     owner.send((case.size, remote))
-    if answer(owner) != digest(engine.memory, case.size, local):
+    if answer(owner) != checksum(engine.memory, case.size, local):
         raise RuntimeError(f"the bytes differ after a {op} of {case.name}")
     return seconds
 
 
-def _hold(pipe: Connection, contender: Contender, owner: Connection) -> None:
+def _run_holder(pipe: Connection, contender: Contender, owner: Connection) -> None:
     engine = contender.engine("holder", contender.local)
     engine.connect(answer(owner))
     owner.send(None)
-    scramble(engine.memory, 2)
+    fill_with_pattern(engine.memory, 2)
     answer(owner)
     results: Results = {}
     for case in contender.cases:
@@ -94,6 +107,6 @@ def _hold(pipe: Connection, contender: Contender, owner: Connection) -> None:
 
 
 def measure(contender: Contender) -> Results:
-    with child(_own, contender) as owner, child(_hold, contender, owner) as holder:
+    with child(_run_owner, contender) as owner, child(_run_holder, contender, owner) as holder:
         results: Results = answer(holder)
         return results

@@ -1,4 +1,4 @@
-"""Builds and runs the bare loops: the same blocks, with no checks and no protocol."""
+"""Builds and runs the bare copy loops, which move the same blocks with no checks and no protocol."""
 
 import os
 import subprocess

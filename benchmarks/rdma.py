@@ -1,4 +1,4 @@
-"""Writes of 1 MiB between two RDMA ports of this machine, beside perftest's ib_write_bw."""
+"""Compares writes of 1 MiB between two RDMA ports of this machine with perftest's ib_write_bw."""
 
 import os
 import re
@@ -26,12 +26,12 @@ def perftest_rate(source: str, target: str, writes: int) -> float:
 
     with subprocess.Popen(command(target), stdout=subprocess.DEVNULL) as server:
         try:
-            for _ in range(50):  # until the server listens
+            for _ in range(50):  # The client fails until the server listens.
                 client = subprocess.run(
                     [*command(source), "127.0.0.1"], capture_output=True, text=True, timeout=120
                 )
                 if row := re.search(rf"^\s*{SIZE}\s+\d+\s+\S+\s+(\S+)", client.stdout, re.MULTILINE):
-                    return float(row[1]) * 2**20  # the average; its megabyte is binary
+                    return float(row[1]) * 2**20  # perftest reports its average in MiB/s.
                 time.sleep(0.1)
         finally:
             server.kill()
@@ -69,7 +69,7 @@ def run(
     target: str = "rxe1",
     writes: Annotated[int, typer.Option(min=IN_FLIGHT + 1, help="In each of five rounds.")] = 100,
 ) -> None:
-    """The two take turns. Exits 1 if the ratio of their medians misses the target."""
+    """Runs perftest and crossdock in turns. Exits 1 if the ratio of their medians misses the target."""
     rounds = [
         (perftest_rate(source, target, writes), crossdock_rate(source, target, writes)) for _ in range(5)
     ]

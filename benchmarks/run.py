@@ -1,4 +1,4 @@
-"""Runs the contenders one after another, and shows each figure and each target."""
+"""`python -m benchmarks`: times each engine in turn, and prints the figures and the targets."""
 
 import dataclasses
 import json

@@ -1,6 +1,6 @@
-"""One endpoint with 1,000 peers, as owner and as holder, against its targets.
+"""Measures one endpoint with 1,000 peers, as owner and as holder, against its targets.
 
-Compared figures are taken in turns, so that other load on the machine falls on both alike.
+Figures that are compared are taken in turns, so that other load on the machine affects both alike.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from benchmarks.verdicts import Verdict, conclude
 
 PEERS_PER_PROCESS = 250
 SAMPLES = 250
-# Long enough for an idle peer to give back what it will.
+# An idle peer releases its buffers within this time.
 SETTLING_SECONDS = 1.5
 KIB = 1024
 
@@ -32,7 +32,7 @@ class Side:
     def __init__(self, stack: contextlib.ExitStack, path: str, endpoints: int) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         stack.enter_context(self._pipe)
-        # Not spawned by multiprocessing, whose children would each import this module, and so torch.
+        # A child of multiprocessing would import this whole module, so start a smaller program instead.
         program = f"from benchmarks.scale_side import serve; serve({theirs.fileno()}, {path!r}, {endpoints})"
         command = [sys.executable, "-c", program]
         process = stack.enter_context(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
@@ -46,27 +46,27 @@ class Side:
 
 @dataclass
 class Star:
-    """One endpoint and its peers. `holders` are the processes that post."""
+    """A star topology: one endpoint and its peers. `holders` are the processes that post transfers."""
 
     centre: Side
     holders: list[Side]
 
 
-def star(stack: contextlib.ExitStack, path: str, role: str, peers: int) -> tuple[Star, scale_side.Usage]:
-    """Also returns what the centre used before it had peers."""
+def make_star(stack: contextlib.ExitStack, path: str, role: str, peers: int) -> tuple[Star, scale_side.Usage]:
+    """Returns the star, and the resources that its centre used before it had peers."""
     centre = Side(stack, path, 1)
-    crowds = [
+    peer_groups = [
         Side(stack, path, min(PEERS_PER_PROCESS, peers - first))
         for first in range(0, peers, PEERS_PER_PROCESS)
     ]
     alone = centre("usage")
     if role == "holder":
-        centre("open", [ticket for crowd in crowds for ticket in crowd("tickets")])
+        centre("open", [ticket for peer_group in peer_groups for ticket in peer_group("tickets")])
     else:
         ticket = centre("tickets")
-        for crowd in crowds:
-            crowd("open", ticket)
-    made = Star(centre, [centre] if role == "holder" else crowds)
+        for peer_group in peer_groups:
+            peer_group("open", ticket)
+    made = Star(centre, [centre] if role == "holder" else peer_groups)
     for holder in made.holders:
         holder("move", SMALL)
         holder("move", BULK)
@@ -77,11 +77,11 @@ def percentile(times: list[float], share: float) -> float:
     return sorted(times)[int(share * len(times))]
 
 
-def judge(path: str, role: str, peers: int, rounds: int) -> Iterator[Verdict]:
+def measure(path: str, role: str, peers: int, rounds: int) -> Iterator[Verdict]:
     case = f"{path}, {role}"
     with contextlib.ExitStack() as stack:
-        one, _ = star(stack, path, role, 1)
-        many, alone = star(stack, path, role, peers)
+        one, _ = make_star(stack, path, role, 1)
+        many, alone = make_star(stack, path, role, peers)
         time.sleep(SETTLING_SECONDS)
         idle = many.centre("usage")
         each = (idle.resident - alone.resident) / peers / KIB
@@ -93,11 +93,11 @@ def judge(path: str, role: str, peers: int, rounds: int) -> Iterator[Verdict]:
             f"{(idle.buffered - alone.buffered) / peers / KIB:.1f} KiB of the kernel's buffers"
         )
 
-        times: dict[str, list[float]] = {"one": [], "rested": [], "same": [], "each": [], "beside": []}
+        times: dict[str, list[float]] = {"one": [], "paused": [], "same": [], "each": [], "beside": []}
         for turn in range(rounds):
             holder = many.holders[turn % len(many.holders)]
             times["one"] += one.holders[0]("time", SAMPLES, False)
-            times["rested"] += one.holders[0]("time_rested", SAMPLES)
+            times["paused"] += one.holders[0]("time_after_pause", SAMPLES)
             times["same"] += holder("time", SAMPLES, False)
             times["each"] += holder("time", SAMPLES, True)
             times["beside"] += holder("time_beside_bulk", SAMPLES)
@@ -125,13 +125,13 @@ def run(
     """Exits 1 if a target is missed."""
     if unknown := set(path or ()) - set(PATHS):
         raise typer.BadParameter(f"no path is called {', '.join(sorted(unknown))}")
-    judged = [
+    verdicts = [
         verdict
         for name in path or PATHS
         for role in ("owner", "holder")
-        for verdict in judge(name, role, peers, rounds)
+        for verdict in measure(name, role, peers, rounds)
     ]
-    raise typer.Exit(conclude(judged))
+    raise typer.Exit(conclude(verdicts))
 
 
 if __name__ == "__main__":

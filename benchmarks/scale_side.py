@@ -1,4 +1,4 @@
-"""A process of benchmarks/scale.py, with one endpoint or a crowd of them."""
+"""One process of benchmarks/scale.py, with one endpoint or many."""
 
 import logging
 import os
@@ -15,9 +15,9 @@ import crossdock
 PATHS = {"stream": "tcp", "ring": "shm", "cross-memory": "shm", "mapped": "shm"}
 SMALL = 1 << 10
 BULK = 5 << 20
-BACKGROUND = 256 << 20
-RUN = 16 << 10
-REST_SECONDS = 500e-6
+BACKGROUND_BYTES = 256 << 20
+BLOCK = 16 << 10
+PAUSE_SECONDS = 500e-6
 SO_MEMINFO = 55
 
 
@@ -26,27 +26,29 @@ class Usage:
     threads: int
     resident: int
     sockets: int
-    buffered: int  # what the kernel has charged to those sockets
+    buffered: int  # The bytes of kernel memory that those sockets use.
 
 
 class Side:
-    """Each endpoint lends one run of memory, many times over: an owner's data is not a cost of the peer."""
+    """The endpoints of one process. Each exports one small block many times, so data takes no memory."""
 
     def __init__(self, path: str, count: int) -> None:
         os.environ["CROSSDOCK_SHM_CROSS_MEMORY"] = str(int(path != "ring"))
         self._path = path
-        self._lent = []
+        self._exported = []
         for _ in range(count):
             endpoint = crossdock.Endpoint(listen="127.0.0.1", transports=[PATHS[path]], timeout=60)
-            region = endpoint.allocate(RUN) if path == "mapped" else endpoint.register(bytearray(RUN))
-            self._lent.append((endpoint, region.blocks([0], RUN, RUN, axes=[(BACKGROUND // RUN, 0)])))
+            region = endpoint.allocate(BLOCK) if path == "mapped" else endpoint.register(bytearray(BLOCK))
+            self._exported.append(
+                (endpoint, region.blocks([0], BLOCK, BLOCK, axes=[(BACKGROUND_BYTES // BLOCK, 0)]))
+            )
 
     def tickets(self) -> list[bytes]:
-        return [endpoint.export(span) for endpoint, span in self._lent]
+        return [endpoint.export(span) for endpoint, span in self._exported]
 
     def open(self, tickets: list[bytes]) -> None:
         self._opened = [
-            (endpoint, span, endpoint.open(ticket)) for endpoint, span in self._lent for ticket in tickets
+            (endpoint, span, endpoint.open(ticket)) for endpoint, span in self._exported for ticket in tickets
         ]
         self._small = [(endpoint, local[:SMALL], remote[:SMALL]) for endpoint, local, remote in self._opened]
         self._next = 0
@@ -71,11 +73,11 @@ class Side:
         self._next += count
         return [self._time_one((self._next + n) % len(self._small)) for n in range(count)]
 
-    def time_rested(self, count: int) -> list[float]:
-        """Each after a pause that lets the owner's thread fall asleep, as peers do that are taken in turn."""
+    def time_after_pause(self, count: int) -> list[float]:
+        """Pauses before each write, so that the owner's thread sleeps as it does when peers take turns."""
         times = []
         for _ in range(count):
-            resume = time.perf_counter() + REST_SECONDS
+            resume = time.perf_counter() + PAUSE_SECONDS
             while time.perf_counter() < resume:
                 pass
             times.append(self._time_one(0))
@@ -87,7 +89,7 @@ class Side:
         bulk = endpoint.write(local, remote)
         times = []
         for _ in range(count):
-            time.sleep(100e-6)  # or all might be over before a bulk write has begun
+            time.sleep(100e-6)  # Without a pause, all might end before the bulk write has begun.
             if bulk.done():
                 bulk.wait()
                 bulk = endpoint.write(local, remote)
@@ -112,7 +114,7 @@ class Side:
 def serve(descriptor: int, path: str, count: int) -> None:
     _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
-    logging.getLogger("crossdock").setLevel(logging.ERROR)  # each peer would warn of the ring
+    logging.getLogger("crossdock").setLevel(logging.ERROR)  # Each peer would warn of using the ring.
     pipe, side = Connection(descriptor), Side(path, count)
     while True:
         name, arguments = pipe.recv()

@@ -1,4 +1,4 @@
-"""The speeds that the engine is held to. Each compares figures of one run."""
+"""crossdock's speed targets. Each compares figures from the same run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,27 +9,31 @@ from benchmarks.workload import LARGE, OPS, SMALL, TINY, Case, Results
 
 @dataclass(frozen=True)
 class Target:
-    """The engine is `ratio` times as fast as the best of `rivals`, or takes at most `slack` seconds more."""
+    """`engine` must be `ratio` times as fast as the best baseline, or take at most `slack` seconds more."""
 
     engine: str
     case: Case
-    rivals: tuple[str, ...]
+    baselines: tuple[str, ...]
     ratio: float = 1.0
     slack: float = 0.0
 
     def judge(self, results: Results, op: str) -> Verdict | None:
         ours = results.get((self.engine, op, self.case.name))
         theirs = {
-            rival: results[key] for rival in self.rivals if (key := (rival, op, self.case.name)) in results
+            baseline: results[key]
+            for baseline in self.baselines
+            if (key := (baseline, op, self.case.name)) in results
         }
         if ours is None or not theirs:
             return None
-        best, rival = min((seconds, rival) for rival, seconds in theirs.items())
+        best, baseline = min((seconds, baseline) for baseline, seconds in theirs.items())
         name = f"{self.engine}, {self.case.name} {op}"
         if self.slack:
-            goal, measured = f"{rival} + {self.slack * 1e6:.0f} µs", f"{(ours - best) * 1e6:+.0f} µs"
+            goal, measured = f"{baseline} + {self.slack * 1e6:.0f} µs", f"{(ours - best) * 1e6:+.0f} µs"
             return Verdict(name, goal, measured, ours <= best + self.slack)
-        return Verdict(name, f"{self.ratio:g} x {rival}", f"{best / ours:.2f} x", best / ours >= self.ratio)
+        return Verdict(
+            name, f"{self.ratio:g} x {baseline}", f"{best / ours:.2f} x", best / ours >= self.ratio
+        )
 
 
 PLAIN_MAPPED = ("plain: memcpy", "plain: streaming stores")
@@ -60,7 +64,7 @@ TARGETS = (
     Target("NIXL on crossdock: TCP", LARGE, ("NIXL: TCP",), 2),
 )
 
-# Figure, description, bound, and how both are shown.
+# Each row has a figure of `overheads.measure`, its description, its bound, and a scale and unit to print.
 BOUNDS = (
     ("ticket", "export, open and revoke", 200e-6, 1e6, "µs"),
     ("large ticket", "the same for 80 layers of 512 blocks", 2e-3, 1e6, "µs"),

@@ -14,14 +14,14 @@ class Verdict:
     met: bool
 
 
-def verdicts_table(judged: list[Verdict]) -> Table:
+def verdicts_table(verdicts: list[Verdict]) -> Table:
     table = Table("Target", "Goal", "Measured", "")
-    for verdict in judged:
+    for verdict in verdicts:
         table.add_row(verdict.target, verdict.goal, verdict.measured, "met" if verdict.met else "[red]MISSED")
     return table
 
 
-def conclude(judged: list[Verdict]) -> int:
-    """Prints them, and returns the exit status."""
-    Console(width=140).print(verdicts_table(judged))
-    return 0 if all(verdict.met for verdict in judged) else 1
+def conclude(verdicts: list[Verdict]) -> int:
+    """Prints the verdicts, and returns the exit status."""
+    Console(width=140).print(verdicts_table(verdicts))
+    return 0 if all(verdict.met for verdict in verdicts) else 1

@@ -1,4 +1,4 @@
-"""What every engine is asked to move, and how it is timed."""
+"""The blocks that every engine is asked to move, and how a transfer is timed and checked."""
 
 import statistics
 import time
@@ -34,8 +34,8 @@ class Case:
         return np.random.default_rng(seed).permutation(self.slots)[: self.count].astype(np.int64)
 
 
-# A prompt of 4,096 tokens, in a model of 32 layers with 8 KV heads of 128 in bf16, fills 16,384 blocks:
-# of 32 KiB unsharded, and of 4 KiB with one head on each rank.
+# A prompt of 4,096 tokens fills 16,384 blocks in a model with 32 layers and 8 KV heads of 128 bf16 values.
+# A block has 32 KiB if the model is not sharded, and 4 KiB if each rank has one head.
 TINY = Case("8 B", 8, 1)
 SMALL = Case("4 KiB", 4096, 16384)
 LARGE = Case("32 KiB", 32768, 16384)
@@ -46,7 +46,7 @@ CASES = (TINY, SMALL, LARGE, WHOLE)
 Results = dict[tuple[str, str, str], float]
 
 
-def scramble(memory: torch.Tensor, seed: int) -> torch.Tensor:
+def fill_with_pattern(memory: torch.Tensor, seed: int) -> torch.Tensor:
     """Gives every word a value of its own, so that no misplaced block goes unnoticed."""
     words = memory.view(torch.int64)
     torch.arange(len(words), out=words).mul_(0x1E3779B97F4A7C15).add_(seed)
@@ -59,17 +59,20 @@ def make_pool(device: str) -> torch.Tensor:
     return torch.empty(POOL_BYTES, dtype=torch.uint8, device=device)
 
 
-def digest(memory: torch.Tensor, size: int, ids: Ids) -> int:
+def checksum(memory: torch.Tensor, size: int, ids: Ids) -> int:
     rows = memory.view(torch.int64).view(-1, size // 8).sum(1)[torch.from_numpy(ids).to(memory.device)]
     return int((rows * torch.arange(1, len(ids) + 1, device=memory.device)).sum())
 
 
-def median_seconds(step: Callable[[int], object], most: int, budget: float = 1.0) -> float:
-    """Of `step(i)` after a warm-up: `most` times, or for `budget` seconds, but at least three times."""
+def median_seconds(step: Callable[[int], object], max_calls: int, budget: float = 1.0) -> float:
+    """Times `step(i)` after one warm-up call.
+
+    The timing stops after `max_calls` calls or `budget` seconds, but never before three calls.
+    """
     step(0)
     times: list[float] = []
     deadline = time.monotonic() + budget
-    while len(times) < most and (len(times) < 3 or time.monotonic() < deadline):
+    while len(times) < max_calls and (len(times) < 3 or time.monotonic() < deadline):
         index = len(times) + 1
         start = time.perf_counter()
         step(index)
