@@ -16,7 +16,7 @@ import crossdock
 import numpy as np
 import torch
 import torch.distributed as dist
-from crossdock import directory, ep, kv
+from crossdock import directory, ep
 
 BEFORE = "before each statement"
 # The address that the docs use for this host.
@@ -40,57 +40,6 @@ def api(stack):
         BEFORE: {
             "transfer = endpoint.write(": lambda names: names.update(source=ours, target=theirs),
             "transfer = endpoint.read(": lambda names: names.update(source=theirs, target=ours),
-        },
-    }
-
-
-def kv_page(stack):
-    def new_endpoint():
-        return stack.enter_context(crossdock.Endpoint())
-
-    def new_layers():
-        return [np.zeros((2, 512, 16, 2, 4), np.float16) for _ in range(2)]
-
-    def cache_of(rank):
-        axes = "kv block token head dim"
-        return kv.Cache(new_layers(), axes, model="llama-3-70b", kv_heads=8, tp_rank=rank, tp_size=4)
-
-    def instance(parts_of_each_rank):
-        workers = [stack.enter_context(kv.Worker(new_endpoint(), parts)) for parts in parts_of_each_rank]
-        return workers, [worker.manifest for worker in workers]
-
-    def parts():
-        caches = {
-            name: kv.Cache(new_layers(), "kv block token head dim", model="m") for name in ("target", "draft")
-        }
-        return caches | {"hidden": kv.State([np.zeros((4, 8))], model="m", replicated=True)}
-
-    def far_side(names):
-        return theirs[0].connect([names["worker"].manifest, *siblings])
-
-    blocks = kv.Blocks(list(range(512)), tokens=8192)
-    theirs, manifests = instance(map(cache_of, range(4)))
-    (worker, *_), (_, *siblings) = instance(map(cache_of, range(4)))
-    (near, _), (_, far) = instance([parts(), parts()])
-    return parts() | {
-        "kv": kv,
-        "endpoint": new_endpoint(),
-        "layers": new_layers(),
-        "rank": 0,
-        "manifests": manifests,
-        "table": list(range(512)),
-        "run_layer": lambda layer: None,
-        "worker": worker,
-        "other": worker.connect(manifests),
-        "rows": np.zeros((4, 8)),
-        "blocks": blocks,
-        "draft_blocks": blocks,
-        "slot": 1,
-        "layer": 0,
-        BEFORE: {
-            "for layer in cache.layers": lambda names: far_side(names).receive("request-7", blocks),
-            "kv.State(": lambda names: names.update(other=near.connect([far]), manifests=[far]),
-            "other.receive(": lambda names: far_side(names).send("request-7", blocks),
         },
     }
 
@@ -150,7 +99,6 @@ PREAMBLES = {
     "directory.md": directory_page,
     "distributed.md": distributed,
     "experts.md": experts,
-    "kv.md": kv_page,
     "ray.md": ray_page,
 }
 

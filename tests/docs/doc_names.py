@@ -6,13 +6,13 @@ import re
 
 # What the docs mean by the first part of a name. Names that start otherwise are not the package's.
 OWNERS = {
+    "counterpart": "crossdock.kv.Counterpart",
     "crossdock": "crossdock",
     "deep_ep": "crossdock.deep_ep",
     "Endpoint": "crossdock.Endpoint",
     "endpoint": "crossdock.Endpoint",
     "group": "crossdock.ep.ExpertGroup",
     "kv": "crossdock.kv",
-    "other": "crossdock.kv.Counterpart",
     "outgoing": "crossdock.kv.Outgoing",
     "region": "crossdock.Region",
     "remote": "crossdock.Remote",
