@@ -7,10 +7,12 @@ which is given the block's names just before that statement runs: it plays the o
 import ast
 import asyncio
 import contextlib
+import io
 import os
 import secrets
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import crossdock
 import numpy as np
@@ -21,27 +23,6 @@ from crossdock import directory, ep
 BEFORE = "before each statement"
 # The address that the docs use for this host.
 HOST = "10.0.0.5"
-
-
-def api(stack):
-    endpoint, other = (stack.enter_context(crossdock.Endpoint()) for _ in range(2))
-    a, b = (endpoint.register(np.zeros((4, 32768), np.uint8)) for _ in range(2))
-    x, y, tensor = np.ones(8, np.uint64), np.ones(8, np.uint64), torch.zeros(8)
-    remote = endpoint.open(other.export({"layer0": np.zeros_like(x), "layer1": np.zeros_like(y)}))
-    other.notify(other.open(endpoint.export({})).peer, b"hello").wait()
-    ours, theirs = np.ones(8, np.uint64), endpoint.open(other.export(np.zeros(8, np.uint64)))
-    return locals() | {
-        "ids": [3, 1],
-        "region": endpoint.register(np.full(1, 80, np.uint64)),
-        "counters": endpoint.open(other.export(np.zeros(1, np.uint64))),
-        "expected": 1,
-        "desired": 2,
-        "transfers": [endpoint.write(ours, theirs)],
-        BEFORE: {
-            "transfer = endpoint.write(": lambda names: names.update(source=ours, target=theirs),
-            "transfer = endpoint.read(": lambda names: names.update(source=theirs, target=ours),
-        },
-    }
 
 
 def leave_process_group():
@@ -94,7 +75,6 @@ def ray_page(stack):
 
 
 PREAMBLES = {
-    "api.md": api,
     "deep-ep.md": expert_layer,
     "directory.md": directory_page,
     "distributed.md": distributed,
@@ -104,8 +84,10 @@ PREAMBLES = {
 
 
 def run_block(page, block):
-    """In a folder of its own, and with no GPU."""
+    """Runs the code in a folder of its own and with no GPU, and returns the lines that it printed."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ))
+        printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)
@@ -122,3 +104,4 @@ def run_block(page, block):
         for made in names.values():
             if type(made).__module__.startswith("crossdock") and hasattr(made, "close"):
                 stack.callback(made.close)
+    return printed.getvalue().splitlines()

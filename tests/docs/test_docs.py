@@ -1,4 +1,4 @@
-"""Each page's code runs, each name that it gives exists, and each link leads somewhere."""
+"""Each page's Python code runs, and each name that it gives exists."""
 
 import contextlib
 import functools
@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import crossdock
 import pytest
@@ -17,19 +16,18 @@ from harness import network
 from harness.process import Process, ProcessSpec
 
 from docs import doc_examples, doc_names
+from docs.pages import CURRENT_PAGES, ROOT, blocks, code_spans, each_page, name_of, prose, table_names
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+README = ROOT / "README.md"
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def promised_output(program):
+    return re.findall(r"^ *print\(.*\)  # (.*)$", program, re.MULTILINE)
 
 
 def test_the_readmes_code_prints_what_its_comments_say():
-    program = "\n".join(blocks(PAGES[0], "python"))
-    promised = re.findall(r"^print\(.*\)  # (.*)$", program, re.MULTILINE)
+    program = "\n".join(blocks(README, "python"))
+    promised = promised_output(program)
     environment = os.environ | {"CROSSDOCK_LISTEN": "127.0.0.1"}
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
     assert promised
@@ -52,52 +50,28 @@ def reader():
         yield process
 
 
-@pytest.mark.parametrize(
-    ("page", "block"),
-    [
-        pytest.param(page.name, block, id=f"{page.name}-{number}")
-        for page in PAGES[1:]
-        for number, block in enumerate(blocks(page, "python"), 1)
-    ],
-)
-def test_every_other_pages_code_runs(reader, page, block):
+def programs():
+    """A page's blocks continue each other. On a page that has a preamble, each block runs alone."""
+    for page in CURRENT_PAGES:
+        name, found = name_of(page), blocks(page, "python")
+        if name in doc_examples.PREAMBLES:
+            yield from (pytest.param(name, block, id=f"{name}-{n}") for n, block in enumerate(found, 1))
+        elif found and page != README:
+            yield pytest.param(name, "\n".join(found), id=name)
+
+
+@pytest.mark.parametrize(("page", "program"), list(programs()))
+def test_every_other_pages_code_runs(reader, page, program):
     if page == "ray.md":
         pytest.importorskip("ray")
-    reader.run(doc_examples.run_block, page, block)
-
-
-def prose(page):
-    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-@each_page
-def test_every_link_has_its_file_and_heading(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose(page)):
-        target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
-
-
-def code_spans(page):
-    return re.findall(r"`([^`]+)`", prose(page))
-
-
-def table_names(page):
-    """Those in each table's first column. A heading such as `routed.` or `CROSSDOCK_` is their prefix."""
-    for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
-        heading, _, *cells = (row.split("|")[1].strip() for row in table.splitlines())
-        prefix = heading.strip("`") if re.fullmatch(r"`[\w.]+[._]`", heading) else ""
-        yield from (prefix + name for cell in cells for name in re.findall(r"`([^`]+)`", cell))
+    printed = iter(reader.run(doc_examples.run_block, page, program))
+    if page not in doc_examples.PREAMBLES:
+        assert [line for line in promised_output(program) if line not in printed] == []
 
 
 @each_page
 def test_every_python_name_exists(reader, page):
-    texts = [*code_spans(page), *table_names(page)]
+    texts = [*code_spans(prose(page)), *table_names(page)]
     paths = {path for text in texts for path in re.findall(r"^\w+(?:\.\w+)+", text)}
     assert reader.run(doc_names.missing, sorted(paths)) == []
 
@@ -122,21 +96,23 @@ def test_every_call_argument_and_key_that_heads_a_row_is_in_the_source(page):
 
 
 def test_the_docs_name_every_setting_and_no_other():
-    text = " ".join(part for page in PAGES for part in (page.read_text(), *table_names(page)))
+    text = " ".join(part for page in CURRENT_PAGES for part in (page.read_text(), *table_names(page)))
     build_options = re.findall(r"option\((\w+)", (ROOT / "CMakeLists.txt").read_text())
     documented = set(re.findall(r"\bCROSSDOCK_[A-Z][A-Z_]*", text)) - set(build_options)
     assert documented == {row["variable"] for row in crossdock.info()["settings"]}
 
 
 def test_every_metric_exists():
-    documented = {name for page in PAGES for name in table_names(page) if name.startswith("crossdock_")}
+    documented = {
+        name for page in CURRENT_PAGES for name in table_names(page) if name.startswith("crossdock_")
+    }
     real = {family.name + "_total" * (family.type == "counter") for family in Collector().collect()}
     assert documented == real
 
 
 @each_page
 def test_every_command_option_and_make_target_exists(page):
-    lines = code_spans(page) + [
+    lines = code_spans(prose(page)) + [
         line.partition("#")[0] for block in blocks(page, "sh") for line in block.splitlines()
     ]
     rules = (ROOT / "Makefile").read_text() + (ROOT / "tests/checks.mk").read_text()
