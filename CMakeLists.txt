@@ -8,7 +8,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-# The library loads its modules from its own folder, so all go to one.
+# The library loads its modules from its own folder, so they are all installed in one folder.
 include(GNUInstallDirs)
 if(SKBUILD)
   set(in_wheel ON)
@@ -21,6 +21,7 @@ endif()
 option(CROSSDOCK_PYTHON "Build the Python extension" ${in_wheel})
 option(CROSSDOCK_CUDA "Build GPU support if nvcc is found" ON)
 option(CROSSDOCK_TESTS "Build the C++ tests" OFF)
+option(CROSSDOCK_FUZZERS "With the tests, build the fuzzers and instrument the parsers for them" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -35,21 +36,23 @@ set(warnings -Wall -Wextra -Wconversion -Wsign-conversion -Wshadow -Wno-missing-
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 include_directories("${PROJECT_SOURCE_DIR}" engine/include)
 find_package(Threads REQUIRED)
-add_compile_definitions(FMT_HEADER_ONLY)
 include(cmake/unity.cmake)
+include(cmake/dependencies.cmake)
 
-# The tests link these objects directly, to reach what the library hides.
-file(GLOB engine_sources CONFIGURE_DEPENDS
-     engine/*/*.cc
-     backends/*.cc backends/*/*.cc)
+file(GLOB engine_sources CONFIGURE_DEPENDS engine/*/*.cc backends/*.cc backends/*/*.cc)
+list(FILTER engine_sources EXCLUDE REGEX "/engine/ep/[^/]*$")
 add_library(engine OBJECT ${engine_sources})
-target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(engine PUBLIC fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(engine PRIVATE -fno-semantic-interposition)
-# The host's sums must round as the GPU's do: a product, and then a sum.
-set_source_files_properties(engine/ep/host_rows.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+file(GLOB ep_sources CONFIGURE_DEPENDS engine/ep/*.cc engine/ep/host/*.cc engine/ep/protocol/*.cc)
+add_library(ep OBJECT ${ep_sources})
+target_link_libraries(ep PRIVATE fmt)
+# The host's sums must round as the GPU's do, so the compiler must not fuse a product and a sum.
+target_compile_options(ep PRIVATE -fno-semantic-interposition -ffp-contract=off)
 
 add_library(crossdock SHARED)
-target_link_libraries(crossdock PRIVATE engine)
+target_link_libraries(crossdock PRIVATE engine ep)
 target_link_options(crossdock PRIVATE LINKER:-Bsymbolic-functions)
 include(cmake/package.cmake)
 
@@ -59,11 +62,11 @@ if(CROSSDOCK_CUDA)
   include(engine/device/cuda/cuda.cmake)
 endif()
 
-# NIXL's plugin. It finds the engine from its own folder, or through a link beside the link that NIXL loads. It is never
-# unloaded, since an agent's threads may still be running when NIXL closes it at exit.
+# The NIXL plugin finds the engine from its own folder, or through a link beside the link that NIXL loads. The plugin is
+# never unloaded, since an agent's threads may still be running when NIXL closes it at exit.
 file(GLOB nixl_sources CONFIGURE_DEPENDS bindings/nixl/*.cc)
 add_library(plugin_CROSSDOCK MODULE ${nixl_sources})
-target_link_libraries(plugin_CROSSDOCK PRIVATE crossdock)
+target_link_libraries(plugin_CROSSDOCK PRIVATE crossdock fmt)
 target_compile_definitions(plugin_CROSSDOCK PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")
 target_link_options(plugin_CROSSDOCK PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
 set_target_properties(plugin_CROSSDOCK PROPERTIES INSTALL_RPATH "$ORIGIN/crossdock:$ORIGIN/..")
@@ -74,19 +77,12 @@ if(CROSSDOCK_PYTHON)
   find_package(pybind11 3.0 CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/python/*.cc)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
-  target_link_libraries(_native PRIVATE crossdock)
+  target_link_libraries(_native PRIVATE crossdock fmt)
   install(TARGETS _native LIBRARY DESTINATION "${library_folder}")
 endif()
 
 if(CROSSDOCK_TESTS)
-  find_package(GTest REQUIRED)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/engine/*.cc)
-  add_executable(engine_tests ${test_sources})
-  target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
-  target_compile_options(engine_tests PRIVATE -O0) # optimizing them takes longer than it saves
-  add_library(fuzzers OBJECT EXCLUDE_FROM_ALL tests/system/fuzz/fuzzers.cc) # for clang-tidy; tests/checks.mk builds it
-  add_executable(engine_cost EXCLUDE_FROM_ALL benchmarks/engine_cost.cc)
-  target_link_libraries(engine_cost PRIVATE engine)
+  include(cmake/tests.cmake)
 endif()
 
-compile_by_folder()
+group_sources()

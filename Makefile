@@ -10,6 +10,9 @@ JOBS ?= $(shell nproc)
 WORKERS ?= $(shell echo $$(($(JOBS) < 6 ? $(JOBS) + 1 : 8)))
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
 MAKEFLAGS += --no-print-directory
 
 # pip compiles no bytecode, since little of torch is ever imported. Python must then cache what is.
@@ -21,9 +24,8 @@ ifeq ($(wildcard /dev/nvidiactl /dev/dxg),)
 export CUDAARCHS ?= 80
 endif
 
-CXX_FILES = $(shell find engine backends bindings benchmarks examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
-SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	$(if $(shell command -v ccache),-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache)
+CXX_FILES = $(shell find cmake engine backends bindings benchmarks examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
+SETTINGS = -Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
 # The system packages of all the goals are asked for at once.

@@ -1,4 +1,4 @@
-# The modules that link to a vendor's library. Each is built if its headers are found, and loaded only when needed.
+# The modules that link to a vendor's library. Each is built if its headers are found, and is loaded on first use.
 
 function(add_backend_module name folder headers library)
   if(NOT headers OR NOT library)
@@ -8,7 +8,7 @@ function(add_backend_module name folder headers library)
   file(GLOB sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${folder}/*.cc")
   add_library(${name} MODULE ${sources})
   target_include_directories(${name} SYSTEM PRIVATE "${headers}")
-  target_link_libraries(${name} PRIVATE "${library}")
+  target_link_libraries(${name} PRIVATE fmt "${library}")
   target_link_options(${name} PRIVATE LINKER:--no-undefined)
   install(TARGETS ${name} LIBRARY DESTINATION "${library_folder}")
 endfunction()
@@ -26,7 +26,7 @@ else()
   message(STATUS "libibverbs of rdma-core 35 or later was not found: building without it")
 endif()
 
-# RAPIDS' libucx wheel, if there is one, lies beside the package: where it is built, and where it runs.
+# RAPIDS' libucx wheel, if there is one, lies beside the package both at build time and at run time.
 find_path(UCX_HEADERS ucp/api/ucp.h PATH_SUFFIXES libucx/include)
 find_library(UCP_LIBRARY ucp PATH_SUFFIXES libucx/lib)
 find_library(UCS_LIBRARY ucs PATH_SUFFIXES libucx/lib)

@@ -1,23 +1,30 @@
-# Each folder of a target is compiled as one file, in a fraction of the time, so its sources can't share a private name.
-# The backends' folders are small, and count as one.
+# Compiles each target as one file, and the engine as one file for each group of layers. That takes a fraction of the
+# time, and lets the compiler inline across sources. Sources that are compiled together can't share a private name.
 # -DCMAKE_UNITY_BUILD=OFF makes rebuilding one source quicker.
 
-option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
+option(CMAKE_UNITY_BUILD "Compile groups of sources as one file" ON)
 
-function(compile_by_folder)
+function(group_sources)
   get_directory_property(targets BUILDSYSTEM_TARGETS)
   foreach(target ${targets})
     set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
     get_target_property(sources ${target} SOURCES)
     list(FILTER sources INCLUDE REGEX "\\.cc$")
     foreach(source ${sources})
+      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
       cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${PROJECT_SOURCE_DIR}" OUTPUT_VARIABLE relative)
-      cmake_path(GET relative PARENT_PATH folder)
-      string(REPLACE "/" "_" folder "${folder}")
-      if(relative MATCHES "^backends/")
-        set(folder backends)
+      if(NOT target STREQUAL engine)
+        set(group all)
+      elseif(relative MATCHES "^engine/(os|device|memory|wire|transport)/")
+        set(group lower_layers)
+      elseif(relative MATCHES "^engine/(stream|rdma)/")
+        set(group links)
+      elseif(relative MATCHES "^engine/")
+        set(group upper_layers)
+      else()
+        set(group backends)
       endif()
-      set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}")
+      set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${group}")
     endforeach()
   endforeach()
 endfunction()

@@ -2,8 +2,14 @@
 
 // Text for messages. {fmt} ignores the program's locale, so every process makes the same text.
 
+// GCC 12 sees an overflow that can't happen where it inlines {fmt} 9's parser into `group_digits`.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wstringop-overflow"
+#endif
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#pragma GCC diagnostic pop
 
 #include <chrono>
 #include <string>

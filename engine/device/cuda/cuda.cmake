@@ -1,4 +1,4 @@
-# libcrossdock_cuda.so: loaded at run time, and only if the machine has a driver.
+# Builds libcrossdock_cuda.so, which the engine loads at run time if the machine has a driver.
 # CUDAARCHS=90, or any value of CMAKE_CUDA_ARCHITECTURES, makes a quick build for one GPU.
 
 include(CheckLanguage)
@@ -30,7 +30,7 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/*.cc" "${CMA
      "${PROJECT_SOURCE_DIR}/engine/ep/cuda/*.cu")
 add_library(crossdock_cuda MODULE ${cuda_sources})
 set_target_properties(crossdock_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
-target_link_libraries(crossdock_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
-# Its copy of the CUDA runtime must not be mistaken for torch's.
+target_link_libraries(crossdock_cuda PRIVATE fmt CUDA::cudart_static ${CMAKE_DL_LIBS})
+# The module's copy of the CUDA runtime must not be mistaken for torch's.
 target_link_options(crossdock_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 install(TARGETS crossdock_cuda LIBRARY DESTINATION "${library_folder}")

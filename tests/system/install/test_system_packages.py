@@ -23,7 +23,8 @@ def machine(tmp_path):
         (tmp_path / "sh").symlink_to(shutil.which("sh"))
         defaults = {
             "make": "",
-            "g++": '[ "$1" = --version ]',
+            # The only headers that this compiler has are {fmt}'s.
+            "g++": '[ "$1" = --version ] || { read -r line; [ "${line#*fmt/}" != "$line" ]; }',
             "python3": f"echo {tmp_path}",
             "id": "echo 1000",
         }
