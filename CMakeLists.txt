@@ -78,6 +78,8 @@ if(CROSSDOCK_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/python/*.cc)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE crossdock fmt)
+  # A small transfer makes a dozen calls into the engine and into Python, and each saves a jump.
+  target_compile_options(_native PRIVATE -fno-plt)
   install(TARGETS _native LIBRARY DESTINATION "${library_folder}")
 endif()
 

@@ -14,7 +14,7 @@ void match_arguments(const char* method, std::span<const char* const> names, std
         fmt::format("{}() takes at most {} positional arguments, not {}", method, positional, given.size()));
   }
   std::ranges::copy(given, matched.begin());
-  // The values of the keywords follow the positional ones.
+  // The values of the keywords follow the positional arguments.
   PyObject* const* value = given.data() + given.size();
   for (Py_ssize_t index = 0; keywords && index < PyTuple_GET_SIZE(keywords); ++index) {
     PyObject* keyword = PyTuple_GET_ITEM(keywords, index);

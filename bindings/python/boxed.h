@@ -1,8 +1,9 @@
 #pragma once
 
-// The package's classes, and the methods on the path of every transfer. pybind11's own instances and its dispatcher
-// take about a microsecond a call, which is more than the engine takes to move a word; these take a tenth of that. The
-// rest of each class is still defined through pybind11.
+// Python classes that hold a C++ value in place ("boxed"), and fast methods for the path of every transfer.
+//
+// pybind11's instances and its dispatcher take about a microsecond a call, which is more than the engine takes to move
+// a word. These take a tenth of that. The other methods of each class are still defined through pybind11.
 
 #include <pybind11/pybind11.h>
 
@@ -17,7 +18,7 @@ namespace crossdock::python {
 
 namespace py = pybind11;
 
-/// A base for the values that Python objects hold in place. A derived one adds no members.
+/// Marks a type whose values can be boxed. The value of a Python subclass must add no members to its base's.
 struct Boxable {};
 
 template <class Value>
@@ -28,14 +29,26 @@ struct Box {
   static inline PyTypeObject* type = nullptr;
 };
 
-/// Null if the object is of another class.
+/// Returns the value of an object that is known to be of this class, such as a fast method's `self`.
 template <class Value>
-const Value* unbox(py::handle object) {
-  return PyObject_TypeCheck(object.ptr(), Box<Value>::type) ? &reinterpret_cast<Box<Value>*>(object.ptr())->value
-                                                            : nullptr;
+const Value& value_in(py::handle object) {
+  return reinterpret_cast<Box<Value>*>(object.ptr())->value;
 }
 
-/// `make` builds the value where it will stay.
+/// Returns the object that holds a boxed value.
+template <class Value>
+py::object box_of(const Value& value) {
+  static_assert(alignof(Value) <= alignof(PyObject), "the value must follow the head with no padding");
+  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(const_cast<Value*>(&value)) - 1);
+}
+
+/// Returns the object's value, or null if the object is of another class.
+template <class Value>
+const Value* unbox(py::handle object) {
+  return PyObject_TypeCheck(object.ptr(), Box<Value>::type) ? &value_in<Value>(object) : nullptr;
+}
+
+/// Returns a new object. `make` builds the value in place.
 template <class Make, class Value = std::invoke_result_t<Make>>
 py::object box(const Make& make) {
   auto* object = static_cast<Box<Value>*>(PyObject_Malloc(sizeof(Box<Value>)));
@@ -49,12 +62,13 @@ py::object box(const Make& make) {
   return py::reinterpret_steal<py::object>(PyObject_Init(&object->head, Box<Value>::type));
 }
 
+/// Defines a boxed class, much as `py::class_` defines an ordinary one.
 template <class Value>
 class BoxedClass {
  public:
   using type = Value;
 
-  /// `name` is a literal, "crossdock.Name". Only `def_new` lets Python make one.
+  /// `name` must be a literal, such as "crossdock.Span". Python can make instances only if `def_new` is called.
   BoxedClass(py::module_& module, const char* name, const char* doc, py::handle base = {},
              std::vector<PyType_Slot> slots = {}) {
     slots.insert(
@@ -62,7 +76,8 @@ class BoxedClass {
         {{Py_tp_doc, const_cast<char*>(doc)}, {Py_tp_dealloc, reinterpret_cast<void*>(destroy)}, {0, nullptr}});
     const unsigned flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION;
     PyType_Spec spec{name, sizeof(Box<Value>), 0, flags, slots.data()};
-    // A class is a base only for this moment: one derived in Python would have another layout.
+    // The parent allows subclasses only during this call, because a subclass written in Python would have another
+    // layout.
     auto* parent = reinterpret_cast<PyTypeObject*>(base.ptr());
     if (parent) parent->tp_flags |= Py_TPFLAGS_BASETYPE;
     type_ = PyType_FromSpecWithBases(&spec, base.ptr());
@@ -104,41 +119,49 @@ class BoxedClass {
     reinterpret_cast<Box<Value>*>(object)->value.~Value();
     PyObject_Free(object);
     Py_DECREF(type);
-    catch_up();  // it may have been the last to hold a tensor
+    run_deferred();  // The value may have held the last reference to a tensor.
   }
 
   py::handle type_;
 };
 
-/// The parameters of a fast method. Those after the `required` default to None, and those after the `positional` are
-/// keywords only.
+/// The signature of a fast method.
 template <std::size_t Count>
 struct Parameters {
   const char* method;
   std::array<const char*, Count> names;
-  std::size_t required;
-  std::size_t positional;
-  const char* doc;  ///< In the form from which `inspect.signature` reads.
+  std::size_t required;    ///< The parameters after this many default to None.
+  std::size_t positional;  ///< The parameters after this many are keyword-only.
+  const char* doc;         ///< Starts with the signature, in the form that `inspect.signature` reads.
 };
 
 template <std::size_t Count>
 using Arguments = std::array<py::handle, Count>;
 
+/// Puts the arguments of a vectorcall into `matched`, in the order of `names`. Throws TypeError as Python would.
 void match_arguments(const char* method, std::span<const char* const> names, std::size_t required,
                      std::size_t positional, std::span<PyObject* const> given, PyObject* keywords,
                      std::span<py::handle> matched);
 
-/// Turns the exception being handled into Python's.
+/// Sets Python's error from the C++ exception that is being handled.
 void raise_current();
 
+/// Adds a method that Python calls directly, without pybind11's dispatcher. Python checks the class of `self`.
 template <const auto& kParameters, auto kFunction>
 void define_fast_method(py::handle type) {
-  // Not `catch (...)`: the unwinding with which Python ends a thread must pass.
+  // `catch (...)` would also stop the unwinding with which Python ends a thread.
   const auto call = [](PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* keywords) -> PyObject* {
     try {
       Arguments<kParameters.names.size()> arguments;
-      match_arguments(kParameters.method, kParameters.names, kParameters.required, kParameters.positional,
-                      {given, static_cast<std::size_t>(count)}, keywords, arguments);
+      const auto size = static_cast<std::size_t>(count);
+      if (!keywords && size >= kParameters.required && size <= kParameters.positional) [[likely]] {
+        for (std::size_t index = 0; index < arguments.size(); ++index) {
+          arguments[index] = index < kParameters.positional && index < size ? given[index] : Py_None;
+        }
+      } else {
+        match_arguments(kParameters.method, kParameters.names, kParameters.required, kParameters.positional,
+                        {given, size}, keywords, arguments);
+      }
       return kFunction(self, arguments).release().ptr();
     } catch (const std::exception&) {
       raise_current();

@@ -2,14 +2,14 @@
 
 #include <pybind11/numpy.h>
 
-#include "bindings/python/helpers.h"
+#include "bindings/python/runtime.h"
 #include "crossdock/limits.h"
 #include "engine/os/text.h"
 
 namespace crossdock::python {
 namespace {
 
-// The items of a torch or numpy mask convert to integers, as a bool does.
+// An item of a torch or numpy mask converts to an integer, so only its dtype shows that it is a bool.
 bool has_bool_dtype(const py::handle& value) {
   static const py::handle dtype = PyUnicode_InternFromString("dtype");
   const py::object type = py::getattr(value, dtype, py::none());
@@ -36,6 +36,16 @@ void require_bytes(const py::handle& value, const char* what) {
   if (!PyBytes_Check(value.ptr()) && !PyByteArray_Check(value.ptr()) && !PyMemoryView_Check(value.ptr())) {
     throw py::type_error(fmt::format("{} must be bytes, not {}", what, type_name(value)));
   }
+}
+
+[[gnu::noinline]] std::uint64_t convert_to_unsigned(const py::handle& value, const char* what) {
+  const py::object number = index_of(value, what);
+  const std::uint64_t result = PyLong_AsUnsignedLongLong(number.ptr());
+  if (result == ~std::uint64_t{0} && PyErr_Occurred()) {
+    PyErr_Clear();
+    throw py::value_error(fmt::format("{} must {}", what, number < py::int_(0) ? "not be negative" : "be below 2**64"));
+  }
+  return result;
 }
 
 }  // namespace
@@ -65,14 +75,12 @@ std::string notification_of(const py::handle& value, const char* what) {
 }
 
 std::uint64_t unsigned_of(const py::handle& value, const char* what) {
-  const py::object number = index_of(value, what);
-  const std::uint64_t result = PyLong_AsUnsignedLongLong(number.ptr());
-  if (result == ~std::uint64_t{0} && PyErr_Occurred()) {
-    PyErr_Clear();
-    throw py::value_error(
-        fmt::format("{}{}", what, number < py::int_(0) ? " must not be negative" : " must be below 2**64"));
+  if (PyLong_CheckExact(value.ptr())) {
+    int overflow = 0;
+    const long number = PyLong_AsLongAndOverflow(value.ptr(), &overflow);
+    if (number >= 0) return static_cast<std::uint64_t>(number);  // An overflow gives -1.
   }
-  return result;
+  return convert_to_unsigned(value, what);
 }
 
 std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::uint64_t nbytes) {
@@ -86,8 +94,7 @@ std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::ui
           slice->stop == Py_None ? nbytes : unsigned_of(slice->stop, "a slice's end")};
 }
 
-Integers::Integers(const py::handle& values, const char* what) {
-  if (view_in_place(values)) return;
+void Integers::convert(const py::handle& values, const char* what) {
   if (const std::size_t count = py::len_hint(values); count > limits::kSegments) {
     throw py::value_error(fmt::format("there are {} {}, and a span may have at most {} segments; split the transfer",
                                       group_digits(count), what, group_digits(limits::kSegments)));
@@ -103,19 +110,23 @@ Integers::Integers(const py::handle& values, const char* what) {
     view_ = listed_;
     return;
   }
-  array_ = helpers().as_int64(values, what);
+  array_ = runtime().as_int64(values, what);
   if (!view_in_place(array_)) throw py::type_error(fmt::format("the {} must be a list or array of integers", what));
 }
 
 bool Integers::view_in_place(const py::handle& values) {
-  // numpy's own structure is read directly: the buffer protocol would cost more than a small transfer does.
-  // A subclass may have a mask.
-  if (!py::type::handle_of(values).is(helpers().ndarray)) return false;
-  const auto array = py::reinterpret_borrow<py::array>(values);
-  const py::dtype type = array.dtype();
-  const bool native = type.kind() == 'i' && type.itemsize() == sizeof(std::int64_t) && type.byteorder() != '>';
-  if (!native || array.ndim() != 1 || (array.flags() & py::array::c_style) == 0) return false;
-  view_ = {static_cast<const std::int64_t*>(array.data()), static_cast<std::size_t>(array.size())};
+  // Only the exact class will do, because a subclass may have a mask.
+  if (!py::type::handle_of(values).is(runtime().ndarray)) return false;
+  // Read numpy's own structure, because the buffer protocol would cost more than a small transfer does.
+  const auto* array = py::detail::array_proxy(values.ptr());
+  const auto* dtype = py::detail::array_descriptor_proxy(array->descr);
+  using Numpy = py::detail::npy_api;
+  static_assert(sizeof(long) == sizeof(std::int64_t));
+  const bool is_int64 = dtype->type_num == Numpy::NPY_LONG_ || dtype->type_num == Numpy::NPY_LONGLONG_;
+  if (!is_int64 || dtype->byteorder == '>' || array->nd != 1 || (array->flags & py::array::c_style) == 0) {
+    return false;
+  }
+  view_ = {reinterpret_cast<const std::int64_t*>(array->data), static_cast<std::size_t>(array->dimensions[0])};
   return true;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Numbers, ids and text from Python, with errors that name the argument.
+// Converts numbers, ids and text between Python and C++. `what` is the name by which an error calls the argument.
 
 #include <pybind11/pybind11.h>
 
@@ -16,7 +16,7 @@ namespace crossdock::python {
 
 namespace py = pybind11;
 
-/// The `transports` argument: a list, or one string as CROSSDOCK_TRANSPORTS takes it.
+/// The `transports` argument, which is a list, or one string in the form of CROSSDOCK_TRANSPORTS.
 using Transports = std::optional<std::variant<std::string, std::vector<std::string>>>;
 
 inline std::optional<std::vector<std::string>> list_of(Transports transports) {
@@ -25,21 +25,24 @@ inline std::optional<std::vector<std::string>> list_of(Transports transports) {
   return std::get<std::vector<std::string>>(std::move(*transports));
 }
 
-/// Bytes that aren't UTF-8 become escapes.
+/// Decodes UTF-8. Invalid bytes become escapes.
 py::str text_of(std::string_view bytes);
 std::string type_name(const py::handle& value);
 py::bytes bytes_of(const py::handle& value, const char* what);
-/// Refuses one that is too long before copying it.
+/// Returns a notification's payload. A payload that is too long is refused before it is copied.
 std::string notification_of(const py::handle& value, const char* what);
+/// Accepts any object with `__index__`, except a bool.
 std::uint64_t unsigned_of(const py::handle& value, const char* what);
-/// The bounds of `[a:b]`. They are not clipped.
+/// Returns the bounds of `[a:b]`, without clipping them to `nbytes`.
 std::pair<std::uint64_t, std::uint64_t> bounds_of(const py::handle& key, std::uint64_t nbytes);
 
-/// A list or array of integers, as 64-bit words. It is viewed in place if it has that form already, and more than
-/// a span can take are refused before they are converted.
+/// A list or array of integers, as 64-bit values. A contiguous int64 array is viewed in place. Any other is converted,
+/// unless it has more items than a span can take.
 class Integers {
  public:
-  Integers(const py::handle& values, const char* what);
+  Integers(const py::handle& values, const char* what) {
+    if (!view_in_place(values)) convert(values, what);
+  }
   Integers(const Integers&) = delete;
   Integers& operator=(const Integers&) = delete;
 
@@ -47,6 +50,7 @@ class Integers {
 
  private:
   bool view_in_place(const py::handle& values);
+  void convert(const py::handle& values, const char* what);
 
   py::object array_;
   std::vector<std::int64_t> listed_;

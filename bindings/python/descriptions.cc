@@ -10,9 +10,9 @@ namespace crossdock::python {
 namespace {
 
 constexpr std::size_t kDtypeBytes = 512;
-constexpr std::size_t kMostAxes = 64;
+constexpr std::size_t kMaxAxes = 64;
 
-// The same in every build, as std::hash need not be.
+// Peers compare digests, so std::hash won't do: it may differ between builds.
 std::string digest_of(std::string_view text) {
   constexpr std::uint64_t kPrime = (std::uint64_t{1} << 55) - 55;
   std::uint64_t remainder = 0;
@@ -27,14 +27,14 @@ void append_list(std::string& text, const std::vector<Axis>& axes, std::uint64_t
   }
 }
 
-// Removes the text up to the separator, and the separator.
+// Returns the text before the separator, and removes both from `text`.
 std::string_view take_until(std::string_view& text, char separator) {
   const std::string_view taken = text.substr(0, text.find(separator));
   text.remove_prefix(std::min(text.size(), taken.size() + 1));
   return taken;
 }
 
-// Zero, which no field may be, unless it is a number.
+// Returns zero for text that is not a number. The caller refuses a size of zero.
 std::uint64_t number_of(std::string_view digits) {
   std::uint64_t number = 0;
   const char* first = std::to_address(digits.begin());
@@ -45,7 +45,7 @@ std::uint64_t number_of(std::string_view digits) {
 std::optional<TensorType> parse_line(std::string_view line) {
   TensorType type{std::string(take_until(line, '|')), number_of(take_until(line, '|'))};
   for (std::string_view shape = take_until(line, '|'); !shape.empty();) {
-    if (type.axes.size() == kMostAxes) return {};
+    if (type.axes.size() == kMaxAxes) return {};
     type.axes.push_back({number_of(take_until(shape, ','))});
   }
   if (line.empty()) {
@@ -94,7 +94,7 @@ std::string TensorType::text() const {
 
 std::string description_of(const TensorType& type) {
   if (type.holds_bytes() && type.axes.size() <= 1) return {};
-  // A dtype with fields, of numpy's, can have any length and any letters.
+  // The name of a structured numpy dtype can have any length and any characters.
   std::string text = type.dtype.substr(0, kDtypeBytes);
   if (type.dtype.size() > kDtypeBytes) text += "..." + digest_of(type.dtype);
   std::ranges::replace_if(text, [](char letter) { return letter == '|' || letter == '\n'; }, ' ');

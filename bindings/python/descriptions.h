@@ -1,6 +1,6 @@
 #pragma once
 
-// The dtypes, shapes and strides of the tensors that a span covers, as the text that a ticket carries.
+// A description is the text in a ticket that gives the dtypes, shapes and strides of the tensors that a span covers.
 //
 // A description has a line for each tensor, in order: "bfloat16|2|4,8|2,8\n". The fields are the dtype, the size of an
 // item, the shape, and the strides in bytes, which are left out if the tensor is row-major. Plain bytes among tensors
@@ -17,12 +17,12 @@
 namespace crossdock::python {
 
 struct TensorType {
-  /// Its length, if some order of its axes is row-major.
+  /// Returns the tensor's size if it is dense, which means that some order of its axes is row-major.
   std::optional<std::uint64_t> dense_bytes() const;
   bool row_major() const;
   void make_row_major();
   bool holds_bytes() const { return dtype == "uint8"; }
-  /// For an error: "bfloat16 [4, 8]".
+  /// Returns text for an error message, such as "bfloat16 [4, 8]".
   std::string text() const;
 
   std::string dtype;
@@ -53,7 +53,7 @@ class JoinedDescription {
   std::uint64_t plain_bytes_ = 0;
 };
 
-/// Whether each describes one tensor, of the same dtype, and one of them is flat. It is quicker than parsing them.
+/// Returns whether each description has one tensor, the dtypes are equal, and one tensor is flat. Parses neither.
 bool differ_only_in_flatness(std::string_view first, std::string_view second);
 
 /// One line of a description, and the bytes of the span that it covers.
@@ -63,7 +63,7 @@ struct DescribedTensor {
   std::uint64_t stop = 0;
 };
 
-/// Nothing unless the text describes dense tensors that have `nbytes` in all. It may come from a peer.
+/// Returns nothing unless the text describes dense tensors that have `nbytes` in all. The text may come from a peer.
 std::optional<std::vector<DescribedTensor>> parse_description(std::string_view description, std::uint64_t nbytes);
 
 }  // namespace crossdock::python

@@ -58,11 +58,11 @@ std::string dtype_of(DLDataType type) {
 }
 
 template <class Managed>
-Strided consume(const py::handle& capsule) {
+StridedMemory consume(const py::handle& capsule) {
   using Names = CapsuleNames<Managed>;
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Names::kUnused));
   if (!managed) throw py::error_already_set();
-  Strided found;
+  StridedMemory found;
   if constexpr (Names::kVersioned) {
     if (managed->version.major != DLPACK_MAJOR_VERSION) {
       throw py::value_error(fmt::format("DLPack version {} is not supported", managed->version.major));
@@ -131,7 +131,7 @@ py::object produce(const Memory& memory) {
 
 }  // namespace
 
-Strided from_capsule(const py::handle& capsule) {
+StridedMemory from_capsule(const py::handle& capsule) {
   const bool versioned = PyCapsule_IsValid(capsule.ptr(), CapsuleNames<DLManagedTensorVersioned>::kUnused) != 0;
   return versioned ? consume<DLManagedTensorVersioned>(capsule) : consume<DLManagedTensor>(capsule);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The DLPack exchange format, both ways.
+// Imports and exports tensors through DLPack capsules.
 
 #include <pybind11/pybind11.h>
 
@@ -12,16 +12,17 @@ namespace crossdock::python {
 namespace py = pybind11;
 
 /// A tensor's memory and type.
-struct Strided {
+struct StridedMemory {
   Memory memory;
   TensorType type;
 };
 
-/// Takes over a capsule from `__dlpack__`. The length is left to the caller.
-Strided from_capsule(const py::handle& capsule);
+/// Takes ownership of the tensor in a capsule from `__dlpack__`. The caller must set `memory.nbytes`.
+StridedMemory from_capsule(const py::handle& capsule);
 
-/// A one-dimensional tensor of uint8.
+/// Exports the memory as a one-dimensional tensor of uint8.
 py::object to_capsule(const Memory& memory, bool versioned);
+/// Returns the result of `__dlpack_device__`.
 py::tuple dlpack_device(Place place);
 
 }  // namespace crossdock::python

@@ -1,3 +1,5 @@
+// Defines the package's exception classes, and translates C++ exceptions into them.
+
 #include <map>
 
 #include "bindings/python/convert.h"
@@ -6,7 +8,7 @@
 namespace crossdock::python {
 namespace {
 
-// Never destroyed, as the interpreter is gone by then.
+// The map is never destroyed, because the interpreter is gone when static destructors run.
 std::map<Fault, py::handle>& classes() {
   static auto* const all = new std::map<Fault, py::handle>;
   return *all;
@@ -28,7 +30,7 @@ void translate(std::exception_ptr thrown) {
     PyErr_SetObject(PyExc_ValueError, text_of(error.what()).ptr());
   } catch (const py::builtin_exception& error) {
     error.set_error();
-  } catch (const std::runtime_error& error) {  // from the GPU module
+  } catch (const std::runtime_error& error) {  // The GPU module throws these.
     PyErr_SetObject(class_of(Fault::failed).ptr(), text_of(error.what()).ptr());
   }
 }
@@ -57,7 +59,7 @@ void close_on_exit(const py::args& raised, const std::function<void()>& close) {
   } catch (const Error& error) {
     if (raised.size() < 2 || raised[1].is_none()) throw;
     const py::object exception = raised[1];
-    // As `add_note`, which Python 3.10 lacks.
+    // Python 3.10 lacks `add_note`, so set the attribute directly.
     py::list notes(py::getattr(exception, "__notes__", py::list()));
     notes.append(text_of(std::string("Closing then failed too: ") + error.what()));
     if (PyObject_SetAttrString(exception.ptr(), "__notes__", notes.ptr()) != 0) PyErr_Clear();

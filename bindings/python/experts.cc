@@ -58,13 +58,13 @@ void define_options(py::module_& module) {
       .def("set_late_timeout",
            [](Options& self, const py::handle& timeout) {
              constexpr Duration kYear = std::chrono::days(365);
-             self.late_timeout = std::min(patience_of(timeout), kYear);
+             self.late_timeout = std::min(timeout_of(timeout), kYear);
            })
       .def("set_endpoint", [](Options& self, const py::handle& device, std::optional<std::string> listen,
                               Transports transports, const py::handle& timeout) {
         self.place = place_of(device);
         self.endpoint = {.listen = std::move(listen), .transports = list_of(std::move(transports))};
-        if (!timeout.is_none()) self.endpoint.timeout = patience_of(timeout);
+        if (!timeout.is_none()) self.endpoint.timeout = timeout_of(timeout);
       });
 }
 
@@ -135,7 +135,7 @@ void define_results(py::module_& module) {
 
 py::tuple await_tokens(ExpertGroup& self, int lane, Address stream) {
   const ExpertGroup::Rows rows = interruptibly([&] { return self.await_tokens(lane, os::pointer(stream)); });
-  catch_up();
+  run_deferred();
   // The caller's own room has no keeper.
   const py::object place = rows.pooled && !rows.pooled->keeper ? py::bool_(true) : capsule_or_none(rows.pooled);
   return py::make_tuple(rows.count, place, rows.scales_offset, rows.counts, rows.overflowed);
@@ -159,7 +159,7 @@ void count_up(Address experts, std::int64_t tokens, std::int64_t top_k, int num_
 py::dict facts(const ExpertGroup& self) {
   using namespace py::literals;
   const ExpertGroup::Facts found = interruptibly([&] { return self.facts(); });
-  catch_up();
+  run_deferred();
   return py::dict("nodes"_a = found.nodes, "sms"_a = found.sms, "buffer_bytes"_a = found.buffer_bytes,
                   "proxy_commands"_a = found.proxy_commands, "masked"_a = found.masked,
                   "pool_bytes"_a = found.pool_bytes, "segment_bytes"_a = found.segment_bytes,
@@ -240,7 +240,7 @@ void define_experts(py::module_& module) {
       .def("leave", &ExpertGroup::leave, Unlocked())
       .def("close", [](ExpertGroup& self) {
         const bool released = interruptibly([&] { return self.close(); });
-        catch_up();
+        run_deferred();
         return released;
       });
 }

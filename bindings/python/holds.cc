@@ -8,21 +8,23 @@
 #include <unordered_map>
 #include <utility>
 
+#include "bindings/python/descriptions.h"
+
 namespace crossdock::python {
 namespace {
 
-/// Offsets in torch's objects, from `find_fields`.
+/// The offsets of fields in torch's C++ objects, which `find_fields` probes for.
 struct Fields {
   std::size_t resizable;  ///< In a StorageImpl.
   std::size_t impl;       ///< In a Python tensor.
-  std::size_t storage;    ///< In a TensorImpl, as is the next.
-  std::size_t offset;
+  std::size_t storage;    ///< In a TensorImpl.
+  std::size_t offset;     ///< In a TensorImpl.
 };
 
 const Fields& fields() {
-  static constinit std::optional<Fields> found;  // guarded by the GIL
+  static constinit std::optional<Fields> found;  // The GIL guards the variable.
   if (!found) {
-    const auto [resizable, impl, storage, offset] = helpers().find_fields().cast<std::array<std::size_t, 4>>();
+    const auto [resizable, impl, storage, offset] = runtime().find_fields().cast<std::array<std::size_t, 4>>();
     found = {resizable, impl, storage, offset};
   }
   return *found;
@@ -40,31 +42,22 @@ struct HeldStorage {
   char was_resizable = 0;
 };
 
-// By StorageImpl. Guarded by the GIL, and never destroyed.
+// The key is the StorageImpl. The GIL guards the map, which is never destroyed because holds may outlive statics.
 std::unordered_map<char*, HeldStorage>& held_storages() {
   static auto* const all = new std::unordered_map<char*, HeldStorage>;
   return *all;
 }
 
-// Sets each guard as an attribute of the storage, or removes it. Python keeps one object for each storage.
+// Adds or removes the attributes that hide a storage's methods for moving its bytes. That affects every user of the
+// storage, because torch keeps one Python object for each.
 void set_guards(const py::handle& storage, bool present) {
-  for (const auto& [name, guard] : py::reinterpret_borrow<py::dict>(helpers().guards)) {
+  for (const auto& [name, guard] : py::reinterpret_borrow<py::dict>(runtime().guards)) {
     const auto method = py::reinterpret_steal<py::object>(present ? PyMethod_New(guard.ptr(), storage.ptr()) : nullptr);
     if (PyErr_Occurred() || PyObject_SetAttr(storage.ptr(), name.ptr(), method.ptr()) != 0) PyErr_Clear();
   }
 }
 
-bool is_row_major(const py::handle& shape, const py::handle& strides) {
-  std::int64_t expected = 1;
-  for (Py_ssize_t axis = PyTuple_GET_SIZE(shape.ptr()); axis-- > 0;) {
-    const auto count = py::handle(PyTuple_GET_ITEM(shape.ptr(), axis)).cast<std::int64_t>();
-    if (count > 1 && py::handle(PyTuple_GET_ITEM(strides.ptr(), axis)).cast<std::int64_t>() != expected) return false;
-    expected *= count;
-  }
-  return true;
-}
-
-// Null if it has gone.
+// Returns null if the object has been collected.
 py::object target_of(const py::weakref& reference) {
 #if PY_VERSION_HEX >= 0x030D0000
   PyObject* target = nullptr;
@@ -88,17 +81,17 @@ TorchHold::Header TorchHold::header_of(PyObject* tensor) {
   return field_of<Header>(field_of<const char*>(tensor, fields().impl), fields().offset - kBytesBeforeOffset);
 }
 
-TorchHold::TorchHold(const py::handle& tensor, const TorchFacts& facts)
-    : facts_(facts), tensor_(tensor), start_(Start::of(tensor.ptr())), header_(header_of(tensor.ptr())) {
-  // Another thread may have assigned to `.data` since the facts were taken.
+TorchHold::TorchHold(const py::handle& tensor, const TorchTensorInfo& info)
+    : info_(info), tensor_(tensor), start_(Start::of(tensor.ptr())), header_(header_of(tensor.ptr())) {
+  // Another thread may have assigned to `.data` since the tensor was described.
   static const py::handle impl = PyUnicode_InternFromString("_cdata");
-  if (PyLong_AsVoidPtr(facts.storage.attr(impl).ptr()) != start_.storage) {
+  if (PyLong_AsVoidPtr(info.storage.attr(impl).ptr()) != start_.storage) {
     throw py::value_error("the tensor was given other memory during the call");
   }
   HeldStorage& held = held_storages()[start_.storage];
   if (held.holds++ > 0) return;
   held.was_resizable = std::exchange(start_.storage[fields().resizable], 0);
-  set_guards(facts_.storage, true);
+  set_guards(info_.storage, true);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has made each lookup that can throw
@@ -107,13 +100,13 @@ TorchHold::~TorchHold() {
   if (const auto held = held_storages().find(start_.storage); --held->second.holds == 0) {
     start_.storage[fields().resizable] = held->second.was_resizable;
     held_storages().erase(held);
-    set_guards(facts_.storage, false);
+    set_guards(info_.storage, false);
   }
   const py::object tensor = target_of(tensor_);
   if (!tensor || Start::of(tensor.ptr()) != start_) return;
   try {
     static const py::handle shape = PyUnicode_InternFromString("shape");
-    if (!facts_.shape.equal(tensor.attr(shape))) helpers().undo_refused_resize(tensor, facts_.shape, facts_.strides);
+    if (!info_.shape.equal(tensor.attr(shape))) runtime().undo_refused_resize(tensor, info_.shape, info_.strides);
   } catch (py::error_already_set& error) {
     error.discard_as_unraisable("crossdock's release of a tensor");
   }
@@ -128,13 +121,14 @@ bool TorchHold::reinterpreted() const {
   const py::object tensor = target_of(tensor_);
   if (!tensor) return false;
   const Header header = header_of(tensor.ptr());
-  if (header == header_ && std::cmp_less_equal(PyTuple_GET_SIZE(facts_.shape.ptr()), kInlineAxes)) return false;
+  if (header == header_ && std::cmp_less_equal(PyTuple_GET_SIZE(info_.shape.ptr()), kInlineAxes)) return false;
   if (!std::equal(header.end() - kDtypeBytes, header.end(), header_.end() - kDtypeBytes)) return true;
-  const TorchFacts then = facts_;  // Python code may end this hold.
+  const TorchTensorInfo before = info_;  // Copied, because the Python code below may destroy this hold.
   const py::object shape = tensor.attr("shape");
   const py::object strides = tensor.attr("stride")();
-  if (shape.equal(then.shape) && strides.equal(then.strides)) return false;
-  return !is_row_major(shape, strides) || !is_row_major(then.shape, then.strides);
+  if (shape.equal(before.shape) && strides.equal(before.strides)) return false;
+  return !TensorType{.axes = torch_axes(shape, strides, 1)}.row_major() ||
+         !TensorType{.axes = torch_axes(before.shape, before.strides, 1)}.row_major();
 }
 
 BufferHold::Export::Export(const py::handle& object, int flags) {
@@ -143,7 +137,8 @@ BufferHold::Export::Export(const py::handle& object, int flags) {
 
 BufferHold::BufferHold(const py::handle& object, int flags) : exported_(object, flags) { hold_owner(object); }
 
-// An array has only a reference to what it views, where a memoryview has an export.
+// Follows a chain of views to the object that owns the memory. A memoryview exports the buffer of its base, which keeps
+// the base in place. A numpy array only refers to its base, so the base needs a hold of its own.
 void BufferHold::hold_owner(const py::handle& object) {
   constexpr int kLongestChain = 64;
   auto viewed = py::reinterpret_borrow<py::object>(object);
@@ -163,11 +158,11 @@ void BufferHold::hold_owner(const py::handle& object) {
     } else if (PyObject_CheckBuffer(viewed.ptr()) != 0) {
       if (!exported) buffer_ = std::make_unique<Export>(viewed, PyBUF_STRIDES);
       return;
-    } else if (const auto facts = TorchFacts::of(viewed)) {
-      tensor_ = std::make_unique<TorchHold>(viewed, *facts);
+    } else if (const auto info = TorchTensorInfo::of(viewed)) {
+      tensor_ = std::make_unique<TorchHold>(viewed, *info);
       return;
     } else {
-      viewed = py::getattr(viewed, "base", py::none());  // what `as_strided` puts between two arrays
+      viewed = py::getattr(viewed, "base", py::none());  // `as_strided` puts such an object between two arrays.
     }
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// A reference keeps a tensor alive, but not its memory: torch and numpy free that when the tensor is resized. These
-// make them refuse to. They are made, used and destroyed with the GIL.
+// Holds keep a tensor's memory in place. A reference is not enough, because torch and numpy free the memory when a
+// tensor is resized. A hold makes them refuse to resize it. Holds are made, used and destroyed with the GIL.
 
 #include <pybind11/pybind11.h>
 
@@ -10,24 +10,24 @@
 #include <memory>
 #include <optional>
 
-#include "bindings/python/helpers.h"
+#include "bindings/python/runtime.h"
 
 namespace crossdock::python {
 
 namespace py = pybind11;
 
-/// While any lives, the tensor's storage can't be resized or moved to shared memory. The storage's pointer and deleter
-/// are left alone, so torch's allocators see no change. It holds the storage, and the tensor only weakly.
+/// Stops a torch tensor's storage from being resized or moved to shared memory. The storage's pointer and deleter are
+/// left alone, so torch's allocators see no change. The hold refers to the storage strongly, and to the tensor weakly.
 class TorchHold {
  public:
-  TorchHold(const py::handle& tensor, const TorchFacts& facts);
+  TorchHold(const py::handle& tensor, const TorchTensorInfo& info);
   ~TorchHold();
   TorchHold(const TorchHold&) = delete;
   TorchHold& operator=(const TorchHold&) = delete;
 
-  /// Whether the tensor lives, and starts at another byte than it did. It runs no Python code.
+  /// Returns whether the tensor is alive and now starts at another byte. Runs no Python code.
   bool moved() const;
-  /// Whether the tensor lives, and has another dtype than it had, or its items in another order.
+  /// Returns whether the tensor is alive and now has another dtype, or its items in another order.
   bool reinterpreted() const;
 
  private:
@@ -40,19 +40,19 @@ class TorchHold {
     std::int64_t offset;
   };
 
-  /// The bytes of a TensorImpl round its offset: the sizes and strides of up to five axes, the count of items and the
-  /// dtype. While they are unchanged, torch need not be asked.
+  /// A header is the part of a TensorImpl around the storage offset. It has the sizes and strides of up to five axes,
+  /// the number of items and the dtype. Comparing headers is much quicker than asking torch.
   static constexpr std::size_t kInlineAxes = 5, kBytesBeforeOffset = 88, kDtypeBytes = 2;
   using Header = std::array<char, kBytesBeforeOffset + 2 * sizeof(std::int64_t) + kDtypeBytes>;
   static Header header_of(PyObject* tensor);
 
-  TorchFacts facts_;
+  TorchTensorInfo info_;
   py::weakref tensor_;
   Start start_;
   Header header_;
 };
 
-/// An exported buffer. While it lives, whatever the buffer is a view of can't be resized or closed either.
+/// Exports an object's buffer. If the object is a view, the owner of its memory can't be resized or closed either.
 class BufferHold {
  public:
   BufferHold(const py::handle& object, int flags);

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <atomic>
+#include <algorithm>
 #include <deque>
 #include <mutex>
 #include <string>
@@ -12,9 +12,10 @@
 
 #include "bindings/python/convert.h"
 #include "crossdock/log.h"
+#include "engine/os/interrupt.h"
 
 #if PY_VERSION_HEX < 0x030C0000
-// The public call of these versions finds the interpreter through the thread that has the GIL, which may be exiting.
+// Before 3.12, Py_AddPendingCall finds the interpreter through the thread that holds the GIL, which may be exiting.
 // NOLINTNEXTLINE(bugprone-reserved-identifier): CPython's name
 extern "C" PyAPI_FUNC(int) _PyEval_AddPendingCall(PyInterpreterState*, int (*)(void*), void*);
 #endif
@@ -22,33 +23,30 @@ extern "C" PyAPI_FUNC(int) _PyEval_AddPendingCall(PyInterpreterState*, int (*)(v
 namespace crossdock::python {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr std::size_t kMaxQueuedLines = 1000;
 
-struct Backlog {
+struct DeferredWork {
   std::mutex mutex;
   std::deque<std::pair<void*, void (*)(void*)>> releases;
   std::vector<std::pair<LogLevel, std::string>> lines;
-  std::atomic<bool> waiting = false;
-  bool scheduled = false;
-  bool open = true;
+  bool scheduled = false;  ///< Whether the interpreter has a pending call that will run the work.
+  bool may_schedule = true;
 };
 
-// Never destroyed: an engine thread may outlive static destructors.
-Backlog& backlog() {
-  static auto* const queue = new Backlog;
+// The queue is never destroyed, because an engine thread may outlive static destructors.
+DeferredWork& deferred_work() {
+  static auto* const queue = new DeferredWork;
   return *queue;
 }
 
-// The main thread runs this between bytecodes, so a program that never calls us again still frees its tensors. Before
-// Python 3.12 it does so only after it next takes the GIL.
-int catch_up_when_called(void* /*unused*/) {
+// The main thread runs pending calls between bytecodes, so a program that never calls crossdock again still frees its
+// tensors. Before Python 3.12, the main thread notices a pending call only after it next takes the GIL.
+int run_as_pending_call(void* /*unused*/) {
   {
-    const std::scoped_lock lock(backlog().mutex);
-    backlog().scheduled = false;
+    const std::scoped_lock lock(deferred_work().mutex);
+    deferred_work().scheduled = false;
   }
-  catch_up();
+  run_deferred();
   return 0;
 }
 
@@ -60,6 +58,7 @@ bool schedule(int (*function)(void*)) {
 #endif
 }
 
+// Raises the error in the main thread, at its next bytecode.
 void raise_soon(py::error_already_set error) {
   auto kept = std::make_unique<py::error_already_set>(std::move(error));
   const auto raise = [](void* pointer) {
@@ -73,35 +72,35 @@ void raise_soon(py::error_already_set error) {
   }
 }
 
-// Called with the backlog's lock.
-void announce(Backlog& queue) {
-  queue.waiting = true;
-  if (queue.open && !queue.scheduled) queue.scheduled = schedule(catch_up_when_called);
+// The caller holds the queue's mutex.
+void schedule_run(DeferredWork& queue) {
+  has_deferred_work = true;
+  if (queue.may_schedule && !queue.scheduled) queue.scheduled = schedule(run_as_pending_call);
 }
 
 void queue_line(LogLevel level, const std::string& text) {
-  Backlog& queue = backlog();
+  DeferredWork& queue = deferred_work();
   const std::scoped_lock lock(queue.mutex);
-  // Chatter must not crowd out a warning.
+  // Warnings have a higher limit, so that debug lines can't crowd them out.
   if (queue.lines.size() >= (level >= LogLevel::warning ? 2 : 1) * kMaxQueuedLines) return;
   queue.lines.emplace_back(level, text);
-  announce(queue);
+  schedule_run(queue);
 }
 
 }  // namespace
 
 void take_over_logging() {
-  const auto unlock = [] { backlog().mutex.unlock(); };
-  pthread_atfork([] { backlog().mutex.lock(); }, unlock, unlock);
+  const auto unlock = [] { deferred_work().mutex.unlock(); };
+  pthread_atfork([] { deferred_work().mutex.lock(); }, unlock, unlock);
   set_log_sink(queue_line);
 }
 
 std::shared_ptr<void> released_with_gil(void* pointer, void (*release)(void*)) {
   return {pointer, [release](void* dropped) {
-            Backlog& queue = backlog();
+            DeferredWork& queue = deferred_work();
             const std::scoped_lock lock(queue.mutex);
             queue.releases.emplace_back(dropped, release);
-            announce(queue);
+            schedule_run(queue);
           }};
 }
 
@@ -109,14 +108,13 @@ std::shared_ptr<void> keep_alive(py::object object) {
   return released_with_gil(object.release().ptr(), [](void* kept) { Py_DECREF(static_cast<PyObject*>(kept)); });
 }
 
-void catch_up() {
-  Backlog& queue = backlog();
-  if (!queue.waiting.load(std::memory_order_relaxed)) return;
-  // A release may destroy an object that calls this again, and so on down the whole queue.
+void drain_deferred_work() {
+  DeferredWork& queue = deferred_work();
+  // A release may destroy an object that calls this function again, which would recurse through the whole queue.
   thread_local bool releasing = false;
   if (std::exchange(releasing, true)) return;
   const py::error_scope keep_any_error;
-  // One at a time: a release may give up the GIL, and a thread that then comes here must find the rest.
+  // Take one release at a time. A release may give up the GIL, and another thread must then find the rest in the queue.
   std::unique_lock lock(queue.mutex);
   while (!queue.releases.empty()) {
     const auto [pointer, release] = queue.releases.front();
@@ -126,7 +124,7 @@ void catch_up() {
     lock.lock();
   }
   releasing = false;
-  queue.waiting = false;
+  has_deferred_work = false;
   const auto lines = std::exchange(queue.lines, {});
   lock.unlock();
   for (const auto& [level, text] : lines) {
@@ -135,20 +133,21 @@ void catch_up() {
           .attr("getLogger")("crossdock")
           .attr("log")(static_cast<int>(level), "%s", text_of(text));
     } catch (py::error_already_set& error) {
-      // logging keeps its handlers' errors to itself, so this is from a signal handler, and belongs to the program.
+      // `logging` swallows its handlers' errors. So this error is from a signal handler, and the program must see it.
       raise_soon(std::move(error));
     }
   }
 }
 
 void stop_scheduling() {
-  const std::scoped_lock lock(backlog().mutex);
-  backlog().open = false;
+  const std::scoped_lock lock(deferred_work().mutex);
+  deferred_work().may_schedule = false;
 }
 
 void WithoutGil::check_signals() const {
   std::optional<py::error_already_set> raised;
   take_gil();
+  run_deferred();
   if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) raised.emplace();
   PyEval_SaveThread();
   if (raised) throw std::move(*raised);
@@ -158,7 +157,7 @@ void WithoutGil::take_gil() const {
   try {
     PyEval_RestoreThread(state_);
   } catch (const abi::__forced_unwind&) {
-    // Python ends a daemon thread here at exit. Unwinding on would drop references without the GIL.
+    // At exit, Python ends a daemon thread by unwinding it. The destructors would drop references without the GIL.
     for (;;) pause();
   }
 }
@@ -167,13 +166,13 @@ void close_and_release(const std::function<void()>& close) {
   try {
     interruptibly(close);
   } catch (const Error&) {
-    catch_up();
+    run_deferred();
     throw;
   }
-  catch_up();
+  run_deferred();
 }
 
-Duration patience_of(const py::handle& timeout) {
+Duration timeout_of(const py::handle& timeout) {
   if (timeout.is_none()) return Duration::max();
   const double seconds = PyFloat_AsDouble(timeout.ptr());
   if (seconds == -1 && PyErr_Occurred()) throw py::error_already_set();
@@ -181,15 +180,12 @@ Duration patience_of(const py::handle& timeout) {
   return seconds > 1e9 ? Duration::max() : std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
 }
 
-bool wait_in_turns(Duration patience, const std::function<bool(Duration)>& wait) {
-  for (const auto began = std::chrono::steady_clock::now();;) {
-    const Duration left = std::max<Duration>(patience - (std::chrono::steady_clock::now() - began), 0s);
-    const Duration turn = std::min<Duration>(left, 50ms);
-    const bool met = without_gil([&] { return wait(turn); });
-    catch_up();
-    if (met || turn == left) return met;
-    if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) throw py::error_already_set();
-  }
+bool wait_without_gil(Duration timeout, const std::function<bool(Duration)>& wait) {
+  const auto step = [&](Duration interval) { return wait(std::max(interval, Duration::zero())); };
+  const bool met = timeout == Duration::zero() ? without_gil([&] { return wait(timeout); })
+                                               : interruptibly([&] { return wait_interruptibly(timeout, step); });
+  run_deferred();
+  return met;
 }
 
 }  // namespace crossdock::python

@@ -1,11 +1,11 @@
 #pragma once
 
-// How the engine's threads and Python's stay out of each other's way. The engine never takes the GIL: references
-// that it drops and lines that it logs are queued, and dealt with by a thread that has it.
+// Keeps the engine's threads and the Python interpreter apart. The engine never takes the GIL. When it drops a
+// reference to a Python object, or logs a line, the work is deferred to a thread that holds the GIL.
 
 #include <pybind11/pybind11.h>
 
-#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -18,18 +18,26 @@ namespace crossdock::python {
 
 namespace py = pybind11;
 
+/// Sends the engine's log lines to Python's `logging`.
 void take_over_logging();
 
-/// Runs `release` with the GIL, some time after the last copy of the result has gone.
+/// Returns a pointer that any thread may drop. Some time after its last copy has gone, `release` runs with the GIL.
 std::shared_ptr<void> released_with_gil(void* pointer, void (*release)(void*));
 std::shared_ptr<void> keep_alive(py::object object);
 
-/// Does what is queued. Needs the GIL, and none of the engine's locks. Cheap if there is nothing.
-void catch_up();
+inline std::atomic<bool> has_deferred_work = false;
+void drain_deferred_work();
 
-/// After this no work is scheduled on the interpreter, which is about to go.
+/// Runs the deferred releases and log lines. The caller holds the GIL, and none of the engine's locks.
+inline void run_deferred() {
+  if (has_deferred_work.load(std::memory_order_relaxed)) [[unlikely]]
+    drain_deferred_work();
+}
+
+/// Stops scheduling deferred work on the interpreter, which is about to exit.
 void stop_scheduling();
 
+/// Releases the GIL for as long as it lives.
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}
@@ -37,7 +45,7 @@ class WithoutGil {
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
-  /// Takes the GIL for a moment to run Python's signal handlers, and throws what they raise.
+  /// Takes the GIL for a moment to run the deferred work and Python's signal handlers. Throws what a handler raises.
   void check_signals() const;
 
  private:
@@ -52,7 +60,7 @@ auto without_gil(const Function& function) {
   return function();
 }
 
-/// As `without_gil`, for the engine's calls that wait for a peer. Ctrl-C ends them.
+/// Like `without_gil`, but Ctrl-C ends any wait for a peer that `function` makes in the engine.
 template <class Function>
 auto interruptibly(const Function& function) {
   const WithoutGil released;
@@ -60,13 +68,14 @@ auto interruptibly(const Function& function) {
   return function();
 }
 
-/// Calls `close` interruptibly. The tensors that it has let go of are released on return, even if it throws.
+/// Calls `close` interruptibly. Then releases the tensors that the engine has dropped, even if `close` throws.
 void close_and_release(const std::function<void()>& close);
 
-/// None is for ever. Throws for a negative number or NaN.
-Duration patience_of(const py::handle& timeout);
+/// Converts a timeout in seconds. None means no limit. Throws for a negative number or NaN.
+Duration timeout_of(const py::handle& timeout);
 
-/// Calls `wait` without the GIL, in turns short enough for Ctrl-C, until it returns true or the time is up.
-bool wait_in_turns(Duration patience, const std::function<bool(Duration)>& wait);
+/// Calls `wait` with short timeouts until it returns true, and returns false if `timeout` runs out first. The GIL is
+/// released meanwhile, and Ctrl-C ends the wait.
+bool wait_without_gil(Duration timeout, const std::function<bool(Duration)>& wait);
 
 }  // namespace crossdock::python

@@ -13,27 +13,27 @@ namespace {
 
 constexpr const char* kTakeAsBytes = "to copy the bytes as they lie, slice the remote side with [:]";
 
-std::string owner_of(const Meeting& meeting) { return printable(peer_of(meeting.remote).name()); }
+std::string owner_of(const SpanPair& spans) { return printable(peer_of(spans.remote).name()); }
 
-std::string subject_of(const Meeting& meeting) {
-  return meeting.name ? fmt::format("the span '{}'", printable(*meeting.name)) : "the span";
+std::string subject_of(const SpanPair& spans) {
+  return spans.name ? fmt::format("the span '{}'", printable(*spans.name)) : "the span";
 }
 
-[[noreturn]] void refuse(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there,
+[[noreturn]] void refuse(const SpanPair& spans, const DescribedTensor& here, const DescribedTensor& there,
                          std::string_view rule) {
   const std::uint64_t start = std::max(here.start, there.start);
-  throw std::invalid_argument(fmt::format("{}{} is {} here and {} at {}: {}; {}", subject_of(meeting),
+  throw std::invalid_argument(fmt::format("{}{} is {} here and {} at {}: {}; {}", subject_of(spans),
                                           start > 0 ? fmt::format(", from byte {},", group_digits(start)) : "",
-                                          here.type.text(), there.type.text(), owner_of(meeting), rule, kTakeAsBytes));
+                                          here.type.text(), there.type.text(), owner_of(spans), rule, kTakeAsBytes));
 }
 
-// An axis of one item changes no item's place.
+// Removes the axes of size one, which affect no item's position.
 std::vector<Axis> squeezed(std::vector<Axis> axes) {
   std::erase_if(axes, [](const Axis& axis) { return axis.count == 1; });
   return axes;
 }
 
-// The axes of a uint8 tensor as `view(dtype)` would give them, if it can be viewed so.
+// Returns the axes that `view(dtype)` would give a uint8 tensor, or nothing if torch would refuse that view.
 std::optional<std::vector<Axis>> widened(const TensorType& type, std::uint64_t item_bytes) {
   std::vector<Axis> axes = squeezed(type.axes);
   if (type.item_bytes == item_bytes) return axes;
@@ -42,7 +42,8 @@ std::optional<std::vector<Axis>> widened(const TensorType& type, std::uint64_t i
   return squeezed(std::move(axes));
 }
 
-/// The local strides, for the remote axes from the slowest to the fastest, joined where both sides allow.
+/// Returns the "walk": the local axes, sorted into the remote tensor's storage order with the slowest first. Adjacent
+/// axes are merged if they are contiguous on both sides.
 std::vector<Axis> walk_of(const std::vector<Axis>& here, const std::vector<Axis>& there) {
   std::vector<std::pair<std::uint64_t, Axis>> ordered;
   ordered.reserve(here.size());
@@ -59,7 +60,8 @@ std::vector<Axis> walk_of(const std::vector<Axis>& here, const std::vector<Axis>
   return walk;
 }
 
-/// Nothing if the walk has more runs than a span can. The fastest axes make a grid, and the others its ids.
+/// Returns the tensor's bytes in the order of the walk, or nothing if that takes more runs than a span can have. The
+/// fastest axes become the grid of each block, and the others become the blocks' ids.
 std::optional<Span> walked(const Span& tensor, std::vector<Axis> walk, std::uint64_t item_bytes) {
   BlockShape shape{.size = item_bytes, .stride = 1};
   if (!walk.empty() && walk.back().stride == item_bytes) {
@@ -81,22 +83,23 @@ std::optional<Span> walked(const Span& tensor, std::vector<Axis> walk, std::uint
   return tensor.blocks(ids, shape);
 }
 
-// For two tensors that cover the same bytes of the transfer.
-void match_pair(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there, Span& part) {
+// Matches two tensors that cover the same bytes of the transfer.
+void match_pair(const SpanPair& spans, const DescribedTensor& here, const DescribedTensor& there, Span& part) {
   const std::uint64_t item_bytes = std::max(here.type.item_bytes, there.type.item_bytes);
   const auto ours = widened(here.type, item_bytes);
   const auto theirs = widened(there.type, item_bytes);
   if (!ours || !theirs || !std::ranges::equal(*ours, *theirs, {}, &Axis::count, &Axis::count)) {
-    // Bytes of another shape are only a container, unless an axis could be mistaken for another.
+    // A contiguous uint8 tensor of another shape is only a container for a contiguous tensor of wider items.
     if (here.type.item_bytes != there.type.item_bytes && here.type.row_major() && there.type.row_major()) return;
-    refuse(meeting, here, there, "the shapes must be equal");
+    refuse(spans, here, there, "the shapes must be equal");
   }
   std::optional<Span> reordered = walked(part, walk_of(*ours, *theirs), item_bytes);
-  if (!reordered) refuse(meeting, here, there, "their strides differ in too many runs, so make both contiguous");
+  if (!reordered) refuse(spans, here, there, "their strides differ in too many runs, so make both contiguous");
   part = std::move(*reordered);
 }
 
-// Whether the part is whole rows of the other, as after torch.cat on the first axis or torch.stack. Both are row-major.
+// Returns whether `part` is whole rows of `whole`, as after torch.stack, or torch.cat on the first axis. Both tensors
+// are row-major.
 bool is_rows_of(const DescribedTensor& part, const DescribedTensor& whole) {
   std::span<const Axis> axes = part.type.axes;
   while (axes.size() > 2 && axes.front().count == 1) axes = axes.subspan(1);
@@ -106,46 +109,46 @@ bool is_rows_of(const DescribedTensor& part, const DescribedTensor& whole) {
          std::ranges::equal(row, std::span(whole.type.axes).last(row.size()), {}, &Axis::count, &Axis::count);
 }
 
-// For two tensors that have some bytes of the transfer in common.
-void match_overlap(const Meeting& meeting, const DescribedTensor& here, const DescribedTensor& there, Span& part) {
+// Matches two tensors that have some bytes of the transfer in common.
+void match_overlap(const SpanPair& spans, const DescribedTensor& here, const DescribedTensor& there, Span& part) {
   const bool same_dtype = here.type.dtype == there.type.dtype && here.type.item_bytes == there.type.item_bytes;
   if (!same_dtype && !here.type.holds_bytes() && !there.type.holds_bytes()) {
-    refuse(meeting, here, there, "the dtypes must be equal, or one must be uint8");
+    refuse(spans, here, there, "the dtypes must be equal, or one must be uint8");
   }
   if (here.type.axes.size() <= 1 || there.type.axes.size() <= 1) return;
-  if (here.start == there.start && here.stop == there.stop) return match_pair(meeting, here, there, part);
-  // Several tensors may fill one, as torch.cat would.
+  if (here.start == there.start && here.stop == there.stop) return match_pair(spans, here, there, part);
+  // Several tensors on one side may fill one tensor on the other, as with torch.cat.
   const bool nested =
       (here.start <= there.start && there.stop <= here.stop) || (there.start <= here.start && here.stop <= there.stop);
-  if (!nested) refuse(meeting, here, there, "the tensors of two lists must line up");
+  if (!nested) refuse(spans, here, there, "the tensors of two lists must line up");
   if (!here.type.row_major() || !there.type.row_major()) {
-    refuse(meeting, here, there, "tensors that are joined or split must be contiguous");
+    refuse(spans, here, there, "tensors that are joined or split must be contiguous");
   }
   const bool here_is_part = here.stop - here.start < there.stop - there.start;
   if (here.type.item_bytes == there.type.item_bytes &&
       !(here_is_part ? is_rows_of(here, there) : is_rows_of(there, here))) {
-    refuse(meeting, here, there, "tensors can be joined or split only along their first axis");
+    refuse(spans, here, there, "tensors can be joined or split only along their first axis");
   }
 }
 
 }  // namespace
 
-void match_tensors(const Meeting& meeting) {
-  const std::uint64_t nbytes = meeting.remote.nbytes();
-  if (plainly_match(meeting.here, meeting.there)) return;
-  const auto ours = parse_description(meeting.here, nbytes);
-  const auto theirs = parse_description(meeting.there, nbytes);
+void match_tensors(const SpanPair& spans) {
+  const std::uint64_t nbytes = spans.remote.nbytes();
+  if (match_trivially(spans.here, spans.there)) return;
+  const auto ours = parse_description(spans.here, nbytes);
+  const auto theirs = parse_description(spans.there, nbytes);
   if (!ours || !theirs) {
     throw std::invalid_argument(fmt::format("the ticket of {} describes {} in a form that is not a tensor's; {}",
-                                            owner_of(meeting), subject_of(meeting), kTakeAsBytes));
+                                            owner_of(spans), subject_of(spans), kTakeAsBytes));
   }
-  auto part = meeting.parts.begin();
+  auto part = spans.parts.begin();
   std::uint64_t part_start = 0;
   auto there = theirs->begin();
   for (const DescribedTensor& here : *ours) {
     while (part_start + part->nbytes() <= here.start) part_start += (part++)->nbytes();
     for (; there != theirs->end() && there->start < here.stop; ++there) {
-      match_overlap(meeting, here, *there, *part);
+      match_overlap(spans, here, *there, *part);
       if (there->stop > here.stop) break;
     }
   }

@@ -1,3 +1,5 @@
+// The entry point of the extension module crossdock._native.
+
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
 #include "crossdock/version.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the Python classes hold, and the functions that define them.
+// The C++ values inside the Python classes, and the functions that define those classes.
 
 #include <pybind11/pybind11.h>
 
@@ -17,25 +17,33 @@ namespace crossdock::python {
 
 namespace py = pybind11;
 
-/// Shared by an Endpoint and all that came from it, so that it isn't collected, and so closed, while they are in use.
-using EndpointRef = std::shared_ptr<Endpoint>;
+/// A reference to the Python Endpoint. Every span and transfer has one, so that the endpoint isn't collected, and
+/// thereby closed, while they are in use. Unlike a shared_ptr, it is counted without an atomic instruction.
+using EndpointRef = py::object;
 
 struct PySpan : Boxable {
-  /// Some bytes of the same memory.
-  PySpan with(Span part) const { return {{}, std::move(part), endpoint, origin}; }
+  /// Returns a span of the same memory. `select` makes its bytes in place, since moving a Span is not cheap.
+  template <class Select>
+  PySpan derive(const Select& select) const {
+    return {{}, select(), endpoint, registered};
+  }
 
   Span value;
   EndpointRef endpoint;
-  std::shared_ptr<const Origin> origin;  ///< Null unless it is from a registered tensor.
+  std::shared_ptr<const RegisteredTensor> registered;  ///< Null unless the span comes from a registered tensor.
 };
 
 struct PyRemoteSpan : Boxable {
-  /// Some bytes of the same ticket.
-  PyRemoteSpan with(RemoteSpan part) const { return {{}, std::move(part), endpoint}; }
+  /// Returns a span of the same ticket. `select` makes its bytes in place.
+  template <class Select>
+  PyRemoteSpan derive(const Select& select) const {
+    return {{}, select(), endpoint};
+  }
 
   RemoteSpan value;
   EndpointRef endpoint;
-  /// The owner's, unchecked; empty for a span that was cut. A Remote's is unset until a transfer needs it.
+  /// The owner's description of the tensors, not yet validated. It is empty for a part of a span. For a whole Remote,
+  /// it is unset until a transfer needs it.
   mutable std::optional<std::string> description{std::in_place};
 };
 
@@ -47,7 +55,7 @@ struct PyTransfer : Boxable {
 };
 
 struct PyRegion : PySpan {
-  PyRegion(Region made, EndpointRef owner, std::shared_ptr<const Origin> tensor = {})
+  PyRegion(Region made, EndpointRef owner, std::shared_ptr<const RegisteredTensor> tensor = {})
       : PySpan{{}, std::move(made), std::move(owner), std::move(tensor)} {}
   Region region() const { return Region(value.sources().front()); }
 };
@@ -69,11 +77,13 @@ void define_experts(py::module_& module);
 
 py::handle class_of(Fault fault);
 py::object exception_of(const Error& error);
-/// Closes at the end of a `with` block. If the block raised, a failure to close is a note on that exception.
+/// Calls `close` at the end of a `with` block. If the block raised, a failure to close is added to that exception's
+/// `__notes__`.
 void close_on_exit(const py::args& raised, const std::function<void()>& close);
 py::dict dict_of(const Stats& stats);
-/// Cancels it if the time runs out, or at Ctrl-C.
+/// Waits for the transfer and returns its result. A timeout or Ctrl-C cancels the transfer.
 py::object wait_for_result(const Transfer& transfer, const py::handle& timeout);
+/// Accepts one Transfer, or an iterable of them.
 std::vector<Transfer> transfers_of(const py::handle& transfers);
 
 }  // namespace crossdock::python

@@ -1,3 +1,5 @@
+// Converts the engine's statistics and its description of the machine into dicts.
+
 #include <pybind11/stl.h>
 
 #include <cmath>
@@ -87,7 +89,7 @@ py::list stats_of_all() {
 
 py::dict machine_info() {
   const Info found = without_gil(info);
-  catch_up();
+  run_deferred();
   const py::dict bounds(
       "segments"_a = limits::kSegments, "axes"_a = limits::kAxes, "grid_points"_a = limits::kGridPoints,
       "notification_bytes"_a = limits::kNotificationBytes, "queued_notifications"_a = limits::kQueuedNotifications,
@@ -118,7 +120,7 @@ py::dict dict_of(const Stats& stats) {
 void define_reports(py::module_& module) {
   module.def("all_stats", stats_of_all);
   module.def("info", machine_info,
-             "This machine's transports, GPUs and NICs, and the settings and limits. Starts the CUDA driver.");
+             "Returns this machine's transports, GPUs and NICs, and the settings and limits. Starts the CUDA driver.");
 }
 
 }  // namespace crossdock::python

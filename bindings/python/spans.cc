@@ -1,3 +1,5 @@
+// Defines the spans (Span, Region, RemoteSpan and Remote), and Peer and Notification.
+
 #include <pybind11/stl.h>
 
 #include "bindings/python/convert.h"
@@ -11,10 +13,10 @@ namespace {
 
 using namespace py::literals;
 
-template <class Held>
-Held slice(const Held& span, const py::handle& key) {
-  const auto [start, stop] = bounds_of(key, span.value.nbytes());
-  return span.with(span.value.slice(start, stop));
+template <class AnySpan>
+AnySpan slice(const AnySpan& span, const py::handle& key) {
+  const auto bounds = bounds_of(key, span.value.nbytes());
+  return span.derive([&] { return span.value.slice(bounds.first, bounds.second); });
 }
 
 constexpr Parameters<5> kBlocks{
@@ -23,8 +25,9 @@ constexpr Parameters<5> kBlocks{
     2,
     4,
     "blocks($self, ids, size, stride=None, offset=0, *, axes=())\n--\n\n"
-    "For each id in turn, `size` bytes at `offset + id * stride`. The stride is `size` by default. With `axes`, "
-    "pairs of a count and a stride with the slowest first, a block is a grid with `size` bytes at each point."};
+    "Selects `size` bytes at `offset + id * stride` for each id in turn. The stride is `size` by default. With `axes`, "
+    "each block is a grid with `size` bytes at each point. An axis is a count and a stride, and the slowest comes "
+    "first."};
 
 std::vector<Axis> axes_of(const py::handle& pairs) {
   std::vector<Axis> axes;
@@ -38,47 +41,47 @@ std::vector<Axis> axes_of(const py::handle& pairs) {
   return axes;
 }
 
-template <class Held>
+template <class AnySpan>
 py::object blocks(py::handle self, const Arguments<5>& arguments) {
   const auto& [ids, size, stride, offset, axes] = arguments;
-  const Held& span = *unbox<Held>(self);
+  const AnySpan& span = value_in<AnySpan>(self);
   BlockShape shape{.size = unsigned_of(size, "size")};
   if (!stride.is_none()) shape.stride = unsigned_of(stride, "stride");
   if (!offset.is_none()) shape.offset = unsigned_of(offset, "offset");
   if (!axes.is_none()) shape.axes = axes_of(axes);
   const Integers numbers(ids, "ids");
-  return box([&] { return span.with(span.value.blocks(numbers.view(), shape)); });
+  return box([&] { return span.derive([&] { return span.value.blocks(numbers.view(), shape); }); });
 }
 
-template <class Held>
-Held segments(const Held& span, const py::handle& offsets, const py::handle& lengths) {
-  return span.with(span.value.segments(Integers(offsets, "offsets").view(), Integers(lengths, "lengths").view()));
+template <class AnySpan>
+AnySpan segments(const AnySpan& span, const py::handle& offsets, const py::handle& lengths) {
+  return span.derive(
+      [&] { return span.value.segments(Integers(offsets, "offsets").view(), Integers(lengths, "lengths").view()); });
 }
 
-template <class Held>
-BoxedClass<Held> define_span(py::module_& module, const char* name, const char* doc) {
-  BoxedClass<Held> type(module, name, doc);
-  define_fast_method<kBlocks, blocks<Held>>(type.handle());
-  return type.def_property_readonly("nbytes", [](const Held& span) { return span.value.nbytes(); })
-      .def("__getitem__", slice<Held>)
-
-      .def("segments", segments<Held>, "offsets"_a, "lengths"_a, "For each offset in turn, that many bytes.")
-      .def("__repr__", [name](const Held& span) {
+template <class AnySpan>
+BoxedClass<AnySpan> define_span(py::module_& module, const char* name, const char* doc) {
+  BoxedClass<AnySpan> type(module, name, doc);
+  define_fast_method<kBlocks, blocks<AnySpan>>(type.handle());
+  return type.def_property_readonly("nbytes", [](const AnySpan& span) { return span.value.nbytes(); })
+      .def("__getitem__", slice<AnySpan>)
+      .def("segments", segments<AnySpan>, "offsets"_a, "lengths"_a, "Selects `lengths[i]` bytes at each `offsets[i]`.")
+      .def("__repr__", [name](const AnySpan& span) {
         const Layout& layout = span.value.layout();
         return fmt::format("<{} of {} bytes in {} segments>", name, group_digits(layout.nbytes()),
                            group_digits(layout.runs()));
       });
 }
 
-// A view holds the memory, so that closing the region can't free it. It doesn't hold the region: if it were then
-// registered, the endpoint would hold itself.
-int lend_buffer(PyObject* self, Py_buffer* view, int flags) {
+// A view keeps the memory alive, so that closing the region can't free it. A view does not refer to the Region object,
+// because registering such a view would give the endpoint a reference to itself.
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   try {
     const Memory memory = unbox<PyRegion>(self)->region().memory();
     if (memory.place.on_gpu()) throw py::buffer_error("the region is on a GPU; view it with torch.from_dlpack");
-    const py::capsule keeper(new std::shared_ptr<void>(memory.keeper),
-                             [](void* kept) { delete static_cast<std::shared_ptr<void>*>(kept); });
-    return PyBuffer_FillInfo(view, keeper.ptr(), memory.data, static_cast<Py_ssize_t>(memory.nbytes),
+    const py::capsule owner(new std::shared_ptr<void>(memory.keeper),
+                            [](void* kept) { delete static_cast<std::shared_ptr<void>*>(kept); });
+    return PyBuffer_FillInfo(view, owner.ptr(), memory.data, static_cast<Py_ssize_t>(memory.nbytes),
                              memory.read_only ? 1 : 0, flags);
   } catch (const std::exception& error) {
     view->obj = nullptr;
@@ -107,21 +110,24 @@ void make_closable(Class& type, const Close& close, const char* doc) {
 }
 
 void define_region(py::module_& module, py::handle base) {
-  BoxedClass<PyRegion> region(module, "crossdock.Region",
-                              "Registered memory. It lives until it or its endpoint is closed, or nothing uses it.",
-                              base, {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_buffer)}});
+  BoxedClass<PyRegion> region(
+      module, "crossdock.Region",
+      "Registered memory. A region lives until it or its endpoint is closed, or nothing uses it.", base,
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}});
+  // The interpreter specializes a call only if the method is the object's own class's, and not inherited.
+  define_fast_method<kBlocks, blocks<PySpan>>(region.handle());
   region.def_property_readonly("device", [](const PyRegion& self) { return self.region().place().name(); })
       .def_property_readonly("closed", [](const PyRegion& self) { return self.region().closed(); })
       .def("__dlpack__", region_to_dlpack, py::kw_only(), "stream"_a = py::none(), "max_version"_a = py::none(),
            "dl_device"_a = py::none(), "copy"_a = py::none())
       .def("__dlpack_device__", [](const PyRegion& self) { return dlpack_device(self.region().place()); })
-      // numpy comes here only if the buffer protocol has failed, and would otherwise wrap the region as an object.
+      // numpy calls __array__ only after the buffer protocol has failed, and would otherwise hide that error.
       .def("__array__", [](const py::object& self, const py::args&, const py::kwargs&) {
         return py::module_::import("numpy").attr("asarray")(py::memoryview(self));
       });
   make_closable(
       region, [](const PyRegion& self) { self.region().close(); },
-      "Cancels its transfers, and revokes every ticket that covers it.");
+      "Cancels the region's transfers, and revokes every ticket that covers the region.");
 }
 
 PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
@@ -135,6 +141,7 @@ PyRemoteSpan remote_item(const PyRemote& self, const py::handle& key) {
 
 void define_remote(py::module_& module, py::handle base) {
   BoxedClass<PyRemote> remote(module, "crossdock.Remote", "An opened ticket.", base);
+  define_fast_method<kBlocks, blocks<PyRemoteSpan>>(remote.handle());
   remote.def("__getitem__", remote_item)
       .def_property_readonly("names",
                              [](const PyRemote& self) {
@@ -147,16 +154,17 @@ void define_remote(py::module_& module, py::handle base) {
         return fmt::format("{}{}", access != Access::write ? "r" : "", access != Access::read ? "w" : "");
       });
   make_closable(
-      remote, [](const PyRemote& self) { self.remote().close(); }, "Cancels its transfers. The ticket stays valid.");
+      remote, [](const PyRemote& self) { self.remote().close(); },
+      "Cancels the remote's transfers. The ticket stays valid.");
 }
 
 void define_peer(py::module_& module) {
-  BoxedClass<PyPeer>(module, "crossdock.Peer", "Another endpoint. After a restart it is another peer.")
+  BoxedClass<PyPeer>(module, "crossdock.Peer", "Another endpoint. A process that restarts is a new peer.")
       .def_property_readonly("name", [](const PyPeer& peer) { return text_of(peer.name()); })
       .def_property_readonly("address", [](const PyPeer& peer) { return text_of(peer.address()); })
       .def(
           "explain", [](const PyPeer& peer) { return text_of(interruptibly([&] { return peer.explain(); })); },
-          "Each transport: what it was chosen for, or why not.")
+          "Says for each transport what it was chosen for, or why it was not chosen.")
       .def(
           "__eq__", [](const PyPeer& peer, const PyPeer& other) { return peer.state() == other.state(); },
           py::is_operator())
@@ -164,12 +172,13 @@ void define_peer(py::module_& module) {
       .def("__repr__", [](const PyPeer& peer) {
         return py::str("<crossdock.Peer {!r} at {}>").format(text_of(peer.name()), text_of(peer.address()));
       });
-  BoxedClass<PyNotification>(module, "crossdock.Notification", "A peer's message.")
-      .def_property_readonly("peer", [](const PyNotification& note) { return PyPeer{note.peer}; })
-      .def_property_readonly("payload", [](const PyNotification& note) { return py::bytes(note.payload); })
-      .def("__repr__", [](const PyNotification& note) {
+  BoxedClass<PyNotification>(module, "crossdock.Notification", "A short message from a peer.")
+      .def_property_readonly("peer", [](const PyNotification& notification) { return PyPeer{notification.peer}; })
+      .def_property_readonly("payload",
+                             [](const PyNotification& notification) { return py::bytes(notification.payload); })
+      .def("__repr__", [](const PyNotification& notification) {
         return py::str("<crossdock.Notification from {!r}: {!r:.80}>")
-            .format(text_of(note.peer.name()), py::bytes(note.payload));
+            .format(text_of(notification.peer.name()), py::bytes(notification.payload));
       });
 }
 
@@ -177,9 +186,11 @@ void define_peer(py::module_& module) {
 
 void define_spans(py::module_& module) {
   define_peer(module);
-  define_region(module,
-                define_span<PySpan>(module, "crossdock.Span", "Bytes of this process, in some order.").handle());
-  auto remote_span = define_span<PyRemoteSpan>(module, "crossdock.RemoteSpan", "Bytes of a peer, in some order.");
+  define_region(
+      module,
+      define_span<PySpan>(module, "crossdock.Span", "A scatter-gather list of this process's memory.").handle());
+  auto remote_span =
+      define_span<PyRemoteSpan>(module, "crossdock.RemoteSpan", "A scatter-gather list of a peer's memory.");
   remote_span.def_property_readonly("peer", [](const PyRemoteSpan& span) { return PyPeer{peer_of(span.value)}; });
   define_remote(module, remote_span.handle());
 }

@@ -4,9 +4,9 @@
 
 #include "bindings/python/convert.h"
 #include "bindings/python/dlpack.h"
-#include "bindings/python/helpers.h"
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
+#include "bindings/python/runtime.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 
@@ -14,7 +14,7 @@ namespace crossdock::python {
 namespace {
 
 template <class Value>
-std::shared_ptr<void> keeper_of(std::unique_ptr<Value> value) {
+std::shared_ptr<void> deleted_with_gil(std::unique_ptr<Value> value) {
   return released_with_gil(value.release(), [](void* pointer) { delete static_cast<Value*>(pointer); });
 }
 
@@ -22,7 +22,7 @@ Place place_from(const py::handle& kind, const py::handle& device) {
   return {static_cast<MemoryKind>(kind.cast<int>()), device.cast<int>()};
 }
 
-DescribedMemory densely(Strided tensor) {
+DescribedMemory require_dense(StridedMemory tensor) {
   const std::optional<std::uint64_t> nbytes = tensor.type.dense_bytes();
   if (!nbytes) {
     throw py::value_error(
@@ -33,7 +33,7 @@ DescribedMemory densely(Strided tensor) {
   return {std::move(tensor.memory), *nbytes == 0 ? std::string() : description_of(tensor.type)};
 }
 
-// A kind of number as numpy's letter, and its size, as numpy and torch name them. Empty for other kinds.
+// Returns the dtype's name, such as "int32", from numpy's letter for its kind. The name is empty unless it is a number.
 std::string number_name(char kind, std::size_t item_bytes) {
   static constexpr std::string_view kKinds = "iufc";
   static constexpr std::array<std::string_view, kKinds.size()> kNames{"int", "uint", "float", "complex"};
@@ -55,7 +55,7 @@ std::string dtype_of(const py::dtype& type) {
   return py::str(type);
 }
 
-// From a format of the struct module.
+// A buffer gives its type as a format of Python's `struct` module.
 std::string dtype_of(const Py_buffer& view) {
   static constexpr std::string_view kCodes = "?bhilqnBHILQNcefd";
   static constexpr std::string_view kKinds = "biiiiiiuuuuuuufff";
@@ -69,71 +69,65 @@ std::string dtype_of(const Py_buffer& view) {
   return index == std::string_view::npos ? std::string(format) : number_name(kKinds[index], item_bytes);
 }
 
-Strided from_buffer(const py::handle& object) {
-  // An array is asked for no format, since numpy has none for some of its types.
+StridedMemory from_buffer(const py::handle& object) {
+  // Don't ask an array for its format, because numpy has none for some dtypes.
   const bool is_array = py::isinstance<py::array>(object);
   auto hold = std::make_unique<BufferHold>(object, is_array ? PyBUF_STRIDES : PyBUF_RECORDS_RO);
   const Py_buffer& view = hold->view();
-  Strided found{{.data = view.buf, .read_only = view.readonly != 0},
-                {is_array ? dtype_of(py::reinterpret_borrow<py::array>(object).dtype()) : dtype_of(view),
-                 static_cast<std::uint64_t>(view.itemsize)}};
+  StridedMemory found{{.data = view.buf, .read_only = view.readonly != 0},
+                      {is_array ? dtype_of(py::reinterpret_borrow<py::array>(object).dtype()) : dtype_of(view),
+                       static_cast<std::uint64_t>(view.itemsize)}};
   for (int axis = 0; view.shape && axis < view.ndim; ++axis) {
     found.type.axes.push_back({static_cast<std::uint64_t>(view.shape[axis]),
                                view.strides ? static_cast<std::uint64_t>(view.strides[axis]) : 0});
   }
   if (!view.strides) found.type.make_row_major();
-  found.memory.keeper = keeper_of(std::move(hold));
+  found.memory.keeper = deleted_with_gil(std::move(hold));
   return found;
 }
 
-Strided from_torch(const py::handle& tensor, const TorchFacts& facts) {
-  Strided found{{.data = os::pointer(facts.address.cast<std::uint64_t>()),
-                 .place = place_from(facts.kind, facts.device),
-                 .keeper = keeper_of(std::make_unique<TorchHold>(tensor, facts))},
-                {facts.dtype.cast<std::string>(), facts.item_bytes.cast<std::uint64_t>()}};
-  for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(facts.shape.ptr()); ++axis) {
-    found.type.axes.push_back(
-        {py::handle(PyTuple_GET_ITEM(facts.shape.ptr(), axis)).cast<std::uint64_t>(),
-         py::handle(PyTuple_GET_ITEM(facts.strides.ptr(), axis)).cast<std::uint64_t>() * found.type.item_bytes});
-  }
+StridedMemory from_torch(const py::handle& tensor, const TorchTensorInfo& info) {
+  StridedMemory found{{.data = os::pointer(info.address.cast<std::uint64_t>()),
+                       .place = place_from(info.kind, info.device),
+                       .keeper = deleted_with_gil(std::make_unique<TorchHold>(tensor, info))},
+                      {info.dtype.cast<std::string>(), info.item_bytes.cast<std::uint64_t>()}};
+  found.type.axes = torch_axes(info.shape, info.strides, found.type.item_bytes);
   return found;
 }
 
-void* torchs_current_stream(int device) { return os::pointer(helpers().current_stream(device).cast<std::uint64_t>()); }
-
-/// Keeps a registered tensor's memory, and ends its origin's hold with it: a closed region's spans may live on.
+/// Keeps a registered tensor's memory alive. It ends the hold too, because a closed region's spans may live on.
 struct Registration {
-  ~Registration() { origin->hold.reset(); }
+  ~Registration() { registered->hold.reset(); }
 
-  std::shared_ptr<Origin> origin;
-  std::shared_ptr<void> keeper;
+  std::shared_ptr<RegisteredTensor> registered;
+  std::shared_ptr<void> memory;
 };
 
 }  // namespace
 
 DescribedMemory memory_of(const py::handle& tensor) {
-  if (PyObject_CheckBuffer(tensor.ptr()) != 0) return densely(from_buffer(tensor));
-  if (const auto facts = TorchFacts::of(tensor)) return densely(from_torch(tensor, *facts));
-  if (py::hasattr(tensor, "__dlpack__")) return densely(from_capsule(helpers().capsule_of(tensor)));
+  if (PyObject_CheckBuffer(tensor.ptr()) != 0) return require_dense(from_buffer(tensor));
+  if (const auto info = TorchTensorInfo::of(tensor)) return require_dense(from_torch(tensor, *info));
+  if (py::hasattr(tensor, "__dlpack__")) return require_dense(from_capsule(runtime().capsule_of(tensor)));
   throw py::type_error(fmt::format("expected a span, a tensor or a buffer of this process, not {}", type_name(tensor)));
 }
 
-std::pair<Memory, std::shared_ptr<const Origin>> prepare_to_register(const py::handle& tensor) {
+std::pair<Memory, std::shared_ptr<const RegisteredTensor>> prepare_to_register(const py::handle& tensor) {
   if (const auto* region = unbox<PyRegion>(tensor)) {
-    require_in_place(region->origin.get());
-    return {region->region().memory(), region->origin};
+    require_in_place(region->registered.get());
+    return {region->region().memory(), region->registered};
   }
   auto [memory, description] = memory_of(tensor);
-  const py::object source = helpers().source_of(tensor);
-  const auto facts = TorchFacts::of(source);
-  if (!facts && description.empty()) return {std::move(memory), nullptr};
-  const auto origin = std::make_shared<Origin>(std::move(description));
-  if (facts) {
-    if (os::pointer(facts->address.cast<std::uint64_t>()) != memory.data) throw_moved();
-    origin->hold.emplace(source, *facts);
-    memory.keeper = keeper_of(std::make_unique<Registration>(origin, std::move(memory.keeper)));
+  const py::object source = runtime().source_of(tensor);
+  const auto info = TorchTensorInfo::of(source);
+  if (!info && description.empty()) return {std::move(memory), nullptr};
+  const auto registered = std::make_shared<RegisteredTensor>(std::move(description));
+  if (info) {
+    if (os::pointer(info->address.cast<std::uint64_t>()) != memory.data) throw_moved();
+    registered->hold.emplace(source, *info);
+    memory.keeper = deleted_with_gil(std::make_unique<Registration>(registered, std::move(memory.keeper)));
   }
-  return {std::move(memory), origin};
+  return {std::move(memory), registered};
 }
 
 void throw_moved() {
@@ -143,12 +137,14 @@ void throw_moved() {
 }
 
 Place place_of(const py::handle& device) {
-  const py::tuple parts = helpers().parse_device(device);
+  const py::tuple parts = runtime().parse_device(device);
   return place_from(parts[0], parts[1]);
 }
 
+void* torch_current_stream(int device) { return os::pointer(runtime().current_stream(device).cast<std::uint64_t>()); }
+
 After after_of(const py::handle& after) {
-  if (after.is_none()) return {.current_stream = torchs_current_stream};
+  if (after.is_none()) return {.current_stream = torch_current_stream};
   if (after.ptr() == Py_False) return {};
   if (py::isinstance<After>(after)) return after.cast<After>();
   if (py::hasattr(after, "cuda_event")) {

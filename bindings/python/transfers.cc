@@ -1,3 +1,5 @@
+// Defines crossdock.Transfer and the ways to wait for transfers.
+
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -16,18 +18,18 @@ namespace {
 
 using namespace py::literals;
 
-/// Tells an event loop, through a descriptor, which transfers have ended.
+/// Tells an event loop which transfers have ended. The descriptor is readable while `take` has tokens to return.
 class Completions {
  public:
-  int fileno() const { return ended_->doorbell; }
+  int fileno() const { return ended_->descriptor; }
 
   void watch(const PyTransfer& transfer, std::uint64_t token) {
-    transfer.value.watch(watchers_[token] = std::make_shared<Bell>(ended_, token));
+    transfer.value.watch(watchers_[token] = std::make_shared<EventfdWatcher>(ended_, token));
   }
 
   py::list take() {
-    eventfd_t rings = 0;
-    eventfd_read(ended_->doorbell, &rings);
+    eventfd_t count = 0;
+    eventfd_read(ended_->descriptor, &count);
     std::vector<std::uint64_t> tokens;
     {
       const std::scoped_lock lock(ended_->mutex);
@@ -38,29 +40,30 @@ class Completions {
       watchers_.erase(token);
       taken.append(token);
     }
-    catch_up();
+    run_deferred();
     return taken;
   }
 
  private:
+  /// The watchers share this state, and may use it from several of the engine's threads at once.
   struct Ended {
-    Ended() : doorbell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-      if (doorbell < 0) throw std::system_error(errno, std::generic_category(), "cannot make an eventfd");
+    Ended() : descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+      if (descriptor < 0) throw std::system_error(errno, std::generic_category(), "cannot make an eventfd");
     }
-    ~Ended() { close(doorbell); }
+    ~Ended() { close(descriptor); }
 
-    int doorbell;
+    int descriptor;
     std::mutex mutex;
     std::vector<std::uint64_t> tokens;
   };
 
-  struct Bell final : Watcher {
-    Bell(std::shared_ptr<Ended> all, std::uint64_t mine) : list(std::move(all)), token(mine) {}
+  struct EventfdWatcher final : Watcher {
+    EventfdWatcher(std::shared_ptr<Ended> all, std::uint64_t mine) : list(std::move(all)), token(mine) {}
 
     void ended() noexcept override {
       const std::scoped_lock lock(list->mutex);
       list->tokens.push_back(token);
-      eventfd_write(list->doorbell, 1);
+      eventfd_write(list->descriptor, 1);
     }
 
     std::shared_ptr<Ended> list;
@@ -68,13 +71,23 @@ class Completions {
   };
 
   std::shared_ptr<Ended> ended_ = std::make_shared<Ended>();
-  std::unordered_map<std::uint64_t, std::shared_ptr<Bell>> watchers_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<EventfdWatcher>> watchers_;
 };
 
 bool cancel(const Transfer& transfer) {
   const bool cancelled = !transfer.done() && without_gil([&] { return transfer.cancel(); });
-  catch_up();
+  run_deferred();
   return cancelled;
+}
+
+void wait_or_cancel(const Transfer& transfer, Duration timeout) {
+  try {
+    if (wait_without_gil(timeout, [&](Duration interval) { return transfer.wait_for(interval); })) return;
+    without_gil([&] { return transfer.expire(timeout); });
+  } catch (const py::error_already_set&) {
+    cancel(transfer);
+    throw;
+  }
 }
 
 py::object text_or_none(const std::string& text) { return text.empty() ? py::none() : py::object(py::str(text)); }
@@ -82,11 +95,11 @@ py::object text_or_none(const std::string& text) { return text.empty() ? py::non
 py::tuple wait_for_many(const py::iterable& transfers, const py::handle& timeout, bool first) {
   const py::list handles(transfers);
   const std::vector<Transfer> all = transfers_of(handles);
-  wait_in_turns(patience_of(timeout), [&](Duration turn) { return wait_for(all, turn, first); });
+  wait_without_gil(timeout_of(timeout), [&](Duration interval) { return wait_for(all, interval, first); });
   py::list ended;
   py::list pending;
   for (std::size_t index = 0; index < all.size(); ++index) (all[index].done() ? ended : pending).append(handles[index]);
-  catch_up();
+  run_deferred();
   return py::make_tuple(ended, pending);
 }
 
@@ -96,10 +109,10 @@ constexpr Parameters<1> kWait{
     0,
     1,
     "wait($self, timeout=None)\n--\n\n"
-    "Returns None, or an atomic's old word, or raises the error. A timeout or Ctrl-C cancels it first."};
+    "Returns None, or an atomic's old word, or raises the transfer's error. A timeout or Ctrl-C cancels the transfer."};
 
 py::object wait(py::handle self, const Arguments<1>& arguments) {
-  return wait_for_result(unbox<PyTransfer>(self)->value, arguments[0]);
+  return wait_for_result(value_in<PyTransfer>(self).value, arguments[0]);
 }
 
 py::object aio(const char* function) { return py::module_::import("crossdock._runtime.aio").attr(function); }
@@ -125,23 +138,17 @@ std::vector<Transfer> transfers_of(const py::handle& transfers) {
 }
 
 py::object wait_for_result(const Transfer& transfer, const py::handle& timeout) {
-  const Duration patience = patience_of(timeout);
-  try {
-    if (!transfer.done() && !wait_in_turns(patience, [&](Duration turn) { return transfer.wait_for(turn); })) {
-      without_gil([&] { return transfer.expire(patience); });
-    }
-  } catch (const py::error_already_set&) {
-    cancel(transfer);
-    throw;
-  }
-  catch_up();
+  const Duration limit = timeout_of(timeout);
+  if (!transfer.done()) wait_or_cancel(transfer, limit);
+  run_deferred();
   if (const Error* error = transfer.error()) throw Error(*error);
   const std::optional<std::uint64_t> value = transfer.value();
   return value ? py::object(py::int_(*value)) : py::none();
 }
 
 void define_transfers(py::module_& module) {
-  BoxedClass<PyTransfer> type(module, "crossdock.Transfer", "A handle. Dropping it doesn't cancel the transfer.");
+  BoxedClass<PyTransfer> type(module, "crossdock.Transfer",
+                              "The handle of a transfer. Dropping the handle doesn't cancel the transfer.");
   define_fast_method<kWait, wait>(type.handle());
   type.def_property_readonly("error",
                              [](const PyTransfer& self) {
@@ -155,18 +162,16 @@ void define_transfers(py::module_& module) {
           "done",
           [](const PyTransfer& self) {
             const bool ended = self.value.done();
-            catch_up();
+            run_deferred();
             return ended;
           },
-          "Whether it has ended, however it ended.")
-
+          "Returns whether the transfer has succeeded, failed or been cancelled.")
       .def(
           "cancel",
           [](const PyTransfer& self, bool wait) { return wait ? cancel(self.value) : self.value.request_cancel(); },
           py::kw_only(), "wait"_a = true,
-          "Returns True if this call is what ends it. Its local memory is then safe to reuse; without `wait`, only "
-          "once "
-          "it is done().")
+          "Cancels the transfer, and returns whether this call ended it. The local memory is then safe to reuse. With "
+          "`wait=False`, the memory is safe only once done() is true.")
       .def("__await__", [](const PyTransfer& self) { return aio("result_of")(self); })
       .def(
           "send", [](const PyTransfer& self, const py::handle& /*value*/) { return aio("send")(self); }, "For asyncio.")
@@ -187,15 +192,17 @@ void define_transfers(py::module_& module) {
       .def("take", &Completions::take);
 
   py::class_<After>(module, "GpuMark", py::is_final(),
-                    "The GPU work that `after` names now, for use as a later `after`.")
+                    "Records the GPU work that `after` names now. Pass the mark as the `after` of a later transfer.")
       .def(py::init([](const py::handle& after, const py::handle& device) {
              return mark_now(after_of(after), place_of(device).device);
            }),
            "after"_a, "device"_a)
       .def("done", is_done);
 
-  module.def("wait", wait_for_many, "transfers"_a, "timeout"_a = py::none(), py::kw_only(), "first"_a = false,
-             "Waits for all to end, or with `first` for any. Returns those ended and those pending. Never cancels.");
+  module.def(
+      "wait", wait_for_many, "transfers"_a, "timeout"_a = py::none(), py::kw_only(), "first"_a = false,
+      "Waits for all of the transfers to end, or with `first` for any. Returns a list of the ended transfers and "
+      "a list of the pending ones. Never cancels a transfer.");
 }
 
 }  // namespace crossdock::python

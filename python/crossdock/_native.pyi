@@ -1,3 +1,5 @@
+"""Types of the C++ extension in bindings/python/. docs/api.md describes the public classes."""
+
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, final, overload
 
@@ -7,7 +9,7 @@ from typing_extensions import Self
 # A Span, a dense tensor (torch, numpy, any buffer or DLPack object), or a list or dict of these.
 _Local: TypeAlias = Any
 _Remote: TypeAlias = RemoteSpan | Sequence[RemoteSpan] | Mapping[str, RemoteSpan]
-# None: torch's current stream. False: no ordering. Or a CUDA event or stream.
+# The GPU work to wait for: a CUDA event or stream, None for torch's current stream, or False for none.
 _After: TypeAlias = Any
 _Bytes: TypeAlias = bytes | bytearray | memoryview
 

@@ -15,5 +15,5 @@ fork       Noticing that an object has been inherited through fork().
 aio        Awaiting and cancelling transfers under asyncio.
 extras     The error for a missing optional dependency.
 
-The extension looks some of these functions up by name: see bindings/python/helpers.cc.
+The extension looks some of these functions up by name: see bindings/python/runtime.cc.
 """

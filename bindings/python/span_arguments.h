@@ -1,6 +1,7 @@
 #pragma once
 
-// Spans from whatever Python allows in their place.
+// Turns the arguments of `write`, `read` and `export` into spans. An argument may be a span, a bare tensor, or a list
+// or dict of those.
 
 #include <pybind11/pybind11.h>
 
@@ -15,23 +16,23 @@ namespace py = pybind11;
 
 struct DescribedSpan {
   Span span;
-  std::string description;  ///< Short enough for a ticket.
+  std::string description;  ///< See descriptions.h.
 };
 
-/// A span, a bare tensor, or a list of these.
+/// Accepts a span, a bare tensor, or a list of these.
 DescribedSpan described_span_of(Endpoint& endpoint, const py::handle& value);
-/// A remote span, or a list of them.
+/// Accepts a remote span, or a list of them.
 RemoteSpan remote_span_of(const py::handle& value, const char* what);
 std::vector<NamedSpan> named_spans_of(Endpoint& endpoint, const py::handle& dict);
 
-/// The two sides of a transfer. If the local one is a dict they are matched by name, and each length is checked. Where
-/// whole tensors meet, their dtypes and shapes are checked, and the local one is walked in the remote one's order.
-class Sides {
+/// The local and remote spans of one transfer. If the local argument is a dict, the two sides are matched by name, and
+/// each pair must have equal lengths. Where both sides are whole tensors, `match_tensors` checks them.
+class TransferSpans {
  public:
-  /// The objects must outlive it.
-  Sides(Endpoint& endpoint, const py::handle& local, const py::handle& remote, const char* remote_role);
-  Sides(const Sides&) = delete;
-  Sides& operator=(const Sides&) = delete;
+  /// `local` and `remote` must outlive this object. `remote_role` names the remote argument in errors.
+  TransferSpans(Endpoint& endpoint, const py::handle& local, const py::handle& remote, const char* remote_role);
+  TransferSpans(const TransferSpans&) = delete;
+  TransferSpans& operator=(const TransferSpans&) = delete;
 
   const Span& local() const { return *local_; }
   const RemoteSpan& remote() const { return *remote_; }

@@ -1,4 +1,4 @@
-#include "bindings/python/sides.h"
+#include "bindings/python/span_arguments.h"
 
 #include <map>
 
@@ -15,16 +15,16 @@ namespace {
 
 bool is_list(const py::handle& value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
 
-// Empty unless the span is a whole region. Throws if its tensor has moved.
+// Returns an empty description unless the span is a whole region. Throws if the registered tensor has changed.
 std::string_view checked_description(const PySpan& span, const py::handle& object) {
-  if (!span.origin) return {};
-  require_in_place(span.origin.get());
+  if (!span.registered) return {};
+  require_in_place(span.registered.get());
   if (!Py_IS_TYPE(object.ptr(), Box<PyRegion>::type)) return {};
-  if (span.origin->hold && span.origin->hold->reinterpreted()) {
+  if (span.registered->hold && span.registered->hold->reinterpreted()) {
     throw py::value_error(
         "the registered tensor now has another dtype or other strides; close its region and register it again");
   }
-  return span.origin->description;
+  return span.registered->description;
 }
 
 DescribedSpan single_local(Endpoint& endpoint, const py::handle& value) {
@@ -34,11 +34,11 @@ DescribedSpan single_local(Endpoint& endpoint, const py::handle& value) {
   }
   DescribedMemory tensor = memory_of(value);
   const auto borrow = [&] { return endpoint.borrow(std::move(tensor.memory)); };
-  // The first use of a GPU loads kernels and pins staging.
+  // The first use of a GPU loads kernels and pins staging memory, which is too slow to do with the GIL.
   return {tensor.memory.place.kind == MemoryKind::host ? borrow() : without_gil(borrow), std::move(tensor.description)};
 }
 
-/// A span, a bare tensor or a list of these, before they are joined.
+/// The spans of one local argument, before they are joined.
 struct LocalParts {
   LocalParts(Endpoint& endpoint, const py::handle& value) {
     JoinedDescription all;
@@ -104,10 +104,10 @@ std::string name_of(const py::handle& key) {
 
 std::string in_quotes(const std::string& name) { return fmt::format("'{}'", printable(name)); }
 
-// A copy, since taking a tensor runs Python code, which may change the dict.
+// Loops run over a copy, because converting a tensor runs Python code, which may change the dict.
 py::dict copy_of(const py::handle& dict) { return dict.attr("copy")(); }
 
-// For an error. Empty unless each side is one tensor.
+// Returns the end of an error message, or nothing unless each side is one tensor.
 std::string both_types(std::string_view here, std::uint64_t nbytes_here, std::string_view there,
                        std::uint64_t nbytes_there) {
   const auto ours = parse_description(here, nbytes_here);
@@ -162,8 +162,9 @@ std::vector<NamedSpan> named_spans_of(Endpoint& endpoint, const py::handle& dict
   return named;
 }
 
-// Where the lengths differ nothing is matched, and the engine refuses the transfer.
-Sides::Sides(Endpoint& endpoint, const py::handle& local, const py::handle& remote, const char* remote_role) {
+// If the lengths differ, the tensors are not matched, and the engine refuses the transfer.
+TransferSpans::TransferSpans(Endpoint& endpoint, const py::handle& local, const py::handle& remote,
+                             const char* remote_role) {
   if (PyDict_Check(local.ptr())) {
     match_names(endpoint, local, remote, remote_role);
     return;
@@ -184,13 +185,13 @@ Sides::Sides(Endpoint& endpoint, const py::handle& local, const py::handle& remo
   }
   const PyRemoteSpan& other = single_remote(remote, remote_role);
   remote_ = &other.value;
-  if (here.empty() || plainly_match(here, description_of(other)) || local_->nbytes() != remote_->nbytes()) return;
+  if (here.empty() || match_trivially(here, description_of(other)) || local_->nbytes() != remote_->nbytes()) return;
   if (local_ != &built_local_) built_local_ = *std::exchange(local_, &built_local_);
   match_tensors({{&built_local_, 1}, here, description_of(other), *remote_});
 }
 
-void Sides::match_lists(Endpoint& endpoint, const py::handle& local, const py::handle& remote,
-                        const char* remote_role) {
+void TransferSpans::match_lists(Endpoint& endpoint, const py::handle& local, const py::handle& remote,
+                                const char* remote_role) {
   LocalParts parts(endpoint, local);
   built_remote_ = remote_span_of(remote, remote_role);
   if (!parts.description.empty() && parts.nbytes == built_remote_.nbytes()) {
@@ -199,8 +200,8 @@ void Sides::match_lists(Endpoint& endpoint, const py::handle& local, const py::h
   built_local_ = parts.take_joined();
 }
 
-void Sides::match_names(Endpoint& endpoint, const py::handle& local, const py::handle& remote,
-                        const char* remote_role) {
+void TransferSpans::match_names(Endpoint& endpoint, const py::handle& local, const py::handle& remote,
+                                const char* remote_role) {
   std::map<std::string, LocalParts> unmatched;
   for (const auto& [key, item] : copy_of(local)) unmatched.try_emplace(name_of(key), endpoint, item);
   std::vector<Span> locals;
