@@ -40,6 +40,15 @@ class Span:
 
 @final
 class Region(Span):
+    def blocks(
+        self,
+        ids: ArrayLike,
+        size: int,
+        stride: int | None = None,
+        offset: int = 0,
+        *,
+        axes: Iterable[tuple[int, int]] = (),
+    ) -> Span: ...
     @property
     def device(self) -> str: ...
     @property
@@ -77,6 +86,15 @@ class RemoteSpan:
 
 @final
 class Remote(RemoteSpan):
+    def blocks(
+        self,
+        ids: ArrayLike,
+        size: int,
+        stride: int | None = None,
+        offset: int = 0,
+        *,
+        axes: Iterable[tuple[int, int]] = (),
+    ) -> RemoteSpan: ...
     @property
     def names(self) -> list[str]: ...
     @property
