@@ -88,7 +88,8 @@ def test_an_idle_endpoint_sleeps(cluster):
 
 @on_route(TCP_NAMESPACES)
 def test_small_messages_do_not_queue_behind_bulk_data(cluster):
-    holder = cluster.holder()
+    # With several bulk connections, the second write could avoid the one that the relay holds.
+    holder = cluster.holder(environment={"CROSSDOCK_TCP_STREAMS": "1"})
     owner, relay = cluster.relayed_owner(holder)
     pair = grant(holder, owner, 8 * MIB)
     pair.write().wait()
