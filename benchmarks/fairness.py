@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 import crossdock
 import torch
 
-from benchmarks.pair import answer, child
+from benchmarks.pair import child, receive_from
 from benchmarks.verdicts import Verdict, conclude
 
 BULK_BYTES = 40 * (64 << 20)
@@ -52,7 +52,7 @@ def main() -> int:
         with child(run_owner, device, transport) as owner:
             endpoint, region = make_side(device, transport)
             with endpoint:
-                remote = endpoint.open(answer(owner))
+                remote = endpoint.open(receive_from(owner))
                 first = endpoint.write(region, remote)
                 first.wait()
                 for writes in (40, 1):

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import crossdock
 import numpy as np
 
-from benchmarks.pair import answer, child
+from benchmarks.pair import child, receive_from
 from benchmarks.verdicts import Verdict, conclude
 
 MAX_RATIO = 15  # The goal is a ratio of ten, but the larger job also outgrows the processor's caches.
@@ -80,7 +80,7 @@ def export_and_freeze(pipe: Connection) -> None:
 
 def pending(holder: crossdock.Endpoint, _: crossdock.Endpoint, count: int, costs: Costs) -> None:
     with child(export_and_freeze) as pipe:
-        ticket = answer(pipe)
+        ticket = receive_from(pipe)
         time.sleep(0.1)
         for closed in ("regions", "remotes"):
             sides = [(holder.register(np.zeros(8, np.uint8)), holder.open(ticket)) for _ in range(count)]

@@ -9,7 +9,7 @@ import crossdock
 import numpy as np
 
 from benchmarks.engines import Nixl
-from benchmarks.pair import answer, child
+from benchmarks.pair import child, receive_from
 from benchmarks.workload import POOL_BYTES, SMALL, median_seconds
 
 LAYERS, BLOCKS = 80, 512
@@ -72,7 +72,7 @@ def _run_holder(pipe: Connection, transports: list[str] | None) -> None:
     order = np.random.default_rng(0).permutation(SMALL.slots)
     before = _resident("VmRSS")
     endpoint = crossdock.Endpoint("holder", listen="127.0.0.1", transports=transports)
-    local, remote = endpoint.register(memory), endpoint.open(answer(pipe))
+    local, remote = endpoint.register(memory), endpoint.open(receive_from(pipe))
 
     def seconds_for(count: int) -> float:
         def write(n: int) -> None:
@@ -89,7 +89,7 @@ def _run_holder(pipe: Connection, transports: list[str] | None) -> None:
 def _run_idle_agent(pipe: Connection, name: str) -> None:
     agent = Nixl(name, "cpu", backend="CROSSDOCK")
     pipe.send(agent.metadata())
-    agent.connect(answer(pipe))
+    agent.connect(receive_from(pipe))
     agent.prepare(SMALL)
     agent.move("read", SMALL.size, SMALL.pick(0), SMALL.pick(1))
     pipe.send(_idle_cpu_share())
@@ -98,10 +98,10 @@ def _run_idle_agent(pipe: Connection, name: str) -> None:
 
 def _idle_agent_cpu_share() -> float:
     with child(_run_idle_agent, "first") as first, child(_run_idle_agent, "second") as second:
-        metadata = answer(first), answer(second)
+        metadata = receive_from(first), receive_from(second)
         first.send(metadata[1])
         second.send(metadata[0])
-        return float(max(answer(first), answer(second)))
+        return float(max(receive_from(first), receive_from(second)))
 
 
 def measure() -> dict[str, float]:
@@ -113,10 +113,10 @@ def measure() -> dict[str, float]:
     }
     for transports in (None, ["tcp"]):
         with child(_run_owner, transports) as owner, child(_run_holder, transports) as holder:
-            holder.send(answer(owner))
-            memory, idle, growth = answer(holder)
+            holder.send(receive_from(owner))
+            memory, idle, growth = receive_from(holder)
             owner.send(None)
-            owner_memory, owner_idle = answer(owner)
+            owner_memory, owner_idle = receive_from(owner)
         worst = {"memory": max(memory, owner_memory), "idle": max(idle, owner_idle), "growth": growth}
         figures |= {name: max(figures[name], value) for name, value in worst.items()}
     return figures

@@ -59,7 +59,7 @@ def child(function: Callable[..., None], *args: Any) -> Iterator[Connection]:
         process.join()
 
 
-def answer(pipe: Connection) -> Any:
+def receive_from(pipe: Connection) -> Any:
     if not pipe.poll(REPLY_SECONDS):
         raise TimeoutError(f"a benchmark's process was silent for {REPLY_SECONDS} s")
     return pipe.recv()
@@ -83,21 +83,21 @@ def _time(engine: Engine, op: Op, case: Case, owner: Connection) -> float:
     # Refill both sides first, because an earlier round has left the right bytes in the target.
     owner.send(None)
     fill_with_pattern(engine.memory, 2)
-    answer(owner)
+    receive_from(owner)
     local, remote = picks[0]
     engine.move(op, case.size, local, remote)
     owner.send((case.size, remote))
-    if answer(owner) != checksum(engine.memory, case.size, local):
+    if receive_from(owner) != checksum(engine.memory, case.size, local):
         raise RuntimeError(f"the bytes differ after a {op} of {case.name}")
     return seconds
 
 
 def _run_holder(pipe: Connection, contender: Contender, owner: Connection) -> None:
     engine = contender.engine("holder", contender.local)
-    engine.connect(answer(owner))
+    engine.connect(receive_from(owner))
     owner.send(None)
     fill_with_pattern(engine.memory, 2)
-    answer(owner)
+    receive_from(owner)
     results: Results = {}
     for case in contender.cases:
         engine.prepare(case)
@@ -108,5 +108,5 @@ def _run_holder(pipe: Connection, contender: Contender, owner: Connection) -> No
 
 def measure(contender: Contender) -> Results:
     with child(_run_owner, contender) as owner, child(_run_holder, contender, owner) as holder:
-        results: Results = answer(holder)
+        results: Results = receive_from(holder)
         return results

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.engines import use_nccl_on_one_gpu
-from benchmarks.pair import answer, child
+from benchmarks.pair import child, receive_from
 from benchmarks.workload import LARGE, OPS, SMALL, Results, median_seconds
 
 NAME = "torch: contiguous NCCL send"
@@ -36,5 +36,5 @@ def measure() -> Results:
     with tempfile.TemporaryDirectory() as folder:
         store = os.path.join(folder, "store")
         with child(_rank, 0, store) as sender, child(_rank, 1, store):
-            results: Results = answer(sender)
+            results: Results = receive_from(sender)
             return results

@@ -1,4 +1,8 @@
-"""The stub of the native module says what the module has."""
+"""`_native.pyi` matches the native module.
+
+`mypy.stubtest` cannot replace these tests. It reads signatures through `inspect`, which finds none on a
+pybind11 function, so it accepts a stub with wrong or missing arguments.
+"""
 
 import ast
 import inspect
@@ -16,7 +20,7 @@ EXPORTED = [
 
 
 def declared(name):
-    """The stub's functions for an exported name, each with the real one. Special methods are left out."""
+    """Pairs each of the stub's functions for an exported name with the real one. Skips special methods."""
     node, real = NATIVE[name], getattr(crossdock, name)
     if isinstance(node, ast.FunctionDef):
         return [(node, real)]
@@ -42,7 +46,7 @@ def test_the_stub_has_the_members_and_bases_of_the_native_class(name):
     real, node = getattr(crossdock, name), NATIVE[name]
     members = {each.name for each in node.body if isinstance(each, ast.FunctionDef)}
     assert {each for each in vars(real) if each[0] != "_"} == {each for each in members if each[0] != "_"}
-    # Python gives a name to the buffer protocol only from 3.12.
+    # A class with the buffer protocol has `__buffer__` only from Python 3.12.
     assert all(hasattr(real, each) for each in members - {"__buffer__"})
     assert [base.__name__ for base in real.__bases__] == ([base.id for base in node.bases] or ["object"])
 

@@ -35,7 +35,7 @@ def test_bytes_arrive_by_the_expected_route(cluster, route):
 
 @on_every_route
 @pytest.mark.parametrize(("size", "count"), [(4096, 700), (24, 5000), (1001, 300)])
-def test_scattered_blocks_land_in_their_slots_and_nowhere_else(cluster, size, count):
+def test_scattered_blocks_arrive_in_their_slots_and_nowhere_else(cluster, size, count):
     slots = 2 * count
     pair = grant(cluster.holder(), cluster.owner(), slots * size, local=RandomBytes(1), owned=RandomBytes(2))
     ours, theirs = (np.random.default_rng(seed).permutation(slots)[:count] for seed in (3, 4))

@@ -12,7 +12,7 @@ from crossdock._native import WIRE_VERSION
 from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._group import ProcessGroup
 from crossdock.distributed._messages import Ack, Eager, Leave, pack
-from harness.tickets import _resealed
+from harness.tickets import with_checksum
 from harness.waiting import eventually, pause_briefly
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DeviceMesh, DTensor
@@ -138,7 +138,7 @@ def join_a_rank_of_another_version(version):
         ticket = bytearray(other.export({})[:-8])
         struct.pack_into("<I", ticket, 4, version)
         store = dist.HashStore()
-        store.set("crossdock/1", _resealed(ticket))
+        store.set("crossdock/1", with_checksum(ticket))
         ProcessGroup(store, 0, 2)
 
 

@@ -7,7 +7,7 @@ from crossdock._native import WIRE_VERSION
 PREAMBLE = b"XDCK" + struct.pack("<I", WIRE_VERSION)
 
 
-def _resealed(body):
+def with_checksum(body):
     checksum = 0xCBF29CE484222325
     for byte in body:
         checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
@@ -41,14 +41,14 @@ def hello_for(ticket, incarnation):
 def with_wrong_key(ticket):
     body, access = _body_and_access(ticket)
     body[access - 1] ^= 1
-    return _resealed(body)
+    return with_checksum(body)
 
 
 def with_write_access(ticket):
     body, access = _body_and_access(ticket)
     assert body[access] == 1
     body[access] = 3
-    return _resealed(body)
+    return with_checksum(body)
 
 
 def with_more_bytes(ticket):
@@ -56,9 +56,9 @@ def with_more_bytes(ticket):
     body, access = _body_and_access(ticket)
     length = access + 10
     struct.pack_into("<Q", body, length, 2 * struct.unpack_from("<Q", body, length)[0])
-    return _resealed(body)
+    return with_checksum(body)
 
 
 def with_description(ticket, description):
     """Sets the tensor's description. The ticket must have one unnamed span, with no description yet."""
-    return _resealed(ticket[:-12] + struct.pack("<I", len(description)) + description)
+    return with_checksum(ticket[:-12] + struct.pack("<I", len(description)) + description)
