@@ -44,7 +44,7 @@ def measure(arguments: argparse.Namespace, times: dict[str, list[tuple[float, fl
         pairs = [[stack.enter_context(start_side(python, device)) for _ in range(2)] for python in pythons]
         for memory in arguments.memory or MEMORIES[device]:
             for owner, holder in pairs:
-                holder.request(f"open {memory} {owner.ask(f'export {memory}')}")
+                holder.request(f"open {memory} {owner.request(f'export {memory}')}")
             for case in (TINY,) if memory == "bare" else (TINY, SMALL, LARGE):
                 for op in OPS:
                     for turn in range(turns):

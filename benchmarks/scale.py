@@ -106,7 +106,7 @@ def measure(path: str, role: str, peers: int, rounds: int) -> Iterator[Verdict]:
             ratio = medians[name] / medians["one"]
             measured = f"{ratio:.2f}x: {medians[name] * 1e6:.1f} against {medians['one'] * 1e6:.1f} µs"
             yield Verdict(f"{case}: 1 KiB {words}", "at most 2x one peer's time", measured, ratio <= 2)
-        print(f"{case}: one peer that has had time to fall asleep takes {medians['rested'] * 1e6:.1f} µs")
+        print(f"{case}: one peer that has had time to fall asleep takes {medians['paused'] * 1e6:.1f} µs")
         quiet, beside = (percentile(times[name], 0.99) * 1e6 for name in ("same", "beside"))
         print(
             f"{case}: the p99 of 1 KiB is {quiet:.0f} µs alone and {beside:.0f} µs beside bulk writes, "
