@@ -1,7 +1,8 @@
 #pragma once
 
-// The binary interface between NIXL's core and a plugin, as of NIXL 1.5 with libstdc++. No package ships its headers.
-// Every field and virtual function must stay in this order; tests/integrations/nixl checks the latter against NIXL's own plugin.
+// The binary interface between NIXL and a plugin, as of NIXL 1.5 with libstdc++. No package ships NIXL's headers.
+// Every field and virtual function must stay in this order. tests/integrations/nixl checks the order of the functions
+// against NIXL's own plugin.
 
 #include <cstdint>
 #include <mutex>
@@ -46,7 +47,7 @@ struct Blob {
   std::string metadata;
 };
 
-/// The core only stores and compares pointers to it.
+/// An opaque handle. NIXL only stores and compares pointers to a Metadata.
 struct Metadata;
 
 struct Descriptor {
@@ -99,7 +100,7 @@ class Engine {
   virtual Status checkXfer(Request* request) = 0;
   virtual Status releaseReqH(Request* request) = 0;
 
-  // The arguments of what isn't supported are left out.
+  // The functions that aren't supported are declared without their parameters.
   virtual Status prepMemViewOfPeers() { return Status::not_supported; }
   virtual Status prepMemViewHere() { return Status::not_supported; }
   virtual void releaseMemView() {}
@@ -116,7 +117,7 @@ class Engine {
   virtual Status estimateXferCost() { return Status::not_supported; }
 
  protected:
-  // The core reads these directly.
+  // NIXL reads these fields directly.
   std::string type_;
   Parameters parameters_;
   std::vector<char> telemetry_events_;

@@ -1,21 +1,28 @@
 #pragma once
 
+// Keeps the engine's threads from inheriting the CPU affinity of a pinned thread.
+
 #include <sched.h>
+
+#include <optional>
 
 namespace crossdock::nixl {
 
-/// While it lives, threads that this one starts may run wherever any of the process's threads may. vLLM pins the thread
-/// that makes the agent, and the engine's would otherwise inherit that core. A process that is pinned as a whole to one
-/// core is taken for such a case too; one that is confined to several stays on them.
-class Unpinned {
+/// While this object lives, the calling thread may run on any core that some thread of the process may run on. Threads
+/// that it starts meanwhile inherit that mask. vLLM pins the thread that makes the NIXL agent to one core, and the
+/// engine's threads would otherwise all share that core.
+///
+/// If the whole process is pinned to one core, the mask is widened to every core. A process that is confined to several
+/// cores stays on them.
+class WideAffinity {
  public:
-  Unpinned();
-  ~Unpinned() { sched_setaffinity(0, sizeof before_, &before_); }
-  Unpinned(const Unpinned&) = delete;
-  Unpinned& operator=(const Unpinned&) = delete;
+  WideAffinity();
+  ~WideAffinity();
+  WideAffinity(const WideAffinity&) = delete;
+  WideAffinity& operator=(const WideAffinity&) = delete;
 
  private:
-  cpu_set_t before_{};
+  std::optional<cpu_set_t> original_;  ///< Unset if the mask could not be read, and so was not changed.
 };
 
 }  // namespace crossdock::nixl

@@ -1,5 +1,7 @@
 #pragma once
 
+// Address ranges, and an index that finds the ones that overlap.
+
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -11,7 +13,7 @@
 
 namespace crossdock::nixl {
 
-/// Memory, as NIXL names it.
+/// A range of memory, in NIXL's terms.
 struct Range {
   Segment segment = Segment::dram;
   std::uint64_t device = 0;
@@ -25,7 +27,7 @@ struct Range {
   auto operator<=>(const Range&) const = default;
 };
 
-/// Finds the ranges that overlap one, without looking at all of them. Each has an id.
+/// Finds the ids of the ranges that overlap a given range, without looking at all of them.
 class RangeIndex {
  public:
   void add(const Range& range, std::uint64_t id) { lengths_.emplace(key_of(range, id), range.length); }
@@ -46,7 +48,8 @@ class RangeIndex {
   }
 
  private:
-  /// Ranges of like length are sorted together, which bounds how far below an address one that holds it can start.
+  /// Ranges are sorted first by the bit width of their length. Within one width, a range that contains an address can
+  /// start only so far below that address.
   struct Key {
     Segment segment;
     std::uint64_t device;

@@ -16,24 +16,34 @@ std::uint64_t id_of(const Metadata* handle) { return os::address_of(handle) >> k
 
 }  // namespace
 
-// The core refuses metadata in which one range has two tickets.
+// A range that is registered again keeps its region, because NIXL refuses metadata in which one range has two tickets.
 Metadata* Registry::add(Endpoint& endpoint, const Range& range) {
+  std::shared_ptr<LocalRange> made;
+  if (Metadata* handle = add_handle(range, made)) return handle;
+  // Registering GPU memory can take milliseconds, so the lock is not held meanwhile.
+  const Place place =
+      range.segment == Segment::vram ? Place{MemoryKind::cuda, static_cast<int>(range.device)} : Place{};
+  const Region region = endpoint.register_memory({os::pointer(range.base), range.length, place});
+  made = std::make_shared<LocalRange>(range, region, endpoint.export_span(region));
+  Metadata* handle = add_handle(range, made);
+  if (made) region.close();  // Another thread has registered the same range first.
+  return handle;
+}
+
+Metadata* Registry::add_handle(const Range& range, std::shared_ptr<LocalRange>& made) {
   const std::scoped_lock lock(mutex_);
-  const auto known = entry_ids_.find(range);
-  const std::uint64_t serial = ++serials_;
-  const std::uint64_t id = known == entry_ids_.end() ? serial : known->second;
-  if (known == entry_ids_.end() || !entries_.at(id).registered) {
-    const Place place =
-        range.segment == Segment::vram ? Place{MemoryKind::cuda, static_cast<int>(range.device)} : Place{};
-    const Region region = endpoint.register_memory({os::pointer(range.base), range.length, place});
-    auto made = std::make_shared<Registered>(range, region, endpoint.export_span(region), serial);
-    entries_[id].registered = std::move(made);
-    entries_[id].range = range;
-    entry_ids_.emplace(range, id);
-    open_entries_.add(range, id);
+  auto known = entry_ids_.find(range);
+  if (known == entry_ids_.end() || !entries_.at(known->second).registered) {
+    if (!made) return nullptr;
+    made->serial = ++serials_;
+    known = entry_ids_.try_emplace(range, made->serial).first;
+    Entry& entry = entries_[known->second];
+    entry.range = range;
+    entry.registered = std::move(made);
+    open_entries_.add(range, known->second);
   }
-  Entry& entry = entries_.at(id);
-  Metadata* handle = handle_of(id, entry.issued++);
+  Entry& entry = entries_.at(known->second);
+  Metadata* handle = handle_of(known->second, entry.issued++);
   entry.handles.insert(os::address_of(handle));
   ++entry.count;
   return handle;
@@ -49,12 +59,12 @@ std::vector<Region> Registry::remove(const Metadata* handle) {
   entry.handles.erase(os::address_of(handle));
   if (entry.count > 0) --entry.count;
   if (entry.count > 0) return closing;
-  // A range stays open while another covers it, since a peer may know only the first.
+  // A range stays open while another covers it, since a peer may have only the smaller range's ticket.
   const Range range = entry.range;
   for (const std::uint64_t other : open_entries_.overlapping(range)) {
-    if (other != id) retire(other, closing);
+    if (other != id) close_if_unused(other, closing);
   }
-  retire(id, closing);
+  close_if_unused(id, closing);
   return closing;
 }
 
@@ -65,7 +75,7 @@ bool Registry::is_covered(const Range& range) const {
   });
 }
 
-void Registry::retire(std::uint64_t id, std::vector<Region>& closing) {
+void Registry::close_if_unused(std::uint64_t id, std::vector<Region>& closing) {
   Entry& entry = entries_.at(id);
   if (entry.count > 0) return;
   if (entry.registered) {
@@ -80,7 +90,7 @@ void Registry::retire(std::uint64_t id, std::vector<Region>& closing) {
   entries_.erase(id);
 }
 
-std::shared_ptr<Registered> Registry::registered(const Metadata* handle) const {
+std::shared_ptr<LocalRange> Registry::local_range(const Metadata* handle) const {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(id_of(handle));
   return found == entries_.end() ? nullptr : found->second.registered;
@@ -89,29 +99,31 @@ std::shared_ptr<Registered> Registry::registered(const Metadata* handle) const {
 Metadata* Registry::load(const std::string& agent, const Range& range, const Remote& remote) {
   const std::scoped_lock lock(mutex_);
   const std::uint64_t serial = ++serials_;
-  targets_.emplace(serial, std::make_shared<Opened>(range, remote, agent, serial));
+  targets_.emplace(serial, std::make_shared<RemoteRange>(range, remote, agent, serial));
   targets_by_agent_[agent].add(range, serial);
   return handle_of(serial);
 }
 
 void Registry::unload(const Metadata* handle) {
+  // The node outlives the lock, because dropping a ticket may unmap the peer's memory.
+  decltype(targets_)::node_type node;
   const std::scoped_lock lock(mutex_);
-  const auto node = targets_.extract(id_of(handle));
+  node = targets_.extract(id_of(handle));
   if (!node) return;
-  Opened& target = *node.mapped();
+  RemoteRange& target = *node.mapped();
   target.dropped = true;
   RangeIndex& index = targets_by_agent_.at(target.agent);
   index.remove(target.range, target.serial);
   if (index.empty()) targets_by_agent_.erase(target.agent);
 }
 
-std::shared_ptr<Opened> Registry::opened(const Metadata* handle) const {
+std::shared_ptr<RemoteRange> Registry::remote_range(const Metadata* handle) const {
   const std::scoped_lock lock(mutex_);
   const auto found = targets_.find(id_of(handle));
   return found == targets_.end() ? nullptr : found->second;
 }
 
-std::shared_ptr<Registered> Registry::registered_over(const Range& range, std::uint64_t newest) const {
+std::shared_ptr<LocalRange> Registry::local_range_covering(const Range& range, std::uint64_t newest) const {
   const std::scoped_lock lock(mutex_);
   for (const std::uint64_t id : open_entries_.overlapping(range)) {
     const auto& found = entries_.at(id).registered;
@@ -120,8 +132,8 @@ std::shared_ptr<Registered> Registry::registered_over(const Range& range, std::u
   return nullptr;
 }
 
-std::shared_ptr<Opened> Registry::opened_over(const std::string& agent, const Range& range,
-                                              std::uint64_t newest) const {
+std::shared_ptr<RemoteRange> Registry::remote_range_covering(const std::string& agent, const Range& range,
+                                                             std::uint64_t newest) const {
   const std::scoped_lock lock(mutex_);
   const auto index = targets_by_agent_.find(agent);
   if (index == targets_by_agent_.end()) return nullptr;
@@ -132,7 +144,7 @@ std::shared_ptr<Opened> Registry::opened_over(const std::string& agent, const Ra
   return nullptr;
 }
 
-bool Registry::has_overlap(const Opened& target) const {
+bool Registry::has_overlap(const RemoteRange& target) const {
   const std::scoped_lock lock(mutex_);
   const auto index = targets_by_agent_.find(target.agent);
   return index != targets_by_agent_.end() && std::ranges::any_of(index->second.overlapping(target.range),

@@ -1,5 +1,7 @@
 #pragma once
 
+// Turns exceptions into NIXL's status codes.
+
 #include <stdexcept>
 #include <type_traits>
 
@@ -9,15 +11,16 @@
 
 namespace crossdock::nixl {
 
-/// NIXL has no logger that a plugin can reach without its headers, and its own goes to the same place.
+/// Prints warnings and errors to stderr, as NIXL's logger does. A plugin can't reach that logger without NIXL's
+/// headers.
 void print(LogLevel level, const std::string& message);
 
 /// Prints the error too, since a status has no text.
 Status status_of(const Error& error);
 
-/// No exception may reach NIXL.
+/// Calls `function`, and converts whatever it throws, because no exception may reach NIXL.
 template <class Function>
-Status guarded(const Function& function) noexcept {
+Status to_status(const Function& function) noexcept {
   try {
     if constexpr (std::is_void_v<decltype(function())>) {
       function();

@@ -1,10 +1,12 @@
 #pragma once
 
+// The atomic operations that a peer can ask for, on host or GPU memory.
+
 #include <cstdint>
 
 namespace crossdock {
 
-/// An operation on an aligned 64-bit word. It yields the old value, and travels on the wire as it is.
+/// An operation on an aligned 64-bit word. The result is the old value. This struct is sent on the wire unchanged.
 struct Atomic {
   enum class Kind : std::uint64_t { add = 0, compare_swap = 1 };
 
@@ -13,7 +15,7 @@ struct Atomic {
   std::uint64_t expected = 0;
 };
 
-/// For a word in host memory. Wakes any process that sleeps on it.
+/// Applies the operation to a word in host memory, and wakes any process that sleeps on the word.
 std::uint64_t apply_on_host(const Atomic& atomic, std::uint64_t address);
 
 }  // namespace crossdock

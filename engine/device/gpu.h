@@ -1,5 +1,7 @@
 #pragma once
 
+// The engine's interface to a GPU. The implementation is a module that is loaded on first use: see cuda/module.cc.
+
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -12,27 +14,28 @@
 
 namespace crossdock {
 
-/// WorkRequest that a GPU has been given. Destroying a copy or an atomic waits for it to end.
+/// Work that has been queued on a GPU. For a copy or an atomic, the destructor waits until the work has ended.
 class GpuWork {
  public:
   virtual ~GpuWork() = default;
 
-  /// Never blocks. Throws if the work failed. Once it is true, all processes see what the work wrote.
+  /// Never blocks. Throws if the work failed. Once the result is true, all processes see what the work wrote.
   virtual bool done() = 0;
-  /// The old word, once an atomic is done.
+  /// Returns the old word, once an atomic is done.
   virtual std::uint64_t value() const { return 0; }
 };
 
 /// How another process can map an allocation. The values travel on the wire.
 enum class GpuSharing : std::uint8_t { none = 0, legacy = 1, descriptor = 2, fabric = 3 };
 
-/// The smallest range round some bytes that can be shared: one allocation, or a row of VMM mappings.
+/// The smallest shareable range that contains some bytes. It is one allocation, or adjacent mappings of CUDA's virtual
+/// memory management (VMM) API.
 struct GpuRange {
   std::uint64_t base = 0;
   std::uint64_t size = 0;
   int device = 0;
   GpuSharing sharing = GpuSharing::none;
-  /// Differs once any of it has been freed, even if the addresses come back.
+  /// Changes once any part of the range has been freed, even if a new allocation gets the same addresses.
   std::uint64_t fingerprint = 0;
 };
 
@@ -40,10 +43,10 @@ struct GpuRange {
 struct GpuHandle {
   std::uint64_t size = 0;
   std::array<char, 64> bytes{};
-  int descriptor = -1;  ///< Instead of `bytes`. It stays the caller's to close.
+  int descriptor = -1;  ///< Used instead of `bytes` for GpuSharing::descriptor. The caller must close it.
 };
 
-/// A peer's range, mapped piece by piece in order. Unmapped when destroyed, which may wait for the device.
+/// A peer's range, mapped by adding its handles in order. The destructor unmaps it, which may wait for the device.
 class GpuImport {
  public:
   virtual ~GpuImport() = default;
@@ -53,15 +56,16 @@ class GpuImport {
   virtual std::uint64_t address() const = 0;
 };
 
-/// All that the engine asks of CUDA. Thread-safe. No call changes the thread's current device or spoils a graph
-/// capture. Failures throw std::runtime_error; memory that isn't what it was said to be, std::invalid_argument.
+/// Everything that the engine asks of CUDA. Every call is thread-safe. No call changes the thread's current device, or
+/// invalidates a graph capture. A failure throws std::runtime_error. Memory that is not where the caller said throws
+/// std::invalid_argument.
 class Gpu {
  public:
   /// The most blocks on each side of one copy.
   static constexpr std::uint64_t kMaxBlocks = 1 << 15;
   /// The most patterns on each side of one copy.
   static constexpr std::uint64_t kMaxPatterns = 1 << 10;
-  /// Enough to fill the bus to the host; more would only be taken from the model.
+  /// This many SMs saturate the bus to the host. Using more would only take them from the model.
   static constexpr unsigned kSmsForHostCopies = 16;
 
   virtual ~Gpu() = default;
@@ -69,63 +73,66 @@ class Gpu {
   virtual const std::vector<GpuInfo>& devices() = 0;
   /// Loads kernels and makes streams, so that no later call has to.
   virtual void prepare(int device) = 0;
-  /// The device that was prepared last, or -1.
+  /// Returns the device that was prepared last, or -1.
   virtual int prepared_device() = 0;
 
-  /// Zeroed. Freeing may wait for the device.
+  /// Returns zeroed memory. Freeing it may wait for the device.
   virtual std::shared_ptr<void> allocate(int device, std::uint64_t size) = 0;
   /// Lets every device reach host memory at its own address, until the result is destroyed.
   virtual std::shared_ptr<void> pin(int device, void* data, std::uint64_t size) = 0;
+  /// Returns the shareable range that contains the bytes.
   virtual GpuRange inspect(int device, std::uint64_t address, std::uint64_t size) = 0;
-  /// The piece of the range that starts at `offset`.
+  /// Returns a handle to the piece of the range that starts at `offset`.
   virtual GpuHandle share(const GpuRange& range, std::uint64_t offset) = 0;
-  /// CUDA can't map a legacy handle read-only, so there `writable` changes nothing.
+  /// CUDA can't map a legacy handle read-only, so `writable` has no effect on one.
   virtual std::unique_ptr<GpuImport> import(int device, GpuSharing sharing, std::uint64_t size, bool writable) = 0;
-  /// Whether atomics of kernels on `device` are atomic with those on `owner`, in the memory of `owner`.
+  /// Returns whether kernels on `device` can make native atomics on the memory of the GPU `owner`.
   virtual bool has_peer_atomics(int device, int owner) = 0;
   /// Lets kernels on `device` reach a range of this process. Throws if they can't.
   virtual void allow_access(int device, const GpuRange& range) = 0;
 
-  /// A dma-buf of whole pages of GPU memory, for a NIC. The descriptor is the caller's to close.
+  /// Returns a dma-buf of whole pages of GPU memory, for a NIC. The caller must close the descriptor.
   virtual int export_dma_buf(int device, std::uint64_t address, std::uint64_t size) = 0;
-  /// For memory that a NIC will read: a blocking copy into its allocation then returns only once the bytes are there.
-  /// The driver refuses that for VMM mappings, which is not an error.
+  /// Makes a blocking copy into the allocation return only once the bytes are there, so that a NIC can then read them.
+  /// The driver refuses this for VMM mappings, which is not treated as an error.
   virtual void synchronize_copies_to(int device, std::uint64_t address) = 0;
-  /// Once a NIC says that it has written to the GPU: makes sure that kernels see it.
+  /// Makes the writes that a NIC has completed visible to kernels.
   virtual void flush_nic_writes(int device) = 0;
-  /// For a thread of the engine's own that calls another CUDA library. Until the result is destroyed, the device is
-  /// current and the thread's calls spoil no capture.
+  /// Lets one of the engine's threads call another CUDA library. Until the result is destroyed, the device is current,
+  /// and the thread's calls invalidate no graph capture.
   virtual std::shared_ptr<void> bind_thread(int device) = 0;
-  /// A cudaStream_t that waits for no other.
+  /// Returns a cudaStream_t that doesn't synchronize with the default stream.
   virtual std::shared_ptr<void> make_stream(int device) = 0;
 
-  /// The work now queued on a stream; null if there is none.
+  /// Returns the work that is now queued on a stream, or null if there is none.
   virtual std::unique_ptr<GpuWork> mark(int device, void* stream) = 0;
-  /// The work before an event's latest record; null if it is done. A later record changes nothing.
+  /// Returns the work before an event's latest record, or null if that work is done. Recording the event again does not
+  /// affect the result.
   virtual std::unique_ptr<GpuWork> snapshot(void* event) = 0;
 
-  /// One kernel on at most `sms` SMs, or all if 0. These return null if too many are in flight: try again soon.
+  /// Each of these launches one kernel. If too many kernels are in flight, the result is null, and the caller should
+  /// try again soon. A copy uses at most `sms` SMs, or any number if `sms` is 0.
   virtual std::unique_ptr<GpuWork> copy(int device, const Layout& from, const Layout& to, unsigned sms) = 0;
   virtual std::unique_ptr<GpuWork> apply(int device, const Atomic& atomic, std::uint64_t address) = 0;
 };
 
 inline constexpr const char* kGpuModule = "libcrossdock_cuda.so";
 
-/// Why GPU memory can't be used here; empty if it may be. Doesn't start the driver, so a fork stays safe.
+/// Returns why GPU memory can't be used here, or an empty string. Doesn't start the driver, so a fork stays safe.
 std::string gpu_obstacle();
 
 /// Starts the driver at the first call. Throws Error if there is no GPU to use.
 Gpu& gpu();
 
-/// Null unless `gpu()` has succeeded in this process.
+/// Returns null unless `gpu()` has succeeded in this process.
 Gpu* started_gpu();
 
-/// The SMs for a copy with host memory on one side, under the user's cap.
+/// Returns how many SMs a copy may use if one side is host memory. `cap` is the setting cuda_max_sms.
 inline unsigned sms_for_host_copy(std::uint64_t cap) {
   return cap == 0 || cap > Gpu::kSmsForHostCopies ? Gpu::kSmsForHostCopies : static_cast<unsigned>(cap);
 }
 
-/// How many bytes of a layout, from `offset` on, one copy can take.
+/// Returns how many bytes of a layout, from `offset` on, one copy can take.
 inline std::uint64_t fit_one_copy(const Layout& layout, std::uint64_t offset, std::uint64_t max_bytes) {
   const std::uint64_t length = layout.fit_blocks(offset, max_bytes, Gpu::kMaxBlocks);
   const Pattern* first = layout.find(offset);

@@ -1,11 +1,13 @@
+// Loads the GPU module and starts the driver, on first use.
+
 #include <dlfcn.h>
 
 #include <atomic>
-#include <mutex>
 
 #include "engine/device/gpu.h"
 #include "engine/os/fd.h"
 #include "engine/os/module.h"
+#include "engine/os/once.h"
 #include "engine/os/text.h"
 
 namespace crossdock {
@@ -18,10 +20,7 @@ struct Started {
 
 std::atomic<const Started*> started{nullptr};
 
-Gpu* start() {
-  if (const std::string why = gpu_obstacle(); !why.empty()) throw std::runtime_error(why);
-  return reinterpret_cast<Gpu* (*)()>(os::module_entry(kGpuModule, "crossdock_start_gpu"))();
-}
+Gpu* start_driver() { return reinterpret_cast<Gpu* (*)()>(os::module_entry(kGpuModule, "crossdock_start_gpu"))(); }
 
 }  // namespace
 
@@ -42,10 +41,10 @@ Gpu* started_gpu() {
 
 Gpu& gpu() {
   if (Gpu* running = started_gpu()) return *running;
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
+  static os::Once once;
   try {
-    if (!started_gpu()) started = new Started{start(), {}};
+    if (const std::string why = gpu_obstacle(); !why.empty()) throw std::runtime_error(why);
+    once.run([] { started = new Started{start_driver(), {}}; });
   } catch (const std::runtime_error& error) {
     throw Error(Fault::failed, fmt::format("GPU memory can't be used: {}", error.what()));
   }

@@ -10,15 +10,16 @@ void Staging::Return::operator()(char* chunk) const {
 }
 
 void Staging::prepare(int device) {
-  const std::scoped_lock lock(mutex_);
-  if (memory_) return;
-  auto memory = std::make_unique<os::Mapping>(bytes_);
-  memory->hide_from_children();
-  pin_ = gpu().pin(device, memory->data(), bytes_);
-  memory_ = std::move(memory);
-  for (std::uint64_t index = 0; index < bytes_ / kChunkBytes; ++index) {
-    free_[index % 2].push_back(memory_->data() + index * kChunkBytes);
-  }
+  prepared_.run([&] {
+    auto pool = std::make_unique<Pool>(bytes_);
+    pool->memory.hide_from_children();
+    pool->pin = gpu().pin(device, pool->memory.data(), bytes_);
+    const std::scoped_lock lock(mutex_);
+    pool_ = std::move(pool);
+    for (std::uint64_t index = 0; index < bytes_ / kChunkBytes; ++index) {
+      free_[index % 2].push_back(pool_->memory.data() + index * kChunkBytes);
+    }
+  });
 }
 
 Staging::Chunk Staging::take(Way way) {
@@ -31,10 +32,11 @@ Staging::Chunk Staging::take(Way way) {
 }
 
 void Staging::clear() {
+  // The pool outlives the lock, because unpinning may wait for the device.
+  std::unique_ptr<Pool> pool;
   const std::scoped_lock lock(mutex_);
   free_ = {};
-  pin_.reset();
-  memory_.reset();
+  pool = std::move(pool_);
 }
 
 }  // namespace crossdock

@@ -1,5 +1,7 @@
 #pragma once
 
+// A pool of pinned chunks, through which GPU data is copied for the transports that carry only host memory.
+
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -7,15 +9,17 @@
 #include <vector>
 
 #include "engine/os/mapping.h"
+#include "engine/os/once.h"
 
 namespace crossdock {
 
-/// Pinned chunks that carry GPU data to and from host transports. Thread-safe.
+/// Every call is thread-safe.
 class Staging {
  public:
   static constexpr std::uint64_t kChunkBytes = 2 << 20;
 
-  /// Each way has chunks of its own, or two peers that both send could fill up and never receive.
+  /// Each direction has its own chunks. Otherwise two peers that both send could use up their chunks, and never
+  /// receive.
   enum class Way : std::uint8_t { out, in };
 
   struct Return {
@@ -27,18 +31,25 @@ class Staging {
 
   explicit Staging(std::uint64_t bytes) : bytes_(bytes / (2 * kChunkBytes) * 2 * kChunkBytes) {}
 
-  /// Pins the memory, the first time.
+  /// Allocates and pins the memory on the first call. The caller must hold no lock.
   void prepare(int device);
-  /// Null if none is free.
+  /// Returns null if no chunk is free.
   Chunk take(Way way);
-  /// Frees the memory. No chunk may be out.
+  /// Frees the memory for good. Every chunk must have been returned, and the caller must hold no lock.
   void clear();
 
  private:
+  struct Pool {
+    explicit Pool(std::uint64_t bytes) : memory(bytes) {}
+
+    os::Mapping memory;
+    std::shared_ptr<void> pin;
+  };
+
   std::uint64_t bytes_;
+  os::Once prepared_;
   std::mutex mutex_;
-  std::unique_ptr<os::Mapping> memory_;
-  std::shared_ptr<void> pin_;
+  std::unique_ptr<Pool> pool_;
   std::array<std::vector<char*>, 2> free_;
 };
 

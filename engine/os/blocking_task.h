@@ -1,5 +1,7 @@
 #pragma once
 
+// Runs a call that may block on a separate executor, so that it can't stall the engine's other tasks.
+
 #include <atomic>
 #include <exception>
 #include <functional>
@@ -9,7 +11,7 @@
 
 namespace crossdock::os {
 
-/// A call that may block, made on another executor beside any others. It ends even if nobody waits for it.
+/// The call runs to its end even if nobody waits for it. `waiter` is woken when the call has returned.
 class BlockingTask final : public Task {
  public:
   static std::shared_ptr<BlockingTask> start(Executor& executor, std::function<void()> call,
@@ -22,7 +24,7 @@ class BlockingTask final : public Task {
   BlockingTask(Executor& executor, std::function<void()> call, std::weak_ptr<Task> waiter)
       : Task(executor), call_(std::move(call)), waiter_(std::move(waiter)) {}
 
-  /// Throws what the call threw.
+  /// Returns whether the call has returned. Throws what the call threw.
   bool done() const {
     if (!done_) return false;
     if (failure_) std::rethrow_exception(failure_);

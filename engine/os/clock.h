@@ -1,5 +1,7 @@
 #pragma once
 
+// The engine's monotonic clock, and arithmetic on deadlines.
+
 #include <chrono>
 
 namespace crossdock {
@@ -11,13 +13,13 @@ using namespace std::chrono_literals;
 
 inline constexpr Instant kNever = Instant::max();
 
-/// Saturates, so that any timeout is safe.
+/// Returns the time `timeout` from now. The sum saturates, so any timeout is safe.
 inline Instant deadline_after(Duration timeout) {
   const Instant now = Clock::now();
   return timeout >= kNever - now ? kNever : now + timeout;
 }
 
-/// How long to sleep between polls of something that has been awaited for `waited`.
+/// Returns how long to sleep before the next poll. Polling slows down as the wait gets longer.
 inline Duration poll_interval(Duration waited) {
   if (waited < 100ms) return 50us;
   return waited < 2s ? 500us : 5ms;

@@ -13,7 +13,8 @@
 namespace crossdock::os {
 namespace {
 
-/// `upcoming` is the source of the next run: nothing else can tell the processor where that is.
+/// Calls `move` for each stretch that is contiguous on both sides. Its last argument is the source of the next stretch,
+/// for a software prefetch, since the hardware can't predict that address.
 template <class Move>
 void for_each_piece(const Layout& from, const Layout& to, const Move& move) {
   Cursor source(from);
@@ -28,11 +29,11 @@ void for_each_piece(const Layout& from, const Layout& to, const Move& move) {
 }
 
 #ifdef __x86_64__
-constexpr std::size_t kLine = 64;
+constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kLookAhead = 2048;
-constexpr std::size_t kScoutsLead = 4096;
-constexpr std::size_t kWorthStreaming = 512;
-constexpr int kIntoSecondLevel = 2;
+constexpr std::size_t kPrefetchDistance = 4096;
+constexpr std::size_t kMinStreamingBytes = 512;
+constexpr int kPrefetchToL2 = 2;
 
 __attribute__((target("avx2"))) void stream_line(char* to, const char* from) {
   const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
@@ -42,14 +43,14 @@ __attribute__((target("avx2"))) void stream_line(char* to, const char* from) {
 }
 
 __attribute__((target("avx2"))) void stream(char* to, const char* from, std::size_t length, const char* upcoming) {
-  if (length < kWorthStreaming) {
+  if (length < kMinStreamingBytes) {
     std::memmove(to, from, length);
     return;
   }
-  const std::size_t head = -address_of(to) % kLine;
+  const std::size_t head = -address_of(to) % kCacheLine;
   if (head > 0) std::memmove(to, from, head);
   std::size_t at = head;
-  for (; at + kLine <= length; at += kLine) {
+  for (; at + kCacheLine <= length; at += kCacheLine) {
     const std::size_t ahead = at + kLookAhead;
     __builtin_prefetch(pointer(ahead < length ? address_of(from) + ahead : address_of(upcoming) + ahead - length));
     stream_line(to + at, from + at);
@@ -57,50 +58,50 @@ __attribute__((target("avx2"))) void stream(char* to, const char* from, std::siz
   if (at < length) std::memmove(to + at, from + at, length - at);
 }
 
-/// Copies whole groups of `kLines` from `at` on, and returns where it stopped.
+/// Copies whole groups of `kLines` cache lines from offset `at` on, and returns the offset at which it stopped.
 ///
-/// Unrolled, each load sees one stride from run to run. In a plain loop it would see that of a line, and the processor
-/// would fetch the gaps between short runs too.
+/// The loop is unrolled for the hardware prefetcher, which learns a stride for each load instruction. Unrolled, each
+/// load steps from run to run. In a plain loop it would step by one line, and the prefetcher would fetch the gaps too.
 template <std::uint64_t kLines>
 __attribute__((target("avx2"))) std::uint64_t stream_lines(char* to, const char* from, std::uint64_t upcoming,
                                                            std::uint64_t at, std::uint64_t length) {
-  while (length - at >= kLines * kLine) {
+  while (length - at >= kLines * kCacheLine) {
 #pragma GCC unroll 8
-    for (std::uint64_t line = 0; line < kLines; ++line, at += kLine) {
-      __builtin_prefetch(pointer(upcoming + at), 0, kIntoSecondLevel);
+    for (std::uint64_t line = 0; line < kLines; ++line, at += kCacheLine) {
+      __builtin_prefetch(pointer(upcoming + at), 0, kPrefetchToL2);
       stream_line(to + at, from + at);
     }
   }
   return at;
 }
 
-/// For runs so short that the next alone is not far enough ahead: a second cursor leads the way through the source.
+/// Copies runs so short that prefetching only the next run is too late. A second cursor prefetches further ahead.
 __attribute__((target("avx2"))) void stream_short_runs(const Layout& from, const Layout& to) {
   Cursor source(from);
-  Cursor scout(from, kScoutsLead);
+  Cursor prefetcher(from, kPrefetchDistance);
   for (Cursor target(to); !target.ended();) {
     std::uint64_t length = std::min(source.left(), target.left());
     const char* origin = pointer(source.address());
     char* destination = pointer(target.address());
-    const std::uint64_t upcoming = scout.ended() ? source.address() : scout.address();
-    const std::uint64_t head = -target.address() % kLine;
-    if (head == 0 && (length >= kWorthStreaming || length % kLine == 0)) {
-      if (!scout.ended()) length = std::min(length, scout.left() + kLine - 1);
+    const std::uint64_t upcoming = prefetcher.ended() ? source.address() : prefetcher.address();
+    const std::uint64_t head = -target.address() % kCacheLine;
+    if (head == 0 && (length >= kMinStreamingBytes || length % kCacheLine == 0)) {
+      if (!prefetcher.ended()) length = std::min(length, prefetcher.left() + kCacheLine - 1);
       std::uint64_t at = stream_lines<8>(destination, origin, upcoming, 0, length);
       at = stream_lines<4>(destination, origin, upcoming, at, length);
       length = stream_lines<1>(destination, origin, upcoming, at, length);
     } else {
-      if (length >= kWorthStreaming) length = head;
-      for (std::uint64_t at = 0; at < length; at += kLine) {
-        __builtin_prefetch(pointer(upcoming + at), 0, kIntoSecondLevel);
+      if (length >= kMinStreamingBytes) length = head;
+      for (std::uint64_t at = 0; at < length; at += kCacheLine) {
+        __builtin_prefetch(pointer(upcoming + at), 0, kPrefetchToL2);
       }
       std::memmove(destination, origin, length);
     }
     source.advance(length);
     target.advance(length);
-    while (length > 0 && !scout.ended()) {  // no run is empty
-      const std::uint64_t step = std::min(length, scout.left());
-      scout.advance(step);
+    while (length > 0 && !prefetcher.ended()) {  // The loop ends, because no run is empty.
+      const std::uint64_t step = std::min(length, prefetcher.left());
+      prefetcher.advance(step);
       length -= step;
     }
   }
@@ -126,13 +127,13 @@ void copy(const Layout& from, const Layout& to, [[maybe_unused]] bool streaming)
   });
 }
 
-std::size_t list_runs(Cursor cursor, std::span<iovec> room) {
+std::size_t list_runs(Cursor cursor, std::span<iovec> entries) {
   std::size_t used = 0;
   for (; !cursor.ended(); cursor.advance(cursor.left())) {
-    if (used > 0 && address_of(room[used - 1].iov_base) + room[used - 1].iov_len == cursor.address()) {
-      room[used - 1].iov_len += cursor.left();
-    } else if (used < room.size()) {
-      room[used++] = {pointer(cursor.address()), cursor.left()};
+    if (used > 0 && address_of(entries[used - 1].iov_base) + entries[used - 1].iov_len == cursor.address()) {
+      entries[used - 1].iov_len += cursor.left();
+    } else if (used < entries.size()) {
+      entries[used++] = {pointer(cursor.address()), cursor.left()};
     } else {
       break;
     }

@@ -1,5 +1,7 @@
 #pragma once
 
+// Copies between scatter-gather lists in host memory.
+
 #include <sys/uio.h>
 
 #include <cstddef>
@@ -11,11 +13,11 @@
 
 namespace crossdock::os {
 
-/// Copies between host layouts of one length. With `streaming`, the stores bypass the cache where the processor
-/// can. Either way they are ordered before any later store.
+/// The layouts must have the same length. With `streaming`, the copy uses non-temporal stores, which bypass the cache,
+/// if the processor has them. Either way, the copy's stores are ordered before any later store.
 void copy(const Layout& from, const Layout& to, bool streaming = false);
 
-/// Lists the cursor's next runs, joining those that touch, until `room` is full. Returns how many entries it used.
-std::size_t list_runs(Cursor cursor, std::span<iovec> room);
+/// Fills `entries` with the cursor's next runs, and merges runs that touch. Returns how many entries are used.
+std::size_t list_runs(Cursor cursor, std::span<iovec> entries);
 
 }  // namespace crossdock::os

@@ -1,12 +1,14 @@
 #pragma once
 
+// Iterates over the contiguous runs of a scatter-gather list.
+
 #include <cstdint>
 
 #include "crossdock/layout.h"
 
 namespace crossdock {
 
-/// Walks the runs of a layout, which must outlive it.
+/// The layout must outlive the cursor.
 class Cursor {
  public:
   explicit Cursor(const Layout& layout, std::uint64_t offset = 0)
@@ -20,6 +22,7 @@ class Cursor {
 
   bool ended() const { return pattern_ == end_; }
   std::uint64_t address() const { return run_ + used_; }
+  /// Returns how many bytes of the current run remain.
   std::uint64_t left() const { return pattern_->length(index_) - used_; }
   std::uint32_t tag() const { return pattern_->tag; }
 
@@ -39,7 +42,7 @@ class Cursor {
   }
 
  private:
-  // Divides, so it is called only once for each row of a grid.
+  // Seeking takes divisions, so `advance` seeks only once for each row of a grid.
   void seek() {
     run_ = pattern_->address(index_);
     row_left_ = pattern_->depth == 0 ? 1 : pattern_->axes[0] - (pattern_->skipped + index_) % pattern_->axes[0];
@@ -49,7 +52,7 @@ class Cursor {
   const Pattern* end_;
   std::uint64_t index_ = 0;
   std::uint64_t used_ = 0;
-  std::uint64_t run_ = 0;  ///< Where the current one starts.
+  std::uint64_t run_ = 0;  ///< The address at which the current run starts.
   std::uint64_t row_left_ = 0;
 };
 

@@ -9,10 +9,10 @@
 namespace crossdock {
 namespace {
 
-std::string_view take_marks(std::string_view& text) {
-  const std::string_view marks = text.substr(0, text.find_first_not_of("^= "));
-  text.remove_prefix(marks.size());
-  return marks;
+std::string_view take_modifiers(std::string_view& text) {
+  const std::string_view modifiers = text.substr(0, text.find_first_not_of("^= "));
+  text.remove_prefix(modifiers.size());
+  return modifiers;
 }
 
 // NCCL's rail and plane may follow the port. They don't affect which ports are used.
@@ -37,16 +37,16 @@ std::string DeviceList::Entry::text() const { return port ? fmt::format("{}:{}",
 std::optional<DeviceList> DeviceList::parse(std::string_view text) {
   DeviceList list;
   if (text.empty()) return list;
-  const std::string_view marks = take_marks(text);
-  const auto carets = std::ranges::count(marks, '^');
+  const std::string_view modifiers = take_modifiers(text);
+  const auto carets = std::ranges::count(modifiers, '^');
   if (carets > 1) return {};
   list.excludes = carets == 1;
-  list.exact = marks.find('=') != std::string_view::npos;
+  list.exact = modifiers.find('=') != std::string_view::npos;
   for (const std::string& item : setting_text::items(setting_text::lower_case(text))) {
     std::string_view rest = item;
-    const std::string_view repeated = take_marks(rest);
+    const std::string_view repeated = take_modifiers(rest);
     std::optional<Entry> entry = parse_device_entry(rest);
-    if (!entry || (!repeated.empty() && repeated != marks)) return {};
+    if (!entry || (!repeated.empty() && repeated != modifiers)) return {};
     list.entries.push_back(std::move(*entry));
   }
   return list.entries.empty() ? std::nullopt : std::optional(list);

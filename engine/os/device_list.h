@@ -1,5 +1,7 @@
 #pragma once
 
+// Parses the setting rdma_devices, and applies it.
+
 #include <optional>
 #include <span>
 #include <string>
@@ -8,10 +10,11 @@
 
 namespace crossdock {
 
-/// A choice of RDMA ports, written as NCCL_IB_HCA is: `[^][=]name[:port],...`. An empty one allows all.
+/// A choice of RDMA ports, written as NCCL_IB_HCA is: `[^][=]name[:port],...`. An empty list allows every port.
 ///
-/// A name is a prefix unless the list has `=`. But in a list that allows, a device's whole name stands for that device
-/// alone: whoever writes mlx5_1 doesn't mean mlx5_10 too. So no port is allowed that NCCL would leave out.
+/// A name is a prefix, unless the list starts with `=`. There is one difference from NCCL. In a list without `^`, the
+/// full name of a device selects only that device, because a user who writes mlx5_1 doesn't mean mlx5_10 too. So the
+/// list never allows a port that NCCL would leave out.
 struct DeviceList {
   struct Entry {
     std::string name;  ///< In lower case.
@@ -28,7 +31,7 @@ struct DeviceList {
   static std::optional<DeviceList> parse(std::string_view text);
   std::string text() const;
 
-  /// `devices` are all that the machine has.
+  /// `devices` names every RDMA device of the machine.
   bool matches(const Entry& entry, std::string_view device, unsigned port, std::span<const std::string> devices) const;
   bool allows(std::string_view device, unsigned port, std::span<const std::string> devices) const;
 };

@@ -21,7 +21,7 @@ struct OpenDescriptors {
   std::vector<bool> open;
 };
 
-// Never destroyed: engine threads may outlive static destructors.
+// The set is never destroyed, because engine threads may outlive static destructors.
 OpenDescriptors& descriptors() {
   static auto* const all = new OpenDescriptors;
   return *all;

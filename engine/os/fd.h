@@ -1,5 +1,7 @@
 #pragma once
 
+// Owned file descriptors, the errors of system calls, and protection against fork().
+
 #include <cerrno>
 #include <cstdint>
 #include <string_view>
@@ -9,7 +11,7 @@
 
 namespace crossdock::os {
 
-/// An error of the system, with its number.
+/// A failed system call, with its errno.
 class SystemError : public Error {
  public:
   explicit SystemError(std::string_view doing, int number = errno);
@@ -19,8 +21,8 @@ class SystemError : public Error {
   int number_;
 };
 
-/// Remembers the process that made it. A forked child inherits objects whose threads, locks and descriptors are
-/// not its own, and must leave them alone.
+/// Tells whether an object was inherited through fork(). The threads, locks and descriptors of such an object belong to
+/// the parent, so the child must leave them alone.
 class ForkGuard {
  public:
   ForkGuard();
@@ -30,11 +32,11 @@ class ForkGuard {
   std::uint32_t forks_;
 };
 
-/// Owns a descriptor. A forked child closes them all, so that it can't keep a dead parent's sockets open.
+/// Owns a descriptor. A forked child closes every Fd at once, so that it can't keep a dead parent's sockets open.
 class Fd {
  public:
   Fd() = default;
-  /// Takes the result of a system call, and throws if that failed.
+  /// Takes the result of a system call, and throws "cannot <doing>: ..." if the call failed.
   Fd(int result, std::string_view doing);
   Fd(Fd&& other) noexcept : number_(std::exchange(other.number_, -1)), fork_guard_(other.fork_guard_) {}
   Fd& operator=(Fd other) noexcept {

@@ -17,12 +17,12 @@
 namespace crossdock::os {
 namespace {
 
-// What container runtimes and hypervisors make. Other hosts seldom reach their addresses.
+// Container runtimes and hypervisors make interfaces with these names. Other hosts seldom reach their addresses.
 constexpr auto kHostLocalPrefixes =
     std::to_array<std::string_view>({"br-", "cali", "cilium", "cni", "docker", "flannel", "kube-", "lxc", "lxd",
                                      "nodelocaldns", "podman", "tunl", "veth", "virbr"});
 
-/// For each interface with a default route, the least metric of one.
+/// The lowest metric of a default route, for each interface that has one.
 struct DefaultRoutes {
   void add(const std::string& name, unsigned flags, std::uint64_t metric) {
     if ((flags & RTF_REJECT) != 0) return;
@@ -69,7 +69,7 @@ std::optional<std::uint64_t> speed_of(const std::string& name) {
   return megabits > 0 ? std::optional<std::uint64_t>(megabits) : std::nullopt;
 }
 
-// Empty for what no peer could dial.
+// Returns an empty string for an address to which no peer could connect.
 std::string host_of(const sockaddr* address) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   if (address && address->sa_family == AF_INET) {
@@ -83,7 +83,7 @@ std::string host_of(const sockaddr* address) {
 
 bool is_ipv6(const NicInfo& nic) { return nic.address.find(':') != std::string::npos; }
 
-/// In the kernel's order.
+/// The addresses of the interfaces that are up, in the kernel's order.
 struct Addresses {
   Addresses() {
     ifaddrs* first = nullptr;
@@ -127,12 +127,12 @@ std::vector<NicInfo> interfaces() {
 
 std::string interface_led_by(const std::string& host) {
   const std::vector<NicInfo> all = Addresses().all;
-  const auto holder = std::ranges::find(all, host, &NicInfo::address);
-  if (holder == all.end()) return {};
+  const auto found = std::ranges::find(all, host, &NicInfo::address);
+  if (found == all.end()) return {};
   const auto is_sibling = [&](const NicInfo& nic) {
-    return nic.name == holder->name && is_ipv6(nic) == is_ipv6(*holder);
+    return nic.name == found->name && is_ipv6(nic) == is_ipv6(*found);
   };
-  return std::none_of(all.begin(), holder, is_sibling) ? holder->name : "";
+  return std::none_of(all.begin(), found, is_sibling) ? found->name : "";
 }
 
 std::string default_host(bool ipv4_only) {

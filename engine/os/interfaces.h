@@ -1,5 +1,7 @@
 #pragma once
 
+// Lists the machine's network interfaces, and picks the address on which an endpoint listens by default.
+
 #include <string>
 #include <vector>
 
@@ -7,13 +9,14 @@
 
 namespace crossdock::os {
 
-/// Each address of each interface that is up, the best for peers first. Sends nothing.
+/// Returns each address of each interface that is up. The address that peers most likely reach comes first. No packet
+/// is sent to find that out.
 std::vector<NicInfo> interfaces();
 
-/// The interface whose first address, of that family, is this numeric host. Empty if there is none.
+/// Returns the interface whose first address of that family is the numeric `host`, or an empty string.
 std::string interface_led_by(const std::string& host);
 
-/// The address that peers are most likely to reach; loopback if there is no other.
+/// Returns the address that peers are most likely to reach, or loopback if there is no other.
 std::string default_host(bool ipv4_only = false);
 
 }  // namespace crossdock::os

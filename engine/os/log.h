@@ -1,5 +1,7 @@
 #pragma once
 
+// The engine's one logger. A line goes to the sink that `set_log_sink` has installed, or nowhere.
+
 #include <string>
 
 #include "crossdock/log.h"

@@ -17,7 +17,7 @@ namespace crossdock::os {
 namespace {
 
 constexpr std::uint64_t kHugePage = 2 << 20;
-// Newer than some C libraries' headers. An older kernel refuses them, which only costs speed.
+// Some C libraries' headers lack these constants. An older kernel refuses them, which only costs speed.
 constexpr int kPopulateRead = 22;
 constexpr int kPopulateWrite = 23;
 constexpr int kCollapse = 25;
@@ -71,20 +71,20 @@ Mapping::Mapping(const Fd& file, std::uint64_t size, bool writable) : size_(size
 }
 
 void Mapping::map(int protection, int flags, int file) {
-  // Huge pages need an aligned address: reserve more, map inside, and return the rest.
+  // Huge pages need an aligned address. So reserve a larger range, map inside it, and unmap the rest.
   const std::uint64_t length = whole_pages(size_);
-  const std::uint64_t room = length + kHugePage;
-  void* reserved = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const std::uint64_t reserved_bytes = length + kHugePage;
+  void* reserved = mmap(nullptr, reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (reserved == MAP_FAILED) throw SystemError(fmt::format("map {} bytes", group_digits(size_)));
   const std::uint64_t first = address_of(reserved);
   const std::uint64_t aligned = round_up(first, kHugePage);
   if (mmap(pointer(aligned), length, protection, flags | MAP_FIXED, file, 0) == MAP_FAILED) {
     const int number = errno;
-    munmap(reserved, room);
+    munmap(reserved, reserved_bytes);
     throw SystemError(fmt::format("map {} bytes", group_digits(size_)), number);
   }
   if (aligned > first) munmap(reserved, aligned - first);
-  munmap(pointer(aligned + length), first + room - aligned - length);
+  munmap(pointer(aligned + length), first + reserved_bytes - aligned - length);
   data_ = pointer(aligned);
 }
 
@@ -93,12 +93,12 @@ Mapping::~Mapping() {
 }
 
 void Mapping::commit(const Fd& file) const {
-  // Shared memory is never refused for lack of room: the kernel kills a process instead.
+  // Check first, because the kernel never refuses shared memory when memory is short. It kills a process instead.
   if (const std::uint64_t available = size_ >= kHugePage ? available_memory() : size_; size_ > available) {
     throw Error(Fault::failed, fmt::format("cannot allocate {} bytes: only {} are available", group_digits(size_),
                                            group_digits(available)));
   }
-  // Collapsing works whatever the system's policy for shared memory, but wants a page to start from.
+  // MADV_COLLAPSE gives huge pages whatever the system's policy for shared memory, but needs one page to be present.
   for (std::uint64_t at = 0; at + kHugePage <= size_; at += kHugePage) {
     *static_cast<volatile char*>(data_ + at) = 0;
     if (madvise(data_ + at, kHugePage, kCollapse) != 0 && errno == EINVAL) break;

@@ -1,15 +1,17 @@
 #pragma once
 
+// Shared memory files, and memory mappings.
+
 #include <cstdint>
 
 #include "engine/os/fd.h"
 
 namespace crossdock::os {
 
-/// A file in memory with no name, so that a crash leaves nothing. Its size is sealed.
+/// Makes a memfd whose size is sealed. The file has no name, so a crash leaves nothing behind.
 Fd make_shared_file(const char* label, std::uint64_t size);
 
-/// Another descriptor of the file, through which it can only be read.
+/// Returns a new descriptor through which the file can only be read.
 Fd read_only_copy(const Fd& file);
 
 /// Stops the file from being mapped for writing again. Does nothing where the kernel can't.
@@ -18,9 +20,10 @@ void forbid_new_writers(const Fd& file);
 /// Owns mapped memory.
 class Mapping {
  public:
-  /// Private and zeroed.
+  /// Maps private, zeroed memory.
   explicit Mapping(std::uint64_t size);
-  /// Throws unless the file has `size` bytes and can never shrink, so that a peer's file can't cause SIGBUS.
+  /// Maps a shared file. Throws unless the file has `size` bytes and can never shrink, so that a peer's file can't
+  /// cause SIGBUS.
   Mapping(const Fd& file, std::uint64_t size, bool writable);
   ~Mapping();
   Mapping(const Mapping&) = delete;
@@ -29,12 +32,13 @@ class Mapping {
   char* data() const { return data_; }
   std::uint64_t size() const { return size_; }
 
-  /// Backs all of `file` with memory now, in huge pages where the kernel allows. Throws if there is too little.
+  /// Backs all of `file` with memory now, in huge pages where the kernel allows. Throws if memory is short.
   void commit(const Fd& file) const;
   /// Fills page tables ahead of use.
   void prefault(std::uint64_t offset, std::uint64_t length) const;
   /// Frees whole pages of a shared file, in every process that maps them. They read as zeros afterwards.
   void discard(std::uint64_t offset, std::uint64_t length) const;
+  /// Leaves the mapping out of a forked child's address space.
   void hide_from_children() const;
   /// Makes this process's own stores fault.
   void forbid_stores() const;

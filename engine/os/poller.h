@@ -1,5 +1,7 @@
 #pragma once
 
+// Combines several descriptors into one, because a task can wait for only one descriptor.
+
 #include <sys/epoll.h>
 
 #include <cstdint>
@@ -9,7 +11,7 @@
 
 namespace crossdock::os {
 
-/// One descriptor that is readable while any of several is ready, since a task can wait for only one.
+/// An epoll instance. `fd()` is readable while any watched descriptor is ready.
 class Poller {
  public:
   Poller() : epoll_(epoll_create1(EPOLL_CLOEXEC), "watch descriptors") {}

@@ -43,7 +43,7 @@ std::string with_letters_moved(std::string_view text, char from, char to) {
 
 bool is_among(std::string_view word, std::string_view words) { return std::ranges::count(items(words), word) > 0; }
 
-// One comma may be a decimal one, so only two or more are taken to group digits.
+// Removes digit separators. A single comma may be a decimal comma, so commas count only if there are two or more.
 std::string without_grouping(std::string_view text) {
   const auto is_digit = [&](std::size_t at) { return at < text.size() && text[at] >= '0' && text[at] <= '9'; };
   const bool commas_group = std::ranges::count(text, ',') > 1;
@@ -69,7 +69,7 @@ std::optional<double> take_number(std::string_view& text) {
   return hexadecimal ? static_cast<double>(whole) : value;
 }
 
-// A bare number; or up to `most_terms` numbers that each have a unit, the larger units first.
+// Parses a bare number, or up to `most_terms` numbers that each have a unit. Larger units must come first.
 std::optional<double> quantity(std::string_view typed, std::span<const Unit> units, std::size_t most_terms) {
   const std::string plain = without_grouping(lower_case(typed));
   std::string_view text = plain;

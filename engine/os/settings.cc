@@ -30,7 +30,7 @@ bool is_within(double number, std::uint64_t least, std::uint64_t most) {
   return number >= static_cast<double>(least) && number <= static_cast<double>(most);
 }
 
-// Each type parses text, or throws what it expected.
+// Each struct below is one type of setting. Its `parse` throws a phrase that says what was expected.
 struct Text {
   static constexpr std::string_view kName = "text";
   std::string Settings::* field;
@@ -115,7 +115,7 @@ struct Size {
 
   std::uint64_t parse(std::string_view text) const {
     const double size = setting_text::bytes(text).value_or(-1);
-    // 0.1GiB is rounded down, but whoever writes a bare 1.5 has left out the unit.
+    // 0.1GiB is rounded down, but a bare 1.5 is refused, because the user has left out the unit.
     const double bare = setting_text::number(text).value_or(0);
     if (!is_within(size, least, most) || bare != std::floor(bare)) {
       throw std::invalid_argument(fmt::format(
@@ -194,7 +194,7 @@ struct Assignment {
   std::string text;
 };
 
-/// By the row's name.
+/// The key is the setting's name in the table.
 using Assignments = std::map<std::string_view, Assignment>;
 
 void assign(Assignments& all, std::string_view name, std::size_t prefix_length, std::string_view value) {

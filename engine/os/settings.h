@@ -1,5 +1,7 @@
 #pragma once
 
+// The engine's settings, which come from the CROSSDOCK_* variables and from an endpoint's options.
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -12,7 +14,7 @@
 
 namespace crossdock {
 
-/// The table in settings.cc has each one's default and help.
+/// The table in settings.cc gives each setting's default and help text.
 struct Settings {
   std::string listen;
   std::vector<std::string> transports;
@@ -32,13 +34,13 @@ struct Settings {
   std::uint64_t rdma_traffic_class = 0;
   bool rdma_relaxed_ordering = false;
 
-  /// Reads the CROSSDOCK_* variables, which `given` beats. Junk throws std::invalid_argument; an unknown name is
-  /// logged.
+  /// Reads the CROSSDOCK_* variables. A value in `given` overrides its variable. An invalid value throws
+  /// std::invalid_argument, and an unknown name is logged.
   static Settings from_environment(const std::map<std::string, std::string>& given = {});
-  /// The same, with `listen` made a numeric host and port. That may ask DNS.
+  /// Like `from_environment`, but also resolves `listen` to a numeric host and port, which may ask DNS.
   static Settings resolved(const std::map<std::string, std::string>& given);
 
-  /// Whether the user has named the transport or chosen its devices, and so must hear if it can't be used.
+  /// Returns whether the user has named the transport or chosen its devices, and so must be told if it can't be used.
   bool asks_for(std::string_view transport) const;
   std::vector<SettingInfo> describe() const;
 };

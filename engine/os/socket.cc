@@ -17,7 +17,7 @@
 namespace crossdock::os {
 namespace {
 
-struct alignas(cmsghdr) DescriptorRoom {
+struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(sizeof(int) * kMaxDescriptorsPerSend)> bytes;
 };
 
@@ -25,10 +25,10 @@ void set_option(const Fd& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
-// Accepted sockets inherit these from their listener.
+// Accepted sockets inherit these options from their listener.
 void tune_tcp(const Fd& socket) {
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  // Frees what an idle peer held when its machine vanishes without a word.
+  // Keepalives detect an idle peer whose machine has vanished, so that its resources can be freed.
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 60);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 10);
@@ -45,7 +45,8 @@ std::pair<std::string_view, std::string_view> split_port(std::string_view text) 
   return {text.substr(0, colon), text.substr(colon + 1)};
 }
 
-// The resolver takes 7000 for 0.0.27.88, and 010.0.0.1 for 8.0.0.1.
+// Detects the old forms that the resolver accepts but no user means. It reads 7000 as 0.0.27.88, and 010.0.0.1
+// as 8.0.0.1.
 bool is_irregular_ipv4(const std::string& host) {
   in_addr ignored{};
   return inet_aton(host.c_str(), &ignored) != 0 && inet_pton(AF_INET, host.c_str(), &ignored) != 1;
@@ -162,13 +163,13 @@ pid_t peer_pid(const Fd& socket) {
 
 std::size_t send(const Fd& socket, std::span<const iovec> data, std::span<const Fd> descriptors) {
   msghdr message = message_of(data);
-  DescriptorRoom room;
+  ControlBuffer control;
   if (!descriptors.empty()) {
     if (descriptors.size() > kMaxDescriptorsPerSend) throw SystemError("send descriptors", E2BIG);
-    room = {};
-    message.msg_control = &room;
+    control = {};
+    message.msg_control = &control;
     message.msg_controllen = CMSG_SPACE(sizeof(int) * descriptors.size());
-    auto* header = reinterpret_cast<cmsghdr*>(&room);
+    auto* header = reinterpret_cast<cmsghdr*>(&control);
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
     header->cmsg_len = CMSG_LEN(sizeof(int) * descriptors.size());
@@ -181,9 +182,9 @@ std::size_t send(const Fd& socket, std::span<const iovec> data, std::span<const 
   throw SystemError("send");
 }
 
-std::size_t receive(const Fd& socket, std::span<const iovec> room, std::vector<Fd>* descriptors) {
-  msghdr message = message_of(room);
-  DescriptorRoom control;
+std::size_t receive(const Fd& socket, std::span<const iovec> buffers, std::vector<Fd>* descriptors) {
+  msghdr message = message_of(buffers);
+  ControlBuffer control;
   if (descriptors) {
     message.msg_control = &control;
     message.msg_controllen = sizeof control;

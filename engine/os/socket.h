@@ -1,5 +1,7 @@
 #pragma once
 
+// Non-blocking TCP and Unix-domain ("local") sockets.
+
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -15,9 +17,9 @@ namespace crossdock::os {
 
 class Address {
  public:
-  /// "host", "host:port", "[v6]" or "[v6]:port". Asks DNS only if allowed. Throws std::invalid_argument.
+  /// Parses "host", "host:port", "[v6]" or "[v6]:port". Asks DNS only with `allow_names`. Throws std::invalid_argument.
   static Address parse(std::string_view text, bool allow_names);
-  /// A name for a local socket. It is visible in one network namespace, and leaves no file.
+  /// Returns the abstract address of a local socket. The name is visible in one network namespace, and leaves no file.
   static Address local(std::string_view name);
   static Address of(const Fd& socket);
 
@@ -28,9 +30,8 @@ class Address {
   std::string port() const;
   std::string text() const;
 
-  /// Sockets never block.
   Fd listen() const;
-  /// A TCP connection may still be under way: a failure then comes from the first send.
+  /// Returns at once. If a TCP connection fails later, the first send reports the failure.
   Fd dial() const;
 
  private:
@@ -41,16 +42,16 @@ class Address {
   socklen_t length_ = 0;
 };
 
-/// Returns no descriptor if nobody is waiting.
+/// Returns no descriptor if no connection is waiting.
 Fd accept(const Fd& listener);
 
-/// The process at the other end of a local socket; 0 if this process can't see it.
+/// Returns the process at the other end of a local socket, or 0 if that process is outside our PID namespace.
 pid_t peer_pid(const Fd& socket);
 
 inline constexpr std::size_t kMaxDescriptorsPerSend = 64;
 
 /// These return 0 if they would block, and throw SystemError once the connection has ended.
 std::size_t send(const Fd& socket, std::span<const iovec> data, std::span<const Fd> descriptors = {});
-std::size_t receive(const Fd& socket, std::span<const iovec> room, std::vector<Fd>* descriptors = nullptr);
+std::size_t receive(const Fd& socket, std::span<const iovec> buffers, std::vector<Fd>* descriptors = nullptr);
 
 }  // namespace crossdock::os

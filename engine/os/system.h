@@ -1,5 +1,7 @@
 #pragma once
 
+// Small wrappers of the operating system: addresses, random numbers, futexes and facts about the machine.
+
 #include <sys/types.h>
 
 #include <cstddef>
@@ -24,7 +26,7 @@ T* pointer(std::uint64_t address) {
 
 inline std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
 
-/// Fit for keys.
+/// The bytes are random enough for secret keys.
 void fill_random(void* data, std::size_t size);
 
 template <class T>
@@ -40,9 +42,9 @@ void futex_wake(const void* word);
 
 unsigned usable_cores();
 std::string host_name();
-/// Equal in all the containers of one running kernel.
+/// Returns an id that all the containers of one running kernel share.
 const std::string& boot_id();
-/// True only if every thread of the process is known to have gone.
+/// Returns true only if every thread of the process is known to have exited.
 bool process_has_exited(pid_t pid);
 
 }  // namespace crossdock::os

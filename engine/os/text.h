@@ -1,6 +1,6 @@
 #pragma once
 
-// Text for messages. {fmt} ignores the program's locale, so every process makes the same text.
+// Formats the text of messages. {fmt} ignores the program's locale, so every process makes the same text.
 
 // GCC 12 sees an overflow that can't happen where it inlines {fmt} 9's parser into `group_digits`.
 #pragma GCC diagnostic push

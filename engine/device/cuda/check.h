@@ -1,5 +1,7 @@
 #pragma once
 
+// Error handling for the CUDA runtime, which only the .cu files call. driver.h has the same for the driver API.
+
 #include <cuda_runtime.h>
 
 #include <stdexcept>
@@ -7,6 +9,7 @@
 
 namespace crossdock {
 
+/// Unless the call succeeded, clears the thread's CUDA error and throws "cannot <doing>: ...".
 inline void check(cudaError_t result, const char* doing) {
   if (result == cudaSuccess) return;
   cudaGetLastError();

@@ -46,13 +46,14 @@ bool is_done(CUresult result) {
 
 bool in_own_process() { return driver().process == getpid(); }
 
-// It can't throw, since destructors use it. If the push fails, so does the next call, with a better message.
-Scope::Scope(CUcontext context) : pushed_(driver().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
+// The constructor must not throw, because destructors use it. If the push fails, the next call fails with a better
+// message.
+ContextScope::ContextScope(CUcontext context) : pushed_(driver().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
   driver().cuThreadExchangeStreamCaptureMode(&mode_);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
-Scope::~Scope() {
+ContextScope::~ContextScope() {
   driver().cuThreadExchangeStreamCaptureMode(&mode_);
   CUcontext popped = nullptr;
   if (pushed_) driver().cuCtxPopCurrent(&popped);

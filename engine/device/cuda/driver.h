@@ -1,5 +1,7 @@
 #pragma once
 
+// Access to the CUDA driver API, without linking to libcuda.
+
 #include <cuda.h>
 #include <sys/types.h>
 
@@ -7,7 +9,7 @@
 
 namespace crossdock::cuda {
 
-// cuda.h renames many of these to their current versions, so each passes through one more macro.
+// cuda.h defines many of these names as macros for versioned symbols. Passing each name through X expands it first.
 #define CROSSDOCK_DRIVER_FUNCTIONS(X) \
   X(cuCtxEnablePeerAccess)            \
   X(cuCtxGetDevice)                   \
@@ -65,32 +67,33 @@ namespace crossdock::cuda {
   X(cuStreamWaitEvent)                \
   X(cuThreadExchangeStreamCaptureMode)
 
-/// The driver's functions, found at run time: nothing links to it.
+/// The driver's functions, which are looked up at run time.
 struct Driver {
 #define CROSSDOCK_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   CROSSDOCK_DRIVER_FUNCTIONS(CROSSDOCK_DECLARE)
 #undef CROSSDOCK_DECLARE
-  pid_t process;
+  pid_t process;  ///< The process that loaded the driver.
 };
 
 const Driver& driver();
 
-/// Throws "cannot <doing>: ..." unless it succeeded.
+/// Throws "cannot <doing>: ..." unless the call succeeded.
 void check(CUresult result, std::string_view doing);
 
-/// For a query: whether the work is done. Throws if it failed.
+/// Interprets the result of a query on a stream or an event. Throws if the work failed.
 bool is_done(CUresult result);
 
-/// False in a forked child, where destructors must leave the parent's CUDA objects alone.
+/// Returns false in a forked child, where destructors must leave the parent's CUDA objects alone.
 bool in_own_process();
 
-/// Makes a context current, and lets this thread's calls pass while any thread captures a graph. Restores both.
-class Scope {
+/// Makes a context current, and sets this thread's capture mode to relaxed, so that its calls are allowed while any
+/// thread captures a graph. The destructor restores both.
+class ContextScope {
  public:
-  explicit Scope(CUcontext context);
-  ~Scope();
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
+  explicit ContextScope(CUcontext context);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
 
  private:
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;

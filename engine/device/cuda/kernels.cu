@@ -1,3 +1,5 @@
+// The kernels that copy between two scatter-gather lists, and that apply an atomic.
+
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -13,13 +15,13 @@ constexpr unsigned kLoadsInFlight = 8;
 // A larger block would leave each thread too few registers to hold its loads.
 constexpr unsigned kLargestBlock = 512;
 
-/// The rest of the run that holds some byte.
-struct Piece {
+/// A run of contiguous bytes, from some position to the run's end.
+struct Run {
   char* address;
   std::uint64_t length;
 };
 
-/// The last index below `count` whose key is at most `value`.
+/// Returns the last index below `count` whose key is at most `value`.
 template <class Key>
 __device__ std::uint32_t last_at_most(std::uint32_t count, std::uint64_t value, Key key) {
   std::uint32_t low = 0;
@@ -30,8 +32,9 @@ __device__ std::uint32_t last_at_most(std::uint32_t count, std::uint64_t value, 
   return low;
 }
 
-__device__ Piece locate(const std::uint64_t* table, const TablePattern* patterns, std::uint32_t count,
-                        std::uint64_t position) {
+/// Finds byte number `position` of one side of the copy.
+__device__ Run locate(const std::uint64_t* table, const TablePattern* patterns, std::uint32_t count,
+                      std::uint64_t position) {
   const TablePattern& pattern =
       patterns[last_at_most(count, position, [&](std::uint32_t at) { return patterns[at].start; })];
   std::uint64_t inside = position - pattern.start;
@@ -65,30 +68,30 @@ __device__ Piece locate(const std::uint64_t* table, const TablePattern* patterns
   return {reinterpret_cast<char*>(address + inside), length - inside};
 }
 
-/// The two addresses are equal modulo the size of a Word. All loads are issued before any store, to hide latency.
-template <class Word>
+/// The two addresses must be equal modulo the size of a Vector. All loads are issued before any store, to hide latency.
+template <class Vector>
 __device__ void copy_as(char* to, const char* from, unsigned length, unsigned lane) {
-  const unsigned head = min(length, static_cast<unsigned>(-reinterpret_cast<std::uintptr_t>(to) % sizeof(Word)));
-  const unsigned words = (length - head) / sizeof(Word);
-  const unsigned tail = head + words * sizeof(Word);
-  const auto* source = reinterpret_cast<const Word*>(from + head);
-  auto* target = reinterpret_cast<Word*>(to + head);
+  const unsigned head = min(length, static_cast<unsigned>(-reinterpret_cast<std::uintptr_t>(to) % sizeof(Vector)));
+  const unsigned words = (length - head) / sizeof(Vector);
+  const unsigned tail = head + words * sizeof(Vector);
+  const auto* source = reinterpret_cast<const Vector*>(from + head);
+  auto* target = reinterpret_cast<Vector*>(to + head);
   for (unsigned first = lane; first < words; first += warp::kSize * kLoadsInFlight) {
-    Word held[kLoadsInFlight];
+    Vector loaded[kLoadsInFlight];
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step * warp::kSize < words) held[step] = __ldcg(source + first + step * warp::kSize);
+      if (first + step * warp::kSize < words) loaded[step] = __ldcg(source + first + step * warp::kSize);
     }
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step * warp::kSize < words) __stcg(target + first + step * warp::kSize, held[step]);
+      if (first + step * warp::kSize < words) __stcg(target + first + step * warp::kSize, loaded[step]);
     }
   }
   if (lane < head) to[lane] = from[lane];
   if (tail + lane < length) to[tail + lane] = from[tail + lane];
 }
 
-__device__ void copy_piece(char* to, const char* from, unsigned length, unsigned lane) {
+__device__ void copy_run(char* to, const char* from, unsigned length, unsigned lane) {
   const std::uintptr_t skew = reinterpret_cast<std::uintptr_t>(to) ^ reinterpret_cast<std::uintptr_t>(from);
   if (skew % 16 == 0) {
     copy_as<uint4>(to, from, length, lane);
@@ -101,8 +104,9 @@ __device__ void copy_piece(char* to, const char* from, unsigned length, unsigned
   }
 }
 
-/// Copies a whole tile, given each lane's own cell of it, if all of those are unbroken and aligned.
-__device__ bool copy_cells(const Piece& to, const Piece& from, unsigned cell_bytes, unsigned lane) {
+/// Copies a whole tile, given one cell from each lane. Returns false, having copied nothing, unless every cell is
+/// contiguous and aligned.
+__device__ bool copy_cells(const Run& to, const Run& from, unsigned cell_bytes, unsigned lane) {
   const auto target = reinterpret_cast<std::uintptr_t>(to.address);
   const auto source = reinterpret_cast<std::uintptr_t>(from.address);
   if (!warp::all(min(to.length, from.length) >= cell_bytes && (target | source) % sizeof(uint4) == 0)) {
@@ -115,41 +119,41 @@ __device__ bool copy_cells(const Piece& to, const Piece& from, unsigned cell_byt
     return reinterpret_cast<uint4*>(warp::shuffle(cell, word >> shift)) + (word & (words - 1));
   };
   for (unsigned first = 0; first < words; first += kLoadsInFlight) {
-    uint4 held[kLoadsInFlight];
+    uint4 loaded[kLoadsInFlight];
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step < words) held[step] = __ldcg(word_of(source, first + step));
+      if (first + step < words) loaded[step] = __ldcg(word_of(source, first + step));
     }
 #pragma unroll
     for (unsigned step = 0; step < kLoadsInFlight; ++step) {
-      if (first + step < words) __stcg(word_of(target, first + step), held[step]);
+      if (first + step < words) __stcg(word_of(target, first + step), loaded[step]);
     }
   }
   return true;
 }
 
-/// Each warp takes tiles of the transfer's bytes, and finds for itself where each side has them.
+/// The bytes are cut into tiles of equal size. Each warp takes tiles, and looks up their addresses on both sides.
 template <bool kByCells>
 __global__ void __launch_bounds__(kLargestBlock, 1) gather_scatter(const __grid_constant__ CopyPlan plan) {
   const std::uint64_t* table = plan.table ? plan.table : plan.inline_table;
   const auto* sources = reinterpret_cast<const TablePattern*>(plan.patterns_inline != 0 ? plan.inline_table : table);
   const TablePattern* targets = sources + plan.source_patterns;
   const std::uint64_t warp_in_grid = (std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) / warp::kSize;
-  const std::uint64_t leap = std::uint64_t{gridDim.x} * (blockDim.x / warp::kSize) * plan.tile_bytes;
+  const std::uint64_t grid_stride = std::uint64_t{gridDim.x} * (blockDim.x / warp::kSize) * plan.tile_bytes;
 
-  for (std::uint64_t tile = warp_in_grid * plan.tile_bytes; tile < plan.nbytes; tile += leap) {
+  for (std::uint64_t tile = warp_in_grid * plan.tile_bytes; tile < plan.nbytes; tile += grid_stride) {
     const std::uint64_t end = min(tile + plan.tile_bytes, plan.nbytes);
     if (kByCells && end - tile == plan.tile_bytes) {
       const unsigned lane = warp::lane();
       const std::uint64_t cell = tile + lane * plan.cell_bytes;
-      const Piece from = locate(table, sources, plan.source_patterns, cell);
+      const Run from = locate(table, sources, plan.source_patterns, cell);
       if (copy_cells(locate(table, targets, plan.target_patterns, cell), from, plan.cell_bytes, lane)) continue;
     }
     for (std::uint64_t position = tile; position < end;) {
-      const Piece from = locate(table, sources, plan.source_patterns, position);
-      const Piece to = locate(table, targets, plan.target_patterns, position);
+      const Run from = locate(table, sources, plan.source_patterns, position);
+      const Run to = locate(table, targets, plan.target_patterns, position);
       const auto length = static_cast<unsigned>(min(min(from.length, to.length), end - position));
-      copy_piece(to.address, from.address, length, warp::lane());
+      copy_run(to.address, from.address, length, warp::lane());
       position += length;
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+// The interface between the launcher and the copy and atomic kernels.
+
 #include <cuda.h>
 
 #include <cstdint>
@@ -8,7 +10,8 @@
 
 namespace crossdock::cuda {
 
-/// A Pattern in a copy's table. `ids`, `marks` and `axes` count words from the table's start; 0 is none.
+/// A Pattern, as it is stored in a copy's table. `ids`, `marks` and `axes` are offsets in words from the table's start,
+/// and 0 means that the pattern has none.
 struct TablePattern {
   std::uint64_t start;
   std::uint64_t base;
@@ -17,23 +20,26 @@ struct TablePattern {
   std::uint32_t count;
   std::uint32_t ids;
   std::uint32_t marks;
-  std::uint16_t narrow_ids;  ///< 1 if they are 32 bits wide, which halves the upload.
+  std::uint16_t narrow_ids;  ///< 1 if the ids are 32 bits wide, which halves the upload.
   std::uint16_t depth;
   std::uint32_t axes;
   std::uint32_t skipped;
 };
 
-/// The table holds the source's patterns, then the target's, then their ids, marks and axes.
+/// The copy kernel's argument. The table holds the source's patterns, then the target's, then their ids, marks and
+/// axes.
 struct CopyPlan {
   static constexpr unsigned kInlineWords = 120;
 
-  const std::uint64_t* table;  ///< On the GPU; null if it is small enough to be below.
+  const std::uint64_t* table;  ///< In GPU memory. Null if the whole table fits in `inline_table`.
   std::uint64_t nbytes;
   std::uint32_t source_patterns;
   std::uint32_t target_patterns;
-  std::uint32_t tile_bytes;       ///< One warp's share.
-  std::uint32_t patterns_inline;  ///< 1 if they are below, whether or not the rest is.
-  std::uint32_t cell_bytes;  ///< For small runs: a power of two that most of their sizes are multiples of. Otherwise 0.
+  std::uint32_t tile_bytes;       ///< How many bytes one warp copies at a time.
+  std::uint32_t patterns_inline;  ///< 1 if the patterns are in `inline_table`, even if the ids are not.
+  /// If the runs are small, each lane of a warp locates one "cell" of this many bytes. It is a power of two that
+  /// divides the runs' sizes. For other copies it is 0.
+  std::uint32_t cell_bytes;
   std::uint64_t inline_table[kInlineWords];
 };
 

@@ -30,6 +30,7 @@ std::size_t words_for(const Layout& layout) {
   return words;
 }
 
+// Copies the ids as 32-bit values, and returns whether they all fit.
 CROSSDOCK_VECTORISED bool narrow(std::uint32_t* __restrict to, const std::uint64_t* __restrict ids, std::size_t count) {
   std::uint64_t bits = 0;
   for (std::size_t index = 0; index < count; ++index) {
@@ -39,7 +40,7 @@ CROSSDOCK_VECTORISED bool narrow(std::uint32_t* __restrict to, const std::uint64
   return (bits >> 32) == 0;
 }
 
-// Returns how many words it has used.
+// Returns how many words of the table are used.
 std::size_t fill_table(std::uint64_t* table, const Layout& from, const Layout& to) {
   std::size_t used = (from.patterns().size() + to.patterns().size()) * kPatternWords;
   const auto take = [&](std::size_t words) { return static_cast<std::uint32_t>(std::exchange(used, used + words)); };
@@ -70,7 +71,7 @@ std::size_t fill_table(std::uint64_t* table, const Layout& from, const Layout& t
   return used;
 }
 
-// Small runs of a regular size go faster if each lane of a warp looks up one of them.
+// Chooses CopyPlan::cell_bytes. Small runs of a regular size go faster if each lane of a warp looks up one of them.
 std::uint32_t cell_for(const Layout& from, const Layout& to) {
   constexpr std::uint64_t kLargestCell = 512;
   constexpr std::uint64_t kSmallestCell = 16;
@@ -84,9 +85,9 @@ std::uint32_t cell_for(const Layout& from, const Layout& to) {
   return cell < kSmallestCell ? 0 : static_cast<std::uint32_t>(cell);
 }
 
-// A warp takes the runs of its tile one after another, so small runs get small tiles. Large tiles save look-ups, but
-// only a large copy has enough of them to keep every SM busy. They also slow writes to the host, which are always
-// capped.
+// Chooses CopyPlan::tile_bytes. A warp copies the runs of its tile one after another, so small runs get small tiles.
+// Large tiles save look-ups, but only a large copy has enough tiles to keep every SM busy. Large tiles also slow writes
+// to the host, so a copy with a cap on its SMs, as every copy to the host has, never gets them.
 std::uint32_t tile_for(const Layout& from, const Layout& to, bool capped) {
   const std::uint64_t mean_run = from.nbytes() / std::max(from.runs(), to.runs());
   const std::uint64_t largest = !capped && from.nbytes() >= (256 << 20) ? 16384 : 4096;
@@ -102,7 +103,7 @@ class Launcher::Launch final : public GpuWork {
   // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
   ~Launch() override {
     if (!finished_) {
-      const Scope scope(launcher_.context_);
+      const ContextScope scope(launcher_.context_);
       driver().cuStreamSynchronize(slot_.stream);
     }
     const std::scoped_lock lock(launcher_.mutex_);
@@ -111,7 +112,7 @@ class Launcher::Launch final : public GpuWork {
 
   bool done() override {
     if (finished_) return true;
-    const Scope scope(launcher_.context_);
+    const ContextScope scope(launcher_.context_);
     return finished_ = is_done(driver().cuStreamQuery(slot_.stream));
   }
 
@@ -125,15 +126,15 @@ class Launcher::Launch final : public GpuWork {
 };
 
 Launcher::Launcher(CUcontext context) : context_(context) {
-  const Scope scope(context);
+  const ContextScope scope(context);
   load_kernels();
   void* host_tables = nullptr;
   CUdeviceptr device_tables = 0;
   constexpr std::size_t kBytes = kSlots * kTableWords * kWordBytes;
   check(driver().cuMemAlloc(&device_tables, kBytes), "allocate the kernels' tables");
   check(driver().cuMemHostAlloc(&host_tables, kBytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate the kernels' tables");
-  // A transfer is short and someone waits for it, so it goes ahead of the model's queued blocks. A short copy goes
-  // ahead of a long one's too. Higher priorities have lower numbers.
+  // Someone is waiting for a copy, so its thread blocks get priority over the model's. A short copy also gets priority
+  // over a long copy. Higher priorities have lower numbers.
   int lowest = 0;
   int highest = 0;
   check(driver().cuCtxGetStreamPriorityRange(&lowest, &highest), "make a stream");
@@ -161,7 +162,7 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
   std::unique_ptr<Launch> launch = take_slot(from.nbytes());
   if (!launch) return nullptr;
   const Slot& slot = launch->slot();
-  const Scope scope(context_);
+  const ContextScope scope(context_);
 
   CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
                 static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to, sms > 0)};
@@ -182,7 +183,7 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
 std::unique_ptr<GpuWork> Launcher::apply(const Atomic& atomic, std::uint64_t address) {
   std::unique_ptr<Launch> launch = take_slot(kWordBytes);
   if (!launch) return nullptr;
-  const Scope scope(context_);
+  const ContextScope scope(context_);
   launch_atomic(atomic, address, launch->slot().host_table, launch->slot().stream);
   return launch;
 }

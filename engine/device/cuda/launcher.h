@@ -1,5 +1,7 @@
 #pragma once
 
+// Launches the copy and atomic kernels on one GPU.
+
 #include <cuda.h>
 
 #include <memory>
@@ -10,8 +12,8 @@
 
 namespace crossdock::cuda {
 
-/// Runs the kernels of one GPU. Each in flight has a slot, with a stream and a table of its own, so that none waits
-/// for another and nothing is allocated on the way. Thread-safe; lives as long as the process.
+/// Each kernel in flight has a slot, with its own stream and table. So no kernel waits for another, and a launch
+/// allocates no GPU memory. Every call is thread-safe. A launcher lives as long as the process.
 class Launcher {
  public:
   explicit Launcher(CUcontext context);
@@ -21,10 +23,10 @@ class Launcher {
 
  private:
   struct Slot {
-    CUstream stream = nullptr;  ///< The one of these two that the launch takes.
+    CUstream stream = nullptr;  ///< Whichever of the next two streams the current launch uses.
     CUstream for_short = nullptr;
     CUstream for_long = nullptr;
-    std::uint64_t* host_table = nullptr;  ///< Pinned. An atomic leaves its result here.
+    std::uint64_t* host_table = nullptr;  ///< In pinned memory. An atomic leaves its result here.
     CUdeviceptr device_table = 0;
   };
   class Launch;

@@ -70,48 +70,48 @@ CUmemLocation location_of(Device device) {
   return location;
 }
 
-/// A reference to physical memory.
-struct Physical {
-  Physical() = default;
-  Physical(const Physical&) = delete;
-  Physical& operator=(const Physical&) = delete;
+/// Owns a VMM handle to physical memory.
+struct PhysicalHandle {
+  PhysicalHandle() = default;
+  PhysicalHandle(const PhysicalHandle&) = delete;
+  PhysicalHandle& operator=(const PhysicalHandle&) = delete;
   // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
-  ~Physical() {
+  ~PhysicalHandle() {
     if (handle != 0) driver().cuMemRelease(handle);
   }
 
   CUmemGenericAllocationHandle handle = 0;
 };
 
-/// Reserved addresses, filled with mappings from the start.
-class Row final : public GpuImport {
+/// A reserved range of virtual addresses, which is filled with VMM mappings from its start.
+class VirtualRange final : public GpuImport {
  public:
-  Row(Device device, GpuSharing sharing, std::uint64_t size, bool writable = true)
+  VirtualRange(Device device, GpuSharing sharing, std::uint64_t size, bool writable = true)
       : device_(device), sharing_(sharing), size_(size), writable_(writable) {
     check(driver().cuMemAddressReserve(&base_, size, 0, 0, 0), "reserve GPU addresses");
   }
 
   // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
-  ~Row() override {
+  ~VirtualRange() override {
     if (!in_own_process()) return;
-    const Scope scope(device_.context);
+    const ContextScope scope(device_.context);
     CUdeviceptr next = base_;
     for (const std::uint64_t size : pieces_) driver().cuMemUnmap(std::exchange(next, next + size), size);
     driver().cuMemAddressFree(base_, size_);
   }
 
   void add(const GpuHandle& handle) override {
-    const Scope scope(device_.context);
+    const ContextScope scope(device_.context);
     auto bytes = handle.bytes;
     void* shared =
         sharing_ == GpuSharing::fabric ? bytes.data() : os::pointer(static_cast<std::uint64_t>(handle.descriptor));
-    Physical memory;
+    PhysicalHandle memory;
     check(driver().cuMemImportFromShareableHandle(&memory.handle, shared, handle_type(sharing_)),
           "import the peer's GPU memory");
     map(memory, handle.size);
   }
 
-  void map(const Physical& memory, std::uint64_t size) {
+  void map(const PhysicalHandle& memory, std::uint64_t size) {
     if (size == 0 || size > size_ - mapped_) throw std::runtime_error("the peer's GPU handles don't fit its buffer");
     const CUdeviceptr at = base_ + mapped_;
     check(driver().cuMemMap(at, size, 0, memory.handle, 0), "map GPU memory");
@@ -142,13 +142,13 @@ class LegacyImport final : public GpuImport {
   // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by then
   ~LegacyImport() override {
     if (base_ == 0 || !in_own_process()) return;
-    const Scope scope(device_.context);
+    const ContextScope scope(device_.context);
     driver().cuIpcCloseMemHandle(base_);
   }
 
   void add(const GpuHandle& handle) override {
     if (base_ != 0) throw std::runtime_error("the peer's GPU handles don't fit its buffer");
-    const Scope scope(device_.context);
+    const ContextScope scope(device_.context);
     CUipcMemHandle shared;
     std::memcpy(&shared, handle.bytes.data(), sizeof shared);
     check(driver().cuIpcOpenMemHandle(&base_, shared, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
@@ -168,7 +168,8 @@ class LegacyImport final : public GpuImport {
   std::uint64_t size_ = 0;
 };
 
-// Only a trial tells: a device may claim fabric handles and refuse them, when no IMEX daemon runs.
+// Returns null if fabric handles don't work. Only trying shows that, because a device reports support for them even
+// when no IMEX daemon runs.
 std::shared_ptr<void> allocate_on_fabric(Device device, std::uint64_t size) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -178,22 +179,22 @@ std::shared_ptr<void> allocate_on_fabric(Device device, std::uint64_t size) {
   if (driver().cuMemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) != CUDA_SUCCESS)
     return nullptr;
   const std::uint64_t rounded = (size + unit - 1) / unit * unit;
-  Physical memory;
+  PhysicalHandle memory;
   if (driver().cuMemCreate(&memory.handle, rounded, &properties, 0) != CUDA_SUCCESS) return nullptr;
-  const auto row = std::make_shared<Row>(device, GpuSharing::fabric, rounded);
-  row->map(memory, rounded);
-  return {row, os::pointer(row->address())};
+  const auto range = std::make_shared<VirtualRange>(device, GpuSharing::fabric, rounded);
+  range->map(memory, rounded);
+  return {range, os::pointer(range->address())};
 }
 
-std::shared_ptr<void> allocate_plainly(Device device, std::uint64_t size) {
-  // Smaller allocations share a page, which an importer would see whole.
+std::shared_ptr<void> allocate_legacy(Device device, std::uint64_t size) {
+  // Round up to a page, because an importer maps whole pages and would see any other allocation in the same page.
   constexpr std::uint64_t kPage = 2 << 20;
   CUdeviceptr address = 0;
   check(driver().cuMemAlloc(&address, (size + kPage - 1) / kPage * kPage),
         fmt::format("allocate {} bytes on cuda:{}", group_digits(size), device.index));
   return {os::pointer(address), [device, address](void*) {
             if (!in_own_process()) return;
-            const Scope scope(device.context);
+            const ContextScope scope(device.context);
             driver().cuMemFree(address);
           }};
 }
@@ -209,20 +210,20 @@ void zero(std::uint64_t address, std::uint64_t size) {
 }  // namespace
 
 std::shared_ptr<void> allocate(Device device, std::uint64_t size) {
-  const Scope scope(device.context);
+  const ContextScope scope(device.context);
   std::shared_ptr<void> memory = allocate_on_fabric(device, size);
-  if (!memory) memory = allocate_plainly(device, size);
+  if (!memory) memory = allocate_legacy(device, size);
   zero(os::address_of(memory.get()), size);
   return memory;
 }
 
 std::shared_ptr<void> pin(Device device, void* data, std::uint64_t size) {
-  const Scope scope(device.context);
+  const ContextScope scope(device.context);
   check(driver().cuMemHostRegister(data, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
         fmt::format("pin {} bytes", group_digits(size)));
   std::shared_ptr<void> pinned(data, [device](void* memory) {
     if (!in_own_process()) return;
-    const Scope inner(device.context);
+    const ContextScope inner(device.context);
     driver().cuMemHostUnregister(memory);
   });
   CUdeviceptr alias = 0;
@@ -232,7 +233,7 @@ std::shared_ptr<void> pin(Device device, void* data, std::uint64_t size) {
 }
 
 GpuRange inspect(Device device, std::uint64_t address, std::uint64_t size) {
-  const Scope scope(device.context);
+  const ContextScope scope(device.context);
   Attributes piece = attributes_of(address);
   if (piece.managed == 0 && piece.device != device.index) {
     throw std::invalid_argument(fmt::format("the memory is on cuda:{}, not on cuda:{}", piece.device, device.index));
@@ -261,7 +262,7 @@ GpuRange inspect(Device device, std::uint64_t address, std::uint64_t size) {
 }
 
 GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset) {
-  const Scope scope(device.context);
+  const ContextScope scope(device.context);
   GpuHandle handle;
   if (range.sharing == GpuSharing::none) {
     throw std::runtime_error("CUDA can't share this memory (managed, or from cudaMallocAsync); use allocate()");
@@ -274,7 +275,7 @@ GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset) {
     return handle;
   }
   handle.size = attributes_of(range.base + offset).mapping_size;
-  Physical memory;
+  PhysicalHandle memory;
   check(driver().cuMemRetainAllocationHandle(&memory.handle, os::pointer(range.base + offset)), "share GPU memory");
   void* shared = range.sharing == GpuSharing::fabric ? static_cast<void*>(handle.bytes.data()) : &handle.descriptor;
   check(driver().cuMemExportToShareableHandle(shared, memory.handle, handle_type(range.sharing), 0),
@@ -283,14 +284,14 @@ GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset) {
 }
 
 std::unique_ptr<GpuImport> import(Device device, GpuSharing sharing, std::uint64_t size, bool writable) {
-  const Scope scope(device.context);
+  const ContextScope scope(device.context);
   if (sharing == GpuSharing::legacy) return std::make_unique<LegacyImport>(device);
-  return std::make_unique<Row>(device, sharing, size, writable);
+  return std::make_unique<VirtualRange>(device, sharing, size, writable);
 }
 
 void allow_access(Device device, Device owner, std::uint64_t address) {
   if (device.index == owner.index) return;
-  const Scope scope(device.context);
+  const ContextScope scope(device.context);
   const CUresult enabled = driver().cuCtxEnablePeerAccess(owner.context, 0);
   if (enabled != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(enabled, "reach one GPU from another");
   unsigned flags = 0;

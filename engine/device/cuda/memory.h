@@ -1,12 +1,13 @@
 #pragma once
 
+// Allocates, pins, shares and imports GPU memory, with every kind of CUDA handle. gpu.h documents each function.
+
 #include <cuda.h>
 
 #include <memory>
 
 #include "engine/device/gpu.h"
 
-/// Every kind of GPU memory and of handle to it. Gpu documents these.
 namespace crossdock::cuda {
 
 struct Device {

@@ -1,8 +1,8 @@
-// The entry point of libcrossdock_cuda.so.
+// Implements the Gpu interface with CUDA. This is the entry point of libcrossdock_cuda.so.
 
 #include <atomic>
 #include <deque>
-#include <mutex>
+#include <memory>
 #include <stdexcept>
 
 #include "crossdock/api.h"
@@ -10,6 +10,7 @@
 #include "engine/device/cuda/events.h"
 #include "engine/device/cuda/launcher.h"
 #include "engine/device/cuda/memory.h"
+#include "engine/os/once.h"
 #include "engine/os/text.h"
 
 namespace crossdock::cuda {
@@ -94,7 +95,7 @@ class CudaGpu final : public Gpu {
   }
 
   int export_dma_buf(int index, std::uint64_t address, std::uint64_t size) override {
-    const Scope scope(device(index).context);
+    const ContextScope scope(device(index).context);
     int descriptor = -1;
     check(driver().cuMemGetHandleForAddressRange(&descriptor, address, size, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
           "make a dma-buf");
@@ -102,28 +103,30 @@ class CudaGpu final : public Gpu {
   }
 
   void synchronize_copies_to(int index, std::uint64_t address) override {
-    const Scope scope(device(index).context);
+    const ContextScope scope(device(index).context);
     const unsigned on = 1;
     driver().cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address);
   }
 
   void flush_nic_writes(int index) override {
-    const Scope scope(device(index).context);
+    const ContextScope scope(device(index).context);
     const CUresult result = driver().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
                                                                 CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
-    // Where there is no such call, launching the next kernel orders the writes.
+    // On a device that doesn't support the flush, launching the next kernel orders the writes.
     if (result != CUDA_ERROR_NOT_SUPPORTED) check(result, "flush a NIC's writes");
   }
 
-  std::shared_ptr<void> bind_thread(int index) override { return std::make_shared<Scope>(device(index).context); }
+  std::shared_ptr<void> bind_thread(int index) override {
+    return std::make_shared<ContextScope>(device(index).context);
+  }
 
   std::shared_ptr<void> make_stream(int index) override {
     CUcontext context = device(index).context;
-    const Scope scope(context);
+    const ContextScope scope(context);
     CUstream stream = nullptr;
     check(driver().cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0), "make a stream");
     return {stream, [context](CUstream finished) {
-              const Scope inner(context);
+              const ContextScope inner(context);
               driver().cuStreamDestroy(finished);
             }};
   }
@@ -133,7 +136,7 @@ class CudaGpu final : public Gpu {
   }
 
   std::unique_ptr<GpuWork> snapshot(void* event) override {
-    // A stream may wait for an event of any device, so one is chosen that has been started already.
+    // A stream may wait for an event of any device, so choose a device whose context exists already.
     CUdevice current = 0;
     const int index = driver().cuCtxGetDevice(&current) == CUDA_SUCCESS ? current : std::max(prepared_device(), 0);
     return events(index).snapshot(static_cast<CUevent>(event));
@@ -148,11 +151,16 @@ class CudaGpu final : public Gpu {
   }
 
  private:
+  template <class Part>
+  struct Lazy {
+    os::Once once;
+    std::unique_ptr<Part> part;
+  };
+
   struct State {
-    std::mutex mutex;
     std::atomic<CUcontext> context = nullptr;
-    std::atomic<Launcher*> launcher = nullptr;
-    std::atomic<Events*> events = nullptr;
+    Lazy<Launcher> launcher;
+    Lazy<Events> events;
   };
 
   State& state(int index) {
@@ -161,7 +169,7 @@ class CudaGpu final : public Gpu {
     return states_[static_cast<std::size_t>(index)];
   }
 
-  // The primary context is the one that torch uses.
+  // The engine uses the device's primary context, as torch does.
   Device device(int index) {
     State& known = state(index);
     if (!known.context) {
@@ -175,16 +183,12 @@ class CudaGpu final : public Gpu {
   }
 
   template <class Part>
-  Part& part(int index, std::atomic<Part*> State::* member) {
-    State& known = state(index);
-    if (!(known.*member)) {
-      const std::scoped_lock lock(known.mutex);
-      if (!(known.*member)) known.*member = new Part(device(index).context);
-    }
-    return *(known.*member);
+  Part& get_or_make(int index, Lazy<Part>& lazy) {
+    lazy.once.run([&] { lazy.part = std::make_unique<Part>(device(index).context); });
+    return *lazy.part;
   }
-  Launcher& launcher(int index) { return part(index, &State::launcher); }
-  Events& events(int index) { return part(index, &State::events); }
+  Launcher& launcher(int index) { return get_or_make(index, state(index).launcher); }
+  Events& events(int index) { return get_or_make(index, state(index).events); }
 
   std::vector<GpuInfo> infos_;
   std::deque<State> states_;
@@ -194,5 +198,5 @@ class CudaGpu final : public Gpu {
 }  // namespace
 }  // namespace crossdock::cuda
 
-/// The result is never destroyed: tensors may outlive everything else.
+/// The result is never destroyed, because tensors may outlive everything else.
 extern "C" CROSSDOCK_API crossdock::Gpu* crossdock_start_gpu() { return new crossdock::cuda::CudaGpu; }
