@@ -45,7 +45,7 @@ add_library(engine OBJECT ${engine_sources})
 target_link_libraries(engine PUBLIC fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(engine PRIVATE -fno-semantic-interposition)
 
-file(GLOB ep_sources CONFIGURE_DEPENDS engine/ep/*.cc engine/ep/host/*.cc engine/ep/protocol/*.cc)
+file(GLOB ep_sources CONFIGURE_DEPENDS engine/ep/*.cc engine/ep/host/*.cc)
 add_library(ep OBJECT ${ep_sources})
 target_link_libraries(ep PRIVATE fmt)
 # The host's sums must round as the GPU's do, so the compiler must not fuse a product and a sum.

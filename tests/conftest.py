@@ -17,7 +17,7 @@ from harness.softroce import IN_VM
 
 NO_GPU = "needs a CUDA device"
 # The tests of each of these folders reuse processes that have loaded torch, so one worker runs the folder.
-WHOLE_FOLDERS = "ep", "distributed"
+WHOLE_FOLDERS = "ep", "deep_ep_api", "distributed"
 # Long groups start first, so that the run doesn't end with one worker busy.
 LONG_GROUPS = (
     *WHOLE_FOLDERS,

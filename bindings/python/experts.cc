@@ -1,7 +1,6 @@
-// crossdock.ep is the public face of this. It checks the tensors whose addresses come here.
+// The native side of crossdock.ep. Tensors arrive here as bare addresses, which that package has already checked.
 
-#include "engine/ep/experts.h"
-
+#include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
 #include "bindings/python/convert.h"
@@ -9,22 +8,26 @@
 #include "bindings/python/interpreter.h"
 #include "bindings/python/objects.h"
 #include "bindings/python/tensors.h"
-#include "engine/ep/format.h"
-#include "engine/ep/segments.h"
-#include "engine/ep/tally.h"
+#include "engine/ep/dispatch_layout.h"
+#include "engine/ep/group.h"
+#include "engine/ep/torch_allocator.h"
 #include "engine/os/system.h"
 
 namespace crossdock::python {
 namespace {
 
 using Address = std::uint64_t;
+using ep::AllGather;
+using ep::CombineCall;
+using ep::DispatchCall;
+using ep::ExpertGroup;
 
-/// As `interruptibly`, for a whole call.
+/// A call guard that does what `interruptibly` does: it releases the GIL, and lets Ctrl-C end the call's waits.
 struct Interruptible {
   WithoutGil released;
   InterruptScope scope{[this] { released.check_signals(); }};
 };
-using Unlocked = py::call_guard<Interruptible>;
+using ReleaseGil = py::call_guard<Interruptible>;
 
 AllGather with_gil(const py::handle& all_gather) {
   return [all_gather](const std::string& ours) {
@@ -38,12 +41,13 @@ py::object capsule_or_none(const std::optional<Memory>& memory) {
 }
 
 void define_options(py::module_& module) {
-  using Options = ExpertOptions;
+  using Options = ep::GroupOptions;
   py::class_<Options>(module, "ExpertOptions")
       .def(py::init<>())
       .def_readwrite("rank", &Options::rank)
       .def_readwrite("num_experts", &Options::num_experts)
       .def_readwrite("hidden", &Options::hidden)
+      .def_readwrite("row_bytes", &Options::row_bytes)
       .def_readwrite("top_k", &Options::top_k)
       .def_readwrite("max_tokens", &Options::max_tokens)
       .def_readwrite("dtype", &Options::dtype)
@@ -54,7 +58,7 @@ void define_options(py::module_& module) {
       .def_readwrite("max_sms", &Options::max_sms)
       .def_readwrite("pool_bytes", &Options::pool_bytes)
       .def_readwrite("node", &Options::node)
-      .def_readwrite("objection", &Options::objection)
+      .def_readwrite("argument_error", &Options::argument_error)
       .def("set_late_timeout",
            [](Options& self, const py::handle& timeout) {
              constexpr Duration kYear = std::chrono::days(365);
@@ -68,176 +72,196 @@ void define_options(py::module_& module) {
       });
 }
 
-/// Lets Python set a pointer as a number.
-template <class Struct, class Pointer>
-void define_address(py::class_<Struct>& type, const char* name, Pointer Struct::* member) {
+void define_enums(py::module_& module) {
+  py::native_enum<ep::Element>(module, "Element", "enum.IntEnum")
+      .value("BFLOAT16", ep::Element::bf16)
+      .value("FLOAT16", ep::Element::fp16)
+      .value("FLOAT32", ep::Element::fp32)
+      .value("BYTE", ep::Element::byte)
+      .finalize();
+  py::native_enum<ep::Fp8Mode>(module, "Fp8Mode", "enum.IntEnum")
+      .value("NONE", ep::Fp8Mode::none)
+      .value("FLOAT_SCALES", ep::Fp8Mode::float_scales)
+      .value("POWER_OF_TWO_SCALES", ep::Fp8Mode::power_of_two_scales)
+      .value("UE8M0_SCALES", ep::Fp8Mode::ue8m0_scales)
+      .finalize();
+  py::native_enum<ep::Gradient>(module, "Gradient", "enum.IntEnum")
+      .value("NONE", ep::Gradient::none)
+      .value("OF_TOKENS", ep::Gradient::of_tokens)
+      .value("OF_WEIGHTS", ep::Gradient::of_weights)
+      .finalize();
+}
+
+/// Lets Python get and set a pointer field as a number.
+template <class Struct, class Base, class Value>
+void define_address(py::class_<Struct>& type, const char* name, Value* Base::* field) {
   type.def_property(
-      name, [member](const Struct& self) { return os::address_of(self.*member); },
-      [member](Struct& self, Address address) { self.*member = os::pointer<std::remove_pointer_t<Pointer>>(address); });
+      name, [field](const Struct& self) { return os::address_of(self.*field); },
+      [field](Struct& self, Address address) { self.*field = os::pointer<Value>(address); });
 }
 
-void define_tokens(py::module_& module) {
-  using Tokens = ExpertGroup::Tokens;
-  py::class_<ExpertGroup::Routing>(module, "ExpertRouting")
+/// Defines the class with the fields of ep::Call. The constructor takes those that every call sets, since one call into
+/// C++ costs less than one for each field.
+template <class CallType>
+py::class_<CallType> define_call(py::module_& module, const char* name) {
+  py::class_<CallType> type(module, name);
+  type.def(py::init([](Address input, ep::Element element, int tokens, int width, Address handle, bool single_phase) {
+        CallType call;
+        call.input = os::pointer<const char>(input);
+        call.element = element;
+        call.tokens = tokens;
+        call.width = width;
+        call.handle = os::pointer<int>(handle);
+        call.single_phase = single_phase;
+        return call;
+      }))
+      .def_readwrite("sms", &ep::Call::sms);
+  define_address(type, "experts", &ep::Call::experts);
+  define_address(type, "weights", &ep::Call::weights);
+  define_address(type, "wait_ns", &ep::Call::wait_ns);
+  return type;
+}
+
+void define_calls(py::module_& module) {
+  py::class_<ep::Routing>(module, "ExpertRouting")
       .def(py::init<std::int64_t, std::int64_t, std::int64_t, bool, std::int64_t, bool>());
-  py::class_<Tokens> type(module, "ExpertTokens");
-  type.def(py::init([](const ExpertGroup::Routing& routing, std::int64_t count, std::int64_t width, std::string dtype,
-                       std::uint8_t quantize, bool exact) {
-        return Tokens{.routing = routing,
-                      .count = count,
-                      .width = width,
-                      .dtype = std::move(dtype),
-                      .quantize = static_cast<ExpertGroup::Quantize>(quantize),
-                      .exact = exact};
-      }))
-      .def_readwrite("scale_words", &Tokens::scale_words)
-      .def_readwrite("may_overflow", &Tokens::may_overflow)
-      .def_readwrite("rows", &Tokens::rows)
-      .def_readwrite("sms", &Tokens::sms)
-      .def_readwrite("room_bytes", &Tokens::room_bytes);
-  define_address(type, "room", &Tokens::room);
-  define_address(type, "forward_handle", &Tokens::forward_handle);
-  define_address(type, "labels", &Tokens::labels);
-  define_address(type, "x", &Tokens::x);
-  define_address(type, "scales", &Tokens::scales);
-  define_address(type, "experts", &Tokens::experts);
-  define_address(type, "weights", &Tokens::weights);
-  define_address(type, "handle", &Tokens::handle);
-  define_address(type, "counts", &Tokens::counts);
-  define_address(type, "offsets", &Tokens::offsets);
-  define_address(type, "ranges", &Tokens::ranges);
-  define_address(type, "waits", &Tokens::waits);
+
+  auto dispatch = define_call<DispatchCall>(module, "DispatchCall");
+  dispatch.def_readwrite("fp8", &DispatchCall::fp8)
+      .def_readwrite("exact", &DispatchCall::exact)
+      .def_readwrite("may_overflow", &DispatchCall::may_overflow)
+      .def_readwrite("keep_remote_weights", &DispatchCall::keep_remote_weights)
+      .def_readwrite("rows", &DispatchCall::rows)
+      .def_readwrite("scale_bytes", &DispatchCall::scale_bytes)
+      .def_readwrite("segment_bytes", &DispatchCall::segment_bytes);
+  define_address(dispatch, "input_scales", &DispatchCall::input_scales);
+  define_address(dispatch, "labels", &DispatchCall::labels);
+  define_address(dispatch, "forward_handle", &DispatchCall::forward_handle);
+  define_address(dispatch, "segment", &DispatchCall::segment);
+  define_address(dispatch, "counts", &DispatchCall::counts);
+  define_address(dispatch, "offsets", &DispatchCall::offsets);
+  define_address(dispatch, "source_ranges", &DispatchCall::source_ranges);
+
+  define_call<CombineCall>(module, "CombineCall")
+      .def_readwrite("weighted", &CombineCall::weighted)
+      .def_readwrite("per_expert_rows", &CombineCall::per_expert_rows)
+      .def_readwrite("order_by_last_entry", &CombineCall::order_by_last_entry)
+      .def_readwrite("captured", &CombineCall::captured)
+      .def_readwrite("gradient", &CombineCall::gradient)
+      .def_readwrite("input_stride", &CombineCall::input_stride)
+      .def("set_bias", [](CombineCall& self, std::size_t index, Address bias) {
+        if (index >= std::size(self.biases)) throw py::index_error("a combine has at most two biases");
+        self.biases[index] = os::pointer<const char>(bias);
+      });
 }
 
-void define_results(py::module_& module) {
-  using Results = ExpertGroup::Results;
-  py::class_<Results> type(module, "ExpertResults");
-  type.def(py::init([](const ExpertGroup::Routing& routing, std::int64_t tokens, std::int64_t width, std::string dtype,
-                       bool weighted) {
-        return Results{
-            .routing = routing, .width = width, .dtype = std::move(dtype), .weighted = weighted, .tokens = tokens};
-      }))
-      .def_readwrite("stride", &Results::stride)
-      .def_readwrite("apart", &Results::apart)
-      .def_readwrite("captured", &Results::captured)
-      .def_readwrite("by_slot", &Results::by_slot)
-      .def_readwrite("sms", &Results::sms)
-      .def("set_gradient",
-           [](Results& self, std::uint8_t gradient) { self.gradient = static_cast<ExpertGroup::Gradient>(gradient); })
-      .def("set_bias",
-           [](Results& self, std::size_t index, Address bias) { self.biases.at(index) = os::pointer(bias); });
-  define_address(type, "rows", &Results::rows);
-  define_address(type, "experts", &Results::experts);
-  define_address(type, "weights", &Results::weights);
-  define_address(type, "handle", &Results::handle);
-  define_address(type, "waits", &Results::waits);
+/// Binds a method whose last parameter is a CUDA stream, which Python passes as a number.
+template <class Result, class First, class Second>
+auto on_stream(Result (ExpertGroup::*method)(First, Second, void*)) {
+  return [method](ExpertGroup& self, First first, const Second& second, Address stream) {
+    return (self.*method)(first, second, os::pointer(stream));
+  };
 }
 
-py::tuple await_tokens(ExpertGroup& self, int lane, Address stream) {
-  const ExpertGroup::Rows rows = interruptibly([&] { return self.await_tokens(lane, os::pointer(stream)); });
+py::tuple await_tokens(ExpertGroup& self, int slot, Address stream) {
+  const ep::ReceivedRows rows = interruptibly([&] { return self.await_tokens(slot, os::pointer(stream)); });
   run_deferred();
-  // The caller's own room has no keeper.
-  const py::object place = rows.pooled && !rows.pooled->keeper ? py::bool_(true) : capsule_or_none(rows.pooled);
-  return py::make_tuple(rows.count, place, rows.scales_offset, rows.counts, rows.overflowed);
+  // True stands for the caller's own segment, which the pool does not keep alive.
+  const py::object pooled = rows.pooled && !rows.pooled->keeper ? py::bool_(true) : capsule_or_none(rows.pooled);
+  return py::make_tuple(rows.count, pooled, rows.scales_offset, rows.counts, rows.overflowed);
 }
 
-void place_tokens(ExpertGroup& self, int lane, Address rows, Address scales, Address experts, Address weights,
-                  Address tokens, bool scales_by_column, bool keeps_weights, Address stream) {
-  self.place_tokens(lane,
-                    {os::pointer(rows), os::pointer(scales), scales_by_column, os::pointer<std::int64_t>(experts),
-                     os::pointer<float>(weights), keeps_weights, os::pointer<int>(tokens)},
+void place_tokens(ExpertGroup& self, int slot, Address rows, Address scales, Address experts, Address weights,
+                  Address source_tokens, Address stream) {
+  self.place_tokens(slot,
+                    {os::pointer<char>(rows), os::pointer<char>(scales), os::pointer<std::int64_t>(experts),
+                     os::pointer<float>(weights), os::pointer<int>(source_tokens)},
                     os::pointer(stream));
 }
 
-void count_up(Address experts, std::int64_t tokens, std::int64_t top_k, int num_experts, int ranks, Address in_rank,
-              Address per_rank, Address per_expert, Address counted, int device, Address stream) {
-  ep::count_up({os::pointer<std::int64_t>(experts), tokens, top_k, num_experts, ranks, os::pointer<bool>(in_rank),
-                os::pointer<int>(per_rank), os::pointer<int>(per_expert), os::pointer<std::int64_t>(counted)},
-               device, os::pointer(stream));
+void compute_dispatch_layout(Address experts, std::int64_t tokens, std::int64_t top_k, int num_experts, int ranks,
+                             Address in_rank, Address per_rank, Address per_expert, Address valid_experts, int device,
+                             Address stream) {
+  ep::compute_dispatch_layout(
+      {os::pointer<std::int64_t>(experts), tokens, top_k, num_experts, ranks, os::pointer<bool>(in_rank),
+       os::pointer<int>(per_rank), os::pointer<int>(per_expert), os::pointer<std::int64_t>(valid_experts)},
+      device, os::pointer(stream));
 }
 
-py::dict facts(const ExpertGroup& self) {
+/// Returns the handle's words, and the arguments of `Tensor.as_strided` for each of its views.
+py::tuple handle_layout(const ExpertGroup& self, const ep::Routing& routing) {
   using namespace py::literals;
-  const ExpertGroup::Facts found = interruptibly([&] { return self.facts(); });
+  const ep::HandleLayout layout = interruptibly([&] { return self.handle_layout(routing); });
+  const auto strided = [](const ep::HandleLayout::View& view) {
+    return py::make_tuple(view.shape, view.strides, view.offset);
+  };
+  return py::make_tuple(layout.words,
+                        py::dict("tokens"_a = strided(layout.tokens), "experts"_a = strided(layout.experts),
+                                 "rows"_a = strided(layout.rows), "weights"_a = strided(layout.weights)));
+}
+
+py::dict group_info(const ExpertGroup& self) {
+  using namespace py::literals;
+  const ep::GroupInfo info = interruptibly([&] { return self.info(); });
   run_deferred();
-  return py::dict("nodes"_a = found.nodes, "sms"_a = found.sms, "buffer_bytes"_a = found.buffer_bytes,
-                  "proxy_commands"_a = found.proxy_commands, "masked"_a = found.masked,
-                  "pool_bytes"_a = found.pool_bytes, "segment_bytes"_a = found.segment_bytes,
-                  "in_flight"_a = found.in_flight, "endpoint"_a = dict_of(self.stats()));
+  return py::dict("nodes"_a = info.nodes, "sms"_a = info.sms, "buffer_bytes"_a = info.buffer_bytes,
+                  "proxy_commands"_a = info.proxy_commands, "masked"_a = info.masked, "pool_bytes"_a = info.pool_bytes,
+                  "segment_bytes"_a = info.segment_bytes, "in_flight"_a = info.in_flight,
+                  "endpoint"_a = dict_of(self.stats()));
 }
 
 }  // namespace
 
 void define_experts(py::module_& module) {
   define_options(module);
-  define_tokens(module);
-  define_results(module);
+  define_enums(module);
+  define_calls(module);
   module.attr("MAX_EXPERTS") = ep::kMaxExperts;
   module.attr("MAX_TOP_K") = ep::kMaxTopK;
-  module.def("count_up", count_up, Unlocked());
-  module.def("idle_stream", [](int device) { return os::address_of(ep::idle_stream(device)); }, Unlocked());
+  module.attr("SCALE_CHANNELS") = ep::kScaleChannels;
+  module.def("compute_dispatch_layout", compute_dispatch_layout, ReleaseGil());
+  module.def("idle_stream", [](int device) { return os::address_of(ep::idle_stream(device)); }, ReleaseGil());
   module.def("set_next_segment", [](Address address) { ep::set_next_segment(os::pointer(address)); });
   py::class_<ExpertGroup>(module, "ExpertGroup")
-      .def(py::init([](const ExpertOptions& options, const py::handle& all_gather) {
+      .def(py::init([](const ep::GroupOptions& options, const py::handle& all_gather) {
         return interruptibly([&] { return std::make_unique<ExpertGroup>(options, with_gil(all_gather)); });
       }))
-      .def(
-          "send_tokens",
-          [](ExpertGroup& self, const ExpertGroup::Tokens& tokens, bool fused, Address stream) {
-            return self.send_tokens(tokens, fused, os::pointer(stream));
-          },
-          Unlocked())
+      .def("send_tokens", on_stream(&ExpertGroup::send_tokens), ReleaseGil())
       .def("await_tokens", await_tokens)
-      .def("place_tokens", place_tokens, Unlocked())
+      .def("place_tokens", place_tokens, ReleaseGil())
+      .def("send_results", on_stream(&ExpertGroup::send_results), ReleaseGil())
       .def(
-          "send_results",
-          [](ExpertGroup& self, const ExpertGroup::Results& results, bool fused, Address stream) {
-            return self.send_results(results, fused, os::pointer(stream));
+          "sum_results",
+          [](ExpertGroup& self, int slot, Address output, Address stream) {
+            self.sum_results(slot, os::pointer(output), os::pointer(stream));
           },
-          Unlocked())
+          ReleaseGil())
       .def(
-          "set_mask",
-          [](ExpertGroup& self, int rank, bool masked, Address stream) {
-            self.set_mask(rank, masked, os::pointer(stream));
-          },
-          Unlocked())
+          "abandon", [](ExpertGroup& self, Address stream) { self.abandon(os::pointer(stream)); }, ReleaseGil())
+      .def("set_mask", on_stream(&ExpertGroup::set_mask), ReleaseGil())
       .def(
           "read_masks",
           [](ExpertGroup& self, Address masks, Address stream) {
             self.read_masks(os::pointer<int>(masks), os::pointer(stream));
           },
-          Unlocked())
-      .def(
-          "handle_size",
-          [](const ExpertGroup& self, const ExpertGroup::Routing& routing) {
-            const auto [words, entries_at] = self.handle_size(routing);
-            return std::pair(words, entries_at);
-          },
-          Unlocked())
-      .def(
-          "sum_results",
-          [](ExpertGroup& self, int lane, Address output, Address stream) {
-            self.sum_results(lane, os::pointer(output), os::pointer(stream));
-          },
-          Unlocked())
-      .def(
-          "abandon", [](ExpertGroup& self, Address stream) { self.abandon(os::pointer(stream)); }, Unlocked())
+          ReleaseGil())
+      .def("handle_layout", handle_layout)
       .def("take_from_pool",
            [](ExpertGroup& self, std::uint64_t nbytes) {
              return capsule_or_none(interruptibly([&] { return self.take_from_pool(nbytes); }));
            })
-      .def("check", &ExpertGroup::check, Unlocked())
-      .def("facts", facts)
-      .def("note_capture", &ExpertGroup::note_capture, Unlocked())
-      .def("interrupt", &ExpertGroup::interrupt, Unlocked())
+      .def("check", &ExpertGroup::check, ReleaseGil())
+      .def("info", group_info)
+      .def("mark_captured", &ExpertGroup::mark_captured, ReleaseGil())
+      .def("interrupt", &ExpertGroup::interrupt, ReleaseGil())
       .def("timeout", [](const ExpertGroup& self) { return std::chrono::duration<double>(self.timeout()).count(); })
-      .def("is_nested", &ExpertGroup::is_nested)
-      .def("ends_calls", &ExpertGroup::ends_calls)
+      .def("in_signal_handler", &ExpertGroup::in_signal_handler)
+      .def("is_close_pending", &ExpertGroup::is_close_pending)
       .def("rejoin",
-           [](ExpertGroup& self, const ExpertOptions& options, const py::handle& all_gather) {
+           [](ExpertGroup& self, const ep::GroupOptions& options, const py::handle& all_gather) {
              interruptibly([&] { self.rejoin(options, with_gil(all_gather)); });
            })
-      .def("leave", &ExpertGroup::leave, Unlocked())
+      .def("leave", &ExpertGroup::leave, ReleaseGil())
       .def("close", [](ExpertGroup& self) {
         const bool released = interruptibly([&] { return self.close(); });
         run_deferred();

@@ -1,23 +1,28 @@
 #include "engine/ep/agreement.h"
 
 #include <algorithm>
+#include <sstream>
 #include <stdexcept>
 
 #include "crossdock/version.h"
+#include "engine/ep/checks.h"
 #include "engine/os/text.h"
 
 namespace crossdock::ep {
 namespace {
 
-constexpr char kFine = 0;
+// The first byte of what a rank gives to an exchange is one of these two, or a Fault.
+constexpr char kOk = 0;
 constexpr char kBadArgument = 127;
 constexpr std::int64_t kMaxInt = 0x7fffffff;
 
-std::vector<std::pair<const char*, std::string>> fields_of(const ExpertOptions& options) {
+/// The names and values that all ranks must agree on, as the user would write them in Python.
+std::vector<std::pair<const char*, std::string>> fields_of(const GroupOptions& options) {
   const auto flag = [](bool value) { return value ? "True" : "False"; };
   return {{"crossdock's wire version", fmt::to_string(kWireVersion)},
           {"num_experts", fmt::to_string(options.num_experts)},
           {"hidden", fmt::to_string(options.hidden)},
+          {"row_bytes", options.row_bytes ? fmt::to_string(*options.row_bytes) : "None"},
           {"top_k", fmt::to_string(options.top_k)},
           {"max_tokens", fmt::to_string(options.max_tokens)},
           {"dtype", printable(options.dtype)},
@@ -29,10 +34,14 @@ std::vector<std::pair<const char*, std::string>> fields_of(const ExpertOptions& 
           {"pool_bytes", options.pool_bytes ? fmt::to_string(*options.pool_bytes) : "None"}};
 }
 
-void check(const ExpertOptions& options) {
-  if (!options.objection.empty()) throw std::invalid_argument(options.objection);
+void check_options(const GroupOptions& options) {
+  if (!options.argument_error.empty()) throw std::invalid_argument(options.argument_error);
   require_within("num_experts", options.num_experts, 1, kMaxExperts);
-  require_within("hidden", options.hidden, 1, 1 << 24);
+  if (options.row_bytes) {
+    require_within("the bytes of a row", *options.row_bytes, 1, 1 << 25);
+  } else {
+    require_within("hidden", options.hidden, 1, 1 << 24);
+  }
   require_within("top_k", options.top_k, 1, kMaxTopK);
   require_within("max_tokens", options.max_tokens, 1, 1 << 24);
   require_within("align", options.align, 1, kMaxAlign);
@@ -46,30 +55,10 @@ void check(const ExpertOptions& options) {
 
 }  // namespace
 
-void require_within(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
-  if (value < least || value > most) {
-    throw std::invalid_argument(fmt::format("{} must be from {} to {}, not {}", name, least,
-                                            group_digits(static_cast<std::uint64_t>(most)), value));
-  }
-}
-
-void require_experts_divide(std::int64_t experts, std::int64_t ranks) {
-  if (experts % ranks != 0) {
-    throw std::invalid_argument(fmt::format("num_experts, {}, must be a multiple of the {} ranks", experts, ranks));
-  }
-}
-
-Element element_named(const std::string& dtype) {
-  if (dtype == "bfloat16") return Element::bf16;
-  if (dtype == "float16") return Element::fp16;
-  if (dtype == "float32") return Element::fp32;
-  throw std::invalid_argument(fmt::format("dtype must be bfloat16, float16 or float32, not {}", printable(dtype)));
-}
-
 std::vector<std::string> exchange(const AllGather& all_gather, int rank, const std::function<std::string()>& make) {
   std::string ours;
   try {
-    ours = kFine + make();
+    ours = kOk + make();
   } catch (const std::invalid_argument& error) {
     ours = fmt::format("{}{}", kBadArgument, error.what());
   } catch (const Error& error) {
@@ -84,7 +73,7 @@ std::vector<std::string> exchange(const AllGather& all_gather, int rank, const s
   for (std::size_t index = 0; index < all.size(); ++index) {
     const char code = all[index].empty() ? kBadArgument : all[index][0];
     all[index].erase(0, 1);
-    if (code == kFine) continue;
+    if (code == kOk) continue;
     const std::string message = fmt::format("on rank {}, {}", index, printable(all[index]));
     if (code < 0 || code > static_cast<char>(Fault::limit_exceeded)) throw std::invalid_argument(message);
     throw Error(static_cast<Fault>(code), message);
@@ -92,10 +81,10 @@ std::vector<std::string> exchange(const AllGather& all_gather, int rank, const s
   return all;
 }
 
-int agree(const ExpertOptions& options, const AllGather& all_gather) {
+void agree_on_options(const GroupOptions& options, const AllGather& all_gather) {
   const auto fields = fields_of(options);
   const std::vector<std::string> all = exchange(all_gather, options.rank, [&] {
-    check(options);
+    check_options(options);
     std::string lines;
     for (const auto& [name, value] : fields) lines += value + '\n';
     return lines;
@@ -119,15 +108,14 @@ int agree(const ExpertOptions& options, const AllGather& all_gather) {
   if (ranks * options.max_tokens * options.top_k > kMaxInt / 4) {
     throw std::invalid_argument("max_tokens is too large: the ranks' tokens times top_k must stay below 2**29");
   }
-  return static_cast<int>(ranks);
 }
 
-std::vector<int> group_into_nodes(const std::vector<std::string>& reaches, char needed) {
+std::vector<int> group_into_nodes(const std::vector<std::string>& can_map, char needed) {
   std::vector<std::vector<std::size_t>> members;
   std::vector<int> nodes;
-  for (std::size_t rank = 0; rank < reaches.size(); ++rank) {
+  for (std::size_t rank = 0; rank < can_map.size(); ++rank) {
     const auto is_mutual = [&](std::size_t other) {
-      return (reaches[rank].at(other) & reaches[other].at(rank) & needed) == needed;
+      return (can_map[rank].at(other) & can_map[other].at(rank) & needed) == needed;
     };
     const auto node =
         std::ranges::find_if(members, [&](const auto& others) { return std::ranges::all_of(others, is_mutual); });

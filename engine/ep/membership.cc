@@ -16,7 +16,11 @@ constexpr char kMapsHost = 2;
 
 Place host_side_of(Place place) { return {place.on_gpu() ? MemoryKind::pinned : MemoryKind::host}; }
 
-void await(const Transfer& transfer, const Poll& poll) {
+std::string gpu_uuid(Place place) {
+  return place.on_gpu() ? gpu().devices()[static_cast<std::size_t>(place.device)].uuid : "";
+}
+
+void await_transfer(const Transfer& transfer, const Poll& poll) {
   try {
     while (!transfer.wait_for(kPollInterval)) poll();
   } catch (...) {
@@ -27,12 +31,13 @@ void await(const Transfer& transfer, const Poll& poll) {
 }
 
 std::optional<Loan> map_memory(Endpoint& endpoint, const Remote& remote, Place place, const Poll& poll) {
-  // `map` would wait for the owner too, but without polling.
-  await(endpoint.read(remote.slice(0, 0), {}), poll);
+  // `map` waits for the owner without polling, so an empty read does that waiting first.
+  await_transfer(endpoint.read(remote.slice(0, 0), {}), poll);
   return endpoint.map(remote, place);
 }
 
-// Memory on a GPU is reached by another transport than memory on the host, and only the first is sure to be needed.
+// GPU memory and host memory are reached by different transports. A group may need only one of the two, so it is no
+// error if the other has no route.
 std::optional<Loan> map_if_routed(Endpoint& endpoint, const Remote& remote, Place place, const Poll& poll) {
   try {
     return map_memory(endpoint, remote, place, poll);
@@ -44,146 +49,161 @@ std::optional<Loan> map_if_routed(Endpoint& endpoint, const Remote& remote, Plac
 
 }  // namespace
 
-Membership::Membership(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather,
+Membership::Membership(std::optional<Endpoint>& endpoint, const GroupOptions& options, const AllGather& all_gather,
                        const Poll& poll) {
-  geometry.emplace(options, find_nodes(endpoint, options, all_gather, poll), endpoint.timeout());
-  share_buffers(endpoint, options, all_gather, poll);
+  const std::vector<std::string> introductions = exchange(all_gather, options.rank, [&] {
+    if (!endpoint) endpoint.emplace(options.endpoint);
+    return introduce(*endpoint, options);
+  });
+  layout.emplace(options, find_nodes(*endpoint, options, introductions, all_gather, poll), endpoint->timeout());
+  share_buffers(*endpoint, options, all_gather, poll);
 }
 
-std::string Membership::share(Endpoint& endpoint, const Region& region) {
+std::string Membership::export_region(Endpoint& endpoint, const Region& region) {
   return tickets.emplace_back(endpoint.export_span(region));
 }
 
-std::vector<int> Membership::find_nodes(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather,
+std::string Membership::introduce(Endpoint& endpoint, const GroupOptions& options) {
+  flags = endpoint.allocate(sizeof(Flags), options.place);
+  mailbox = endpoint.allocate(sizeof(ProxyMailbox), host_side_of(options.place));
+  return Writer()
+      .text(gpu_uuid(options.place))
+      .text(options.node)
+      .text(export_region(endpoint, *flags))
+      .text(export_region(endpoint, *mailbox))
+      .take();
+}
+
+std::vector<int> Membership::find_nodes(Endpoint& endpoint, const GroupOptions& options,
+                                        const std::vector<std::string>& introductions, const AllGather& all_gather,
                                         const Poll& poll) {
   const Place place = options.place;
-  std::string uuid;
-  const std::vector<std::string> cards = exchange(all_gather, options.rank, [&] {
-    flags = endpoint.allocate(sizeof(Flags), place);
-    desk = endpoint.allocate(sizeof(Desk), host_side_of(place));
-    if (place.on_gpu()) uuid = gpu().devices()[static_cast<std::size_t>(place.device)].uuid;
-    return Writer().text(uuid).text(options.node).text(share(endpoint, *flags)).text(share(endpoint, *desk)).take();
-  });
-
-  const std::vector<std::string> reaches = exchange(all_gather, options.rank, [&] {
-    std::string reach;
-    for (const std::string& card : cards) {
-      Reader in(card);
+  const std::string uuid = gpu_uuid(place);
+  const std::vector<std::string> can_map = exchange(all_gather, options.rank, [&] {
+    std::string mappable;
+    for (const std::string& introduction : introductions) {
+      Reader in(introduction);
       ranks_on_this_gpu += in.text(kMaxText) == uuid ? 1 : 0;
-      const bool may_map = in.text(kMaxText) == options.node && std::ssize(reach) != options.rank;
+      const bool may_map = in.text(kMaxText) == options.node && std::ssize(mappable) != options.rank;
       const std::string_view their_flags = in.text(kMaxText);
-      Member& member = members.emplace_back(endpoint.open(in.text(kMaxText)));
-      if (may_map) member.flags_loan = map_if_routed(endpoint, endpoint.open(their_flags), place, poll);
-      const bool maps_host = member.flags_loan && map_if_routed(endpoint, member.desk, place, poll);
-      reach += static_cast<char>((member.flags_loan ? kMapsDevice : 0) | (maps_host ? kMapsHost : 0));
+      PeerMemory& peer = peers.emplace_back(endpoint.open(in.text(kMaxText)));
+      if (may_map) peer.flags_loan = map_if_routed(endpoint, endpoint.open(their_flags), place, poll);
+      const bool maps_host = peer.flags_loan && map_if_routed(endpoint, peer.mailbox, place, poll);
+      mappable += static_cast<char>((peer.flags_loan ? kMapsDevice : 0) | (maps_host ? kMapsHost : 0));
     }
-    return reach;
+    return mappable;
   });
 
-  std::vector<int> nodes = group_into_nodes(reaches, kMapsDevice);
+  std::vector<int> nodes = group_into_nodes(can_map, kMapsDevice);
   if (std::ranges::max(nodes) == 0) return nodes;
-  // A gateway that is masked would take other ranks' tokens with it.
-  if (!options.mask_failures) return group_into_nodes(reaches, kMapsDevice | kMapsHost);
+  // With several nodes, the ranks of a node must also map each other's relays, which are in host memory.
+  if (!options.mask_failures) return group_into_nodes(can_map, kMapsDevice | kMapsHost);
+  // Masking a gateway would lose other ranks' tokens too, so each rank becomes a node of its own.
   std::iota(nodes.begin(), nodes.end(), 0);
   return nodes;
 }
 
-void Membership::share_buffers(Endpoint& endpoint, const ExpertOptions& options, const AllGather& all_gather,
+void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, const AllGather& all_gather,
                                const Poll& poll) {
   const int rank = options.rank;
-  const bool relays = geometry->shape().nodes > 1;
-  const std::vector<std::string> cards = exchange(all_gather, rank, [&] {
-    const std::int64_t pool_at = geometry->pool_at(rank);
-    arena = endpoint.allocate(static_cast<std::uint64_t>(pool_at + geometry->pool_bytes()), options.place);
+  const bool has_relay = layout->shape().nodes > 1;
+  const std::vector<std::string> all_tickets = exchange(all_gather, rank, [&] {
+    const std::int64_t pool_at = layout->pool_at(rank);
+    arena = endpoint.allocate(static_cast<std::uint64_t>(pool_at + layout->pool_bytes()), options.place);
     Memory memory = arena->memory();
     memory.data = static_cast<char*>(memory.data) + pool_at;
-    memory.nbytes = static_cast<std::uint64_t>(geometry->pool_bytes());
+    memory.nbytes = static_cast<std::uint64_t>(layout->pool_bytes());
     pool = std::make_shared<Pool>(std::move(memory));
-    if (relays)
-      relay = endpoint.allocate(static_cast<std::uint64_t>(geometry->relay_bytes(rank)), host_side_of(options.place));
-    return Writer().text(share(endpoint, *arena)).text(relays ? share(endpoint, *relay) : "").take();
+    if (has_relay)
+      relay = endpoint.allocate(static_cast<std::uint64_t>(layout->relay_bytes(rank)), host_side_of(options.place));
+    return Writer().text(export_region(endpoint, *arena)).text(has_relay ? export_region(endpoint, *relay) : "").take();
   });
 
   exchange(all_gather, rank, [&] {
-    for (int other = 0; other < std::ssize(cards); ++other) {
-      Member& member = members[static_cast<std::size_t>(other)];
-      Reader in(cards[static_cast<std::size_t>(other)]);
+    for (int other = 0; other < std::ssize(all_tickets); ++other) {
+      PeerMemory& peer = peers[static_cast<std::size_t>(other)];
+      Reader in(all_tickets[static_cast<std::size_t>(other)]);
       const std::string_view their_arena = in.text(kMaxText);
       if (other == rank) continue;
-      if (relays) member.relay = endpoint.open(in.text(kMaxText));
-      if (geometry->node_of(other) != geometry->node_of(rank)) {
-        member.flags_loan.reset();
-        // Finds the route and connects now, so that a transport which can't carry it fails here.
-        const std::uint64_t unused = offsetof(Flags, alarm);
-        await(endpoint.read(member.relay->slice(unused, unused + 8), relay->slice(unused, unused + 8)), poll);
+      if (has_relay) peer.relay = endpoint.open(in.text(kMaxText));
+      if (layout->node_of(other) != layout->node_of(rank)) {
+        peer.flags_loan.reset();
+        // A small read finds the route and connects, so that a missing route fails the set-up instead of the first
+        // call.
+        const std::uint64_t unused = offsetof(Flags, peer_failure);
+        await_transfer(endpoint.read(peer.relay->slice(unused, unused + 8), relay->slice(unused, unused + 8)), poll);
         continue;
       }
-      member.arena_loan = map_memory(endpoint, endpoint.open(their_arena), options.place, poll);
-      if (relays) member.relay_loan = map_memory(endpoint, *member.relay, options.place, poll);
-      if (!member.arena_loan || (relays && !member.relay_loan)) {
+      peer.arena_loan = map_memory(endpoint, endpoint.open(their_arena), options.place, poll);
+      if (has_relay) peer.relay_loan = map_memory(endpoint, *peer.relay, options.place, poll);
+      if (!peer.arena_loan || (has_relay && !peer.relay_loan)) {
         throw Error(Fault::failed,
-                    fmt::format("the buffers of rank {} can't be mapped: {}", other, peer_of(member.desk).explain()));
+                    fmt::format("the buffers of rank {} can't be mapped: {}", other, peer_of(peer.mailbox).explain()));
       }
     }
     return "";
   });
 }
 
-char* Membership::address_in(int rank, const std::optional<Region>& own, std::optional<Loan> Member::* theirs) const {
-  if (rank == geometry->shape().rank) return static_cast<char*>(own->memory().data);
-  return static_cast<char*>((members[static_cast<std::size_t>(rank)].*theirs)->data());
+char* Membership::address_in(int rank, const std::optional<Region>& own,
+                             std::optional<Loan> PeerMemory::* theirs) const {
+  if (rank == layout->shape().rank) return static_cast<char*>(own->memory().data);
+  return static_cast<char*>((peers[static_cast<std::size_t>(rank)].*theirs)->data());
 }
 
-Contact Membership::contact_with(int rank) const {
-  const Geometry& map = *geometry;
-  const int self = map.shape().rank;
-  const int here = map.node_of(self);
-  const int there = map.node_of(rank);
-  const auto relay_of = [&](int owner) { return address_in(owner, relay, &Member::relay_loan); };
-  const auto flag_in = [&](char* bytes) { return &reinterpret_cast<Flags*>(bytes)->sent[0][rank]; };
-  Contact contact{.node = there,
-                  .replier = there == here ? self : map.gateway(self, there),
-                  .gateway = there == here ? rank : map.gateway(rank, here)};
+PeerView Membership::view_of(int rank) const {
+  const BufferLayout& offsets = *layout;
+  const int self = offsets.shape().rank;
+  const int here = offsets.node_of(self);
+  const int there = offsets.node_of(rank);
+  const auto relay_of = [&](int owner) { return address_in(owner, relay, &PeerMemory::relay_loan); };
+  const auto flag_in = [&](char* bytes) { return &reinterpret_cast<Flags*>(bytes)->ready[0][rank]; };
+  PeerView view{.node = there,
+                .sum_sender = there == here ? self : offsets.gateway(self, there),
+                .gateway = there == here ? rank : offsets.gateway(rank, here)};
 
   if (there == here) {
-    contact.flags = reinterpret_cast<Flags*>(address_in(rank, flags, &Member::flags_loan));
-    contact.arena = address_in(rank, arena, &Member::arena_loan);
-    contact.parcel_flag = flag_in(address_in(self, flags, &Member::flags_loan));
-    for (int slot = 0; slot < kSlots; ++slot) {
-      contact.slots[slot] = contact.arena + map.slot_at(rank, slot);
-      // On the host, one copy of the tokens serves near ranks and far ones.
-      contact.parcels[slot] =
-          relay && !arena->place().on_gpu() ? relay_of(rank) + map.far_parcel_at(slot) : contact.slots[slot];
+    view.flags = reinterpret_cast<Flags*>(address_in(rank, flags, &PeerMemory::flags_loan));
+    view.arena = address_in(rank, arena, &PeerMemory::arena_loan);
+    view.message_flag = flag_in(address_in(self, flags, &PeerMemory::flags_loan));
+    for (int buffer = 0; buffer < kBuffers; ++buffer) {
+      view.buffers[buffer] = view.arena + offsets.buffer_at(rank, buffer);
+      // On the host, the copy of the tokens in the relay serves this node as well as the others.
+      view.messages[buffer] = relay && !arena->place().on_gpu() ? relay_of(rank) + offsets.outgoing_tokens_at(buffer)
+                                                                : view.buffers[buffer];
       if (relay && rank == self)
-        contact.replies[slot] = contact.answers[slot] = contact.arena + map.own_answer_at(self, slot);
+        view.incoming_sums[buffer] = view.outgoing_sums[buffer] = view.arena + offsets.own_sums_at(self, buffer);
     }
-    return contact;
+    return view;
   }
 
-  const int gateway = contact.gateway;
-  contact.parcel_flag = flag_in(relay_of(gateway));
-  if (contact.replier == rank) contact.reply_flag = flag_in(relay_of(self));
-  for (int slot = 0; slot < kSlots; ++slot) {
-    contact.parcels[slot] = relay_of(gateway) + map.parcel_at(rank, here, slot);
-    if (gateway == self) contact.answers[slot] = relay_of(self) + map.answer_at(rank, here, slot);
-    if (contact.replier == rank) contact.replies[slot] = relay_of(self) + map.reply_at(self, there, slot);
+  const int gateway = view.gateway;
+  view.message_flag = flag_in(relay_of(gateway));
+  if (view.sum_sender == rank) view.incoming_sums_flag = flag_in(relay_of(self));
+  for (int buffer = 0; buffer < kBuffers; ++buffer) {
+    view.messages[buffer] = relay_of(gateway) + offsets.incoming_tokens_at(rank, here, buffer);
+    if (gateway == self) view.outgoing_sums[buffer] = relay_of(self) + offsets.outgoing_sums_at(rank, here, buffer);
+    if (view.sum_sender == rank)
+      view.incoming_sums[buffer] = relay_of(self) + offsets.incoming_sums_at(self, there, buffer);
   }
-  return contact;
+  return view;
 }
 
-std::unique_ptr<State> Membership::first_state() const {
-  auto state = std::make_unique<State>();
-  state->desk = &own_desk();
-  for (int rank = 0; rank < std::ssize(members); ++rank) state->contacts[rank] = contact_with(rank);
-  for (int slot = 0; slot < kSlots; ++slot) {
-    state->far_parcels[slot] = relay ? static_cast<char*>(relay->memory().data) + geometry->far_parcel_at(slot)
-                                     : state->contacts[geometry->shape().rank].parcels[slot];
+std::unique_ptr<RankState> Membership::initial_state() const {
+  auto state = std::make_unique<RankState>();
+  state->mailbox = &own_mailbox();
+  for (int rank = 0; rank < std::ssize(peers); ++rank) state->peers[rank] = view_of(rank);
+  for (int buffer = 0; buffer < kBuffers; ++buffer) {
+    state->internode_messages[buffer] =
+        relay ? static_cast<char*>(relay->memory().data) + layout->outgoing_tokens_at(buffer)
+              : state->peers[layout->shape().rank].messages[buffer];
   }
   return state;
 }
 
 std::int64_t Membership::buffer_bytes() const {
-  return static_cast<std::int64_t>(flags->nbytes() + desk->nbytes() + arena->nbytes() + (relay ? relay->nbytes() : 0));
+  return static_cast<std::int64_t>(flags->nbytes() + mailbox->nbytes() + arena->nbytes() +
+                                   (relay ? relay->nbytes() : 0));
 }
 
 }  // namespace crossdock::ep

@@ -1,38 +1,46 @@
 #pragma once
 
+// Runs stages on a group's device, whether that is the CPU or a GPU, and owns their RankState.
+
 #include <functional>
 #include <memory>
 
 #include "crossdock/endpoint.h"
-#include "engine/ep/format.h"
-#include "engine/ep/polling.h"
+#include "engine/ep/host/polling.h"
+#include "engine/ep/protocol/calls.h"
 
 namespace crossdock::ep {
 
-/// Runs stages on a group's device, and owns their State.
 class Runner {
  public:
-  /// `sms` is for a GPU. `poll` is for the waits of `run` and `await`.
+  /// `sms` caps the blocks of each kernel. `run` and `await` call `poll` while they wait on the host.
   Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll);
 
-  State* state() const { return static_cast<State*>(state_.data); }
+  RankState* state() const { return static_cast<RankState*>(state_.data); }
   unsigned sms() const { return sms_; }
-  /// These two need an idle device.
-  void reset(const State& fresh) const;
+
+  // On a GPU these queue a kernel on `stream`. On the host they return once the stage has ended.
+  void run(const DispatchCall& call, DispatchStage stage, void* stream) const;
+  void run(const CombineCall& call, CombineStage stage, void* stream) const;
+  void run(const ControlCall& call, void* stream) const;
+  /// Returns once the stages that have been run so far have ended. `meanwhile` may run more, which aren't waited for.
+  void await(void* stream, const std::function<void()>& meanwhile = {}) const;
+
+  /// Keeps the state's memory for the rest of the process, since a graph that uses it may be replayed at any time.
+  void keep_state_for_graphs();
+  // The device must be idle for these two.
+  void reset(const RankState& fresh) const;
+  /// Marks the state as failed, so that a graph which is replayed later gives NaN and touches no peer's memory.
   void stop() const;
 
-  void run(const Call& call, Stage stage, void* stream) const;
-  /// Returns once what has been run so far has ended. `meanwhile` may run more.
-  void await(void* stream, const std::function<void()>& meanwhile = {}) const;
-  /// The State outlives this object, marked as closed, so that a graph which is replayed later does no harm.
-  void keep_for_graphs();
-
  private:
+  unsigned blocks_for(const Call& call) const;
+
   Memory state_;
-  Memory upload_;
+  Memory upload_;  ///< On a GPU: the pinned memory through which `reset` copies.
   unsigned sms_;
   Poll poll_;
-  bool kept_ = false;
+  bool state_is_kept_ = false;
 };
 
 }  // namespace crossdock::ep

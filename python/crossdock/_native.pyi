@@ -1,6 +1,7 @@
 """Types of the C++ extension in bindings/python/. docs/api.md describes the public classes."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, Literal, TypeAlias, final, overload
 
 from numpy.typing import ArrayLike
@@ -221,6 +222,7 @@ class ExpertOptions:
     top_k: int
     max_tokens: int
     dtype: str
+    row_bytes: int | None
     align: int
     fp8: bool
     expand: bool
@@ -228,7 +230,7 @@ class ExpertOptions:
     max_sms: int | None
     pool_bytes: int | None
     node: str
-    objection: str
+    argument_error: str
     def set_late_timeout(self, timeout: float, /) -> None: ...
     def set_endpoint(
         self,
@@ -244,86 +246,103 @@ class ExpertRouting:
         self, num_experts: int, top_k: int, max_tokens: int, expand: bool, align: int, slabs: bool, /
     ) -> None: ...
 
-class ExpertTokens:
-    scale_words: int
-    may_overflow: bool
-    rows: int | None
+class Element(IntEnum):
+    BFLOAT16 = 0
+    FLOAT16 = 1
+    FLOAT32 = 2
+    BYTE = 3
+
+class Fp8Mode(IntEnum):
+    NONE = 0
+    FLOAT_SCALES = 1
+    POWER_OF_TWO_SCALES = 2
+    UE8M0_SCALES = 3
+
+class Gradient(IntEnum):
+    NONE = 0
+    OF_TOKENS = 1
+    OF_WEIGHTS = 2
+
+# engine/ep/protocol/calls.h describes the fields of the two calls. A pointer is given as its address.
+class DispatchCall:
     sms: int
-    room: int
-    room_bytes: int
-    forward_handle: int
-    labels: int
-    x: int
-    scales: int
     experts: int
     weights: int
-    handle: int
+    wait_ns: int
+    fp8: Fp8Mode
+    exact: bool
+    may_overflow: bool
+    keep_remote_weights: bool
+    rows: int
+    input_scales: int
+    scale_bytes: int
+    labels: int
+    forward_handle: int
+    segment: int
+    segment_bytes: int
     counts: int
     offsets: int
-    ranges: int
-    waits: int
+    source_ranges: int
     def __init__(
-        self, routing: ExpertRouting, count: int, width: int, dtype: str, quantize: int, exact: bool, /
+        self, input: int, element: Element, tokens: int, width: int, handle: int, single_phase: bool, /
     ) -> None: ...
 
-class ExpertResults:
-    stride: int | None
-    apart: bool
-    captured: bool
-    by_slot: bool
+class CombineCall:
     sms: int
-    rows: int
     experts: int
     weights: int
-    handle: int
-    waits: int
+    wait_ns: int
+    weighted: bool
+    per_expert_rows: bool
+    order_by_last_entry: bool
+    captured: bool
+    gradient: Gradient
+    input_stride: int
     def __init__(
-        self, routing: ExpertRouting, tokens: int, width: int, dtype: str, weighted: bool, /
+        self, input: int, element: Element, tokens: int, width: int, handle: int, single_phase: bool, /
     ) -> None: ...
-    def set_gradient(self, gradient: int, /) -> None: ...
     def set_bias(self, index: int, bias: int, /) -> None: ...
 
 class ExpertGroup:
     def __init__(self, options: ExpertOptions, all_gather: Callable[[bytes], list[bytes]], /) -> None: ...
-    def handle_size(self, routing: ExpertRouting, /) -> tuple[int, int]: ...
-    def send_tokens(self, tokens: ExpertTokens, fused: bool, stream: int, /) -> int: ...
-    def await_tokens(self, lane: int, stream: int, /) -> tuple[int, Any, int, list[int], bool]: ...
+    def handle_layout(self, routing: ExpertRouting, /) -> tuple[int, dict[str, Any]]: ...
+    def send_tokens(self, routing: ExpertRouting, call: DispatchCall, stream: int, /) -> int: ...
+    def await_tokens(self, slot: int, stream: int, /) -> tuple[int, Any, int, list[int], bool]: ...
     def place_tokens(
         self,
-        lane: int,
+        slot: int,
         rows: int,
         scales: int,
         experts: int,
         weights: int,
-        tokens: int,
-        scales_by_column: bool,
-        keeps_weights: bool,
+        source_tokens: int,
         stream: int,
         /,
     ) -> None: ...
-    def send_results(self, results: ExpertResults, fused: bool, stream: int, /) -> int: ...
+    def send_results(self, routing: ExpertRouting, call: CombineCall, stream: int, /) -> int: ...
     def set_mask(self, rank: int, masked: bool, stream: int, /) -> None: ...
     def read_masks(self, masks: int, stream: int, /) -> None: ...
-    def sum_results(self, lane: int, output: int, stream: int, /) -> None: ...
+    def sum_results(self, slot: int, output: int, stream: int, /) -> None: ...
     def abandon(self, stream: int, /) -> None: ...
     def take_from_pool(self, nbytes: int, /) -> Any: ...
     def check(self) -> None: ...
-    def facts(self) -> dict[str, Any]: ...
-    def note_capture(self) -> None: ...
+    def info(self) -> dict[str, Any]: ...
+    def mark_captured(self) -> None: ...
     def interrupt(self) -> None: ...
     def timeout(self) -> float: ...
-    def is_nested(self) -> bool: ...
-    def ends_calls(self) -> bool: ...
+    def in_signal_handler(self) -> bool: ...
+    def is_close_pending(self) -> bool: ...
     def rejoin(self, options: ExpertOptions, all_gather: Callable[[bytes], list[bytes]], /) -> None: ...
     def leave(self) -> None: ...
     def close(self) -> bool: ...
 
 MAX_EXPERTS: int
 MAX_TOP_K: int
+SCALE_CHANNELS: int
 
 def idle_stream(device: int, /) -> int: ...
 def set_next_segment(address: int, /) -> None: ...
-def count_up(
+def compute_dispatch_layout(
     experts: int,
     tokens: int,
     top_k: int,
@@ -332,7 +351,7 @@ def count_up(
     in_rank: int,
     per_rank: int,
     per_expert: int,
-    counted: int,
+    valid_experts: int,
     device: int,
     stream: int,
     /,

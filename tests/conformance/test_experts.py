@@ -1,4 +1,7 @@
-"""Dispatch and combine over each fabric. Below torch, which is too slow to load under emulation."""
+"""Dispatch and combine over RDMA and UCX.
+
+The test calls the native group directly, because torch is too slow to load in the emulated machine.
+"""
 
 from pathlib import Path
 
@@ -8,6 +11,7 @@ from harness.routes import RDMA, UCX, on_routes
 from harness.waiting import eventually
 
 RANKS, EXPERTS, HIDDEN, TOP_K, TOKENS = 2, 6, 1000, 3, 40
+FLOAT32 = _native.Element.FLOAT32
 
 
 def gather_through(folder, rank):
@@ -24,13 +28,13 @@ def gather_through(folder, rank):
     return all_gather
 
 
-def point(call, **arrays):
+def set_addresses(call, **arrays):
     for name, array in arrays.items():
         setattr(call, name, array.ctypes.data)
 
 
 def run_rounds(rank, folder, listen, transports):
-    """Each expert multiplies by its id. Small whole numbers make every order of summing exact."""
+    """Each expert multiplies by its id. The values are small integers, so any order of summing is exact."""
     options = _native.ExpertOptions()
     options.rank, options.num_experts, options.hidden, options.top_k = rank, EXPERTS, HIDDEN, TOP_K
     options.max_tokens, options.dtype = TOKENS, "float32"
@@ -39,32 +43,30 @@ def run_rounds(rank, folder, listen, transports):
     local = EXPERTS // RANKS
     routing = _native.ExpertRouting(EXPERTS, TOP_K, TOKENS, True, 1, False)
     handle, counts, offsets = (
-        np.zeros(size, np.int32) for size in (group.handle_size(routing)[0], local, local + 1)
+        np.zeros(size, np.int32) for size in (group.handle_layout(routing)[0], local, local + 1)
     )
     for seed, count in enumerate([TOKENS, rank * 7, 0, TOKENS, 1]):
         random = np.random.default_rng([seed, rank])
         x, weights = (random.integers(-9, 9, (count, width)).astype(np.float32) for width in (HIDDEN, TOP_K))
         experts = random.random((count, EXPERTS + 1)).argsort()[:, :TOP_K] - 1
-        tokens = _native.ExpertTokens(routing, count, HIDDEN, "float32", 0, True)
-        point(tokens, x=x, experts=experts, weights=weights, handle=handle, counts=counts, offsets=offsets)
-        lane = group.send_tokens(tokens, True, 0)
-        rows = np.empty((group.await_tokens(lane, 0)[0], HIDDEN), np.float32)
-        group.place_tokens(lane, rows.ctypes.data, 0, 0, 0, 0, False, False, 0)
+        call = _native.DispatchCall(x.ctypes.data, FLOAT32, count, HIDDEN, handle.ctypes.data, True)
+        set_addresses(call, experts=experts, weights=weights, counts=counts, offsets=offsets)
+        slot = group.send_tokens(routing, call, 0)
+        rows = np.empty((group.await_tokens(slot, 0)[0], HIDDEN), np.float32)
+        group.place_tokens(slot, rows.ctypes.data, 0, 0, 0, 0, 0)
         rows *= np.repeat(rank * local + np.arange(local), counts)[:, None]
         sums = np.empty_like(x)
-        results = _native.ExpertResults(routing, count, HIDDEN, "float32", True)
-        point(results, rows=rows, handle=handle)
-        lane = group.send_results(results, True, 0)
-        group.sum_results(lane, sums.ctypes.data, 0)
+        call = _native.CombineCall(rows.ctypes.data, FLOAT32, count, HIDDEN, handle.ctypes.data, True)
+        group.sum_results(group.send_results(routing, call, 0), sums.ctypes.data, 0)
         assert np.array_equal(sums, x * (weights * experts.clip(0)).sum(1, keepdims=True))
-    traffic = group.facts()["endpoint"]["transports"]
+    traffic = group.info()["endpoint"]["transports"]
     group.close()
     return traffic[transports[0]]["bytes_written"]
 
 
 @on_routes(lambda route: route in (RDMA, UCX))
 def test_tokens_reach_their_experts_and_their_sums_return(cluster, route, tmp_path):
-    nodes = [cluster.holder(), cluster.owner()]  # for their processes and their environments
+    nodes = [cluster.holder(), cluster.owner()]  # Only their processes and environments are used.
     runs = [
         node.start(run_rounds, rank, str(tmp_path), cluster.options(rank)["listen"], route.transports)
         for rank, node in enumerate(nodes)

@@ -6,6 +6,7 @@ import os
 import time
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.distributed as dist
 from crossdock.ep import ExpertGroup
@@ -13,9 +14,20 @@ from harness.waiting import MAX_WAIT
 
 from ep import reference
 
+TCP = ("tcp",)
+# One node; a node for each rank; and a node of three ranks beside a node of one.
+TOPOLOGIES = {
+    "mapped": {"ranks": 4},
+    "tcp": {"ranks": 3, "transports": TCP},
+    "mixed": {"ranks": 4, "nodes": (0, 1, 0, 0)},
+}
+on_each_topology = pytest.mark.parametrize("topology", TOPOLOGIES.values(), ids=TOPOLOGIES)
+
 
 @dataclass(frozen=True)
 class Spec:
+    """The arguments of a group. `nodes` gives each rank's node label."""
+
     ranks: int = 2
     experts: int = 24
     hidden: int = 256
@@ -46,7 +58,18 @@ def same_bits(actual, expected):
     return torch.equal(*(tensor.flatten().view(torch.uint8) for tensor in (actual, expected)))
 
 
+def read_slowly(tensor, side):
+    """Queues a delayed copy of a GPU tensor on the stream `side`."""
+    side.wait_stream(torch.cuda.current_stream())
+    tensor[1:].record_stream(side)  # Recording a view must protect the whole tensor.
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)
+        return tensor.view(torch.uint8).clone().view(tensor.dtype)
+
+
 class Member:
+    """Makes calls on one rank, and checks their results. `absent` lists the ranks that should be masked."""
+
     def __init__(self, rank, spec, store, **overrides):
         self.rank, self.spec, self.absent = rank, spec, ()
         options = {
@@ -72,12 +95,12 @@ class Member:
         return self.group.dispatch(*batches[self.rank].to(self.spec.device), **options)
 
     def compute(self, routed):
-        """What the experts make of their rows. It never waits for the device."""
+        """Runs this rank's experts on their rows, without waiting for the device."""
         spec, first = self.spec, self.rank * self.group.num_local_experts
         rows = reference.dequantize(routed.tokens, routed.scales, spec.dtype) if spec.fp8 else routed.tokens
         if not spec.expand:
             ids = (routed.topk_idx + first).where(routed.topk_idx >= 0, -1)
-            return reference.share_of(spec, rows, ids, routed.topk_weights, self.rank)
+            return reference.rank_sum(spec, rows, ids, routed.topk_weights, self.rank)
         numbers = torch.arange(len(rows), device=rows.device)
         return reference.run_expert(
             rows, first + torch.bucketize(numbers, routed.offsets[1:].long(), right=True)
@@ -95,11 +118,11 @@ class Member:
             sent += ((experts % local).where(here, -1), weights.where(here, 0))
             arrived += [routed.topk_idx.cpu(), routed.topk_weights.cpu()]
 
-        arrivals = reference.arrivals(spec, batches, self.rank)
+        received_tokens = reference.received_tokens(spec, batches, self.rank)
         entries = torch.bincount(experts[here] % local, minlength=local).tolist()
-        assert routed.counts.tolist() == (list(map(len, arrivals)) if spec.expand else entries)
+        assert routed.counts.tolist() == (list(map(len, received_tokens)) if spec.expand else entries)
         offsets = [0]
-        for tokens in arrivals:
+        for tokens in received_tokens:
             start, end = offsets[-1], offsets[-1] + len(tokens)
             offsets.append(end + -len(tokens) % spec.align)
             for ours, theirs in zip(arrived, sent, strict=True):
@@ -109,7 +132,7 @@ class Member:
         assert len(routed.tokens) == offsets[-1] if exact else len(routed.tokens) >= offsets[-1]
 
     def check_sums(self, batches, output):
-        """Returns their hash."""
+        """Compares a combine's output with the reference, and returns a hash of its bits."""
         expected = reference.combined(self.spec, batches[self.rank], self.group.stats()["nodes"], self.absent)
         output = output.cpu()
         self.group.check()
@@ -135,7 +158,7 @@ class Member:
         return [self.round(seed, **options) for seed in range(count)]
 
     def every_kind_of_round(self, seed):
-        """In some, each rank calls in its own way."""
+        """Runs each combination of options, and then rounds in which the ranks' options differ."""
         ways = [
             (True, True, False),
             (False, True, False),
@@ -161,7 +184,7 @@ class Member:
                 self.check_sums(batches, combine.wait())
                 self.check_rows(batches, dispatch.wait(), exact)
 
-    def far_bytes(self):
+    def internode_bytes(self):
         return sum(
             traffic["bytes_written"] for traffic in self.group.stats()["endpoint"]["transports"].values()
         )

@@ -1,4 +1,4 @@
-"""What dispatch and combine must give, bit for bit, from every rank's inputs at once. On the CPU."""
+"""What dispatch and combine must give, bit for bit, computed on the CPU from all ranks' inputs."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,10 @@ class Batch:
 
 
 def make_batches(spec, seed, counts=None, routing="random"):
-    """One a rank. `routing` is "random", "skewed", "repeats", "all zero", "one expert" or "all ones"."""
+    """Returns one batch for each rank.
+
+    `routing` is "random", "skewed", "repeats", "all zero", "one expert" or "all ones".
+    """
     random = torch.Generator().manual_seed(seed)
     counts = counts or torch.randint(spec.max_tokens + 1, (spec.ranks,), generator=random).tolist()
     batches = []
@@ -33,7 +36,7 @@ def make_batches(spec, seed, counts=None, routing="random"):
         if routing == "one expert":
             experts[:] = -1
             experts[:, -1] = spec.experts - 1
-        # Magnitudes from below the least normal number of fp16 up.
+        # The smallest magnitudes are subnormal in fp16.
         x = torch.randn(count, spec.hidden, generator=random) * 4.0 ** torch.randint(
             -9, 4, (count, 1), generator=random
         )
@@ -57,12 +60,12 @@ def dequantize(values, scales, dtype):
 
 
 def run_expert(rows, ids):
-    """`ids` has an expert for each row. One product, which every device rounds alike."""
+    """`ids` has an expert for each row. An expert is one product, which every device rounds alike."""
     return rows * ((ids[:, None] % 13 - 5.5) / 4).to(rows.dtype)
 
 
-def arrivals(spec, batches, rank):
-    """The tokens of each expert, or without `expand` of each source, numbered across all ranks."""
+def received_tokens(spec, batches, rank):
+    """The tokens that each local expert gets, or without `expand` each source sends, by global index."""
     local = spec.experts // spec.ranks
     experts = torch.cat([batch.topk_idx for batch in batches])
     if spec.expand:
@@ -72,7 +75,7 @@ def arrivals(spec, batches, rank):
     return [(here & (sources == source)).nonzero()[:, 0] for source in range(spec.ranks)]
 
 
-def share_of(spec, x, topk_idx, topk_weights, rank):
+def rank_sum(spec, x, topk_idx, topk_weights, rank):
     total = torch.zeros(x.shape, device=x.device)
     for ids, weights in zip(topk_idx.T, topk_weights.T, strict=True):
         here = ids.div(spec.experts // spec.ranks, rounding_mode="floor") == rank
@@ -87,6 +90,6 @@ def combined(spec, batch, nodes, absent=()):
         within = torch.zeros(x.shape)
         for rank in range(spec.ranks):
             if nodes[rank] == node and rank not in absent:
-                within += share_of(spec, x, batch.topk_idx, batch.topk_weights, rank)
+                within += rank_sum(spec, x, batch.topk_idx, batch.topk_weights, rank)
         total += within.to(spec.dtype)
     return total.to(spec.dtype)

@@ -7,10 +7,8 @@ import crossdock
 import pytest
 import torch
 
-from ep.member import Member, Spec
-from ep.test_results import GROUPINGS, on_each_grouping
-
-SHORT = {"cpu": 1.5, "cuda": 3.0}
+from ep.faults import SHORT_TIMEOUT, assert_all_raise, failing_round, only_dispatch
+from ep.member import TOPOLOGIES, Member, Spec, on_each_topology
 
 
 @pytest.mark.parametrize(
@@ -24,8 +22,8 @@ SHORT = {"cpu": 1.5, "cuda": 3.0}
         ("fp8", True),
     ],
 )
-def test_ranks_that_disagree_are_all_told_the_field(team, field, value):
-    for error in team.form(Spec(ranks=3), {2: {field: value}}):
+def test_ranks_that_disagree_are_all_told_the_field(job, field, value):
+    for error in job.start(Spec(ranks=3), {2: {field: value}}):
         assert isinstance(error, ValueError)
         assert f"disagree on {field}: " in str(error)
         assert str(error).endswith("on rank 2")
@@ -44,17 +42,17 @@ def test_ranks_that_disagree_are_all_told_the_field(team, field, value):
         ({"align": 4, "expand": False}, "align needs expand"),
     ],
 )
-def test_one_ranks_bad_argument_is_raised_by_all(team, override, words):
-    for error in team.form(Spec(), {1: override}):
+def test_one_ranks_bad_argument_is_raised_by_all(job, override, words):
+    for error in job.start(Spec(), {1: override}):
         assert isinstance(error, ValueError)
         assert str(error).startswith("on rank 1, ")
         assert words in str(error)
 
 
-def test_the_ranks_must_divide_the_experts_and_share_a_transport(team):
+def test_the_ranks_must_divide_the_experts_and_share_a_transport(job):
     with pytest.raises(ValueError, match="num_experts, 25, must be a multiple of the 2 ranks"):
-        team.form(Spec(experts=25))
-    for error in team.form(Spec(transports=("tcp",)), {1: {"transports": ["shm"]}}):
+        job.start(Spec(experts=25))
+    for error in job.start(Spec(transports=("tcp",)), {1: {"transports": ["shm"]}}):
         assert isinstance(error, crossdock.NoRoute)
 
 
@@ -89,52 +87,33 @@ def combine_what_was_kept(member):
     return member.group.combine(member.kept.tokens, member.kept)
 
 
-def test_a_bad_call_names_its_cause_and_leaves_the_group_working(team, device):
-    team.form(Spec(device=device))
-    team.run(make_bad_calls)
-    team.run(Member.round, 2)
-    team.run(Member.rejoin, team.new_store())
+def test_a_bad_call_names_its_cause_and_leaves_the_group_working(job, device):
+    job.start(Spec(device=device))
+    job.run(make_bad_calls)
+    job.run(Member.round, 2)
+    job.run(Member.rejoin, job.new_store())
     with pytest.raises(ValueError, match="stale"):
-        team.run(combine_what_was_kept)
-    team.run(Member.round, 3)
-
-
-def unchecked_round(member, bad_expert=None, exact=False, combines=True):
-    """Raises the group's failure. Before that, the device must be usable, and any output must be NaN."""
-    x, experts, weights = member.batches(1, [5] * member.spec.ranks)[member.rank].to(member.spec.device)
-    if bad_expert is not None:
-        experts[3, 1] = bad_expert
-    routed = member.group.dispatch(x, experts, weights, exact=exact)
-    output = member.group.combine(routed.tokens, routed) if combines else routed.tokens
-    assert not combines or output.isnan().all()
-    if member.spec.device == "cuda":
-        torch.cuda.synchronize()
-    member.group.check()
-
-
-def assert_all_blame(errors, kind, words):
-    for error in errors:
-        assert isinstance(error, kind), repr(error)
-        assert str(error).startswith(words), error
+        job.run(combine_what_was_kept)
+    job.run(Member.round, 3)
 
 
 @pytest.mark.parametrize("expert", [24, -2, 1 << 32])
-def test_an_expert_out_of_range_is_refused_at_the_call_on_the_cpu(team, expert):
-    team.form(Spec())
+def test_an_expert_out_of_range_is_refused_at_the_call_on_the_cpu(job, expert):
+    job.start(Spec())
     with pytest.raises(ValueError, match=f"token 3 has the expert id {expert}, outside -1 to 23"):
-        team.run(unchecked_round, expert, ranks=[1])
-    team.run(Member.round, 1)
+        job.run(failing_round, expert, ranks=[1])
+    job.run(Member.round, 1)
 
 
 @pytest.mark.gpu
-@on_each_grouping
+@on_each_topology
 @pytest.mark.parametrize(("expert", "exact"), [(24, True), (1 << 32, False)])
-def test_an_expert_out_of_range_fails_the_round_on_every_gpu(team, grouping, expert, exact):
-    team.form(Spec(device="cuda", **grouping))
-    errors = team.attempt(unchecked_round, exact=exact, each={1: {"bad_expert": expert}})
-    assert_all_blame(errors, crossdock.Error, "rank 1 gave an expert id outside -1 to 23")
-    team.run(Member.rejoin, team.new_store())
-    team.run(Member.round, 1)
+def test_an_expert_out_of_range_fails_the_round_on_every_gpu(job, topology, expert, exact):
+    job.start(Spec(device="cuda", **topology))
+    errors = job.try_run(failing_round, exact=exact, each={1: {"bad_expert": expert}})
+    assert_all_raise(errors, crossdock.Error, "rank 1 gave an expert id outside -1 to 23")
+    job.run(Member.rejoin, job.new_store())
+    job.run(Member.round, 1)
 
 
 def combine_one_of_two(member):
@@ -144,15 +123,11 @@ def combine_one_of_two(member):
     member.group.check()
 
 
-@on_each_grouping
-def test_ranks_that_combine_different_dispatches_get_an_error_and_no_sums(team, device, grouping):
-    team.form(Spec(device=device, **grouping))
-    for error in team.attempt(combine_one_of_two):
+@on_each_topology
+def test_ranks_that_combine_different_dispatches_get_an_error_and_no_sums(job, device, topology):
+    job.start(Spec(device=device, **topology))
+    for error in job.try_run(combine_one_of_two):
         assert "combined different dispatches" in str(error)
-
-
-def only_dispatch(member):
-    member.kept = member.dispatch(member.batches(1, [5] * member.spec.ranks))
 
 
 def fail_to_combine(member):
@@ -160,20 +135,20 @@ def fail_to_combine(member):
     member.group.check()
 
 
-@on_each_grouping
-@pytest.mark.parametrize(("fate", "kind"), [("kill", crossdock.PeerLost), ("freeze", crossdock.Timeout)])
+@on_each_topology
+@pytest.mark.parametrize(("fault", "kind"), [("kill", crossdock.PeerLost), ("freeze", crossdock.Timeout)])
 @pytest.mark.parametrize("before", ["dispatch", "combine"])
-def test_every_survivor_names_a_dead_or_silent_rank(team, device, grouping, fate, kind, before):
-    spec = Spec(device=device, timeout=SHORT[device], **grouping)
-    team.form(spec)
-    team.run(Member.round, 1)
+def test_every_survivor_names_a_dead_or_silent_rank(job, device, topology, fault, kind, before):
+    spec = Spec(device=device, timeout=SHORT_TIMEOUT[device], **topology)
+    job.start(spec)
+    job.run(Member.round, 1)
     if before == "combine":
-        team.run(only_dispatch)
-    getattr(team.processes[2], fate)()
+        job.run(only_dispatch)
+    getattr(job.processes[2], fault)()
     survivors = [rank for rank in range(spec.ranks) if rank != 2]
-    errors = team.attempt(unchecked_round if before == "dispatch" else fail_to_combine, ranks=survivors)
-    assert_all_blame(errors, kind, "rank 2 ")
-    assert_all_blame(team.attempt(Member.round, 2, ranks=survivors), kind, "rank 2 ")
+    errors = job.try_run(failing_round if before == "dispatch" else fail_to_combine, ranks=survivors)
+    assert_all_raise(errors, kind, "rank 2 ")
+    assert_all_raise(job.try_run(Member.round, 2, ranks=survivors), kind, "rank 2 ")
 
 
 def receive_after_the_send_has_timed_out(member):
@@ -182,11 +157,11 @@ def receive_after_the_send_has_timed_out(member):
     pending.wait()
 
 
-def test_a_rank_whose_transfers_time_out_is_called_silent_and_not_dead(team):
-    team.form(Spec(timeout=SHORT["cpu"], transports=("tcp",)))
-    team.processes[1].freeze()
-    errors = team.attempt(receive_after_the_send_has_timed_out, ranks=[0])
-    assert_all_blame(errors, crossdock.Timeout, "rank 1 ")
+def test_a_rank_whose_transfers_time_out_is_called_silent_and_not_dead(job):
+    job.start(Spec(timeout=SHORT_TIMEOUT["cpu"], transports=("tcp",)))
+    job.processes[1].freeze()
+    errors = job.try_run(receive_after_the_send_has_timed_out, ranks=[0])
+    assert_all_raise(errors, crossdock.Timeout, "rank 1 ")
 
 
 def go_on_without(member, absent):
@@ -199,29 +174,32 @@ def go_on_without(member, absent):
 
 
 @pytest.mark.parametrize("name", ["mapped", "tcp"])
-@pytest.mark.parametrize("fate", ["kill", "freeze"])
-def test_a_masked_rank_is_left_out_and_rejoins(team, device, name, fate):
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_masked_rank_is_left_out_and_rejoins(job, device, name, fault):
     spec = Spec(
-        device=device, timeout=max(SHORT.values()), mask_failures=True, **GROUPINGS[name] | {"ranks": 3}
+        device=device,
+        timeout=max(SHORT_TIMEOUT.values()),
+        mask_failures=True,
+        **TOPOLOGIES[name] | {"ranks": 3},
     )
-    team.form(spec)
-    assert team.run(go_on_without, ()) == [[]] * 3
-    getattr(team.processes[1], fate)()
-    assert team.run(go_on_without, (1,), ranks=[0, 2]) == [[1]] * 2
+    job.start(spec)
+    assert job.run(go_on_without, ()) == [[]] * 3
+    getattr(job.processes[1], fault)()
+    assert job.run(go_on_without, (1,), ranks=[0, 2]) == [[1]] * 2
 
-    store = team.new_store()
-    if fate == "freeze":
-        time.sleep(1.2 * spec.timeout)  # all that was sent to it has timed out
-        team.processes[1].thaw()
-        assert_all_blame(team.attempt(unchecked_round, ranks=[1]), crossdock.Timeout, "rank 1 was too slow")
-        team.run(go_on_without, (1,), ranks=[0, 2])
-        team.run(Member.rejoin, store)
+    store = job.new_store()
+    if fault == "freeze":
+        time.sleep(1.2 * spec.timeout)  # By now, everything that was sent to the rank has timed out.
+        job.processes[1].thaw()
+        assert_all_raise(job.try_run(failing_round, ranks=[1]), crossdock.Timeout, "rank 1 was too slow")
+        job.run(go_on_without, (1,), ranks=[0, 2])
+        job.run(Member.rejoin, store)
     else:
-        team.processes[1] = team.new_process(spec)
-        team.processes[1].send(Member, 1, spec, store)
-        team.run(Member.rejoin, store, ranks=[0, 2])
-        team.members[1] = team.processes[1].receive()
-    assert team.run(go_on_without, ()) == [[]] * 3
+        job.processes[1] = job.new_process(spec)
+        job.processes[1].send(Member, 1, spec, store)
+        job.run(Member.rejoin, store, ranks=[0, 2])
+        job.members[1] = job.processes[1].receive()
+    assert job.run(go_on_without, ()) == [[]] * 3
 
 
 def send_only(member):
@@ -235,12 +213,12 @@ def receive_late(member):
     member.group.check()
 
 
-def test_a_masked_rank_that_wakes_gets_an_error_and_not_the_rows_of_later_rounds(team, device):
-    team.form(Spec(ranks=3, device=device, timeout=SHORT[device], mask_failures=True))
-    team.run(send_only, ranks=[1])
-    team.run(only_dispatch, ranks=[0, 2])
-    team.run(go_on_without, (1,), ranks=[0, 2])
-    assert_all_blame(team.attempt(receive_late, ranks=[1]), crossdock.Timeout, "rank 1 was too slow")
+def test_a_masked_rank_that_wakes_gets_an_error_and_not_the_rows_of_later_rounds(job, device):
+    job.start(Spec(ranks=3, device=device, timeout=SHORT_TIMEOUT[device], mask_failures=True))
+    job.run(send_only, ranks=[1])
+    job.run(only_dispatch, ranks=[0, 2])
+    job.run(go_on_without, (1,), ranks=[0, 2])
+    assert_all_raise(job.try_run(receive_late, ranks=[1]), crossdock.Timeout, "rank 1 was too slow")
 
 
 def keep_a_pending_call(member):
@@ -254,22 +232,22 @@ def wait_for_what_was_kept(member):
     del member.kept
 
 
-def test_a_call_from_before_a_rejoin_is_stale_and_harmless(team, device):
-    team.form(Spec(device=device))
-    team.run(keep_a_pending_call)
-    team.run(Member.rejoin, team.new_store())
-    team.run(wait_for_what_was_kept)
-    team.run(Member.round, 3)
+def test_a_call_from_before_a_rejoin_is_stale_and_harmless(job, device):
+    job.start(Spec(device=device))
+    job.run(keep_a_pending_call)
+    job.run(Member.rejoin, job.new_store())
+    job.run(wait_for_what_was_kept)
+    job.run(Member.round, 3)
 
 
 def drop_a_call(member):
     member.dispatch(member.batches(1, [5, 5]), wait=False)
 
 
-def test_a_call_that_is_never_waited_for_fails_the_group_on_every_rank(team, device):
-    team.form(Spec(device=device))
-    team.run(drop_a_call, ranks=[1])
-    assert_all_blame(team.attempt(unchecked_round), crossdock.Error, "rank 1 abandoned a call")
+def test_a_call_that_is_never_waited_for_fails_the_group_on_every_rank(job, device):
+    job.start(Spec(device=device))
+    job.run(drop_a_call, ranks=[1])
+    assert_all_raise(job.try_run(failing_round), crossdock.Error, "rank 1 abandoned a call")
 
 
 def make_and_drop_groups(member, stores):
@@ -284,7 +262,7 @@ def make_and_drop_groups(member, stores):
     return counts
 
 
-def test_a_group_that_is_dropped_is_closed_when_the_next_is_made(team):
-    team.form(Spec())
-    for counts in team.run(make_and_drop_groups, [team.new_store() for _ in range(4)]):
+def test_a_group_that_is_dropped_is_closed_when_the_next_is_made(job):
+    job.start(Spec())
+    for counts in job.run(make_and_drop_groups, [job.new_store() for _ in range(4)]):
         assert len(set(counts)) == 1

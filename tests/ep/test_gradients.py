@@ -37,7 +37,7 @@ def split(group, x, topk_idx, topk_weights, matrices, exact, wait):
 
 
 def compare_gradients(member, counts, exact, wait, routing="random", wrap=lambda layer: layer):
-    """Two layers, so that the first's rows must outlast the second's."""
+    """The model has two layers, so the first layer's rows must survive the second layer's calls."""
     spec, rank, local = member.spec, member.rank, member.group.num_local_experts
     batches = member.batches(3, counts, routing)
     random = torch.Generator().manual_seed(0)
@@ -71,13 +71,13 @@ def compare_gradients(member, counts, exact, wait, routing="random", wrap=lambda
 
 @pytest.mark.parametrize("nodes", [None, (0, 1, 1)], ids=["mapped", "mixed"])
 @pytest.mark.parametrize(("expand", "align"), [(True, 1), (True, 4), (False, 1)])
-def test_gradients_reach_the_tokens_the_weights_and_the_experts(team, device, nodes, expand, align):
-    team.form(
+def test_gradients_reach_the_tokens_the_weights_and_the_experts(job, device, nodes, expand, align):
+    job.start(
         Spec(3, 6, 3 if align > 1 else 16, 4, 12, torch.float32, device, align, expand=expand, nodes=nodes)
     )
     for exact, wait in ((True, True), (False, True), (True, False)):
-        team.run(compare_gradients, [12, 0, 5], exact, wait)
-    team.run(compare_gradients, [12, 12, 12], False, True, "repeats")
+        job.run(compare_gradients, [12, 0, 5], exact, wait)
+    job.run(compare_gradients, [12, 12, 12], False, True, "repeats")
 
 
 def checkpointed(layer, saves):
@@ -101,10 +101,10 @@ def checkpoint_selectively(member, exact, wait):
 
 
 @pytest.mark.parametrize("expand", [True, False])
-def test_selective_checkpointing_gives_the_same_gradients_under_any_policy(team, device, expand):
-    team.form(Spec(2, 6, 16, 4, 12, torch.float32, device, expand=expand))
+def test_selective_checkpointing_gives_the_same_gradients_under_any_policy(job, device, expand):
+    job.start(Spec(2, 6, 16, 4, 12, torch.float32, device, expand=expand))
     for exact, wait in ((True, True), (False, False)):
-        team.run(checkpoint_selectively, exact, wait)
+        job.run(checkpoint_selectively, exact, wait)
 
 
 def edit_what_a_checkpoint_has_saved(member):
@@ -137,10 +137,10 @@ def stop_recomputing_between_the_halves(member):
     member.group.check()
 
 
-def test_a_checkpoint_notices_edited_rows_and_abandons_no_call(team):
-    team.form(Spec(ranks=1, dtype=torch.float32))
-    team.run(stop_recomputing_between_the_halves)
-    team.run(edit_what_a_checkpoint_has_saved)
+def test_a_checkpoint_notices_edited_rows_and_abandons_no_call(job):
+    job.start(Spec(ranks=1, dtype=torch.float32))
+    job.run(stop_recomputing_between_the_halves)
+    job.run(edit_what_a_checkpoint_has_saved)
 
 
 def train_only_the_router(member):
@@ -152,9 +152,9 @@ def train_only_the_router(member):
     assert torch.equal(weights.grad, (experts >= 0) * 2.0 * member.spec.hidden)
 
 
-def test_with_fp8_the_weights_get_gradients_and_the_tokens_cannot(team, device):
-    team.form(Spec(device=device, fp8=True))
-    team.run(train_only_the_router)
+def test_with_fp8_the_weights_get_gradients_and_the_tokens_cannot(job, device):
+    job.start(Spec(device=device, fp8=True))
+    job.run(train_only_the_router)
 
 
 def skip_the_experts_if_they_have_no_rows(member):
@@ -168,9 +168,9 @@ def skip_the_experts_if_they_have_no_rows(member):
 
 
 @pytest.mark.parametrize("expand", [True, False])
-def test_a_rank_with_no_rows_still_takes_part_in_the_backward_pass(team, device, expand):
-    team.form(Spec(device=device, dtype=torch.float32, expand=expand))
-    team.run(skip_the_experts_if_they_have_no_rows)
+def test_a_rank_with_no_rows_still_takes_part_in_the_backward_pass(job, device, expand):
+    job.start(Spec(device=device, dtype=torch.float32, expand=expand))
+    job.run(skip_the_experts_if_they_have_no_rows)
 
 
 def change_what_has_been_sent(member, of_x, of_weights):
@@ -198,10 +198,10 @@ def change_what_has_been_sent(member, of_x, of_weights):
 
 
 @pytest.mark.parametrize("expand", [True, False])
-def test_gradients_are_those_of_the_tensors_as_they_were_sent(team, device, expand):
-    team.form(Spec(device=device, dtype=torch.float32, expand=expand))
+def test_gradients_are_those_of_the_tensors_as_they_were_sent(job, device, expand):
+    job.start(Spec(device=device, dtype=torch.float32, expand=expand))
     for needs in ((True, False), (False, True), (True, True)):
-        team.run(change_what_has_been_sent, *needs)
+        job.run(change_what_has_been_sent, *needs)
 
 
 def change_saved_results(member):
@@ -213,9 +213,9 @@ def change_saved_results(member):
         pending.wait()
 
 
-def test_results_that_the_weights_gradient_needs_may_not_change(team):
-    team.form(Spec())
-    team.run(change_saved_results)
+def test_results_that_the_weights_gradient_needs_may_not_change(job):
+    job.start(Spec())
+    job.run(change_saved_results)
 
 
 def differ_in_the_backward_pass(member, how):
@@ -243,14 +243,14 @@ def differ_in_the_backward_pass(member, how):
     assert how == "extra" or weights.grad is None or weights.grad.isnan().all()
 
 
-@pytest.mark.parametrize("nodes", [None, (0, 1)], ids=["mapped", "apart"])
+@pytest.mark.parametrize("nodes", [None, (0, 1)], ids=["mapped", "two nodes"])
 @pytest.mark.parametrize("how", ["none", "input", "extra", "checkpoint", "layer"])
-def test_ranks_that_differ_in_gradients_or_checkpoints_get_an_error(team, device, nodes, how):
+def test_ranks_that_differ_in_gradients_or_checkpoints_get_an_error(job, device, nodes, how):
     """The tokens and the weights have one shape, so only their purpose tells the calls apart."""
-    team.form(Spec(hidden=4, top_k=4, dtype=torch.float32, device=device, nodes=nodes))
-    team.run(differ_in_the_backward_pass, how)
+    job.start(Spec(hidden=4, top_k=4, dtype=torch.float32, device=device, nodes=nodes))
+    job.run(differ_in_the_backward_pass, how)
 
 
-def test_whole_nodes_that_differ_in_gradients_get_an_error(team, device):
-    team.form(Spec(ranks=4, dtype=torch.float32, device=device, nodes=(0, 0, 1, 1)))
-    team.run(differ_in_the_backward_pass, "extra")
+def test_whole_nodes_that_differ_in_gradients_get_an_error(job, device):
+    job.start(Spec(ranks=4, dtype=torch.float32, device=device, nodes=(0, 0, 1, 1)))
+    job.run(differ_in_the_backward_pass, "extra")

@@ -1,11 +1,10 @@
-"""What only a GPU has: graphs, streams and SMs."""
+"""CUDA graphs, streams and SMs, which only a GPU has."""
 
 import crossdock
 import pytest
 import torch
 
-from ep.member import Member, Spec
-from ep.test_results import on_each_grouping
+from ep.member import Member, Spec, on_each_topology
 
 pytestmark = pytest.mark.gpu
 
@@ -42,22 +41,22 @@ def mix_graphs_and_eager_calls(member):
         graph = member.graphs.get(counts[member.rank])
         graph.replay(seed, counts) if graph else member.round(seed, counts)
         if seed % 3 == 0:
-            member.dispatch(member.batches(seed))  # an odd number of steps
+            member.dispatch(member.batches(seed))  # This makes the number of steps odd.
 
 
-@on_each_grouping
+@on_each_topology
 @pytest.mark.parametrize("fp8", [False, True])
-def test_ranks_replay_graphs_of_different_sizes_between_eager_calls(team, grouping, fp8):
-    team.form(Spec(device="cuda", fp8=fp8, **grouping))
-    team.run(capture)
-    team.run(mix_graphs_and_eager_calls)
-    team.run(Member.rejoin, team.new_store())
-    team.run(mix_graphs_and_eager_calls)
+def test_ranks_replay_graphs_of_different_sizes_between_eager_calls(job, topology, fp8):
+    job.start(Spec(device="cuda", fp8=fp8, **topology))
+    job.run(capture)
+    job.run(mix_graphs_and_eager_calls)
+    job.run(Member.rejoin, job.new_store())
+    job.run(mix_graphs_and_eager_calls)
 
 
-def replay_in_vain(member):
+def replay_without_the_peer(member):
     graph = member.graphs[20]
-    for _ in range(50):  # only the first waits
+    for _ in range(50):  # Only the first replay waits for the timeout.
         graph.graph.replay()
     assert graph.output.isnan().all()
     assert not graph.routed.counts.any()
@@ -72,11 +71,11 @@ def replay_after_close(member):
     assert graph.output.isnan().all()
 
 
-def test_a_replay_that_fails_or_follows_a_close_gives_nan(team):
-    team.form(Spec(device="cuda", timeout=3))
-    team.run(capture)
-    team.run(replay_in_vain, ranks=[0])
-    team.run(replay_after_close)
+def test_a_replay_that_fails_or_follows_a_close_gives_nan(job):
+    job.start(Spec(device="cuda", timeout=3))
+    job.run(capture)
+    job.run(replay_without_the_peer, ranks=[0])
+    job.run(replay_after_close)
 
 
 def replay_over_a_pending_call(member):
@@ -87,10 +86,10 @@ def replay_over_a_pending_call(member):
         member.group.check()
 
 
-def test_a_replay_over_a_call_in_flight_fails_and_gives_it_no_wrong_rows(team):
-    team.form(Spec(ranks=1, device="cuda"))
-    team.run(capture)
-    team.run(replay_over_a_pending_call)
+def test_a_replay_over_a_call_in_flight_fails_and_gives_it_no_wrong_rows(job):
+    job.start(Spec(ranks=1, device="cuda"))
+    job.run(capture)
+    job.run(replay_over_a_pending_call)
 
 
 def capture_two_batches_on_two_streams(member):
@@ -112,9 +111,9 @@ def capture_two_batches_on_two_streams(member):
         member.check_sums(batches, output)
 
 
-def test_calls_on_forked_streams_keep_their_order_in_a_graph(team):
-    team.form(Spec(device="cuda"))
-    team.run(capture_two_batches_on_two_streams)
+def test_calls_on_forked_streams_keep_their_order_in_a_graph(job):
+    job.start(Spec(device="cuda"))
+    job.run(capture_two_batches_on_two_streams)
 
 
 def capture_exact_sizes(member):
@@ -123,10 +122,10 @@ def capture_exact_sizes(member):
         member.group.dispatch(inputs[0] + 1, *inputs[1:])
 
 
-def test_exact_sizes_cannot_be_captured(team):
-    team.form(Spec(device="cuda"))
-    team.run(capture_exact_sizes)
-    team.run(Member.round, 1)
+def test_exact_sizes_cannot_be_captured(job):
+    job.start(Spec(device="cuda"))
+    job.run(capture_exact_sizes)
+    job.run(Member.round, 1)
 
 
 def send_and_find_the_gpu_idle(member):
@@ -138,13 +137,13 @@ def receive(member):
     member.check_rows(member.batches(1), member.pending.wait(), False)
 
 
-@on_each_grouping
-def test_sending_waits_for_no_peer(team, grouping):
-    spec = Spec(device="cuda", **grouping)
-    team.form(spec)
+@on_each_topology
+def test_sending_waits_for_no_peer(job, topology):
+    spec = Spec(device="cuda", **topology)
+    job.start(spec)
     for rank in range(spec.ranks):
-        team.run(send_and_find_the_gpu_idle, ranks=[rank])
-    team.run(receive)
+        job.run(send_and_find_the_gpu_idle, ranks=[rank])
+    job.run(receive)
 
 
 def change_streams(member):
@@ -158,16 +157,16 @@ def change_streams(member):
         member.check_sums(batches, member.group.combine(member.compute(routed), routed))
 
 
-def test_calls_on_different_streams_keep_their_order(team):
-    team.form(Spec(device="cuda"))
-    team.run(change_streams)
+def test_calls_on_different_streams_keep_their_order(job):
+    job.start(Spec(device="cuda"))
+    job.run(change_streams)
 
 
 def sms_of(member):
     return member.group.stats()["sms"], torch.cuda.get_device_properties().multi_processor_count
 
 
-def test_ranks_that_share_a_gpu_divide_its_sms(team):
-    team.form(Spec(ranks=3, device="cuda"), {2: {"max_sms": 5}})
-    (first, total), (second, _), (third, _) = team.run(sms_of)
+def test_ranks_that_share_a_gpu_divide_its_sms(job):
+    job.start(Spec(ranks=3, device="cuda"), {2: {"max_sms": 5}})
+    (first, total), (second, _), (third, _) = job.run(sms_of)
     assert (first, second, third) == (total // 3, total // 3, 5)

@@ -6,7 +6,6 @@ import logging
 import signal
 import sys
 import time
-from dataclasses import replace
 from unittest import mock
 
 import crossdock
@@ -14,76 +13,73 @@ import pytest
 import torch
 import torch.distributed as dist
 from crossdock.ep import ExpertGroup
-from crossdock.ep._engines import engines
+from crossdock.ep._open_groups import open_groups
 from crossdock.ep._process_group import timeout_of
 from harness.waiting import eventually
 
-from ep import deep_ep_rank
-from ep.member import Member, Spec, process_group
-from ep.test_failures import SHORT, assert_all_blame, only_dispatch, unchecked_round
-from ep.test_results import GROUPINGS, on_each_grouping
+from ep.faults import SHORT_TIMEOUT, assert_all_raise, failing_round, only_dispatch
+from ep.member import TOPOLOGIES, Member, Spec, on_each_topology, process_group
 
-AN_HOUR = 3600  # a test in which such a timeout matters hangs
-
-
-def as_if_by_default(module):
-    """A short timeout stands for the default one."""
-    return mock.patch(f"crossdock.{module}.is_timeout_set", return_value=False)
+AN_HOUR = 3600  # A test hangs if it ever waits for this timeout.
 
 
 def remake(member, store, group_timeout):
     member.group.close()
     members = process_group(store, member.rank, member.spec.ranks)
-    with as_if_by_default("ep._group"), mock.patch("ep.member.process_group", return_value=members):
+    # The group then treats the short timeout of its spec as if that were the default one.
+    with (
+        mock.patch("crossdock.ep._group.is_timeout_set", return_value=False),
+        mock.patch("ep.member.process_group", return_value=members),
+    ):
         if group_timeout:
             members.barrier().wait()
             members.options._timeout = datetime.timedelta(seconds=group_timeout)
         member.group = Member(member.rank, member.spec, store).group
 
 
-def form_by_default(team, spec, group_timeout=None):
-    team.form(spec)
-    team.run(remake, team.new_store(), group_timeout)
-    team.run(Member.round, 0)
+def start_with_default_timeouts(job, spec, group_timeout=None):
+    job.start(spec)
+    job.run(remake, job.new_store(), group_timeout)
+    job.run(Member.round, 0)
 
 
-def play_round_with_late_rank(team, seconds, **options):
-    """Rank 1 holds the GIL for that long first."""
-    for rank, process in enumerate(team.processes):
+def run_round_with_late_rank(job, seconds, **options):
+    """Runs a round, before which rank 1 holds the GIL for that long."""
+    for rank, process in enumerate(job.processes):
         if rank != 1:
-            process.send(Member.round, team.members[rank], 1)
-    with team.processes[1].gil_held():
+            process.send(Member.round, job.members[rank], 1)
+    with job.processes[1].gil_held():
         time.sleep(seconds)
-    team.run(Member.round, 1, ranks=[1], **options)
-    for process in team.processes[:1] + team.processes[2:]:
+    job.run(Member.round, 1, ranks=[1], **options)
+    for process in job.processes[:1] + job.processes[2:]:
         process.receive()
 
 
-def test_by_default_a_rank_may_be_later_than_the_endpoints_timeout(team):
-    team.form(Spec(timeout=None))
-    play_round_with_late_rank(team, 11)
+def test_by_default_a_rank_may_be_later_than_the_endpoints_timeout(job):
+    job.start(Spec(timeout=None))
+    run_round_with_late_rank(job, 11)
 
 
-@on_each_grouping
-def test_a_late_rank_is_waited_for_in_a_dispatch_and_in_a_combine(team, device, grouping):
-    form_by_default(team, Spec(device=device, timeout=SHORT[device], **grouping))
-    play_round_with_late_rank(team, 1.3 * SHORT[device], delay=1.3 * SHORT[device])
+@on_each_topology
+def test_a_late_rank_is_waited_for_in_a_dispatch_and_in_a_combine(job, device, topology):
+    start_with_default_timeouts(job, Spec(device=device, timeout=SHORT_TIMEOUT[device], **topology))
+    run_round_with_late_rank(job, 1.3 * SHORT_TIMEOUT[device], delay=1.3 * SHORT_TIMEOUT[device])
 
 
 @pytest.mark.parametrize("name", ["mapped", "tcp"])
-@pytest.mark.parametrize(("fate", "kind"), [("kill", crossdock.PeerLost), ("freeze", crossdock.Timeout)])
-def test_a_late_rank_does_not_hide_a_dead_or_frozen_one(team, device, name, fate, kind):
-    form_by_default(
-        team, Spec(device=device, timeout=SHORT[device], **GROUPINGS[name] | {"ranks": 3}), AN_HOUR
+@pytest.mark.parametrize(("fault", "kind"), [("kill", crossdock.PeerLost), ("freeze", crossdock.Timeout)])
+def test_a_late_rank_does_not_hide_a_dead_or_frozen_one(job, device, name, fault, kind):
+    start_with_default_timeouts(
+        job, Spec(device=device, timeout=SHORT_TIMEOUT[device], **TOPOLOGIES[name] | {"ranks": 3}), AN_HOUR
     )
-    getattr(team.processes[2], fate)()
-    assert_all_blame(team.attempt(unchecked_round, ranks=[0]), kind, "rank 2 ")
+    getattr(job.processes[2], fault)()
+    assert_all_raise(job.try_run(failing_round, ranks=[0]), kind, "rank 2 ")
 
 
-def test_a_late_rank_gets_only_as_long_as_the_process_group_would_give_it(team, device):
-    form_by_default(team, Spec(device=device, timeout=SHORT[device]), group_timeout=4)
-    errors = team.attempt(unchecked_round, ranks=[0])
-    assert_all_blame(errors, crossdock.Timeout, "rank 1 kept rank 0 waiting for as long as the process group")
+def test_a_late_rank_gets_only_as_long_as_the_process_group_would_give_it(job, device):
+    start_with_default_timeouts(job, Spec(device=device, timeout=SHORT_TIMEOUT[device]), group_timeout=4)
+    errors = job.try_run(failing_round, ranks=[0])
+    assert_all_raise(errors, crossdock.Timeout, "rank 1 kept rank 0 waiting for as long as the process group")
 
 
 def go_on_alone(member):
@@ -92,31 +88,12 @@ def go_on_alone(member):
     return member.group.masked
 
 
-def test_masking_and_a_timeout_that_is_set_do_not_wait_for_a_late_rank(team):
-    form_by_default(team, Spec(timeout=SHORT["cpu"], mask_failures=True), AN_HOUR)
-    assert team.run(go_on_alone, ranks=[0]) == [[1]]
-    team.form(Spec(timeout=SHORT["cpu"]))
-    errors = team.attempt(unchecked_round, ranks=[0])
-    assert_all_blame(errors, crossdock.Timeout, "rank 1 kept rank 0 waiting for 1.5 s")
-
-
-@deep_ep_rank.scenario
-def come_late_to_a_call_and_to_a_growth(player):
-    with (
-        as_if_by_default("deep_ep._engine"),
-        mock.patch("crossdock.deep_ep._engine.DEFAULT_TIMEOUT", SHORT["cpu"]),
-    ):
-        buffer = player.buffer()
-    x, ids, weights = player.draw(0)
-    for most, delay in ((20, 0), (20, 1.3), (40, 1.3)):
-        time.sleep(delay * SHORT["cpu"] * player.rank)
-        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, most, 12, use_fp8=False)
-        output = buffer.low_latency_combine(deep_ep_rank.run_slabs(player, rows), ids, weights, handle)[0]
-        deep_ep_rank.check(output, player.weighted_sum(x))
-
-
-def test_deep_ep_waits_for_a_late_rank(team):
-    team.play(replace(deep_ep_rank.SPEC, ranks=2), come_late_to_a_call_and_to_a_growth)
+def test_masking_and_a_timeout_that_is_set_do_not_wait_for_a_late_rank(job):
+    start_with_default_timeouts(job, Spec(timeout=SHORT_TIMEOUT["cpu"], mask_failures=True), AN_HOUR)
+    assert job.run(go_on_alone, ranks=[0]) == [[1]]
+    job.start(Spec(timeout=SHORT_TIMEOUT["cpu"]))
+    errors = job.try_run(failing_round, ranks=[0])
+    assert_all_raise(errors, crossdock.Timeout, "rank 1 kept rank 0 waiting for 1.5 s")
 
 
 def read_timeouts(member):
@@ -130,9 +107,9 @@ def read_timeouts(member):
         dist.destroy_process_group()
 
 
-def test_the_timeout_is_the_process_groups_or_else_torchs_default(team):
-    team.form(Spec(ranks=1))
-    assert team.run(read_timeouts) == [[7200, 7200, 77, 77, 1800, 1800]]
+def test_the_timeout_is_the_process_groups_or_else_torchs_default(job):
+    job.start(Spec(ranks=1))
+    assert job.run(read_timeouts) == [[7200, 7200, 77, 77, 1800, 1800]]
 
 
 @contextlib.contextmanager
@@ -161,9 +138,9 @@ def press_ctrl_c(member, call):
     assert [entry for entry in log.call_args_list if entry.args[0] >= logging.WARNING] == []
 
 
-def close_and_count_engines(member):
+def close_and_report_if_still_open(member):
     member.group.close()
-    return member.group._rank.native in engines._open
+    return member.group._communicator.native in open_groups._open
 
 
 @pytest.mark.parametrize(
@@ -179,30 +156,30 @@ def close_and_count_engines(member):
         ("close", True, ("tcp",)),
     ],
 )
-def test_ctrl_c_ends_a_wait_and_the_close_that_follows(team, device, call, frozen, transports):
-    team.form(Spec(device=device, timeout=AN_HOUR, transports=transports))
-    team.run(only_dispatch)
+def test_ctrl_c_ends_a_wait_and_the_close_that_follows(job, device, call, frozen, transports):
+    job.start(Spec(device=device, timeout=AN_HOUR, transports=transports))
+    job.run(only_dispatch)
     if frozen:
-        team.processes[1].freeze()
-    team.run(press_ctrl_c, call, ranks=[0])
-    team.processes[1].thaw()
-    assert_all_blame(team.attempt(unchecked_round, ranks=[1]), crossdock.Error, "rank 0 ")
+        job.processes[1].freeze()
+    job.run(press_ctrl_c, call, ranks=[0])
+    job.processes[1].thaw()
+    assert_all_raise(job.try_run(failing_round, ranks=[1]), crossdock.Error, "rank 0 ")
     # The memory that the other rank had mapped is released in the end.
-    team.run(close_and_count_engines, ranks=[1])
-    assert eventually(lambda: team.run(close_and_count_engines, ranks=[0]) == [False])
+    job.run(close_and_report_if_still_open, ranks=[1])
+    assert eventually(lambda: job.run(close_and_report_if_still_open, ranks=[0]) == [False])
 
 
 @pytest.mark.parametrize("name", ["mapped", "tcp"])
-@pytest.mark.parametrize("fate", ["kill", "freeze"])
-def test_a_rank_exits_quietly_beside_a_dead_or_frozen_one(team, capfd, name, fate):
-    spec = Spec(timeout=SHORT["cpu"], **GROUPINGS[name] | {"ranks": 2})
-    team.launcher = ("env",)  # a new process, whose standard error is this test's
-    team.form(spec)
-    getattr(team.processes[1], fate)()
-    assert_all_blame(team.attempt(unchecked_round, ranks=[0]), crossdock.Error, "rank 1 ")
-    team.processes[0].send(sys.exit)
-    assert team.processes[0].exit_status() == 0
-    team.processes[1].kill()
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_rank_exits_quietly_beside_a_dead_or_frozen_one(job, capfd, name, fault):
+    spec = Spec(timeout=SHORT_TIMEOUT["cpu"], **TOPOLOGIES[name] | {"ranks": 2})
+    job.launcher = ("env",)  # A launcher forces new processes, whose standard error is this test's.
+    job.start(spec)
+    getattr(job.processes[1], fault)()
+    assert_all_raise(job.try_run(failing_round, ranks=[0]), crossdock.Error, "rank 1 ")
+    job.processes[0].send(sys.exit)
+    assert job.processes[0].exit_status() == 0
+    job.processes[1].kill()
     assert capfd.readouterr().err == ""
 
 
@@ -216,8 +193,8 @@ def press_ctrl_c_in_the_set_up(rank, spec, store):
         dist.FileStore(f"{store}-done", 2).wait(["done"])
 
 
-def test_ctrl_c_ends_the_set_up(team):
-    team.play(Spec(), press_ctrl_c_in_the_set_up)
+def test_ctrl_c_ends_the_set_up(job):
+    job.run_program(Spec(), press_ctrl_c_in_the_set_up)
 
 
 def close_from_a_signal_handler(member, rejoins):
@@ -237,16 +214,16 @@ def make_next_process_group(member, store):
 
 
 @pytest.mark.parametrize("rejoins", [False, True], ids=["call", "rejoin"])
-def test_a_signal_handler_may_close_a_group_that_is_waiting(team, device, rejoins):
-    team.form(Spec(device=device, timeout=AN_HOUR))
-    team.run(Member.round, 0)
-    team.run(make_next_process_group, team.new_store())
-    team.run(close_from_a_signal_handler, rejoins, ranks=[0])
-    assert team.run(close_and_count_engines, ranks=[1]) == [False]
+def test_a_signal_handler_may_close_a_group_that_is_waiting(job, device, rejoins):
+    job.start(Spec(device=device, timeout=AN_HOUR))
+    job.run(Member.round, 0)
+    job.run(make_next_process_group, job.new_store())
+    job.run(close_from_a_signal_handler, rejoins, ranks=[0])
+    assert job.run(close_and_report_if_still_open, ranks=[1]) == [False]
 
 
 def close_over_a_waiting_kernel(member, how):
-    """On another stream than the closer's; a graph's is one that the group has never seen."""
+    """The kernel is not on the closing stream. For a graph, it is on one that the group has never seen."""
     inputs = member.batches(1, [20, 20])[member.rank].to("cuda")
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     if how == "graph":
@@ -270,7 +247,7 @@ def close_over_a_waiting_kernel(member, how):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("how", ["call", "graph", "ctrl-c"])
-def test_close_does_not_wait_for_a_late_rank_beyond_the_timeout(team, how):
-    form_by_default(team, Spec(device="cuda", timeout=SHORT["cuda"]), AN_HOUR)
-    team.run(close_over_a_waiting_kernel, how, ranks=[0])
-    assert_all_blame(team.attempt(unchecked_round, ranks=[1]), crossdock.Error, "rank 0 ")
+def test_close_does_not_wait_for_a_late_rank_beyond_the_timeout(job, how):
+    start_with_default_timeouts(job, Spec(device="cuda", timeout=SHORT_TIMEOUT["cuda"]), AN_HOUR)
+    job.run(close_over_a_waiting_kernel, how, ranks=[0])
+    assert_all_raise(job.try_run(failing_round, ranks=[1]), crossdock.Error, "rank 0 ")

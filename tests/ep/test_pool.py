@@ -7,17 +7,9 @@ import pytest
 import torch
 from crossdock.ep import _pool
 
-from ep.member import Member, Spec, same_bits
+from ep.member import Member, Spec, read_slowly, same_bits
 
 pytestmark = pytest.mark.gpu
-
-
-def read_slowly(tensor, side):
-    side.wait_stream(torch.cuda.current_stream())
-    tensor[1:].record_stream(side)  # a view will do
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(100_000_000)
-        return tensor.view(torch.uint8).clone().view(tensor.dtype)
 
 
 def is_pooled(tensor):
@@ -52,9 +44,9 @@ def drop_what_a_side_stream_reads(member, settings):
         (False, "max_split_size_mb:21,roundup_power2_divisions:2"),
     ],
 )
-def test_record_stream_keeps_rows_scales_and_results(team, expand, settings):
-    team.form(Spec(device="cuda", expand=expand, fp8=True))
-    team.run(drop_what_a_side_stream_reads, settings)
+def test_record_stream_keeps_rows_scales_and_results(job, expand, settings):
+    job.start(Spec(device="cuda", expand=expand, fp8=True))
+    job.run(drop_what_a_side_stream_reads, settings)
 
 
 def do_without_the_pool(member, store):
@@ -63,7 +55,7 @@ def do_without_the_pool(member, store):
     side, reads = torch.cuda.Stream(), []
     for seed in range(4):
         rows = member.dispatch(member.batches(seed, [20, 20])).tokens
-        assert rows.untyped_storage().resizable()  # only what torch has allocated is
+        assert rows.untyped_storage().resizable()  # Only memory that torch has allocated is resizable.
         assert not is_pooled(rows)
         reads.append((read_slowly(rows, side), rows.cpu()))
         del rows
@@ -73,13 +65,13 @@ def do_without_the_pool(member, store):
 
 
 @pytest.mark.parametrize("expand", [True, False])
-def test_rows_come_from_torch_where_it_cannot_keep_track_of_the_pool(team, expand):
-    team.form(Spec(device="cuda", expand=expand))
-    team.run(do_without_the_pool, team.new_store())
+def test_rows_come_from_torch_where_it_cannot_keep_track_of_the_pool(job, expand):
+    job.start(Spec(device="cuda", expand=expand))
+    job.run(do_without_the_pool, job.new_store())
 
 
 def dispatch_on_two_streams(member):
-    """Rows that their own stream still reads are dropped, after the group has moved on to another."""
+    """Drops rows that their own stream is still reading, after the group has moved on to another stream."""
     first, second = torch.cuda.Stream(), torch.cuda.Stream()
     inputs = [member.batches(seed, [20, 20])[member.rank].to("cuda") for seed in range(2)]
     with torch.cuda.stream(first):
@@ -97,9 +89,9 @@ def dispatch_on_two_streams(member):
     assert same_bits(read, expected)
 
 
-def test_rows_are_not_reused_under_the_stream_that_received_them(team):
-    team.form(Spec(device="cuda"))
-    team.run(dispatch_on_two_streams)
+def test_rows_are_not_reused_under_the_stream_that_received_them(job):
+    job.start(Spec(device="cuda"))
+    job.run(dispatch_on_two_streams)
 
 
 def reserve_and_release(member, store):
@@ -122,6 +114,6 @@ def reserve_and_release(member, store):
     assert reserved() <= before
 
 
-def test_torch_forgets_the_pool_once_the_group_and_its_tensors_are_gone(team):
-    team.form(Spec(ranks=1, device="cuda"))
-    team.run(reserve_and_release, team.new_store())
+def test_torch_forgets_the_pool_once_the_group_and_its_tensors_are_gone(job):
+    job.start(Spec(ranks=1, device="cuda"))
+    job.run(reserve_and_release, job.new_store())

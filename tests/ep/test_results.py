@@ -7,19 +7,11 @@ import pytest
 import torch
 
 from ep import reference
-from ep.member import Member, Spec, same_bits
-
-TCP = ("tcp",)
-GROUPINGS = {
-    "mapped": {"ranks": 4},
-    "tcp": {"ranks": 3, "transports": TCP},
-    "mixed": {"ranks": 4, "nodes": (0, 1, 0, 0)},
-}
-on_each_grouping = pytest.mark.parametrize("grouping", GROUPINGS.values(), ids=GROUPINGS)
+from ep.member import TCP, Member, Spec, on_each_topology, same_bits
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_shapes_and_routings(team, device, seed):
+def test_random_shapes_and_routings(job, device, seed):
     pick = random.Random(seed).choice
     ranks, expand = (1, 2, 3, 4, 8)[seed % 5], seed % 4 != 3
     spec = Spec(
@@ -38,10 +30,10 @@ def test_random_shapes_and_routings(team, device, seed):
         nodes=tuple(pick([0, 0, 1, 2]) for _ in range(ranks)) if seed % 3 == 1 else None,
         transports=TCP if seed % 6 == 2 else None,
     )
-    team.form(spec)
-    team.run(Member.every_kind_of_round, seed)
-    team.run(Member.round, seed, routing="repeats")
-    team.run(Member.two_in_flight, 2, exact=seed % 2 == 0)
+    job.start(spec)
+    job.run(Member.every_kind_of_round, seed)
+    job.run(Member.round, seed, routing="repeats")
+    job.run(Member.two_in_flight, 2, exact=seed % 2 == 0)
 
 
 @pytest.mark.parametrize(
@@ -55,46 +47,46 @@ def test_random_shapes_and_routings(team, device, seed):
     ],
     ids=["most experts", "most experts by rank", "many tokens", "deepseek", "long odd rows"],
 )
-def test_shapes_at_the_limits(team, device, shape):
+def test_shapes_at_the_limits(job, device, shape):
     spec = Spec(device=device, **shape)
-    team.form(spec)
+    job.start(spec)
     for exact in (True, False):
-        team.run(Member.round, 1, counts=[spec.max_tokens, spec.max_tokens - 1], exact=exact)
+        job.run(Member.round, 1, counts=[spec.max_tokens, spec.max_tokens - 1], exact=exact)
 
 
-@on_each_grouping
+@on_each_topology
 @pytest.mark.parametrize("expand", [True, False])
-def test_empty_ranks_and_one_crowded_expert(team, device, grouping, expand):
-    spec = Spec(device=device, expand=expand, **grouping)
-    team.form(spec)
+def test_empty_ranks_and_one_crowded_expert(job, device, topology, expand):
+    spec = Spec(device=device, expand=expand, **topology)
+    job.start(spec)
     for exact in (True, False):
-        team.run(Member.round, 1, counts=[0] + [20] * (spec.ranks - 1), exact=exact, in_place=True)
-        team.run(Member.round, 2, counts=[0] * spec.ranks, exact=exact, in_place=True)
-        team.run(Member.round, 3, counts=[20] * spec.ranks, routing="one expert", exact=exact, in_place=True)
+        job.run(Member.round, 1, counts=[0] + [20] * (spec.ranks - 1), exact=exact, in_place=True)
+        job.run(Member.round, 2, counts=[0] * spec.ranks, exact=exact, in_place=True)
+        job.run(Member.round, 3, counts=[20] * spec.ranks, routing="one expert", exact=exact, in_place=True)
 
 
-@on_each_grouping
-def test_a_token_that_repeats_an_expert_has_one_row_there_and_gets_the_weighted_sum(team, device, grouping):
-    spec = Spec(experts=3 * grouping["ranks"], device=device, **grouping)
-    team.form(spec)
+@on_each_topology
+def test_a_token_that_repeats_an_expert_has_one_row_there_and_gets_the_weighted_sum(job, device, topology):
+    spec = Spec(experts=3 * topology["ranks"], device=device, **topology)
+    job.start(spec)
     for routing in ("all zero", "repeats"):
         for each in ({}, {0: {"exact": False}}, {rank: {"exact": False} for rank in range(spec.ranks)}):
-            team.run(Member.round, 1, counts=[20] * spec.ranks, routing=routing, each=each)
+            job.run(Member.round, 1, counts=[20] * spec.ranks, routing=routing, each=each)
 
 
-@on_each_grouping
-def test_a_slow_rank_never_sees_another_round_and_starves_nobody(team, device, grouping):
-    team.form(Spec(device=device, max_sms=1, **grouping))
+@on_each_topology
+def test_a_slow_rank_never_sees_another_round_and_starves_nobody(job, device, topology):
+    job.start(Spec(device=device, max_sms=1, **topology))
     for slow in (0, 1):
-        team.run(Member.two_in_flight, 3, each={slow: {"delay": 0.03}})
-        team.run(Member.rounds, 3, routing="all ones", wait=False, each={slow: {"delay": 0.03}})
+        job.run(Member.two_in_flight, 3, each={slow: {"delay": 0.03}})
+        job.run(Member.rounds, 3, routing="all ones", wait=False, each={slow: {"delay": 0.03}})
 
 
 def nodes_of(member):
     return member.group.stats()["nodes"]
 
 
-def test_the_bits_depend_only_on_the_grouping_into_nodes(team, device):
+def test_the_bits_depend_only_on_the_grouping_into_nodes(job, device):
     spec = Spec(ranks=4, top_k=8, device=device)
     digests = {}
     for name, changes in {
@@ -107,8 +99,8 @@ def test_the_bits_depend_only_on_the_grouping_into_nodes(team, device):
             "transports": ("cuda_ipc", "shm", "tcp")[device == "cpu" :],
         },
     }.items():
-        team.form(replace(spec, **changes))
-        digests[name] = team.run(Member.rounds, 2), team.run(nodes_of)[0]
+        job.start(replace(spec, **changes))
+        digests[name] = job.run(Member.rounds, 2), job.run(nodes_of)[0]
     assert digests["mapped"] == digests["mapped again"] == (digests["tcp"][0], [0, 0, 0, 0])
     assert digests["tcp"][1] == [0, 1, 2, 3]
     assert digests["pairs"][1] == [0, 0, 1, 1]
@@ -120,18 +112,18 @@ def bytes_sent_to_other_nodes(member):
     spec, group = member.spec, member.group
     x = torch.ones(spec.max_tokens, spec.hidden, dtype=spec.dtype, device=spec.device)
     everywhere = torch.arange(spec.experts, device=spec.device).expand(len(x), -1)
-    before = member.far_bytes()
-    for _ in range(2):  # the second shows that the first has left
+    before = member.internode_bytes()
+    for _ in range(2):  # Once the second round ends, the first has certainly been sent.
         routed = group.dispatch(x, everywhere, torch.ones_like(everywhere, dtype=torch.float32))
         assert group.combine(routed.tokens, routed).eq(spec.experts).all()
         x, everywhere = x[:0], everywhere[:0]
-    return member.far_bytes() - before
+    return member.internode_bytes() - before
 
 
-def test_a_token_crosses_once_to_each_node_and_one_sum_returns(team, device):
+def test_a_token_crosses_once_to_each_node_and_one_sum_returns(job, device):
     spec = Spec(ranks=4, experts=8, top_k=8, hidden=8192, nodes=(0, 0, 0, 1), device=device)
-    team.form(spec)
-    rows = sum(team.run(bytes_sent_to_other_nodes)) / (2 * spec.hidden)
+    job.start(spec)
+    rows = sum(job.run(bytes_sent_to_other_nodes)) / (2 * spec.hidden)
     assert 1 <= rows / (2 * spec.ranks * spec.max_tokens) < 1.02
 
 
@@ -155,9 +147,9 @@ def hold_results_while_rounds_go_on(member):
 
 
 @pytest.mark.parametrize("expand", [True, False])
-def test_tensors_that_are_held_are_never_overwritten_and_outlive_the_group(team, device, expand):
-    team.form(Spec(device=device, expand=expand))
-    team.run(hold_results_while_rounds_go_on)
+def test_tensors_that_are_held_are_never_overwritten_and_outlive_the_group(job, device, expand):
+    job.start(Spec(device=device, expand=expand))
+    job.run(hold_results_while_rounds_go_on)
 
 
 def pass_every_number_through(member):
@@ -172,9 +164,9 @@ def pass_every_number_through(member):
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_16_bit_number_is_rounded_as_torch_rounds_it(team, device, dtype, fp8):
-    team.form(Spec(1, 1, 128, 1, 512, dtype, device, fp8=fp8))
-    team.run(pass_every_number_through)
+def test_every_16_bit_number_is_rounded_as_torch_rounds_it(job, device, dtype, fp8):
+    job.start(Spec(1, 1, 128, 1, 512, dtype, device, fp8=fp8))
+    job.run(pass_every_number_through)
 
 
 def use_views(member):
@@ -186,15 +178,15 @@ def use_views(member):
         member.check_sums(batches, member.group.combine(member.compute(routed).T.contiguous().T, routed))
 
 
-def test_tensors_may_be_unaligned_or_strided(team, device):
-    team.form(Spec(device=device))
-    team.run(use_views)
+def test_tensors_may_be_unaligned_or_strided(job, device):
+    job.start(Spec(device=device))
+    job.run(use_views)
 
 
-def test_transports_may_be_one_string(team):
-    team.form(Spec(transports="tcp"))
-    team.run(Member.round, 1)
-    assert team.run(transports_of) == [["tcp"]] * len(team.processes)
+def test_transports_may_be_one_string(job):
+    job.start(Spec(transports="tcp"))
+    job.run(Member.round, 1)
+    assert job.run(transports_of) == [["tcp"]] * len(job.processes)
 
 
 def transports_of(member):

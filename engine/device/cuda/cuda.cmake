@@ -29,7 +29,9 @@ endif()
 file(GLOB cuda_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/*.cc" "${CMAKE_CURRENT_LIST_DIR}/*.cu"
      "${PROJECT_SOURCE_DIR}/engine/ep/cuda/*.cu")
 add_library(crossdock_cuda MODULE ${cuda_sources})
-set_target_properties(crossdock_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+set_target_properties(crossdock_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+# CUDA_STANDARD can't ask nvcc for C++20 before CMake 3.25.2.
+target_compile_options(crossdock_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>")
 target_link_libraries(crossdock_cuda PRIVATE fmt CUDA::cudart_static ${CMAKE_DL_LIBS})
 # The module's copy of the CUDA runtime must not be mistaken for torch's.
 target_link_options(crossdock_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

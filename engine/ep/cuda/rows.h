@@ -1,10 +1,9 @@
 #pragma once
 
-// What one warp does to a part of one row. Lane i holds the ith of the row's terms.
+// What one warp does to its part of a row: copy it, sum it or quantize it. The results match host/rows.cc bit for bit.
 //
-// Rows are many and each is used once, so loads and stores are marked to leave the cache first.
-//
-// A row is cut into pieces, of which a part takes every `parts`th. Rows that are aligned to 16 bytes are `wide`.
+// Each row is used once, so loads and stores are marked evict-first (__ldcs and __stcs), which spares the cache.
+// Rows are `vectorized`, and move 16 bytes to a lane at a time, if their addresses and length are multiples of 16.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -12,71 +11,74 @@
 
 #include <type_traits>
 
-#include "engine/ep/jobs.h"
+#include "engine/device/cuda/warp.h"
+#include "engine/ep/protocol/jobs.h"
 
 namespace crossdock::ep {
 
-inline constexpr int kWarp = 32;
-inline constexpr unsigned kAllLanes = 0xffffffff;
-/// Loads of 16 bytes that each lane has in flight. Sums run on half as many threads, which have twice the registers.
-inline constexpr int kSpreadUnroll = 4;
+static_assert(kMaxTopK <= warp::kSize, "each of a token's entries needs a lane");
+
+/// How many loads each lane has in flight. Sums run on half as many threads as copies, and so have twice the registers.
+inline constexpr int kCopyUnroll = 4;
 inline constexpr int kSumUnroll = 7;
-inline constexpr int kPieceChannels = 2 * kWarp * 8;  ///< When a row is quantized.
+inline constexpr int kPieceChannels = 2 * warp::kSize * 8;  ///< The size of a piece when a row is quantized.
 
-CROSSDOCK_STEP int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
-struct Portion {
+/// One warp's work on one token. A row is cut into pieces, which are dealt in turn to `parts` warps; this is warp
+/// `part`. Lane i holds the token's ith operand, and the accessors broadcast it, so all lanes must call them together.
+struct RowPart {
   int part;
   int parts;
-  int terms;
-  Term own;
+  int operands;
+  Operand own;
 
-  CROSSDOCK_STEP static char* pointer_of(char* mine, int term) {
-    return reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<Word>(mine), term));
+  CROSSDOCK_DEVICE static char* shuffle_pointer(char* mine, int operand) {
+    return reinterpret_cast<char*>(warp::shuffle(reinterpret_cast<u64>(mine), operand));
   }
-  CROSSDOCK_STEP char* bytes(int term) const { return pointer_of(own.row.bytes, term); }
-  CROSSDOCK_STEP char* scales(int term) const { return pointer_of(own.row.scales, term); }
-  CROSSDOCK_STEP int key(int term) const { return __shfl_sync(kAllLanes, own.key, term); }
-  CROSSDOCK_STEP float weight(int term) const { return __shfl_sync(kAllLanes, own.weight, term); }
+  CROSSDOCK_DEVICE char* bytes(int operand) const { return shuffle_pointer(own.row.bytes, operand); }
+  CROSSDOCK_DEVICE char* scales(int operand) const { return shuffle_pointer(own.row.scales, operand); }
+  CROSSDOCK_DEVICE int key(int operand) const { return warp::shuffle(own.key, operand); }
+  CROSSDOCK_DEVICE float weight(int operand) const { return warp::shuffle(own.weight, operand); }
 };
 
-/// `target(term)` is called by all lanes together.
+/// Copies to `target(operand)` for each operand. All lanes call `target` together.
 template <class Unit, int kUnroll, class Target>
-CROSSDOCK_STEP void copy_units(const char* source, int nbytes, const Portion& portion, const Target& target) {
+CROSSDOCK_DEVICE void copy_units(const char* source, int nbytes, const RowPart& work, const Target& target) {
   const int count = nbytes / static_cast<int>(sizeof(Unit));
-  for (int first = portion.part * kUnroll * kWarp; first < count; first += portion.parts * kUnroll * kWarp) {
-    const int at = first + lane();
+  for (int first = work.part * kUnroll * warp::kSize; first < count; first += work.parts * kUnroll * warp::kSize) {
+    const int at = first + warp::lane();
     Unit units[kUnroll];
 #pragma unroll
     for (int turn = 0; turn < kUnroll; ++turn) {
-      if (at + turn * kWarp < count) units[turn] = __ldcs(reinterpret_cast<const Unit*>(source) + at + turn * kWarp);
+      if (at + turn * warp::kSize < count)
+        units[turn] = __ldcs(reinterpret_cast<const Unit*>(source) + at + turn * warp::kSize);
     }
-    for (int term = 0; term < portion.terms; ++term) {
-      Unit* out = reinterpret_cast<Unit*>(target(term)) + at;
+    for (int operand = 0; operand < work.operands; ++operand) {
+      Unit* out = reinterpret_cast<Unit*>(target(operand)) + at;
 #pragma unroll
       for (int turn = 0; turn < kUnroll; ++turn) {
-        if (at + turn * kWarp < count) __stcs(out + turn * kWarp, units[turn]);
+        if (at + turn * warp::kSize < count) __stcs(out + turn * warp::kSize, units[turn]);
       }
     }
   }
 }
 
 template <int kUnroll, class Target>
-CROSSDOCK_STEP void copy_row(const char* source, int nbytes, bool wide, const Portion& portion, const Target& target) {
-  wide ? copy_units<int4, kUnroll>(source, nbytes, portion, target)
-       : copy_units<char, kUnroll>(source, nbytes, portion, target);
+CROSSDOCK_DEVICE void copy_row(const char* source, int nbytes, bool vectorized, const RowPart& work,
+                               const Target& target) {
+  vectorized ? copy_units<int4, kUnroll>(source, nbytes, work, target)
+             : copy_units<char, kUnroll>(source, nbytes, work, target);
 }
 
-/// `stride` is from one of a term's scales to the next.
-CROSSDOCK_STEP void copy_scales(const char* source, int count, int stride, const Portion& portion) {
-  for (int first = 0; first < count; first += 2 * kWarp) {
-    const int at[] = {first + lane(), first + lane() + kWarp};
+/// `stride` is the number of words from one of an operand's scales to the next.
+CROSSDOCK_DEVICE void copy_scales(const char* source, int count, int stride, const RowPart& work) {
+  for (int first = 0; first < count; first += 2 * warp::kSize) {
+    const int at[] = {first + warp::lane(), first + warp::lane() + warp::kSize};
     int words[2];
 #pragma unroll
     for (int turn = 0; turn < 2; ++turn)
       words[turn] = __ldcs(reinterpret_cast<const int*>(source) + min(at[turn], count - 1));
-    for (int term = 0; term < portion.terms; ++term) {
-      int* out = reinterpret_cast<int*>(portion.scales(term));
+    for (int operand = 0; operand < work.operands; ++operand) {
+      int* out = reinterpret_cast<int*>(work.scales(operand));
 #pragma unroll
       for (int turn = 0; turn < 2; ++turn) {
         if (at[turn] < count) out[std::int64_t{at[turn]} * stride] = words[turn];
@@ -85,19 +87,19 @@ CROSSDOCK_STEP void copy_scales(const char* source, int count, int stride, const
   }
 }
 
-/// Numbers that one lane loads or stores at once: one, or 16 bytes of them.
+/// The numbers that a lane loads or stores in one instruction: a single number, or 16 bytes of them.
 template <class Number, int kCount>
 struct Pack {
-  static constexpr bool kWide = kCount > 1;
-  static constexpr bool kPairs = kWide && sizeof(Number) == 2;
-  using Raw = std::conditional_t<kWide, uint4, Number>;
+  static constexpr bool kVectorized = kCount > 1;
+  static constexpr bool kPairs = kVectorized && sizeof(Number) == 2;
+  using Raw = std::conditional_t<kVectorized, uint4, Number>;
 
-  CROSSDOCK_STEP static Pack load(const char* row, int index) {
+  CROSSDOCK_DEVICE static Pack load(const char* row, int index) {
     return {__ldcs(reinterpret_cast<const Raw*>(row) + index)};
   }
 
-  CROSSDOCK_STEP float operator[](int index) const {
-    if constexpr (!kWide) {
+  CROSSDOCK_DEVICE float operator[](int index) const {
+    if constexpr (!kVectorized) {
       return static_cast<float>(raw);
     } else {
       const unsigned words[] = {raw.x, raw.y, raw.z, raw.w};
@@ -109,17 +111,17 @@ struct Pack {
     }
   }
 
-  CROSSDOCK_STEP static void store(char* row, int index, const float (&values)[kCount]) {
+  CROSSDOCK_DEVICE static void store(char* row, int index, const float (&values)[kCount]) {
     Raw* out = reinterpret_cast<Raw*>(row) + index;
-    if constexpr (kWide) {
+    if constexpr (kVectorized) {
       __stcs(out, uint4{word(values, 0), word(values, 1), word(values, 2), word(values, 3)});
     } else {
       *out = static_cast<Number>(values[0]);
     }
   }
 
-  // Rounding two at a time is four times as fast.
-  CROSSDOCK_STEP static unsigned word(const float (&values)[kCount], int index) {
+  // Rounding two numbers at a time is four times as fast as rounding each.
+  CROSSDOCK_DEVICE static unsigned word(const float (&values)[kCount], int index) {
     if constexpr (!kPairs) {
       return __float_as_uint(values[index]);
     } else if constexpr (std::is_same_v<Number, __half>) {
@@ -136,21 +138,22 @@ struct Pack {
 
 // The intrinsics keep a product and a sum from being fused, which would round once where the host rounds twice.
 template <class Number, int kCount>
-CROSSDOCK_STEP void sum_packs(char* target, int width, const Portion& portion) {
+CROSSDOCK_DEVICE void sum_packs(char* target, int width, const RowPart& work) {
   using Unit = Pack<Number, kCount>;
   constexpr int kUnroll = kSumUnroll;
   const int count = width / kCount;
-  for (int first = portion.part * kUnroll * kWarp; first < count; first += portion.parts * kUnroll * kWarp) {
-    const int at = first + lane();
+  for (int first = work.part * kUnroll * warp::kSize; first < count; first += work.parts * kUnroll * warp::kSize) {
+    const int at = first + warp::lane();
     float sums[kUnroll][kCount] = {};
-    for (int term = 0; term < portion.terms; ++term) {
-      // One address serves all the loads. With one each, registers run out, and the compiler issues them in turn.
-      const char* row = portion.bytes(term) + std::int64_t{at} * sizeof(Unit);
-      const float weight = portion.weight(term);
+    for (int operand = 0; operand < work.operands; ++operand) {
+      // All the loads share one base address. With an address each, registers run out, and the compiler serializes
+      // them.
+      const char* row = work.bytes(operand) + std::int64_t{at} * sizeof(Unit);
+      const float weight = work.weight(operand);
       Unit units[kUnroll] = {};
 #pragma unroll
       for (int turn = 0; turn < kUnroll; ++turn) {
-        if (turn * kWarp < count - at) units[turn] = Unit::load(row, turn * kWarp);
+        if (turn * warp::kSize < count - at) units[turn] = Unit::load(row, turn * warp::kSize);
       }
 #pragma unroll
       for (int turn = 0; turn < kUnroll; ++turn) {
@@ -162,69 +165,69 @@ CROSSDOCK_STEP void sum_packs(char* target, int width, const Portion& portion) {
     }
 #pragma unroll
     for (int turn = 0; turn < kUnroll; ++turn) {
-      if (at + turn * kWarp < count) Unit::store(target, at + turn * kWarp, sums[turn]);
+      if (at + turn * warp::kSize < count) Unit::store(target, at + turn * warp::kSize, sums[turn]);
     }
   }
 }
 
 template <class Number>
-CROSSDOCK_STEP void sum_row(char* target, int width, bool wide, const Portion& portion) {
-  wide ? sum_packs<Number, 16 / sizeof(Number)>(target, width, portion) : sum_packs<Number, 1>(target, width, portion);
+CROSSDOCK_DEVICE void sum_row(char* target, int width, bool vectorized, const RowPart& work) {
+  vectorized ? sum_packs<Number, 16 / sizeof(Number)>(target, width, work) : sum_packs<Number, 1>(target, width, work);
 }
 
-/// Each lane takes eight channels, so half a warp shares a scale.
+/// Each lane takes eight channels, so 16 neighbouring lanes share a scale.
 template <class Number>
-CROSSDOCK_STEP void quantize_row(const char* source, Scaling scaling, int width, bool wide, const Portion& portion) {
+CROSSDOCK_DEVICE void quantize_row(const char* source, Fp8Mode fp8, int width, bool vectorized, const RowPart& work) {
   constexpr int kCount = 16 / sizeof(Number);
-  constexpr int kTurns = kPieceChannels / kWarp / 8;
-  for (int first = portion.part * kPieceChannels; first < width; first += portion.parts * kPieceChannels) {
+  constexpr int kTurns = kPieceChannels / warp::kSize / 8;
+  for (int first = work.part * kPieceChannels; first < width; first += work.parts * kPieceChannels) {
     float values[kTurns][8] = {};
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int at = first + (turn * kWarp + lane()) * 8;
+      const int at = first + (turn * warp::kSize + warp::lane()) * 8;
 #pragma unroll
       for (int index = 0; index < 8; index += kCount) {
-        if (!wide || at >= width) continue;
+        if (!vectorized || at >= width) continue;
         const auto unit = Pack<Number, kCount>::load(source, (at + index) / kCount);
 #pragma unroll
         for (int inner = 0; inner < kCount; ++inner) values[turn][index + inner] = unit[inner];
       }
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
-        if (!wide && at + index < width)
+        if (!vectorized && at + index < width)
           values[turn][index] = static_cast<float>(reinterpret_cast<const Number*>(source)[at + index]);
       }
     }
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int at = first + (turn * kWarp + lane()) * 8;
+      const int at = first + (turn * warp::kSize + warp::lane()) * 8;
       float largest = kLeastMagnitude;
 #pragma unroll
       for (const float value : values[turn]) largest = fmaxf(largest, fabsf(value));
 #pragma unroll
       for (int distance = 8; distance > 0; distance /= 2)
-        largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+        largest = fmaxf(largest, warp::shuffle_xor(largest, distance));
       float scale = __fdiv_rn(largest, kLargestFp8);
-      if (scaling != Scaling::plain) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
-      const float factor = scaling == Scaling::plain ? __fdiv_rn(kLargestFp8, largest) : __frcp_rn(scale);
-      Word packed = 0;
+      if (fp8 != Fp8Mode::float_scales) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
+      const float factor = fp8 == Fp8Mode::float_scales ? __fdiv_rn(kLargestFp8, largest) : __frcp_rn(scale);
+      u64 packed = 0;
 #pragma unroll
       for (int index = 0; index < 8; index += 2) {
         const float2 pair{__fmul_rn(values[turn][index], factor), __fmul_rn(values[turn][index + 1], factor)};
-        packed |= Word{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)} << (8 * index);
+        packed |= u64{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)} << (8 * index);
       }
-      for (int term = 0; term < portion.terms; ++term) {
-        char* out = portion.bytes(term) + at;
-        char* scales = portion.scales(term);
+      for (int operand = 0; operand < work.operands; ++operand) {
+        char* out = work.bytes(operand) + at;
+        char* scales = work.scales(operand);
         if (at < width && at % kScaleChannels == 0) {
-          if (scaling == Scaling::packed) {
+          if (fp8 == Fp8Mode::ue8m0_scales) {
             scales[at / kScaleChannels] = static_cast<char>(__float_as_uint(scale) >> 23);
           } else {
             reinterpret_cast<float*>(scales)[at / kScaleChannels] = scale;
           }
         }
-        if (wide && at < width) *reinterpret_cast<Word*>(out) = packed;
-        for (int index = 0; !wide && index < min(8, width - at); ++index)
+        if (vectorized && at < width) *reinterpret_cast<u64*>(out) = packed;
+        for (int index = 0; !vectorized && index < min(8, width - at); ++index)
           out[index] = static_cast<char>(packed >> (8 * index));
       }
     }

@@ -12,7 +12,7 @@ from crossdock.deep_ep._elastic import ElasticBuffer, get_logical_domain_size, g
 from crossdock.deep_ep._handle import EPHandle
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
 
-# Of the API that this follows: programs compare it.
+# This is the version of DeepEP whose API the package follows, since programs choose their calls by it.
 __version__ = "2.1.0"
 
 topk_idx_t = torch.int64

@@ -1,20 +1,28 @@
-"""`Buffer`: DeepEP's signatures, for its normal and low-latency modes."""
+"""DeepEP's `Buffer`: its signatures and streams. _normal.py and _low_latency.py implement its two modes."""
 
 from typing import Any
 
 import torch
 
-from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, refuse, refuse_forks, split_tokens
+from crossdock._runtime.tensors import require_tensor
+from crossdock.deep_ep._arguments import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    Bias,
+    Tokens,
+    bias_list,
+    check_fork_options,
+    refuse_unimplemented,
+    split_tokens,
+)
+from crossdock.deep_ep._bootstrap import Bootstrap
 from crossdock.deep_ep._config import Config
-from crossdock.deep_ep._engine import Engine, Members
-from crossdock.deep_ep._low_latency import Hook, LowLatency
-from crossdock.deep_ep._normal import Normal, counted_ids
-from crossdock.deep_ep._streams import Previous, Streams
+from crossdock.deep_ep._low_latency import Hook, LowLatencyMode
+from crossdock.deep_ep._normal import NormalMode, layout_ids
+from crossdock.deep_ep._resizable import ResizableGroup
+from crossdock.deep_ep._streams import CommStreams, PreviousEvent
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
-from crossdock.ep._calls import Quantize
-from crossdock.ep._checks import require
-from crossdock.ep._modes import outside_modes
-from crossdock.ep._rank import device_of
+from crossdock.ep._lowlevel import Fp8Mode, device_of, outside_modes
 
 _OVERLAP_TUNINGS = (
     "src_signals",
@@ -28,7 +36,7 @@ _OVERLAP_TUNINGS = (
 
 
 class Buffer:
-    """It allocates what its calls need, when they first need it: the sizes that it is given are only kept."""
+    """A buffer allocates what its calls need, when they first need it. It ignores the sizes it is given."""
 
     num_sms = 20
 
@@ -46,23 +54,26 @@ class Buffer:
         comm: Any = None,
         **forks: Any,
     ) -> None:
-        refuse_forks("Buffer", forks, (), ["use_fabric"])
-        members = Members(group, comm)
-        self.group, self.rank, self.group_size = group, members.rank, members.size
+        check_fork_options("Buffer", forks, (), ["use_fabric"])
+        bootstrap = Bootstrap(group, comm)
+        self.group, self.rank, self.group_size = group, bootstrap.rank, bootstrap.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
-        self._streams = Streams()
-        normal = Engine(members)
-        low_latency = Engine(members, masks=bool(enable_shrink))
-        self.runtime: tuple[Engine, ...] | None = normal, low_latency
-        self._normal, self._low_latency = Normal(normal, members), LowLatency(low_latency, members)
+        self._streams = CommStreams()
+        normal = ResizableGroup(bootstrap)
+        low_latency = ResizableGroup(bootstrap, mask_failures=bool(enable_shrink))
+        self.runtime: tuple[ResizableGroup, ...] | None = normal, low_latency
+        self._normal, self._low_latency = (
+            NormalMode(normal, bootstrap),
+            LowLatencyMode(low_latency, bootstrap),
+        )
         self._scratch: dict[bool, torch.Tensor] = {}
 
     def destroy(self) -> None:
-        engines, self.runtime = self.runtime or (), None
-        for engine in engines:
-            engine.destroy()
+        groups, self.runtime = self.runtime or (), None
+        for group in groups:
+            group.destroy()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -90,7 +101,7 @@ class Buffer:
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """About what low-latency calls will allocate, with a top-k of 8."""
+        """Roughly the bytes that low-latency calls will allocate, assuming a top-k of 8."""
         return 4 * num_ranks * 8 * num_max_dispatch_tokens_per_rank * 2 * hidden
 
     def get_comm_stream(self) -> torch.cuda.Stream:
@@ -115,17 +126,17 @@ class Buffer:
         self,
         topk_idx: torch.Tensor,
         num_experts: int,
-        previous_event: Previous = None,
+        previous_event: PreviousEvent = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
-        """Returns the tokens for each rank, node and expert; `is_token_in_rank`; and the event."""
+        """Returns the token counts for each rank, node and expert; `is_token_in_rank`; and the event."""
 
         def call() -> tuple[tuple[Any, ...], tuple[Any, ...]]:
             layout = self._normal.layout(topk_idx, num_experts)
-            return layout, (*layout, counted_ids(layout[3]))
+            return layout, (*layout, layout_ids(layout[3]))
 
-        device = require("topk_idx", topk_idx, (None, None), IDS).device
+        device = require_tensor("topk_idx", topk_idx, (None, None), ID_DTYPES).device
         layout, event = self._streams.run(call, device, [topk_idx], previous_event, async_finish)
         return *layout, event
 
@@ -142,7 +153,7 @@ class Buffer:
         expert_alignment: int = 1,
         num_worst_tokens: int = 0,
         config: Config | None = None,
-        previous_event: Previous = None,
+        previous_event: PreviousEvent = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
@@ -169,15 +180,15 @@ class Buffer:
         topk_weights: torch.Tensor | None = None,
         bias: Bias = None,
         config: Config | None = None,
-        previous_event: Previous = None,
+        previous_event: PreviousEvent = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
-        """Returns each token's sum, without weights; the sums of `topk_weights`; and the event."""
+        """Returns each token's unweighted sum; the sums of `topk_weights`; and the event."""
         result, event = self._streams.run(
             lambda: self._normal.combine(x, handle, topk_weights, bias, _sms_of(config)),
-            require("x", x, (None, None), FLOATS).device,
-            (x, topk_weights, *(bias if isinstance(bias, tuple | list) else [bias])),
+            require_tensor("x", x, (None, None), FLOAT_DTYPES).device,
+            (x, topk_weights, *bias_list(bias)),
             previous_event,
             async_finish,
         )
@@ -204,17 +215,15 @@ class Buffer:
         **forks: Any,
     ) -> tuple[Any, ...]:
         """Returns the rows; each expert's count; the handle; the event; and the hook."""
-        refuse_forks("low_latency_dispatch", forks, ["use_nvfp4", "x_global_scale"])
-        _refuse_both(async_finish, return_recv_hook)
-        if use_fp8 and use_ue8m0 and not round_scale:
-            raise ValueError("use_ue8m0 needs round_scale")
-        quantize = Quantize(1 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else 0)
+        check_fork_options("low_latency_dispatch", forks, ["use_nvfp4", "x_global_scale"])
+        _refuse_async_with_hook(async_finish, return_recv_hook)
+        fp8 = _fp8_mode(use_fp8, round_scale, use_ue8m0)
         stats = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         (*result, hook), event = self._streams.run(
             lambda: self._low_latency.dispatch(
-                x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, quantize, *stats, return_recv_hook
+                x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, fp8, *stats, return_recv_hook
             ),
-            require("x", x, (None, None), FLOATS).device,
+            require_tensor("x", x, (None, None), FLOAT_DTYPES).device,
             (x, topk_idx, *stats),
             asynchronous=async_finish,
         )
@@ -235,23 +244,23 @@ class Buffer:
         **forks: Any,
     ) -> tuple[torch.Tensor, EventOverlap, Hook]:
         """Returns each token's weighted sum; the event; and the hook."""
-        refuse(use_logfmt=use_logfmt)
-        refuse_forks("low_latency_combine", forks, ["overlap"], _OVERLAP_TUNINGS)
-        _refuse_both(async_finish, return_recv_hook)
-        waits = combine_wait_recv_cost_stats
+        refuse_unimplemented(use_logfmt=use_logfmt)
+        check_fork_options("low_latency_combine", forks, ["overlap"], _OVERLAP_TUNINGS)
+        _refuse_async_with_hook(async_finish, return_recv_hook)
+        wait_ns = combine_wait_recv_cost_stats
         (tokens, hook), event = self._streams.run(
             lambda: self._low_latency.combine(
-                x, topk_idx, topk_weights, handle, zero_copy, out, waits, return_recv_hook
+                x, topk_idx, topk_weights, handle, zero_copy, out, wait_ns, return_recv_hook
             ),
-            require("x", x, (None, None, None), FLOATS).device,
-            (x, topk_idx, topk_weights, out, waits),
+            require_tensor("x", x, (None, None, None), FLOAT_DTYPES).device,
+            (x, topk_idx, topk_weights, out, wait_ns),
             asynchronous=async_finish,
         )
         return tokens, event, hook
 
     @outside_modes
     def get_next_low_latency_combine_buffer(self, handle: Any) -> torch.Tensor:
-        return self._low_latency.room_for_results(handle)
+        return self._low_latency.next_results_buffer(handle)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         self._require_shrink()
@@ -276,6 +285,16 @@ def _sms_of(config: Config | None) -> int:
     return Buffer.num_sms if config is None else config.num_sms
 
 
-def _refuse_both(async_finish: bool, return_recv_hook: bool) -> None:
+def _fp8_mode(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Fp8Mode:
+    if not use_fp8:
+        return Fp8Mode.NONE
+    if round_scale:
+        return Fp8Mode.UE8M0_SCALES if use_ue8m0 else Fp8Mode.POWER_OF_TWO_SCALES
+    if use_ue8m0:
+        raise ValueError("use_ue8m0 needs round_scale")
+    return Fp8Mode.FLOAT_SCALES
+
+
+def _refuse_async_with_hook(async_finish: bool, return_recv_hook: bool) -> None:
     if async_finish and return_recv_hook:
         raise ValueError("async_finish and return_recv_hook exclude each other")

@@ -1,9 +1,11 @@
-# A buffer allocates for itself, whatever it is told. Programs still expect hints above 0.
+"""DeepEP's `Config`, which tunes the calls of the normal mode."""
+
+# A buffer ignores the sizes that it is given, but programs still expect a size hint above 0.
 NOMINAL_BYTES = 2 << 20
 
 
 class Config:
-    """Only `num_sms` has any effect: it caps a call's kernels."""
+    """Only `num_sms` has any effect: it caps the SMs that a call's kernels take."""
 
     def __init__(
         self,

@@ -1,41 +1,59 @@
-"""`ElasticBuffer`: DeepEP's signatures, for its second version."""
+"""DeepEP's `ElasticBuffer`, the interface of its second version."""
 
 from typing import Any, NoReturn
 
 import torch
 
-from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, refuse, split_tokens
+from crossdock._runtime.tensors import require_tensor
+from crossdock.deep_ep._arguments import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    Bias,
+    Tokens,
+    bias_list,
+    checked_biases,
+    refuse_unimplemented,
+    round_up,
+    split_tokens,
+    with_scales,
+)
+from crossdock.deep_ep._bootstrap import Bootstrap
 from crossdock.deep_ep._config import NOMINAL_BYTES
-from crossdock.deep_ep._engine import Engine, Members, Room, dispatch_nothing, round_up, with_scales
 from crossdock.deep_ep._handle import EPHandle
-from crossdock.deep_ep._normal import redispatch
-from crossdock.deep_ep._streams import Previous, Streams
+from crossdock.deep_ep._resizable import ResizableGroup
+from crossdock.deep_ep._streams import CommStreams, PreviousEvent
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
-from crossdock.ep._calls import Arrival, Dispatch, combine
-from crossdock.ep._checks import require
-from crossdock.ep._rank import Routing, device_of
+from crossdock.ep._lowlevel import (
+    Capacity,
+    Dispatch,
+    Received,
+    Routing,
+    barrier,
+    combine,
+    device_of,
+)
 
-_SMS_BESIDE_COMPUTE = 24
+_SMS_BESIDE_COMPUTE = 24  # The default for a buffer that prefers to overlap with computation.
 
 
 def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    """Rows are ordered by source rank wherever that is, so all ranks are one scale-up domain."""
-    return 1, Members(group).size
+    """Rows are ordered by source rank, whatever its node, so all ranks count as one scale-up domain."""
+    return 1, Bootstrap(group).size
 
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
-    """The nodes, and the ranks of each. All ranks must call it."""
-    members = Members(group)
-    engine = Engine(members)
+    """Returns the number of nodes, and of ranks on each. All ranks must call this together."""
+    bootstrap = Bootstrap(group)
+    group = ResizableGroup(bootstrap)
     try:
-        nodes = max(engine.grow(Room(1, 2, members.size), device_of()).native.facts()["nodes"]) + 1
+        nodes = max(group.grow(Capacity(1, 2, bootstrap.size), device_of()).info()["nodes"]) + 1
     finally:
-        engine.destroy()
-    return nodes, members.size // nodes
+        group.destroy()
+    return nodes, bootstrap.size // nodes
 
 
 class ElasticBuffer:
-    """Its order of rows is always the deterministic one, and its padding always zero."""
+    """Rows always arrive in DeepEP's deterministic order, and their padding is always zero."""
 
     def __init__(
         self,
@@ -56,25 +74,23 @@ class ElasticBuffer:
         num_gpu_timeout_secs: int | None = None,
         explicitly_destroy: bool = False,
     ) -> None:
-        refuse(num_cpu_bytes=num_cpu_bytes)
-        self._members = members = Members(group)
-        self.group, self.rank_idx, self.num_ranks = group, members.rank, members.size
+        refuse_unimplemented(num_cpu_bytes=num_cpu_bytes)
+        self._bootstrap = bootstrap = Bootstrap(group)
+        self.group, self.rank_idx, self.num_ranks = group, bootstrap.rank, bootstrap.size
         self.num_bytes = num_bytes or self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden)
         self.num_max_tokens_per_rank, self.num_allocated_qps = num_max_tokens_per_rank, num_allocated_qps or 1
         self.num_scaleout_ranks, self.num_scaleup_ranks = get_logical_domain_size(group)
-        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, members.rank
+        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, bootstrap.rank
         self.num_rdma_ranks, self.num_nvlink_ranks = get_physical_domain_size(group)
         self.deterministic, self.allow_hybrid_mode = deterministic, allow_hybrid_mode
         self.allow_multiple_reduction = allow_multiple_reduction
-        self.prefer_overlap_with_compute, self.explicitly_destroy = (
-            prefer_overlap_with_compute,
-            explicitly_destroy,
-        )
-        self._streams = Streams()
-        self._engine = Engine(members, num_gpu_timeout_secs)
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.explicitly_destroy = explicitly_destroy
+        self._streams = CommStreams()
+        self._group = ResizableGroup(bootstrap, num_gpu_timeout_secs)
 
     def destroy(self) -> None:
-        self._engine.destroy()
+        self._group.destroy()
 
     def __getattr__(self, name: str) -> Any:
         def refused(*arguments: Any, **options: Any) -> NoReturn:
@@ -98,9 +114,9 @@ class ElasticBuffer:
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """About what its calls will allocate, but for their results."""
+        """Roughly the bytes that the buffer's calls will allocate, not counting their results."""
         return int(
-            round_up(4 * Members(group).size * num_max_tokens_per_rank * 2 * hidden + 1, NOMINAL_BYTES)
+            round_up(4 * Bootstrap(group).size * num_max_tokens_per_rank * 2 * hidden + 1, NOMINAL_BYTES)
         )
 
     def get_theoretical_num_sms(
@@ -113,7 +129,7 @@ class ElasticBuffer:
         sm_read_gbs: float = 200,
         sm_write_gbs: float = 50,
     ) -> int:
-        """The most that a call takes by default."""
+        """The most SMs that a call takes by default."""
         device = device_of()
         if device.type != "cuda":
             return _SMS_BESIDE_COMPUTE
@@ -135,12 +151,13 @@ class ElasticBuffer:
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
-        """On the current stream: a dispatch of no tokens."""
-        device = device_of() if self._engine.rank is None else self._engine.rank.device
-        if self._engine.rank is None:
-            self._members.exchange(None, device)
+        """Makes the current stream wait for every rank. Before the first dispatch, the host waits instead."""
+        communicator = self._group.communicator
+        device = device_of() if communicator is None else communicator.device
+        if communicator is None:
+            self._bootstrap.exchange(None, device)
         else:
-            dispatch_nothing(self._engine.rank, torch.bfloat16, exact=False)
+            barrier(communicator, torch.bfloat16, exact=False)
         if with_cpu_sync and device.type == "cuda":
             torch.cuda.synchronize(device)
 
@@ -155,7 +172,7 @@ class ElasticBuffer:
         expert_alignment: int | None = None,
         num_sms: int = 0,
         num_qps: int = 0,
-        previous_event: Previous = None,
+        previous_event: PreviousEvent = None,
         previous_event_before_epilogue: EventHandle | None = None,
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
@@ -172,14 +189,14 @@ class ElasticBuffer:
         if handle is None:
             if num_experts is None:
                 raise ValueError("give num_experts, or a handle")
-            top_k = require("topk_idx", topk_idx, (len(rows), None), IDS, rows.device).shape[1]
+            top_k = require_tensor("topk_idx", topk_idx, (len(rows), None), ID_DTYPES, rows.device).shape[1]
             align = 1 if expert_alignment is None else expert_alignment
             if align < 1:
                 raise ValueError(f"expert_alignment must be positive, not {align}")
             tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
             routing = Routing(num_experts, top_k, tokens, bool(do_expand), align if do_expand else 1)
         else:
-            routing = _checked(handle)._route.routing
+            routing = _checked(handle)._record.routing
             if topk_idx is not None or do_cpu_sync:
                 raise ValueError("with a handle, topk_idx must be None, and do_cpu_sync not true")
             given = {
@@ -191,10 +208,12 @@ class ElasticBuffer:
                 if value not in (None, getattr(handle, name)):
                     raise ValueError(f"{name} is {value}, and {getattr(handle, name)} in the handle")
         if topk_weights is not None:
-            require("topk_weights", topk_weights, (len(rows), routing.top_k), [torch.float32], rows.device)
+            require_tensor(
+                "topk_weights", topk_weights, (len(rows), routing.top_k), [torch.float32], rows.device
+            )
         if totals is not None:
             local = routing.num_experts // self.num_ranks
-            require("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], rows.device)
+            require_tensor("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], rows.device)
         sms = num_sms or (
             handle.num_sms if handle else self.get_theoretical_num_sms(routing.num_experts, routing.top_k)
         )
@@ -203,22 +222,27 @@ class ElasticBuffer:
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
             if handle is None:
-                arrival = self._send(
+                received = self._send(
                     routing, rows, scales, topk_idx, topk_weights, do_cpu_sync is not False, sms
                 )
                 kept = topk_idx.clone() if do_handle_copy else topk_idx
-                made = EPHandle(self._engine.on(rows.device), arrival, kept, align, sms)
+                result_handle = EPHandle(self._group.on(rows.device), received, kept, align, sms)
             else:
-                arrival, made = (
-                    redispatch(self._engine, handle._route, rows, scales, topk_weights, sms),
-                    handle,
-                )
+                received = self._group.dispatch_again(handle._record, rows, scales, topk_weights, sms)
+                result_handle = handle
             if totals is not None:
-                totals.add_(arrival.counts)
-            got_scales = _by_column(arrival.scales) if use_tma_aligned_col_major_sf else arrival.scales
-            weights = None if topk_weights is None else arrival.topk_weights
-            result = with_scales(arrival.tokens, got_scales), arrival.topk_idx, weights, made
-            return result, [*vars(arrival).values(), *vars(made).values(), made._route.handle, got_scales]
+                totals.add_(received.counts)
+            received_scales = (
+                _column_major(received.scales) if use_tma_aligned_col_major_sf else received.scales
+            )
+            weights = None if topk_weights is None else received.topk_weights
+            result = with_scales(received.tokens, received_scales), received.topk_idx, weights, result_handle
+            return result, [
+                *vars(received).values(),
+                *vars(result_handle).values(),
+                result_handle._record.handle,
+                received_scales,
+            ]
 
         inputs = rows, scales, topk_idx, topk_weights, totals
         result, event = self._streams.run(
@@ -234,43 +258,51 @@ class ElasticBuffer:
         bias: Bias = None,
         num_sms: int = 0,
         num_qps: int = 0,
-        previous_event: Previous = None,
+        previous_event: PreviousEvent = None,
         previous_event_before_epilogue: EventHandle | None = None,
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each token's unweighted sum; each entry's weight, from its expert's rank; the event."""
-        route = _checked(handle)._route
-        require("x", x, (route.rows, None), FLOATS, route.handle.device)
+        record = _checked(handle)._record
+        require_tensor("x", x, (record.rows, None), FLOAT_DTYPES, record.handle.device)
         if topk_weights is not None:
-            shape = (route.rows,) if handle.do_expand else (route.rows, route.routing.top_k)
-            require("topk_weights", topk_weights, shape, [torch.float32], x.device)
+            shape = (record.rows,) if handle.do_expand else (record.rows, record.routing.top_k)
+            require_tensor("topk_weights", topk_weights, shape, [torch.float32], x.device)
 
         def call() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
-            biases, apart = biases_of(bias, x, route.tokens), not self.allow_multiple_reduction
-            rank = self._engine.fit(Room.for_rows(x, 0, 0, 0), x.device)
-            adopted, sms = self._engine.adopt(route), num_sms or handle.num_sms
+            biases, per_expert_rows = (
+                checked_biases(bias, x, record.tokens),
+                not self.allow_multiple_reduction,
+            )
+            communicator = self._group.fit(Capacity.for_rows(x), x.device)
+            adopted, sms = self._group.adopt(record), num_sms or handle.num_sms
             tokens = combine(
-                rank,
+                communicator,
                 x,
                 adopted,
                 weighted=False,
-                fused=True,
-                apart=apart,
-                by_slot=True,
+                single_phase=True,
+                per_expert_rows=per_expert_rows,
+                order_by_last_entry=True,
                 biases=biases,
                 sms=sms,
             )()
             weights = None
             if topk_weights is not None:
                 weights = combine(
-                    rank, handle._by_entry(topk_weights), adopted, weighted=False, fused=True, sms=sms
+                    communicator,
+                    handle._weights_by_entry(topk_weights),
+                    adopted,
+                    weighted=False,
+                    single_phase=True,
+                    sms=sms,
                 )()
             return (tokens, weights), (tokens, weights)
 
-        inputs = x, topk_weights, *(bias if isinstance(bias, tuple | list) else [bias])
+        inputs = x, topk_weights, *bias_list(bias)
         result, event = self._streams.run(call, x.device, inputs, previous_event, async_with_compute_stream)
         return *result, event
 
@@ -283,27 +315,27 @@ class ElasticBuffer:
         weights: torch.Tensor | None,
         exact: bool,
         sms: int,
-    ) -> Arrival:
+    ) -> Received:
         tokens = max(routing.max_tokens, self.num_max_tokens_per_rank)
-        copies = routing.top_k if routing.expand else min(routing.top_k, self.num_ranks)
-        room = Room.for_rows(
+        rows_per_token = routing.top_k if routing.expand else min(routing.top_k, self.num_ranks)
+        capacity = Capacity.for_rows(
             rows,
-            0 if scales is None else scales.shape[1],
+            scales,
             tokens * (routing.top_k if routing.expand and not self.allow_multiple_reduction else 1),
             routing.num_experts,
-            tokens * copies,  # whether or not this call is exact, which may differ from rank to rank
+            tokens * rows_per_token,  # This must not depend on `exact`, in which ranks may differ.
         )
         return Dispatch(
-            self._engine.fit(room, rows.device),
+            self._group.fit(capacity, rows.device),
             routing,
             rows,
             topk_idx,
             weights,
             exact=exact,
-            fused=True,
-            scales=scales,
+            single_phase=True,
+            input_scales=scales,
             row_weights=weights is not None,
-            keeps_weights=True,
+            keep_remote_weights=True,
             sms=sms,
         ).receive()
 
@@ -314,7 +346,8 @@ def _checked(handle: EPHandle) -> EPHandle:
     return handle
 
 
-def _by_column(scales: torch.Tensor | None) -> torch.Tensor | None:
+def _column_major(scales: torch.Tensor | None) -> torch.Tensor | None:
+    """Copies the scales into column-major order, with columns aligned to 16 bytes, as TMA needs."""
     if scales is None:
         return None
     rows, words = scales.shape

@@ -1,4 +1,4 @@
-"""`Buffer`'s low-latency mode: a slab of rows for each expert, and nothing that waits for the device."""
+"""`Buffer`'s low-latency mode. Each expert gets a fixed slab of rows, so no call waits for the device."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -7,30 +7,40 @@ from typing import Any
 import torch
 
 from crossdock._runtime.devices import current_stream
-from crossdock.deep_ep._checks import FLOATS, IDS
-from crossdock.deep_ep._engine import Engine, Members, Room
-from crossdock.ep._calls import Dispatch, Quantize, combine
-from crossdock.ep._checks import require
-from crossdock.ep._process_group import wait_until
-from crossdock.ep._rank import Rank, Route, Routing, stream_of
+from crossdock._runtime.tensors import require_tensor
+from crossdock.deep_ep._arguments import FLOAT_DTYPES, ID_DTYPES
+from crossdock.deep_ep._bootstrap import Bootstrap
+from crossdock.deep_ep._resizable import ResizableGroup
+from crossdock.ep._lowlevel import (
+    Capacity,
+    Communicator,
+    Dispatch,
+    DispatchRecord,
+    Fp8Mode,
+    Routing,
+    combine,
+    stream_of,
+    wait_until,
+)
 
 Hook = Callable[[], None] | None
 
 
 class Handle(tuple[Any, ...]):
-    """DeepEP's tuple: src_info, layout_range, and the most tokens, the hidden size and the experts."""
+    """DeepEP's tuple: src_info, layout_range, the most tokens of a rank, the hidden size and the experts."""
 
-    route: Route
-    received = False
+    record: DispatchRecord
+    is_received = False
 
 
-class LowLatency:
-    def __init__(self, engine: Engine, members: Members) -> None:
-        self._engine, self._members = engine, members
-        self._asked: set[int] = set()  # the masks that a new engine starts with
-        # For zero_copy: two of each shape take turns, the next one first. Graphs may hold their addresses.
-        self._rooms_for_results: dict[tuple[int, ...], deque[torch.Tensor | None]] = {}
-        engine.on_start = self._apply_masks
+class LowLatencyMode:
+    def __init__(self, group: ResizableGroup, bootstrap: Bootstrap) -> None:
+        self._group, self._bootstrap = group, bootstrap
+        self._requested_masks: set[int] = set()  # A new communicator starts with these ranks masked.
+        # For zero_copy, two buffers of each shape take turns, and the next is first. None is ever freed,
+        # since a CUDA graph may hold its address.
+        self._results_buffers: dict[tuple[int, ...], deque[torch.Tensor | None]] = {}
+        group.after_growth = self._apply_masks
 
     def dispatch(
         self,
@@ -38,52 +48,52 @@ class LowLatency:
         topk_idx: torch.Tensor,
         max_tokens: int,
         experts: int,
-        quantize: Quantize,
+        fp8: Fp8Mode,
         totals: torch.Tensor | None,
-        waits: torch.Tensor | None,
-        hooked: bool,
+        wait_ns: torch.Tensor | None,
+        use_hook: bool,
     ) -> tuple[tuple[Any, ...], list[Any]]:
-        ranks, (_, hidden) = self._members.size, x.shape
-        top_k = require("topk_idx", topk_idx, (len(x), None), IDS, x.device).shape[1]
+        ranks, (_, hidden) = self._bootstrap.size, x.shape
+        top_k = require_tensor("topk_idx", topk_idx, (len(x), None), ID_DTYPES, x.device).shape[1]
         local, slab = experts // ranks, ranks * max_tokens
         if totals is not None:
-            require("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], x.device)
-        waits = self._checked_waits("dispatch_wait_recv_cost_stats", waits, x.device)
-        # Each of a token's rows comes back by itself, since only its sender will know the weights.
-        rank = self._engine.fit(Room.for_rows(x, 0, max_tokens * top_k, experts), x.device)
-        ranges = rank.empty(torch.int64, local, ranks)
+            require_tensor("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], x.device)
+        wait_ns = self._checked_wait_stats("dispatch_wait_recv_cost_stats", wait_ns, x.device)
+        # Only the token's own rank will know the weights, so each of its top-k rows comes back by itself.
+        communicator = self._group.fit(Capacity.for_rows(x, None, max_tokens * top_k, experts), x.device)
+        source_ranges = communicator.empty(torch.int64, local, ranks)
         routing = Routing(experts, top_k, max_tokens, expand=True, slabs=True)
         sent = Dispatch(
-            rank,
+            communicator,
             routing,
             x,
             topk_idx,
             None,
             exact=False,
-            fused=not hooked,
-            quantize=quantize,
+            single_phase=not use_hook,
+            fp8=fp8,
             rows=local * slab,
-            origins=True,
-            ranges=ranges,
-            waits=waits,
+            source_tokens=True,
+            source_ranges=source_ranges,
+            wait_ns=wait_ns,
         )
 
         def receive() -> None:
             counts = sent.receive().counts
-            handle.received = True
+            handle.is_received = True
             if totals is not None:
                 totals.add_(counts)
 
-        room = sent.early
-        assert room is not None
-        assert room.origins is not None
-        rows: Any = room.tokens.view(local, slab, hidden)
-        if room.scales is not None:
-            rows = rows, room.scales.view(local, -1, slab).mT
-        handle = Handle((room.origins.view(local, slab), ranges, max_tokens, hidden, experts))
-        handle.route = room.route
-        result = rows, room.counts, handle, _now_or_later(receive, hooked, x.device)
-        return result, [room.tokens, room.scales, room.counts, room.origins, ranges]
+        outputs = sent.preallocated
+        assert outputs is not None
+        assert outputs.source_tokens is not None
+        rows: Any = outputs.tokens.view(local, slab, hidden)
+        if outputs.scales is not None:
+            rows = rows, outputs.scales.view(local, -1, slab).mT
+        handle = Handle((outputs.source_tokens.view(local, slab), source_ranges, max_tokens, hidden, experts))
+        handle.record = outputs.record
+        result = rows, outputs.counts, handle, _receive_or_hook(receive, use_hook, x.device)
+        return result, [outputs.tokens, outputs.scales, outputs.counts, outputs.source_tokens, source_ranges]
 
     def combine(
         self,
@@ -93,117 +103,128 @@ class LowLatency:
         handle: Handle,
         zero_copy: bool,
         out: torch.Tensor | None,
-        waits: torch.Tensor | None,
-        hooked: bool,
+        wait_ns: torch.Tensor | None,
+        use_hook: bool,
     ) -> tuple[tuple[torch.Tensor, Hook], list[Any]]:
-        route = self._engine.adopt(_route_of(handle))
-        if not handle.received:
+        record = self._group.adopt(_record_of(handle))
+        if not handle.is_received:
             raise ValueError("the dispatch's hook must be called before its combine")
-        rank, hidden = self._engine.on(route.handle.device), handle[3]
-        require("x", x, (*handle[0].shape, hidden), FLOATS, rank.device)
-        entries = route.tokens, route.routing.top_k
-        experts = require("topk_idx", topk_idx, entries, IDS, rank.device).long().contiguous()
-        weights = require("topk_weights", topk_weights, entries, FLOATS, rank.device).float().contiguous()
-        waits = self._checked_waits("combine_wait_recv_cost_stats", waits, rank.device)
+        communicator, hidden = self._group.on(record.handle.device), handle[3]
+        require_tensor("x", x, (*handle[0].shape, hidden), FLOAT_DTYPES, communicator.device)
+        entries = record.tokens, record.routing.top_k
+        experts = (
+            require_tensor("topk_idx", topk_idx, entries, ID_DTYPES, communicator.device).long().contiguous()
+        )
+        weights = (
+            require_tensor("topk_weights", topk_weights, entries, FLOAT_DTYPES, communicator.device)
+            .float()
+            .contiguous()
+        )
+        wait_ns = self._checked_wait_stats("combine_wait_recv_cost_stats", wait_ns, communicator.device)
         if zero_copy:
-            rooms = self._rooms_for_results.get(x.shape)
-            if rooms is None or rooms[0] is None:
+            buffers = self._results_buffers.get(x.shape)
+            if buffers is None or buffers[0] is None:
                 raise ValueError(
                     "with zero_copy, put the results in get_next_low_latency_combine_buffer(handle)"
                 )
-            x = require("the zero-copy buffer", rooms[0], x.shape, FLOATS, rank.device)
-            rooms.rotate()
+            x = require_tensor("the zero-copy buffer", buffers[0], x.shape, FLOAT_DTYPES, communicator.device)
+            buffers.rotate()
         if out is None:
-            out = rank.empty(x.dtype, route.tokens, hidden)
+            out = communicator.empty(x.dtype, record.tokens, hidden)
         else:
-            require("out", out, (route.tokens, hidden), [x.dtype], rank.device, written=True)
+            require_tensor(
+                "out", out, (record.tokens, hidden), [x.dtype], communicator.device, contiguous=True
+            )
         receive = combine(
-            rank,
+            communicator,
             x.flatten(0, 1),
-            route,
+            record,
             weighted=False,
-            fused=not hooked,
-            apart=True,
+            single_phase=not use_hook,
+            per_expert_rows=True,
             experts=experts,
             weights=weights,
             out=out,
-            waits=waits,
+            wait_ns=wait_ns,
         )
-        return (out, _now_or_later(receive, hooked, rank.device)), [out]
+        return (out, _receive_or_hook(receive, use_hook, communicator.device)), [out]
 
-    def room_for_results(self, handle: Handle) -> torch.Tensor:
-        device, hidden = _route_of(handle).handle.device, handle[3]
+    def next_results_buffer(self, handle: Handle) -> torch.Tensor:
+        device, hidden = _record_of(handle).handle.device, handle[3]
         shape = *handle[0].shape, hidden
-        rooms = self._rooms_for_results.setdefault(shape, deque([None, None]))
-        if (room := rooms[0]) is None:
+        buffers = self._results_buffers.setdefault(shape, deque([None, None]))
+        if (buffer := buffers[0]) is None:
+            # The padding gives each row the stride that it has in DeepEP.
             padded = torch.empty(*shape[:2], hidden + hidden // 64, dtype=torch.bfloat16, device=device)
-            room = rooms[0] = padded[..., :hidden]
-        return room
+            buffer = buffers[0] = padded[..., :hidden]
+        return buffer
 
-    def mask(self, other: int) -> None:
-        self._asked.add(other)
-        if rank := self._engine.rank:
-            rank.native.set_mask(other, True, rank.enter())
+    def mask(self, rank: int) -> None:
+        self._requested_masks.add(rank)
+        if communicator := self._group.communicator:
+            communicator.set_mask(rank, True)
 
     def read_masks(self, status: torch.Tensor) -> None:
-        rank = self._engine.rank
-        require(
+        communicator = self._group.communicator
+        require_tensor(
             "mask_status",
             status,
-            (self._members.size,),
+            (self._bootstrap.size,),
             [torch.int32],
-            rank.device if rank else None,
-            written=True,
+            communicator.device if communicator else None,
+            contiguous=True,
         )
-        if rank:
-            rank.native.read_masks(status.data_ptr(), rank.enter())
+        if communicator:
+            communicator.read_masks(status)
         else:
-            status.copy_(torch.tensor([other in self._asked for other in range(len(status))]))
+            status.copy_(torch.tensor([rank in self._requested_masks for rank in range(len(status))]))
 
-    def unmask(self, other: int) -> None:
-        if (rank := self._engine.rank) and other in self._lift([other], rank):
+    def unmask(self, rank: int) -> None:
+        if (communicator := self._group.communicator) and rank in self._lift([rank], communicator):
             raise ValueError(
-                f"calls have gone on without rank {other}, so the ranks are out of step: "
+                f"calls have gone on without rank {rank}, so the ranks are out of step: "
                 "call low_latency_clean_mask_buffer() on every rank"
             )
-        self._asked.discard(other)
+        self._requested_masks.discard(rank)
 
     def clean_masks(self) -> None:
-        """Only the ranks that masked another know it, so all must ask."""
-        self._asked.clear()
-        if (rank := self._engine.rank) is None:
+        """Collective. Only a rank that has masked another knows that, so the ranks tell each other."""
+        self._requested_masks.clear()
+        if (communicator := self._group.communicator) is None:
             return
-        out_of_step = bool(self._lift(range(self._members.size), rank)) or self._engine.has_failed()
-        if any(self._members.exchange(out_of_step, rank.device)):
-            self._engine.rejoin(rank)
+        needs_rejoin = bool(self._lift(range(self._bootstrap.size), communicator)) or self._group.has_failed()
+        if any(self._bootstrap.exchange(needs_rejoin, communicator.device)):
+            self._group.rejoin(communicator)
 
     @staticmethod
-    def _lift(others: Iterable[int], rank: Rank) -> list[int]:
-        """Returns the ranks that stay masked, since calls have gone on without them."""
-        for other in others:
-            rank.native.set_mask(other, False, rank.enter())
-        if rank.device.type == "cuda":
-            wait_until(stream_of(rank.device).query)
-            torch.cuda.synchronize(rank.device)
-        return list(rank.native.facts()["masked"])
+    def _lift(ranks: Iterable[int], communicator: Communicator) -> list[int]:
+        """Lifts those masks. Returns the ranks that stay masked, since calls have gone on without them."""
+        for rank in ranks:
+            communicator.set_mask(rank, False)
+        if communicator.device.type == "cuda":
+            wait_until(stream_of(communicator.device).query)
+            torch.cuda.synchronize(communicator.device)
+        return list(communicator.info()["masked"])
 
-    def _apply_masks(self, rank: Rank) -> None:
-        for other in self._asked:
-            rank.native.set_mask(other, True, rank.enter())
+    def _apply_masks(self, communicator: Communicator) -> None:
+        for rank in self._requested_masks:
+            communicator.set_mask(rank, True)
 
-    def _checked_waits(
-        self, name: str, waits: torch.Tensor | None, device: torch.device
+    def _checked_wait_stats(
+        self, name: str, wait_ns: torch.Tensor | None, device: torch.device
     ) -> torch.Tensor | None:
         return (
             None
-            if waits is None
-            else require(name, waits, (self._members.size,), [torch.int64], device, written=True)
+            if wait_ns is None
+            else require_tensor(
+                name, wait_ns, (self._bootstrap.size,), [torch.int64], device, contiguous=True
+            )
         )
 
 
-def _now_or_later(receive: Callable[[], object], hooked: bool, device: torch.device) -> Hook:
-    """A hook runs on the stream that is current now."""
-    if not hooked:
+def _receive_or_hook(receive: Callable[[], object], use_hook: bool, device: torch.device) -> Hook:
+    """Receives now, or returns a hook that receives later, on the stream that is current now."""
+    if not use_hook:
         receive()
         return None
     stream = stream_of(device) if device.type == "cuda" else None
@@ -218,7 +239,7 @@ def _now_or_later(receive: Callable[[], object], hooked: bool, device: torch.dev
     return hook
 
 
-def _route_of(handle: Handle) -> Route:
+def _record_of(handle: Handle) -> DispatchRecord:
     if not isinstance(handle, Handle):
         raise TypeError("handle must be the one that low_latency_dispatch() returned")
-    return handle.route
+    return handle.record

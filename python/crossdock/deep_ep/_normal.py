@@ -1,51 +1,61 @@
-"""`Buffer`'s normal mode: a row for each token and rank."""
+"""The normal mode of `Buffer`. A rank receives one row for each token that names any of its experts.
+
+`worst` stands for DeepEP's `num_worst_tokens` throughout, and `in_rank` for its `is_token_in_rank`.
+"""
 
 from typing import Any
 
 import torch
 
-from crossdock import _native
-from crossdock._runtime.devices import current_stream
-from crossdock.deep_ep._checks import FLOATS, IDS, Bias, Tokens, biases_of, split_tokens
-from crossdock.deep_ep._engine import Engine, Members, Room, round_up, with_scales
-from crossdock.ep._calls import Arrival, Dispatch, combine
-from crossdock.ep._checks import require
-from crossdock.ep._rank import Rank, Route, Routing, stream_of
+from crossdock._runtime.tensors import require_tensor
+from crossdock.deep_ep._arguments import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    Bias,
+    Tokens,
+    checked_biases,
+    round_up,
+    split_tokens,
+    with_scales,
+)
+from crossdock.deep_ep._bootstrap import Bootstrap
+from crossdock.deep_ep._resizable import ResizableGroup
+from crossdock.ep._lowlevel import (
+    MAX_TOP_K,
+    Capacity,
+    Communicator,
+    Dispatch,
+    DispatchRecord,
+    Received,
+    Routing,
+    combine,
+    dispatch_layout,
+    stream_of,
+)
 
-NODE_RANKS = 8  # DeepEP's shapes assume it
-_MOST_DESTINATIONS = _native.MAX_TOP_K - 2  # which leaves room for biases
+NODE_RANKS = 8  # DeepEP's shapes assume this many ranks on each node.
+_MAX_DESTINATIONS = MAX_TOP_K - 2  # The two biases of a combine take the rest.
 
 
 class Handle(tuple[Any, ...]):
     """DeepEP's tuple, with None for its private fields."""
 
-    route: Route
+    record: DispatchRecord
 
 
-class Normal:
-    def __init__(self, engine: Engine, members: Members) -> None:
-        self._engine, self._members = engine, members
-        self._max_tokens: dict[int, int] = {}  # of the calls with each `num_worst_tokens`
+class NormalMode:
+    def __init__(self, group: ResizableGroup, bootstrap: Bootstrap) -> None:
+        self._group, self._bootstrap = group, bootstrap
+        self._max_tokens: dict[int, int] = {}  # The routing's `max_tokens` for each value of `worst`.
 
     def layout(self, topk_idx: torch.Tensor, num_experts: int) -> tuple[Any, ...]:
-        ranks, ids, device = self._members.size, topk_idx.long().contiguous(), topk_idx.device
-        if not 1 <= num_experts <= _native.MAX_EXPERTS:  # before it sizes a tensor
-            raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {num_experts}")
-        tokens, top_k = ids.shape
-        per_rank = torch.empty(ranks, dtype=torch.int32, device=device)
-        per_expert = torch.empty(num_experts, dtype=torch.int32, device=device)
-        with torch.inference_mode(False):  # so that it has a version, which shows an edit
-            in_rank = torch.empty(tokens, ranks, dtype=torch.bool, device=device)
-        counted = torch.empty_like(ids)
-        outputs = in_rank.data_ptr(), per_rank.data_ptr(), per_expert.data_ptr(), counted.data_ptr()
-        stream = current_stream(device.index) if ids.is_cuda else 0
-        _native.count_up(
-            ids.data_ptr(), tokens, top_k, num_experts, ranks, *outputs, ids.get_device(), stream
-        )
+        ranks, tokens = self._bootstrap.size, topk_idx.shape[0]
+        in_rank, per_rank, per_expert, ids = dispatch_layout(topk_idx, num_experts, ranks)
         per_node = None
         if ranks > NODE_RANKS and ranks % NODE_RANKS == 0:
             per_node = in_rank.view(tokens, ranks // NODE_RANKS, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
-        vars(in_rank)["_crossdock_origin"] = counted, in_rank._version, num_experts
+        # `dispatch` routes by these ids if it gets this mask back unedited.
+        vars(in_rank)["_crossdock_origin"] = ids, in_rank._version, num_experts
         return per_rank, per_node, per_expert, in_rank
 
     def dispatch(
@@ -60,66 +70,68 @@ class Normal:
         sms: int,
     ) -> tuple[tuple[Any, ...], list[Any]]:
         rows, scales = split_tokens(x)
-        ranks, device, tokens = self._members.size, rows.device, rows.shape[0]
-        require("is_token_in_rank", in_rank, (tokens, ranks), [torch.bool], device)
-        (experts,) = require("num_tokens_per_expert", per_expert, (None,), IDS, device).shape
+        ranks, device, tokens = self._bootstrap.size, rows.device, rows.shape[0]
+        require_tensor("is_token_in_rank", in_rank, (tokens, ranks), [torch.bool], device)
+        (experts,) = require_tensor("num_tokens_per_expert", per_expert, (None,), ID_DTYPES, device).shape
         if (topk_idx is None) != (topk_weights is None) or (worst > 0 and topk_idx is None):
             raise ValueError("give topk_idx and topk_weights together; num_worst_tokens needs both")
         if align < 1 or worst < 0:
             raise ValueError("expert_alignment must be positive, and num_worst_tokens not negative")
         if topk_idx is not None:
-            require("topk_idx", topk_idx, (tokens, None), IDS, device)
-            require("topk_weights", topk_weights, topk_idx.shape, [torch.float32], device)
+            require_tensor("topk_idx", topk_idx, (tokens, None), ID_DTYPES, device)
+            require_tensor("topk_weights", topk_weights, topk_idx.shape, [torch.float32], device)
 
-        if topk_idx is not None and _is_as_laid_out(in_rank, topk_idx, experts):
-            # The mask chooses the ranks, whatever `topk_idx` holds now; the layout's own ids stand for it.
-            counted = counted_ids(in_rank)
-            if counted.is_cuda:
-                counted.record_stream(stream_of(device))
-            arrival = self._send(rows, scales, counted, topk_weights, experts, worst, sms, topk_idx)
-            received = arrival.scales, arrival.topk_idx, arrival.topk_weights
-            counts = arrival.host_counts
+        if topk_idx is not None and _is_unedited_layout(in_rank, topk_idx, experts):
+            # The mask chooses the ranks, and `topk_idx` may have been edited since. So route by the ids from
+            # which the mask was made, and send `topk_idx` along as labels.
+            routed_ids = layout_ids(in_rank)
+            if routed_ids.is_cuda:
+                routed_ids.record_stream(stream_of(device))
+            received = self._send(rows, scales, routed_ids, topk_weights, experts, worst, sms, topk_idx)
+            extras = received.scales, received.topk_idx, received.topk_weights
+            counts = received.host_counts
         else:
-            arrival, received = self._send_by_mask(
+            received, extras = self._send_by_mask(
                 rows, scales, in_rank, topk_idx, topk_weights, experts, worst, sms
             )
             counts = [] if worst else self._count_on_host(per_expert)
 
         if ranks > NODE_RANKS:
-            handle = Handle((in_rank, *[None] * 5, arrival.offsets[1:], *[None] * 3))
+            handle = Handle((in_rank, *[None] * 5, received.offsets[1:], *[None] * 3))
         else:
-            ends = arrival.offsets.as_strided((ranks, ranks), (1, 0), 1)  # each source's, in every column
-            handle = Handle((ends, None, None, arrival.origins, in_rank, None))
-        handle.route = arrival.route
+            # DeepEP's prefix matrix. Every column gives the row at which each source's tokens end here.
+            ends = received.offsets.as_strided((ranks, ranks), (1, 0), 1)
+            handle = Handle((ends, None, None, received.source_tokens, in_rank, None))
+        handle.record = received.record
         result = (
-            with_scales(arrival.tokens, received[0]),
-            *received[1:],
+            with_scales(received.tokens, extras[0]),
+            *extras[1:],
             counts if align == 1 else [round_up(n, align) for n in counts],
             handle,
         )
-        return result, [arrival.tokens, *received, arrival.offsets, arrival.origins]
+        return result, [received.tokens, *extras, received.offsets, received.source_tokens]
 
     def dispatch_again(self, x: Tokens, handle: Handle, sms: int) -> tuple[tuple[Any, ...], list[Any]]:
         rows, scales = split_tokens(x)
-        arrival = redispatch(self._engine, _route_of(handle), rows, scales, None, sms)
-        return (with_scales(arrival.tokens, arrival.scales), None, None, None, None), [
-            arrival.tokens,
-            arrival.scales,
-        ]
+        received = self._group.dispatch_again(_record_of(handle), rows, scales, None, sms)
+        result = with_scales(received.tokens, received.scales), None, None, None, None
+        return result, [received.tokens, received.scales]
 
     def combine(
         self, x: torch.Tensor, handle: Handle, weights: torch.Tensor | None, bias: Bias, sms: int
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        route = _route_of(handle)
-        require("x", x, (route.rows, None), FLOATS, route.handle.device)
+        record = _record_of(handle)
+        require_tensor("x", x, (record.rows, None), FLOAT_DTYPES, record.handle.device)
         if weights is not None:
-            require("topk_weights", weights, (route.rows, None), [torch.float32], x.device)
-        biases = biases_of(bias, x, route.tokens)
-        rank = self._engine.fit(Room.for_rows(x, 0, 0, 0), x.device)
-        route = self._engine.adopt(route)
-        tokens = combine(rank, x, route, weighted=False, fused=True, biases=biases, sms=sms)()
+            require_tensor("topk_weights", weights, (record.rows, None), [torch.float32], x.device)
+        biases = checked_biases(bias, x, record.tokens)
+        communicator = self._group.fit(Capacity.for_rows(x), x.device)
+        record = self._group.adopt(record)
+        tokens = combine(communicator, x, record, weighted=False, single_phase=True, biases=biases, sms=sms)()
         sums = (
-            None if weights is None else combine(rank, weights, route, weighted=False, fused=True, sms=sms)()
+            None
+            if weights is None
+            else combine(communicator, weights, record, weighted=False, single_phase=True, sms=sms)()
         )
         return (tokens, sums), (tokens, sums)
 
@@ -133,46 +145,51 @@ class Normal:
         worst: int,
         sms: int,
         labels: torch.Tensor | None = None,
-    ) -> Arrival:
-        """Only a rank knows its own tokens. One that has too many says so in the call, and then all grow."""
-        engine, ranks, top_k = self._engine, self._members.size, ids.shape[1]
+    ) -> Received:
+        """Dispatches, and grows the buffer if it must.
 
-        def room(tokens: int) -> Room:
+        No rank knows how many tokens the others have. One that has too many says so in the dispatch itself,
+        and then all ranks grow and dispatch again.
+        """
+        group, ranks, top_k = self._group, self._bootstrap.size, ids.shape[1]
+
+        def capacity(tokens: int) -> Capacity:
             pooled = 0 if worst else tokens * min(top_k, ranks)
-            return Room.for_rows(rows, 0 if scales is None else scales.shape[1], tokens, experts, pooled)
+            return Capacity.for_rows(rows, scales, tokens, experts, pooled)
 
-        def send(rank: Rank) -> Arrival:
-            # A call that may meet the replay of an older graph keeps that graph's size.
-            if not worst or self._max_tokens.get(worst) not in engine.captured_tokens:
-                self._max_tokens[worst] = engine.room.tokens
+        def send(communicator: Communicator) -> Received:
+            # Another rank may be replaying this call from an older graph, so it keeps that graph's size.
+            if not worst or self._max_tokens.get(worst) not in group.captured_tokens:
+                self._max_tokens[worst] = group.capacity.tokens
             if worst and len(rows) > self._max_tokens[worst]:
-                raise ValueError(_too_many(len(rows), worst, self._max_tokens[worst], engine.room.tokens))
+                raise ValueError(
+                    _too_many_tokens(len(rows), worst, self._max_tokens[worst], group.capacity.tokens)
+                )
             routing = Routing(experts, top_k, self._max_tokens[worst], expand=False)
             options: dict[str, Any] = {"rows": worst} if worst else {"may_overflow": True}
             return Dispatch(
-                rank,
+                communicator,
                 routing,
                 rows,
                 ids,
                 weights,
                 exact=not worst,
-                fused=True,
-                scales=scales,
+                single_phase=True,
+                input_scales=scales,
                 labels=labels,
-                origins=True,
+                source_tokens=True,
                 sms=sms,
                 **options,
             ).receive()
 
-        least = _roomy(-(-worst // ranks))
-        enough = room(max(_roomy(rows.shape[0]), least))
-        first = engine.rank is None
-        arrival = send(
-            engine.grow(enough, rows.device)
-            if first
-            else engine.fit(room(max(engine.room.tokens, least)), rows.device)
-        )
-        return send(engine.grow(enough, rows.device)) if arrival.overflowed else arrival
+        least = _with_headroom(-(-worst // ranks))
+        enough = capacity(max(_with_headroom(rows.shape[0]), least))
+        if group.communicator is None:
+            received = send(group.grow(enough, rows.device))
+        else:
+            # Every rank must ask `fit` for the same capacity, so this rank's token count plays no part.
+            received = send(group.fit(capacity(max(group.capacity.tokens, least)), rows.device))
+        return send(group.grow(enough, rows.device)) if received.overflowed else received
 
     def _send_by_mask(
         self,
@@ -184,73 +201,46 @@ class Normal:
         experts: int,
         worst: int,
         sms: int,
-    ) -> tuple[Arrival, tuple[Any, Any, Any]]:
-        """Each rank stands for one expert. The real ids and weights travel as further scales."""
-        ranks = self._members.size
-        if ranks > _MOST_DESTINATIONS and len(rows) and int(in_rank.sum(1).max()) > _MOST_DESTINATIONS:
-            raise ValueError(f"is_token_in_rank may send a token to at most {_MOST_DESTINATIONS} ranks")
+    ) -> tuple[Received, tuple[Any, Any, Any]]:
+        """Routes by a mask alone, treating each rank as one expert. The ids and weights travel as scales."""
+        ranks = self._bootstrap.size
+        if ranks > _MAX_DESTINATIONS and len(rows) and int(in_rank.sum(1).max()) > _MAX_DESTINATIONS:
+            raise ValueError(f"is_token_in_rank may send a token to at most {_MAX_DESTINATIONS} ranks")
         destinations = torch.arange(ranks, device=rows.device).where(in_rank, -1)
-        destinations = destinations.topk(min(ranks, _MOST_DESTINATIONS), dim=1).values
+        destinations = destinations.topk(min(ranks, _MAX_DESTINATIONS), dim=1).values
         payloads = scales, None if topk_idx is None else topk_idx.int(), topk_weights
         words = [part.contiguous().view(torch.int32) for part in payloads if part is not None]
-        arrival = self._send(
+        received = self._send(
             rows, torch.cat(words, 1) if words else None, destinations, None, ranks, worst, sms
         )
-        if arrival.scales is None:
-            return arrival, (None, None, None)
+        if received.scales is None:
+            return received, (None, None, None)
 
-        parts = iter(arrival.scales.split_with_sizes([part.shape[1] for part in words], 1))
-        got_scales, ids, weights = (
+        parts = iter(received.scales.split_with_sizes([part.shape[1] for part in words], 1))
+        received_scales, ids, weights = (
             None if part is None else next(parts).contiguous().view(part.dtype) for part in payloads
         )
         if ids is None or weights is None:
-            return arrival, (got_scales, None, None)
+            return received, (received_scales, None, None)
         local = experts // ranks
-        ids = ids.long() - self._members.rank * local
-        live = torch.arange(len(ids), device=ids.device)[:, None] < arrival.offsets[-1]
-        ours = live & (ids >= 0) & (ids < local)
-        return arrival, (got_scales, ids.where(ours, -1), weights.where(ours, 0))
+        ids = ids.long() - self._bootstrap.rank * local
+        is_valid = torch.arange(len(ids), device=ids.device)[:, None] < received.offsets[-1]
+        ours = is_valid & (ids >= 0) & (ids < local)
+        return received, (received_scales, ids.where(ours, -1), weights.where(ours, 0))
 
     def _count_on_host(self, per_expert: torch.Tensor) -> list[int]:
-        everyone = torch.tensor(self._members.exchange(per_expert.tolist(), per_expert.device), device="cpu")
-        counts: list[int] = everyone.sum(0).view(self._members.size, -1)[self._members.rank].tolist()
+        """Sums every rank's counts for this rank's experts, through the bootstrap."""
+        everyone = torch.tensor(
+            self._bootstrap.exchange(per_expert.tolist(), per_expert.device), device="cpu"
+        )
+        counts: list[int] = everyone.sum(0).view(self._bootstrap.size, -1)[self._bootstrap.rank].tolist()
         return counts
 
 
-def redispatch(
-    engine: Engine,
-    route: Route,
-    rows: torch.Tensor,
-    scales: torch.Tensor | None,
-    weights: torch.Tensor | None,
-    sms: int,
-) -> Arrival:
-    """Other values along an earlier route. The rows are known, so nothing waits for the device."""
-    require("x", rows, (route.tokens, None), None, route.handle.device)
-    engine.adopt(route)
-    rank = engine.fit(Room.for_rows(rows, 0 if scales is None else scales.shape[1], 0, 0), rows.device)
-    rank.enter(route)
-    experts = rank.table(route).live_experts()[rank.index, : route.tokens]
-    return Dispatch(
-        rank,
-        route.routing,
-        rows,
-        experts,
-        weights,
-        exact=False,
-        fused=True,
-        scales=scales,
-        rows=route.rows,
-        row_weights=weights is not None,
-        keeps_weights=True,
-        sms=sms,
-    ).receive()
-
-
-def _too_many(tokens: int, worst: int, most: int, room: int) -> str:
-    """Such a call never waits for the device, so the ranks can't agree on a larger size within it."""
+def _too_many_tokens(tokens: int, worst: int, most: int, capacity: int) -> str:
+    """The message for a call with `worst`. It never waits for the device, so it can't agree on a new size."""
     start = f"there are {tokens} tokens, and a call with num_worst_tokens={worst} has room for {most}"
-    if most < room:
+    if most < capacity:
         return (
             f"{start}: it keeps the size that it had when a CUDA graph was captured, since another rank "
             "may be replaying that. Make the largest dispatch before the first capture, or give another "
@@ -262,28 +252,29 @@ def _too_many(tokens: int, worst: int, most: int, room: int) -> str:
     )
 
 
-def _roomy(tokens: int) -> int:
+def _with_headroom(tokens: int) -> int:
+    """Rounds a token count up, so that a slightly larger batch doesn't make the buffer grow again."""
     return round_up(tokens, 1024) if tokens > 1024 else max(64, 1 << (tokens - 1).bit_length())
 
 
-def counted_ids(in_rank: torch.Tensor) -> torch.Tensor:
+def layout_ids(in_rank: torch.Tensor) -> torch.Tensor:
     """The copy of `topk_idx` that a layout's mask was made from."""
-    counted: torch.Tensor = vars(in_rank)["_crossdock_origin"][0]
-    return counted
+    routed_ids: torch.Tensor = vars(in_rank)["_crossdock_origin"][0]
+    return routed_ids
 
 
-def _is_as_laid_out(in_rank: torch.Tensor, topk_idx: torch.Tensor, experts: int) -> bool:
-    """Whether the mask is unedited, and from a layout of that shape."""
-    counted, *rest = vars(in_rank).get("_crossdock_origin", (None,))
+def _is_unedited_layout(in_rank: torch.Tensor, topk_idx: torch.Tensor, experts: int) -> bool:
+    """Whether the mask comes from `layout`, for the same shapes, and has not been edited since."""
+    routed_ids, *rest = vars(in_rank).get("_crossdock_origin", (None,))
     return (
-        counted is not None
+        routed_ids is not None
         and not in_rank.is_inference()
         and rest == [in_rank._version, experts]
-        and (counted.shape, counted.device) == (topk_idx.shape, topk_idx.device)
+        and (routed_ids.shape, routed_ids.device) == (topk_idx.shape, topk_idx.device)
     )
 
 
-def _route_of(handle: Handle) -> Route:
+def _record_of(handle: Handle) -> DispatchRecord:
     if not isinstance(handle, Handle):
         raise TypeError("handle must be the one that dispatch() returned")
-    return handle.route
+    return handle.record

@@ -1,4 +1,4 @@
-"""Running a call on the communication stream."""
+"""Runs an asynchronous call on a buffer's communication stream, as DeepEP does."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 import torch
 
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
-from crossdock.ep._modes import outside_modes
-from crossdock.ep._rank import stream_of
+from crossdock.ep._lowlevel import outside_modes, stream_of
 
 Result = TypeVar("Result")
-Previous = EventHandle | EventOverlap | None
+PreviousEvent = EventHandle | EventOverlap | None
 
 
-class Streams:
+class CommStreams:
+    """A buffer's communication stream on each GPU, made at first use."""
+
     def __init__(self) -> None:
         self._comm: dict[torch.device, torch.cuda.Stream] = {}
 
@@ -28,10 +29,14 @@ class Streams:
         call: Callable[[], tuple[Result, Iterable[Any]]],
         device: torch.device,
         inputs: Iterable[Any],
-        previous: Previous = None,
+        previous: PreviousEvent = None,
         asynchronous: bool = False,
     ) -> tuple[Result, EventOverlap]:
-        """`call` returns its result, and the tensors in it."""
+        """Runs `call` after `previous`, and returns its result and its event.
+
+        `call` returns a pair: its result, and the tensors that it has allocated. Those and the `inputs` are
+        recorded on each other's streams, so that torch doesn't reuse their memory too early.
+        """
         if not isinstance(previous, EventHandle | EventOverlap | None):
             raise TypeError(f"previous_event must come from capture(), not be a {type(previous).__name__}")
         earlier = previous.event if isinstance(previous, EventOverlap) else previous

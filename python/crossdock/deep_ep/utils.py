@@ -8,7 +8,7 @@ __all__ = ["EventHandle", "EventOverlap"]
 
 
 class EventHandle:
-    """The work that is on the current stream now."""
+    """Marks the work that has been queued on the current stream so far."""
 
     def __init__(self) -> None:
         self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
@@ -19,7 +19,7 @@ class EventHandle:
 
 
 class EventOverlap:
-    """What a call returns. It has an `event` only if the call was asynchronous."""
+    """The event that a call returns. Its `event` is None unless the call was asynchronous."""
 
     def __init__(
         self, event: EventHandle | None = None, extra_tensors: Sequence[torch.Tensor] | None = None

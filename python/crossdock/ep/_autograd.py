@@ -1,4 +1,7 @@
-"""Gradients. That of a dispatch is a combine, and that of a combine is a dispatch along the same route."""
+"""Autograd for dispatch and combine.
+
+The backward pass of a dispatch is a combine. That of a combine is a dispatch with the same routing.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,34 +10,36 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import crossdock
+from crossdock._native import Gradient
 from crossdock._runtime.tensors import check_tensor
-from crossdock.ep._calls import Arrival, Dispatch, Gradient, combine
-from crossdock.ep._modes import outside_modes
-from crossdock.ep._rank import Rank, Route
+from crossdock.ep._calls import Dispatch, Received, combine
+from crossdock.ep._communicator import Communicator
+from crossdock.ep._handle import DispatchRecord
+from crossdock.ep._torch_modes import outside_modes
 
 
-class Unchanged:
-    """For a tensor that autograd takes up later, and that must then be as it was when it was sent."""
+class VersionCheck:
+    """Detects an in-place edit of a tensor after it has been sent, and before autograd takes it up."""
 
-    def __init__(self, **tensors: torch.Tensor | None) -> None:
-        self._versions = [
-            (name, tensor, tensor._version)
-            for name, tensor in tensors.items()
-            if tensor is not None and not tensor.is_inference()
-        ]
+    def __init__(self, name: str, tensor: torch.Tensor | None) -> None:
+        self._name = name
+        self._tensor = None if tensor is None or tensor.is_inference() else tensor
+        self._version = 0 if self._tensor is None else self._tensor._version
 
     def check(self) -> None:
-        for name, tensor, version in self._versions:
-            if tensor._version != version:
-                raise ValueError(
-                    f"{name} has been changed in place since it was sent, so its gradient would be wrong"
-                )
+        if self._tensor is not None and self._tensor._version != self._version:
+            raise ValueError(
+                f"{self._name} has been changed in place since it was sent, so its gradient would be wrong"
+            )
 
 
 @outside_modes
 def _anchor(like: torch.Tensor) -> torch.Tensor:
-    """A checkpoint recomputes only up to the last tensor that was saved. Saving this one at a call's second
-    half keeps it from stopping between the halves."""
+    """An empty tensor for the second half of a call to save.
+
+    A checkpoint recomputes only up to the last tensor that was saved. Saving this one keeps the recomputation
+    from stopping between the halves, which would abandon the call.
+    """
     return like.new_empty(0)
 
 
@@ -51,110 +56,130 @@ class _Edge(torch.autograd.Function):
 
 
 def edge_to(tensor: torch.Tensor) -> torch.Tensor:
-    """A stand-in with no values, whose gradient goes to the tensor as it is now, despite later edits."""
+    """A placeholder without values. Its gradient flows to the tensor as it is now, whatever edits follow."""
     return _Edge.apply(tensor) if tensor.requires_grad else tensor.detach()  # type: ignore[no-untyped-call]
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A part of a buffer is copied, since its version would also count the edits of the other parts."""
+    """The tensor's values, to be saved. A slice is copied, as any edit of its base would bump its version."""
     is_part = tensor._base is not None and tensor._base.numel() > tensor.numel()
     return tensor.detach().clone() if is_part else tensor.detach()
 
 
-def _sum_gradient(rank: Rank, rows: torch.Tensor, route: Route, gradient: Gradient) -> torch.Tensor:
-    return combine(rank, rows, route, weighted=False, fused=True, gradient=gradient)()
+def _sum_gradient(
+    communicator: Communicator, rows: torch.Tensor, record: DispatchRecord, gradient: Gradient
+) -> torch.Tensor:
+    return combine(communicator, rows, record, weighted=False, single_phase=True, gradient=gradient)()
 
 
 class Dispatched(torch.autograd.Function):
-    """Joins rows that have arrived to the tokens and weights that every rank sent."""
+    """The autograd node from the tokens and weights that were sent to the rows that have arrived."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weights: torch.Tensor, rank: Rank, arrival: Arrival, split: bool
+        ctx: Any,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        communicator: Communicator,
+        received: Received,
+        two_phase: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        ctx.rank, ctx.route, ctx.topk_idx, ctx.weights_dtype = (
-            rank,
-            arrival.route,
-            arrival.topk_idx,
-            weights.dtype,
-        )
-        if split:
-            ctx.save_for_backward(_anchor(arrival.counts))
-        if arrival.scales is not None:
-            ctx.mark_non_differentiable(arrival.tokens)
-        return arrival.tokens, arrival.topk_weights
+        ctx.communicator, ctx.record = communicator, received.record
+        ctx.topk_idx, ctx.weights_dtype = received.topk_idx, weights.dtype
+        if two_phase:
+            ctx.save_for_backward(_anchor(received.counts))
+        if received.scales is not None:
+            ctx.mark_non_differentiable(received.tokens)
+        return received.tokens, received.topk_weights
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_rows: torch.Tensor, of_row_weights: torch.Tensor | None) -> tuple[Any, ...]:
-        check_tensor(of_rows, "the gradient of the rows")
-        of_x = of_weights = None
+    def backward(ctx: Any, rows_grad: torch.Tensor, row_weights_grad: torch.Tensor | None) -> tuple[Any, ...]:
+        check_tensor(rows_grad, "the gradient of the rows")
+        x_grad = weights_grad = None
         if ctx.needs_input_grad[0]:
-            of_x = _sum_gradient(ctx.rank, of_rows, ctx.route, Gradient.OF_TOKENS)
-        if ctx.needs_input_grad[1] and of_row_weights is not None:
-            check_tensor(of_row_weights, "the gradient of the rows' weights")
-            ours = of_row_weights.where(ctx.topk_idx >= 0, 0)
-            of_weights = _sum_gradient(ctx.rank, ours, ctx.route, Gradient.OF_WEIGHTS).to(ctx.weights_dtype)
-        return of_x, of_weights, None, None, None
+            x_grad = _sum_gradient(ctx.communicator, rows_grad, ctx.record, Gradient.OF_TOKENS)
+        if ctx.needs_input_grad[1] and row_weights_grad is not None:
+            check_tensor(row_weights_grad, "the gradient of the rows' weights")
+            ours = row_weights_grad.where(ctx.topk_idx >= 0, 0)
+            weights_grad = _sum_gradient(ctx.communicator, ours, ctx.record, Gradient.OF_WEIGHTS).to(
+                ctx.weights_dtype
+            )
+        return x_grad, weights_grad, None, None, None
 
 
 class Combined(torch.autograd.Function):
+    """The autograd node from the experts' results and the weights to the sums of a combine."""
+
     @staticmethod
     def forward(
         ctx: Any,
         results: torch.Tensor,
         weights: torch.Tensor | None,
         values: torch.Tensor | None,
-        rank: Rank,
-        route: Route,
+        communicator: Communicator,
+        record: DispatchRecord,
         receive: Callable[[], torch.Tensor],
-        split: bool,
-        *arrived: torch.Tensor | None,
+        two_phase: bool,
+        *dispatch_outputs: torch.Tensor | None,
     ) -> torch.Tensor:
         """`values` are those of `results`, if the weights need a gradient.
 
-        `arrived` makes the dispatch's backward run on every rank, even where `results` doesn't use it.
+        `dispatch_outputs` are inputs only so that the dispatch's backward pass runs on every rank, even on
+        one whose `results` don't depend on them.
         """
-        ctx.rank, ctx.route, ctx.weights_dtype = rank, route, None if weights is None else weights.dtype
+        ctx.communicator, ctx.record, ctx.weights_dtype = (
+            communicator,
+            record,
+            None if weights is None else weights.dtype,
+        )
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(values)
-        elif split:
+        elif two_phase:
             ctx.save_for_backward(_anchor(results))
         return receive()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_output: torch.Tensor) -> tuple[Any, ...]:
-        rank, route, routing = ctx.rank, ctx.route, ctx.route.routing
-        if route.membership is not rank.membership:
+    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[Any, ...]:
+        communicator, record, routing = ctx.communicator, ctx.record, ctx.record.routing
+        if record.membership is not communicator.membership:
             raise ValueError("the forward pass is from before rejoin()")
-        check_tensor(of_output, "the gradient of the output")
-        table = rank.table(route)
-        own = rank.index, slice(route.tokens)
-        experts, weights = table.live_experts()[own], table.weights[own]
-        again = Dispatch(
-            rank,
+        check_tensor(output_grad, "the gradient of the output")
+        # Send each token's gradient to its experts, with the ids and weights that the forward pass recorded.
+        handle = communicator.view_handle(record)
+        own = communicator.rank, slice(record.tokens)
+        experts, weights = handle.experts()[own], handle.weights[own]
+        gradients = Dispatch(
+            communicator,
             routing,
-            of_output,
+            output_grad,
             experts,
             weights,
-            exact=route.exact,
-            fused=True,
+            exact=record.exact,
+            single_phase=True,
             row_weights=True,
-            forward=route,
+            forward=record,
         ).receive()
-        if rank.masks and not torch.equal(rank.table(again.route).sent, table.sent):
+        if communicator.mask_failures and not torch.equal(
+            communicator.view_handle(gradients.record).tokens_per_rank, handle.tokens_per_rank
+        ):
             raise crossdock.Error("a rank has been masked since the forward pass, so its rows are missing")
 
-        entries = table.entries_by_row(rank.index, route)
-        live = entries.any(1, keepdim=True)
-        of_results = again.tokens.where(live, 0)
-        of_weights = None
+        entries = handle.entries_by_row()
+        is_valid = entries.any(1, keepdim=True)
+        results_grad = gradients.tokens.where(is_valid, 0)
+        weights_grad = None
         if ctx.needs_input_grad[1]:
-            dots = (of_results.float() * ctx.saved_tensors[0].float()).sum(1, keepdim=True)
-            spread = dots.where(entries, 0)
-            check_tensor(spread, "the gradient of the weights")
-            of_weights = _sum_gradient(rank, spread, route, Gradient.OF_WEIGHTS).to(ctx.weights_dtype)
-        if routing.expand and again.topk_weights is not None:
-            of_results = (of_results * again.topk_weights[:, None].where(live, 0)).to(of_output.dtype)
-        return of_results, of_weights, *[None] * (len(ctx.needs_input_grad) - 2)
+            # A weight's gradient is the dot product of its token's gradient and its expert's result.
+            dots = (results_grad.float() * ctx.saved_tensors[0].float()).sum(1, keepdim=True)
+            entries_grad = dots.where(entries, 0)
+            check_tensor(entries_grad, "the gradient of the weights")
+            weights_grad = _sum_gradient(communicator, entries_grad, record, Gradient.OF_WEIGHTS).to(
+                ctx.weights_dtype
+            )
+        if routing.expand and gradients.topk_weights is not None:
+            results_grad = (results_grad * gradients.topk_weights[:, None].where(is_valid, 0)).to(
+                output_grad.dtype
+            )
+        return results_grad, weights_grad, *[None] * (len(ctx.needs_input_grad) - 2)

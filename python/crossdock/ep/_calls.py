@@ -1,50 +1,44 @@
-"""One dispatch or combine, in terms of tensors that have been checked. It knows nothing of autograd."""
+"""One dispatch or combine, on tensors that the caller has checked. Autograd is left to the caller too.
+
+Each keyword option sets the field of that name in engine/ep/protocol/calls.h, which describes it.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import partial
 
 import torch
 
 from crossdock import _native
-from crossdock._runtime.tensors import check_tensor, dtype_name
-from crossdock.ep._checks import require
-from crossdock.ep._modes import outside_modes
-from crossdock.ep._rank import Rank, Route, Routing, storage_of
+from crossdock._native import Element, Fp8Mode, Gradient
+from crossdock._runtime.tensors import check_tensor, require_tensor
+from crossdock.ep._communicator import Communicator, storage_of
+from crossdock.ep._handle import DispatchRecord, Routing
+from crossdock.ep._torch_modes import outside_modes
 
-SCALE_CHANNELS = 128
-
-
-class Quantize(IntEnum):
-    """To FP8: with float scales; with those raised to powers of two; and with those as one byte each."""
-
-    NO = 0
-    PLAIN = 1
-    ROUNDED = 2
-    PACKED = 3
-
-
-class Gradient(IntEnum):
-    """What a combine in a backward pass adds up."""
-
-    NO = 0
-    OF_TOKENS = 1
-    OF_WEIGHTS = 2
+_ELEMENTS = {
+    torch.bfloat16: Element.BFLOAT16,
+    torch.float16: Element.FLOAT16,
+    torch.float32: Element.FLOAT32,
+    torch.float8_e4m3fn: Element.BYTE,
+    torch.uint8: Element.BYTE,
+}
 
 
 @dataclass
-class Arrival:
-    route: Route
+class Received:
+    """The outputs of a dispatch. docs/experts.md describes those that `Routed` has too."""
+
+    record: DispatchRecord
     tokens: torch.Tensor
     scales: torch.Tensor | None
     counts: torch.Tensor
     offsets: torch.Tensor
     topk_idx: torch.Tensor | None
     topk_weights: torch.Tensor | None
-    origins: torch.Tensor | None  # each row's index among its sender's tokens
-    host_counts: list[int]  # empty unless the call was exact
+    source_tokens: torch.Tensor | None  # Each row's index among its sender's tokens.
+    host_counts: list[int]  # A copy of `counts`, or empty if the call was not exact.
     overflowed: bool
 
 
@@ -52,169 +46,194 @@ def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-class _Flight:
-    """A call between its halves. If it is interrupted or dropped there, the group fails on every rank."""
+class _CallGuard:
+    """Wraps each half of a call, and fails the group if the call is interrupted or dropped midway.
 
-    open = False
+    Otherwise the other ranks would wait for a second half that never comes.
+    """
 
-    def __init__(self, rank: Rank) -> None:
-        self.rank, self.membership = rank, rank.membership
+    in_flight = False
 
-    def half(self, last: bool) -> "_Flight":
-        if self.membership is not self.rank.membership:
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator, self._membership = communicator, communicator.membership
+
+    def half(self, second: bool) -> "_CallGuard":
+        if self._membership is not self.communicator.membership:
             raise ValueError("this call is stale: it was sent before rejoin()")
-        if last and not self.open:
+        if second and not self.in_flight:
             raise ValueError("this call is over: it has been waited for, or its wait has raised before")
-        self._last = last
+        self._second = second
         return self
 
     def __enter__(self) -> None:
-        self.open = True
+        self.in_flight = True
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
-            self.open = not self._last
+            self.in_flight = not self._second
             return
         if issubclass(kind, ValueError | _native.Error):
-            self.open = self._last  # nothing has been done, or the group has failed already
+            # Either the engine has refused the half before starting it, or the group has failed already.
+            self.in_flight = self._second
         else:
             self.abandon()
-        self.rank.finish_close()
+        self.communicator.finish_close()
 
     def abandon(self) -> None:
-        if self.open and self.membership is self.rank.membership:
-            self.open = False
+        if self.in_flight and self._membership is self.communicator.membership:
+            self.in_flight = False
             with suppress(_native.Error):
-                self.rank.native.abandon(self.rank.enter())
+                self.communicator.native.abandon(self.communicator.use_current_stream())
 
     __del__ = abandon
 
 
 class Dispatch:
-    """Making it sends. If it is `fused`, `receive` must follow at once.
+    """The constructor sends, and `receive` receives. With `single_phase`, `receive` must follow at once.
 
-    engine/ep/experts.h describes the options.
+    `row_weights` and `source_tokens` ask for those optional outputs. If `rows` is given, the outputs are
+    allocated at once, as `preallocated`, and `receive` fills them.
     """
 
     @outside_modes
     def __init__(
         self,
-        rank: Rank,
+        communicator: Communicator,
         routing: Routing,
         x: torch.Tensor,
         experts: torch.Tensor,
         weights: torch.Tensor | None,
         *,
         exact: bool,
-        fused: bool,
-        quantize: Quantize = Quantize.NO,
-        scales: torch.Tensor | None = None,
+        single_phase: bool,
+        fp8: Fp8Mode = Fp8Mode.NONE,
+        input_scales: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         rows: int | None = None,
         may_overflow: bool = False,
-        row_weights: bool = False,
-        keeps_weights: bool = False,
-        origins: bool = False,
-        ranges: torch.Tensor | None = None,
-        waits: torch.Tensor | None = None,
+        keep_remote_weights: bool = False,
+        source_ranges: torch.Tensor | None = None,
+        wait_ns: torch.Tensor | None = None,
         sms: int = 0,
-        forward: Route | None = None,
+        forward: DispatchRecord | None = None,
+        row_weights: bool = False,
+        source_tokens: bool = False,
     ) -> None:
-        x, experts = x.contiguous(), experts.long().contiguous()
-        weights = None if weights is None else weights.float().contiguous()
-        scales = None if scales is None else scales.contiguous()
-        labels = None if labels is None else labels.long().contiguous()
-        self._rank, self._routing, self._exact, self._fused = rank, routing, exact, fused
-        self._row_weights, self._keeps_weights, self._origins = row_weights, keeps_weights, origins
-        self._count, self._width = x.shape
-        self._dtype = torch.float8_e4m3fn if quantize else x.dtype
-        self._scale_form = None if scales is None else (scales.dtype, scales.shape[1])
-        if quantize:
-            groups = -(-self._width // SCALE_CHANNELS)
-            packed = quantize == Quantize.PACKED
-            self._scale_form = (torch.int32, groups // 4) if packed else (torch.float32, groups)
+        self._communicator, self._routing = communicator, routing
+        self._exact, self._single_phase = exact, single_phase
+        self._wants_row_weights, self._wants_source_tokens = row_weights, source_tokens
+        self._tokens, self._width = x.shape
+        self._dtype = x.dtype
+        self._scale_format: tuple[torch.dtype, int] | None = None  # The dtype, and how many a row has.
+        self._statistics = source_ranges, wait_ns
 
-        prepared, local_experts = rank.prepare(routing), routing.num_experts // rank.ranks
-        self._handle = rank.empty(torch.int32, prepared.handle_words)
-        self._counts = rank.empty(torch.int32, local_experts)
-        self._offsets = rank.empty(torch.int32, (local_experts if routing.expand else rank.ranks) + 1)
-        dtype = "byte" if x.dtype.itemsize == 1 else dtype_name(x.dtype)
-        tokens = _native.ExpertTokens(prepared.native, self._count, self._width, dtype, quantize, exact)
-        tokens.x, tokens.experts, tokens.weights = x.data_ptr(), experts.data_ptr(), _address(weights)
-        tokens.handle, tokens.counts = self._handle.data_ptr(), self._counts.data_ptr()
-        tokens.offsets = self._offsets.data_ptr()
-        # Setting a field costs far more than testing for its default.
-        if scales is not None:
-            tokens.scales, tokens.scale_words = scales.data_ptr(), scales.shape[1]
+        native, local_experts = (
+            communicator.native_routing(routing),
+            routing.num_experts // communicator.num_ranks,
+        )
+        self._handle = communicator.empty(torch.int32, native.handle_words)
+        self._counts = communicator.empty(torch.int32, local_experts)
+        offsets = (local_experts if routing.expand else communicator.num_ranks) + 1
+        self._offsets = communicator.empty(torch.int32, offsets)
+
+        # The call holds only addresses, so each converted tensor stays in a local until it has been sent.
+        x, experts = x.contiguous(), experts.long().contiguous()
+        call = _native.DispatchCall(
+            x.data_ptr(), _ELEMENTS[x.dtype], self._tokens, self._width, self._handle.data_ptr(), single_phase
+        )
+        call.experts, call.counts = experts.data_ptr(), self._counts.data_ptr()
+        call.offsets = self._offsets.data_ptr()
+        # Setting a field costs far more than testing whether it has its default.
+        if not exact:
+            call.exact = False
+        if weights is not None:
+            weights = weights.float().contiguous()
+            call.weights = weights.data_ptr()
+        if input_scales is not None:
+            input_scales = input_scales.contiguous()
+            call.input_scales, call.scale_bytes = input_scales.data_ptr(), 4 * input_scales.shape[1]
+            self._scale_format = input_scales.dtype, input_scales.shape[1]
+        if fp8:
+            call.fp8, self._dtype = fp8, torch.float8_e4m3fn
+            scales = -(-self._width // _native.SCALE_CHANNELS)
+            packed = fp8 == Fp8Mode.UE8M0_SCALES
+            self._scale_format = (torch.int32, scales // 4) if packed else (torch.float32, scales)
         if labels is not None:
-            tokens.labels = labels.data_ptr()
+            labels = labels.long().contiguous()
+            call.labels = labels.data_ptr()
         if forward is not None:
-            tokens.forward_handle = forward.handle.data_ptr()
-        if ranges is not None:
-            tokens.ranges = ranges.data_ptr()
-        if waits is not None:
-            tokens.waits = waits.data_ptr()
+            call.forward_handle = forward.handle.data_ptr()
+        if source_ranges is not None:
+            call.source_ranges = source_ranges.data_ptr()
+        if wait_ns is not None:
+            call.wait_ns = wait_ns.data_ptr()
         if rows is not None:
-            tokens.rows = rows
+            call.rows = rows
+        if keep_remote_weights:
+            call.keep_remote_weights = True
         if may_overflow or sms:
-            tokens.may_overflow, tokens.sms = may_overflow, sms
-        self._still_written = ranges, waits
-        self._stream = rank.enter(forward, exact)
-        # With `rows`, the tensors exist before they are filled.
-        self.early = None if rows is None else self._make_room(rows, None, 0, [], False)
-        self._segment = rank.take_segment() if exact and fused else None
+            call.may_overflow, call.sms = may_overflow, sms
+
+        self._stream = communicator.use_current_stream(forward, exact)
+        self.preallocated = None if rows is None else self._allocate_outputs(rows, None, 0, [], False)
+        self._segment = communicator.take_segment() if exact and single_phase else None
         if self._segment is not None:
-            tokens.room, tokens.room_bytes = self._segment.data_ptr(), self._segment.nbytes()
-        self._flight = _Flight(rank)
-        with self._flight.half(last=False):
-            self._lane = rank.native.send_tokens(tokens, fused, self._stream)
+            call.segment, call.segment_bytes = self._segment.data_ptr(), self._segment.nbytes()
+        self._guard = _CallGuard(communicator)
+        with self._guard.half(second=False):
+            self._slot = communicator.native.send_tokens(native.routing, call, self._stream)
 
     @outside_modes
-    def receive(self) -> Arrival:
-        native = self._rank.native
-        if self.early and not self._fused:  # the caller has had these meanwhile
-            early = self.early
-            for tensor in (early.tokens, early.scales, early.counts, early.origins, *self._still_written):
+    def receive(self) -> Received:
+        communicator, out = self._communicator, self.preallocated
+        if out and not self._single_phase:
+            # The caller has held these tensors since the first half, and may have freed their storage.
+            for tensor in (out.tokens, out.scales, out.counts, out.source_tokens, *self._statistics):
                 if tensor is not None:
                     check_tensor(tensor, "an output of the dispatch")
-        with self._flight.half(last=True):
-            stream = self._stream if self._fused else self._rank.enter(None, self._exact)
-            if stream != self._stream:
-                self._rank.record_use(self._handle, self._counts, self._offsets)
-            found = native.await_tokens(self._lane, stream)
-            room = self.early or self._make_room(*found)
-            outputs = room.tokens, room.scales, room.topk_idx, room.topk_weights, room.origins
-            rows, scales, experts, weights, origins = map(_address, outputs)
-            by_column = self._routing.slabs
-            native.place_tokens(
-                self._lane, rows, scales, experts, weights, origins, by_column, self._keeps_weights, stream
+        with self._guard.half(second=True):
+            stream = (
+                self._stream if self._single_phase else communicator.use_current_stream(None, self._exact)
             )
-        return room
+            if stream != self._stream:
+                communicator.record_stream(self._handle, self._counts, self._offsets)
+            sizes = communicator.native.await_tokens(self._slot, stream)
+            out = out or self._allocate_outputs(*sizes)
+            outputs = out.tokens, out.scales, out.topk_idx, out.topk_weights, out.source_tokens
+            rows, scales, experts, weights, source_tokens = map(_address, outputs)
+            communicator.native.place_tokens(
+                self._slot, rows, scales, experts, weights, source_tokens, stream
+            )
+        return out
 
-    def _make_room(
-        self, rows: int, place: object, scales_at: int, counts: list[int], overflowed: bool
-    ) -> Arrival:
-        rank, routing = self._rank, self._routing
-        block = self._segment if place is True else storage_of(place)
+    def _allocate_outputs(
+        self, rows: int, pooled: object, scales_offset: int, counts: list[int], overflowed: bool
+    ) -> Received:
+        """Takes what `await_tokens` returns. `pooled` is True for this call's segment, a capsule, or None."""
+        communicator, routing = self._communicator, self._routing
+        storage = self._segment if pooled is True else storage_of(pooled)
         scales = topk_idx = topk_weights = None
-        if self._scale_form:
-            scales = rank.carve(block, scales_at, self._scale_form[0], rows, self._scale_form[1])
+        if self._scale_format:
+            dtype, count = self._scale_format
+            scales = communicator.empty_in(storage, scales_offset, dtype, rows, count)
         if not routing.expand:
-            topk_idx = rank.empty(torch.int64, rows, routing.top_k)
-            topk_weights = rank.empty(torch.float32, rows, routing.top_k)
-        elif self._row_weights:
-            topk_weights = rank.empty(torch.float32, rows)
+            topk_idx = communicator.empty(torch.int64, rows, routing.top_k)
+            topk_weights = communicator.empty(torch.float32, rows, routing.top_k)
+        elif self._wants_row_weights:
+            topk_weights = communicator.empty(torch.float32, rows)
             if routing.align > 1:
-                topk_weights.zero_()
-        return Arrival(
-            Route(routing, self._handle, self._count, rows, self._exact, rank.membership, self._stream),
-            rank.carve(block, 0, self._dtype, rows, self._width),
+                topk_weights.zero_()  # The engine doesn't write the weights of the padding.
+        return Received(
+            DispatchRecord(
+                routing, self._handle, self._tokens, rows, self._exact, communicator.membership, self._stream
+            ),
+            communicator.empty_in(storage, 0, self._dtype, rows, self._width),
             scales,
             self._counts,
             self._offsets,
             topk_idx,
             topk_weights,
-            rank.empty(torch.int32, rows) if self._origins else None,
+            communicator.empty(torch.int32, rows) if self._wants_source_tokens else None,
             counts,
             overflowed,
         )
@@ -222,79 +241,83 @@ class Dispatch:
 
 @outside_modes
 def combine(
-    rank: Rank,
+    communicator: Communicator,
     results: torch.Tensor,
-    route: Route,
+    record: DispatchRecord,
     *,
     weighted: bool,
-    fused: bool,
-    apart: bool = False,
+    single_phase: bool,
+    per_expert_rows: bool = False,
     experts: torch.Tensor | None = None,
     weights: torch.Tensor | None = None,
-    by_slot: bool = False,
+    order_by_last_entry: bool = False,
     biases: Sequence[torch.Tensor] = (),
-    out: torch.Tensor | None = None,
-    waits: torch.Tensor | None = None,
+    wait_ns: torch.Tensor | None = None,
     sms: int = 0,
-    gradient: Gradient = Gradient.NO,
+    gradient: Gradient = Gradient.NONE,
+    out: torch.Tensor | None = None,
 ) -> Callable[[], torch.Tensor]:
-    """Sends, and returns the function that receives, which must follow at once if the call is `fused`.
+    """Sends, and returns the function that receives. With `single_phase`, that must be called at once.
 
-    The tensors of the options must be contiguous.
+    The tensors in the options must be contiguous.
     """
-    if route.membership is not rank.membership:
+    if record.membership is not communicator.membership:
         raise ValueError("`routed` is stale: it comes from another group, or from before rejoin()")
     width, dtype = results.shape[1], results.dtype
-    sent = _native.ExpertResults(
-        rank.prepare(route.routing).native, route.tokens, width, dtype_name(dtype), weighted
-    )
+    routing = communicator.native_routing(record.routing).routing
     if results.stride(1) != 1:
         results = results.contiguous()
-    elif not results.is_contiguous():
-        sent.stride = results.stride(0)
-    sent.rows, sent.handle = results.data_ptr(), route.handle.data_ptr()
-    if waits is not None:
-        sent.waits = waits.data_ptr()
-    if apart:
-        sent.apart, sent.experts, sent.weights = True, _address(experts), _address(weights)
-    if by_slot or sms:
-        sent.by_slot, sent.sms = by_slot, sms
+    call = _native.CombineCall(
+        results.data_ptr(), _ELEMENTS[dtype], record.tokens, width, record.handle.data_ptr(), single_phase
+    )
+    if not results.is_contiguous():
+        call.input_stride = results.stride(0) * dtype.itemsize
+    if not weighted:
+        call.weighted = False
+    if wait_ns is not None:
+        call.wait_ns = wait_ns.data_ptr()
+    if per_expert_rows:
+        call.per_expert_rows, call.experts, call.weights = True, _address(experts), _address(weights)
+    if order_by_last_entry or sms:
+        call.order_by_last_entry, call.sms = order_by_last_entry, sms
     if gradient:
-        sent.set_gradient(gradient)
+        call.gradient = gradient
     for index, bias in enumerate(biases):
-        sent.set_bias(index, bias.data_ptr())
-    flight = _Flight(rank)
-    with flight.half(last=False):
-        stream = rank.enter(route)
-        if rank.capturing:
-            sent.captured = True
-        lane = rank.native.send_results(sent, fused, stream)
-    still_read = (results if fused else None, experts, weights, waits, *biases)
+        call.set_bias(index, bias.data_ptr())
+    guard = _CallGuard(communicator)
+    with guard.half(second=False):
+        stream = communicator.use_current_stream(record)
+        if communicator.is_capturing:
+            call.captured = True
+        slot = communicator.native.send_results(routing, call, stream)
+    inputs = (results if single_phase else None, experts, weights, wait_ns, *biases)
     return partial(
-        _sum_results, flight, lane, stream if fused else None, route, width, dtype, out, still_read
+        _receive_sums, guard, slot, stream if single_phase else None, record, width, dtype, out, inputs
     )
 
 
 @outside_modes
-def _sum_results(
-    flight: _Flight,
-    lane: int,
+def _receive_sums(
+    guard: _CallGuard,
+    slot: int,
     stream: int | None,
-    route: Route,
+    record: DispatchRecord,
     width: int,
     dtype: torch.dtype,
     out: torch.Tensor | None,
-    still_read: Sequence[torch.Tensor | None],
+    inputs: Sequence[torch.Tensor | None],
 ) -> torch.Tensor:
-    """Without a `stream`, the caller has had its tensors since the first half."""
-    rank = flight.rank
+    """The second half of a combine, which still uses `inputs`. Only a single-phase call gives a `stream`."""
+    communicator = guard.communicator
     if stream is None:
-        for tensor in still_read:
+        # The caller has held these tensors since the first half, and may have freed their storage.
+        for tensor in inputs:
             if tensor is not None:
                 check_tensor(tensor, "an argument of the combine")
         if out is not None:
-            require("out", out, (route.tokens, width), (dtype,), rank.device, written=True)
-    with flight.half(last=True):
-        output = rank.empty(dtype, route.tokens, width) if out is None else out
-        rank.native.sum_results(lane, output.data_ptr(), rank.enter(route) if stream is None else stream)
+            require_tensor("out", out, (record.tokens, width), (dtype,), communicator.device, contiguous=True)
+    with guard.half(second=True):
+        output = communicator.empty(dtype, record.tokens, width) if out is None else out
+        stream = communicator.use_current_stream(record) if stream is None else stream
+        communicator.native.sum_results(slot, output.data_ptr(), stream)
     return output

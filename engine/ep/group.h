@@ -1,0 +1,123 @@
+#pragma once
+
+// One rank's side of expert-parallel dispatch and combine. docs/experts.md describes what they do, and
+// docs/internals/experts.md how.
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/ep/options.h"
+#include "engine/ep/protocol/calls.h"
+
+namespace crossdock::ep {
+
+/// What a dispatch has learnt by the time that its rows can be placed.
+struct ReceivedRows {
+  std::int64_t count = 0;
+  /// If set, the rows must be placed here, and their scales at `scales_offset` in it. On a GPU this is the call's own
+  /// `segment`.
+  std::optional<Memory> pooled;
+  std::int64_t scales_offset = 0;
+  // Only an exact dispatch sets these two.
+  std::vector<int> counts;
+  bool overflowed = false;  ///< Some rank had too many tokens, and sent none. Every rank learns this.
+};
+
+/// The size of a dispatch's handle, and where a caller finds the fields that it may read.
+struct HandleLayout {
+  /// A strided array within the handle. Its offset and strides count elements of the field's own type.
+  struct View {
+    std::vector<std::int64_t> shape;
+    std::vector<std::int64_t> strides;
+    std::int64_t offset = 0;
+  };
+
+  std::int64_t words = 0;
+  View tokens;  ///< int32, by source rank: how many tokens the source dispatched.
+  // The fields of each Entry, by source rank, token and k.
+  View experts;  ///< int16
+  View rows;     ///< int32
+  View weights;  ///< float32
+};
+
+struct GroupInfo {
+  std::vector<int> nodes;  ///< Each rank's node.
+  std::vector<int> masked;
+  std::int64_t sms = 0;
+  std::int64_t buffer_bytes = 0;
+  std::int64_t proxy_commands = 0;
+  std::int64_t pool_bytes = 0;
+  /// On a GPU, the caller cuts the pool into segments of this size. It is 0 if no peer would use them.
+  std::int64_t segment_bytes = 0;
+  bool in_flight = false;  ///< Some call is between its halves.
+};
+
+/// Every rank makes the same calls in the same order, and on a GPU orders them on one stream.
+///
+/// A call has two halves. The first sends, and returns a call slot. The second takes that slot, and receives. At most
+/// kCallSlots calls may be between their halves.
+///
+/// Every long wait checks the thread's InterruptScope. A call that is interrupted fails the group.
+class CROSSDOCK_API ExpertGroup {
+ public:
+  /// Collective. If any rank's options are invalid or differ, every rank throws std::invalid_argument.
+  ExpertGroup(GroupOptions options, const AllGather& all_gather);
+  ~ExpertGroup();
+
+  // Dispatch. Its second half has two parts, so that the caller can allocate the outputs between them.
+  int send_tokens(const Routing& routing, DispatchCall call, void* stream);
+  /// For an exact dispatch, this waits for the device, and throws if the group has failed.
+  ReceivedRows await_tokens(int slot, void* stream);
+  void place_tokens(int slot, const DispatchOutputs& outputs, void* stream);
+
+  // Combine.
+  int send_results(const Routing& routing, CombineCall call, void* stream);
+  void sum_results(int slot, void* output, void* stream);
+
+  /// Fails the group on every rank. The caller does this for a call whose second half will never come.
+  void abandon(void* stream);
+  /// A mask can be lifted only until a call has gone on without that rank. After that, only `rejoin` lifts it.
+  void set_mask(int rank, bool masked, void* stream);
+  void read_masks(int* masks, void* stream);
+
+  HandleLayout handle_layout(const Routing& routing) const;
+  /// Returns memory that peers can read in place, if the pool has enough. On a GPU the caller takes the whole pool
+  /// once, and manages it.
+  std::optional<Memory> take_from_pool(std::uint64_t nbytes);
+  /// Throws if a step has failed. It doesn't wait for the device.
+  void check() const;
+  GroupInfo info() const;
+  /// Tells the group that a call is being captured in a CUDA graph, which must stay harmless after the group has
+  /// closed.
+  void mark_captured();
+
+  // These four never wait.
+  Stats stats() const;
+  Duration timeout() const;
+  /// Whether the caller is a signal handler that runs within one of this group's waits. There, `leave` and `close` only
+  /// end that wait, and must be called again after it.
+  bool in_signal_handler() const;
+  /// Whether a close needs the waiting call to end. The `all_gather` of a `rejoin` should then throw.
+  bool is_close_pending() const;
+
+  /// Ends this rank's waits, on the device too, and so fails the group. A later `close` then hardly waits.
+  void interrupt();
+
+  // The device must be idle for these three.
+  /// Collective: each other rank rejoins too, or constructs a new group. Only the sizes and `late_timeout` are taken
+  /// from the options. Captured calls stay valid if no size has shrunk, and the nodes are the same.
+  void rejoin(const GroupOptions& options, const AllGather& all_gather);
+  /// Unmaps the peers' memory, so that they can close.
+  void leave();
+  /// Leaves, and waits until the peers have left too: for the timeout at most, and only briefly if a rank is known to
+  /// be stuck. Returns false if a peer still maps this rank's memory, which is then kept until a later `close`
+  /// succeeds.
+  bool close();
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace crossdock::ep

@@ -1,0 +1,187 @@
+// The ThreadGroup of a CPU group: the calling thread does all the work of a stage.
+
+#include "engine/ep/host/stages.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "engine/ep/host/rows.h"
+#include "engine/ep/protocol/stages.h"
+#include "engine/os/copy.h"
+#include "engine/os/system.h"
+
+namespace crossdock::ep {
+namespace {
+
+// Outputs this large won't stay in the CPU's cache, so they are written with streaming stores, which bypass it.
+constexpr std::int64_t kStreamingThreshold = 4 << 20;
+
+/// The poller of the stage that this thread is running.
+thread_local Poller* current_poller = nullptr;
+
+class HostThread {
+ public:
+  static constexpr bool kWaitsSequentially = true;
+
+  static u64 load(const u64* word) { return std::atomic_ref(*const_cast<u64*>(word)).load(std::memory_order_acquire); }
+  static u64 load_plain(const u64* word) { return *word; }
+  static void store(u64* word, u64 value, u64* second = nullptr) {
+    std::atomic_ref(*word).store(value);
+    os::futex_wake(word);
+    if (second) store(second, value);
+  }
+  static bool set_if_zero(u64* word, u64 value) { return *word == 0 && (*word = value) != 0; }
+  static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+  static u64 now() { return static_cast<u64>(Clock::now().time_since_epoch().count()); }
+  static void pause(const u64* flag, u64 seen) {
+    if (!flag) return static_cast<void>(sched_yield());
+    Poller* poller = current_poller;
+    poller->tick();
+    current_poller = poller;  // A signal handler may have run another group's stage.
+    os::futex_wait(flag, static_cast<std::uint32_t>(seen), 5ms);
+  }
+  static void wake_proxy(ProxyMailbox& mailbox) { ring_doorbell(mailbox); }
+
+  static bool any(bool condition) { return condition; }
+  static bool is_first_block() { return true; }
+  static bool is_last_block() { return true; }
+  static void detach_from_grid() {}
+  int* scratch() { return scratch_.data(); }
+  static void exclusive_scan(int* values, int count) {
+    values[count] = 0;
+    std::exclusive_scan(values, values + count + 1, values, 0,
+                        [](int sum, int value) { return add_saturating(sum, value); });
+  }
+  static void fill(char* bytes, std::int64_t count, int value) { std::fill_n(bytes, count, static_cast<char>(value)); }
+
+  template <class Function>
+  static void for_each(int count, const Function& function) {
+    for (int index = 0; index < count; ++index) function(index);
+  }
+  template <class Function>
+  static void for_each_by_warp(int count, const Function& function) {
+    for_each(count, function);
+  }
+
+  template <class Function>
+  static void for_each_in_grid(int count, const Function& function) {
+    for_each(count, function);
+  }
+
+  static void count_entries(const Step<HostThread, DispatchCall>& step, const TokenMessage& message) {
+    const Shape& shape = step.shape;
+    int* counts = message.counts();
+    std::fill_n(counts, shape.expert_counts_at() + shape.experts, 0);
+    for (int index = 0; index < step.call.tokens * shape.top_k; ++index) {
+      Entry* entry = message.entries() + index;
+      *entry = step.read_entry(index);
+      if (entry->expert < 0) continue;
+      const int bin = shape.bin_of(entry->expert);
+      const auto shares_row = [&](const Entry& other) {
+        return other.expert >= 0 && shape.bin_of(other.expert) == bin;
+      };
+      const Entry* sibling = std::find_if(entry - index % shape.top_k, entry, shares_row);
+      entry->position = sibling == entry ? counts[bin]++ : sibling->position;
+      if (!shape.expand) ++counts[shape.expert_counts_at() + entry->expert];
+    }
+  }
+
+  template <class AnyJob>
+  static void copy_rows(const AnyJob& job, bool /*skip_first_block*/) {
+    const DispatchCall& call = job.step.call;
+    const bool streaming = std::int64_t{call.tokens} * call.shape.top_k * call.row_bytes > kStreamingThreshold;
+    for_each_token(job, [&](Row source, std::span<const Operand> targets) {
+      if (job.quantizes()) {
+        quantize_row(call.element, call.fp8, call.width, source.bytes, targets.front().row);
+        source = targets.front().row;
+        targets = targets.subspan(1);
+      }
+      for (const Operand& target : targets) {
+        copy(source.bytes, target.row.bytes, call.row_bytes, streaming);
+        for (std::int64_t at = 0; at < call.scale_bytes; at += 4)
+          std::memcpy(target.row.scales + at * job.scale_stride(), source.scales + at, 4);
+      }
+    });
+  }
+
+  template <class AnyJob>
+  static void sum_rows(const AnyJob& job) {
+    const CombineCall& call = job.step.call;
+    for_each_token(job, [&](const Row& target, std::span<const Operand> operands) {
+      if (job.per_expert_rows()) {
+        for (const Operand& operand : operands)
+          copy(operand.row.bytes, job.row(target.bytes, operand.key).bytes, call.row_bytes, false);
+        return;
+      }
+      if (AnyJob::kCopiesSingleOperand && operands.size() == 1 && !call.weighted)
+        return copy(operands[0].row.bytes, target.bytes, call.row_bytes, false);
+      sum_row(call.element, call.width, operands, target.bytes);
+    });
+  }
+
+ private:
+  static void copy(const char* from, char* to, int count, bool streaming) {
+    const auto size = static_cast<std::uint64_t>(count);
+    if (!streaming) return static_cast<void>(std::memcpy(to, from, size));
+    os::copy(Layout(Pattern::run(os::address_of(from), size)), Layout(Pattern::run(os::address_of(to), size)), true);
+  }
+
+  /// Calls `move` with each token's row and its operands, sorted by key and without duplicates.
+  template <class AnyJob, class Move>
+  static void for_each_token(const AnyJob& job, const Move& move) {
+    std::vector<Operand> operands;
+    for (int source = 0; source < job.sources(); ++source) {
+      for (int token = 0; token < job.tokens(source); ++token, operands.clear()) {
+        unsigned present = 0;
+        for (int k = 0; k < job.entries(); ++k) {
+          const Operand operand = job.operand(source, token, k);
+          present |= operand.key != Operand::kNone ? 1U << k : 0;
+          const auto place = std::ranges::lower_bound(operands, operand.key, {}, &Operand::key);
+          if (operand.key != Operand::kNone && (place == operands.end() || place->key != operand.key))
+            operands.insert(place, operand);
+        }
+        job.on_token(source, token, present);
+        if (!operands.empty() || AnyJob::kZeroesEmptyRows) move(job.token_row(source, token), operands);
+      }
+    }
+  }
+
+  std::array<int, 2 * kMaxExperts + 1> scratch_;
+};
+
+template <class Function>
+void with_host_thread(const Poll& poll, const Function& function) {
+  Poller poller(poll);
+  current_poller = &poller;
+  HostThread thread;
+  function(thread);
+  current_poller = nullptr;
+}
+
+}  // namespace
+
+void ring_doorbell(ProxyMailbox& mailbox) {
+  std::atomic_ref(mailbox.doorbell).fetch_add(1);
+  os::futex_wake(&mailbox.doorbell);
+}
+
+void run_on_host(const DispatchCall& call, DispatchStage stage, const Poll& poll) {
+  with_host_thread(poll, [&](HostThread& thread) { run_stage(thread, call, stage); });
+}
+
+void run_on_host(const CombineCall& call, CombineStage stage, const Poll& poll) {
+  with_host_thread(poll, [&](HostThread& thread) { run_stage(thread, call, stage); });
+}
+
+void run_on_host(const ControlCall& call) {
+  HostThread thread;
+  run_control(thread, call);
+}
+
+}  // namespace crossdock::ep

@@ -1,0 +1,86 @@
+"""What a dispatch records for its combines and for its backward pass."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from crossdock import _native
+
+
+class Routing(NamedTuple):
+    """The routing of one dispatch and its combines. engine/ep/options.h describes the fields."""
+
+    num_experts: int
+    top_k: int
+    max_tokens: int
+    expand: bool
+    align: int = 1
+    slabs: bool = False
+
+
+class NativeRouting(NamedTuple):
+    """A `Routing` as the engine takes it, with the layout of its handle."""
+
+    routing: _native.ExpertRouting
+    handle_words: int
+    handle_views: dict[str, Any]  # The arguments of `as_strided` for each field.
+
+
+@dataclass
+class DispatchRecord:
+    """Everything that the combines of one dispatch need."""
+
+    routing: Routing
+    handle: torch.Tensor  # The words that the dispatch has filled in, on the group's device.
+    tokens: int  # How many this rank sent.
+    rows: int  # How many the outputs hold.
+    exact: bool
+    membership: object  # The `Communicator.membership` of the dispatch.
+    stream: int  # The stream on which `handle` was allocated.
+
+
+class HandleView:
+    """Reads a dispatch's handle as tensors, without waiting for the device.
+
+    An entry is one of a token's top-k choices. Tensors of entries are indexed by source rank, token and k.
+    """
+
+    def __init__(self, record: DispatchRecord, views: dict[str, Any], rank: int) -> None:
+        self._record, self._views, self._rank = record, views, rank
+
+    @property
+    def tokens_per_rank(self) -> torch.Tensor:
+        """How many tokens each source rank has dispatched."""
+        return self._field("tokens", torch.int32)
+
+    @property
+    def rows(self) -> torch.Tensor:
+        """The row at which each entry arrived. Only the entries for this rank's experts have one."""
+        return self._field("rows", torch.int32)
+
+    @property
+    def weights(self) -> torch.Tensor:
+        return self._field("weights", torch.float32)
+
+    def experts(self) -> torch.Tensor:
+        """Each entry's expert, or -1 beyond the source's last token."""
+        experts = self._field("experts", torch.int16)
+        is_token = torch.arange(experts.shape[1], device=experts.device) < self.tokens_per_rank[:, None]
+        return experts.where(is_token[..., None], -1)
+
+    def is_local(self) -> torch.Tensor:
+        """Whether each entry is for one of this rank's experts."""
+        experts = self.experts()
+        local_experts = self._record.routing.num_experts // len(experts)
+        return experts.div(local_experts, rounding_mode="floor") == self._rank
+
+    def entries_by_row(self) -> torch.Tensor:
+        """For each received row and each k: whether the row serves its token's kth entry."""
+        is_local, rows, top_k = self.is_local(), self._record.rows, self._record.routing.top_k
+        # The entries for other ranks are all scattered into one extra row, which is then dropped.
+        cells = self.rows.long().where(is_local, rows) * top_k + torch.arange(top_k, device=is_local.device)
+        return is_local.new_zeros((rows + 1) * top_k).scatter_(0, cells.flatten(), True).view(-1, top_k)[:-1]
+
+    def _field(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        return self._record.handle.view(dtype).as_strided(*self._views[name])
