@@ -1,4 +1,4 @@
-"""DeepSeek-V3's exchange through `crossdock.deep_ep`, on four ranks of one GPU, against DeepEP's figures."""
+"""Times `crossdock.deep_ep` at DeepSeek-V3's shape, with four ranks on one GPU, against DeepEP's figures."""
 
 import os
 import tempfile
@@ -51,15 +51,15 @@ def prefill(buffer: Buffer) -> dict[str, float]:
         per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
         return buffer.dispatch(x, None, per_rank, per_node, in_rank, per_expert, ids, weights)
 
-    def five(step: Callable[[], object]) -> float:
+    def mean_of_five(step: Callable[[], object]) -> float:
         return seconds(repeated(step, 5), 5)
 
     results, _, _, _, handle, _ = dispatch()
-    results = results.clone()  # as an expert's output is a tensor of its own
+    results = results.clone()  # A real expert's output is a new tensor too.
     torch.testing.assert_close(buffer.combine(results, handle)[0], x * handle[4].sum(1, True))
     return {
-        "dispatch": five(dispatch),
-        "combine from another tensor": five(lambda: buffer.combine(results, handle)),
+        "dispatch": mean_of_five(dispatch),
+        "combine from another tensor": mean_of_five(lambda: buffer.combine(results, handle)),
     }
 
 

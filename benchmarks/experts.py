@@ -1,4 +1,4 @@
-"""`crossdock bench ep` at DeepSeek-V3's shape, against its targets."""
+"""Runs `crossdock bench ep` at DeepSeek-V3's shape, and compares the results with their targets."""
 
 import json
 import subprocess
@@ -11,13 +11,14 @@ import typer
 from benchmarks.mps import mps
 from benchmarks.verdicts import Verdict, conclude
 
-# DeepEP V1 (commit 567632d), in microseconds, with four ranks under MPS on one such card and the same
-# caps on SMs. It needs a patch to run without a NIC, so it is not run here.
+# The times of DeepEP V1 (commit 567632d) in microseconds, with four ranks under MPS on one such GPU, and the
+# same caps on SMs. They are recorded here because DeepEP needs a patch to run without a NIC.
 DEEP_EP = {
     "H100": {"FP8 dispatch and BF16 combine": 145, "dispatch": 1411, "combine": 1084},
     "H200": {"FP8 dispatch and BF16 combine": 122, "dispatch": 1092, "combine": 845},
 }
 DEEP_EP_BUFFER_MIB = 1820
+# How many times faster than DeepEP each call should be.
 GOALS = {
     "FP8 dispatch and BF16 combine": 1.3,
     "dispatch": 1.5,
@@ -27,8 +28,8 @@ GOALS = {
 
 
 def against_deep_ep(target: str, device: str, what: str, seconds: float) -> Iterator[Verdict]:
-    """Nothing, unless `what` has a goal and DeepEP was timed on such a card."""
-    theirs = next((times for card, times in DEEP_EP.items() if card in device), {})
+    """Yields one verdict if the call has a goal and DeepEP was timed on such a GPU, and otherwise none."""
+    theirs = next((times for model, times in DEEP_EP.items() if model in device), {})
     if theirs and (goal := GOALS.get(what)):
         ratio = theirs[what.partition(" from")[0]] / (seconds * 1e6)
         yield Verdict(target, f"{goal} x DeepEP", f"{ratio:.2f} x", ratio >= goal)

@@ -18,7 +18,7 @@ weights, ids = torch.rand(TOKENS, experts).topk(TOP_K)
 
 buffer = deep_ep.Buffer(dist.group.WORLD, low_latency_mode=True, explicitly_destroy=True)
 rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, TOKENS, experts, use_fp8=False)
-gains = 2.0 ** (rank * LOCAL_EXPERTS + torch.arange(LOCAL_EXPERTS))  # expert e multiplies by 2 ** e
+gains = 2.0 ** (rank * LOCAL_EXPERTS + torch.arange(LOCAL_EXPERTS))  # Expert e multiplies by 2 ** e.
 y, _, _ = buffer.low_latency_combine(rows * gains.bfloat16()[:, None, None], ids, weights, handle)
 
 torch.testing.assert_close(y, (x * (weights * 2.0**ids).sum(1, True)).bfloat16())

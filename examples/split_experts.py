@@ -40,7 +40,7 @@ class SplitExperts(torch.nn.Module):
 
 
 def load(rank: int) -> tuple[Any, torch.Tensor, Any]:
-    """The model, this rank's prompt, and what turns tokens into text."""
+    """Returns the model, this rank's prompt, and a function that turns tokens into text."""
     if "--random-weights" in sys.argv:
         torch.manual_seed(0)
         config: Any = GraniteMoeConfig(
@@ -69,7 +69,7 @@ def main() -> None:
     model, prompt, config = model.to(device).eval(), prompt.to(device), model.config
 
     def generate() -> list[int]:
-        # No rank may stop early: the others need its experts.
+        # No rank may stop early, because the other ranks need its experts.
         tokens = model.generate(prompt, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)
         return list(tokens[0, prompt.shape[1] :].tolist())
 

@@ -18,7 +18,7 @@ import crossdock
 import numpy as np
 import torch
 import torch.distributed as dist
-from crossdock import directory, ep
+from crossdock import directory
 
 BEFORE = "before each statement"
 # The address that the docs use for this host.
@@ -31,31 +31,7 @@ def leave_process_group():
 
 
 def distributed(stack):
-    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-    stack.callback(leave_process_group)
     return {"dist": dist, "tensor": torch.ones(4)}
-
-
-def expert_layer(stack):
-    stack.callback(leave_process_group)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return {
-        "process_group": dist.group.WORLD,
-        "num_experts": 8,
-        "x": torch.ones(4, 7168, dtype=torch.bfloat16),
-        "topk_idx": torch.arange(8).repeat(4, 1),
-        "topk_weights": torch.ones(4, 8),
-        "grouped_gemm": lambda tokens, offsets: tokens,
-        "shared_expert": lambda x: x,
-        "run_experts": lambda rows, counts: rows[0].to(torch.bfloat16),
-    }
-
-
-def experts(stack):
-    names = expert_layer(stack)
-    group = ep.ExpertGroup(None, num_experts=8, hidden=7168, top_k=8, max_tokens=4)
-    stack.callback(group.close)
-    return names | {"group": group}
 
 
 def directory_page(stack):
@@ -75,10 +51,8 @@ def ray_page(stack):
 
 
 PREAMBLES = {
-    "deep-ep.md": expert_layer,
     "directory.md": directory_page,
     "distributed.md": distributed,
-    "experts.md": experts,
     "ray.md": ray_page,
 }
 
@@ -87,6 +61,9 @@ def run_block(page, block):
     """Runs the code in a folder of its own and with no GPU, and returns the lines that it printed."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ))
+        # The code runs as torchrun would run a job of one rank.
+        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+        stack.callback(leave_process_group)
         printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         stack.callback(os.chdir, os.getcwd())
