@@ -105,7 +105,7 @@ def elastic_by_expert(member, reduces):
         assert len(rows) == handle.num_expanded_tokens == (used if sync else worst)
         assert no_ids is None
         assert not len(rows) or got_scales.stride() == (1, aligned(len(rows), 4))
-        live = torch.cat([start + torch.arange(count) for start, count in zip(starts, counts, strict=True)])
+        valid = torch.cat([start + torch.arange(count) for start, count in zip(starts, counts, strict=True)])
         tokens, slots = torch.cat(member.by_expert).T
         for got, wanted in zip(
             (rows.view(torch.uint8), got_scales, got_weights),
@@ -113,18 +113,18 @@ def elastic_by_expert(member, reduces):
             strict=True,
         ):
             padded = torch.zeros((used, *wanted.shape[1:]), dtype=got.dtype)
-            padded[live] = wanted.view(got.dtype)
+            padded[valid] = wanted.view(got.dtype)
             check(got[:used], padded)
         check(handle.num_unaligned_recv_tokens_per_expert, counts.int())
         check(handle.psum_num_recv_tokens_per_expert, (starts + counts).int())
         check(handle.psum_num_recv_tokens_per_scaleup_rank, member.source_ends())
         placed = torch.full(member.ids.shape, -1)
-        placed[tokens, slots] = live
+        placed[tokens, slots] = valid
         check(handle.recv_src_metadata[: len(member.arrived), 2:], placed[member.arrived].int())
 
         plain = buffer.dispatch(x, handle=handle, do_expand=True)[0]
         experts = torch.zeros(len(rows), dtype=torch.int64)
-        experts[live] = member.ids[tokens, slots]
+        experts[valid] = member.ids[tokens, slots]
         summed, sums, _ = buffer.combine(
             reference.run_expert(plain, experts.to(member.device)), handle, got_weights
         )

@@ -21,11 +21,11 @@ def split(group, x, topk_idx, topk_weights, matrices, exact, wait):
     routed = routed if wait else routed.wait()
     numbers = torch.arange(len(routed.tokens), device=x.device)
     if routed.topk_idx is not None:
-        live = (numbers < routed.offsets[-1])[:, None]
+        valid = (numbers < routed.offsets[-1])[:, None]
         rows, ids, weights = (
-            routed.tokens.where(live, 0),
-            routed.topk_idx.where(live, -1),
-            routed.topk_weights.where(live, 0),
+            routed.tokens.where(valid, 0),
+            routed.topk_idx.where(valid, -1),
+            routed.topk_weights.where(valid, 0),
         )
         results = dense(rows, ids, weights, matrices)
     else:

@@ -33,8 +33,7 @@ class Dispatch {
   CROSSDOCK_DEVICE void send() {
     if (!threads_.any(step_.failed())) {
       // The first block writes the entries and counts while the other blocks copy rows.
-      const bool counts = !call_.in_place && threads_.is_first_block();
-      if (counts) write_metadata();
+      if (!call_.in_place && threads_.is_first_block()) write_metadata();
       threads_.copy_rows(SendJob<Threads>{{{{step_}}}}, !call_.in_place);
     }
     if (!threads_.is_last_block()) return;

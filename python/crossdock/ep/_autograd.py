@@ -128,11 +128,8 @@ class Combined(torch.autograd.Function):
         `dispatch_outputs` are inputs only so that the dispatch's backward pass runs on every rank, even on
         one whose `results` don't depend on them.
         """
-        ctx.communicator, ctx.record, ctx.weights_dtype = (
-            communicator,
-            record,
-            None if weights is None else weights.dtype,
-        )
+        ctx.communicator, ctx.record = communicator, record
+        ctx.weights_dtype = None if weights is None else weights.dtype
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(values)
         elif two_phase:

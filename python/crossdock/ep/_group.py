@@ -60,9 +60,7 @@ class Routed:
         # With `expand`, combine applies the weights, so their gradient comes from there.
         self._weights = weights if received.record.routing.expand else None
         self._weights_version = weights_version
-        self._autograd_outputs: tuple[
-            torch.Tensor | None, ...
-        ] = ()  # The outputs of the dispatch's autograd node.
+        self._autograd_outputs: tuple[torch.Tensor | None, ...] = ()
 
     @cached_property
     def output(self) -> torch.Tensor:
@@ -273,7 +271,7 @@ class ExpertGroup:
         return finish() if wait else Pending(finish)
 
     def check(self) -> None:
-        """Raises if a round has failed, naming the rank. It doesn't wait for the device."""
+        """Raises if a call has failed, naming the rank. It doesn't wait for the device."""
         self._communicator.check()
 
     @property
