@@ -36,7 +36,8 @@ void check(CUresult result, std::string_view doing) {
   if (result == CUDA_SUCCESS) return;
   const char* text = nullptr;
   driver().cuGetErrorString(result, &text);
-  throw std::runtime_error(fmt::format("cannot {}: {} (CUDA error {})", doing, text ? text : "unknown error", result));
+  throw std::runtime_error(
+      fmt::format("cannot {}: {} (CUDA error {})", doing, text ? text : "unknown error", static_cast<int>(result)));
 }
 
 bool is_done(CUresult result) {

@@ -1,9 +1,12 @@
 """Tests that compile from scratch or install torch. Only `make test-install` collects this file."""
 
+import importlib.util
 import json
 import os
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import pybind11
 import pytest
@@ -51,6 +54,20 @@ def test_a_cpp_program_builds_against_a_plain_cmake_install(checkout, variables,
     shutil.rmtree(source)
     prefix = (tmp_path / "staged").rename(tmp_path / "moved")
     tools.check_cpp_example(prefix, tmp_path)
+
+
+def test_the_package_builds_offline_with_the_headers_that_torch_ships(checkout, variables, tmp_path):
+    """torch's {fmt} is newer than Debian's, and stricter: it refuses to format an enum."""
+    headers = Path(importlib.util.find_spec("torch").origin).with_name("include")
+    settings = f"FMT_HEADERS={headers}", "CMAKE_CXX_FLAGS_RELEASE=-O0"
+    options = "--no-build-isolation", "--no-deps", "--no-index", f"--wheel-dir={tmp_path}"
+    source = shutil.copytree(checkout, tmp_path / "source")
+    defines = (f"-Ccmake.define.{setting}" for setting in settings)
+    run(sys.executable, "-m", "pip", "wheel", *options, *defines, ".", cwd=source, **variables)
+    assert (source / BUILD / "dependencies/fmt").resolve() == (headers / "fmt").resolve()
+    venv = tools.Venv(tmp_path)
+    venv.install(*tmp_path.glob("*.whl"))
+    tools.check_bench_without_torch(venv)
 
 
 def test_the_sdist_installs_and_runs_the_benchmark(checkout, variables, tmp_path):
