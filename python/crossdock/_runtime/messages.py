@@ -88,7 +88,7 @@ class Decoder(Generic[_T]):
         self._what = what
         self._max_bytes = max_bytes
 
-    def decode(self, data: bytes) -> _T:
+    def decode(self, data: bytes | memoryview) -> _T:
         """Raises ValueError, and nothing else, unless `data` is such a message.
 
         The error names the field. It quotes no value but an unknown tag, because a value may be a secret.

@@ -146,13 +146,13 @@ class Membership:
             else _Loss(ERROR_TYPES[message.error], f"{who} gave up: {message.reason}")
         )
 
-    def check_alive(self, ranks: Iterable[int], call: str, drained_at: float) -> None:
-        """Raises if one of the ranks is lost. All messages from before `drained_at` have been handled."""
+    def check_alive(self, ranks: Iterable[int], call: str, received_until: float) -> None:
+        """Raises if one of the ranks is lost. All messages from before `received_until` have been handled."""
         if self._losses:
             lost = [self._losses[rank] for rank in ranks if rank in self._losses]
             # Report first a rank that sent no `Leave`. It most likely made the others give up.
             for loss in sorted(lost, key=lambda loss: (not loss.report_at, loss.orderly)):
-                if drained_at < loss.report_at:
+                if received_until < loss.report_at:
                     return
                 raise loss.error_type(f"{call} failed: {loss.text}")
 

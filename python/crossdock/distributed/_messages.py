@@ -82,7 +82,7 @@ def pack(message: GroupMessage) -> bytes:
 def unpack(payload: bytes, group_size: int) -> GroupMessage:
     """Raises GroupError unless the notification is a well-formed message from a rank of the group."""
     try:
-        message = _DECODER.decode(payload[len(PREFIX) :])
+        message = _DECODER.decode(memoryview(payload)[len(PREFIX) :])
     except ValueError as error:
         raise GroupError(str(error)) from None
     if message.sender >= group_size:

@@ -72,7 +72,7 @@ class Scheduler:
         self._credit = [_WINDOW_BYTES] * membership.size
         self._credit_owed = [0] * membership.size
         self._unsent: list[deque[tuple[Operation, DataMessage]]] = [deque() for _ in range(membership.size)]
-        self._drained_at = self._check_at = 0.0
+        self._received_until = self._check_at = 0.0
 
     def add(self, operation: Operation) -> None:
         self.operations[operation] = None
@@ -84,7 +84,7 @@ class Scheduler:
 
     def step(self, may_wait: bool) -> None:
         """Handles the messages that have arrived, and advances every operation as far as it can go."""
-        self._drained_at = now = time.monotonic()
+        self._received_until = now = time.monotonic()
         timeout = 0.0
         if may_wait and not self._runnable:
             timeout = _DEVICE_POLL_SECONDS if self._polling else max(self._check_at - now, 0.0)
@@ -208,7 +208,7 @@ class Scheduler:
         operation.wakeup_armed = False
 
     def _begin_round(self, operation: Operation, round_: Round) -> None:
-        self._membership.check_alive(round_.sends, operation.call, self._drained_at)
+        self._membership.check_alive(round_.sends, operation.call, self._received_until)
         tickets: dict[int, bytes] = {}
         for rank, tensor in round_.sends.items():
             self._send(operation, rank, tensor, tickets)
@@ -355,7 +355,7 @@ class Scheduler:
                 if error := transfer.error:
                     membership.mark_failed(rank, error)
             needed = self._expand_any_rank(operation.required_ranks())
-            membership.check_alive(needed, operation.call, self._drained_at)
+            membership.check_alive(needed, operation.call, self._received_until)
             if operation.is_overdue(now):
                 raise self._timeout_error(operation)
             if now - operation.started_at >= _CHECK_SECONDS:
