@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from ray.experimental import TensorTransportMetadata
 
 import crossdock
-from crossdock._runtime.tensors import TensorInfo, check_tensor, describe
+from crossdock._runtime.tensors import check_tensor, describe
 from crossdock.ray._process import device_for_cuda_tensors, endpoint
-from crossdock.ray._snapshot import Snapshot
+from crossdock.ray._snapshot import HostBuffer, take_snapshots
 
 
 @dataclass
@@ -25,35 +25,36 @@ class TensorMetadata(TensorTransportMetadata):
     on_cuda: list[bool] = field(default_factory=list)
 
 
-def export_snapshot(tensors: Sequence[torch.Tensor]) -> tuple[TensorMetadata, list[torch.Tensor]]:
-    """Copies the tensors, and exports the copies. Also returns tensors for readers in this process.
+class Export(NamedTuple):
+    metadata: TensorMetadata
+    local: list[torch.Tensor]  # The object's tensors for readers in this process.
+    host_buffers: list[HostBuffer]
+
+
+def export_snapshot(tensors: Sequence[torch.Tensor]) -> Export:
+    """Copies the tensors, and exports the copies through one ticket.
 
     Only a copy is safe. A later change through `.data`, numpy, a fused optimizer or a CUDA graph could not be
     detected.
     """
-    # Tied tensors have equal descriptions.
+    # Tied tensors have equal descriptions, and share one snapshot. An empty tensor needs none.
     views = [describe(tensor, "a tensor of a Ray object", allow_lazy=True) for tensor in tensors]
+    distinct = {view: tensor for view, tensor in zip(views, tensors, strict=True) if tensor.numel()}
+    snapshots = dict(zip(distinct, take_snapshots(list(distinct.values())), strict=True))
+    starts = itertools.accumulate((tensor.nbytes for tensor in distinct.values()), initial=0)
+    offsets = dict(zip(distinct, starts, strict=False))
+
     metadata = TensorMetadata(tensor_meta=[(tensor.shape, tensor.dtype) for tensor in tensors])
+    metadata.offsets = [offsets.get(view) for view in views]
     metadata.on_cuda = [tensor.is_cuda for tensor in tensors]
     metadata.tensor_device = "cuda" if any(metadata.on_cuda) else "cpu"
-    snapshots: dict[TensorInfo, tuple[int, Snapshot]] = {}
-    local = list(tensors)
-    end = 0
-    for index, (tensor, view) in enumerate(zip(tensors, views, strict=True)):
-        if not tensor.numel():
-            metadata.offsets.append(None)
-            continue
-        if view not in snapshots:
-            snapshots[view] = end, Snapshot(tensor)
-            end += tensor.nbytes
-        offset, snapshot = snapshots[view]
-        metadata.offsets.append(offset)
-        local[index] = snapshot.local
     if snapshots:
-        metadata.ticket = endpoint().export(
-            [snapshot.exported for _, snapshot in snapshots.values()], access="r"
-        )
-    return metadata, local
+        metadata.ticket = endpoint().export([each.exported for each in snapshots.values()], access="r")
+    local = [
+        snapshots[view].local if view in snapshots else tensor
+        for view, tensor in zip(views, tensors, strict=True)
+    ]
+    return Export(metadata, local, [each.host_buffer for each in snapshots.values() if each.host_buffer])
 
 
 def allocate_targets(metadata: TensorMetadata) -> list[torch.Tensor]:

@@ -3,7 +3,7 @@
 import logging
 import uuid
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from ray.experimental import CommunicatorMetadata, TensorTransportManager, TensorTransportMetadata
@@ -12,6 +12,7 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 import crossdock
 from crossdock._runtime.copies import outside_dispatch_modes
 from crossdock.ray._process import endpoint
+from crossdock.ray._snapshot import HostBuffer, recycle
 from crossdock.ray._tensors import Read, TensorMetadata, allocate_targets, export_snapshot
 
 NAME = "crossdock"
@@ -38,10 +39,15 @@ class _Fetch(FetchRequest):
             self.read.cancel()
 
 
+class _ExportedObject(NamedTuple):
+    metadata: TensorMetadata
+    originals: list[torch.Tensor]  # The tensors that Ray gave.
+    host_buffers: list[HostBuffer]
+
+
 class Transport(TensorTransportManager):
     def __init__(self) -> None:
-        # The metadata of each exported object, and the tensors that Ray gave for it.
-        self._objects: dict[str, tuple[TensorMetadata, list[torch.Tensor]]] = {}
+        self._objects: dict[str, _ExportedObject] = {}
         self._reads: dict[uuid.UUID, Read] = {}
 
     def tensor_transport_backend(self) -> str:
@@ -67,11 +73,11 @@ class Transport(TensorTransportManager):
         # A retried task asks for its object's metadata again, but Ray collects the object only once.
         if obj_id not in self._objects:
             with outside_dispatch_modes():
-                metadata, local = export_snapshot(rdt_object)
-            self._objects[obj_id] = metadata, list(rdt_object)
+                metadata, local, host_buffers = export_snapshot(rdt_object)
+            self._objects[obj_id] = _ExportedObject(metadata, list(rdt_object), host_buffers)
             # Ray gives this very list to a reader in this process, without calling the transport.
             rdt_object[:] = local
-        return self._objects[obj_id][0]
+        return self._objects[obj_id].metadata
 
     def garbage_collect(
         self, obj_id: str, tensor_transport_meta: TensorTransportMetadata, tensors: list[torch.Tensor]
@@ -79,13 +85,15 @@ class Transport(TensorTransportManager):
         if obj_id not in self._objects:
             return
         # Put back the tensors that Ray gave. Ray looks them up next, to end `wait_tensor_freed`.
-        metadata, tensors[:] = self._objects.pop(obj_id)
+        metadata, tensors[:], host_buffers = self._objects.pop(obj_id)
         if metadata.ticket is None:
             return
         try:
             endpoint().revoke(metadata.ticket)
         except crossdock.Timeout as error:
             _log.warning("the memory of Ray object %s is kept for a frozen reader: %s", obj_id, error)
+        else:
+            recycle(host_buffers)
 
     def send_multiple_tensors(
         self,

@@ -268,6 +268,21 @@ def test_memory_is_released_when_the_reference_dies(actors):
     assert eventually(lambda: on(actors.source, freed, "sent") and on(actors.source, freed, "snapshot"))
 
 
+def free_list_bytes():
+    return crossdock.ray._snapshot.free_list.nbytes
+
+
+def test_each_version_of_an_object_arrives_intact_in_the_memory_of_the_last(actors):
+    assert eventually(lambda: on(actors.source, stats)["tickets"] == 0)
+    count = 1 << 20
+    for seed in range(3):
+        ref = actors.source.send.remote(noise, count, seed)
+        on(actors.reader, check, ref, noise, count, seed)
+        assert on(actors.source, free_list_bytes) < 4 * count
+        del ref
+        assert eventually(lambda: on(actors.source, free_list_bytes) >= 4 * count)
+
+
 def transport():
     return get_tensor_transport_manager("CROSSDOCK")
 
