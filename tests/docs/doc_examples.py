@@ -31,12 +31,12 @@ def leave_process_group():
 
 
 def distributed(stack):
-    return {"dist": dist, "tensor": torch.ones(4)}
+    return {}
 
 
 def directory_page(stack):
     Path("cluster.key").write_text(directory.new_key())
-    return {"Client": directory.Client, "Server": directory.Server, "Path": Path}
+    return {}
 
 
 def ray_page(stack):
