@@ -34,6 +34,25 @@ def _store_key(rank: int) -> str:
     return f"crossdock/{rank}"
 
 
+class _KeptTransfers:
+    """Keeps the handle of each transfer until the transfer has ended.
+
+    Closing the endpoint cancels a transfer whose handle is kept. Closing would wait for a transfer whose
+    handle was dropped, and raise its error.
+    """
+
+    def __init__(self) -> None:
+        self._transfers: set[crossdock.Transfer] = set()
+        self._sweep_at = _MIN_TRANSFERS_TO_SWEEP
+
+    def add(self, transfer: crossdock.Transfer) -> crossdock.Transfer:
+        self._transfers.add(transfer)
+        if len(self._transfers) >= self._sweep_at:
+            self._transfers.difference_update([each for each in list(self._transfers) if each.done()])
+            self._sweep_at = 2 * len(self._transfers) + _MIN_TRANSFERS_TO_SWEEP
+        return transfer
+
+
 class Membership:
     """Owns the group's endpoint, and knows which ranks are still in the group.
 
@@ -46,8 +65,7 @@ class Membership:
         self._global_ranks = global_ranks
         self._losses: dict[int, _Loss] = {}
         self._has_left = False
-        self._transfers: set[crossdock.Transfer] = set()
-        self._sweep_at = _MIN_TRANSFERS_TO_SWEEP
+        self.track = _KeptTransfers().add
         self.endpoint = crossdock.Endpoint(
             self.describe([rank]), timeout=min(timeout, timedelta(days=365)).total_seconds()
         )
@@ -99,18 +117,6 @@ class Membership:
 
     def others(self) -> set[int]:
         return set(range(self.size)) - {self.rank}
-
-    def track(self, transfer: crossdock.Transfer) -> crossdock.Transfer:
-        """Keeps a transfer's handle until the transfer has ended, and returns the handle.
-
-        Closing the endpoint cancels a transfer whose handle is kept. Closing would wait for a transfer whose
-        handle was dropped, and raise its error.
-        """
-        self._transfers.add(transfer)
-        if len(self._transfers) >= self._sweep_at:
-            self._transfers.difference_update([each for each in list(self._transfers) if each.done()])
-            self._sweep_at = 2 * len(self._transfers) + _MIN_TRANSFERS_TO_SWEEP
-        return transfer
 
     def send(
         self, rank: int, message: GroupMessage, after: Sequence[crossdock.Transfer] = ()

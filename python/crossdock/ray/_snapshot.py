@@ -1,10 +1,10 @@
 """Copies of tensors' values at the moment when Ray is given the tensors."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from crossdock._runtime.copies import copy
@@ -17,7 +17,8 @@ class HostBuffer(NamedTuple):
     """The memory of a CPU tensor's snapshot, which `recycle` can give to the free list."""
 
     storage: torch.UntypedStorage
-    local_storage: StorageWeakRef  # This expires once no reader in this process has the snapshot.
+    # This reference dies once no reader in this process has the snapshot.
+    local_storage: weakref.ref[torch.UntypedStorage]
 
 
 class Snapshot:
@@ -33,7 +34,7 @@ class Snapshot:
         self.local = torch._lazy_clone(raw).view(tensor.dtype).view(tensor.shape)
         # On a GPU, torch's caching allocator already reuses memory.
         self.host_buffer = (
-            HostBuffer(raw.untyped_storage(), StorageWeakRef(self.local.untyped_storage()))
+            HostBuffer(raw.untyped_storage(), weakref.ref(self.local.untyped_storage()))
             if tensor.is_cpu
             else None
         )
@@ -50,7 +51,7 @@ def recycle(buffers: Iterable[HostBuffer]) -> None:
     A buffer that a reader in this process still has is left out. Reusing it would be safe, because it is
     copy-on-write, but would cost a second copy.
     """
-    free_list.put([buffer.storage for buffer in buffers if buffer.local_storage.expired()])
+    free_list.put([buffer.storage for buffer in buffers if buffer.local_storage() is None])
 
 
 def _allocate(tensor: torch.Tensor) -> torch.Tensor:
