@@ -146,7 +146,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _post_tagged(self, rounds: Rounds, tensor: Tensor, outputs: list[Tensor], tag: int) -> Work:
         if not isinstance(tag, int) or not -(2**63) <= tag < 2**63:
             raise ValueError(f"a tag must be a whole number of at most 63 bits, not {tag!r}")
-        tag = int(tag)  # A bool or an enum would be encoded as another type.
+        tag = int(tag)  # A bool would be encoded as another type.
         return self._post(f"send/recv({_describe(tensor)}, tag {tag})", rounds, [tensor], outputs, tag=tag)
 
     def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
