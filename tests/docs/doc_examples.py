@@ -30,10 +30,6 @@ def leave_process_group():
         dist.destroy_process_group()
 
 
-def distributed(stack):
-    return {}
-
-
 def directory_page(stack):
     Path("cluster.key").write_text(directory.new_key())
     return {}
@@ -52,7 +48,6 @@ def ray_page(stack):
 
 PREAMBLES = {
     "directory.md": directory_page,
-    "distributed.md": distributed,
     "ray.md": ray_page,
 }
 
