@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import crossdock
 from crossdock._runtime import heartbeat
@@ -16,11 +15,6 @@ from crossdock.kv._protocol import PREFIX, Body, Packet, SessionKey
 FLUSH_SECONDS = 1.0
 # A wake-up for one hand-off is this byte and then the hand-off's serial. No packet starts with this byte.
 _WAKE_UP = b"\0"
-
-
-class Received(NamedTuple):
-    packets: list[tuple[crossdock.Peer, bytes]]  # Each with its author, and not yet decoded.
-    woken: list[int]  # The serials of the hand-offs for which a wake-up has come.
 
 
 class Messenger:
@@ -59,16 +53,19 @@ class Messenger:
         """
         self._waker.wake(transfers, _WAKE_UP + serial.to_bytes(8, "little"))
 
-    def receive(self, timeout: float) -> Received:
-        """Waits up to `timeout` seconds for a message or a wake-up, and returns all that have come."""
-        received = Received([], [])
+    def receive(self, timeout: float) -> tuple[list[tuple[crossdock.Peer, bytes]], list[int]]:
+        """Waits up to `timeout` seconds for a message or a wake-up.
+
+        Returns the packets that have come, each with its author, and the serials of the woken hand-offs.
+        """
+        packets, woken = [], []
         for notification in self.endpoint.notifications(timeout, self._prefix):
             data = notification.payload[len(self._prefix) :]
             if data.startswith(_WAKE_UP):
-                received.woken.append(int.from_bytes(data[len(_WAKE_UP) :], "little"))
+                woken.append(int.from_bytes(data[len(_WAKE_UP) :], "little"))
             elif data:
-                received.packets.append((notification.peer, data))
-        return received
+                packets.append((notification.peer, data))
+        return packets, woken
 
     def close(self) -> None:
         """Flushes and then revokes, because peers take the revoked ticket to mean that nothing more comes."""

@@ -160,7 +160,7 @@ class HandOffState(ABC):
         self._running, self.error = False, error and copy_of(error)
         self._loop.on_decided(self)
         for session in self.sessions:
-            if error:
+            if error and session.serial is not None:
                 # A closed endpoint raises ValueError. The remote worker learns of that from its heartbeats.
                 with contextlib.suppress(ValueError):
                     self._send(session, Abort.of(error))
