@@ -1,11 +1,5 @@
-"""Runs the docs' Python blocks. Most are fragments, so each page has a preamble that defines what they use.
+"""Runs a page's Python blocks as one program. The tests call this module in a helper process."""
 
-A preamble returns names for one block. Under BEFORE it may map a piece of a statement to a function,
-which is given the block's names just before that statement runs: it plays the other process.
-"""
-
-import ast
-import asyncio
 import contextlib
 import io
 import os
@@ -14,28 +8,20 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import crossdock
-import numpy as np
-import torch
 import torch.distributed as dist
 from crossdock import directory
 
-BEFORE = "before each statement"
 # The address that the docs use for this host.
 HOST = "10.0.0.5"
+# What torchrun gives a job of one rank.
+TORCHRUN = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 
 
-def leave_process_group():
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def directory_page(stack):
+def write_cluster_key(stack):
     Path("cluster.key").write_text(directory.new_key())
-    return {}
 
 
-def ray_page(stack):
+def start_ray(stack):
     import ray
 
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=secrets.token_hex())
@@ -43,37 +29,32 @@ def ray_page(stack):
         "local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, _temp_dir=os.getcwd()
     )
     stack.callback(ray.shutdown)
-    return {}
 
 
-PREAMBLES = {
-    "directory.md": directory_page,
-    "ray.md": ray_page,
-}
+# What a page expects its reader to have done before running the code.
+SET_UP = {"directory.md": write_cluster_key, "ray.md": start_ray}
 
 
-def run_block(page, block):
-    """Runs the code in a folder of its own and with no GPU, and returns the lines that it printed."""
+def close_what_is_left(names):
+    """Leaves the process clean for the next page. What was made last is closed first."""
+    for made in reversed(names.values()):
+        if type(made).__module__.startswith("crossdock") and hasattr(made, "close"):
+            made.close()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def run_program(page, program):
+    """Runs the program in a folder of its own, and returns the lines that it printed."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ))
-        # The code runs as torchrun would run a job of one rank.
-        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-        stack.callback(leave_process_group)
-        printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(mock.patch.dict(os.environ, TORCHRUN))
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)
-        names = {"__name__": "__main__", BEFORE: {}}
-        names |= {"asyncio": asyncio, "crossdock": crossdock, "np": np, "torch": torch}
-        names |= PREAMBLES[page](stack) if page in PREAMBLES else {}
-        for statement in ast.parse(block.replace('"cuda:0"', '"cpu"')).body:
-            for piece, prepare in names[BEFORE].items():
-                if piece in ast.unparse(statement):
-                    prepare(names)
-            code = compile(ast.Module([statement], []), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            if coroutine := eval(code, names):
-                asyncio.run(coroutine)
-        for made in names.values():
-            if type(made).__module__.startswith("crossdock") and hasattr(made, "close"):
-                stack.callback(made.close)
+        if page in SET_UP:
+            SET_UP[page](stack)
+        names = {"__name__": "__main__"}
+        stack.callback(close_what_is_left, names)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(compile(program, page, "exec"), names)
     return printed.getvalue().splitlines()

@@ -1,6 +1,8 @@
 """Finds the project's Markdown pages, and takes them apart."""
 
+import functools
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,20 @@ ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 # The changelog names what has been removed, so only its links are checked.
 CURRENT_PAGES = [page for page in PAGES if page.name != "CHANGELOG.md"]
+DEVELOPER_PAGES = [
+    page
+    for page in PAGES
+    if page.parent.name == "internals" or page.name in ("CONTRIBUTING.md", "architecture.md", "protocol.md")
+]
+SOURCE_SUFFIXES = ".cc", ".cmake", ".cu", ".h", ".md", ".mk", ".py", ".pyi", ".toml"
+
+
+@functools.cache
+def repository_files():
+    """The files that git tracks or would track, relative to the root."""
+    command = "git", "ls-files", "--cached", "--others", "--exclude-standard"
+    listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    return [Path(name) for name in listed.splitlines() if (ROOT / name).is_file()]
 
 
 def name_of(page):

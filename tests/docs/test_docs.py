@@ -16,17 +16,37 @@ from harness import network
 from harness.process import Process, ProcessSpec
 
 from docs import doc_examples, doc_names
-from docs.pages import CURRENT_PAGES, ROOT, blocks, code_spans, each_page, name_of, prose, table_names
+from docs.pages import (
+    CURRENT_PAGES,
+    DEVELOPER_PAGES,
+    ROOT,
+    SOURCE_SUFFIXES,
+    blocks,
+    code_spans,
+    each_page,
+    name_of,
+    prose,
+    repository_files,
+    table_names,
+)
 
 README = ROOT / "README.md"
+# How the pages write the integers of a wire format.
+WIRE_TYPES = {"u8", "u16", "u32", "u64"}
+
+
+def program_of(page):
+    """A page's Python blocks continue each other."""
+    return "\n".join(blocks(page, "python"))
 
 
 def promised_output(program):
+    """A comment at the end of a `print` line gives what that line prints."""
     return re.findall(r"^ *print\(.*\)  # (.*)$", program, re.MULTILINE)
 
 
 def test_the_readmes_code_prints_what_its_comments_say():
-    program = "\n".join(blocks(README, "python"))
+    program = program_of(README)
     promised = promised_output(program)
     environment = os.environ | {"CROSSDOCK_LISTEN": "127.0.0.1"}
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
@@ -50,41 +70,33 @@ def reader():
         yield process
 
 
-def programs():
-    """A page's blocks continue each other. On a page that has a preamble, each block runs alone."""
-    for page in CURRENT_PAGES:
-        name, found = name_of(page), blocks(page, "python")
-        if name in doc_examples.PREAMBLES:
-            yield from (pytest.param(name, block, id=f"{name}-{n}") for n, block in enumerate(found, 1))
-        elif found and page != README:
-            yield pytest.param(name, "\n".join(found), id=name)
-
-
-@pytest.mark.parametrize(("page", "program"), list(programs()))
-def test_every_other_pages_code_runs(reader, page, program):
-    if page == "ray.md":
+@pytest.mark.parametrize(
+    "page", [page for page in CURRENT_PAGES if program_of(page) and page != README], ids=name_of
+)
+def test_every_other_pages_code_prints_what_its_comments_say(reader, page):
+    if page.name == "ray.md":
         pytest.importorskip("ray")
-    printed = iter(reader.run(doc_examples.run_block, page, program))
-    if page not in doc_examples.PREAMBLES:
-        assert [line for line in promised_output(program) if line not in printed] == []
+    program = program_of(page)
+    printed = reader.run(doc_examples.run_program, name_of(page), program)
+    # Searching an iterator consumes it, so the lines must come in order.
+    unread = iter(printed)
+    assert all(line in unread for line in promised_output(program)), printed
 
 
 @each_page
 def test_every_python_name_exists(reader, page):
     texts = [*code_spans(prose(page)), *table_names(page)]
     paths = {path for text in texts for path in re.findall(r"^\w+(?:\.\w+)+", text)}
-    assert reader.run(doc_names.missing, sorted(paths)) == []
+    dotted_names = sorted(path for path in paths if not path.endswith(SOURCE_SUFFIXES))
+    assert reader.run(doc_names.missing, dotted_names) == []
 
 
 @functools.cache
-def words_of_the_source():
-    files = (
-        file
-        for folder in ("python", "bindings", "engine", "backends")
-        for file in (ROOT / folder).rglob("*.*")
-    )
-    texts = (file.read_text() for file in files if file.suffix in (".py", ".pyi", ".h", ".cc"))
-    return set(re.findall(r"\w+", " ".join(texts)))
+def words_in(*folders):
+    """The words of the source files in those top-level folders. With no folders, all files count."""
+    sources = (file for file in repository_files() if file.suffix != ".md")
+    chosen = (file for file in sources if not folders or file.parts[0] in folders)
+    return {word for file in chosen for word in re.findall(r"\w+", (ROOT / file).read_text(errors="replace"))}
 
 
 @each_page
@@ -92,7 +104,15 @@ def test_every_call_argument_and_key_that_heads_a_row_is_in_the_source(page):
     """A single word may be anyone's, so only calls and names in snake case count."""
     names = (re.match(r"\w+(?=\()|[a-z]+(_[a-z]+)+$", name) for name in table_names(page))
     bare = {name[0] for name in names if name and not name[0].startswith("crossdock_")}
-    assert bare - words_of_the_source() == set()
+    assert bare - words_in("python", "bindings", "engine", "backends") == set()
+
+
+@pytest.mark.parametrize("page", DEVELOPER_PAGES, ids=name_of)
+def test_every_identifier_on_a_page_for_developers_is_in_the_source(page):
+    identifier = r"[A-Za-z_]\w*(?:(?:::|\.)\w+)*"
+    found = (re.match(rf"({identifier})(\(.*\))?$", text) for text in code_spans(prose(page)))
+    names = (name[1] for name in found if name and not name[1].endswith(SOURCE_SUFFIXES))
+    assert {word for name in names for word in re.findall(r"\w+", name)} - words_in() - WIRE_TYPES == set()
 
 
 def test_the_docs_name_every_setting_and_no_other():

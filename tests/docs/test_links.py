@@ -2,14 +2,12 @@
 
 import functools
 import re
-import subprocess
-from pathlib import PurePosixPath
 
 import pytest
 
-from docs.pages import PAGES, ROOT, code_spans, each_page, name_of, prose
+from docs.pages import PAGES, ROOT, SOURCE_SUFFIXES, code_spans, each_page, name_of, prose, repository_files
 
-SOURCE_SUFFIXES = ".cc", ".cmake", ".cu", ".h", ".md", ".mk", ".py", ".pyi", ".toml"
+THIRD_PARTY_HEADERS = "dlpack.h", "fmt/format.h"
 
 
 def anchors(page):
@@ -36,9 +34,7 @@ def test_every_link_has_its_file_and_heading(page):
 @functools.cache
 def endings_of_paths():
     """A page may shorten a path from the left, as in `kv/_plan.py`. A folder's path ends with a slash."""
-    command = "git", "ls-files", "--cached", "--others", "--exclude-standard"
-    listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    files = [PurePosixPath(name) for name in listed.splitlines() if (ROOT / name).exists()]
+    files = repository_files()
     paths = {*map(str, files), *(f"{folder}/" for file in files for folder in file.parents[:-1])}
     return {path.split("/", cut)[-1] for path in paths for cut in range(path.count("/") + 1)}
 
@@ -47,8 +43,10 @@ def is_repository_path(text):
     """Absolute paths are the system's, and `make` creates build/ and .venv/."""
     if not re.fullmatch(r"[\w.*-]+(/[\w.*-]*)*", text) or text.startswith(("build/", ".venv/")):
         return False
+    if text in SOURCE_SUFFIXES or text in THIRD_PARTY_HEADERS:
+        return False
     in_a_top_folder = "/" in text and (ROOT / text.partition("/")[0]).is_dir()
-    return in_a_top_folder or text.endswith("/") or PurePosixPath(text).suffix in SOURCE_SUFFIXES
+    return in_a_top_folder or text.endswith(("/", *SOURCE_SUFFIXES))
 
 
 def path_exists(pattern):
