@@ -6,6 +6,7 @@
 #include "crossdock/limits.h"
 #include "engine/os/mapping.h"
 #include "engine/os/system.h"
+#include "engine/transport/mapped_backend.h"
 #include "engine/wire/codec.h"
 
 namespace crossdock {
@@ -16,7 +17,7 @@ constexpr std::uint64_t kMaxBytesOnGpu = 1 << 30;
 constexpr std::uint64_t kMaxBytesWithHost = 256 << 20;
 
 /// A peer's pinned memory, mapped and pinned here too.
-struct PinnedImport {
+struct PinnedImport : ImportedMemory {
   PinnedImport(const os::Fd& file, std::uint64_t size, int device, bool writable) : mapping(file, size, true) {
     mapping.hide_from_children();
     mapping.prefault(0, size);
@@ -27,6 +28,13 @@ struct PinnedImport {
 
   os::Mapping mapping;
   std::shared_ptr<void> pin;
+};
+
+/// A peer's GPU memory, mapped here.
+struct DeviceImport : ImportedMemory {
+  explicit DeviceImport(std::unique_ptr<GpuImport> its_pieces) : pieces(std::move(its_pieces)) {}
+
+  std::unique_ptr<GpuImport> pieces;
 };
 
 // Pinned memory belongs to no GPU, so its copies run on the owner's if this process sees it.
@@ -46,11 +54,11 @@ bool reaches_afar(GpuSharing sharing, const PeerInfo& peer) {
   return sharing == GpuSharing::fabric || (sharing == GpuSharing::legacy && peer.same_kernel);
 }
 
-class CudaIpc final : public Backend {
+class CudaIpc final : public MappedBackend {
  public:
-  explicit CudaIpc(const BackendContext& context) : Backend("cuda_ipc"), context_(context) {}
+  explicit CudaIpc(const BackendContext& context) : MappedBackend("cuda_ipc"), context_(context) {}
 
-  std::string memory_obstacle(const ImportRequest& request) const override {
+  std::string unsuitable_reason(const ImportRequest& request) const override {
     const MemoryKind local = request.local.kind;
     const RemoteBuffer& remote = request.remote;
     if (local != MemoryKind::cuda && remote.kind != MemoryKind::cuda) return "neither memory is on a GPU";
@@ -64,13 +72,11 @@ class CudaIpc final : public Backend {
 
   bool takes_any_memory() const override { return false; }
 
-  bool lends_afar(const Buffer& buffer, const PeerInfo& peer) const override {
+  bool maps_remotely(const Buffer& buffer, const PeerInfo& peer) const override {
     return reaches_afar(buffer.range.sharing, peer);
   }
 
-  bool needs_offer(const ImportRequest& /*request*/) const override { return true; }
-
-  MemoryHandle offer(const Buffer& buffer, const ExportRequest& request) override {
+  MemoryHandle export_memory(const Buffer& buffer, const ExportRequest& request) override {
     MemoryHandle offer;
     Writer out;
     const bool on_gpu = buffer.place.on_gpu();
@@ -86,7 +92,7 @@ class CudaIpc final : public Backend {
     return offer;
   }
 
-  std::optional<Route> reach(ImportRequest& request, const MemoryHandle& offer) override {
+  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& offer) override {
     Reader in(offer.bytes);
     const RemoteBuffer& remote = request.remote;
     const std::string_view owners_uuid = in.text(limits::kNameBytes);
@@ -102,22 +108,22 @@ class CudaIpc final : public Backend {
       if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
       const auto pinned = std::make_shared<PinnedImport>(offer.descriptors[0], remote.size, device, remote.writable);
       route.address = os::address_of(pinned->mapping.data());
-      route.mapping = pinned;
+      route.memory = pinned;
     } else {
       if (!request.partial)
-        request.partial = std::shared_ptr(gpu().import(device, remote.sharing, remote.size, remote.writable));
-      auto& import = *static_cast<GpuImport*>(request.partial.get());
+        request.partial =
+            std::make_shared<DeviceImport>(gpu().import(device, remote.sharing, remote.size, remote.writable));
+      auto& import = *static_cast<DeviceImport&>(*request.partial).pieces;
       read_handles(in, offer.descriptors, import);
       request.position = import.mapped_bytes();
       if (request.position < remote.size) return {};
       route.address = import.address();
-      route.mapping = std::move(request.partial);
+      route.memory = std::move(request.partial);
     }
     return route;
   }
 
-  void clear() override {
-    const std::scoped_lock lock(mutex_);
+  void stop() override {
     for (const auto& [key, link] : links_) link->clear();
   }
 

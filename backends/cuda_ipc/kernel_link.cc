@@ -73,9 +73,9 @@ bool KernelLink::land(InflightSlice& flight) {
     const std::uint64_t old_word = flight.kernel->value();
     flight.kernel.reset();
     flight.scope.reset();
-    flight.sub_transfer->report_moved(bytes, old_word);
+    report_completed(*flight.sub_transfer, bytes, old_word);
   } catch (const std::exception& error) {
-    flight.sub_transfer->report_failure(error);
+    report_failed(*flight.sub_transfer, error);
   }
   return true;
 }
@@ -98,13 +98,12 @@ bool KernelLink::launch(Job& job) {
       return true;
     }
   } catch (const std::exception& error) {
-    sub_transfer.report_failure(error);
+    report_failed(sub_transfer, error);
   }
   return true;
 }
 
 void KernelLink::clear() {
-  const std::scoped_lock lock(mutex_);
   flights_.clear();
   jobs_.take_all();
   posted_.clear();

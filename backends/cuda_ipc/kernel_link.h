@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
-#include "engine/transport/backend.h"
 #include "engine/transport/fair_queue.h"
+#include "engine/transport/mapped_backend.h"
 
 namespace crossdock {
 

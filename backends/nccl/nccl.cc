@@ -7,6 +7,7 @@
 #include "backends/cuda_ipc/cuda_ipc.h"
 #include "backends/nccl/pair_communicator.h"
 #include "engine/os/system.h"
+#include "engine/stream/stream_backend.h"
 
 namespace crossdock {
 namespace {
@@ -176,24 +177,22 @@ class AcceptedStream final : public HeadStream {
   Incarnation peer_;
 };
 
-class Nccl final : public Backend {
+class Nccl final : public StreamBackend {
  public:
-  explicit Nccl(const BackendContext& context) : Backend("nccl"), communicators_(context), own_(context.incarnation) {}
+  explicit Nccl(const BackendContext& context)
+      : StreamBackend("nccl", {.path = "packed", .bulk_streams = 2, .attempts = 3, .may_stall = true}),
+        communicators_(context),
+        own_(context.incarnation) {}
 
-  std::string peer_obstacle(const PeerInfo& peer) const override {
+  std::string unreachable_reason(const PeerInfo& peer) const override {
     return peer.same_process || peer.incarnation == own_ ? "the peer is this process" : "";
   }
-  std::string memory_obstacle(const ImportRequest& request) const override {
+  std::string unsuitable_reason(const ImportRequest& request) const override {
     return request.local.on_gpu() && request.remote.kind == MemoryKind::cuda
                ? ""
                : "it carries only GPU memory to GPU memory";
   }
   bool takes_any_memory() const override { return false; }
-
-  std::string_view stream_path() const override { return "packed"; }
-  unsigned bulk_streams() const override { return 2; }
-  unsigned stream_attempts() const override { return 3; }
-  bool may_stall() const override { return true; }
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
     return std::make_unique<DialledStream>(communicators_, peer, greeting(0));

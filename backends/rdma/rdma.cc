@@ -95,10 +95,10 @@ bool has_other_fabric(const Settings& settings) {
   return !os::has_module(kVerbsModule) || std::ranges::any_of(find_ports(kSysfs, settings), &FoundPort::other_fabric);
 }
 
-std::vector<RdmaPortInfo> describe_rdma_ports(const Settings& settings) {
-  std::vector<RdmaPortInfo> all;
-  for (const FoundPort& port : Survey(settings).found) all.emplace_back(port.info).usable = port.info.detail.empty();
-  return all;
+void add_rdma_ports(const Settings& settings, Info& info) {
+  for (const FoundPort& port : Survey(settings).found) {
+    info.rdma_ports.emplace_back(port.info).usable = port.info.detail.empty();
+  }
 }
 
 }  // namespace crossdock

@@ -2,40 +2,39 @@
 
 #include <sys/uio.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
+#include <cstring>
 
 #include "engine/os/copy.h"
 #include "engine/os/cursor.h"
+#include "engine/os/system.h"
 
 namespace crossdock {
 namespace {
 
 constexpr std::uint64_t kChunkBytes = 1 << 20;
 constexpr std::uint64_t kChunkRuns = 1 << 14;
-// More than this would only push the application's own data out of the cache.
+// Caching more than this would only push the application's own data out of the cache.
 constexpr std::uint64_t kStreamingBytes = 4 << 20;
-// A cross-memory call starts cold on each run, and pins the owner's pages anew. Below this size, two copies through the
-// ring cost less,
+// A cross-memory call starts cold on each run, and pins the owner's pages anew. For runs below this size, two copies
+// through the ring cost less,
 constexpr std::uint64_t kRunWorthPinning = 2048;
-// once there are enough runs to pay for waking the owner.
-constexpr std::uint64_t kManyRuns = 256;
+// once there are enough of them to pay for waking the owner.
+constexpr std::uint64_t kRunsWorthWaking = 256;
 
-}  // namespace
+auto cross_memory_call(Action action) { return action == Action::write ? process_vm_writev : process_vm_readv; }
 
-void copy_mapped(const SubTransfer& sub_transfer, const CopyScope& scope) {
-  os::copy(scope.source(), scope.target(), sub_transfer.nbytes() >= kStreamingBytes);
-}
-
-void copy_across_processes(const SubTransfer& sub_transfer, const CopyScope& scope) {
-  const auto call = sub_transfer.action == Action::write ? process_vm_writev : process_vm_readv;
+void copy_across_processes(Action action, const CopyScope& scope) {
   std::array<iovec, IOV_MAX> here;
   std::array<iovec, IOV_MAX> there;
   for (std::uint64_t done = 0; done < scope.nbytes();) {
     const std::size_t local_runs = os::list_runs(Cursor(scope.local(), done), here);
     const std::size_t remote_runs = os::list_runs(Cursor(scope.remote(), done), there);
-    // It stops at the end of the shorter list.
-    const ssize_t moved = call(scope.owner_pid(), here.data(), local_runs, there.data(), remote_runs, 0);
+    // The call stops at the end of the shorter list.
+    const ssize_t moved =
+        cross_memory_call(action)(scope.owner_pid(), here.data(), local_runs, there.data(), remote_runs, 0);
     if (moved <= 0) {
       const int number = moved < 0 ? errno : EFAULT;
       scope.confirm();
@@ -46,23 +45,41 @@ void copy_across_processes(const SubTransfer& sub_transfer, const CopyScope& sco
   }
 }
 
-CopyLink::CopyLink(const BackendContext& context, std::string_view path, Copy copy, bool mapped)
-    : Link("shm", path), copy_(copy), mapped_(mapped) {
-  while (seats_.size() < context.settings.threads) {
-    seats_.push_back(std::make_shared<os::FunctionTask>(context.workers, [this] { return take_turn(); }));
+}  // namespace
+
+CopyLink::CopyLink(const BackendContext& context, Method method)
+    : Link("shm", method == Method::mapped ? "mapped" : "cross-memory"), method_(method) {
+  while (tasks_.size() < context.settings.threads) {
+    tasks_.push_back(std::make_shared<os::FunctionTask>(context.workers, [this] { return copy_next_chunk(); }));
   }
 }
 
-std::optional<std::uint64_t> CopyLink::carry(const SubTransfer& sub_transfer, std::uint64_t offset,
-                                             std::uint64_t end) const {
+bool CopyLink::copy_run(Action action, std::uint64_t local, std::uint64_t remote, std::uint64_t nbytes,
+                        const InflightCount& inflight) const noexcept {
+  os::assert_no_lock_held();
+  const iovec here{os::pointer(local), nbytes};
+  const iovec there{os::pointer(remote), nbytes};
+  if (method_ == Method::cross_memory) {
+    return cross_memory_call(action)(inflight.owner_pid(), &here, 1, &there, 1, 0) == static_cast<ssize_t>(nbytes);
+  }
+  const bool writes = action == Action::write;
+  std::memcpy((writes ? there : here).iov_base, (writes ? here : there).iov_base, nbytes);
+  return true;
+}
+
+std::optional<std::uint64_t> CopyLink::copy(const SubTransfer& sub_transfer, std::uint64_t offset,
+                                            std::uint64_t end) const {
+  os::assert_no_lock_held();
   std::uint64_t old_word = 0;
   while (offset < end) {
     const CopyScope scope(sub_transfer, offset, end - offset);
     if (!scope) return {};
     if (sub_transfer.action == Action::atomic) {
       old_word = apply_on_host(sub_transfer.atomic, Cursor(scope.remote()).address());
+    } else if (method_ == Method::mapped) {
+      os::copy(scope.source(), scope.target(), sub_transfer.nbytes() >= kStreamingBytes);
     } else {
-      copy_(sub_transfer, scope);
+      copy_across_processes(sub_transfer.action, scope);
     }
     scope.confirm();
     offset += scope.nbytes();
@@ -71,25 +88,25 @@ std::optional<std::uint64_t> CopyLink::carry(const SubTransfer& sub_transfer, st
 }
 
 bool CopyLink::declines(const SubTransfer& sub_transfer) const {
-  if (mapped_) return false;
+  if (method_ == Method::mapped) return false;
   const std::uint64_t runs = std::max(sub_transfer.local.runs(), sub_transfer.owner_runs());
-  return runs >= kManyRuns && sub_transfer.nbytes() / runs < kRunWorthPinning;
+  return runs >= kRunsWorthWaking && sub_transfer.nbytes() / runs < kRunWorthPinning;
 }
 
 Posted CopyLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
-  if (sub_transfer->action == Action::atomic) return {.result = carry(*sub_transfer, 0, sub_transfer->nbytes())};
-  if (may_copy) return {.copy_now = true};
+  if (may_copy || sub_transfer->action == Action::atomic) return {.copy_now = true};
   {
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(sub_transfer->nbytes(), std::make_shared<Job>(sub_transfer));
   }
   const std::uint64_t chunks = (sub_transfer->nbytes() + kChunkBytes - 1) / kChunkBytes;
-  const auto next_seat = [this] { return seats_[next_seat_++ % seats_.size()]; };
-  for (std::uint64_t more = std::min<std::uint64_t>(chunks, seats_.size()) - 1; more > 0; --more) next_seat()->wake();
-  return {.task = next_seat(), .spin = chunks <= 2 ? 300us : 0us};
+  const std::size_t workers = std::min<std::uint64_t>(chunks, tasks_.size());
+  const std::size_t first = next_task_.fetch_add(workers, std::memory_order_relaxed);
+  for (std::size_t other = 1; other < workers; ++other) tasks_[(first + other) % tasks_.size()]->wake();
+  return {.task = tasks_[first % tasks_.size()], .spin = chunks <= 2 ? 300us : 0us};
 }
 
-os::Next CopyLink::take_turn() {
+os::Next CopyLink::copy_next_chunk() {
   std::shared_ptr<Job> job;
   std::uint64_t offset = 0;
   std::uint64_t length = 0;
@@ -98,26 +115,23 @@ os::Next CopyLink::take_turn() {
     while (!jobs_.empty() && jobs_.front()->sub_transfer->guard->closed()) jobs_.pop_front();
     if (jobs_.empty()) return {};
     job = jobs_.front();
-    offset = job->claimed;
+    offset = job->taken;
     length = job->sub_transfer->local.fit(offset, kChunkBytes, kChunkRuns);
-    job->claimed += length;
-    jobs_.end_turn(length, job->claimed == job->sub_transfer->nbytes());
+    job->taken += length;
+    jobs_.end_turn(length, job->taken == job->sub_transfer->nbytes());
   }
+
   const SubTransfer& sub_transfer = *job->sub_transfer;
   try {
-    const bool copied = carry(sub_transfer, offset, offset + length).has_value();
-    if (copied && job->copied.fetch_add(length) + length == sub_transfer.nbytes())
-      sub_transfer.report_moved(sub_transfer.nbytes());
+    const bool copied = copy(sub_transfer, offset, offset + length).has_value();
+    if (copied && job->copied.fetch_add(length) + length == sub_transfer.nbytes()) {
+      report_completed(sub_transfer, sub_transfer.nbytes());
+    }
   } catch (const std::exception& error) {
-    sub_transfer.report_failure(error);
+    report_failed(sub_transfer, error);
   }
   const std::scoped_lock lock(mutex_);
   return jobs_.empty() ? os::Next{} : os::Next::again();
-}
-
-void CopyLink::clear() {
-  const std::scoped_lock lock(mutex_);
-  jobs_.take_all();
 }
 
 }  // namespace crossdock

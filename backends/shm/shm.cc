@@ -7,6 +7,7 @@
 #include "engine/os/mapping.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
+#include "engine/stream/stream_backend.h"
 #include "engine/wire/codec.h"
 
 namespace crossdock {
@@ -24,50 +25,16 @@ void prefault(os::Executor& blocking_pool, const std::shared_ptr<os::Mapping>& m
   })->wake();
 }
 
-class Shm final : public Backend {
+struct ImportedMapping : ImportedMemory {
+  ImportedMapping(const os::Fd& file, std::uint64_t size, bool writable) : mapping(file, size, writable) {}
+
+  os::Mapping mapping;
+};
+
+/// Carries, through rings in shared memory, what can't be copied directly.
+class RingBackend final : public StreamBackend {
  public:
-  explicit Shm(const BackendContext& context)
-      : Backend("shm"),
-        context_(context),
-        mapped_(context, "mapped", copy_mapped, true),
-        cross_memory_(context, "cross-memory", copy_across_processes, false) {}
-
-  std::string peer_obstacle(const PeerInfo& peer) const override {
-    return peer.local ? "" : "the peer is on another host, or in another network namespace";
-  }
-
-  bool needs_offer(const ImportRequest& request) const override {
-    return request.remote.lent && !request.local.on_gpu() && request.remote.kind != MemoryKind::cuda;
-  }
-
-  MemoryHandle offer(const Buffer& buffer, const ExportRequest& request) override {
-    const PeerInfo& peer = request.peer;
-    Writer out;
-    out.put(peer.same_process ? buffer.origin() : 0).flag(context_.settings.shm_cross_memory);
-    MemoryHandle offer{out.put(os::address_of(&nonce_)).put(nonce_).take()};
-    if (buffer.file && !peer.same_process) {
-      offer.descriptors.push_back(request.writable ? buffer.file->duplicate() : os::read_only_copy(*buffer.file));
-    }
-    return offer;
-  }
-
-  std::optional<Route> reach(ImportRequest& request, const MemoryHandle& offer) override {
-    Reader in(offer.bytes);
-    const auto origin = in.get<std::uint64_t>();
-    if (request.peer.same_process) return Route{.link = &mapped_, .address = origin};
-    if (!request.remote.mappable) {
-      const std::string obstacle = cross_memory_obstacle(request.peer.pid, in);
-      return obstacle.empty() ? Route{.link = &cross_memory_} : Route{.detour = obstacle};
-    }
-    if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
-    const auto mapping =
-        std::make_shared<os::Mapping>(offer.descriptors[0], request.remote.size, request.remote.writable);
-    mapping->hide_from_children();
-    prefault(context_.blocking_pool, mapping);
-    return Route{.link = &mapped_, .address = os::address_of(mapping->data()), .mapping = mapping};
-  }
-
-  std::string_view stream_path() const override { return "ring"; }
+  RingBackend() : StreamBackend("shm", {.path = "ring"}) {}
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
     return dial_ring(peer.local_address, greeting(1));
@@ -78,8 +45,54 @@ class Shm final : public Backend {
     if (descriptors.empty()) throw Malformed("the ring is missing");
     return accept_ring(std::move(socket), descriptors[0]);
   }
+};
 
-  void clear() override {
+class Shm final : public MappedBackend {
+ public:
+  explicit Shm(const BackendContext& context)
+      : MappedBackend("shm"),
+        context_(context),
+        mapped_(context, CopyLink::Method::mapped),
+        cross_memory_(context, CopyLink::Method::cross_memory) {}
+
+  std::string unreachable_reason(const PeerInfo& peer) const override {
+    return peer.local ? "" : "the peer is on another host, or in another network namespace";
+  }
+
+  bool can_import(const ImportRequest& request) const override {
+    return request.remote.lent && !request.local.on_gpu() && request.remote.kind != MemoryKind::cuda;
+  }
+
+  MemoryHandle export_memory(const Buffer& buffer, const ExportRequest& request) override {
+    const PeerInfo& peer = request.peer;
+    Writer out;
+    out.put(peer.same_process ? buffer.origin() : 0).flag(context_.settings.shm_cross_memory);
+    MemoryHandle offer{out.put(os::address_of(&nonce_)).put(nonce_).take()};
+    if (buffer.file && !peer.same_process) {
+      offer.descriptors.push_back(request.writable ? buffer.file->duplicate() : os::read_only_copy(*buffer.file));
+    }
+    return offer;
+  }
+
+  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& offer) override {
+    Reader in(offer.bytes);
+    const auto origin = in.get<std::uint64_t>();
+    if (request.peer.same_process) return Route{.link = &mapped_, .address = origin};
+    if (!request.remote.mappable) {
+      const std::string obstacle = cross_memory_obstacle(request.peer.pid, in);
+      return obstacle.empty() ? Route{.link = &cross_memory_} : Route{.detour = obstacle};
+    }
+    if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
+    const auto imported =
+        std::make_shared<ImportedMapping>(offer.descriptors[0], request.remote.size, request.remote.writable);
+    imported->mapping.hide_from_children();
+    prefault(context_.blocking_pool, {imported, &imported->mapping});
+    return Route{.link = &mapped_, .address = os::address_of(imported->mapping.data()), .memory = imported};
+  }
+
+  Messaging* messaging() override { return &ring_; }
+
+  void stop() override {
     mapped_.clear();
     cross_memory_.clear();
   }
@@ -104,6 +117,7 @@ class Shm final : public Backend {
   BackendContext context_;
   CopyLink mapped_;
   CopyLink cross_memory_;
+  RingBackend ring_;
   const std::uint64_t nonce_ = os::random<std::uint64_t>();
 };
 

@@ -2,6 +2,8 @@
 
 #include <sys/epoll.h>
 
+#include "engine/stream/stream_backend.h"
+
 namespace crossdock {
 namespace {
 
@@ -30,13 +32,10 @@ class SocketStream final : public Stream {
   std::string greeting_;
 };
 
-class Tcp final : public Backend {
+class Tcp final : public StreamBackend {
  public:
   explicit Tcp(const BackendContext& context)
-      : Backend("tcp"), streams_(static_cast<unsigned>(context.settings.tcp_streams)) {}
-
-  std::string_view stream_path() const override { return "stream"; }
-  unsigned bulk_streams() const override { return streams_; }
+      : StreamBackend("tcp", {.path = "stream", .bulk_streams = static_cast<unsigned>(context.settings.tcp_streams)}) {}
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
     return std::make_unique<SocketStream>(peer.address.dial(), greeting(0));
@@ -46,9 +45,6 @@ class Tcp final : public Backend {
                                  std::span<const os::Fd> /*descriptors*/) override {
     return std::make_unique<SocketStream>(std::move(socket), "");
   }
-
- private:
-  unsigned streams_;
 };
 
 }  // namespace

@@ -53,18 +53,15 @@ UcpTcpScope tcp_scope_of(const os::Address& listen) {
 }
 
 /// UCX is loaded and started only when a stream needs it: it opens every interface, and hooks the allocator.
-class Ucx final : public Backend {
+class Ucx final : public StreamBackend {
  public:
   explicit Ucx(const BackendContext& context)
-      : Backend("ucx"),
+      : StreamBackend("ucx", {.path = "stream",
+                              .bulk_streams = static_cast<unsigned>(context.settings.threads),
+                              .attempts = 2,
+                              .may_stall = true}),
         listen_(os::Address::parse(context.settings.listen, false)),
-        streams_(static_cast<unsigned>(context.settings.threads)),
         connect_pool_(context.connect_pool) {}
-
-  std::string_view stream_path() const override { return "stream"; }
-  unsigned bulk_streams() const override { return streams_; }
-  unsigned stream_attempts() const override { return 2; }
-  bool may_stall() const override { return true; }
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
     return dial_pipe(connect_pool_, peer, greeting, "", [this](std::string_view /*note*/) { return make_pipe(); });
@@ -90,7 +87,6 @@ class Ucx final : public Backend {
   }
 
   os::Address listen_;
-  unsigned streams_;
   os::Executor& connect_pool_;
   std::mutex mutex_;
   std::shared_ptr<Ucp> ucp_;

@@ -1,49 +1,50 @@
 #include "engine/control/rpc_client.h"
 
-#include "engine/endpoint/engine.h"
+#include <utility>
+#include <vector>
 
 namespace crossdock {
 namespace {
 
+// With this much unsent, further calls wait where they can still be abandoned.
 constexpr std::size_t kEnoughBacklog = 4 << 20;
 
 }  // namespace
 
-std::shared_ptr<Call> Caller::call(CallKind kind, std::string body, std::function<void(const Answer&)> answered) {
-  auto made = std::make_shared<Call>(Call{kind, std::move(body), std::move(answered), Clock::now()});
-  window_of(kind).waiting.push_back(made);
-  if (unanswered_++ == 0 && last_answer_ >= awaited_since_) awaited_since_ = made->made;
-  peer_.core->deadlines.watch(peer_);
-  peer_.core->connections.connect(peer_);
-  pump();
-  return made;
+std::shared_ptr<RpcCall> RpcClient::call(CallKind kind, std::string body, RpcCallback callback) {
+  auto call = std::make_shared<RpcCall>(RpcCall{kind, std::move(body), std::move(callback), Clock::now()});
+  window_of(kind).waiting.push_back(call);
+  if (unanswered_++ == 0 && last_progress_ >= awaited_since_) awaited_since_ = call->made;
+  on_call_();
+  send_waiting();
+  return call;
 }
 
-void Caller::abandon(Call& call) {
-  if (!call.answered) return;
+void RpcClient::abandon(RpcCall& call) {
+  if (!call.callback) return;
   --unanswered_;
-  call.answered = nullptr;
+  call.callback = nullptr;
   call.body = std::string();
   Window& window = window_of(call.kind);
   window.sent.erase(call.number);
-  while (!window.waiting.empty() && !window.waiting.front()->answered) window.waiting.pop_front();
-  if (peer_.session && !window.waiting.empty()) peer_.session->wake();  // there may be room now
+  while (!window.waiting.empty() && !window.waiting.front()->callback) window.waiting.pop_front();
+  if (session_ && !window.waiting.empty()) session_->wake();  // The window may have room now.
 }
 
-bool Caller::has_room(CallKind kind) {
+bool RpcClient::has_room(CallKind kind) {
   const Window& window = window_of(kind);
   if (!is_ordered(kind)) return window.sent.size() < kUnorderedWindow;
   return window.sent.empty() || window.ordinal - window.sent.begin()->second->ordinal < kOrderedWindow;
 }
 
-void Caller::pump() {
+void RpcClient::send_waiting() {
   for (Window& window : windows_) {
-    while (!window.waiting.empty() && peer_.session && peer_.session->backlog() < kEnoughBacklog &&
+    while (!window.waiting.empty() && session_ && session_->backlog() < kEnoughBacklog &&
            has_room(window.waiting.front()->kind)) {
-      const std::shared_ptr<Call> call = std::move(window.waiting.front());
+      const std::shared_ptr<RpcCall> call = std::move(window.waiting.front());
       window.waiting.pop_front();
-      if (!call->answered) continue;
-      call->number = peer_.core->next_number();
+      if (!call->callback) continue;
+      call->number = endpoint_.next_number();
       call->ordinal = window.ordinal++;
       window.sent.emplace(call->number, call);
       transmit(*call);
@@ -51,68 +52,69 @@ void Caller::pump() {
   }
 }
 
-void Caller::transmit(const Call& call) {
-  // The peer may forget its answers to all calls below the floor.
+void RpcClient::transmit(const RpcCall& call) {
+  // The peer may forget its replies to all calls below the floor.
   const std::uint64_t floor = window_of(call.kind).sent.begin()->first;
-  peer_.session->send(FrameKind::call, Writer().put(call.number).put(floor).put(call.kind).raw(call.body).bytes());
+  session_->send(FrameKind::call, Writer().put(call.number).put(floor).put(call.kind).raw(call.body).bytes());
 }
 
-void Caller::resend() {
+void RpcClient::switch_to(std::shared_ptr<Session> session) {
+  session_ = std::move(session);
+  if (!session_) return;
   for (const Window& window : windows_) {
     for (const auto& [number, call] : window.sent) transmit(*call);
   }
-  pump();
+  send_waiting();
 }
 
-void Caller::on_answer(Session& session, Frame& frame) {
+void RpcClient::on_reply(const Session& session, Frame& frame) {
   const auto number = frame.body.get<std::uint64_t>();
-  Answer answer{.session = &session, .frame = &frame};
-  if (const auto fault = frame.body.get<Fault>(); fault != Fault{}) answer.error = read_error(frame.body, fault);
+  RpcReply reply{.frame = &frame, .page = session.page()};
+  if (const auto fault = frame.body.get<Fault>(); fault != Fault{}) reply.error = read_error(frame.body, fault);
   for (Window& window : windows_) {
     if (const auto found = window.sent.find(number); found != window.sent.end()) {
-      last_answer_ = Clock::now();
-      const std::shared_ptr<Call> call = found->second;
-      settle(*call, answer);
-      return;
+      last_progress_ = Clock::now();
+      const std::shared_ptr<RpcCall> call = found->second;
+      return finish(*call, reply);
     }
   }
 }
 
-void Caller::settle(Call& call, const Answer& answer) {
-  if (!call.answered) return;
-  const auto answered = std::exchange(call.answered, nullptr);
+void RpcClient::finish(RpcCall& call, const RpcReply& reply) {
+  if (!call.callback) return;
+  const RpcCallback callback = std::exchange(call.callback, nullptr);
   --unanswered_;
   window_of(call.kind).sent.erase(call.number);
   try {
-    answered(answer);
+    callback(reply);
   } catch (const Malformed& error) {
-    answered({.error = error});
+    callback({.error = error});
   }
 }
 
-void Caller::fail_if(const std::function<bool(const Call&)>& chosen, const Error& error) {
-  std::vector<std::shared_ptr<Call>> calls;
+void RpcClient::fail_if(const std::function<bool(const RpcCall&)>& chosen, const Error& error) {
+  std::vector<std::shared_ptr<RpcCall>> calls;
   for (const Window& window : windows_) {
     for (const auto& [number, call] : window.sent) calls.push_back(call);
     calls.insert(calls.end(), window.waiting.begin(), window.waiting.end());
   }
-  std::erase_if(calls, [&](const auto& call) { return !call->answered || !chosen(*call); });
-  for (const std::shared_ptr<Call>& call : calls) settle(*call, {.error = error});
-  for (Window& window : windows_) std::erase_if(window.waiting, [](const auto& call) { return !call->answered; });
+  std::erase_if(calls, [&](const auto& call) { return !call->callback || !chosen(*call); });
+  for (const std::shared_ptr<RpcCall>& call : calls) finish(*call, {.error = error});
+  for (Window& window : windows_) std::erase_if(window.waiting, [](const auto& call) { return !call->callback; });
 }
 
-void Caller::fail_all(const Error& error) {
-  fail_if([](const Call&) { return true; }, error);
+void RpcClient::fail_all(const Error& error) {
+  fail_if([](const RpcCall&) { return true; }, error);
 }
 
-void Caller::fail_unrepeatable(const Error& error) {
-  fail_if([](const Call& call) { return is_ordered(call.kind) && call.number != 0; }, error);
+void RpcClient::fail_unrepeatable(const Error& error) {
+  fail_if([](const RpcCall& call) { return is_ordered(call.kind) && call.was_sent(); }, error);
 }
 
-bool Caller::fail_older(Instant time, const Error& error) {
+bool RpcClient::fail_older(Instant time, const Error& error) {
   bool any = false;
   fail_if(
-      [&](const Call& call) {
+      [&](const RpcCall& call) {
         any |= call.made < time;
         return call.made < time && !call.persistent;
       },

@@ -5,82 +5,77 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
-#include <string>
 
-#include "engine/transport/framed_stream.h"
-#include "engine/wire/protocol.h"
+#include "engine/control/session.h"
+#include "engine/transport/link_host.h"
 
 namespace crossdock {
 
-class Session;
-struct PeerState;
-
-/// Either an error, or a frame and the session that brought it.
-struct Answer {
-  std::optional<Error> error;
-  Session* session = nullptr;
-  Frame* frame = nullptr;
-};
-
-struct Call {
+struct RpcCall {
   CallKind kind;
   std::string body;
-  /// Runs once, under the endpoint's lock, unless the call is abandoned. Null afterwards.
-  std::function<void(const Answer&)> answered;
+  RpcCallback callback;  ///< Null once the call has ended or been abandoned.
   Instant made;
-  std::uint64_t number = 0;  ///< Given when it is first sent.
-  std::uint64_t ordinal = 0;
-  bool persistent = false;  ///< It outlasts the timeout.
+  bool persistent = false;    ///< The call outlasts the timeout.
+  std::uint64_t number = 0;   ///< Given when the call is first sent.
+  std::uint64_t ordinal = 0;  ///< Its position among the calls of its window.
+
+  bool was_sent() const { return number != 0; }
 };
 
-/// An endpoint's calls to one peer. They survive a broken connection: the peer drops what it has seen, and repeats its
-/// answer. Used under the endpoint's lock.
-class Caller {
+/// An endpoint's calls to one peer. They survive a broken connection: they are sent again, and the peer's RpcServer
+/// repeats its reply to any that it has seen. Used under the peer's lock.
+class RpcClient {
  public:
-  explicit Caller(PeerState& peer) : peer_(peer) {}
+  /// `on_call` runs for each new call, so that the owner can dial and start the ticker.
+  RpcClient(LocalEndpoint& endpoint, std::function<void()> on_call)
+      : endpoint_(endpoint), on_call_(std::move(on_call)) {}
 
-  /// Dials if need be. Never answers before it returns.
-  std::shared_ptr<Call> call(CallKind kind, std::string body, std::function<void(const Answer&)> answered);
-  /// It will not be sent again; if it has been sent, it may still be applied.
-  void abandon(Call& call);
+  /// The callback never runs before this returns.
+  std::shared_ptr<RpcCall> call(CallKind kind, std::string body, RpcCallback callback);
+  /// The call will not be sent again. If it has been sent, the peer may still apply it.
+  void abandon(RpcCall& call);
 
-  /// Sends what the windows allow.
-  void pump();
-  /// For a new session.
-  void resend();
-  void on_answer(Session& session, Frame& frame);
+  /// The session that calls take; null while there is none.
+  const std::shared_ptr<Session>& session() const { return session_; }
+  /// Sends the unanswered calls again over the new session, which may be null.
+  void switch_to(std::shared_ptr<Session> session);
+  /// Sends as many waiting calls as the windows allow.
+  void send_waiting();
+  void on_reply(const Session& session, Frame& frame);
 
   void fail_all(const Error& error);
-  /// The peer has forgotten us, and with that which ordered calls it has applied.
+  /// Fails the ordered calls that have been sent, for when the peer has forgotten which of them it applied.
   void fail_unrepeatable(const Error& error);
   /// Fails the calls made before `time`, but for persistent ones. Returns whether there were any of either kind.
   bool fail_older(Instant time, const Error& error);
 
   bool busy() const { return unanswered_ > 0; }
-  /// When an answer last came, or a long frame last grew in either direction.
-  Instant last_answer() const { return last_answer_; }
-  void note_progress(Instant now) { last_answer_ = now; }
-  /// Since when there have been calls to answer, abandoned ones included; kNever if there are none now.
+  /// When a reply last came, or a long frame last grew in either direction.
+  Instant last_progress() const { return last_progress_; }
+  void record_progress(Instant now) { last_progress_ = now; }
+  /// Since when the peer has owed a reply, if only to a call that was abandoned; kNever if no call is waiting now.
   Instant awaited_since() const { return busy() ? awaited_since_ : kNever; }
 
  private:
   struct Window {
-    std::deque<std::shared_ptr<Call>> waiting;
-    std::map<std::uint64_t, std::shared_ptr<Call>> sent;
+    std::deque<std::shared_ptr<RpcCall>> waiting;
+    std::map<std::uint64_t, std::shared_ptr<RpcCall>> sent;
     std::uint64_t ordinal = 0;
   };
 
   Window& window_of(CallKind kind) { return windows_[is_ordered(kind) ? 1 : 0]; }
   bool has_room(CallKind kind);
-  void transmit(const Call& call);
-  void settle(Call& call, const Answer& answer);
-  void fail_if(const std::function<bool(const Call&)>& chosen, const Error& error);
+  void transmit(const RpcCall& call);
+  void finish(RpcCall& call, const RpcReply& reply);
+  void fail_if(const std::function<bool(const RpcCall&)>& chosen, const Error& error);
 
-  PeerState& peer_;
+  LocalEndpoint& endpoint_;
+  std::function<void()> on_call_;
+  std::shared_ptr<Session> session_;
   std::array<Window, 2> windows_;
   std::size_t unanswered_ = 0;
-  Instant last_answer_;
+  Instant last_progress_;
   Instant awaited_since_;
 };
 

@@ -2,75 +2,111 @@
 
 #include <memory>
 #include <optional>
-#include <string>
 
-#include "engine/memory/control_page.h"
-#include "engine/os/executor.h"
-#include "engine/transport/backend.h"
+#include "engine/control/local_endpoint.h"
 #include "engine/transport/framed_stream.h"
 #include "engine/transport/progress_timer.h"
 
 namespace crossdock {
 
-struct Core;
-struct PeerState;
+/// No frame of a handshake is longer.
+inline constexpr std::size_t kMaxHandshakeBytes = 4096;
 
-/// One control connection, from its handshake on. Either side may call over it. Used under the endpoint's lock.
+/// When a handshake that began at `began` is given up.
+Instant handshake_deadline(const Settings& settings, Instant began);
+
+/// What a handshake has proved.
+struct SessionInfo {
+  PeerInfo peer;
+  std::shared_ptr<PeerPage> page;  ///< Null unless the peer is local.
+
+  /// Reads it from the peer's hello or welcome, which came in `received` over `socket`.
+  static SessionInfo from_handshake(const EndpointInfo& endpoint, Incarnation incarnation, bool local,
+                                    const os::Fd& socket, const Frame& received);
+};
+
+/// Queues the preamble and a hello or a welcome. A local peer gets the endpoint's control page with it.
+void queue_greeting(FramedStream& stream, const LocalEndpoint& endpoint, bool local, FrameKind kind,
+                    std::string_view body);
+
+/// Throws Malformed unless the ping is for this endpoint.
+void check_ping(Frame& ping, Incarnation ours);
+
+class Session;
+
+/// What a Session tells the layer that owns it, under the peer's lock.
+class SessionHandler {
+ public:
+  virtual Hello make_hello() = 0;
+  virtual void on_welcome(const std::shared_ptr<Session>& session, const Key& their_key) = 0;
+  /// The peer has refused the hello, and with it the tickets that it showed.
+  virtual void on_refusal(Session& session, const Error& error, std::span<const Credential> shown) = 0;
+  /// Gets every frame after the handshake, but for those that only check the connection.
+  virtual void on_frame(const std::shared_ptr<Session>& session, Frame& frame) = 0;
+  /// A long frame has grown, in either direction.
+  virtual void on_progress(Instant now) = 0;
+  /// The session may have room for more calls.
+  virtual void on_writable(Session& session) = 0;
+  /// The handler must close the session.
+  virtual void on_failure(Session& session, const std::exception& error) = 0;
+
+ protected:
+  ~SessionHandler() = default;
+};
+
+/// One control connection to a peer. Either side may call over it. Used under the peer's lock.
+///
+/// Its task reads without the lock, and takes the lock anew for each frame. So whatever a frame defers with
+/// `after_unlock` is done before the next frame is handled.
 class Session final : public os::Task {
  public:
-  /// A stranger's, until it says hello.
-  Session(Core& core, os::Fd accepted, bool local);
-  /// Dials at `when`.
-  Session(Core& core, std::shared_ptr<PeerState> peer, Instant when);
+  /// Dials the peer at `when`. The peer owns the handler.
+  Session(const LocalEndpoint& endpoint, PeerState& peer, SessionHandler& handler, Instant when);
+  /// Takes over an accepted connection, whose welcome has been queued.
+  Session(const LocalEndpoint& endpoint, PeerState& peer, SessionHandler& handler, FramedStream stream,
+          SessionInfo info);
 
   bool dialled() const { return dialled_; }
+  /// Whether the handshake has succeeded. From then on `info` and `page` are constant, and need no lock.
   bool ready() const { return ready_; }
   bool closed() const { return closed_; }
-  Instant born() const { return born_; }
+  Instant created() const { return created_; }
   /// When bytes last came, from the end of the handshake on.
   Instant last_heard() const { return last_heard_; }
-  std::size_t backlog() const { return channel_ ? channel_->backlog() : 0; }
-  /// Null until a stranger has been admitted.
-  const std::shared_ptr<PeerState>& peer() const { return peer_; }
-  const PeerInfo& acquaintance() const { return acquaintance_; }
-  /// Null unless the peer is local.
-  const std::shared_ptr<PeerPage>& page() const { return page_; }
+  std::size_t backlog() const { return stream_ ? stream_->backlog() : 0; }
+
+  const PeerInfo& info() const { return info_.peer; }
+  const std::shared_ptr<PeerPage>& page() const { return info_.page; }
 
   /// Never fails: a broken connection is dealt with at the next step.
   void send(FrameKind kind, std::string_view body, std::vector<os::Fd> descriptors = {});
-  /// Quietly: `Connections` is not told.
+  /// The handler is not told.
   void close();
 
  private:
   os::Next step() override;
-  os::Next converse();
+  /// Returns nothing once the session is closed.
+  std::optional<os::Next> exchange_frames();
   void dial();
-  void greet(FrameKind kind, std::string_view body);
-  void refuse(const Error& error);
-  void on_stranger(Frame& received);
-  void on_hello(const Hello& hello, const Frame& received);
-  void on_reply(Frame& received);
+  void on_handshake_reply(Frame& received);
   void on_frame(Frame& received);
-  void on_ping(Frame& received);
   void on_input();
-  void meet(const EndpointInfo& card, Incarnation incarnation, const Frame& received);
-  void on_failure(const std::exception& error);
+  os::Next flush(bool more_input);
   std::shared_ptr<Session> self() { return std::static_pointer_cast<Session>(shared_from_this()); }
 
-  Core& core_;
-  std::shared_ptr<PeerState> peer_;
-  std::optional<FramedStream> channel_;
-  PeerInfo acquaintance_;
-  std::shared_ptr<PeerPage> page_;
-  Instant born_;
-  Instant last_heard_;
-  ProgressTimer reports_;
+  const LocalEndpoint& endpoint_;
+  const std::shared_ptr<PeerState> peer_;
+  SessionHandler& handler_;
+  const bool dialled_;
+  const Instant created_;
+  std::optional<FramedStream> stream_;  ///< Only the task reads from it, and needs no lock for that.
+  SessionInfo info_;
   std::vector<Credential> shown_;
-  bool dialled_;
-  bool greeted_ = false;
-  bool ready_ = false;
+  Instant last_heard_;
+  ProgressTimer progress_reports_;
+  bool ready_;
   bool closed_ = false;
-  bool in_step_ = false;
+  bool in_step_ = false;  ///< The step will flush what is queued meanwhile, in one call.
 };
 
 }  // namespace crossdock

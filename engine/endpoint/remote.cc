@@ -1,40 +1,38 @@
-// The handles of what belongs to a peer.
+// The methods of Peer and Remote.
 
-#include <stdexcept>
-
-#include "engine/endpoint/engine.h"
-#include "engine/os/interrupt.h"
+#include "crossdock/endpoint.h"
+#include "engine/endpoint/closing.h"
+#include "engine/endpoint/peer_parts.h"
+#include "engine/os/interruptible_wait.h"
 
 namespace crossdock {
 
-const std::string& Peer::name() const { return state_->name; }
+const std::string& Peer::name() const { return state_->name(); }
 
-const std::string& Peer::address() const { return state_->address; }
+const std::string& Peer::address() const { return state_->address(); }
 
 std::string Peer::explain() const {
-  Core& core = *state_->core;
-  wait_interruptibly(core.settings.timeout, [&](Duration turn) {
-    auto lock = core.lock();
-    return core.changed.wait_for(lock, turn, [&] { return state_->session || !state_->outgoing || core.closed; });
+  PeerParts& peer = PeerParts::of(*state_);
+  const Pairing& pairing = peer.pairing();
+  const LocalEndpoint& endpoint = pairing.endpoint();
+  endpoint.require_own_process();
+  poll_interruptibly(endpoint.settings().timeout, [&] {
+    const std::scoped_lock lock(peer.mutex());
+    return pairing.session() || !pairing.dialled_session() || endpoint.closed();
   });
-  const auto lock = core.lock();
-  return core.router.explain(*state_);
+  const std::scoped_lock lock(peer.mutex());
+  return peer.send().routes().explain();
 }
 
-const RemoteState& first_holding(const RemoteSpan& span) {
-  if (span.sources().empty()) throw std::invalid_argument("the remote side is empty, so it names no peer");
-  return *span.sources().front();
-}
+Peer peer_of(const RemoteSpan& span) { return Peer(first_remote(span).peer); }
 
-Peer peer_of(const RemoteSpan& span) { return Peer(first_holding(span).peer); }
+Remote::Remote(const std::shared_ptr<RemoteState>& state)
+    : RemoteSpan(Layout(Pattern::run(0, state->ticket.nbytes())), Sources(state)) {}
 
-Remote::Remote(const std::shared_ptr<RemoteState>& holding)
-    : RemoteSpan(Layout(Pattern::run(0, holding->ticket.nbytes())), Sources(holding)) {}
-
-Access Remote::access() const { return sources()[0]->ticket.access; }
+Access Remote::access() const { return sources().front()->ticket.access; }
 
 std::vector<std::pair<std::string, RemoteSpan>> Remote::named_spans() const {
-  const Ticket& ticket = sources()[0]->ticket;
+  const Ticket& ticket = sources().front()->ticket;
   std::vector<std::pair<std::string, RemoteSpan>> all;
   if (!ticket.named) return all;
   for (const Ticket::Part& part : ticket.parts)
@@ -43,44 +41,37 @@ std::vector<std::pair<std::string, RemoteSpan>> Remote::named_spans() const {
 }
 
 std::optional<RemoteSpan> Remote::named_span(std::string_view name) const {
-  const Ticket::Part* found = sources()[0]->part_named(name);
+  const Ticket::Part* found = sources().front()->part_named(name);
   if (!found) return {};
   return slice(found->start, found->start + found->nbytes);
 }
 
 std::string_view Remote::description(std::string_view name) const {
-  const Ticket& ticket = sources()[0]->ticket;
+  const Ticket& ticket = sources().front()->ticket;
   if (!ticket.named) return name.empty() && ticket.parts.size() == 1 ? ticket.parts[0].description : std::string_view();
-  const Ticket::Part* found = sources()[0]->part_named(name);
+  const Ticket::Part* found = sources().front()->part_named(name);
   return found ? found->description : std::string_view();
 }
 
-const Ticket::Part* RemoteState::part_named(std::string_view name) const {
-  if (!ticket.named) return nullptr;
-  std::call_once(indexed_, [this] {
-    for (const Ticket::Part& part : ticket.parts) parts_by_name_.emplace(part.name, &part);
-  });
-  const auto found = parts_by_name_.find(name);
-  return found == parts_by_name_.end() ? nullptr : found->second;
-}
-
 void Remote::close() const {
-  const std::shared_ptr<RemoteState>& holding = sources()[0];
-  Core& core = *holding->peer->core;
-  if (core.fork_guard.inherited()) return;
-  auto lock = core.lock();
-  holding->closed = true;
-  const auto users = core.transfers.users_of(holding.get());
-  lock.unlock();
-  const auto detached = finish_detached(core, users, {core.settings.timeout, true});
-
-  lock.lock();
-  const auto ending = core.transfers.fail_all(users, {Fault::cancelled, "its remote was closed"});
-  holding->released = true;
-  holding->drop_grant();
-  lock.unlock();
-  wait_interruptibly(ending);
-  throw_unseen_failure(detached);
+  RemoteState& remote = *sources().front();
+  PeerParts& peer = PeerParts::of(*remote.peer);
+  const LocalEndpoint& endpoint = peer.pairing().endpoint();
+  if (endpoint.inherited()) return;
+  {
+    const std::scoped_lock lock(peer.mutex());
+    remote.closed = true;
+  }
+  const PeerTransfers users = find_users(peer.initiator().index, &remote);
+  const PeerTransfers detached = finish_detached(users, {endpoint.settings().timeout, true});
+  const std::vector<Transfer> ending = cancel_all(users, "its remote was closed");
+  {
+    const std::scoped_lock lock(peer.mutex());
+    remote.released = true;
+    remote.drop_grant();
+  }
+  wait_until_ended(ending);
+  FailureReports::throw_unseen(detached);
 }
 
 }  // namespace crossdock

@@ -6,11 +6,12 @@
 #include <unordered_map>
 
 #include "crossdock/limits.h"
-#include "engine/control/peer_state.h"
+#include "engine/initiator/remote_state.h"
 #include "engine/memory/id_pool.h"
 #include "engine/memory/region.h"
 #include "engine/memory/run_list.h"
 #include "engine/os/system.h"
+#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
@@ -18,7 +19,7 @@ namespace {
 __extension__ using Wide = unsigned __int128;
 
 std::string whose(const RegionState&) { return "the local span"; }
-std::string whose(const RemoteState& holding) { return fmt::format("the span of {}", holding.peer->label()); }
+std::string whose(const RemoteState& remote) { return fmt::format("the span of {}", remote.peer->label()); }
 
 template <class Source>
 std::string end_of(const BasicSpan<Source>& span) {

@@ -1,15 +1,14 @@
 #include "engine/initiator/aliasing.h"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <thread>
 
-#include "engine/endpoint/engine.h"
 #include "engine/memory/overlap.h"
 #include "engine/os/blocking_task.h"
 #include "engine/os/copy.h"
 #include "engine/os/cursor.h"
 #include "engine/os/system.h"
+#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
@@ -19,13 +18,13 @@ constexpr std::uint64_t kRunsUnderLock = 512;
 constexpr std::uint64_t kRunsForPoster = 1 << 16;
 constexpr std::uint64_t kRunsAtMost = 1 << 26;
 // A cancellation waits for one such piece of a local copy.
-constexpr std::uint64_t kStagingStep = 16 << 20;
+constexpr std::uint64_t kBounceStep = 16 << 20;
 
-bool is_write(const TransferState& operation) { return operation.kind == TransferState::Kind::write; }
+bool is_write(const PeerTransfer& transfer) { return transfer.kind == PeerTransfer::Kind::write; }
 
-template <class Answer>
-Answer within_limit(std::optional<Answer> answer) {
-  if (answer) return std::move(*answer);
+template <class Result>
+Result within_limit(std::optional<Result> result) {
+  if (result) return std::move(*result);
   throw Error(Fault::limit_exceeded,
               fmt::format("its blocks overlap or interleave in more than {} runs; split the transfer",
                           group_digits(kRunsAtMost)));
@@ -41,97 +40,79 @@ void copy_within_process(const Layout& from, const Layout& to, Place place) {
 }
 
 /// A buffer that stands in for the local side of a transfer.
-struct Bounce {
+struct BounceBuffer {
   Layout local;
-  std::vector<Place> places;  ///< By tag. It holds no region, which would keep a tensor past its transfer's end.
-  std::shared_ptr<RegionState> buffer;
+  std::vector<Place> places;  ///< By tag. Holding the regions instead would keep a tensor past its transfer's end.
+  std::shared_ptr<RegionState> region;
 
-  void copy(ByteRange range, bool to_buffer, const AccessGuard::Ref& pass) const {
-    for (std::uint64_t at = range.offset, end = at + range.length; at < end && !pass.recalled();) {
+  void copy(ByteRange range, bool to_buffer, const AccessGuard::Ref& access) const {
+    for (std::uint64_t at = range.offset, end = at + range.length; at < end && !access.recalled();) {
       const Pattern& pattern = *local.find(at);
       const std::uint64_t left = std::min(end, pattern.start + pattern.nbytes()) - at;
-      const std::uint64_t length = fit_one_copy(local, at, std::min(left, kStagingStep));
+      const std::uint64_t length = fit_one_copy(local, at, std::min(left, kBounceStep));
       const Layout users = local.slice(at, length);
-      const Layout ours(Pattern::run(buffer->address + at, length));
+      const Layout ours(Pattern::run(region->address + at, length));
       copy_within_process(to_buffer ? users : ours, to_buffer ? ours : users, places[pattern.tag]);
       at += length;
     }
   }
 };
 
-// Runs `work` without the lock and inside the transfer's guard, and then what it returns under the lock.
-template <class WorkRequest>
-void work_aside(os::Executor& executor, const std::shared_ptr<TransferState>& operation, WorkRequest work) {
-  os::BlockingTask::start(executor, [operation, work = std::move(work)] {
-    Core& core = *operation->core;
+// Runs `work` inside the transfer's guard with no lock held, and then runs the function that it returns under the lock.
+template <class Work>
+void run_unlocked(os::Executor& executor, const std::shared_ptr<PeerTransfer>& transfer, Work work) {
+  os::BlockingTask::start(executor, [transfer, work = std::move(work)] {
     try {
-      AccessGuard::Ref pass = AccessGuard::enter({operation, &operation->guard});
-      if (!pass) return;
-      const auto finish = work(pass);
-      pass = {};
-      const std::scoped_lock lock(core.mutex);
-      if (!operation->ending()) finish();
+      AccessGuard::Ref access = AccessGuard::enter({transfer, &transfer->guard});
+      if (!access) return;
+      const auto finish = work(access);
+      access = {};
+      const std::scoped_lock lock(transfer->peer->mutex());
+      if (!transfer->ending()) finish();
     } catch (const std::exception& error) {
-      const std::scoped_lock lock(core.mutex);
-      core.transfers.fail(*operation, as_error(error));
+      transfer->abort(as_error(error));
     }
   });
 }
 
-// The last round of a read: its bytes are in the buffer.
-void empty_bounce(TransferState& operation, const Bounce& bounce) {
-  operation.local_work = true;
-  operation.since = kNever;
-  work_aside(operation.core->blocking_pool, operation.shared_from_this(),
-             [&operation, bounce](const AccessGuard::Ref& pass) {
-               bounce.copy({0, bounce.local.nbytes()}, false, pass);
-               for (const ByteRange range : within_limit(last_repeats(bounce.local, kRunsAtMost)))
-                 bounce.copy(range, false, pass);
-               return [&operation] {
-                 operation.local_work = false;
-                 operation.core->transfers.end_round(operation);
-               };
-             });
+// This is the last round of a read, whose bytes are in the bounce buffer.
+void copy_out_of_bounce_buffer(PeerTransfer& transfer, const BounceBuffer& bounce) {
+  transfer.rounds.local_work = true;
+  transfer.waiting_since = kNever;
+  const auto work = [&transfer, bounce](const AccessGuard::Ref& access) {
+    bounce.copy({0, bounce.local.nbytes()}, false, access);
+    for (const ByteRange range : within_limit(last_repeats(bounce.local, kRunsAtMost)))
+      bounce.copy(range, false, access);
+    return [&transfer] {
+      transfer.rounds.local_work = false;
+      transfer.driver.end_round(transfer);
+    };
+  };
+  run_unlocked(transfer.peer->context().blocking_pool, transfer.shared_from_this(), work);
 }
 
 }  // namespace
 
-std::uint64_t address_salt() {
-  static const auto seed = os::random<std::uint64_t>();
-  // A forked child has its parent's seed, and the same addresses for other memory.
-  const std::uint64_t mixed = (seed + static_cast<std::uint64_t>(getpid())) * 0x9e3779b97f4a7c15;
-  return mixed >> 16 << 12;
-}
-
-Placement::Placement(const Grant& grant) {
-  for (Pattern pattern : grant.layout.patterns()) {
-    pattern.shift(grant.buffers[pattern.tag].salted_origin);
-    pattern.tag = 0;
-    low = std::min(low, pattern.low);
-    high = std::max(high, pattern.high);
-    layout.append(std::move(pattern));
-  }
-}
-
-bool may_repeat_target(const TransferState& operation) {
-  if (!is_write(operation)) return operation.local.runs() > 1;
-  if (operation.remote.runs() > 1) return true;
-  const Pattern& range = operation.remote.patterns().front();
-  const Layout& placed = operation.holdings[range.tag]->placement->layout;
+bool may_repeat_target(const PeerTransfer& transfer) {
+  const PeerTransfer::Request& request = transfer.request;
+  if (!is_write(transfer)) return request.local.runs() > 1;
+  if (request.remote.runs() > 1) return true;
+  const Pattern& range = request.remote.patterns().front();
+  const Layout& placed = request.remotes[range.tag]->placement->layout;
   return placed.runs() > 1 && Cursor(placed, range.base).left() < range.size;
 }
 
-bool may_overlap_itself(const TransferState& operation) {
+bool may_overlap_itself(const PeerTransfer& transfer) {
+  const PeerTransfer::Request& request = transfer.request;
   std::uint64_t low = ~std::uint64_t{0};
   std::uint64_t high = 0;
-  for (const Pattern& pattern : operation.local.patterns()) {
+  for (const Pattern& pattern : request.local.patterns()) {
     low = std::min(low, pattern.low);
     high = std::max(high, pattern.high);
   }
-  const std::uint64_t salt = operation.core->salt;
-  return std::ranges::any_of(operation.holdings, [&](const auto& holding) {
-    return holding->placement->low < high + salt && low + salt < holding->placement->high;
-  });
+  const std::uint64_t salt = request.regions.front()->table->address_salt();
+  return std::ranges::any_of(
+      request.remotes, [&](const auto& remote) { return remote->placement->may_overlap(low + salt, high + salt); });
 }
 
 /// The bytes to move once all the others have arrived.
@@ -140,9 +121,12 @@ struct AliasCheck::Round {
   Layout remote;
 };
 
-AliasCheck::AliasCheck(TransferState& operation)
-    : operation_(operation.shared_from_this()), local_(operation.local), remote_(operation.remote) {
-  for (const auto& holding : operation.holdings) placements_.push_back(holding->placement);
+AliasCheck::AliasCheck(PeerTransfer& transfer)
+    : transfer_(transfer.shared_from_this()),
+      regions_(*transfer.request.regions.front()->table),
+      local_(transfer.request.local),
+      remote_(transfer.request.remote) {
+  for (const auto& remote : transfer.request.remotes) placements_.push_back(remote->placement);
 }
 
 bool AliasCheck::add_remote_addresses(Layout& addresses, std::uint64_t max_runs) const {
@@ -153,8 +137,8 @@ bool AliasCheck::add_remote_addresses(Layout& addresses, std::uint64_t max_runs)
 
 std::optional<AliasCheck::Round> AliasCheck::find_repeats(std::uint64_t max_runs) const {
   Layout remote;
-  if (is_write(*operation_) && !add_remote_addresses(remote, max_runs)) return {};
-  const auto ranges = last_repeats(is_write(*operation_) ? remote : local_, max_runs);
+  if (is_write(*transfer_) && !add_remote_addresses(remote, max_runs)) return {};
+  const auto ranges = last_repeats(is_write(*transfer_) ? remote : local_, max_runs);
   if (!ranges) return {};
   Round round;
   for (const ByteRange range : *ranges) {
@@ -165,20 +149,20 @@ std::optional<AliasCheck::Round> AliasCheck::find_repeats(std::uint64_t max_runs
 }
 
 void AliasCheck::finish_search(Round round) const {
-  if (operation_->ending()) return;
-  operation_->local_work = false;
+  if (transfer_->ending()) return;
+  transfer_->rounds.local_work = false;
   if (round.remote.nbytes() > 0) {
-    operation_->next_round = [again = std::move(round)](TransferState& operation) {
-      operation.local = again.local;
-      operation.remote = again.remote;
-      operation.core->transfers.resume(operation);
+    transfer_->rounds.next = [again = std::move(round)](PeerTransfer& transfer) {
+      transfer.request.local = again.local;
+      transfer.request.remote = again.remote;
+      transfer.driver.resume(transfer);
     };
   }
-  operation_->core->transfers.end_round(*operation_);
+  transfer_->driver.end_round(*transfer_);
 }
 
 void AliasCheck::search_on_worker() const {
-  work_aside(operation_->core->workers, operation_, [check = *this](const AccessGuard::Ref& /*pass*/) {
+  run_unlocked(transfer_->peer->context().workers, transfer_, [check = *this](const AccessGuard::Ref& /*access*/) {
     return [&check, round = within_limit(check.find_repeats(kRunsAtMost))] { check.finish_search(round); };
   });
 }
@@ -186,7 +170,7 @@ void AliasCheck::search_on_worker() const {
 void AliasCheck::resend_repeats_unlocked() const {
   std::optional<Round> round = find_repeats(kRunsForPoster);
   if (!round) return search_on_worker();
-  const std::scoped_lock lock(operation_->core->mutex);
+  const std::scoped_lock lock(transfer_->peer->mutex());
   finish_search(std::move(*round));
 }
 
@@ -195,12 +179,12 @@ void AliasCheck::resend_repeats() const {
   round ? finish_search(std::move(*round)) : search_on_worker();
 }
 
-// A side that repeats its own bytes counts too, which costs only a needless copy.
+// A side that repeats its own bytes counts as an overlap too, which costs only a needless copy.
 std::optional<bool> AliasCheck::overlap(std::uint64_t max_runs) const {
   Layout both;
   if (!add_remote_addresses(both, max_runs)) return {};
   for (Pattern pattern : local_.patterns()) {
-    pattern.shift(operation_->core->salt);
+    pattern.shift(regions_.address_salt());
     both.append(std::move(pattern));
   }
   const auto ranges = last_repeats(both, max_runs);
@@ -209,33 +193,37 @@ std::optional<bool> AliasCheck::overlap(std::uint64_t max_runs) const {
 
 bool AliasCheck::separate() const {
   if (!overlap(kRunsUnderLock).value_or(true)) return true;
-  stage();
+  insert_bounce_buffer();
   return false;
 }
 
-void AliasCheck::stage() const {
-  TransferState& operation = *operation_;
-  operation.since = kNever;
+void AliasCheck::insert_bounce_buffer() const {
+  PeerTransfer& transfer = *transfer_;
+  transfer.waiting_since = kNever;
   std::vector<Place> places;
-  for (const auto& region : operation.regions) places.push_back(region->place);
-  const auto work = [check = *this, places, &operation](const AccessGuard::Ref& pass) {
-    Bounce bounce{check.local_, places};
+  for (const auto& region : transfer.request.regions) places.push_back(region->place);
+
+  const auto work = [check = *this, places, &transfer](const AccessGuard::Ref& access) {
+    BounceBuffer bounce{check.local_, places};
     if (check.overlap(kRunsAtMost).value_or(true)) {
       const bool on_gpu = std::ranges::any_of(places, &Place::on_gpu);
-      bounce.buffer = operation.core->regions.make(operation.nbytes, {on_gpu ? MemoryKind::pinned : MemoryKind::host});
-      if (is_write(operation)) bounce.copy({0, operation.nbytes}, true, pass);
+      bounce.region = check.regions_.allocate(transfer.nbytes(), {on_gpu ? MemoryKind::pinned : MemoryKind::host});
+      if (is_write(transfer)) bounce.copy({0, transfer.nbytes()}, true, access);
     }
-    return [&operation, bounce] {
-      if (bounce.buffer) {
-        const auto tag = static_cast<std::uint32_t>(operation.regions.size());
-        operation.regions.push_back(bounce.buffer);
-        operation.local = Layout(Pattern::run(bounce.buffer->address, operation.nbytes, tag));
-        if (!is_write(operation)) operation.next_round = [bounce](TransferState& read) { empty_bounce(read, bounce); };
+    return [&transfer, bounce] {
+      if (bounce.region) {
+        PeerTransfer::Request& request = transfer.request;
+        const auto tag = static_cast<std::uint32_t>(request.regions.size());
+        request.regions.push_back(bounce.region);
+        request.local = Layout(Pattern::run(bounce.region->address, transfer.nbytes(), tag));
+        if (!is_write(transfer)) {
+          transfer.rounds.next = [bounce](PeerTransfer& read) { copy_out_of_bounce_buffer(read, bounce); };
+        }
       }
-      operation.core->transfers.resume(operation);
+      transfer.driver.resume(transfer);
     };
   };
-  work_aside(operation.core->blocking_pool, operation_, work);
+  run_unlocked(transfer.peer->context().blocking_pool, transfer_, work);
 }
 
 }  // namespace crossdock

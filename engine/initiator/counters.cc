@@ -1,89 +1,90 @@
 #include "engine/initiator/counters.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <bit>
-#include <mutex>
-
-#include "engine/initiator/peer_transfer.h"
 
 namespace crossdock {
 namespace {
 
-struct Listing {
-  std::mutex mutex;
-  std::vector<const Endpoint*> endpoints;
-};
-
-// Never destroyed: an endpoint may be closed at exit. A forked child starts with none.
-Listing& listing() {
-  static Listing* all = [] {
-    pthread_atfork(nullptr, nullptr, [] { all = new Listing; });
-    return new Listing;
-  }();
-  return *all;
-}
-
-void add(Stats::Latency& latency, Duration taken) {
+void add_latency(Stats::Transport& counts, PeerTransfer::Kind kind, Duration taken) {
+  Stats::Latency& latency = counts.latency[static_cast<std::size_t>(kind)];
   const auto nanoseconds = static_cast<std::uint64_t>(std::max<Duration::rep>(taken.count(), 1));
   ++latency.buckets[std::min<std::size_t>(std::bit_width((nanoseconds - 1) / 2000), Stats::Latency::kBounds)];
   latency.nanoseconds += nanoseconds;
 }
 
-// The first that carried any of it, or else the last that was tried.
-std::string_view transport_of(const TransferState& operation) {
-  if (!operation.ways.empty()) return operation.ways.front().first;
-  return operation.sub_transfers.empty() ? "none" : operation.sub_transfers.back()->link->transport();
+void add_traffic(Stats::Traffic& traffic, Action action, std::uint64_t nbytes) {
+  (action == Action::write ? traffic.bytes_written : traffic.bytes_read) += nbytes;
+}
+
+void add_counts(Stats::Transport& total, const Stats::Transport& part) {
+  total.bytes_written += part.bytes_written;
+  total.bytes_read += part.bytes_read;
+  for (std::size_t kind = 0; kind < total.latency.size(); ++kind) {
+    auto& buckets = total.latency[kind].buckets;
+    std::ranges::transform(buckets, part.latency[kind].buckets, buckets.begin(), std::plus());
+    total.latency[kind].nanoseconds += part.latency[kind].nanoseconds;
+  }
+  for (const auto& [fault, count] : part.failures) total.failures[fault] += count;
+  total.failovers += part.failovers;
+  total.route_cache.hits += part.route_cache.hits;
+  total.route_cache.misses += part.route_cache.misses;
 }
 
 }  // namespace
 
-Stats::Transport& Counters::of(std::string_view transport) {
+Stats::Transport& CounterShard::of(std::string_view transport) {
   const auto found = transports_.find(transport);
   return found != transports_.end() ? found->second : transports_[std::string(transport)];
 }
 
-void Counters::record(const TransferState& operation) noexcept try {
-  if (operation.kind == TransferState::Kind::revoke) return;
-  Stats::Transport& first = of(transport_of(operation));
-  if (operation.error) {
-    ++first.failures[operation.error->fault()];
+void CounterShard::count_end(const PeerTransfer& transfer) noexcept try {
+  const Instant now = Clock::now();
+  const std::scoped_lock lock(mutex_);
+  ++(transfer.error() ? failed_ : succeeded_);
+  Stats::Transport& counts = of(transfer.transport());
+  if (transfer.error()) {
+    ++counts.failures[transfer.error()->fault()];
     return;
   }
-  add(first.latency[static_cast<std::size_t>(operation.kind)], Clock::now() - operation.began);
-  for (const auto& sub_transfer : operation.sub_transfers) {
-    if (sub_transfer->action == Action::atomic) continue;
-    Stats::Traffic& traffic = of(sub_transfer->link->transport());
-    (sub_transfer->action == Action::write ? traffic.bytes_written : traffic.bytes_read) +=
-        sub_transfer->nbytes() - sub_transfer->stranded;
+  add_latency(counts, transfer.kind, now - transfer.began);
+  for (const auto& part : transfer.sub_transfers) {
+    if (part->action == Action::atomic) continue;
+    add_traffic(of(part->link->transport()), part->action, part->nbytes() - part->rerouted);
   }
-} catch (const std::bad_alloc&) {
+} catch (const std::exception&) {
   return;
 }
 
-void Counters::count(Stats& stats) const {
-  stats.transports = transports_;
-  stats.failovers = failovers_;
+void CounterShard::count_inline_copy(std::string_view transport, Action action, std::uint64_t nbytes, Duration taken) {
+  const std::scoped_lock lock(mutex_);
+  Stats::Transport& counts = of(transport);
+  ++inline_copies_;
+  add_latency(counts, action == Action::write ? PeerTransfer::Kind::write : PeerTransfer::Kind::read, taken);
+  add_traffic(counts, action, nbytes);
 }
 
-void list_endpoint(const Endpoint& endpoint) {
-  const std::scoped_lock lock(listing().mutex);
-  listing().endpoints.push_back(&endpoint);
+void CounterShard::count_failover(const std::vector<std::string_view>& transports) {
+  const std::scoped_lock lock(mutex_);
+  ++failovers_;
+  for (const std::string_view transport : transports) ++of(transport).failovers;
 }
 
-void unlist_endpoint(const Endpoint& endpoint) {
-  const std::scoped_lock lock(listing().mutex);
-  std::erase(listing().endpoints, &endpoint);
+void CounterShard::count_route_lookup(std::string_view transport, bool hit) {
+  const std::scoped_lock lock(mutex_);
+  Stats::Lookups& lookups = of(transport).route_cache;
+  ++(hit ? lookups.hits : lookups.misses);
 }
 
-std::vector<Stats> all_stats() {
-  const std::scoped_lock lock(listing().mutex);
-  std::vector<Stats> all;
-  for (const Endpoint* endpoint : listing().endpoints) {
-    if (!endpoint->closed()) all.push_back(endpoint->stats());
-  }
-  return all;
+void CounterShard::add_to(Stats& stats) const {
+  const std::scoped_lock lock(mutex_);
+  const std::uint64_t started = started_.load(std::memory_order_relaxed);
+  stats.transfers.started += started + inline_copies_;
+  stats.transfers.succeeded += succeeded_ + inline_copies_;
+  stats.transfers.failed += failed_;
+  stats.transfers.active += started - succeeded_ - failed_;
+  stats.failovers += failovers_;
+  for (const auto& [transport, counts] : transports_) add_counts(stats.transports[transport], counts);
 }
 
 }  // namespace crossdock

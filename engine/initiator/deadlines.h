@@ -1,47 +1,36 @@
 #pragma once
 
 #include <memory>
-#include <unordered_set>
 
-#include "engine/os/executor.h"
+#include "engine/initiator/route_table.h"
+#include "engine/initiator/transfer_index.h"
 
 namespace crossdock {
 
-struct Core;
-struct TransferState;
-struct PeerState;
-
-/// Fails what waits for a peer that has stopped making progress. It ticks only while something waits. Used under the
-/// endpoint's lock.
+/// Fails the transfers and calls that wait for a peer which has stopped making progress, and replaces the connections
+/// that may be at fault. Used under the peer's lock.
 class Deadlines {
  public:
-  explicit Deadlines(Core& core);
+  Deadlines(Pairing& pairing, const ActiveTransfers& active, const OpenTickets& tickets, const RouteTable& routes,
+            Failover& failover)
+      : pairing_(pairing), active_(active), tickets_(tickets), routes_(routes), failover_(failover) {}
 
-  /// A transfer is under way.
-  void watch();
-  /// The peer has calls to answer.
-  void watch(PeerState& peer);
-  void clear() {
-    called_.clear();
-    checked_.clear();
-  }
+  void check(const Tick& tick);
 
  private:
-  os::Next tick();
   void expire_transfers(Instant cutoff);
   void expire_calls(Instant cutoff);
-  void tend(Instant now);
-  void check_silence(const std::shared_ptr<PeerState>& peer, Instant now);
-  Error silence(const PeerState& peer) const;
+  void check_connections(Instant now);
+  bool waits_for_stray_writes(const PeerTransfer& transfer) const;
+  Instant last_progress(const PeerTransfer& transfer) const;
+  Error no_progress() const;
 
-  Core& core_;
-  Duration interval_;
-  std::shared_ptr<os::Task> ticker_;
-  std::unordered_set<std::shared_ptr<PeerState>> called_;
-  std::unordered_set<const PeerState*> checked_;  ///< These have a SilenceCheck.
-  Instant due_ = kNever;
-  bool watched_ = false;
-  Instant thawed_;
+  Pairing& pairing_;
+  const ActiveTransfers& active_;
+  const OpenTickets& tickets_;
+  const RouteTable& routes_;
+  Failover& failover_;
+  std::weak_ptr<os::Task> silence_check_;
 };
 
 }  // namespace crossdock

@@ -1,84 +1,66 @@
 #include "engine/initiator/failure_reports.h"
 
-#include "engine/endpoint/engine.h"
-#include "engine/os/interrupt.h"
+#include <utility>
+
+#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
 
 constexpr std::size_t kMaxReports = 256;
 
-Error explained(const Error& error) {
-  return {error.fault(), fmt::format("{}. Its handle was dropped, so close reports it", error.what())};
+void throw_if_any(const std::shared_ptr<FailureReport>& report) {
+  if (!report) return;
+  throw Error(report->error.fault(),
+              fmt::format("{}. Its handle was dropped, so close reports it", report->error.what()));
 }
 
-TicketId ticket_of(const TransferState& operation) {
-  if (!operation.holdings.empty()) return operation.holdings.front()->ticket.credential.id;
-  return operation.word ? operation.word->holding->ticket.credential.id : TicketId{};
-}
-
-bool has_moved_since(const TransferState& operation, Instant time) {
-  return !operation.ending() && std::ranges::any_of(operation.sub_transfers, [&](const auto& sub_transfer) {
-    return sub_transfer->unmoved > 0 && sub_transfer->link->last_progress(*sub_transfer) > time;
-  });
+TicketId ticket_of(const PeerTransfer::Request& request) {
+  if (!request.remotes.empty()) return request.remotes.front()->ticket.credential.id;
+  return request.atomic ? request.atomic->remote->ticket.credential.id : TicketId{};
 }
 
 }  // namespace
 
-void FailureReports::add(TransferState& operation) {
-  if (!operation.peer || operation.of_a_layer || !operation.error) return;
-  const Fault fault = operation.error->fault();
-  // The user asked for a cancellation, and a peer that has gone can't miss a notification.
-  if (fault == Fault::cancelled || (fault == Fault::peer_lost && operation.kind == TransferState::Kind::notify)) return;
-
-  if (!operation.report) {
-    const bool of_the_peer = fault == Fault::peer_lost || fault == Fault::timeout || fault == Fault::no_route;
-    const std::tuple cause(operation.peer->incarnation, fault, of_the_peer ? TicketId{} : ticket_of(operation));
-    if (const auto known = reports_.find(cause); known != reports_.end() && !known->second->seen) {
-      operation.report = known->second;
-    } else {
-      operation.report = std::make_shared<FailureReport>(*operation.error, operation.number);
-      std::erase_if(reports_, [](const auto& entry) { return entry.second->seen.load(); });
-      if (reports_.size() < kMaxReports) reports_.emplace(cause, operation.report);
-    }
-  }
-  // The last handle lowers the count before it reads the flag, so one of us sees the other.
-  operation.has_report = true;
-  if (operation.handles == 0) operation.report->detached = true;
+// The user asked for a cancellation, and a peer that has gone can't miss a notification.
+bool FailureReports::is_raised(const PeerTransfer& transfer, Fault fault) {
+  if (transfer.of_a_layer || fault == Fault::cancelled) return false;
+  return fault != Fault::peer_lost || transfer.kind != PeerTransfer::Kind::notify;
 }
 
-std::optional<Error> FailureReports::take() {
+void FailureReports::add(PeerTransfer& transfer) {
+  const Fault fault = transfer.error().value().fault();
+  if (transfer.report() || !is_raised(transfer, fault)) return;
+  const bool of_the_peer = fault == Fault::peer_lost || fault == Fault::timeout || fault == Fault::no_route;
+  const std::tuple cause(transfer.peer->incarnation(), fault, of_the_peer ? TicketId{} : ticket_of(transfer.request));
+
+  const std::scoped_lock lock(mutex_);
+  if (const auto known = reports_.find(cause); known != reports_.end() && !known->second->seen) {
+    return transfer.set_report(known->second);
+  }
+  const auto report = std::make_shared<FailureReport>(*transfer.error(), transfer.posted);
+  std::erase_if(reports_, [](const auto& entry) { return entry.second->seen.load(); });
+  if (reports_.size() < kMaxReports) reports_.emplace(cause, report);
+  transfer.set_report(report);
+}
+
+void FailureReports::throw_unseen() {
   std::shared_ptr<FailureReport> first;
+  const std::scoped_lock lock(mutex_);
   for (const auto& [cause, report] : std::exchange(reports_, {})) {
-    if (!report->seen.exchange(true) && report->detached && (!first || report->number < first->number)) first = report;
+    const bool unseen = !report->seen.exchange(true) && report->detached;
+    if (unseen && (!first || report->first_posted < first->first_posted)) first = report;
   }
-  return first ? std::optional(explained(first->error)) : std::nullopt;
+  throw_if_any(first);
 }
 
-std::vector<std::shared_ptr<TransferState>> finish_detached(Core& core,
-                                                            std::vector<std::shared_ptr<TransferState>> operations,
-                                                            CloseTimeout timeout) {
-  std::erase_if(operations, [](const auto& operation) { return operation->handles > 0 || operation->of_a_layer; });
-  const std::vector<Transfer> transfers(operations.begin(), operations.end());
-  for (Instant began = Clock::now(); !wait_interruptibly(transfers, timeout.duration); began = Clock::now()) {
-    const auto lock = core.lock();
-    const auto moves = [&](const auto& operation) { return has_moved_since(*operation, began); };
-    if (timeout.extends && std::ranges::any_of(operations, moves)) continue;
-    const Error late(Fault::timeout, fmt::format("it had not ended after {}", in_seconds(timeout.duration)));
-    for (const auto& operation : operations) core.transfers.fail(*operation, late);
-    break;
+void FailureReports::throw_unseen(const PeerTransfers& transfers) {
+  std::shared_ptr<FailureReport> first;
+  for (const auto& transfer : transfers) {
+    const std::shared_ptr<FailureReport> report = transfer->report();
+    if (report && !report->seen.exchange(true) && !first) first = report;
   }
-  return operations;
-}
-
-void throw_unseen_failure(const std::vector<std::shared_ptr<TransferState>>& operations) {
-  std::optional<Error> first;
-  for (const auto& operation : operations) {
-    if (operation->has_report && !operation->report->seen.exchange(true) && !first) {
-      first = explained(operation->report->error);
-    }
-  }
-  if (first) throw Error(*first);
+  throw_if_any(first);
 }
 
 }  // namespace crossdock

@@ -4,44 +4,37 @@
 #include <mutex>
 #include <vector>
 
-#include "crossdock/endpoint.h"
-#include "engine/device/gpu.h"
-#include "engine/os/executor.h"
+#include "engine/initiator/peer_transfer.h"
+#include "engine/memory/gpu_ordering.h"
 
 namespace crossdock {
 
-using GpuWorks = std::vector<std::shared_ptr<GpuWork>>;
-
-/// The work that `after` names for this memory, and that hasn't finished.
-GpuWorks work_before(const After& after, const Span& span);
-
-/// Drops what is done, and returns whether all of it is.
-bool all_done(GpuWorks& works);
-
-/// Holds transfers back until the GPU work before them is done.
+/// Holds transfers back until the GPU work before them is done. Thread-safe, with a leaf lock.
 ///
 /// It polls on the host. A stream that waited for an event would also hold up the streams that share its hardware
-/// queue, so that a late layer could delay an early one.
+/// queue, so a late layer could delay an early one.
 class GpuEventPoller final : public os::Task {
  public:
   using Task::Task;
 
-  void hold(std::shared_ptr<TransferState> operation, GpuWorks works);
-  /// After the threads have stopped.
+  /// The transfer has a hold for this, which is released once all of the work is done.
+  void hold(std::shared_ptr<PeerTransfer> transfer, GpuWorks works);
+  /// Drops the transfers, after the endpoint's threads have stopped.
   void clear();
 
  private:
   struct Held {
-    std::shared_ptr<TransferState> operation;
+    std::shared_ptr<PeerTransfer> transfer;
     GpuWorks works;
   };
 
   os::Next step() override;
-  static bool release(Held& held);
+  static bool try_to_release(Held& held);
 
   std::mutex mutex_;
   std::vector<Held> arrived_;
-  std::vector<Held> held_;  ///< Only steps touch these two.
+  // Only steps touch these two.
+  std::vector<Held> held_;
   Instant last_change_;
 };
 

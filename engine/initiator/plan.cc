@@ -1,69 +1,46 @@
 #include "engine/initiator/plan.h"
 
+#include <algorithm>
+#include <map>
+
 #include "crossdock/limits.h"
-#include "engine/endpoint/engine.h"
 
 namespace crossdock {
 namespace {
 
-using Targets = decltype(SubTransfer::targets);
-
-std::shared_ptr<SubTransfer> make_leg(TransferState& operation, Link* link, Place place, Targets targets) {
-  auto sub_transfer = std::make_shared<SubTransfer>();
-  sub_transfer->action = operation.kind == TransferState::Kind::read ? Action::read : Action::write;
-  sub_transfer->place = place;
-  sub_transfer->targets = std::move(targets);
-  sub_transfer->link = link;
-  sub_transfer->operation = operation.shared_from_this();
-  sub_transfer->guard = {sub_transfer->operation, &operation.guard};
-  return sub_transfer;
+// Every Target of a sub-transfer came from the route table.
+const TicketRoute& route_of(const std::shared_ptr<const Target>& target) {
+  return static_cast<const TicketRoute&>(*target);
 }
 
-void choose_carrier(SubTransfer& sub_transfer) {
-  if (!sub_transfer.link->declines(sub_transfer)) return;
-  const TransferState& operation = *sub_transfer.operation;
-  sub_transfer.link =
-      &Router::link(*operation.peer, *operation.core->backend_named(sub_transfer.link->transport()), false);
-}
+}  // namespace
 
-// Empty unless all are settled. Asks for all, so that they are sought together.
-Targets route_tickets(const TransferState& operation, Place place) {
-  Targets targets;
-  const BackendSet avoided = operation.peer->down | operation.shunned;
-  for (const auto& holding : operation.holdings)
-    targets.push_back(operation.core->router.routing(holding, place, avoided));
-  if (std::ranges::count(targets, nullptr) > 0) targets.clear();
-  return targets;
-}
-
-/// For transfers that mix kinds of memory on either side.
-class Splitter {
+/// Plans a transfer that mixes kinds of memory on either side.
+class Planner::Splitter {
  public:
-  explicit Splitter(TransferState& operation) : operation_(operation) {}
+  Splitter(Planner& planner, PeerTransfer& transfer) : planner_(planner), transfer_(transfer) {}
 
   /// Returns false while a route is being sought, or is down.
   bool add(const Pattern& local) {
-    const Place place = operation_.regions[local.tag]->place;
-    const auto [entry, is_new] = targets_.try_emplace(place);
-    if (is_new) entry->second = route_tickets(operation_, place);
-    if (entry->second.empty()) return false;
+    const PeerTransfer::Request& request = transfer_.request;
+    const Place place = request.regions[local.tag]->place;
+    const auto [targets, is_new] = targets_.try_emplace(place);
+    if (is_new) targets->second = planner_.route_tickets(transfer_, place);
+    if (targets->second.empty()) return false;
 
     std::uint64_t offset = local.start;
-    const Layout wanted = operation_.remote.slice(offset, local.nbytes());
+    const Layout wanted = request.remote.slice(offset, local.nbytes());
     for (const Pattern& remote : wanted.patterns()) {
-      const Routing& routing = routing_of(*entry->second[remote.tag]);
-      Layout zoned;
-      if (routing.only) {
-        zoned.append(remote);
-      } else if (!zoned.append_selection(routing.zones, remote, limits::kSegments)) {
-        throw Error(Fault::limit_exceeded,
-                    fmt::format("it falls into more than {} segments", group_digits(limits::kSegments)));
-      }
-      for (Pattern part : zoned.patterns()) {
-        Link* link = routing.only ? routing.only : routing.choices[part.tag]->route.link;
-        if (!link) return await_outage(routing, *routing.choices[part.tag]);
-        SubTransfer& sub_transfer = leg_for(link, place);
-        sub_transfer.local.append_slice(operation_.local, offset, part.nbytes());
+      const TicketRoute& route = route_of(targets->second[remote.tag]);
+      const Layout parts = split_by_buffer(route, remote);
+      for (Pattern part : parts.patterns()) {
+        Link* link = route.only_link ? route.only_link : route.buffers[part.tag]->route.link;
+        if (!link) {
+          planner_.await_outage(transfer_, route, *route.buffers[part.tag]);
+          return false;
+        }
+        SubTransfer& sub_transfer = sub_transfer_for(link, place);
+        sub_transfer.local.append_slice(request.local, offset, part.nbytes());
         offset += part.nbytes();
         part.tag = remote.tag;
         sub_transfer.remote.append(std::move(part));
@@ -72,100 +49,140 @@ class Splitter {
     return true;
   }
 
-  SubTransfers sub_transfers() const {
+  SubTransfers finish() const {
     SubTransfers all;
-    for (const auto& sub_transfer : legs_) {
-      choose_carrier(*sub_transfer);
+    for (const auto& sub_transfer : sub_transfers_) {
+      planner_.fall_back_if_declined(*sub_transfer);
       all.push_back(sub_transfer);
     }
     return all;
   }
 
  private:
-  // There is no route now. Throws unless one may come back.
-  bool await_outage(const Routing& routing, const Choice& choice) {
-    std::vector<std::string> reasons;
-    if ((routing.passed_over & operation_.shunned) != 0) reasons.push_back(operation_.why_shunned);
-    for (const auto& [key, link] : operation_.peer->links) {
-      const BackendSet backend = operation_.core->only(link->backend());
-      if (!link->outage() || (routing.passed_over & ~operation_.shunned & backend) == 0) continue;
-      operation_.awaits_outage |= link->outage()->fault() != Fault::no_route;
-      reasons.push_back(fmt::format("{}: {}", link->transport(), link->outage()->what()));
-    }
-    if (operation_.awaits_outage) return false;
-    throw Error(Fault::no_route,
-                reasons.empty() ? choice.refusal : fmt::format("no transport is left ({})", fmt::join(reasons, "; ")));
+  static Layout split_by_buffer(const TicketRoute& route, const Pattern& remote) {
+    if (route.only_link) return Layout(remote);
+    Layout parts;
+    if (parts.append_selection(route.by_buffer, remote, limits::kSegments)) return parts;
+    throw Error(Fault::limit_exceeded,
+                fmt::format("it falls into more than {} segments", group_digits(limits::kSegments)));
   }
 
-  SubTransfer& leg_for(Link* link, Place place) {
-    for (const auto& sub_transfer : legs_) {
+  SubTransfer& sub_transfer_for(Link* link, Place place) {
+    for (const auto& sub_transfer : sub_transfers_) {
       if (sub_transfer->link == link && sub_transfer->place == place) return *sub_transfer;
     }
-    return *legs_.emplace_back(make_leg(operation_, link, place, targets_.at(place)));
+    return *sub_transfers_.emplace_back(planner_.make_sub_transfer(transfer_, link, place, targets_.at(place)));
   }
 
-  TransferState& operation_;
+  Planner& planner_;
+  PeerTransfer& transfer_;
   std::map<Place, Targets> targets_;
-  std::vector<std::shared_ptr<SubTransfer>> legs_;
+  std::vector<std::shared_ptr<SubTransfer>> sub_transfers_;
 };
 
-// A process that has done no GPU work doesn't start CUDA for the sake of one word.
-std::optional<Place> place_for_word(const TransferState& operation, const RemoteBuffer& buffer) {
+SubTransfers Planner::plan_data(PeerTransfer& transfer) {
+  // Short transfers may all fall between the ticks that would try a failed link again.
+  if (failover_.down() != 0) pairing_.peer().defer([this] { failover_.progress_links(Clock::now()); });
+
+  PeerTransfer::Request& request = transfer.request;
+  const Place place = request.regions.front()->place;
+  if (std::ranges::all_of(request.regions, [&](const auto& region) { return region->place == place; })) {
+    Targets targets = route_tickets(transfer, place);
+    if (targets.empty()) return {};
+    Link* link = route_of(targets.front()).only_link;
+    if (link && std::ranges::all_of(targets, [&](const auto& target) { return route_of(target).only_link == link; })) {
+      std::shared_ptr<SubTransfer> whole = make_sub_transfer(transfer, link, place, std::move(targets));
+      whole->local = std::move(request.local);
+      whole->remote = std::move(request.remote);
+      fall_back_if_declined(*whole);
+      return SubTransfers(std::move(whole));
+    }
+  }
+
+  Splitter splitter(*this, transfer);
+  for (const Pattern& local : request.local.patterns()) {
+    if (!splitter.add(local)) return {};
+  }
+  return splitter.finish();
+}
+
+// It asks for every ticket's route, so that they are sought together, and returns none unless all are settled.
+Planner::Targets Planner::route_tickets(const PeerTransfer& transfer, Place place) {
+  Targets targets;
+  const BackendSet avoided = failover_.down() | transfer.excluded;
+  for (const auto& remote : transfer.request.remotes) targets.push_back(routes_.route(remote, place, avoided));
+  if (std::ranges::count(targets, nullptr) > 0) targets.clear();
+  return targets;
+}
+
+std::shared_ptr<SubTransfer> Planner::make_sub_transfer(PeerTransfer& transfer, Link* link, Place place,
+                                                        Targets targets) {
+  auto sub_transfer = std::make_shared<SubTransfer>();
+  sub_transfer->guard = {transfer.shared_from_this(), &transfer.guard};
+  sub_transfer->action = transfer.kind == PeerTransfer::Kind::read ? Action::read : Action::write;
+  sub_transfer->place = place;
+  sub_transfer->targets = std::move(targets);
+  sub_transfer->regions = &transfer.request.regions;
+  sub_transfer->link = link;
+  sub_transfer->host = &failover_;
+  sub_transfer->transfer = &transfer;
+  return sub_transfer;
+}
+
+void Planner::fall_back_if_declined(SubTransfer& sub_transfer) {
+  if (!sub_transfer.link->declines(sub_transfer)) return;
+  sub_transfer.link =
+      &failover_.link(*pairing_.endpoint().backends().find(sub_transfer.link->transport())->messaging());
+}
+
+// The buffer has no route now. This throws unless one may come back.
+void Planner::await_outage(PeerTransfer& transfer, const TicketRoute& route, const BufferRoute& buffer) const {
+  std::vector<std::string> reasons;
+  if ((route.passed_over & transfer.excluded) != 0) reasons.push_back(transfer.why_excluded);
+  for (const auto& [factory, link] : failover_.links()) {
+    const BackendSet backend = pairing_.endpoint().backends().only(link->transport());
+    if (!link->outage() || (route.passed_over & ~transfer.excluded & backend) == 0) continue;
+    transfer.awaits_outage |= link->outage()->fault() != Fault::no_route;
+    reasons.push_back(fmt::format("{}: {}", link->transport(), link->outage()->what()));
+  }
+  if (transfer.awaits_outage) return;
+  throw Error(Fault::no_route,
+              reasons.empty() ? buffer.refusal : fmt::format("no transport is left ({})", fmt::join(reasons, "; ")));
+}
+
+// Returns where this side would run the atomic, if it can. A process that has done no GPU work doesn't start CUDA for
+// the sake of one word.
+std::optional<Place> Planner::place_for_atomic(const PeerTransfer& transfer, const RemoteBuffer& buffer) const {
   if (!buffer.lent) return {};
   if (buffer.kind != MemoryKind::cuda) {
-    const PeerInfo& owner = operation.peer->acquaintance.value();
+    const PeerInfo& owner = pairing_.info().value();
     const bool mapped = (buffer.mappable && owner.local) || owner.same_process;
     return mapped ? std::optional(Place{}) : std::nullopt;
   }
-  for (const auto& region : operation.regions) {
+  for (const auto& region : transfer.request.regions) {
     if (region->place.on_gpu()) return region->place;
   }
   const int device = started_gpu() ? started_gpu()->prepared_device() : -1;
   return device >= 0 ? std::optional(Place{MemoryKind::cuda, device}) : std::nullopt;
 }
 
-}  // namespace
-
-SubTransfers plan_data(TransferState& operation) {
-  // Short transfers may all fall between the ticks that would try a failed link again.
-  if (operation.peer->down != 0) operation.core->defer([peer = operation.peer] { tend_links(*peer, Clock::now()); });
-  const Place place = operation.regions.front()->place;
-  if (std::ranges::all_of(operation.regions, [&](const auto& region) { return region->place == place; })) {
-    Targets targets = route_tickets(operation, place);
-    if (targets.empty()) return {};
-    Link* link = routing_of(*targets.front()).only;
-    if (link && std::ranges::all_of(targets, [&](const auto& target) { return routing_of(*target).only == link; })) {
-      std::shared_ptr<SubTransfer> sub_transfer = make_leg(operation, link, place, std::move(targets));
-      sub_transfer->local = std::move(operation.local);
-      sub_transfer->remote = std::move(operation.remote);
-      choose_carrier(*sub_transfer);
-      return SubTransfers(std::move(sub_transfer));
-    }
-  }
-  Splitter splitter(operation);
-  for (const Pattern& local : operation.local.patterns()) {
-    if (!splitter.add(local)) return {};
-  }
-  return splitter.sub_transfers();
-}
-
-std::optional<std::shared_ptr<const SubTransfer>> plan_word(TransferState& operation, const TransferState::Word& word) {
-  const Grant& grant = word.holding->grant.value();
-  const std::uint32_t index = grant.layout.find(word.offset)->tag;
-  const std::optional<Place> place = place_for_word(operation, grant.buffers[index]);
+std::optional<std::shared_ptr<const SubTransfer>> Planner::plan_atomic(PeerTransfer& transfer) {
+  const PeerTransfer::AtomicOp& operation = transfer.request.atomic.value();
+  const Grant& grant = operation.remote->grant.value();
+  const std::uint32_t index = grant.layout.find(operation.offset)->tag;
+  const std::optional<Place> place = place_for_atomic(transfer, grant.buffers[index]);
   if (!place) return nullptr;
-  const std::shared_ptr<const Routing> routing =
-      operation.core->router.routing(word.holding, *place, operation.peer->down);
-  if (!routing) return {};
-  const Route& route = routing->choices[index]->route;
-  Link* link = route.link;
-  if (!link || !link->maps_memory() || !route.native_atomics) return nullptr;
 
-  locate_word(routing->located, word.offset);
-  std::shared_ptr<SubTransfer> sub_transfer = make_leg(operation, link, *place, Targets(routing));
+  const std::shared_ptr<const TicketRoute> ticket = routes_.route(operation.remote, *place, failover_.down());
+  if (!ticket) return {};
+  const Route& route = ticket->buffers[index]->route;
+  if (!route.link || !route.link->maps_memory() || !route.native_atomics) return nullptr;
+
+  locate_word(ticket->located, operation.offset);
+  std::shared_ptr<SubTransfer> sub_transfer = make_sub_transfer(transfer, route.link, *place, Targets(ticket));
   sub_transfer->action = Action::atomic;
-  sub_transfer->atomic = word.atomic;
-  sub_transfer->remote.append(Pattern::run(word.offset, sizeof(std::uint64_t)));
+  sub_transfer->atomic = operation.atomic;
+  sub_transfer->remote.append(Pattern::run(operation.offset, sizeof(std::uint64_t)));
   return sub_transfer;
 }
 

@@ -1,379 +1,389 @@
 #include "engine/initiator/send_state.h"
 
-#include <stdexcept>
+#include <algorithm>
+#include <utility>
 
-#include "engine/endpoint/engine.h"
-#include "engine/initiator/failover.h"
-#include "engine/initiator/plan.h"
-#include "engine/os/system.h"
-#include "engine/rdma/nic_set.h"
+#include "engine/initiator/prerequisite.h"
 
 namespace crossdock {
 namespace {
 
-using Stage = TransferState::Stage;
-using Kind = TransferState::Kind;
+using Stage = PeerTransfer::Stage;
 
-constexpr std::size_t kFewParked = 32;
-constexpr int kRestPerPass = 8;
+// With more suspended transfers than this, retries are rationed, and their data is left to the workers.
+constexpr std::size_t kFewSuspended = 32;
+// The pause between rationed retries, as a multiple of the time that the last one took.
+constexpr int kRestPerRetry = 8;
+// How long a persistent notification waits when the peer's queue is full.
 constexpr Duration kPauseForRoom = 5ms;
+// How long a waiting thread reads the control connection itself. A peer on the same host or rack replies sooner.
+constexpr Duration kSpinForReply = 150us;
 
-void check_holding(const TransferState& operation, const RemoteState& holding) {
-  if (holding.peer != operation.peer) {
+void check_remote(const PeerTransfer& transfer, const RemoteState& remote) {
+  if (remote.peer != transfer.peer) {
     throw std::invalid_argument(
         fmt::format("one transfer can't reach both {} and {}, or use tickets that different endpoints opened",
-                    operation.peer->label(), holding.peer->label()));
+                    transfer.peer->label(), remote.peer->label()));
   }
-  if (holding.closed) throw std::invalid_argument("the remote is closed");
+  if (remote.closed) throw std::invalid_argument("the remote is closed");
 }
 
-void note_way(TransferState& operation, std::string_view transport, std::string_view path) {
-  const std::pair way(transport, path);
-  if (std::ranges::count(operation.ways, way) == 0) operation.ways.push_back(way);
-}
-
-void note_control(TransferState& operation, const Session& session) {
-  if (operation.ways.empty()) note_way(operation, session.acquaintance().local ? "shm" : "tcp", "control");
+void add_control_path(PeerTransfer& transfer, bool local) {
+  if (!transfer.has_path()) transfer.add_path({local ? "shm" : "tcp", "control"});
 }
 
 }  // namespace
 
-Transfers::Transfers(Core& core) : core_(core), readiness_(std::make_shared<GpuEventPoller>(core.workers)) {}
+SendState::SendState(InitiatorContext& context, Pairing& pairing, SelfDelivery deliver_to_self)
+    : context_(context),
+      pairing_(pairing),
+      peer_(pairing.peer()),
+      deliver_to_self_(std::move(deliver_to_self)),
+      counters_(context.counters.shard_for_new_peer()),
+      active_(peer_, context.index),
+      failover_(pairing, *this, counters_),
+      tickets_(pairing, *this),
+      routes_(pairing, *this, tickets_, failover_, counters_),
+      planner_(pairing, routes_, failover_),
+      deadlines_(pairing, active_, tickets_, routes_, failover_),
+      inline_copier_(pairing, context.regions, active_, failover_, counters_) {}
 
-Transfer Transfers::start(std::shared_ptr<TransferState> operation, GpuWorks before) {
-  Poster poster;
-  auto lock = core_.enter();
-  begin(operation, std::move(before), poster);
-  for (const auto& sub_transfer : poster.copies) copy_now(lock, *sub_transfer);
-  const std::shared_ptr<os::Task> task =
-      std::exchange(operation->helper.start_here, false) ? operation->helper.task : nullptr;
-  lock.unlock();
-  if (task) task->run_here();
-  if (poster.repeats) poster.repeats->resend_repeats_unlocked();
-  return Transfer(std::move(operation), true);
+void SendState::start(const std::shared_ptr<PeerTransfer>& transfer, GpuWorks before) {
+  UnlockedWork work{.is_poster = true, .may_copy = true};
+  transfer->began = transfer->posted = Clock::now();
+  {
+    const std::scoped_lock lock(peer_.mutex());
+    active_.announce();
+    check(*transfer);
+    // The transfer must learn that the peer has died or restarted, and not copy into a dead one's memory.
+    pairing_.check_alive();
+    active_.add(transfer);
+    counters_.count_start();
+    if (!before.empty()) {
+      ++transfer->holds;
+      context_.gpu_events->hold(transfer, std::move(before));
+    }
+    if (transfer->persistent) {
+      transfer->holds += persistent_.empty() ? 0U : 1U;
+      persistent_.push_back(transfer);
+    }
+    if (transfer->holds > 0) return;
+    transfer->stage = Stage::data;
+    advance(*transfer, work);
+  }
+  copy_unlocked(work.copies);
+  if (work.first_step) work.first_step->run_here();
+  if (work.repeats) work.repeats->resend_repeats_unlocked();
 }
 
-void Transfers::begin(const std::shared_ptr<TransferState>& operation, GpuWorks before, Poster& poster) {
-  if (operation->peer->core.get() != &core_) throw std::invalid_argument("the peer is another endpoint's");
-  check_regions(core_, operation->regions, operation->kind == Kind::read);
-  for (const auto& holding : operation->holdings) check_holding(*operation, *holding);
-  if (operation->word) check_holding(*operation, *operation->word->holding);
-  // So that it learns whether the peer has died or restarted, and doesn't copy into a dead one's memory.
-  core_.connections.check_pulse(operation->peer);
-
-  operation->number = ++counts_.started;
-  active_.add(operation);
-  if (!before.empty()) {
-    ++operation->holds;
-    readiness_->hold(operation, std::move(before));
-  }
-  if (operation->persistent) {
-    operation->holds += operation->peer->persistent_notes.empty() ? 0U : 1U;
-    operation->peer->persistent_notes.push_back(operation);
-  }
-  if (operation->holds == 0) {
-    operation->stage = Stage::data;
-    operation->began = Clock::now();
-    advance(*operation, &poster);
-  }
+void SendState::check(const PeerTransfer& transfer) const {
+  pairing_.endpoint().require_open();
+  const PeerTransfer::Request& request = transfer.request;
+  context_.regions.check(request.regions, transfer.kind == PeerTransfer::Kind::read);
+  for (const auto& remote : request.remotes) check_remote(transfer, *remote);
+  if (request.atomic) check_remote(transfer, *request.atomic->remote);
 }
 
-// A page fault in the copy would otherwise stall the transfers of every peer.
-void Transfers::copy_now(std::unique_lock<std::mutex>& lock, const SubTransfer& sub_transfer) {
-  if (sub_transfer.operation->ending()) return;
-  bool copied = false;
-  lock.unlock();
+void SendState::release_hold(PeerTransfer& transfer) {
+  if (transfer.ending() || --transfer.holds > 0) return;
+  transfer.began = Clock::now();
+  next_stage(transfer);
+}
+
+void SendState::next_stage(PeerTransfer& transfer) {
+  transfer.stage = static_cast<Stage>(static_cast<int>(transfer.stage) + 1);
+  resume(transfer);
+}
+
+void SendState::resume(PeerTransfer& transfer) {
+  transfer.waiting_since = {};
+  advance(transfer);
+}
+
+void SendState::advance(PeerTransfer& transfer, bool may_copy) {
+  UnlockedWork work{.may_copy = may_copy};
+  advance(transfer, work);
+  if (!work.copies.empty()) peer_.mutex().after_unlock([copies = std::move(work.copies)] { copy_unlocked(copies); });
+}
+
+void SendState::advance(PeerTransfer& transfer, UnlockedWork& work) {
   try {
-    copied = sub_transfer.link->copy_now(sub_transfer);
+    if (transfer.stage == Stage::data && move_data(transfer, work)) transfer.stage = Stage::atomic;
+    if (transfer.stage == Stage::atomic && apply_atomic(transfer, work)) transfer.stage = Stage::notification;
+    if (transfer.stage == Stage::notification && send_notification(transfer)) return close(transfer);
   } catch (const std::exception& error) {
-    sub_transfer.report_failure(error);
+    return fail(transfer, as_error(error));
   }
-  lock.lock();
-  if (copied) moved(sub_transfer, sub_transfer.nbytes());
+  // What this thread copies by itself waits for no peer, and so needs no deadline.
+  if (work.copy_bytes > 0 && work.copy_bytes == transfer.unreported) return;
+  if (transfer.waiting_since == Instant{}) transfer.waiting_since = transfer.persistent ? kNever : Clock::now();
+  pairing_.watch_deadlines();
 }
 
-void Transfers::satisfy(TransferState& operation) {
-  if (operation.ending() || --operation.holds > 0) return;
-  operation.began = Clock::now();
-  finish_stage(operation);
+void SendState::suspend(PeerTransfer& transfer) {
+  if (!std::exchange(transfer.suspended, true)) suspended_.push_back(transfer.shared_from_this());
 }
 
-void Transfers::finish_stage(TransferState& operation) {
-  operation.stage = static_cast<Stage>(static_cast<int>(operation.stage) + 1);
-  resume(operation);
-}
-
-void Transfers::advance(TransferState& operation, Poster* poster) {
-  try {
-    if (operation.stage == Stage::data && move_data(operation, poster)) operation.stage = Stage::word;
-    if (operation.stage == Stage::word && apply_word(operation, poster)) operation.stage = Stage::note;
-    if (operation.stage == Stage::note && send_note(operation)) return succeed(operation);
-  } catch (const std::exception& error) {
-    return fail(operation, as_error(error));
-  }
-  // What the poster copies by itself waits for no peer, and so needs no deadline.
-  if (poster && poster->bytes > 0 && poster->bytes == operation.unmoved) return;
-  if (operation.since == Instant{}) operation.since = operation.persistent ? kNever : Clock::now();
-  core_.deadlines.watch();
-}
-
-bool Transfers::park(TransferState& operation) {
-  if (!std::exchange(operation.parked, true)) operation.peer->parked.push_back(operation.shared_from_this());
+bool SendState::await_owner(PeerTransfer& transfer) {
+  suspend(transfer);
+  transfer.set_helper(pairing_.session(), kSpinForReply);
   return false;
 }
 
-void Transfers::stir(PeerState& peer) {
-  if (peer.parked.empty() || std::exchange(peer.stirred, true)) return;
-  core_.defer([this, stirred = peer.shared_from_this()] { resume_parked(*stirred); }, peer.next_stir);
+// The retry waits for the lock to be released, because the caller may be in the middle of changing a link or a route.
+void SendState::resume_suspended() {
+  if (suspended_.empty() || std::exchange(retry_scheduled_, true)) return;
+  if (suspended_.size() > kFewSuspended) return peer_.defer([this] { retry_suspended(); }, next_retry_);
+  peer_.mutex().after_unlock([state = peer_.share(*this)] {
+    const std::scoped_lock lock(state->peer_.mutex());
+    state->retry_suspended();
+  });
 }
 
-void Transfers::resume_parked(PeerState& peer) {
+void SendState::retry_suspended() {
   const Instant began = Clock::now();
-  peer.stirred = false;
-  for (const auto& operation : std::exchange(peer.parked, {})) {
-    operation->parked = false;
-    if (!operation->ending()) advance(*operation, nullptr);
+  retry_scheduled_ = false;
+  // A page fault in a copy on the loop would stall the control connections of every peer.
+  const bool may_copy = suspended_.size() <= kFewSuspended && !peer_.context().loop.owns_this_thread();
+  for (const auto& transfer : std::exchange(suspended_, {})) {
+    transfer->suspended = false;
+    if (!transfer->ending()) advance(*transfer, may_copy);
   }
-  // When many wait and each event frees only one, a pass for every event would cost the square of their number.
+  // When many wait and each event frees only one, a retry for every event would cost the square of their number.
   const Instant now = Clock::now();
-  peer.next_stir = peer.parked.size() > kFewParked ? now + kRestPerPass * (now - began) : Instant{};
+  next_retry_ = suspended_.size() > kFewSuspended ? now + kRestPerRetry * (now - began) : Instant{};
 }
 
-bool Transfers::move_data(TransferState& operation, Poster* poster) {
-  // Every ticket is checked before a byte moves, the signal's too.
-  operation.awaits_outage = false;
+// Every ticket is checked before a byte moves, the signal's too.
+bool SendState::confirm_tickets(const PeerTransfer& transfer) {
   bool confirmed = true;
-  const auto confirm = [&](const std::shared_ptr<RemoteState>& holding, Access wanted) {
-    if (core_.router.confirm(holding)) {
-      require_access(holding->grant.value().access, wanted);
+  const auto confirm = [&](const std::shared_ptr<RemoteState>& remote, Access wanted) {
+    if (tickets_.confirm(remote)) {
+      require_access(remote->grant.value().access, wanted);
     } else {
       confirmed = false;
     }
   };
-  for (const auto& holding : operation.holdings) {
-    confirm(holding, operation.kind == Kind::write ? Access::write : Access::read);
+  const PeerTransfer::Request& request = transfer.request;
+  for (const auto& remote : request.remotes) {
+    confirm(remote, transfer.kind == PeerTransfer::Kind::write ? Access::write : Access::read);
   }
-  if (operation.word) confirm(operation.word->holding, operation.is_atomic() ? Access::read_write : Access::write);
-  if (!confirmed) return park(operation);
-  if (operation.changes_peer() && !writes_settled(*operation.peer)) return park(operation);
-  if (operation.remote.nbytes() == 0) return operation.unmoved == 0 && !operation.local_work && !operation.next_round;
-  if (!std::exchange(operation.overlap_checked, true) && may_overlap_itself(operation) &&
-      !AliasCheck(operation).separate()) {
+  if (request.atomic) confirm(request.atomic->remote, transfer.is_atomic() ? Access::read_write : Access::write);
+  return confirmed;
+}
+
+bool SendState::move_data(PeerTransfer& transfer, UnlockedWork& work) {
+  PeerTransfer::Request& request = transfer.request;
+  PeerTransfer::Rounds& rounds = transfer.rounds;
+  transfer.awaits_outage = false;
+  if (!confirm_tickets(transfer)) return await_owner(transfer);
+  if (transfer.changes_peer() && !(failover_.fenced() && failover_.writes_settled())) {
+    suspend(transfer);
     return false;
   }
+  if (request.remote.nbytes() == 0) return transfer.unreported == 0 && !rounds.local_work && !rounds.next;
 
+  const bool check_overlap = !std::exchange(rounds.overlap_checked, true) && may_overlap_itself(transfer);
+  if (check_overlap && !AliasCheck(transfer).separate()) return false;
   auto repeats =
-      !operation.repeats_checked && may_repeat_target(operation) ? std::make_unique<AliasCheck>(operation) : nullptr;
-  SubTransfers sub_transfers = plan_data(operation);
-  if (sub_transfers.empty()) return park(operation);
-  operation.repeats_checked = true;
-  operation.local.clear();
-  operation.remote.clear();
-  post(operation, std::move(sub_transfers), poster);
-  // The posting thread's own copy goes in order.
-  if (!repeats || (poster && poster->copies.size() == 1 && poster->bytes == operation.nbytes)) return false;
-  operation.local_work = true;
-  if (poster) {
-    poster->repeats = std::move(repeats);
+      !rounds.repeats_checked && may_repeat_target(transfer) ? std::make_unique<AliasCheck>(transfer) : nullptr;
+
+  const SubTransfers parts = planner_.plan_data(transfer);
+  if (parts.empty()) {
+    suspend(transfer);
+    return false;
+  }
+  rounds.repeats_checked = true;
+  request.local.clear();
+  request.remote.clear();
+  post(transfer, parts, work);
+
+  // One thread's own copy goes in order, so the last value of a repeated byte wins by itself.
+  if (!repeats || (work.copies.size() == 1 && work.copy_bytes == transfer.nbytes())) return false;
+  rounds.local_work = true;
+  if (work.is_poster) {
+    work.repeats = std::move(repeats);
   } else {
     repeats->resend_repeats();
   }
   return false;
 }
 
-bool Transfers::apply_word(TransferState& operation, Poster* poster) {
-  if (!operation.word) return true;
-  const TransferState::Word& word = *operation.word;
-  if (!core_.router.confirm(word.holding)) return park(operation);
-  const std::optional<std::shared_ptr<const SubTransfer>> sub_transfer = plan_word(operation, word);
-  if (!sub_transfer) return park(operation);
-  if (*sub_transfer) return post(operation, SubTransfers(*sub_transfer), poster);
-  Writer out;
-  out.put(word.holding->ticket.credential).put(word.offset).put(word.atomic).flag(!operation.is_atomic());
-  return call(operation, CallKind::atomic, out.take());
-}
-
-bool Transfers::send_note(TransferState& operation) {
-  if (!operation.note) return true;
-  if (operation.peer->incarnation == core_.incarnation && !operation.persistent) {
-    // An endpoint's notifications to itself need no connection, which its transports may not even allow.
-    if (operation.ways.empty()) note_way(operation, core_.uses_local_sockets ? "shm" : "tcp", "control");
-    core_.inbox.deliver(operation.peer, *operation.note);
-    return true;
-  }
-  return call(operation, CallKind::note, operation.persistent ? *operation.note : std::move(*operation.note));
-}
-
-bool Transfers::post(TransferState& operation, SubTransfers sub_transfers, Poster* poster) {
-  const std::size_t first = operation.sub_transfers.size();
-  if (first == 0) {
-    operation.sub_transfers = std::move(sub_transfers);
+bool SendState::apply_atomic(PeerTransfer& transfer, UnlockedWork& work) {
+  if (!transfer.request.atomic) return true;
+  const PeerTransfer::AtomicOp& operation = *transfer.request.atomic;
+  if (!tickets_.confirm(operation.remote)) return await_owner(transfer);
+  const std::optional<std::shared_ptr<const SubTransfer>> direct = planner_.plan_atomic(transfer);
+  if (!direct) {
+    suspend(transfer);
+  } else if (*direct) {
+    post(transfer, SubTransfers(*direct), work);
   } else {
-    for (const auto& sub_transfer : sub_transfers) operation.sub_transfers.push_back(sub_transfer);
+    const AtomicCall arguments{operation.remote->ticket.credential, operation.offset, operation.atomic,
+                               !transfer.is_atomic()};
+    call(transfer, CallKind::atomic, arguments.encode());
   }
-  for (const auto& sub_transfer : std::span(operation.sub_transfers.begin() + first, operation.sub_transfers.end())) {
-    if (first == 0 || sub_transfer->action != Action::atomic)
-      note_way(operation, sub_transfer->link->transport(), sub_transfer->link->path());
-    Posted posted = sub_transfer->link->post(sub_transfer, poster && operation.nbytes <= kInlineBytes);
-    if (posted.result) {
-      if (operation.is_atomic()) operation.value = posted.result;
-      continue;
-    }
-    operation.unmoved += sub_transfer->unmoved = sub_transfer->nbytes();
-    if (posted.copy_now && poster) {
-      poster->copies.push_back(sub_transfer);
-      poster->bytes += sub_transfer->nbytes();
-      continue;
-    }
-    posted.start_here &= poster && operation.sub_transfers.size() == first + 1;
-    if (posted.task && !posted.start_here) posted.task->wake();
-    operation.helper = std::move(posted);
-  }
-  return operation.unmoved == 0;
-}
-
-void Transfers::moved(const SubTransfer& sub_transfer, std::uint64_t bytes, std::uint64_t old_word) {
-  TransferState& operation = *sub_transfer.operation;
-  if (operation.ending()) return;
-  if (operation.is_atomic()) operation.value = old_word;
-  operation.unmoved -= bytes;
-  sub_transfer.unmoved -= bytes;
-  end_round(operation);
-}
-
-void Transfers::end_round(TransferState& operation) {
-  if (operation.ending() || operation.unmoved > 0 || operation.remote.nbytes() > 0) return;
-  if (operation.local_work) {
-    operation.since = kNever;
-  } else if (operation.next_round) {
-    std::exchange(operation.next_round, nullptr)(operation);
-  } else {
-    finish_stage(operation);
-  }
-}
-
-void Transfers::resume(TransferState& operation) {
-  operation.since = {};
-  advance(operation, nullptr);
-}
-
-void Transfers::strand(const SubTransfer& sub_transfer, std::uint64_t offset, std::uint64_t length,
-                       Instant last_progress) {
-  TransferState& operation = *sub_transfer.operation;
-  if (operation.ending()) return;
-  operation.since = std::max(operation.since, last_progress);
-  operation.local.append_slice(sub_transfer.local, offset, length);
-  operation.remote.append_slice(sub_transfer.remote, offset, length);
-  operation.unmoved -= length;
-  sub_transfer.unmoved -= length;
-  sub_transfer.stranded += length;
-  operation.ways.clear();
-  for (const auto& used : operation.sub_transfers) {
-    if (used->stranded < used->nbytes()) note_way(operation, used->link->transport(), used->link->path());
-  }
-  park(operation);
-  stir(*operation.peer);
-}
-
-bool Transfers::call(TransferState& operation, CallKind kind, std::string body) {
-  if (operation.peer->session) note_control(operation, *operation.peer->session);
-  // The operation is active, and so alive, until it abandons the call.
-  operation.call = operation.peer->calls.call(
-      kind, std::move(body), [this, &operation](const Answer& answer) { on_answer(operation, answer); });
-  operation.call->persistent = operation.persistent;
   return false;
 }
 
-void Transfers::on_answer(TransferState& operation, const Answer& answer) {
-  if (answer.error) {
-    if (answer.session) operation.call.reset();  // refused, so it can't be applied later
-    if (operation.persistent && answer.error->fault() == Fault::limit_exceeded) {
-      const auto retry = [this, refused = operation.shared_from_this()] {
-        if (!refused->ending()) advance(*refused, nullptr);
-      };
-      return core_.defer(retry, Clock::now() + kPauseForRoom);
+bool SendState::send_notification(PeerTransfer& transfer) {
+  std::optional<std::string>& payload = transfer.request.notification;
+  if (!payload) return true;
+  const LocalEndpoint& endpoint = pairing_.endpoint();
+  if (peer_.incarnation() == endpoint.incarnation() && !transfer.persistent) {
+    // An endpoint's notifications to itself need no connection, which its transports may not even allow.
+    add_control_path(transfer, endpoint.backends().use_local_sockets());
+    deliver_to_self_(*payload);
+    return true;
+  }
+  call(transfer, CallKind::notify, transfer.persistent ? *payload : std::move(*payload));
+  return false;
+}
+
+void SendState::post(PeerTransfer& transfer, const SubTransfers& parts, UnlockedWork& work) {
+  const bool is_first = transfer.sub_transfers.empty();
+  for (const auto& part : parts) transfer.sub_transfers.push_back(part);
+  for (const auto& part : parts) {
+    // A signal's path is not the transfer's.
+    if (is_first || part->action != Action::atomic) transfer.add_path({part->link->transport(), part->link->path()});
+    Posted posted = part->link->post(part, work.may_copy && transfer.nbytes() <= kInlineBytes);
+    transfer.unreported += part->unreported = part->nbytes();
+    if (posted.copy_now) {
+      work.copies.push_back(part);
+      work.copy_bytes += part->nbytes();
+    } else if (posted.start_here && work.is_poster && parts.size() == 1) {
+      work.first_step = posted.task;
+    } else if (posted.task) {
+      posted.task->wake();
     }
-    return fail(operation, *answer.error);
+    transfer.set_helper(std::move(posted.task), posted.spin);
   }
-  if (operation.is_atomic()) operation.value = answer.frame->body.get<std::uint64_t>();
-  operation.call.reset();
-  note_control(operation, *answer.session);
-  operation.stage == Stage::note ? succeed(operation) : finish_stage(operation);
 }
 
-void Transfers::succeed(TransferState& operation) {
-  if (!operation.ending()) close(operation);
-}
-
-void Transfers::fail(TransferState& operation, const Error& error) {
-  if (operation.ending()) return;
-  operation.error.emplace(error.fault(), fmt::format("{} failed: {}", operation.title(), error.what()));
-  failures_.add(operation);
-  if (const std::shared_ptr<Call> pending = std::move(operation.call)) {
-    operation.peer->calls.abandon(*pending);
-    if (pending->kind == CallKind::atomic && pending->number != 0) owe_fence(*operation.peer);
+void SendState::copy_unlocked(const SubTransfers& parts) {
+  for (const auto& part : parts) {
+    std::optional<std::uint64_t> old_word;
+    try {
+      old_word = part->link->copy_now(*part);
+    } catch (const std::exception& error) {
+      report_failed(*part, error);
+    }
+    if (old_word) report_completed(*part, part->nbytes(), *old_word);
   }
-  close(operation);
 }
 
-std::vector<Transfer> Transfers::fail_all(const std::vector<std::shared_ptr<TransferState>>& operations,
-                                          const Error& error) {
-  for (const auto& operation : operations) fail(*operation, error);
-  return {operations.begin(), operations.end()};
+void SendState::end_round(PeerTransfer& transfer) {
+  if (transfer.ending() || transfer.unreported > 0 || transfer.request.remote.nbytes() > 0) return;
+  if (transfer.rounds.local_work) {
+    transfer.waiting_since = kNever;
+  } else if (transfer.rounds.next) {
+    std::exchange(transfer.rounds.next, nullptr)(transfer);
+  } else {
+    next_stage(transfer);
+  }
 }
 
-void Transfers::close(TransferState& operation) {
-  operation.stage = Stage::closing;
-  core_.meter.record(operation);
-  if (operation.parked) stir(*operation.peer);  // which drops it from the list
+void SendState::call(PeerTransfer& transfer, CallKind kind, std::string body) {
+  if (pairing_.session()) add_control_path(transfer, pairing_.session()->info().local);
+  // The transfer stays active, and so alive, until it has abandoned the call.
+  transfer.call = pairing_.client().call(kind, std::move(body),
+                                         [this, &transfer](const RpcReply& reply) { on_reply(transfer, reply); });
+  transfer.call->persistent = transfer.persistent;
+  transfer.set_helper(pairing_.session(), kSpinForReply);
+}
+
+void SendState::on_reply(PeerTransfer& transfer, const RpcReply& reply) {
+  if (reply.error) {
+    if (reply.from_peer()) transfer.call.reset();  // The peer has refused the call, so it can't apply it later.
+    if (!transfer.persistent || reply.error->fault() != Fault::limit_exceeded) return fail(transfer, *reply.error);
+    const auto retry = [this, refused = transfer.shared_from_this()] {
+      if (!refused->ending()) advance(*refused);
+    };
+    return peer_.defer(retry, Clock::now() + kPauseForRoom);
+  }
+  if (transfer.is_atomic()) transfer.set_value(reply.frame->body.get<std::uint64_t>());
+  transfer.call.reset();
+  add_control_path(transfer, reply.page != nullptr);
+  transfer.stage == Stage::notification ? close(transfer) : next_stage(transfer);
+}
+
+void SendState::fail(PeerTransfer& transfer, const Error& error) {
+  if (transfer.ending()) return;
+  transfer.set_error(error);
+  context_.failures.add(transfer);
+  if (const std::shared_ptr<RpcCall> pending = std::move(transfer.call)) {
+    pairing_.client().abandon(*pending);
+    if (pending->kind == CallKind::atomic && pending->was_sent()) failover_.owe_fence();
+  }
+  close(transfer);
+}
+
+void SendState::fail_users_of(const RemoteState& remote, const Error& error) {
+  for (const auto& transfer : PeerTransfers(active_.all().begin(), active_.all().end())) {
+    if (transfer->uses(remote)) fail(*transfer, error);
+  }
+}
+
+// The outcome is known now. The transfer ends once every thread has left its guard.
+void SendState::close(PeerTransfer& transfer) {
+  transfer.stage = Stage::closing;
+  if (transfer.suspended) resume_suspended();  // That drops it from the list.
   // It stays in `active_` until it is concluded, so the plain references hold.
   const bool empty =
-      operation.guard.close([this, &operation] { core_.defer([this, &operation] { conclude(operation); }); });
-  if (operation.error) {
-    for (const auto& sub_transfer : operation.sub_transfers) sub_transfer->link->abandon(*sub_transfer);
+      transfer.guard.close([this, &transfer] { peer_.defer([this, &transfer] { conclude(transfer); }); });
+  if (transfer.error()) {
+    for (const auto& part : transfer.sub_transfers) part->link->abandon(*part);
   }
-  if (empty) conclude(operation);
+  if (empty) conclude(transfer);
 }
 
-void Transfers::leave_persistent_notes(TransferState& operation) {
-  auto& notes = operation.peer->persistent_notes;
-  if (notes.empty() || notes.front().get() != &operation) return;
-  while (!notes.empty() && notes.front()->ending()) notes.pop_front();
-  if (!notes.empty()) core_.defer([this, next = notes.front()] { satisfy(*next); });
+void SendState::conclude(PeerTransfer& transfer) {
+  const std::shared_ptr<PeerTransfer> alive = active_.remove(transfer);
+  counters_.count_end(transfer);
+  if (transfer.persistent) release_next_persistent(transfer);
+  TransferState::Watchers watchers = transfer.finish();
+  if (watchers.empty()) return;
+  Prerequisite::release_for_same_peer(transfer, watchers);
+  if (!watchers.empty()) peer_.mutex().after_unlock([told = std::move(watchers)] { PeerTransfer::tell(told); });
 }
 
-void Transfers::conclude(TransferState& operation) {
-  const std::shared_ptr<TransferState> alive =
-      operation.listed ? active_.remove(operation) : operation.shared_from_this();
-  if (operation.listed) ++(operation.error ? counts_.failed : counts_.succeeded);
-  operation.stage = Stage::ended;
-  if (operation.persistent) leave_persistent_notes(operation);
-  operation.sub_transfers.clear();
-  operation.local.clear();
-  operation.remote.clear();
-  operation.regions.clear();
-  operation.holdings.clear();
-  operation.word.reset();
-  operation.note.reset();
-  operation.prerequisites.clear();
-  operation.next_round = nullptr;
-  operation.helper = {};
-  operation.peer.reset();
-
-  if (operation.state.exchange(TransferState::kEnded) == TransferState::kAwaited) os::futex_wake(&operation.state);
-  for (const auto& weak : std::exchange(operation.watchers, {})) {
-    if (const auto watcher = weak.lock()) watcher->ended();
-  }
+void SendState::release_next_persistent(const PeerTransfer& ended) {
+  if (persistent_.empty() || persistent_.front().get() != &ended) return;
+  while (!persistent_.empty() && persistent_.front()->ending()) persistent_.pop_front();
+  if (!persistent_.empty()) peer_.defer([this, next = persistent_.front()] { release_hold(*next); });
 }
 
-void Transfers::count(Stats& stats) const {
-  stats.transfers = counts_;
-  stats.transfers.active = active_.all().size();
-  core_.meter.count(stats);
-  for (const auto& backend : core_.backends) {
-    stats.transports.try_emplace(std::string(backend->name()));
-    if (const NicSet* nics = backend->nics()) nics->count(stats);
-  }
+void SendState::on_drain(const IncomingCall& call, const DrainCall& arguments) {
+  const auto drained = tickets_.drain(arguments.ticket, arguments.owner_is_closing ? owner_gone() : revoked_ticket());
+  pairing_.server().reply_when(call, [this, drained]() -> std::optional<std::string> {
+    // What a failed rail carried may still be in the network, until the owner has closed its end.
+    return drained() && failover_.fenced() ? std::optional("") : std::nullopt;
+  });
+}
+
+// The links hand their bytes back first, before those can meet a ticket whose count is cut off.
+void SendState::on_session_lost() {
+  failover_.on_session_lost();
+  tickets_.drop_grants();
+  routes_.clear();
+}
+
+void SendState::on_peer_lost(const Error& error) {
+  for (const auto& transfer : PeerTransfers(active_.all().begin(), active_.all().end())) fail(*transfer, error);
+  failover_.interrupt_links(false);
+}
+
+void SendState::add_stats(Stats& stats) const {
+  for (const auto& [factory, link] : failover_.links()) stats.connections += link->connections();
+  stats.mappings += routes_.import_count();
+}
+
+void SendState::clear() {
+  tickets_.drop_grants();
+  routes_.clear();
+  suspended_.clear();
+  persistent_.clear();
+  failover_.clear();
 }
 
 }  // namespace crossdock

@@ -1,84 +1,117 @@
 #pragma once
 
+#include <deque>
 #include <memory>
-#include <mutex>
 #include <vector>
 
-#include "crossdock/endpoint.h"
-#include "engine/control/rpc_client.h"
 #include "engine/initiator/aliasing.h"
+#include "engine/initiator/deadlines.h"
 #include "engine/initiator/failure_reports.h"
 #include "engine/initiator/gpu_event_poller.h"
-#include "engine/initiator/peer_transfer.h"
-#include "engine/initiator/transfer_index.h"
+#include "engine/initiator/inline_copy.h"
+#include "engine/initiator/plan.h"
 
 namespace crossdock {
 
-/// Takes each transfer through its stages to its one end. Used under the endpoint's lock, but for `start`.
-class Transfers {
+/// What the initiator's parts of all peers share. Each member is thread-safe.
+struct InitiatorContext {
+  InitiatorContext(const RegionTable& its_regions, os::Executor& workers)
+      : regions(its_regions), gpu_events(std::make_shared<GpuEventPoller>(workers)) {}
+
+  const RegionTable& regions;
+  const std::shared_ptr<GpuEventPoller> gpu_events;
+  TransferIndex index;
+  FailureReports failures;
+  Counters counters;
+};
+
+/// The initiator's part of one peer. It takes each transfer to that peer through its stages to its one end. Used under
+/// the peer's lock, but where it says otherwise.
+class SendState final : public TransferDriver {
  public:
-  explicit Transfers(Core& core);
+  /// Puts a notification in this endpoint's own queue, for when the peer is this endpoint.
+  using SelfDelivery = std::function<void(std::string_view payload)>;
 
-  /// Takes the lock. Throws std::invalid_argument, with nothing started, if a region or ticket can't be used.
-  Transfer start(std::shared_ptr<TransferState> operation, GpuWorks before = {});
+  SendState(InitiatorContext& context, Pairing& pairing, SelfDelivery deliver_to_self);
 
-  /// One of the things that held it back has happened.
-  void satisfy(TransferState& operation);
-  /// Something that the peer's parked transfers wait for may have changed.
-  void stir(PeerState& peer);
-  void moved(const SubTransfer& sub_transfer, std::uint64_t bytes, std::uint64_t old_word = 0);
-  /// Goes on to the next round or stage, unless something of this one is still under way.
-  void end_round(TransferState& operation);
-  /// Routes the bytes that no link has been given, after a time in which it waited for no peer.
-  void resume(TransferState& operation);
-  /// The link hands these bytes back, to be routed anew once the peer is fenced. It touches them no more.
-  void strand(const SubTransfer& sub_transfer, std::uint64_t offset, std::uint64_t length, Instant last_progress);
+  /// Takes the lock. Throws std::invalid_argument, with nothing started, if a region or a ticket can't be used.
+  void start(const std::shared_ptr<PeerTransfer>& transfer, GpuWorks before = {});
+  InlineCopier& inline_copier() { return inline_copier_; }
 
-  /// These do nothing to a transfer that is ending already. It ends once nothing touches its memory.
-  void succeed(TransferState& operation);
-  void fail(TransferState& operation, const Error& error);
-  /// Returns them all, whether or not they were ending already.
-  std::vector<Transfer> fail_all(const std::vector<std::shared_ptr<TransferState>>& operations, const Error& error);
+  const ActiveTransfers& active() const { return active_; }
+  OpenTickets& tickets() { return tickets_; }
+  RouteTable& routes() { return routes_; }
+  Deadlines& deadlines() { return deadlines_; }
 
-  const ActiveTransfers::List& active() const { return active_.all(); }
-  /// The active transfers that use a region, an opened ticket or a peer.
-  std::vector<std::shared_ptr<TransferState>> users_of(const void* resource) { return active_.users_of(resource); }
-  std::optional<Error> take_unseen_failure() { return failures_.take(); }
-  void count(Stats& stats) const;
-  /// After the threads have stopped.
-  void clear() { readiness_->clear(); }
+  /// Replies once nothing of this endpoint's can touch the revoked ticket's memory.
+  void on_drain(const IncomingCall& call, const DrainCall& arguments);
+  void on_session_lost();
+  void on_peer_lost(const Error& error);
+  void add_stats(Stats& stats) const;
+  /// Drops the links and routes, after the endpoint's threads have stopped.
+  void clear();
+
+  void release_hold(PeerTransfer& transfer) override;
+  void resume(PeerTransfer& transfer) override;
+  void end_round(PeerTransfer& transfer) override;
+  void fail(PeerTransfer& transfer, const Error& error) override;
+  void suspend(PeerTransfer& transfer) override;
+  void resume_suspended() override;
+  void fail_users_of(const RemoteState& remote, const Error& error) override;
 
  private:
-  /// What the posting thread does itself, once it has let go of the lock.
-  struct Poster {
+  /// What the calling thread does itself, once it has let go of the lock.
+  struct UnlockedWork {
+    bool is_poster = false;  ///< The thread is the one that has just posted the transfer.
+    bool may_copy = false;   ///< The thread may copy a small transfer's data.
     SubTransfers copies;
-    std::uint64_t bytes = 0;
+    std::uint64_t copy_bytes = 0;
+    std::shared_ptr<os::Task> first_step;
     std::unique_ptr<AliasCheck> repeats;
   };
 
-  void begin(const std::shared_ptr<TransferState>& operation, GpuWorks before, Poster& poster);
-  void copy_now(std::unique_lock<std::mutex>& lock, const SubTransfer& sub_transfer);
-  /// `poster` is null on any other thread.
-  void advance(TransferState& operation, Poster* poster);
-  void resume_parked(PeerState& peer);
-  /// These return whether their stage is over.
-  bool move_data(TransferState& operation, Poster* poster);
-  bool apply_word(TransferState& operation, Poster* poster);
-  bool send_note(TransferState& operation);
-  bool post(TransferState& operation, SubTransfers sub_transfers, Poster* poster);
-  bool call(TransferState& operation, CallKind kind, std::string body);
-  void on_answer(TransferState& operation, const Answer& answer);
-  static bool park(TransferState& operation);
-  void finish_stage(TransferState& operation);
-  void leave_persistent_notes(TransferState& operation);
-  void close(TransferState& operation);
-  void conclude(TransferState& operation);
+  void check(const PeerTransfer& transfer) const;
+  void advance(PeerTransfer& transfer, UnlockedWork& work);
+  void advance(PeerTransfer& transfer, bool may_copy = false);
+  void next_stage(PeerTransfer& transfer);
+  void retry_suspended();
 
-  Core& core_;
+  /// These return whether their stage is over.
+  bool move_data(PeerTransfer& transfer, UnlockedWork& work);
+  bool apply_atomic(PeerTransfer& transfer, UnlockedWork& work);
+  bool send_notification(PeerTransfer& transfer);
+
+  bool confirm_tickets(const PeerTransfer& transfer);
+  /// Suspends the transfer until the owner has replied to some call, and returns false.
+  bool await_owner(PeerTransfer& transfer);
+  void post(PeerTransfer& transfer, const SubTransfers& parts, UnlockedWork& work);
+  static void copy_unlocked(const SubTransfers& parts);
+  void call(PeerTransfer& transfer, CallKind kind, std::string body);
+  void on_reply(PeerTransfer& transfer, const RpcReply& reply);
+
+  void close(PeerTransfer& transfer);
+  void conclude(PeerTransfer& transfer);
+  void release_next_persistent(const PeerTransfer& ended);
+
+  InitiatorContext& context_;
+  Pairing& pairing_;
+  PeerState& peer_;
+  SelfDelivery deliver_to_self_;
+  CounterShard& counters_;
+
   ActiveTransfers active_;
-  FailureReports failures_;
-  std::shared_ptr<GpuEventPoller> readiness_;
-  Stats::Transfers counts_;
+  Failover failover_;
+  OpenTickets tickets_;
+  RouteTable routes_;
+  Planner planner_;
+  Deadlines deadlines_;
+  InlineCopier inline_copier_;
+
+  PeerTransfers suspended_;
+  bool retry_scheduled_ = false;
+  Instant next_retry_;
+  /// The notifications that are sent until delivered. Only the first is under way.
+  std::deque<std::shared_ptr<PeerTransfer>> persistent_;
 };
 
 }  // namespace crossdock

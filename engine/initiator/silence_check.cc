@@ -1,46 +1,60 @@
 #include "engine/initiator/silence_check.h"
 
-#include "engine/endpoint/engine.h"
+#include <algorithm>
+
 #include "engine/os/log.h"
 
 namespace crossdock {
 namespace {
 
-// Each probe is kept for a quarter of the timeout, or 8 s, so that it can cross a slow network.
+// Each probe is kept for a quarter of the timeout, or 8 s at most, so that it can cross a slow network.
 constexpr std::size_t kMaxProbes = 8;
 constexpr int kPollsPerProbe = 4;
 
-Instant cutoff_of(const PeerState& peer, Instant now) { return now - stall_limit(peer.core->settings); }
+Instant silence_cutoff(const Pairing& pairing, Instant now) { return now - stall_limit(pairing.endpoint().settings()); }
 
-/// The connection that our calls take, or will take.
-const Session* control_of(const PeerState& peer) { return peer.session ? peer.session.get() : peer.outgoing.get(); }
+/// The session that calls take, or will take once it is ready.
+const Session* control_session(const Pairing& pairing) {
+  return pairing.session() ? pairing.session().get() : pairing.dialled_session().get();
+}
 
 }  // namespace
 
-bool SilenceCheck::is_needed(const PeerState& peer, Instant now) {
-  const Session* control = control_of(peer);
-  if (peer.departed || (control && control->acquaintance().local)) return false;
-  const Instant cutoff = cutoff_of(peer, now);
-  if (control && std::max({peer.calls.awaited_since(), control->born(), control->last_heard()}) < cutoff) return true;
-  return std::ranges::any_of(peer.links, [&](const auto& link) { return link.second->silent_since() < cutoff; });
+bool SilenceCheck::is_needed(Pairing& pairing, const Failover& failover, Instant now) {
+  const Session* session = control_session(pairing);
+  if (pairing.dead() || (session && session->info().local)) return false;
+  const Instant cutoff = silence_cutoff(pairing, now);
+  if (session && std::max({pairing.client().awaited_since(), session->created(), session->last_heard()}) < cutoff) {
+    return true;
+  }
+  return std::ranges::any_of(failover.links(),
+                             [&](const auto& entry) { return entry.second->silent_since() < cutoff; });
 }
 
-SilenceCheck::SilenceCheck(std::shared_ptr<PeerState> peer)
-    : peer_(std::move(peer)),
-      interval_(std::clamp<Duration>(peer_->core->settings.timeout / 32, 4ms, 1s)),
+SilenceCheck::SilenceCheck(Pairing& pairing, const Failover& failover)
+    : Task(pairing.peer().context().loop),
+      peer_(pairing.peer().shared_from_this()),
+      pairing_(pairing),
+      failover_(failover),
+      interval_(std::clamp<Duration>(pairing.endpoint().settings().timeout / 32, 4ms, 1s)),
       began_(Clock::now()),
       next_dial_(began_ + interval_ / kPollsPerProbe) {
-  // The answer to a call may be slow for good reasons, but that to a ping is not.
-  if (peer_->session) peer_->session->send(FrameKind::ping, Writer().put(peer_->incarnation).bytes());
+  // The reply to a call may be slow for good reasons, but the reply to a ping is not.
+  if (pairing.session()) pairing.session()->send(FrameKind::ping, ping());
 }
 
+std::string SilenceCheck::ping() const { return Writer().put(peer_->incarnation()).take(); }
+
 os::Next SilenceCheck::step() {
+  const std::scoped_lock lock(peer_->mutex());
   const Instant now = Clock::now();
-  if (!is_needed(*peer_, now) || now - began_ > peer_->core->settings.timeout) return os::Next::finished();
-  if (answered_ == kNever) {
+  if (!is_needed(pairing_, failover_, now) || now - began_ > pairing_.endpoint().settings().timeout) {
+    return os::Next::finished();
+  }
+  if (replied_ == kNever) {
     if (now >= next_dial_) dial(now);
     poll(now);
-  } else if (now - answered_ >= interval_ / 2) {  // a peer that has just been resumed has caught up by now
+  } else if (now - replied_ >= interval_ / 2) {  // A peer that has just been resumed has caught up by now.
     replace_connections(now);
     return os::Next::finished();
   }
@@ -51,8 +65,8 @@ void SilenceCheck::dial(Instant now) {
   next_dial_ = now + interval_;
   if (probes_.size() == kMaxProbes) probes_.pop_front();
   try {
-    probes_.push_back({FramedStream(os::Address::parse(peer_->address, false).dial()), now});
-    probes_.back().channel.queue(preamble() + frame(FrameKind::ping, Writer().put(peer_->incarnation).bytes()));
+    probes_.push_back({FramedStream(os::Address::parse(peer_->address(), false).dial()), now});
+    probes_.back().stream.queue(preamble() + frame(FrameKind::ping, ping()));
   } catch (const std::exception& error) {
     log(LogLevel::debug, fmt::format("cannot ping {}: {}", peer_->label(), error.what()));
   }
@@ -61,25 +75,24 @@ void SilenceCheck::dial(Instant now) {
 void SilenceCheck::poll(Instant now) {
   std::erase_if(probes_, [&](Probe& probe) {
     try {
-      probe.channel.flush();
-      const std::optional<Frame> answer = probe.channel.receive(0, true);
-      if (answer && answer->kind == FrameKind::pong) {
+      probe.stream.flush();
+      const std::optional<Frame> reply = probe.stream.receive(0, true);
+      if (reply && reply->kind == FrameKind::pong) {
         dialled_ = probe.dialled;
-        answered_ = now;
+        replied_ = now;
       }
-      return answer.has_value();
+      return reply.has_value();
     } catch (const Error&) {
-      return true;  // not even a refusal says much: the peer may have dialled us from where we can't dial it
+      return true;  // Even a refusal says little: the peer may have dialled from where this endpoint can't dial it.
     }
   });
 }
 
 void SilenceCheck::replace_connections(Instant now) {
   log(LogLevel::debug, fmt::format("replacing the silent connections to {}", peer_->label()));
-  const Session* control = control_of(*peer_);
-  if (control && control->last_heard() < began_) peer_->core->connections.reconnect(*peer_, dialled_);
-  const Instant cutoff = cutoff_of(*peer_, now);
-  for (const auto& [key, link] : peer_->links) link->replace_silent(cutoff);
+  const Session* session = control_session(pairing_);
+  if (session && session->last_heard() < began_) pairing_.reconnect(dialled_);
+  for (const auto& [factory, link] : failover_.links()) link->replace_silent(silence_cutoff(pairing_, now));
 }
 
 }  // namespace crossdock

@@ -28,11 +28,11 @@ struct Buffer {
   bool read_only = false;         ///< Only ordinary host memory ever is.
   bool peers_read_only = false;   ///< Its keys allow no remote write.
 
-  /// Whether a holder has been told its id. Set under the endpoint's lock, by one of its users.
+  /// Whether a holder has been told its id. Set under the export table's lock, by one of its users.
   mutable bool named = false;
   /// With the NICs. They end with it. The Registrar guards this.
   mutable std::shared_ptr<Registrations> registrations;
-  /// Guarded by the endpoint's lock.
+  /// Guarded by the export table's lock.
   mutable std::shared_ptr<KeyRanges> key_ranges;
 
   bool mappable() const { return place.on_gpu() || file; }

@@ -136,8 +136,8 @@ bool PeerPage::may_be_copying(std::uint32_t slot, TicketId ticket) {
 InflightCount::InflightCount(std::shared_ptr<ControlPage> own, TicketId ticket)
     : own_(std::move(own)), ticket_(ticket) {
   const std::scoped_lock lock(own_->claims_mutex_);
-  slot_ = own_->claim_slots_.take("open already; close those that are done with");
-  counter_ = &own_->contents_.claims[slot_];
+  index_ = own_->claim_slots_.take("open already; close those that are done with");
+  counter_ = &own_->contents_.claims[slot()];
   *counter_ = tag_of(ticket);
 }
 
@@ -145,16 +145,28 @@ InflightCount::~InflightCount() {
   if (fork_guard_.inherited()) return;
   *counter_ = 0;
   const std::scoped_lock lock(own_->claims_mutex_);
-  own_->claim_slots_.give_back(slot_);
+  own_->claim_slots_.give_back(index_);
+}
+
+// Threads that copy through different tickets would contend if their counts shared a cache line. So consecutive indexes
+// are spread over 256 pairs of lines before any pair gets a second count.
+std::uint32_t InflightCount::slot() const {
+  constexpr std::uint32_t kLinePairs = 256;
+  constexpr std::uint32_t kCountsPerPair = 16;
+  const std::uint32_t in_block = index_ % (kLinePairs * kCountsPerPair);
+  return index_ - in_block + in_block % kLinePairs * kCountsPerPair + in_block / kLinePairs;
+}
+
+bool InflightCount::try_enter() {
+  // Raise the count before reading the ticket: the owner clears the ticket first, so one of us sees the other.
+  counter_->fetch_add(1);
+  if (owner_lives() && (owner_ ? owner_->valid(ticket_) : !revoked_)) return true;
+  leave();
+  return false;
 }
 
 void InflightCount::enter() {
-  // Raise the count before reading the ticket: the owner clears the ticket first, so one of us sees the other.
-  counter_->fetch_add(1);
-  const bool alive = owner_lives();
-  if (alive && (owner_ ? owner_->valid(ticket_) : !revoked_)) return;
-  leave();
-  throw alive ? revoked_ticket() : owner_gone();
+  if (!try_enter()) throw owner_lives() ? revoked_ticket() : owner_gone();
 }
 
 void InflightCount::leave() {

@@ -9,9 +9,10 @@
 #include <mutex>
 #include <vector>
 
+#include "crossdock/error.h"
+#include "engine/memory/ticket_id.h"
 #include "engine/os/clock.h"
 #include "engine/os/mapping.h"
-#include "engine/wire/ticket.h"
 
 namespace crossdock {
 
@@ -40,7 +41,7 @@ class ControlPage {
   void live_through(const std::function<void()>& life);
   void await_life() const;
 
-  /// These three are called under the endpoint's lock.
+  /// These three are called under the export table's lock.
   TicketId issue();
   void withdraw(TicketId ticket);
   /// Frees the slot of a withdrawn ticket.
@@ -69,7 +70,7 @@ class PeerPage {
   bool valid(TicketId ticket) const;
   /// Whether the peer still keeps that slot for the ticket.
   bool holds(std::uint32_t slot, TicketId ticket) const;
-  /// Whether a copy of the peer's through the ticket may be in flight. Called under the endpoint's lock.
+  /// Whether a copy of the peer's through the ticket may be in flight. Called under the export table's lock.
   bool may_be_copying(std::uint32_t slot, TicketId ticket);
 
  private:
@@ -87,7 +88,7 @@ class InflightCount {
   InflightCount(const InflightCount&) = delete;
   InflightCount& operator=(const InflightCount&) = delete;
 
-  std::uint32_t slot() const { return slot_; }
+  std::uint32_t slot() const;
   TicketId ticket() const { return ticket_; }
   /// Set before the first `enter`. An owner on another host has no page, and calls `recall` by message.
   void set_owner(std::shared_ptr<const PeerPage> owner) { owner_ = std::move(owner); }
@@ -95,6 +96,8 @@ class InflightCount {
 
   /// Until `leave`, the owner's revoke waits. Throws if the ticket is revoked or the owner is gone.
   void enter();
+  /// As `enter`, but returns false instead of throwing.
+  bool try_enter();
   void leave();
   bool owner_lives() const { return owner_ ? owner_->alive() : !cut_off_; }
   void check_owner() const;
@@ -108,7 +111,7 @@ class InflightCount {
   std::shared_ptr<ControlPage> own_;
   std::shared_ptr<const PeerPage> owner_;
   TicketId ticket_;
-  std::uint32_t slot_ = 0;
+  std::uint32_t index_ = 0;
   std::atomic<std::uint64_t>* counter_ = nullptr;
   std::atomic<bool> revoked_ = false;
   std::atomic<bool> cut_off_ = false;

@@ -1,17 +1,15 @@
 #pragma once
 
-// Which memory a peer's NIC key covers, and whether it can write there. Used under the endpoint's lock.
+// Which memory a peer's NIC key covers, and whether it can write there. Used under the export table's lock.
 
 #include <array>
 #include <deque>
 #include <map>
 #include <memory>
 
-#include "engine/transport/backend.h"
+#include "engine/memory/buffer.h"
 
 namespace crossdock {
-
-struct RegionState;
 
 /// Part of a buffer, as NICs register it for peers.
 struct KeyRange {
@@ -41,12 +39,5 @@ class KeyRanges {
   Borrowed borrowed_;
   std::deque<Borrowed::iterator> borrowed_by_age_;
 };
-
-/// For a region that the user has registered: tickets for any part of it will share its keys.
-void add_key_range(RegionState& region);
-
-/// The buffer that a peer is told of and given keys to, for a ticket with that access. Through NICs it covers no more
-/// than was registered, and allows no write that the ticket forbids.
-std::shared_ptr<const Buffer> buffer_for_peer(RegionState& region, Access access, const PeerInfo& peer);
 
 }  // namespace crossdock

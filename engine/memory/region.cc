@@ -1,50 +1,82 @@
 #include "engine/memory/region.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <ranges>
-#include <stdexcept>
 #include <thread>
 
-#include "engine/endpoint/engine.h"
-#include "engine/memory/key_ranges.h"
-#include "engine/os/interrupt.h"
+#include "engine/os/mutex.h"
 #include "engine/os/system.h"
+#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
 
-void await_readers(RegionState& region) {
-  while (!region.readers.empty()) std::this_thread::sleep_for(1ms);
+std::invalid_argument closed_region() { return std::invalid_argument("the region is closed"); }
+
+std::uint64_t make_address_salt() {
+  static const auto seed = os::random<std::uint64_t>();
+  // A forked child has its parent's seed, and has the same addresses for other memory.
+  const std::uint64_t mixed = (seed + static_cast<std::uint64_t>(getpid())) * 0x9e3779b97f4a7c15;
+  return mixed >> 16 << 12;
 }
 
 }  // namespace
 
-RegionState::RegionState(std::shared_ptr<Core> endpoint, Memory memory, RegistrationCache::Registration registration)
-    : core(std::move(endpoint)),
+RegionState::RegionState(std::shared_ptr<RegionTable> its_table, Memory memory,
+                         RegistrationCache::Registration registration, bool is_borrowed)
+    : table(std::move(its_table)),
       address(os::address_of(memory.data)),
       nbytes(memory.nbytes),
       place(registration.buffer()->place),
       read_only(memory.read_only),
-      hold(std::make_unique<Hold>(std::move(memory.keeper), std::move(registration))) {}
+      borrowed(is_borrowed),
+      registered_(std::make_unique<RegisteredMemory>(std::move(memory.keeper), std::move(registration))) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
 RegionState::~RegionState() {
-  if (!hold || borrowed || core->fork_guard.inherited()) return;
-  core->regions.unlist(*this);
+  if (!registered_ || borrowed || table->fork_guard_.inherited()) return;
+  table->unlist(*this);
   // Freeing an allocation may wait for the device.
-  if (hold->registration.buffer()->storage) core->discard(std::move(hold));
+  if (buffer()->storage) table->blocking_pool_.discard(std::move(registered_));
 }
 
-void check_regions(const Core& core, const Span::Sources& regions, bool to_be_written) {
-  for (const auto& region : regions) {
-    if (region->core.get() != &core) throw std::invalid_argument("the region belongs to another endpoint");
-    if (region->closed) throw std::invalid_argument("the region is closed");
-    if (to_be_written && region->read_only) {
-      throw std::invalid_argument("the memory is read-only: it can be a source, or be exported with access 'r'");
-    }
-  }
+AccessGuard::Ref RegionState::enter(const std::shared_ptr<RegionState>& region) {
+  AccessGuard::Ref access = AccessGuard::enter({region, &region->signal_waiters_});
+  if (!access) throw closed_region();
+  return access;
 }
 
-void Regions::prepare(const Place& place) {
+std::shared_ptr<void> RegionState::keeper() const {
+  const std::scoped_lock lock(mutex_);
+  if (closed()) throw closed_region();
+  return registered_->keeper;
+}
+
+void RegionState::release() {
+  os::assert_no_lock_held();
+  while (!signal_waiters_.empty()) std::this_thread::sleep_for(1ms);
+  std::unique_lock lock(mutex_);
+  const std::unique_ptr<RegisteredMemory> dropped = std::move(registered_);
+  lock.unlock();
+  if (dropped) dropped->registration.evict_after_use();
+  table->unlist(*this);
+}
+
+bool RegionState::released() const {
+  const std::scoped_lock lock(mutex_);
+  return !registered_;
+}
+
+RegionTable::RegionTable(RegistrationCache& cache, Staging& staging, os::Executor& blocking_pool, Closer closer)
+    : address_salt_(make_address_salt()),
+      cache_(cache),
+      staging_(staging),
+      blocking_pool_(blocking_pool),
+      closer_(std::move(closer)) {}
+
+void RegionTable::prepare_gpu(const Place& place) {
   if (place.kind == MemoryKind::host) return;
   if (!place.on_gpu()) {
     gpu().prepare(std::max(gpu().prepared_device(), 0));
@@ -55,115 +87,70 @@ void Regions::prepare(const Place& place) {
         fmt::format("there is no {}: this process sees {} GPUs", place.name(), gpu().devices().size()));
   }
   gpu().prepare(place.device);
-  core_.staging.prepare(place.device);
+  staging_.prepare(place.device);
 }
 
-std::shared_ptr<RegionState> Regions::enter_in_cache(Memory memory) {
-  core_.enter();
-  if (memory.nbytes == 0) memory.place = {};  // it has no address to ask a driver about
+std::shared_ptr<RegionState> RegionTable::register_memory(Memory memory, bool borrowed) {
+  os::assert_no_lock_held();
+  if (memory.nbytes == 0) memory.place = {};  // Empty memory has no address to ask a driver about.
   if (memory.nbytes > 0 && !memory.data) throw std::invalid_argument("the memory's address is null");
-  prepare(memory.place);
-  RegistrationCache::Registration registration = core_.cache.acquire(memory);
-  return std::make_shared<RegionState>(core_.shared_from_this(), std::move(memory), std::move(registration));
+  prepare_gpu(memory.place);
+  RegistrationCache::Registration registration = cache_.acquire(memory);
+  return std::make_shared<RegionState>(share(), std::move(memory), std::move(registration), borrowed);
 }
 
-Region Regions::keep(const std::shared_ptr<RegionState>& region) {
-  const auto lock = core_.enter();
-  add_key_range(*region);
-  const std::scoped_lock listing(open_mutex_);
-  open_.emplace(region.get(), region);
-  return Region(region);
-}
+std::shared_ptr<RegionState> RegionTable::adopt(Memory memory) { return register_memory(std::move(memory), false); }
 
-void Regions::unlist(const RegionState& region) {
-  const std::scoped_lock listing(open_mutex_);
-  open_.erase(&region);
-}
+std::shared_ptr<RegionState> RegionTable::borrow(Memory memory) { return register_memory(std::move(memory), true); }
 
-std::size_t Regions::count() const {
-  const std::scoped_lock listing(open_mutex_);
-  return open_.size();
-}
-
-Region Regions::add(Memory memory) { return keep(enter_in_cache(std::move(memory))); }
-
-Span Regions::borrow(Memory memory) {
-  const std::shared_ptr<RegionState> region = enter_in_cache(std::move(memory));
-  region->borrowed = true;
-  return region->span(region);
-}
-
-Region Regions::allocate(std::uint64_t nbytes, Place place) {
-  core_.enter();
+std::shared_ptr<RegionState> RegionTable::allocate(std::uint64_t nbytes, Place place) {
+  os::assert_no_lock_held();
   if ((nbytes >> 48) != 0) throw std::invalid_argument(fmt::format("cannot allocate {} bytes", group_digits(nbytes)));
-  return keep(make(nbytes, place));
-}
-
-std::shared_ptr<RegionState> Regions::make(std::uint64_t nbytes, Place place) {
-  prepare(place);
+  prepare_gpu(place);
   Buffer buffer = allocate_buffer(nbytes, place);
   Memory memory{.data = os::pointer(buffer.base), .nbytes = nbytes, .place = place, .keeper = buffer.storage};
-  return std::make_shared<RegionState>(core_.shared_from_this(), std::move(memory),
-                                       core_.cache.adopt(std::move(buffer)));
+  return std::make_shared<RegionState>(share(), std::move(memory), cache_.adopt(std::move(buffer)), false);
 }
 
-void Regions::close(const std::shared_ptr<RegionState>& region) {
-  std::unique_ptr<RegionState::Hold> released;  // after the lock: freeing GPU memory waits for the device
-  auto lock = core_.lock();
-  if (!region->hold) return;
-  region->closed = true;
-  const auto users = core_.transfers.users_of(region.get());
-  lock.unlock();
-  const auto detached = finish_detached(core_, users, {core_.settings.timeout, true});
-
-  lock.lock();
-  std::vector<Transfer> ending = core_.transfers.fail_all(users, {Fault::cancelled, "its region was closed"});
-  const Transfer fenced = ending.emplace_back(
-      core_.exports.revoke({region->tickets.begin(), region->tickets.end()}, core_.settings.timeout));
-  lock.unlock();
-
-  wait_interruptibly(ending);
-  fenced.wait();
-  await_readers(*region);
-  lock.lock();
-  released = std::move(region->hold);
-  if (released) released->registration.evict_after_use();
-  unlist(*region);
-  throw_unseen_failure(detached);
+void RegionTable::list(const std::shared_ptr<RegionState>& region) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) throw std::invalid_argument("the endpoint is closed");
+  listed_.emplace(region.get(), region);
 }
 
-void Regions::clear() {
-  std::unique_lock listing(open_mutex_);
-  const auto listed = open_ | std::views::values;
+void RegionTable::unlist(const RegionState& region) {
+  const std::scoped_lock lock(mutex_);
+  listed_.erase(&region);
+}
+
+std::size_t RegionTable::count() const {
+  const std::scoped_lock lock(mutex_);
+  return listed_.size();
+}
+
+void RegionTable::close(const std::shared_ptr<RegionState>& region) const {
+  if (!fork_guard_.inherited() && !region->released()) closer_(region);
+}
+
+void RegionTable::close_all() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const auto listed = listed_ | std::views::values;
   const std::vector all(listed.begin(), listed.end());
-  listing.unlock();
+  lock.unlock();
   for (const auto& weak : all) {
     if (const std::shared_ptr<RegionState> region = weak.lock()) close(region);
   }
 }
 
-Region::Region(const std::shared_ptr<RegionState>& state) : Span(state->span(state)) {}
-
-Place Region::place() const { return sources()[0]->place; }
-
-bool Region::closed() const {
-  const auto lock = sources()[0]->core->lock();
-  return sources()[0]->closed;
-}
-
-Memory Region::memory() const {
-  const RegionState& region = *sources()[0];
-  const auto lock = region.core->lock();
-  check_regions(*region.core, sources(), false);
-  // A view keeps the region too, so that its memory stays registered, and mappable by peers.
-  auto keeper = std::make_shared<std::pair<std::shared_ptr<RegionState>, std::shared_ptr<void>>>(sources()[0],
-                                                                                                 region.hold->keeper);
-  return {os::pointer(region.address), region.nbytes, region.place, region.read_only, std::move(keeper)};
-}
-
-void Region::close() const {
-  Core& core = *sources()[0]->core;
-  if (!core.fork_guard.inherited()) core.regions.close(sources()[0]);
+void RegionTable::check(const Span::Sources& regions, bool to_be_written) const {
+  for (const auto& region : regions) {
+    if (region->table.get() != this) throw std::invalid_argument("the region belongs to another endpoint");
+    if (region->closed()) throw closed_region();
+    if (to_be_written && region->read_only) {
+      throw std::invalid_argument("the memory is read-only: it can be a source, or be exported with access 'r'");
+    }
+  }
 }
 
 }  // namespace crossdock

@@ -18,6 +18,8 @@ namespace {
 constexpr std::uint64_t kDoorbell = 1;
 constexpr std::uint64_t kAlarm = 2;
 
+thread_local const Executor* executor_of_thread = nullptr;
+
 bool watch(const Fd& epoll, int operation, int fd, std::uint32_t events, std::uint64_t id) {
   epoll_event event{events, {.u64 = id}};
   return epoll_ctl(epoll.get(), operation, fd, &event) == 0;
@@ -183,7 +185,10 @@ void Executor::stop() {
 
 void Executor::rouse() const { eventfd_write(doorbell_.get(), 1); }
 
+bool Executor::owns_this_thread() const { return executor_of_thread == this; }
+
 void Executor::serve() {
+  executor_of_thread = this;
   Lock lock(mutex_);
   while (!stopped_) {
     // While a thread sleeps, it is the one that listens for events.

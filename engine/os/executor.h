@@ -79,6 +79,25 @@ class Executor {
 
   /// Runs the function soon, in order with others posted. Safe under any lock.
   void post(std::function<void()> function);
+  /// Destroys the object on one of the executor's threads. Safe under any lock.
+  template <class T>
+  void discard(T object) {
+    post([kept = std::make_shared<T>(std::move(object))] {});
+  }
+
+  /// Returns a pointer to the same object, whose last copy may be dropped under any lock: the object is then destroyed
+  /// on one of the executor's threads. The executor must outlive the pointer. A forked child leaks the object.
+  template <class T>
+  std::shared_ptr<T> destroying_here(std::shared_ptr<T> object) {
+    T* const address = object.get();
+    return {address, [this, fork_guard = ForkGuard(), kept = new std::shared_ptr<T>(std::move(object))](T*) {
+              if (!fork_guard.inherited()) post([owned = std::shared_ptr<std::shared_ptr<T>>(kept)] {});
+            }};
+  }
+
+  /// Whether the calling thread is one of the executor's.
+  bool owns_this_thread() const;
+
   /// Waits for steps under way, and drops every task. Later wakes do nothing.
   void stop();
 

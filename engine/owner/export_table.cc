@@ -1,259 +1,256 @@
 #include "engine/owner/export_table.h"
 
-#include <stdexcept>
+#include <algorithm>
+#include <utility>
 
-#include "engine/endpoint/engine.h"
-#include "engine/memory/key_ranges.h"
-#include "engine/os/cursor.h"
 #include "engine/os/system.h"
+#include "engine/owner/gpu_call.h"
 
 namespace crossdock {
-namespace {
 
-constexpr Duration kPatienceForDrain = 1s;
-
-// Only when their number has doubled, so that an open costs the same however many hold the ticket.
-void sweep_neighbours(Export& exported) {
-  if (exported.neighbours.size() <= 2 * exported.neighbours_after_sweep) return;
-  const TicketId ticket = exported.credential.id;
-  std::erase_if(exported.neighbours, [&](const auto& entry) {
-    const auto& [page, slot] = entry.first;
-    return page->alive() ? !page->holds(slot, ticket) : !page->may_be_copying(slot, ticket);
-  });
-  exported.neighbours_after_sweep = exported.neighbours.size();
+void ExportTable::add_region(RegionState& region) {
+  const std::scoped_lock lock(mutex_);
+  Lending::add_key_range(region);
 }
 
-void sweep_distant(Export& exported) {
-  if (exported.distant.size() <= 2 * exported.distant_after_sweep) return;
-  std::erase_if(exported.distant, [](const auto& entry) { return entry.first->departed && entry.second->fenced(); });
-  exported.distant_after_sweep = exported.distant.size();
-}
-
-}  // namespace
-
-std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::uint64_t offset) {
-  const Cursor word(layout, offset);
-  if (word.ended()) throw Error(Fault::access_denied, "the word lies outside the ticket");
-  // Runs that touch are not always joined, but then their layout's user split the word on purpose.
-  if (word.left() < sizeof(std::uint64_t) || word.address() % sizeof(std::uint64_t) != 0) {
-    throw Error(Fault::failed, "the word is not 8 adjacent bytes, aligned to 8, in its owner's memory");
-  }
-  return {word.address(), word.tag()};
-}
-
-bool Export::Distant::fenced() const {
-  if (peer->rails.closing()) return false;
-  if (peer->departed || Clock::now() >= drained) return true;
-  if (local) return peer->rails.count() == 0;  // whatever it starts later, it checks against the control page
-  const std::shared_ptr<Session> granted_over = session.lock();
-  return !peer->maps_afar && (!granted_over || granted_over->closed());
-}
-
-Exports::Exports(Core& core)
-    : core_(core), poller_(std::make_shared<os::FunctionTask>(core.loop, [this] { return poll(); })) {}
-
-Credential Exports::add(const Span& span, Access access, GpuWorks unfinished) {
-  check_regions(core_, span.sources(), allows(access, Access::write));
-  auto exported = std::make_shared<Export>();
-  exported->credential.key = os::random<Key>();
-  exported->credential.id = core_.page->issue();
-  exported->access = access;
+Credential ExportTable::add(const Span& span, Access access, GpuWorks prior_work) {
+  const auto exported = std::make_shared<Export>();
+  exported->credential_.key = os::random<Key>();
+  exported->access_ = access;
   exported->layout = span.layout();
-  exported->regions = span.sources();
-  if (!unfinished.empty()) exported->unfinished = std::make_shared<GpuWorks>(std::move(unfinished));
-  for (const auto& region : exported->regions) {
-    exported->places.push_back(region->place);
-    region->tickets.insert(exported->credential.id);
-  }
-  live_.emplace(exported->credential.id, exported);
-  return exported->credential;
+  exported->regions_ = span.sources();
+  for (const auto& region : span.sources()) exported->places.push_back(region->place);
+  if (!prior_work.empty()) exported->prior_work_ = std::make_unique<Export::PriorWork>(std::move(prior_work));
+
+  const std::scoped_lock lock(mutex_);
+  endpoint_.require_open();
+  regions_.check(span.sources(), allows(access, Access::write));
+  const TicketId ticket = exported->credential_.id = endpoint_.page()->issue();
+  for (const auto& region : span.sources()) by_region_[region.get()].insert(ticket);
+  valid_.emplace(ticket, exported);
+  return exported->credential_;
 }
 
-std::shared_ptr<Export> Exports::find(const Credential& credential) const {
-  const auto found = live_.find(credential.id);
-  return found != live_.end() && found->second->credential.key == credential.key ? found->second : nullptr;
+std::size_t ExportTable::count() const {
+  const std::scoped_lock lock(mutex_);
+  return valid_.size();
 }
 
-std::shared_ptr<Export> Exports::admit(const Credential& credential, Access wanted) const {
+std::shared_ptr<Export> ExportTable::find(const Credential& credential) const {
+  const auto found = valid_.find(credential.id);
+  return found != valid_.end() && found->second->credential_.key == credential.key ? found->second : nullptr;
+}
+
+std::shared_ptr<Export> ExportTable::find_valid(const Credential& credential) const {
   std::shared_ptr<Export> exported = find(credential);
   if (!exported) throw revoked_ticket();
-  require_access(exported->access, wanted);
   return exported;
 }
 
-bool Exports::lends_by_rails(const PeerInfo& peer) const {
-  for (const std::string& transport : peer.transports) {
-    Backend* backend = core_.backend_named(transport);
-    if (!backend || !backend->peer_obstacle(peer).empty()) continue;
-    if (backend->nics()) return true;
-    if (backend->takes_any_memory()) return false;
-  }
-  return false;
+bool ExportTable::is_valid(const Credential& credential) const {
+  const std::scoped_lock lock(mutex_);
+  return find(credential) != nullptr;
 }
 
-Grant Exports::grant(Export& exported, const std::shared_ptr<Session>& session, std::uint32_t claim_slot) {
-  const PeerInfo& peer = session->acquaintance();
-  const bool by_rails = lends_by_rails(peer);
-  Grant grant{.access = exported.access};
+std::shared_ptr<Export> ExportTable::admit(const Credential& credential, Access wanted) const {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Export> exported = find_valid(credential);
+  require_access(exported->access_, wanted);
+  if (exported->prior_work_) throw Error(Fault::access_denied, "the ticket has not been opened");
+  return exported;
+}
+
+std::optional<Grant> ExportTable::grant(const OpenCall& call, const Holder& holder) {
+  const std::scoped_lock lock(mutex_);
+  const std::shared_ptr<Export> exported = find_valid(call.credential);
+  if (exported->prior_work_) {
+    await_prior_work(exported, holder.pairing);
+    return {};
+  }
+  Grant grant = describe(*exported, holder);
+  sweep_holders(*exported);
+  const PeerState& peer = holder.pairing.peer();
+  if (holder.session->info().local) {
+    exported->local_holders_.try_emplace({holder.session->page(), call.inflight_slot}, peer.label());
+  }
+  if (grant.drained) {
+    exported->remote_holders_[&peer] = std::make_shared<RemoteHolder>(holder.pairing, holder.access, holder.session);
+  }
+  return grant;
+}
+
+void ExportTable::await_prior_work(const std::shared_ptr<Export>& exported, Pairing& pairing) {
+  Export::PriorWork& prior = *exported->prior_work_;
+  if (prior.failure) throw Error(*prior.failure);
+  prior.waiting.insert(pairing.peer().share(pairing.server()));
+  if (prior.works.empty()) return;
+  auto poll = [exported, works = std::exchange(prior.works, {})]() mutable -> std::optional<std::uint64_t> {
+    if (exported->guard.closed()) throw revoked_ticket();
+    return all_done(works) ? std::optional(0) : std::nullopt;
+  };
+  std::make_shared<GpuCall>(endpoint_.context().workers, std::move(poll),
+                            [this, exported](std::uint64_t /*word*/, const std::optional<Error>& failure) {
+                              on_prior_work_ended(*exported, failure);
+                            })
+      ->wake();
+}
+
+void ExportTable::on_prior_work_ended(Export& exported, const std::optional<Error>& failure) {
+  std::unique_lock lock(mutex_);
+  if (!exported.prior_work_) return;
+  const auto waiting = std::exchange(exported.prior_work_->waiting, {});
+  exported.prior_work_->failure = failure;
+  if (!failure) exported.prior_work_.reset();
+  lock.unlock();
+  for (const auto& weak : waiting) {
+    if (const std::shared_ptr<RpcServer> server = weak.lock()) server->retry();
+  }
+}
+
+Grant ExportTable::describe(Export& exported, const Holder& holder) {
+  const PeerInfo& peer = holder.session->info();
+  const bool by_keys = lending_.shares_keys_with(peer);
+  const std::uint64_t salt = regions_.address_salt();
+  Grant grant{.access = exported.access_};
   std::vector<std::uint64_t> shifts;
-  for (const auto& region : exported.regions) {
-    const auto buffer = region->hold->registration.buffer();
-    const bool lent =
-        peer.local || by_rails || std::ranges::any_of(core_.backends, [&](const auto& backend) {
-          return std::ranges::count(peer.transports, backend->name()) > 0 && backend->lends_afar(*buffer, peer);
-        });
-    const bool named = buffer->mappable() || by_rails;
-    const BufferId any = buffer->place.kind == MemoryKind::host ? BufferId::any_host : BufferId::any_pinned;
-    const auto told = by_rails ? buffer_for_peer(*region, exported.access, peer) : buffer;
-    grant.buffers.push_back({named ? told->id : any, buffer->place.kind,
-                             static_cast<std::uint16_t>(buffer->place.device), buffer->size, buffer->range.sharing,
-                             buffer->mappable(), lent, !(named && lent) || allows(exported.access, Access::write),
-                             lent ? buffer->origin() + core_.salt : 0});
+  for (const auto& region : exported.regions_) {
+    const std::shared_ptr<const Buffer> buffer = region->buffer();
+    const bool lent = peer.local || by_keys || lending_.maps_remotely(*buffer, peer);
+    const bool named = buffer->mappable() || by_keys;
+    const BufferId kind_id = buffer->place.kind == MemoryKind::host ? BufferId::any_host : BufferId::any_pinned;
+    const auto shown = by_keys ? lending_.buffer_for_keys(*region, exported.access_, peer) : buffer;
+    grant.buffers.push_back({.id = named ? shown->id : kind_id,
+                             .kind = buffer->place.kind,
+                             .device = static_cast<std::uint16_t>(buffer->place.device),
+                             .size = buffer->size,
+                             .sharing = buffer->range.sharing,
+                             .mappable = buffer->mappable(),
+                             .lent = lent,
+                             .writable = !(named && lent) || allows(exported.access_, Access::write),
+                             .salted_origin = lent ? buffer->origin() + salt : 0});
     if (named && lent) {
-      told->named = true;
-      session->peer()->named.insert(told->id);
+      shown->named = true;
+      holder.known_buffers.insert(shown->id);
     }
-    shifts.push_back(lent ? -buffer->origin() : core_.salt);
-    grant.drained |= by_rails || (lent && !peer.local);
+    shifts.push_back(lent ? -buffer->origin() : salt);
+    grant.drained |= by_keys || (lent && !peer.local);
   }
   for (Pattern pattern : exported.layout.patterns()) {
     pattern.shift(shifts[pattern.tag]);
     grant.layout.append(std::move(pattern));
   }
-
-  if (peer.local) {
-    sweep_neighbours(exported);
-    exported.neighbours.try_emplace({session->page(), claim_slot}, session->peer()->label());
-  }
-  if (grant.drained) {
-    sweep_distant(exported);
-    exported.distant[session->peer().get()] = std::make_shared<Export::Distant>(session->peer(), session, peer.local);
-  }
   return grant;
 }
 
-Transfer Exports::revoke(const Credential& credential) {
-  const auto found = live_.find(credential.id);
-  if (found != live_.end() && found->second->credential.key != credential.key) {
-    throw std::invalid_argument("the ticket's key is wrong");
-  }
-  return revoke(std::vector{credential.id}, core_.settings.timeout);
+// It sweeps only when the holders have doubled, so that an open costs the same however many hold the ticket.
+void ExportTable::sweep_holders(Export& exported) {
+  const auto holders = [&] { return exported.local_holders_.size() + exported.remote_holders_.size(); };
+  if (holders() <= 2 * exported.holders_after_sweep_) return;
+  const TicketId ticket = exported.credential_.id;
+  std::erase_if(exported.local_holders_, [&](const auto& entry) {
+    const auto& [page, slot] = entry.first;
+    return page->alive() ? !page->holds(slot, ticket) : !page->may_be_copying(slot, ticket);
+  });
+  std::erase_if(exported.remote_holders_, [](const auto& entry) { return entry.second->gone(); });
+  exported.holders_after_sweep_ = holders();
 }
 
-Transfer Exports::revoke_all(Duration timeout) {
+ExportTable::SharedBuffer ExportTable::share(const ExportMemoryCall& call, const MemorySharing& sharing,
+                                             const PeerInfo& peer) {
+  const std::scoped_lock lock(mutex_);
+  const std::shared_ptr<Export> exported = find_valid(call.credential);
+  if (call.buffer_index >= exported->regions_.size()) throw Malformed("no such buffer or transport");
+  RegionState& region = *exported->regions_[call.buffer_index];
+  const bool allowed = sharing.shares_keys() ? lending_.shares_keys_with(peer)
+                                             : peer.local || sharing.maps_remotely(*region.buffer(), peer);
+  if (!allowed) throw Error(Fault::no_route, "the owner doesn't lend that memory in this way");
+  return {exported, sharing.shares_keys() ? lending_.buffer_for_keys(region, exported->access_, peer) : region.buffer(),
+          allows(exported->access_, Access::write)};
+}
+
+void ExportTable::withdraw(TicketId ticket, Duration timeout, Exports& retiring) {
+  if (auto node = valid_.extract(ticket)) {
+    endpoint_.page()->withdraw(ticket);
+    node.mapped()->guard.close();
+    retiring_.insert(std::move(node));
+  }
+  const auto found = retiring_.find(ticket);
+  if (found == retiring_.end()) return;
+  found->second->timeout_ = std::min(found->second->timeout_, timeout);
+  retiring.push_back(found->second);
+}
+
+Exports ExportTable::withdraw(const Credential& credential, Duration timeout) {
+  Exports retiring;
+  const std::scoped_lock lock(mutex_);
+  if (valid_.contains(credential.id) && !find(credential)) throw std::invalid_argument("the ticket's key is wrong");
+  withdraw(credential.id, timeout, retiring);
+  return retiring;
+}
+
+Exports ExportTable::withdraw_covering(const RegionState& region, Duration timeout) {
+  Exports retiring;
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = by_region_.find(&region); found != by_region_.end()) {
+    for (const TicketId ticket : found->second) withdraw(ticket, timeout, retiring);
+  }
+  return retiring;
+}
+
+Exports ExportTable::withdraw_all(Duration timeout) {
+  Exports retiring;
+  const std::scoped_lock lock(mutex_);
   std::vector<TicketId> tickets;
-  for (const auto* table : {&live_, &retiring_}) {
+  for (const Table* table : {&valid_, &retiring_}) {
     for (const auto& [ticket, exported] : *table) tickets.push_back(ticket);
   }
-  return revoke(tickets, timeout);
+  for (const TicketId ticket : tickets) withdraw(ticket, timeout, retiring);
+  return retiring;
 }
 
-Transfer Exports::revoke(const std::vector<TicketId>& tickets, Duration timeout) {
-  Revocation revocation{std::make_shared<TransferState>(core_.shared_from_this(), TransferState::Kind::revoke),
-                        timeout};
-  for (const TicketId ticket : tickets) {
-    if (auto node = live_.extract(ticket)) {
-      core_.page->withdraw(ticket);
-      node.mapped()->guard.close();
-      retiring_.insert(std::move(node));
-    }
-    if (retire_if_fenced(ticket)) continue;
-    Duration& least = retiring_.at(ticket)->timeout;
-    least = std::min(least, timeout);
-    revocation.tickets.push_back(ticket);
+Exports ExportTable::retiring() const {
+  Exports all;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [ticket, exported] : retiring_) all.push_back(exported);
+  return all;
+}
+
+// A withdrawn ticket gains no holders, so the list stays complete while the table is unlocked.
+std::string ExportTable::try_to_retire(Export& exported) {
+  const TicketId ticket = exported.credential_.id;
+  std::vector<std::shared_ptr<RemoteHolder>> remote;
+  std::unique_lock lock(mutex_);
+  if (!exported.remote_holders_.empty()) {
+    for (const auto& [peer, holder] : exported.remote_holders_) remote.push_back(holder);
+    const Duration timeout = exported.timeout_;
+    lock.unlock();
+    std::erase_if(remote, [&](const auto& holder) { return !holder->fence(ticket, timeout); });
+    lock.lock();
+    for (const auto& fenced : remote) exported.remote_holders_.erase(&fenced->peer());
   }
-  Transfer transfer(revocation.operation);
-  if (revocation.tickets.empty()) {
-    core_.transfers.succeed(*revocation.operation);
-  } else if (stopped_) {
-    time_out(revocation);
-  } else {
-    last_revoked_ = revocation.began = Clock::now();
-    revocations_.push_back(std::move(revocation));
-    poller_->wake();
-  }
-  return transfer;
-}
-
-std::string Exports::straggler(Export& exported) {
-  const TicketId ticket = exported.credential.id;
-  std::erase_if(exported.neighbours,
-                [&](const auto& entry) { return !entry.first.page->may_be_copying(entry.first.slot, ticket); });
-  std::erase_if(exported.distant, [](const auto& entry) { return entry.second->fenced(); });
-  for (const auto& [peer, holder] : exported.distant) ask_to_drain(exported, holder);
-  if (!exported.neighbours.empty()) return fmt::format("peer {}", exported.neighbours.begin()->second);
-  if (!exported.distant.empty()) return fmt::format("peer {}", exported.distant.begin()->first->label());
-  return exported.guard.empty() ? "" : "this endpoint";
-}
-
-void Exports::ask_to_drain(const Export& exported, const std::shared_ptr<Export::Distant>& holder) {
-  const Instant now = Clock::now();
-  holder->first_asked = std::min(holder->first_asked, now);
-  // A silent holder loses its connection, and with it its rails. Its transfers under other tickets start again.
-  if (now - holder->first_asked > std::min(exported.timeout / 2, kPatienceForDrain) && !holder->peer->maps_afar &&
-      !holder->peer->rails.closing()) {
-    return core_.connections.reconnect(*holder->peer, kNever);
-  }
-  if (holder->asking || holder->drained != kNever) return;
-  holder->asking = true;
-  holder->peer->calls.call(CallKind::drain, Writer().put(exported.credential.id).flag(core_.closed).take(),
-                           [holder](const Answer& answer) {
-                             holder->asking = false;
-                             if (!answer.error) {
-                               holder->drained = Clock::now();
-                             } else if (const Fault fault = answer.error->fault();
-                                        fault == Fault::peer_lost || fault == Fault::access_denied) {
-                               // Its port is closed, or has a new owner.
-                               holder->drained = Clock::now() + kGraceAfterDeath;
-                             }
-                           });
-}
-
-bool Exports::retire_if_fenced(TicketId ticket) {
-  const auto found = retiring_.find(ticket);
-  if (found == retiring_.end()) return true;
-  Export& exported = *found->second;
-  if (!straggler(exported).empty()) return false;
-  for (const auto& region : exported.regions) region->tickets.erase(ticket);
-  exported.regions.clear();
-  exported.awaiting.reset();
-  if (exported.unfinished) core_.discard(std::move(exported.unfinished));
-  core_.page->retire(ticket);
-  retiring_.erase(found);
-  return true;
-}
-
-void Exports::time_out(const Revocation& revocation) {
-  const std::string who = straggler(*retiring_.at(revocation.tickets.front()));
-  core_.transfers.fail(
-      *revocation.operation,
-      {Fault::timeout, fmt::format("{} may still be in the middle of a copy after {}. The ticket stays revoked and its "
-                                   "memory is kept: don't reuse it, and repeat the call later",
-                                   who, in_seconds(revocation.timeout))});
-}
-
-os::Next Exports::poll() {
-  const std::scoped_lock lock(core_.mutex);
-  for (auto at = retiring_.begin(); at != retiring_.end();) retire_if_fenced((at++)->first);
-  std::erase_if(revocations_, [&](Revocation& revocation) {
-    std::erase_if(revocation.tickets, [&](TicketId ticket) { return !retiring_.contains(ticket); });
-    if (revocation.tickets.empty()) {
-      core_.transfers.succeed(*revocation.operation);
-    } else if (Clock::now() - revocation.began >= revocation.timeout) {
-      time_out(revocation);
-    }
-    return revocation.operation->ending();
+  if (exported.retired_) return {};
+  std::erase_if(exported.local_holders_, [&](const auto& entry) {
+    return !entry.first.page->may_be_copying(entry.first.inflight_slot, ticket);
   });
-  return retiring_.empty() ? os::Next{} : os::Next::poll(last_revoked_, {});
+  if (!exported.local_holders_.empty()) return "peer " + exported.local_holders_.begin()->second;
+  if (!exported.remote_holders_.empty()) return "peer " + exported.remote_holders_.begin()->first->label();
+  if (!exported.guard.empty()) return "this endpoint";
+  retire(exported);
+  return {};
 }
 
-void Exports::clear() {
-  stopped_ = true;
-  for (const Revocation& revocation : revocations_) {
-    if (retiring_.empty()) core_.transfers.succeed(*revocation.operation);
-    core_.transfers.fail(*revocation.operation, {Fault::cancelled, "the endpoint was closed"});
+// The regions are dropped under the lock, so that no thread sees the ticket retired while it still holds a tensor.
+void ExportTable::retire(Export& exported) {
+  const TicketId ticket = exported.credential_.id;
+  for (const auto& region : exported.regions_) {
+    const auto found = by_region_.find(region.get());
+    if (found != by_region_.end() && found->second.erase(ticket) > 0 && found->second.empty()) by_region_.erase(found);
   }
-  revocations_.clear();
+  exported.regions_.clear();
+  if (exported.prior_work_) endpoint_.context().blocking_pool.discard(std::move(exported.prior_work_));
+  endpoint_.page()->retire(ticket);
+  exported.retired_ = true;
+  retiring_.erase(ticket);
 }
 
 }  // namespace crossdock

@@ -1,110 +1,132 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
-#include "engine/initiator/gpu_event_poller.h"
-#include "engine/memory/access_guard.h"
-#include "engine/memory/region.h"
-#include "engine/wire/protocol.h"
+#include "engine/memory/gpu_ordering.h"
+#include "engine/os/mutex.h"
+#include "engine/owner/lending.h"
+#include "engine/owner/remote_holder.h"
+#include "engine/stream/server_host.h"
 
 namespace crossdock {
 
-class GpuCall;
-class Session;
-
 /// A ticket, as its owner knows it.
-struct Export {
-  /// A holder that copies by itself, and counts its copies in its control page.
-  struct Neighbour {
-    std::shared_ptr<PeerPage> page;
-    std::uint32_t slot;
-
-    auto operator<=>(const Neighbour&) const = default;
-  };
-  /// One that copies by itself from elsewhere, or through NICs, and must be asked to drain.
-  struct Distant {
-    std::shared_ptr<PeerState> peer;
-    std::weak_ptr<Session> session;  ///< That carried the grant.
-    bool local = false;
-    bool asking = false;
-    Instant first_asked = kNever;
-    Instant drained = kNever;
-
-    bool fenced() const;
-  };
-
-  // Constant, so connections read them without the lock.
-  Credential credential;
-  Access access = Access::read_write;
-  Layout layout;  ///< Addresses; the tags index `places` and `regions`.
-  std::vector<Place> places;
-  /// The owner's own threads touch the memory only from inside it.
-  AccessGuard guard;
-
-  Span::Sources regions;
-  /// What the owner had queued; null once it is known to be done. No access is served before then.
-  std::shared_ptr<GpuWorks> unfinished;
-  std::shared_ptr<GpuCall> awaiting;            ///< Polls that work, from the first `open` on.
-  std::map<Neighbour, std::string> neighbours;  ///< With their labels.
-  std::size_t neighbours_after_sweep = 0;
-  std::map<const PeerState*, std::shared_ptr<Distant>> distant;
-  std::size_t distant_after_sweep = 0;
-  Duration timeout = Duration::max();  ///< The least of its revocations'.
-};
-
-/// The tickets that an endpoint has issued, and their revocation. Used under its lock.
-class Exports {
+class Export : public ExportedMemory {
  public:
-  explicit Exports(Core& core);
-
-  Credential add(const Span& span, Access access, GpuWorks unfinished);
-  /// Null unless the ticket is valid.
-  std::shared_ptr<Export> find(const Credential& credential) const;
-  /// Throws unless the ticket is valid and allows that access.
-  std::shared_ptr<Export> admit(const Credential& credential, Access wanted = {}) const;
-  /// Records a holder. The grant says which of the memory it may touch directly.
-  Grant grant(Export& exported, const std::shared_ptr<Session>& session, std::uint32_t claim_slot);
-  /// Whether the peer may reach memory through NICs: no backend that it prefers would take everything.
-  bool lends_by_rails(const PeerInfo& peer) const;
-
-  /// Throws std::invalid_argument if the ticket is in use and the key is not its own.
-  Transfer revoke(const Credential& credential);
-  /// The transfer succeeds once all of them are fenced.
-  Transfer revoke(const std::vector<TicketId>& tickets, Duration timeout);
-  Transfer revoke_all(Duration timeout);
-  /// After the threads have stopped.
-  void clear();
-  std::size_t count() const { return live_.size(); }
+  const Credential& credential() const { return credential_; }
+  /// Whether the ticket has been revoked and fenced, so that nothing touches its memory any more.
+  bool retired() const { return retired_; }
 
  private:
-  struct Revocation {
-    std::shared_ptr<TransferState> operation;
-    Duration timeout;
-    std::vector<TicketId> tickets;
-    Instant began;
+  friend class ExportTable;
+
+  /// A holder on this host. It copies by itself, and counts its copies in its control page.
+  struct LocalHolder {
+    std::shared_ptr<PeerPage> page;
+    std::uint32_t inflight_slot;
+
+    auto operator<=>(const LocalHolder&) const = default;
   };
 
-  /// Who may still be touching the memory; empty if nobody.
-  std::string straggler(Export& exported);
-  void ask_to_drain(const Export& exported, const std::shared_ptr<Export::Distant>& holder);
-  bool retire_if_fenced(TicketId ticket);
-  void time_out(const Revocation& revocation);
-  os::Next poll();
+  /// The GPU work that the owner had queued when it exported the ticket. No access is served before that is done.
+  struct PriorWork {
+    GpuWorks works;  ///< Until the first `open`, from which on a GpuCall polls them.
+    std::optional<Error> failure;
+    std::set<std::weak_ptr<RpcServer>, std::owner_less<>> waiting;
+  };
 
-  Core& core_;
-  std::unordered_map<TicketId, std::shared_ptr<Export>> live_;
-  /// Revoked, and not yet fenced.
-  std::unordered_map<TicketId, std::shared_ptr<Export>> retiring_;
-  std::vector<Revocation> revocations_;
-  Instant last_revoked_;
-  bool stopped_ = false;
-  std::shared_ptr<os::Task> poller_;
+  Credential credential_;
+  Access access_ = Access::read_write;
+  std::atomic<bool> retired_ = false;
+
+  // The export table's lock guards the rest.
+  Span::Sources regions_;
+  std::unique_ptr<PriorWork> prior_work_;             ///< Null once the work is known to be done.
+  std::map<LocalHolder, std::string> local_holders_;  ///< With their labels.
+  std::map<const PeerState*, std::shared_ptr<RemoteHolder>> remote_holders_;
+  std::size_t holders_after_sweep_ = 0;
+  Duration timeout_ = Duration::max();  ///< The shortest of its revokes'.
 };
 
-/// The address of a word of the ticket, and where it is. Throws unless it is whole and aligned.
-std::pair<std::uint64_t, std::uint32_t> locate_word(const Layout& layout, std::uint64_t offset);
+using Exports = std::vector<std::shared_ptr<Export>>;
+
+/// The tickets that an endpoint has issued, and who holds each. Thread-safe. It may be called under a peer's lock, but
+/// for `try_to_retire`.
+///
+/// A ticket is valid until it is withdrawn. It is then retiring until all of its holders are fenced.
+class ExportTable {
+ public:
+  /// What `grant` needs of the peer that opens a ticket. The caller holds that peer's lock.
+  struct Holder {
+    Pairing& pairing;
+    const std::shared_ptr<Session>& session;
+    const DirectAccess& access;
+    std::set<BufferId>& known_buffers;  ///< Gets those that the peer must be told to forget when they go.
+  };
+
+  /// A buffer of a valid ticket, for a backend to make a handle of.
+  struct SharedBuffer {
+    std::shared_ptr<Export> exported;
+    std::shared_ptr<const Buffer> buffer;
+    bool writable = false;
+  };
+
+  ExportTable(LocalEndpoint& endpoint, const RegionTable& regions, std::function<void(BufferId)> on_buffer_dropped)
+      : endpoint_(endpoint), regions_(regions), lending_(endpoint, std::move(on_buffer_dropped)) {}
+
+  /// Called for each region that the user registers, before any ticket covers it.
+  void add_region(RegionState& region);
+  Credential add(const Span& span, Access access, GpuWorks prior_work);
+  std::size_t count() const;
+
+  bool is_valid(const Credential& credential) const;
+  /// Throws unless the ticket is valid, allows that access, and has no GPU work left before it.
+  std::shared_ptr<Export> admit(const Credential& credential, Access wanted) const;
+
+  /// Records a holder, and says which of the memory it may touch directly. Returns nothing while there is GPU work
+  /// before the ticket; the holder's RpcServer is retried once that has ended.
+  std::optional<Grant> grant(const OpenCall& call, const Holder& holder);
+  /// Throws unless the ticket is valid, and the buffer may be shared with the peer in that way.
+  SharedBuffer share(const ExportMemoryCall& call, const MemorySharing& sharing, const PeerInfo& peer);
+
+  /// These make tickets invalid. They return those of them that are retiring, whether from this call or an earlier one.
+  /// The first throws std::invalid_argument if the ticket is valid and the key is not its own.
+  Exports withdraw(const Credential& credential, Duration timeout);
+  Exports withdraw_covering(const RegionState& region, Duration timeout);
+  Exports withdraw_all(Duration timeout);
+
+  Exports retiring() const;
+  /// Takes the next step in fencing a withdrawn ticket's holders, and retires it if all are fenced. Returns who may
+  /// still be touching the memory; empty if nobody. It takes peers' locks one at a time, so the caller holds no lock.
+  std::string try_to_retire(Export& exported);
+
+ private:
+  using Table = std::unordered_map<TicketId, std::shared_ptr<Export>>;
+
+  std::shared_ptr<Export> find(const Credential& credential) const;
+  std::shared_ptr<Export> find_valid(const Credential& credential) const;
+  void await_prior_work(const std::shared_ptr<Export>& exported, Pairing& pairing);
+  void on_prior_work_ended(Export& exported, const std::optional<Error>& failure);
+  Grant describe(Export& exported, const Holder& holder);
+  static void sweep_holders(Export& exported);
+  void withdraw(TicketId ticket, Duration timeout, Exports& retiring);
+  void retire(Export& exported);
+
+  LocalEndpoint& endpoint_;
+  const RegionTable& regions_;
+
+  mutable os::RankedMutex<os::LockRank::export_table> mutex_;
+  Lending lending_;
+  Table valid_;
+  Table retiring_;
+  std::unordered_map<const RegionState*, std::unordered_set<TicketId>> by_region_;
+};
 
 }  // namespace crossdock

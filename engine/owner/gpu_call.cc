@@ -1,25 +1,22 @@
 #include "engine/owner/gpu_call.h"
 
-#include "engine/wire/protocol.h"
+#include <utility>
+
+#include "engine/wire/control_frames.h"
 
 namespace crossdock {
 
-std::optional<std::uint64_t> GpuCall::result() const {
-  if (!done_) return {};
-  if (error_) throw Error(*error_);
-  return word_;
-}
-
 os::Next GpuCall::step() {
+  std::optional<std::uint64_t> word;
+  std::optional<Error> error;
   try {
-    word_ = poll_();
-    if (!word_) return os::Next::poll(began_, 50us);
-  } catch (const std::exception& error) {
-    error_ = as_error(error);
+    word = poll_();
+    if (!word) return os::Next::poll(began_, 50us);
+  } catch (const std::exception& failure) {
+    error = as_error(failure);
   }
-  poll_ = nullptr;  // It may hold a pass through a guard, which a revoke waits for.
-  done_ = true;
-  std::exchange(finished_, nullptr)();
+  poll_ = nullptr;  // The function may be inside a ticket's guard, which a revoke waits for.
+  if (const Finish finish = std::exchange(finish_, nullptr)) finish(word.value_or(0), error);
   return os::Next::finished();
 }
 

@@ -1,53 +1,38 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
-#include <string>
 
-#include "engine/rdma/nic.h"
-#include "engine/rdma/nic_pairs.h"
+#include "engine/transport/backend.h"
 
 namespace crossdock {
 
-struct Core;
-class NicSet;
-
-/// The arguments of a `rail` call.
-struct RailRequest {
-  std::string transport;
-  std::uint64_t epoch = 0;
-  NicPair pair;
-  std::uint8_t queues = 0;
-  std::string card;
-
-  std::string encode() const;
-  static RailRequest read(Reader& in);
-};
-
-/// The owner's end of a rail, joined to the holder's. May block.
-std::unique_ptr<QueuePairs> answer_rail(const NicSet& nics, const RailRequest& request);
-
-/// The owner's ends of one holder's rails. They need no attention: the NICs serve them. Used under the endpoint's lock.
+/// The owner's ends of one holder's rails. Used under that peer's lock.
 class ServedRails {
  public:
-  /// Replaces any between the same NICs. Throws if there are too many.
-  void add(Core& core, const RailRequest& request, std::unique_ptr<QueuePairs> queues);
-  void close(Core& core, std::uint64_t up_to_epoch = -1ULL);
-  /// Whether something may still land through one that was closed.
-  bool closing() const { return token_.use_count() > 1; }
+  explicit ServedRails(os::Executor& blocking_pool) : blocking_pool_(blocking_pool) {}
+
+  /// Replaces any rail between the same NICs. Throws if there are too many.
+  void add(const RailCall& call, std::unique_ptr<AcceptedRail>& rail);
+  void close(std::uint64_t up_to_epoch = -1ULL);
+
+  /// Whether a write may still land through a rail that was closed. It needs no lock.
+  bool closing() const { return *closing_ > 0; }
   std::size_t count() const { return rails_.size(); }
 
  private:
   struct Served {
-    std::shared_ptr<void> token;  ///< Dropped after the queues.
     std::uint64_t epoch = 0;
-    std::unique_ptr<QueuePairs> queues;
+    std::unique_ptr<AcceptedRail> rail;
   };
 
-  void discard(Core& core, Served rail);
+  void destroy_later(std::unique_ptr<AcceptedRail> rail);
 
+  os::Executor& blocking_pool_;
   std::map<NicPair, Served> rails_;
-  std::shared_ptr<void> token_;
+  /// Shared with the rails that are being destroyed, which may outlive the peer.
+  const std::shared_ptr<std::atomic<std::size_t>> closing_ = std::make_shared<std::atomic<std::size_t>>(0);
 };
 
 }  // namespace crossdock

@@ -1,58 +1,69 @@
 #pragma once
 
-#include <functional>
 #include <memory>
-#include <optional>
-#include <string>
+#include <set>
 #include <vector>
 
-#include "engine/control/peer_state.h"
-#include "engine/owner/gpu_call.h"
+#include "engine/owner/export_table.h"
+#include "engine/owner/notification_queue.h"
+#include "engine/stream/server_connection.h"
 
 namespace crossdock {
 
-/// Answers peers' calls. Used under the endpoint's lock.
-class Service {
- public:
-  explicit Service(Core& core);
+/// What the owner's parts of all peers share. Each member is thread-safe.
+struct OwnerContext {
+  ExportTable& exports;
+  NotificationQueue& notifications;
+  ConnectionLimit& limit;
+};
 
-  /// Throws Malformed if the peer breaks the protocol.
-  void on_call(const std::shared_ptr<Session>& session, Reader& in);
-  /// Tells those who may have mapped the buffer that it has gone.
-  void buffer_dropped(BufferId buffer);
-  void clear() { pending_.clear(); }
+/// The owner's part of one peer: it handles the peer's calls, and keeps the connections and rails that the peer has
+/// made to this endpoint. Used under the peer's lock.
+class ServedState final : private ServerHost {
+ public:
+  ServedState(const OwnerContext& context, Pairing& pairing)
+      : context_(context), pairing_(pairing), access_{ServedRails(pairing.peer().context().blocking_pool)} {}
+
+  /// Handles every kind of call but `drain`, which is for the initiator.
+  void on_call(const IncomingCall& call, Reader& in);
+  void on_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors);
+  /// Queues a notification from the peer. Throws if it has too many unread.
+  void deliver(std::string_view payload);
+
+  /// Tells the peer to drop its mapping or keys, if it has heard of the buffer.
+  void on_buffer_dropped(BufferId buffer);
+
+  /// The peer gets new rails only over a new session, by when it has dropped its grants.
+  void on_session_lost() { access_.rails.close(); }
+  void on_peer_dead();
+
+  std::size_t rail_count() const { return access_.rails.count(); }
+
+  /// Drops the connections, after the endpoint's threads have stopped.
+  void clear();
 
  private:
-  /// Tried until it gives the answer's body, or throws its error.
-  using Attempt = std::function<std::optional<std::string>()>;
+  std::shared_ptr<ExportedMemory> admit(const Credential& credential, Access wanted) override;
+  void connection_ended(const ServerConnection& connection) override;
 
-  struct Pending {
-    std::shared_ptr<Session> session;
-    std::uint64_t number;
-    bool ordered;
-    Attempt attempt;
-  };
+  void open(const IncomingCall& call, const OpenCall& arguments);
+  void export_memory(const IncomingCall& call, const ExportMemoryCall& arguments);
+  void connect_rail(const IncomingCall& call, const RailCall& arguments);
+  void apply_atomic(const IncomingCall& call, const AtomicCall& arguments);
+  void fence(const IncomingCall& call, Reader& in);
 
-  bool is_new(const std::shared_ptr<Session>& session, std::uint64_t number, std::uint64_t floor);
-  Attempt begin(const std::shared_ptr<Session>& session, CallKind kind, std::uint64_t number, Reader& in);
-  Attempt open(const std::shared_ptr<Session>& session, Reader& in);
-  void describe(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in);
-  void rail(const std::shared_ptr<Session>& session, std::uint64_t number, Reader& in);
-  /// For what may block. The function runs without the lock.
-  void answer_from(os::Executor& executor, const std::shared_ptr<Session>& session, std::uint64_t number,
-                   std::function<MemoryHandle()> work);
-  Attempt drain(PeerState& peer, Reader& in);
-  Attempt atomic(Reader& in);
-  Attempt fence(PeerState& peer, std::uint64_t number, Reader& in);
-  /// Pending calls are tried again when it has finished.
-  std::shared_ptr<GpuCall> start_gpu_call(GpuCall::Poll poll);
-  static bool try_to_answer(Pending& call);
-  os::Next poll();
+  MemorySharing& sharing_of(std::string_view transport) const;
+  /// Returns a function that runs `work` and replies with its result, to be called with no lock held.
+  std::function<void()> replying_to(const IncomingCall& call, std::function<MemoryHandle()> work);
+  PeerState& peer() const { return pairing_.peer(); }
 
-  Core& core_;
-  std::vector<Pending> pending_;
-  Instant last_pending_;
-  std::shared_ptr<os::Task> poller_;
+  const OwnerContext context_;
+  Pairing& pairing_;
+  std::vector<std::shared_ptr<ServerConnection>> connections_;
+  DirectAccess access_;
+  std::uint64_t fenced_epoch_ = 0;  ///< Connections and rails up to this epoch are refused.
+  std::set<BufferId> known_buffers_;
+  NotificationQueue::Quota quota_;
 };
 
 }  // namespace crossdock

@@ -1,6 +1,5 @@
 #include "engine/rdma/chain.h"
 
-#include "engine/initiator/remote_state.h"
 #include "engine/os/cursor.h"
 
 namespace crossdock {
@@ -10,14 +9,14 @@ void Chain::build(const Striper::Slice& slice, const Sge* bounce) {
   segments_.clear();
   const Striper::Job& job = *slice.job;
   const SubTransfer& sub_transfer = *job.sub_transfer;
-  const Routing& routing = routing_of(*sub_transfer.targets[sub_transfer.remote.find(slice.end - 1)->tag]);
+  const Target& target = *sub_transfer.targets[sub_transfer.remote.find(slice.end - 1)->tag];
   const bool reads = sub_transfer.action == Action::read;
   const bool may_inline = !reads && !sub_transfer.place.on_gpu();
   const Layout bounced = bounce ? Layout(Pattern::run(bounce->address, bounce->length)) : Layout();
 
   Cursor here(bounce ? bounced : slice.scope->local());
   for (Cursor there(slice.scope->remote()); !there.ended();) {
-    const auto& their_keys = *static_cast<const RemoteKeys*>(routing.choices[there.tag()]->route.mapping.get());
+    const RemoteKeys& their_keys = keys_of(target, there.tag());
     if (pair_.theirs >= their_keys.nics) throw Malformed("its NICs have changed");
     const Sge local{here.address()};
     const std::uint64_t remote = there.address();

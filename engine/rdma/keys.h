@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/rdma/nic_pairs.h"
+#include "engine/transport/sub_transfer.h"
 
 namespace crossdock {
 
@@ -36,9 +37,14 @@ struct Keys {
   }
 };
 
-/// What a holder has of a peer's buffer: a route's `mapping`.
-struct RemoteKeys : Keys {
+/// What a holder has of a peer's buffer: a route's `memory`.
+struct RemoteKeys : Keys, ImportedMemory {
   std::vector<NicAddress> addresses;
 };
+
+/// The keys of one of a ticket's buffers. The engine gives a rail's link only the buffers that its backend imported.
+inline const RemoteKeys& keys_of(const Target& target, std::uint32_t buffer) {
+  return *static_cast<const RemoteKeys*>(target.imports[buffer]);
+}
 
 }  // namespace crossdock

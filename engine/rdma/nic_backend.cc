@@ -1,8 +1,10 @@
 #include "engine/rdma/nic_backend.h"
 
 #include <map>
+#include <mutex>
 
 #include "engine/os/text.h"
+#include "engine/rdma/rail_link.h"
 #include "engine/rdma/ring_stream.h"
 #include "engine/stream/pipe_stream.h"
 
@@ -26,87 +28,18 @@ std::vector<NicAddress> read_addresses(Reader& in) {
   return addresses;
 }
 
-class RailBackend final : public Backend {
+/// Carries messages through rings in registered memory, for what can't go one-sidedly.
+class PackedBackend final : public StreamBackend {
  public:
-  RailBackend(std::string_view name, const BackendContext& context, std::vector<Port> ports, NicSet::Measure measure)
-      : Backend(name),
-        nics_(context, std::move(ports), std::move(measure)),
-        threads_(context.settings.threads),
+  // A thread's copying is what bounds a stream, so more than one stream for each thread is of no use.
+  PackedBackend(std::string_view name, const BackendContext& context, const NicSet& nics)
+      : StreamBackend(name, {.path = "packed",
+                             .bulk_streams = static_cast<unsigned>(
+                                 std::min<std::uint64_t>(context.settings.threads, 2 * nics.addresses().size())),
+                             .attempts = static_cast<unsigned>(nics.addresses().size()) + 1,
+                             .may_stall = true}),
+        nics_(nics),
         connect_pool_(context.connect_pool) {}
-
-  NicSet* nics() override { return &nics_; }
-  bool needs_offer(const ImportRequest& request) const override {
-    return request.remote.lent && request.remote.named();
-  }
-
-  // The keys of the pieces from `position` on, as far as they are registered.
-  MemoryHandle offer(const Buffer& buffer, const ExportRequest& request) override {
-    const std::uint64_t position = request.position;
-    Writer out;
-    try {
-      const Keys& keys = nics_.ensure_registered(buffer, NicSet::Use::by_peers, position);
-      if (position >= keys.pieces_known()) throw Error(Fault::failed, kStartedAgain);
-      write_addresses(out.flag(true), nics_.addresses());
-      out.put(buffer.origin())
-          .put(keys.base)
-          .put(keys.size)
-          .put(static_cast<std::uint8_t>(keys.piece_bits))
-          .put(keys.distances)
-          .put(keys.generation);
-      const auto rest = std::span(keys.keys).subspan(position * keys.nics);
-      out.count(rest.size() / keys.nics);
-      for (const std::uint32_t key : rest) out.put(key);
-    } catch (const Error& error) {
-      if (!buffer.place.on_gpu()) throw Error(error.fault(), fmt::format("the peer: {}", error.what()));
-      out.flag(false).text(error.what());
-    }
-    return {out.take()};
-  }
-
-  std::optional<Route> reach(ImportRequest& request, const MemoryHandle& offer) override {
-    Reader in(offer.bytes);
-    if (!in.flag()) {
-      const std::string reason = printable(in.text(kMaxReasonBytes));
-      in.finish();
-      return Route{.detour = fmt::format("the peer stages its GPU memory: {}", reason)};
-    }
-    RemoteKeys keys;
-    keys.addresses = read_addresses(in);
-    keys.nics = keys.addresses.size();
-    const auto origin = in.get<std::uint64_t>();
-    keys.base = in.get<std::uint64_t>();
-    keys.size = in.get<std::uint64_t>();
-    keys.piece_bits = in.get<std::uint8_t>();
-    keys.distances = in.get<Distances>();
-    keys.generation = in.get<std::uint64_t>();
-    if (keys.piece_bits > 40 || keys.piece_bytes() < kLeastPiece || keys.size == 0)
-      throw Malformed("its pieces are of no use");
-    if (pairs_for(nics_.addresses(), keys.addresses, {}).empty()) {
-      throw Error(Fault::no_route, "its NICs are on another kind of network than these");
-    }
-
-    if (auto* earlier = static_cast<RemoteKeys*>(request.partial.get())) {
-      if (earlier->generation != keys.generation) throw Error(Fault::failed, kStartedAgain);
-      keys.keys = std::move(earlier->keys);
-    }
-    const std::size_t pieces = in.count(kMaxKeysInOffer / keys.nics);
-    if (pieces == 0 || keys.keys.size() > kMaxKeysInOffer) throw Malformed("its keys don't fit its buffer");
-    for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<std::uint32_t>());
-    in.finish();
-    request.position = keys.pieces_known();
-    const bool complete = keys.complete();
-    request.partial = std::make_shared<RemoteKeys>(std::move(keys));
-    if (!complete) return {};
-    return Route{.by_rails = true, .address = origin, .mapping = std::move(request.partial)};
-  }
-
-  std::string_view stream_path() const override { return "packed"; }
-  // A thread's copying is what bounds a stream, so more than one for each is of no use.
-  unsigned bulk_streams() const override {
-    return static_cast<unsigned>(std::min<std::uint64_t>(threads_, 2 * nics_.addresses().size()));
-  }
-  unsigned stream_attempts() const override { return static_cast<unsigned>(nics_.addresses().size()) + 1; }
-  bool may_stall() const override { return true; }
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
     const std::uint8_t index = pick_nic(peer.incarnation);
@@ -160,19 +93,125 @@ class RailBackend final : public Backend {
     return best.second;
   }
 
-  NicSet nics_;
-  std::uint64_t threads_;
+  const NicSet& nics_;
   os::Executor& connect_pool_;
   std::mutex mutex_;
   std::map<std::pair<Incarnation, std::uint8_t>, Instant> suspects_;
   std::size_t turn_ = 0;
 };
 
+class AcceptedQueuePairs final : public AcceptedRail {
+ public:
+  explicit AcceptedQueuePairs(std::unique_ptr<QueuePairs> queues) : queues_(std::move(queues)) {}
+
+  std::string address() const override { return queues_->card(); }
+
+ private:
+  std::unique_ptr<QueuePairs> queues_;
+};
+
+class NicBackend final : public Backend, private MemorySharing, private LinkFactory {
+ public:
+  NicBackend(std::string_view name, const BackendContext& context, std::vector<Port> ports, NicSet::Measure measure)
+      : Backend(name), nics_(context, std::move(ports), std::move(measure)), packed_(name, context, nics_) {}
+
+  MemorySharing* sharing() override { return this; }
+  Messaging* messaging() override { return &packed_; }
+  void add_stats(Stats& stats) const override { nics_.count(stats); }
+
+ private:
+  bool shares_keys() const override { return true; }
+
+  bool can_import(const ImportRequest& request) const override { return request.remote.lent && request.remote.named(); }
+
+  // The keys of the pieces from `position` on, as far as they are registered.
+  MemoryHandle export_memory(const Buffer& buffer, const ExportRequest& request) override {
+    const std::uint64_t position = request.position;
+    Writer out;
+    try {
+      const Keys& keys = nics_.ensure_registered(buffer, NicSet::Use::by_peers, position);
+      if (position >= keys.pieces_known()) throw Error(Fault::failed, kStartedAgain);
+      write_addresses(out.flag(true), nics_.addresses());
+      out.put(buffer.origin())
+          .put(keys.base)
+          .put(keys.size)
+          .put(static_cast<std::uint8_t>(keys.piece_bits))
+          .put(keys.distances)
+          .put(keys.generation);
+      const auto rest = std::span(keys.keys).subspan(position * keys.nics);
+      out.count(rest.size() / keys.nics);
+      for (const std::uint32_t key : rest) out.put(key);
+    } catch (const Error& error) {
+      if (!buffer.place.on_gpu()) throw Error(error.fault(), fmt::format("the peer: {}", error.what()));
+      out.flag(false).text(error.what());
+    }
+    return {out.take()};
+  }
+
+  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& offer) override {
+    Reader in(offer.bytes);
+    if (!in.flag()) {
+      const std::string reason = printable(in.text(kMaxReasonBytes));
+      in.finish();
+      return Route{.detour = fmt::format("the peer stages its GPU memory: {}", reason)};
+    }
+    RemoteKeys keys;
+    keys.addresses = read_addresses(in);
+    keys.nics = keys.addresses.size();
+    const auto origin = in.get<std::uint64_t>();
+    keys.base = in.get<std::uint64_t>();
+    keys.size = in.get<std::uint64_t>();
+    keys.piece_bits = in.get<std::uint8_t>();
+    keys.distances = in.get<Distances>();
+    keys.generation = in.get<std::uint64_t>();
+    if (keys.piece_bits > 40 || keys.piece_bytes() < kLeastPiece || keys.size == 0)
+      throw Malformed("its pieces are of no use");
+    if (pairs_for(nics_.addresses(), keys.addresses, {}).empty()) {
+      throw Error(Fault::no_route, "its NICs are on another kind of network than these");
+    }
+
+    if (auto* earlier = static_cast<RemoteKeys*>(request.partial.get())) {
+      if (earlier->generation != keys.generation) throw Error(Fault::failed, kStartedAgain);
+      keys.keys = std::move(earlier->keys);
+    }
+    const std::size_t pieces = in.count(kMaxKeysInOffer / keys.nics);
+    if (pieces == 0 || keys.keys.size() > kMaxKeysInOffer) throw Malformed("its keys don't fit its buffer");
+    for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<std::uint32_t>());
+    in.finish();
+    request.position = keys.pieces_known();
+    const bool complete = keys.complete();
+    request.partial = std::make_shared<RemoteKeys>(std::move(keys));
+    if (!complete) return {};
+    return Route{.factory = this, .address = origin, .memory = std::move(request.partial)};
+  }
+
+  std::unique_ptr<PeerLink> make_link(LinkHost& host) override {
+    return std::make_unique<RailLink>(host, name(), nics_);
+  }
+
+  std::unique_ptr<AcceptedRail> accept_rail(const RailCall& call) override {
+    if (call.pair.theirs >= nics_.addresses().size() || call.queues == 0 || call.queues > kMaxQueuePairs) {
+      throw Malformed("no such rail");
+    }
+    std::unique_ptr<QueuePairs> queues;
+    try {
+      queues = nics_.port(call.pair.theirs).nic->open({.count = call.queues, .depth = 1});
+    } catch (const Error& error) {
+      throw Error(Fault::no_route, error.what());  // Unlike a failure to connect, waiting will not mend this.
+    }
+    queues->join(call.address);
+    return std::make_unique<AcceptedQueuePairs>(std::move(queues));
+  }
+
+  NicSet nics_;
+  PackedBackend packed_;
+};
+
 }  // namespace
 
 std::unique_ptr<Backend> make_nic_backend(std::string_view name, const BackendContext& context, std::vector<Port> ports,
                                           NicSet::Measure measure) {
-  return std::make_unique<RailBackend>(name, context, std::move(ports), std::move(measure));
+  return std::make_unique<NicBackend>(name, context, std::move(ports), std::move(measure));
 }
 
 }  // namespace crossdock

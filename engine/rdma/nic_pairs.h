@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/wire/codec.h"
+#include "engine/wire/calls.h"
 
 namespace crossdock {
 
@@ -26,14 +26,6 @@ struct NicAddress {
 
   void write(Writer& out) const { out.text(name).put(family).put(network); }
   static NicAddress read(Reader& in);
-};
-
-/// The NICs at the two ends of a rail, as the holder sees them.
-struct NicPair {
-  std::uint8_t ours = 0;
-  std::uint8_t theirs = 0;
-
-  auto operator<=>(const NicPair&) const = default;
 };
 
 /// Where the two memories of a transfer lie.

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "engine/os/mutex.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 
@@ -74,11 +75,8 @@ std::string NicSet::refusal(const Buffer& buffer) const {
 }
 
 std::shared_ptr<NicSet::Registration> NicSet::begin(const Buffer& buffer) const {
-  // Unpinning may block, and a buffer's last user may hold the endpoint's lock.
-  const std::shared_ptr<Registration> registration(
-      new Registration, [&blocking_pool = blocking_pool_, fork_guard = os::ForkGuard()](Registration* ended) {
-        if (!fork_guard.inherited()) blocking_pool.post([kept = std::shared_ptr<Registration>(ended)] {});
-      });
+  // Deregistering may block, and a buffer's last user may hold a lock.
+  const auto registration = blocking_pool_.destroying_here(std::make_shared<Registration>());
   std::uint64_t piece = kLargestPiece;
   for (const Port& port : ports_) piece = std::min(piece, port.nic->largest_region());
   registration->remote = registration->local = {
@@ -88,6 +86,7 @@ std::shared_ptr<NicSet::Registration> NicSet::begin(const Buffer& buffer) const 
 }
 
 const Keys& NicSet::ensure_registered(const Buffer& buffer, Use use, std::uint64_t piece) {
+  os::assert_no_lock_held();
   std::unique_lock lock(mutex_);
   if (!buffer.registrations) buffer.registrations = std::make_shared<Registrations>();
   Registrations& all = *buffer.registrations;

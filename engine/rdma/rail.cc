@@ -3,9 +3,9 @@
 #include <sched.h>
 #include <sys/epoll.h>
 
-#include "engine/endpoint/engine.h"
 #include "engine/os/copy.h"
 #include "engine/os/system.h"
+#include "engine/os/text.h"
 #include "engine/rdma/rail_link.h"
 
 namespace crossdock {
@@ -28,13 +28,13 @@ Layout layout_of(const Sge& segment) { return Layout(Pattern::run(segment.addres
 
 }  // namespace
 
-Rail::Rail(RailLink& link, std::shared_ptr<PeerState> peer, NicPair pair, std::shared_ptr<Striper> striper,
+Rail::Rail(RailLink& link, PeerState& peer, NicSet& nics, NicPair pair, std::shared_ptr<Striper> striper,
            std::shared_ptr<void> parting)
-    : Task(peer->core->workers),
+    : Task(peer.context().workers),
       link_(link),
-      peer_(std::move(peer)),
-      core_(*peer_->core),
-      nics_(*link.backend().nics()),
+      peer_(peer.shared_from_this()),
+      context_(peer.context()),
+      nics_(nics),
       striper_(std::move(striper)),
       parting_(std::move(parting)),
       pacer_(nics_.port(pair.ours).bytes_per_second) {
@@ -67,11 +67,11 @@ void Rail::end(const std::optional<Error>& why) {
   report_landed();
   if (why) {
     // First, so that a fence is owed before the flights let go of their tickets.
-    const std::scoped_lock lock(core_.mutex);
+    const std::scoped_lock lock(peer_->mutex());
     striper_->unseat(*seat_);
     link_.rail_failed(*this, *why, stage_ == Stage::up);
   }
-  os::BlockingTask::start(core_.connect_pool,
+  os::BlockingTask::start(context_.connect_pool,
                           [self = std::static_pointer_cast<Rail>(shared_from_this())] { self->release(); });
 }
 
@@ -79,7 +79,7 @@ void Rail::release() {
   resources_.reset();
   next_.reset();
   queues_.clear();
-  const std::scoped_lock lock(core_.mutex);
+  const std::scoped_lock lock(peer_->mutex());
   parting_.reset();
 }
 
@@ -91,7 +91,7 @@ os::Next Rail::turn() {
   if (stage_ == Stage::proving && flights_ == 0) {
     stage_ = Stage::up;
     seat_->task = weak_from_this();
-    const std::scoped_lock lock(core_.mutex);
+    const std::scoped_lock lock(peer_->mutex());
     striper_->seat(seat_);
     link_.rail_came_up(*this);
   }
@@ -111,7 +111,7 @@ os::Next Rail::turn() {
     return os::Next::again();
   }
   // A NIC gives up on a dead link by itself, but not on one that is paused.
-  const Duration timeout = std::clamp<Duration>(core_.settings.timeout / 4, 1s, 2500ms);
+  const Duration timeout = std::clamp<Duration>(context_.settings.timeout / 4, 1s, 2500ms);
   if (quiet > timeout || (quiet > kPatienceForCancelled && carries_cancelled())) {
     if (collect()) return os::Next::again();  // this process may have been stopped since it last looked
     throw Error(Fault::failed, fmt::format("nothing was acknowledged for {}",
@@ -139,32 +139,32 @@ bool Rail::open() {
       scratch.hide_from_children();
       made->scratch_key = nic->pin({os::address_of(scratch.data()), kScratchBytes});
     };
-    const QueueShape shape{.count = static_cast<unsigned>(core_.settings.rdma_queue_pairs), .depth = kDepth};
-    registering_ = os::BlockingTask::start(core_.blocking_pool, register_scratch, weak_from_this());
+    const QueueShape shape{.count = static_cast<unsigned>(context_.settings.rdma_queue_pairs), .depth = kDepth};
+    registering_ = os::BlockingTask::start(context_.blocking_pool, register_scratch, weak_from_this());
     opening_ = os::BlockingTask::start(
-        core_.connect_pool, [nic, shape, made = resources_] { made->wire = nic->open(shape); }, weak_from_this());
+        context_.connect_pool, [nic, shape, made = resources_] { made->wire = nic->open(shape); }, weak_from_this());
   }
   if (!registering_->done() || !opening_->done()) return false;
   scratch_ = {os::address_of(resources_->scratch.value().data()), kScratchBytes, resources_->scratch_key->local};
   for (std::uint64_t index = 0; index < kBounces; ++index)
     free_bounces_.push_back(scratch_.address + index * kBounceBytes);
-  queues_ = std::vector<Queue>(core_.settings.rdma_queue_pairs);
+  queues_ = std::vector<Queue>(context_.settings.rdma_queue_pairs);
   limits_ = resources_->wire->limits();
   chain_.emplace(pair(), limits_);
   stage_ = Stage::calling;
-  const std::scoped_lock lock(core_.mutex);
+  const std::scoped_lock lock(peer_->mutex());
   link_.rail_opened(*this, resources_->wire->card());
   return true;
 }
 
 bool Rail::prove() {
-  std::unique_lock lock(core_.mutex);
+  std::unique_lock lock(peer_->mutex());
   const std::optional<std::string> card = their_card_;
   lock.unlock();
   if (!card) return false;
   if (!joining_) {
     joining_ = os::BlockingTask::start(
-        core_.connect_pool, [made = resources_, card] { made->wire->join(*card); }, weak_from_this());
+        context_.connect_pool, [made = resources_, card] { made->wire->join(*card); }, weak_from_this());
   }
   if (!joining_->done()) return false;
   const WorkRequest empty;
@@ -219,7 +219,7 @@ void Rail::land(InflightSlice flight, Instant now) {
     try {
       gpu().flush_nic_writes(sub_transfer->place.device);
     } catch (const std::exception& error) {
-      sub_transfer->report_failure(error);
+      report_failed(*sub_transfer, error);
     }
   }
   flight.slice.scope.reset();
@@ -228,8 +228,8 @@ void Rail::land(InflightSlice flight, Instant now) {
 
 void Rail::report_landed() {
   if (landed_.empty()) return;
-  const std::scoped_lock lock(core_.mutex);
-  for (const auto& sub_transfer : landed_) core_.transfers.moved(*sub_transfer, sub_transfer->nbytes());
+  const std::scoped_lock lock(peer_->mutex());
+  for (const auto& sub_transfer : landed_) sub_transfer->host->completed(*sub_transfer, sub_transfer->nbytes(), 0);
   landed_.clear();
 }
 
@@ -254,7 +254,7 @@ bool Rail::prepare_next() {
                                     Chain::runs_that_fit(limits_.depth)};
   std::optional<Striper::Slice> slice = striper_->take(pair(), limits);
   for (; slice && slice->failure; slice = striper_->take(pair(), limits))
-    slice->job->sub_transfer->report_failure(*slice->failure);
+    report_failed(*slice->job->sub_transfer, *slice->failure);
   if (!slice) return false;
 
   InflightSlice& flight = next_.emplace(std::move(*slice));

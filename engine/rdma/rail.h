@@ -14,21 +14,19 @@
 
 namespace crossdock {
 
-struct Core;
-struct PeerState;
 class RailLink;
 
 /// The holder's end of the queues between one NIC here and one of a peer. It proves them with an empty write, and then
-/// carries the slices that it takes. It works outside the endpoint's lock, so rails run on as many threads as there
+/// carries the slices that it takes. It works outside the peer's lock, so rails run on as many threads as there
 /// are.
 class Rail final : public os::Task {
  public:
-  /// `parting` is dropped, under the endpoint's lock, once the rail touches no memory any more.
-  Rail(RailLink& link, std::shared_ptr<PeerState> peer, NicPair pair, std::shared_ptr<Striper> striper,
+  /// `parting` is dropped, under the peer's lock, once the rail touches no memory any more.
+  Rail(RailLink& link, PeerState& peer, NicSet& nics, NicPair pair, std::shared_ptr<Striper> striper,
        std::shared_ptr<void> parting);
 
   NicPair pair() const { return seat_->pair; }
-  /// Under the endpoint's lock.
+  /// Under the peer's lock.
   void join(std::string card);
   /// It ends at its next step. Safe under any lock.
   void stop();
@@ -72,12 +70,12 @@ class Rail final : public os::Task {
 
   RailLink& link_;
   const std::shared_ptr<PeerState> peer_;
-  Core& core_;
+  const BackendContext& context_;
   NicSet& nics_;
   const std::shared_ptr<Striper> striper_;
   const std::shared_ptr<Striper::RailLoad> seat_ = std::make_shared<Striper::RailLoad>();
   std::shared_ptr<void> parting_;
-  std::optional<std::string> their_card_;  ///< Guarded by the endpoint's lock.
+  std::optional<std::string> their_card_;  ///< Guarded by the peer's lock.
   std::atomic<bool> stopping_ = false;
 
   Stage stage_ = Stage::opening;

@@ -1,8 +1,8 @@
 #include "engine/rdma/rail_link.h"
 
-#include "engine/endpoint/engine.h"
-#include "engine/initiator/failover.h"
+#include "engine/memory/region.h"
 #include "engine/os/cursor.h"
+#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
@@ -20,43 +20,43 @@ bool is_worth_packing(const SubTransfer& sub_transfer) {
 
 // By the tags of the sub_transfer's local layout; null for the regions that it doesn't use.
 std::vector<std::shared_ptr<const Buffer>> buffers_of(const SubTransfer& sub_transfer) {
-  const Span::Sources& regions = sub_transfer.operation->regions;
+  const Span::Sources& regions = *sub_transfer.regions;
   std::vector<std::shared_ptr<const Buffer>> buffers(regions.size());
   for (const Pattern& pattern : sub_transfer.local.patterns()) {
-    if (!buffers[pattern.tag]) buffers[pattern.tag] = regions[pattern.tag]->hold->registration.buffer();
+    if (!buffers[pattern.tag]) buffers[pattern.tag] = regions[pattern.tag]->buffer();
   }
   return buffers;
 }
 
 const RemoteKeys& first_keys_of(const SubTransfer& sub_transfer) {
   const Cursor first(sub_transfer.remote);
-  const Routing& routing = routing_of(*sub_transfer.targets[first.tag()]);
-  return *static_cast<const RemoteKeys*>(
-      routing.choices[routing.located.find(first.address())->tag]->route.mapping.get());
+  const Target& target = *sub_transfer.targets[first.tag()];
+  return keys_of(target, target.located.find(first.address())->tag);
 }
 
 }  // namespace
 
 /// Hands a striper's unfinished jobs back to the core, once the last of its rails has let go.
 struct RailLink::Parting {
-  explicit Parting(Core& endpoint) : core(endpoint) {}
+  explicit Parting(LinkHost& its_host) : host(its_host) {}
   Parting(const Parting&) = delete;
   Parting& operator=(const Parting&) = delete;
 
   ~Parting() {
     for (const auto& job : jobs) {
       const SubTransfer& sub_transfer = *job->sub_transfer;
-      core.transfers.moved(sub_transfer, job->published);
-      core.transfers.strand(sub_transfer, job->published, sub_transfer.nbytes() - job->published, last_progress);
+      host.completed(sub_transfer, job->published, 0);
+      host.reroute(sub_transfer, job->published, sub_transfer.nbytes() - job->published, last_progress);
     }
   }
 
-  Core& core;
+  LinkHost& host;
   std::list<std::shared_ptr<Striper::Job>> jobs;
   Instant last_progress;
 };
 
-RailLink::RailLink(PeerState& peer, Backend& backend) : PeerLink(peer, backend, "one-sided"), nics_(*backend.nics()) {}
+RailLink::RailLink(LinkHost& host, std::string_view transport, NicSet& nics)
+    : PeerLink(host, transport, "one-sided"), nics_(nics) {}
 
 bool RailLink::declines(const SubTransfer& sub_transfer) const {
   const auto is_refused = [&](const auto& buffer) { return buffer && !nics_.refusal(*buffer).empty(); };
@@ -72,7 +72,7 @@ std::shared_ptr<Striper::Job> RailLink::job_for(const std::shared_ptr<const SubT
     job->keys.push_back(buffers[tag] ? nics_.local_keys(*buffers[tag]) : nullptr);
     if (!buffers[tag] || job->keys.back()) continue;
     job->keys.clear();
-    const bool bounces = sub_transfer->operation->regions[tag]->borrowed && !sub_transfer->place.on_gpu() &&
+    const bool bounces = (*sub_transfer->regions)[tag]->borrowed && !sub_transfer->place.on_gpu() &&
                          sub_transfer->nbytes() <= kInlineBytes;
     return bounces ? job : nullptr;
   }
@@ -102,22 +102,23 @@ std::shared_ptr<os::Task> RailLink::submit(std::shared_ptr<Striper::Job> job) {
   }
 
   std::shared_ptr<os::Task> task = striper()->add(std::move(job), affinity);
-  if (!all_started_) tend(Clock::now());
+  if (!all_started_) progress(Clock::now());
   return task;
 }
 
 const std::shared_ptr<Striper>& RailLink::striper() {
   if (!striper_) {
     striper_ = std::make_shared<Striper>();
-    parting_ = std::make_shared<Parting>(*peer_.core);
+    parting_ = std::make_shared<Parting>(host_);
   }
   return striper_;
 }
 
 void RailLink::ensure_registered(const std::shared_ptr<const SubTransfer>& sub_transfer) {
   enrolling_.insert(sub_transfer.get());
-  std::make_shared<os::FunctionTask>(peer_.core->blocking_pool, [this, sub_transfer, alive = peer_.shared_from_this(),
-                                                                 buffers = buffers_of(*sub_transfer)] {
+  std::make_shared<os::FunctionTask>(peer().context().blocking_pool, [this, sub_transfer,
+                                                                      alive = peer().shared_from_this(),
+                                                                      buffers = buffers_of(*sub_transfer)] {
     std::string failure;
     try {
       const AccessGuard::Ref pass = AccessGuard::enter(sub_transfer->guard);
@@ -129,7 +130,7 @@ void RailLink::ensure_registered(const std::shared_ptr<const SubTransfer>& sub_t
     } catch (const std::exception& error) {
       failure = error.what();
     }
-    const std::scoped_lock lock(alive->core->mutex);
+    const std::scoped_lock lock(alive->mutex());
     on_enrolled(sub_transfer, failure);
     return os::Next::finished();
   })->wake();
@@ -138,35 +139,34 @@ void RailLink::ensure_registered(const std::shared_ptr<const SubTransfer>& sub_t
 // The sub_transfer is routed anew, as much may have changed meanwhile.
 void RailLink::on_enrolled(const std::shared_ptr<const SubTransfer>& sub_transfer, const std::string& failure) {
   enrolling_.erase(sub_transfer.get());
-  TransferState& operation = *sub_transfer->operation;
-  if (operation.ending()) return;
+  if (sub_transfer->guard->closed()) return;
   if (!failure.empty() && sub_transfer->place.on_gpu()) {
-    peer_.warn(fmt::format("transfers with {} over {} go through pinned memory here: {}", peer_.label(), transport(),
-                           failure));
+    peer().warn(fmt::format("transfers with {} over {} go through pinned memory here: {}", peer().label(), transport(),
+                            failure));
   } else if (!failure.empty()) {
-    operation.shunned |= peer_.core->only(backend_);
-    operation.why_shunned = fmt::format("{}: {}", transport(), failure);
-    peer_.warn(fmt::format("transfers with {} can't use {}", peer_.label(), operation.why_shunned));
+    const std::string why = fmt::format("{}: {}", transport(), failure);
+    host_.exclude_backend(*sub_transfer, why);
+    peer().warn(fmt::format("transfers with {} can't use {}", peer().label(), why));
   }
-  peer_.core->transfers.strand(*sub_transfer, 0, sub_transfer->nbytes(), Clock::now());
+  host_.reroute(*sub_transfer, 0, sub_transfer->nbytes(), Clock::now());
 }
 
 Instant RailLink::last_progress(const SubTransfer& sub_transfer) const {
   if (enrolling_.contains(&sub_transfer)) return kNever;
   const Instant moved = striper_ ? std::max(last_progress_, striper_->last_progress()) : last_progress_;
   // A sub_transfer that another link has handed back needs time for the first rail to be made.
-  return connections() > 0 || fruitless_ > 0 ? moved : std::max(moved, peer_.calls.last_answer());
+  return connections() > 0 || fruitless_ > 0 ? moved : std::max(moved, host_.status().last_reply);
 }
 
-void RailLink::resume() { tend(Clock::now()); }
+void RailLink::resume() { progress(Clock::now()); }
 
-void RailLink::tend(Instant now) {
-  if (all_started_ || (!striper_ && !outage()) || !peer_.session || !fenced(peer_)) return;
+void RailLink::progress(Instant now) {
+  if (all_started_ || (!striper_ && !outage()) || !host_.status().connected || !host_.fenced()) return;
   all_started_ = true;
   for (auto& [pair, track] : tracks_) {
     if (!track.rail && track.backoff.due(now)) {
       const std::shared_ptr<Striper>& shared = striper();
-      track.rail = std::make_shared<Rail>(*this, peer_.shared_from_this(), pair, shared, parting_);
+      track.rail = std::make_shared<Rail>(*this, peer(), nics_, pair, shared, parting_);
       track.rail->wake();
     }
     all_started_ &= track.rail != nullptr;
@@ -181,16 +181,16 @@ RailLink::Track* RailLink::track_of(const Rail& rail) {
 void RailLink::rail_opened(const Rail& rail, std::string card) {
   Track* track = track_of(rail);
   if (!track) return;
-  const RailRequest request{std::string(transport()), peer_.epoch, rail.pair(),
-                            static_cast<std::uint8_t>(peer_.core->settings.rdma_queue_pairs), std::move(card)};
-  track->call = peer_.calls.call(CallKind::rail, request.encode(),
-                                 [this, track](const Answer& answer) { on_answer(*track, answer); });
+  const RailCall request{std::string(transport()), host_.status().epoch, rail.pair(),
+                         static_cast<std::uint8_t>(settings().rdma_queue_pairs), std::move(card)};
+  track->call =
+      host_.call(CallKind::rail, request.encode(), [this, track](const RpcReply& reply) { on_answer(*track, reply); });
 }
 
-void RailLink::on_answer(Track& track, const Answer& answer) {
-  if (!answer.error) return track.rail->join(std::string(answer.frame->body.rest()));
-  if (answer.session)
-    return rail_failed(*track.rail, {answer.error->fault(), fmt::format("the peer: {}", answer.error->what())}, false);
+void RailLink::on_answer(Track& track, const RpcReply& reply) {
+  if (!reply.error) return track.rail->join(std::string(reply.frame->body.rest()));
+  if (reply.from_peer())
+    return rail_failed(*track.rail, {reply.error->fault(), fmt::format("the peer: {}", reply.error->what())}, false);
   give_up(track);  // the owner is silent, which says nothing of the rail
 }
 
@@ -207,20 +207,20 @@ void RailLink::rail_failed(const Rail& rail, const Error& why, bool was_up) {
   if (!track) return;
   // Two NICs that never met, where others do, are most likely on separate networks.
   const bool hopeless = !track->has_been_up && connections() > 0;
-  was_up || hopeless ? track->backoff.strike() : track->backoff.miss(peer_.core->settings.timeout);
+  was_up || hopeless ? track->backoff.failed_in_use() : track->backoff.probe_failed(settings().timeout);
   track->trouble.emplace(why.fault(), fmt::format("{}: {}", title(rail.pair()), why.what()));
   give_up(*track);
   if (was_up) {
-    peer_.warn(fmt::format("a rail to {} has failed, {}", peer_.label(), track->trouble->what()));
+    peer().warn(fmt::format("a rail to {} has failed, {}", peer().label(), track->trouble->what()));
     // Rails can pass their proof and carry no data, as when a switch's MTU is too small. They are all at fault then.
     fruitless_ = striper_->has_moved_bulk() ? 0 : fruitless_ + 1;
     for (auto& [pair, other] : tracks_) {
       if (fruitless_ < kMostFruitless || other.trouble) continue;
       other.trouble = track->trouble;
-      other.backoff.strike();
+      other.backoff.failed_in_use();
     }
-    interrupt_links(peer_);
-    resume_links(peer_);
+    host_.interrupt_links(false);
+    host_.resume_links();
   }
   if (striper_) striper_->drop_ended();
 
@@ -235,7 +235,7 @@ void RailLink::rail_failed(const Rail& rail, const Error& why, bool was_up) {
 }
 
 void RailLink::give_up(Track& track) {
-  if (track.call) peer_.calls.abandon(*std::exchange(track.call, nullptr));
+  if (track.call) host_.abandon(*std::exchange(track.call, nullptr));
   if (track.rail) std::exchange(track.rail, nullptr)->stop();
   track.up = false;
   all_started_ = false;

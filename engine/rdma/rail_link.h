@@ -4,8 +4,8 @@
 #include <map>
 #include <memory>
 
-#include "engine/control/rpc_client.h"
 #include "engine/rdma/rail.h"
+#include "engine/transport/backoff.h"
 #include "engine/transport/peer_link.h"
 
 namespace crossdock {
@@ -16,15 +16,16 @@ namespace crossdock {
 /// the core, and returns here to the rails that still work. If none does, the link is down.
 class RailLink final : public PeerLink {
  public:
-  RailLink(PeerState& peer, Backend& backend);
+  RailLink(LinkHost& host, std::string_view transport, NicSet& nics);
 
   bool declines(const SubTransfer& sub_transfer) const override;
   Posted post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) override;
   Instant last_progress(const SubTransfer& sub_transfer) const override;
   bool interrupt() override;
   void resume() override;
-  void tend(Instant now) override;
+  void progress(Instant now) override;
   std::size_t connections() const override;
+  bool ends_with_session() const override { return true; }
   std::vector<std::string> condition() const override;
 
   // What rails report. One that has been given up is ignored.
@@ -35,7 +36,7 @@ class RailLink final : public PeerLink {
  private:
   struct Track {
     std::shared_ptr<Rail> rail;
-    std::shared_ptr<Call> call;
+    std::shared_ptr<RpcCall> call;
     bool up = false;
     bool has_been_up = false;
     std::optional<Error> trouble;  ///< Until it is up again.
@@ -50,7 +51,7 @@ class RailLink final : public PeerLink {
   const std::shared_ptr<Striper>& striper();
   void ensure_registered(const std::shared_ptr<const SubTransfer>& sub_transfer);
   void on_enrolled(const std::shared_ptr<const SubTransfer>& sub_transfer, const std::string& failure);
-  void on_answer(Track& track, const Answer& answer);
+  void on_answer(Track& track, const RpcReply& reply);
   void give_up(Track& track);
 
   NicSet& nics_;

@@ -1,6 +1,6 @@
 #include "engine/rdma/striper.h"
 
-#include "engine/wire/protocol.h"
+#include "engine/wire/control_frames.h"
 
 namespace crossdock {
 

@@ -9,15 +9,16 @@
 #include <mutex>
 #include <optional>
 
+#include "engine/os/executor.h"
 #include "engine/rdma/keys.h"
+#include "engine/transport/copy_scope.h"
 #include "engine/transport/fair_queue.h"
-#include "engine/transport/link.h"
 
 namespace crossdock {
 
 /// Shares sub_transfers out among the rails to one peer. Each rail takes a slice when it has room, so a slow one gets
 /// less. Slices finish in any order, and count only once all before them have. It lasts until its rails are given up.
-/// Thread-safe, and never takes the endpoint's lock.
+/// Thread-safe, and never takes the peer's lock.
 class Striper {
   struct Flow;
 

@@ -1,13 +1,12 @@
 #include "engine/stream/client_connection.h"
 
-#include "engine/endpoint/engine.h"
 #include "engine/stream/stream_link.h"
 
 namespace crossdock {
 
-ClientConnection::ClientConnection(StreamLink& link, std::shared_ptr<PeerState> peer, Backend& backend, bool express,
+ClientConnection::ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, bool express,
                                    Instant start)
-    : Connection(std::move(peer), express), link_(link), dial_(dialler(backend, express)) {
+    : Connection(host.peer(), express), link_(link), dial_(dialler(backend, host.status(), express)) {
   start_ = start;
 }
 
@@ -24,7 +23,7 @@ void ClientConnection::work() {
   const std::vector<Status> outcomes = collect_landed();
   std::vector<Slice> slices;
   {
-    const std::scoped_lock lock(core_.mutex);
+    const std::scoped_lock lock(peer_->mutex());
     slices = link_.exchange(*this, outcomes);
   }
   for (const Slice& slice : slices) queue(slice);
@@ -64,7 +63,7 @@ std::vector<Status> ClientConnection::collect_landed() {
   for (; landed > 0; --landed, arrivals_.pop_front()) {
     const Arrival& arrival = arrivals_.front();
     if (!arrival.payload.failure().empty())
-      arrival.sub_transfer->report_failure(std::runtime_error(arrival.payload.failure()));
+      report_failed(*arrival.sub_transfer, std::runtime_error(arrival.payload.failure()));
     outcomes.push_back(arrival.payload.cut() ? Status::failed : arrival.status);
   }
   return outcomes;
@@ -72,7 +71,7 @@ std::vector<Status> ClientConnection::collect_landed() {
 
 Payload ClientConnection::payload_of(const Slice& slice) {
   const SubTransfer& sub_transfer = *slice.sub_transfer;
-  return {core_, sub_transfer.local.slice(slice.offset, slice.length), sub_transfer.place,
+  return {peer_->context(), sub_transfer.local.slice(slice.offset, slice.length), sub_transfer.place,
           AccessGuard::enter(sub_transfer.guard, this)};
 }
 
@@ -92,14 +91,14 @@ void ClientConnection::queue(const Slice& slice) {
 
 std::string ClientConnection::substitute(const Message& message) {
   if (!message.payload.failure().empty())
-    message.sub_transfer->report_failure(std::runtime_error(message.payload.failure()));
+    report_failed(*message.sub_transfer, std::runtime_error(message.payload.failure()));
   return empty_request();
 }
 
 void ClientConnection::ended(const Error& why) {
   arrivals_.clear();
   unanswered_.clear();
-  const std::scoped_lock lock(core_.mutex);
+  const std::scoped_lock lock(peer_->mutex());
   link_.lane_ended(*this, why);
 }
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "engine/stream/connection.h"
+#include "engine/wire/control_frames.h"
 #include "engine/wire/data_frames.h"
-#include "engine/wire/protocol.h"
 
 namespace crossdock {
 
@@ -21,8 +21,8 @@ struct Slice {
 /// The holder's end of a connection. It takes slices from its link, and tells it how each ended.
 class ClientConnection final : public Connection {
  public:
-  /// Under the endpoint's lock. It dials at `start`.
-  ClientConnection(StreamLink& link, std::shared_ptr<PeerState> peer, Backend& backend, bool express, Instant start);
+  /// Under the peer's lock. It dials at `start`.
+  ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, bool express, Instant start);
 
  private:
   struct Arrival {

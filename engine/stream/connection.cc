@@ -4,10 +4,10 @@
 
 #include <array>
 
-#include "engine/endpoint/engine.h"
 #include "engine/os/copy.h"
 #include "engine/os/cursor.h"
 #include "engine/wire/data_frames.h"
+#include "engine/wire/handshake.h"
 
 namespace crossdock {
 namespace {
@@ -18,18 +18,19 @@ constexpr Duration kLongestLoan = 20ms;
 
 }  // namespace
 
-Connection::Connection(std::shared_ptr<PeerState> peer, bool express)
-    : Task(express ? peer->core->loop : peer->core->workers), core_(*peer->core), peer_(std::move(peer)) {}
+Connection::Connection(PeerState& peer, bool express)
+    : Task(express ? peer.context().loop : peer.context().workers), peer_(peer.shared_from_this()) {}
 
 void Connection::attach(std::unique_ptr<Stream> stream) {
   stream_ = std::move(stream);
   input_.emplace(*stream_);
 }
 
-std::function<void()> Connection::dialler(Backend& backend, bool express) {
-  const ConnectionHello hello{core_.incarnation, peer_->their_key, peer_->epoch, express, std::string(backend.name())};
-  return [this, &backend, hello, acquaintance = peer_->acquaintance.value()] {
-    attach(backend.dial(acquaintance, [&](std::size_t descriptors) {
+std::function<void()> Connection::dialler(StreamBackend& backend, const PeerStatus& status, bool express) {
+  const ConnectionHello hello{peer_->context().incarnation, status.key, status.epoch, express,
+                              std::string(backend.name())};
+  return [this, &backend, hello, info = *status.info] {
+    attach(backend.dial(info, [&](std::size_t descriptors) {
       return preamble() + frame(FrameKind::connection_hello, hello.encode(), descriptors);
     }));
   };

@@ -8,13 +8,11 @@
 
 #include "engine/os/executor.h"
 #include "engine/stream/payload.h"
-#include "engine/transport/backend.h"
+#include "engine/stream/stream_backend.h"
 
 namespace crossdock {
 
-struct PeerState;
-
-/// One end of a stream that carries requests one way and replies the other. It works outside the endpoint's lock.
+/// One end of a stream that carries requests one way and replies the other. It works outside the peer's lock.
 ///
 /// An express connection has only small messages, and runs on the endpoint's loop, so they never wait behind bulk data.
 class Connection : public os::Task {
@@ -41,7 +39,7 @@ class Connection : public os::Task {
     bool substituted = false;
   };
 
-  Connection(std::shared_ptr<PeerState> peer, bool express);
+  Connection(PeerState& peer, bool express);
 
   /// Reads what has come, and queues what is to be sent.
   virtual void work() = 0;
@@ -57,12 +55,11 @@ class Connection : public os::Task {
   virtual void ended(const Error& why) = 0;
 
   void attach(std::unique_ptr<Stream> stream);
-  /// For a holder's connection, under the endpoint's lock. The result dials and attaches, and needs no lock.
-  std::function<void()> dialler(Backend& backend, bool express);
+  /// For a holder's connection, under the peer's lock. The result dials and attaches, and needs no lock.
+  std::function<void()> dialler(StreamBackend& backend, const PeerStatus& status, bool express);
   bool attached() const { return stream_ != nullptr; }
   ReadBuffer& input() { return input_.value(); }
 
-  Core& core_;
   const std::shared_ptr<PeerState> peer_;
   std::deque<Message> outbox_;
   std::optional<Payload> incoming_;

@@ -2,14 +2,13 @@
 
 #include <cstring>
 
-#include "engine/endpoint/engine.h"
 #include "engine/os/copy.h"
 #include "engine/os/system.h"
 
 namespace crossdock {
 
-Payload::Payload(Core& core, Layout memory, Place place, AccessGuard::Ref pass)
-    : core_(&core),
+Payload::Payload(const BackendContext& context, Layout memory, Place place, AccessGuard::Ref pass)
+    : context_(&context),
       memory_(std::move(memory)),
       place_(place),
       nbytes_(memory_.nbytes()),
@@ -43,7 +42,7 @@ void Payload::give_chunk_back() {
 
 bool Payload::take_chunk(Staging::Way way) {
   if (chunk_) return true;
-  chunk_ = core_->staging.take(way);
+  chunk_ = context_->staging.take(way);
   chunk_taken_ = Clock::now();
   waits_locally_ = !chunk_;
   if (chunk_) wire_ = Layout(Pattern::run(os::address_of(chunk_.get()), nbytes_));
@@ -74,7 +73,7 @@ bool Payload::run_kernel(const Layout& from, const Layout& to) {
     if (!pass_.recalled()) {
       const std::uint64_t length = fit_one_copy(memory_, launched_, nbytes_);
       kernel_ = gpu().copy(place_.device, from.slice(launched_, length), to.slice(launched_, length),
-                           sms_for_host_copy(core_->settings.cuda_max_sms));
+                           sms_for_host_copy(context_->settings.cuda_max_sms));
       if (kernel_) launched_ += length;
       return false;
     }

@@ -10,8 +10,6 @@
 
 namespace crossdock {
 
-struct Core;
-
 /// The data of one message, on its way between user memory and a stream, in one direction. GPU memory goes through a
 /// pinned chunk, or through a buffer if the stream has a side_channel. It lets go of the memory as soon as it can, and
 /// when the guard closes, without waiting for the peer.
@@ -20,7 +18,7 @@ class Payload {
   /// Bytes that nobody wants: an incoming payload that is thrown away, or no payload at all.
   explicit Payload(std::uint64_t nbytes = 0) : nbytes_(nbytes), cut_(nbytes > 0) {}
   /// An empty pass cuts it at once.
-  Payload(Core& core, Layout memory, Place place, AccessGuard::Ref pass);
+  Payload(const BackendContext& context, Layout memory, Place place, AccessGuard::Ref pass);
   Payload(Payload&&) = default;
   Payload& operator=(Payload&&) = delete;  // it would drop the pass before the kernel has ended
 
@@ -54,7 +52,7 @@ class Payload {
   Layout packed() const;
   bool run_kernel(const Layout& from, const Layout& to);
 
-  Core* core_ = nullptr;
+  const BackendContext* context_ = nullptr;
   Layout memory_;
   Place place_;
   Layout wire_;

@@ -3,7 +3,7 @@
 // Streams over pipes. A socket carries their cards, and then only tells when the other end has gone.
 
 #include "engine/stream/pipe.h"
-#include "engine/transport/backend.h"
+#include "engine/stream/stream_backend.h"
 
 namespace crossdock {
 

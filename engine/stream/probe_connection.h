@@ -1,6 +1,5 @@
 #pragma once
 
-#include "engine/endpoint/engine.h"
 #include "engine/stream/stream_link.h"
 
 namespace crossdock {
@@ -8,9 +7,9 @@ namespace crossdock {
 /// Sends one empty request, to learn whether a link that is down works again.
 class ProbeConnection final : public Connection {
  public:
-  /// Under the endpoint's lock.
-  ProbeConnection(StreamLink& link, std::shared_ptr<PeerState> peer, Backend& backend)
-      : Connection(std::move(peer), false), link_(link), dial_(dialler(backend, false)) {
+  /// Under the peer's lock.
+  ProbeConnection(StreamLink& link, LinkHost& host, StreamBackend& backend)
+      : Connection(host.peer(), false), link_(link), dial_(dialler(backend, host.status(), false)) {
     note_progress();
     outbox_.push_back({empty_request(), Payload()});
   }
@@ -25,7 +24,7 @@ class ProbeConnection final : public Connection {
   void ended(const Error& why) override { report(why); }
 
   void report(const std::optional<Error>& why) {
-    const std::scoped_lock lock(core_.mutex);
+    const std::scoped_lock lock(peer_->mutex());
     link_.probe_ended(*this, why);
   }
 

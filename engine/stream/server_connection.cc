@@ -1,7 +1,7 @@
 #include "engine/stream/server_connection.h"
 
-#include "engine/endpoint/engine.h"
 #include "engine/os/log.h"
+#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
@@ -22,9 +22,9 @@ Layout read_patterns(const Request& request, std::string_view bytes) {
 
 }  // namespace
 
-ServerConnection::ServerConnection(std::shared_ptr<PeerState> peer, const ConnectionHello& hello,
+ServerConnection::ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello,
                                    std::unique_ptr<Stream> stream)
-    : Connection(std::move(peer), hello.express), epoch_(hello.epoch) {
+    : Connection(peer, hello.express), host_(host), epoch_(hello.epoch) {
   attach(std::move(stream));
   // The next small request often follows the reply at once, and waking a thread would double its time.
   if (hello.express) linger_ = 50us;
@@ -78,12 +78,10 @@ Payload ServerConnection::resolve(const Request& request, const Layout& wanted) 
     verdict_ = status;
     return Payload(request.nbytes);
   };
-  std::shared_ptr<Export> exported;
+  std::shared_ptr<ExportedMemory> exported;
   try {
-    const std::scoped_lock lock(core_.mutex);
     const bool writes = request.action == static_cast<int>(Action::write);
-    exported = core_.exports.admit(request.credential, writes ? Access::write : Access::read);
-    if (exported->unfinished) return refuse(Status::denied);  // no holder has been granted it yet
+    exported = host_.admit(request.credential, writes ? Access::write : Access::read);
   } catch (const Error&) {
     return refuse(Status::denied);
   }
@@ -105,7 +103,7 @@ Payload ServerConnection::resolve(const Request& request, const Layout& wanted) 
   }
   if (input().side_channel() && !place.on_gpu()) return refuse(Status::out_of_range);
   verdict_ = Status::done;
-  return {core_, std::move(memory), place, AccessGuard::enter({exported, &exported->guard}, this)};
+  return {peer_->context(), std::move(memory), place, AccessGuard::enter({exported, &exported->guard}, this)};
 }
 
 std::string ServerConnection::substitute(const Message& message) {
@@ -116,8 +114,8 @@ std::string ServerConnection::substitute(const Message& message) {
 
 void ServerConnection::ended(const Error& why) {
   log(LogLevel::debug, fmt::format("a lane from {} ended: {}", peer_->label(), why.what()));
-  const std::scoped_lock lock(core_.mutex);
-  core_.connections.lane_ended(*peer_, *this);
+  const std::scoped_lock lock(peer_->mutex());
+  host_.connection_ended(*this);
 }
 
 }  // namespace crossdock

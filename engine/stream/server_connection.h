@@ -1,16 +1,17 @@
 #pragma once
 
 #include "engine/stream/connection.h"
+#include "engine/stream/server_host.h"
 #include "engine/transport/progress_timer.h"
 #include "engine/wire/data_frames.h"
-#include "engine/wire/protocol.h"
+#include "engine/wire/handshake.h"
 
 namespace crossdock {
 
 /// The owner's end of a connection. It checks the key, the access and the range of every request.
 class ServerConnection final : public Connection {
  public:
-  ServerConnection(std::shared_ptr<PeerState> peer, const ConnectionHello& hello, std::unique_ptr<Stream> stream);
+  ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello, std::unique_ptr<Stream> stream);
 
   std::uint64_t epoch() const { return epoch_; }
 
@@ -24,6 +25,7 @@ class ServerConnection final : public Connection {
   void report_progress();
   Payload resolve(const Request& request, const Layout& wanted);
 
+  ServerHost& host_;
   std::uint64_t epoch_;
   ProgressTimer reports_;
   Status verdict_ = Status::done;  ///< On the last request.

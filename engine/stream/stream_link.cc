@@ -1,7 +1,5 @@
 #include "engine/stream/stream_link.h"
 
-#include "engine/endpoint/engine.h"
-#include "engine/initiator/failover.h"
 #include "engine/stream/probe_connection.h"
 
 namespace crossdock {
@@ -23,11 +21,14 @@ Error error_of(Status status) {
 
 }  // namespace
 
-StreamLink::StreamLink(PeerState& peer, Backend& backend) : PeerLink(peer, backend, backend.stream_path()) {
+std::unique_ptr<PeerLink> StreamBackend::make_link(LinkHost& host) { return std::make_unique<StreamLink>(host, *this); }
+
+StreamLink::StreamLink(LinkHost& host, StreamBackend& backend)
+    : PeerLink(host, backend.name(), backend.options().path), backend_(backend) {
   classes_[0].express = true;
   classes_[0].tracks.resize(1);
-  classes_[1].tracks.resize(backend.bulk_streams());
-  if (backend.may_stall()) classes_[1].slice_bytes = kFirstSliceBytes;
+  classes_[1].tracks.resize(backend.options().bulk_streams);
+  if (backend.options().may_stall) classes_[1].slice_bytes = kFirstSliceBytes;
 }
 
 Posted StreamLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
@@ -41,14 +42,13 @@ Posted StreamLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, 
 
 // Wakes as many connections as the bytes can keep busy, the least busy first. Returns that first, perhaps left asleep.
 StreamLink::Track* StreamLink::rouse(Class& group, std::uint64_t bytes, bool leave_first) {
-  if (!fenced(peer_)) return nullptr;
+  if (!host_.fenced()) return nullptr;
   const auto load = [](const Track& track) { return track.sent.size(); };
   Track* first = &*std::ranges::min_element(group.tracks, {}, load);
   for (Track& track : group.tracks) {
     if (&track != first && bytes <= kMaxSliceBytes) continue;
     if (!track.connection) {
-      track.connection =
-          std::make_shared<ClientConnection>(*this, peer_.shared_from_this(), backend_, group.express, redial_);
+      track.connection = std::make_shared<ClientConnection>(*this, host_, backend_, group.express, redial_);
     }
     if (&track != first || !leave_first) track.connection->wake();
   }
@@ -104,8 +104,7 @@ std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, cons
   // With several connections, each takes a little at a time, so that the first to wake doesn't take it all.
   const std::size_t share = group->tracks.size() > 1 ? 2 : kMaxQueueDepth;
   std::vector<Slice> slices;
-  for (drop_ended(*group); !group->queue.empty() && track->sent.size() < peer_.core->settings.queue_depth;
-       drop_ended(*group)) {
+  for (drop_ended(*group); !group->queue.empty() && track->sent.size() < settings().queue_depth; drop_ended(*group)) {
     if (slices.size() == share) break;
     if (track->sent.empty()) {
       track->connection->note_progress();
@@ -119,22 +118,21 @@ std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, cons
 // A fabric delivers whole messages, and shows nothing of one that is on its way. So on a slow one the slices must be
 // small, or it would seem to have stalled.
 void StreamLink::fit_slices(Class& group, Duration wait) const {
-  if (!backend_.may_stall() || group.express) return;
-  const Duration limit = stall_limit(peer_.core->settings) / 10;
+  if (!backend_.options().may_stall || group.express) return;
+  const Duration limit = stall_limit(settings()) / 10;
   if (wait > limit) group.slice_bytes = std::max(group.slice_bytes / 2, kLeastSliceBytes);
   if (wait < limit / 4) group.slice_bytes = std::min(group.slice_bytes * 2, kMaxSliceBytes);
 }
 
 void StreamLink::release(const Sent& sent) {
-  if (sent.stray && --peer_.stray_writes == 0) peer_.core->transfers.stir(peer_);
+  if (sent.stray && --stray_writes_ == 0) host_.link_changed();
 }
 
 void StreamLink::acknowledge(const Sent& sent, Status status) {
   release(sent);
   const SubTransfer& sub_transfer = *sent.slice.sub_transfer;
-  Transfers& transfers = peer_.core->transfers;
-  status == Status::done ? transfers.moved(sub_transfer, sent.slice.length)
-                         : transfers.fail(*sub_transfer.operation, error_of(status));
+  status == Status::done ? host_.completed(sub_transfer, sent.slice.length, 0)
+                         : host_.failed(sub_transfer, error_of(status));
 }
 
 void StreamLink::abandon(const SubTransfer& sub_transfer) {
@@ -143,7 +141,7 @@ void StreamLink::abandon(const SubTransfer& sub_transfer) {
   if (sub_transfer.action != Action::write) return;
   for (Track& track : group.tracks) {
     for (Sent& sent : track.sent) {
-      if (sent.slice.sub_transfer.get() == &sub_transfer && !std::exchange(sent.stray, true)) ++peer_.stray_writes;
+      if (sent.slice.sub_transfer.get() == &sub_transfer && !std::exchange(sent.stray, true)) ++stray_writes_;
     }
   }
 }
@@ -167,7 +165,7 @@ Instant StreamLink::last_progress(const SubTransfer& sub_transfer) const {
   if (is_still_silent(group)) return group.fell_silent;
   const Instant oldest = oldest_progress(group);
   // With nothing sent, it waits for a fence.
-  return oldest == kNever ? std::max(group.last_reply, peer_.calls.last_answer()) : oldest;
+  return oldest == kNever ? std::max(group.last_reply, host_.status().last_reply) : oldest;
 }
 
 Instant StreamLink::progress_of_strays() const {
@@ -181,7 +179,7 @@ Instant StreamLink::progress_of_strays() const {
 }
 
 bool StreamLink::may_replace(const Class& group) const {
-  return !backend_.may_stall() && group.failures < kMostReplacements;
+  return !backend_.options().may_stall && group.failures < kMostReplacements;
 }
 
 Instant StreamLink::silent_since() const {
@@ -231,31 +229,30 @@ void StreamLink::lane_ended(const ClientConnection& connection, const Error& why
 }
 
 void StreamLink::lanes_failed(Class& culprit, const Error& why) {
-  peer_.trouble = why.what();
+  peer().set_last_failure(why.what());
   redial_ = Clock::now() + kRedialPause;
-  interrupt_links(peer_);
-  // Even if nothing was in flight: the fence's answer is what tells a dead peer from a broken connection.
-  owe_fence(peer_);
-  if (++culprit.failures >= backend_.stream_attempts() || why.fault() == Fault::no_route) {
-    backoff_.strike();
+  // A fence follows even if nothing was in flight, because its reply tells a dead peer from a broken connection.
+  host_.interrupt_links(true);
+  if (++culprit.failures >= backend_.options().attempts || why.fault() == Fault::no_route) {
+    backoff_.failed_in_use();
     go_down(why);
     for (Class& group : classes_) {
       for (const Slice& slice : group.queue.take_all()) {
-        peer_.core->transfers.strand(*slice.sub_transfer, slice.offset, slice.length, group.last_reply);
+        host_.reroute(*slice.sub_transfer, slice.offset, slice.length, group.last_reply);
       }
     }
   }
-  resume_links(peer_);
+  host_.resume_links();
 }
 
-void StreamLink::tend(Instant now) {
-  const Instant cutoff = now - stall_limit(peer_.core->settings);
+void StreamLink::progress(Instant now) {
+  const Instant cutoff = now - stall_limit(settings());
   if (probe_ && probe_->last_progress() < cutoff) probe_ended(*probe_, Error(Fault::timeout, kSilent));
-  if (outage() && !probe_ && backoff_.due(now) && peer_.session) {
-    probe_ = std::make_shared<ProbeConnection>(*this, peer_.shared_from_this(), backend_);
+  if (outage() && !probe_ && backoff_.due(now) && host_.status().connected) {
+    probe_ = std::make_shared<ProbeConnection>(*this, host_, backend_);
     probe_->wake();
   }
-  if (!backend_.may_stall()) return;
+  if (!backend_.options().may_stall) return;
   for (Class& group : classes_) {
     if (oldest_progress(group) >= cutoff) continue;
     if (!group.express) group.slice_bytes = kLeastSliceBytes;
@@ -267,7 +264,7 @@ void StreamLink::probe_ended(const Connection& probe, const std::optional<Error>
   if (probe_.get() != &probe) return;
   std::exchange(probe_, nullptr)->stop();
   if (why) {
-    backoff_.miss(peer_.core->settings.timeout);
+    backoff_.probe_failed(settings().timeout);
     go_down(*why);
   } else {
     for (Class& group : classes_) group.failures = 0;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/stream/client_connection.h"
+#include "engine/transport/backoff.h"
 #include "engine/transport/fair_queue.h"
 #include "engine/transport/peer_link.h"
 
@@ -13,10 +14,10 @@ namespace crossdock {
 
 /// Reads and writes as messages, over the streams of any backend. It slices sub_transfers, spreads the slices over
 /// connections, and sends them again if a connection breaks; if connections keep breaking, it is down until a probe
-/// gets through. Used under the endpoint's lock.
+/// gets through. Used under the peer's lock.
 class StreamLink final : public PeerLink {
  public:
-  StreamLink(PeerState& peer, Backend& backend);
+  StreamLink(LinkHost& host, StreamBackend& backend);
 
   Posted post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) override;
   void abandon(const SubTransfer& sub_transfer) override;
@@ -25,8 +26,9 @@ class StreamLink final : public PeerLink {
   /// What the connections carried is queued again.
   bool interrupt() override;
   void resume() override;
-  void tend(Instant now) override;
+  void progress(Instant now) override;
   std::size_t connections() const override;
+  bool has_stray_writes() const override { return stray_writes_ > 0; }
   Instant progress_of_strays() const override;
   Instant silent_since() const override;
   void replace_silent(Instant cutoff) override;
@@ -72,7 +74,9 @@ class StreamLink final : public PeerLink {
   void acknowledge(const Sent& sent, Status status);
   void lanes_failed(Class& culprit, const Error& why);
 
+  StreamBackend& backend_;
   std::array<Class, 2> classes_;
+  std::size_t stray_writes_ = 0;
   Instant redial_;
   Backoff backoff_;
   std::shared_ptr<Connection> probe_;

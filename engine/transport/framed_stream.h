@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/os/fd.h"
-#include "engine/wire/protocol.h"
+#include "engine/wire/control_frames.h"
 
 namespace crossdock {
 

@@ -17,7 +17,7 @@ Rendezvous::Rendezvous(os::Fd socket, const std::string& greeting) : channel_(st
 }
 
 void Rendezvous::send(std::string_view card) {
-  channel_.queue(frame(FrameKind::card, card));
+  channel_.queue(frame(FrameKind::setup, card));
   channel_.flush();
 }
 
@@ -36,7 +36,7 @@ std::optional<std::string> Rendezvous::receive() {
   channel_.flush();
   std::optional<Frame> received = channel_.receive(kMaxCardBytes, true);
   if (!received) return {};
-  if (received->kind == FrameKind::card) return std::string(received->body.rest());
+  if (received->kind == FrameKind::setup) return std::string(received->body.rest());
   if (received->kind != FrameKind::refusal) throw Malformed("expected a card");
   const Error error = read_error(received->body, received->body.get<Fault>());
   received->body.finish();

@@ -7,10 +7,12 @@
 #include <string>
 
 #include "engine/device/staging.h"
-#include "engine/transport/link.h"
 #include "engine/wire/codec.h"
+#include "engine/wire/ticket.h"
 
 namespace crossdock {
+
+enum class Action : std::uint8_t { write = 1, read = 2, atomic = 3 };
 
 inline constexpr std::uint64_t kMaxSliceBytes = Staging::kChunkBytes;
 inline constexpr std::uint64_t kMaxSliceRuns = 1024;

@@ -7,14 +7,12 @@
 #include <vector>
 
 #include "crossdock/endpoint.h"
+#include "engine/memory/ticket_id.h"
 
 namespace crossdock {
 
 /// Names one life of one endpoint.
 enum class Incarnation : std::uint64_t {};
-
-/// A serial number that is never reused, above the index of a slot that is. Zero is no ticket.
-enum class TicketId : std::uint64_t {};
 
 /// A random secret. All zeros is no key.
 struct Key {

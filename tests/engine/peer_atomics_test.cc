@@ -4,24 +4,24 @@
 
 #include "backends/shm/shm.h"
 #include "crossdock/endpoint.h"
+#include "engine/transport/mapped_backend.h"
 
 namespace crossdock {
 namespace {
 
-class WithoutAtomics final : public Backend {
+class WithoutAtomics final : public MappedBackend {
  public:
-  explicit WithoutAtomics(const BackendContext& context) : Backend("pcie"), shm_(make_shm(context)) {}
+  explicit WithoutAtomics(const BackendContext& context) : MappedBackend("pcie"), shm_(make_shm(context)) {}
 
-  bool needs_offer(const ImportRequest& /*request*/) const override { return true; }
-  MemoryHandle offer(const Buffer& buffer, const ExportRequest& request) override {
-    return shm_->offer(buffer, request);
+  MemoryHandle export_memory(const Buffer& buffer, const ExportRequest& request) override {
+    return shm_->sharing()->export_memory(buffer, request);
   }
-  std::optional<Route> reach(ImportRequest& request, const MemoryHandle& offer) override {
-    Route route = shm_->reach(request, offer).value();
+  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& offer) override {
+    Route route = shm_->sharing()->import_memory(request, offer).value();
     route.native_atomics = false;
     return route;
   }
-  void clear() override { shm_->clear(); }
+  void stop() override { shm_->stop(); }
 
  private:
   std::unique_ptr<Backend> shm_;

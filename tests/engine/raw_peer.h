@@ -11,7 +11,9 @@
 #include "engine/os/socket.h"
 #include "engine/os/system.h"
 #include "engine/transport/framed_stream.h"
+#include "engine/wire/calls.h"
 #include "engine/wire/data_frames.h"
+#include "engine/wire/handshake.h"
 
 namespace crossdock::testing {
 

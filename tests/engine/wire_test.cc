@@ -175,7 +175,7 @@ TEST_F(Owner, GivesADistantHolderNoAddress) {
   EXPECT_FALSE(grant.buffers.at(0).lent);
   EXPECT_EQ(grant.buffers.at(0).salted_origin, 0);
   EXPECT_NE(grant.layout.patterns().front().base, os::address_of(memory().data()));
-  EXPECT_THROW(peer.call(2, CallKind::describe,
+  EXPECT_THROW(peer.call(2, CallKind::export_memory,
                          Writer().put(ticket.credential).count(0).put<std::uint64_t>(0).text("tcp").bytes()),
                Error);
 }

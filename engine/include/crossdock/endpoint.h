@@ -19,8 +19,8 @@
 namespace crossdock {
 
 class GpuWork;
-struct Core;
-struct PeerState;
+class EndpointParts;
+class PeerState;
 
 /// A bit set. The values travel on the wire.
 enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
@@ -64,7 +64,7 @@ class CROSSDOCK_API Peer {
 class CROSSDOCK_API Remote : public RemoteSpan {
  public:
   /// For the engine.
-  explicit Remote(const std::shared_ptr<RemoteState>& holding);
+  explicit Remote(const std::shared_ptr<RemoteState>& state);
 
   Access access() const;
   /// In order; none if the ticket has no names.
@@ -197,7 +197,7 @@ class CROSSDOCK_API Endpoint {
   void close_regardless(std::optional<Duration> timeout = {}) noexcept;
 
  private:
-  std::shared_ptr<Core> core_;
+  std::shared_ptr<EndpointParts> parts_;
 };
 
 }  // namespace crossdock

@@ -11,7 +11,7 @@
 
 namespace crossdock {
 
-struct RegionState;
+class RegionState;
 struct RemoteState;
 
 struct Axis {

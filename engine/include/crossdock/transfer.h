@@ -15,14 +15,14 @@ namespace crossdock {
 
 using Duration = std::chrono::nanoseconds;
 
-struct TransferState;
+class TransferState;
 
 /// Is told when a transfer has ended.
 class CROSSDOCK_API Watcher {
  public:
   virtual ~Watcher() = default;
 
-  /// Runs on any thread, under the engine's lock: it must not block or call the engine.
+  /// Runs on any thread, and on several at once if it watches several transfers. It must not block or call the engine.
   virtual void ended() noexcept = 0;
 };
 
@@ -31,13 +31,13 @@ class CROSSDOCK_API Watcher {
 class CROSSDOCK_API Transfer {
  public:
   /// For the engine. Its own references don't count as handles; the first handle is counted already.
-  explicit Transfer(std::shared_ptr<TransferState> operation, bool is_handle = false)
-      : operation_(std::move(operation)), is_handle_(is_handle) {}
+  explicit Transfer(std::shared_ptr<TransferState> state, bool is_handle = false)
+      : state_(std::move(state)), is_handle_(is_handle) {}
   Transfer(const Transfer& other);
   Transfer(Transfer&& other) noexcept
-      : operation_(std::move(other.operation_)), is_handle_(std::exchange(other.is_handle_, false)) {}
+      : state_(std::move(other.state_)), is_handle_(std::exchange(other.is_handle_, false)) {}
   Transfer& operator=(Transfer other) noexcept {
-    std::swap(operation_, other.operation_);
+    std::swap(state_, other.state_);
     std::swap(is_handle_, other.is_handle_);
     return *this;
   }
@@ -69,14 +69,14 @@ class CROSSDOCK_API Transfer {
   void watch(const std::shared_ptr<Watcher>& watcher) const;
 
   /// For the engine.
-  const std::shared_ptr<TransferState>& operation() const { return operation_; }
+  const std::shared_ptr<TransferState>& state() const { return state_; }
   /// As `cancel`, but the error is a timeout that names `waited`.
   bool expire(Duration waited) const;
 
  private:
   void drop_handle() noexcept;
 
-  std::shared_ptr<TransferState> operation_;
+  std::shared_ptr<TransferState> state_;
   bool is_handle_;
 };
 

@@ -12,7 +12,7 @@
 #include "engine/device/atomic.h"
 #include "engine/os/cursor.h"
 #include "engine/os/settings.h"
-#include "engine/owner/served_rails.h"
+#include "engine/wire/calls.h"
 #include "tests/engine/raw_peer.h"
 
 extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*run)(const std::uint8_t*, std::size_t));
@@ -186,8 +186,8 @@ void check_body(Frame received) {
   if (received.kind == FrameKind::hello) check_message<Hello>(in);
   if (received.kind == FrameKind::connection_hello) check_message<ConnectionHello>(in);
   if (received.kind == FrameKind::welcome) check_message<EndpointInfo>(in);
-  if (received.kind == FrameKind::call) check_message<RailRequest>(in);
-  if (received.kind == FrameKind::card) check_message<NicAddress>(in);
+  if (received.kind == FrameKind::call) check_message<RailCall>(in);
+  if (received.kind == FrameKind::setup) check_message<NicAddress>(in);
   if (received.kind != FrameKind::refusal) return;
   if (const auto error = unless_refused([&] { return read_error(in, in.get<Fault>()); })) {
     require(error->fault() >= Fault::failed && error->fault() <= Fault::limit_exceeded);
@@ -208,8 +208,8 @@ Seeds frames_seeds() {
        {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, {kStandIn}, card}.encode()),
         frame(FrameKind::connection_hello, ConnectionHello{Incarnation{1}, kStandIn.key, 3, true, "tcp"}.encode()),
         frame(FrameKind::welcome, welcome.bytes()), frame(FrameKind::refusal, refusal.bytes()),
-        frame(FrameKind::call, RailRequest{"rdma", 1, {0, 1}, 4, "card"}.encode()),
-        frame(FrameKind::card, nic.bytes())}) {
+        frame(FrameKind::call, RailCall{"rdma", 1, {0, 1}, 4, "card"}.encode()),
+        frame(FrameKind::setup, nic.bytes())}) {
     seeds.push_back(static_cast<char>(41 * seeds.size()) + preamble() + first + frame(FrameKind::goodbye, {}));
   }
   return seeds;
@@ -370,11 +370,11 @@ void fuzz_lane(std::string_view input) {
 Seeds calls_seeds() {
   const auto call = [](CallKind kind) { return Writer().put(kind); };
   return {call(CallKind::open).put(kStandIn).count(0).take(),
-          call(CallKind::describe).put(kStandIn).count(0).put<std::uint64_t>(0).text("tcp").take(),
+          call(CallKind::export_memory).put(kStandIn).count(0).put<std::uint64_t>(0).text("tcp").take(),
           call(CallKind::drain).put(kStandIn.id).flag(false).take(),
-          call(CallKind::rail).raw(RailRequest{"tcp", 1, {0, 1}, 4, "card"}.encode()).take(),
+          call(CallKind::rail).raw(RailCall{"tcp", 1, {0, 1}, 4, "card"}.encode()).take(),
           call(CallKind::atomic).put(kStandIn).put<std::uint64_t>(248).put(Atomic{.operand = 1}).flag(false).take(),
-          call(CallKind::note).raw("request-7").take(),
+          call(CallKind::notify).raw("request-7").take(),
           call(CallKind::fence).put<std::uint64_t>(1).take()};
 }
 

@@ -1,14 +1,14 @@
-#include "engine/os/interrupt.h"
+#include "engine/os/interruptible_wait.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
-
-#include "engine/os/clock.h"
 
 namespace crossdock {
 namespace {
 
 constexpr Duration kInterruptInterval = 50ms;
+constexpr Duration kPollInterval = 200us;
 
 thread_local InterruptScope* innermost_scope = nullptr;
 
@@ -36,10 +36,12 @@ bool wait_interruptibly(Duration timeout, const std::function<bool(Duration)>& w
   return true;
 }
 
-bool wait_interruptibly(std::span<const Transfer> transfers, Duration timeout) {
+bool poll_interruptibly(Duration timeout, const std::function<bool()>& done) {
   return wait_interruptibly(timeout, [&](Duration turn) {
-    while (!transfers.empty() && transfers.front().done()) transfers = transfers.subspan(1);
-    return wait_for(transfers, turn, false);
+    for (const Instant end = Clock::now() + turn; !done(); std::this_thread::sleep_for(kPollInterval)) {
+      if (Clock::now() >= end) return false;
+    }
+    return true;
   });
 }
 

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <span>
 
 #include "crossdock/interrupt.h"
-#include "crossdock/transfer.h"
+#include "engine/os/clock.h"
 
 namespace crossdock {
 
@@ -12,7 +11,7 @@ namespace crossdock {
 /// if the time runs out. The caller holds no lock.
 CROSSDOCK_API bool wait_interruptibly(Duration timeout, const std::function<bool(Duration)>& wait);
 
-/// As above, until all of the transfers have ended.
-bool wait_interruptibly(std::span<const Transfer> transfers, Duration timeout = Duration::max());
+/// As `wait_interruptibly`, for a condition that can only be polled.
+bool poll_interruptibly(Duration timeout, const std::function<bool()>& done);
 
 }  // namespace crossdock

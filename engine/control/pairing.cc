@@ -1,0 +1,206 @@
+#include "engine/control/pairing.h"
+
+#include <utility>
+
+#include "engine/os/system.h"
+
+namespace crossdock {
+namespace {
+
+constexpr Duration kPauseAfterFailedHandshake = 20ms;
+
+bool is_connection_refused(const std::exception& error) {
+  const auto* system = dynamic_cast<const os::SystemError*>(&error);
+  return system && system->number() == ECONNREFUSED;
+}
+
+}  // namespace
+
+Pairing::Pairing(PairingContext& context, PeerState& peer, PairingEvents& events)
+    : context_(context),
+      peer_(peer),
+      events_(events),
+      our_key_(os::random<Key>()),
+      client_(context.endpoint,
+              [this] {
+                watch_deadlines();
+                connect();
+              }),
+      server_(peer) {}
+
+void Pairing::connect(Duration delay) {
+  if (session() || dialled_ || shut_down_) return;
+  dialled_ = std::make_shared<Session>(endpoint(), peer_, static_cast<SessionHandler&>(*this), Clock::now() + delay);
+  dialled_->wake();
+}
+
+Hello Pairing::make_hello() {
+  return {endpoint().incarnation(), peer_.incarnation(), their_key_,
+          events_.tickets_to_show(ticket_refused_ ? Hello::kMaxTickets : 1), endpoint().info(our_key_)};
+}
+
+void Pairing::accept_session(FramedStream stream, SessionInfo info, const Key& their_key) {
+  const auto session = std::make_shared<Session>(endpoint(), peer_, static_cast<SessionHandler&>(*this),
+                                                 std::move(stream), std::move(info));
+  if (accepted_) drop(*accepted_);  // The peer dials only once it has given that session up.
+  accepted_ = session;
+  context_.limit.add();
+  session->wake();
+  on_welcome(session, their_key);
+}
+
+void Pairing::accept_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors) {
+  if (our_key_ == hello.pairing) events_.on_data_connection(hello, std::move(socket), descriptors);
+}
+
+void Pairing::on_welcome(const std::shared_ptr<Session>& session, const Key& their_key) {
+  context_.dormant.remove(peer_);
+  info_ = session->info();
+  peer_.set_last_failure({});
+  ticket_refused_ = false;
+  if (their_key_ && their_key_ != their_key) {
+    client_.fail_unrepeatable({Fault::peer_lost, "the connection was down for so long that it forgot us"});
+  }
+  if (!client_.session()) {
+    if (their_key_) ++context_.reconnects;
+    client_.switch_to(session);
+  }
+  their_key_ = their_key;
+}
+
+void Pairing::on_refusal(Session& session, const Error& error, std::span<const Credential> shown) {
+  if (error.fault() == Fault::failed) {
+    return give_up(session, {Fault::failed, fmt::format("it could not admit us: {}", error.what())});
+  }
+  if (error.fault() != Fault::access_denied) return give_up(session, error);
+  // The tickets that were not shown may still be valid.
+  events_.on_tickets_refused(shown, error);
+  ticket_refused_ = true;
+  events_.tickets_to_show(1).empty() ? give_up(session, error) : redial(session, error.what(), {});
+}
+
+void Pairing::on_frame(const std::shared_ptr<Session>& session, Frame& frame) {
+  switch (frame.kind) {
+    case FrameKind::call:
+      return on_call(session, frame.body);
+    case FrameKind::reply:
+      return client_.on_reply(*session, frame);
+    case FrameKind::forget:
+      events_.on_buffer_freed(frame.body.get<BufferId>());
+      return frame.body.finish();
+    case FrameKind::goodbye:
+      return mark_dead({Fault::peer_lost, "it has closed its endpoint"});
+    default:
+      throw Malformed("an unknown kind of frame");
+  }
+}
+
+void Pairing::on_call(const std::shared_ptr<Session>& session, Reader& in) {
+  const std::optional<IncomingCall> call = server_.accept(session, in);
+  if (!call) return;
+  try {
+    events_.on_call(*call, in);
+  } catch (const std::exception& error) {
+    server_.refuse(*call, error);
+  }
+}
+
+void Pairing::on_writable(Session& session) {
+  if (client_.session().get() == &session) client_.send_waiting();
+}
+
+void Pairing::on_failure(Session& session, const std::exception& error) {
+  if (ConnectionLimit::is_shortage(error)) context_.limit.warn_of_shortage(error);
+  const std::string address = printable(peer_.address());
+  if (is_connection_refused(error)) {
+    give_up(session, {Fault::peer_lost,
+                      fmt::format("nothing listens at {}; its process has ended, or closed its endpoint", address)});
+  } else if (as_error(error).fault() == Fault::no_route) {
+    give_up(session, as_error(error));
+  } else if (dynamic_cast<const Malformed*>(&error)) {
+    give_up(session, {Fault::peer_lost, fmt::format("at {}, {}", address, error.what())});
+  } else {
+    redial(session, error.what(), session.ready() ? 0ms : kPauseAfterFailedHandshake);
+  }
+}
+
+void Pairing::drop(Session& session) {
+  const auto alive = session.shared_from_this();
+  session.close();
+  if (dialled_.get() == &session) dialled_.reset();
+  if (accepted_.get() == &session) {
+    accepted_.reset();
+    context_.limit.remove();
+  }
+  if (client_.session().get() == &session) client_.switch_to(dialled_ && dialled_->ready() ? dialled_ : accepted_);
+  if (session.ready()) events_.on_session_lost();
+  if (client_.session() || !their_key_ || dead_) return;
+  if (std::shared_ptr<PeerState> forgotten = context_.dormant.add(peer_.shared_from_this())) {
+    peer_.mutex().after_unlock([dropped = std::move(forgotten)] {});
+  }
+}
+
+void Pairing::redial(Session& session, const std::string& why, Duration delay) {
+  if (session.ready() && session.page() && !session.page()->alive()) return mark_dead(owner_gone());
+  log(LogLevel::debug, fmt::format("lost a connection to {}: {}", peer_.label(), why));
+  peer_.set_last_failure(why);
+  drop(session);
+  if (client_.busy()) connect(delay);
+}
+
+void Pairing::give_up(Session& session, const Error& error) {
+  drop(session);
+  // The peer may have dialled meanwhile, from where this endpoint can't dial it.
+  if (!client_.session()) lose(error);
+}
+
+void Pairing::reconnect(Instant time) {
+  for (const auto& session : {dialled_, accepted_}) {
+    if (session && session->created() < time) drop(*session);
+  }
+  if (client_.busy()) connect();
+}
+
+void Pairing::lose(const Error& error) {
+  peer_.set_last_failure(error.what());
+  events_.on_peer_lost(error);
+  client_.fail_all(error);
+  reconnect(kNever);
+}
+
+void Pairing::mark_dead(const Error& error) {
+  dead_ = true;
+  context_.dormant.remove(peer_);
+  lose(error);
+  events_.on_peer_dead();
+  gone_ = true;
+}
+
+void Pairing::check_alive() {
+  if (session() && session()->page() && !session()->page()->alive()) mark_dead(owner_gone());
+}
+
+void Pairing::watch_deadlines() {
+  watched_since_tick_ = true;
+  if (!std::exchange(ticking_, true)) endpoint().ticker().add(peer_.share(static_cast<Ticker::Client&>(*this)));
+}
+
+bool Pairing::tick(const Tick& tick) {
+  const std::scoped_lock lock(peer_.mutex());
+  const bool busy = events_.on_tick(tick) || client_.busy();
+  // One more tick follows the last work, or else a stream of short transfers would wake the ticker for each.
+  ticking_ = std::exchange(watched_since_tick_, false) || busy;
+  return ticking_;
+}
+
+void Pairing::say_goodbye() {
+  if (session()) session()->send(FrameKind::goodbye, {});
+}
+
+void Pairing::shut_down() {
+  shut_down_ = true;
+  mark_dead({Fault::cancelled, "the endpoint was closed"});
+  server_.clear();
+}
+
+}  // namespace crossdock

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "engine/os/socket.h"
+#include "engine/wire/ticket.h"
+
+namespace crossdock {
+
+/// What a handshake has proved of a peer, and where the peer is.
+struct PeerInfo {
+  Incarnation incarnation{};
+  /// The peer was reached by a local socket, so descriptors can be passed to it and its control page is mapped.
+  bool local = false;
+  bool same_process = false;
+  bool same_kernel = false;
+  pid_t pid = 0;        ///< 0 unless the peer is local, and is visible from this pid namespace.
+  os::Address address;  ///< Of its TCP listener.
+  os::Address local_address;
+  std::vector<std::string> transports;  ///< In its order of preference.
+
+  bool has_transport(std::string_view name) const { return std::ranges::count(transports, name) > 0; }
+};
+
+}  // namespace crossdock
