@@ -12,7 +12,7 @@
 
 #include "bindings/python/convert.h"
 #include "crossdock/log.h"
-#include "engine/os/interrupt.h"
+#include "engine/os/interruptible_wait.h"
 
 #if PY_VERSION_HEX < 0x030C0000
 // Before 3.12, Py_AddPendingCall finds the interpreter through the thread that holds the GIL, which may be exiting.

@@ -12,6 +12,7 @@
 #include "engine/device/atomic.h"
 #include "engine/os/cursor.h"
 #include "engine/os/settings.h"
+#include "engine/rdma/nic_pairs.h"
 #include "engine/wire/calls.h"
 #include "tests/engine/raw_peer.h"
 
