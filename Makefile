@@ -36,7 +36,7 @@ NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-install test-vllm
-.PHONY: bench bench-rdma bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
+.PHONY: bench bench-rdma bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
 	@$(MAKE) -j2 package $(VENV)/.demo
@@ -68,6 +68,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python tests/engine/layers.py
 	nice $(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
@@ -113,6 +114,10 @@ bench-rdma: build
 	$(BIN)/cmake --build $(BUILD) --target engine_cost
 	$(BUILD)/engine_cost
 	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
+
+bench-threads: build
+	$(BIN)/cmake --build $(BUILD) --target thread_scaling
+	$(BUILD)/thread_scaling $(ARGS)
 
 bench-ep: build
 	$(BIN)/python -m benchmarks.experts $(ARGS)

@@ -11,6 +11,9 @@ target_compile_options(engine_tests PRIVATE -O0) # Optimizing the tests takes lo
 add_executable(engine_cost EXCLUDE_FROM_ALL benchmarks/engine_cost.cc)
 target_link_libraries(engine_cost PRIVATE engine)
 
+add_executable(thread_scaling EXCLUDE_FROM_ALL benchmarks/thread_scaling.cc)
+target_link_libraries(thread_scaling PRIVATE crossdock)
+
 # Every build defines this target, so that clang-tidy knows how to read its source.
 add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL tests/system/fuzz/fuzzers.cc)
 target_link_libraries(fuzz_targets PRIVATE fmt GTest::gtest)

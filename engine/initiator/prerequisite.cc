@@ -16,7 +16,12 @@ void Prerequisite::ended() noexcept {
   // The two share a report, because seeing either of them fail tells the user.
   if (const auto report = earlier_->report())
     later->set_report(report, FailureReports::is_raised(*later, error->fault()));
-  later->driver.fail(*later, {error->fault(), fmt::format("it was not sent, because the {}", error->what())});
+  // In a chain of notifications, each names only the first failure, or the messages would grow with the chain.
+  constexpr std::string_view kNotSent = "it was not sent, because the ";
+  std::string_view cause = error->what();
+  if (const std::size_t at = cause.find(kNotSent); at != std::string_view::npos)
+    cause.remove_prefix(at + kNotSent.size());
+  later->driver.fail(*later, {error->fault(), fmt::format("{}{}", kNotSent, cause)});
 }
 
 void Prerequisite::release_for_same_peer(const PeerTransfer& earlier, TransferState::Watchers& watchers) {

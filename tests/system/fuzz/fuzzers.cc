@@ -14,7 +14,7 @@
 #include "engine/os/settings.h"
 #include "engine/rdma/nic_pairs.h"
 #include "engine/wire/calls.h"
-#include "tests/engine/raw_peer.h"
+#include "tests/engine/support/raw_peer.h"
 
 extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*run)(const std::uint8_t*, std::size_t));
 
@@ -404,7 +404,7 @@ struct Target {
 constexpr std::array kTargets = {
     Target{"pattern", pattern_seeds, fuzz_pattern},    Target{"grant", grant_seeds, fuzz_grant},
     Target{"ticket", ticket_seeds, fuzz_ticket},       Target{"frames", frames_seeds, fuzz_frames},
-    Target{"settings", settings_seeds, fuzz_settings}, Target{"lane", lane_seeds, fuzz_lane},
+    Target{"settings", settings_seeds, fuzz_settings}, Target{"requests", lane_seeds, fuzz_lane},
     Target{"calls", calls_seeds, fuzz_calls},
 };
 

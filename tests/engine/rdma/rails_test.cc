@@ -11,7 +11,7 @@
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 #include "engine/rdma/striper.h"
-#include "tests/engine/faulty_fabric.h"
+#include "tests/engine/support/faulty_fabric.h"
 
 namespace crossdock::testing {
 namespace {
@@ -292,7 +292,7 @@ TEST(Rails, NoCallThatMayBlockIsMadeByAThreadThatMovesData) {
   scene.fabric.fail_at(0, Mishap::lost);
   scene.move();
   ASSERT_TRUE(scene.both_rails_come_up());
-  EXPECT_EQ(scene.fabric.blocked_threads(), (std::set<std::string>{"crossdock-chore", "crossdock-join"}));
+  EXPECT_EQ(scene.fabric.blocked_threads(), (std::set<std::string>{"crossdock-block", "crossdock-conn"}));
 }
 
 TEST(Rails, CancellingGivesUpAPausedRailAndFailsNoOtherTransfer) {

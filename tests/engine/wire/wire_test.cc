@@ -6,7 +6,7 @@
 #include <random>
 #include <thread>
 
-#include "tests/engine/raw_peer.h"
+#include "tests/engine/support/raw_peer.h"
 
 namespace crossdock::testing {
 namespace {

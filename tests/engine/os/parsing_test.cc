@@ -8,7 +8,7 @@
 #include "engine/os/settings.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
-#include "tests/engine/raw_peer.h"
+#include "tests/engine/support/raw_peer.h"
 
 namespace crossdock::testing {
 namespace {

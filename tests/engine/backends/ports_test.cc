@@ -113,9 +113,10 @@ TEST_F(Sysfs, EachPortThatIsNotUsedSaysWhy) {
   std::vector<std::string> lines;
   for (const FoundPort& port : ports())
     lines.push_back(fmt::format("{}|{}|{}", port.info.name, port.other_fabric, port.info.detail));
-  EXPECT_EQ(lines, (std::vector<std::string>{"a_infiniband|0|", "b_down|0|its link is down",
-                                             "c_efa|1|it is neither InfiniBand nor RoCE; ucx or nccl may drive it",
-                                             "d_dual:1|0|CROSSDOCK_RDMA_DEVICES leaves it out", "d_dual:2|0|"}));
+  EXPECT_EQ(lines,
+            (std::vector<std::string>{"a_infiniband|false|", "b_down|false|its link is down",
+                                      "c_efa|true|it is neither InfiniBand nor RoCE; ucx or nccl may drive it",
+                                      "d_dual:1|false|CROSSDOCK_RDMA_DEVICES leaves it out", "d_dual:2|false|"}));
   EXPECT_EQ(ports()[0].info.speed_mbps, 400'000);
   EXPECT_NE(ports()[0].address.family, ports()[4].address.family);
 }

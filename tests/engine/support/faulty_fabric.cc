@@ -1,4 +1,4 @@
-#include "tests/engine/faulty_fabric.h"
+#include "tests/engine/support/faulty_fabric.h"
 
 #include <gtest/gtest.h>
 #include <pthread.h>
