@@ -169,15 +169,7 @@ class CudaIpc final : public MappedBackend {
 
 }  // namespace
 
-std::string cuda_ipc_obstacle(const Settings& /*settings*/, bool thorough) {
-  std::string obstacle = gpu_obstacle();
-  try {
-    if (thorough && obstacle.empty()) gpu();
-  } catch (const Error& error) {
-    obstacle = error.what();
-  }
-  return obstacle;
-}
+std::string cuda_ipc_obstacle(const Settings& /*settings*/, bool thorough) { return gpu_unavailable_reason(thorough); }
 
 std::unique_ptr<Backend> make_cuda_ipc(const BackendContext& context) { return std::make_unique<CudaIpc>(context); }
 

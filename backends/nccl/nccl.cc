@@ -4,7 +4,6 @@
 
 #include <map>
 
-#include "backends/cuda_ipc/cuda_ipc.h"
 #include "backends/nccl/pair_communicator.h"
 #include "engine/os/system.h"
 #include "engine/stream/stream_backend.h"
@@ -212,8 +211,8 @@ class Nccl final : public StreamBackend {
 
 }  // namespace
 
-std::string nccl_obstacle(const Settings& settings, bool thorough) {
-  const std::string obstacle = cuda_ipc_obstacle(settings, thorough);
+std::string nccl_obstacle(const Settings& /*settings*/, bool thorough) {
+  const std::string obstacle = gpu_unavailable_reason(thorough);
   return obstacle.empty() ? nccl::library_obstacle(thorough) : obstacle;
 }
 

@@ -118,8 +118,9 @@ class Gpu {
 
 inline constexpr const char* kGpuModule = "libcrossdock_cuda.so";
 
-/// Returns why GPU memory can't be used here, or an empty string. Doesn't start the driver, so a fork stays safe.
-std::string gpu_obstacle();
+/// Returns why GPU memory can't be used here, or an empty string. Only a thorough check starts the driver, after which
+/// a forked child can't use it.
+std::string gpu_unavailable_reason(bool thorough);
 
 /// Starts the driver at the first call. Throws Error if there is no GPU to use.
 Gpu& gpu();

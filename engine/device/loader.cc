@@ -22,9 +22,7 @@ std::atomic<const Started*> started{nullptr};
 
 Gpu* start_driver() { return reinterpret_cast<Gpu* (*)()>(os::module_entry(kGpuModule, "crossdock_start_gpu"))(); }
 
-}  // namespace
-
-std::string gpu_obstacle() {
+std::string missing_prerequisite() {
   if (!os::has_module(kGpuModule)) {
     return "crossdock was built without CUDA; put nvcc on the PATH and install it again";
   }
@@ -32,6 +30,18 @@ std::string gpu_obstacle() {
     return fmt::format("no NVIDIA driver ({})", os::last_loader_error());
   const Started* state = started;
   return state && state->fork_guard.inherited() ? "CUDA can't be used in a child forked after it started" : "";
+}
+
+}  // namespace
+
+std::string gpu_unavailable_reason(bool thorough) {
+  std::string reason = missing_prerequisite();
+  try {
+    if (thorough && reason.empty()) gpu();
+  } catch (const Error& error) {
+    reason = error.what();
+  }
+  return reason;
 }
 
 Gpu* started_gpu() {
@@ -43,7 +53,7 @@ Gpu& gpu() {
   if (Gpu* running = started_gpu()) return *running;
   static os::Once once;
   try {
-    if (const std::string why = gpu_obstacle(); !why.empty()) throw std::runtime_error(why);
+    if (const std::string why = missing_prerequisite(); !why.empty()) throw std::runtime_error(why);
     once.run([] { started = new Started{start_driver(), {}}; });
   } catch (const std::runtime_error& error) {
     throw Error(Fault::failed, fmt::format("GPU memory can't be used: {}", error.what()));
