@@ -15,8 +15,9 @@
 namespace crossdock::os {
 namespace {
 
-constexpr std::uint64_t kDoorbell = 1;
-constexpr std::uint64_t kAlarm = 2;
+// Epoll knows the executor's own descriptors by these ids. The ids of tasks follow them.
+constexpr std::uint64_t kWakeupId = 1;
+constexpr std::uint64_t kTimerId = 2;
 
 thread_local const Executor* executor_of_thread = nullptr;
 
@@ -25,7 +26,7 @@ bool watch(const Fd& epoll, int operation, int fd, std::uint32_t events, std::ui
   return epoll_ctl(epoll.get(), operation, fd, &event) == 0;
 }
 
-/// Threads started in its scope leave signals to the application's own.
+/// Blocks asynchronous signals while it lives. A thread that is started meanwhile inherits the mask.
 class SignalsBlocked {
  public:
   SignalsBlocked() {
@@ -40,18 +41,18 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
-void log_escape(const std::exception& error) {
+void log_uncaught(const std::exception& error) {
   log(LogLevel::error, fmt::format("a background task failed: {}", error.what()));
 }
 
 }  // namespace
 
-std::thread start_thread(const char* name, std::function<void()> life) {
+std::thread start_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
   try {
-    return std::thread([name, life = std::move(life)] {
+    return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
-      life();
+      body();
     });
   } catch (const std::system_error& error) {
     throw SystemError("start a thread", error.code().value());
@@ -92,7 +93,7 @@ class Executor::PostedFunctions final : public Task {
       try {
         std::exchange(function, nullptr)();
       } catch (const std::exception& error) {
-        log_escape(error);
+        log_uncaught(error);
       }
     }
     return {};
@@ -110,45 +111,46 @@ void Task::wake() {
     sleepers = state_ == State::idle && executor_.sleepers_ > 0;
     executor_.enqueue(*this);
   }
-  if (sleepers) executor_.rouse();
+  if (sleepers) executor_.wake_one_thread();
 }
 
 void Task::run_here() {
-  if (executor_.seize(*this)) {
-    executor_.release(*this, Executor::take_step(*this));
+  if (executor_.try_begin_turn(*this)) {
+    executor_.end_turn(*this, Executor::run_step(*this));
   } else {
     wake();
   }
 }
 
 bool Task::help(const std::function<bool()>& done, Instant deadline) {
-  if (!executor_.seize(*this)) return false;
+  if (!executor_.try_begin_turn(*this)) return false;
   {
     const std::scoped_lock lock(executor_.mutex_);
-    executor_.arm(*this, 0);  // or the event that this thread awaits would wake another as well
+    executor_.arm(*this, 0);  // Otherwise the event that this thread awaits would wake another thread too.
   }
-  Next next = Executor::take_step(*this);
+  Next next = Executor::run_step(*this);
   while (next.kind != Next::Kind::finished && !done() && Clock::now() < deadline) {
     if (next.kind == Next::Kind::sleep) sched_yield();
-    next = Executor::take_step(*this);
+    next = Executor::run_step(*this);
   }
-  executor_.release(*this, next);
+  executor_.end_turn(*this, next);
   return true;
 }
 
-Executor::Executor(const char* name, unsigned threads, const Around& around)
+Executor::Executor(const char* name, unsigned threads, const ThreadWrapper& wrapper)
     : epoll_(epoll_create1(EPOLL_CLOEXEC), "create an event loop"),
-      doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event loop"),
-      alarm_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "create an event loop"),
-      last_id_(kAlarm),
+      wakeup_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event loop"),
+      timer_fd_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "create an event loop"),
+      last_id_(kTimerId),
       posted_(std::make_shared<PostedFunctions>(*this)) {
-  if (!watch(epoll_, EPOLL_CTL_ADD, doorbell_.get(), EPOLLIN | EPOLLET, kDoorbell) ||
-      !watch(epoll_, EPOLL_CTL_ADD, alarm_.get(), EPOLLIN | EPOLLET, kAlarm)) {
+  if (!watch(epoll_, EPOLL_CTL_ADD, wakeup_fd_.get(), EPOLLIN | EPOLLET, kWakeupId) ||
+      !watch(epoll_, EPOLL_CTL_ADD, timer_fd_.get(), EPOLLIN | EPOLLET, kTimerId)) {
     throw SystemError("create an event loop");
   }
   try {
     while (threads_.size() < threads) {
-      threads_.push_back(start_thread(name, [this, around] { around ? around([this] { serve(); }) : serve(); }));
+      threads_.push_back(
+          start_thread(name, [this, wrapper] { wrapper ? wrapper([this] { run_event_loop(); }) : run_event_loop(); }));
     }
   } catch (const SystemError&) {
     stop();
@@ -166,16 +168,16 @@ void Executor::stop() {
     const std::scoped_lock lock(mutex_);
     stopped_ = true;
   }
-  rouse();
+  wake_one_thread();
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
 
-  // Destroyed after the lock is released: a task's destructor may wake another.
+  // The tasks are destroyed after the lock is released, because a task's destructor may wake another task.
   decltype(tasks_) tasks;
   decltype(ready_) ready;
   {
     Lock lock(mutex_);
-    all_released_.wait(lock, [this] { return running_ == 0; });
+    all_turns_ended_.wait(lock, [this] { return running_ == 0; });
     tasks.swap(tasks_);
     ready.swap(ready_);
     timers_.clear();
@@ -183,15 +185,15 @@ void Executor::stop() {
   posted_->close();
 }
 
-void Executor::rouse() const { eventfd_write(doorbell_.get(), 1); }
+void Executor::wake_one_thread() const { eventfd_write(wakeup_fd_.get(), 1); }
 
 bool Executor::owns_this_thread() const { return executor_of_thread == this; }
 
-void Executor::serve() {
+void Executor::run_event_loop() {
   executor_of_thread = this;
   Lock lock(mutex_);
   while (!stopped_) {
-    // While a thread sleeps, it is the one that listens for events.
+    // A sleeping thread listens for events, so a busy thread polls for them only when no thread sleeps.
     if (ready_.empty() || sleepers_ == 0) collect_events(lock, ready_.empty());
     if (ready_.empty() || stopped_) continue;
     std::shared_ptr<Task> task = std::move(ready_.front());
@@ -201,21 +203,21 @@ void Executor::serve() {
     const bool more = !ready_.empty() && sleepers_ > 0;
     lock.unlock();
 
-    if (more) rouse();
-    Next next = take_step(*task);
+    if (more) wake_one_thread();
+    Next next = run_step(*task);
     if (next.kind == Next::Kind::again) {
-      // Queued here, so that no sleeper is roused for work that this thread will take.
+      // The task is queued without `end_turn`, which would wake a sleeper for a step that this thread is about to run.
       lock.lock();
       task->state_ = Task::State::queued;
       ready_.push_back(std::move(task));
       --running_;
       continue;
     }
-    release(*task, next);
+    end_turn(*task, next);
     task.reset();
     lock.lock();
   }
-  rouse();  // one ring wakes one thread, so each passes it on
+  wake_one_thread();  // One write wakes only one thread, so each thread wakes the next as it exits.
 }
 
 void Executor::collect_events(Lock& lock, bool block) {
@@ -228,15 +230,15 @@ void Executor::collect_events(Lock& lock, bool block) {
 
   for (int index = 0; index < count; ++index) {
     const std::uint64_t id = events[static_cast<std::size_t>(index)].data.u64;
-    if (id == kAlarm) {
+    if (id == kTimerId) {
       const Instant now = Clock::now();
       while (!timers_.empty() && timers_.begin()->first <= now) {
         Task& task = *timers_.begin()->second;
         set_timer(task, kNever);
         enqueue(task);
       }
-      alarm_time_ = kNever;
-      if (!timers_.empty()) set_alarm(timers_.begin()->first);
+      timer_fd_expiry_ = kNever;
+      if (!timers_.empty()) set_timer_fd(timers_.begin()->first);
     } else if (const auto found = tasks_.find(id); found != tasks_.end()) {
       found->second->armed_ = 0;
       enqueue(*found->second);
@@ -253,7 +255,7 @@ void Executor::enqueue(Task& task) {
   ready_.push_back(task.shared_from_this());
 }
 
-bool Executor::seize(Task& task) {
+bool Executor::try_begin_turn(Task& task) {
   const std::scoped_lock lock(mutex_);
   if (stopped_ || (task.state_ != Task::State::idle && task.state_ != Task::State::queued)) return false;
   if (task.id_ == 0) tasks_.emplace(task.id_ = ++last_id_, task.shared_from_this());
@@ -263,17 +265,17 @@ bool Executor::seize(Task& task) {
   return true;
 }
 
-Next Executor::take_step(Task& task) noexcept {
+Next Executor::run_step(Task& task) noexcept {
   try {
     return task.step();
   } catch (const std::exception& error) {
-    log_escape(error);
-    return Next::at(Clock::now() + 100ms);  // most likely memory ran out, and will come back
+    log_uncaught(error);
+    return Next::at(Clock::now() + 100ms);  // Most likely memory ran out, so try again later.
   }
 }
 
-// The caller holds a reference to the task, so it is not destroyed under the lock.
-void Executor::release(Task& task, const Next& next) {
+// The caller holds a reference to the task, so the task is not destroyed under the lock.
+void Executor::end_turn(Task& task, const Next& next) {
   const std::scoped_lock lock(mutex_);
   const bool again = next.kind == Next::Kind::again || task.state_ == Task::State::woken;
   task.state_ = Task::State::idle;
@@ -283,16 +285,17 @@ void Executor::release(Task& task, const Next& next) {
     tasks_.erase(task.id_);
   } else if (again) {
     enqueue(task);
-    if (sleepers_ > 0) rouse();
+    if (sleepers_ > 0) wake_one_thread();
   } else {
     if (next.fd >= 0) task.fd_ = next.fd;
     arm(task, next.events);
     set_timer(task, next.until);
   }
-  if (--running_ == 0 && stopped_) all_released_.notify_all();
+  if (--running_ == 0 && stopped_) all_turns_ended_.notify_all();
 }
 
-// Descriptors are never removed: closing does that, and one that was handed to another task is re-armed for it.
+// A descriptor is never removed from epoll, because closing it does that. A descriptor that has been handed to another
+// task is simply armed again with that task's id.
 void Executor::arm(Task& task, std::uint32_t events) {
   if (events == task.armed_) return;
   task.armed_ = events;
@@ -308,14 +311,14 @@ void Executor::set_timer(Task& task, Instant time) {
   task.timer_ = time;
   if (time == kNever) return;
   timers_.emplace(time, &task);
-  if (time < alarm_time_) set_alarm(time);
+  if (time < timer_fd_expiry_) set_timer_fd(time);
 }
 
-void Executor::set_alarm(Instant time) {
-  alarm_time_ = time;
+void Executor::set_timer_fd(Instant time) {
+  timer_fd_expiry_ = time;
   const auto nanoseconds = std::max<Duration>(time.time_since_epoch(), 1ns).count();
   const itimerspec setting{{}, {nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000}};
-  timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+  timerfd_settime(timer_fd_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 
 }  // namespace crossdock::os

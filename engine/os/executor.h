@@ -1,5 +1,7 @@
 #pragma once
 
+// The engine's thread pools, and the tasks that they run. A thread that waits for a task may also run that task itself.
+
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -18,27 +20,28 @@ namespace crossdock::os {
 
 class Executor;
 
-/// A thread that leaves signals to the application's own.
-std::thread start_thread(const char* name, std::function<void()> life);
+/// Starts a thread with asynchronous signals blocked, so that the application's own threads receive them.
+std::thread start_thread(const char* name, std::function<void()> body);
 
-/// When a task wants its next step. Being woken always brings one.
+/// What a task's step returns: when the next step should run. A wake brings the next step sooner.
 struct Next {
   enum class Kind : std::uint8_t { sleep, again, finished };
 
   Kind kind = Kind::sleep;
-  int fd = -1;  ///< The same for all of a task's life.
+  int fd = -1;  ///< A task must wait on the same descriptor throughout its life.
   std::uint32_t events = 0;
   Instant until = kNever;
 
   static Next again() { return {.kind = Kind::again}; }
   static Next finished() { return {.kind = Kind::finished}; }
   static Next at(Instant time) { return {.until = time}; }
-  /// For what can only be polled, and has been awaited from `since`: spins for a while, then naps.
+  /// For an event that can only be polled, and has been awaited from `since`. The task spins for `spin`, and then
+  /// sleeps between polls.
   static Next poll(Instant since, Duration spin);
 };
 
-/// WorkRequest done in short steps that never block, one step at a time. From its first wake until it finishes, its
-/// executor keeps it alive.
+/// Work that is done in short steps, of which only one runs at a time. A step may block only on an executor that is
+/// meant for blocking calls. The executor keeps a task alive from its first wake until it finishes.
 class Task : public std::enable_shared_from_this<Task> {
  public:
   explicit Task(Executor& executor) : executor_(executor) {}
@@ -46,10 +49,10 @@ class Task : public std::enable_shared_from_this<Task> {
 
   /// Makes sure that a step starts after this call. Safe under any lock.
   void wake();
-  /// As `wake`, but takes the step on this thread if no other is under way.
+  /// As `wake`, but runs the step on this thread if no other thread is running one.
   void run_here();
-  /// Takes steps on this thread until `done` or the deadline, which saves two thread switches. Returns false at
-  /// once if another thread is taking a step.
+  /// Runs steps on this thread until `done` or the deadline, which saves two thread switches. Returns false at once if
+  /// another thread is running a step.
   bool help(const std::function<bool()>& done, Instant deadline);
 
  protected:
@@ -57,27 +60,27 @@ class Task : public std::enable_shared_from_this<Task> {
 
  private:
   friend class Executor;
-  enum class State : std::uint8_t { idle, queued, running, woken, finished };
+  enum class State : std::uint8_t { idle, queued, running, woken, finished };  // `woken` means woken while running.
 
   Executor& executor_;
-  // All guarded by the executor's mutex.
+  // The executor's mutex guards the rest.
   State state_ = State::idle;
   std::uint64_t id_ = 0;
   int fd_ = -1;
-  std::uint32_t armed_ = 0;
+  std::uint32_t armed_ = 0;  ///< The events that epoll is watching for on `fd_`.
   Instant timer_ = kNever;
 };
 
 /// Threads that run tasks, and sleep when there is nothing to do.
 class Executor {
  public:
-  /// Each thread calls `around`, if given, with its whole life as the argument.
-  using Around = std::function<void(const std::function<void()>&)>;
+  /// If there is a wrapper, each thread calls it, and the wrapper calls its argument to run the thread's event loop.
+  using ThreadWrapper = std::function<void(const std::function<void()>&)>;
 
-  Executor(const char* name, unsigned threads, const Around& around = {});
+  Executor(const char* name, unsigned threads, const ThreadWrapper& wrapper = {});
   ~Executor() { stop(); }
 
-  /// Runs the function soon, in order with others posted. Safe under any lock.
+  /// Runs the function soon. Posted functions run one at a time, in order. Safe under any lock.
   void post(std::function<void()> function);
   /// Destroys the object on one of the executor's threads. Safe under any lock.
   template <class T>
@@ -98,7 +101,7 @@ class Executor {
   /// Whether the calling thread is one of the executor's.
   bool owns_this_thread() const;
 
-  /// Waits for steps under way, and drops every task. Later wakes do nothing.
+  /// Waits for the steps that are running, and drops every task. Later wakes do nothing.
   void stop();
 
  private:
@@ -106,26 +109,28 @@ class Executor {
   class PostedFunctions;
   using Lock = std::unique_lock<std::mutex>;
 
-  void serve();
+  void run_event_loop();
   void collect_events(Lock& lock, bool block);
   void enqueue(Task& task);
-  bool seize(Task& task);
-  static Next take_step(Task& task) noexcept;
-  void release(Task& task, const Next& next);
+  /// Marks the task as running on the calling thread. Returns false if the task is running already, or has finished.
+  bool try_begin_turn(Task& task);
+  static Next run_step(Task& task) noexcept;
+  /// Ends the calling thread's turn with the task, and schedules the task as `next` asks.
+  void end_turn(Task& task, const Next& next);
   void arm(Task& task, std::uint32_t events);
   void set_timer(Task& task, Instant time);
-  void set_alarm(Instant time);
-  void rouse() const;
+  void set_timer_fd(Instant time);
+  void wake_one_thread() const;
 
   Fd epoll_;
-  Fd doorbell_;
-  Fd alarm_;
+  Fd wakeup_fd_;  ///< An eventfd that wakes one sleeping thread.
+  Fd timer_fd_;   ///< A timerfd that is set for the earliest of `timers_`.
   std::mutex mutex_;
-  std::condition_variable all_released_;
+  std::condition_variable all_turns_ended_;
   std::unordered_map<std::uint64_t, std::shared_ptr<Task>> tasks_;
   std::deque<std::shared_ptr<Task>> ready_;
   std::set<std::pair<Instant, Task*>> timers_;
-  Instant alarm_time_ = kNever;
+  Instant timer_fd_expiry_ = kNever;
   std::uint64_t last_id_;
   unsigned sleepers_ = 0;
   unsigned running_ = 0;
