@@ -17,13 +17,15 @@ bool has_no_other_fabric(const Settings& settings) { return !has_other_fabric(se
 std::vector<BackendType>& backend_types() {
   // Never destroyed: an endpoint may be closed at exit.
   static auto* const types = new std::vector<BackendType>{
-      {"cuda_ipc", "GPU memory on one host or NVLink domain, by one kernel", true, cuda_ipc_obstacle, make_cuda_ipc},
+      {"cuda_ipc", "GPU memory on one host or NVLink domain, by one kernel", true, cuda_ipc_unavailable_reason,
+       make_cuda_ipc},
       {"shm", "any memory on one host: mapped, by cross-memory calls, or through a ring", true, always_usable,
        make_shm},
-      {"rdma", "any memory over InfiniBand or RoCE, striped over the nearest NICs", false, rdma_obstacle, make_rdma,
-       nullptr, add_rdma_ports},
-      {"ucx", "any memory over whatever fabric UCX drives", false, ucx_obstacle, make_ucx, has_no_other_fabric},
-      {"nccl", "GPU memory over whatever fabric NCCL drives, if `transports` names it", false, nccl_obstacle,
+      {"rdma", "any memory over InfiniBand or RoCE, striped over the nearest NICs", false, rdma_unavailable_reason,
+       make_rdma, nullptr, add_rdma_ports},
+      {"ucx", "any memory over whatever fabric UCX drives", false, ucx_unavailable_reason, make_ucx,
+       has_no_other_fabric},
+      {"nccl", "GPU memory over whatever fabric NCCL drives, if `transports` names it", false, nccl_unavailable_reason,
        make_nccl},
       {"tcp", "any memory on any host, over IPv4 or IPv6", false, always_usable, make_tcp},
   };

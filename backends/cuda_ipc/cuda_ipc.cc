@@ -169,7 +169,9 @@ class CudaIpc final : public MappedBackend {
 
 }  // namespace
 
-std::string cuda_ipc_obstacle(const Settings& /*settings*/, bool thorough) { return gpu_unavailable_reason(thorough); }
+std::string cuda_ipc_unavailable_reason(const Settings& /*settings*/, bool thorough) {
+  return gpu_unavailable_reason(thorough);
+}
 
 std::unique_ptr<Backend> make_cuda_ipc(const BackendContext& context) { return std::make_unique<CudaIpc>(context); }
 

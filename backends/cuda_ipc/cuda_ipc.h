@@ -5,6 +5,6 @@
 namespace crossdock {
 
 std::unique_ptr<Backend> make_cuda_ipc(const BackendContext& context);
-std::string cuda_ipc_obstacle(const Settings& settings, bool thorough);
+std::string cuda_ipc_unavailable_reason(const Settings& settings, bool thorough);
 
 }  // namespace crossdock

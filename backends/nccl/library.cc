@@ -74,7 +74,7 @@ const Library& library() {
 
 }  // namespace
 
-std::string library_obstacle(bool thorough) {
+std::string library_unavailable_reason(bool thorough) {
   try {
     if (thorough) dlclose(Library().handle);
   } catch (const Error& error) {

@@ -9,7 +9,7 @@ namespace crossdock::nccl {
 using UniqueId = std::array<char, 128>;
 
 /// Why no libnccl can be found; empty if one can. Only a thorough check loads it.
-std::string library_obstacle(bool thorough);
+std::string library_unavailable_reason(bool thorough);
 
 /// These throw Error: with the fault `no_route` if the library is of no use.
 void load_library();

@@ -1,44 +1,48 @@
 #include "backends/nccl/nccl.h"
 
-#include <sys/epoll.h>
-
 #include <map>
 
 #include "backends/nccl/pair_communicator.h"
 #include "engine/os/system.h"
 #include "engine/stream/stream_backend.h"
+#include "engine/transport/socket_stream.h"
 
 namespace crossdock {
 namespace {
 
 using nccl::PairCommunicator;
-using nccl::Purpose;
+using nccl::SocketPurpose;
 using nccl::StagingQueue;
 
-/// The communicator of each peer. Thread-safe.
-class Communicators {
+/// The communicator of each peer. Streams reach a communicator only through its StagingQueue. Thread-safe.
+///
+/// Destroying a communicator waits for its thread, which calls the GPU driver, so that never happens under the lock.
+class CommunicatorTable {
  public:
-  explicit Communicators(const BackendContext& context)
+  explicit CommunicatorTable(const BackendContext& context)
       : context_(context), limit_(context.settings.nccl_communicators) {}
 
-  /// Null if there is none that works.
+  /// Returns null if the peer has no communicator that works.
   std::shared_ptr<StagingQueue> find(Incarnation peer) {
+    destroy_ended();
     const std::scoped_lock lock(mutex_);
-    const PairCommunicator* communicator = working(peer);
+    const PairCommunicator* communicator = find_working(peer);
     return communicator ? communicator->staging_queue() : nullptr;
   }
 
   std::shared_ptr<StagingQueue> find_or_dial(const PeerInfo& peer, const std::string& greeting) {
+    destroy_ended();
     const std::scoped_lock lock(mutex_);
-    if (const PairCommunicator* communicator = working(peer.incarnation)) return communicator->staging_queue();
-    return add(peer.incarnation, Rendezvous(peer.address.dial(), greeting), true);
+    if (const PairCommunicator* communicator = find_working(peer.incarnation)) return communicator->staging_queue();
+    return add(peer.incarnation, FramedStream::for_setup(peer.address.dial(), greeting), true);
   }
 
-  /// If both sides dial at once, the lesser incarnation's stands. Otherwise a peer dials only when it has lost the
-  /// last.
-  void accept(Incarnation peer, Rendezvous socket) {
+  /// If both sides dial at once, the communicator that the lesser incarnation dialled wins. In any other case the peer
+  /// has dialled because it lost the old communicator, so the new one replaces it.
+  void accept(Incarnation peer, FramedStream socket) {
+    destroy_ended();
     const std::scoped_lock lock(mutex_);
-    if (const PairCommunicator* old = working(peer)) {
+    if (const PairCommunicator* old = find_working(peer)) {
       if (old->dialled() && context_.incarnation < peer && !old->staging_queue()->ready()) return;
       old->staging_queue()->close({Fault::failed, "the peer has made another communicator"});
     }
@@ -46,133 +50,155 @@ class Communicators {
   }
 
   void clear() {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& [peer, communicator] : all_)
+    Map all;
+    {
+      const std::scoped_lock lock(mutex_);
+      all.swap(communicators_);
+    }
+    // Close them all before waiting for any, so that they abort in parallel.
+    for (const auto& [peer, communicator] : all) {
       communicator->staging_queue()->close({Fault::cancelled, "the endpoint was closed"});
-    all_.clear();
+    }
   }
 
  private:
-  const PairCommunicator* working(Incarnation peer) {
-    std::erase_if(all_, [](const auto& entry) { return entry.second->ended(); });
-    for (auto [at, end] = all_.equal_range(peer); at != end; ++at) {
+  /// A peer has several entries while its old communicators are being aborted.
+  using Map = std::multimap<Incarnation, std::unique_ptr<PairCommunicator>>;
+
+  void destroy_ended() {
+    Map ended;  // Declared before the lock, so that it is destroyed after the unlock.
+    const std::scoped_lock lock(mutex_);
+    for (auto next = communicators_.begin(); next != communicators_.end();) {
+      if (const auto entry = next++; entry->second->ended()) ended.insert(communicators_.extract(entry));
+    }
+  }
+
+  const PairCommunicator* find_working(Incarnation peer) const {
+    for (auto [at, end] = communicators_.equal_range(peer); at != end; ++at) {
       if (!at->second->staging_queue()->closed()) return at->second.get();
     }
     return nullptr;
   }
 
-  std::shared_ptr<StagingQueue> add(Incarnation peer, Rendezvous socket, bool dialled) {
-    return all_.emplace(peer, std::make_unique<PairCommunicator>(context_, limit_, std::move(socket), dialled))
-        ->second->staging_queue();
+  std::shared_ptr<StagingQueue> add(Incarnation peer, FramedStream socket, bool dialled) {
+    auto communicator = std::make_unique<PairCommunicator>(context_, limit_, std::move(socket), dialled);
+    return communicators_.emplace(peer, std::move(communicator))->second->staging_queue();
   }
 
   BackendContext context_;
   nccl::CommunicatorLimit limit_;
   std::mutex mutex_;
-  std::multimap<Incarnation, std::unique_ptr<PairCommunicator>> all_;
+  Map communicators_;
 };
 
-/// A socket for the heads of messages. It carries none until both ends have a window at the communicator's
-/// staging_queue.
-class HeadStream : public Stream {
+/// A socket for the headers of messages, whose data goes through the communicator. No header moves until a handshake
+/// has shown that both ends have opened their side channels.
+class HeaderStream : public Stream {
  public:
-  ~HeadStream() override {
-    if (socket_) staging_queue_->forget_socket(socket_);
+  ~HeaderStream() override {
+    if (headers_) staging_queue_->forget_socket(headers_->socket());
   }
 
-  std::size_t send(std::span<const iovec> data) final { return ready() ? os::send(socket_, data) : 0; }
-  std::size_t receive(std::span<const iovec> room) final { return ready() ? os::receive(socket_, room) : 0; }
-  GpuSideChannel* side_channel() final { return &door_; }
+  std::size_t send(std::span<const iovec> data) final { return ready() ? headers_->send(data) : 0; }
+  std::size_t receive(std::span<const iovec> buffers) final { return ready() ? headers_->receive(buffers) : 0; }
+  GpuSideChannel* side_channel() final { return &deferred_side_channel_; }
 
   os::Next await(bool sending, bool receiving) final {
-    if (ready()) return {.fd = socket_.get(), .events = (sending ? EPOLLOUT : 0U) | (receiving ? EPOLLIN : 0U)};
-    if (!rendezvous_ || staging_queue_) return os::Next::at(Clock::now() + 1ms);
-    return {.fd = rendezvous_->fd(), .events = rendezvous_->events()};
+    if (ready()) return headers_->await(sending, receiving);
+    // The dialler polls, since its communicator may become ready or fail at any time.
+    if (!setup_ || staging_queue_) return os::Next::at(Clock::now() + 1ms);
+    return {.fd = setup_->socket().get(), .events = setup_->poll_events()};
   }
 
  protected:
-  /// Returns whether the handshake is over.
-  virtual bool shake_hands() = 0;
+  /// Returns whether the handshake is over. By then it has set all three of the members below.
+  virtual bool advance_handshake() = 0;
 
-  std::optional<Rendezvous> rendezvous_;
+  std::optional<FramedStream> setup_;
   std::shared_ptr<StagingQueue> staging_queue_;
-  std::unique_ptr<GpuSideChannel> window_;
+  std::unique_ptr<GpuSideChannel> side_channel_;
 
  private:
-  /// Has no buffer to give until the handshake is over.
-  struct Door final : GpuSideChannel {
-    explicit Door(HeadStream& its_stream) : stream(its_stream) {}
+  /// Stands in for `side_channel_`, which doesn't exist at first. It has no free buffer until the handshake is over.
+  struct DeferredSideChannel final : GpuSideChannel {
+    explicit DeferredSideChannel(HeaderStream& its_stream) : stream(its_stream) {}
 
-    StagingBuffer take(int device) override { return stream.socket_ ? stream.window_->take(device) : nullptr; }
-    void send(StagingBuffer buffer, std::uint64_t nbytes) override { stream.window_->send(std::move(buffer), nbytes); }
-    StagingBuffer receive(std::uint64_t nbytes, int device) override { return stream.window_->receive(nbytes, device); }
+    StagingBuffer take(int device) override { return stream.headers_ ? stream.side_channel_->take(device) : nullptr; }
+    void send(StagingBuffer buffer, std::uint64_t nbytes) override {
+      stream.side_channel_->send(std::move(buffer), nbytes);
+    }
+    StagingBuffer receive(std::uint64_t nbytes, int device) override {
+      return stream.side_channel_->receive(nbytes, device);
+    }
 
-    HeadStream& stream;
+    HeaderStream& stream;
   };
 
   bool ready() {
-    if (socket_) staging_queue_->require_not_closed();
-    if (!socket_ && shake_hands()) {
-      socket_ = rendezvous_->release();
-      staging_queue_->watch_socket(socket_);
+    if (headers_) staging_queue_->require_not_closed();
+    if (!headers_ && advance_handshake()) {
+      headers_.emplace(setup_->release());
+      staging_queue_->watch_socket(headers_->socket());
     }
-    return static_cast<bool>(socket_);
+    return headers_.has_value();
   }
 
-  os::Fd socket_;
-  Door door_{*this};
+  std::optional<SocketStream> headers_;  ///< Takes the socket over from `setup_`.
+  DeferredSideChannel deferred_side_channel_{*this};
 };
 
-class DialledStream final : public HeadStream {
+/// The holder's end. It waits for the communicator to be ready, and only then dials a socket of its own.
+class DialledStream final : public HeaderStream {
  public:
-  DialledStream(Communicators& communicators, PeerInfo peer, std::string greeting)
+  DialledStream(CommunicatorTable& communicators, PeerInfo peer, std::string greeting)
       : communicators_(communicators), peer_(std::move(peer)), greeting_(std::move(greeting)) {
     staging_queue_ = communicators_.find_or_dial(peer_, greeting_);
   }
 
  private:
-  bool shake_hands() override {
-    if (!rendezvous_) {
-      // Ours may have given way to the peer's.
+  bool advance_handshake() override {
+    if (!setup_) {
+      // The communicator that this side dialled may have been replaced by one that the peer dialled.
       if (const auto current = communicators_.find(peer_.incarnation)) staging_queue_ = current;
       if (!staging_queue_->ready()) return false;
-      const auto connection = os::random<std::uint64_t>();
-      window_ = staging_queue_->courier_for(connection);
-      rendezvous_.emplace(peer_.address.dial(), greeting_);
-      rendezvous_->send(Writer().put(Purpose::connection).put(connection).bytes());
+      const auto connection_id = os::random<std::uint64_t>();
+      side_channel_ = staging_queue_->open_side_channel(connection_id);
+      setup_ = FramedStream::for_setup(peer_.address.dial(), greeting_);
+      setup_->send_setup(Writer().put(SocketPurpose::connection).put(connection_id).bytes());
     }
-    return rendezvous_->receive().has_value();
+    return setup_->receive_setup().has_value();
   }
 
-  Communicators& communicators_;
+  CommunicatorTable& communicators_;
   PeerInfo peer_;
   std::string greeting_;
 };
 
-class AcceptedStream final : public HeadStream {
+/// The owner's end. If the socket turns out to be for a new communicator, the stream hands the socket over and ends.
+class AcceptedStream final : public HeaderStream {
  public:
-  AcceptedStream(Communicators& communicators, Incarnation peer, os::Fd socket)
+  AcceptedStream(CommunicatorTable& communicators, Incarnation peer, os::Fd socket)
       : communicators_(communicators), peer_(peer) {
-    rendezvous_.emplace(std::move(socket));
+    setup_ = FramedStream::for_setup(std::move(socket));
   }
 
  private:
-  bool shake_hands() override {
-    const std::optional<std::string> card = rendezvous_->receive();
-    if (!card) return false;
-    Reader in(*card);
-    if (in.choice(Purpose::communicator, Purpose::connection) == Purpose::communicator) {
-      communicators_.accept(peer_, std::move(*rendezvous_));
+  bool advance_handshake() override {
+    const std::optional<std::string> body = setup_->receive_setup();
+    if (!body) return false;
+    Reader in(*body);
+    if (in.choice(SocketPurpose::communicator, SocketPurpose::connection) == SocketPurpose::communicator) {
+      communicators_.accept(peer_, std::move(*setup_));
       throw Error(Fault::cancelled, "its socket serves a communicator now");
     }
     staging_queue_ = communicators_.find(peer_);
     if (!staging_queue_) throw Error(Fault::failed, "its communicator has gone");
-    window_ = staging_queue_->courier_for(in.get<std::uint64_t>());
-    rendezvous_->send("");
+    side_channel_ = staging_queue_->open_side_channel(in.get<std::uint64_t>());
+    setup_->send_setup("");
     return true;
   }
 
-  Communicators& communicators_;
+  CommunicatorTable& communicators_;
   Incarnation peer_;
 };
 
@@ -181,10 +207,10 @@ class Nccl final : public StreamBackend {
   explicit Nccl(const BackendContext& context)
       : StreamBackend("nccl", {.path = "packed", .bulk_streams = 2, .attempts = 3, .may_stall = true}),
         communicators_(context),
-        own_(context.incarnation) {}
+        own_incarnation_(context.incarnation) {}
 
   std::string unreachable_reason(const PeerInfo& peer) const override {
-    return peer.same_process || peer.incarnation == own_ ? "the peer is this process" : "";
+    return peer.same_process || peer.incarnation == own_incarnation_ ? "the peer is this process" : "";
   }
   std::string unsuitable_reason(const ImportRequest& request) const override {
     return request.local.on_gpu() && request.remote.kind == MemoryKind::cuda
@@ -205,15 +231,15 @@ class Nccl final : public StreamBackend {
   void stop() override { communicators_.clear(); }
 
  private:
-  Communicators communicators_;
-  Incarnation own_;
+  CommunicatorTable communicators_;
+  Incarnation own_incarnation_;
 };
 
 }  // namespace
 
-std::string nccl_obstacle(const Settings& /*settings*/, bool thorough) {
-  const std::string obstacle = gpu_unavailable_reason(thorough);
-  return obstacle.empty() ? nccl::library_obstacle(thorough) : obstacle;
+std::string nccl_unavailable_reason(const Settings& /*settings*/, bool thorough) {
+  const std::string reason = gpu_unavailable_reason(thorough);
+  return reason.empty() ? nccl::library_unavailable_reason(thorough) : reason;
 }
 
 std::unique_ptr<Backend> make_nccl(const BackendContext& context) {

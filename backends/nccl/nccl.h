@@ -4,7 +4,7 @@
 
 namespace crossdock {
 
-std::string nccl_obstacle(const Settings& settings, bool thorough);
+std::string nccl_unavailable_reason(const Settings& settings, bool thorough);
 std::unique_ptr<Backend> make_nccl(const BackendContext& context);
 
 }  // namespace crossdock

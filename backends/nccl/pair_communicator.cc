@@ -16,7 +16,7 @@ constexpr Duration kLeastPatienceToStart = 60s;
 
 }  // namespace
 
-PairCommunicator::PairCommunicator(const BackendContext& context, CommunicatorLimit& limit, Rendezvous socket,
+PairCommunicator::PairCommunicator(const BackendContext& context, CommunicatorLimit& limit, FramedStream socket,
                                    bool dialled)
     : context_(context),
       limit_(limit),
@@ -38,7 +38,7 @@ void PairCommunicator::live() {
     run();
   } catch (const std::exception& error) {
     staging_queue_->close(as_error(error));
-    if (!dialled_ && as_error(error).fault() == Fault::no_route) socket_->refuse(as_error(error));
+    if (!dialled_ && as_error(error).fault() == Fault::no_route) socket_->refuse_setup(as_error(error));
   }
   socket_.reset();
   communicator_.reset();
@@ -75,30 +75,30 @@ void PairCommunicator::join() {
 
   UniqueId id{};
   if (dialled_) {
-    socket_->send(Writer().put(Purpose::communicator).bytes());
+    socket_->send_setup(Writer().put(SocketPurpose::communicator).bytes());
     std::optional<std::string> card;
-    while (!(card = socket_->receive())) sleep(true);
+    while (!(card = socket_->receive_setup())) sleep(true);
     Reader in(*card);
-    in.choice(Word::id, Word::id);
+    in.choice(Opcode::id, Opcode::id);
     id = in.get<UniqueId>();
   } else {
     id = make_unique_id();
-    socket_->send(Writer().put(Word::id).put(id).bytes());
+    socket_->send_setup(Writer().put(Opcode::id).put(id).bytes());
   }
   communicator_.emplace(id, dialled_ ? 0 : 1);
 
   // The first round is a buffer each way that nobody awaits. It makes NCCL connect, and proves that it can.
-  const std::unique_ptr<GpuSideChannel> nobody = staging_queue_->courier_for(dialled_ ? 0 : 1);
+  const std::unique_ptr<GpuSideChannel> nobody = staging_queue_->open_side_channel(dialled_ ? 0 : 1);
   nobody->send(nobody->take(device_), 8);
 }
 
 void PairCommunicator::listen() {
-  while (const std::optional<std::string> card = socket_->receive()) {
+  while (const std::optional<std::string> card = socket_->receive_setup()) {
     Reader in(*card);
-    const Word word = in.choice(Word::round, Word::done);
-    if (word == Word::room) their_room_ += in.count(StagingQueue::kBuffers - their_room_);
-    if (word == Word::done) ++ended_there_;
-    if (word != Word::round) continue;
+    const Opcode opcode = in.choice(Opcode::round, Opcode::done);
+    if (opcode == Opcode::room) their_room_ += in.count(StagingQueue::kBuffers - their_room_);
+    if (opcode == Opcode::done) ++ended_there_;
+    if (opcode != Opcode::round) continue;
     if (theirs_.size() > 2 * kRoundsAhead) throw Malformed("it announces too many rounds");
     std::vector<StagingQueue::Item>& items = theirs_.emplace_back();
     for (std::uint32_t left = in.count(StagingQueue::kBuffers); left > 0; --left) {
@@ -111,7 +111,7 @@ void PairCommunicator::listen() {
 
 void PairCommunicator::announce() {
   if (const std::uint32_t freed = staging_queue_->take_freed())
-    socket_->send(Writer().put(Word::room).count(freed).bytes());
+    socket_->send_setup(Writer().put(Opcode::room).count(freed).bytes());
   if (!ours_.empty() || rounds_.size() >= kRoundsAhead) return;
   std::vector<StagingQueue::Item> items =
       staging_queue_->take_outgoing(std::min(their_room_, StagingQueue::kBuffers / 2));
@@ -119,9 +119,9 @@ void PairCommunicator::announce() {
   if (rounds_.empty()) last_progress_ = Clock::now();
   their_room_ -= static_cast<std::uint32_t>(items.size());
   Writer out;
-  out.put(Word::round).count(items.size());
+  out.put(Opcode::round).count(items.size());
   for (const StagingQueue::Item& item : items) out.put(item.label);
-  socket_->send(out.bytes());
+  socket_->send_setup(out.bytes());
   ours_.push_back(std::move(items));
 }
 
@@ -149,7 +149,7 @@ void PairCommunicator::collect() {
     communicator_->settled();
     round.ended_here = true;
     round.outgoing.clear();
-    socket_->send(Writer().put(Word::done).bytes());
+    socket_->send_setup(Writer().put(Opcode::done).bytes());
   }
   for (; ended_there_ > 0 && !rounds_.empty() && rounds_.front().ended_here; --ended_there_) {
     for (StagingQueue::Item& item : rounds_.front().incoming) staging_queue_->deliver(std::move(item));
@@ -175,7 +175,7 @@ void PairCommunicator::sleep(bool busy) {
     throw Error(Fault::timeout, fmt::format("its communicator made no progress for {}", in_seconds(waited)));
   }
   std::array<pollfd, 2> watched = {
-      {{socket_->fd(), static_cast<short>(socket_->events())}, {staging_queue_->doorbell(), POLLIN}}};
+      {{socket_->socket().get(), static_cast<short>(socket_->poll_events())}, {staging_queue_->doorbell(), POLLIN}}};
   const std::optional<Duration> longest = busy ? poll_interval(waited) : idle_nap();
   const timespec nap{longest.value_or(0s) / 1s, (longest.value_or(0s) % 1s).count()};
   ppoll(watched.data(), watched.size(), longest ? &nap : nullptr, nullptr);

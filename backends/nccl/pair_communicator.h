@@ -9,12 +9,12 @@
 #include "backends/nccl/library.h"
 #include "backends/nccl/staging_queue.h"
 #include "engine/transport/backend.h"
-#include "engine/transport/rendezvous.h"
+#include "engine/transport/framed_stream.h"
 
 namespace crossdock::nccl {
 
 /// What the first card on a socket to this backend says that the socket is for.
-enum class Purpose : std::uint8_t { communicator = 1, connection = 2 };
+enum class SocketPurpose : std::uint8_t { communicator = 1, connection = 2 };
 
 /// The one communicator of two endpoints, and the socket that orders its work.
 ///
@@ -24,7 +24,7 @@ enum class Purpose : std::uint8_t { communicator = 1, connection = 2 };
 class PairCommunicator {
  public:
   /// The dialler is rank 0. The other side has read the first card.
-  PairCommunicator(const BackendContext& context, CommunicatorLimit& limit, Rendezvous socket, bool dialled);
+  PairCommunicator(const BackendContext& context, CommunicatorLimit& limit, FramedStream socket, bool dialled);
   /// Waits for the thread.
   ~PairCommunicator();
 
@@ -33,7 +33,7 @@ class PairCommunicator {
   bool ended() const { return ended_; }
 
  private:
-  enum class Word : std::uint8_t { id = 1, round = 2, room = 3, done = 4 };
+  enum class Opcode : std::uint8_t { id = 1, round = 2, room = 3, done = 4 };
 
   struct Round {
     std::vector<StagingQueue::Item> outgoing;
@@ -60,7 +60,7 @@ class PairCommunicator {
   std::atomic<bool> ended_ = false;
 
   // The thread's own.
-  std::optional<Rendezvous> socket_;
+  std::optional<FramedStream> socket_;
   int device_ = 0;
   std::shared_ptr<void> stream_;
   std::optional<Communicator> communicator_;

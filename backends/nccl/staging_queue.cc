@@ -9,11 +9,12 @@
 
 namespace crossdock::nccl {
 
-class StagingQueue::Window final : public GpuSideChannel {
+class StagingQueue::SideChannel final : public GpuSideChannel {
  public:
-  Window(std::shared_ptr<StagingQueue> room, std::uint64_t connection) : room_(std::move(room)), lane_(connection) {}
+  SideChannel(std::shared_ptr<StagingQueue> room, std::uint64_t connection)
+      : room_(std::move(room)), lane_(connection) {}
 
-  ~Window() override {
+  ~SideChannel() override {
     const std::scoped_lock lock(room_->mutex_);
     room_->incoming_.erase(lane_);
   }
@@ -69,11 +70,11 @@ void StagingQueue::require_not_closed() {
   if (failure_) throw Error(*failure_);
 }
 
-std::unique_ptr<GpuSideChannel> StagingQueue::courier_for(std::uint64_t connection) {
+std::unique_ptr<GpuSideChannel> StagingQueue::open_side_channel(std::uint64_t connection) {
   const std::scoped_lock lock(mutex_);
   if (!incoming_.try_emplace(connection).second) throw Malformed("two lanes have one name");
   last_used_ = Clock::now();
-  return std::make_unique<Window>(shared_from_this(), connection);
+  return std::make_unique<SideChannel>(shared_from_this(), connection);
 }
 
 void StagingQueue::watch_socket(const os::Fd& socket) {

@@ -39,7 +39,7 @@ class StagingQueue : public std::enable_shared_from_this<StagingQueue> {
   /// Whether it has failed.
   bool closed();
   /// The connection's parcels are kept for as long as the result lives.
-  std::unique_ptr<GpuSideChannel> courier_for(std::uint64_t connection);
+  std::unique_ptr<GpuSideChannel> open_side_channel(std::uint64_t connection);
   /// A connection's socket, which must stay open until it is forgotten. `close_if_idle_since` shuts it down.
   void watch_socket(const os::Fd& socket);
   void forget_socket(const os::Fd& socket);
@@ -67,7 +67,7 @@ class StagingQueue : public std::enable_shared_from_this<StagingQueue> {
   static std::uint64_t bytes_needed();
 
  private:
-  class Window;
+  class SideChannel;
   enum Way : std::uint8_t { out, in };
 
   GpuSideChannel::StagingBuffer take(Way way);

@@ -69,7 +69,7 @@ bool has_entries(const std::filesystem::path& folder) {
 
 }  // namespace
 
-std::string rdma_obstacle(const Settings& settings, bool thorough) {
+std::string rdma_unavailable_reason(const Settings& settings, bool thorough) {
   if (!has_entries("class/infiniband")) {
     const bool listed = !settings.rdma_devices.entries.empty();
     return fmt::format("this machine has no RDMA device{}", listed ? " for CROSSDOCK_RDMA_DEVICES to choose" : "");

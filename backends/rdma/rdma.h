@@ -4,7 +4,7 @@
 
 namespace crossdock {
 
-std::string rdma_obstacle(const Settings& settings, bool thorough);
+std::string rdma_unavailable_reason(const Settings& settings, bool thorough);
 std::unique_ptr<Backend> make_rdma(const BackendContext& context);
 
 /// Whether the machine has a fast network that this backend doesn't serve.

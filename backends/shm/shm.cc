@@ -79,7 +79,7 @@ class Shm final : public MappedBackend {
     const auto origin = in.get<std::uint64_t>();
     if (request.peer.same_process) return Route{.link = &mapped_, .address = origin};
     if (!request.remote.mappable) {
-      const std::string obstacle = cross_memory_obstacle(request.peer.pid, in);
+      const std::string obstacle = cross_memory_unavailable_reason(request.peer.pid, in);
       return obstacle.empty() ? Route{.link = &cross_memory_} : Route{.detour = obstacle};
     }
     if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
@@ -98,7 +98,7 @@ class Shm final : public MappedBackend {
   }
 
  private:
-  std::string cross_memory_obstacle(pid_t pid, Reader& in) const {
+  std::string cross_memory_unavailable_reason(pid_t pid, Reader& in) const {
     if (!in.flag() || !context_.settings.shm_cross_memory)
       return "cross-memory calls are off: CROSSDOCK_SHM_CROSS_MEMORY";
     if (pid == 0) return "cross-memory calls can't name a process in another pid namespace";

@@ -4,16 +4,16 @@
 #include <string>
 
 #include "crossdock/api.h"
-#include "engine/stream/pipe.h"
+#include "engine/transport/stream.h"
 
 namespace crossdock {
 
-/// A UCP context. Thread-safe. Its pipes keep it alive. Failures throw Error.
+/// A UCP context. Thread-safe. Its streams keep it alive. Failures throw Error.
 class Ucp {
  public:
   virtual ~Ucp() = default;
 
-  virtual std::unique_ptr<Pipe> make_pipe() = 0;
+  virtual std::unique_ptr<FabricStream> make_stream() = 0;
 };
 
 /// Where UCX's TCP transport may listen. It takes the first address of each interface that it uses.

@@ -11,7 +11,7 @@
 #include "engine/os/interfaces.h"
 #include "engine/os/module.h"
 #include "engine/os/text.h"
-#include "engine/stream/pipe_stream.h"
+#include "engine/stream/fabric_setup.h"
 
 namespace crossdock {
 namespace {
@@ -64,23 +64,25 @@ class Ucx final : public StreamBackend {
         connect_pool_(context.connect_pool) {}
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
-    return dial_pipe(connect_pool_, peer, greeting, "", [this](std::string_view /*note*/) { return make_pipe(); });
+    return dial_fabric(connect_pool_, peer, greeting, "",
+                       [this](std::string_view /*parameters*/) { return make_stream(); });
   }
 
   std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, os::Fd socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
-    return accept_pipe(connect_pool_, std::move(socket), [this](std::string_view /*note*/) { return make_pipe(); });
+    return accept_fabric(connect_pool_, std::move(socket),
+                         [this](std::string_view /*parameters*/) { return make_stream(); });
   }
 
   void stop() override { ucp_.reset(); }
 
  private:
-  std::unique_ptr<Pipe> make_pipe() {
+  std::unique_ptr<FabricStream> make_stream() {
     const std::scoped_lock lock(mutex_);
     try {
       started_by = getpid();
       if (!ucp_) load()(tcp_scope_of(listen_), ucp_);
-      return ucp_->make_pipe();
+      return ucp_->make_stream();
     } catch (const Error& error) {
       throw Error(Fault::no_route, error.what());
     }
@@ -94,7 +96,7 @@ class Ucx final : public StreamBackend {
 
 }  // namespace
 
-std::string ucx_obstacle(const Settings& /*settings*/, bool thorough) {
+std::string ucx_unavailable_reason(const Settings& /*settings*/, bool thorough) {
   if (!os::has_module(kUcpModule)) {
     return "crossdock was built without UCX; install its headers (libucx-dev, or the wheel libucx-cu13), and then "
            "crossdock again";

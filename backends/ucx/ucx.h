@@ -4,7 +4,7 @@
 
 namespace crossdock {
 
-std::string ucx_obstacle(const Settings& settings, bool thorough);
+std::string ucx_unavailable_reason(const Settings& settings, bool thorough);
 std::unique_ptr<Backend> make_ucx(const BackendContext& context);
 
 }  // namespace crossdock

@@ -6,7 +6,7 @@
 #include "engine/os/text.h"
 #include "engine/rdma/rail_link.h"
 #include "engine/rdma/ring_stream.h"
-#include "engine/stream/pipe_stream.h"
+#include "engine/stream/fabric_setup.h"
 
 namespace crossdock {
 namespace {
@@ -45,33 +45,33 @@ class PackedBackend final : public StreamBackend {
     const std::uint8_t index = pick_nic(peer.incarnation);
     Writer note;
     write_addresses(note.put(index), nics_.addresses());
-    return dial_pipe(connect_pool_, peer, greeting, note.take(),
-                     [this, suspect = std::pair(peer.incarnation, index)](auto) {
-                       return make_pipe(suspect.second, [this, suspect] {
-                         const std::scoped_lock lock(mutex_);
-                         suspects_[suspect] = Clock::now();
+    return dial_fabric(connect_pool_, peer, greeting, note.take(),
+                       [this, suspect = std::pair(peer.incarnation, index)](auto) {
+                         return make_stream(suspect.second, [this, suspect] {
+                           const std::scoped_lock lock(mutex_);
+                           suspects_[suspect] = Clock::now();
+                         });
                        });
-                     });
   }
 
   std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, os::Fd socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
-    return accept_pipe(connect_pool_, std::move(socket), [this](std::string_view note) {
+    return accept_fabric(connect_pool_, std::move(socket), [this](std::string_view note) {
       Reader in(note);
       const auto index = in.get<std::uint8_t>();
       const std::vector<NicAddress> theirs = read_addresses(in);
       in.finish();
       const int mate = index < theirs.size() ? mate_of(theirs, index, nics_.addresses()) : -1;
-      if (mate >= 0) return make_pipe(static_cast<std::size_t>(mate), [] {});
+      if (mate >= 0) return make_stream(static_cast<std::size_t>(mate), [] {});
       throw Error(pairs_for(nics_.addresses(), theirs, {}).empty() ? Fault::no_route : Fault::failed,
                   "its NICs are on another kind of network");
     });
   }
 
  private:
-  std::unique_ptr<Pipe> make_pipe(std::size_t index, const std::function<void()>& failed) {
+  std::unique_ptr<FabricStream> make_stream(std::size_t index, const std::function<void()>& failed) {
     try {
-      return make_ring_pipe(*nics_.port(index).nic, failed);
+      return make_ring_stream(*nics_.port(index).nic, failed);
     } catch (const Error& error) {
       failed();
       throw Error(nics_.addresses().size() == 1 ? Fault::no_route : Fault::failed, error.what());

@@ -1,5 +1,7 @@
 #include "engine/rdma/ring_stream.h"
 
+#include <sys/epoll.h>
+
 #include <array>
 #include <cstring>
 
@@ -15,9 +17,9 @@ constexpr std::uint32_t kWriteBytes = 64 << 10;
 constexpr unsigned kQueueDepth = 32;
 
 /// Counts of bytes wrap. Each write's tag says how many its sender has consumed, so an empty write gives room back.
-class RingPipe final : public Pipe {
+class RingStream final : public FabricStream {
  public:
-  RingPipe(Nic& nic, std::function<void()> failed)
+  RingStream(Nic& nic, std::function<void()> failed)
       : failed_(std::move(failed)),
         out_key_(nic.pin({os::address_of(out_.data()), kRingBytes})),
         in_key_(nic.pin({os::address_of(in_.data()), kRingBytes, true})),
@@ -27,16 +29,16 @@ class RingPipe final : public Pipe {
     in_.hide_from_children();
   }
 
-  ~RingPipe() override {
+  ~RingStream() override {
     if (!heard_) failed_();
   }
 
-  std::string card() override {
+  std::string address() override {
     return Writer().put(os::address_of(in_.data())).put(in_key_->remote).raw(wire_->card()).take();
   }
 
-  void join(std::string_view card) override {
-    Reader in(card);
+  void connect(std::string_view address) override {
+    Reader in(address);
     their_ring_ = in.get<std::uint64_t>();
     their_key_ = in.get<std::uint32_t>();
     wire_->join(in.rest());
@@ -77,15 +79,15 @@ class RingPipe final : public Pipe {
     return consumed_ - first;
   }
 
-  int arm(bool sending, bool receiving) override {
+  os::Next await(bool sending, bool receiving) override {
     const auto can_go_on = [&] {
       collect();
       give_room_back();
       return (sending && has_room()) || (receiving && consumed_ != arrived_);
     };
-    if (can_go_on()) return -1;
+    if (can_go_on()) return os::Next::again();
     const int events = wire_->arm();
-    return can_go_on() ? -1 : events;
+    return can_go_on() ? os::Next::again() : os::Next{.fd = events, .events = EPOLLIN};
   }
 
  private:
@@ -151,8 +153,8 @@ class RingPipe final : public Pipe {
 
 }  // namespace
 
-std::unique_ptr<Pipe> make_ring_pipe(Nic& nic, std::function<void()> failed) {
-  return std::make_unique<RingPipe>(nic, std::move(failed));
+std::unique_ptr<FabricStream> make_ring_stream(Nic& nic, std::function<void()> failed) {
+  return std::make_unique<RingStream>(nic, std::move(failed));
 }
 
 }  // namespace crossdock

@@ -15,12 +15,12 @@ void ClientConnection::work() {
   const bool was_idle = unanswered_.empty();
   while (!unanswered_.empty() && (incoming_ || read_reply())) {
     if (incoming_ && !incoming_->receive(input())) break;
-    if (incoming_) arrivals_.push_back({Status::done, std::move(*incoming_), unanswered_.front().sub_transfer});
+    if (incoming_) arrivals_.push_back({SliceStatus::done, std::move(*incoming_), unanswered_.front().sub_transfer});
     incoming_.reset();
     unanswered_.pop_front();
   }
 
-  const std::vector<Status> outcomes = collect_landed();
+  const std::vector<SliceStatus> outcomes = collect_landed();
   std::vector<Slice> slices;
   {
     const std::scoped_lock lock(peer_->mutex());
@@ -32,15 +32,15 @@ void ClientConnection::work() {
 }
 
 bool ClientConnection::read_reply() {
-  Reply reply{Status::receiving};
-  while (reply.status == Status::receiving && reply.nbytes == 0) {
+  SliceReply reply{SliceStatus::receiving};
+  while (reply.status == SliceStatus::receiving && reply.nbytes == 0) {
     const std::optional<std::string_view> header = input().peek(sizeof reply);
     if (!header) return false;
-    reply = Reader(*header).get<Reply>();
+    reply = Reader(*header).get<SliceReply>();
     input().consume(sizeof reply);
   }
   const Slice& slice = unanswered_.front();
-  const bool has_data = reply.status == Status::done && slice.sub_transfer->action == Action::read;
+  const bool has_data = reply.status == SliceStatus::done && slice.sub_transfer->action == Action::read;
   if (reply.nbytes != (has_data ? slice.length : 0) || unanswered_.size() <= outbox_.size()) {
     throw Malformed("a reply doesn't match its request");
   }
@@ -52,19 +52,19 @@ bool ClientConnection::read_reply() {
   return true;
 }
 
-std::vector<Status> ClientConnection::collect_landed() {
+std::vector<SliceStatus> ClientConnection::collect_landed() {
   std::size_t landed = 0;
   bool unbroken = true;
   for (Arrival& arrival : arrivals_) {
     unbroken &= arrival.payload.land();
     landed += unbroken ? 1 : 0;
   }
-  std::vector<Status> outcomes;
+  std::vector<SliceStatus> outcomes;
   for (; landed > 0; --landed, arrivals_.pop_front()) {
     const Arrival& arrival = arrivals_.front();
     if (!arrival.payload.failure().empty())
       report_failed(*arrival.sub_transfer, std::runtime_error(arrival.payload.failure()));
-    outcomes.push_back(arrival.payload.cut() ? Status::failed : arrival.status);
+    outcomes.push_back(arrival.payload.cut() ? SliceStatus::failed : arrival.status);
   }
   return outcomes;
 }
@@ -80,10 +80,10 @@ void ClientConnection::queue(const Slice& slice) {
   const Layout wanted = sub_transfer.remote.slice(slice.offset, slice.length);
   Writer patterns;
   for (const Pattern& pattern : wanted.patterns()) patterns.pattern(pattern);
-  const Request request{static_cast<std::uint16_t>(sub_transfer.action),
-                        static_cast<std::uint16_t>(wanted.patterns().size()),
-                        static_cast<std::uint32_t>(patterns.bytes().size()),
-                        sub_transfer.targets[wanted.patterns().front().tag]->credential, slice.length};
+  const SliceRequest request{static_cast<std::uint16_t>(sub_transfer.action),
+                             static_cast<std::uint16_t>(wanted.patterns().size()),
+                             static_cast<std::uint32_t>(patterns.bytes().size()),
+                             sub_transfer.targets[wanted.patterns().front().tag]->credential, slice.length};
   outbox_.push_back({encoded(request) + patterns.bytes(),
                      sub_transfer.action == Action::write ? payload_of(slice) : Payload(), false, slice.sub_transfer});
   unanswered_.push_back(slice);

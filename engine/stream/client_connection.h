@@ -26,7 +26,7 @@ class ClientConnection final : public Connection {
 
  private:
   struct Arrival {
-    Status status;
+    SliceStatus status;
     Payload payload;
     std::shared_ptr<const SubTransfer> sub_transfer;
   };
@@ -39,7 +39,7 @@ class ClientConnection final : public Connection {
   void ended(const Error& why) override;
 
   bool read_reply();
-  std::vector<Status> collect_landed();
+  std::vector<SliceStatus> collect_landed();
   void queue(const Slice& slice);
   Payload payload_of(const Slice& slice);
 

@@ -17,7 +17,7 @@ class ProbeConnection final : public Connection {
  private:
   void work() override {
     if (!attached()) dial_();
-    if (input().peek(sizeof(Reply))) report({});
+    if (input().peek(sizeof(SliceReply))) report({});
   }
   std::string substitute(const Message& /*message*/) override { return empty_request(); }
   bool wants_input() const override { return true; }

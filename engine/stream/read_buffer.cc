@@ -11,7 +11,7 @@
 namespace crossdock {
 namespace {
 
-constexpr std::size_t kCapacity = sizeof(Request) + kMaxPatternBytes;
+constexpr std::size_t kCapacity = sizeof(SliceRequest) + kMaxPatternBytes;
 constexpr std::uint64_t kBytesPerTurn = 2 << 20;
 
 }  // namespace

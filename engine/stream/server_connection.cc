@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::size_t kMaxReplies = 2 * kMaxQueueDepth;
 
-Layout read_patterns(const Request& request, std::string_view bytes) {
+Layout read_patterns(const SliceRequest& request, std::string_view bytes) {
   Reader in(bytes);
   Layout wanted;
   for (std::size_t left = request.patterns; left > 0; --left) {
@@ -36,8 +36,8 @@ void ServerConnection::work() {
   while (wants_input() && (incoming_ || read_request())) {
     if (!incoming_) continue;
     if (!incoming_->receive(input())) break;
-    const bool refused = verdict_ != Status::done;
-    outbox_.push_back({encoded(Reply{verdict_}), refused ? Payload() : std::move(*incoming_), true});
+    const bool refused = verdict_ != SliceStatus::done;
+    outbox_.push_back({encoded(SliceReply{verdict_}), refused ? Payload() : std::move(*incoming_), true});
     incoming_.reset();
   }
   report_progress();
@@ -46,13 +46,13 @@ void ServerConnection::work() {
 void ServerConnection::report_progress() {
   if (!outbox_.empty()) reports_.reset();  // a reply says as much
   if (input().received_in_turn() == 0 || (!incoming_ && input().buffered() == 0)) return;
-  if (reports_.due(Clock::now())) outbox_.push_back({encoded(Reply{Status::receiving}), Payload()});
+  if (reports_.due(Clock::now())) outbox_.push_back({encoded(SliceReply{SliceStatus::receiving}), Payload()});
 }
 
 bool ServerConnection::read_request() {
-  const std::optional<std::string_view> header = input().peek(sizeof(Request));
+  const std::optional<std::string_view> header = input().peek(sizeof(SliceRequest));
   if (!header) return false;
-  const auto request = Reader(*header).get<Request>();
+  const auto request = Reader(*header).get<SliceRequest>();
   const bool writes = request.action == static_cast<int>(Action::write);
   if (!writes && request.action != static_cast<int>(Action::read)) throw Malformed("an unknown request");
   if (request.nbytes > kMaxSliceBytes || request.pattern_bytes > kMaxPatternBytes)
@@ -65,16 +65,16 @@ bool ServerConnection::read_request() {
   Payload payload = resolve(request, wanted);
   if (writes) {
     incoming_.emplace(std::move(payload));
-  } else if (verdict_ == Status::done) {
-    outbox_.push_back({encoded(Reply{verdict_, static_cast<std::uint32_t>(request.nbytes)}), std::move(payload)});
+  } else if (verdict_ == SliceStatus::done) {
+    outbox_.push_back({encoded(SliceReply{verdict_, static_cast<std::uint32_t>(request.nbytes)}), std::move(payload)});
   } else {
-    outbox_.push_back({encoded(Reply{verdict_}), Payload()});
+    outbox_.push_back({encoded(SliceReply{verdict_}), Payload()});
   }
   return true;
 }
 
-Payload ServerConnection::resolve(const Request& request, const Layout& wanted) {
-  const auto refuse = [&](Status status) {
+Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wanted) {
+  const auto refuse = [&](SliceStatus status) {
     verdict_ = status;
     return Payload(request.nbytes);
   };
@@ -83,15 +83,15 @@ Payload ServerConnection::resolve(const Request& request, const Layout& wanted) 
     const bool writes = request.action == static_cast<int>(Action::write);
     exported = host_.admit(request.credential, writes ? Access::write : Access::read);
   } catch (const Error&) {
-    return refuse(Status::denied);
+    return refuse(SliceStatus::denied);
   }
 
   Layout memory;
   for (const Pattern& pattern : wanted.patterns()) {
-    if (pattern.high > exported->layout.nbytes()) return refuse(Status::out_of_range);
+    if (pattern.high > exported->layout.nbytes()) return refuse(SliceStatus::out_of_range);
     memory.append_selection(exported->layout, pattern, kMaxSliceBytes);
   }
-  if (memory.nbytes() == 0) return refuse(Status::out_of_range);
+  if (memory.nbytes() == 0) return refuse(SliceStatus::out_of_range);
   // A holder sends host memory and each GPU's in slices of their own.
   const auto place_of = [&](const Pattern& pattern) {
     const Place place = exported->places[pattern.tag];
@@ -99,17 +99,17 @@ Payload ServerConnection::resolve(const Request& request, const Layout& wanted) 
   };
   const Place place = place_of(memory.patterns().front());
   if (!std::ranges::all_of(memory.patterns(), [&](const Pattern& pattern) { return place_of(pattern) == place; })) {
-    return refuse(Status::out_of_range);
+    return refuse(SliceStatus::out_of_range);
   }
-  if (input().side_channel() && !place.on_gpu()) return refuse(Status::out_of_range);
-  verdict_ = Status::done;
+  if (input().side_channel() && !place.on_gpu()) return refuse(SliceStatus::out_of_range);
+  verdict_ = SliceStatus::done;
   return {peer_->context(), std::move(memory), place, AccessGuard::enter({exported, &exported->guard}, this)};
 }
 
 std::string ServerConnection::substitute(const Message& message) {
   const std::string& failure = message.payload.failure();
   if (!failure.empty()) log(LogLevel::error, fmt::format("cannot serve {}: {}", peer_->label(), failure));
-  return encoded(Reply{failure.empty() ? Status::denied : Status::failed});
+  return encoded(SliceReply{failure.empty() ? SliceStatus::denied : SliceStatus::failed});
 }
 
 void ServerConnection::ended(const Error& why) {

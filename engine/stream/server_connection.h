@@ -23,12 +23,12 @@ class ServerConnection final : public Connection {
 
   bool read_request();
   void report_progress();
-  Payload resolve(const Request& request, const Layout& wanted);
+  Payload resolve(const SliceRequest& request, const Layout& wanted);
 
   ServerHost& host_;
   std::uint64_t epoch_;
   ProgressTimer reports_;
-  Status verdict_ = Status::done;  ///< On the last request.
+  SliceStatus verdict_ = SliceStatus::done;  ///< On the last request.
 };
 
 }  // namespace crossdock

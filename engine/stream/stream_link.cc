@@ -12,9 +12,9 @@ constexpr std::uint64_t kLeastSliceBytes = 16 << 10;
 constexpr unsigned kMostReplacements = 2;
 constexpr const char* kSilent = "its streams get no reply";
 
-Error error_of(Status status) {
-  if (status == Status::denied) return revoked_ticket();
-  if (status == Status::out_of_range)
+Error error_of(SliceStatus status) {
+  if (status == SliceStatus::denied) return revoked_ticket();
+  if (status == SliceStatus::out_of_range)
     return {Fault::access_denied, "the owner says that the range is not the ticket's"};
   return {Fault::failed, "the owner could not reach its own memory; its log says why"};
 }
@@ -32,20 +32,20 @@ StreamLink::StreamLink(LinkHost& host, StreamBackend& backend)
 }
 
 Posted StreamLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
-  Class& group = classes_[class_of(*sub_transfer)];
+  TrafficClass& group = classes_[class_of(*sub_transfer)];
   group.queue.push_back(sub_transfer->nbytes(), {sub_transfer, 0, sub_transfer->nbytes()});
-  const Track* track = rouse(group, sub_transfer->nbytes(), true);
+  const ConnectionSlot* track = rouse(group, sub_transfer->nbytes(), true);
   if (!track) return {};
   const bool alone = group.queue.size() == 1 && track->sent.empty();
   return {.task = track->connection, .start_here = may_copy && alone, .spin = group.express ? 200us : 0us};
 }
 
 // Wakes as many connections as the bytes can keep busy, the least busy first. Returns that first, perhaps left asleep.
-StreamLink::Track* StreamLink::rouse(Class& group, std::uint64_t bytes, bool leave_first) {
+StreamLink::ConnectionSlot* StreamLink::rouse(TrafficClass& group, std::uint64_t bytes, bool leave_first) {
   if (!host_.fenced()) return nullptr;
-  const auto load = [](const Track& track) { return track.sent.size(); };
-  Track* first = &*std::ranges::min_element(group.tracks, {}, load);
-  for (Track& track : group.tracks) {
+  const auto load = [](const ConnectionSlot& track) { return track.sent.size(); };
+  ConnectionSlot* first = &*std::ranges::min_element(group.tracks, {}, load);
+  for (ConnectionSlot& track : group.tracks) {
     if (&track != first && bytes <= kMaxSliceBytes) continue;
     if (!track.connection) {
       track.connection = std::make_shared<ClientConnection>(*this, host_, backend_, group.express, redial_);
@@ -56,17 +56,17 @@ StreamLink::Track* StreamLink::rouse(Class& group, std::uint64_t bytes, bool lea
 }
 
 void StreamLink::resume() {
-  for (Class& group : classes_) {
+  for (TrafficClass& group : classes_) {
     drop_ended(group);
     if (!group.queue.empty()) rouse(group, kMaxSliceBytes + 1, false);
   }
 }
 
-void StreamLink::drop_ended(Class& group) {
+void StreamLink::drop_ended(TrafficClass& group) {
   while (!group.queue.empty() && group.queue.front().sub_transfer->guard->closed()) group.queue.pop_front();
 }
 
-Slice StreamLink::cut(Class& group) {
+Slice StreamLink::cut(TrafficClass& group) {
   Slice& rest = group.queue.front();
   const std::uint64_t most =
       rest.sub_transfer->remote.fit(rest.offset, std::min(rest.length, group.slice_bytes), kMaxSliceRuns);
@@ -77,19 +77,19 @@ Slice StreamLink::cut(Class& group) {
   return slice;
 }
 
-std::pair<StreamLink::Class*, StreamLink::Track*> StreamLink::find(const ClientConnection& connection) {
-  for (Class& group : classes_) {
-    for (Track& track : group.tracks) {
+std::pair<StreamLink::TrafficClass*, StreamLink::ConnectionSlot*> StreamLink::find(const ClientConnection& connection) {
+  for (TrafficClass& group : classes_) {
+    for (ConnectionSlot& track : group.tracks) {
       if (track.connection.get() == &connection) return {&group, &track};
     }
   }
   return {};
 }
 
-std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<Status>& outcomes) {
+std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<SliceStatus>& outcomes) {
   const auto [group, track] = find(connection);
   if (!track) return {};
-  for (const Status status : outcomes) {
+  for (const SliceStatus status : outcomes) {
     const Sent sent = std::move(track->sent.front());
     track->sent.pop_front();
     acknowledge(sent, status);
@@ -117,7 +117,7 @@ std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, cons
 
 // A fabric delivers whole messages, and shows nothing of one that is on its way. So on a slow one the slices must be
 // small, or it would seem to have stalled.
-void StreamLink::fit_slices(Class& group, Duration wait) const {
+void StreamLink::fit_slices(TrafficClass& group, Duration wait) const {
   if (!backend_.options().may_stall || group.express) return;
   const Duration limit = stall_limit(settings()) / 10;
   if (wait > limit) group.slice_bytes = std::max(group.slice_bytes / 2, kLeastSliceBytes);
@@ -128,40 +128,40 @@ void StreamLink::release(const Sent& sent) {
   if (sent.stray && --stray_writes_ == 0) host_.link_changed();
 }
 
-void StreamLink::acknowledge(const Sent& sent, Status status) {
+void StreamLink::acknowledge(const Sent& sent, SliceStatus status) {
   release(sent);
   const SubTransfer& sub_transfer = *sent.slice.sub_transfer;
-  status == Status::done ? host_.completed(sub_transfer, sent.slice.length, 0)
-                         : host_.failed(sub_transfer, error_of(status));
+  status == SliceStatus::done ? host_.completed(sub_transfer, sent.slice.length, 0)
+                              : host_.failed(sub_transfer, error_of(status));
 }
 
 void StreamLink::abandon(const SubTransfer& sub_transfer) {
-  Class& group = classes_[class_of(sub_transfer)];
+  TrafficClass& group = classes_[class_of(sub_transfer)];
   drop_ended(group);
   if (sub_transfer.action != Action::write) return;
-  for (Track& track : group.tracks) {
+  for (ConnectionSlot& track : group.tracks) {
     for (Sent& sent : track.sent) {
       if (sent.slice.sub_transfer.get() == &sub_transfer && !std::exchange(sent.stray, true)) ++stray_writes_;
     }
   }
 }
 
-Instant StreamLink::oldest_progress(const Class& group) {
+Instant StreamLink::oldest_progress(const TrafficClass& group) {
   Instant oldest = kNever;
-  for (const Track& track : group.tracks) {
+  for (const ConnectionSlot& track : group.tracks) {
     if (!track.sent.empty()) oldest = std::min(oldest, track.connection->last_progress());
   }
   return oldest;
 }
 
-bool StreamLink::is_still_silent(const Class& group) {
-  return group.fell_silent != kNever && std::ranges::none_of(group.tracks, [](const Track& track) {
+bool StreamLink::is_still_silent(const TrafficClass& group) {
+  return group.fell_silent != kNever && std::ranges::none_of(group.tracks, [](const ConnectionSlot& track) {
            return track.connection && track.connection->has_heard();
          });
 }
 
 Instant StreamLink::last_progress(const SubTransfer& sub_transfer) const {
-  const Class& group = classes_[class_of(sub_transfer)];
+  const TrafficClass& group = classes_[class_of(sub_transfer)];
   if (is_still_silent(group)) return group.fell_silent;
   const Instant oldest = oldest_progress(group);
   // With nothing sent, it waits for a fence.
@@ -170,29 +170,29 @@ Instant StreamLink::last_progress(const SubTransfer& sub_transfer) const {
 
 Instant StreamLink::progress_of_strays() const {
   Instant oldest = kNever;
-  for (const Class& group : classes_) {
-    for (const Track& track : group.tracks) {
+  for (const TrafficClass& group : classes_) {
+    for (const ConnectionSlot& track : group.tracks) {
       if (std::ranges::any_of(track.sent, &Sent::stray)) oldest = std::min(oldest, track.connection->last_progress());
     }
   }
   return oldest;
 }
 
-bool StreamLink::may_replace(const Class& group) const {
+bool StreamLink::may_replace(const TrafficClass& group) const {
   return !backend_.options().may_stall && group.failures < kMostReplacements;
 }
 
 Instant StreamLink::silent_since() const {
   Instant oldest = kNever;
-  for (const Class& group : classes_) {
+  for (const TrafficClass& group : classes_) {
     if (may_replace(group)) oldest = std::min(oldest, oldest_progress(group));
   }
   return oldest;
 }
 
 void StreamLink::replace_silent(Instant cutoff) {
-  Class* culprit = nullptr;
-  for (Class& group : classes_) {
+  TrafficClass* culprit = nullptr;
+  for (TrafficClass& group : classes_) {
     if (!may_replace(group) || oldest_progress(group) >= cutoff) continue;
     if (!is_still_silent(group)) group.fell_silent = oldest_progress(group);
     culprit = &group;
@@ -203,8 +203,8 @@ void StreamLink::replace_silent(Instant cutoff) {
 bool StreamLink::interrupt() {
   if (probe_) std::exchange(probe_, nullptr)->stop();
   bool in_flight = false;
-  for (Class& group : classes_) {
-    for (Track& track : group.tracks) {
+  for (TrafficClass& group : classes_) {
+    for (ConnectionSlot& track : group.tracks) {
       if (track.connection) std::exchange(track.connection, nullptr)->stop();
       for (; !track.sent.empty(); track.sent.pop_back()) {
         const Sent& sent = track.sent.back();
@@ -228,7 +228,7 @@ void StreamLink::lane_ended(const ClientConnection& connection, const Error& why
   lanes_failed(*group, why);
 }
 
-void StreamLink::lanes_failed(Class& culprit, const Error& why) {
+void StreamLink::lanes_failed(TrafficClass& culprit, const Error& why) {
   peer().set_last_failure(why.what());
   redial_ = Clock::now() + kRedialPause;
   // A fence follows even if nothing was in flight, because its reply tells a dead peer from a broken connection.
@@ -236,7 +236,7 @@ void StreamLink::lanes_failed(Class& culprit, const Error& why) {
   if (++culprit.failures >= backend_.options().attempts || why.fault() == Fault::no_route) {
     backoff_.failed_in_use();
     go_down(why);
-    for (Class& group : classes_) {
+    for (TrafficClass& group : classes_) {
       for (const Slice& slice : group.queue.take_all()) {
         host_.reroute(*slice.sub_transfer, slice.offset, slice.length, group.last_reply);
       }
@@ -253,7 +253,7 @@ void StreamLink::progress(Instant now) {
     probe_->wake();
   }
   if (!backend_.options().may_stall) return;
-  for (Class& group : classes_) {
+  for (TrafficClass& group : classes_) {
     if (oldest_progress(group) >= cutoff) continue;
     if (!group.express) group.slice_bytes = kLeastSliceBytes;
     lanes_failed(group, {Fault::timeout, kSilent});
@@ -267,15 +267,15 @@ void StreamLink::probe_ended(const Connection& probe, const std::optional<Error>
     backoff_.probe_failed(settings().timeout);
     go_down(*why);
   } else {
-    for (Class& group : classes_) group.failures = 0;
+    for (TrafficClass& group : classes_) group.failures = 0;
     come_up();
   }
 }
 
 std::size_t StreamLink::connections() const {
   std::size_t count = 0;
-  for (const Class& group : classes_) {
-    for (const Track& track : group.tracks) count += track.connection ? 1U : 0U;
+  for (const TrafficClass& group : classes_) {
+    for (const ConnectionSlot& track : group.tracks) count += track.connection ? 1U : 0U;
   }
   return count;
 }

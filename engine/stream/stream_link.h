@@ -34,7 +34,7 @@ class StreamLink final : public PeerLink {
   void replace_silent(Instant cutoff) override;
 
   /// The connection says how its oldest slices ended, and gets as many new ones as it has room for.
-  std::vector<Slice> exchange(const ClientConnection& connection, const std::vector<Status>& outcomes);
+  std::vector<Slice> exchange(const ClientConnection& connection, const std::vector<SliceStatus>& outcomes);
   void lane_ended(const ClientConnection& connection, const Error& why);
   /// With no error if it was answered.
   void probe_ended(const Connection& probe, const std::optional<Error>& why);
@@ -44,16 +44,16 @@ class StreamLink final : public PeerLink {
     Slice slice;
     bool stray = false;
   };
-  struct Track {
+  struct ConnectionSlot {
     std::shared_ptr<ClientConnection> connection;
     std::deque<Sent> sent;
     Instant awaited_since;  ///< Its next reply.
   };
   /// The sub_transfers of one size, and the connections that carry them.
-  struct Class {
+  struct TrafficClass {
     bool express = false;
     FairQueue<Slice> queue;
-    std::vector<Track> tracks;
+    std::vector<ConnectionSlot> tracks;
     Instant last_reply;
     unsigned failures = 0;  ///< Since then.
     /// The last progress of connections that were replaced for their silence. Dialling new ones is no progress.
@@ -62,20 +62,20 @@ class StreamLink final : public PeerLink {
   };
 
   static std::size_t class_of(const SubTransfer& sub_transfer) { return sub_transfer.nbytes() <= kInlineBytes ? 0 : 1; }
-  std::pair<Class*, Track*> find(const ClientConnection& connection);
-  Track* rouse(Class& group, std::uint64_t bytes, bool leave_first);
-  static void drop_ended(Class& group);
-  static Slice cut(Class& group);
-  static Instant oldest_progress(const Class& group);
-  static bool is_still_silent(const Class& group);
-  bool may_replace(const Class& group) const;
-  void fit_slices(Class& group, Duration wait) const;
+  std::pair<TrafficClass*, ConnectionSlot*> find(const ClientConnection& connection);
+  ConnectionSlot* rouse(TrafficClass& group, std::uint64_t bytes, bool leave_first);
+  static void drop_ended(TrafficClass& group);
+  static Slice cut(TrafficClass& group);
+  static Instant oldest_progress(const TrafficClass& group);
+  static bool is_still_silent(const TrafficClass& group);
+  bool may_replace(const TrafficClass& group) const;
+  void fit_slices(TrafficClass& group, Duration wait) const;
   void release(const Sent& sent);
-  void acknowledge(const Sent& sent, Status status);
-  void lanes_failed(Class& culprit, const Error& why);
+  void acknowledge(const Sent& sent, SliceStatus status);
+  void lanes_failed(TrafficClass& culprit, const Error& why);
 
   StreamBackend& backend_;
-  std::array<Class, 2> classes_;
+  std::array<TrafficClass, 2> classes_;
   std::size_t stray_writes_ = 0;
   Instant redial_;
   Backoff backoff_;

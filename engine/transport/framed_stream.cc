@@ -1,16 +1,20 @@
 #include "engine/transport/framed_stream.h"
 
+#include <sys/epoll.h>
+
 #include <array>
 #include <cstring>
 
+#include "engine/os/log.h"
 #include "engine/os/socket.h"
 #include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
 
-constexpr std::size_t kUsualInput = 4096;
-constexpr std::size_t kLargeInput = 64 << 10;
+constexpr std::size_t kInitialBufferBytes = 4096;
+constexpr std::size_t kMaxIdleBufferBytes = 64 << 10;
+constexpr std::size_t kMaxSetupBytes = 64 << 10;
 
 }  // namespace
 
@@ -18,6 +22,8 @@ WrongVersion::WrongVersion(std::uint32_t theirs)
     : Error(Fault::no_route, fmt::format("it speaks protocol version {}, and this crossdock speaks version {}; install "
                                          "the same release on both sides",
                                          theirs, kWireVersion)) {}
+
+std::uint32_t FramedStream::poll_events() const { return backlog_ > 0 ? EPOLLIN | EPOLLOUT : EPOLLIN; }
 
 void FramedStream::queue(std::string bytes, std::vector<os::Fd> descriptors) {
   backlog_ += bytes.size();
@@ -48,11 +54,11 @@ bool FramedStream::fill(std::size_t wanted, bool exact) {
   while (unread().size() < wanted) {
     if (begin_ > 0) std::memmove(input_.data(), input_.data() + begin_, unread().size());
     end_ -= std::exchange(begin_, 0);
-    if (end_ == 0 && input_.size() > kLargeInput) input_ = std::vector<char>();
-    // Room grows with the bytes that have come, not with the length that was announced.
-    if (end_ == input_.size()) input_.resize(std::max(kUsualInput, std::min(8 * end_, wanted)));
-    const iovec room{input_.data() + end_, (exact ? std::min(wanted, input_.size()) : input_.size()) - end_};
-    const std::size_t got = os::receive(socket_, {&room, 1}, &descriptors_);
+    if (end_ == 0 && input_.size() > kMaxIdleBufferBytes) input_ = std::vector<char>();
+    // The buffer grows with the bytes that have arrived, because the announced length can't be trusted.
+    if (end_ == input_.size()) input_.resize(std::max(kInitialBufferBytes, std::min(8 * end_, wanted)));
+    const iovec space{input_.data() + end_, (exact ? std::min(wanted, input_.size()) : input_.size()) - end_};
+    const std::size_t got = os::receive(socket_, {&space, 1}, &descriptors_);
     if (descriptors_.size() > (exact ? 1 : 2 * os::kMaxDescriptorsPerSend)) throw Malformed("too many descriptors");
     if (got == 0) return false;
     end_ += got;
@@ -62,14 +68,14 @@ bool FramedStream::fill(std::size_t wanted, bool exact) {
 }
 
 std::optional<Frame> FramedStream::receive(std::size_t max_bytes, bool exact) {
-  if (!greeted_) {
+  if (!has_preamble_) {
     constexpr std::size_t kPreambleBytes = kProtocolMagic.size() + sizeof kWireVersion;
     if (!fill(kPreambleBytes, exact)) return {};
     Reader in(unread());
     if (in.raw(kProtocolMagic.size()) != kProtocolMagic) throw Malformed("this is not crossdock's protocol");
     if (const auto version = in.get<std::uint32_t>(); version != kWireVersion) throw WrongVersion(version);
     begin_ += kPreambleBytes;
-    greeted_ = true;
+    has_preamble_ = true;
   }
   if (!fill(sizeof(FrameHeader), exact)) return {};
   const auto header = Reader(unread()).get<FrameHeader>();
@@ -87,8 +93,40 @@ std::optional<Frame> FramedStream::receive(std::size_t max_bytes, bool exact) {
 }
 
 void FramedStream::skip_input() const {
-  std::array<char, kUsualInput> unwanted;
+  std::array<char, kInitialBufferBytes> unwanted;
   recv(socket_.get(), unwanted.data(), unwanted.size(), MSG_DONTWAIT);
+}
+
+FramedStream FramedStream::for_setup(os::Fd socket, const std::string& greeting) {
+  FramedStream stream(std::move(socket));
+  stream.queue(greeting + preamble());
+  return stream;
+}
+
+void FramedStream::send_setup(std::string_view body) {
+  queue(frame(FrameKind::setup, body));
+  flush();
+}
+
+void FramedStream::refuse_setup(const Error& error) {
+  Writer out;
+  write_error(out, error);
+  queue(frame(FrameKind::refusal, out.bytes()));
+  try {
+    flush();
+  } catch (const os::SystemError& gone) {
+    log(LogLevel::debug, gone.what());
+  }
+}
+
+std::optional<std::string> FramedStream::receive_setup() {
+  flush();
+  std::optional<Frame> received = receive(kMaxSetupBytes, true);
+  if (!received) return {};
+  if (received->kind == FrameKind::setup) return std::string(received->body.rest());
+  if (received->kind != FrameKind::refusal) throw Malformed("expected a setup frame");
+  const Error error = read_error(received->body, received->body.get<Fault>());
+  throw Error(error.fault(), fmt::format("the peer: {}", error.what()));
 }
 
 }  // namespace crossdock

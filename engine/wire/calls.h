@@ -1,6 +1,6 @@
 #pragma once
 
-// The arguments and results of the calls that a control connection carries. docs/protocol.md describes them.
+// The arguments and results of the calls that a control connection carries. docs/internals/protocol.md describes them.
 // Each `read` takes all that is left of its reader, and throws Malformed.
 
 #include <string>

@@ -1,6 +1,6 @@
 #pragma once
 
-// The frames of a control connection. docs/protocol.md describes them.
+// The frames of a control connection. docs/internals/protocol.md describes them.
 
 #include <string>
 #include <string_view>

@@ -1,7 +1,7 @@
 #pragma once
 
-// What connections carry. Each request gets one reply, in order, perhaps after reports of progress. docs/protocol.md
-// describes them.
+// The messages of a data connection. The holder sends a request for each slice, and the owner replies to each request
+// in order. docs/internals/protocol.md describes them.
 
 #include <cstdint>
 #include <string>
@@ -16,14 +16,15 @@ enum class Action : std::uint8_t { write = 1, read = 2, atomic = 3 };
 
 inline constexpr std::uint64_t kMaxSliceBytes = Staging::kChunkBytes;
 inline constexpr std::uint64_t kMaxSliceRuns = 1024;
-/// The most that a run takes is in a pattern of two runs with four axes, which has 117 bytes.
+/// The encoding that spends the most on each run is a pattern of two runs with four axes, which takes 117 bytes.
 inline constexpr std::size_t kMaxPatternBytes = 59 * kMaxSliceRuns;
 
-/// Each call on a stream is given at most this many runs: the kernel copies the whole list, however little moves.
+/// The most runs that one call on a stream is given. Linux copies the whole list, however few bytes then move.
 inline constexpr std::size_t kRunsPerCall = 256;
 
-/// Followed by the patterns, as offsets in the ticket; and for a write, by the data.
-struct Request {
+/// The header of a request to read or write one slice. The patterns follow, as offsets in the ticket, and then a
+/// write's data.
+struct SliceRequest {
   std::uint16_t action = 0;  ///< An Action.
   std::uint16_t patterns = 0;
   std::uint32_t pattern_bytes = 0;
@@ -31,18 +32,18 @@ struct Request {
   std::uint64_t nbytes = 0;
 };
 
-enum class Status : std::uint32_t {
+enum class SliceStatus : std::uint32_t {
   done = 0,
   denied = 1,
   out_of_range = 2,
   failed = 3,
-  /// Not a reply, but a report that the next request is still arriving.
+  /// This is a progress report, and replies to nothing. It says that the next request is still arriving.
   receiving = 4,
 };
 
-/// For a read that is done, followed by the data.
-struct Reply {
-  Status status = Status::done;
+/// The header of a reply. If a read has succeeded, its data follows.
+struct SliceReply {
+  SliceStatus status = SliceStatus::done;
   std::uint32_t nbytes = 0;
 };
 
@@ -51,7 +52,8 @@ std::string encoded(const T& header) {
   return Writer().put(header).take();
 }
 
-/// It has no ticket and no data, and is refused. So it keeps the replies in step, and shows that a connection works.
-inline std::string empty_request() { return encoded(Request{static_cast<std::uint16_t>(Action::write)}); }
+/// A request with no ticket and no data, which the owner denies. It stands in for a request that can't be sent, so that
+/// the replies stay in step, and it also probes whether a connection works.
+inline std::string empty_request() { return encoded(SliceRequest{static_cast<std::uint16_t>(Action::write)}); }
 
 }  // namespace crossdock

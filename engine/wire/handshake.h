@@ -1,6 +1,6 @@
 #pragma once
 
-// The first frames on a connection to an endpoint's listener. docs/protocol.md describes them.
+// The first frames on a connection to an endpoint's listener. docs/internals/protocol.md describes them.
 
 #include <string>
 #include <vector>

@@ -14,7 +14,7 @@ CURRENT_PAGES = [page for page in PAGES if page.name != "CHANGELOG.md"]
 DEVELOPER_PAGES = [
     page
     for page in PAGES
-    if page.parent.name == "internals" or page.name in ("CONTRIBUTING.md", "architecture.md", "protocol.md")
+    if page.parent.name == "internals" or page.name in ("CONTRIBUTING.md", "architecture.md")
 ]
 SOURCE_SUFFIXES = ".cc", ".cmake", ".cu", ".h", ".md", ".mk", ".py", ".pyi", ".toml"
 

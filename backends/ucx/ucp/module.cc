@@ -1,5 +1,6 @@
-// libcrossdock_ucx.so: a pipe of tagged messages.
+// libcrossdock_ucx.so: a stream of tagged messages.
 
+#include <sys/epoll.h>
 #include <ucp/api/ucp.h>
 
 #include <array>
@@ -43,9 +44,9 @@ struct Slot {
 };
 
 /// It has a worker of its own, so that it needs no lock, and so that destroying it leaves nothing in flight.
-class TagPipe final : public Pipe {
+class TagStream final : public FabricStream {
  public:
-  explicit TagPipe(std::shared_ptr<ucp_context> context) : context_(std::move(context)) {
+  explicit TagStream(std::shared_ptr<ucp_context> context) : context_(std::move(context)) {
     const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_h worker = nullptr;
@@ -56,7 +57,7 @@ class TagPipe final : public Pipe {
     our_tag_ = std::uint64_t{random()} << 32 | random();
   }
 
-  ~TagPipe() override {
+  ~TagStream() override {
     for (const Slot& slot : in_) {
       if (slot.request) ucp_request_cancel(worker_.get(), slot.request);
     }
@@ -67,27 +68,28 @@ class TagPipe final : public Pipe {
     }
   }
 
-  std::string card() override {
-    ucp_address_t* address = nullptr;
+  std::string address() override {
+    ucp_address_t* ours = nullptr;
     std::size_t length = 0;
-    check(ucp_worker_get_address(worker_.get(), &address, &length), "tell its address");
-    std::string bytes = Writer().put(our_tag_).raw({reinterpret_cast<const char*>(address), length}).take();
-    ucp_worker_release_address(worker_.get(), address);
+    check(ucp_worker_get_address(worker_.get(), &ours, &length), "tell its address");
+    std::string bytes = Writer().put(our_tag_).raw({reinterpret_cast<const char*>(ours), length}).take();
+    ucp_worker_release_address(worker_.get(), ours);
     return bytes;
   }
 
-  void join(std::string_view card) override {
-    Reader in(card);
+  void connect(std::string_view peer_address) override {
+    Reader in(peer_address);
     their_tag_ = in.get<std::uint64_t>();
-    const std::string address(in.rest());
-    if (address.empty()) throw Malformed("its address is missing");
-    const ucp_ep_params_t wanted{
-        .field_mask =
-            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = reinterpret_cast<const ucp_address_t*>(address.data()),
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {
-            [](void* pipe, ucp_ep_h, ucs_status_t status) { static_cast<TagPipe*>(pipe)->failure_ = status; }, this}};
+    const std::string theirs(in.rest());
+    if (theirs.empty()) throw Malformed("its address is missing");
+    const ucp_ep_params_t wanted{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                               UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                 .address = reinterpret_cast<const ucp_address_t*>(theirs.data()),
+                                 .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                 .err_handler = {[](void* stream, ucp_ep_h, ucs_status_t status) {
+                                                   static_cast<TagStream*>(stream)->failure_ = status;
+                                                 },
+                                                 this}};
     check(ucp_ep_create(worker_.get(), &wanted, &endpoint_), "reach the peer");
     for (Slot& slot : in_) expect(slot);
   }
@@ -133,12 +135,12 @@ class TagPipe final : public Pipe {
     return received;
   }
 
-  int arm(bool sending, bool receiving) override {
-    if (progress() || (sending && can_send()) || (receiving && can_receive())) return -1;
+  os::Next await(bool sending, bool receiving) override {
+    if (progress() || (sending && can_send()) || (receiving && can_receive())) return os::Next::again();
     const ucs_status_t status = ucp_worker_arm(worker_.get());
-    if (status == UCS_ERR_BUSY) return -1;
+    if (status == UCS_ERR_BUSY) return os::Next::again();
     check(status, "wait");
-    return events_;
+    return {.fd = events_, .events = EPOLLIN};
   }
 
  private:
@@ -191,7 +193,7 @@ class Context final : public Ucp {
  public:
   explicit Context(const UcpTcpScope& scope) : context_(start_context(scope)) {}
 
-  std::unique_ptr<Pipe> make_pipe() override { return std::make_unique<TagPipe>(context_); }
+  std::unique_ptr<FabricStream> make_stream() override { return std::make_unique<TagStream>(context_); }
 
  private:
   std::shared_ptr<ucp_context> context_;

@@ -45,7 +45,7 @@ TEST_F(Communicators, NoneGoesWhileItStartsOrWorksOrPauses) {
   const std::array all = {add(false), add(), add()};
   limit.enforce(start + CommunicatorLimit::kIdleAfter / 2);
   const GpuSideChannel::StagingBuffer incoming = all[1]->reserve();
-  GpuSideChannel::StagingBuffer outgoing = all[2]->courier_for(7)->take(-1);
+  GpuSideChannel::StagingBuffer outgoing = all[2]->open_side_channel(7)->take(-1);
   enforce_later();
   EXPECT_TRUE(std::ranges::none_of(all, &StagingQueue::closed));
   outgoing.reset();

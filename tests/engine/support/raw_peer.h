@@ -97,15 +97,16 @@ inline std::string with_ticket_checksum(std::string_view body) {
 /// With a write's payload of 0xEE bytes.
 inline std::string request(Action action, const Credential& credential, const Pattern& pattern) {
   const std::string patterns = Writer().pattern(pattern).take();
-  const Request header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()), credential,
-                       pattern.nbytes()};
+  const SliceRequest header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()),
+                            credential, pattern.nbytes()};
   return encoded(header) + patterns + std::string(action == Action::write ? pattern.nbytes() : 0, '\xEE');
 }
 
-inline Reply round_trip(const os::Fd& connection, const std::string& bytes) {
+inline SliceReply round_trip(const os::Fd& connection, const std::string& bytes) {
   send_all(connection, bytes);
-  Reply reply{Status::receiving};
-  while (reply.status == Status::receiving) reply = Reader(receive_all(connection, sizeof reply)).get<Reply>();
+  SliceReply reply{SliceStatus::receiving};
+  while (reply.status == SliceStatus::receiving)
+    reply = Reader(receive_all(connection, sizeof reply)).get<SliceReply>();
   return reply;
 }
 

@@ -36,7 +36,7 @@ class Owner : public ::testing::Test {
     EXPECT_EQ(
         round_trip(RawPeer(ticket).connection(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8)))
             .status,
-        Status::done);
+        SliceStatus::done);
     EXPECT_EQ(changed_bytes(), 8);
   }
 
@@ -52,8 +52,8 @@ TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheLaneInStep) {
   for (const Action action : {Action::write, Action::read}) {
     for (const Pattern& pattern : {Pattern::run(kBytes - 7, 8), Pattern::run(kBytes, 1), Pattern::run(1ULL << 61, 8),
                                    Pattern{.count = 2, .size = 16, .stride = 16, .ids = ids.data()}}) {
-      const Reply reply = round_trip(connection, request(action, ticket.credential, pattern));
-      EXPECT_EQ(reply.status, Status::out_of_range);
+      const SliceReply reply = round_trip(connection, request(action, ticket.credential, pattern));
+      EXPECT_EQ(reply.status, SliceStatus::out_of_range);
       EXPECT_EQ(reply.nbytes, 0);
     }
   }
@@ -78,7 +78,7 @@ TEST_F(Owner, ChecksTheFarCornerOfAGrid) {
         .count = 2, .size = 8, .ids = &id, .depth = 1, .axes = axis.data(), .cells = 8, .skipped = skipped};
     return request(Action::write, ticket.credential, pattern);
   };
-  EXPECT_EQ(round_trip(peer.connection(), grid({2, kBytes - 7})).status, Status::out_of_range);
+  EXPECT_EQ(round_trip(peer.connection(), grid({2, kBytes - 7})).status, SliceStatus::out_of_range);
   for (const std::string& lie : {grid({2, ~0ULL - 7}), grid({0, 8}), grid({1ULL << 33, 8}), grid({2, 8}, 2)}) {
     EXPECT_THROW(round_trip(peer.connection(), lie), os::SystemError);
   }
@@ -87,14 +87,14 @@ TEST_F(Owner, ChecksTheFarCornerOfAGrid) {
 
 TEST_F(Owner, HangsUpOnLengthsThatLie) {
   const std::string honest = request(Action::write, ticket.credential, Pattern::run(0, 8));
-  const auto header = Reader(honest).get<Request>();
-  std::array<Request, 5> lies = {header, header, header, header, header};
+  const auto header = Reader(honest).get<SliceRequest>();
+  std::array<SliceRequest, 5> lies = {header, header, header, header, header};
   lies[0].nbytes = 4;
   lies[1].nbytes = 1ULL << 40;
   lies[2].pattern_bytes = ~0U;
   lies[3].patterns = 9;
   lies[4].action = 7;
-  for (const Request& lie : lies) {
+  for (const SliceRequest& lie : lies) {
     EXPECT_THROW(round_trip(peer.connection(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
   }
   expect_unharmed();
@@ -111,8 +111,8 @@ TEST_F(Owner, ChecksTheKeyAndTheAccessOfEveryRequest) {
        {std::pair(Action::write, guessed), std::pair(Action::read, guessed),
         std::pair(Action::write, revoked.credential), std::pair(Action::write, issue(Access::read).credential),
         std::pair(Action::read, issue(Access::write).credential)}) {
-    const Reply reply = round_trip(connection, request(action, credential, Pattern::run(0, 64)));
-    EXPECT_EQ(reply.status, Status::denied);
+    const SliceReply reply = round_trip(connection, request(action, credential, Pattern::run(0, 64)));
+    EXPECT_EQ(reply.status, SliceStatus::denied);
     EXPECT_EQ(reply.nbytes, 0);
   }
   expect_unharmed();
@@ -127,7 +127,7 @@ TEST_F(Owner, RevokesInTheMiddleOfAMessageWithoutWaitingForItsRest) {
 
   endpoint.revoke(doomed.encode()).wait();
   std::ranges::fill(memory(), 0);
-  EXPECT_EQ(round_trip(connection, bytes.substr(bytes.size() - 100)).status, Status::denied);
+  EXPECT_EQ(round_trip(connection, bytes.substr(bytes.size() - 100)).status, SliceStatus::denied);
   expect_unharmed();
 }
 
@@ -136,7 +136,7 @@ TEST_F(Owner, ServesNoLaneWithoutThePairingKeyOrFromAFencedEpoch) {
   EXPECT_THROW(round_trip(peer.connection(1, Key{}), bytes), os::SystemError);
 
   const os::Fd old = peer.connection(5);
-  EXPECT_EQ(round_trip(old, request(Action::write, {}, Pattern::run(0, 8))).status, Status::denied);
+  EXPECT_EQ(round_trip(old, request(Action::write, {}, Pattern::run(0, 8))).status, SliceStatus::denied);
   peer.call(1, CallKind::fence, Writer().put<std::uint64_t>(5).bytes());
   EXPECT_THROW(round_trip(old, bytes), os::SystemError);
   EXPECT_THROW(round_trip(peer.connection(5), bytes), os::SystemError);

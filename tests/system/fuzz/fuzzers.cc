@@ -357,11 +357,11 @@ void fuzz_lane(std::string_view input) {
   static const RawPeer peer(lender.to_read);
   converse(peer.connection(), Lender::with_credential(input, lender.to_change));
   const std::string replies = converse(peer.connection(), Lender::with_credential(input, lender.to_read));
-  for (std::string_view rest = replies; rest.size() >= sizeof(Reply);) {
-    const auto reply = Reader(rest).get<Reply>();
+  for (std::string_view rest = replies; rest.size() >= sizeof(SliceReply);) {
+    const auto reply = Reader(rest).get<SliceReply>();
     const std::string_view data = rest.substr(sizeof reply, reply.nbytes);
-    require(reply.status <= Status::out_of_range || reply.status == Status::receiving);
-    require((reply.status == Status::done) == (reply.nbytes > 0));
+    require(reply.status <= SliceStatus::out_of_range || reply.status == SliceStatus::receiving);
+    require((reply.status == SliceStatus::done) == (reply.nbytes > 0));
     require(data.find_first_not_of(Lender::kLent) == std::string_view::npos);
     rest.remove_prefix(sizeof reply + data.size());
   }
