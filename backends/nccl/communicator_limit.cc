@@ -11,14 +11,18 @@ void CommunicatorLimit::add(std::shared_ptr<StagingQueue> staging_queue) {
 }
 
 void CommunicatorLimit::enforce(Instant now) {
-  const std::scoped_lock lock(mutex_);
-  std::erase_if(open_, [](const auto& staging_queue) { return staging_queue->closed(); });
-  std::size_t count = open_.size();
-  if (count <= most_) return;
-  std::multimap<Instant, StagingQueue*> by_last_use;
-  for (const auto& staging_queue : open_) by_last_use.emplace(staging_queue->last_used(), staging_queue.get());
-  for (const auto& [last_use, staging_queue] : by_last_use) {
-    if (count > most_ && staging_queue->close_if_idle_since(now - kIdleAfter)) --count;
+  std::multimap<Instant, std::shared_ptr<StagingQueue>> by_last_use;
+  {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(open_, [](const auto& queue) { return queue->closed(); });
+    if (open_.size() <= limit_) return;
+    for (const auto& queue : open_) by_last_use.emplace(queue->last_used(), queue);
+  }
+  // Closing a queue releases GPU memory, so it is done after the unlock. If two threads get here at once, they choose
+  // the same queues, and each counts those that the other has just closed.
+  std::size_t count = by_last_use.size();
+  for (const auto& [last_use, queue] : by_last_use) {
+    if (count > limit_ && queue->close_if_idle_since(now - kIdleAfter)) --count;
   }
 }
 

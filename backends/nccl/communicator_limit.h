@@ -10,20 +10,21 @@ namespace crossdock::nccl {
 
 /// Bounds an endpoint's communicators, each of which holds a thread and GPU memory. Thread-safe.
 ///
-/// Only idle ones are closed, so that no transfer is cut short. While more than the limit are at work, they all stay.
+/// Only idle communicators are closed, so that no transfer is interrupted. The limit can therefore be exceeded while
+/// more communicators than that are busy.
 class CommunicatorLimit {
  public:
-  /// A shorter pause may be one between two slices of a transfer.
+  /// A shorter pause may only be the gap between two slices of a transfer.
   static constexpr Duration kIdleAfter = 1s;
 
-  explicit CommunicatorLimit(std::size_t most) : most_(most) {}
+  explicit CommunicatorLimit(std::size_t limit) : limit_(limit) {}
 
   void add(std::shared_ptr<StagingQueue> staging_queue);
-  /// Closes idle ones, the least recently used first, until the limit holds or none is left.
+  /// Closes idle communicators, the least recently used first, until the limit holds or no idle one is left.
   void enforce(Instant now);
 
  private:
-  std::size_t most_;
+  std::size_t limit_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<StagingQueue>> open_;
 };

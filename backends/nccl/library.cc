@@ -1,5 +1,5 @@
-// The few calls are declared here, from NCCL's stable binary interface, so that no header is needed to build: a user's
-// libnccl comes with torch, whose headers an isolated build doesn't see.
+// NCCL's calls are declared here, from its stable binary interface, so that the build needs no header. A user's libnccl
+// usually comes with torch, whose headers an isolated build doesn't see.
 
 #include "backends/nccl/library.h"
 
@@ -14,13 +14,13 @@
 namespace crossdock::nccl {
 namespace {
 
-constexpr const char* kName = "libnccl.so.2";
-constexpr int kOldestVersion = 21403;  // the first whose communicators need not block
+constexpr const char* kLibraryName = "libnccl.so.2";
+constexpr int kOldestVersion = 21403;  // The first version with non-blocking communicators.
 constexpr int kSuccess = 0;
 constexpr int kInProgress = 7;
-constexpr int kBytes = 1;
+constexpr int kUint8 = 1;
 
-/// As of that version. Later ones give the fields that it lacks their defaults.
+/// ncclConfig_t as of kOldestVersion. Later versions of NCCL give their newer fields default values.
 struct Config {
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
@@ -28,11 +28,13 @@ struct Config {
   int blocking = 0;
 };
 
-// The one that is loaded; or the one that torch would load, since a process can have only one; or the system's.
+// A process can have only one libnccl. So prefer the one that is loaded already, then the one that torch would load,
+// and only then the system's.
 void* open_library() {
-  if (void* loaded = dlopen(kName, RTLD_LAZY | RTLD_NOLOAD)) return loaded;
-  if (void* torchs = dlopen((os::own_folder() / "../nvidia/nccl/lib" / kName).c_str(), RTLD_LAZY)) return torchs;
-  if (void* systems = dlopen(kName, RTLD_LAZY)) return systems;
+  if (void* loaded = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD)) return loaded;
+  if (void* bundled = dlopen((os::own_folder() / "../nvidia/nccl/lib" / kLibraryName).c_str(), RTLD_LAZY))
+    return bundled;
+  if (void* installed = dlopen(kLibraryName, RTLD_LAZY)) return installed;
   throw Error(Fault::no_route, fmt::format("{}; install a CUDA build of torch, or NCCL", os::last_loader_error()));
 }
 
@@ -98,7 +100,7 @@ Communicator::Communicator(const UniqueId& id, int rank) : abort_(library().abor
 
 Communicator::~Communicator() { abort_(handle_); }
 
-bool Communicator::settled() {
+bool Communicator::ready_for_call() {
   int state = kSuccess;
   library().check(library().state(handle_, &state), "tell its state");
   library().check(state, "reach the peer");
@@ -108,11 +110,11 @@ bool Communicator::settled() {
 void Communicator::begin_group() { library().check(library().begin_group(), "begin a group"); }
 
 void Communicator::send(const void* data, std::size_t size, void* stream) {
-  library().check(library().send(data, size, kBytes, peer_, handle_, stream), "send");
+  library().check(library().send(data, size, kUint8, peer_, handle_, stream), "send");
 }
 
 void Communicator::receive(void* data, std::size_t size, void* stream) {
-  library().check(library().receive(data, size, kBytes, peer_, handle_, stream), "receive");
+  library().check(library().receive(data, size, kUint8, peer_, handle_, stream), "receive");
 }
 
 void Communicator::end_group() { library().check(library().end_group(), "launch a group"); }

@@ -1,5 +1,8 @@
 #pragma once
 
+// The `nccl` transport, from GPU memory to GPU memory. The headers of messages go over sockets. Kernels pack the data
+// into staging buffers on the GPU, which one NCCL communicator for each peer carries.
+
 #include "engine/transport/backend.h"
 
 namespace crossdock {

@@ -13,27 +13,36 @@
 
 namespace crossdock::nccl {
 
-/// What the first card on a socket to this backend says that the socket is for.
+/// The first byte of the first setup frame, which says what a socket to this backend is for.
 enum class SocketPurpose : std::uint8_t { communicator = 1, connection = 2 };
 
-/// The one communicator of two endpoints, and the socket that orders its work.
+/// The one NCCL communicator between two endpoints, with the socket on which they agree on its work.
 ///
-/// Parcels move in rounds. Each side announces what it sends in the next round, perhaps nothing, and launches the round
-/// as one group once it has both lists. So the two launch the same work in the same order, which can't deadlock, and no
-/// kernel spins for a peer that hasn't just spoken. It has its own thread, since aborting may block for long.
+/// Staging buffers move in rounds. Each side announces the list of buffers that it sends in the next round, which may
+/// be empty. Once a side has both lists, it launches the round as one NCCL group. The two sides thus launch the same
+/// work in the same order, which can't deadlock. Nor does a kernel spin unless the peer has just shown that it runs.
+///
+/// The communicator has a thread of its own, because aborting it may block for a long time.
 class PairCommunicator {
  public:
-  /// The dialler is rank 0. The other side has read the first card.
+  /// The side that has dialled is rank 0. The other side has already read the socket's first frame.
   PairCommunicator(const BackendContext& context, CommunicatorLimit& limit, FramedStream socket, bool dialled);
-  /// Waits for the thread.
+  /// Aborts the communicator, and waits for its thread.
   ~PairCommunicator();
 
   const std::shared_ptr<StagingQueue>& staging_queue() const { return staging_queue_; }
   bool dialled() const { return dialled_; }
+  /// Whether the thread has finished its work, so that the destructor returns quickly.
   bool ended() const { return ended_; }
 
  private:
-  enum class Opcode : std::uint8_t { id = 1, round = 2, room = 3, done = 4 };
+  /// The first byte of each later frame on the socket.
+  enum class Opcode : std::uint8_t {
+    unique_id = 1,
+    round = 2,    ///< The list of buffers that the sender sends in the next round.
+    credits = 3,  ///< How many of its incoming buffers the sender has freed.
+    done = 4,     ///< The sender's kernel for its oldest round has ended.
+  };
 
   struct Round {
     std::vector<StagingQueue::Item> outgoing;
@@ -42,16 +51,19 @@ class PairCommunicator {
     bool ended_here = false;
   };
 
-  void live();
+  void thread_main();
+  /// Runs until the communicator fails or its queue is closed, and throws the reason.
   void run();
-  void join();
-  void listen();
-  void announce();
-  void launch();
-  void collect();
-  void sleep(bool busy);
-  /// How long a sleep with no work may last; nothing for no limit.
-  std::optional<Duration> idle_nap();
+  void connect();
+  void receive_frames();
+  /// Sends the peer its credits, and this side's list for the next round if either side has buffers to send.
+  void announce_round();
+  void launch_round();
+  void finish_rounds();
+  /// With `busy`, this sleeps only briefly, and throws if nothing has progressed for too long.
+  void wait_for_events(bool busy);
+  /// Returns how long the thread may sleep when it has no work, or nothing if there is no limit.
+  std::optional<Duration> idle_timeout();
 
   const BackendContext context_;
   CommunicatorLimit& limit_;
@@ -59,17 +71,18 @@ class PairCommunicator {
   const std::shared_ptr<StagingQueue> staging_queue_ = std::make_shared<StagingQueue>();
   std::atomic<bool> ended_ = false;
 
-  // The thread's own.
+  // Only the thread touches these.
   std::optional<FramedStream> socket_;
   int device_ = 0;
   std::shared_ptr<void> stream_;
   std::optional<Communicator> communicator_;
-  std::deque<std::vector<StagingQueue::Item>> ours_;  ///< Announced, and not yet launched.
-  std::deque<std::vector<StagingQueue::Item>> theirs_;
+  /// The lists that each side has announced, and whose rounds have not been launched.
+  std::deque<std::vector<StagingQueue::Item>> our_lists_;
+  std::deque<std::vector<StagingQueue::Item>> their_lists_;
   std::deque<Round> rounds_;
-  bool launching_ = false;  ///< NCCL has yet to queue the last round.
-  std::uint32_t their_room_ = StagingQueue::kBuffers;
-  std::size_t ended_there_ = 0;  ///< Of `rounds_`, from the first on.
+  bool launching_ = false;  ///< NCCL has yet to put the newest round's kernel on the CUDA stream.
+  std::uint32_t credits_ = StagingQueue::kBuffers;  ///< How many more buffers the peer can receive.
+  std::size_t ended_at_peer_ = 0;                   ///< How many of the oldest `rounds_` the peer has reported done.
   Instant last_progress_ = Clock::now();
 
   std::thread thread_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <map>
 #include <memory>
@@ -15,78 +16,88 @@
 
 namespace crossdock::nccl {
 
-/// Where the connections of two endpoints leave parcels for their communicator, and find those that it has brought.
-/// Thread-safe.
+/// The GPU staging buffers of one communicator, and the queues in which they move between the communicator's thread and
+/// the connections to that peer. Closing the queue ends the communicator. Thread-safe.
 class StagingQueue : public std::enable_shared_from_this<StagingQueue> {
  public:
-  /// Parcels for each direction.
+  /// How many buffers there are for each direction.
   static constexpr std::uint32_t kBuffers = 16;
 
-  /// What the peer is told of a buffer.
-  struct Label {
-    std::uint64_t connection = 0;
+  /// What the peer is told about a buffer before it is sent.
+  struct BufferInfo {
+    std::uint64_t connection_id = 0;
     std::uint64_t nbytes = 0;
   };
   struct Item {
-    Label label;
+    BufferInfo info;
     GpuSideChannel::StagingBuffer buffer;
   };
 
   StagingQueue();
 
-  // For connections. Those that need the communicator throw once it has failed.
-  bool ready();
-  /// Whether it has failed.
+  /// How much GPU memory `set_memory` must be given.
+  static std::uint64_t bytes_needed();
+
+  /// Only the first reason is kept.
+  void close(const Error& why);
   bool closed();
-  /// The connection's parcels are kept for as long as the result lives.
-  std::unique_ptr<GpuSideChannel> open_side_channel(std::uint64_t connection);
-  /// A connection's socket, which must stay open until it is forgotten. `close_if_idle_since` shuts it down.
+  /// Throws the reason for which the queue was closed, if it was.
+  void require_not_closed();
+
+  // Connections call these.
+  /// Whether the communicator has connected. Throws once the queue has been closed.
+  bool ready();
+  /// The buffers that arrive for the connection are kept only while the result lives.
+  std::unique_ptr<GpuSideChannel> open_side_channel(std::uint64_t connection_id);
+  /// Has `close_if_idle_since` shut the socket down. The socket must stay open until `forget_socket`.
   void watch_socket(const os::Fd& socket);
   void forget_socket(const os::Fd& socket);
 
-  // For the limit on communicators.
+  // CommunicatorLimit calls these.
   Instant last_used();
-  /// Closes it if it works, has no buffer out, and has not been used after that instant. Returns whether it did.
+  /// Closes the queue if it is ready, all its buffers are free, and it has not been used after `instant`. Returns
+  /// whether it did.
   bool close_if_idle_since(Instant instant);
 
-  // For the communicator's thread.
-  /// Readable when there is something to send, or to give room back for, or when it has been closed.
-  int doorbell() const { return doorbell_.get(); }
-  void stock(int device, std::shared_ptr<void> memory);
-  void open();
-  void close(const Error& why);
-  /// Throws why it was closed.
-  void require_not_closed();
-  /// Room for a buffer that is about to come. Throws if the peer has sent more than it was given room for.
+  // The communicator's thread calls these.
+  /// An eventfd that is readable when a buffer is to be sent, an incoming buffer has been freed, or the queue is
+  /// closed.
+  int wake_fd() const { return wake_fd_.get(); }
+  /// The last reference to the memory may be dropped on any thread, so its deleter must not block.
+  void set_memory(int device, std::shared_ptr<void> memory);
+  void mark_ready();
+  /// Returns a buffer to receive into. Throws if the peer has sent more than its credits allow.
   GpuSideChannel::StagingBuffer reserve();
+  /// Hands a received buffer to its connection, or frees it if the connection has ended.
   void deliver(Item item);
-  std::vector<Item> take_outgoing(std::size_t most);
-  /// How many incoming parcels have been freed since the last call.
+  std::vector<Item> take_outgoing(std::size_t max_items);
+  /// Returns how many incoming buffers have been freed since the last call.
   std::uint32_t take_freed();
-
-  static std::uint64_t bytes_needed();
 
  private:
   class SideChannel;
-  enum Way : std::uint8_t { out, in };
+  enum Direction : std::uint8_t { out, in };
 
-  GpuSideChannel::StagingBuffer take(Way way);
-  void lend_to(int device);
-  void ring() const;
+  /// Returns null if no buffer is free. The caller holds the lock.
+  GpuSideChannel::StagingBuffer take(Direction direction);
+  /// Lets kernels on `device` reach the buffers. The caller holds no lock, because this may call the GPU driver.
+  void allow_access(int device);
+  void wake_thread() const;
 
-  os::Fd doorbell_;
-  std::recursive_mutex mutex_;  ///< Dropping a buffer takes it.
+  os::Fd wake_fd_;
+  /// The mutex is recursive because dropping a buffer takes it, and buffers are sometimes dropped under it.
+  std::recursive_mutex mutex_;
   bool ready_ = false;
   std::optional<Error> failure_;
   int device_ = -1;
-  std::vector<int> other_devices_;
+  std::set<int> allowed_devices_;
   std::shared_ptr<void> memory_;
-  std::array<std::vector<char*>, 2> free_;
+  std::array<std::vector<char*>, 2> free_;  ///< Indexed by Direction.
   std::uint32_t freed_ = 0;
   Instant last_used_ = Clock::now();
   std::set<int> sockets_;
   std::deque<Item> outgoing_;
-  std::map<std::uint64_t, std::deque<Item>> incoming_;
+  std::map<std::uint64_t, std::deque<Item>> incoming_;  ///< By connection id.
 };
 
 }  // namespace crossdock::nccl

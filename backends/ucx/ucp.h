@@ -1,5 +1,7 @@
 #pragma once
 
+// The interface of libcrossdock_ucx.so, the module that links to UCX.
+
 #include <memory>
 #include <string>
 
@@ -16,10 +18,10 @@ class Ucp {
   virtual std::unique_ptr<FabricStream> make_stream() = 0;
 };
 
-/// Where UCX's TCP transport may listen. It takes the first address of each interface that it uses.
+/// Where UCX's TCP transport may listen. UCX listens on the first address of each interface that it uses.
 struct UcpTcpScope {
-  std::string host;       ///< The endpoint's. Empty if that listens everywhere.
-  std::string interface;  ///< The one whose first address is `host`, if there is one.
+  std::string host;       ///< The address that the endpoint listens on. Empty if it listens on all.
+  std::string interface;  ///< The interface whose first address is `host`, if there is one.
   bool ipv6 = false;
 };
 

@@ -1,28 +1,26 @@
 #include "backends/ucx/ucx.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <atomic>
 #include <csignal>
-#include <mutex>
 
 #include "backends/ucx/ucp.h"
 #include "engine/os/interfaces.h"
 #include "engine/os/module.h"
+#include "engine/os/once.h"
 #include "engine/os/text.h"
 #include "engine/stream/fabric_setup.h"
 
 namespace crossdock {
 namespace {
 
-/// As it loads, UCX takes these signals over for its own debugging. They are the application's.
-class SignalsKept {
+/// Restores the application's signal handlers. When UCX is loaded, it replaces them with its own, for debugging.
+class SignalHandlerGuard {
  public:
-  SignalsKept() {
+  SignalHandlerGuard() {
     for (std::size_t index = 0; index < kSignals.size(); ++index) sigaction(kSignals[index], nullptr, &before_[index]);
   }
-  ~SignalsKept() {
+  ~SignalHandlerGuard() {
     for (std::size_t index = 0; index < kSignals.size(); ++index) sigaction(kSignals[index], &before_[index], nullptr);
   }
 
@@ -32,12 +30,18 @@ class SignalsKept {
   std::array<struct sigaction, kSignals.size()> before_{};
 };
 
-// UCX has one event thread, which a forked child would take for its own.
-std::atomic<pid_t> started_by = 0;
+// Set once UCX has been started. UCX has one event thread for the whole process. A forked child has lost that thread,
+// and UCX would not start another.
+std::atomic<const os::ForkGuard*> started_in = nullptr;
 
-auto load() {
+void mark_started() {
+  static const os::ForkGuard process;
+  started_in = &process;
+}
+
+auto load_module() {
   static const auto entry = [] {
-    const SignalsKept kept;
+    const SignalHandlerGuard guard;
     try {
       return reinterpret_cast<decltype(&crossdock_start_ucp)>(os::module_entry(kUcpModule, "crossdock_start_ucp"));
     } catch (const std::runtime_error& error) {
@@ -52,7 +56,7 @@ UcpTcpScope tcp_scope_of(const os::Address& listen) {
   return {listen.host(), os::interface_led_by(listen.host()), listen.is_ipv6()};
 }
 
-/// UCX is loaded and started only when a stream needs it: it opens every interface, and hooks the allocator.
+/// UCX is loaded and started only when a stream needs it, because UCX opens every interface, and hooks the allocator.
 class Ucx final : public StreamBackend {
  public:
   explicit Ucx(const BackendContext& context)
@@ -77,12 +81,17 @@ class Ucx final : public StreamBackend {
   void stop() override { ucp_.reset(); }
 
  private:
+  /// Runs on any thread of the connect pool.
   std::unique_ptr<FabricStream> make_stream() {
-    const std::scoped_lock lock(mutex_);
     try {
-      started_by = getpid();
-      if (!ucp_) load()(tcp_scope_of(listen_), ucp_);
-      return ucp_->make_stream();
+      std::unique_ptr<FabricStream> first;
+      // The first worker is made alone, since UCX may finish setting the context up while it makes that worker.
+      started_.run([&] {
+        mark_started();
+        if (!ucp_) load_module()(tcp_scope_of(listen_), ucp_);
+        first = ucp_->make_stream();
+      });
+      return first ? std::move(first) : ucp_->make_stream();
     } catch (const Error& error) {
       throw Error(Fault::no_route, error.what());
     }
@@ -90,7 +99,7 @@ class Ucx final : public StreamBackend {
 
   os::Address listen_;
   os::Executor& connect_pool_;
-  std::mutex mutex_;
+  os::Once started_;
   std::shared_ptr<Ucp> ucp_;
 };
 
@@ -101,9 +110,11 @@ std::string ucx_unavailable_reason(const Settings& /*settings*/, bool thorough) 
     return "crossdock was built without UCX; install its headers (libucx-dev, or the wheel libucx-cu13), and then "
            "crossdock again";
   }
-  if (started_by != 0 && started_by != getpid()) return "UCX was started before this process was forked";
+  if (const os::ForkGuard* process = started_in; process && process->inherited()) {
+    return "UCX was started before this process was forked";
+  }
   try {
-    if (thorough) load();
+    if (thorough) load_module();
   } catch (const Error& error) {
     return error.what();
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+// The `ucx` transport: reads and writes as UCX's tagged messages. The code that links to UCX is a module, in ucp/.
+
 #include "engine/transport/backend.h"
 
 namespace crossdock {

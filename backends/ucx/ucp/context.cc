@@ -22,7 +22,7 @@ void choose_family(ucp_config_t* config, bool ipv6) {
   unsigned release = 0;
   ucp_get_version(&major, &minor, &release);
   const std::pair version(major, minor);
-  if (version < std::pair(1U, 12U)) return;  // its TCP has only IPv4
+  if (version < std::pair(1U, 12U)) return;  // Older versions of UCX's TCP have only IPv4.
   const char* name = version < std::pair(1U, 17U) ? "AF_PRIO" : "TCP_AF_PRIO";
   check(ucp_config_modify(config, name, ipv6 ? "inet6" : "inet"), "choose an address family");
 }
@@ -36,7 +36,7 @@ std::shared_ptr<ucp_context> init_context(const ucp_config_t* config) {
   return {context, ucp_cleanup};
 }
 
-// UCP tells what it has chosen only in print, with a line such as "#  resource 1 :  md 1 dev 1 flags -- tcp/eth0".
+// UCP reports its devices only as printed text, in lines such as "#  resource 1 :  md 1 dev 1 flags -- tcp/eth0".
 std::vector<Resource> resources_of(ucp_context_h context) {
   char* printed = nullptr;
   std::size_t length = 0;
@@ -66,7 +66,7 @@ void check(ucs_status_t status, std::string_view doing) {
               fmt::format("UCX cannot {}: {}", doing, ucs_status_string(status)));
 }
 
-// A context opens no port: its workers do. So the first one can show what the user's settings come to.
+// Only workers open ports. It is therefore safe to start a first context just to see which devices UCX would use.
 std::shared_ptr<ucp_context> start_context(const UcpTcpScope& scope) {
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
@@ -80,7 +80,7 @@ std::shared_ptr<ucp_context> start_context(const UcpTcpScope& scope) {
   for (const auto& [transport, device] : resources_of(context.get())) {
     if (transport == "tcp") {
       (device == scope.interface ? kept : outside).insert(device);
-    } else if (device.find(':') != std::string::npos) {  // a fabric's port; shared memory and GPUs have none
+    } else if (device.find(':') != std::string::npos) {  // A NIC's port. Shared memory and GPUs have no colon.
       kept.insert(device);
     }
   }

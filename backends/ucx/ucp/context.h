@@ -1,5 +1,7 @@
 #pragma once
 
+// Starts UCP so that it opens no TCP port outside the endpoint's `listen` address.
+
 #include <ucp/api/ucp.h>
 
 #include <memory>
@@ -12,7 +14,7 @@ namespace crossdock {
 /// Throws Error unless the status is UCS_OK.
 void check(ucs_status_t status, std::string_view doing);
 
-/// A context with the devices that the user's UCX settings allow, less the TCP interfaces outside the scope.
+/// Makes a context with the devices that the user's UCX settings allow, except for TCP interfaces outside the scope.
 std::shared_ptr<ucp_context> start_context(const UcpTcpScope& scope);
 
 }  // namespace crossdock

@@ -1,4 +1,4 @@
-// libcrossdock_ucx.so: a stream of tagged messages.
+// libcrossdock_ucx.so, which implements a byte stream on UCX's tagged messages.
 
 #include <sys/epoll.h>
 #include <ucp/api/ucp.h>
@@ -18,7 +18,7 @@ namespace {
 constexpr std::size_t kSlots = 8;
 constexpr std::size_t kSlotBytes = 256 << 10;
 
-/// A buffer that UCX may be using, since the engine lends it none of the user's.
+/// A bounce buffer for one message, with its UCX request. UCX never sees user memory, since a Stream keeps no pointer.
 struct Slot {
   std::unique_ptr<char[]> bytes = std::make_unique_for_overwrite<char[]>(kSlotBytes);
   void* request = nullptr;
@@ -29,8 +29,8 @@ struct Slot {
     request = result;
   }
 
-  /// Whether its request has ended.
-  bool settle(bool receives) {
+  /// Returns whether the slot's request has ended. Throws if the request has failed.
+  bool poll(bool receives) {
     if (!request) return true;
     ucp_tag_recv_info_t received{};
     const ucs_status_t status =
@@ -43,16 +43,16 @@ struct Slot {
   }
 };
 
-/// It has a worker of its own, so that it needs no lock, and so that destroying it leaves nothing in flight.
+/// Each stream has a UCP worker of its own. The stream thus needs no lock, and destroying it leaves nothing in flight.
 class TagStream final : public FabricStream {
  public:
   explicit TagStream(std::shared_ptr<ucp_context> context) : context_(std::move(context)) {
-    const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+    const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_h worker = nullptr;
-    check(ucp_worker_create(context_.get(), &wanted, &worker), "make a worker");
+    check(ucp_worker_create(context_.get(), &params, &worker), "make a worker");
     worker_.reset(worker);
-    check(ucp_worker_get_efd(worker, &events_), "make a worker that can sleep");
+    check(ucp_worker_get_efd(worker, &event_fd_), "make a worker that can sleep");
     std::random_device random;
     our_tag_ = std::uint64_t{random()} << 32 | random();
   }
@@ -61,10 +61,10 @@ class TagStream final : public FabricStream {
     for (const Slot& slot : in_) {
       if (slot.request) ucp_request_cancel(worker_.get(), slot.request);
     }
-    const ucp_request_param_t at_once{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    if (endpoint_) finish(ucp_ep_close_nbx(endpoint_, &at_once));
+    const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    if (endpoint_) release_request(ucp_ep_close_nbx(endpoint_, &force));
     for (const auto* slots : {&in_, &out_}) {
-      for (const Slot& slot : *slots) finish(slot.request);
+      for (const Slot& slot : *slots) release_request(slot.request);
     }
   }
 
@@ -82,7 +82,7 @@ class TagStream final : public FabricStream {
     their_tag_ = in.get<std::uint64_t>();
     const std::string theirs(in.rest());
     if (theirs.empty()) throw Malformed("its address is missing");
-    const ucp_ep_params_t wanted{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+    const ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                                UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
                                  .address = reinterpret_cast<const ucp_address_t*>(theirs.data()),
                                  .err_mode = UCP_ERR_HANDLING_MODE_PEER,
@@ -90,8 +90,8 @@ class TagStream final : public FabricStream {
                                                    static_cast<TagStream*>(stream)->failure_ = status;
                                                  },
                                                  this}};
-    check(ucp_ep_create(worker_.get(), &wanted, &endpoint_), "reach the peer");
-    for (Slot& slot : in_) expect(slot);
+    check(ucp_ep_create(worker_.get(), &params, &endpoint_), "reach the peer");
+    for (Slot& slot : in_) post_receive(slot);
   }
 
   std::size_t send(std::span<const iovec> data) override {
@@ -107,17 +107,17 @@ class TagStream final : public FabricStream {
         used = used + length == data[0].iov_len ? 0 : used + length;
         if (used == 0) data = data.subspan(1);
       }
-      const ucp_request_param_t plain{};
-      slot.begin(ucp_tag_send_nbx(endpoint_, slot.bytes.get(), filled, their_tag_, &plain), "send");
+      const ucp_request_param_t defaults{};
+      slot.begin(ucp_tag_send_nbx(endpoint_, slot.bytes.get(), filled, their_tag_, &defaults), "send");
       sent += filled;
     }
     return sent;
   }
 
-  std::size_t receive(std::span<const iovec> room) override {
+  std::size_t receive(std::span<const iovec> buffers) override {
     progress();
     std::size_t received = 0;
-    for (const iovec& part : room) {
+    for (const iovec& part : buffers) {
       for (std::size_t done = 0; done < part.iov_len;) {
         if (!can_receive()) return received;
         Slot& slot = in_[received_ % kSlots];
@@ -129,7 +129,7 @@ class TagStream final : public FabricStream {
         if (consumed_ < slot.length) continue;
         consumed_ = 0;
         ++received_;
-        expect(slot);
+        post_receive(slot);
       }
     }
     return received;
@@ -140,7 +140,7 @@ class TagStream final : public FabricStream {
     const ucs_status_t status = ucp_worker_arm(worker_.get());
     if (status == UCS_ERR_BUSY) return os::Next::again();
     check(status, "wait");
-    return {.fd = events_, .events = EPOLLIN};
+    return {.fd = event_fd_, .events = EPOLLIN};
   }
 
  private:
@@ -148,8 +148,8 @@ class TagStream final : public FabricStream {
     void operator()(ucp_worker_h worker) const { ucp_worker_destroy(worker); }
   };
 
-  bool can_send() { return out_[sent_ % kSlots].settle(false); }
-  bool can_receive() { return in_[received_ % kSlots].settle(true); }
+  bool can_send() { return out_[sent_ % kSlots].poll(false); }
+  bool can_receive() { return in_[received_ % kSlots].poll(true); }
 
   bool progress() {
     int rounds = 0;
@@ -158,13 +158,14 @@ class TagStream final : public FabricStream {
     return rounds > 0;
   }
 
-  void expect(Slot& slot) {
-    const ucp_request_param_t later{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
-    slot.begin(ucp_tag_recv_nbx(worker_.get(), slot.bytes.get(), kSlotBytes, our_tag_, -1ULL, &later), "receive");
+  void post_receive(Slot& slot) {
+    const ucp_request_param_t no_immediate_completion{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+    slot.begin(ucp_tag_recv_nbx(worker_.get(), slot.bytes.get(), kSlotBytes, our_tag_, -1ULL, &no_immediate_completion),
+               "receive");
   }
 
-  // Whatever doesn't end at once goes with the worker.
-  void finish(ucs_status_ptr_t request) {
+  // Waits briefly for the request. One that still hasn't ended is destroyed with the worker.
+  void release_request(ucs_status_ptr_t request) {
     if (!UCS_PTR_IS_PTR(request)) return;
     for (const Instant deadline = Clock::now() + 10ms;
          ucp_request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline;) {
@@ -173,20 +174,20 @@ class TagStream final : public FabricStream {
     ucp_request_free(request);
   }
 
-  // Destroyed in reverse: the worker goes before the buffers.
+  // Members are destroyed in reverse order, so the worker is gone before the buffers are freed.
   std::shared_ptr<ucp_context> context_;
   std::array<Slot, kSlots> in_;
   std::array<Slot, kSlots> out_;
   std::unique_ptr<ucp_worker, DestroyWorker> worker_;
   ucp_ep_h endpoint_ = nullptr;
-  int events_ = -1;
+  int event_fd_ = -1;
   ucs_status_t failure_ = UCS_OK;
-  /// Random, since anyone can reach a worker's own ports.
+  /// The tag is random, because anyone can send to a worker's ports.
   std::uint64_t our_tag_ = 0;
   std::uint64_t their_tag_ = 0;
-  std::size_t sent_ = 0;
+  std::size_t sent_ = 0;  ///< This and `received_` count messages.
   std::size_t received_ = 0;
-  std::size_t consumed_ = 0;  ///< Of the slot that is being read.
+  std::size_t consumed_ = 0;  ///< Bytes of the message that is being read.
 };
 
 class Context final : public Ucp {
