@@ -1,3 +1,5 @@
+// The table of backends. To add a transport, add its folder and one row here.
+
 #include "backends/cuda_ipc/cuda_ipc.h"
 #include "backends/nccl/nccl.h"
 #include "backends/rdma/rdma.h"
@@ -15,7 +17,7 @@ bool has_no_other_fabric(const Settings& settings) { return !has_other_fabric(se
 }  // namespace
 
 std::vector<BackendType>& backend_types() {
-  // Never destroyed: an endpoint may be closed at exit.
+  // The table is never destroyed, because an endpoint may be closed while the process exits.
   static auto* const types = new std::vector<BackendType>{
       {"cuda_ipc", "GPU memory on one host or NVLink domain, by one kernel", true, cuda_ipc_unavailable_reason,
        make_cuda_ipc},

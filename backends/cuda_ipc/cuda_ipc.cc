@@ -12,7 +12,7 @@
 namespace crossdock {
 namespace {
 
-// Each bounds a kernel to a few milliseconds.
+// These limits keep a kernel to a few milliseconds, since a revoke or a cancel waits for the kernels in flight.
 constexpr std::uint64_t kMaxBytesOnGpu = 1 << 30;
 constexpr std::uint64_t kMaxBytesWithHost = 256 << 20;
 
@@ -22,7 +22,7 @@ struct PinnedImport : ImportedMemory {
     mapping.hide_from_children();
     mapping.prefault(0, size);
     pin = gpu().pin(device, mapping.data(), size);
-    // Only afterwards, since not every driver can pin pages that are read-only.
+    // Stores are forbidden only after pinning, because not every driver can pin read-only pages.
     if (!writable) mapping.forbid_stores();
   }
 
@@ -37,20 +37,21 @@ struct DeviceImport : ImportedMemory {
   std::unique_ptr<GpuImport> pieces;
 };
 
-// Pinned memory belongs to no GPU, so its copies run on the owner's if this process sees it.
-int device_for(Place local, std::string_view owners_uuid) {
+// Chooses the GPU that copies. Pinned memory belongs to no GPU, so it uses the owner's GPU if this process sees that.
+int device_for(Place local, std::string_view owner_uuid) {
   if (local.on_gpu()) return local.device;
-  const auto same = std::ranges::find(gpu().devices(), owners_uuid, &GpuInfo::uuid);
+  const auto same = std::ranges::find(gpu().devices(), owner_uuid, &GpuInfo::uuid);
   return same != gpu().devices().end() ? same->index : std::max(gpu().prepared_device(), 0);
 }
 
-// Between GPUs that only PCIe joins, an atomic is a read and then a write, and another may come in between.
-bool has_native_atomics(int device, std::string_view owners_uuid) {
-  const auto owner = std::ranges::find(gpu().devices(), owners_uuid, &GpuInfo::uuid);
+// Between GPUs that only PCIe joins, an atomic is a read and then a write, and another write may come between them.
+bool has_native_atomics(int device, std::string_view owner_uuid) {
+  const auto owner = std::ranges::find(gpu().devices(), owner_uuid, &GpuInfo::uuid);
   return owner != gpu().devices().end() && (owner->index == device || gpu().has_peer_atomics(device, owner->index));
 }
 
-bool reaches_afar(GpuSharing sharing, const PeerInfo& peer) {
+// Fabric and legacy handles are plain bytes. The other kind is a descriptor, which only a local socket can carry.
+bool works_without_local_socket(GpuSharing sharing, const PeerInfo& peer) {
   return sharing == GpuSharing::fabric || (sharing == GpuSharing::legacy && peer.same_kernel);
 }
 
@@ -64,7 +65,7 @@ class CudaIpc final : public MappedBackend {
     if (local != MemoryKind::cuda && remote.kind != MemoryKind::cuda) return "neither memory is on a GPU";
     if (local == MemoryKind::host || remote.kind == MemoryKind::host)
       return "a GPU can't reach host memory that isn't pinned";
-    if (!remote.lent || !(request.peer.local || reaches_afar(remote.sharing, request.peer)))
+    if (!remote.lent || !(request.peer.local || works_without_local_socket(remote.sharing, request.peer)))
       return "the peer's memory has no handle that works from here";
     if (!remote.mappable && !request.peer.same_process) return "the peer's pinned memory isn't from allocate()";
     return {};
@@ -73,40 +74,41 @@ class CudaIpc final : public MappedBackend {
   bool takes_any_memory() const override { return false; }
 
   bool maps_remotely(const Buffer& buffer, const PeerInfo& peer) const override {
-    return reaches_afar(buffer.range.sharing, peer);
+    return works_without_local_socket(buffer.range.sharing, peer);
   }
 
   MemoryHandle export_memory(const Buffer& buffer, const ExportRequest& request) override {
-    MemoryHandle offer;
+    MemoryHandle memory_handle;
     Writer out;
     const bool on_gpu = buffer.place.on_gpu();
     out.text(on_gpu ? gpu().devices()[static_cast<std::size_t>(buffer.place.device)].uuid : "");
     if (request.peer.same_process) {
       out.put(buffer.origin());
     } else if (buffer.file) {
-      offer.descriptors.push_back(buffer.file->duplicate());
+      memory_handle.descriptors.push_back(buffer.file->duplicate());
     } else if (on_gpu) {
-      write_handles(buffer.range, request.position, out, offer.descriptors);
+      write_gpu_handles(buffer.range, request.position, out, memory_handle.descriptors);
     }
-    offer.bytes = out.take();
-    return offer;
+    memory_handle.bytes = out.take();
+    return memory_handle;
   }
 
-  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& offer) override {
-    Reader in(offer.bytes);
+  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& memory_handle) override {
+    Reader in(memory_handle.bytes);
     const RemoteBuffer& remote = request.remote;
-    const std::string_view owners_uuid = in.text(limits::kNameBytes);
-    const int device = device_for(request.local, owners_uuid);
+    const std::string_view owner_uuid = in.text(limits::kNameBytes);
+    const int device = device_for(request.local, owner_uuid);
     gpu().prepare(device);
     Route route{.link = link(device, !request.local.on_gpu() || remote.kind != MemoryKind::cuda)};
-    route.native_atomics = has_native_atomics(device, owners_uuid);
+    route.native_atomics = has_native_atomics(device, owner_uuid);
 
     if (request.peer.same_process) {
       route.address = in.get<std::uint64_t>();
       if (remote.kind == MemoryKind::cuda) gpu().allow_access(device, {route.address, remote.size, remote.device});
     } else if (remote.kind == MemoryKind::pinned) {
-      if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
-      const auto pinned = std::make_shared<PinnedImport>(offer.descriptors[0], remote.size, device, remote.writable);
+      if (memory_handle.descriptors.empty()) throw Malformed("the shared memory is missing");
+      const auto pinned =
+          std::make_shared<PinnedImport>(memory_handle.descriptors[0], remote.size, device, remote.writable);
       route.address = os::address_of(pinned->mapping.data());
       route.memory = pinned;
     } else {
@@ -114,7 +116,7 @@ class CudaIpc final : public MappedBackend {
         request.partial =
             std::make_shared<DeviceImport>(gpu().import(device, remote.sharing, remote.size, remote.writable));
       auto& import = *static_cast<DeviceImport&>(*request.partial).pieces;
-      read_handles(in, offer.descriptors, import);
+      read_gpu_handles(in, memory_handle.descriptors, import);
       request.position = import.mapped_bytes();
       if (request.position < remote.size) return {};
       route.address = import.address();
@@ -128,8 +130,9 @@ class CudaIpc final : public MappedBackend {
   }
 
  private:
-  static void write_handles(const GpuRange& range, std::uint64_t position, Writer& out,
-                            std::vector<os::Fd>& descriptors) {
+  /// Writes the handles of the range's pieces from `position` on, as many as one frame can carry descriptors for.
+  static void write_gpu_handles(const GpuRange& range, std::uint64_t position, Writer& out,
+                                std::vector<os::Fd>& descriptors) {
     for (std::size_t count = 0; count < os::kMaxDescriptorsPerSend && position < range.size; ++count) {
       const GpuHandle handle = gpu().share(range, position);
       if (handle.descriptor >= 0) descriptors.emplace_back(handle.descriptor, "share GPU memory");
@@ -139,7 +142,7 @@ class CudaIpc final : public MappedBackend {
     out.flag(false);
   }
 
-  static void read_handles(Reader& in, std::span<const os::Fd> descriptors, GpuImport& import) {
+  static void read_gpu_handles(Reader& in, std::span<const os::Fd> descriptors, GpuImport& import) {
     if (!in.flag()) throw Malformed("the GPU memory's handles are missing");
     do {
       GpuHandle handle{in.get<std::uint64_t>(), in.get<decltype(GpuHandle::bytes)>()};
@@ -151,6 +154,7 @@ class CudaIpc final : public MappedBackend {
     } while (in.flag());
   }
 
+  /// All peers share the links. Copies to or from host memory have their own, because they need fewer SMs.
   KernelLink* link(int device, bool with_host) {
     const std::scoped_lock lock(mutex_);
     std::unique_ptr<KernelLink>& link = links_[{device, with_host}];
@@ -163,7 +167,7 @@ class CudaIpc final : public MappedBackend {
   }
 
   BackendContext context_;
-  std::mutex mutex_;
+  std::mutex mutex_;  ///< Guards `links_`.
   std::map<std::pair<int, bool>, std::unique_ptr<KernelLink>> links_;
 };
 

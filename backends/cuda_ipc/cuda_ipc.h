@@ -1,5 +1,7 @@
 #pragma once
 
+// The `cuda_ipc` transport: the holder maps the owner's GPU or pinned memory, and copies it with a kernel.
+
 #include "engine/transport/backend.h"
 
 namespace crossdock {

@@ -1,37 +1,38 @@
 #include "backends/cuda_ipc/kernel_link.h"
 
 #include "engine/os/cursor.h"
+#include "engine/os/mutex.h"
 
 namespace crossdock {
 namespace {
 
-// Longer than most kernels. Napping instead would add as much to a transfer as a small one takes.
-constexpr Duration kSpin = 2ms;
+// The task polls for longer than most kernels run. Sleeping would double the latency of a small transfer.
+constexpr Duration kSpinTime = 2ms;
 // A GPU copies about this much in the time that a launch takes.
 constexpr std::uint64_t kLaunchBytes = 4 << 20;
-// Kernels with no cap run one after another, so more of them in flight would only hold up a shorter transfer.
-constexpr std::uint64_t kBytesAhead = 192 << 20;
-// Kernels beyond the queue's depth, for transfers that are shorter than some in flight.
+// Kernels that use all SMs run one after another, so more bytes in flight would only delay a shorter transfer.
+constexpr std::uint64_t kMaxBytesInFlight = 192 << 20;
+// This many kernels may exceed the queue depth, for transfers that are shorter than one in flight.
 constexpr std::uint64_t kSpareKernels = 2;
 
 }  // namespace
 
-KernelLink::KernelLink(const BackendContext& context, int device, unsigned sms, std::uint64_t max_bytes)
+KernelLink::KernelLink(const BackendContext& context, int device, unsigned max_sms, std::uint64_t max_bytes)
     : Link("cuda_ipc", "kernel"),
       device_(device),
-      sms_(sms),
+      max_sms_(max_sms),
       max_bytes_(max_bytes),
       depth_(context.settings.queue_depth),
-      task_(std::make_shared<os::FunctionTask>(context.workers, [this] { return take_turn(); })),
+      task_(std::make_shared<os::FunctionTask>(context.workers, [this] { return step(); })),
       jobs_(kLaunchBytes) {}
 
 Posted KernelLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool /*may_copy*/) {
   const std::scoped_lock lock(mutex_);
   posted_.push_back({sub_transfer});
-  return {.task = task_, .start_here = true, .spin = kSpin};
+  return {.task = task_, .start_here = true, .spin = kSpinTime};
 }
 
-os::Next KernelLink::take_turn() {
+os::Next KernelLink::step() {
   {
     const std::scoped_lock lock(mutex_);
     for (; !posted_.empty(); posted_.pop_front()) {
@@ -39,48 +40,50 @@ os::Next KernelLink::take_turn() {
       jobs_.push_back(nbytes, std::move(posted_.front()));
     }
   }
-  flights_.remove_if(land);
+  inflight_.remove_if(poll_completion);
   while (!jobs_.empty() && has_room_for(*jobs_.front().sub_transfer)) {
     Job& job = jobs_.front();
     const std::uint64_t before = job.launched;
-    const std::size_t flights = flights_.size();
+    const std::size_t inflight_before = inflight_.size();
     if (!launch(job)) break;
-    flights_.size() > flights ? jobs_.end_turn(job.launched - before, job.launched == job.sub_transfer->nbytes())
-                              : jobs_.pop_front();
+    inflight_.size() > inflight_before
+        ? jobs_.charge_front(job.launched - before, job.launched == job.sub_transfer->nbytes())
+        : jobs_.pop_front();
     last_launch_ = Clock::now();
   }
-  return jobs_.empty() && flights_.empty() ? os::Next{} : os::Next::poll(last_launch_, kSpin);
+  return jobs_.empty() && inflight_.empty() ? os::Next{} : os::Next::poll(last_launch_, kSpinTime);
 }
 
 // The kernels of longer transfers don't count against a shorter one.
 bool KernelLink::has_room_for(const SubTransfer& sub_transfer) const {
   std::uint64_t kernels = 0;
   std::uint64_t bytes = 0;
-  for (const InflightSlice& flight : flights_) {
-    if (flight.sub_transfer->nbytes() > sub_transfer.nbytes()) continue;
+  for (const InflightSlice& slice : inflight_) {
+    if (slice.sub_transfer->nbytes() > sub_transfer.nbytes()) continue;
     ++kernels;
-    bytes += flight.scope->nbytes();
+    bytes += slice.scope->nbytes();
   }
-  const bool saturated = sms_ == 0 && kernels > 1 && bytes >= kBytesAhead;
-  return !saturated && kernels < depth_ && flights_.size() < depth_ + kSpareKernels;
+  const bool saturated = max_sms_ == 0 && kernels > 1 && bytes >= kMaxBytesInFlight;
+  return !saturated && kernels < depth_ && inflight_.size() < depth_ + kSpareKernels;
 }
 
-bool KernelLink::land(InflightSlice& flight) {
+bool KernelLink::poll_completion(InflightSlice& slice) {
   try {
-    if (!flight.kernel->done()) return false;
-    flight.scope->confirm();
-    const std::uint64_t bytes = flight.scope->nbytes();
-    const std::uint64_t old_word = flight.kernel->value();
-    flight.kernel.reset();
-    flight.scope.reset();
-    report_completed(*flight.sub_transfer, bytes, old_word);
+    if (!slice.kernel->done()) return false;
+    slice.scope->confirm();
+    const std::uint64_t bytes = slice.scope->nbytes();
+    const std::uint64_t old_word = slice.kernel->value();
+    slice.kernel.reset();
+    slice.scope.reset();
+    report_completed(*slice.sub_transfer, bytes, old_word);
   } catch (const std::exception& error) {
-    report_failed(*flight.sub_transfer, error);
+    report_failed(*slice.sub_transfer, error);
   }
   return true;
 }
 
 bool KernelLink::launch(Job& job) {
+  os::assert_no_lock_held();
   const SubTransfer& sub_transfer = *job.sub_transfer;
   try {
     const bool atomic = sub_transfer.action == Action::atomic;
@@ -91,10 +94,10 @@ bool KernelLink::launch(Job& job) {
       scope->shorten(fit_one_copy(scope->remote(), 0, max_bytes_));
       std::unique_ptr<GpuWork> kernel =
           atomic ? gpu().apply(device_, sub_transfer.atomic, Cursor(scope->remote()).address())
-                 : gpu().copy(device_, scope->source(), scope->target(), sms_);
+                 : gpu().copy(device_, scope->source(), scope->target(), max_sms_);
       if (!kernel) return false;
       job.launched += scope->nbytes();
-      flights_.push_back({job.sub_transfer, std::move(scope), std::move(kernel)});
+      inflight_.push_back({job.sub_transfer, std::move(scope), std::move(kernel)});
       return true;
     }
   } catch (const std::exception& error) {
@@ -104,7 +107,7 @@ bool KernelLink::launch(Job& job) {
 }
 
 void KernelLink::clear() {
-  flights_.clear();
+  inflight_.clear();
   jobs_.take_all();
   posted_.clear();
 }

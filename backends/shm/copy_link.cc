@@ -118,7 +118,7 @@ os::Next CopyLink::copy_next_chunk() {
     offset = job->taken;
     length = job->sub_transfer->local.fit(offset, kChunkBytes, kChunkRuns);
     job->taken += length;
-    jobs_.end_turn(length, job->taken == job->sub_transfer->nbytes());
+    jobs_.charge_front(length, job->taken == job->sub_transfer->nbytes());
   }
 
   const SubTransfer& sub_transfer = *job->sub_transfer;

@@ -15,27 +15,28 @@ namespace crossdock {
 namespace {
 
 constexpr std::uint64_t kCapacity = 1 << 20;
-// Published this often, so that the reader copies while the writer does.
-constexpr std::uint64_t kBatch = kCapacity / 4;
-constexpr std::size_t kPartsAhead = 6;
-// A ring that has been quiet for this long frees all but its start, which small messages use.
-constexpr Duration kQuietBeforeTrim = 500ms;
+// A side publishes its count after at most this many bytes, so that the reader and the writer copy in parallel.
+constexpr std::uint64_t kBatchBytes = kCapacity / 4;
+constexpr std::size_t kPrefetchDistance = 6;
+// A ring that has been idle for this long frees its pages, except for the first few, which small messages use.
+constexpr Duration kIdleBeforeTrim = 500ms;
 constexpr std::uint64_t kKeptBytes = 8 << 10;
 
-// The processor finds its own way through a long run, but not from one short run to the next.
+// The CPU's own prefetcher follows a long run, but can't predict the jump from one short run to the next.
 void prefetch(const iovec& part) {
   for (std::size_t at = 0; at < std::min<std::size_t>(part.iov_len, 512); at += 64) {
     __builtin_prefetch(static_cast<const char*>(part.iov_base) + at, 0, 2);
   }
 }
 
-/// What one side writes and the other reads. Counts only grow. Its layout is part of the protocol's version.
+/// The ring and the counts that one side writes, and the other side reads. The counts are of bytes, and only grow.
+/// Changing the layout changes the wire version.
 struct Side {
   alignas(64) std::atomic<std::uint64_t> written;
-  /// The count at which the ring last began again at its first byte. Changes only while the ring is empty.
+  /// The value of `written` when the ring last restarted at its first byte. It changes only while the ring is empty.
   std::atomic<std::uint64_t> origin;
-  alignas(64) std::atomic<std::uint64_t> read;
-  alignas(64) std::atomic<std::uint32_t> asleep;
+  alignas(64) std::atomic<std::uint64_t> read;    ///< From the other side's ring.
+  alignas(64) std::atomic<std::uint32_t> asleep;  ///< The other side clears it, and sends a byte on the socket.
   alignas(4096) std::array<char, kCapacity> bytes;
 };
 
@@ -54,48 +55,50 @@ class RingStream final : public Stream {
   }
 
   std::size_t send(std::span<const iovec> data) override {
-    const std::uint64_t free = room();
+    const std::uint64_t free = free_bytes();
+    // An empty ring restarts at its first byte, so that small messages keep to a few pages.
     if (free == kCapacity) ours_.origin.store(origin_ = written_, std::memory_order_relaxed);
     const std::size_t sent =
-        transfer(data, free, ours_.bytes.data(), origin_, written_, ours_.written,
-                 [](char* ring, void* user, std::size_t length) { std::memcpy(ring, user, length); });
-    if (sent > 0 && written_ - origin_ > kKeptBytes) trim_at_ = Clock::now() + kQuietBeforeTrim;
+        copy_parts(data, free, ours_.bytes.data(), origin_, written_, ours_.written,
+                   [](char* ring, void* user, std::size_t length) { std::memcpy(ring, user, length); });
+    if (sent > 0 && written_ - origin_ > kKeptBytes) trim_at_ = Clock::now() + kIdleBeforeTrim;
     return sent;
   }
 
   std::size_t receive(std::span<const iovec> space) override {
-    // In this order: the origin is published by the count, and stays put while there is anything to read.
-    const std::uint64_t available = waiting();
+    // Read the count before the origin. The count publishes the origin, which can't change while bytes are unread.
+    const std::uint64_t available = unread_bytes();
     const std::uint64_t origin = theirs_.origin.load(std::memory_order_relaxed);
-    return transfer(space, available, theirs_.bytes.data(), origin, read_, ours_.read,
-                    [](char* ring, void* user, std::size_t length) { std::memcpy(user, ring, length); });
+    return copy_parts(space, available, theirs_.bytes.data(), origin, read_, ours_.read,
+                      [](char* ring, void* user, std::size_t length) { std::memcpy(user, ring, length); });
   }
 
   os::Next await(bool sending, bool receiving) override {
-    const auto can_go_on = [&] { return (sending && room() > 0) || (receiving && waiting() > 0); };
-    if (can_go_on()) return os::Next::again();
+    const auto can_proceed = [&] { return (sending && free_bytes() > 0) || (receiving && unread_bytes() > 0); };
+    if (can_proceed()) return os::Next::again();
     trim();
-    std::array<char, 64> rings;
-    const iovec space{rings.data(), rings.size()};
+    // Discard old wake-ups. Reading the socket also throws if the peer has gone.
+    std::array<char, 64> wake_ups;
+    const iovec space{wake_ups.data(), wake_ups.size()};
     os::receive(socket_, {&space, 1});
-    // Say so before looking again: the peer publishes first, so one of us sees the other.
+    // Set the flag before checking the counts again. The peer does the reverse, so one side sees the other's store.
     ours_.asleep = 1;
-    return can_go_on() ? os::Next::again() : os::Next{.fd = socket_.get(), .events = EPOLLIN, .until = trim_at_};
+    return can_proceed() ? os::Next::again() : os::Next{.fd = socket_.get(), .events = EPOLLIN, .until = trim_at_};
   }
 
  private:
-  // The peer can write any number here, so it is checked like one from the wire.
+  // The peer can store any number in its counts, so they are checked like numbers from the wire.
   static std::uint64_t checked(std::uint64_t used) {
     if (used > kCapacity) throw Malformed("the ring's counters are damaged");
     return used;
   }
-  std::uint64_t room() const { return kCapacity - checked(written_ - theirs_.read); }
-  std::uint64_t waiting() const { return checked(theirs_.written - read_); }
+  std::uint64_t free_bytes() const { return kCapacity - checked(written_ - theirs_.read); }
+  std::uint64_t unread_bytes() const { return checked(theirs_.written - read_); }
 
   void trim() {
     if (trim_at_ == kNever || Clock::now() < trim_at_) return;
-    if (room() < kCapacity) {
-      trim_at_ = Clock::now() + kQuietBeforeTrim;
+    if (free_bytes() < kCapacity) {
+      trim_at_ = Clock::now() + kIdleBeforeTrim;
       return;
     }
     const std::uint64_t start = os::address_of(ours_.bytes.data()) - os::address_of(mapping_.data());
@@ -103,13 +106,14 @@ class RingStream final : public Stream {
     trim_at_ = kNever;
   }
 
+  /// Copies between `parts` and a ring, publishes the new position, and wakes the peer. Returns the bytes copied.
   template <class Copy>
-  std::size_t transfer(std::span<const iovec> parts, std::uint64_t most, char* ring, std::uint64_t origin,
-                       std::uint64_t& position, std::atomic<std::uint64_t>& published, const Copy& copy) {
+  std::size_t copy_parts(std::span<const iovec> parts, std::uint64_t max_bytes, char* ring, std::uint64_t origin,
+                         std::uint64_t& position, std::atomic<std::uint64_t>& published, const Copy& copy) {
     const std::uint64_t first = position;
-    const std::uint64_t last = first + std::min(most, kBatch);
+    const std::uint64_t last = first + std::min(max_bytes, kBatchBytes);
     for (std::size_t index = 0; index < parts.size() && position < last; ++index) {
-      if (index + kPartsAhead < parts.size()) prefetch(parts[index + kPartsAhead]);
+      if (index + kPrefetchDistance < parts.size()) prefetch(parts[index + kPrefetchDistance]);
       const iovec& part = parts[index];
       for (std::size_t done = 0; done < part.iov_len && position < last;) {
         const std::uint64_t at = (position - origin) % kCapacity;

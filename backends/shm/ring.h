@@ -1,12 +1,15 @@
 #pragma once
 
+// A stream through two rings in shared memory, one for each direction. A local socket wakes a side that sleeps, and
+// tells each side when the other has gone.
+
 #include <memory>
 
 #include "engine/transport/backend.h"
 
 namespace crossdock {
 
-/// A stream through two rings in shared memory. The local socket wakes a sleeper, and tells when the peer has gone.
+/// Makes the shared file of the rings, and sends it with the greeting.
 std::unique_ptr<Stream> dial_ring(const os::Address& address, const std::string& greeting);
 std::unique_ptr<Stream> accept_ring(os::Fd socket, const os::Fd& file);
 

@@ -13,14 +13,14 @@
 namespace crossdock {
 namespace {
 
-constexpr std::uint64_t kPrefaultStep = 32 << 20;
+constexpr std::uint64_t kPrefaultStepBytes = 32 << 20;
 
-// In the background and in steps: a large pool takes seconds, and transfers can start meanwhile.
+// Faults the mapping's pages in, a step at a time. A large mapping takes seconds, and transfers can start meanwhile.
 void prefault(os::Executor& blocking_pool, const std::shared_ptr<os::Mapping>& mapping) {
   std::make_shared<os::FunctionTask>(blocking_pool, [weak = std::weak_ptr(mapping), done = std::uint64_t{0}]() mutable {
     const std::shared_ptr<os::Mapping> mapped = weak.lock();
     if (!mapped || done >= mapped->size()) return os::Next::finished();
-    mapped->prefault(std::exchange(done, done + kPrefaultStep), kPrefaultStep);
+    mapped->prefault(std::exchange(done, done + kPrefaultStepBytes), kPrefaultStepBytes);
     return os::Next::again();
   })->wake();
 }
@@ -67,24 +67,24 @@ class Shm final : public MappedBackend {
     const PeerInfo& peer = request.peer;
     Writer out;
     out.put(peer.same_process ? buffer.origin() : 0).flag(context_.settings.shm_cross_memory);
-    MemoryHandle offer{out.put(os::address_of(&nonce_)).put(nonce_).take()};
+    MemoryHandle handle{out.put(os::address_of(&nonce_)).put(nonce_).take()};
     if (buffer.file && !peer.same_process) {
-      offer.descriptors.push_back(request.writable ? buffer.file->duplicate() : os::read_only_copy(*buffer.file));
+      handle.descriptors.push_back(request.writable ? buffer.file->duplicate() : os::read_only_copy(*buffer.file));
     }
-    return offer;
+    return handle;
   }
 
-  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& offer) override {
-    Reader in(offer.bytes);
+  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& handle) override {
+    Reader in(handle.bytes);
     const auto origin = in.get<std::uint64_t>();
     if (request.peer.same_process) return Route{.link = &mapped_, .address = origin};
     if (!request.remote.mappable) {
-      const std::string obstacle = cross_memory_unavailable_reason(request.peer.pid, in);
-      return obstacle.empty() ? Route{.link = &cross_memory_} : Route{.detour = obstacle};
+      const std::string reason = cross_memory_unavailable_reason(request.peer.pid, in);
+      return reason.empty() ? Route{.link = &cross_memory_} : Route{.detour = reason};
     }
-    if (offer.descriptors.empty()) throw Malformed("the shared memory is missing");
+    if (handle.descriptors.empty()) throw Malformed("the shared memory is missing");
     const auto imported =
-        std::make_shared<ImportedMapping>(offer.descriptors[0], request.remote.size, request.remote.writable);
+        std::make_shared<ImportedMapping>(handle.descriptors[0], request.remote.size, request.remote.writable);
     imported->mapping.hide_from_children();
     prefault(context_.blocking_pool, {imported, &imported->mapping});
     return Route{.link = &mapped_, .address = os::address_of(imported->mapping.data()), .memory = imported};
@@ -98,6 +98,7 @@ class Shm final : public MappedBackend {
   }
 
  private:
+  /// Tries cross-memory calls on the owner's nonce, whose address and value are the rest of the handle.
   std::string cross_memory_unavailable_reason(pid_t pid, Reader& in) const {
     if (!in.flag() || !context_.settings.shm_cross_memory)
       return "cross-memory calls are off: CROSSDOCK_SHM_CROSS_MEMORY";
@@ -118,6 +119,7 @@ class Shm final : public MappedBackend {
   CopyLink mapped_;
   CopyLink cross_memory_;
   RingBackend ring_;
+  /// A holder reads this word to check that its cross-memory calls reach this process.
   const std::uint64_t nonce_ = os::random<std::uint64_t>();
 };
 

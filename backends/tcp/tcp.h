@@ -1,5 +1,7 @@
 #pragma once
 
+// The `tcp` transport: reads and writes as messages over TCP connections. It reaches any peer and any memory.
+
 #include "engine/transport/backend.h"
 
 namespace crossdock {

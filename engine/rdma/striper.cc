@@ -69,7 +69,7 @@ std::optional<Striper::Slice> Striper::take_from(Queue& queue, const SliceLimits
     Slice slice = cut(job, limits);
     if (slice.scope) job->window.emplace_back(job->claimed = slice.end, false);
     job->queued = slice.scope && job->claimed < job->sub_transfer->nbytes() && job->window.size() < kWindow;
-    slice.scope ? queue.end_turn(slice.nbytes, !job->queued) : queue.pop_front();
+    slice.scope ? queue.charge_front(slice.nbytes, !job->queued) : queue.pop_front();
     if (!slice.scope) job->claimed = -1ULL;
     drop_if_ended(*job);
     if (slice.scope || slice.failure) return slice;

@@ -6,28 +6,28 @@ namespace crossdock {
 
 ClientConnection::ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, bool express,
                                    Instant start)
-    : Connection(host.peer(), express), link_(link), dial_(dialler(backend, host.status(), express)) {
-  start_ = start;
+    : Connection(host.peer(), express), link_(link), dial_(make_dial_function(backend, host.status(), express)) {
+  start_at_ = start;
 }
 
-void ClientConnection::work() {
+void ClientConnection::process() {
   if (!attached()) dial_();
-  const bool was_idle = unanswered_.empty();
-  while (!unanswered_.empty() && (incoming_ || read_reply())) {
+  const bool was_idle = awaiting_reply_.empty();
+  while (!awaiting_reply_.empty() && (incoming_ || read_reply())) {
     if (incoming_ && !incoming_->receive(input())) break;
-    if (incoming_) arrivals_.push_back({SliceStatus::done, std::move(*incoming_), unanswered_.front().sub_transfer});
+    if (incoming_) replied_.push_back({SliceStatus::done, std::move(*incoming_), awaiting_reply_.front().sub_transfer});
     incoming_.reset();
-    unanswered_.pop_front();
+    awaiting_reply_.pop_front();
   }
 
-  const std::vector<SliceStatus> outcomes = collect_landed();
+  const std::vector<SliceStatus> statuses = collect_finished();
   std::vector<Slice> slices;
   {
     const std::scoped_lock lock(peer_->mutex());
-    slices = link_.exchange(*this, outcomes);
+    slices = link_.exchange(*this, statuses);
   }
   for (const Slice& slice : slices) queue(slice);
-  // Woken with nothing to do: this is how it learns that the peer has closed the stream.
+  // An idle connection must read too, because that is how it learns that the peer has closed the stream.
   if (was_idle && slices.empty() && input().peek(1)) throw Malformed("a reply to nothing");
 }
 
@@ -39,34 +39,35 @@ bool ClientConnection::read_reply() {
     reply = Reader(*header).get<SliceReply>();
     input().consume(sizeof reply);
   }
-  const Slice& slice = unanswered_.front();
+  const Slice& slice = awaiting_reply_.front();
   const bool has_data = reply.status == SliceStatus::done && slice.sub_transfer->action == Action::read;
-  if (reply.nbytes != (has_data ? slice.length : 0) || unanswered_.size() <= outbox_.size()) {
+  if (reply.nbytes != (has_data ? slice.length : 0) || awaiting_reply_.size() <= send_queue_.size()) {
     throw Malformed("a reply doesn't match its request");
   }
   if (has_data) {
     incoming_.emplace(payload_of(slice));
   } else {
-    arrivals_.push_back({reply.status, Payload(), slice.sub_transfer});
+    replied_.push_back({reply.status, Payload(), slice.sub_transfer});
   }
   return true;
 }
 
-std::vector<SliceStatus> ClientConnection::collect_landed() {
-  std::size_t landed = 0;
-  bool unbroken = true;
-  for (Arrival& arrival : arrivals_) {
-    unbroken &= arrival.payload.land();
-    landed += unbroken ? 1 : 0;
+std::vector<SliceStatus> ClientConnection::collect_finished() {
+  std::size_t finished = 0;
+  bool all_finished = true;
+  // Every payload is polled, so that their kernels overlap, but the statuses are reported in order.
+  for (RepliedSlice& replied : replied_) {
+    all_finished &= replied.payload.unpack();
+    finished += all_finished ? 1 : 0;
   }
-  std::vector<SliceStatus> outcomes;
-  for (; landed > 0; --landed, arrivals_.pop_front()) {
-    const Arrival& arrival = arrivals_.front();
-    if (!arrival.payload.failure().empty())
-      report_failed(*arrival.sub_transfer, std::runtime_error(arrival.payload.failure()));
-    outcomes.push_back(arrival.payload.cut() ? SliceStatus::failed : arrival.status);
+  std::vector<SliceStatus> statuses;
+  for (; finished > 0; --finished, replied_.pop_front()) {
+    const RepliedSlice& replied = replied_.front();
+    if (!replied.payload.failure().empty())
+      report_failed(*replied.sub_transfer, std::runtime_error(replied.payload.failure()));
+    statuses.push_back(replied.payload.aborted() ? SliceStatus::failed : replied.status);
   }
-  return outcomes;
+  return statuses;
 }
 
 Payload ClientConnection::payload_of(const Slice& slice) {
@@ -84,22 +85,23 @@ void ClientConnection::queue(const Slice& slice) {
                              static_cast<std::uint16_t>(wanted.patterns().size()),
                              static_cast<std::uint32_t>(patterns.bytes().size()),
                              sub_transfer.targets[wanted.patterns().front().tag]->credential, slice.length};
-  outbox_.push_back({encoded(request) + patterns.bytes(),
-                     sub_transfer.action == Action::write ? payload_of(slice) : Payload(), false, slice.sub_transfer});
-  unanswered_.push_back(slice);
+  send_queue_.push_back({encoded(request) + patterns.bytes(),
+                         sub_transfer.action == Action::write ? payload_of(slice) : Payload(), false,
+                         slice.sub_transfer});
+  awaiting_reply_.push_back(slice);
 }
 
-std::string ClientConnection::substitute(const Message& message) {
+std::string ClientConnection::replacement_header(const Message& message) {
   if (!message.payload.failure().empty())
     report_failed(*message.sub_transfer, std::runtime_error(message.payload.failure()));
   return empty_request();
 }
 
-void ClientConnection::ended(const Error& why) {
-  arrivals_.clear();
-  unanswered_.clear();
+void ClientConnection::on_ended(const Error& why) {
+  replied_.clear();
+  awaiting_reply_.clear();
   const std::scoped_lock lock(peer_->mutex());
-  link_.lane_ended(*this, why);
+  link_.connection_ended(*this, why);
 }
 
 }  // namespace crossdock

@@ -11,42 +11,45 @@ namespace crossdock {
 
 class StreamLink;
 
-/// A bounded part of a sub_transfer, within one ticket.
+/// The part of a sub-transfer that one request carries. It lies within one ticket, and one kind of the owner's memory.
 struct Slice {
   std::shared_ptr<const SubTransfer> sub_transfer;
   std::uint64_t offset = 0;
   std::uint64_t length = 0;
 };
 
-/// The holder's end of a connection. It takes slices from its link, and tells it how each ended.
+/// The holder's end of a data connection. It takes slices from its link, and tells the link how each slice has ended.
 class ClientConnection final : public Connection {
  public:
-  /// Under the peer's lock. It dials at `start`.
+  /// Called under the peer's lock. The connection dials once it has been woken, but not before `start`.
   ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, bool express, Instant start);
 
  private:
-  struct Arrival {
+  struct RepliedSlice {
     SliceStatus status;
     Payload payload;
     std::shared_ptr<const SubTransfer> sub_transfer;
   };
 
-  void work() override;
-  std::string substitute(const Message& message) override;
+  void process() override;
+  std::string replacement_header(const Message& message) override;
   bool wants_input() const override { return true; }
-  bool sending_is_progress() const override { return outbox_.size() == unanswered_.size(); }
-  bool is_landing() const override { return !arrivals_.empty(); }
-  void ended(const Error& why) override;
+  /// While no whole request has been sent, the peer owes no reply, and sending is the only progress to be seen.
+  bool sending_is_progress() const override { return send_queue_.size() == awaiting_reply_.size(); }
+  bool is_unpacking() const override { return !replied_.empty(); }
+  void on_ended(const Error& why) override;
 
+  /// Returns false if no whole header of a reply has arrived.
   bool read_reply();
-  std::vector<SliceStatus> collect_landed();
+  /// Returns the statuses of the oldest slices that have a reply and whose data is in place.
+  std::vector<SliceStatus> collect_finished();
   void queue(const Slice& slice);
   Payload payload_of(const Slice& slice);
 
   StreamLink& link_;
   std::function<void()> dial_;
-  std::deque<Slice> unanswered_;
-  std::deque<Arrival> arrivals_;  ///< Answered, and perhaps still being unpacked.
+  std::deque<Slice> awaiting_reply_;  ///< Includes the slices whose requests are still in `send_queue_`.
+  std::deque<RepliedSlice> replied_;  ///< A read's data may still be on its way to the GPU.
 };
 
 }  // namespace crossdock

@@ -6,15 +6,16 @@
 
 #include "engine/os/copy.h"
 #include "engine/os/cursor.h"
+#include "engine/os/mutex.h"
 #include "engine/wire/data_frames.h"
 #include "engine/wire/handshake.h"
 
 namespace crossdock {
 namespace {
 
-// How many messages have their GPU data packed ahead of the stream.
+// How many messages at the front of the queue have their data packed before they are sent.
 constexpr std::size_t kPackedAhead = 3;
-constexpr Duration kLongestLoan = 20ms;
+constexpr Duration kMaxChunkHoldTime = 20ms;
 
 }  // namespace
 
@@ -26,7 +27,7 @@ void Connection::attach(std::unique_ptr<Stream> stream) {
   input_.emplace(*stream_);
 }
 
-std::function<void()> Connection::dialler(StreamBackend& backend, const PeerStatus& status, bool express) {
+std::function<void()> Connection::make_dial_function(StreamBackend& backend, const PeerStatus& status, bool express) {
   const ConnectionHello hello{peer_->context().incarnation, status.key, status.epoch, express,
                               std::string(backend.name())};
   return [this, &backend, hello, info = *status.info] {
@@ -39,108 +40,109 @@ std::function<void()> Connection::dialler(StreamBackend& backend, const PeerStat
 os::Next Connection::step() {
   Error why(Fault::cancelled, "it was stopped");
   try {
-    if (!stopping_) return Clock::now() < start_ ? os::Next::at(start_) : turn();
+    if (!stopping_) return Clock::now() < start_at_ ? os::Next::at(start_at_) : run_step();
   } catch (const std::exception& error) {
     why = as_error(error);
   }
-  outbox_.clear();
+  send_queue_.clear();
   incoming_.reset();
   input_.reset();
   stream_.reset();
-  ended(why);
+  on_ended(why);
   return os::Next::finished();
 }
 
-os::Next Connection::turn() {
-  if (input_) input_->begin_turn();
-  const bool was_idle = outbox_.empty();
-  work();
-  if (was_idle && !outbox_.empty()) last_activity_ = Clock::now();
-  prepare_outbox();
+os::Next Connection::run_step() {
+  if (input_) input_->begin_step();
+  const bool was_idle = send_queue_.empty();
+  process();
+  if (was_idle && !send_queue_.empty()) last_activity_ = Clock::now();
+  prepare_messages();
   const bool was_full = !wants_input();
-  const bool awaited = sending_is_progress();
-  const bool sent = send_outbox() > 0;
-  const bool received = input().received_in_turn() > 0;
+  const bool sending_counts = sending_is_progress();
+  const bool sent = send_messages() > 0;
+  const bool received = input().received_in_step() > 0;
   const Instant now = Clock::now();
-  if (received || (sent && awaited)) last_progress_.store(now, std::memory_order_relaxed);
-  if (received) has_heard_.store(true, std::memory_order_relaxed);
+  if (received || (sent && sending_counts)) last_progress_.store(now, std::memory_order_relaxed);
+  if (received) has_received_.store(true, std::memory_order_relaxed);
   if (sent || received) {
     last_activity_ = now;
-    // Staging may have room now, and so may the outbox, for input that is buffered already.
-    if (!outbox_.empty() || was_full) return os::Next::again();
+    // A chunk may be free now. So may a place in the send queue, for a request that is already buffered.
+    if (!send_queue_.empty() || was_full) return os::Next::again();
   }
 
-  const Duration quiet = now - last_activity_;
-  const bool starved = incoming_ && incoming_->waits_locally();
-  const bool can_send = !outbox_.empty() && outbox_.front().ready;
-  const bool polls = starved || is_landing() || std::ranges::any_of(outbox_, [](const Message& message) {
-                       return message.payload.waits_locally();
-                     });
+  const Duration idle = now - last_activity_;
+  const bool receive_blocked = incoming_ && incoming_->needs_polling();
+  const bool can_send = !send_queue_.empty() && send_queue_.front().ready;
+  const bool must_poll =
+      receive_blocked || is_unpacking() ||
+      std::ranges::any_of(send_queue_, [](const Message& message) { return message.payload.needs_polling(); });
   // A kernel takes some tens of microseconds. That is worth spinning for only if the stream has nothing to do.
-  if (quiet < linger_ || (polls && !can_send && quiet < 100us)) {
+  if (idle < spin_time_ || (must_poll && !can_send && idle < 100us)) {
     sched_yield();
     return os::Next::again();
   }
 
-  input().rest();
-  os::Next next = stream_->await(can_send, wants_input() && !starved);
-  next.until = std::min({next.until, polls ? now + poll_interval(quiet) : kNever, return_overdue_staging(now)});
+  input().release_if_empty();
+  os::Next next = stream_->await(can_send, wants_input() && !receive_blocked);
+  next.until = std::min({next.until, must_poll ? now + poll_interval(idle) : kNever, release_overdue_chunks(now)});
   return next;
 }
 
-// A slow or frozen peer must not keep staging from the others.
-Instant Connection::return_overdue_staging(Instant now) {
+// All peers share the pinned chunks, so a slow or frozen peer must not hold any for long.
+Instant Connection::release_overdue_chunks(Instant now) {
   Instant oldest = kNever;
-  const auto scope = [&](Payload& payload) {
-    if (payload.chunk_taken() <= now - kLongestLoan) payload.give_chunk_back();
-    oldest = std::min(oldest, payload.chunk_taken());
+  const auto release_if_overdue = [&](Payload& payload) {
+    if (payload.chunk_taken_at() <= now - kMaxChunkHoldTime) payload.release_chunk();
+    oldest = std::min(oldest, payload.chunk_taken_at());
   };
-  if (incoming_) scope(*incoming_);
-  for (Message& message : outbox_) {
-    if (message.ready) scope(message.payload);
+  if (incoming_) release_if_overdue(*incoming_);
+  for (Message& message : send_queue_) {
+    if (message.ready) release_if_overdue(message.payload);
   }
-  return oldest == kNever ? kNever : oldest + kLongestLoan;
+  return oldest == kNever ? kNever : oldest + kMaxChunkHoldTime;
 }
 
-void Connection::prepare_outbox() {
-  std::size_t ahead = 0;
-  bool in_turn = true;
-  for (Message& message : outbox_) {
+void Connection::prepare_messages() {
+  std::size_t position = 0;
+  bool in_order = true;
+  for (Message& message : send_queue_) {
     Payload& payload = message.payload;
-    const bool begun = ahead == 0 && sent_ > 0;
-    message.ready =
-        message.acknowledges ? payload.land() : payload.prepare(stream_->side_channel(), ahead < kPackedAhead, begun);
-    if (payload.cut() && !std::exchange(message.substituted, true)) message.head = substitute(message);
-    in_turn &= message.ready;
-    if (in_turn && !message.acknowledges) payload.dispatch(stream_->side_channel());
-    ++ahead;
+    const bool partly_sent = position == 0 && sent_ > 0;
+    message.ready = message.is_ack ? payload.unpack()
+                                   : payload.prepare(stream_->side_channel(), position < kPackedAhead, partly_sent);
+    if (payload.aborted() && !std::exchange(message.header_replaced, true))
+      message.header = replacement_header(message);
+    in_order &= message.ready;
+    if (in_order && !message.is_ack) payload.send_on_side_channel(stream_->side_channel());
+    ++position;
   }
 }
 
-std::uint64_t Connection::send_outbox() {
-  const auto body_bytes = [](const Message& message) {
-    return message.acknowledges ? 0 : message.payload.wire().nbytes();
-  };
+std::uint64_t Connection::send_messages() {
+  os::assert_no_lock_held();
+  const auto body_bytes = [](const Message& message) { return message.is_ack ? 0 : message.payload.wire().nbytes(); };
 
   std::array<iovec, kRunsPerCall> parts;
   std::size_t count = 0;
   std::uint64_t skipped = sent_;
-  std::uint64_t offered = 0;
-  for (Message& message : outbox_) {
-    if (!message.ready || count == parts.size() || offered >= kMaxSliceBytes) break;
-    if (skipped < message.head.size()) parts[count++] = {message.head.data() + skipped, message.head.size() - skipped};
+  std::uint64_t listed_bytes = 0;
+  for (Message& message : send_queue_) {
+    if (!message.ready || count == parts.size() || listed_bytes >= kMaxSliceBytes) break;
+    if (skipped < message.header.size())
+      parts[count++] = {message.header.data() + skipped, message.header.size() - skipped};
     if (body_bytes(message) > 0) {
-      const Cursor rest(message.payload.wire(), skipped - std::min<std::uint64_t>(skipped, message.head.size()));
+      const Cursor rest(message.payload.wire(), skipped - std::min<std::uint64_t>(skipped, message.header.size()));
       count += os::list_runs(rest, std::span(parts).subspan(count));
     }
-    offered += body_bytes(message);
+    listed_bytes += body_bytes(message);
     skipped = 0;
   }
   if (count == 0) return 0;
 
   const std::uint64_t sent = stream_->send(std::span(parts).first(count));
-  for (sent_ += sent; !outbox_.empty() && outbox_.front().ready; outbox_.pop_front()) {
-    const std::uint64_t size = outbox_.front().head.size() + body_bytes(outbox_.front());
+  for (sent_ += sent; !send_queue_.empty() && send_queue_.front().ready; send_queue_.pop_front()) {
+    const std::uint64_t size = send_queue_.front().header.size() + body_bytes(send_queue_.front());
     if (sent_ < size) break;
     sent_ -= size;
   }

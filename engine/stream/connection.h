@@ -12,76 +12,79 @@
 
 namespace crossdock {
 
-/// One end of a stream that carries requests one way and replies the other. It works outside the peer's lock.
+/// One end of a data connection: a task that moves messages over a Stream. Requests go from the holder to the owner,
+/// and replies come back. The task moves all bytes outside the peer's lock.
 ///
-/// An express connection has only small messages, and runs on the endpoint's loop, so they never wait behind bulk data.
+/// An express connection carries only small transfers. It runs on the endpoint's loop rather than on the workers, so
+/// that those transfers never wait behind bulk data.
 class Connection : public os::Task {
  public:
-  /// It ends at its next step. Safe under any lock.
+  /// Makes the connection end at its next step. Safe under any lock.
   void stop() {
     stopping_ = true;
     wake();
   }
-  /// When the peer last showed that it is at work on this connection.
+  /// When the peer last showed that it is working on this connection.
   Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
-  void note_progress() { last_progress_.store(Clock::now(), std::memory_order_relaxed); }
-  /// Whether any byte has come.
-  bool has_heard() const { return has_heard_.load(std::memory_order_relaxed); }
+  void mark_progress() { last_progress_.store(Clock::now(), std::memory_order_relaxed); }
+  /// Whether any byte has arrived.
+  bool has_received() const { return has_received_.load(std::memory_order_relaxed); }
 
  protected:
   struct Message {
-    std::string head;
+    std::string header;
     Payload payload;
-    /// The payload came in, and isn't sent: the head acknowledges it, once it has landed.
-    bool acknowledges = false;
-    std::shared_ptr<const SubTransfer> sub_transfer;
-    bool ready = false;
-    bool substituted = false;
+    /// The payload was received, and is not sent. The header acknowledges the payload once that has been unpacked.
+    bool is_ack = false;
+    std::shared_ptr<const SubTransfer> sub_transfer;  ///< Only a holder's messages have one.
+    bool ready = false;                               ///< The message can be sent now.
+    bool header_replaced = false;
   };
 
   Connection(PeerState& peer, bool express);
 
-  /// Reads what has come, and queues what is to be sent.
-  virtual void work() = 0;
-  /// The head to send for a message whose payload was cut.
-  virtual std::string substitute(const Message& message) = 0;
-  /// Whether it can take more bytes from the stream now.
+  /// Reads what has arrived, and adds messages to `send_queue_`. Throwing ends the connection.
+  virtual void process() = 0;
+  /// Returns the header to send instead of the message's own, because its payload has been aborted.
+  virtual std::string replacement_header(const Message& message) = 0;
+  /// Whether the connection can take more bytes from the stream now.
   virtual bool wants_input() const = 0;
-  /// Whether the stream's taking more bytes says anything of the peer. A buffer takes them from anyone.
+  /// Whether sending counts as the peer's progress. By default it doesn't, since buffers take bytes for a frozen peer.
   virtual bool sending_is_progress() const { return false; }
-  /// Whether a payload outside `outbox_` or `incoming_` waits for the GPU.
-  virtual bool is_landing() const { return false; }
-  /// Called once, when the connection touches no memory any more, but for what the subclass itself holds.
-  virtual void ended(const Error& why) = 0;
+  /// Whether the subclass holds a payload that waits for the GPU.
+  virtual bool is_unpacking() const { return false; }
+  /// Called once, with no lock held. By then only the payloads that the subclass holds can touch user memory.
+  virtual void on_ended(const Error& why) = 0;
 
   void attach(std::unique_ptr<Stream> stream);
-  /// For a holder's connection, under the peer's lock. The result dials and attaches, and needs no lock.
-  std::function<void()> dialler(StreamBackend& backend, const PeerStatus& status, bool express);
+  /// Called under the peer's lock. Returns a function that dials the peer and attaches the stream, without that lock.
+  std::function<void()> make_dial_function(StreamBackend& backend, const PeerStatus& status, bool express);
   bool attached() const { return stream_ != nullptr; }
   ReadBuffer& input() { return input_.value(); }
 
   const std::shared_ptr<PeerState> peer_;
-  std::deque<Message> outbox_;
-  std::optional<Payload> incoming_;
-  /// How long to look for more input after the last, before sleeping.
-  Duration linger_{};
-  /// Not before then does it do anything.
-  Instant start_;
+  std::deque<Message> send_queue_;
+  std::optional<Payload> incoming_;  ///< The payload that is being received.
+  /// How long the task polls after the last byte has moved, before it sleeps.
+  Duration spin_time_{};
+  /// The task does nothing before this time.
+  Instant start_at_;
 
  private:
   os::Next step() final;
-  os::Next turn();
-  void prepare_outbox();
-  std::uint64_t send_outbox();
-  /// Returns when to look again.
-  Instant return_overdue_staging(Instant now);
+  os::Next run_step();
+  void prepare_messages();
+  /// Returns how many bytes were sent.
+  std::uint64_t send_messages();
+  /// Returns when the next chunk will be overdue.
+  Instant release_overdue_chunks(Instant now);
 
   std::unique_ptr<Stream> stream_;
   std::optional<ReadBuffer> input_;
-  std::uint64_t sent_ = 0;  ///< Of the first message.
+  std::uint64_t sent_ = 0;  ///< Bytes of the first message in `send_queue_`.
   Instant last_activity_;
   std::atomic<bool> stopping_ = false;
-  std::atomic<bool> has_heard_ = false;
+  std::atomic<bool> has_received_ = false;
   std::atomic<Instant> last_progress_;
 };
 

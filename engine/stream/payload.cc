@@ -3,38 +3,40 @@
 #include <cstring>
 
 #include "engine/os/copy.h"
+#include "engine/os/mutex.h"
 #include "engine/os/system.h"
 
 namespace crossdock {
 
-Payload::Payload(const BackendContext& context, Layout memory, Place place, AccessGuard::Ref pass)
+Payload::Payload(const BackendContext& context, Layout memory, Place place, AccessGuard::Ref access)
     : context_(&context),
       memory_(std::move(memory)),
       place_(place),
       nbytes_(memory_.nbytes()),
-      cut_(!pass),
-      pass_(std::move(pass)) {
-  if (!cut_ && !place_.on_gpu()) wire_ = memory_;
+      aborted_(!access),
+      access_(std::move(access)) {
+  if (!aborted_ && !place_.on_gpu()) wire_ = memory_;
 }
 
-void Payload::cut_short() {
+void Payload::mark_aborted() {
   kernel_.reset();
   chunk_.reset();
   staging_buffer_.reset();
-  pass_ = {};
+  access_ = {};
   wire_ = {};
-  cut_ = true;
-  waits_locally_ = false;
+  aborted_ = true;
+  needs_polling_ = false;
 }
 
 void Payload::spill(const Layout& from) {
+  os::assert_no_lock_held();
   spilled_ = std::make_unique_for_overwrite<char[]>(nbytes_);
   Layout copy(Pattern::run(os::address_of(spilled_.get()), nbytes_));
   os::copy(from, copy);
   wire_ = std::move(copy);
 }
 
-void Payload::give_chunk_back() {
+void Payload::release_chunk() {
   if (!chunk_) return;
   spill(wire_);
   chunk_.reset();
@@ -43,15 +45,15 @@ void Payload::give_chunk_back() {
 bool Payload::take_chunk(Staging::Way way) {
   if (chunk_) return true;
   chunk_ = context_->staging.take(way);
-  chunk_taken_ = Clock::now();
-  waits_locally_ = !chunk_;
+  chunk_taken_at_ = Clock::now();
+  needs_polling_ = !chunk_;
   if (chunk_) wire_ = Layout(Pattern::run(os::address_of(chunk_.get()), nbytes_));
   return chunk_ != nullptr;
 }
 
 bool Payload::hold_buffer(GpuSideChannel::StagingBuffer buffer) {
   staging_buffer_ = std::move(buffer);
-  waits_locally_ = !staging_buffer_;
+  needs_polling_ = !staging_buffer_;
   return staging_buffer_ != nullptr;
 }
 
@@ -59,18 +61,19 @@ Layout Payload::packed() const {
   return staging_buffer_ ? Layout(Pattern::run(os::address_of(staging_buffer_.get()), nbytes_)) : wire_;
 }
 
-// Usually one kernel does it; a very scattered payload takes several in turn. Returns whether the GPU is done with it.
+// One kernel usually copies the whole payload. A very scattered payload takes several, one after another.
 bool Payload::run_kernel(const Layout& from, const Layout& to) {
-  waits_locally_ = true;
+  os::assert_no_lock_held();
+  needs_polling_ = true;
   try {
     if (kernel_ && !kernel_->done()) return false;
     kernel_.reset();
     if (launched_ == nbytes_) {
-      waits_locally_ = false;
-      pass_ = {};
+      needs_polling_ = false;
+      access_ = {};
       return true;
     }
-    if (!pass_.recalled()) {
+    if (!access_.recalled()) {
       const std::uint64_t length = fit_one_copy(memory_, launched_, nbytes_);
       kernel_ = gpu().copy(place_.device, from.slice(launched_, length), to.slice(launched_, length),
                            sms_for_host_copy(context_->settings.cuda_max_sms));
@@ -80,37 +83,38 @@ bool Payload::run_kernel(const Layout& from, const Layout& to) {
   } catch (const std::exception& error) {
     failure_ = error.what();
   }
-  cut_short();
+  mark_aborted();
   return true;
 }
 
-bool Payload::prepare(GpuSideChannel* side_channel, bool due, bool begun) {
-  if (!pass_) return true;
-  if (pass_.recalled() && !begun && !kernel_) {
-    cut_short();
+bool Payload::prepare(GpuSideChannel* side_channel, bool near_front, bool partly_sent) {
+  if (!access_) return true;
+  if (access_.recalled() && !partly_sent && !kernel_) {
+    mark_aborted();
     return true;
   }
   if (side_channel)
-    return (staging_buffer_ || (due && hold_buffer(side_channel->take(place_.device)))) &&
+    return (staging_buffer_ || (near_front && hold_buffer(side_channel->take(place_.device)))) &&
            run_kernel(memory_, packed());
-  if (place_.on_gpu()) return (chunk_ || (due && take_chunk(Staging::Way::out))) && run_kernel(memory_, wire_);
-  if (pass_.recalled() || (due && has_tiny_runs(memory_))) {
+  if (place_.on_gpu()) return (chunk_ || (near_front && take_chunk(Staging::Way::out))) && run_kernel(memory_, wire_);
+  if (access_.recalled() || (near_front && has_tiny_runs(memory_))) {
     spill(memory_);
-    pass_ = {};
+    access_ = {};
   }
   return true;
 }
 
-void Payload::dispatch(GpuSideChannel* side_channel) {
+void Payload::send_on_side_channel(GpuSideChannel* side_channel) {
   if (staging_buffer_) side_channel->send(std::move(staging_buffer_), nbytes_);
 }
 
 bool Payload::receive(ReadBuffer& input) {
-  if (pass_.recalled()) cut_short();
+  os::assert_no_lock_held();
+  if (access_.recalled()) mark_aborted();
   if (GpuSideChannel* side_channel = input.side_channel(); side_channel && nbytes_ > 0) {
-    if (!hold_buffer(side_channel->receive(nbytes_, cut_ ? -1 : place_.device))) return false;
+    if (!hold_buffer(side_channel->receive(nbytes_, aborted_ ? -1 : place_.device))) return false;
     received_ = nbytes_;
-  } else if (cut_) {
+  } else if (aborted_) {
     received_ += input.skip(nbytes_ - received_);
   } else if (!place_.on_gpu() || spilled_ || take_chunk(Staging::Way::in)) {
     received_ = input.fill(wire_, received_);
@@ -118,17 +122,18 @@ bool Payload::receive(ReadBuffer& input) {
   return received_ == nbytes_;
 }
 
-bool Payload::land() {
-  if (spilled_ && pass_.recalled()) cut_short();
-  if (spilled_ && pass_) {
+bool Payload::unpack() {
+  os::assert_no_lock_held();
+  if (spilled_ && access_.recalled()) mark_aborted();
+  if (spilled_ && access_) {
     if (!take_chunk(Staging::Way::in)) return false;
     std::memcpy(chunk_.get(), spilled_.get(), nbytes_);
     spilled_.reset();
   }
-  if (pass_ && place_.on_gpu() && !run_kernel(packed(), memory_)) return false;
+  if (access_ && place_.on_gpu() && !run_kernel(packed(), memory_)) return false;
   chunk_.reset();
   staging_buffer_.reset();
-  pass_ = {};
+  access_ = {};
   return true;
 }
 

@@ -7,21 +7,21 @@ namespace crossdock {
 /// Sends one empty request, to learn whether a link that is down works again.
 class ProbeConnection final : public Connection {
  public:
-  /// Under the peer's lock.
+  /// Called under the peer's lock.
   ProbeConnection(StreamLink& link, LinkHost& host, StreamBackend& backend)
-      : Connection(host.peer(), false), link_(link), dial_(dialler(backend, host.status(), false)) {
-    note_progress();
-    outbox_.push_back({empty_request(), Payload()});
+      : Connection(host.peer(), false), link_(link), dial_(make_dial_function(backend, host.status(), false)) {
+    mark_progress();
+    send_queue_.push_back({empty_request(), Payload()});
   }
 
  private:
-  void work() override {
+  void process() override {
     if (!attached()) dial_();
     if (input().peek(sizeof(SliceReply))) report({});
   }
-  std::string substitute(const Message& /*message*/) override { return empty_request(); }
+  std::string replacement_header(const Message& /*message*/) override { return empty_request(); }
   bool wants_input() const override { return true; }
-  void ended(const Error& why) override { report(why); }
+  void on_ended(const Error& why) override { report(why); }
 
   void report(const std::optional<Error>& why) {
     const std::scoped_lock lock(peer_->mutex());

@@ -12,38 +12,38 @@ namespace crossdock {
 namespace {
 
 constexpr std::size_t kCapacity = sizeof(SliceRequest) + kMaxPatternBytes;
-constexpr std::uint64_t kBytesPerTurn = 2 << 20;
+constexpr std::uint64_t kMaxBytesPerStep = 2 << 20;
 
 }  // namespace
 
-void ReadBuffer::begin_turn() {
+void ReadBuffer::begin_step() {
   received_ = 0;
-  dry_ = false;
+  exhausted_ = false;
 }
 
-void ReadBuffer::rest() {
+void ReadBuffer::release_if_empty() {
   if (buffered() > 0) return;
   buffer_.reset();
   begin_ = end_ = 0;
 }
 
-std::size_t ReadBuffer::receive(std::span<const iovec> room) {
-  if (dry_) return 0;
+std::size_t ReadBuffer::receive(std::span<const iovec> buffers) {
+  if (exhausted_) return 0;
   std::size_t capacity = 0;
-  for (const iovec& part : room) capacity += part.iov_len;
-  const std::size_t got = stream_.receive(room);
+  for (const iovec& part : buffers) capacity += part.iov_len;
+  const std::size_t got = stream_.receive(buffers);
   received_ += got;
-  dry_ = got < capacity || received_ >= kBytesPerTurn;
+  exhausted_ = got < capacity || received_ >= kMaxBytesPerStep;
   return got;
 }
 
 bool ReadBuffer::refill() {
-  if (dry_) return false;
+  if (exhausted_) return false;
   if (!buffer_) buffer_ = std::make_unique_for_overwrite<char[]>(kCapacity);
   std::memmove(buffer_.get(), buffer_.get() + begin_, buffered());
   end_ -= std::exchange(begin_, 0);
-  const iovec room{buffer_.get() + end_, kCapacity - end_};
-  const std::size_t got = receive({&room, 1});
+  const iovec buffers{buffer_.get() + end_, kCapacity - end_};
+  const std::size_t got = receive({&buffers, 1});
   end_ += got;
   return got > 0;
 }
@@ -66,9 +66,9 @@ std::uint64_t ReadBuffer::fill(const Layout& target, std::uint64_t offset) {
     } else if (has_tiny_runs(target)) {
       if (!refill()) break;
     } else {
-      std::array<iovec, kRunsPerCall> room;
-      const std::size_t count = dry_ ? 0 : os::list_runs(Cursor(target, offset), room);
-      const std::size_t got = receive(std::span(room).first(count));
+      std::array<iovec, kRunsPerCall> buffers;
+      const std::size_t count = exhausted_ ? 0 : os::list_runs(Cursor(target, offset), buffers);
+      const std::size_t got = receive(std::span(buffers).first(count));
       if (got == 0) break;
       offset += got;
     }

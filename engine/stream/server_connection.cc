@@ -6,7 +6,7 @@
 namespace crossdock {
 namespace {
 
-constexpr std::size_t kMaxReplies = 2 * kMaxQueueDepth;
+constexpr std::size_t kMaxQueuedReplies = 2 * kMaxQueueDepth;
 
 Layout read_patterns(const SliceRequest& request, std::string_view bytes) {
   Reader in(bytes);
@@ -26,27 +26,28 @@ ServerConnection::ServerConnection(PeerState& peer, ServerHost& host, const Conn
                                    std::unique_ptr<Stream> stream)
     : Connection(peer, hello.express), host_(host), epoch_(hello.epoch) {
   attach(std::move(stream));
-  // The next small request often follows the reply at once, and waking a thread would double its time.
-  if (hello.express) linger_ = 50us;
+  // The next small request often follows the reply at once, and waking a thread would double its latency.
+  if (hello.express) spin_time_ = 50us;
 }
 
-bool ServerConnection::wants_input() const { return incoming_ || outbox_.size() < kMaxReplies; }
+bool ServerConnection::wants_input() const { return incoming_ || send_queue_.size() < kMaxQueuedReplies; }
 
-void ServerConnection::work() {
+void ServerConnection::process() {
   while (wants_input() && (incoming_ || read_request())) {
     if (!incoming_) continue;
     if (!incoming_->receive(input())) break;
-    const bool refused = verdict_ != SliceStatus::done;
-    outbox_.push_back({encoded(SliceReply{verdict_}), refused ? Payload() : std::move(*incoming_), true});
+    const bool refused = status_ != SliceStatus::done;
+    send_queue_.push_back({encoded(SliceReply{status_}), refused ? Payload() : std::move(*incoming_), true});
     incoming_.reset();
   }
   report_progress();
 }
 
 void ServerConnection::report_progress() {
-  if (!outbox_.empty()) reports_.reset();  // a reply says as much
-  if (input().received_in_turn() == 0 || (!incoming_ && input().buffered() == 0)) return;
-  if (reports_.due(Clock::now())) outbox_.push_back({encoded(SliceReply{SliceStatus::receiving}), Payload()});
+  if (!send_queue_.empty()) progress_timer_.reset();  // A reply shows progress too.
+  if (input().received_in_step() == 0 || (!incoming_ && input().buffered() == 0)) return;
+  if (progress_timer_.due(Clock::now()))
+    send_queue_.push_back({encoded(SliceReply{SliceStatus::receiving}), Payload()});
 }
 
 bool ServerConnection::read_request() {
@@ -57,25 +58,26 @@ bool ServerConnection::read_request() {
   if (!writes && request.action != static_cast<int>(Action::read)) throw Malformed("an unknown request");
   if (request.nbytes > kMaxSliceBytes || request.pattern_bytes > kMaxPatternBytes)
     throw Malformed("a slice is too large");
-  const std::optional<std::string_view> head = input().peek(sizeof request + request.pattern_bytes);
-  if (!head) return false;
-  const Layout wanted = read_patterns(request, head->substr(sizeof request));
-  input().consume(head->size());
+  const std::optional<std::string_view> with_patterns = input().peek(sizeof request + request.pattern_bytes);
+  if (!with_patterns) return false;
+  const Layout wanted = read_patterns(request, with_patterns->substr(sizeof request));
+  input().consume(with_patterns->size());
 
   Payload payload = resolve(request, wanted);
   if (writes) {
     incoming_.emplace(std::move(payload));
-  } else if (verdict_ == SliceStatus::done) {
-    outbox_.push_back({encoded(SliceReply{verdict_, static_cast<std::uint32_t>(request.nbytes)}), std::move(payload)});
+  } else if (status_ == SliceStatus::done) {
+    send_queue_.push_back(
+        {encoded(SliceReply{status_, static_cast<std::uint32_t>(request.nbytes)}), std::move(payload)});
   } else {
-    outbox_.push_back({encoded(SliceReply{verdict_}), Payload()});
+    send_queue_.push_back({encoded(SliceReply{status_}), Payload()});
   }
   return true;
 }
 
 Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wanted) {
   const auto refuse = [&](SliceStatus status) {
-    verdict_ = status;
+    status_ = status;
     return Payload(request.nbytes);
   };
   std::shared_ptr<ExportedMemory> exported;
@@ -92,7 +94,7 @@ Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wan
     memory.append_selection(exported->layout, pattern, kMaxSliceBytes);
   }
   if (memory.nbytes() == 0) return refuse(SliceStatus::out_of_range);
-  // A holder sends host memory and each GPU's in slices of their own.
+  // A slice must lie wholly in host memory, or wholly on one GPU.
   const auto place_of = [&](const Pattern& pattern) {
     const Place place = exported->places[pattern.tag];
     return place.on_gpu() ? place : Place{};
@@ -102,18 +104,18 @@ Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wan
     return refuse(SliceStatus::out_of_range);
   }
   if (input().side_channel() && !place.on_gpu()) return refuse(SliceStatus::out_of_range);
-  verdict_ = SliceStatus::done;
+  status_ = SliceStatus::done;
   return {peer_->context(), std::move(memory), place, AccessGuard::enter({exported, &exported->guard}, this)};
 }
 
-std::string ServerConnection::substitute(const Message& message) {
+std::string ServerConnection::replacement_header(const Message& message) {
   const std::string& failure = message.payload.failure();
   if (!failure.empty()) log(LogLevel::error, fmt::format("cannot serve {}: {}", peer_->label(), failure));
   return encoded(SliceReply{failure.empty() ? SliceStatus::denied : SliceStatus::failed});
 }
 
-void ServerConnection::ended(const Error& why) {
-  log(LogLevel::debug, fmt::format("a lane from {} ended: {}", peer_->label(), why.what()));
+void ServerConnection::on_ended(const Error& why) {
+  log(LogLevel::debug, fmt::format("a connection from {} ended: {}", peer_->label(), why.what()));
   const std::scoped_lock lock(peer_->mutex());
   host_.connection_ended(*this);
 }

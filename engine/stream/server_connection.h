@@ -8,7 +8,7 @@
 
 namespace crossdock {
 
-/// The owner's end of a connection. It checks the key, the access and the range of every request.
+/// The owner's end of a data connection. It checks the key, the access and the range of every request.
 class ServerConnection final : public Connection {
  public:
   ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello, std::unique_ptr<Stream> stream);
@@ -16,19 +16,22 @@ class ServerConnection final : public Connection {
   std::uint64_t epoch() const { return epoch_; }
 
  private:
-  void work() override;
-  std::string substitute(const Message& message) override;
+  void process() override;
+  std::string replacement_header(const Message& message) override;
   bool wants_input() const override;
-  void ended(const Error& why) override;
+  void on_ended(const Error& why) override;
 
+  /// Returns false if the request's header and patterns have not all arrived.
   bool read_request();
+  /// Tells the holder now and then that a slow request is still arriving.
   void report_progress();
+  /// Finds the request's memory, and sets `status_`. The payload of a refused request discards its data.
   Payload resolve(const SliceRequest& request, const Layout& wanted);
 
   ServerHost& host_;
   std::uint64_t epoch_;
-  ProgressTimer reports_;
-  SliceStatus verdict_ = SliceStatus::done;  ///< On the last request.
+  ProgressTimer progress_timer_;
+  SliceStatus status_ = SliceStatus::done;  ///< Of the request that was read last.
 };
 
 }  // namespace crossdock

@@ -7,9 +7,9 @@ namespace {
 
 constexpr Duration kRedialPause = 20ms;
 constexpr std::uint64_t kFirstSliceBytes = 64 << 10;
-constexpr std::uint64_t kLeastSliceBytes = 16 << 10;
-// Each replacement throws partial slices away, so on a lossy link more of them could keep any from ending.
-constexpr unsigned kMostReplacements = 2;
+constexpr std::uint64_t kMinSliceBytes = 16 << 10;
+// Replacing a connection discards its partly sent slices. On a lossy network, more replacements could starve them all.
+constexpr unsigned kMaxReplacements = 2;
 constexpr const char* kSilent = "its streams get no reply";
 
 Error error_of(SliceStatus status) {
@@ -26,219 +26,221 @@ std::unique_ptr<PeerLink> StreamBackend::make_link(LinkHost& host) { return std:
 StreamLink::StreamLink(LinkHost& host, StreamBackend& backend)
     : PeerLink(host, backend.name(), backend.options().path), backend_(backend) {
   classes_[0].express = true;
-  classes_[0].tracks.resize(1);
-  classes_[1].tracks.resize(backend.options().bulk_streams);
+  classes_[0].slots.resize(1);
+  classes_[1].slots.resize(backend.options().bulk_streams);
   if (backend.options().may_stall) classes_[1].slice_bytes = kFirstSliceBytes;
 }
 
 Posted StreamLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
-  TrafficClass& group = classes_[class_of(*sub_transfer)];
-  group.queue.push_back(sub_transfer->nbytes(), {sub_transfer, 0, sub_transfer->nbytes()});
-  const ConnectionSlot* track = rouse(group, sub_transfer->nbytes(), true);
-  if (!track) return {};
-  const bool alone = group.queue.size() == 1 && track->sent.empty();
-  return {.task = track->connection, .start_here = may_copy && alone, .spin = group.express ? 200us : 0us};
+  TrafficClass& traffic = classes_[class_of(*sub_transfer)];
+  traffic.queue.push_back(sub_transfer->nbytes(), {sub_transfer, 0, sub_transfer->nbytes()});
+  const ConnectionSlot* slot = wake_connections(traffic, sub_transfer->nbytes(), true);
+  if (!slot) return {};
+  const bool alone = traffic.queue.size() == 1 && slot->sent.empty();
+  return {.task = slot->connection, .start_here = may_copy && alone, .spin = traffic.express ? 200us : 0us};
 }
 
-// Wakes as many connections as the bytes can keep busy, the least busy first. Returns that first, perhaps left asleep.
-StreamLink::ConnectionSlot* StreamLink::rouse(TrafficClass& group, std::uint64_t bytes, bool leave_first) {
+StreamLink::ConnectionSlot* StreamLink::wake_connections(TrafficClass& traffic, std::uint64_t bytes,
+                                                         bool skip_least_busy) {
   if (!host_.fenced()) return nullptr;
-  const auto load = [](const ConnectionSlot& track) { return track.sent.size(); };
-  ConnectionSlot* first = &*std::ranges::min_element(group.tracks, {}, load);
-  for (ConnectionSlot& track : group.tracks) {
-    if (&track != first && bytes <= kMaxSliceBytes) continue;
-    if (!track.connection) {
-      track.connection = std::make_shared<ClientConnection>(*this, host_, backend_, group.express, redial_);
+  const auto load = [](const ConnectionSlot& slot) { return slot.sent.size(); };
+  ConnectionSlot* least_busy = &*std::ranges::min_element(traffic.slots, {}, load);
+  for (ConnectionSlot& slot : traffic.slots) {
+    if (&slot != least_busy && bytes <= kMaxSliceBytes) continue;
+    if (!slot.connection) {
+      slot.connection = std::make_shared<ClientConnection>(*this, host_, backend_, traffic.express, redial_at_);
     }
-    if (&track != first || !leave_first) track.connection->wake();
+    if (&slot != least_busy || !skip_least_busy) slot.connection->wake();
   }
-  return first;
+  return least_busy;
 }
 
 void StreamLink::resume() {
-  for (TrafficClass& group : classes_) {
-    drop_ended(group);
-    if (!group.queue.empty()) rouse(group, kMaxSliceBytes + 1, false);
+  for (TrafficClass& traffic : classes_) {
+    drop_ended(traffic);
+    if (!traffic.queue.empty()) wake_connections(traffic, kMaxSliceBytes + 1, false);
   }
 }
 
-void StreamLink::drop_ended(TrafficClass& group) {
-  while (!group.queue.empty() && group.queue.front().sub_transfer->guard->closed()) group.queue.pop_front();
+void StreamLink::drop_ended(TrafficClass& traffic) {
+  while (!traffic.queue.empty() && traffic.queue.front().sub_transfer->guard->closed()) traffic.queue.pop_front();
 }
 
-Slice StreamLink::cut(TrafficClass& group) {
-  Slice& rest = group.queue.front();
-  const std::uint64_t most =
-      rest.sub_transfer->remote.fit(rest.offset, std::min(rest.length, group.slice_bytes), kMaxSliceRuns);
-  Slice slice{rest.sub_transfer, rest.offset, rest.sub_transfer->uniform_length(rest.offset, most)};
+Slice StreamLink::take_slice(TrafficClass& traffic) {
+  Slice& rest = traffic.queue.front();
+  const std::uint64_t max_bytes =
+      rest.sub_transfer->remote.fit(rest.offset, std::min(rest.length, traffic.slice_bytes), kMaxSliceRuns);
+  Slice slice{rest.sub_transfer, rest.offset, rest.sub_transfer->uniform_length(rest.offset, max_bytes)};
   rest.offset += slice.length;
   rest.length -= slice.length;
-  group.queue.end_turn(slice.length, rest.length == 0);
+  traffic.queue.charge_front(slice.length, rest.length == 0);
   return slice;
 }
 
 std::pair<StreamLink::TrafficClass*, StreamLink::ConnectionSlot*> StreamLink::find(const ClientConnection& connection) {
-  for (TrafficClass& group : classes_) {
-    for (ConnectionSlot& track : group.tracks) {
-      if (track.connection.get() == &connection) return {&group, &track};
+  for (TrafficClass& traffic : classes_) {
+    for (ConnectionSlot& slot : traffic.slots) {
+      if (slot.connection.get() == &connection) return {&traffic, &slot};
     }
   }
   return {};
 }
 
-std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<SliceStatus>& outcomes) {
-  const auto [group, track] = find(connection);
-  if (!track) return {};
-  for (const SliceStatus status : outcomes) {
-    const Sent sent = std::move(track->sent.front());
-    track->sent.pop_front();
+std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<SliceStatus>& statuses) {
+  const auto [traffic, slot] = find(connection);
+  if (!slot) return {};
+  for (const SliceStatus status : statuses) {
+    const SentSlice sent = std::move(slot->sent.front());
+    slot->sent.pop_front();
     acknowledge(sent, status);
   }
-  if (!outcomes.empty()) {
-    group->last_reply = Clock::now();
-    group->failures = 0;
-    group->fell_silent = kNever;
-    fit_slices(*group, group->last_reply - std::exchange(track->awaited_since, group->last_reply));
+  if (!statuses.empty()) {
+    traffic->last_reply = Clock::now();
+    traffic->failures = 0;
+    traffic->silent_from = kNever;
+    adapt_slice_size(*traffic, traffic->last_reply - std::exchange(slot->waiting_since, traffic->last_reply));
   }
 
-  // With several connections, each takes a little at a time, so that the first to wake doesn't take it all.
-  const std::size_t share = group->tracks.size() > 1 ? 2 : kMaxQueueDepth;
+  // With several connections, each takes only a few slices at a time, so that the first to wake doesn't take them all.
+  const std::size_t batch = traffic->slots.size() > 1 ? 2 : kMaxQueueDepth;
   std::vector<Slice> slices;
-  for (drop_ended(*group); !group->queue.empty() && track->sent.size() < settings().queue_depth; drop_ended(*group)) {
-    if (slices.size() == share) break;
-    if (track->sent.empty()) {
-      track->connection->note_progress();
-      track->awaited_since = track->connection->last_progress();
+  for (drop_ended(*traffic); !traffic->queue.empty() && slot->sent.size() < settings().queue_depth;
+       drop_ended(*traffic)) {
+    if (slices.size() == batch) break;
+    if (slot->sent.empty()) {
+      slot->connection->mark_progress();
+      slot->waiting_since = slot->connection->last_progress();
     }
-    track->sent.push_back({slices.emplace_back(cut(*group))});
+    slot->sent.push_back({slices.emplace_back(take_slice(*traffic))});
   }
   return slices;
 }
 
-// A fabric delivers whole messages, and shows nothing of one that is on its way. So on a slow one the slices must be
-// small, or it would seem to have stalled.
-void StreamLink::fit_slices(TrafficClass& group, Duration wait) const {
-  if (!backend_.options().may_stall || group.express) return;
+// A fabric delivers whole messages, and shows no progress while one is on its way. On a slow fabric the slices must
+// therefore be small, or the connection would seem to have stalled.
+void StreamLink::adapt_slice_size(TrafficClass& traffic, Duration wait) const {
+  if (!backend_.options().may_stall || traffic.express) return;
   const Duration limit = stall_limit(settings()) / 10;
-  if (wait > limit) group.slice_bytes = std::max(group.slice_bytes / 2, kLeastSliceBytes);
-  if (wait < limit / 4) group.slice_bytes = std::min(group.slice_bytes * 2, kMaxSliceBytes);
+  if (wait > limit) traffic.slice_bytes = std::max(traffic.slice_bytes / 2, kMinSliceBytes);
+  if (wait < limit / 4) traffic.slice_bytes = std::min(traffic.slice_bytes * 2, kMaxSliceBytes);
 }
 
-void StreamLink::release(const Sent& sent) {
+void StreamLink::uncount_stray(const SentSlice& sent) {
   if (sent.stray && --stray_writes_ == 0) host_.link_changed();
 }
 
-void StreamLink::acknowledge(const Sent& sent, SliceStatus status) {
-  release(sent);
+void StreamLink::acknowledge(const SentSlice& sent, SliceStatus status) {
+  uncount_stray(sent);
   const SubTransfer& sub_transfer = *sent.slice.sub_transfer;
   status == SliceStatus::done ? host_.completed(sub_transfer, sent.slice.length, 0)
                               : host_.failed(sub_transfer, error_of(status));
 }
 
 void StreamLink::abandon(const SubTransfer& sub_transfer) {
-  TrafficClass& group = classes_[class_of(sub_transfer)];
-  drop_ended(group);
+  TrafficClass& traffic = classes_[class_of(sub_transfer)];
+  drop_ended(traffic);
   if (sub_transfer.action != Action::write) return;
-  for (ConnectionSlot& track : group.tracks) {
-    for (Sent& sent : track.sent) {
+  for (ConnectionSlot& slot : traffic.slots) {
+    for (SentSlice& sent : slot.sent) {
       if (sent.slice.sub_transfer.get() == &sub_transfer && !std::exchange(sent.stray, true)) ++stray_writes_;
     }
   }
 }
 
-Instant StreamLink::oldest_progress(const TrafficClass& group) {
+Instant StreamLink::oldest_progress(const TrafficClass& traffic) {
   Instant oldest = kNever;
-  for (const ConnectionSlot& track : group.tracks) {
-    if (!track.sent.empty()) oldest = std::min(oldest, track.connection->last_progress());
+  for (const ConnectionSlot& slot : traffic.slots) {
+    if (!slot.sent.empty()) oldest = std::min(oldest, slot.connection->last_progress());
   }
   return oldest;
 }
 
-bool StreamLink::is_still_silent(const TrafficClass& group) {
-  return group.fell_silent != kNever && std::ranges::none_of(group.tracks, [](const ConnectionSlot& track) {
-           return track.connection && track.connection->has_heard();
+bool StreamLink::is_still_silent(const TrafficClass& traffic) {
+  return traffic.silent_from != kNever && std::ranges::none_of(traffic.slots, [](const ConnectionSlot& slot) {
+           return slot.connection && slot.connection->has_received();
          });
 }
 
 Instant StreamLink::last_progress(const SubTransfer& sub_transfer) const {
-  const TrafficClass& group = classes_[class_of(sub_transfer)];
-  if (is_still_silent(group)) return group.fell_silent;
-  const Instant oldest = oldest_progress(group);
-  // With nothing sent, it waits for a fence.
-  return oldest == kNever ? std::max(group.last_reply, host_.status().last_reply) : oldest;
+  const TrafficClass& traffic = classes_[class_of(sub_transfer)];
+  if (is_still_silent(traffic)) return traffic.silent_from;
+  const Instant oldest = oldest_progress(traffic);
+  // If nothing is in flight, the sub-transfer is waiting for a fence, so replies to calls count as progress.
+  return oldest == kNever ? std::max(traffic.last_reply, host_.status().last_reply) : oldest;
 }
 
 Instant StreamLink::progress_of_strays() const {
   Instant oldest = kNever;
-  for (const TrafficClass& group : classes_) {
-    for (const ConnectionSlot& track : group.tracks) {
-      if (std::ranges::any_of(track.sent, &Sent::stray)) oldest = std::min(oldest, track.connection->last_progress());
+  for (const TrafficClass& traffic : classes_) {
+    for (const ConnectionSlot& slot : traffic.slots) {
+      if (std::ranges::any_of(slot.sent, &SentSlice::stray))
+        oldest = std::min(oldest, slot.connection->last_progress());
     }
   }
   return oldest;
 }
 
-bool StreamLink::may_replace(const TrafficClass& group) const {
-  return !backend_.options().may_stall && group.failures < kMostReplacements;
+bool StreamLink::may_replace(const TrafficClass& traffic) const {
+  return !backend_.options().may_stall && traffic.failures < kMaxReplacements;
 }
 
 Instant StreamLink::silent_since() const {
   Instant oldest = kNever;
-  for (const TrafficClass& group : classes_) {
-    if (may_replace(group)) oldest = std::min(oldest, oldest_progress(group));
+  for (const TrafficClass& traffic : classes_) {
+    if (may_replace(traffic)) oldest = std::min(oldest, oldest_progress(traffic));
   }
   return oldest;
 }
 
 void StreamLink::replace_silent(Instant cutoff) {
-  TrafficClass* culprit = nullptr;
-  for (TrafficClass& group : classes_) {
-    if (!may_replace(group) || oldest_progress(group) >= cutoff) continue;
-    if (!is_still_silent(group)) group.fell_silent = oldest_progress(group);
-    culprit = &group;
+  TrafficClass* failed = nullptr;
+  for (TrafficClass& traffic : classes_) {
+    if (!may_replace(traffic) || oldest_progress(traffic) >= cutoff) continue;
+    if (!is_still_silent(traffic)) traffic.silent_from = oldest_progress(traffic);
+    failed = &traffic;
   }
-  if (culprit) lanes_failed(*culprit, {Fault::timeout, kSilent});
+  if (failed) connections_failed(*failed, {Fault::timeout, kSilent});
 }
 
 bool StreamLink::interrupt() {
   if (probe_) std::exchange(probe_, nullptr)->stop();
   bool in_flight = false;
-  for (TrafficClass& group : classes_) {
-    for (ConnectionSlot& track : group.tracks) {
-      if (track.connection) std::exchange(track.connection, nullptr)->stop();
-      for (; !track.sent.empty(); track.sent.pop_back()) {
-        const Sent& sent = track.sent.back();
-        release(sent);
-        group.queue.push_front(sent.slice.sub_transfer->nbytes(), sent.slice);
+  for (TrafficClass& traffic : classes_) {
+    for (ConnectionSlot& slot : traffic.slots) {
+      if (slot.connection) std::exchange(slot.connection, nullptr)->stop();
+      for (; !slot.sent.empty(); slot.sent.pop_back()) {
+        const SentSlice& sent = slot.sent.back();
+        uncount_stray(sent);
+        traffic.queue.push_front(sent.slice.sub_transfer->nbytes(), sent.slice);
         in_flight = true;
       }
     }
-    group.queue.erase_if([](const Slice& slice) { return slice.sub_transfer->guard->closed(); });
+    traffic.queue.erase_if([](const Slice& slice) { return slice.sub_transfer->guard->closed(); });
   }
   return in_flight;
 }
 
-void StreamLink::lane_ended(const ClientConnection& connection, const Error& why) {
-  const auto [group, track] = find(connection);
-  if (!track) return;
-  if (track->sent.empty() && group->queue.empty()) {
-    track->connection.reset();
+void StreamLink::connection_ended(const ClientConnection& connection, const Error& why) {
+  const auto [traffic, slot] = find(connection);
+  if (!slot) return;
+  if (slot->sent.empty() && traffic->queue.empty()) {
+    slot->connection.reset();
     return;
   }
-  lanes_failed(*group, why);
+  connections_failed(*traffic, why);
 }
 
-void StreamLink::lanes_failed(TrafficClass& culprit, const Error& why) {
+void StreamLink::connections_failed(TrafficClass& failed, const Error& why) {
   peer().set_last_failure(why.what());
-  redial_ = Clock::now() + kRedialPause;
+  redial_at_ = Clock::now() + kRedialPause;
   // A fence follows even if nothing was in flight, because its reply tells a dead peer from a broken connection.
   host_.interrupt_links(true);
-  if (++culprit.failures >= backend_.options().attempts || why.fault() == Fault::no_route) {
+  if (++failed.failures >= backend_.options().attempts || why.fault() == Fault::no_route) {
     backoff_.failed_in_use();
     go_down(why);
-    for (TrafficClass& group : classes_) {
-      for (const Slice& slice : group.queue.take_all()) {
-        host_.reroute(*slice.sub_transfer, slice.offset, slice.length, group.last_reply);
+    for (TrafficClass& traffic : classes_) {
+      for (const Slice& slice : traffic.queue.take_all()) {
+        host_.reroute(*slice.sub_transfer, slice.offset, slice.length, traffic.last_reply);
       }
     }
   }
@@ -253,10 +255,10 @@ void StreamLink::progress(Instant now) {
     probe_->wake();
   }
   if (!backend_.options().may_stall) return;
-  for (TrafficClass& group : classes_) {
-    if (oldest_progress(group) >= cutoff) continue;
-    if (!group.express) group.slice_bytes = kLeastSliceBytes;
-    lanes_failed(group, {Fault::timeout, kSilent});
+  for (TrafficClass& traffic : classes_) {
+    if (oldest_progress(traffic) >= cutoff) continue;
+    if (!traffic.express) traffic.slice_bytes = kMinSliceBytes;
+    connections_failed(traffic, {Fault::timeout, kSilent});
   }
 }
 
@@ -267,15 +269,15 @@ void StreamLink::probe_ended(const Connection& probe, const std::optional<Error>
     backoff_.probe_failed(settings().timeout);
     go_down(*why);
   } else {
-    for (TrafficClass& group : classes_) group.failures = 0;
+    for (TrafficClass& traffic : classes_) traffic.failures = 0;
     come_up();
   }
 }
 
 std::size_t StreamLink::connections() const {
   std::size_t count = 0;
-  for (const TrafficClass& group : classes_) {
-    for (const ConnectionSlot& track : group.tracks) count += track.connection ? 1U : 0U;
+  for (const TrafficClass& traffic : classes_) {
+    for (const ConnectionSlot& slot : traffic.slots) count += slot.connection ? 1U : 0U;
   }
   return count;
 }

@@ -12,9 +12,11 @@
 
 namespace crossdock {
 
-/// Reads and writes as messages, over the streams of any backend. It slices sub_transfers, spreads the slices over
-/// connections, and sends them again if a connection breaks; if connections keep breaking, it is down until a probe
-/// gets through. Used under the peer's lock.
+/// Carries reads and writes to one peer as messages, over the streams of any StreamBackend. Used under the peer's lock.
+///
+/// The link cuts sub-transfers into slices, and spreads the slices over its connections. If a connection breaks, the
+/// link sends the slices again after a fence. If connections keep breaking, the link hands its slices back to the
+/// engine, and stays down until a probe gets a reply.
 class StreamLink final : public PeerLink {
  public:
   StreamLink(LinkHost& host, StreamBackend& backend);
@@ -23,7 +25,7 @@ class StreamLink final : public PeerLink {
   void abandon(const SubTransfer& sub_transfer) override;
   Instant last_progress(const SubTransfer& sub_transfer) const override;
 
-  /// What the connections carried is queued again.
+  /// The slices that were in flight go back into the queues.
   bool interrupt() override;
   void resume() override;
   void progress(Instant now) override;
@@ -33,51 +35,58 @@ class StreamLink final : public PeerLink {
   Instant silent_since() const override;
   void replace_silent(Instant cutoff) override;
 
-  /// The connection says how its oldest slices ended, and gets as many new ones as it has room for.
-  std::vector<Slice> exchange(const ClientConnection& connection, const std::vector<SliceStatus>& outcomes);
-  void lane_ended(const ClientConnection& connection, const Error& why);
-  /// With no error if it was answered.
+  // The link's connections call these three. A connection that the link has given up is ignored.
+  /// Takes the statuses of the connection's oldest slices, and returns the slices that it should send next.
+  std::vector<Slice> exchange(const ClientConnection& connection, const std::vector<SliceStatus>& statuses);
+  void connection_ended(const ClientConnection& connection, const Error& why);
+  /// `why` is empty if the probe got a reply.
   void probe_ended(const Connection& probe, const std::optional<Error>& why);
 
  private:
-  struct Sent {
+  struct SentSlice {
     Slice slice;
-    bool stray = false;
+    bool stray = false;  ///< The slice belongs to a write that has failed.
   };
+  /// The place of one connection, which is dialled when it is first needed.
   struct ConnectionSlot {
     std::shared_ptr<ClientConnection> connection;
-    std::deque<Sent> sent;
-    Instant awaited_since;  ///< Its next reply.
+    std::deque<SentSlice> sent;  ///< The slices in flight, oldest first.
+    Instant waiting_since;       ///< When the wait for the next reply began.
   };
-  /// The sub_transfers of one size, and the connections that carry them.
+  /// The queue and the connections for either small (express) or large sub-transfers.
   struct TrafficClass {
     bool express = false;
-    FairQueue<Slice> queue;
-    std::vector<ConnectionSlot> tracks;
+    FairQueue<Slice> queue;  ///< Each item is the unsent rest of a sub-transfer, or a slice to send again.
+    std::vector<ConnectionSlot> slots;
     Instant last_reply;
-    unsigned failures = 0;  ///< Since then.
-    /// The last progress of connections that were replaced for their silence. Dialling new ones is no progress.
-    Instant fell_silent = kNever;
+    unsigned failures = 0;  ///< How often connections have failed since `last_reply`.
+    /// The last progress of connections that were replaced for being silent. Dialling new ones is not progress.
+    Instant silent_from = kNever;
     std::uint64_t slice_bytes = kMaxSliceBytes;
   };
 
   static std::size_t class_of(const SubTransfer& sub_transfer) { return sub_transfer.nbytes() <= kInlineBytes ? 0 : 1; }
   std::pair<TrafficClass*, ConnectionSlot*> find(const ClientConnection& connection);
-  ConnectionSlot* rouse(TrafficClass& group, std::uint64_t bytes, bool leave_first);
-  static void drop_ended(TrafficClass& group);
-  static Slice cut(TrafficClass& group);
-  static Instant oldest_progress(const TrafficClass& group);
-  static bool is_still_silent(const TrafficClass& group);
-  bool may_replace(const TrafficClass& group) const;
-  void fit_slices(TrafficClass& group, Duration wait) const;
-  void release(const Sent& sent);
-  void acknowledge(const Sent& sent, SliceStatus status);
-  void lanes_failed(TrafficClass& culprit, const Error& why);
+  /// Wakes the least busy connection, or all of them if `bytes` is more than one slice. With `skip_least_busy`, the
+  /// caller wakes that one itself. Returns the least busy slot, or null if a fence must come first.
+  ConnectionSlot* wake_connections(TrafficClass& traffic, std::uint64_t bytes, bool skip_least_busy);
+  /// Drops the items at the front of the queue whose transfers are ending.
+  static void drop_ended(TrafficClass& traffic);
+  static Slice take_slice(TrafficClass& traffic);
+  /// The oldest progress of the connections that owe a reply; kNever if none does.
+  static Instant oldest_progress(const TrafficClass& traffic);
+  /// Whether silent connections were replaced, and their replacements have received nothing either.
+  static bool is_still_silent(const TrafficClass& traffic);
+  bool may_replace(const TrafficClass& traffic) const;
+  void adapt_slice_size(TrafficClass& traffic, Duration wait) const;
+  void uncount_stray(const SentSlice& sent);
+  void acknowledge(const SentSlice& sent, SliceStatus status);
+  void connections_failed(TrafficClass& failed, const Error& why);
 
   StreamBackend& backend_;
-  std::array<TrafficClass, 2> classes_;
+  std::array<TrafficClass, 2> classes_;  ///< Indexed by `class_of`.
   std::size_t stray_writes_ = 0;
-  Instant redial_;
+  Instant redial_at_;  ///< New connections don't dial before this time.
   Backoff backoff_;
   std::shared_ptr<Connection> probe_;
 };

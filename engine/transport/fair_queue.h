@@ -11,16 +11,16 @@
 
 namespace crossdock {
 
-/// Decides whose slice a link sends next. A short transfer passes longer ones, a long one keeps moving beside any
-/// number of short ones, and equal ones end in order. Each operation costs O(log n).
+/// Decides whose slice a link sends next. A short transfer overtakes longer ones. A long transfer keeps moving beside
+/// any number of short ones. Transfers of equal size end in order. Each operation costs O(log n). Not thread-safe.
 ///
-/// Transfers whose sizes have the same number of bits form a class, and the classes get equal shares of the bytes, by
-/// start-time fair queueing. Within a class, the oldest transfer and the shortest take turns.
+/// Transfers whose sizes have the same number of bits form a size class. The classes get equal shares of the bytes, by
+/// start-time fair queueing. Within a class, slices alternate between the oldest transfer and the shortest.
 template <class Item>
 class FairQueue {
  public:
-  /// Each slice counts as at least `least_bytes`, for what it costs to send one at all.
-  explicit FairQueue(std::uint64_t least_bytes = 4096) : least_bytes_(least_bytes) {}
+  /// Each slice counts as at least `min_cost` bytes, which stands for the fixed cost of sending a slice.
+  explicit FairQueue(std::uint64_t min_cost = 4096) : min_cost_(min_cost) {}
   FairQueue(const FairQueue&) = delete;
   FairQueue& operator=(const FairQueue&) = delete;
 
@@ -29,34 +29,34 @@ class FairQueue {
 
   /// `nbytes` is the size of the whole transfer.
   void push_back(std::uint64_t nbytes, Item item) { insert(nbytes, std::move(item), false); }
-  /// For one that has been in the queue before: it counts as the oldest.
+  /// Puts back an item that has been in the queue before. The item counts as the oldest of its class.
   void push_front(std::uint64_t nbytes, Item item) { insert(nbytes, std::move(item), true); }
 
-  /// The item whose turn it is.
+  /// The item to send from next.
   Item& front() { return next_->front()->item; }
-  /// Ends the front item's turn, in which it sent `bytes`. With `finished`, it leaves the queue.
-  void end_turn(std::uint64_t bytes, bool finished) {
-    Class& group = *next_;
-    if (finished) erase(group, group.front());
-    group.serves_shortest = !group.serves_shortest;
-    clock_ = group.served;
-    group.served += std::max(bytes, least_bytes_);
-    choose();
+  /// Records that the front item has sent `bytes`, and chooses the next front. With `finished`, the item is removed.
+  void charge_front(std::uint64_t bytes, bool finished) {
+    SizeClass& size_class = *next_;
+    if (finished) erase(size_class, size_class.front());
+    size_class.serves_shortest = !size_class.serves_shortest;
+    virtual_time_ = size_class.served;
+    size_class.served += std::max(bytes, min_cost_);
+    choose_class();
   }
-  /// Drops the front item, which costs its class nothing.
+  /// Removes the front item, and charges its class nothing.
   void pop_front() {
     erase(*next_, next_->front());
-    choose();
+    choose_class();
   }
 
   template <class Predicate>
-  void erase_if(const Predicate& chosen) {
-    for (auto& [bits, group] : classes_) {
-      for (auto at = group.by_age.begin(); at != group.by_age.end();) {
-        if (const auto entry = at++; chosen(entry->item)) erase(group, entry);
+  void erase_if(const Predicate& predicate) {
+    for (auto& [bits, size_class] : classes_) {
+      for (auto at = size_class.by_age.begin(); at != size_class.by_age.end();) {
+        if (const auto entry = at++; predicate(entry->item)) erase(size_class, entry);
       }
     }
-    choose();
+    choose_class();
   }
   std::vector<Item> take_all() {
     std::vector<Item> items;
@@ -76,45 +76,47 @@ class FairQueue {
     Item item;
     typename BySize::iterator indexed;
   };
-  struct Class {
+  struct SizeClass {
     std::list<Entry> by_age;
     BySize by_size;
-    std::uint64_t served = 0;
+    std::uint64_t served = 0;  ///< The virtual time at which the class's next slice starts.
     bool serves_shortest = false;
 
     Position front() { return serves_shortest ? by_size.begin()->second : by_age.begin(); }
   };
 
   void insert(std::uint64_t nbytes, Item item, bool oldest) {
-    Class& group = classes_[static_cast<int>(std::bit_width(nbytes))];
-    const bool was_idle = group.by_age.empty();
-    const auto entry = group.by_age.insert(oldest ? group.by_age.begin() : group.by_age.end(), {std::move(item), {}});
-    entry->indexed =
-        group.by_size.emplace_hint(oldest ? group.by_size.lower_bound(nbytes) : group.by_size.end(), nbytes, entry);
+    SizeClass& size_class = classes_[static_cast<int>(std::bit_width(nbytes))];
+    const bool was_idle = size_class.by_age.empty();
+    const auto entry =
+        size_class.by_age.insert(oldest ? size_class.by_age.begin() : size_class.by_age.end(), {std::move(item), {}});
+    entry->indexed = size_class.by_size.emplace_hint(
+        oldest ? size_class.by_size.lower_bound(nbytes) : size_class.by_size.end(), nbytes, entry);
     ++size_;
     if (!was_idle) return;
-    group.served = std::max(group.served, clock_);  // an idle class saves up no share
-    choose();
+    // A class earns no credit while it is idle.
+    size_class.served = std::max(size_class.served, virtual_time_);
+    choose_class();
   }
 
-  void erase(Class& group, Position entry) {
-    group.by_size.erase(entry->indexed);
-    group.by_age.erase(entry);
+  void erase(SizeClass& size_class, Position entry) {
+    size_class.by_size.erase(entry->indexed);
+    size_class.by_age.erase(entry);
     --size_;
   }
 
-  void choose() {
+  void choose_class() {
     next_ = nullptr;
     if (empty()) return;
-    for (auto& [bits, group] : classes_) {
-      if (!group.by_age.empty() && (!next_ || group.served < next_->served)) next_ = &group;
+    for (auto& [bits, size_class] : classes_) {
+      if (!size_class.by_age.empty() && (!next_ || size_class.served < next_->served)) next_ = &size_class;
     }
   }
 
-  std::uint64_t least_bytes_;
-  std::map<int, Class> classes_;
-  Class* next_ = nullptr;
-  std::uint64_t clock_ = 0;  ///< What the last class to have a turn had been served by then.
+  std::uint64_t min_cost_;
+  std::map<int, SizeClass> classes_;
+  SizeClass* next_ = nullptr;
+  std::uint64_t virtual_time_ = 0;  ///< When the slice that was sent last started, in bytes.
   std::size_t size_ = 0;
 };
 

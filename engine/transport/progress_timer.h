@@ -4,11 +4,11 @@
 
 namespace crossdock {
 
-/// Times the reports that tell a sender that its message is still arriving. The sender can't see that for itself, since
-/// buffers on the way take its bytes at once. On a fast link, messages are complete before a report is due.
+/// Times the progress reports that tell a sender that its message is still arriving. The sender can't see that for
+/// itself, because buffers on the way take its bytes at once. On a fast network, a message ends before a report is due.
 class ProgressTimer {
  public:
-  /// Call it when bytes have come, and a message is still incomplete.
+  /// Called when bytes have arrived and the message is still incomplete. Returns whether to send a report now.
   bool due(Instant now) {
     if (since_ == kNever) since_ = now;
     if (now - since_ < kInterval) return false;

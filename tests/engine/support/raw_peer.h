@@ -1,5 +1,7 @@
 #pragma once
 
+// Helpers that speak the wire protocol to an endpoint directly, over loopback.
+
 #include <gtest/gtest.h>
 #include <poll.h>
 
@@ -19,7 +21,7 @@ namespace crossdock::testing {
 
 inline void await(const os::Fd& socket, short events) {
   pollfd watched{socket.get(), events, 0};
-  if (poll(&watched, 1, 20'000) != 1) throw std::logic_error("the owner neither answered nor hung up");
+  if (poll(&watched, 1, 20'000) != 1) throw std::logic_error("the owner neither replied nor hung up");
 }
 
 inline void send_all(const os::Fd& socket, std::string bytes) {
@@ -34,21 +36,21 @@ inline std::string receive_all(const os::Fd& socket, std::size_t size) {
   std::string bytes(size, '\0');
   for (std::size_t got = 0; got < size;) {
     await(socket, POLLIN);
-    const iovec room{bytes.data() + got, size - got};
-    got += os::receive(socket, {&room, 1});
+    const iovec buffer{bytes.data() + got, size - got};
+    got += os::receive(socket, {&buffer, 1});
   }
   return bytes;
 }
 
-/// A holder that speaks the protocol by hand, and so can say what the engine never would. When the owner hangs up,
-/// its calls throw os::SystemError.
+/// A holder that builds its own frames, and so can send what the engine never would. Its methods throw os::SystemError
+/// once the owner has closed the connection.
 class RawPeer {
  public:
   explicit RawPeer(const Ticket& ticket)
       : address_(os::Address::parse(ticket.owner_address, false)), control_(address_.dial()) {
-    const EndpointInfo card{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
+    const EndpointInfo info{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
     send_all(control_.socket(),
-             preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, {ticket.credential}, card}.encode()));
+             preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, {ticket.credential}, info}.encode()));
     Frame welcome = next_frame();
     if (welcome.kind != FrameKind::welcome) throw read_error(welcome.body, welcome.body.get<Fault>());
     pairing_ = EndpointInfo::read(welcome.body).key;
@@ -58,13 +60,13 @@ class RawPeer {
     send_all(control_.socket(), frame(FrameKind::call, Writer().put(number).put(floor).put(kind).raw(body).bytes()));
   }
 
-  /// Returns the answer's body, or throws its error.
+  /// Returns the reply's body, or throws its error.
   std::string call(std::uint64_t number, CallKind kind, std::string_view body) {
     send_call(number, kind, body);
-    Frame answer = next_frame();
-    EXPECT_EQ(answer.body.get<std::uint64_t>(), number);
-    if (const auto fault = answer.body.get<Fault>(); fault != Fault{}) throw read_error(answer.body, fault);
-    return std::string(answer.body.rest());
+    Frame reply = next_frame();
+    EXPECT_EQ(reply.body.get<std::uint64_t>(), number);
+    if (const auto fault = reply.body.get<Fault>(); fault != Fault{}) throw read_error(reply.body, fault);
+    return std::string(reply.body.rest());
   }
 
   os::Fd connection(std::uint64_t epoch = 1, std::optional<Key> key = {}) const {
@@ -87,14 +89,14 @@ class RawPeer {
   Key pairing_;
 };
 
-/// Makes any bytes pass a ticket's checksum.
+/// Appends a ticket's checksum, so that any bytes reach the parser behind it.
 inline std::string with_ticket_checksum(std::string_view body) {
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const char byte : body) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
   return Writer().raw(body).put(hash).take();
 }
 
-/// With a write's payload of 0xEE bytes.
+/// Encodes a request for one pattern. Every byte of a write's data is 0xEE.
 inline std::string request(Action action, const Credential& credential, const Pattern& pattern) {
   const std::string patterns = Writer().pattern(pattern).take();
   const SliceRequest header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()),
@@ -102,6 +104,7 @@ inline std::string request(Action action, const Credential& credential, const Pa
   return encoded(header) + patterns + std::string(action == Action::write ? pattern.nbytes() : 0, '\xEE');
 }
 
+/// Sends the bytes, and returns the header of the next reply. Progress reports are skipped.
 inline SliceReply round_trip(const os::Fd& connection, const std::string& bytes) {
   send_all(connection, bytes);
   SliceReply reply{SliceStatus::receiving};

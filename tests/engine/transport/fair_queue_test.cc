@@ -1,4 +1,4 @@
-// The order in which links send slices, measured in bytes.
+// Tests the order in which links send slices. Delays are measured in bytes sent, so no clock is involved.
 
 #include "engine/transport/fair_queue.h"
 
@@ -26,11 +26,11 @@ class Sender {
     moved += length;
     job.left -= length;
     const std::optional<int> ended = job.left == 0 ? std::optional(job.id) : std::nullopt;
-    queue_.end_turn(length, ended.has_value());
+    queue_.charge_front(length, ended.has_value());
     return ended;
   }
 
-  /// Returns how many bytes moved meanwhile.
+  /// Sends until the transfer ends, and returns how many bytes moved meanwhile.
   std::uint64_t finish(int id) {
     const std::uint64_t before = moved;
     while (send() != id) continue;
@@ -49,7 +49,7 @@ class Sender {
   int posted_ = 0;
 };
 
-TEST(FairQueue, AnyShorterTransferPassesLongerOnes) {
+TEST(FairQueue, AnyShorterTransferOvertakesLongerOnes) {
   for (const std::uint64_t nbytes : {std::uint64_t{1}, kMiB / 8, 3 * kMiB, 70 * kMiB, 100 * kMiB - 1}) {
     Sender sender;
     for (int count = 0; count < 40; ++count) sender.post(100 * kMiB);
@@ -84,7 +84,7 @@ TEST(FairQueue, WhatIsPutBackGoesBeforeItsEquals) {
   queue.erase_if([](int id) { return id == 3; });
   for (const int id : {0, 1, 2, 4}) {
     EXPECT_EQ(queue.front(), id);
-    queue.end_turn(kMiB, true);
+    queue.charge_front(kMiB, true);
   }
   EXPECT_TRUE(queue.empty());
 }

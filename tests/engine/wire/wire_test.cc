@@ -1,4 +1,4 @@
-// What an owner does with frames that no honest holder sends.
+// Tests what an owner does with frames that no correct holder sends.
 
 #include <gtest/gtest.h>
 
@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::uint64_t kBytes = 4096;
 
-// It races with the write on purpose: nothing announces that half of a message has landed.
+// This races with the write on purpose, because nothing announces that part of a message has arrived.
 [[gnu::no_sanitize("thread")]] void await_arrival(const volatile char* byte) {
   while (*byte == 0) std::this_thread::yield();
 }
@@ -31,7 +31,7 @@ class Owner : public ::testing::Test {
     return Writer().put(ticket.credential).put(offset).put(Atomic{.operand = 1}).flag(signal).take();
   }
 
-  void expect_unharmed() {
+  void expect_untouched_and_still_serving() {
     EXPECT_EQ(changed_bytes(), 0);
     EXPECT_EQ(
         round_trip(RawPeer(ticket).connection(), request(Action::write, ticket.credential, Pattern::run(kBytes - 8, 8)))
@@ -46,7 +46,7 @@ class Owner : public ::testing::Test {
   RawPeer peer{ticket};
 };
 
-TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheLaneInStep) {
+TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheConnectionUsable) {
   const os::Fd connection = peer.connection();
   const std::array<std::uint64_t, 2> ids = {0, kBytes / 16};
   for (const Action action : {Action::write, Action::read}) {
@@ -57,7 +57,7 @@ TEST_F(Owner, RefusesRangesPastTheTicketAndKeepsTheLaneInStep) {
       EXPECT_EQ(reply.nbytes, 0);
     }
   }
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 TEST_F(Owner, HangsUpOnRangesThatWrap) {
@@ -68,7 +68,7 @@ TEST_F(Owner, HangsUpOnRangesThatWrap) {
         Pattern{.count = 2, .ids = ids.data(), .marks = falling.data()}}) {
     EXPECT_THROW(round_trip(peer.connection(), request(Action::write, ticket.credential, pattern)), os::SystemError);
   }
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 TEST_F(Owner, ChecksTheFarCornerOfAGrid) {
@@ -82,7 +82,7 @@ TEST_F(Owner, ChecksTheFarCornerOfAGrid) {
   for (const std::string& lie : {grid({2, ~0ULL - 7}), grid({0, 8}), grid({1ULL << 33, 8}), grid({2, 8}, 2)}) {
     EXPECT_THROW(round_trip(peer.connection(), lie), os::SystemError);
   }
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 TEST_F(Owner, HangsUpOnLengthsThatLie) {
@@ -97,7 +97,7 @@ TEST_F(Owner, HangsUpOnLengthsThatLie) {
   for (const SliceRequest& lie : lies) {
     EXPECT_THROW(round_trip(peer.connection(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
   }
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 TEST_F(Owner, ChecksTheKeyAndTheAccessOfEveryRequest) {
@@ -115,23 +115,23 @@ TEST_F(Owner, ChecksTheKeyAndTheAccessOfEveryRequest) {
     EXPECT_EQ(reply.status, SliceStatus::denied);
     EXPECT_EQ(reply.nbytes, 0);
   }
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 TEST_F(Owner, RevokesInTheMiddleOfAMessageWithoutWaitingForItsRest) {
-  const Ticket doomed = issue();
+  const Ticket revoked = issue();
   const os::Fd connection = peer.connection();
-  const std::string bytes = request(Action::write, doomed.credential, Pattern::run(0, kBytes));
+  const std::string bytes = request(Action::write, revoked.credential, Pattern::run(0, kBytes));
   send_all(connection, bytes.substr(0, bytes.size() - 100));
   await_arrival(&memory()[2 * kBytes - 101]);
 
-  endpoint.revoke(doomed.encode()).wait();
+  endpoint.revoke(revoked.encode()).wait();
   std::ranges::fill(memory(), 0);
   EXPECT_EQ(round_trip(connection, bytes.substr(bytes.size() - 100)).status, SliceStatus::denied);
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
-TEST_F(Owner, ServesNoLaneWithoutThePairingKeyOrFromAFencedEpoch) {
+TEST_F(Owner, ServesNoConnectionWithoutThePairingKeyOrFromAFencedEpoch) {
   const std::string bytes = request(Action::write, ticket.credential, Pattern::run(0, 8));
   EXPECT_THROW(round_trip(peer.connection(1, Key{}), bytes), os::SystemError);
 
@@ -140,7 +140,7 @@ TEST_F(Owner, ServesNoLaneWithoutThePairingKeyOrFromAFencedEpoch) {
   peer.call(1, CallKind::fence, Writer().put<std::uint64_t>(5).bytes());
   EXPECT_THROW(round_trip(old, bytes), os::SystemError);
   EXPECT_THROW(round_trip(peer.connection(5), bytes), os::SystemError);
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 TEST_F(Owner, RefusesAtomicsOutsideTheTicketOrMisaligned) {
@@ -148,12 +148,12 @@ TEST_F(Owner, RefusesAtomicsOutsideTheTicketOrMisaligned) {
   for (const std::uint64_t offset : {kBytes, kBytes - 4, std::uint64_t{3}, ~std::uint64_t{7}}) {
     EXPECT_THROW(peer.call(++number, CallKind::atomic, add_one(offset)), Error);
   }
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 TEST_F(Owner, AppliesARepeatedCallOnceAndAnOvertakenOneNever) {
-  const auto word = [](const std::string& answer) { return Reader(answer).get<std::uint64_t>(); };
-  // Numbers near the top of their range are as good as any.
+  const auto word = [](const std::string& reply) { return Reader(reply).get<std::uint64_t>(); };
+  // Call numbers near the top of their range must work too.
   constexpr std::uint64_t kFirst = ~std::uint64_t{9};
   EXPECT_EQ(word(peer.call(kFirst, CallKind::atomic, add_one(0))), 0);
   EXPECT_EQ(word(peer.call(kFirst + 2, CallKind::atomic, add_one(0))), 1);
@@ -165,10 +165,10 @@ TEST_F(Owner, AppliesARepeatedCallOnceAndAnOvertakenOneNever) {
 
 TEST_F(Owner, RefusesACallWithBytesLeftOver) {
   EXPECT_THROW(peer.call(1, CallKind::atomic, add_one(0) + "x"), Error);
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
-TEST_F(Owner, GivesADistantHolderNoAddress) {
+TEST_F(Owner, GivesARemoteHolderNoAddress) {
   const std::string body = peer.call(1, CallKind::open, Writer().put(ticket.credential).count(0).bytes());
   Reader in(body);
   const Grant grant = Grant::read(in);
@@ -194,7 +194,7 @@ TEST_F(Owner, SurvivesRandomDamageToRequests) {
     EXPECT_THROW(receive_all(connection, 1 << 20), os::SystemError);
   }
   std::ranges::fill(memory().subspan(kBytes, kBytes), 0);
-  expect_unharmed();
+  expect_untouched_and_still_serving();
 }
 
 }  // namespace

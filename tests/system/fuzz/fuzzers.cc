@@ -23,8 +23,8 @@ namespace {
 
 using Seeds = std::vector<std::string>;
 
-/// In an input, it stands for a valid credential, which no fuzzer would guess.
-constexpr Credential kStandIn{TicketId{0x1111111111111111}, {{0x2222222222222222, 0x3333333333333333}}};
+/// In an input, this value is replaced by a valid credential, which no fuzzer would guess.
+constexpr Credential kPlaceholder{TicketId{0x1111111111111111}, {{0x2222222222222222, 0x3333333333333333}}};
 
 void require(bool holds, std::source_location where = std::source_location::current()) {
   if (holds) return;
@@ -72,7 +72,7 @@ void check_runs(const Pattern& pattern) {
   }
 }
 
-// A slice, sent as a holder would send it, names the same bytes.
+// Checks that a slice still names the same bytes after it has been encoded and decoded.
 void check_slice(const Layout& whole) {
   const std::uint64_t offset = whole.nbytes() / 3;
   const Layout part = whole.slice(offset, whole.fit(offset, kMaxSliceBytes, 32));
@@ -138,29 +138,30 @@ void fuzz_grant(std::string_view input) {
 
 Seeds ticket_seeds() {
   Seeds seeds = {
-      Ticket{Incarnation{1}, "decode-0", "127.0.0.1:7", kStandIn, Access::read, false, {{.nbytes = 64}}}.encode(),
-      Ticket{Incarnation{2}, "d", "[::1]:7", kStandIn, Access::write, true, {{"k", 0, 8, 0}, {"v", 8, 9}}}.encode()};
+      Ticket{Incarnation{1}, "decode-0", "127.0.0.1:7", kPlaceholder, Access::read, false, {{.nbytes = 64}}}.encode(),
+      Ticket{Incarnation{2}, "d", "[::1]:7", kPlaceholder, Access::write, true, {{"k", 0, 8, 0}, {"v", 8, 9}}}
+          .encode()};
   for (std::string& seed : seeds) seed.resize(seed.size() - sizeof(std::uint64_t));
   return seeds;
 }
 
 void fuzz_ticket(std::string_view input) {
   unless_refused<std::invalid_argument>([&] { return Ticket::decode(input); });
-  const std::string sealed = with_ticket_checksum(input);
-  const auto ticket = unless_refused<std::invalid_argument>([&] { return Ticket::decode(sealed); });
+  const std::string with_checksum = with_ticket_checksum(input);
+  const auto ticket = unless_refused<std::invalid_argument>([&] { return Ticket::decode(with_checksum); });
   if (!ticket) return;
   std::uint64_t total = 0;
   for (const Ticket::Part& part : ticket->parts) {
     require(part.start == total && !__builtin_add_overflow(total, part.nbytes, &total));
   }
   const std::string bytes = ticket->encode();
-  require(bytes.size() <= sealed.size());
+  require(bytes.size() <= with_checksum.size());
   require(Ticket::decode(bytes).encode() == bytes);
 }
 
 // The handshake and the frames. The first byte of an input says how the rest is cut up and read.
 
-// Whatever was accepted is written in as many bytes, unless something in it was escaped.
+// A message that was accepted must encode to the same number of bytes, unless some of its text was escaped.
 template <class Message>
 void check_message(Reader in) {
   const auto encode = [](const Message& message) {
@@ -197,19 +198,19 @@ void check_body(Frame received) {
 }
 
 Seeds frames_seeds() {
-  const EndpointInfo card{"decode-0", "127.0.0.1:7", "boot", {"shm", "tcp"}, kStandIn.key};
+  const EndpointInfo info{"decode-0", "127.0.0.1:7", "boot", {"shm", "tcp"}, kPlaceholder.key};
   Writer welcome;
-  card.write(welcome);
+  info.write(welcome);
   Writer refusal;
   write_error(refusal, {Fault::access_denied, "the ticket was revoked"});
   Writer nic;
   NicAddress{"mlx5_0", 1, 2}.write(nic);
   Seeds seeds;
   for (const std::string& first :
-       {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, {kStandIn}, card}.encode()),
-        frame(FrameKind::connection_hello, ConnectionHello{Incarnation{1}, kStandIn.key, 3, true, "tcp"}.encode()),
+       {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, {kPlaceholder}, info}.encode()),
+        frame(FrameKind::connection_hello, ConnectionHello{Incarnation{1}, kPlaceholder.key, 3, true, "tcp"}.encode()),
         frame(FrameKind::welcome, welcome.bytes()), frame(FrameKind::refusal, refusal.bytes()),
-        frame(FrameKind::call, RailCall{"rdma", 1, {0, 1}, 4, "card"}.encode()),
+        frame(FrameKind::call, RailCall{"rdma", 1, {0, 1}, 4, "address"}.encode()),
         frame(FrameKind::setup, nic.bytes())}) {
     seeds.push_back(static_cast<char>(41 * seeds.size()) + preamble() + first + frame(FrameKind::goodbye, {}));
   }
@@ -219,19 +220,19 @@ Seeds frames_seeds() {
 void fuzz_frames(std::string_view input) {
   constexpr std::size_t kMaxBytes = 2048;
   if (input.empty()) return;
-  const auto manner = static_cast<unsigned char>(input.front());
+  const auto mode = static_cast<unsigned char>(input.front());
   input.remove_prefix(1);
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   const os::Fd sender(ends[0], "make a socket pair");
-  FramedStream channel{os::Fd(ends[1], "make a socket pair")};
+  FramedStream stream{os::Fd(ends[1], "make a socket pair")};
   std::string seen = preamble();
   try {
     for (std::size_t sent = 0; sent < input.size();) {
-      const std::string_view piece = input.substr(sent, 1 + manner / 2U + sent / 4);
+      const std::string_view piece = input.substr(sent, 1 + mode / 2U + sent / 4);
       send_all(sender, std::string(piece));
       sent += piece.size();
-      while (std::optional<Frame> received = channel.receive(kMaxBytes, manner % 2 == 0)) {
+      while (std::optional<Frame> received = stream.receive(kMaxBytes, mode % 2 == 0)) {
         const std::string_view body = Reader(received->body).rest();
         seen += frame(received->kind, body);
         require(body.size() <= kMaxBytes && input.starts_with(seen));
@@ -269,31 +270,32 @@ void fuzz_settings(std::string_view input) {
   for (const SettingInfo& row : settings->describe()) {
     if (row.name != name) continue;
     if (row.type == "integer") require(row.value.find_first_not_of("0123456789") == std::string::npos);
-    Settings::from_environment({{name, row.value}});  // what is shown can be given back
+    Settings::from_environment({{name, row.value}});  // A value that is shown must be accepted.
   }
 }
 
-// A real owner, over loopback. It only ever answers: no input reaches a hello, which names an address.
+// A real owner, over loopback. The owner never dials anyone, because no input reaches a hello, which names an address.
 
-/// Lends every other block of a region to be written, and of another to be read. The rest are guards.
-class Lender {
+/// Exports every other block of two regions: one for reading and writing, and one for reading. The rest are guard
+/// bytes.
+class FuzzedOwner {
  public:
   static constexpr std::size_t kBlock = 256;
   static constexpr std::size_t kBytes = 17 * kBlock;
   static constexpr char kGuard = 'G';
-  static constexpr char kLent = 'L';
+  static constexpr char kExported = 'L';
 
-  static Lender& instance() {
-    // Never destroyed: libFuzzer exits from whichever thread it likes.
-    static auto* const lender = new Lender;
-    return *lender;
+  static FuzzedOwner& instance() {
+    // The owner is never destroyed, because libFuzzer may exit from any thread.
+    static auto* const owner = new FuzzedOwner;
+    return *owner;
   }
 
   static std::string with_credential(std::string_view input, const Ticket& ticket) {
     std::string bytes(input);
-    const std::string stand_in = encoded(kStandIn);
-    for (std::size_t at = 0; (at = bytes.find(stand_in, at)) != std::string::npos;) {
-      bytes.replace(at, stand_in.size(), encoded(ticket.credential));
+    const std::string placeholder = encoded(kPlaceholder);
+    for (std::size_t at = 0; (at = bytes.find(placeholder, at)) != std::string::npos;) {
+      bytes.replace(at, placeholder.size(), encoded(ticket.credential));
     }
     return bytes;
   }
@@ -310,8 +312,8 @@ class Lender {
  private:
   static std::string_view bytes_of(const Region& region) { return {static_cast<char*>(region.memory().data), kBytes}; }
 
-  Ticket lend(const Region& region, Access access) {
-    for (std::size_t at = 0; at < kBytes; ++at) untouched_[at] = at / kBlock % 2 == 0 ? kGuard : kLent;
+  Ticket export_blocks(const Region& region, Access access) {
+    for (std::size_t at = 0; at < kBytes; ++at) untouched_[at] = at / kBlock % 2 == 0 ? kGuard : kExported;
     std::ranges::copy(untouched_, static_cast<char*>(region.memory().data));
     const std::array<std::int64_t, 8> ids = {3, 1, 15, 7, 5, 13, 9, 11};
     return Ticket::decode(endpoint.export_span(region.blocks(ids, {.size = kBlock}), access));
@@ -322,77 +324,78 @@ class Lender {
   Region readable_ = endpoint.allocate(kBytes);
 
  public:
-  const Ticket to_change = lend(writable_, Access::read_write);
-  const Ticket to_read = lend(readable_, Access::read);
+  const Ticket read_write_ticket = export_blocks(writable_, Access::read_write);
+  const Ticket read_only_ticket = export_blocks(readable_, Access::read);
 };
 
-Seeds lane_seeds() {
+Seeds request_seeds() {
   Seeds seeds;
   for (const Pattern& pattern : sample_patterns()) {
-    seeds.push_back(request(Action::write, kStandIn, pattern) + empty_request());
-    seeds.push_back(request(Action::read, kStandIn, pattern));
+    seeds.push_back(request(Action::write, kPlaceholder, pattern) + empty_request());
+    seeds.push_back(request(Action::read, kPlaceholder, pattern));
   }
-  seeds.push_back(request(Action::write, kStandIn, Pattern::run(8 * Lender::kBlock - 8, 8)) + seeds.back());
+  seeds.push_back(request(Action::write, kPlaceholder, Pattern::run(8 * FuzzedOwner::kBlock - 8, 8)) + seeds.back());
   return seeds;
 }
 
-// Everything that the owner says before it hangs up.
-std::string converse(const os::Fd& connection, const std::string& requests) {
+// Returns everything that the owner sends before it closes the connection.
+std::string send_and_read_replies(const os::Fd& connection, const std::string& requests) {
   std::string replies;
   try {
     send_all(connection, requests);
     shutdown(connection.get(), SHUT_WR);
     for (std::array<char, 4096> bytes;;) {
       await(connection, POLLIN);
-      const iovec room{bytes.data(), bytes.size()};
-      replies.append(bytes.data(), os::receive(connection, {&room, 1}));
+      const iovec buffer{bytes.data(), bytes.size()};
+      replies.append(bytes.data(), os::receive(connection, {&buffer, 1}));
     }
   } catch (const os::SystemError&) {
     return replies;
   }
 }
 
-void fuzz_lane(std::string_view input) {
-  Lender& lender = Lender::instance();
-  static const RawPeer peer(lender.to_read);
-  converse(peer.connection(), Lender::with_credential(input, lender.to_change));
-  const std::string replies = converse(peer.connection(), Lender::with_credential(input, lender.to_read));
+void fuzz_requests(std::string_view input) {
+  FuzzedOwner& owner = FuzzedOwner::instance();
+  static const RawPeer peer(owner.read_only_ticket);
+  send_and_read_replies(peer.connection(), FuzzedOwner::with_credential(input, owner.read_write_ticket));
+  const std::string replies =
+      send_and_read_replies(peer.connection(), FuzzedOwner::with_credential(input, owner.read_only_ticket));
   for (std::string_view rest = replies; rest.size() >= sizeof(SliceReply);) {
     const auto reply = Reader(rest).get<SliceReply>();
     const std::string_view data = rest.substr(sizeof reply, reply.nbytes);
     require(reply.status <= SliceStatus::out_of_range || reply.status == SliceStatus::receiving);
     require((reply.status == SliceStatus::done) == (reply.nbytes > 0));
-    require(data.find_first_not_of(Lender::kLent) == std::string_view::npos);
+    require(data.find_first_not_of(FuzzedOwner::kExported) == std::string_view::npos);
     rest.remove_prefix(sizeof reply + data.size());
   }
-  lender.check_guards();
+  owner.check_guards();
 }
 
 Seeds calls_seeds() {
   const auto call = [](CallKind kind) { return Writer().put(kind); };
-  return {call(CallKind::open).put(kStandIn).count(0).take(),
-          call(CallKind::export_memory).put(kStandIn).count(0).put<std::uint64_t>(0).text("tcp").take(),
-          call(CallKind::drain).put(kStandIn.id).flag(false).take(),
-          call(CallKind::rail).raw(RailCall{"tcp", 1, {0, 1}, 4, "card"}.encode()).take(),
-          call(CallKind::atomic).put(kStandIn).put<std::uint64_t>(248).put(Atomic{.operand = 1}).flag(false).take(),
+  return {call(CallKind::open).put(kPlaceholder).count(0).take(),
+          call(CallKind::export_memory).put(kPlaceholder).count(0).put<std::uint64_t>(0).text("tcp").take(),
+          call(CallKind::drain).put(kPlaceholder.id).flag(false).take(),
+          call(CallKind::rail).raw(RailCall{"tcp", 1, {0, 1}, 4, "address"}.encode()).take(),
+          call(CallKind::atomic).put(kPlaceholder).put<std::uint64_t>(248).put(Atomic{.operand = 1}).flag(false).take(),
           call(CallKind::notify).raw("request-7").take(),
           call(CallKind::fence).put<std::uint64_t>(1).take()};
 }
 
-// Every call gets an answer, if only an error.
+// Every call gets a reply, if only an error.
 void fuzz_calls(std::string_view input) {
   if (input.empty()) return;
-  Lender& lender = Lender::instance();
-  static RawPeer peer(lender.to_read);
+  FuzzedOwner& owner = FuzzedOwner::instance();
+  static RawPeer peer(owner.read_only_ticket);
   static std::uint64_t number = 0;
-  for (const Ticket* ticket : {&lender.to_change, &lender.to_read}) {
-    const std::string body = Lender::with_credential(input.substr(1), *ticket);
+  for (const Ticket* ticket : {&owner.read_write_ticket, &owner.read_only_ticket}) {
+    const std::string body = FuzzedOwner::with_credential(input.substr(1), *ticket);
     ++number;
     peer.send_call(number, static_cast<CallKind>(input.front()), body, number);
     require(peer.next_frame().body.get<std::uint64_t>() == number);
   }
-  lender.endpoint.notifications();
-  lender.check_guards();
+  owner.endpoint.notifications();
+  owner.check_guards();
 }
 
 struct Target {
@@ -404,7 +407,7 @@ struct Target {
 constexpr std::array kTargets = {
     Target{"pattern", pattern_seeds, fuzz_pattern},    Target{"grant", grant_seeds, fuzz_grant},
     Target{"ticket", ticket_seeds, fuzz_ticket},       Target{"frames", frames_seeds, fuzz_frames},
-    Target{"settings", settings_seeds, fuzz_settings}, Target{"requests", lane_seeds, fuzz_lane},
+    Target{"settings", settings_seeds, fuzz_settings}, Target{"requests", request_seeds, fuzz_requests},
     Target{"calls", calls_seeds, fuzz_calls},
 };
 
