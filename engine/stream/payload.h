@@ -3,10 +3,12 @@
 #include <memory>
 #include <string>
 
+#include "crossdock/memory.h"
 #include "engine/device/gpu.h"
 #include "engine/device/staging.h"
 #include "engine/memory/access_guard.h"
 #include "engine/stream/read_buffer.h"
+#include "engine/transport/context.h"
 
 namespace crossdock {
 
