@@ -39,7 +39,7 @@ std::string name_for(const EndpointOptions& options, Incarnation incarnation) {
 }  // namespace
 
 LocalEndpoint::Threads::Threads(const Settings& settings, ControlPage& page)
-    : loop("crossdock-loop", 1, [&page](const auto& life) { page.live_through(life); }),
+    : loop("crossdock-loop", 1, [&page](const auto& run) { page.show_alive_during(run); }),
       blocking_pool("crossdock-block", 1),
       workers("crossdock-work", static_cast<unsigned>(settings.threads)),
       connect_pool("crossdock-conn", 2) {}
@@ -60,7 +60,7 @@ LocalEndpoint::LocalEndpoint(const EndpointOptions& options)
                threads_.connect_pool, staging_},
       backends_(context_),
       ticker_(threads_.loop, settings_.timeout) {
-  page_->await_life();
+  page_->wait_until_alive();
 }
 
 EndpointInfo LocalEndpoint::info(const Key& key) const {

@@ -146,7 +146,7 @@ std::uint64_t Endpoint::wait_signal(const Span& word, std::uint64_t value, Durat
     parts_->regions().check(word.sources(), false);
     const AccessGuard::Ref access = RegionState::enter(region);
     const std::uint64_t seen =
-        await_word(run.base, region->place, value, std::min(deadline, deadline_after(kSignalTurn)));
+        wait_for_word(run.base, region->place, value, std::min(deadline, deadline_after(kSignalTurn)));
     if (seen >= value || Clock::now() >= deadline) return seen;
   }
 }

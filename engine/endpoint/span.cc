@@ -1,3 +1,5 @@
+// Implements crossdock/span.h: checks the user's slices, blocks and segments, and turns them into layouts.
+
 #include "crossdock/span.h"
 
 #include <array>
@@ -18,13 +20,14 @@ namespace {
 
 __extension__ using Wide = unsigned __int128;
 
-std::string whose(const RegionState&) { return "the local span"; }
-std::string whose(const RemoteState& remote) { return fmt::format("the span of {}", remote.peer->label()); }
+std::string describe(const RegionState&) { return "the local span"; }
+std::string describe(const RemoteState& remote) { return fmt::format("the span of {}", remote.peer->label()); }
 
 template <class Source>
-std::string end_of(const BasicSpan<Source>& span) {
+std::string past_the_end_of(const BasicSpan<Source>& span) {
   return fmt::format("past the end of {} ({} bytes)",
-                     span.sources().empty() ? "the span" : whose(*span.sources().front()), group_digits(span.nbytes()));
+                     span.sources().empty() ? "the span" : describe(*span.sources().front()),
+                     group_digits(span.nbytes()));
 }
 
 void check_segments(std::uint64_t count) {
@@ -38,21 +41,22 @@ void check_total(Wide nbytes) {
   if ((nbytes >> 61) != 0) throw std::invalid_argument("the span's length overflows");
 }
 
-// Each id is read once, so the bounds hold for the copy even if another thread is changing the original.
+// Copies the ids, and returns the least and the greatest. Each id is read only once, so those bounds hold for the copy
+// even if another thread is changing the original.
 CROSSDOCK_VECTORISED std::pair<std::int64_t, std::int64_t> copy_ids(std::span<const std::int64_t> ids,
                                                                     std::uint64_t* __restrict copy) {
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
-  std::int64_t most = std::numeric_limits<std::int64_t>::min();
+  std::int64_t greatest = std::numeric_limits<std::int64_t>::min();
   for (std::size_t index = 0; index < ids.size(); ++index) {
     const std::int64_t id = ids[index];
     copy[index] = static_cast<std::uint64_t>(id);
     least = id < least ? id : least;
-    most = id > most ? id : most;
+    greatest = id > greatest ? id : greatest;
   }
-  return {least, most};
+  return {least, greatest};
 }
 
-/// A block's axes at their fewest, the fastest first.
+/// A block's axes, the fastest first, with adjacent axes merged wherever their strides allow.
 struct Grid {
   explicit Grid(const BlockShape& shape) : size(shape.size), extent(shape.size) {
     if (shape.size == 0) throw std::invalid_argument("the block size must be positive");
@@ -78,19 +82,19 @@ struct Grid {
       return;
     }
     cells *= axis.count;
-    if (depth > 0 && axis.stride == words[2 * depth - 2] * words[2 * depth - 1]) {
-      words[2 * depth - 2] *= axis.count;
+    if (depth > 0 && axis.stride == axis_values[2 * depth - 2] * axis_values[2 * depth - 1]) {
+      axis_values[2 * depth - 2] *= axis.count;
     } else {
-      words[2 * depth] = axis.count;
-      words[2 * depth++ + 1] = axis.stride;
+      axis_values[2 * depth] = axis.count;
+      axis_values[2 * depth++ + 1] = axis.stride;
     }
   }
 
   std::uint64_t size;
-  Wide extent;  ///< From a block's first byte to past its last.
+  Wide extent;  ///< The distance from a block's first byte to just past its last.
   std::uint64_t cells = 1;
   std::size_t depth = 0;
-  std::array<std::uint64_t, 2 * limits::kAxes> words{};
+  std::array<std::uint64_t, 2 * limits::kAxes> axis_values{};  ///< The count and the stride of each axis.
 };
 
 }  // namespace
@@ -107,7 +111,7 @@ BasicSpan<Source> BasicSpan<Source>::select(const Pattern& inner) const {
 template <class Source>
 BasicSpan<Source> BasicSpan<Source>::slice(std::uint64_t start, std::uint64_t stop) const {
   if (stop > nbytes() || start > nbytes()) {
-    throw std::invalid_argument(fmt::format("the slice [{}:{}] reaches {}", start, stop, end_of(*this)));
+    throw std::invalid_argument(fmt::format("the slice [{}:{}] reaches {}", start, stop, past_the_end_of(*this)));
   }
   if (start > stop) throw std::invalid_argument(fmt::format("the slice [{}:{}] ends before it starts", start, stop));
   return {layout_.slice(start, stop - start), sources_};
@@ -135,15 +139,15 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
     auto storage = allocate_ids(ids.size() + 2 * grid.depth);
     copy = storage.get();
     pattern.axes = copy + ids.size();
-    std::copy_n(grid.words.begin(), 2 * grid.depth, copy + ids.size());
+    std::copy_n(grid.axis_values.begin(), 2 * grid.depth, copy + ids.size());
     pattern.storage = std::move(storage);
   }
   pattern.ids = copy;
-  const auto [least, most] = copy_ids(ids, copy);
+  const auto [least, greatest] = copy_ids(ids, copy);
   const auto end_of_block = [&, extent = grid.extent](std::uint64_t id) {
     return Wide{id} * pattern.stride + pattern.base + extent;
   };
-  if (least < 0 || end_of_block(static_cast<std::uint64_t>(most)) > nbytes()) {
+  if (least < 0 || end_of_block(static_cast<std::uint64_t>(greatest)) > nbytes()) {
     for (std::size_t index = 0;; ++index) {
       const auto id = static_cast<std::int64_t>(copy[index]);
       if (id < 0) throw std::invalid_argument(fmt::format("block {} has a negative id ({})", index, id));
@@ -152,11 +156,11 @@ BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, c
       throw std::invalid_argument(fmt::format(
           "block {} (id {}) ends {}{}. Were the ids made for another block size?", index, id,
           (end >> 64) == 0 ? fmt::format("at byte {}, ", group_digits(static_cast<std::uint64_t>(end))) : "",
-          end_of(*this)));
+          past_the_end_of(*this)));
     }
   }
   pattern.low = pattern.base + static_cast<std::uint64_t>(least) * pattern.stride;
-  pattern.high = static_cast<std::uint64_t>(end_of_block(static_cast<std::uint64_t>(most)));
+  pattern.high = static_cast<std::uint64_t>(end_of_block(static_cast<std::uint64_t>(greatest)));
   return select(pattern);
 }
 
@@ -177,7 +181,7 @@ BasicSpan<Source> BasicSpan<Source>::segments(std::span<const std::int64_t> offs
     if (offset < 0 || length < 0 || end > nbytes()) {
       throw std::invalid_argument(
           fmt::format("segment {} (offset {}, length {}) {}", index, offset, length,
-                      offset < 0 || length < 0 ? "is negative" : fmt::format("reaches {}", end_of(*this))));
+                      offset < 0 || length < 0 ? "is negative" : fmt::format("reaches {}", past_the_end_of(*this))));
     }
     runs.add(static_cast<std::uint64_t>(offset), static_cast<std::uint64_t>(length));
     total += static_cast<std::uint64_t>(length);

@@ -46,7 +46,7 @@ struct BounceBuffer {
   std::shared_ptr<RegionState> region;
 
   void copy(ByteRange range, bool to_buffer, const AccessGuard::Ref& access) const {
-    for (std::uint64_t at = range.offset, end = at + range.length; at < end && !access.recalled();) {
+    for (std::uint64_t at = range.offset, end = at + range.length; at < end && !access.guard_closed();) {
       const Pattern& pattern = *local.find(at);
       const std::uint64_t left = std::min(end, pattern.start + pattern.nbytes()) - at;
       const std::uint64_t length = fit_one_copy(local, at, std::min(left, kBounceStep));

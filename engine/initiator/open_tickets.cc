@@ -62,8 +62,8 @@ void OpenTickets::deny(TicketId ticket, const Error& error) {
 }
 
 std::function<bool()> OpenTickets::drain(TicketId ticket, const Error& why) {
-  const std::vector<std::shared_ptr<InflightCount>> counts = drainable_.of(ticket);
-  for (const auto& count : counts) count->recall();
+  const std::vector<std::shared_ptr<InflightCount>> counts = drainable_.find(ticket);
+  for (const auto& count : counts) count->mark_revoked();
   deny(ticket, why);
   return [counts] { return std::ranges::all_of(counts, &InflightCount::idle); };
 }
@@ -71,7 +71,7 @@ std::function<bool()> OpenTickets::drain(TicketId ticket, const Error& why) {
 std::vector<Credential> OpenTickets::to_show(std::size_t most) {
   std::vector<Credential> tickets;
   if (last_opened_.id != TicketId{}) tickets.push_back(last_opened_);
-  for (const auto& remote : remotes_.some(most - tickets.size())) tickets.push_back(remote->ticket.credential);
+  for (const auto& remote : remotes_.list(most - tickets.size())) tickets.push_back(remote->ticket.credential);
   return tickets;
 }
 
@@ -81,8 +81,8 @@ void OpenTickets::on_refused(std::span<const Credential> tickets, const Error& e
 }
 
 void OpenTickets::drop_grants() {
-  for (const auto& remote : remotes_.some()) remote->drop_grant();
-  for (const auto& count : drainable_.some()) count->cut_off();
+  for (const auto& remote : remotes_.list()) remote->drop_grant();
+  for (const auto& count : drainable_.list()) count->mark_disconnected();
   driver_.resume_suspended();
 }
 

@@ -263,7 +263,7 @@ void RouteTable::settle(RouteProbe& probe, Route route) {
 void RouteTable::forget(BufferId buffer) {
   for (auto at = routes_.lower_bound({buffer, false, {}, 0});
        at != routes_.end() && std::get<BufferId>(at->first) == buffer; at = routes_.erase(at)) {
-    for (const auto& remote : at->second->users.some()) {
+    for (const auto& remote : at->second->users.list()) {
       if (!remote->denied) remote->denied = revoked_ticket();
       remote->drop_grant();
     }

@@ -4,25 +4,25 @@
 
 namespace crossdock {
 
-AccessGuard::Ref AccessGuard::enter(std::shared_ptr<AccessGuard> guard, os::Task* holder) {
-  Ref pass;
+AccessGuard::Ref AccessGuard::enter(std::shared_ptr<AccessGuard> guard, os::Task* task) {
+  Ref access;
   std::unique_lock lock(guard->mutex_, std::defer_lock);
-  if (holder) lock.lock();
-  for (std::size_t state = 0; !guard->state_.compare_exchange_weak(state, state + kOnePass);) {
-    if ((state & kClosed) != 0) return pass;
+  if (task) lock.lock();
+  for (std::size_t state = 0; !guard->state_.compare_exchange_weak(state, state + kOneRef);) {
+    if ((state & kClosed) != 0) return access;
   }
-  if (holder) guard->holders_.emplace_back(holder, holder->weak_from_this());
-  pass.holder_ = holder;
-  pass.gate_ = std::move(guard);
-  return pass;
+  if (task) guard->tasks_.emplace_back(task, task->weak_from_this());
+  access.task_ = task;
+  access.guard_ = std::move(guard);
+  return access;
 }
 
-void AccessGuard::leave(os::Task* holder) {
-  if (holder) {
+void AccessGuard::leave(os::Task* task) {
+  if (task) {
     const std::scoped_lock lock(mutex_);
-    holders_.erase(std::ranges::find(holders_, holder, &decltype(holders_)::value_type::first));
+    tasks_.erase(std::ranges::find(tasks_, task, &decltype(tasks_)::value_type::first));
   }
-  if (state_.fetch_sub(kOnePass) != (kOnePass | kClosed)) return;
+  if (state_.fetch_sub(kOneRef) != (kOneRef | kClosed)) return;
   std::function<void()> emptied;
   {
     const std::scoped_lock lock(mutex_);
@@ -33,16 +33,16 @@ void AccessGuard::leave(os::Task* holder) {
 
 bool AccessGuard::close(std::function<void()> emptied) {
   if (std::size_t open_and_empty = 0; state_.compare_exchange_strong(open_and_empty, kClosed)) return true;
-  decltype(holders_) holders;
+  decltype(tasks_) tasks;
   {
-    // The last to leave takes the mutex too, and so finds the function.
+    // The last thread to leave takes the mutex too, so it can't miss `emptied`.
     const std::scoped_lock lock(mutex_);
-    if (state_.fetch_or(kClosed) < kOnePass) return true;
+    if (state_.fetch_or(kClosed) < kOneRef) return true;
     emptied_ = std::move(emptied);
-    holders = holders_;
+    tasks = tasks_;
   }
-  for (const auto& holder : holders) {
-    if (const auto task = holder.second.lock()) task->wake();
+  for (const auto& task : tasks) {
+    if (const auto alive = task.second.lock()) alive->wake();
   }
   return false;
 }

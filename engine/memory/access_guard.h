@@ -1,5 +1,7 @@
 #pragma once
 
+// Lets a thread touch memory with no lock held, while another thread can still learn when all such access has ended.
+
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -10,51 +12,54 @@
 
 namespace crossdock {
 
-/// Guards memory that threads touch outside the endpoint's lock. Once it is closed and empty, nobody does.
+/// Counts the threads that may touch some memory. Once the guard is closed and empty, no thread touches that memory
+/// again. Thread-safe.
 class AccessGuard {
  public:
-  /// The right to touch the memory. An empty pass grants nothing.
+  /// The right to touch the memory. An empty Ref grants nothing.
   class Ref {
    public:
     Ref() = default;
     Ref(Ref&& other) noexcept = default;
     Ref& operator=(Ref other) noexcept {
-      std::swap(gate_, other.gate_);
-      std::swap(holder_, other.holder_);
+      std::swap(guard_, other.guard_);
+      std::swap(task_, other.task_);
       return *this;
     }
     ~Ref() {
-      if (gate_) gate_->leave(holder_);
+      if (guard_) guard_->leave(task_);
     }
 
-    explicit operator bool() const { return gate_ != nullptr; }
-    /// Whether the guard has closed, and is waiting for this pass to be dropped.
-    bool recalled() const { return gate_ && gate_->closed(); }
+    explicit operator bool() const { return guard_ != nullptr; }
+    /// Whether the guard has closed, and is waiting for this Ref to be dropped.
+    bool guard_closed() const { return guard_ && guard_->closed(); }
 
    private:
     friend class AccessGuard;
 
-    std::shared_ptr<AccessGuard> gate_;
-    os::Task* holder_ = nullptr;
+    std::shared_ptr<AccessGuard> guard_;
+    os::Task* task_ = nullptr;
   };
 
-  /// Returns an empty pass if the guard is closed. A task that keeps a pass between steps names itself, and is woken
-  /// when the guard closes.
-  static Ref enter(std::shared_ptr<AccessGuard> guard, os::Task* holder = nullptr);
+  /// Returns an empty Ref if the guard is closed. A task that keeps the Ref between its steps passes itself as `task`,
+  /// and is woken when the guard closes.
+  static Ref enter(std::shared_ptr<AccessGuard> guard, os::Task* task = nullptr);
 
-  /// Returns true if nobody is inside. If not, the last to leave calls `emptied`, under whatever locks it holds.
+  /// Lets nobody else enter, and returns true if the guard is empty. Otherwise the last thread to leave calls
+  /// `emptied`, under whatever locks that thread holds.
   bool close(std::function<void()> emptied = {});
   bool closed() const { return (state_.load(std::memory_order_acquire) & kClosed) != 0; }
-  bool empty() const { return state_.load(std::memory_order_acquire) < kOnePass; }
+  bool empty() const { return state_.load(std::memory_order_acquire) < kOneRef; }
 
  private:
-  void leave(os::Task* holder);
+  void leave(os::Task* task);
 
-  static constexpr std::size_t kClosed = 1, kOnePass = 2;
+  static constexpr std::size_t kClosed = 1, kOneRef = 2;
 
-  std::atomic<std::size_t> state_ = 0;  ///< Counts the passes, above the bit that says it is closed.
-  std::mutex mutex_;                    ///< Guards the rest, which a small transfer never needs.
-  std::vector<std::pair<os::Task*, std::weak_ptr<os::Task>>> holders_;
+  /// The lowest bit says that the guard is closed, and the others count the Refs.
+  std::atomic<std::size_t> state_ = 0;
+  std::mutex mutex_;  ///< The mutex guards the members below, which a small transfer never needs.
+  std::vector<std::pair<os::Task*, std::weak_ptr<os::Task>>> tasks_;
   std::function<void()> emptied_;
 };
 

@@ -14,7 +14,7 @@ struct SharedMemory {
 
   os::Fd file;
   os::Mapping mapping;
-  std::shared_ptr<void> pin;
+  std::shared_ptr<void> page_lock;
 };
 
 }  // namespace
@@ -28,7 +28,7 @@ Buffer allocate_buffer(std::uint64_t nbytes, Place place) {
   }
   const auto shared = std::make_shared<SharedMemory>(buffer.size);
   if (place.kind == MemoryKind::pinned) {
-    shared->pin = gpu().pin(std::max(gpu().prepared_device(), 0), shared->mapping.data(), buffer.size);
+    shared->page_lock = gpu().pin(std::max(gpu().prepared_device(), 0), shared->mapping.data(), buffer.size);
   }
   buffer.base = os::address_of(shared->mapping.data());
   buffer.file = &shared->file;

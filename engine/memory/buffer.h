@@ -1,5 +1,7 @@
 #pragma once
 
+// Buffers: the units in which memory is registered with NICs and mapped by peers.
+
 #include <cstdint>
 #include <memory>
 
@@ -9,41 +11,42 @@
 
 namespace crossdock {
 
-/// Never reused by one endpoint. A holder that needs no handle or key for ordinary memory is told only its kind.
+/// An endpoint never reuses a buffer's id. A holder that needs no handle or key for ordinary memory is given one of the
+/// first two ids, which tell only the kind of memory.
 enum class BufferId : std::uint64_t { any_host = 0, any_pinned = 1, first_named = 2 };
 
 class KeyRanges;
 struct Registrations;
 
-/// Memory as it is registered and as peers map it: one allocation, which may hold many regions. Immutable,
-/// but for the notes at its end.
+/// One allocation, which may hold many regions. Only the `mutable` members change after the buffer is made.
 struct Buffer {
   BufferId id{};
   std::uint64_t base = 0;
   std::uint64_t size = 0;
   Place place;
-  std::shared_ptr<void> storage;  ///< If the engine allocated it.
-  const os::Fd* file = nullptr;   ///< For shared host memory; `storage` owns it.
-  GpuRange range;                 ///< For GPU memory.
-  bool read_only = false;         ///< Only ordinary host memory ever is.
-  bool peers_read_only = false;   ///< Its keys allow no remote write.
+  std::shared_ptr<void> storage;  ///< Owns the memory, if the engine allocated it.
+  const os::Fd* file = nullptr;   ///< The file of shared host memory. `storage` owns the file.
+  GpuRange range;                 ///< What the driver reports of GPU memory.
+  bool read_only = false;         ///< Only ordinary host memory can be read-only.
+  bool peers_read_only = false;   ///< The buffer's NIC keys allow no remote write.
 
-  /// Whether a holder has been told its id. Set under the export table's lock, by one of its users.
+  /// Whether a holder has been told the buffer's id. A user of the buffer sets this under the export table's lock. It
+  /// is read once the buffer has no users.
   mutable bool named = false;
-  /// With the NICs. They end with it. The Registrar guards this.
+  /// The buffer's registrations with NICs, which end with the buffer. The NicSet's mutex guards the pointer.
   mutable std::shared_ptr<Registrations> registrations;
-  /// Guarded by the export table's lock.
+  /// The parts of the buffer that have NIC keys of their own. The export table's lock guards them.
   mutable std::shared_ptr<KeyRanges> key_ranges;
 
   bool mappable() const { return place.on_gpu() || file; }
-  /// What a peer's offsets count from.
+  /// The address from which a peer's offsets into the buffer count.
   std::uint64_t origin() const {
     if (place.on_gpu()) return range.base;
     return file ? base : 0;
   }
 };
 
-/// Zeroed memory that local peers can map. The id is left to the cache.
+/// Allocates zeroed memory that local peers can map. The registration cache gives the buffer its id later.
 Buffer allocate_buffer(std::uint64_t nbytes, Place place);
 
 }  // namespace crossdock

@@ -17,38 +17,41 @@
 
 namespace crossdock {
 
-/// Sparse: only the pages in use take memory. Its layout is part of the protocol's version.
+/// The contents of a control page. The file is sparse, so only the pages in use take memory. A change to this layout
+/// raises the wire version.
 struct PageContents {
-  alignas(4096) pthread_mutex_t life;
-  /// By slot: the id of the valid ticket there, or 0. Each copy reads one and `life`, so the first share its page.
+  alignas(4096) pthread_mutex_t liveness;  ///< A robust mutex, which is locked for as long as the endpoint is alive.
+  /// For each slot, the id of the valid ticket there, or 0. Every copy reads both its slot and `liveness`, so the first
+  /// slots share a page with the mutex.
   alignas(64) std::array<std::atomic<std::uint64_t>, limits::kTickets> tickets;
-  /// By slot: a ticket's tag, above a count of copies in flight.
-  std::array<std::atomic<std::uint64_t>, limits::kTickets> claims;
+  /// For each slot, a ticket's serial number in the high bits, and a count of copies in flight in the low bits.
+  std::array<std::atomic<std::uint64_t>, limits::kTickets> inflight_counts;
 };
 
-static_assert(offsetof(PageContents, tickets) == 64 && offsetof(PageContents, claims) == 64 + (8 << 20));
+static_assert(offsetof(PageContents, tickets) == 64 && offsetof(PageContents, inflight_counts) == 64 + (8 << 20));
 
 namespace {
 
 constexpr std::uint64_t kCountMask = (1 << 20) - 1;
-static_assert(limits::kTickets == kCountMask + 1, "a ticket's tag is its id without the slot");
+static_assert(limits::kTickets == kCountMask + 1, "a ticket's id is its serial number above its slot");
 
 std::uint32_t slot_of(TicketId ticket) { return static_cast<std::uint64_t>(ticket) & kCountMask; }
-std::uint64_t tag_of(TicketId ticket) { return static_cast<std::uint64_t>(ticket) & ~kCountMask; }
+std::uint64_t serial_bits_of(TicketId ticket) { return static_cast<std::uint64_t>(ticket) & ~kCountMask; }
 
-// Reads the mutex's futex word, which takes no right to write. The kernel clears the thread id in it on death.
+// Reads the mutex's futex word, which works on a read-only mapping. The kernel clears the thread id in that word when
+// the thread dies.
 bool is_held(const pthread_mutex_t& mutex) {
   return (__atomic_load_n(&mutex.__data.__lock, __ATOMIC_SEQ_CST) & FUTEX_TID_MASK) != 0;
 }
 
-// An owner and its holder see a count at two addresses, so ThreadSanitizer must be told that it is one.
+// An owner and its holder map a count at two addresses, so ThreadSanitizer must be told that both are the same count.
 #ifdef __SANITIZE_THREAD__
-std::array<char, 4096> stand_ins;
-void note_release(TicketId ticket) { __tsan_release(&stand_ins[slot_of(ticket) % stand_ins.size()]); }
-void note_acquire(TicketId ticket) { __tsan_acquire(&stand_ins[slot_of(ticket) % stand_ins.size()]); }
+std::array<char, 4096> tsan_addresses;
+void tsan_release(TicketId ticket) { __tsan_release(&tsan_addresses[slot_of(ticket) % tsan_addresses.size()]); }
+void tsan_acquire(TicketId ticket) { __tsan_acquire(&tsan_addresses[slot_of(ticket) % tsan_addresses.size()]); }
 #else
-void note_release(TicketId /*ticket*/) {}
-void note_acquire(TicketId /*ticket*/) {}
+void tsan_release(TicketId /*ticket*/) {}
+void tsan_acquire(TicketId /*ticket*/) {}
 #endif
 
 }  // namespace
@@ -57,7 +60,7 @@ Error revoked_ticket() { return {Fault::access_denied, "the ticket has been revo
 
 Error owner_gone() { return {Fault::peer_lost, "its process has ended, or it has closed its endpoint"}; }
 
-std::uint32_t Slots::take(std::string_view what) {
+std::uint32_t SlotAllocator::allocate(std::string_view what) {
   if (!free_.empty()) {
     const std::uint32_t slot = free_.back();
     free_.pop_back();
@@ -80,31 +83,31 @@ ControlPage::ControlPage()
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
   pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  const int failure = pthread_mutex_init(&contents_.life, &attributes);
+  const int failure = pthread_mutex_init(&contents_.liveness, &attributes);
   pthread_mutexattr_destroy(&attributes);
   if (failure != 0) throw os::SystemError("create a robust mutex", failure);
 }
 
-void ControlPage::live_through(const std::function<void()>& life) {
-  pthread_mutex_lock(&contents_.life);
-  life();
-  pthread_mutex_unlock(&contents_.life);
+void ControlPage::show_alive_during(const std::function<void()>& function) {
+  pthread_mutex_lock(&contents_.liveness);
+  function();
+  pthread_mutex_unlock(&contents_.liveness);
 }
 
-void ControlPage::await_life() const {
-  while (!is_held(contents_.life)) std::this_thread::yield();
+void ControlPage::wait_until_alive() const {
+  while (!is_held(contents_.liveness)) std::this_thread::yield();
 }
 
 TicketId ControlPage::issue() {
-  const std::uint32_t slot = ticket_slots_.take("exported already; revoke those that are done with");
+  const std::uint32_t slot = ticket_slots_.allocate("exported already; revoke those that are done with");
   const std::uint64_t id = (++serial_ * limits::kTickets) | slot;
   contents_.tickets[slot] = id;
   return TicketId{id};
 }
 
-void ControlPage::withdraw(TicketId ticket) { contents_.tickets[slot_of(ticket)] = 0; }
+void ControlPage::invalidate(TicketId ticket) { contents_.tickets[slot_of(ticket)] = 0; }
 
-void ControlPage::retire(TicketId ticket) { ticket_slots_.give_back(slot_of(ticket)); }
+void ControlPage::release_slot(TicketId ticket) { ticket_slots_.release(slot_of(ticket)); }
 
 PeerPage::PeerPage(const os::Fd& file, pid_t pid)
     : mapping_(file, sizeof(PageContents), false),
@@ -113,39 +116,39 @@ PeerPage::PeerPage(const os::Fd& file, pid_t pid)
   mapping_.hide_from_children();
 }
 
-bool PeerPage::alive() const { return is_held(contents_.life); }
+bool PeerPage::alive() const { return is_held(contents_.liveness); }
 
 bool PeerPage::valid(TicketId ticket) const { return TicketId{contents_.tickets[slot_of(ticket)].load()} == ticket; }
 
-bool PeerPage::holds(std::uint32_t slot, TicketId ticket) const {
-  const std::uint64_t claim = contents_.claims[slot];
-  note_acquire(ticket);
-  return (claim & ~kCountMask) == tag_of(ticket);
+bool PeerPage::counts_in_slot(std::uint32_t slot, TicketId ticket) const {
+  const std::uint64_t word = contents_.inflight_counts[slot];
+  tsan_acquire(ticket);
+  return (word & ~kCountMask) == serial_bits_of(ticket);
 }
 
 bool PeerPage::may_be_copying(std::uint32_t slot, TicketId ticket) {
-  const std::uint64_t claim = contents_.claims[slot];
-  note_acquire(ticket);
-  if ((claim & ~kCountMask) != tag_of(ticket) || (claim & kCountMask) == 0) return false;
+  const std::uint64_t word = contents_.inflight_counts[slot];
+  tsan_acquire(ticket);
+  if ((word & ~kCountMask) != serial_bits_of(ticket) || (word & kCountMask) == 0) return false;
   if (alive()) return true;
   const Instant now = Clock::now();
   found_dead_ = std::min(found_dead_, now);
   return now - found_dead_ < kGraceAfterDeath && !os::process_has_exited(pid_);
 }
 
-InflightCount::InflightCount(std::shared_ptr<ControlPage> own, TicketId ticket)
-    : own_(std::move(own)), ticket_(ticket) {
-  const std::scoped_lock lock(own_->claims_mutex_);
-  index_ = own_->claim_slots_.take("open already; close those that are done with");
-  counter_ = &own_->contents_.claims[slot()];
-  *counter_ = tag_of(ticket);
+InflightCount::InflightCount(std::shared_ptr<ControlPage> own_page, TicketId ticket)
+    : own_page_(std::move(own_page)), ticket_(ticket) {
+  const std::scoped_lock lock(own_page_->inflight_mutex_);
+  index_ = own_page_->inflight_slots_.allocate("open already; close those that are done with");
+  counter_ = &own_page_->contents_.inflight_counts[slot()];
+  *counter_ = serial_bits_of(ticket);
 }
 
 InflightCount::~InflightCount() {
   if (fork_guard_.inherited()) return;
   *counter_ = 0;
-  const std::scoped_lock lock(own_->claims_mutex_);
-  own_->claim_slots_.give_back(index_);
+  const std::scoped_lock lock(own_page_->inflight_mutex_);
+  own_page_->inflight_slots_.release(index_);
 }
 
 // Threads that copy through different tickets would contend if their counts shared a cache line. So consecutive indexes
@@ -158,7 +161,8 @@ std::uint32_t InflightCount::slot() const {
 }
 
 bool InflightCount::try_enter() {
-  // Raise the count before reading the ticket: the owner clears the ticket first, so one of us sees the other.
+  // Raise the count before reading the ticket. The owner clears the ticket before it reads the count, so at least one
+  // side sees the other.
   counter_->fetch_add(1);
   if (owner_lives() && (owner_ ? owner_->valid(ticket_) : !revoked_)) return true;
   leave();
@@ -170,7 +174,7 @@ void InflightCount::enter() {
 }
 
 void InflightCount::leave() {
-  note_release(ticket_);
+  tsan_release(ticket_);
   counter_->fetch_sub(1, std::memory_order_release);
 }
 

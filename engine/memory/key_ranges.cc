@@ -12,8 +12,8 @@ std::shared_ptr<KeyRange> KeyRanges::add_registered(std::uint64_t base, std::uin
   return range;
 }
 
-// Looks at the nearest one only. Missing an outer one costs a registration.
-std::shared_ptr<KeyRange> KeyRanges::registered_round(std::uint64_t base, std::uint64_t size) {
+// Only the range that starts nearest is examined. Missing a larger range around it merely costs one more registration.
+std::shared_ptr<KeyRange> KeyRanges::find_enclosing(std::uint64_t base, std::uint64_t size) {
   for (const auto after = registered_.upper_bound(base); after != registered_.begin();) {
     const auto nearest = std::prev(after);
     if (const std::shared_ptr<KeyRange> range = nearest->second.lock()) {
@@ -25,7 +25,7 @@ std::shared_ptr<KeyRange> KeyRanges::registered_round(std::uint64_t base, std::u
 }
 
 std::shared_ptr<KeyRange> KeyRanges::borrow(std::uint64_t base, std::uint64_t size) {
-  if (std::shared_ptr<KeyRange> outer = registered_round(base, size)) return outer;
+  if (std::shared_ptr<KeyRange> outer = find_enclosing(base, size)) return outer;
   const auto [entry, is_new] = borrowed_.try_emplace({base, size});
   if (!is_new) return entry->second;
   entry->second = std::make_shared<KeyRange>(base, size);

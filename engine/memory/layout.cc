@@ -1,3 +1,5 @@
+// Slices layouts, and selects from them, without expanding their patterns into runs.
+
 #include "crossdock/layout.h"
 
 #include <limits>
@@ -27,7 +29,8 @@ void Layout::append(Pattern pattern) {
   patterns_.push_back(std::move(pattern));
 }
 
-// A cut run at either end, and between them whole runs that still share the pattern's ids.
+// Appends up to three patterns: a partial run at each end, and between them the whole runs, which still share the
+// original's ids.
 void Layout::append_part(const Pattern& pattern, std::uint64_t from, std::uint64_t to) {
   std::uint64_t first = pattern.index_of(from);
   if (const std::uint64_t skipped = from - pattern.bytes_before(first); skipped > 0 || !pattern.ids) {
@@ -104,17 +107,17 @@ std::uint64_t Layout::fit_blocks(std::uint64_t offset, std::uint64_t max_bytes, 
   return fit(offset, max_bytes, max_blocks, true);
 }
 
-std::uint64_t Layout::fit(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t most, bool by_blocks) const {
+std::uint64_t Layout::fit(std::uint64_t offset, std::uint64_t max_bytes, std::uint64_t limit, bool by_blocks) const {
   const std::uint64_t end = offset + std::min(max_bytes, nbytes_ - offset);
-  if ((by_blocks ? blocks_ : runs_) <= most) return end - offset;
+  if ((by_blocks ? blocks_ : runs_) <= limit) return end - offset;
   std::uint64_t reached = offset;
-  for (const Pattern* pattern = end > offset ? find(offset) : nullptr; reached < end && most > 0; ++pattern) {
+  for (const Pattern* pattern = end > offset ? find(offset) : nullptr; reached < end && limit > 0; ++pattern) {
     const std::uint64_t first = pattern->index_of(reached - pattern->start);
     const std::uint64_t cells = by_blocks ? pattern->cells : 1;
     const std::uint64_t before = (pattern->skipped + first) % cells;
-    const std::uint64_t taken = std::min((before + pattern->count - first + cells - 1) / cells, most);
+    const std::uint64_t taken = std::min((before + pattern->count - first + cells - 1) / cells, limit);
     reached = pattern->start + pattern->bytes_before(std::min(first - before + taken * cells, pattern->count));
-    most -= taken;
+    limit -= taken;
   }
   return std::min(reached, end) - offset;
 }

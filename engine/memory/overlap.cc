@@ -16,7 +16,7 @@ namespace {
 // Marking a block costs about an eighth of what examining a run does.
 constexpr std::uint64_t kBlocksPerRun = 8;
 
-/// Patterns whose bounds overlap, directly or through each other.
+/// Patterns whose address ranges overlap, directly or through other patterns of the cluster.
 struct Cluster {
   std::span<const Pattern* const> patterns;
   std::uint64_t low;
@@ -25,20 +25,20 @@ struct Cluster {
 
 class Bitmap {
  public:
-  /// Whether clearing that many bits costs no more than making that many marks.
-  static bool pays(std::uint64_t bits, std::uint64_t marks) { return bits / 512 <= marks + 64; }
+  /// Whether a bitmap is worth having: clearing `bits` bits must cost no more than making `marks` marks.
+  static bool is_worthwhile(std::uint64_t bits, std::uint64_t marks) { return bits / 512 <= marks + 64; }
 
   Bitmap() = default;
   explicit Bitmap(std::uint64_t bits) : words_(bits / 64 + 1) {}
 
   explicit operator bool() const { return !words_.empty(); }
 
-  /// Sets the bits from `first` to `last`. Returns whether any was set already, or lies outside.
+  /// Sets the bits from `first` to `last`. Returns whether any of them was set already, or lies outside the bitmap.
   bool set(std::uint64_t first, std::uint64_t last) {
-    return scope(first, last, [](std::uint64_t& word, std::uint64_t mask) { word |= mask; });
+    return update_range(first, last, [](std::uint64_t& word, std::uint64_t mask) { word |= mask; });
   }
   bool any(std::uint64_t first, std::uint64_t last) {
-    return scope(first, last, [](std::uint64_t& /*word*/, std::uint64_t /*mask*/) {});
+    return update_range(first, last, [](std::uint64_t& /*word*/, std::uint64_t /*mask*/) {});
   }
   /// As `set`, for the single bit at `origin` plus each id.
   bool set_each(std::uint64_t origin, std::span<const std::uint64_t> ids) {
@@ -57,7 +57,7 @@ class Bitmap {
 
  private:
   template <class Update>
-  bool scope(std::uint64_t first, std::uint64_t last, const Update& update) {
+  bool update_range(std::uint64_t first, std::uint64_t last, const Update& update) {
     if (first > last || last / 64 >= words_.size()) return true;
     std::uint64_t seen = 0;
     for (std::uint64_t index = first / 64; index <= last / 64; ++index) {
@@ -73,7 +73,7 @@ class Bitmap {
   std::vector<std::uint64_t> words_;
 };
 
-/// A block's grid, as tiles: stretches of `extent` bytes, in each of which no byte is named twice.
+/// Splits a block's grid into tiles. A tile is a range of `extent` bytes within which the grid names no byte twice.
 class Tiles {
  public:
   /// Axes with a stride of `unit` or more lead from one tile to the next.
@@ -112,13 +112,13 @@ class Tiles {
   std::size_t depth_ = 0;
 };
 
-/// Memory, cut into cells of one block's stride. It tells whether two tiles touch one cell.
+/// Divides memory into cells of one block's stride, and tells whether two tiles touch the same cell.
 class BlockCells {
  public:
-  BlockCells(const Cluster& cluster, const Pattern& lead, std::uint64_t tiles) : unit_(lead.stride) {
-    const std::uint64_t block = lead.base + lead.ids[0] * unit_;
+  BlockCells(const Cluster& cluster, const Pattern& largest, std::uint64_t tiles) : unit_(largest.stride) {
+    const std::uint64_t block = largest.base + largest.ids[0] * unit_;
     origin_ = block - (block - cluster.low + unit_ - 1) / unit_ * unit_;
-    if (const std::uint64_t cells = (cluster.high - origin_) / unit_ + 1; Bitmap::pays(cells, tiles)) {
+    if (const std::uint64_t cells = (cluster.high - origin_) / unit_ + 1; Bitmap::is_worthwhile(cells, tiles)) {
       dense_ = Bitmap(cells);
     }
   }
@@ -135,7 +135,7 @@ class BlockCells {
     return std::ranges::any_of(ids, [&](std::uint64_t id) { return mark_tile(start + id * pattern.stride, extent); });
   }
 
-  /// Once all have been marked.
+  /// Returns whether any tiles collide that `mark` couldn't tell of. Call this after all tiles have been marked.
   bool collide() {
     std::ranges::sort(sparse_);
     const auto touch = [](const auto& earlier, const auto& later) { return earlier.second >= later.first; };
@@ -155,19 +155,19 @@ class BlockCells {
   std::vector<std::pair<std::uint64_t, std::uint64_t>> sparse_;
 };
 
-// True is certain. False means only that the blocks' ids don't tell.
+// A result of true is certain. False means only that the blocks' ids can't prove it.
 bool blocks_are_disjoint(const Cluster& cluster, std::uint64_t max_tiles) {
-  const Pattern& lead = **std::ranges::max_element(cluster.patterns, {}, &Pattern::blocks);
-  if (std::ranges::any_of(cluster.patterns, &Pattern::marks) || !lead.ids) return false;
-  if (cluster.patterns.size() == 1 && lead.blocks() == 1) return Tiles(lead, ~std::uint64_t{0}).count() == 1;
-  if (lead.stride < lead.size || lead.stride > cluster.high - cluster.low) return false;
+  const Pattern& largest = **std::ranges::max_element(cluster.patterns, {}, &Pattern::blocks);
+  if (std::ranges::any_of(cluster.patterns, &Pattern::marks) || !largest.ids) return false;
+  if (cluster.patterns.size() == 1 && largest.blocks() == 1) return Tiles(largest, ~std::uint64_t{0}).count() == 1;
+  if (largest.stride < largest.size || largest.stride > cluster.high - cluster.low) return false;
 
   std::uint64_t total = 0;
-  for (const Pattern* pattern : cluster.patterns) total += pattern->blocks() * Tiles(*pattern, lead.stride).count();
+  for (const Pattern* pattern : cluster.patterns) total += pattern->blocks() * Tiles(*pattern, largest.stride).count();
   if (total > max_tiles) return false;
-  BlockCells cells(cluster, lead, total);
+  BlockCells cells(cluster, largest, total);
   for (const Pattern* pattern : cluster.patterns) {
-    const Tiles tiles(*pattern, lead.stride);
+    const Tiles tiles(*pattern, largest.stride);
     for (std::uint64_t tile = 0; tile < tiles.count(); ++tile) {
       if (cells.mark(*pattern, tiles.offset(tile), tiles.extent())) return false;
     }
@@ -178,21 +178,22 @@ bool blocks_are_disjoint(const Cluster& cluster, std::uint64_t max_tiles) {
 struct PlacedRun {
   std::uint64_t address;
   std::uint64_t end;
-  std::uint64_t offset;  ///< In the layout.
+  std::uint64_t offset;  ///< The run's position in the layout.
 };
 
 template <class Visitor>
-void for_each_run(const Cluster& cluster, const Visitor& scope) {
+void for_each_run(const Cluster& cluster, const Visitor& visitor) {
   for (const Pattern* pattern : cluster.patterns) {
     for (std::uint64_t index = 0; index < pattern->count; ++index) {
       const std::uint64_t address = pattern->address(index);
-      scope(PlacedRun{address, address + pattern->length(index), pattern->start + pattern->bytes_before(index)});
+      visitor(PlacedRun{address, address + pattern->length(index), pattern->start + pattern->bytes_before(index)});
     }
   }
 }
 
-// Every run that shares a byte with another is among them, but for those that a later twin hides twice over.
-std::vector<PlacedRun> suspect_runs(const Cluster& cluster, std::uint64_t count) {
+// Returns runs that may overlap others. Every run that does overlap is included, except for the middle ones of a series
+// of identical runs.
+std::vector<PlacedRun> candidate_runs(const Cluster& cluster, std::uint64_t count) {
   std::uint64_t edges = 0;
   std::uint64_t reached = 0;
   bool rising = true;
@@ -200,40 +201,41 @@ std::vector<PlacedRun> suspect_runs(const Cluster& cluster, std::uint64_t count)
     edges |= (run.address - cluster.low) | (run.end - cluster.low);
     rising &= run.address >= std::exchange(reached, run.end);
   });
-  std::vector<PlacedRun> suspects;
-  if (rising) return suspects;
+  std::vector<PlacedRun> candidates;
+  if (rising) return candidates;
   const auto keep = [&](const PlacedRun& run) {
     // A padded block table names one block many times in a row. The first and the last stand for them all.
-    const auto is_twin = [&](const PlacedRun& other) {
+    const auto is_identical = [&](const PlacedRun& other) {
       return other.address == run.address && other.end == run.end && other.offset < run.offset;
     };
-    if (suspects.size() >= 2 && is_twin(suspects.back()) && is_twin(suspects[suspects.size() - 2])) suspects.pop_back();
-    suspects.push_back(run);
+    if (candidates.size() >= 2 && is_identical(candidates.back()) && is_identical(candidates[candidates.size() - 2]))
+      candidates.pop_back();
+    candidates.push_back(run);
   };
 
   const int shift = std::countr_zero(edges);
   const std::uint64_t cells = ((cluster.high - cluster.low) >> shift) + 1;
-  if (!Bitmap::pays(cells, count)) {
+  if (!Bitmap::is_worthwhile(cells, count)) {
     for_each_run(cluster, keep);
-    return suspects;
+    return candidates;
   }
   const auto first = [&](const PlacedRun& run) { return (run.address - cluster.low) >> shift; };
   const auto last = [&](const PlacedRun& run) { return (run.end - 1 - cluster.low) >> shift; };
   Bitmap named(cells);
-  Bitmap contested;
+  Bitmap repeated;
   for_each_run(cluster, [&](const PlacedRun& run) {
     if (!named.set(first(run), last(run))) return;
-    if (!contested) contested = Bitmap(cells);
-    contested.set(first(run), last(run));
+    if (!repeated) repeated = Bitmap(cells);
+    repeated.set(first(run), last(run));
   });
-  if (!contested) return suspects;
+  if (!repeated) return candidates;
   for_each_run(cluster, [&](const PlacedRun& run) {
-    if (contested.any(first(run), last(run))) keep(run);
+    if (repeated.any(first(run), last(run))) keep(run);
   });
-  return suspects;
+  return candidates;
 }
 
-// Sweeps the addresses upwards, keeping the runs that cover the current one.
+// Sweeps the addresses in rising order, and keeps track of the runs that cover the current address.
 void add_last_repeats(std::vector<PlacedRun> runs, std::vector<ByteRange>& found) {
   std::ranges::sort(runs, {}, &PlacedRun::address);
   const auto earlier = [](const PlacedRun& a, const PlacedRun& b) { return a.offset < b.offset; };
@@ -253,7 +255,7 @@ void add_last_repeats(std::vector<PlacedRun> runs, std::vector<ByteRange>& found
   }
 }
 
-void sort_and_join(std::vector<ByteRange>& ranges) {
+void sort_and_merge(std::vector<ByteRange>& ranges) {
   std::ranges::sort(ranges, {}, &ByteRange::offset);
   std::size_t kept = 0;
   for (const ByteRange range : ranges) {
@@ -289,9 +291,9 @@ std::optional<std::vector<ByteRange>> last_repeats(const Layout& layout, std::ui
     if (runs == 1 || blocks_are_disjoint(cluster, max_tiles)) continue;
     if (runs > max_runs) return {};
     max_runs -= runs;
-    add_last_repeats(suspect_runs(cluster, runs), found);
+    add_last_repeats(candidate_runs(cluster, runs), found);
   }
-  sort_and_join(found);
+  sort_and_merge(found);
   return found;
 }
 

@@ -96,6 +96,8 @@ std::shared_ptr<RegionState> RegionTable::register_memory(Memory memory, bool bo
   if (memory.nbytes > 0 && !memory.data) throw std::invalid_argument("the memory's address is null");
   prepare_gpu(memory.place);
   RegistrationCache::Registration registration = cache_.acquire(memory);
+  // The cache sees to it that an allocation isn't freed under a lock, so the keeper must not be its last owner.
+  if (borrowed && registration.shares_storage_with(memory.keeper)) memory.keeper.reset();
   return std::make_shared<RegionState>(share(), std::move(memory), std::move(registration), borrowed);
 }
 

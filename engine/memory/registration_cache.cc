@@ -5,11 +5,11 @@
 namespace crossdock {
 namespace {
 
-// Memory is most often freed soon after its last use, so it is checked more often then.
+// Memory is most often freed soon after its last use, so an entry that has just become idle is checked more often.
 constexpr Duration kRecently = 5s;
 constexpr Duration kEarlyInterval = 100ms;
 constexpr Duration kLateInterval = 1s;
-// After this an entry goes even if its memory is still there, so that an idle endpoint can sleep.
+// After this time an idle entry is evicted even if its memory is still allocated, so that an idle endpoint can sleep.
 constexpr Duration kLongestIdle = 60s;
 
 bool is_freed(const GpuRange& range) {
@@ -30,23 +30,30 @@ void widen_to_gpu_range(Buffer& buffer) {
 
 RegistrationCache::RegistrationCache(std::uint64_t idle_bytes_cap, os::Executor& blocking_pool,
                                      std::function<void(BufferId)> dropped)
-    : cap_(idle_bytes_cap),
+    : idle_bytes_cap_(idle_bytes_cap),
+      blocking_pool_(blocking_pool),
       dropped_(std::move(dropped)),
       sweeper_(std::make_shared<os::FunctionTask>(blocking_pool, [this] { return sweep(); })) {}
 
 RegistrationCache::Registration::~Registration() {
-  if (entry_ && !fork_guard_.inherited()) cache_.release(*entry_, creator_, lingers_);
+  if (entry_ && !fork_guard_.inherited()) cache_.release(std::move(entry_), creator_, may_stay_idle_);
 }
 
 std::shared_ptr<const Buffer> RegistrationCache::Registration::buffer() const { return {entry_, &entry_->buffer}; }
+
+bool RegistrationCache::Registration::shares_storage_with(const std::shared_ptr<void>& keeper) const {
+  const std::shared_ptr<void>& storage = entry_->buffer.storage;
+  return !storage.owner_before(keeper) && !keeper.owner_before(storage);
+}
 
 RegistrationCache::Registration RegistrationCache::acquire(const Memory& memory) {
   Buffer wanted{.base = os::address_of(memory.data), .size = memory.nbytes, .place = memory.place};
   wanted.read_only = memory.read_only && !memory.place.on_gpu();
   if (wanted.place.on_gpu()) widen_to_gpu_range(wanted);
 
+  Evicted evicted;
   const std::scoped_lock lock(mutex_);
-  std::shared_ptr<Entry> entry = wanted.place.on_gpu() ? find_on_gpu(wanted) : find_on_host(wanted);
+  std::shared_ptr<Entry> entry = wanted.place.on_gpu() ? find_on_gpu(wanted, evicted) : find_on_host(wanted);
   const bool creator = !entry;
   ++(creator ? stats_.misses : stats_.hits);
   if (creator) entry = insert(std::move(wanted));
@@ -63,8 +70,8 @@ RegistrationCache::Registration RegistrationCache::adopt(Buffer buffer) {
   return {*this, std::move(entry), true};
 }
 
-// Looks at one entry only. Missing an outer entry of ordinary memory costs nothing, and no entry starts inside an
-// allocation, since it would have been a hit.
+// Only the entry that starts nearest is examined. Missing a larger entry of ordinary memory costs nothing. An
+// allocation is never missed, because memory inside it is always a hit, and so never gets an entry of its own.
 std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_host(const Buffer& wanted) const {
   const auto after = host_.upper_bound(wanted.base);
   if (after == host_.begin()) return nullptr;
@@ -75,16 +82,14 @@ std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_host(const 
   return inside && (buffer.mappable() || alike) ? entry : nullptr;
 }
 
-std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_gpu(const Buffer& wanted) {
+std::shared_ptr<RegistrationCache::Entry> RegistrationCache::find_on_gpu(const Buffer& wanted, Evicted& evicted) {
   for (auto [at, end] = gpu_.equal_range(wanted.base); at != end;) {
     std::shared_ptr<Entry> entry = (at++)->second;
     const GpuRange& range = entry->buffer.range;
     if (range.size == wanted.size && range.fingerprint == wanted.range.fingerprint) return entry;
-    // Rows of VMM mappings may share a start and both be live. Otherwise the memory was freed and came back.
-    if (range.size == wanted.size || range.sharing == GpuSharing::legacy) {
-      ++stats_.evictions;
-      unindex(*entry);
-    }
+    // Two ranges of VMM mappings may start at one address and both be live. Any other mismatch means that the memory
+    // was freed, and its address reused.
+    if (range.size == wanted.size || range.sharing == GpuSharing::legacy) evict(*entry, evicted);
   }
   return nullptr;
 }
@@ -99,15 +104,22 @@ std::shared_ptr<RegistrationCache::Entry> RegistrationCache::insert(Buffer buffe
   return entry;
 }
 
-void RegistrationCache::release(Entry& entry, bool creator, bool lingers) {
-  const std::scoped_lock lock(mutex_);
+void RegistrationCache::release(std::shared_ptr<Entry> used, bool creator, bool may_stay_idle) {
+  Evicted evicted;
+  std::unique_lock lock(mutex_);
+  Entry& entry = *used;
   const Buffer& buffer = entry.buffer;
   if (--entry.users > 0) {
     if (creator && !buffer.mappable()) unindex(entry);
+    used.reset();  // Dropped under the lock, while another user is sure to hold the entry.
   } else if (!entry.indexed) {
     if (buffer.named) dropped_(buffer.id);
-  } else if (!lingers || !buffer.place.on_gpu() || buffer.storage) {
+  } else if (!may_stay_idle || !buffer.place.on_gpu() || buffer.storage) {
     unindex(entry);
+    lock.unlock();
+    // A bare tensor has outlived the region that allocated its memory. Freeing that memory may wait for the device, and
+    // the caller may hold a peer's lock.
+    if (buffer.storage && !creator && may_stay_idle) blocking_pool_.post([freed = std::move(used)] {});
   } else {
     entry.idle = idle_.insert(idle_.end(), &entry);
     entry.idle_since = Clock::now();
@@ -116,7 +128,7 @@ void RegistrationCache::release(Entry& entry, bool creator, bool lingers) {
       sweeper_->wake();
     }
     idle_bytes_ += buffer.size;
-    for (; idle_bytes_ > cap_; ++stats_.evictions) unindex(*idle_.front());
+    while (idle_bytes_ > idle_bytes_cap_) evict(*idle_.front(), evicted);
   }
 }
 
@@ -135,12 +147,19 @@ void RegistrationCache::unindex(Entry& entry) {
   --stats_.entries;
   stats_.bytes -= entry.buffer.size;
   if (entry.users == 0 && entry.buffer.named) dropped_(entry.buffer.id);
-  (entry.buffer.place.on_gpu() ? gpu_ : host_).erase(position);  // may destroy the entry
+  (entry.buffer.place.on_gpu() ? gpu_ : host_).erase(position);
+}
+
+void RegistrationCache::evict(Entry& entry, Evicted& evicted) {
+  evicted.push_back(entry.shared_from_this());
+  ++stats_.evictions;
+  unindex(entry);
 }
 
 os::Next RegistrationCache::sweep() {
   const Instant now = Clock::now();
-  std::vector<std::shared_ptr<Entry>> stale;  // Outlives the lock, since ending a registration may block.
+  std::vector<std::shared_ptr<Entry>> stale;
+  Evicted evicted;
   std::unique_lock lock(mutex_);
   if (now < next_sweep_) return os::Next::at(next_sweep_);
   for (Entry* entry : idle_) stale.push_back(entry->shared_from_this());
@@ -152,9 +171,7 @@ os::Next RegistrationCache::sweep() {
     stale.push_back((*oldest)->shared_from_this());
   }
   for (const auto& entry : stale) {
-    if (!entry->idle) continue;
-    ++stats_.evictions;
-    unindex(*entry);
+    if (entry->idle) evict(*entry, evicted);
   }
   const bool recent = !idle_.empty() && now - idle_.back()->idle_since < kRecently;
   next_sweep_ = idle_.empty() ? kNever : Clock::now() + (recent ? kEarlyInterval : kLateInterval);

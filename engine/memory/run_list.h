@@ -1,5 +1,7 @@
 #pragma once
 
+// Builds a layout from runs that come one at a time.
+
 #include <cstdint>
 #include <vector>
 
@@ -7,14 +9,14 @@
 
 namespace crossdock {
 
-/// Collects runs one by one, and packs them into as few patterns as it can.
+/// Collects runs, and packs them into as few patterns as possible.
 class RunList {
  public:
   explicit RunList(Layout& target) : target_(target) {}
 
   void add(std::uint64_t address, std::uint64_t length, std::uint32_t tag = 0);
   std::size_t pending() const { return addresses_.size(); }
-  /// Appends to the target what was added.
+  /// Appends the pending runs to the target layout.
   void flush();
 
  private:

@@ -12,7 +12,7 @@ namespace crossdock {
 namespace {
 
 constexpr Duration kSpin = 50us;
-// CPU atomics wake a sleeper; a plain write or a GPU's store doesn't.
+// The engine's CPU atomics wake a sleeping waiter. A plain write or a GPU's store doesn't, so the waiter also polls.
 constexpr Duration kLongestSleep = 2ms;
 
 std::uint64_t load(std::uint64_t address, Place place) {
@@ -25,18 +25,18 @@ std::uint64_t load(std::uint64_t address, Place place) {
 
 }  // namespace
 
-std::uint64_t await_word(std::uint64_t address, Place place, std::uint64_t value, Instant deadline) {
+std::uint64_t wait_for_word(std::uint64_t address, Place place, std::uint64_t value, Instant deadline) {
   for (const Instant began = Clock::now();;) {
     const std::uint64_t word = load(address, place);
     const Instant now = Clock::now();
     if (word >= value || now >= deadline) return word;
-    const Duration nap = std::min({(now - began) / 4, kLongestSleep, deadline - now});
+    const Duration pause = std::min({(now - began) / 4, kLongestSleep, deadline - now});
     if (now - began < kSpin) {
       sched_yield();
     } else if (place.on_gpu()) {
-      std::this_thread::sleep_for(nap);
+      std::this_thread::sleep_for(pause);
     } else {
-      os::futex_wait(os::pointer(address), static_cast<std::uint32_t>(word), nap);
+      os::futex_wait(os::pointer(address), static_cast<std::uint32_t>(word), pause);
     }
   }
 }

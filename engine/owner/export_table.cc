@@ -149,7 +149,7 @@ void ExportTable::sweep_holders(Export& exported) {
   const TicketId ticket = exported.credential_.id;
   std::erase_if(exported.local_holders_, [&](const auto& entry) {
     const auto& [page, slot] = entry.first;
-    return page->alive() ? !page->holds(slot, ticket) : !page->may_be_copying(slot, ticket);
+    return page->alive() ? !page->counts_in_slot(slot, ticket) : !page->may_be_copying(slot, ticket);
   });
   std::erase_if(exported.remote_holders_, [](const auto& entry) { return entry.second->gone(); });
   exported.holders_after_sweep_ = holders();
@@ -170,7 +170,7 @@ ExportTable::SharedBuffer ExportTable::share(const ExportMemoryCall& call, const
 
 void ExportTable::withdraw(TicketId ticket, Duration timeout, Exports& retiring) {
   if (auto node = valid_.extract(ticket)) {
-    endpoint_.page()->withdraw(ticket);
+    endpoint_.page()->invalidate(ticket);
     node.mapped()->guard.close();
     retiring_.insert(std::move(node));
   }
@@ -248,7 +248,7 @@ void ExportTable::retire(Export& exported) {
   }
   exported.regions_.clear();
   if (exported.prior_work_) endpoint_.context().blocking_pool.discard(std::move(exported.prior_work_));
-  endpoint_.page()->retire(ticket);
+  endpoint_.page()->release_slot(ticket);
   exported.retired_ = true;
   retiring_.erase(ticket);
 }

@@ -73,7 +73,7 @@ bool Payload::run_kernel(const Layout& from, const Layout& to) {
       access_ = {};
       return true;
     }
-    if (!access_.recalled()) {
+    if (!access_.guard_closed()) {
       const std::uint64_t length = fit_one_copy(memory_, launched_, nbytes_);
       kernel_ = gpu().copy(place_.device, from.slice(launched_, length), to.slice(launched_, length),
                            sms_for_host_copy(context_->settings.cuda_max_sms));
@@ -89,7 +89,7 @@ bool Payload::run_kernel(const Layout& from, const Layout& to) {
 
 bool Payload::prepare(GpuSideChannel* side_channel, bool near_front, bool partly_sent) {
   if (!access_) return true;
-  if (access_.recalled() && !partly_sent && !kernel_) {
+  if (access_.guard_closed() && !partly_sent && !kernel_) {
     mark_aborted();
     return true;
   }
@@ -97,7 +97,7 @@ bool Payload::prepare(GpuSideChannel* side_channel, bool near_front, bool partly
     return (staging_buffer_ || (near_front && hold_buffer(side_channel->take(place_.device)))) &&
            run_kernel(memory_, packed());
   if (place_.on_gpu()) return (chunk_ || (near_front && take_chunk(Staging::Way::out))) && run_kernel(memory_, wire_);
-  if (access_.recalled() || (near_front && has_tiny_runs(memory_))) {
+  if (access_.guard_closed() || (near_front && has_tiny_runs(memory_))) {
     spill(memory_);
     access_ = {};
   }
@@ -110,7 +110,7 @@ void Payload::send_on_side_channel(GpuSideChannel* side_channel) {
 
 bool Payload::receive(ReadBuffer& input) {
   os::assert_no_lock_held();
-  if (access_.recalled()) mark_aborted();
+  if (access_.guard_closed()) mark_aborted();
   if (GpuSideChannel* side_channel = input.side_channel(); side_channel && nbytes_ > 0) {
     if (!hold_buffer(side_channel->receive(nbytes_, aborted_ ? -1 : place_.device))) return false;
     received_ = nbytes_;
@@ -124,7 +124,7 @@ bool Payload::receive(ReadBuffer& input) {
 
 bool Payload::unpack() {
   os::assert_no_lock_held();
-  if (spilled_ && access_.recalled()) mark_aborted();
+  if (spilled_ && access_.guard_closed()) mark_aborted();
   if (spilled_ && access_) {
     if (!take_chunk(Staging::Way::in)) return false;
     std::memcpy(chunk_.get(), spilled_.get(), nbytes_);

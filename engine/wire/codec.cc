@@ -10,7 +10,7 @@
 namespace crossdock {
 namespace {
 
-constexpr std::uint64_t kLargest = std::uint64_t{1} << 62;
+constexpr std::uint64_t kMaxOffset = std::uint64_t{1} << 62;
 
 std::string_view bytes_of(const std::uint64_t* words, std::size_t count) {
   return {reinterpret_cast<const char*>(words), count * sizeof *words};
@@ -18,7 +18,7 @@ std::string_view bytes_of(const std::uint64_t* words, std::size_t count) {
 
 std::uint64_t bounded_product(std::uint64_t a, std::uint64_t b) {
   std::uint64_t product = 0;
-  if (__builtin_mul_overflow(a, b, &product) || product > kLargest) throw Malformed("a layout is too large");
+  if (__builtin_mul_overflow(a, b, &product) || product > kMaxOffset) throw Malformed("a layout is too large");
   return product;
 }
 
@@ -31,7 +31,7 @@ std::uint64_t measure_grid(Pattern& pattern, std::span<const std::uint64_t> axes
     cells = bounded_product(cells, count);
     if (count < 2 || cells > limits::kGridPoints) throw Malformed("an axis has a bad count");
     reach += bounded_product(count - 1, axes[index + 1]);
-    if (reach > kLargest) throw Malformed("a layout is too large");
+    if (reach > kMaxOffset) throw Malformed("a layout is too large");
   }
   if (pattern.skipped >= cells) throw Malformed("a layout skips a whole block");
   pattern.cells = static_cast<std::uint32_t>(cells);
@@ -56,12 +56,12 @@ Pattern Reader::pattern() {
   value.base = get<std::uint64_t>();
   value.size = get<std::uint64_t>();
   value.stride = get<std::uint64_t>();
-  const bool marked = value.size == 0;
-  if (value.count == 0 || (value.count == 1 && marked)) throw Malformed("a layout is empty");
+  const bool has_marks = value.size == 0;
+  if (value.count == 0 || (value.count == 1 && has_marks)) throw Malformed("a layout is empty");
   bounded_product(value.count, value.size);
 
   value.depth = get<std::uint8_t>();
-  if (value.depth > (marked || value.count == 1 ? 0 : limits::kAxes)) throw Malformed("a layout has too many axes");
+  if (value.depth > (has_marks || value.count == 1 ? 0 : limits::kAxes)) throw Malformed("a layout has too many axes");
   if (value.depth > 0) value.skipped = get<std::uint32_t>();
   std::array<std::uint64_t, 2 * limits::kAxes> axes{};
   const std::size_t axis_words = std::size_t{2} * value.depth;
@@ -70,24 +70,24 @@ Pattern Reader::pattern() {
   if (value.blocks() > limits::kSegments) throw Malformed("a count is too large");
 
   if (value.count > 1) {
-    const std::size_t words = marked ? 2 * value.count + 1 : value.blocks();
+    const std::size_t words = has_marks ? 2 * value.count + 1 : value.blocks();
     const std::string_view source = raw(words * sizeof(std::uint64_t));
     const auto storage = allocate_ids(words + axis_words);
     std::memcpy(storage.get(), source.data(), source.size());
     std::copy_n(axes.begin(), axis_words, storage.get() + words);
     value.ids = storage.get();
     value.axes = storage.get() + words;
-    value.marks = marked ? storage.get() + value.count : nullptr;
+    value.marks = has_marks ? storage.get() + value.count : nullptr;
     value.storage = storage;
   }
   value.low = std::numeric_limits<std::uint64_t>::max();
   for (std::uint64_t index = 0; index < value.blocks(); ++index) {
-    if (marked && (value.marks[index + 1] <= value.marks[index] || value.marks[index + 1] > kLargest)) {
+    if (has_marks && (value.marks[index + 1] <= value.marks[index] || value.marks[index + 1] > kMaxOffset)) {
       throw Malformed("a segment has a bad length");
     }
-    // The base alone may be "negative"; the address of each block may not.
+    // The base may be "negative", which is to say wrapped. The address of a block may not be.
     const std::uint64_t address = value.ids ? value.base + value.ids[index] * value.stride : value.base;
-    if (address > kLargest) throw Malformed("an offset is too large");
+    if (address > kMaxOffset) throw Malformed("an offset is too large");
     value.low = std::min(value.low, address);
     value.high = std::max(value.high, address + reach + value.length(index));
   }

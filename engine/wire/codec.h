@@ -1,5 +1,7 @@
 #pragma once
 
+// Writes and reads the fields of every message and ticket.
+
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -15,16 +17,17 @@ namespace crossdock {
 
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
-/// Bytes from a peer that break the protocol.
+/// The error for bytes from a peer that break the protocol.
 class Malformed : public Error {
  public:
   explicit Malformed(const std::string& what) : Error(Fault::failed, "malformed message: " + what) {}
 };
 
-/// A type that can travel as its own bytes: it has no padding, which could leak memory.
+/// A type that can be sent as its own bytes. It must have no padding, which could leak the contents of memory.
 template <class T>
 concept Plain = std::has_unique_object_representations_v<T> && !std::is_pointer_v<T> && !std::is_same_v<T, bool>;
 
+/// Appends fields to a message.
 class Writer {
  public:
   template <Plain T>
@@ -47,7 +50,7 @@ class Writer {
   std::string bytes_;
 };
 
-/// Throws Malformed rather than read past the end.
+/// Takes fields from a message that a peer sent. Every method throws Malformed rather than read past the end.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}
@@ -58,7 +61,7 @@ class Reader {
     std::memcpy(&value, raw(sizeof value).data(), sizeof value);
     return value;
   }
-  /// For an enumeration whose values run from `first` to `last`.
+  /// Reads an enumeration whose valid values run from `first` to `last`.
   template <class Enum>
   Enum choice(Enum first, Enum last) {
     const auto value = get<Enum>();
@@ -66,12 +69,12 @@ class Reader {
     return value;
   }
   bool flag() { return get<std::uint8_t>() != 0; }
-  std::uint32_t count(std::size_t most) {
+  std::uint32_t count(std::size_t limit) {
     const auto value = get<std::uint32_t>();
-    if (value > most) throw Malformed("a count is too large");
+    if (value > limit) throw Malformed("a count is too large");
     return value;
   }
-  std::string_view text(std::size_t most) { return raw(count(most)); }
+  std::string_view text(std::size_t limit) { return raw(count(limit)); }
   std::string_view raw(std::size_t size) {
     if (size > rest_.size()) throw Malformed("it ends early");
     const std::string_view taken = rest_.substr(0, size);
@@ -83,7 +86,7 @@ class Reader {
   void finish() const {
     if (!rest_.empty()) throw Malformed("it has bytes left over");
   }
-  /// Its bounds are worked out here, and no arithmetic on it can wrap.
+  /// The pattern's `low` and `high` are computed here, and not trusted. No arithmetic on the result can wrap.
   Pattern pattern();
 
  private:

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::string_view kMagic = "XDTK";
 
-// FNV-1a. It catches damage; the key is what stops forgery.
+// FNV-1a. The checksum only catches damage. It is the ticket's key that stops forgery.
 std::uint64_t checksum(std::string_view bytes) {
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
@@ -60,8 +60,8 @@ std::string Ticket::encode() const {
 Ticket Ticket::decode(std::string_view bytes) {
   if (!bytes.starts_with(kMagic)) throw std::invalid_argument("these bytes are not a crossdock ticket");
   try {
-    Reader sealed(bytes.substr(kMagic.size()));
-    if (const auto version = sealed.get<std::uint32_t>(); version != kWireVersion) {
+    Reader header(bytes.substr(kMagic.size()));
+    if (const auto version = header.get<std::uint32_t>(); version != kWireVersion) {
       throw std::invalid_argument(
           fmt::format("the ticket is of format version {}, and this crossdock reads version {}: it is damaged, or from "
                       "another release",

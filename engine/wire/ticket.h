@@ -1,5 +1,7 @@
 #pragma once
 
+// The contents of a ticket, and their encoding as bytes.
+
 #include <array>
 #include <cstdint>
 #include <string>
@@ -11,19 +13,19 @@
 
 namespace crossdock {
 
-/// Names one life of one endpoint.
+/// Identifies one endpoint from its creation until it closes. A process that restarts gets a new incarnation.
 enum class Incarnation : std::uint64_t {};
 
-/// A random secret. All zeros is no key.
+/// A random secret. A key of all zeros means that there is none.
 struct Key {
   std::array<std::uint64_t, 2> words{};
 
   explicit operator bool() const { return (words[0] | words[1]) != 0; }
-  /// Takes the same time wherever they differ.
+  /// The comparison takes the same time wherever the keys differ, so that timing reveals nothing.
   bool operator==(const Key& other) const { return ((words[0] ^ other.words[0]) | (words[1] ^ other.words[1])) == 0; }
 };
 
-/// What a holder shows to use a ticket.
+/// What a holder presents to the owner in order to use a ticket.
 struct Credential {
   TicketId id{};
   Key key;
@@ -33,18 +35,20 @@ inline bool allows(Access granted, Access wanted) {
   return (static_cast<unsigned>(wanted) & ~static_cast<unsigned>(granted)) == 0;
 }
 
-/// Throws an Error that says what the ticket lacks.
+/// Unless `granted` allows `wanted`, throws an Error that says which access the ticket lacks.
 void require_access(Access granted, Access wanted);
 
-/// What the bytes of a ticket say. Where the memory lies is not among it: the owner tells that to a holder.
+/// A decoded ticket. It holds no addresses: the owner gives those to a holder that opens the ticket.
 struct Ticket {
+  /// One of the ticket's spans.
   struct Part {
     static constexpr std::uint8_t kScattered = 0xff;
 
     std::string name;
-    std::uint64_t start = 0;  ///< Follows from the parts before.
+    std::uint64_t start = 0;  ///< The sum of the earlier parts' lengths. It isn't encoded.
     std::uint64_t nbytes = 0;
-    std::uint8_t phase = kScattered;  ///< Its address modulo 8, if it is one run.
+    /// The span's address modulo 8, if the span is one run. A holder checks the alignment of atomics with it.
+    std::uint8_t phase = kScattered;
     std::string description;
   };
 
@@ -53,12 +57,12 @@ struct Ticket {
   std::string owner_address;
   Credential credential;
   Access access = Access::read_write;
-  bool named = false;
+  bool named = false;  ///< Whether the parts have names. If not, there is one part.
   std::vector<Part> parts;
 
   std::uint64_t nbytes() const { return parts.empty() ? 0 : parts.back().start + parts.back().nbytes; }
   std::string encode() const;
-  /// Throws std::invalid_argument.
+  /// Throws std::invalid_argument if the bytes are damaged, or are of another wire version.
   static Ticket decode(std::string_view bytes);
 };
 

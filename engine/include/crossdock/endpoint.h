@@ -1,5 +1,7 @@
 #pragma once
 
+// The endpoint, and the regions, tickets and peers that it works with. Most programs include only this header.
+
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -22,11 +24,11 @@ class GpuWork;
 class EndpointParts;
 class PeerState;
 
-/// A bit set. The values travel on the wire.
+/// What a ticket lets its holder do. The values are a bit set, and travel on the wire.
 enum class Access : std::uint8_t { read = 1, write = 2, read_write = 3 };
 
-/// Registered memory. It lives until it or its endpoint is closed, or until no handle, span, ticket or transfer is
-/// left.
+/// Memory that an endpoint has registered or allocated. The region ends when it or its endpoint is closed, or when no
+/// handle, span, ticket or transfer refers to it any more.
 class CROSSDOCK_API Region : public Span {
  public:
   /// For the engine.
@@ -34,13 +36,14 @@ class CROSSDOCK_API Region : public Span {
 
   Place place() const;
   bool closed() const;
-  /// The bytes, with a keeper that holds them past `close`.
+  /// Returns the region's bytes. The result's `keeper` keeps them alive even after `close`.
   Memory memory() const;
-  /// Cancels its transfers and revokes every ticket that covers it. After a timeout it can be called again.
+  /// Cancels the region's transfers, and revokes every ticket that covers it. After a timeout, `close` can be called
+  /// again.
   void close() const;
 };
 
-/// Another endpoint, for as long as that one lives: a restart makes another peer.
+/// Another endpoint. A process that restarts is a new peer.
 class CROSSDOCK_API Peer {
  public:
   /// For the engine.
@@ -48,7 +51,7 @@ class CROSSDOCK_API Peer {
 
   const std::string& name() const;
   const std::string& address() const;
-  /// Each transport: where it was chosen, or why not. Waits for a first contact that is under way.
+  /// Says, for each transport, where it was chosen or why it was not. Waits for a first connection that is under way.
   std::string explain() const;
 
   bool operator==(const Peer&) const = default;
@@ -60,26 +63,26 @@ class CROSSDOCK_API Peer {
   std::shared_ptr<PeerState> state_;
 };
 
-/// An opened ticket.
+/// An opened ticket. It is a remote span of all the bytes that the ticket covers.
 class CROSSDOCK_API Remote : public RemoteSpan {
  public:
   /// For the engine.
   explicit Remote(const std::shared_ptr<RemoteState>& state);
 
   Access access() const;
-  /// In order; none if the ticket has no names.
+  /// Returns the ticket's named spans in order, or none if the ticket has no names.
   std::vector<std::pair<std::string, RemoteSpan>> named_spans() const;
   std::optional<RemoteSpan> named_span(std::string_view name) const;
-  /// What the owner said of the span with that name; with no name, of an unnamed ticket's one span. Otherwise empty.
+  /// Returns the description that the owner gave to the span with that name. With no name, returns that of an unnamed
+  /// ticket's one span. The result is empty if there is no such span.
   std::string_view description(std::string_view name = {}) const;
-  /// Cancels its transfers. The ticket stays valid.
+  /// Cancels the transfers that use this remote. The ticket stays valid.
   void close() const;
 };
 
 CROSSDOCK_API Peer peer_of(const RemoteSpan& span);
 
-/// A peer's memory, as a pointer. Until its last copy is dropped it counts as a copy in flight: the owner's revoke
-/// waits.
+/// A pointer to a peer's memory. The owner's revoke waits until the last copy of the Loan has been dropped.
 class CROSSDOCK_API Loan {
  public:
   /// For the engine.
@@ -87,7 +90,7 @@ class CROSSDOCK_API Loan {
   explicit Loan(std::shared_ptr<Held> held) : held_(std::move(held)) {}
 
   void* data() const;
-  /// The memory stays mapped even if not.
+  /// Whether the owner is still alive. The memory stays mapped even if it is not.
   bool owner_lives() const;
 
  private:
@@ -99,44 +102,47 @@ struct Notification {
   std::string payload;
 };
 
-/// The GPU work that must finish first; none by default. At most one way is set.
+/// The GPU work that must finish first. By default there is none. Set at most one member.
 struct After {
-  /// A cudaEvent_t, as it is recorded now. The pointer's owner keeps it from being destroyed, as with Memory::keeper.
+  /// A cudaEvent_t, as it is recorded at the time of the call. The pointer's owner keeps the event from being
+  /// destroyed, under the same rules as Memory::keeper.
   std::shared_ptr<void> event;
-  /// A cudaStream_t and its device: the work queued there now.
+  /// A cudaStream_t and its device. The work that is queued there at the time of the call counts.
   std::optional<std::pair<void*, int>> stream;
 
-  /// For the engine. Gives a cudaStream_t for each GPU that the memory is on: the work queued there now.
+  /// For the engine. Returns the cudaStream_t to follow on each GPU that the memory is on.
   void* (*current_stream)(int device) = nullptr;
   /// For the engine. See `mark_now`.
   std::shared_ptr<GpuWork> marked;
 };
 
-/// The work that `after` names at this moment, for a transfer that is posted later. `device` is that of its memory.
+/// Captures the work that `after` names at this moment, for a transfer that will be posted later. `device` is the GPU
+/// of that transfer's memory.
 CROSSDOCK_API After mark_now(const After& after, int device);
-/// For a result of `mark_now`. Throws if the work has failed.
+/// Whether the work that `mark_now` captured has finished. Throws if the work has failed.
 CROSSDOCK_API bool is_done(const After& marked);
 
 struct TransferOptions {
-  std::optional<std::string> notify;  ///< Delivered after the data and the signal.
-  std::optional<RemoteSpan> signal;   ///< This 64-bit word goes up by one after the data.
+  std::optional<std::string> notify;  ///< A notification, which the peer gets after the data and the signal.
+  std::optional<RemoteSpan> signal;   ///< A 64-bit word, which goes up by one after the data has arrived.
   After after;
 };
 
 struct NamedSpan {
   std::string name;
   Span span;
-  /// Travels in the ticket, and means nothing to the engine. Python puts a tensor's dtype, shape and strides here.
+  /// Bytes that travel in the ticket, and mean nothing to the engine. Python puts a tensor's dtype, shape and strides
+  /// here.
   std::string description;
 };
 
-/// What is unset comes from the CROSSDOCK_* variables, then from the defaults.
+/// An option that is not set comes from its CROSSDOCK_* variable, or else from its default.
 struct EndpointOptions {
   std::optional<std::string> name;
   std::optional<std::string> listen;  ///< "host" or "host:port".
   std::optional<std::vector<std::string>> transports;
   std::optional<Duration> timeout;
-  /// Any setting, by its name and as text. The fields above beat these.
+  /// Any settings, by name, with their values as text. The fields above take precedence.
   std::map<std::string, std::string> settings;
 };
 
@@ -156,40 +162,46 @@ class CROSSDOCK_API Endpoint {
   bool closed() const;
 
   Region register_memory(Memory memory);
-  /// Zeroed memory that local peers can map.
+  /// Allocates zeroed memory that peers on this host can map.
   Region allocate(std::uint64_t nbytes, Place place = {});
-  /// Registers through the cache, for as long as a span, transfer or ticket refers to the memory.
+  /// Registers memory through the registration cache, for as long as a span, transfer or ticket refers to it.
   Span borrow(Memory memory);
 
+  /// These two return a ticket, which any peer that gets it can open.
   std::string export_span(const Span& span, Access access = Access::read_write, const After& after = {},
                           std::string description = {});
   std::string export_named(std::span<const NamedSpan> spans, Access access = Access::read_write,
                            const After& after = {});
-  /// The ticket is revoked at once. When the transfer succeeds, nothing more can land through it.
+  /// Makes the ticket invalid at once. When the returned transfer has succeeded, the ticket is fenced: no access
+  /// through it can touch the memory any more.
   [[nodiscard]] Transfer revoke(std::string_view ticket);
   Remote open(std::string_view ticket);
-  /// For code that runs where memory of that place is. Nothing unless the ticket is one range, on a route that maps it.
-  /// It needs "rw" access, and waits for the owner.
+  /// Maps the remote for code that runs where `local` memory is. Returns nothing unless the ticket covers one run, and
+  /// its route is a mapping. The ticket must allow both reading and writing. The call waits for the owner.
   std::optional<Loan> map(const Remote& remote, Place local);
 
   Transfer write(const Span& source, const RemoteSpan& target, TransferOptions options = {});
   Transfer read(const RemoteSpan& source, const Span& target, TransferOptions options = {});
   Transfer fetch_add(const RemoteSpan& word, std::uint64_t value);
   Transfer compare_swap(const RemoteSpan& word, std::uint64_t expected, std::uint64_t desired);
-  /// Returns the word once it is at least `value`, or what it is when timeout runs out.
+  /// Returns the word once it is at least `value`. If the timeout runs out, returns the word as it is then.
   std::uint64_t wait_signal(const Span& word, std::uint64_t value, Duration timeout);
 
-  /// Sent only once all of `after` have succeeded.
+  /// Sends a notification, but only once all the transfers in `after` have succeeded.
   Transfer notify(const Peer& peer, std::string payload, std::span<const Transfer> after = {});
-  /// Has no timeout, and waits while the peer's queue is full. These arrive once, and in order among themselves.
+  /// As `notify`, but the transfer has no timeout, and waits while the peer's queue is full. Each such notification
+  /// arrives once, and they arrive in the order in which they were posted.
   Transfer notify_until_delivered(const Peer& peer, std::string payload);
-  /// Takes all that start with `prefix`, waiting for the first.
+  /// Takes all queued notifications that start with `prefix`. If there are none, waits up to `timeout` for one.
   std::vector<Notification> notifications(Duration timeout = {}, std::string_view prefix = {});
 
   Stats stats() const;
-  /// Finishes the transfers whose handles were dropped, cancels the rest, and revokes its tickets. It waits for each of
-  /// those for `timeout`, or else `timeout()`. It throws if the fence times out, and can then be called again; or,
-  /// once closed, with the first error that no handle could show. `Region::close` and `Remote::close` do likewise.
+  /// Finishes the transfers whose handles were dropped, cancels the other transfers, and revokes all tickets. Each of
+  /// those steps waits for up to `timeout`, which is `timeout()` by default.
+  ///
+  /// If the fence times out, `close` throws, and can be called again. Otherwise the endpoint is closed, and `close`
+  /// throws the first error of a transfer that had no handle left to report it. `Region::close` and `Remote::close`
+  /// throw in the same ways.
   void close(std::optional<Duration> timeout = {});
 
   /// For the engine. As `close`, but the threads stop whatever happens. Memory that can't be fenced in time is kept

@@ -1,5 +1,7 @@
 #pragma once
 
+// The one exception type that the engine throws for failures at run time.
+
 #include <cstdint>
 #include <stdexcept>
 #include <string>

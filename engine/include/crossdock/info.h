@@ -1,5 +1,7 @@
 #pragma once
 
+// Reports the transports, GPUs, NICs and settings that this machine offers.
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,7 +14,7 @@ namespace crossdock {
 struct TransportInfo {
   std::string name;
   bool usable = false;
-  std::string detail;  ///< What it carries, or why it can't.
+  std::string detail;  ///< What the transport carries, or why it is not usable.
 };
 
 struct GpuInfo {
@@ -21,7 +23,7 @@ struct GpuInfo {
   std::string uuid;
   std::uint64_t memory_bytes = 0;
   int sms = 0;
-  std::string pci_address;  ///< As sysfs writes it.
+  std::string pci_address;  ///< In the form that sysfs uses.
 };
 
 struct NicInfo {
@@ -39,7 +41,7 @@ struct RdmaPortInfo {
   unsigned gid_index = 0;
   std::string gid;
   bool usable = false;
-  std::string detail;  ///< Why it isn't; empty if it is.
+  std::string detail;  ///< Why the port is not usable, or empty if it is.
 };
 
 struct SettingInfo {
@@ -59,7 +61,7 @@ struct Info {
   std::vector<SettingInfo> settings;
 };
 
-/// What this machine offers. Starts the CUDA driver, if there is one.
+/// Returns what this machine offers. Starts the CUDA driver, if there is one.
 CROSSDOCK_API Info info();
 
 /// For the engine.

@@ -1,14 +1,16 @@
 #pragma once
 
+// Lets an application interrupt the engine's long waits, as Python does for Ctrl-C.
+
 #include <functional>
 
 #include "crossdock/api.h"
 
 namespace crossdock {
 
-/// Lets a caller interrupt the engine's long waits on this thread: `Endpoint::close`, `Region::close`, `Remote::close`
-/// and `Peer::explain`. While the scope lives, they run `check` every 50 ms with no lock held. What `check` throws
-/// leaves the call, which can be repeated. An empty function hides an outer scope.
+/// While the scope lives, the long waits of this thread call `check` every 50 ms, with no lock held. Those waits are
+/// `Endpoint::close`, `Region::close`, `Remote::close` and `Peer::explain`. If `check` throws, the exception ends the
+/// wait, and the call can be repeated. An empty function turns an outer scope off.
 class CROSSDOCK_API InterruptScope {
  public:
   explicit InterruptScope(std::function<void()> check);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Lets an application receive the engine's log messages.
+
 #include <cstdint>
 #include <string>
 
@@ -9,10 +11,10 @@ namespace crossdock {
 
 enum class LogLevel : std::uint8_t { debug = 10, info = 20, warning = 30, error = 40 };
 
-/// Runs on any thread, perhaps under the engine's locks: it must not block or call the engine.
+/// A sink runs on any thread, perhaps under the engine's locks. It must not block or call the engine.
 using LogSink = void (*)(LogLevel, const std::string&);
 
-/// Without a sink, messages are dropped. Returns the sink that it replaces.
+/// Sets the process's sink, and returns the previous one. Without a sink, messages are dropped.
 CROSSDOCK_API LogSink set_log_sink(LogSink sink);
 
 }  // namespace crossdock

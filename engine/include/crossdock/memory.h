@@ -1,5 +1,7 @@
 #pragma once
 
+// Describes this process's memory to the engine.
+
 #include <compare>
 #include <cstdint>
 #include <memory>
@@ -7,7 +9,7 @@
 
 namespace crossdock {
 
-/// The values travel on the wire.
+/// Ordinary host memory, pinned host memory or GPU memory. The values travel on the wire.
 enum class MemoryKind : std::uint8_t { host = 0, pinned = 1, cuda = 2 };
 
 /// Where memory is.
@@ -23,14 +25,14 @@ struct Place {
   auto operator<=>(const Place&) const = default;
 };
 
-/// Dense bytes of this process.
+/// A contiguous range of this process's memory.
 struct Memory {
   void* data = nullptr;
   std::uint64_t nbytes = 0;
   Place place;
   bool read_only = false;
-  /// Held for as long as the engine may touch the bytes. It can be released on any thread, under the engine's
-  /// locks: its deleter must not block or call the engine.
+  /// The engine holds this pointer for as long as it may touch the bytes. The engine may drop it on any thread, and
+  /// under its own locks, so the deleter must not block or call the engine.
   std::shared_ptr<void> keeper;
 };
 

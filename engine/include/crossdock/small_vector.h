@@ -1,6 +1,6 @@
 #pragma once
 
-// For the engine.
+// For the engine: a vector for lists that usually have one item.
 
 #include <cstddef>
 #include <utility>
@@ -8,8 +8,8 @@
 
 namespace crossdock {
 
-/// A vector that holds one item without allocating. Most lists in a small transfer have one, and
-/// allocating each would take most of its time. Moving it invalidates pointers to its items.
+/// A vector that holds one item without allocating. Most lists in a small transfer have one item, and allocating each
+/// list would take most of the transfer's time. Moving the vector invalidates pointers to its items.
 template <class T>
 class SmallVector {
  public:

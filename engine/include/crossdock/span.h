@@ -1,5 +1,7 @@
 #pragma once
 
+// Spans: the scatter-gather lists that transfers read and write.
+
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -14,20 +16,24 @@ namespace crossdock {
 class RegionState;
 struct RemoteState;
 
+/// One dimension of a block that is a grid. The stride is in bytes.
 struct Axis {
   std::uint64_t count = 0;
   std::uint64_t stride = 0;
 };
 
+/// Where the blocks of a span are, in bytes.
 struct BlockShape {
   std::uint64_t size = 0;
-  std::optional<std::uint64_t> stride;  ///< From one id to the next; `size` by default.
-  std::uint64_t offset = 0;             ///< Of the block with id 0.
-  /// If there are any, the slowest first, a block is a grid with `size` bytes at each point, and needs a `stride`.
+  std::optional<std::uint64_t> stride;  ///< The distance from one id to the next. The default is `size`.
+  std::uint64_t offset = 0;             ///< Where the block with id 0 starts.
+  /// With axes, a block is a grid that has `size` bytes at each point, and `stride` must be set. The slowest axis comes
+  /// first.
   std::vector<Axis> axes;
 };
 
-/// Says which bytes, in which order. Immutable; ids are copied. Bad ranges throw std::invalid_argument.
+/// Says which bytes, in which order. A span is immutable, and copies the ids that it is given. A range that doesn't fit
+/// throws std::invalid_argument.
 template <class Source>
 class CROSSDOCK_API BasicSpan {
  public:

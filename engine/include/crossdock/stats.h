@@ -1,5 +1,7 @@
 #pragma once
 
+// The counters that an endpoint keeps.
+
 #include <array>
 #include <cstdint>
 #include <map>
@@ -11,7 +13,8 @@
 
 namespace crossdock {
 
-/// An endpoint's counters. Those of transfers are of its own, not of what peers have done to its memory.
+/// An endpoint's counters. They count the transfers that the endpoint has posted, and not what peers have done to its
+/// memory.
 struct Stats {
   struct Transfers {
     std::uint64_t started = 0, succeeded = 0, failed = 0, active = 0;
@@ -19,11 +22,12 @@ struct Stats {
   struct Traffic {
     std::uint64_t bytes_written = 0, bytes_read = 0;
   };
-  /// Of successful transfers, from when they were free to start.
+  /// A histogram of how long successful transfers took, from when they were free to start.
   struct Latency {
     static constexpr std::size_t kBounds = 24;
 
-    /// Bucket `i` has those of at most `2 << i` microseconds that no earlier one has, and the last the rest.
+    /// Bucket `i` counts the transfers that took at most `2 << i` microseconds, and that no earlier bucket counts. The
+    /// last bucket counts the rest.
     std::array<std::uint64_t, kBounds + 1> buckets{};
     std::uint64_t nanoseconds = 0;
   };
@@ -36,7 +40,7 @@ struct Stats {
     std::array<Latency, kOperations.size()> latency{};
     std::map<Fault, std::uint64_t> failures;
     std::uint64_t failovers = 0;
-    /// Whether a ticket's memory was mapped, or its keys known, from an earlier ticket.
+    /// A hit is a ticket whose memory was already mapped, or whose keys were known, from an earlier ticket.
     Lookups route_cache;
   };
   struct Cache {
@@ -46,14 +50,15 @@ struct Stats {
   std::string name;
   std::string address;
   Transfers transfers;
-  std::map<std::string, Transport, std::less<>> transports;  ///< "none" has those that never had a route.
-  std::map<std::string, Traffic, std::less<>> rdma_ports;    ///< What each has moved one-sidedly.
+  /// By name. Transfers that never had a route count under "none".
+  std::map<std::string, Transport, std::less<>> transports;
+  std::map<std::string, Traffic, std::less<>> rdma_ports;  ///< The bytes that each port has moved one-sidedly.
   Cache registration_cache;
   std::uint64_t peers = 0, connections = 0, regions = 0, tickets = 0, mappings = 0;
   std::uint64_t queued_notifications = 0, reconnects = 0, failovers = 0;
 };
 
-/// Of each open endpoint of this process, those inside expert groups and NIXL agents included.
+/// Returns the counters of each open endpoint of this process, including those inside expert groups and NIXL agents.
 CROSSDOCK_API std::vector<Stats> all_stats();
 
 }  // namespace crossdock

@@ -1,5 +1,7 @@
 #pragma once
 
+// Transfers: how to wait for one, cancel it, or be told when it ends.
+
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -17,7 +19,7 @@ using Duration = std::chrono::nanoseconds;
 
 class TransferState;
 
-/// Is told when a transfer has ended.
+/// Implement this to be told when a transfer has ended.
 class CROSSDOCK_API Watcher {
  public:
   virtual ~Watcher() = default;
@@ -26,11 +28,14 @@ class CROSSDOCK_API Watcher {
   virtual void ended() noexcept = 0;
 };
 
-/// A handle. Dropping it doesn't cancel the transfer: closing the endpoint then waits for it, and throws its error.
-/// Once a transfer has ended, however it ended, the engine never touches its local memory again.
+/// The handle of a transfer. Once a transfer has ended, however it ended, the engine never touches its local memory
+/// again.
+///
+/// Dropping the handle doesn't cancel the transfer. Closing the endpoint then waits for the transfer, and throws its
+/// error.
 class CROSSDOCK_API Transfer {
  public:
-  /// For the engine. Its own references don't count as handles; the first handle is counted already.
+  /// For the engine. The engine's own references don't count as handles. The first handle has been counted already.
   explicit Transfer(std::shared_ptr<TransferState> state, bool is_handle = false)
       : state_(std::move(state)), is_handle_(is_handle) {}
   Transfer(const Transfer& other);
@@ -46,26 +51,28 @@ class CROSSDOCK_API Transfer {
   }
 
   bool done() const;
-  /// Null while it runs, and after success.
+  /// Null while the transfer runs, and after it has succeeded.
   const Error* error() const;
   /// The old word, once an atomic has succeeded.
   std::optional<std::uint64_t> value() const;
   std::uint64_t nbytes() const;
-  /// "shm", "tcp", ..., joined by "+" if there were several. Empty until it is routed.
+  /// The transport's name, such as "shm". Several names are joined by "+". Empty until the transfer has a route.
   std::string transport() const;
-  /// How the transport moved it: "mapped", "cross-memory", "ring", "stream", "kernel", "one-sided", "packed" or
+  /// How the transport moved the bytes: "mapped", "cross-memory", "ring", "stream", "kernel", "one-sided", "packed" or
   /// "control".
   std::string path() const;
 
-  /// Returns whether it ended in time. Never cancels.
+  /// Returns whether the transfer ended in time. Never cancels it.
   bool wait_for(Duration timeout) const;
-  /// Returns `value()`, or throws the transfer's error. Cancels first if the time runs out.
+  /// Returns `value()`, or throws the transfer's error. If the timeout runs out, the transfer is cancelled first.
   std::optional<std::uint64_t> wait(std::optional<Duration> timeout = {}) const;
-  /// Blocks until the transfer has ended, but never for a peer. Returns whether this call is what ended it.
+  /// Cancels the transfer, and blocks until it has ended. That never depends on a peer. Returns whether this call is
+  /// what ended the transfer.
   bool cancel() const;
   /// As `cancel`, but returns at once. The transfer's memory is safe to reuse only once it is `done`.
   bool request_cancel() const;
-  /// The watcher is told once, at once if the transfer has ended, unless it has been destroyed by then.
+  /// Tells the watcher once when the transfer ends, or at once if it has ended. A watcher that has been destroyed by
+  /// then is not told.
   void watch(const std::shared_ptr<Watcher>& watcher) const;
 
   /// For the engine.
@@ -80,7 +87,8 @@ class CROSSDOCK_API Transfer {
   bool is_handle_;
 };
 
-/// Waits for all of the transfers to end, or with `first` for any. Returns whether they did. Never cancels.
+/// Waits for all of the transfers to end, or with `first` for any one of them. Returns whether that happened in time.
+/// Never cancels.
 CROSSDOCK_API bool wait_for(std::span<const Transfer> transfers, Duration timeout, bool first);
 
 }  // namespace crossdock

@@ -1,5 +1,7 @@
 #pragma once
 
+// The wire version, which two processes must share in order to talk.
+
 #include <cstdint>
 
 namespace crossdock {

@@ -1,4 +1,4 @@
-// The C++ API, used with no Python.
+// The C++ API, used with no Python: transfers, notifications, mapping and closing.
 
 #include "crossdock/endpoint.h"
 
@@ -38,9 +38,9 @@ TEST_P(Pair, WritesBlocksThenSignalsThenNotifies) {
 
   const Transfer transfer = holder.write(holder.borrow(memory_of(ours)), remote.blocks(ids, {.size = 8}),
                                          {.notify = "sent", .signal = remote.slice(0, 8)});
-  const std::vector<Notification> notes = owner.notifications(20s);
-  ASSERT_EQ(notes.size(), 1);
-  EXPECT_EQ(notes[0].peer.name(), "holder");
+  const std::vector<Notification> notifications = owner.notifications(20s);
+  ASSERT_EQ(notifications.size(), 1);
+  EXPECT_EQ(notifications[0].peer.name(), "holder");
   EXPECT_EQ(owner.wait_signal(region.slice(0, 8), 1, 0s), 1);
   EXPECT_EQ(theirs, (std::vector<std::uint64_t>{1, 11, 12, 10, 0}));
   transfer.wait();
@@ -49,29 +49,30 @@ TEST_P(Pair, WritesBlocksThenSignalsThenNotifies) {
 
 TEST_P(Pair, PersistentNotificationsWaitForRoomAndKeepTheirOrder) {
   const Peer peer = peer_of(holder.open(owner.export_named({})));
-  constexpr std::size_t kRoom = limits::kQueuedNotificationBytes / limits::kNotificationBytes;
+  constexpr std::size_t kCapacity = limits::kQueuedNotificationBytes / limits::kNotificationBytes;
   std::vector<Transfer> sent;
-  for (std::size_t index = 0; index < kRoom + 4; ++index) {
-    const std::size_t nbytes = index <= kRoom ? limits::kNotificationBytes : 1;
+  for (std::size_t index = 0; index < kCapacity + 4; ++index) {
+    const std::size_t nbytes = index <= kCapacity ? limits::kNotificationBytes : 1;
     sent.push_back(holder.notify_until_delivered(peer, std::string(nbytes, static_cast<char>(index))));
   }
-  sent[kRoom - 1].wait();
-  EXPECT_FALSE(wait_for(std::span(sent).subspan(kRoom), 50ms, true));
+  sent[kCapacity - 1].wait();
+  EXPECT_FALSE(wait_for(std::span(sent).subspan(kCapacity), 50ms, true));
   for (std::size_t index = 0; index < sent.size();) {
-    const std::vector<Notification> notes = owner.notifications(20s);
-    ASSERT_FALSE(notes.empty());
-    for (const Notification& note : notes) EXPECT_EQ(note.payload.front(), static_cast<char>(index++));
+    const std::vector<Notification> notifications = owner.notifications(20s);
+    ASSERT_FALSE(notifications.empty());
+    for (const Notification& notification : notifications)
+      EXPECT_EQ(notification.payload.front(), static_cast<char>(index++));
   }
   sent.back().wait();
 }
 
-TEST_P(Pair, ThreadsRaceToPostCancelAndRevokeAndNothingLandsLate) {
+TEST_P(Pair, ThreadsRaceToPostCancelAndRevokeAndNothingArrivesLate) {
   static constexpr std::size_t kBytes = 3 << 20;
   const auto race = [this](unsigned first_delay) {
     std::vector<char> ours(kBytes);
     std::vector<char> theirs(kBytes);
     const std::vector<char> untouched(kBytes, 3);
-    // libc's loops, since the sanitized builds would check ours a byte at a time.
+    // memset and memcmp are used, because the sanitized builds would check a loop of ours one byte at a time.
     for (unsigned round = 0; round < 40; ++round) {
       std::memset(ours.data(), 1, kBytes);
       const Region region = owner.register_memory(memory_of(theirs));
@@ -127,7 +128,7 @@ TEST(Closing, WaitsForAFenceOnlyAsLongAsItIsTold) {
   ASSERT_TRUE(loan);
   EXPECT_THROW(owner.close(1ms), Error);
 
-  const std::jthread patient([&] { owner.close(); });
+  const std::jthread long_close([&] { owner.close(); });
   for (int attempt = 0; attempt < 20; ++attempt) EXPECT_THROW(owner.close(1ms), Error);
   loan.reset();
 }
@@ -139,8 +140,8 @@ TEST(Tickets, AreLimitedAndAnIdNeverComesBack) {
   const TicketId first = page.issue();
   for (std::size_t count = 1; count < limits::kTickets; ++count) page.issue();
   EXPECT_THROW(page.issue(), Error);
-  page.withdraw(first);
-  page.retire(first);
+  page.invalidate(first);
+  page.release_slot(first);
   EXPECT_NE(page.issue(), first);
 }
 

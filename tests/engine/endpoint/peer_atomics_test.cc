@@ -16,8 +16,8 @@ class WithoutAtomics final : public MappedBackend {
   MemoryHandle export_memory(const Buffer& buffer, const ExportRequest& request) override {
     return shm_->sharing()->export_memory(buffer, request);
   }
-  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& offer) override {
-    Route route = shm_->sharing()->import_memory(request, offer).value();
+  std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& handle) override {
+    Route route = shm_->sharing()->import_memory(request, handle).value();
     route.native_atomics = false;
     return route;
   }

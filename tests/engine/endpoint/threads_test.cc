@@ -90,7 +90,7 @@ TEST_P(Threads, EveryKindOfTransferToSeveralPeersIsRightAndCounted) {
   EXPECT_EQ(holder.stats().transfers.succeeded, 4 * kPeers * kRounds);
 }
 
-TEST_P(Threads, NothingLandsInARegionOnceItIsClosed) {
+TEST_P(Threads, NothingArrivesInARegionOnceItIsClosed) {
   std::vector<Remote> remotes;
   for (Endpoint& owner : owners) {
     const Region ones = owner.allocate(kLarge);
@@ -141,7 +141,8 @@ TEST_P(Threads, AWatcherThatIsSlowHoldsUpNoTransferToTheSamePeer) {
   };
   const Remote remote = holder.open(owners[0].export_span(owners[0].allocate(kSmall)));
   const Region source = holder.allocate(kSmall);
-  // This one waits for room that never comes, so only cancelling ends it, on the thread that cancels.
+  // Once the peer's queue is full, the next notification waits for ever. Only cancelling ends it, on the thread that
+  // cancels.
   const Peer peer = peer_of(remote);
   while (holder.notify(peer, std::string(1 << 20, 'x')).wait_for(20s) && holder.stats().transfers.failed == 0) continue;
   const Transfer stuck = holder.notify_until_delivered(peer, std::string(1 << 20, 'x'));

@@ -1,3 +1,5 @@
+// Checks random layouts against plain lists of their addresses.
+
 #include "crossdock/layout.h"
 
 #include <gtest/gtest.h>
@@ -25,28 +27,28 @@ Addresses every_byte(const Layout& layout) {
 
 class Layouts : public ::testing::TestWithParam<unsigned> {
  protected:
-  /// Of a few patterns of each kind, within `room` bytes.
-  Layout scattered(std::uint64_t room) {
+  /// Returns a layout of a few patterns of each kind, within the first `extent` bytes.
+  Layout scattered(std::uint64_t extent) {
     Layout layout;
     RunList runs(layout);
     for (std::uint64_t patterns = 1 + random() % 4; patterns > 0; --patterns, runs.flush()) {
-      if (room > 300 && random() % 2 == 0) {
-        layout.append(grids(room));
+      if (extent > 300 && random() % 2 == 0) {
+        layout.append(grids(extent));
         continue;
       }
-      const std::uint64_t size = random() % 2 == 0 ? 1 + random() % std::min<std::uint64_t>(room, 20) : 0;
+      const std::uint64_t size = random() % 2 == 0 ? 1 + random() % std::min<std::uint64_t>(extent, 20) : 0;
       for (std::uint64_t count = 1 + random() % 12; count > 0; --count) {
-        const std::uint64_t length = size > 0 ? size : 1 + random() % std::min<std::uint64_t>(room, 20);
-        runs.add(random() % (room - length + 1), length);
+        const std::uint64_t length = size > 0 ? size : 1 + random() % std::min<std::uint64_t>(extent, 20);
+        runs.add(random() % (extent - length + 1), length);
       }
     }
     return layout;
   }
 
-  /// Blocks with up to four axes, cut at both ends.
-  Pattern grids(std::uint64_t room) {
+  /// Returns blocks with up to four axes, of which the first and the last are partial.
+  Pattern grids(std::uint64_t extent) {
     const auto words = allocate_ids(13);
-    Pattern pattern{.size = 1 + random() % 9, .stride = 1, .ids = words.get() + 8, .high = room};
+    Pattern pattern{.size = 1 + random() % 9, .stride = 1, .ids = words.get() + 8, .high = extent};
     pattern.axes = words.get();
     pattern.storage = words;
     pattern.depth = 1 + random() % 4;
@@ -55,7 +57,7 @@ class Layouts : public ::testing::TestWithParam<unsigned> {
       pattern.cells *= static_cast<std::uint32_t>(words[2 * axis]);
       words[2 * axis + 1] = random() % 30;
     }
-    std::generate_n(words.get() + 8, 5, [&] { return random() % (room - 250); });
+    std::generate_n(words.get() + 8, 5, [&] { return random() % (extent - 250); });
     const std::uint64_t runs = std::uint64_t{5} * pattern.cells;
     pattern.keep(random() % (runs / 2), runs - random() % (runs / 2));
     return pattern;

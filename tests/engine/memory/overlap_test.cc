@@ -1,3 +1,5 @@
+// Checks the search for bytes that a span names twice against a byte-by-byte loop.
+
 #include "engine/memory/overlap.h"
 
 #include <gtest/gtest.h>
@@ -79,12 +81,12 @@ TEST_P(RandomTargets, TheLastRepeatsAreThoseOfAPlainLoop) {
 
 INSTANTIATE_TEST_SUITE_P(Overlap, RandomTargets, ::testing::Range(0U, 4U));
 
-TEST(Overlap, DistinctBlocksOfAPagedCacheAreToldApartWithoutVisitingTheirRuns) {
+TEST(Overlap, DistinctBlocksOfAPagedCacheAreToldApartWithoutListingTheirRuns) {
   std::vector<std::int64_t> ids(1000);
   std::iota(ids.rbegin(), ids.rend(), 1);
   const std::vector<std::int64_t> last = {0};
   constexpr std::uint64_t kBlock = 32768;
-  // Keys and then values, half of each token's heads, and a last block that is partly filled.
+  // The span has keys and then values, half of each token's heads, and a last block that is partly filled.
   const auto heads = [&](std::uint64_t tokens) {
     return BlockShape{.size = 1024, .stride = kBlock, .offset = 1024, .axes = {{2, 4096 * kBlock}, {tokens, 2048}}};
   };
