@@ -1,5 +1,6 @@
-// What the engine itself spends on each block of 4 KiB, over NICs that move nothing and finish at once.
-// Then the same with a driver that spends processor time on each work, which more threads can share.
+// Measures what the engine itself spends on each block of 4 KiB, over NICs that move nothing and finish at once. It
+// then repeats that with a driver that spends processor time on each work request, which shows how well threads share
+// that cost.
 
 #include <algorithm>
 #include <cstdio>
@@ -26,18 +27,18 @@ class InstantQueues final : public QueuePairs {
   explicit InstantQueues(unsigned depth) : depth_(depth) {}
 
   QueueLimits limits() const override { return {depth_, 8, 128, 1 << 30}; }
-  std::string card() const override { return {}; }
-  void join(std::string_view /*card*/) override {}
-  void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> /*segments*/,
-            std::optional<std::uint32_t> /*tag*/) override {
+  std::string address() const override { return {}; }
+  void connect(std::string_view /*address*/) override {}
+  void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> /*sges*/,
+            std::optional<std::uint32_t> /*immediate*/) override {
     if (driver_cost > 0ns) {
       for (const Instant end = Clock::now() + driver_cost * std::ssize(chain); Clock::now() < end;) continue;
     }
     done_.push_back({.queue = queue});
   }
-  std::size_t poll(std::span<Completion> room) override {
-    const auto count = std::min(std::ssize(room), std::ssize(done_));
-    std::copy_n(done_.begin(), count, room.begin());
+  std::size_t poll(std::span<Completion> out) override {
+    const auto count = std::min(std::ssize(out), std::ssize(done_));
+    std::copy_n(done_.begin(), count, out.begin());
     done_.erase(done_.begin(), done_.begin() + count);
     return static_cast<std::size_t>(count);
   }
@@ -51,11 +52,11 @@ class InstantQueues final : public QueuePairs {
 class InstantNic final : public Nic {
  public:
   std::uint64_t largest_region() const override { return -1ULL; }
-  std::unique_ptr<MemoryRegion> pin(const MemoryRequest& /*request*/) override {
+  std::unique_ptr<MemoryRegion> register_memory(const MemoryRequest& /*request*/) override {
     return std::make_unique<MemoryRegion>();
   }
-  std::unique_ptr<QueuePairs> open(const QueueShape& shape) override {
-    return std::make_unique<InstantQueues>(shape.depth);
+  std::unique_ptr<QueuePairs> create_queue_pairs(const QueueOptions& options) override {
+    return std::make_unique<InstantQueues>(options.depth);
   }
 };
 
@@ -82,8 +83,8 @@ double nanoseconds_on(clockid_t clock) {
 }
 
 void measure(unsigned nics, Action action) {
-  setenv("CROSSDOCK_THREADS", fmt::to_string(nics).c_str(),
-         1);  // NOLINT(concurrency-mt-unsafe): no other thread exists
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread exists
+  setenv("CROSSDOCK_THREADS", fmt::to_string(nics).c_str(), 1);
   const EndpointOptions options{.listen = "127.0.0.1", .transports = {{"instant"}}};
   const os::Mapping ours(kSlots * kBlockBytes);
   const os::Mapping theirs(kSlots * kBlockBytes);
@@ -97,9 +98,10 @@ void measure(unsigned nics, Action action) {
   const auto run = [&](std::size_t requests) {
     std::deque<Transfer> posted;
     for (; requests > 0; --requests) {
-      const Span here = local.blocks(ids[0], {kBlockBytes});
-      const RemoteSpan there = remote.blocks(ids[1], {kBlockBytes});
-      posted.push_back(action == Action::write ? holder.write(here, there) : holder.read(there, here));
+      const Span local_blocks = local.blocks(ids[0], {kBlockBytes});
+      const RemoteSpan remote_blocks = remote.blocks(ids[1], {kBlockBytes});
+      posted.push_back(action == Action::write ? holder.write(local_blocks, remote_blocks)
+                                               : holder.read(remote_blocks, local_blocks));
       for (; posted.size() > (requests > 1 ? kInFlight - 1 : 0); posted.pop_front()) posted.front().wait();
     }
   };

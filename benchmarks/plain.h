@@ -1,6 +1,7 @@
 #pragma once
 
-// What the bare loops share. Each program takes POOL_BYTES BLOCK_BYTES BLOCKS, and prints "loop, op, seconds".
+// The workload and the timing that the bare loops share. Each program takes POOL_BYTES BLOCK_BYTES BLOCKS. It prints a
+// line for each loop and operation, with the loop, the operation and the seconds between tabs.
 
 #include <algorithm>
 #include <chrono>
@@ -32,7 +33,7 @@ struct Workload {
     blocks = std::stoull(arguments[3]);
   }
 
-  Ids pick(unsigned seed) const {
+  Ids random_ids(unsigned seed) const {
     Ids ids(pool / size);
     std::iota(ids.begin(), ids.end(), 0);
     std::shuffle(ids.begin(), ids.end(), std::mt19937(seed));
@@ -40,14 +41,15 @@ struct Workload {
     return ids;
   }
 
-  /// Prints the median time of `move(our ids, their ids)`, with the same few sets of ids in turn as the engines get.
+  /// Prints the median time of `move(our ids, their ids)`. The rounds cycle through a few sets of ids, as they do for
+  /// the engines.
   template <class Move>
   void report(const char* loop, bool writes, unsigned rounds, const Move& move) const {
-    std::vector<std::pair<Ids, Ids>> picks;
-    for (unsigned set = 0; set < kSets; ++set) picks.emplace_back(pick(set), pick(kSets + set));
+    std::vector<std::pair<Ids, Ids>> id_sets;
+    for (unsigned set = 0; set < kSets; ++set) id_sets.emplace_back(random_ids(set), random_ids(kSets + set));
     std::vector<double> times;
     for (unsigned round = 0; round < rounds; ++round) {
-      const auto& [ours, theirs] = picks[round % kSets];
+      const auto& [ours, theirs] = id_sets[round % kSets];
       const auto start = std::chrono::steady_clock::now();
       move(ours, theirs);
       times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());

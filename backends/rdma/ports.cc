@@ -26,7 +26,7 @@ struct Gid {
   bool is_link_local() const {
     return is_ipv4() ? bytes.s6_addr[12] == 169 && bytes.s6_addr[13] == 254 : IN6_IS_ADDR_LINKLOCAL(&bytes);
   }
-  /// Less is better. Only RoCE v2 with a routable address crosses a router.
+  /// A smaller rank is better. Only RoCE v2 with a routable address can cross a router.
   auto rank() const { return std::tuple(!version_2, is_link_local(), !is_ipv4(), index); }
 };
 
@@ -45,7 +45,7 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return entries;
 }
 
-// The table has gaps: an entry in one is all zeros, or has only the default prefix.
+// The GID table has gaps. An unused entry is all zeros, or has only the default prefix.
 std::vector<Gid> gids_of(const fs::path& port) {
   std::vector<Gid> gids;
   for (const fs::path& file : entries_of(port / "gids")) {
@@ -59,8 +59,8 @@ std::vector<Gid> gids_of(const fs::path& port) {
   return gids;
 }
 
-// Returns why there is none.
-std::string choose_gid(const fs::path& folder, const Settings& settings, FoundPort& port) {
+// Stores the best GID in `port`. Returns the reason if there is none, and otherwise nothing.
+std::string choose_gid(const fs::path& folder, const Settings& settings, SysfsPort& port) {
   std::vector<Gid> gids = gids_of(folder);
   if (settings.rdma_gid_index) {
     std::erase_if(gids, [&](const Gid& gid) { return gid.index != *settings.rdma_gid_index; });
@@ -77,14 +77,15 @@ std::string choose_gid(const fs::path& folder, const Settings& settings, FoundPo
   const Family ethernet =
       !gid.version_2 ? Family::roce_v1 : (gid.is_ipv4() ? Family::roce_v2_ipv4 : Family::roce_v2_ipv6);
   port.address.family = static_cast<std::uint8_t>(infiniband ? Family::infiniband : ethernet);
-  // The real prefix isn't told here. A wrong guess only changes which NICs are tried with which.
+  // Sysfs doesn't give the subnet's prefix, so this guesses /24 or /64. A wrong guess only changes which NICs are
+  // paired.
   gid.is_ipv4() ? std::memcpy(&port.address.network, gid.bytes.s6_addr + 12, 3)
                 : std::memcpy(&port.address.network, gid.bytes.s6_addr, 8);
   return {};
 }
 
-std::string obstacle_of(const fs::path& device, const fs::path& folder, const Settings& settings,
-                        std::span<const std::string> devices, FoundPort& port) {
+std::string unusable_reason(const fs::path& device, const fs::path& folder, const Settings& settings,
+                            std::span<const std::string> devices, SysfsPort& port) {
   const bool active = first_line(folder / "state").ends_with(": ACTIVE");
   const bool known_layer = port.info.link_layer == "InfiniBand" || port.info.link_layer == "Ethernet";
   if (!first_line(device / "node_type").ends_with(": CA") || !known_layer) {
@@ -103,15 +104,15 @@ std::string first_line(const fs::path& file) {
   return line;
 }
 
-std::vector<FoundPort> find_ports(const fs::path& sysfs, const Settings& settings) {
-  std::vector<FoundPort> ports;
+std::vector<SysfsPort> find_ports(const fs::path& sysfs, const Settings& settings) {
+  std::vector<SysfsPort> ports;
   std::vector<std::string> devices;
   for (const fs::path& device : entries_of(sysfs / "class/infiniband")) devices.push_back(device.filename());
   for (const std::string& name : devices) {
     const fs::path device = sysfs / "class/infiniband" / name;
     const std::vector<fs::path> folders = entries_of(device / "ports");
     for (const fs::path& folder : folders) {
-      FoundPort& port = ports.emplace_back();
+      SysfsPort& port = ports.emplace_back();
       port.device = name;
       port.number = leading_number<std::uint8_t>(folder.filename().native());
       port.address.name = port.info.name =
@@ -120,21 +121,21 @@ std::vector<FoundPort> find_ports(const fs::path& sysfs, const Settings& setting
       port.pci = fs::canonical(device / "device", absent);
       port.info.link_layer = first_line(folder / "link_layer");
       port.info.speed_mbps = static_cast<std::uint64_t>(1000 * leading_number<double>(first_line(folder / "rate")));
-      port.info.detail = obstacle_of(device, folder, settings, devices, port);
+      port.info.detail = unusable_reason(device, folder, settings, devices, port);
     }
   }
   std::ranges::sort(ports, {},
-                    [](const FoundPort& port) { return std::tuple(port.pci.filename(), port.device, port.number); });
+                    [](const SysfsPort& port) { return std::tuple(port.pci.filename(), port.device, port.number); });
   return ports;
 }
 
-std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<FoundPort>& ports) {
+std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<SysfsPort>& ports) {
   std::vector<std::string> devices;
-  for (const FoundPort& port : ports) devices.push_back(port.device);
+  for (const SysfsPort& port : ports) devices.push_back(port.device);
   std::vector<std::string> lines;
   for (const DeviceList::Entry& entry : list.entries) {
     std::string reason = "there is no such port";
-    for (const FoundPort& port : ports) {
+    for (const SysfsPort& port : ports) {
       if (reason.empty() || !list.matches(entry, port.device, port.number, devices)) continue;
       reason = list.excludes ? "" : port.info.detail;
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The machine's RDMA ports, as sysfs tells of them.
+// Lists the machine's RDMA ports from sysfs, which works even where libibverbs is not installed.
 
 #include <array>
 #include <filesystem>
@@ -13,22 +13,24 @@
 
 namespace crossdock {
 
-struct FoundPort {
+/// One port. It is usable if `info.detail` is empty.
+struct SysfsPort {
   RdmaPortInfo info;
   std::string device;
   std::uint8_t number = 1;
   NicAddress address;
-  std::filesystem::path pci;  ///< Empty for a device in software.
-  bool other_fabric = false;  ///< It is up, but has no reliable connections.
+  std::filesystem::path pci;  ///< The device's folder in sysfs. Empty for a device in software.
+  bool other_fabric = false;  ///< The port is up, but is of a kind that has no reliable connections, such as EFA.
 };
 
-/// All of them, in the order of their PCI addresses, which the hosts of one cluster share more often than names.
-std::vector<FoundPort> find_ports(const std::filesystem::path& sysfs, const Settings& settings);
+/// Returns every port, in the order of their PCI addresses. The hosts of one cluster share that order more often than
+/// they share names.
+std::vector<SysfsPort> find_ports(const std::filesystem::path& sysfs, const Settings& settings);
 
-/// A warning for each entry that allows no usable port, or excludes none.
-std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<FoundPort>& ports);
+/// Returns a warning for each entry of the list that allows no usable port, or that excludes no port.
+std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<SysfsPort>& ports);
 
-/// The first line of a file; empty if it can't be read.
+/// Returns the first line of a file, or nothing if the file can't be read.
 std::string first_line(const std::filesystem::path& file);
 
 }  // namespace crossdock

@@ -13,7 +13,7 @@ namespace {
 
 constexpr const char* kSysfs = "/sys";
 
-std::shared_ptr<Nic> open_nic(const FoundPort& port, const Settings& settings) {
+std::shared_ptr<Nic> open_nic(const SysfsPort& port, const Settings& settings) {
   const VerbsOptions options{port.device,
                              port.number,
                              static_cast<std::uint8_t>(port.info.gid_index),
@@ -25,40 +25,40 @@ std::shared_ptr<Nic> open_nic(const FoundPort& port, const Settings& settings) {
   return nic;
 }
 
-/// Every port, with those that are usable opened.
-struct Survey {
-  explicit Survey(const Settings& settings) : found(find_ports(kSysfs, settings)) {
-    for (FoundPort& port : found) {
+/// Lists every port, and opens those that are usable.
+struct OpenedPorts {
+  explicit OpenedPorts(const Settings& settings) : found(find_ports(kSysfs, settings)) {
+    for (SysfsPort& port : found) {
       if (port.info.detail.empty() && ports.size() == kMaxNics) port.info.detail = "there are too many";
       if (!port.info.detail.empty()) continue;
       try {
         ports.push_back({open_nic(port, settings), port.address, port.info.speed_mbps * 125'000});
-        sites.push_back(Site::of_device(port.pci));
+        locations.push_back(Location::of_device(port.pci));
       } catch (const std::runtime_error& error) {
         port.info.detail = error.what();
       }
     }
   }
 
-  std::string obstacle() const {
+  std::string unavailable_reason() const {
     std::vector<std::string> reasons;
-    for (const FoundPort& port : found) reasons.push_back(fmt::format("{}: {}", port.info.name, port.info.detail));
+    for (const SysfsPort& port : found) reasons.push_back(fmt::format("{}: {}", port.info.name, port.info.detail));
     return ports.empty() ? fmt::format("no RDMA port is usable ({})", fmt::join(reasons, "; ")) : "";
   }
 
-  std::vector<FoundPort> found;
+  std::vector<SysfsPort> found;
   std::vector<Port> ports;
-  std::vector<Site> sites;
+  std::vector<Location> locations;  ///< In the order of `ports`.
 };
 
-Distances measure(const Buffer& buffer, const std::vector<Site>& nics) {
-  const Site memory =
+Distances distances_to(const Buffer& buffer, const std::vector<Location>& nics) {
+  const Location memory =
       buffer.place.on_gpu()
-          ? Site::of_gpu(kSysfs, gpu().devices()[static_cast<std::size_t>(buffer.place.device)].pci_address)
-          : Site::of_host_memory(buffer.base, buffer.size);
+          ? Location::of_gpu(kSysfs, gpu().devices()[static_cast<std::size_t>(buffer.place.device)].pci_address)
+          : Location::of_host_memory(buffer.base, buffer.size);
   Distances distances{};
   std::ranges::transform(nics, distances.begin(),
-                         [&](const Site& nic) { return static_cast<std::uint8_t>(nearness(memory, nic)); });
+                         [&](const Location& nic) { return static_cast<std::uint8_t>(distance_between(memory, nic)); });
   return distances;
 }
 
@@ -76,27 +76,28 @@ std::string rdma_unavailable_reason(const Settings& settings, bool thorough) {
   }
   if (!os::has_module(kVerbsModule))
     return "crossdock was built without libibverbs; install its headers (libibverbs-dev), and then crossdock again";
-  return thorough ? Survey(settings).obstacle() : "";
+  return thorough ? OpenedPorts(settings).unavailable_reason() : "";
 }
 
 std::unique_ptr<Backend> make_rdma(const BackendContext& context) {
-  Survey survey(context.settings);
-  if (survey.ports.empty()) throw Error(Fault::no_route, survey.obstacle());
-  for (const std::string& line : ineffective_entries(context.settings.rdma_devices, survey.found)) {
+  OpenedPorts opened(context.settings);
+  if (opened.ports.empty()) throw Error(Fault::no_route, opened.unavailable_reason());
+  for (const std::string& line : ineffective_entries(context.settings.rdma_devices, opened.found)) {
     log(LogLevel::warning, line);
   }
-  return make_nic_backend("rdma", context, std::move(survey.ports),
-                          [sites = survey.sites](const Buffer& buffer) { return measure(buffer, sites); });
+  return make_nic_backend(
+      "rdma", context, std::move(opened.ports),
+      [locations = opened.locations](const Buffer& buffer) { return distances_to(buffer, locations); });
 }
 
 bool has_other_fabric(const Settings& settings) {
   if (has_entries("class/cxi") || has_entries("class/gni")) return true;
   if (!has_entries("class/infiniband")) return false;
-  return !os::has_module(kVerbsModule) || std::ranges::any_of(find_ports(kSysfs, settings), &FoundPort::other_fabric);
+  return !os::has_module(kVerbsModule) || std::ranges::any_of(find_ports(kSysfs, settings), &SysfsPort::other_fabric);
 }
 
 void add_rdma_ports(const Settings& settings, Info& info) {
-  for (const FoundPort& port : Survey(settings).found) {
+  for (const SysfsPort& port : OpenedPorts(settings).found) {
     info.rdma_ports.emplace_back(port.info).usable = port.info.detail.empty();
   }
 }

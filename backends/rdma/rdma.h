@@ -1,5 +1,7 @@
 #pragma once
 
+// The `rdma` transport, for InfiniBand and RoCE. It finds and opens the ports, and engine/rdma does the rest.
+
 #include "engine/transport/backend.h"
 
 namespace crossdock {

@@ -1,6 +1,6 @@
 #pragma once
 
-// How far memory is from a NIC.
+// Measures how far memory is from a NIC, by the PCIe tree and the NUMA nodes.
 
 #include <cstdint>
 #include <filesystem>
@@ -8,21 +8,27 @@
 
 namespace crossdock {
 
-/// Where memory is: on a PCI device, or on a NUMA node, or nowhere in particular.
-struct Site {
+/// Where memory or a NIC is: at a PCI device, on a NUMA node, or unknown.
+struct Location {
   std::filesystem::path pci;
   int node = -1;
 
-  /// By the device's folder under devices/ in sysfs.
-  static Site of_device(const std::filesystem::path& pci);
-  static Site of_gpu(const std::filesystem::path& sysfs, std::string_view pci_address);
-  /// By a sample of its pages. It has no node unless they agree.
-  static Site of_host_memory(std::uint64_t address, std::uint64_t size);
+  /// `pci` is the device's folder under devices/ in sysfs.
+  static Location of_device(const std::filesystem::path& pci);
+  static Location of_gpu(const std::filesystem::path& sysfs, std::string_view pci_address);
+  /// Looks at a sample of the pages. The result has a node only if they are all on the same one.
+  static Location of_host_memory(std::uint64_t address, std::uint64_t size);
 };
 
-/// What traffic between the two must cross.
-enum class Nearness : std::uint8_t { one_switch = 0, several_switches = 1, root_complex = 2, numa_node = 3, far = 6 };
+/// What traffic between memory and a NIC must cross. `far` is the link between two NUMA nodes.
+enum class PciDistance : std::uint8_t {
+  one_switch = 0,
+  several_switches = 1,
+  root_complex = 2,
+  numa_node = 3,
+  far = 6
+};
 
-Nearness nearness(const Site& memory, const Site& nic);
+PciDistance distance_between(const Location& memory, const Location& nic);
 
 }  // namespace crossdock

@@ -1,5 +1,7 @@
 #pragma once
 
+// The interface of libcrossdock_verbs.so. Only that module links to libibverbs, and it is loaded on first use.
+
 #include <string>
 
 #include "crossdock/api.h"

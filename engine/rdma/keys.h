@@ -1,5 +1,7 @@
 #pragma once
 
+// The NIC keys of a registered buffer, as its own endpoint and its holders keep them.
+
 #include <cstdint>
 #include <vector>
 
@@ -8,18 +10,20 @@
 
 namespace crossdock {
 
-/// No slice is longer, so no run of one crosses the ends of two pieces.
-inline constexpr std::uint64_t kLeastPiece = 256 << 10;
+/// The smallest size of a registered piece. No slice is longer than this, so a run of a slice crosses the end of at
+/// most one piece.
+inline constexpr std::uint64_t kMinPieceBytes = 256 << 10;
 
-/// How one side's NICs name one buffer, which is registered in pieces. Immutable once it is complete.
+/// The keys of one buffer, for each NIC of one endpoint. A large buffer is registered in pieces of equal size, each
+/// with keys of its own. Nothing changes once all pieces are known.
 struct Keys {
   std::uint64_t base = 0;
   std::uint64_t size = 0;
   unsigned piece_bits = 0;
   std::size_t nics = 0;
-  std::vector<std::uint32_t> keys;  ///< By piece, and then by NIC.
+  std::vector<std::uint32_t> keys;  ///< Indexed by piece, and then by NIC.
   Distances distances{};
-  std::uint64_t generation = 0;  ///< Differs if the registration has had to start again.
+  std::uint64_t generation = 0;  ///< A random number, which changes if the registration has to start again.
 
   std::uint64_t piece_bytes() const { return std::uint64_t{1} << piece_bits; }
   std::uint64_t pieces_known() const { return keys.size() / nics; }
@@ -27,7 +31,7 @@ struct Keys {
 
   struct Found {
     std::uint32_t key;
-    std::uint64_t left;  ///< Bytes that it covers from there on.
+    std::uint64_t left;  ///< How many bytes the key covers, from the address on.
   };
   Found find(std::uint64_t address, std::size_t nic) const {
     const std::uint64_t offset = address - base;
@@ -37,12 +41,13 @@ struct Keys {
   }
 };
 
-/// What a holder has of a peer's buffer: a route's `memory`.
+/// The remote keys of a peer's buffer, which a holder keeps as its route's `memory`.
 struct RemoteKeys : Keys, ImportedMemory {
-  std::vector<NicAddress> addresses;
+  std::vector<NicAddress> addresses;  ///< The peer's NICs.
 };
 
-/// The keys of one of a ticket's buffers. The engine gives a rail's link only the buffers that its backend imported.
+/// Returns the keys of one of a ticket's buffers. The cast is safe, because the engine gives a link only the buffers
+/// that its own backend imported.
 inline const RemoteKeys& keys_of(const Target& target, std::uint32_t buffer) {
   return *static_cast<const RemoteKeys*>(target.imports[buffer]);
 }

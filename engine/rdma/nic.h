@@ -1,6 +1,21 @@
 #pragma once
 
-// All that the engine asks of a NIC. Failures throw Error, with the remedy if there is one.
+// The interface of a NIC that reads and writes one-sidedly. A backend supplies registration and reliable queue pairs,
+// and this folder does the rest: exchanging keys, striping over NICs, pacing, failover, and packing tiny blocks.
+//
+// To turn a Nic into a backend:
+//
+//   1. Implement the three classes below: Nic, QueuePairs and MemoryRegion.
+//   2. Write a function that opens a Port (engine/rdma/nic_set.h) for each usable NIC, and returns
+//      `make_nic_backend(name, context, ports, distances_to)` (engine/rdma/nic_backend.h).
+//   3. Add a row with that function to the table in backends/backends.cc.
+//
+// benchmarks/engine_cost.cc has the smallest example, and backends/rdma/ is the real one. An endpoint can use only one
+// NIC backend, because a buffer has room for only one set of registrations.
+//
+// A method that fails throws Error, and its message gives the remedy if there is one. `post`, `poll` and `arm` run on
+// threads that move data, so they must never block. Registering memory, making or connecting queue pairs, and
+// destroying either may block, because the engine does those on threads that are meant for it.
 
 #include <cstdint>
 #include <memory>
@@ -11,94 +26,116 @@
 
 namespace crossdock {
 
-/// Registered memory, until it is destroyed.
+/// A registration of memory with one NIC. The keys work on all of that NIC's queue pairs, until this is destroyed.
 struct MemoryRegion {
   virtual ~MemoryRegion() = default;
 
-  std::uint32_t local = 0;
-  std::uint32_t remote = 0;
+  std::uint32_t local_key = 0;   ///< For this side's Sges.
+  std::uint32_t remote_key = 0;  ///< For a peer's WorkRequests.
 };
 
+/// What to register. Work requests on both sides name the bytes by their virtual addresses, and not by offsets.
 struct MemoryRequest {
   std::uint64_t address = 0;
   std::uint64_t size = 0;
-  bool for_peers = false;
-  bool read_only = false;
-  /// This side's works may write to it, but no peer's.
-  bool peers_read_only = false;
-  /// If set, the memory is this dma-buf's, from `dma_buf_offset` on.
+  bool for_peers = false;        ///< Peers may use the remote key.
+  bool read_only = false;        ///< Nobody may write the memory. Its pages may not even be writable.
+  bool peers_read_only = false;  ///< This side's reads may write the memory, but a peer's writes may not.
+  /// For GPU memory: a dma-buf that holds the bytes from `dma_buf_offset` on. The descriptor is closed after the call.
+  /// If that registration fails, the engine tries again with no dma-buf, and then stages the data through host memory.
   int dma_buf = -1;
   std::uint64_t dma_buf_offset = 0;
 };
 
-/// Local bytes of a work request.
+/// A scatter-gather entry: one contiguous range of a work request's local bytes.
 struct Sge {
   std::uint64_t address = 0;
   std::uint32_t length = 0;
   std::uint32_t key = 0;
 };
 
-/// One read or write of adjacent remote bytes.
+/// One read or write of a contiguous range of remote bytes. A write with no Sges moves nothing, and must succeed
+/// whatever its address and key are. The engine tests a new connection with such a write.
 struct WorkRequest {
   std::uint64_t address = 0;
   std::uint32_t key = 0;
-  std::uint16_t segments = 0;  ///< It takes this many from its chain's list.
-  bool reads = false;
-  bool inlined = false;  ///< The bytes are copied as it is posted, and need no key.
+  std::uint16_t sge_count = 0;  ///< The request takes the next this many of the Sges that are posted with its chain.
+  bool is_read = false;
+  bool is_inline = false;  ///< `post` copies the bytes of this write, and ignores the keys of its Sges.
 };
 
 struct Completion {
-  enum class Kind : std::uint8_t { done, arrival, failed };
+  enum class Kind : std::uint8_t {
+    done,      ///< The oldest outstanding chain of `queue` has finished.
+    received,  ///< The other end's write with an immediate has arrived, and its bytes are visible in memory.
+    failed,    ///< Something has failed. The engine then destroys these queue pairs, and retries on new ones.
+  };
 
   Kind kind = Kind::done;
   unsigned queue = 0;
-  std::uint32_t nbytes = 0;  ///< Of an arrival, with its tag.
-  std::uint32_t tag = 0;
-  const char* why = "";  ///< Of a failure, after which the queues are of no more use.
+  std::uint32_t nbytes = 0;     ///< For `received`: the length of the write.
+  std::uint32_t immediate = 0;  ///< For `received`.
+  const char* reason = "";      ///< For `failed`. The string must outlive the queue pairs.
 };
 
-struct QueueShape {
-  unsigned count = 1;
-  unsigned depth = 0;     ///< Works outstanding on each; the NIC may grant fewer.
-  unsigned arrivals = 0;  ///< Tagged writes that may come between two polls, on the first queue.
+struct QueueOptions {
+  unsigned count = 1;  ///< How many queue pairs to make.
+  unsigned depth = 0;  ///< How many work requests may be outstanding on each. The NIC may grant fewer.
+  /// How many writes with an immediate may arrive between two polls. They all come on the first queue pair.
+  unsigned receives = 0;
 };
 
+/// What the NIC has granted. The engine never exceeds these limits.
 struct QueueLimits {
-  unsigned depth = 0;
-  unsigned gather = 0;  ///< Segments of one work.
-  unsigned inline_bytes = 0;
-  std::uint64_t work_bytes = 0;
+  unsigned depth = 0;               ///< Work requests outstanding on one queue pair.
+  unsigned sges = 0;                ///< Sges in one work request.
+  unsigned inline_bytes = 0;        ///< Bytes in one inline write.
+  std::uint64_t request_bytes = 0;  ///< Bytes in any one work request. The packed path needs at least 64 KiB.
 };
 
-/// One end of some reliable queues between two NICs. One thread uses it at a time. Once it has been destroyed, which
-/// may block, nothing touches memory on this side through it.
+/// One end of some reliable, connected queue pairs between two NICs. One thread uses the object at a time.
+///
+/// The owner's end of a rail is connected and then never polled, so the NIC must serve the other end's reads and writes
+/// by itself. Once the destructor has returned, nothing may touch this side's memory through these queue pairs, not
+/// even a packet that is still in the network. Cancelling, revoking and failover all rely on that.
 class QueuePairs {
  public:
   virtual ~QueuePairs() = default;
 
   virtual QueueLimits limits() const = 0;
-  /// What the other end needs for `join`.
-  virtual std::string card() const = 0;
-  virtual void join(std::string_view card) = 0;
+  /// Returns what the other end passes to `connect`. The engine carries it there.
+  virtual std::string address() const = 0;
+  /// Called once at each end, before that end's first `post`. Both ends have the same number of queue pairs. The
+  /// address comes from the network, so this must check it.
+  virtual void connect(std::string_view address) = 0;
 
-  /// A queue carries out its works in order, and reports one completion for each chain. With a tag, the last work is
-  /// a write, and the other end learns of its arrival.
-  virtual void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> segments,
-                    std::optional<std::uint32_t> tag) = 0;
-  virtual std::size_t poll(std::span<Completion> room) = 0;
-  /// The descriptor that the next completion makes readable. Poll once more before sleeping on it.
+  /// Posts a chain of work requests, which gets one completion. The spans are valid only during the call. With an
+  /// immediate, the last request is a write, and the other end gets a `received` completion for it.
+  ///
+  /// Each queue pair carries out its requests in order, and separate queue pairs need no order. A read must see the
+  /// writes before it on its queue pair: the engine ends a chain of writes with a read, to learn that they have
+  /// arrived.
+  virtual void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> sges,
+                    std::optional<std::uint32_t> immediate) = 0;
+  /// Stores completions in `out`, and returns how many. It returns fewer than fit only if there are no more. A dead
+  /// link should show as a `failed` completion, but the engine also times out on queue pairs that stay silent.
+  virtual std::size_t poll(std::span<Completion> out) = 0;
+  /// Returns a descriptor, the same one each time, that the next completion makes readable. A completion that came
+  /// before the call need not, so the engine polls once more before it sleeps.
   virtual int arm() = 0;
 };
 
-/// One port. Thread-safe. What it makes keeps it alive.
+/// One port of a NIC. Thread-safe. Its regions and queue pairs may outlive the engine's pointer to it, so they must
+/// keep alive whatever they need.
 class Nic {
  public:
   virtual ~Nic() = default;
 
-  /// The most bytes in one registration.
+  /// The most bytes in one registration, which must be at least 512 KiB. The engine registers a larger buffer in
+  /// pieces.
   virtual std::uint64_t largest_region() const = 0;
-  virtual std::unique_ptr<MemoryRegion> pin(const MemoryRequest& request) = 0;
-  virtual std::unique_ptr<QueuePairs> open(const QueueShape& shape) = 0;
+  virtual std::unique_ptr<MemoryRegion> register_memory(const MemoryRequest& request) = 0;
+  virtual std::unique_ptr<QueuePairs> create_queue_pairs(const QueueOptions& options) = 0;
 };
 
 }  // namespace crossdock

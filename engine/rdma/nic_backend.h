@@ -1,12 +1,14 @@
 #pragma once
 
+// Makes a backend out of some NICs. engine/rdma/nic.h says what each NIC must do.
+
 #include "engine/rdma/nic_set.h"
 
 namespace crossdock {
 
-/// The backend of some NICs. Registered memory is read and written one-sidedly. Tiny blocks, and GPU memory that the
-/// NICs can't reach, are packed into messages.
+/// The backend reads and writes registered memory one-sidedly. It packs tiny blocks, and GPU memory that the NICs can't
+/// reach, into messages. `name` must be a string literal, and there must be from 1 to kMaxNics ports.
 std::unique_ptr<Backend> make_nic_backend(std::string_view name, const BackendContext& context, std::vector<Port> ports,
-                                          NicSet::Measure measure);
+                                          NicSet::DistanceFunction distances_to);
 
 }  // namespace crossdock

@@ -8,31 +8,31 @@
 namespace crossdock {
 namespace {
 
-/// Some of one side's NICs.
-struct Side {
+/// Some of one endpoint's NICs, with their indexes among all of its NICs.
+struct NicSubset {
   std::vector<NicAddress> addresses;
   std::vector<std::uint8_t> indexes;
 };
 
-Side nearest(std::span<const NicAddress> all, const Distances& distances) {
-  Side side;
+NicSubset nearest(std::span<const NicAddress> all, const Distances& distances) {
+  NicSubset subset;
   for (std::size_t index = 0; index < all.size(); ++index) {
     if (distances[index] > std::ranges::min(std::span(distances).first(all.size()))) continue;
-    side.addresses.push_back(all[index]);
-    side.indexes.push_back(static_cast<std::uint8_t>(index));
+    subset.addresses.push_back(all[index]);
+    subset.indexes.push_back(static_cast<std::uint8_t>(index));
   }
-  return side;
+  return subset;
 }
 
-// Both ways, so that the side with more NICs uses them all.
-void add_mates(std::set<NicPair>& pairs, const Side& ours, const Side& theirs) {
+// Matches are sought in both directions, so that the side with more NICs uses them all.
+void add_matches(std::set<NicPair>& pairs, const NicSubset& ours, const NicSubset& theirs) {
   for (std::size_t index = 0; index < ours.indexes.size(); ++index) {
-    const int mate = mate_of(ours.addresses, index, theirs.addresses);
-    if (mate >= 0) pairs.insert({ours.indexes[index], theirs.indexes[static_cast<std::size_t>(mate)]});
+    const int match = matching_nic(ours.addresses, index, theirs.addresses);
+    if (match >= 0) pairs.insert({ours.indexes[index], theirs.indexes[static_cast<std::size_t>(match)]});
   }
   for (std::size_t index = 0; index < theirs.indexes.size(); ++index) {
-    const int mate = mate_of(theirs.addresses, index, ours.addresses);
-    if (mate >= 0) pairs.insert({ours.indexes[static_cast<std::size_t>(mate)], theirs.indexes[index]});
+    const int match = matching_nic(theirs.addresses, index, ours.addresses);
+    if (match >= 0) pairs.insert({ours.indexes[static_cast<std::size_t>(match)], theirs.indexes[index]});
   }
 }
 
@@ -42,17 +42,29 @@ NicAddress NicAddress::read(Reader& in) {
   return {printable(in.text(limits::kNameBytes)), in.get<std::uint8_t>(), in.get<std::uint64_t>()};
 }
 
-int mate_of(std::span<const NicAddress> ours, std::size_t index, std::span<const NicAddress> theirs) {
+void write_nic_addresses(Writer& out, const std::vector<NicAddress>& addresses) {
+  out.count(addresses.size());
+  for (const NicAddress& address : addresses) address.write(out);
+}
+
+std::vector<NicAddress> read_nic_addresses(Reader& in) {
+  std::vector<NicAddress> addresses(in.count(kMaxNics));
+  if (addresses.empty()) throw Malformed("it lists no NIC");
+  for (NicAddress& address : addresses) address = NicAddress::read(in);
+  return addresses;
+}
+
+int matching_nic(std::span<const NicAddress> ours, std::size_t index, std::span<const NicAddress> theirs) {
   for (const bool same_network : {true, false}) {
-    const auto is_alike = [&](const NicAddress& other) {
+    const auto is_candidate = [&](const NicAddress& other) {
       return other.family == ours[index].family && (!same_network || other.network == ours[index].network);
     };
-    std::vector<int> alike;
+    std::vector<int> candidates;
     for (int other = 0; other < std::ssize(theirs); ++other) {
-      if (is_alike(theirs[static_cast<std::size_t>(other)])) alike.push_back(other);
+      if (is_candidate(theirs[static_cast<std::size_t>(other)])) candidates.push_back(other);
     }
-    const auto position = static_cast<std::size_t>(std::ranges::count_if(ours.first(index), is_alike));
-    if (!alike.empty()) return alike[position % alike.size()];
+    const auto position = static_cast<std::size_t>(std::ranges::count_if(ours.first(index), is_candidate));
+    if (!candidates.empty()) return candidates[position % candidates.size()];
   }
   return -1;
 }
@@ -60,8 +72,8 @@ int mate_of(std::span<const NicAddress> ours, std::size_t index, std::span<const
 std::set<NicPair> pairs_for(std::span<const NicAddress> ours, std::span<const NicAddress> theirs,
                             const Affinity& affinity) {
   std::set<NicPair> pairs;
-  add_mates(pairs, nearest(ours, affinity.ours), nearest(theirs, affinity.theirs));
-  add_mates(pairs, nearest(ours, {}), nearest(theirs, {}));
+  add_matches(pairs, nearest(ours, affinity.ours), nearest(theirs, affinity.theirs));
+  add_matches(pairs, nearest(ours, {}), nearest(theirs, {}));
   return pairs;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which NIC here is worth joining to which of a peer's.
+// Chooses which of this endpoint's NICs to connect to which of a peer's.
 
 #include <array>
 #include <compare>
@@ -16,19 +16,24 @@ namespace crossdock {
 
 inline constexpr std::size_t kMaxNics = 32;
 
-/// From some memory to each NIC of its endpoint. Less is nearer.
+/// The distance from some memory to each NIC of its endpoint. A smaller number is nearer.
 using Distances = std::array<std::uint8_t, kMaxNics>;
 
+/// What an endpoint tells its peers about one of its NICs.
 struct NicAddress {
   std::string name;
-  std::uint8_t family = 0;    ///< Only NICs of one family can talk.
-  std::uint64_t network = 0;  ///< Equal for those that are likely to share a switch.
+  std::uint8_t family = 0;    ///< Only NICs of the same family can talk, such as two on InfiniBand.
+  std::uint64_t network = 0;  ///< Equal for NICs that are likely to share a switch.
 
   void write(Writer& out) const { out.text(name).put(family).put(network); }
   static NicAddress read(Reader& in);
 };
 
-/// Where the two memories of a transfer lie.
+void write_nic_addresses(Writer& out, const std::vector<NicAddress>& addresses);
+/// Throws Malformed unless the list has from 1 to kMaxNics entries.
+std::vector<NicAddress> read_nic_addresses(Reader& in);
+
+/// How far each side's memory of a transfer is from that side's NICs.
 struct Affinity {
   Distances ours{};
   Distances theirs{};
@@ -37,12 +42,13 @@ struct Affinity {
   auto operator<=>(const Affinity&) const = default;
 };
 
-/// The counterpart of `ours[index]`: on its own network if there is one, and at the same position. -1 if none can talk
-/// to it.
-int mate_of(std::span<const NicAddress> ours, std::size_t index, std::span<const NicAddress> theirs);
+/// Returns the index of the NIC in `theirs` that matches `ours[index]`, or -1 if none is of its family. NICs on the
+/// same network are preferred. Among the candidates, the nth of ours matches the nth of theirs.
+int matching_nic(std::span<const NicAddress> ours, std::size_t index, std::span<const NicAddress> theirs);
 
-/// The NICs nearest to one memory with those nearest to the other; and every NIC with its mate, since many networks
-/// join only those, and since they stand in for rails that fail.
+/// Returns the pairs that get a rail. The NICs nearest to the local memory are paired with those nearest to the remote
+/// memory. Every NIC is also paired with its match, because many networks connect only those pairs, and because they
+/// take over from rails that fail.
 std::set<NicPair> pairs_for(std::span<const NicAddress> ours, std::span<const NicAddress> theirs,
                             const Affinity& affinity);
 

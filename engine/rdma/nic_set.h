@@ -1,5 +1,7 @@
 #pragma once
 
+// An endpoint's NICs, and the registration of its buffers with them.
+
 #include <atomic>
 #include <deque>
 #include <functional>
@@ -14,50 +16,55 @@
 
 namespace crossdock {
 
+/// One open NIC, as a backend gives it to `make_nic_backend`.
 struct Port {
   std::shared_ptr<Nic> nic;
   NicAddress address;
-  std::uint64_t bytes_per_second = 0;
+  std::uint64_t bytes_per_second = 0;  ///< The line rate, for pacing.
 };
 
-/// An endpoint's NICs, and the registration of buffers with them. Thread-safe.
+/// Registers each buffer with every NIC, and counts each NIC's traffic. Thread-safe: the links to all peers share it.
 class NicSet {
  public:
-  /// Of a buffer that has been registered, so that its pages exist.
-  using Measure = std::function<Distances(const Buffer&)>;
+  /// Returns how far the buffer is from each port, in the ports' order. All zeros will do if that isn't known. It runs
+  /// on the blocking pool once the buffer is registered, so the buffer's pages exist.
+  using DistanceFunction = std::function<Distances(const Buffer&)>;
 
-  /// A buffer is registered with remote rights only once a peer needs that.
-  enum class Use : std::uint8_t { here, by_peers };
+  /// A buffer is registered with remote access only once a peer needs that.
+  enum class Use : std::uint8_t { local, remote };
 
-  NicSet(const BackendContext& context, std::vector<Port> ports, Measure measure);
+  NicSet(const BackendContext& context, std::vector<Port> ports, DistanceFunction distances_to);
 
   const Port& port(std::size_t index) const { return ports_.at(index); }
   const std::vector<NicAddress>& addresses() const { return addresses_; }
 
-  /// The keys for this side's works; null unless it is registered.
+  /// Returns the keys for this side's work requests, or null unless the buffer is fully registered.
   std::shared_ptr<const Keys> local_keys(const Buffer& buffer) const;
-  /// Why the NICs can't reach this GPU buffer, if that has been found.
-  std::string refusal(const Buffer& buffer) const;
-  /// On the blocking_pool, and while the memory is sure to live: registers the next piece, unless that one is done
-  /// already. Returns the keys so far, which only the blocking_pool may read. Throws if it can't.
+  /// Returns why the NICs can't reach this GPU buffer. The result is empty unless a registration has failed.
+  std::string gpu_failure(const Buffer& buffer) const;
+  /// Registers the buffer's next piece, unless the piece numbered `piece` is registered already. Returns the remote
+  /// keys so far, and throws if the registration fails.
+  ///
+  /// The caller runs on the blocking pool, and keeps the memory alive. That pool has one thread, so only that thread
+  /// may read the result, and no two registrations overlap.
   const Keys& ensure_registered(const Buffer& buffer, Use use, std::uint64_t piece = -1ULL);
 
   void add_traffic(std::size_t port, Action action, std::uint64_t bytes);
-  void count(Stats& stats) const;
+  void add_stats(Stats& stats) const;
 
  private:
   struct Registration;
   friend struct Registrations;
 
-  std::shared_ptr<Registration> begin(const Buffer& buffer) const;
-  void pin_next_piece(const Buffer& buffer, Use use, Registration& registration) const;
+  std::shared_ptr<Registration> make_registration(const Buffer& buffer) const;
+  void register_next_piece(const Buffer& buffer, Use use, Registration& registration) const;
 
   os::Executor& blocking_pool_;
   std::vector<Port> ports_;
   std::vector<NicAddress> addresses_;
-  Measure measure_;
-  std::deque<std::array<std::atomic<std::uint64_t>, 2>> traffic_;
-  mutable std::mutex mutex_;
+  DistanceFunction distances_to_;
+  std::deque<std::array<std::atomic<std::uint64_t>, 2>> traffic_;  ///< Bytes written and bytes read, by port.
+  mutable std::mutex mutex_;                                       ///< Guards each buffer's `registrations`.
 };
 
 }  // namespace crossdock

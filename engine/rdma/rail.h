@@ -1,5 +1,7 @@
 #pragma once
 
+// A rail: the holder's end of the queue pairs between one local NIC and one NIC of a peer.
+
 #include <atomic>
 #include <deque>
 #include <memory>
@@ -16,56 +18,62 @@ namespace crossdock {
 
 class RailLink;
 
-/// The holder's end of the queues between one NIC here and one of a peer. It proves them with an empty write, and then
-/// carries the slices that it takes. It works outside the peer's lock, so rails run on as many threads as there
-/// are.
+/// A task that connects the queue pairs, tests them with an empty write, and then carries the slices that it takes from
+/// the striper. It takes the peer's lock only to report, so the rails to one peer run on several threads at once.
 class Rail final : public os::Task {
  public:
-  /// `parting` is dropped, under the peer's lock, once the rail touches no memory any more.
+  /// The rail drops `unfinished_jobs`, under the peer's lock, once its queue pairs can touch no memory any more.
   Rail(RailLink& link, PeerState& peer, NicSet& nics, NicPair pair, std::shared_ptr<Striper> striper,
-       std::shared_ptr<void> parting);
+       std::shared_ptr<void> unfinished_jobs);
 
-  NicPair pair() const { return seat_->pair; }
-  /// Under the peer's lock.
-  void join(std::string card);
-  /// It ends at its next step. Safe under any lock.
+  NicPair pair() const { return load_->pair; }
+  /// Gives the rail the address of the owner's queue pairs. Called under the peer's lock.
+  void connect(std::string address);
+  /// Makes the rail end at its next step. Safe under any lock.
   void stop();
 
  private:
-  enum class Stage : std::uint8_t { opening, calling, proving, up };
+  enum class Stage : std::uint8_t {
+    opening,     ///< Making the queue pairs, and registering the scratch memory.
+    connecting,  ///< Waiting for the owner's address, and connecting to it.
+    probing,     ///< Waiting for an empty write on each queue pair to complete.
+    up,
+  };
 
   struct InflightSlice {
-    Striper::Slice slice;  ///< With no job, the empty write.
-    Sge bounce;
-    std::size_t works = 0;
+    Striper::Slice slice;  ///< A slice with no job stands for the probe's empty write.
+    Sge bounce;            ///< The bounce buffer that holds the local bytes, if its length isn't 0.
+    std::size_t requests = 0;
     Instant posted;
   };
   struct Queue {
-    std::deque<InflightSlice> flights;
-    std::size_t works = 0;
+    std::deque<InflightSlice> slices;
+    std::size_t requests = 0;
   };
 
-  /// Made and destroyed off the workers, since that may block. Destroyed in reverse: the NIC lets go before the memory.
+  /// Making and destroying these may block, so the workers do neither. The queue pairs come last so that they are
+  /// destroyed first, before the memory that they use.
   struct Resources {
     std::optional<os::Mapping> scratch;
-    std::unique_ptr<MemoryRegion> scratch_key;
-    std::unique_ptr<QueuePairs> wire;
+    std::unique_ptr<MemoryRegion> scratch_region;
+    std::unique_ptr<QueuePairs> queue_pairs;
   };
 
   os::Next step() override;
-  os::Next turn();
-  /// These two return whether the stage is over.
+  os::Next progress();
+  /// These two each advance one stage, and return whether that stage is over.
   bool open();
-  bool prove();
+  bool connect_and_probe();
   /// These two return whether they did anything.
-  bool collect();
-  bool feed();
-  void land(InflightSlice flight, Instant now);
+  bool poll_completions();
+  bool post_slices();
+  void complete_slice(InflightSlice inflight, Instant now);
   bool prepare_next();
-  void launch(Queue& queue, InflightSlice flight, std::span<const WorkRequest> works, std::span<const Sge> segments);
-  void report_landed();
+  void post_chain(Queue& queue, InflightSlice inflight, std::span<const WorkRequest> requests,
+                  std::span<const Sge> sges);
+  void report_completions();
   bool carries_cancelled() const;
-  void end(const std::optional<Error>& why);
+  void end(const std::optional<Error>& failure);
   void release();
 
   RailLink& link_;
@@ -73,31 +81,33 @@ class Rail final : public os::Task {
   const BackendContext& context_;
   NicSet& nics_;
   const std::shared_ptr<Striper> striper_;
-  const std::shared_ptr<Striper::RailLoad> seat_ = std::make_shared<Striper::RailLoad>();
-  std::shared_ptr<void> parting_;
-  std::optional<std::string> their_card_;  ///< Guarded by the peer's lock.
+  const std::shared_ptr<Striper::RailLoad> load_ = std::make_shared<Striper::RailLoad>();
+  std::shared_ptr<void> unfinished_jobs_;
+  std::optional<std::string> their_address_;  ///< Guarded by the peer's lock.
   std::atomic<bool> stopping_ = false;
 
+  // Only the task's own steps use the rest, and then `release`.
   Stage stage_ = Stage::opening;
   Pacer pacer_;
   std::vector<Queue> queues_;
-  std::optional<InflightSlice> next_;  ///< Its works are in `chain_`, and wait for room.
+  std::optional<InflightSlice> next_;  ///< A slice whose requests are in `chain_`, and wait for space in a queue.
   std::optional<Chain> chain_;
-  std::vector<std::shared_ptr<const SubTransfer>> landed_;
-  std::size_t flights_ = 0;
-  std::uint64_t bytes_out_ = 0;
+  std::vector<std::shared_ptr<const SubTransfer>> completed_;  ///< Completed, and not yet reported to the engine.
+  std::size_t inflight_count_ = 0;
+  std::uint64_t inflight_bytes_ = 0;
   Instant last_event_;
   Instant last_posted_;
   bool armed_ = false;
-  int events_ = -1;
+  int event_fd_ = -1;
 
   Sge scratch_;
-  std::vector<std::uint64_t> free_bounces_;
-  /// Destroyed before the flights above. Shared only with errands, which end before anything is posted.
+  std::vector<std::uint64_t> free_bounce_buffers_;
+  /// The resources are declared after the slices in flight, so that the queue pairs are destroyed before the slices
+  /// release their memory. Only the blocking tasks below share them, and those end before anything is posted.
   std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
   std::shared_ptr<os::BlockingTask> registering_;
   std::shared_ptr<os::BlockingTask> opening_;
-  std::shared_ptr<os::BlockingTask> joining_;
+  std::shared_ptr<os::BlockingTask> connecting_;
   QueueLimits limits_;
 };
 

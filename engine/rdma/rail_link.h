@@ -1,5 +1,7 @@
 #pragma once
 
+// The "one-sided" path: the link that owns the rails to one peer.
+
 #include <list>
 #include <map>
 #include <memory>
@@ -10,13 +12,16 @@
 
 namespace crossdock {
 
-/// One-sided reads and writes to one peer, striped over rails. It registers local memory, and keeps the rails up.
+/// Carries one-sided reads and writes to one peer, striped over rails. The link registers local memory, and keeps the
+/// rails connected. Used under the peer's lock.
 ///
-/// When a rail fails at work, all are given up, since one fence then covers everything; what is unfinished goes back to
-/// the core, and returns here to the rails that still work. If none does, the link is down.
+/// When a rail fails while in use, the link stops all its rails, so that one fence covers everything that was in
+/// flight. The unfinished bytes go back to the engine, which posts them here again for the rails that still work. If
+/// none works, the link is down.
 class RailLink final : public PeerLink {
  public:
   RailLink(LinkHost& host, std::string_view transport, NicSet& nics);
+  ~RailLink() override;
 
   bool declines(const SubTransfer& sub_transfer) const override;
   Posted post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) override;
@@ -28,41 +33,44 @@ class RailLink final : public PeerLink {
   bool ends_with_session() const override { return true; }
   std::vector<std::string> condition() const override;
 
-  // What rails report. One that has been given up is ignored.
-  void rail_opened(const Rail& rail, std::string card);
+  // Rails call these three. A call from a rail that the link has stopped is ignored.
+  void rail_opened(const Rail& rail, std::string address);
   void rail_came_up(const Rail& rail);
   void rail_failed(const Rail& rail, const Error& why, bool was_up);
 
  private:
-  struct Track {
+  /// What the link knows of one pair of NICs, across the rails that it has made for that pair.
+  struct RailStatus {
     std::shared_ptr<Rail> rail;
-    std::shared_ptr<RpcCall> call;
+    std::shared_ptr<RpcCall> call;  ///< The call that asks the owner to connect its end.
     bool up = false;
     bool has_been_up = false;
-    std::optional<Error> trouble;  ///< Until it is up again.
+    std::optional<Error> failure;  ///< The last failure, until a rail is up again.
     Backoff backoff;
   };
-  struct Parting;
+  struct UnfinishedJobs;
 
-  Track* track_of(const Rail& rail);
-  std::string title(NicPair pair) const;
+  RailStatus* status_of(const Rail& rail);
+  std::string describe(NicPair pair) const;
   std::shared_ptr<Striper::Job> job_for(const std::shared_ptr<const SubTransfer>& sub_transfer) const;
   std::shared_ptr<os::Task> submit(std::shared_ptr<Striper::Job> job);
   const std::shared_ptr<Striper>& striper();
   void ensure_registered(const std::shared_ptr<const SubTransfer>& sub_transfer);
-  void on_enrolled(const std::shared_ptr<const SubTransfer>& sub_transfer, const std::string& failure);
-  void on_answer(Track& track, const RpcReply& reply);
-  void give_up(Track& track);
+  void on_registered(const std::shared_ptr<const SubTransfer>& sub_transfer, const std::string& failure);
+  void on_rail_reply(RailStatus& status, const RpcReply& reply);
+  void stop_rail(RailStatus& status);
+  void drop_rail(RailStatus& status);
 
   NicSet& nics_;
   std::vector<NicAddress> their_nics_;
   std::set<Affinity> affinities_;
-  std::map<NicPair, Track> tracks_;
-  bool all_started_ = false;
-  unsigned fruitless_ = 0;  ///< Failures in a row with no bulk data between them.
+  std::map<NicPair, RailStatus> rails_;
+  bool all_started_ = false;            ///< Whether every pair has a rail, so that `progress` has nothing to do.
+  unsigned failures_without_data_ = 0;  ///< Counts rails that failed in a row with no bulk data moved between them.
+  /// These two are made when first needed, and are replaced whenever the rails are stopped.
   std::shared_ptr<Striper> striper_;
-  std::shared_ptr<Parting> parting_;
-  std::set<const SubTransfer*> enrolling_;
+  std::shared_ptr<UnfinishedJobs> unfinished_jobs_;
+  std::set<const SubTransfer*> registering_;  ///< These wait for their local memory to be registered.
   Instant last_progress_;
 };
 

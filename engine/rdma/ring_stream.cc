@@ -16,42 +16,43 @@ constexpr std::uint32_t kRingBytes = 512 << 10;
 constexpr std::uint32_t kWriteBytes = 64 << 10;
 constexpr unsigned kQueueDepth = 32;
 
-/// Counts of bytes wrap. Each write's tag says how many its sender has consumed, so an empty write gives room back.
+/// The sender copies bytes into its own ring, and writes them to the same place in the receiver's ring. The immediate
+/// of each write says how many bytes its sender has consumed, so even an empty write returns credit to the other end.
 class RingStream final : public FabricStream {
  public:
-  RingStream(Nic& nic, std::function<void()> failed)
-      : failed_(std::move(failed)),
-        out_key_(nic.pin({os::address_of(out_.data()), kRingBytes})),
-        in_key_(nic.pin({os::address_of(in_.data()), kRingBytes, true})),
-        wire_(nic.open({.depth = kQueueDepth, .arrivals = 4 * kQueueDepth})),
-        limits_(wire_->limits()) {
+  RingStream(Nic& nic, std::function<void()> on_failure)
+      : on_failure_(std::move(on_failure)),
+        out_region_(nic.register_memory({os::address_of(out_.data()), kRingBytes})),
+        in_region_(nic.register_memory({os::address_of(in_.data()), kRingBytes, true})),
+        queue_pair_(nic.create_queue_pairs({.depth = kQueueDepth, .receives = 4 * kQueueDepth})),
+        limits_(queue_pair_->limits()) {
     out_.hide_from_children();
     in_.hide_from_children();
   }
 
   ~RingStream() override {
-    if (!heard_) failed_();
+    if (!has_received_) on_failure_();
   }
 
   std::string address() override {
-    return Writer().put(os::address_of(in_.data())).put(in_key_->remote).raw(wire_->card()).take();
+    return Writer().put(os::address_of(in_.data())).put(in_region_->remote_key).raw(queue_pair_->address()).take();
   }
 
   void connect(std::string_view address) override {
     Reader in(address);
     their_ring_ = in.get<std::uint64_t>();
     their_key_ = in.get<std::uint32_t>();
-    wire_->join(in.rest());
+    queue_pair_->connect(in.rest());
   }
 
   std::size_t send(std::span<const iovec> data) override {
-    collect();
+    poll_completions();
     const std::uint32_t first = filled_;
     for (const iovec& part : data) {
       std::size_t done = 0;
-      while (done < part.iov_len && has_room()) {
+      while (done < part.iov_len && can_send()) {
         const std::size_t length =
-            std::min<std::size_t>({part.iov_len - done, room(), kWriteBytes - filled_ % kWriteBytes});
+            std::min<std::size_t>({part.iov_len - done, free_bytes(), kWriteBytes - filled_ % kWriteBytes});
         std::memcpy(out_.data() + filled_ % kRingBytes, static_cast<const char*>(part.iov_base) + done, length);
         done += length;
         filled_ += static_cast<std::uint32_t>(length);
@@ -63,10 +64,10 @@ class RingStream final : public FabricStream {
     return filled_ - first;
   }
 
-  std::size_t receive(std::span<const iovec> room) override {
-    collect();
+  std::size_t receive(std::span<const iovec> buffers) override {
+    poll_completions();
     const std::uint32_t first = consumed_;
-    for (const iovec& part : room) {
+    for (const iovec& part : buffers) {
       for (std::size_t done = 0; done < part.iov_len && consumed_ != arrived_;) {
         const std::size_t length =
             std::min<std::size_t>({part.iov_len - done, arrived_ - consumed_, kRingBytes - consumed_ % kRingBytes});
@@ -75,86 +76,89 @@ class RingStream final : public FabricStream {
         consumed_ += static_cast<std::uint32_t>(length);
       }
     }
-    give_room_back();
+    return_credit();
     return consumed_ - first;
   }
 
   os::Next await(bool sending, bool receiving) override {
-    const auto can_go_on = [&] {
-      collect();
-      give_room_back();
-      return (sending && has_room()) || (receiving && consumed_ != arrived_);
+    const auto is_ready = [&] {
+      poll_completions();
+      return_credit();
+      return (sending && can_send()) || (receiving && consumed_ != arrived_);
     };
-    if (can_go_on()) return os::Next::again();
-    const int events = wire_->arm();
-    return can_go_on() ? os::Next::again() : os::Next{.fd = events, .events = EPOLLIN};
+    if (is_ready()) return os::Next::again();
+    const int events = queue_pair_->arm();
+    return is_ready() ? os::Next::again() : os::Next{.fd = events, .events = EPOLLIN};
   }
 
  private:
-  std::uint32_t room() const { return kRingBytes - (filled_ - they_consumed_); }
-  bool has_room() const { return room() > 0 && outstanding_ < limits_.depth; }
+  std::uint32_t free_bytes() const { return kRingBytes - (filled_ - they_consumed_); }
+  bool can_send() const { return free_bytes() > 0 && outstanding_ < limits_.depth; }
 
-  void give_room_back() {
-    if (consumed_ - told_ >= kRingBytes / 4 && outstanding_ < limits_.depth) write();
+  void return_credit() {
+    if (consumed_ - reported_ >= kRingBytes / 4 && outstanding_ < limits_.depth) write();
   }
 
   void write() {
     const std::uint32_t length = filled_ - written_;
     const std::uint32_t at = written_ % kRingBytes;
-    const Sge bytes{os::address_of(out_.data()) + at, length, out_key_->local};
-    const WorkRequest work{their_ring_ + at, their_key_, length > 0, false,
-                           length > 0 && length <= limits_.inline_bytes};
-    wire_->post(0, {&work, 1}, {&bytes, work.segments}, consumed_);
+    const Sge bytes{os::address_of(out_.data()) + at, length, out_region_->local_key};
+    const WorkRequest request{their_ring_ + at, their_key_, length > 0, false,
+                              length > 0 && length <= limits_.inline_bytes};
+    queue_pair_->post(0, {&request, 1}, {&bytes, request.sge_count}, consumed_);
     written_ = filled_;
-    told_ = consumed_;
+    reported_ = consumed_;
     ++outstanding_;
   }
 
-  void collect() {
+  void poll_completions() {
     std::array<Completion, 32> completions;
     for (std::size_t count = completions.size(); count == completions.size();) {
-      count = wire_->poll(completions);
-      for (const Completion& completion : std::span(completions).first(count)) note(completion);
+      count = queue_pair_->poll(completions);
+      for (const Completion& completion : std::span(completions).first(count)) on_completion(completion);
     }
   }
 
-  void note(const Completion& completion) {
+  void on_completion(const Completion& completion) {
     if (completion.kind == Completion::Kind::failed) {
-      failed_();
-      throw Error(Fault::failed, completion.why);
+      on_failure_();
+      throw Error(Fault::failed, completion.reason);
     }
     if (completion.kind == Completion::Kind::done) {
       --outstanding_;
       return;
     }
     if (completion.nbytes > kRingBytes - (arrived_ - consumed_) ||
-        completion.tag - they_consumed_ > written_ - they_consumed_) {
+        completion.immediate - they_consumed_ > written_ - they_consumed_) {
       throw Malformed("the ring's counts are damaged");
     }
-    heard_ = true;
+    has_received_ = true;
     arrived_ += completion.nbytes;
-    they_consumed_ = completion.tag;
+    they_consumed_ = completion.immediate;
   }
 
-  std::function<void()> failed_;
+  std::function<void()> on_failure_;
   os::Mapping out_{kRingBytes};
   os::Mapping in_{kRingBytes};
-  std::unique_ptr<MemoryRegion> out_key_;
-  std::unique_ptr<MemoryRegion> in_key_;
-  std::unique_ptr<QueuePairs> wire_;
+  std::unique_ptr<MemoryRegion> out_region_;
+  std::unique_ptr<MemoryRegion> in_region_;
+  std::unique_ptr<QueuePairs> queue_pair_;
   QueueLimits limits_;
   std::uint64_t their_ring_ = 0;
   std::uint32_t their_key_ = 0;
+  // These count bytes since the stream began, and wrap. The first three are of outgoing bytes: copied into the ring,
+  // posted, and consumed by the other end. The next three are of incoming bytes: arrived, consumed, and reported as
+  // consumed.
   std::uint32_t filled_ = 0, written_ = 0, they_consumed_ = 0;
-  std::uint32_t arrived_ = 0, consumed_ = 0, told_ = 0;
+  std::uint32_t arrived_ = 0, consumed_ = 0, reported_ = 0;
   unsigned outstanding_ = 0;
-  bool heard_ = false;
+  bool has_received_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<FabricStream> make_ring_stream(Nic& nic, std::function<void()> failed) {
-  return std::make_unique<RingStream>(nic, std::move(failed));
+std::unique_ptr<FabricStream> make_ring_stream(Nic& nic, std::function<void()> on_failure) {
+  return std::make_unique<RingStream>(nic, std::move(on_failure));
 }
 
 }  // namespace crossdock

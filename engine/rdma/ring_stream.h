@@ -1,5 +1,7 @@
 #pragma once
 
+// A byte stream over one queue pair, for the "packed" path.
+
 #include <functional>
 #include <memory>
 
@@ -8,8 +10,8 @@
 
 namespace crossdock {
 
-/// A stream in which each end writes into a ring of the other's. `failed` is called if the NIC reports a failure,
-/// or if the stream ends with nothing heard.
-std::unique_ptr<FabricStream> make_ring_stream(Nic& nic, std::function<void()> failed);
+/// Each end of the stream writes into a ring in the other's memory. `on_failure` is called if the NIC reports a
+/// failure, or if the stream is destroyed before anything has come from the other end.
+std::unique_ptr<FabricStream> make_ring_stream(Nic& nic, std::function<void()> on_failure);
 
 }  // namespace crossdock

@@ -4,26 +4,26 @@
 
 namespace crossdock {
 
-void Striper::seat(std::shared_ptr<RailLoad> seat) {
+void Striper::add_rail(std::shared_ptr<RailLoad> rail) {
   const std::scoped_lock lock(mutex_);
-  seats_.push_back(std::move(seat));
+  rails_.push_back(std::move(rail));
 }
 
-void Striper::unseat(const RailLoad& seat) {
+void Striper::remove_rail(const RailLoad& rail) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(seats_, [&](const auto& other) { return other.get() == &seat; });
+  std::erase_if(rails_, [&](const auto& other) { return other.get() == &rail; });
   for (const Flow& flow : flows_) wake_for(flow);
 }
 
-bool Striper::suits(const Flow& flow, NicPair pair) const {
+bool Striper::is_nearest(const Flow& flow, NicPair pair) const {
   return std::ranges::none_of(
-      seats_, [&](const auto& seat) { return flow.affinity.cost(seat->pair) < flow.affinity.cost(pair); });
+      rails_, [&](const auto& rail) { return flow.affinity.cost(rail->pair) < flow.affinity.cost(pair); });
 }
 
 void Striper::wake_for(const Flow& flow, const RailLoad* except) const {
-  for (const auto& seat : seats_) {
-    const std::shared_ptr<os::Task> task = seat->task.lock();
-    if (task && seat.get() != except && suits(flow, seat->pair)) task->wake();
+  for (const auto& rail : rails_) {
+    const std::shared_ptr<os::Task> task = rail->task.lock();
+    if (task && rail.get() != except && is_nearest(flow, rail->pair)) task->wake();
   }
 }
 
@@ -35,29 +35,29 @@ std::shared_ptr<os::Task> Striper::add(std::shared_ptr<Job> job, const Affinity&
   Flow& flow = known != flows_.end() ? *known : flows_.emplace_back(affinity);
   job->flow = &flow;
   job->queued = true;
-  job->listed = jobs_.insert(jobs_.end(), job);
+  job->list_entry = jobs_.insert(jobs_.end(), job);
 
-  const RailLoad* first = nullptr;
-  ++turn_;
-  for (std::size_t index = 0; index < seats_.size(); ++index) {
-    const RailLoad& seat = *seats_[(turn_ + index) % seats_.size()];
-    if ((!first || seat.backlog < first->backlog) && suits(flow, seat.pair)) first = &seat;
+  const RailLoad* least_busy = nullptr;
+  ++rotation_;
+  for (std::size_t index = 0; index < rails_.size(); ++index) {
+    const RailLoad& rail = *rails_[(rotation_ + index) % rails_.size()];
+    if ((!least_busy || rail.backlog < least_busy->backlog) && is_nearest(flow, rail.pair)) least_busy = &rail;
   }
   const std::uint64_t nbytes = job->sub_transfer->nbytes();
-  if (nbytes > kInlineBytes) wake_for(flow, first);
+  if (nbytes > kInlineBytes) wake_for(flow, least_busy);
   Queue& queue = queue_of(*job);
   queue.push_back(nbytes, std::move(job));
-  return first ? first->task.lock() : nullptr;
+  return least_busy ? least_busy->task.lock() : nullptr;
 }
 
 std::optional<Striper::Slice> Striper::take(NicPair pair, const SliceLimits& limits) {
   const std::scoped_lock lock(mutex_);
-  ++turn_;
+  ++rotation_;
   for (std::size_t index = 0; index < flows_.size() && !closed_; ++index) {
-    Flow& flow = flows_[(turn_ + index) % flows_.size()];
-    if (!suits(flow, pair)) continue;
+    Flow& flow = flows_[(rotation_ + index) % flows_.size()];
+    if (!is_nearest(flow, pair)) continue;
     for (int tries = 0; tries < 2; ++tries) {
-      if (std::optional<Slice> slice = take_from(flow.queues[++flow.turn % 2], limits)) return slice;
+      if (std::optional<Slice> slice = take_from(flow.queues[++flow.rotation % 2], limits)) return slice;
     }
   }
   return {};
@@ -66,30 +66,30 @@ std::optional<Striper::Slice> Striper::take(NicPair pair, const SliceLimits& lim
 std::optional<Striper::Slice> Striper::take_from(Queue& queue, const SliceLimits& limits) {
   while (!queue.empty() && (!queue.front()->keys.empty() || limits.bounced_bytes > 0)) {
     const std::shared_ptr<Job> job = queue.front();
-    Slice slice = cut(job, limits);
-    if (slice.scope) job->window.emplace_back(job->claimed = slice.end, false);
-    job->queued = slice.scope && job->claimed < job->sub_transfer->nbytes() && job->window.size() < kWindow;
+    Slice slice = make_slice(job, limits);
+    if (slice.scope) job->window.emplace_back(job->taken_bytes = slice.end, false);
+    job->queued = slice.scope && job->taken_bytes < job->sub_transfer->nbytes() && job->window.size() < kWindow;
     slice.scope ? queue.charge_front(slice.nbytes, !job->queued) : queue.pop_front();
-    if (!slice.scope) job->claimed = -1ULL;
+    if (!slice.scope) job->taken_bytes = -1ULL;
     drop_if_ended(*job);
     if (slice.scope || slice.failure) return slice;
   }
   return {};
 }
 
-Striper::Slice Striper::cut(const std::shared_ptr<Job>& job, const SliceLimits& limits) {
+Striper::Slice Striper::make_slice(const std::shared_ptr<Job>& job, const SliceLimits& limits) {
   const SubTransfer& sub_transfer = *job->sub_transfer;
   Slice slice{job};
   try {
-    const std::uint64_t most =
-        sub_transfer.local.fit(job->claimed, job->keys.empty() ? limits.bounced_bytes : limits.bytes, limits.runs);
-    const std::uint64_t length =
-        sub_transfer.uniform_length(job->claimed, sub_transfer.remote.fit(job->claimed, most, limits.runs));
-    auto scope = std::make_unique<CopyScope>(sub_transfer, job->claimed, length, limits.runs);
+    const std::uint64_t max_length =
+        sub_transfer.local.fit(job->taken_bytes, job->keys.empty() ? limits.bounced_bytes : limits.bytes, limits.runs);
+    const std::uint64_t length = sub_transfer.uniform_length(
+        job->taken_bytes, sub_transfer.remote.fit(job->taken_bytes, max_length, limits.runs));
+    auto scope = std::make_unique<CopyScope>(sub_transfer, job->taken_bytes, length, limits.runs);
     if (!*scope) return slice;
     scope->shorten(scope->remote().fit(0, length, limits.runs));
     slice.nbytes = scope->nbytes();
-    slice.end = job->claimed + slice.nbytes;
+    slice.end = job->taken_bytes + slice.nbytes;
     slice.scope = std::move(scope);
   } catch (const std::exception& error) {
     slice.failure = as_error(error);
@@ -97,9 +97,9 @@ Striper::Slice Striper::cut(const std::shared_ptr<Job>& job, const SliceLimits& 
   return slice;
 }
 
-// A job that has been given up stays listed while a slice of it is out, since a fence is then owed if the rail fails.
+// An abandoned job stays listed while one of its slices is in flight, because a fence is needed if that rail fails.
 void Striper::drop_if_ended(Job& job) {
-  if (job.window.empty() && !job.queued) jobs_.erase(job.listed);
+  if (job.window.empty() && !job.queued) jobs_.erase(job.list_entry);
 }
 
 bool Striper::finish(const Slice& slice, Instant now) {
@@ -111,16 +111,16 @@ bool Striper::finish(const Slice& slice, Instant now) {
   std::ranges::lower_bound(job.window, std::pair(slice.end, false))->second = true;
   const auto unfinished = std::ranges::find(job.window, false, &decltype(job.window)::value_type::second);
   if (unfinished == job.window.begin()) return false;
-  job.published = std::prev(unfinished)->first;
+  job.finished_bytes = std::prev(unfinished)->first;
   job.window.erase(job.window.begin(), unfinished);
 
-  if (!job.queued && job.claimed < job.sub_transfer->nbytes()) {
+  if (!job.queued && job.taken_bytes < job.sub_transfer->nbytes()) {
     job.queued = true;
     queue_of(job).push_front(job.sub_transfer->nbytes(), slice.job);
     wake_for(*job.flow);
   }
   drop_if_ended(job);
-  return job.published == job.sub_transfer->nbytes();
+  return job.finished_bytes == job.sub_transfer->nbytes();
 }
 
 void Striper::drop_ended() {
@@ -130,7 +130,7 @@ void Striper::drop_ended() {
       queue.erase_if([this](const std::shared_ptr<Job>& job) {
         if (!job->sub_transfer->guard->closed()) return false;
         job->queued = false;
-        job->claimed = -1ULL;
+        job->taken_bytes = -1ULL;
         drop_if_ended(*job);
         return true;
       });
@@ -147,7 +147,7 @@ std::list<std::shared_ptr<Striper::Job>> Striper::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   flows_.clear();
-  seats_.clear();
+  rails_.clear();
   return std::exchange(jobs_, {});
 }
 

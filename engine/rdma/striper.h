@@ -1,5 +1,7 @@
 #pragma once
 
+// The queue of sub-transfers that the rails to one peer share.
+
 #include <array>
 #include <atomic>
 #include <deque>
@@ -16,95 +18,107 @@
 
 namespace crossdock {
 
-/// Shares sub_transfers out among the rails to one peer. Each rail takes a slice when it has room, so a slow one gets
-/// less. Slices finish in any order, and count only once all before them have. It lasts until its rails are given up.
-/// Thread-safe, and never takes the peer's lock.
+/// Cuts sub-transfers into slices for the rails to one peer. Each rail takes a slice when it has space for one, so a
+/// slow rail gets fewer. Slices may finish in any order, but bytes count as finished only once all earlier bytes have.
+/// The link makes a new striper whenever it stops its rails.
+///
+/// Thread-safe. Its mutex is a leaf lock. Under it, the striper wakes tasks and enters or leaves guards, but never
+/// takes the peer's lock.
 class Striper {
   struct Flow;
 
  public:
-  /// Slices of one sub_transfer that may be out at once.
+  /// A job gets no new slice while it has this many from its oldest unfinished slice on.
   static constexpr std::size_t kWindow = 256;
 
+  /// One sub-transfer, and how far it has got.
   struct Job {
     std::shared_ptr<const SubTransfer> sub_transfer;
-    /// By the tags of its local layout. Empty if it goes through a rail's bounce buffers.
+    /// The local keys, indexed by the tags of the local layout. Empty if the job goes through the rails' bounce
+    /// buffers.
     SmallVector<std::shared_ptr<const Keys>> keys;
 
-    // Guarded by the striper.
+    // The striper's mutex guards the rest. After `close`, nothing changes it.
     Flow* flow = nullptr;
-    std::uint64_t claimed = 0;
-    std::uint64_t published = 0;
-    /// The ends of the slices from `published` on, and whether each has finished.
+    std::uint64_t taken_bytes = 0;     ///< Slices have been taken up to here. It is -1 once the job is abandoned.
+    std::uint64_t finished_bytes = 0;  ///< Every byte before this offset has been moved.
+    /// For each slice from `finished_bytes` on: where it ends, and whether it has finished.
     std::vector<std::pair<std::uint64_t, bool>> window;
-    bool queued = false;
-    std::list<std::shared_ptr<Job>>::iterator listed;
+    bool queued = false;                                   ///< Whether the job is in its flow's queue.
+    std::list<std::shared_ptr<Job>>::iterator list_entry;  ///< The job's place in `jobs_`.
   };
 
   struct Slice {
     std::shared_ptr<Job> job;
-    std::uint64_t end = 0;
+    std::uint64_t end = 0;  ///< The offset in the sub-transfer at which the slice ends.
     std::uint64_t nbytes = 0;
-    std::unique_ptr<CopyScope> scope;  ///< Null if the sub_transfer has failed,
-    std::optional<Error> failure;      ///< for this reason.
+    std::unique_ptr<CopyScope> scope;  ///< Null if no slice could be made.
+    std::optional<Error> failure;      ///< The reason for that, which the rail must report.
   };
 
+  /// The largest slice that a rail can take now.
   struct SliceLimits {
     std::uint64_t bytes;
-    std::uint64_t bounced_bytes;  ///< 0 if it has no bounce buffer free.
-    std::uint64_t runs;           ///< On each side.
+    /// The limit for a job with no keys. It is 0 if the rail has no bounce buffer free.
+    std::uint64_t bounced_bytes;
+    std::uint64_t runs;  ///< The limit holds for each side's runs.
   };
 
-  /// A rail that is up.
+  /// What the striper knows of a rail that is up.
   struct RailLoad {
     NicPair pair;
     std::weak_ptr<os::Task> task;
-    std::atomic<std::uint64_t> backlog = 0;
+    std::atomic<std::uint64_t> backlog = 0;  ///< The rail's bytes in flight.
   };
 
-  void seat(std::shared_ptr<RailLoad> seat);
-  void unseat(const RailLoad& seat);
-  /// Returns the least busy rail that suits the job, if any is up, and leaves it asleep. Wakes others for a large job.
+  void add_rail(std::shared_ptr<RailLoad> rail);
+  void remove_rail(const RailLoad& rail);
+  /// Queues the job. Returns the least busy of the rails that are nearest to its memory, for the caller to wake, or
+  /// null if no rail is up. For a large job, the striper itself wakes the other nearest rails.
   std::shared_ptr<os::Task> add(std::shared_ptr<Job> job, const Affinity& affinity);
 
+  /// Returns the next slice for the rail between those NICs, if there is one.
   std::optional<Slice> take(NicPair pair, const SliceLimits& limits);
-  /// Returns whether that completed the job, which the caller must then report.
+  /// Records that a slice has been moved. Returns whether that completed its job, which the caller must then report.
   bool finish(const Slice& slice, Instant now);
 
-  /// Lets go of the queued jobs whose transfers have ended, which no rail may come to take.
+  /// Drops the queued jobs whose transfers are ending. A rail does that as it takes slices, but there may be no rail.
   void drop_ended();
   /// Whether a slice longer than any packet has finished.
   bool has_moved_bulk() const { return moved_bulk_; }
+  /// Whether every job's transfer is ending.
   bool idle() const;
   Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
-  /// Nothing is taken or finished any more. Returns the jobs that are incomplete.
+  /// Makes `take` and `finish` do nothing from now on. Returns the jobs that are incomplete.
   std::list<std::shared_ptr<Job>> close();
 
  private:
   using Queue = FairQueue<std::shared_ptr<Job>>;
 
-  /// The jobs whose memories lie alike. The nearest rails that are up carry them.
+  /// The jobs that have the same affinity. The nearest rails that are up carry them.
   struct Flow {
     explicit Flow(const Affinity& its_affinity) : affinity(its_affinity) {}
 
     Affinity affinity;
-    std::array<Queue, 2> queues;  ///< Those that wait for bounce buffers hold up no others.
-    std::size_t turn = 0;
+    /// Jobs that need bounce buffers have their own queue, so that they hold up no others.
+    std::array<Queue, 2> queues;
+    std::size_t rotation = 0;
   };
 
-  bool suits(const Flow& flow, NicPair pair) const;
+  /// Whether no rail that is up is nearer to the flow's memory than that pair of NICs.
+  bool is_nearest(const Flow& flow, NicPair pair) const;
   void wake_for(const Flow& flow, const RailLoad* except = nullptr) const;
   static Queue& queue_of(const Job& job);
   std::optional<Slice> take_from(Queue& queue, const SliceLimits& limits);
-  static Slice cut(const std::shared_ptr<Job>& job, const SliceLimits& limits);
+  static Slice make_slice(const std::shared_ptr<Job>& job, const SliceLimits& limits);
   void drop_if_ended(Job& job);
 
   mutable std::mutex mutex_;
   bool closed_ = false;
   std::list<std::shared_ptr<Job>> jobs_;
   std::deque<Flow> flows_;
-  std::vector<std::shared_ptr<RailLoad>> seats_;
-  std::size_t turn_ = 0;
+  std::vector<std::shared_ptr<RailLoad>> rails_;
+  std::size_t rotation_ = 0;
   std::atomic<Instant> last_progress_;
   std::atomic<bool> moved_bulk_ = false;
 };

@@ -1,4 +1,4 @@
-// The entry point of libcrossdock_verbs.so.
+// Opens a verbs device and registers memory with it. This file has the entry point of libcrossdock_verbs.so.
 
 #include "backends/rdma/verbs/device.h"
 
@@ -13,7 +13,7 @@
 namespace crossdock::verbs {
 namespace {
 
-struct Region final : MemoryRegion {
+struct VerbsRegion final : MemoryRegion {
   std::shared_ptr<Device> device;
   Owned<ibv_mr, ibv_dereg_mr> region;
 };
@@ -21,7 +21,7 @@ struct Region final : MemoryRegion {
 }  // namespace
 
 Device::Device(VerbsOptions chosen) : options(std::move(chosen)) {
-  // Without it, on a kernel before 5.12, a fork would leave the NIC with the child's pages.
+  // Before Linux 5.12, a fork without ibv_fork_init may leave the NIC with the child's copies of the pages.
   if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
   const Owned<ibv_device*, ibv_free_device_list> all(checked(ibv_get_device_list(nullptr), "list the devices"));
   ibv_device** found = all.get();
@@ -52,21 +52,22 @@ void Device::fail(std::string_view doing, int number) const {
                                          std::generic_category().message(number), remedy));
 }
 
-std::unique_ptr<MemoryRegion> Device::pin(const MemoryRequest& request) {
+std::unique_ptr<MemoryRegion> Device::register_memory(const MemoryRequest& request) {
   unsigned access = options.relaxed_ordering ? unsigned{IBV_ACCESS_RELAXED_ORDERING} : 0U;
   if (!request.read_only) access |= IBV_ACCESS_LOCAL_WRITE;
   if (request.for_peers) access |= IBV_ACCESS_REMOTE_READ;
   if (request.for_peers && !request.read_only && !request.peers_read_only) access |= IBV_ACCESS_REMOTE_WRITE;
   const std::string doing = fmt::format("register {} bytes", group_digits(request.size));
-  auto key = std::make_unique<Region>();
-  key->device = shared_from_this();
-  key->region.reset(request.dma_buf >= 0 ? ibv_reg_dmabuf_mr(domain.get(), request.dma_buf_offset, request.size,
-                                                             request.address, request.dma_buf, static_cast<int>(access))
-                                         : ibv_reg_mr_iova2(domain.get(), os::pointer(request.address), request.size,
-                                                            request.address, access));
-  key->local = checked(key->region.get(), doing)->lkey;
-  key->remote = key->region->rkey;
-  return key;
+  auto registration = std::make_unique<VerbsRegion>();
+  registration->device = shared_from_this();
+  registration->region.reset(
+      request.dma_buf >= 0
+          ? ibv_reg_dmabuf_mr(domain.get(), request.dma_buf_offset, request.size, request.address, request.dma_buf,
+                              static_cast<int>(access))
+          : ibv_reg_mr_iova2(domain.get(), os::pointer(request.address), request.size, request.address, access));
+  registration->local_key = checked(registration->region.get(), doing)->lkey;
+  registration->remote_key = registration->region->rkey;
+  return registration;
 }
 
 }  // namespace crossdock::verbs

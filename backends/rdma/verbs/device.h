@@ -1,9 +1,12 @@
 #pragma once
 
+// A Nic over libibverbs.
+
 #include <infiniband/verbs.h>
 
 #include <cerrno>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "backends/rdma/verbs.h"
@@ -24,8 +27,8 @@ class Device final : public Nic, public std::enable_shared_from_this<Device> {
   explicit Device(VerbsOptions chosen);
 
   std::uint64_t largest_region() const override { return attributes.max_mr_size; }
-  std::unique_ptr<MemoryRegion> pin(const MemoryRequest& request) override;
-  std::unique_ptr<QueuePairs> open(const QueueShape& shape) override;
+  std::unique_ptr<MemoryRegion> register_memory(const MemoryRequest& request) override;
+  std::unique_ptr<QueuePairs> create_queue_pairs(const QueueOptions& queue_options) override;
 
   /// Throws "cannot <doing> on <device>: ...", with the remedy if locked memory may have run out.
   [[noreturn]] void fail(std::string_view doing, int number = errno) const;
@@ -40,6 +43,8 @@ class Device final : public Nic, public std::enable_shared_from_this<Device> {
   Owned<ibv_context, ibv_close_device> context;
   Owned<ibv_pd, ibv_dealloc_pd> domain;
   ibv_device_attr attributes{};
+
+ private:
 };
 
 }  // namespace crossdock::verbs

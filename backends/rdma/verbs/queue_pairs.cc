@@ -1,3 +1,5 @@
+// QueuePairs over libibverbs: reliable connected (RC) queue pairs that share one completion queue.
+
 #include <arpa/inet.h>
 #include <fcntl.h>
 
@@ -12,105 +14,108 @@
 namespace crossdock::verbs {
 namespace {
 
-// Longer lists and more inline bytes make every entry of a queue larger.
-constexpr int kGather = 8;
-constexpr unsigned kInline = 128;
-// A dead link shows after seven tries of 67 ms. Some devices take a count of 7 as "for ever".
+// More Sges and more inline bytes would make every entry of a send queue larger.
+constexpr int kMaxSges = 8;
+constexpr unsigned kMaxInlineBytes = 128;
+// A dead link reports an error after seven tries of 67 ms. The retry count stays below 7, which some devices take to
+// mean "for ever".
 constexpr std::uint8_t kAckTimeout = 14;
 constexpr std::uint8_t kRetries = 6;
-constexpr std::uint64_t kArrival = -1ULL;
+// The id of every receive request. A send request's id is the index of its queue pair.
+constexpr std::uint64_t kReceiveId = -1ULL;
 
-struct EndpointInfo {
+/// The part of an address that all the queue pairs share. It travels on the wire.
+struct PortAddress {
   std::array<std::uint8_t, 16> gid{};
-  std::uint32_t first_packet = 0;
+  std::uint32_t first_psn = 0;
   std::uint16_t lid = 0;
   std::uint8_t mtu = 0;
-  std::uint8_t reads_served = 0;
+  std::uint8_t max_inbound_reads = 0;
 };
 
 class VerbsQueuePairs final : public QueuePairs {
  public:
-  VerbsQueuePairs(std::shared_ptr<Device> device, const QueueShape& shape)
-      : device_(std::move(device)), arrivals_(shape.arrivals) {
-    describe_port();
-    const ibv_device_attr& most = device_->attributes;
-    limits_.depth = std::min(
-        {shape.depth, static_cast<unsigned>(most.max_qp_wr), static_cast<unsigned>(most.max_cqe) / (2 * shape.count)});
-    limits_.gather = static_cast<unsigned>(std::min({kGather, most.max_sge, std::max(most.max_sge_rd, 1)}));
-    limits_.inline_bytes = kInline;
+  VerbsQueuePairs(std::shared_ptr<Device> device, const QueueOptions& queue_options)
+      : device_(std::move(device)), receives_(queue_options.receives) {
+    query_port();
+    const ibv_device_attr& attributes = device_->attributes;
+    limits_.depth = std::min({queue_options.depth, static_cast<unsigned>(attributes.max_qp_wr),
+                              static_cast<unsigned>(attributes.max_cqe) / (2 * queue_options.count)});
+    limits_.sges = static_cast<unsigned>(std::min({kMaxSges, attributes.max_sge, std::max(attributes.max_sge_rd, 1)}));
+    limits_.inline_bytes = kMaxInlineBytes;
 
     ibv_context* context = device_->context.get();
     channel_.reset(device_->checked(ibv_create_comp_channel(context), "make a completion channel"));
     fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
-    // When a queue fails, every work on it completes, signalled or not.
-    const auto entries = static_cast<int>(shape.count * limits_.depth + arrivals_);
+    // When a queue pair fails, every request on it completes, signalled or not, so each needs an entry.
+    const auto entries = static_cast<int>(queue_options.count * limits_.depth + receives_);
     completions_.reset(
         device_->checked(ibv_create_cq(context, entries, nullptr, channel_.get(), 0), "make a completion queue"));
-    while (pairs_.size() < shape.count) add_pair();
-    for (unsigned count = 0; count < arrivals_; ++count) expect_arrival();
+    while (pairs_.size() < queue_options.count) add_pair();
+    for (unsigned count = 0; count < receives_; ++count) post_receive();
   }
 
   QueueLimits limits() const override { return limits_; }
 
-  std::string card() const override {
+  std::string address() const override {
     Writer out;
     out.put(ours_).count(pairs_.size());
     for (const auto& pair : pairs_) out.put(pair->qp_num);
     return out.take();
   }
 
-  void join(std::string_view card) override {
-    Reader in(card);
-    const auto theirs = in.get<EndpointInfo>();
+  void connect(std::string_view address) override {
+    Reader in(address);
+    const auto theirs = in.get<PortAddress>();
     if (in.count(pairs_.size()) != pairs_.size() || theirs.mtu < IBV_MTU_256)
-      throw Malformed("a card doesn't fit the queues");
-    for (const auto& pair : pairs_) connect(pair.get(), theirs, in.get<std::uint32_t>());
+      throw Malformed("an address doesn't fit the queue pairs");
+    for (const auto& pair : pairs_) connect_pair(pair.get(), theirs, in.get<std::uint32_t>());
     in.finish();
   }
 
-  void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> segments,
-            std::optional<std::uint32_t> tag) override {
-    entries_.resize(segments.size());
-    std::ranges::transform(segments, entries_.begin(),
+  void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> sges,
+            std::optional<std::uint32_t> immediate) override {
+    entries_.resize(sges.size());
+    std::ranges::transform(sges, entries_.begin(),
                            [](const Sge& one) { return ibv_sge{one.address, one.length, one.key}; });
-    // They are large, so only the fields in use are written.
+    // An ibv_send_wr is large, so the array is reused, and only the fields in use are written.
     if (requests_.size() < chain.size()) requests_.resize(chain.size());
     ibv_send_wr* request = requests_.data();
     ibv_sge* entry = entries_.data();
-    for (const WorkRequest& work : chain) {
+    for (const WorkRequest& one : chain) {
       request->wr_id = queue;
       request->next = request + 1;
-      request->sg_list = std::exchange(entry, entry + work.segments);
-      request->num_sge = work.segments;
-      request->opcode = work.reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-      request->send_flags = work.inlined ? unsigned{IBV_SEND_INLINE} : 0U;
-      request->wr.rdma = {work.address, work.key};
+      request->sg_list = std::exchange(entry, entry + one.sge_count);
+      request->num_sge = one.sge_count;
+      request->opcode = one.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+      request->send_flags = one.is_inline ? unsigned{IBV_SEND_INLINE} : 0U;
+      request->wr.rdma = {one.address, one.key};
       ++request;
     }
     ibv_send_wr& last = request[-1];
     last.next = nullptr;
     last.send_flags |= IBV_SEND_SIGNALED;
-    if (tag) {
+    if (immediate) {
       last.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
-      last.imm_data = htonl(*tag);
+      last.imm_data = htonl(*immediate);
     }
-    ibv_send_wr* refused = nullptr;
-    if (const int failure = ibv_post_send(pairs_[queue].get(), requests_.data(), &refused))
-      device_->fail("post work", failure);
+    ibv_send_wr* bad_request = nullptr;
+    if (const int failure = ibv_post_send(pairs_[queue].get(), requests_.data(), &bad_request))
+      device_->fail("post a work request", failure);
   }
 
-  std::size_t poll(std::span<Completion> room) override {
+  std::size_t poll(std::span<Completion> out) override {
     std::array<ibv_wc, 32> found;
     const int count =
-        ibv_poll_cq(completions_.get(), static_cast<int>(std::min(room.size(), found.size())), found.data());
+        ibv_poll_cq(completions_.get(), static_cast<int>(std::min(out.size(), found.size())), found.data());
     if (count < 0) device_->fail("poll for completions", EIO);
     std::ranges::transform(
-        std::span(found).first(static_cast<std::size_t>(count)), room.begin(), [this](const ibv_wc& one) -> Completion {
+        std::span(found).first(static_cast<std::size_t>(count)), out.begin(), [this](const ibv_wc& one) -> Completion {
           if (one.status != IBV_WC_SUCCESS)
-            return {.kind = Completion::Kind::failed, .why = ibv_wc_status_str(one.status)};
-          if (one.wr_id != kArrival) return {.queue = static_cast<unsigned>(one.wr_id)};
-          expect_arrival();
-          return {.kind = Completion::Kind::arrival, .nbytes = one.byte_len, .tag = ntohl(one.imm_data)};
+            return {.kind = Completion::Kind::failed, .reason = ibv_wc_status_str(one.status)};
+          if (one.wr_id != kReceiveId) return {.queue = static_cast<unsigned>(one.wr_id)};
+          post_receive();
+          return {.kind = Completion::Kind::received, .nbytes = one.byte_len, .immediate = ntohl(one.imm_data)};
         });
     return static_cast<std::size_t>(count);
   }
@@ -124,8 +129,9 @@ class VerbsQueuePairs final : public QueuePairs {
   }
 
  private:
-  // Asked anew each time, since a port that has been down may come back with another address.
-  void describe_port() {
+  // The port is queried for each new set of queue pairs, because a port that has been down may come back with another
+  // address.
+  void query_port() {
     const VerbsOptions& options = device_->options;
     ibv_port_attr port{};
     ibv_gid gid{};
@@ -134,20 +140,20 @@ class VerbsQueuePairs final : public QueuePairs {
     if (ibv_query_gid(device_->context.get(), options.port, options.gid_index, &gid) != 0)
       device_->fail("read the GID");
     std::ranges::copy(gid.raw, ours_.gid.begin());
-    ours_.first_packet = std::random_device()() & 0xffffff;
+    ours_.first_psn = std::random_device()() & 0xffffff;
     ours_.lid = port.lid;
     ours_.mtu = static_cast<std::uint8_t>(port.active_mtu);
-    ours_.reads_served = static_cast<std::uint8_t>(std::clamp(device_->attributes.max_qp_rd_atom, 1, 16));
+    ours_.max_inbound_reads = static_cast<std::uint8_t>(std::clamp(device_->attributes.max_qp_rd_atom, 1, 16));
     ethernet_ = port.link_layer == IBV_LINK_LAYER_ETHERNET;
-    limits_.work_bytes = port.max_msg_sz;
+    limits_.request_bytes = port.max_msg_sz;
   }
 
   void add_pair() {
     ibv_qp_init_attr wanted{.send_cq = completions_.get(), .recv_cq = completions_.get(), .qp_type = IBV_QPT_RC};
     ibv_qp* made = nullptr;
-    // No query tells how much a device takes inline.
+    // No query tells how many bytes a device takes inline, so smaller sizes are tried until one works.
     for (;; limits_.inline_bytes /= 2) {
-      wanted.cap = {limits_.depth, std::max(arrivals_, 1U), limits_.gather, 1, limits_.inline_bytes};
+      wanted.cap = {limits_.depth, std::max(receives_, 1U), limits_.sges, 1, limits_.inline_bytes};
       made = ibv_create_qp(device_->domain.get(), &wanted);
       if (made || errno != EINVAL || limits_.inline_bytes == 0) break;
     }
@@ -158,17 +164,17 @@ class VerbsQueuePairs final : public QueuePairs {
     modify(made, state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
   }
 
-  void connect(ibv_qp* pair, const EndpointInfo& theirs, std::uint32_t number) const {
+  void connect_pair(ibv_qp* pair, const PortAddress& theirs, std::uint32_t number) const {
     const VerbsOptions& options = device_->options;
     ibv_qp_attr state{.qp_state = IBV_QPS_RTR,
                       .path_mtu = static_cast<ibv_mtu>(std::min(ours_.mtu, theirs.mtu)),
-                      .rq_psn = theirs.first_packet,
-                      .sq_psn = ours_.first_packet,
+                      .rq_psn = theirs.first_psn,
+                      .sq_psn = ours_.first_psn,
                       .dest_qp_num = number,
                       .ah_attr = {.dlid = theirs.lid, .sl = options.service_level, .port_num = options.port},
                       .max_rd_atomic = static_cast<std::uint8_t>(
-                          std::min<int>(theirs.reads_served, device_->attributes.max_qp_init_rd_atom)),
-                      .max_dest_rd_atomic = ours_.reads_served,
+                          std::min<int>(theirs.max_inbound_reads, device_->attributes.max_qp_init_rd_atom)),
+                      .max_dest_rd_atomic = ours_.max_inbound_reads,
                       .min_rnr_timer = 12,
                       .timeout = kAckTimeout,
                       .retry_cnt = kRetries,
@@ -191,16 +197,16 @@ class VerbsQueuePairs final : public QueuePairs {
       device_->fail("connect a queue pair", failure);
   }
 
-  void expect_arrival() const {
-    ibv_recv_wr request{.wr_id = kArrival};
-    ibv_recv_wr* refused = nullptr;
-    if (const int failure = ibv_post_recv(pairs_.front().get(), &request, &refused))
+  void post_receive() const {
+    ibv_recv_wr request{.wr_id = kReceiveId};
+    ibv_recv_wr* bad_request = nullptr;
+    if (const int failure = ibv_post_recv(pairs_.front().get(), &request, &bad_request))
       device_->fail("post a receive", failure);
   }
 
   std::shared_ptr<Device> device_;
-  unsigned arrivals_;
-  EndpointInfo ours_;
+  unsigned receives_;
+  PortAddress ours_;
   bool ethernet_ = false;
   QueueLimits limits_;
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
@@ -212,8 +218,8 @@ class VerbsQueuePairs final : public QueuePairs {
 
 }  // namespace
 
-std::unique_ptr<QueuePairs> Device::open(const QueueShape& shape) {
-  return std::make_unique<VerbsQueuePairs>(shared_from_this(), shape);
+std::unique_ptr<QueuePairs> Device::create_queue_pairs(const QueueOptions& queue_options) {
+  return std::make_unique<VerbsQueuePairs>(shared_from_this(), queue_options);
 }
 
 }  // namespace crossdock::verbs

@@ -1,4 +1,4 @@
-// Finding RDMA ports and their distances, in sysfs trees that are modelled on real servers.
+// Tests the discovery of RDMA ports and of their distances, in sysfs trees that are modelled on real servers.
 
 #include "backends/rdma/ports.h"
 
@@ -39,7 +39,7 @@ class Sysfs : public ::testing::Test {
     std::ofstream(file) << line << '\n';
   }
 
-  /// The path leads from a host bridge to the device. Returns its folder.
+  /// Adds a PCI device, whose path starts at a host bridge. Returns the device's folder.
   fs::path add_pci(const fs::path& path, int node) const {
     fs::path folder = root / "devices" / path;
     write(folder / "numa_node", fmt::to_string(node));
@@ -65,7 +65,7 @@ class Sysfs : public ::testing::Test {
     return port;
   }
 
-  std::vector<FoundPort> ports() const { return find_ports(root, settings); }
+  std::vector<SysfsPort> ports() const { return find_ports(root, settings); }
 
   RdmaPortInfo port_with(const std::vector<GidEntry>& gids) const {
     fs::remove_all(root);
@@ -73,13 +73,14 @@ class Sysfs : public ::testing::Test {
     return ports().at(0).info;
   }
 
-  /// The ports at the least distance.
-  std::string nearest_to(const Site& memory) const {
-    std::map<Nearness, std::vector<std::string>> names;
-    for (const FoundPort& port : ports()) names[nearness(memory, Site::of_device(port.pci))].push_back(port.info.name);
+  /// Returns the names of the ports that are nearest to the memory.
+  std::string nearest_to(const Location& memory) const {
+    std::map<PciDistance, std::vector<std::string>> names;
+    for (const SysfsPort& port : ports())
+      names[distance_between(memory, Location::of_device(port.pci))].push_back(port.info.name);
     return fmt::format("{}", fmt::join(names.begin()->second, " "));
   }
-  std::string nearest_to(std::string_view gpu) const { return nearest_to(Site::of_gpu(root, gpu)); }
+  std::string nearest_to(std::string_view gpu) const { return nearest_to(Location::of_gpu(root, gpu)); }
 
   const fs::path root = fs::canonical(::testing::TempDir()) / fmt::format("pci-sysfs-{}", os::random<std::uint64_t>());
   Settings settings{};
@@ -90,10 +91,10 @@ TEST_F(Sysfs, TheGidIsARoutableOneOfRoceV2) {
   EXPECT_EQ(port_with({{kLinkLocal, kV1}, {kLinkLocal}, {kIpv6, kV1}, {kIpv6}}).gid, "2001:db8:0:1::7");
   EXPECT_EQ(port_with({{kIpv4LinkLocal}, {kIpv6}}).gid_index, 1);
   EXPECT_EQ(port_with({{kLinkLocal, kV1}, {kLinkLocal}}).gid_index, 1);
-  std::vector<GidEntry> gappy(12, {kGap});  // as in a container
-  gappy[2] = {kLinkLocal};
-  gappy[11] = {kIpv4};
-  EXPECT_EQ(port_with(gappy).gid_index, 11);
+  std::vector<GidEntry> with_gaps(12, {kGap});  // A container sees a table like this.
+  with_gaps[2] = {kLinkLocal};
+  with_gaps[11] = {kIpv4};
+  EXPECT_EQ(port_with(with_gaps).gid_index, 11);
   EXPECT_TRUE(port_with({{kGap}, {"fe80:0000:0000:0000:0000:0000:0000:0000"}}).detail.starts_with("it has no GID"));
 }
 
@@ -111,7 +112,7 @@ TEST_F(Sysfs, EachPortThatIsNotUsedSaysWhy) {
   add_port("d_dual", {{kIpv4}}, {}, 2);
   settings.rdma_devices = DeviceList::parse("a_infiniband,b_down,d_dual:2").value();
   std::vector<std::string> lines;
-  for (const FoundPort& port : ports())
+  for (const SysfsPort& port : ports())
     lines.push_back(fmt::format("{}|{}|{}", port.info.name, port.other_fabric, port.info.detail));
   EXPECT_EQ(lines,
             (std::vector<std::string>{"a_infiniband|false|", "b_down|false|its link is down",
@@ -139,7 +140,7 @@ TEST_F(Sysfs, ADeviceListMeansWhatItDoesToNccl) {
   for (const auto& [text, names] : expected) {
     settings = Settings::from_environment({{"rdma_devices", text}});
     std::vector<std::string> usable;
-    for (const FoundPort& port : ports()) {
+    for (const SysfsPort& port : ports()) {
       if (port.info.detail.empty()) usable.push_back(port.info.name);
     }
     EXPECT_EQ(fmt::format("{}", fmt::join(usable, " ")), names) << text;
@@ -159,7 +160,7 @@ TEST_F(Sysfs, AnEntryThatHasNoEffectIsWarnedOf) {
   EXPECT_EQ(warnings("^mlx5_0:2"), "'mlx5_0:2' in CROSSDOCK_RDMA_DEVICES isn't used: there is no such port");
 }
 
-// Two sockets. Each has a switch with two more below it, and each of those has a GPU and a NIC.
+// The server has two sockets. Each socket has a switch with two more below it, and each of those has a GPU and a NIC.
 TEST_F(Sysfs, OnAServerWithSwitchesEachGpuHasItsOwnNic) {
   for (int index = 0; index < 4; ++index) {
     const int socket = index / 2;
@@ -171,13 +172,13 @@ TEST_F(Sysfs, OnAServerWithSwitchesEachGpuHasItsOwnNic) {
   }
   EXPECT_EQ(nearest_to("0000:c0:00.0"), "mlx5_3");
   EXPECT_EQ(nearest_to("0000:c3:00.0"), "mlx5_0");
-  EXPECT_EQ(nearest_to(Site{.node = 1}), "mlx5_1 mlx5_0");
-  EXPECT_EQ(nearest_to(Site{}), "mlx5_3 mlx5_2 mlx5_1 mlx5_0");
+  EXPECT_EQ(nearest_to(Location{.node = 1}), "mlx5_1 mlx5_0");
+  EXPECT_EQ(nearest_to(Location{}), "mlx5_3 mlx5_2 mlx5_1 mlx5_0");
   const auto distance_to = [&](std::size_t port) {
-    return nearness(Site::of_gpu(root, "0000:c0:00.0"), Site::of_device(ports()[port].pci));
+    return distance_between(Location::of_gpu(root, "0000:c0:00.0"), Location::of_device(ports()[port].pci));
   };
-  EXPECT_EQ(distance_to(1), Nearness::several_switches);
-  EXPECT_EQ(distance_to(2), Nearness::far);
+  EXPECT_EQ(distance_to(1), PciDistance::several_switches);
+  EXPECT_EQ(distance_to(2), PciDistance::far);
 }
 
 TEST_F(Sysfs, WithoutSwitchesTheRootComplexAndThenTheNodeDecide) {
@@ -198,14 +199,14 @@ TEST_F(Sysfs, InAVirtualMachineThatHidesItsTopologyEveryNicIsUsed) {
   EXPECT_EQ(nearest_to("0000:ff:00.0"), "first second");
 }
 
-TEST(Pairing, NicsAreJoinedWithinTheirNetworkAndFamily) {
+TEST(NicPairs, NicsArePairedWithinTheirNetworkAndFamily) {
   using Pairs = std::set<NicPair>;
   const std::vector<NicAddress> ours = {{"a", 1, 10}, {"b", 1, 20}};
   const std::vector<NicAddress> swapped = {{"b", 1, 20}, {"a", 1, 10}};
   EXPECT_EQ(pairs_for(ours, swapped, {}), (Pairs{{0, 1}, {1, 0}}));
   EXPECT_EQ(pairs_for(ours, std::vector<NicAddress>{{"routed", 1, 30}}, {}), (Pairs{{0, 0}, {1, 0}}));
   EXPECT_EQ(pairs_for(ours, std::vector<NicAddress>{{"other kind", 2, 10}}, {}), Pairs{});
-  // The nearest ones are tried with each other too, though only a spine joins them.
+  // The two nearest NICs are paired too, though only a spine switch connects their networks.
   EXPECT_EQ(pairs_for(ours, ours, {{0, 3}, {3, 0}}), (Pairs{{0, 0}, {0, 1}, {1, 1}}));
 }
 

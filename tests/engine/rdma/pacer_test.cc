@@ -1,4 +1,4 @@
-// Incast, in simulated time: senders that always have work crowd one receiver's port.
+// Tests the pacer under incast, in simulated time: senders that always have data share one receiver's port.
 
 #include "engine/rdma/pacer.h"
 
@@ -18,12 +18,12 @@ Duration time_for(std::uint64_t bytes) { return Duration(bytes * 1'000'000'000 /
 class Incast {
  public:
   struct Outcome {
-    double use = 0;          ///< Of the port.
-    double least_share = 0;  ///< Against an equal one.
+    double utilization = 0;  ///< The fraction of the time for which the port was busy.
+    double least_share = 0;  ///< The smallest sender's bytes, as a fraction of an equal share.
     Duration longest_wait{};
   };
 
-  /// Each starts as a rail does, with an empty write. Without a pacer, a sender keeps its first window.
+  /// Each sender starts as a rail does, with an empty write. A sender that isn't paced keeps its first window.
   void add_senders(std::size_t count, bool paced = true) {
     for (; count > 0; --count) {
       acknowledgements_.emplace(std::max(port_free_, now_) + round_trip, std::tuple(senders_.size(), 0, now_));
@@ -41,9 +41,9 @@ class Incast {
       now_ = node.key();
       Sender& sender = senders_[index];
       if (sender.paced) sender.pacer.on_completion(bytes, posted, now_, true);
-      sender.out -= bytes;
+      sender.inflight -= bytes;
       sender.delivered += bytes;
-      if (index < active_) feed(index);
+      if (index < active_) fill_window(index);
     }
     std::uint64_t total = 0;
     for (const Sender& sender : senders_) total += sender.delivered;
@@ -58,14 +58,14 @@ class Incast {
   struct Sender {
     Pacer pacer{kLineRate};
     bool paced = true;
-    std::uint64_t out = 0;
+    std::uint64_t inflight = 0;
     std::uint64_t delivered = 0;
   };
 
-  void feed(std::size_t index) {
-    for (Sender& sender = senders_[index]; sender.out < sender.pacer.window();) {
+  void fill_window(std::size_t index) {
+    for (Sender& sender = senders_[index]; sender.inflight < sender.pacer.window();) {
       const std::uint64_t bytes = sender.pacer.slice_bytes();
-      sender.out += bytes;
+      sender.inflight += bytes;
       longest_wait_ = std::max<Duration>(longest_wait_, port_free_ - now_);
       port_free_ = std::max(port_free_, now_) + time_for(bytes);
       acknowledgements_.emplace(port_free_ + round_trip, std::tuple(index, bytes, now_));
@@ -90,17 +90,17 @@ TEST(Pacer, OneSenderFillsAShortOrALongPath) {
     Incast incast;
     incast.round_trip = round_trip;
     incast.add_senders(1);
-    EXPECT_GT(settle(incast).use, 0.95) << round_trip.count();
+    EXPECT_GT(settle(incast).utilization, 0.95) << round_trip.count();
   }
 }
 
-TEST(Pacer, ACrowdKeepsThePortFullAndItsQueueShortAndSharesIt) {
+TEST(Pacer, ManySendersKeepThePortFullAndItsQueueShortAndShareIt) {
   for (const std::size_t senders : {4U, 16U, 64U}) {
     SCOPED_TRACE(senders);
     Incast paced;
     paced.add_senders(senders);
     const Incast::Outcome outcome = settle(paced);
-    EXPECT_GT(outcome.use, 0.95);
+    EXPECT_GT(outcome.utilization, 0.95);
     EXPECT_GT(outcome.least_share, 0.9);
     EXPECT_LT(outcome.longest_wait, 1ms);
   }
@@ -109,7 +109,7 @@ TEST(Pacer, ACrowdKeepsThePortFullAndItsQueueShortAndSharesIt) {
   EXPECT_GT(settle(unpaced).longest_wait, 2ms);
 }
 
-// They get more than their share until the port has once been idle.
+// Late senders get more than their share until the port has once been idle.
 TEST(Pacer, LatecomersStarveNobodyAndTheLastSenderLeftGetsItAll) {
   Incast incast;
   incast.add_senders(8);
@@ -120,7 +120,7 @@ TEST(Pacer, LatecomersStarveNobodyAndTheLastSenderLeftGetsItAll) {
   EXPECT_LT(crowded.longest_wait, 1ms);
   incast.keep_only_one();
   incast.run_for(5ms);
-  EXPECT_GT(incast.run_for(20ms).use, 0.95);
+  EXPECT_GT(incast.run_for(20ms).utilization, 0.95);
 }
 
 TEST(Pacer, TheWindowGrowsOnlyWhileItIsTheLimit) {

@@ -13,8 +13,8 @@
 namespace crossdock::testing {
 namespace {
 
-constexpr unsigned kGather = 3;
-constexpr unsigned kInline = 64;
+constexpr unsigned kMaxSges = 3;
+constexpr unsigned kMaxInlineBytes = 64;
 
 FaultyFabric* current = nullptr;
 
@@ -26,91 +26,92 @@ void copy_on_host(std::uint64_t to, std::uint64_t from, std::size_t length) {
 
 struct FaultyFabric::Chain {
   struct Copy {
-    WorkRequest work;
+    WorkRequest request;
     Sge local;
-    std::string inlined;
+    std::string inline_bytes;
   };
 
   std::vector<Copy> copies;
-  std::size_t works = 0;
-  std::optional<std::uint32_t> tag;
+  std::size_t requests = 0;
+  std::optional<std::uint32_t> immediate;
   std::uint64_t position = -2ULL;
   Instant due;
 };
 
-class FaultyFabric::Key final : public MemoryRegion {
+class FaultyFabric::FakeRegion final : public MemoryRegion {
  public:
-  Key(FaultyFabric& fabric, const MemoryRequest& request) : fabric_(fabric) {
+  FakeRegion(FaultyFabric& fabric, const MemoryRequest& request) : fabric_(fabric) {
     const std::scoped_lock lock(fabric_.mutex_);
-    fabric_.note_blocking_call();
-    fabric_.keys_[local = remote = ++fabric_.last_id_] = request;
+    fabric_.record_blocking_call();
+    fabric_.keys_[local_key = remote_key = ++fabric_.last_id_] = request;
   }
-  ~Key() override {
+  ~FakeRegion() override {
     const std::scoped_lock lock(fabric_.mutex_);
-    fabric_.note_blocking_call();
-    fabric_.keys_.erase(local);
+    fabric_.record_blocking_call();
+    fabric_.keys_.erase(local_key);
   }
 
  private:
   FaultyFabric& fabric_;
 };
 
-class FaultyFabric::End final : public QueuePairs {
+class FaultyFabric::FakeQueuePairs final : public QueuePairs {
  public:
-  End(FaultyFabric& fabric, std::size_t its_nic, const QueueShape& shape)
-      : nic(its_nic), chains(shape.count), fabric_(fabric), depth_(std::min(shape.depth, fabric.plan_.depth)) {
+  FakeQueuePairs(FaultyFabric& fabric, std::size_t its_nic, const QueueOptions& options)
+      : nic(its_nic), chains(options.count), fabric_(fabric), depth_(std::min(options.depth, fabric.options_.depth)) {
     const std::scoped_lock lock(fabric_.mutex_);
-    fabric_.note_blocking_call();
-    fabric_.ends_[id_ = ++fabric_.last_id_] = this;
+    fabric_.record_blocking_call();
+    fabric_.queue_pairs_[id_ = ++fabric_.last_id_] = this;
   }
-  ~End() override {
+  ~FakeQueuePairs() override {
+    fabric_.options_.on_destroy_queue_pairs();
     const std::scoped_lock lock(fabric_.mutex_);
-    fabric_.note_blocking_call();
-    fabric_.ends_.erase(id_);
+    fabric_.record_blocking_call();
+    fabric_.queue_pairs_.erase(id_);
   }
 
-  QueueLimits limits() const override { return {depth_, kGather, kInline, fabric_.plan_.work_bytes}; }
-  std::string card() const override { return Writer().put(id_).take(); }
-  void join(std::string_view card) override { mate = Reader(card).get<std::uint64_t>(); }
+  QueueLimits limits() const override { return {depth_, kMaxSges, kMaxInlineBytes, fabric_.options_.request_bytes}; }
+  std::string address() const override { return Writer().put(id_).take(); }
+  void connect(std::string_view address) override { other_end = Reader(address).get<std::uint64_t>(); }
 
-  void post(unsigned queue, std::span<const WorkRequest> works, std::span<const Sge> segments,
-            std::optional<std::uint32_t> tag) override {
-    Chain chain{.works = works.size(), .tag = tag};
-    for (WorkRequest work : works) {
-      const std::uint64_t first = work.address;
-      for (const Sge& segment : segments.first(work.segments)) {
-        Chain::Copy& copy = chain.copies.emplace_back(work, segment, std::string(work.inlined ? segment.length : 0, 0));
-        copy_on_host(os::address_of(copy.inlined.data()), segment.address, copy.inlined.size());
-        work.address += segment.length;
+  void post(unsigned queue, std::span<const WorkRequest> requests, std::span<const Sge> sges,
+            std::optional<std::uint32_t> immediate) override {
+    Chain chain{.requests = requests.size(), .immediate = immediate};
+    for (WorkRequest request : requests) {
+      const std::uint64_t first = request.address;
+      for (const Sge& sge : sges.first(request.sge_count)) {
+        Chain::Copy& copy = chain.copies.emplace_back(request, sge, std::string(request.is_inline ? sge.length : 0, 0));
+        copy_on_host(os::address_of(copy.inline_bytes.data()), sge.address, copy.inline_bytes.size());
+        request.address += sge.length;
       }
-      EXPECT_LE(work.segments, kGather);
-      EXPECT_LE(work.address - first, work.inlined ? kInline : fabric_.plan_.work_bytes);
-      segments = segments.subspan(work.segments);
+      EXPECT_LE(request.sge_count, kMaxSges);
+      EXPECT_LE(request.address - first, request.is_inline ? kMaxInlineBytes : fabric_.options_.request_bytes);
+      sges = sges.subspan(request.sge_count);
     }
 
     const std::scoped_lock lock(fabric_.mutex_);
-    std::size_t outstanding = works.size();
-    for (const Chain& earlier : chains.at(queue)) outstanding += earlier.works;
+    std::size_t outstanding = requests.size();
+    for (const Chain& earlier : chains.at(queue)) outstanding += earlier.requests;
     EXPECT_LE(outstanding, depth_);
     if (!chain.copies.empty()) chain.position = fabric_.posted_++;
     Instant& busy_until = fabric_.busy_until_[nic];
-    busy_until = std::max(busy_until, Clock::now()) + fabric_.slowness_[nic];
-    chain.due = busy_until + fabric_.plan_.most_delay * static_cast<int>(fabric_.random_() % 100) / 100;
+    busy_until = std::max(busy_until, Clock::now()) + fabric_.time_per_chain_[nic];
+    chain.due = busy_until + fabric_.options_.max_delay * static_cast<int>(fabric_.random_() % 100) / 100;
     chains[queue].push_back(std::move(chain));
     fabric_.changed_.notify_one();
   }
 
-  std::size_t poll(std::span<Completion> room) override {
+  std::size_t poll(std::span<Completion> out) override {
     const std::scoped_lock lock(fabric_.mutex_);
     std::size_t count = 0;
-    for (; count < room.size() && !completions_.empty(); completions_.pop_front()) room[count++] = completions_.front();
+    for (; count < out.size() && !completions_.empty(); completions_.pop_front()) out[count++] = completions_.front();
     return count;
   }
 
   int arm() override {
     const std::scoped_lock lock(fabric_.mutex_);
-    eventfd_t rings = 0;
-    eventfd_read(events_.get(), &rings);
+    eventfd_t ignored = 0;
+    eventfd_read(events_.get(), &ignored);
     armed_ = true;
     return events_.get();
   }
@@ -122,7 +123,7 @@ class FaultyFabric::End final : public QueuePairs {
 
   const std::size_t nic;
   std::vector<std::deque<Chain>> chains;
-  std::uint64_t mate = 0;
+  std::uint64_t other_end = 0;
   bool broken = false;
 
  private:
@@ -134,18 +135,18 @@ class FaultyFabric::End final : public QueuePairs {
   bool armed_ = false;
 };
 
-class FaultyFabric::EndpointInfo final : public Nic {
+class FaultyFabric::FakeNic final : public Nic {
  public:
-  EndpointInfo(FaultyFabric& fabric, std::size_t index) : fabric_(fabric), index_(index) {}
+  FakeNic(FaultyFabric& fabric, std::size_t index) : fabric_(fabric), index_(index) {}
 
-  std::uint64_t largest_region() const override { return fabric_.plan_.largest_region; }
-  std::unique_ptr<MemoryRegion> pin(const MemoryRequest& request) override {
-    if (request.size > largest_region() || !fabric_.plan_.pins(request))
-      throw Error(Fault::failed, "it won't pin that");
-    return std::make_unique<Key>(fabric_, request);
+  std::uint64_t largest_region() const override { return fabric_.options_.largest_region; }
+  std::unique_ptr<MemoryRegion> register_memory(const MemoryRequest& request) override {
+    if (request.size > largest_region() || !fabric_.options_.can_register(request))
+      throw Error(Fault::failed, "the NIC refuses to register that");
+    return std::make_unique<FakeRegion>(fabric_, request);
   }
-  std::unique_ptr<QueuePairs> open(const QueueShape& shape) override {
-    return std::make_unique<End>(fabric_, index_, shape);
+  std::unique_ptr<QueuePairs> create_queue_pairs(const QueueOptions& options) override {
+    return std::make_unique<FakeQueuePairs>(fabric_, index_, options);
   }
 
  private:
@@ -153,18 +154,18 @@ class FaultyFabric::EndpointInfo final : public Nic {
   std::size_t index_;
 };
 
-FaultyFabric::FaultyFabric(Plan plan) : plan_(std::move(plan)), random_(plan_.seed), thread_([this] { run(); }) {
-  if (!plan_.copy) plan_.copy = copy_on_host;
+FaultyFabric::FaultyFabric(Options fabric_options)
+    : options_(std::move(fabric_options)), random_(options_.seed), thread_([this] { run(); }) {
+  if (!options_.copy) options_.copy = copy_on_host;
   current = this;
   const auto make = [](const BackendContext& context) {
     std::vector<Port> ports;
-    const auto families = current->plan_.families[current->endpoints_++ == 0 ? 0 : 1];
+    const auto families = current->options_.families[current->endpoints_++ == 0 ? 0 : 1];
     for (const std::size_t index : {0U, 1U}) {
-      ports.push_back({std::make_shared<EndpointInfo>(*current, index),
-                       {fmt::format("nic{}", index), families[index], index},
-                       1 << 30});
+      ports.push_back(
+          {std::make_shared<FakeNic>(*current, index), {fmt::format("nic{}", index), families[index], index}, 1 << 30});
     }
-    return make_nic_backend(kTransport, context, ports, [](const Buffer&) { return current->plan_.distances; });
+    return make_nic_backend(kTransport, context, ports, [](const Buffer&) { return current->options_.distances; });
   };
   backend_types().push_back({kTransport, "", false, [](const Settings&, bool) { return std::string(); }, make});
 }
@@ -174,7 +175,7 @@ FaultyFabric::~FaultyFabric() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
-    EXPECT_EQ(ends_.size() + keys_.size(), 0) << "queues or registrations have outlived their endpoints";
+    EXPECT_EQ(queue_pairs_.size() + keys_.size(), 0) << "queues or registrations have outlived their endpoints";
   }
   changed_.notify_one();
   thread_.join();
@@ -183,10 +184,10 @@ FaultyFabric::~FaultyFabric() {
 void FaultyFabric::run() {
   for (std::unique_lock lock(mutex_); !stopping_;) {
     Instant next = Clock::now() + 1s;
-    for (const auto& [id, end] : ends_) {
+    for (const auto& [id, end] : queue_pairs_) {
       for (unsigned queue = 0; queue < end->chains.size(); ++queue) {
         std::deque<Chain>& chains = end->chains[queue];
-        for (; !end->broken && !chains.empty() && chains.front().position != stalled_; chains.pop_front()) {
+        for (; !end->broken && !chains.empty() && chains.front().position != stalled_position_; chains.pop_front()) {
           next = std::min(next, chains.front().due);
           if (chains.front().due > Clock::now()) break;
           carry(*end, queue, chains.front());
@@ -197,103 +198,106 @@ void FaultyFabric::run() {
   }
 }
 
-void FaultyFabric::note_blocking_call() {
+void FaultyFabric::record_blocking_call() {
   std::array<char, 16> name{};
   pthread_getname_np(pthread_self(), name.data(), name.size());
-  blocked_threads_.emplace(name.data());
+  blocking_callers_.emplace(name.data());
 }
 
 void FaultyFabric::check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer,
                          bool writes) const {
   const auto found = keys_.find(key);
-  ASSERT_TRUE(found != keys_.end()) << "memory was unregistered under a work";
-  const MemoryRequest& pinned = found->second;
-  EXPECT_TRUE(address >= pinned.address && address + length <= pinned.address + pinned.size);
-  EXPECT_TRUE(pinned.for_peers || !by_peer);
-  EXPECT_FALSE(writes && (pinned.read_only || (by_peer && pinned.peers_read_only)));
+  ASSERT_TRUE(found != keys_.end()) << "memory was deregistered while a work request used it";
+  const MemoryRequest& registered = found->second;
+  EXPECT_TRUE(address >= registered.address && address + length <= registered.address + registered.size);
+  EXPECT_TRUE(registered.for_peers || !by_peer);
+  EXPECT_FALSE(writes && (registered.read_only || (by_peer && registered.peers_read_only)));
 }
 
-void FaultyFabric::carry(End& from, unsigned queue, const Chain& chain) {
-  const auto to = ends_.find(from.mate);
-  std::optional<Mishap> mishap;
-  if (chain.position == doomed_) mishap = mishap_;
-  struck_ |= mishap.has_value();
-  if (to == ends_.end() || to->second->broken || cut_[from.nic] || cut_[to->second->nic]) mishap = Mishap::lost;
+void FaultyFabric::carry(FakeQueuePairs& from, unsigned queue, const Chain& chain) {
+  const auto to = queue_pairs_.find(from.other_end);
+  std::optional<Failure> failure;
+  if (chain.position == failing_position_) failure = failure_;
+  has_failed_ |= failure.has_value();
+  if (to == queue_pairs_.end() || to->second->broken || link_down_[from.nic] || link_down_[to->second->nic])
+    failure = Failure::lost;
 
-  if (std::ranges::any_of(chain.copies, [this](const auto& copy) { return copy.local.length > most_bytes_; }))
-    mishap = Mishap::lost;
+  if (std::ranges::any_of(chain.copies, [this](const auto& copy) { return copy.local.length > max_sge_bytes_; }))
+    failure = Failure::lost;
 
   std::uint32_t nbytes = 0;
-  for (const auto& [work, local, inlined] : chain.copies) {
-    if (mishap == Mishap::lost) break;
-    if (!work.inlined) check(local.key, local.address, local.length, false, work.reads);
-    check(work.key, work.address, local.length, true, !work.reads);
-    const std::uint64_t here = work.inlined ? os::address_of(inlined.data()) : local.address;
-    const std::uint32_t length = mishap == Mishap::half_done ? local.length / 2 : local.length;
-    if (mishap != Mishap::straggles) {
-      work.reads ? plan_.copy(here, work.address, length) : plan_.copy(work.address, here, length);
-    } else if (!work.reads) {
-      Straggler& late = stragglers_.emplace_back(from.mate, work.address, std::string(length, 0));
-      plan_.copy(os::address_of(late.bytes.data()), here, length);
+  for (const auto& [request, local, inline_bytes] : chain.copies) {
+    if (failure == Failure::lost) break;
+    if (!request.is_inline) check(local.key, local.address, local.length, false, request.is_read);
+    check(request.key, request.address, local.length, true, !request.is_read);
+    const std::uint64_t here = request.is_inline ? os::address_of(inline_bytes.data()) : local.address;
+    const std::uint32_t length = failure == Failure::half_done ? local.length / 2 : local.length;
+    if (failure != Failure::delayed) {
+      request.is_read ? options_.copy(here, request.address, length) : options_.copy(request.address, here, length);
+    } else if (!request.is_read) {
+      DelayedWrite& late = delayed_writes_.emplace_back(from.other_end, request.address, std::string(length, 0));
+      options_.copy(os::address_of(late.bytes.data()), here, length);
     }
     nbytes += length;
   }
-  if (chain.tag && (!mishap || mishap == Mishap::unacknowledged)) {
-    to->second->complete({.kind = Completion::Kind::arrival, .nbytes = nbytes, .tag = *chain.tag});
+  if (chain.immediate && (!failure || failure == Failure::unacknowledged)) {
+    to->second->complete({.kind = Completion::Kind::received, .nbytes = nbytes, .immediate = *chain.immediate});
   }
   carried_ += nbytes > 0 ? 1 : 0;
-  from.broken = mishap.has_value();
-  from.complete(mishap ? Completion{.kind = Completion::Kind::failed, .why = "a mishap"} : Completion{.queue = queue});
+  from.broken = failure.has_value();
+  from.complete(failure ? Completion{.kind = Completion::Kind::failed, .reason = "an injected failure"}
+                        : Completion{.queue = queue});
 }
 
-void FaultyFabric::fail_at(std::uint64_t position, Mishap mishap) {
+void FaultyFabric::fail_at(std::uint64_t position, Failure failure) {
   const std::scoped_lock lock(mutex_);
-  doomed_ = posted_ + position;
-  mishap_ = mishap;
-  struck_ = false;
+  failing_position_ = posted_ + position;
+  failure_ = failure;
+  has_failed_ = false;
 }
 
-bool FaultyFabric::struck() {
+bool FaultyFabric::has_failed() {
   const std::scoped_lock lock(mutex_);
-  return struck_;
+  return has_failed_;
 }
 
 void FaultyFabric::stall_next() {
   const std::scoped_lock lock(mutex_);
-  stalled_ = posted_;
+  stalled_position_ = posted_;
 }
 
-bool FaultyFabric::stalls() {
+bool FaultyFabric::has_stalled() {
   const std::scoped_lock lock(mutex_);
-  return posted_ > stalled_;
+  return posted_ > stalled_position_;
 }
 
 void FaultyFabric::resume() {
   const std::scoped_lock lock(mutex_);
-  stalled_ = -1ULL;
+  stalled_position_ = -1ULL;
   changed_.notify_one();
 }
 
-void FaultyFabric::deliver_stragglers() {
+void FaultyFabric::deliver_delayed_writes() {
   const std::scoped_lock lock(mutex_);
-  for (const Straggler& late : std::exchange(stragglers_, {})) {
-    if (ends_.contains(late.end)) plan_.copy(late.address, os::address_of(late.bytes.data()), late.bytes.size());
+  for (const DelayedWrite& late : std::exchange(delayed_writes_, {})) {
+    if (queue_pairs_.contains(late.end))
+      options_.copy(late.address, os::address_of(late.bytes.data()), late.bytes.size());
   }
 }
 
-void FaultyFabric::set_cut(std::size_t nic, bool cut) {
+void FaultyFabric::set_link_down(std::size_t nic, bool down) {
   const std::scoped_lock lock(mutex_);
-  cut_.at(nic) = cut;
+  link_down_.at(nic) = down;
 }
 
 void FaultyFabric::lose_all_above(std::uint64_t nbytes) {
   const std::scoped_lock lock(mutex_);
-  most_bytes_ = nbytes;
+  max_sge_bytes_ = nbytes;
 }
 
 void FaultyFabric::slow_down(std::size_t nic, Duration each) {
   const std::scoped_lock lock(mutex_);
-  slowness_.at(nic) = each;
+  time_per_chain_.at(nic) = each;
 }
 
 std::uint64_t FaultyFabric::carried() {
@@ -301,9 +305,9 @@ std::uint64_t FaultyFabric::carried() {
   return carried_;
 }
 
-std::set<std::string> FaultyFabric::blocked_threads() {
+std::set<std::string> FaultyFabric::blocking_callers() {
   const std::scoped_lock lock(mutex_);
-  return blocked_threads_;
+  return blocking_callers_;
 }
 
 std::vector<MemoryRequest> FaultyFabric::keys_to(std::uint64_t address) {

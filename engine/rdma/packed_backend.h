@@ -1,0 +1,36 @@
+#pragma once
+
+// The "packed" path of a NIC backend: reads and writes as messages, for what can't go one-sidedly.
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "engine/rdma/nic_set.h"
+#include "engine/stream/stream_backend.h"
+
+namespace crossdock {
+
+/// Makes streams that run through rings in registered memory, and spreads those streams over the NICs. Thread-safe.
+class PackedBackend final : public StreamBackend {
+ public:
+  PackedBackend(std::string_view name, const BackendContext& context, const NicSet& nics);
+
+  std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override;
+  std::unique_ptr<Stream> accept(const PeerInfo& peer, os::Fd socket, std::span<const os::Fd> descriptors) override;
+
+ private:
+  std::unique_ptr<FabricStream> make_stream(std::size_t nic, const std::function<void()>& on_failure) const;
+  std::uint8_t pick_nic(Incarnation peer);
+
+  const NicSet& nics_;
+  os::Executor& connect_pool_;
+  std::mutex mutex_;  ///< Guards the members below, which all peers share.
+  /// When a stream to a peer last failed on one of this side's NICs.
+  std::map<std::pair<Incarnation, std::uint8_t>, Instant> recent_failures_;
+  std::size_t rotation_ = 0;
+};
+
+}  // namespace crossdock
