@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import resource
 import struct
 import subprocess
@@ -208,6 +209,28 @@ def test_read_only_tickets_share_a_key_of_their_own_that_sees_later_stores(clust
     pair.local.fill(7)
     pair.write().wait()
     assert not pair.owned.differs_from(7)
+
+
+def fork_child_that_waits(pipe):
+    if os.fork() == 0:
+        os.read(os.open(pipe, os.O_RDONLY), 1)
+        os._exit(0)
+
+
+def test_a_forked_child_keeps_no_queue_pair_or_registration_of_a_dead_parent(cluster, tmp_path):
+    queue_pairs, regions = queue_pairs_in_use(), registrations()
+    pair = grant(cluster.holder(), cluster.owner(), MIB, local=RandomBytes(1))
+    assert eventually(lambda: rails_up(pair) == 2)
+    os.mkfifo(tmp_path / "pipe")
+    pair.owner.run(fork_child_that_waits, str(tmp_path / "pipe"))
+    with open(tmp_path / "pipe", "wb"):
+        pair.local.fill(RandomBytes(2))
+        pair.write().wait()
+        assert not pair.owned.differs_from(RandomBytes(2))
+        assert queue_pairs_in_use() > queue_pairs
+        pair.holder.close()
+        pair.owner.process.kill()
+        assert eventually(lambda: queue_pairs_in_use() <= queue_pairs and registrations() <= regions)
 
 
 def limit_locked_memory(nbytes):

@@ -34,6 +34,8 @@ Device::Device(VerbsOptions chosen) : options(std::move(chosen)) {
             options.device));
   }
   context.reset(checked(ibv_open_device(*found), "open the device"));
+  command_fd_.emplace(context->cmd_fd, context->device->dev_name);
+  event_fd_.emplace(context->async_fd);
   domain.reset(checked(ibv_alloc_pd(context.get()), "make a protection domain"));
   if (const int failure = ibv_query_device(context.get(), &attributes)) fail("query the device", failure);
 }

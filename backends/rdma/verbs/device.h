@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "backends/rdma/verbs.h"
+#include "backends/rdma/verbs/fork.h"
 
 namespace crossdock::verbs {
 
@@ -45,6 +46,8 @@ class Device final : public Nic, public std::enable_shared_from_this<Device> {
   ibv_device_attr attributes{};
 
  private:
+  std::optional<ClosedInChild> command_fd_;
+  std::optional<ClosedInChild> event_fd_;
 };
 
 }  // namespace crossdock::verbs

@@ -47,6 +47,7 @@ class VerbsQueuePairs final : public QueuePairs {
     ibv_context* context = device_->context.get();
     channel_.reset(device_->checked(ibv_create_comp_channel(context), "make a completion channel"));
     fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
+    channel_fd_.emplace(channel_->fd);
     // When a queue pair fails, every request on it completes, signalled or not, so each needs an entry.
     const auto entries = static_cast<int>(queue_options.count * limits_.depth + receives_);
     completions_.reset(
@@ -210,6 +211,7 @@ class VerbsQueuePairs final : public QueuePairs {
   bool ethernet_ = false;
   QueueLimits limits_;
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
+  std::optional<ClosedInChild> channel_fd_;
   Owned<ibv_cq, ibv_destroy_cq> completions_;
   std::vector<Owned<ibv_qp, ibv_destroy_qp>> pairs_;
   std::vector<ibv_send_wr> requests_;
