@@ -35,6 +35,7 @@ RegistrationCache::RegistrationCache(std::uint64_t idle_bytes_cap, os::Executor&
       dropped_(std::move(dropped)),
       sweeper_(std::make_shared<os::FunctionTask>(blocking_pool, [this] { return sweep(); })) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
 RegistrationCache::Registration::~Registration() {
   if (entry_ && !fork_guard_.inherited()) cache_.release(std::move(entry_), creator_, may_stay_idle_);
 }

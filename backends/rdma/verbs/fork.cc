@@ -43,8 +43,8 @@ void replace_device_mappings(const VerbsDescriptors& all) {
     char* dash = nullptr;
     const std::uint64_t start = std::strtoull(line, &dash, 16);
     const std::uint64_t end = std::strtoull(dash + 1, nullptr, 16);
-    static_cast<void>(
-        mmap(os::pointer(start), end - start, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    constexpr int kFlags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
+    if (mmap(os::pointer(start), end - start, PROT_READ | PROT_WRITE, kFlags, -1, 0) == MAP_FAILED) break;
   }
   std::free(line);
   std::fclose(maps);
