@@ -45,6 +45,14 @@ void copy_across_processes(Action action, const CopyScope& scope) {
   }
 }
 
+// The caller holds the peer's lock, so the transfer is not ending.
+std::uint64_t apply_mapped_atomic(const SubTransfer& sub_transfer) {
+  const CopyScope scope(sub_transfer, 0, sub_transfer.nbytes());
+  const std::uint64_t old_word = apply_on_host(sub_transfer.atomic, Cursor(scope.remote()).address());
+  scope.confirm();
+  return old_word;
+}
+
 }  // namespace
 
 CopyLink::CopyLink(const BackendContext& context, Method method)
@@ -67,16 +75,12 @@ bool CopyLink::copy_run(Action action, std::uint64_t local, std::uint64_t remote
   return true;
 }
 
-std::optional<std::uint64_t> CopyLink::copy(const SubTransfer& sub_transfer, std::uint64_t offset,
-                                            std::uint64_t end) const {
+bool CopyLink::copy(const SubTransfer& sub_transfer, std::uint64_t offset, std::uint64_t end) const {
   os::assert_no_lock_held();
-  std::uint64_t old_word = 0;
   while (offset < end) {
     const CopyScope scope(sub_transfer, offset, end - offset);
-    if (!scope) return {};
-    if (sub_transfer.action == Action::atomic) {
-      old_word = apply_on_host(sub_transfer.atomic, Cursor(scope.remote()).address());
-    } else if (method_ == Method::mapped) {
+    if (!scope) return false;
+    if (method_ == Method::mapped) {
       os::copy(scope.source(), scope.target(), sub_transfer.nbytes() >= kStreamingBytes);
     } else {
       copy_across_processes(sub_transfer.action, scope);
@@ -84,7 +88,7 @@ std::optional<std::uint64_t> CopyLink::copy(const SubTransfer& sub_transfer, std
     scope.confirm();
     offset += scope.nbytes();
   }
-  return old_word;
+  return true;
 }
 
 bool CopyLink::declines(const SubTransfer& sub_transfer) const {
@@ -94,7 +98,8 @@ bool CopyLink::declines(const SubTransfer& sub_transfer) const {
 }
 
 Posted CopyLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
-  if (may_copy || sub_transfer->action == Action::atomic) return {.copy_now = true};
+  if (sub_transfer->action == Action::atomic) return {.old_word = apply_mapped_atomic(*sub_transfer)};
+  if (may_copy) return {.copy_now = true};
   {
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(sub_transfer->nbytes(), std::make_shared<Job>(sub_transfer));
@@ -123,7 +128,7 @@ os::Next CopyLink::copy_next_chunk() {
 
   const SubTransfer& sub_transfer = *job->sub_transfer;
   try {
-    const bool copied = copy(sub_transfer, offset, offset + length).has_value();
+    const bool copied = copy(sub_transfer, offset, offset + length);
     if (copied && job->copied.fetch_add(length) + length == sub_transfer.nbytes()) {
       report_completed(sub_transfer, sub_transfer.nbytes());
     }

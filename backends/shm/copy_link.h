@@ -23,9 +23,7 @@ class CopyLink final : public Link {
   bool maps_memory() const override { return method_ == Method::mapped; }
   bool declines(const SubTransfer& sub_transfer) const override;
   Posted post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) override;
-  std::optional<std::uint64_t> copy_now(const SubTransfer& sub_transfer) const override {
-    return copy(sub_transfer, 0, sub_transfer.nbytes());
-  }
+  bool copy_now(const SubTransfer& sub_transfer) const override { return copy(sub_transfer, 0, sub_transfer.nbytes()); }
   bool copies_runs() const override { return true; }
   bool copy_run(Action action, std::uint64_t local, std::uint64_t remote, std::uint64_t nbytes,
                 const InflightCount& inflight) const noexcept override;
@@ -40,8 +38,8 @@ class CopyLink final : public Link {
     std::atomic<std::uint64_t> copied = 0;
   };
 
-  /// Returns an atomic's old word or 0, or nothing if the transfer is ending.
-  std::optional<std::uint64_t> copy(const SubTransfer& sub_transfer, std::uint64_t offset, std::uint64_t end) const;
+  /// Returns false if the transfer is ending.
+  bool copy(const SubTransfer& sub_transfer, std::uint64_t offset, std::uint64_t end) const;
   os::Next copy_next_chunk();
 
   const Method method_;

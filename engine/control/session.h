@@ -56,8 +56,7 @@ class SessionHandler {
 
 /// One control connection to a peer. Either side may call over it. Used under the peer's lock.
 ///
-/// Its task reads without the lock, and takes the lock anew for each frame. So whatever a frame defers with
-/// `after_unlock` is done before the next frame is handled.
+/// Its task reads without the lock, and takes the lock anew for each frame.
 class Session final : public os::Task {
  public:
   /// Dials the peer at `when`. The peer owns the handler.
@@ -85,6 +84,8 @@ class Session final : public os::Task {
 
  private:
   os::Next step() override;
+  /// The peer's calls, and other threads' replies, would wait for the helper's next time slice.
+  bool yields_while_helped() const override { return false; }
   /// Returns nothing once the session is closed.
   std::optional<os::Next> exchange_frames();
   void dial();

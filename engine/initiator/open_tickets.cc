@@ -21,12 +21,14 @@ bool OpenTickets::confirm(const std::shared_ptr<RemoteState>& remote) {
   remote->opening = true;
   pairing_.client().call(CallKind::open, OpenCall{credential, inflight->slot()}.encode(),
                          [this, weak = std::weak_ptr(remote), inflight](const RpcReply& reply) {
-                           if (const auto opened = weak.lock()) on_grant(*opened, inflight, reply);
+                           if (const auto opened = weak.lock()) on_grant(opened, inflight, reply);
                          });
   return false;
 }
 
-void OpenTickets::on_grant(RemoteState& remote, const std::shared_ptr<InflightCount>& inflight, const RpcReply& reply) {
+void OpenTickets::on_grant(const std::shared_ptr<RemoteState>& opened, const std::shared_ptr<InflightCount>& inflight,
+                           const RpcReply& reply) {
+  RemoteState& remote = *opened;
   remote.opening = false;
   driver_.resume_suspended();
   if (reply.error) {
@@ -35,7 +37,7 @@ void OpenTickets::on_grant(RemoteState& remote, const std::shared_ptr<InflightCo
     if (reply.from_peer() && reply.error->fault() == Fault::access_denied) {
       remote.denied = reply.error;
     } else if (reply.from_peer() || reply.error->fault() == Fault::failed) {
-      driver_.fail_users_of(remote, *reply.error);
+      driver_.fail_waiting_for(opened, *reply.error);
     }
     return;
   }

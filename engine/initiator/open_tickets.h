@@ -36,7 +36,8 @@ class OpenTickets {
   void drop_grants();
 
  private:
-  void on_grant(RemoteState& remote, const std::shared_ptr<InflightCount>& inflight, const RpcReply& reply);
+  void on_grant(const std::shared_ptr<RemoteState>& opened, const std::shared_ptr<InflightCount>& inflight,
+                const RpcReply& reply);
 
   Pairing& pairing_;
   TransferDriver& driver_;

@@ -32,11 +32,6 @@ TransferState::Paths PeerTransfer::paths() const {
   return paths_;
 }
 
-bool PeerTransfer::uses(const RemoteState& remote) const {
-  if (request.atomic && request.atomic->remote.get() == &remote) return true;
-  return std::ranges::any_of(request.remotes, [&](const auto& used) { return used.get() == &remote; });
-}
-
 std::string_view PeerTransfer::transport() const {
   if (!paths_.empty()) return paths_.front().transport;
   return sub_transfers.empty() ? "none" : sub_transfers.back()->link->transport();

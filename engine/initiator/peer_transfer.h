@@ -31,7 +31,8 @@ class TransferDriver {
   virtual void suspend(PeerTransfer& transfer) = 0;
   /// Something that the peer's suspended transfers wait for may have changed. They are tried again soon.
   virtual void resume_suspended() = 0;
-  virtual void fail_users_of(const RemoteState& remote, const Error& error) = 0;
+  /// Fails the suspended transfers that use the ticket, which the owner could not confirm this time.
+  virtual void fail_waiting_for(const std::shared_ptr<RemoteState>& remote, const Error& error) = 0;
 
  protected:
   ~TransferDriver() = default;
@@ -87,7 +88,6 @@ class PeerTransfer final : public TransferState, public std::enable_shared_from_
   bool ending() const { return stage >= Stage::closing; }
   bool changes_peer() const { return kind == Kind::write || request.atomic; }
   bool is_atomic() const { return kind == Kind::fetch_add || kind == Kind::compare_swap; }
-  bool uses(const RemoteState& remote) const;
 
   /// The transport that counts it: the first that carried any of it, or else the last that was tried.
   std::string_view transport() const;

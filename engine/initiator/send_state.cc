@@ -10,8 +10,8 @@ namespace {
 
 using Stage = PeerTransfer::Stage;
 
-// With more suspended transfers than this, retries are rationed, and their data is left to the workers.
-constexpr std::size_t kFewSuspended = 32;
+// A retry looks at every ticket of every suspended transfer. Past this many, retries are rationed.
+constexpr std::size_t kFewTickets = 32;
 // The pause between rationed retries, as a multiple of the time that the last one took.
 constexpr int kRestPerRetry = 8;
 // How long a persistent notification waits when the peer's queue is full.
@@ -26,6 +26,15 @@ void check_remote(const PeerTransfer& transfer, const RemoteState& remote) {
                     transfer.peer->label(), remote.peer->label()));
   }
   if (remote.closed) throw std::invalid_argument("the remote is closed");
+}
+
+const Error* refusal_for(const PeerTransfer::Request& request,
+                         const std::map<std::shared_ptr<RemoteState>, Error>& refused) {
+  if (refused.empty()) return nullptr;
+  for (const auto& remote : request.remotes) {
+    if (refused.contains(remote)) return &refused.at(remote);
+  }
+  return request.atomic && refused.contains(request.atomic->remote) ? &refused.at(request.atomic->remote) : nullptr;
 }
 
 void add_control_path(PeerTransfer& transfer, bool local) {
@@ -121,7 +130,9 @@ void SendState::advance(PeerTransfer& transfer, UnlockedWork& work) {
 }
 
 void SendState::suspend(PeerTransfer& transfer) {
-  if (!std::exchange(transfer.suspended, true)) suspended_.push_back(transfer.shared_from_this());
+  if (std::exchange(transfer.suspended, true)) return;
+  suspended_.push_back(transfer.shared_from_this());
+  suspended_tickets_ += std::max<std::size_t>(transfer.request.remotes.size(), 1);
 }
 
 bool SendState::await_owner(PeerTransfer& transfer) {
@@ -133,7 +144,7 @@ bool SendState::await_owner(PeerTransfer& transfer) {
 // The retry waits for the lock to be released, because the caller may be in the middle of changing a link or a route.
 void SendState::resume_suspended() {
   if (suspended_.empty() || std::exchange(retry_scheduled_, true)) return;
-  if (suspended_.size() > kFewSuspended) return peer_.defer([this] { retry_suspended(); }, next_retry_);
+  if (suspended_tickets_ > kFewTickets) return peer_.defer([this] { retry_suspended(); }, next_retry_);
   peer_.mutex().after_unlock([state = peer_.share(*this)] {
     const std::scoped_lock lock(state->peer_.mutex());
     state->retry_suspended();
@@ -143,15 +154,19 @@ void SendState::resume_suspended() {
 void SendState::retry_suspended() {
   const Instant began = Clock::now();
   retry_scheduled_ = false;
-  // A page fault in a copy on the loop would stall the control connections of every peer.
-  const bool may_copy = suspended_.size() <= kFewSuspended && !peer_.context().loop.owns_this_thread();
+  // A page fault in a copy on the loop would stall the control connections of every peer. Any other thread may be
+  // running this peer's session, which one small copy doesn't hold up for long.
+  const bool may_copy = suspended_.size() == 1 && !peer_.context().loop.owns_this_thread();
+  const auto refused = std::exchange(refused_, {});
+  suspended_tickets_ = 0;
   for (const auto& transfer : std::exchange(suspended_, {})) {
     transfer->suspended = false;
+    if (const Error* error = refusal_for(transfer->request, refused)) fail(*transfer, *error);
     if (!transfer->ending()) advance(*transfer, may_copy);
   }
   // When many wait and each event frees only one, a retry for every event would cost the square of their number.
   const Instant now = Clock::now();
-  next_retry_ = suspended_.size() > kFewSuspended ? now + kRestPerRetry * (now - began) : Instant{};
+  next_retry_ = suspended_tickets_ > kFewTickets ? now + kRestPerRetry * (now - began) : Instant{};
 }
 
 // Every ticket is checked before a byte moves, the signal's too.
@@ -218,6 +233,7 @@ bool SendState::apply_atomic(PeerTransfer& transfer, UnlockedWork& work) {
     suspend(transfer);
   } else if (*direct) {
     post(transfer, SubTransfers(*direct), work);
+    return transfer.unreported == 0;
   } else {
     const AtomicCall arguments{operation.remote->ticket.credential, operation.offset, operation.atomic,
                                !transfer.is_atomic()};
@@ -247,6 +263,10 @@ void SendState::post(PeerTransfer& transfer, const SubTransfers& parts, Unlocked
     // A signal's path is not the transfer's.
     if (is_first || part->action != Action::atomic) transfer.add_path({part->link->transport(), part->link->path()});
     Posted posted = part->link->post(part, work.may_copy && transfer.nbytes() <= kInlineBytes);
+    if (posted.old_word) {
+      if (transfer.is_atomic()) transfer.set_value(*posted.old_word);
+      continue;
+    }
     transfer.unreported += part->unreported = part->nbytes();
     if (posted.copy_now) {
       work.copies.push_back(part);
@@ -262,13 +282,13 @@ void SendState::post(PeerTransfer& transfer, const SubTransfers& parts, Unlocked
 
 void SendState::copy_unlocked(const SubTransfers& parts) {
   for (const auto& part : parts) {
-    std::optional<std::uint64_t> old_word;
+    bool copied = false;
     try {
-      old_word = part->link->copy_now(*part);
+      copied = part->link->copy_now(*part);
     } catch (const std::exception& error) {
       report_failed(*part, error);
     }
-    if (old_word) report_completed(*part, part->nbytes(), *old_word);
+    if (copied) report_completed(*part, part->nbytes());
   }
 }
 
@@ -318,10 +338,10 @@ void SendState::fail(PeerTransfer& transfer, const Error& error) {
   close(transfer);
 }
 
-void SendState::fail_users_of(const RemoteState& remote, const Error& error) {
-  for (const auto& transfer : PeerTransfers(active_.all().begin(), active_.all().end())) {
-    if (transfer->uses(remote)) fail(*transfer, error);
-  }
+// The next retry fails them, so that many refusals cost one pass over the transfers.
+void SendState::fail_waiting_for(const std::shared_ptr<RemoteState>& remote, const Error& error) {
+  if (!suspended_.empty()) refused_.insert_or_assign(remote, error);
+  resume_suspended();
 }
 
 // The outcome is known now. The transfer ends once every thread has left its guard.
@@ -382,6 +402,7 @@ void SendState::clear() {
   tickets_.drop_grants();
   routes_.clear();
   suspended_.clear();
+  refused_.clear();
   persistent_.clear();
   failover_.clear();
 }

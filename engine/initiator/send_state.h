@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -57,7 +58,7 @@ class SendState final : public TransferDriver {
   void fail(PeerTransfer& transfer, const Error& error) override;
   void suspend(PeerTransfer& transfer) override;
   void resume_suspended() override;
-  void fail_users_of(const RemoteState& remote, const Error& error) override;
+  void fail_waiting_for(const std::shared_ptr<RemoteState>& remote, const Error& error) override;
 
  private:
   /// What the calling thread does itself, once it has let go of the lock.
@@ -108,6 +109,8 @@ class SendState final : public TransferDriver {
   InlineCopier inline_copier_;
 
   PeerTransfers suspended_;
+  std::size_t suspended_tickets_ = 0;
+  std::map<std::shared_ptr<RemoteState>, Error> refused_;  ///< Since the last retry.
   bool retry_scheduled_ = false;
   Instant next_retry_;
   /// The notifications that are sent until delivered. Only the first is under way.

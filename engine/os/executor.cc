@@ -124,13 +124,10 @@ void Task::run_here() {
 
 bool Task::help(const std::function<bool()>& done, Instant deadline) {
   if (!executor_.try_begin_turn(*this)) return false;
-  {
-    const std::scoped_lock lock(executor_.mutex_);
-    executor_.arm(*this, 0);  // Otherwise the event that this thread awaits would wake another thread too.
-  }
+  executor_.arm(*this, 0);  // Otherwise the event that this thread awaits would wake another thread too.
   Next next = Executor::run_step(*this);
   while (next.kind != Next::Kind::finished && !done() && Clock::now() < deadline) {
-    if (next.kind == Next::Kind::sleep) sched_yield();
+    if (next.kind == Next::Kind::sleep && yields_while_helped()) sched_yield();
     next = Executor::run_step(*this);
   }
   executor_.end_turn(*this, next);
@@ -276,6 +273,11 @@ Next Executor::run_step(Task& task) noexcept {
 
 // The caller holds a reference to the task, so the task is not destroyed under the lock.
 void Executor::end_turn(Task& task, const Next& next) {
+  if (next.kind == Next::Kind::sleep) {
+    // An event that comes before the lock is taken finds the task running, and marks it woken.
+    if (next.fd >= 0) task.fd_ = next.fd;
+    arm(task, next.events);
+  }
   const std::scoped_lock lock(mutex_);
   const bool again = next.kind == Next::Kind::again || task.state_ == Task::State::woken;
   task.state_ = Task::State::idle;
@@ -287,8 +289,6 @@ void Executor::end_turn(Task& task, const Next& next) {
     enqueue(task);
     if (sleepers_ > 0) wake_one_thread();
   } else {
-    if (next.fd >= 0) task.fd_ = next.fd;
-    arm(task, next.events);
     set_timer(task, next.until);
   }
   if (--running_ == 0 && stopped_) all_turns_ended_.notify_all();
@@ -297,8 +297,7 @@ void Executor::end_turn(Task& task, const Next& next) {
 // A descriptor is never removed from epoll, because closing it does that. A descriptor that has been handed to another
 // task is simply armed again with that task's id.
 void Executor::arm(Task& task, std::uint32_t events) {
-  if (events == task.armed_) return;
-  task.armed_ = events;
+  if (task.armed_.exchange(events) == events) return;
   if (watch(epoll_, EPOLL_CTL_MOD, task.fd_, events | EPOLLONESHOT, task.id_)) return;
   if (!watch(epoll_, EPOLL_CTL_ADD, task.fd_, events | EPOLLONESHOT, task.id_)) {
     log(LogLevel::error, SystemError("watch a socket").what());

@@ -2,6 +2,7 @@
 
 // The engine's thread pools, and the tasks that they run. A thread that waits for a task may also run that task itself.
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -57,18 +58,22 @@ class Task : public std::enable_shared_from_this<Task> {
 
  protected:
   virtual Next step() = 0;
+  /// Whether a helping thread gives its core up between steps. On a busy machine it may then not run for milliseconds,
+  /// and nor does the task.
+  virtual bool yields_while_helped() const { return true; }
 
  private:
   friend class Executor;
   enum class State : std::uint8_t { idle, queued, running, woken, finished };  // `woken` means woken while running.
 
   Executor& executor_;
-  // The executor's mutex guards the rest.
+  // The executor's mutex guards these three.
   State state_ = State::idle;
   std::uint64_t id_ = 0;
-  int fd_ = -1;
-  std::uint32_t armed_ = 0;  ///< The events that epoll is watching for on `fd_`.
   Instant timer_ = kNever;
+  // Only the thread whose turn it is calls epoll for the task, and it holds no lock while it does.
+  int fd_ = -1;
+  std::atomic<std::uint32_t> armed_ = 0;  ///< The events that epoll is watching for on `fd_`.
 };
 
 /// Threads that run tasks, and sleep when there is nothing to do.

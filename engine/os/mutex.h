@@ -8,6 +8,8 @@
 //   4. leaf locks       each a plain std::mutex inside one class, which calls nothing that takes a lock above
 //
 // No thread copies user memory, calls the GPU driver, registers memory or calls a Watcher while it holds a lock.
+// An atomic on a word of host memory is no copy: it is applied under its peer's lock, in one step with its outcome, so
+// that a peer which closes as soon as it sees a signal can't make the signal's transfer fail.
 // Builds without NDEBUG check both rules for the first three ranks.
 
 #include <cassert>

@@ -105,10 +105,8 @@ void ServedState::apply_atomic(const IncomingCall& call, const AtomicCall& argum
     return Writer().put(is_signal ? 0 : old_word).take();
   };
   if (!place.on_gpu()) {
-    return peer().mutex().after_unlock(replying_to(call, [exported, result, atomic = arguments.atomic, at = address] {
-      const AccessGuard::Ref access = enter_ticket(exported);
-      return MemoryHandle{result(apply_on_host(atomic, at))};
-    }));
+    const AccessGuard::Ref access = enter_ticket(exported);
+    return pairing_.server().reply(call, result(apply_on_host(arguments.atomic, address)));
   }
 
   /// Destroyed in reverse, so the kernel ends before the guard is left.

@@ -11,6 +11,8 @@ namespace crossdock {
 
 /// What a link has done with a sub-transfer that it was given.
 struct Posted {
+  /// The link has applied an atomic to host memory, and this is the old word. The link reports nothing more.
+  std::optional<std::uint64_t> old_word;
   /// The link has not taken the sub-transfer. The engine calls `copy_now` once it has let go of the lock.
   bool copy_now = false;
   /// Otherwise, the task that carries the sub-transfer on, if there is one yet. The engine wakes it.
@@ -43,9 +45,9 @@ class Link {
   /// Takes any number of sub-transfers. With `may_copy`, this one is small and the calling thread may move it.
   virtual Posted post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) = 0;
 
-  /// Moves, in order, a sub-transfer that `post` has left to the calling thread. Returns an atomic's old word or 0, or
-  /// nothing if the transfer is ending. Throws if the copy fails.
-  virtual std::optional<std::uint64_t> copy_now(const SubTransfer& /*sub_transfer*/) const { return {}; }
+  /// Moves, in order, a sub-transfer that `post` has left to the calling thread. Returns false if the transfer is
+  /// ending, and throws if the copy fails.
+  virtual bool copy_now(const SubTransfer& /*sub_transfer*/) const { return false; }
 
   /// Copies one small run of host memory, with no sub-transfer made for it. The caller has entered `inflight`. Returns
   /// false if the link can't, and the run is then posted as usual.
