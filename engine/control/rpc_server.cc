@@ -38,21 +38,23 @@ bool RpcServer::is_new(const IncomingCall& call, std::uint64_t floor) {
   return false;
 }
 
-void RpcServer::reply(const IncomingCall& call, std::string_view body, std::vector<os::Fd> descriptors) {
-  send(call, Writer().put(call.number).put(Fault{}).raw(body).take(), std::move(descriptors));
+void RpcServer::reply(const IncomingCall& call, std::string body, std::vector<os::Fd> descriptors) {
+  send(call, Writer().put(call.number).put(Fault{}).bytes(), std::move(body), std::move(descriptors));
 }
 
 void RpcServer::refuse(const IncomingCall& call, const std::exception& error) {
   Writer out;
   write_error(out.put(call.number), as_error(error));
-  send(call, out.take(), {});
+  send(call, out.bytes(), {}, {});
 }
 
-void RpcServer::send(const IncomingCall& call, std::string reply, std::vector<os::Fd> descriptors) {
+void RpcServer::send(const IncomingCall& call, std::string_view head, std::string rest,
+                     std::vector<os::Fd> descriptors) {
   --pending_;
-  if (!is_ordered(call.kind)) return call.session->send(FrameKind::reply, reply, std::move(descriptors));
+  if (!is_ordered(call.kind))
+    return call.session->send(FrameKind::reply, head, std::move(rest), std::move(descriptors));
   OrderedCall& ordered = ordered_[call.number];
-  ordered.reply = std::move(reply);
+  ordered.reply = std::string(head).append(rest);
   if (const std::shared_ptr<Session> session = ordered.session.lock()) session->send(FrameKind::reply, *ordered.reply);
 }
 
@@ -79,8 +81,9 @@ bool RpcServer::try_to_reply(const PolledCall& polled) {
     refuse(call, error);
     return true;
   }
-  if (body) reply(call, *body);
-  return body.has_value();
+  if (!body) return false;
+  reply(call, std::move(*body));
+  return true;
 }
 
 void RpcServer::retry() {

@@ -31,7 +31,7 @@ class RpcServer {
   /// Throws Malformed if the peer breaks the protocol.
   std::optional<IncomingCall> accept(const std::shared_ptr<Session>& session, Reader& in);
 
-  void reply(const IncomingCall& call, std::string_view body = {}, std::vector<os::Fd> descriptors = {});
+  void reply(const IncomingCall& call, std::string body = {}, std::vector<os::Fd> descriptors = {});
   void refuse(const IncomingCall& call, const std::exception& error);
   /// Makes the attempt now, and then polls it until it ends.
   void reply_when(IncomingCall call, Attempt attempt);
@@ -57,7 +57,7 @@ class RpcServer {
   };
 
   bool is_new(const IncomingCall& call, std::uint64_t floor);
-  void send(const IncomingCall& call, std::string reply, std::vector<os::Fd> descriptors);
+  void send(const IncomingCall& call, std::string_view head, std::string rest, std::vector<os::Fd> descriptors);
   bool try_to_reply(const PolledCall& polled);
   os::Next poll();
 

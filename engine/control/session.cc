@@ -74,10 +74,11 @@ Session::Session(const LocalEndpoint& endpoint, PeerState& peer, SessionHandler&
       last_heard_(created_),
       ready_(true) {}
 
-void Session::send(FrameKind kind, std::string_view body, std::vector<os::Fd> descriptors) {
+void Session::send(FrameKind kind, std::string_view head, std::string rest, std::vector<os::Fd> descriptors) {
   if (closed_ || !stream_) return;
-  std::string bytes = frame(kind, body, descriptors.size());
+  std::string bytes = frame_header(kind, head.size() + rest.size(), descriptors.size()).append(head);
   stream_->queue(std::move(bytes), std::move(descriptors));
+  if (!rest.empty()) stream_->queue(std::move(rest));
   if (in_step_) return;
   try {
     if (backlog() <= kInlineBytes) stream_->flush();

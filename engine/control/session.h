@@ -77,8 +77,9 @@ class Session final : public os::Task {
   const PeerInfo& info() const { return info_.peer; }
   const std::shared_ptr<PeerPage>& page() const { return info_.page; }
 
-  /// Never fails: a broken connection is dealt with at the next step.
-  void send(FrameKind kind, std::string_view body, std::vector<os::Fd> descriptors = {});
+  /// Sends a frame whose body is `head` and then `rest`, which may be long and is not copied. It never fails: a broken
+  /// connection is dealt with at the next step.
+  void send(FrameKind kind, std::string_view head, std::string rest = {}, std::vector<os::Fd> descriptors = {});
   /// The handler is not told.
   void close();
 

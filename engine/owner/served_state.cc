@@ -64,7 +64,7 @@ std::function<void()> ServedState::replying_to(const IncomingCall& call, std::fu
       return pairing_.server().refuse(call, error);
     }
     const std::scoped_lock lock(peer().mutex());
-    pairing_.server().reply(call, result.bytes, std::move(result.descriptors));
+    pairing_.server().reply(call, std::move(result.bytes), std::move(result.descriptors));
   };
 }
 

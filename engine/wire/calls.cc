@@ -24,6 +24,10 @@ OpenCall OpenCall::read(Reader& in) {
 
 std::string Grant::encode() const {
   Writer out;
+  // A grant may have megabytes of ids, and each time the text grew it would fault in fresh pages.
+  constexpr std::size_t kBytesPerHead = 48;
+  out.reserve(kBytesPerHead * (1 + buffers.size() + layout.patterns().size()) +
+              sizeof(std::uint64_t) * layout.blocks());
   out.put(access).flag(drained).count(buffers.size());
   for (const RemoteBuffer& buffer : buffers) {
     out.put(buffer.id).put(buffer.kind).put(buffer.device).put(buffer.size).put(buffer.sharing);

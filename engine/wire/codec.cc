@@ -6,6 +6,7 @@
 
 #include "crossdock/limits.h"
 #include "engine/memory/id_pool.h"
+#include "engine/os/system.h"
 
 namespace crossdock {
 namespace {
@@ -36,6 +37,16 @@ std::uint64_t measure_grid(Pattern& pattern, std::span<const std::uint64_t> axes
   if (pattern.skipped >= cells) throw Malformed("a layout skips a whole block");
   pattern.cells = static_cast<std::uint32_t>(cells);
   return reach;
+}
+
+CROSSDOCK_VECTORISED std::pair<std::uint64_t, std::uint64_t> id_range(std::span<const std::uint64_t> ids) {
+  std::uint64_t least = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t most = 0;
+  for (const std::uint64_t id : ids) {
+    least = id < least ? id : least;
+    most = id > most ? id : most;
+  }
+  return {least, most};
 }
 
 }  // namespace
@@ -81,15 +92,28 @@ Pattern Reader::pattern() {
     value.storage = storage;
   }
   value.low = std::numeric_limits<std::uint64_t>::max();
-  for (std::uint64_t index = 0; index < value.blocks(); ++index) {
-    if (has_marks && (value.marks[index + 1] <= value.marks[index] || value.marks[index + 1] > kMaxOffset)) {
-      throw Malformed("a segment has a bad length");
-    }
-    // The base may be "negative", which is to say wrapped. The address of a block may not be.
-    const std::uint64_t address = value.ids ? value.base + value.ids[index] * value.stride : value.base;
+  const auto add_block = [&](std::uint64_t id, std::uint64_t length) {
+    // The base alone may be "negative", but the address of a block may not.
+    const std::uint64_t address = value.base + id * value.stride;
     if (address > kMaxOffset) throw Malformed("an offset is too large");
     value.low = std::min(value.low, address);
-    value.high = std::max(value.high, address + reach + value.length(index));
+    value.high = std::max(value.high, address + reach + length);
+  };
+  if (!value.ids) {
+    add_block(0, value.size);
+  } else if (has_marks) {
+    for (std::uint64_t index = 0; index < value.count; ++index) {
+      if (value.marks[index + 1] <= value.marks[index] || value.marks[index + 1] > kMaxOffset) {
+        throw Malformed("a segment has a bad length");
+      }
+      add_block(value.ids[index], value.length(index));
+    }
+  } else {
+    // The two outermost blocks bound the others, so long as the addresses between them don't wrap.
+    const auto [least, most] = id_range({value.ids, value.blocks()});
+    bounded_product(most - least, value.stride);
+    add_block(least, value.size);
+    add_block(most, value.size);
   }
   return value;
 }

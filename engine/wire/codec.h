@@ -43,6 +43,7 @@ class Writer {
   }
   Writer& pattern(const Pattern& value);
 
+  void reserve(std::size_t size) { bytes_.reserve(size); }
   const std::string& bytes() const { return bytes_; }
   std::string take() { return std::move(bytes_); }
 

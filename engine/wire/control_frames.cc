@@ -11,9 +11,14 @@ constexpr std::size_t kMaxErrorBytes = 2048;
 
 std::string preamble() { return Writer().raw(kProtocolMagic).put(kWireVersion).take(); }
 
+std::string frame_header(FrameKind kind, std::size_t body_bytes, std::size_t descriptors) {
+  return Writer()
+      .put(FrameHeader{static_cast<std::uint32_t>(body_bytes), kind, static_cast<std::uint16_t>(descriptors)})
+      .take();
+}
+
 std::string frame(FrameKind kind, std::string_view body, std::size_t descriptors) {
-  const FrameHeader header{static_cast<std::uint32_t>(body.size()), kind, static_cast<std::uint16_t>(descriptors)};
-  return Writer().put(header).raw(body).take();
+  return frame_header(kind, body.size(), descriptors).append(body);
 }
 
 void write_error(Writer& out, const Error& error) {

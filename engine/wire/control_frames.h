@@ -36,6 +36,7 @@ struct FrameHeader {
 /// The bytes that each side sends first: the magic and the wire version.
 std::string preamble();
 
+std::string frame_header(FrameKind kind, std::size_t body_bytes, std::size_t descriptors = 0);
 std::string frame(FrameKind kind, std::string_view body, std::size_t descriptors = 0);
 
 void write_error(Writer& out, const Error& error);
