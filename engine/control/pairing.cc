@@ -89,7 +89,7 @@ void Pairing::on_frame(const std::shared_ptr<Session>& session, Frame& frame) {
       events_.on_buffer_freed(frame.body.get<BufferId>());
       return frame.body.finish();
     case FrameKind::goodbye:
-      return mark_dead({Fault::peer_lost, "it has closed its endpoint"});
+      return on_departure(*session, {Fault::peer_lost, "it has closed its endpoint"});
     default:
       throw Malformed("an unknown kind of frame");
   }
@@ -141,7 +141,8 @@ void Pairing::drop(Session& session) {
 }
 
 void Pairing::redial(Session& session, const std::string& why, Duration delay) {
-  if (session.ready() && session.page() && !session.page()->alive()) return mark_dead(owner_gone());
+  if (session.ready() && departure_) return on_departure(session, *departure_);
+  if (session.ready() && session.page() && !session.page()->alive()) return on_departure(session, owner_gone());
   log(LogLevel::debug, fmt::format("lost a connection to {}: {}", peer_.label(), why));
   peer_.set_last_failure(why);
   drop(session);
@@ -159,6 +160,13 @@ void Pairing::reconnect(Instant time) {
     if (session && session->created() < time) drop(*session);
   }
   if (client_.busy()) connect();
+}
+
+// The other session may still hold replies that the peer sent before it went, so it is read to its end first.
+void Pairing::on_departure(Session& session, const Error& error) {
+  if (!departure_) departure_ = error;
+  const std::shared_ptr<Session>& other = dialled_.get() == &session ? accepted_ : dialled_;
+  other && other->ready() ? drop(session) : mark_dead(*departure_);
 }
 
 void Pairing::lose(const Error& error) {
@@ -193,8 +201,17 @@ bool Pairing::tick(const Tick& tick) {
   return ticking_;
 }
 
+void Pairing::flush() {
+  for (const auto& session : {dialled_.get(), accepted_.get()}) {
+    if (session) session->flush_now();
+  }
+}
+
 void Pairing::say_goodbye() {
-  if (session()) session()->send(FrameKind::goodbye, {});
+  for (const auto& session : {dialled_.get(), accepted_.get()}) {
+    if (session && session->ready()) session->send(FrameKind::goodbye, {});
+  }
+  flush();
 }
 
 void Pairing::shut_down() {

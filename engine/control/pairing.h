@@ -87,6 +87,8 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   /// Has `on_tick` called until the peer has no transfer or call left.
   void watch_deadlines();
 
+  /// Writes the replies that are queued.
+  void flush();
   void say_goodbye();
   /// Drops the sessions for good, after the endpoint's threads have stopped.
   void shut_down();
@@ -108,6 +110,8 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   void redial(Session& session, const std::string& why, Duration delay);
   /// Drops the session. Dialling again would not help.
   void give_up(Session& session, const Error& error);
+  /// The session has ended because the peer has died or closed its endpoint.
+  void on_departure(Session& session, const Error& error);
   void lose(const Error& error);
   void mark_dead(const Error& error);
 
@@ -124,7 +128,8 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   RpcClient client_;
   RpcServer server_;
 
-  bool ticket_refused_ = false;  ///< Since the last handshake that succeeded.
+  bool ticket_refused_ = false;     ///< Since the last handshake that succeeded.
+  std::optional<Error> departure_;  ///< Set once a session has shown that the peer is going.
   bool dead_ = false;
   std::atomic<bool> gone_ = false;
   bool shut_down_ = false;

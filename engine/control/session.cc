@@ -80,8 +80,13 @@ void Session::send(FrameKind kind, std::string_view head, std::string rest, std:
   stream_->queue(std::move(bytes), std::move(descriptors));
   if (!rest.empty()) stream_->queue(std::move(rest));
   if (in_step_) return;
+  backlog() <= kInlineBytes ? flush_now() : wake();
+}
+
+void Session::flush_now() {
+  if (closed_ || backlog() == 0) return;
   try {
-    if (backlog() <= kInlineBytes) stream_->flush();
+    stream_->flush();
   } catch (const Error& error) {
     log(LogLevel::debug, error.what());
   }

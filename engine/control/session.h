@@ -80,6 +80,8 @@ class Session final : public os::Task {
   /// Sends a frame whose body is `head` and then `rest`, which may be long and is not copied. It never fails: a broken
   /// connection is dealt with at the next step.
   void send(FrameKind kind, std::string_view head, std::string rest = {}, std::vector<os::Fd> descriptors = {});
+  /// Writes what is queued, without waiting for a step under way to do that. It never fails.
+  void flush_now();
   /// The handler is not told.
   void close();
 

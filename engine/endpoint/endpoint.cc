@@ -38,7 +38,16 @@ Span Endpoint::borrow(Memory memory) {
 
 std::vector<Notification> Endpoint::notifications(Duration timeout, std::string_view prefix) {
   parts_->local().require_open();
-  return parts_->notifications().take(timeout, prefix);
+  std::vector<Notification> taken = parts_->notifications().take(timeout, prefix);
+  // The caller may exit as soon as it has a notification, so the sender must have been told of its delivery by then.
+  const PeerState* flushed = nullptr;
+  for (const Notification& notification : taken) {
+    PeerState& sender = *notification.peer.state();
+    if (std::exchange(flushed, &sender) == &sender) continue;
+    const std::scoped_lock lock(sender.mutex());
+    PeerParts::of(sender).pairing().flush();
+  }
+  return taken;
 }
 
 Stats Endpoint::stats() const { return parts_->stats(); }
