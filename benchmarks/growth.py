@@ -63,6 +63,13 @@ def tickets(holder: crossdock.Endpoint, owner: crossdock.Endpoint, count: int, c
         finish([owner.revoke(ticket, wait=False) for ticket in exported])
 
 
+def many_tickets(holder: crossdock.Endpoint, owner: crossdock.Endpoint, count: int, costs: Costs) -> None:
+    source, owned = holder.allocate(8 * count), owner.allocate(8 * count)
+    exported = [owner.export(owned[8 * index : 8 * index + 8]) for index in range(count)]
+    with timed(costs, "One write through tickets that were just opened"):
+        holder.write(source, [holder.open(ticket) for ticket in exported]).wait()
+
+
 def names(holder: crossdock.Endpoint, owner: crossdock.Endpoint, count: int, costs: Costs) -> None:
     tensors = {f"layer{index}": np.zeros(8, np.uint8) for index in range(count)}
     word, remote = holder.allocate(8), holder.open(owner.export(tensors))
@@ -109,7 +116,14 @@ def readers(holder: crossdock.Endpoint, owner: crossdock.Endpoint, count: int, c
                 holder.notifications(60)
 
 
-JOBS: dict[Job, int] = {regions: 400, tickets: 2000, names: 2000, pending: 800, readers: 20}
+JOBS: dict[Job, int] = {
+    regions: 400,
+    tickets: 2000,
+    many_tickets: 1000,
+    names: 2000,
+    pending: 800,
+    readers: 20,
+}
 
 
 def main() -> int:

@@ -19,7 +19,7 @@ constexpr std::uint64_t kMaxBytesWithHost = 256 << 20;
 /// A peer's pinned memory, mapped and pinned here too.
 struct PinnedImport : ImportedMemory {
   PinnedImport(const os::Fd& file, std::uint64_t size, int device, bool writable) : mapping(file, size, true) {
-    mapping.hide_from_children();
+    mapping.exclude_from_fork();
     mapping.prefault(0, size);
     pin = gpu().pin(device, mapping.data(), size);
     // Stores are forbidden only after pinning, because not every driver can pin read-only pages.

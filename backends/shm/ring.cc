@@ -51,7 +51,7 @@ class RingStream final : public Stream {
         mapping_(file, sizeof(Rings), true),
         ours_((*reinterpret_cast<Rings*>(mapping_.data()))[dialler ? 0 : 1]),
         theirs_((*reinterpret_cast<Rings*>(mapping_.data()))[dialler ? 1 : 0]) {
-    mapping_.hide_from_children();
+    mapping_.exclude_from_fork();
   }
 
   std::size_t send(std::span<const iovec> data) override {

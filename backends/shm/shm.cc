@@ -85,7 +85,7 @@ class Shm final : public MappedBackend {
     if (handle.descriptors.empty()) throw Malformed("the shared memory is missing");
     const auto imported =
         std::make_shared<ImportedMapping>(handle.descriptors[0], request.remote.size, request.remote.writable);
-    imported->mapping.hide_from_children();
+    imported->mapping.exclude_from_fork();
     prefault(context_.blocking_pool, {imported, &imported->mapping});
     return Route{.link = &mapped_, .address = os::address_of(imported->mapping.data()), .memory = imported};
   }

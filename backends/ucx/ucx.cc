@@ -53,7 +53,7 @@ auto load_module() {
 
 UcpTcpScope tcp_scope_of(const os::Address& listen) {
   if (listen.is_wildcard()) return {};
-  return {listen.host(), os::interface_led_by(listen.host()), listen.is_ipv6()};
+  return {listen.host(), os::interface_with_first_address(listen.host()), listen.is_ipv6()};
 }
 
 /// UCX is loaded and started only when a stream needs it, because UCX opens every interface, and hooks the allocator.

@@ -262,7 +262,7 @@ void define_endpoint(py::module_& module) {
       .def("__repr__", [](const PyEndpoint& self) {
         return py::str("<crossdock.Endpoint {!r} at {}>").format(text_of(self.ref->name()), self.ref->address());
       });
-  module.def("catch_up", run_deferred);
+  module.def("run_deferred", run_deferred);
   module.def("shut_down", shut_down);
 }
 

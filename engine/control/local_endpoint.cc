@@ -44,11 +44,6 @@ LocalEndpoint::Threads::Threads(const Settings& settings, ControlPage& page)
       workers("crossdock-work", static_cast<unsigned>(settings.threads)),
       connect_pool("crossdock-conn", 2) {}
 
-// The blocking pool is last, because the others leave it things to destroy.
-void LocalEndpoint::Threads::stop() {
-  for (os::Executor* executor : {&loop, &workers, &connect_pool, &blocking_pool}) executor->stop();
-}
-
 LocalEndpoint::LocalEndpoint(const EndpointOptions& options)
     : settings_(settings_for(options)),
       incarnation_(os::random<Incarnation>()),
@@ -61,6 +56,15 @@ LocalEndpoint::LocalEndpoint(const EndpointOptions& options)
       backends_(context_),
       ticker_(threads_.loop, settings_.timeout) {
   page_->wait_until_alive();
+}
+
+void LocalEndpoint::stop_threads() {
+  for (os::Executor* executor : threads_.all()) executor->stop_threads();
+}
+
+void LocalEndpoint::stop() {
+  stop_threads();
+  for (os::Executor* executor : threads_.all()) executor->stop();
 }
 
 EndpointInfo LocalEndpoint::info(const Key& key) const {

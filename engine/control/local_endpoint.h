@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <string>
@@ -16,7 +17,7 @@ class LocalEndpoint {
  public:
   /// Resolves the settings, and starts the threads and the backends.
   explicit LocalEndpoint(const EndpointOptions& options);
-  ~LocalEndpoint() { threads_.stop(); }
+  ~LocalEndpoint() { stop(); }
 
   const Settings& settings() const { return settings_; }
   Incarnation incarnation() const { return incarnation_; }
@@ -48,13 +49,17 @@ class LocalEndpoint {
   void require_open() const;
 
   /// Waits for the steps under way, and drops every task.
-  void stop_threads() { threads_.stop(); }
+  void stop_threads();
+  /// Also destroys what has been left to the threads to destroy. The caller holds no lock.
+  void stop();
 
  private:
   /// BackendContext says what each is for.
   struct Threads {
     Threads(const Settings& settings, ControlPage& page);
-    void stop();
+
+    /// The blocking pool is last, because the others leave it things to destroy.
+    std::array<os::Executor*, 4> all() { return {&loop, &workers, &connect_pool, &blocking_pool}; }
 
     os::Executor loop;
     os::Executor blocking_pool;

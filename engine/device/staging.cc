@@ -6,13 +6,13 @@ namespace crossdock {
 
 void Staging::Return::operator()(char* chunk) const {
   const std::scoped_lock lock(staging->mutex_);
-  staging->free_[static_cast<std::size_t>(way)].push_back(chunk);
+  staging->free_[static_cast<std::size_t>(direction)].push_back(chunk);
 }
 
 void Staging::prepare(int device) {
   prepared_.run([&] {
     auto pool = std::make_unique<Pool>(bytes_);
-    pool->memory.hide_from_children();
+    pool->memory.exclude_from_fork();
     pool->pin = gpu().pin(device, pool->memory.data(), bytes_);
     const std::scoped_lock lock(mutex_);
     pool_ = std::move(pool);
@@ -22,11 +22,11 @@ void Staging::prepare(int device) {
   });
 }
 
-Staging::Chunk Staging::take(Way way) {
+Staging::Chunk Staging::take(Direction direction) {
   const std::scoped_lock lock(mutex_);
-  std::vector<char*>& free = free_[static_cast<std::size_t>(way)];
+  std::vector<char*>& free = free_[static_cast<std::size_t>(direction)];
   if (free.empty()) return {};
-  Chunk chunk(free.back(), {this, way});
+  Chunk chunk(free.back(), {this, direction});
   free.pop_back();
   return chunk;
 }

@@ -20,11 +20,11 @@ class Staging {
 
   /// Each direction has its own chunks. Otherwise two peers that both send could use up their chunks, and never
   /// receive.
-  enum class Way : std::uint8_t { out, in };
+  enum class Direction : std::uint8_t { out, in };
 
   struct Return {
     Staging* staging;
-    Way way;
+    Direction direction;
     void operator()(char* chunk) const;
   };
   using Chunk = std::unique_ptr<char, Return>;
@@ -34,7 +34,7 @@ class Staging {
   /// Allocates and pins the memory on the first call. The caller must hold no lock.
   void prepare(int device);
   /// Returns null if no chunk is free.
-  Chunk take(Way way);
+  Chunk take(Direction direction);
   /// Frees the memory for good. Every chunk must have been returned, and the caller must hold no lock.
   void clear();
 

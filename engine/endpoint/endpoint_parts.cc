@@ -147,6 +147,7 @@ void EndpointParts::stop() {
   local_.stop_threads();
   for (const auto& backend : local_.backends()) backend->stop();
   for (const auto& pairing : peers_.all()) PeerParts::of(pairing->peer()).shut_down();
+  local_.stop();
   listener_.clear();
   revoker_.stop();
   initiator_.gpu_events->clear();

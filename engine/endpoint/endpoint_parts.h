@@ -21,7 +21,7 @@ class EndpointParts : public std::enable_shared_from_this<EndpointParts> {
   static std::shared_ptr<EndpointParts> start(const EndpointOptions& options);
 
   explicit EndpointParts(const EndpointOptions& options);
-  ~EndpointParts() { local_.stop_threads(); }
+  ~EndpointParts() { local_.stop(); }
 
   LocalEndpoint& local() { return local_; }
   RegionTable& regions() { return regions_; }

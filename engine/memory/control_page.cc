@@ -78,7 +78,7 @@ ControlPage::ControlPage()
       contents_(*reinterpret_cast<PageContents*>(mapping_.data())),
       serial_(os::random<std::uint64_t>() >> 22) {
   os::forbid_new_writers(file_);
-  mapping_.hide_from_children();
+  mapping_.exclude_from_fork();
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
@@ -113,7 +113,7 @@ PeerPage::PeerPage(const os::Fd& file, pid_t pid)
     : mapping_(file, sizeof(PageContents), false),
       contents_(*reinterpret_cast<const PageContents*>(mapping_.data())),
       pid_(pid) {
-  mapping_.hide_from_children();
+  mapping_.exclude_from_fork();
 }
 
 bool PeerPage::alive() const { return is_held(contents_.liveness); }

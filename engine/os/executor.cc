@@ -161,6 +161,11 @@ void Executor::post(std::function<void()> function) {
 }
 
 void Executor::stop() {
+  stop_threads();
+  posted_->close();
+}
+
+void Executor::stop_threads() {
   {
     const std::scoped_lock lock(mutex_);
     stopped_ = true;
@@ -179,7 +184,6 @@ void Executor::stop() {
     ready.swap(ready_);
     timers_.clear();
   }
-  posted_->close();
 }
 
 void Executor::wake_one_thread() const { eventfd_write(wakeup_fd_.get(), 1); }

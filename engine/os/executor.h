@@ -108,6 +108,8 @@ class Executor {
 
   /// Waits for the steps that are running, and drops every task. Later wakes do nothing.
   void stop();
+  /// As `stop`, but it keeps what is posted or discarded, then and later, until `stop` drops that.
+  void stop_threads();
 
  private:
   friend class Task;

@@ -125,7 +125,7 @@ std::vector<NicInfo> interfaces() {
   return found;
 }
 
-std::string interface_led_by(const std::string& host) {
+std::string interface_with_first_address(const std::string& host) {
   const std::vector<NicInfo> all = Addresses().all;
   const auto found = std::ranges::find(all, host, &NicInfo::address);
   if (found == all.end()) return {};

@@ -14,7 +14,7 @@ namespace crossdock::os {
 std::vector<NicInfo> interfaces();
 
 /// Returns the interface whose first address of that family is the numeric `host`, or an empty string.
-std::string interface_led_by(const std::string& host);
+std::string interface_with_first_address(const std::string& host);
 
 /// Returns the address that peers are most likely to reach, or loopback if there is no other.
 std::string default_host(bool ipv4_only = false);

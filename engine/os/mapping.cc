@@ -126,6 +126,6 @@ void Mapping::forbid_stores() const {
   if (mprotect(data_, whole_pages(size_), PROT_READ) != 0) throw SystemError("make shared memory read-only");
 }
 
-void Mapping::hide_from_children() const { madvise(data_, whole_pages(size_), MADV_DONTFORK); }
+void Mapping::exclude_from_fork() const { madvise(data_, whole_pages(size_), MADV_DONTFORK); }
 
 }  // namespace crossdock::os

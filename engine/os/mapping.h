@@ -39,7 +39,7 @@ class Mapping {
   /// Frees whole pages of a shared file, in every process that maps them. They read as zeros afterwards.
   void discard(std::uint64_t offset, std::uint64_t length) const;
   /// Leaves the mapping out of a forked child's address space.
-  void hide_from_children() const;
+  void exclude_from_fork() const;
   /// Makes this process's own stores fault.
   void forbid_stores() const;
 

@@ -142,7 +142,7 @@ bool Rail::open() {
     const std::shared_ptr<Nic>& nic = nics_.port(pair().ours).nic;
     const auto register_scratch = [nic, resources = resources_] {
       os::Mapping& scratch = resources->scratch.emplace(kScratchBytes);
-      scratch.hide_from_children();
+      scratch.exclude_from_fork();
       resources->scratch_region = nic->register_memory({os::address_of(scratch.data()), kScratchBytes});
     };
     const QueueOptions options{.count = static_cast<unsigned>(context_.settings.rdma_queue_pairs), .depth = kDepth};

@@ -26,8 +26,8 @@ class RingStream final : public FabricStream {
         in_region_(nic.register_memory({os::address_of(in_.data()), kRingBytes, true})),
         queue_pair_(nic.create_queue_pairs({.depth = kQueueDepth, .receives = 4 * kQueueDepth})),
         limits_(queue_pair_->limits()) {
-    out_.hide_from_children();
-    in_.hide_from_children();
+    out_.exclude_from_fork();
+    in_.exclude_from_fork();
   }
 
   ~RingStream() override {

@@ -42,9 +42,9 @@ void Payload::release_chunk() {
   chunk_.reset();
 }
 
-bool Payload::take_chunk(Staging::Way way) {
+bool Payload::take_chunk(Staging::Direction direction) {
   if (chunk_) return true;
-  chunk_ = context_->staging.take(way);
+  chunk_ = context_->staging.take(direction);
   chunk_taken_at_ = Clock::now();
   needs_polling_ = !chunk_;
   if (chunk_) wire_ = Layout(Pattern::run(os::address_of(chunk_.get()), nbytes_));
@@ -96,7 +96,8 @@ bool Payload::prepare(GpuSideChannel* side_channel, bool near_front, bool partly
   if (side_channel)
     return (staging_buffer_ || (near_front && hold_buffer(side_channel->take(place_.device)))) &&
            run_kernel(memory_, packed());
-  if (place_.on_gpu()) return (chunk_ || (near_front && take_chunk(Staging::Way::out))) && run_kernel(memory_, wire_);
+  if (place_.on_gpu())
+    return (chunk_ || (near_front && take_chunk(Staging::Direction::out))) && run_kernel(memory_, wire_);
   if (access_.guard_closed() || (near_front && has_tiny_runs(memory_))) {
     spill(memory_);
     access_ = {};
@@ -116,7 +117,7 @@ bool Payload::receive(ReadBuffer& input) {
     received_ = nbytes_;
   } else if (aborted_) {
     received_ += input.skip(nbytes_ - received_);
-  } else if (!place_.on_gpu() || spilled_ || take_chunk(Staging::Way::in)) {
+  } else if (!place_.on_gpu() || spilled_ || take_chunk(Staging::Direction::in)) {
     received_ = input.fill(wire_, received_);
   }
   return received_ == nbytes_;
@@ -126,7 +127,7 @@ bool Payload::unpack() {
   os::assert_no_lock_held();
   if (spilled_ && access_.guard_closed()) mark_aborted();
   if (spilled_ && access_) {
-    if (!take_chunk(Staging::Way::in)) return false;
+    if (!take_chunk(Staging::Direction::in)) return false;
     std::memcpy(chunk_.get(), spilled_.get(), nbytes_);
     spilled_.reset();
   }

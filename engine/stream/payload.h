@@ -54,7 +54,7 @@ class Payload {
   void mark_aborted();
   /// Copies the data to the heap, and points `wire_` at the copy.
   void spill(const Layout& from);
-  bool take_chunk(Staging::Way way);
+  bool take_chunk(Staging::Direction direction);
   bool hold_buffer(GpuSideChannel::StagingBuffer buffer);
   /// The contiguous copy of GPU data: the staging buffer, or else the chunk.
   Layout packed() const;

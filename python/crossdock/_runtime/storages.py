@@ -62,7 +62,7 @@ def _guard(name: str, action: str, leaves_in_place: Callable[[Any], bool]) -> Ca
     """Wraps a method of a storage, so that it raises rather than moves the bytes of a held storage."""
 
     def method(storage: Any, *arguments: Any) -> Any:
-        _native.catch_up()
+        _native.run_deferred()
         if name in vars(storage) and not leaves_in_place(storage):
             raise RuntimeError(
                 f"the storage can't be {action} while crossdock uses it; first close its regions, "

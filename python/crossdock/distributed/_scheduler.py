@@ -175,7 +175,7 @@ class Scheduler:
             self._polling.add(operation)
             return
         self._polling.discard(operation)
-        _native.catch_up()  # The caller may free the storage as soon as its wait returns.
+        _native.run_deferred()  # The caller may free the storage as soon as its wait returns.
         operation.end()
         del self.operations[operation]
         if operation.tag is None:

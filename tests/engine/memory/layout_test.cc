@@ -168,6 +168,13 @@ TEST_P(Layouts, StreamingStoresCopyRunsThatTheSidesCutDifferently) {
 
 INSTANTIATE_TEST_SUITE_P(Seeded, Layouts, ::testing::Range(0U, 100U));
 
+TEST(Layout, ABlockBetweenTheOutermostIdsCannotWrapOutOfBounds) {
+  // The first and last blocks are both at offset 0, and the middle one is at 2 to the 63.
+  const std::array<std::uint64_t, 3> ids = {0, 1, 2};
+  const std::string bytes = Writer().pattern({.count = 3, .size = 1, .stride = 1ULL << 63, .ids = ids.data()}).take();
+  EXPECT_THROW(Reader(bytes).pattern(), Malformed);
+}
+
 TEST(Layout, OneKernelIsNeverGivenMorePatternsThanItsTableHolds) {
   Layout layout;
   for (std::uint64_t index = 0; index < 3 * Gpu::kMaxPatterns; ++index) layout.append(Pattern::run(10 * index, 4));
