@@ -51,7 +51,8 @@ class PeerProcess {
  public:
   explicit PeerProcess(const Case& test) {
     std::array<int, 2> ends{};
-    if (pipe(ends.data()) != 0 || (pid_ = fork()) < 0) throw std::runtime_error("cannot start a peer");
+    if (pipe(ends.data()) == 0) pid_ = fork();
+    if (pid_ < 0) throw std::runtime_error("cannot start a peer");
     if (pid_ == 0) serve(test, ends[1]);
     close(ends[1]);
     ticket_.resize(4096);

@@ -119,6 +119,16 @@ BasicSpan<Source> BasicSpan<Source>::slice(std::uint64_t start, std::uint64_t st
 
 template <class Source>
 BasicSpan<Source> BasicSpan<Source>::blocks(std::span<const std::int64_t> ids, const BlockShape& shape) const {
+  // One block of one run is the usual small transfer, where the general case below would take a fifth of the time.
+  if (ids.size() == 1 && shape.axes.empty() && shape.size > 0 && layout_.runs() == 1) {
+    const std::int64_t id = ids.front();
+    const Wide start = Wide{static_cast<std::uint64_t>(id)} * shape.stride.value_or(shape.size) + shape.offset;
+    if (id >= 0 && start + shape.size <= nbytes()) {
+      const Pattern& run = layout_.patterns().front();
+      return {run.base + static_cast<std::uint64_t>(start), shape.size, run.tag, sources_};
+    }
+  }
+
   check_segments(ids.size());
   const Grid grid(shape);
   if (ids.empty()) return {{}, sources_};

@@ -78,6 +78,9 @@ class Layout {
  public:
   Layout() = default;
   explicit Layout(Pattern pattern) { append(std::move(pattern)); }
+  /// One run, which must not be empty.
+  Layout(std::uint64_t address, std::uint64_t length, std::uint32_t tag)
+      : patterns_(Pattern::run(address, length, tag)), nbytes_(length), runs_(1), blocks_(1) {}
 
   std::uint64_t nbytes() const { return nbytes_; }
   std::uint64_t runs() const { return runs_; }

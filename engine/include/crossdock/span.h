@@ -54,6 +54,9 @@ class CROSSDOCK_API BasicSpan {
   const Sources& sources() const { return sources_; }
 
  private:
+  BasicSpan(std::uint64_t address, std::uint64_t length, std::uint32_t tag, const Sources& sources)
+      : layout_(address, length, tag), sources_(sources) {}
+
   BasicSpan select(const Pattern& inner) const;
 
   Layout layout_;
