@@ -8,6 +8,8 @@ namespace crossdock {
 namespace {
 
 constexpr Duration kPauseAfterFailedHandshake = 20ms;
+// How long a peer's second session may outlast its first, once the peer is known to be going.
+constexpr Duration kLongestDeparture = 1s;
 
 bool is_connection_refused(const std::exception& error) {
   const auto* system = dynamic_cast<const os::SystemError*>(&error);
@@ -166,7 +168,13 @@ void Pairing::reconnect(Instant time) {
 void Pairing::on_departure(Session& session, const Error& error) {
   if (!departure_) departure_ = error;
   const std::shared_ptr<Session>& other = dialled_.get() == &session ? accepted_ : dialled_;
-  other && other->ready() ? drop(session) : mark_dead(*departure_);
+  if (!other || !other->ready()) return mark_dead(*departure_);
+  drop(session);
+  peer_.defer(
+      [this] {
+        if (!dead_) mark_dead(*departure_);
+      },
+      Clock::now() + kLongestDeparture);
 }
 
 void Pairing::lose(const Error& error) {
@@ -184,8 +192,9 @@ void Pairing::mark_dead(const Error& error) {
   gone_ = true;
 }
 
+// With calls waiting, the sessions may still hold their replies. Reading those to their end marks the peer dead too.
 void Pairing::check_alive() {
-  if (session() && session()->page() && !session()->page()->alive()) mark_dead(owner_gone());
+  if (!client_.busy() && session() && session()->page() && !session()->page()->alive()) mark_dead(owner_gone());
 }
 
 void Pairing::watch_deadlines() {
@@ -203,7 +212,7 @@ bool Pairing::tick(const Tick& tick) {
 
 void Pairing::flush() {
   for (const auto& session : {dialled_.get(), accepted_.get()}) {
-    if (session) session->flush_now();
+    if (session && session->ready()) session->flush_now();
   }
 }
 

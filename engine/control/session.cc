@@ -135,9 +135,16 @@ std::optional<os::Next> Session::exchange_frames() {
 }
 
 os::Next Session::flush(bool more_input) {
-  stream_->flush();
-  if (ready_) handler_.on_writable(*this);
-  stream_->flush();
+  try {
+    stream_->flush();
+    if (ready_) handler_.on_writable(*this);
+    stream_->flush();
+  } catch (const os::SystemError&) {
+    // The peer may have sent replies before it closed the connection, so one more read must come up empty.
+    const bool failed_before = std::exchange(write_failed_, true);
+    if (!ready_ || (failed_before && !more_input)) throw;
+    more_input = true;
+  }
   in_step_ = false;
   if (backlog() > kMaxBacklog) throw Error(Fault::limit_exceeded, "it calls, and doesn't read the answers");
   if (more_input) return os::Next::again();

@@ -110,6 +110,7 @@ class Session final : public os::Task {
   ProgressTimer progress_reports_;
   bool ready_;
   bool closed_ = false;
+  bool write_failed_ = false;
   bool in_step_ = false;  ///< The step will flush what is queued meanwhile, in one call.
 };
 

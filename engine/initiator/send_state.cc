@@ -28,15 +28,6 @@ void check_remote(const PeerTransfer& transfer, const RemoteState& remote) {
   if (remote.closed) throw std::invalid_argument("the remote is closed");
 }
 
-const Error* refusal_for(const PeerTransfer::Request& request,
-                         const std::map<std::shared_ptr<RemoteState>, Error>& refused) {
-  if (refused.empty()) return nullptr;
-  for (const auto& remote : request.remotes) {
-    if (refused.contains(remote)) return &refused.at(remote);
-  }
-  return request.atomic && refused.contains(request.atomic->remote) ? &refused.at(request.atomic->remote) : nullptr;
-}
-
 void add_control_path(PeerTransfer& transfer, bool local) {
   if (!transfer.has_path()) transfer.add_path({local ? "shm" : "tcp", "control"});
 }
@@ -161,12 +152,14 @@ void SendState::retry_suspended() {
   suspended_tickets_ = 0;
   for (const auto& transfer : std::exchange(suspended_, {})) {
     transfer->suspended = false;
-    if (const Error* error = refusal_for(transfer->request, refused)) fail(*transfer, *error);
+    if (!refused.empty()) fail_if_refused(*transfer, refused);
     if (!transfer->ending()) advance(*transfer, may_copy);
   }
   // When many wait and each event frees only one, a retry for every event would cost the square of their number.
   const Instant now = Clock::now();
-  next_retry_ = suspended_tickets_ > kFewTickets ? now + kRestPerRetry * (now - began) : Instant{};
+  // The pause has a cap, because this process may have been stopped in the middle of the retry.
+  const Duration rest = std::min<Duration>(kRestPerRetry * (now - began), pairing_.endpoint().settings().timeout / 8);
+  next_retry_ = suspended_tickets_ > kFewTickets ? now + rest : Instant{};
 }
 
 // Every ticket is checked before a byte moves, the signal's too.
@@ -340,8 +333,19 @@ void SendState::fail(PeerTransfer& transfer, const Error& error) {
 
 // The next retry fails them, so that many refusals cost one pass over the transfers.
 void SendState::fail_waiting_for(const std::shared_ptr<RemoteState>& remote, const Error& error) {
-  if (!suspended_.empty()) refused_.insert_or_assign(remote, error);
+  if (!suspended_.empty()) refused_.insert_or_assign(remote, Refusal{error, Clock::now()});
   resume_suspended();
+}
+
+void SendState::fail_if_refused(PeerTransfer& transfer, const Refusals& refused) {
+  // Failing the transfer drops its own list of tickets.
+  RemoteSpan::Sources remotes = transfer.request.remotes;
+  if (transfer.request.atomic) remotes.push_back(transfer.request.atomic->remote);
+  for (const auto& remote : remotes) {
+    const auto found = refused.find(remote);
+    // A transfer that began after the refusal has asked the owner again.
+    if (found != refused.end() && transfer.began <= found->second.time) return fail(transfer, found->second.error);
+  }
 }
 
 // The outcome is known now. The transfer ends once every thread has left its guard.

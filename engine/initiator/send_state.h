@@ -71,11 +71,19 @@ class SendState final : public TransferDriver {
     std::unique_ptr<AliasCheck> repeats;
   };
 
+  /// Why the owner could not confirm a ticket, and when it said so.
+  struct Refusal {
+    Error error;
+    Instant time;
+  };
+  using Refusals = std::map<std::shared_ptr<RemoteState>, Refusal>;
+
   void check(const PeerTransfer& transfer) const;
   void advance(PeerTransfer& transfer, UnlockedWork& work);
   void advance(PeerTransfer& transfer, bool may_copy = false);
   void next_stage(PeerTransfer& transfer);
   void retry_suspended();
+  void fail_if_refused(PeerTransfer& transfer, const Refusals& refused);
 
   /// These return whether their stage is over.
   bool move_data(PeerTransfer& transfer, UnlockedWork& work);
@@ -110,7 +118,7 @@ class SendState final : public TransferDriver {
 
   PeerTransfers suspended_;
   std::size_t suspended_tickets_ = 0;
-  std::map<std::shared_ptr<RemoteState>, Error> refused_;  ///< Since the last retry.
+  Refusals refused_;  ///< Since the last retry.
   bool retry_scheduled_ = false;
   Instant next_retry_;
   /// The notifications that are sent until delivered. Only the first is under way.

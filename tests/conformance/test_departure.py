@@ -1,4 +1,6 @@
-"""A transfer that a peer has acted on succeeds, however soon afterwards that peer closes or exits.
+"""A transfer that a peer has acted on succeeds, however soon afterwards that peer closes its endpoint.
+
+A notification succeeds even if the peer just exits.
 
 Each case is a race, so it is run many times, with a forked process as the peer.
 """
