@@ -36,7 +36,7 @@ NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-install test-vllm
-.PHONY: bench bench-rdma bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
+.PHONY: bench bench-rdma bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
 	@$(MAKE) -j2 package $(VENV)/.demo
@@ -114,6 +114,9 @@ bench-rdma: build
 	$(BIN)/cmake --build $(BUILD) --target engine_cost
 	$(BUILD)/engine_cost
 	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
+
+bench-latency: build
+	$(BIN)/python -m benchmarks.latency
 
 bench-threads: build
 	$(BIN)/cmake --build $(BUILD) --target thread_scaling

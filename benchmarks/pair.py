@@ -65,7 +65,7 @@ def receive_from(pipe: Connection) -> Any:
     return pipe.recv()
 
 
-def _run_owner(pipe: Connection, contender: Contender) -> None:
+def run_owner(pipe: Connection, contender: Contender) -> None:
     """Answers a request of (size, ids) with a checksum, and a request of None by refilling the memory."""
     engine = contender.engine("owner", contender.remote)
     pipe.send(engine.metadata())
@@ -107,6 +107,6 @@ def _run_holder(pipe: Connection, contender: Contender, owner: Connection) -> No
 
 
 def measure(contender: Contender) -> Results:
-    with child(_run_owner, contender) as owner, child(_run_holder, contender, owner) as holder:
+    with child(run_owner, contender) as owner, child(_run_holder, contender, owner) as holder:
         results: Results = receive_from(holder)
         return results
