@@ -47,6 +47,13 @@ std::optional<Loan> map_if_routed(Endpoint& endpoint, const Remote& remote, Plac
   }
 }
 
+// An atomic may take a route of its own, and its first use imports the memory on the blocking pools of both ranks.
+// During a step those may be freeing GPU memory, which waits for the very kernel that waits for the atomic. So each
+// route that the proxy needs is found during the set-up, by adding zero.
+void find_route_for_atomics(Endpoint& endpoint, const Remote& remote, std::uint64_t word, const Poll& poll) {
+  await_transfer(endpoint.fetch_add(remote.slice(word, word + sizeof(u64)), 0), poll);
+}
+
 }  // namespace
 
 Membership::Membership(std::optional<Endpoint>& endpoint, const GroupOptions& options, const AllGather& all_gather,
@@ -125,6 +132,7 @@ void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, 
       Reader in(all_tickets[static_cast<std::size_t>(other)]);
       const std::string_view their_arena = in.text(kMaxText);
       if (other == rank) continue;
+      find_route_for_atomics(endpoint, peer.mailbox, offsetof(ProxyMailbox, peer_failure), poll);
       if (has_relay) peer.relay = endpoint.open(in.text(kMaxText));
       if (layout->node_of(other) != layout->node_of(rank)) {
         peer.flags_loan.reset();
@@ -132,6 +140,7 @@ void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, 
         // call.
         const std::uint64_t unused = offsetof(Flags, peer_failure);
         await_transfer(endpoint.read(peer.relay->slice(unused, unused + 8), relay->slice(unused, unused + 8)), poll);
+        find_route_for_atomics(endpoint, *peer.relay, unused, poll);
         continue;
       }
       peer.arena_loan = map_memory(endpoint, endpoint.open(their_arena), options.place, poll);
