@@ -65,9 +65,9 @@ class Part:
     def spans(self, layers: range, patterns: list[Pattern]) -> list[crossdock.Span]:
         """Applies each pattern to each layer. Layers have the model's numbers."""
         return [
-            planes[plane].blocks(offsets, size, 1, axes=axes)
+            planes[plane].blocks(ids, size, stride, offset=offset, axes=axes)
             for planes in self._spans[layers.start - self._first_layer : layers.stop - self._first_layer]
-            for plane, offsets, size, axes in patterns
+            for plane, ids, size, stride, offset, axes in patterns
         ]
 
     def byte_view(self, layer: int, plane: int) -> Any:

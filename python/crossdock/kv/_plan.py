@@ -24,8 +24,10 @@ class Pattern(NamedTuple):
     """Some bytes of one plane, which are the same in every layer, as arguments for `Span.blocks`."""
 
     plane: int
-    offsets: NDArray[np.int64]  # Where each unit starts, in bytes.
+    ids: NDArray[np.int64]  # Each unit starts `offset + id * stride` bytes into the plane.
     size: int
+    stride: int
+    offset: int
     axes: list[tuple[int, int]]  # The count and the stride of each axis within a unit, slowest first.
 
 
@@ -58,8 +60,11 @@ class Plan:
                 offsets = table[blocks] * plane.block_stride + within * plane.token_stride
                 counts = num_planes if planes_together else 1, length, len(self.heads), plane.head_size
                 axes = [(counts[axis], strides[axis]) for axis in slowest_first]
-                offsets += skipped_heads * plane.head_stride
-                patterns.append(Pattern(index, offsets, plane.itemsize, axes))
+                # With the widest stride, the engine can tell from the ids alone that no two units overlap.
+                # With byte offsets for ids it would have to look at every run.
+                stride = int(np.gcd.reduce(offsets)) or 1
+                offset = skipped_heads * plane.head_stride
+                patterns.append(Pattern(index, offsets // stride, plane.itemsize, stride, offset, axes))
         return patterns
 
 

@@ -62,8 +62,8 @@ class ShardTransfer:
 
     def layer_groups(self) -> list[range]:
         """Splits the layers into the fewest groups that each fit in one ticket or transfer."""
-        offsets_per_layer = max(sum(len(pattern.offsets) for pattern in self.patterns), 1)
-        size = max(MAX_OFFSETS // offsets_per_layer, 1)
+        ids_per_layer = max(sum(len(pattern.ids) for pattern in self.patterns), 1)
+        size = max(MAX_OFFSETS // ids_per_layer, 1)
         layers = self.plan.layers
         return [layers[first : first + size] for first in range(0, len(layers), size)]
 
