@@ -1,5 +1,8 @@
 #include "backends/nccl/nccl.h"
 
+#include <strings.h>
+
+#include <cstdlib>
 #include <map>
 
 #include "backends/nccl/pair_communicator.h"
@@ -240,6 +243,16 @@ class Nccl final : public StreamBackend {
 std::string nccl_unavailable_reason(const Settings& /*settings*/, bool thorough) {
   const std::string reason = gpu_unavailable_reason(thorough);
   return reason.empty() ? nccl::library_unavailable_reason(thorough) : reason;
+}
+
+// On EFA and Slingshot, NCCL needs the plugin aws-ofi-nccl, and falls back on sockets without it. Nothing tells whether
+// the plugin works before a communicator is made, unless NCCL_NET names it, which forbids that fallback.
+bool nccl_only_sockets(const os::Fabrics& fabrics) {
+  const char* network = std::getenv("NCCL_NET");          // NOLINT(concurrency-mt-unsafe): the engine sets no variable
+  const char* disabled = std::getenv("NCCL_IB_DISABLE");  // NOLINT(concurrency-mt-unsafe)
+  if (network && *network)
+    return strcasecmp(network, "Socket") == 0 || !(fabrics.rdma || fabrics.efa || fabrics.slingshot);
+  return !fabrics.rdma || (disabled && std::string_view(disabled) != "0");
 }
 
 std::unique_ptr<Backend> make_nccl(const BackendContext& context) {

@@ -121,6 +121,9 @@ std::string ucx_unavailable_reason(const Settings& /*settings*/, bool thorough) 
   return {};
 }
 
+// UCX has no transport for Slingshot, and its transports for EFA lack the events that a worker sleeps on.
+bool ucx_only_sockets(const os::Fabrics& fabrics) { return !fabrics.gemini; }
+
 std::unique_ptr<Backend> make_ucx(const BackendContext& context) { return std::make_unique<Ucx>(context); }
 
 }  // namespace crossdock
