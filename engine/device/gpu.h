@@ -91,8 +91,11 @@ class Gpu {
   /// Lets kernels on `device` reach a range of this process. Throws if they can't.
   virtual void allow_access(int device, const GpuRange& range) = 0;
 
+  /// How a NIC reaches a dma-buf. On Grace, the standard mapping leads through the CPU, and `pcie` leads through the
+  /// GPU's own PCIe link. Only a NIC's Data Direct path can use `pcie`, and that path can use nothing else.
+  enum class DmaBufMapping : std::uint8_t { standard, pcie };
   /// Returns a dma-buf of whole pages of GPU memory, for a NIC. The caller must close the descriptor.
-  virtual int export_dma_buf(int device, std::uint64_t address, std::uint64_t size) = 0;
+  virtual int export_dma_buf(int device, std::uint64_t address, std::uint64_t size, DmaBufMapping mapping) = 0;
   /// Makes a blocking copy into the allocation return only once the bytes are there, so that a NIC can then read them.
   /// The driver refuses this for VMM mappings, which is not treated as an error.
   virtual void synchronize_copies_to(int device, std::uint64_t address) = 0;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "crossdock/memory.h"
 #include "engine/device/gpu.h"
@@ -33,8 +34,8 @@ struct Buffer {
   /// Whether a holder has been told the buffer's id. A user of the buffer sets this under the export table's lock. It
   /// is read once the buffer has no users.
   mutable bool named = false;
-  /// The buffer's registrations with NICs, which end with the buffer. The NicSet's mutex guards the pointer.
-  mutable std::shared_ptr<Registrations> registrations;
+  /// The buffer's registrations with each backend's NICs, which end with the buffer. BackendContext has their mutex.
+  mutable std::vector<std::shared_ptr<Registrations>> registrations;
   /// The parts of the buffer that have NIC keys of their own. The export table's lock guards them.
   mutable std::shared_ptr<KeyRanges> key_ranges;
 

@@ -10,9 +10,10 @@ constexpr std::size_t kMaxRails = 8 * kMaxNics;
 }  // namespace
 
 void ServedRails::add(const RailCall& call, std::unique_ptr<AcceptedRail>& rail) {
-  if (auto old = rails_.extract(call.pair)) destroy_later(std::move(old.mapped().rail));
+  const std::pair key(call.transport, call.pair);
+  if (auto old = rails_.extract(key)) destroy_later(std::move(old.mapped().rail));
   if (rails_.size() == kMaxRails) throw Error(Fault::limit_exceeded, "it has too many rails from this endpoint");
-  rails_[call.pair] = {call.epoch, std::move(rail)};
+  rails_[key] = {call.epoch, std::move(rail)};
 }
 
 void ServedRails::close(std::uint64_t up_to_epoch) {

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <string>
+#include <utility>
 
 #include "engine/transport/backend.h"
 
@@ -13,7 +15,7 @@ class ServedRails {
  public:
   explicit ServedRails(os::Executor& blocking_pool) : blocking_pool_(blocking_pool) {}
 
-  /// Replaces any rail between the same NICs. Throws if there are too many.
+  /// Replaces any rail between the same NICs of the same transport. Throws if there are too many.
   void add(const RailCall& call, std::unique_ptr<AcceptedRail>& rail);
   void close(std::uint64_t up_to_epoch = -1ULL);
 
@@ -30,7 +32,7 @@ class ServedRails {
   void destroy_later(std::unique_ptr<AcceptedRail> rail);
 
   os::Executor& blocking_pool_;
-  std::map<NicPair, Served> rails_;
+  std::map<std::pair<std::string, NicPair>, Served> rails_;
   /// Shared with the rails that are being destroyed, which may outlive the peer.
   const std::shared_ptr<std::atomic<std::size_t>> closing_ = std::make_shared<std::atomic<std::size_t>>(0);
 };

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "engine/rdma/nic.h"
 #include "engine/rdma/nic_pairs.h"
 #include "engine/transport/sub_transfer.h"
 
@@ -21,7 +22,7 @@ struct Keys {
   std::uint64_t size = 0;
   unsigned piece_bits = 0;
   std::size_t nics = 0;
-  std::vector<std::uint32_t> keys;  ///< Indexed by piece, and then by NIC.
+  std::vector<MemoryKey> keys;  ///< Indexed by piece, and then by NIC.
   Distances distances{};
   std::uint64_t generation = 0;  ///< A random number, which changes if the registration has to start again.
 
@@ -30,7 +31,7 @@ struct Keys {
   bool complete() const { return pieces_known() > (size - 1) >> piece_bits; }
 
   struct Found {
-    std::uint32_t key;
+    MemoryKey key;
     std::uint64_t left;  ///< How many bytes the key covers, from the address on.
   };
   Found find(std::uint64_t address, std::size_t nic) const {

@@ -10,8 +10,8 @@
 //      `make_nic_backend(name, context, ports, distances_to)` (engine/rdma/nic_backend.h).
 //   3. Add a row with that function to the table in backends/backends.cc.
 //
-// benchmarks/engine_cost.cc has the smallest example, and backends/rdma/ is the real one. An endpoint can use only one
-// NIC backend, because a buffer has room for only one set of registrations.
+// benchmarks/engine_cost.cc has the smallest example, and backends/rdma/ is the real one. An endpoint may use several
+// NIC backends at once.
 //
 // A method that fails throws Error, and its message gives the remedy if there is one. `post`, `poll` and `arm` run on
 // threads that move data, so they must never block. Registering memory, making or connecting queue pairs, and
@@ -26,12 +26,15 @@
 
 namespace crossdock {
 
+/// Names registered memory to a NIC. Only the backend knows what the value means: it may be a number or a pointer.
+using MemoryKey = std::uint64_t;
+
 /// A registration of memory with one NIC. The keys work on all of that NIC's queue pairs, until this is destroyed.
 struct MemoryRegion {
   virtual ~MemoryRegion() = default;
 
-  std::uint32_t local_key = 0;   ///< For this side's Sges.
-  std::uint32_t remote_key = 0;  ///< For a peer's WorkRequests.
+  MemoryKey local_key = 0;   ///< For this side's Sges.
+  MemoryKey remote_key = 0;  ///< For a peer's WorkRequests.
 };
 
 /// What to register. Work requests on both sides name the bytes by their virtual addresses, and not by offsets.
@@ -51,14 +54,14 @@ struct MemoryRequest {
 struct Sge {
   std::uint64_t address = 0;
   std::uint32_t length = 0;
-  std::uint32_t key = 0;
+  MemoryKey key = 0;
 };
 
 /// One read or write of a contiguous range of remote bytes. A write with no Sges moves nothing, and must succeed
 /// whatever its address and key are. The engine tests a new connection with such a write.
 struct WorkRequest {
   std::uint64_t address = 0;
-  std::uint32_t key = 0;
+  MemoryKey key = 0;
   std::uint16_t sge_count = 0;  ///< The request takes the next this many of the Sges that are posted with its chain.
   bool is_read = false;
   bool is_inline = false;  ///< `post` copies the bytes of this write, and ignores the keys of its Sges.
@@ -83,6 +86,9 @@ struct QueueOptions {
   unsigned depth = 0;  ///< How many work requests may be outstanding on each. The NIC may grant fewer.
   /// How many writes with an immediate may arrive between two polls. They all come on the first queue pair.
   unsigned receives = 0;
+  /// These are the owner's end of a rail, on which the engine never calls `post`, `poll` or `arm`. They should hold no
+  /// descriptor, because an owner may serve thousands.
+  bool served = false;
 };
 
 /// What the NIC has granted. The engine never exceeds these limits.
@@ -91,6 +97,9 @@ struct QueueLimits {
   unsigned sges = 0;                ///< Sges in one work request.
   unsigned inline_bytes = 0;        ///< Bytes in one inline write.
   std::uint64_t request_bytes = 0;  ///< Bytes in any one work request. The packed path needs at least 64 KiB.
+  /// Whether a chain of writes completes only once all its bytes are visible at the target. The engine then ends it
+  /// with no read, and a rail needs no order among its requests.
+  bool writes_complete_when_visible = false;
 };
 
 /// One end of some reliable, connected queue pairs between two NICs. One thread uses the object at a time.
@@ -114,7 +123,7 @@ class QueuePairs {
   ///
   /// Each queue pair carries out its requests in order, and separate queue pairs need no order. A read must see the
   /// writes before it on its queue pair: the engine ends a chain of writes with a read, to learn that they have
-  /// arrived.
+  /// arrived. A NIC that keeps no such order must grant `writes_complete_when_visible`.
   virtual void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> sges,
                     std::optional<std::uint32_t> immediate) = 0;
   /// Stores completions in `out`, and returns how many. It returns fewer than fit only if there are no more. A dead

@@ -54,7 +54,7 @@ class NicBackend final : public Backend, private MemorySharing, private LinkFact
           .put(keys.generation);
       const auto rest = std::span(keys.keys).subspan(position * keys.nics);
       out.count(rest.size() / keys.nics);
-      for (const std::uint32_t key : rest) out.put(key);
+      for (const MemoryKey key : rest) out.put(key);
     } catch (const Error& error) {
       if (!buffer.place.on_gpu()) throw Error(error.fault(), fmt::format("the peer: {}", error.what()));
       out.flag(false).text(error.what());
@@ -90,7 +90,7 @@ class NicBackend final : public Backend, private MemorySharing, private LinkFact
     }
     const std::size_t pieces = in.count(kMaxKeysInHandle / keys.nics);
     if (pieces == 0 || keys.keys.size() > kMaxKeysInHandle) throw Malformed("its keys don't fit its buffer");
-    for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<std::uint32_t>());
+    for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<MemoryKey>());
     in.finish();
     request.position = keys.pieces_known();
     const bool complete = keys.complete();
@@ -109,7 +109,7 @@ class NicBackend final : public Backend, private MemorySharing, private LinkFact
     }
     std::unique_ptr<QueuePairs> queues;
     try {
-      queues = nics_.port(call.pair.theirs).nic->create_queue_pairs({.count = call.queues, .depth = 1});
+      queues = nics_.port(call.pair.theirs).nic->create_queue_pairs({.count = call.queues, .depth = 1, .served = true});
     } catch (const Error& error) {
       throw Error(Fault::no_route, error.what());  // Unlike a failure to connect, this one won't go away.
     }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "engine/os/mutex.h"
@@ -23,8 +24,9 @@ std::unique_ptr<MemoryRegion> register_gpu_memory(Nic& nic, int device, const Me
     MemoryRequest request = by_address;
     request.dma_buf_offset = by_address.address % page;
     const std::uint64_t size = (request.dma_buf_offset + by_address.size + page - 1) / page * page;
-    const os::Fd file(gpu().export_dma_buf(device, by_address.address - request.dma_buf_offset, size),
-                      "make a dma-buf");
+    const os::Fd file(
+        gpu().export_dma_buf(device, by_address.address - request.dma_buf_offset, size, Gpu::DmaBufMapping::standard),
+        "make a dma-buf");
     request.dma_buf = file.get();
     return nic.register_memory(request);
   } catch (const std::runtime_error& error) {
@@ -49,6 +51,7 @@ struct NicSet::Registration {
 };
 
 struct Registrations {
+  const NicSet* nics = nullptr;
   std::array<std::shared_ptr<NicSet::Registration>, 2> by_use;
   std::string gpu_failure;
 };
@@ -57,22 +60,30 @@ NicSet::NicSet(const BackendContext& context, std::vector<Port> ports, DistanceF
     : blocking_pool_(context.blocking_pool),
       ports_(std::move(ports)),
       distances_to_(std::move(distances_to)),
-      traffic_(ports_.size()) {
+      traffic_(ports_.size()),
+      mutex_(context.registrations_mutex) {
   for (const Port& port : ports_) addresses_.push_back(port.address);
 }
 
+Registrations* NicSet::registrations_of(const Buffer& buffer) const {
+  const auto found = std::ranges::find(buffer.registrations, this, &Registrations::nics);
+  return found == buffer.registrations.end() ? nullptr : found->get();
+}
+
 std::shared_ptr<const Keys> NicSet::local_keys(const Buffer& buffer) const {
-  const std::scoped_lock lock(mutex_);
-  if (!buffer.registrations) return nullptr;
-  for (const auto& registration : buffer.registrations->by_use) {
+  const std::scoped_lock lock(*mutex_);
+  const Registrations* all = registrations_of(buffer);
+  if (!all) return nullptr;
+  for (const auto& registration : all->by_use) {
     if (registration && registration->ready) return {registration, &registration->local};
   }
   return nullptr;
 }
 
 std::string NicSet::gpu_failure(const Buffer& buffer) const {
-  const std::scoped_lock lock(mutex_);
-  return buffer.registrations ? buffer.registrations->gpu_failure : "";
+  const std::scoped_lock lock(*mutex_);
+  const Registrations* all = registrations_of(buffer);
+  return all ? all->gpu_failure : "";
 }
 
 std::shared_ptr<NicSet::Registration> NicSet::make_registration(const Buffer& buffer) const {
@@ -90,9 +101,9 @@ std::shared_ptr<NicSet::Registration> NicSet::make_registration(const Buffer& bu
 
 const Keys& NicSet::ensure_registered(const Buffer& buffer, Use use, std::uint64_t piece) {
   os::assert_no_lock_held();
-  std::unique_lock lock(mutex_);
-  if (!buffer.registrations) buffer.registrations = std::make_shared<Registrations>();
-  Registrations& all = *buffer.registrations;
+  std::unique_lock lock(*mutex_);
+  if (!registrations_of(buffer)) buffer.registrations.push_back(std::make_shared<Registrations>(this));
+  Registrations& all = *registrations_of(buffer);
   if (!all.gpu_failure.empty()) throw Error(Fault::failed, all.gpu_failure);
   std::shared_ptr<Registration>& registration = all.by_use[static_cast<std::size_t>(use)];
   if (!registration) registration = make_registration(buffer);
@@ -136,7 +147,10 @@ void NicSet::add_traffic(std::size_t port, Action action, std::uint64_t bytes) {
 
 void NicSet::add_stats(Stats& stats) const {
   for (std::size_t index = 0; index < ports_.size(); ++index) {
-    stats.rdma_ports[addresses_[index].name] = {traffic_[index][0], traffic_[index][1]};
+    // Two backends may drive the same port.
+    Stats::Traffic& traffic = stats.rdma_ports[addresses_[index].name];
+    traffic.bytes_written += traffic_[index][0];
+    traffic.bytes_read += traffic_[index][1];
   }
 }
 

@@ -56,6 +56,8 @@ class NicSet {
   struct Registration;
   friend struct Registrations;
 
+  /// Returns null if these NICs have never been asked to register the buffer. The caller holds the mutex.
+  Registrations* registrations_of(const Buffer& buffer) const;
   std::shared_ptr<Registration> make_registration(const Buffer& buffer) const;
   void register_next_piece(const Buffer& buffer, Use use, Registration& registration) const;
 
@@ -64,7 +66,7 @@ class NicSet {
   std::vector<NicAddress> addresses_;
   DistanceFunction distances_to_;
   std::deque<std::array<std::atomic<std::uint64_t>, 2>> traffic_;  ///< Bytes written and bytes read, by port.
-  mutable std::mutex mutex_;                                       ///< Guards each buffer's `registrations`.
+  std::shared_ptr<std::mutex> mutex_;                              ///< Guards each buffer's `registrations`.
 };
 
 }  // namespace crossdock

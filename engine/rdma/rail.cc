@@ -277,7 +277,8 @@ bool Rail::prepare_next() {
     if (writes) os::copy(scope.local(), layout_of(inflight.bounce));
   }
   chain_->build(inflight.slice, inflight.bounce.length > 0 ? &inflight.bounce : nullptr);
-  if (writes) chain_->add_flush({scratch_.address + kBounceBuffers * kBounceBytes, 1, scratch_.key});
+  if (writes && !limits_.writes_complete_when_visible)
+    chain_->add_flush({scratch_.address + kBounceBuffers * kBounceBytes, 1, scratch_.key});
   return true;
 }
 

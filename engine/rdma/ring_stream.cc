@@ -41,7 +41,7 @@ class RingStream final : public FabricStream {
   void connect(std::string_view address) override {
     Reader in(address);
     their_ring_ = in.get<std::uint64_t>();
-    their_key_ = in.get<std::uint32_t>();
+    their_key_ = in.get<MemoryKey>();
     queue_pair_->connect(in.rest());
   }
 
@@ -145,7 +145,7 @@ class RingStream final : public FabricStream {
   std::unique_ptr<QueuePairs> queue_pair_;
   QueueLimits limits_;
   std::uint64_t their_ring_ = 0;
-  std::uint32_t their_key_ = 0;
+  MemoryKey their_key_ = 0;
   // These count bytes since the stream began, and wrap. The first three are of outgoing bytes: copied into the ring,
   // posted, and consumed by the other end. The next three are of incoming bytes: arrived, consumed, and reported as
   // consumed.

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <memory>
+#include <mutex>
+
 #include "engine/device/staging.h"
 #include "engine/os/executor.h"
 #include "engine/os/settings.h"
@@ -16,6 +19,8 @@ struct BackendContext {
   os::Executor& blocking_pool;  ///< One thread, for calls that may block: mapping, registering and freeing memory.
   os::Executor& connect_pool;   ///< Two threads, for making and ending connections, which may wait for the network.
   Staging& staging;
+  /// Guards each buffer's `registrations`, which the endpoint's NIC backends share. It is a leaf lock.
+  std::shared_ptr<std::mutex> registrations_mutex = std::make_shared<std::mutex>();
 };
 
 }  // namespace crossdock

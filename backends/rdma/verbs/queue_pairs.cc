@@ -45,9 +45,11 @@ class VerbsQueuePairs final : public QueuePairs {
     limits_.inline_bytes = kMaxInlineBytes;
 
     ibv_context* context = device_->context.get();
-    channel_.reset(device_->checked(ibv_create_comp_channel(context), "make a completion channel"));
-    fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
-    channel_fd_.emplace(channel_->fd);
+    if (!queue_options.served) {
+      channel_.reset(device_->checked(ibv_create_comp_channel(context), "make a completion channel"));
+      fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
+      channel_fd_.emplace(channel_->fd);
+    }
     // When a queue pair fails, every request on it completes, signalled or not, so each needs an entry.
     const auto entries = static_cast<int>(queue_options.count * limits_.depth + receives_);
     completions_.reset(
@@ -77,8 +79,9 @@ class VerbsQueuePairs final : public QueuePairs {
   void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> sges,
             std::optional<std::uint32_t> immediate) override {
     entries_.resize(sges.size());
-    std::ranges::transform(sges, entries_.begin(),
-                           [](const Sge& one) { return ibv_sge{one.address, one.length, one.key}; });
+    std::ranges::transform(sges, entries_.begin(), [](const Sge& one) {
+      return ibv_sge{one.address, one.length, static_cast<std::uint32_t>(one.key)};
+    });
     // An ibv_send_wr is large, so the array is reused, and only the fields in use are written.
     if (requests_.size() < chain.size()) requests_.resize(chain.size());
     ibv_send_wr* request = requests_.data();
@@ -90,7 +93,7 @@ class VerbsQueuePairs final : public QueuePairs {
       request->num_sge = one.sge_count;
       request->opcode = one.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
       request->send_flags = one.is_inline ? unsigned{IBV_SEND_INLINE} : 0U;
-      request->wr.rdma = {one.address, one.key};
+      request->wr.rdma = {one.address, static_cast<std::uint32_t>(one.key)};
       ++request;
     }
     ibv_send_wr& last = request[-1];

@@ -94,11 +94,15 @@ class CudaGpu final : public Gpu {
     cuda::allow_access(device(index), device(range.device), range.base);
   }
 
-  int export_dma_buf(int index, std::uint64_t address, std::uint64_t size) override {
+  int export_dma_buf(int index, std::uint64_t address, std::uint64_t size, DmaBufMapping mapping) override {
+    // This is CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, which headers before CUDA 12.8 lack.
+    constexpr std::uint64_t kPcieMapping = 1;
+    const std::uint64_t flags = mapping == DmaBufMapping::pcie ? kPcieMapping : 0;
     const ContextScope scope(device(index).context);
     int descriptor = -1;
-    check(driver().cuMemGetHandleForAddressRange(&descriptor, address, size, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
-          "make a dma-buf");
+    check(
+        driver().cuMemGetHandleForAddressRange(&descriptor, address, size, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, flags),
+        "make a dma-buf");
     return descriptor;
   }
 

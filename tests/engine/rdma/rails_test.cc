@@ -400,6 +400,29 @@ TEST(Rails, ABareTensorSharesTheKeysOfAnEnclosingRegionAndOtherwiseKeepsItsOwn) 
   EXPECT_TRUE(across.expired());
 }
 
+TEST(Rails, WritesThatCompleteWhenVisibleAreFollowedByNoRead) {
+  TwoEndpoints setup({.writes_complete_when_visible = true});
+  EXPECT_EQ(setup.move().path(), "one-sided");
+}
+
+TEST(Rails, TwoNicBackendsOfOneEndpointKeepTheirOwnKeysAndRails) {
+  TwoEndpoints setup({}, {}, {FaultyFabric::kTransport, FaultyFabric::kOtherTransport});
+  ASSERT_TRUE(setup.both_rails_come_up());
+  Endpoint other({.listen = "127.0.0.1", .transports = {{FaultyFabric::kOtherTransport}}});
+  Words words(setup.ours.size());
+  const std::uint64_t before = setup.written_by("nic0") + setup.written_by("nic1");
+  const Transfer transfer =
+      setup.holder.write(setup.local, setup.holder.open(other.export_span(other.borrow(memory_of(words)))));
+  transfer.wait();
+  EXPECT_EQ(transfer.transport(), FaultyFabric::kOtherTransport);
+  EXPECT_TRUE(words == setup.ours);
+  EXPECT_EQ(setup.written_by("nic0") + setup.written_by("nic1") - before, setup.local.nbytes());
+
+  other.read(other.open(setup.ticket), other.borrow(memory_of(words))).wait();
+  EXPECT_EQ(setup.fabric.keys_to(os::address_of(setup.theirs.data())).size(), 4);  // Each NIC of each backend has one.
+  EXPECT_EQ(setup.move().transport(), FaultyFabric::kTransport);
+}
+
 TEST(Rails, MemoryThatCannotBeRegisteredTakesTheNextTransport) {
   for (const bool owners : {false, true}) {
     const auto can_register = [=](const MemoryRequest& request) {

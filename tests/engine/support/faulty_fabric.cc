@@ -70,7 +70,10 @@ class FaultyFabric::FakeQueuePairs final : public QueuePairs {
     fabric_.queue_pairs_.erase(id_);
   }
 
-  QueueLimits limits() const override { return {depth_, kMaxSges, kMaxInlineBytes, fabric_.options_.request_bytes}; }
+  QueueLimits limits() const override {
+    return {depth_, kMaxSges, kMaxInlineBytes, fabric_.options_.request_bytes,
+            fabric_.options_.writes_complete_when_visible};
+  }
   std::string address() const override { return Writer().put(id_).take(); }
   void connect(std::string_view address) override { other_end = Reader(address).get<std::uint64_t>(); }
 
@@ -84,6 +87,7 @@ class FaultyFabric::FakeQueuePairs final : public QueuePairs {
         copy_on_host(os::address_of(copy.inline_bytes.data()), sge.address, copy.inline_bytes.size());
         request.address += sge.length;
       }
+      EXPECT_TRUE(request.is_read == requests[0].is_read || !fabric_.options_.writes_complete_when_visible);
       EXPECT_LE(request.sge_count, kMaxSges);
       EXPECT_LE(request.address - first, request.is_inline ? kMaxInlineBytes : fabric_.options_.request_bytes);
       sges = sges.subspan(request.sge_count);
@@ -158,20 +162,24 @@ FaultyFabric::FaultyFabric(Options fabric_options)
     : options_(std::move(fabric_options)), random_(options_.seed), thread_([this] { run(); }) {
   if (!options_.copy) options_.copy = copy_on_host;
   current = this;
-  const auto make = [](const BackendContext& context) {
+  static constexpr auto make = [](const char* name, const BackendContext& context) {
     std::vector<Port> ports;
     const auto families = current->options_.families[current->endpoints_++ == 0 ? 0 : 1];
     for (const std::size_t index : {0U, 1U}) {
       ports.push_back(
           {std::make_shared<FakeNic>(*current, index), {fmt::format("nic{}", index), families[index], index}, 1 << 30});
     }
-    return make_nic_backend(kTransport, context, ports, [](const Buffer&) { return current->options_.distances; });
+    return make_nic_backend(name, context, ports, [](const Buffer&) { return current->options_.distances; });
   };
-  backend_types().push_back({kTransport, "", false, [](const Settings&, bool) { return std::string(); }, make});
+  const auto usable = [](const Settings&, bool) { return std::string(); };
+  backend_types().push_back(
+      {kTransport, "", false, usable, [](const BackendContext& context) { return make(kTransport, context); }});
+  backend_types().push_back({kOtherTransport, "", false, usable,
+                             [](const BackendContext& context) { return make(kOtherTransport, context); }});
 }
 
 FaultyFabric::~FaultyFabric() {
-  backend_types().pop_back();
+  backend_types().resize(backend_types().size() - 2);
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
@@ -204,8 +212,7 @@ void FaultyFabric::record_blocking_call() {
   blocking_callers_.emplace(name.data());
 }
 
-void FaultyFabric::check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer,
-                         bool writes) const {
+void FaultyFabric::check(MemoryKey key, std::uint64_t address, std::uint64_t length, bool by_peer, bool writes) const {
   const auto found = keys_.find(key);
   ASSERT_TRUE(found != keys_.end()) << "memory was deregistered while a work request used it";
   const MemoryRequest& registered = found->second;

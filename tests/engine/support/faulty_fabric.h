@@ -22,6 +22,8 @@ namespace crossdock::testing {
 class FaultyFabric {
  public:
   static constexpr const char* kTransport = "faulty";
+  /// A second backend on the same NICs.
+  static constexpr const char* kOtherTransport = "faulty2";
 
   enum class Failure : std::uint8_t {
     lost,            ///< No byte moves.
@@ -37,6 +39,8 @@ class FaultyFabric {
     std::uint64_t largest_region = -1ULL;
     std::uint64_t request_bytes = 1 << 30;
     unsigned depth = 64;
+    /// If this is set, a chain that mixes writes with a read fails the test.
+    bool writes_complete_when_visible = false;
     Distances distances{};
     /// The families of the first endpoint's NICs, and then those of every later endpoint's.
     std::array<std::array<std::uint8_t, 2>, 2> families{};
@@ -89,16 +93,16 @@ class FaultyFabric {
   void run();
   void record_blocking_call();
   void carry(FakeQueuePairs& from, unsigned queue, const Chain& chain);
-  void check(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool by_peer, bool writes) const;
+  void check(MemoryKey key, std::uint64_t address, std::uint64_t length, bool by_peer, bool writes) const;
 
   Options options_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::mt19937 random_;
   std::map<std::uint64_t, FakeQueuePairs*> queue_pairs_;
-  std::map<std::uint32_t, MemoryRequest> keys_;
+  std::map<MemoryKey, MemoryRequest> keys_;
   std::set<std::string> blocking_callers_;
-  std::uint32_t last_id_ = 0;
+  std::uint64_t last_id_ = 1ULL << 40;  ///< No key fits 32 bits.
   std::size_t endpoints_ = 0;
   std::uint64_t posted_ = 0;
   std::uint64_t carried_ = 0;
