@@ -33,7 +33,7 @@ struct OpenedPorts {
       if (!port.info.detail.empty()) continue;
       try {
         ports.push_back({open_nic(port, settings), port.address, port.info.speed_mbps * 125'000});
-        locations.push_back(Location::of_device(port.pci));
+        locations.push_back(port.pci);
       } catch (const std::runtime_error& error) {
         port.info.detail = error.what();
       }
@@ -48,19 +48,8 @@ struct OpenedPorts {
 
   std::vector<SysfsPort> found;
   std::vector<Port> ports;
-  std::vector<Location> locations;  ///< In the order of `ports`.
+  std::vector<std::filesystem::path> locations;  ///< In the order of `ports`.
 };
-
-Distances distances_to(const Buffer& buffer, const std::vector<Location>& nics) {
-  const Location memory =
-      buffer.place.on_gpu()
-          ? Location::of_gpu(kSysfs, gpu().devices()[static_cast<std::size_t>(buffer.place.device)].pci_address)
-          : Location::of_host_memory(buffer.base, buffer.size);
-  Distances distances{};
-  std::ranges::transform(nics, distances.begin(),
-                         [&](const Location& nic) { return static_cast<std::uint8_t>(distance_between(memory, nic)); });
-  return distances;
-}
 
 bool has_entries(const std::filesystem::path& folder) {
   std::error_code absent;
@@ -85,9 +74,7 @@ std::unique_ptr<Backend> make_rdma(const BackendContext& context) {
   for (const std::string& line : ineffective_entries(context.settings.rdma_devices, opened.found)) {
     log(LogLevel::warning, line);
   }
-  return make_nic_backend(
-      "rdma", context, std::move(opened.ports),
-      [locations = opened.locations](const Buffer& buffer) { return distances_to(buffer, locations); });
+  return make_nic_backend("rdma", context, std::move(opened.ports), distances_to_nics(opened.locations));
 }
 
 bool has_other_fabric(const Settings& settings) {

@@ -48,4 +48,20 @@ PciDistance distance_between(const Location& memory, const Location& nic) {
   return memory.node < 0 || nic.node < 0 || memory.node == nic.node ? PciDistance::numa_node : PciDistance::far;
 }
 
+NicSet::DistanceFunction distances_to_nics(const std::vector<std::filesystem::path>& nics) {
+  std::vector<Location> locations;
+  for (const auto& pci : nics) locations.push_back(Location::of_device(pci));
+  return [locations](const Buffer& buffer) {
+    const Location memory =
+        buffer.place.on_gpu()
+            ? Location::of_gpu("/sys", gpu().devices()[static_cast<std::size_t>(buffer.place.device)].pci_address)
+            : Location::of_host_memory(buffer.base, buffer.size);
+    Distances distances{};
+    std::ranges::transform(locations, distances.begin(), [&](const Location& nic) {
+      return static_cast<std::uint8_t>(distance_between(memory, nic));
+    });
+    return distances;
+  };
+}
+
 }  // namespace crossdock

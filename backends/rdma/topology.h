@@ -5,6 +5,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <string_view>
+#include <vector>
+
+#include "engine/rdma/nic_set.h"
 
 namespace crossdock {
 
@@ -30,5 +33,8 @@ enum class PciDistance : std::uint8_t {
 };
 
 PciDistance distance_between(const Location& memory, const Location& nic);
+
+/// Returns the distances to this machine's NICs that have these PCI folders in sysfs. An empty path is unknown.
+NicSet::DistanceFunction distances_to_nics(const std::vector<std::filesystem::path>& nics);
 
 }  // namespace crossdock

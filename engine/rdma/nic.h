@@ -18,11 +18,14 @@
 // destroying either may block, because the engine does those on threads that are meant for it.
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+
+#include "engine/os/clock.h"
 
 namespace crossdock {
 
@@ -35,6 +38,9 @@ struct MemoryRegion {
 
   MemoryKey local_key = 0;   ///< For this side's Sges.
   MemoryKey remote_key = 0;  ///< For a peer's WorkRequests.
+  /// The NIC's writes to this memory take another PCIe path than its completions, which may overtake them. The bytes
+  /// are visible only once the NIC has then read some of the memory.
+  bool needs_flush = false;
 };
 
 /// What to register. Work requests on both sides name the bytes by their virtual addresses, and not by offsets.
@@ -48,6 +54,9 @@ struct MemoryRequest {
   /// If that registration fails, the engine tries again with no dma-buf, and then stages the data through host memory.
   int dma_buf = -1;
   std::uint64_t dma_buf_offset = 0;
+  /// The dma-buf is mapped through the GPU's own PCIe link, so the NIC must reach it by its Data Direct path.
+  bool data_direct = false;
+  int device = -1;  ///< The GPU that has the memory, or -1 for host memory.
 };
 
 /// A scatter-gather entry: one contiguous range of a work request's local bytes.
@@ -81,6 +90,17 @@ struct Completion {
   const char* reason = "";      ///< For `failed`. The string must outlive the queue pairs.
 };
 
+/// One descriptor through which many sets of queue pairs of one NIC announce their completions. Thread-safe.
+class CompletionChannel {
+ public:
+  virtual ~CompletionChannel() = default;
+
+  /// The descriptor is readable while an event waits.
+  virtual int descriptor() const = 0;
+  /// Takes the waiting events, and calls each one's `QueueOptions::on_event` with no lock held. It never blocks.
+  virtual void dispatch() = 0;
+};
+
 struct QueueOptions {
   unsigned count = 1;  ///< How many queue pairs to make.
   unsigned depth = 0;  ///< How many work requests may be outstanding on each. The NIC may grant fewer.
@@ -89,6 +109,12 @@ struct QueueOptions {
   /// These are the owner's end of a rail, on which the engine never calls `post`, `poll` or `arm`. They should hold no
   /// descriptor, because an owner may serve thousands.
   bool served = false;
+  /// If there is a channel, the queue pairs hold no descriptor. The next completion after each `arm` then makes the
+  /// channel call `on_event`, possibly while the queue pairs are being destroyed.
+  std::shared_ptr<CompletionChannel> channel;
+  std::function<void()> on_event;
+  /// About how long the NIC resends packets that get no answer, before it reports a failure. 0 is the NIC's default.
+  Duration retry_timeout{};
 };
 
 /// What the NIC has granted. The engine never exceeds these limits.
@@ -100,6 +126,9 @@ struct QueueLimits {
   /// Whether a chain of writes completes only once all its bytes are visible at the target. The engine then ends it
   /// with no read, and a rail needs no order among its requests.
   bool writes_complete_when_visible = false;
+  /// If this isn't 0, the NIC controls congestion by itself. A rail then keeps this many bytes in flight, with no
+  /// pacing.
+  std::uint64_t window_bytes = 0;
 };
 
 /// One end of some reliable, connected queue pairs between two NICs. One thread uses the object at a time.
@@ -130,7 +159,7 @@ class QueuePairs {
   /// link should show as a `failed` completion, but the engine also times out on queue pairs that stay silent.
   virtual std::size_t poll(std::span<Completion> out) = 0;
   /// Returns a descriptor, the same one each time, that the next completion makes readable. A completion that came
-  /// before the call need not, so the engine polls once more before it sleeps.
+  /// before the call need not, so the engine polls once more before it sleeps. With a CompletionChannel, it returns -1.
   virtual int arm() = 0;
 };
 
@@ -145,6 +174,12 @@ class Nic {
   virtual std::uint64_t largest_region() const = 0;
   virtual std::unique_ptr<MemoryRegion> register_memory(const MemoryRequest& request) = 0;
   virtual std::unique_ptr<QueuePairs> create_queue_pairs(const QueueOptions& options) = 0;
+
+  /// Returns null if each set of queue pairs needs a descriptor of its own.
+  virtual std::shared_ptr<CompletionChannel> create_completion_channel() { return nullptr; }
+  /// Whether the NIC has a second PCIe function beside a GPU, as a ConnectX-8 has on Grace. See
+  /// `MemoryRequest::data_direct`. Queue pairs of such a NIC must be able to connect to their own address.
+  virtual bool has_data_direct() const { return false; }
 };
 
 }  // namespace crossdock

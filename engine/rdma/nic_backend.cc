@@ -30,6 +30,7 @@ class NicBackend final : public Backend, private MemorySharing, private LinkFact
   MemorySharing* sharing() override { return this; }
   Messaging* messaging() override { return &packed_; }
   void add_stats(Stats& stats) const override { nics_.add_stats(stats); }
+  NicSet& nics() { return nics_; }
 
  private:
   bool shares_keys() const override { return true; }
@@ -126,6 +127,11 @@ class NicBackend final : public Backend, private MemorySharing, private LinkFact
 std::unique_ptr<Backend> make_nic_backend(std::string_view name, const BackendContext& context, std::vector<Port> ports,
                                           NicSet::DistanceFunction distances_to) {
   return std::make_unique<NicBackend>(name, context, std::move(ports), std::move(distances_to));
+}
+
+NicSet* nics_of(Backend& backend) {
+  auto* const of_nics = dynamic_cast<NicBackend*>(&backend);
+  return of_nics ? &of_nics->nics() : nullptr;
 }
 
 }  // namespace crossdock

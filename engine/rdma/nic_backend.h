@@ -11,4 +11,7 @@ namespace crossdock {
 std::unique_ptr<Backend> make_nic_backend(std::string_view name, const BackendContext& context, std::vector<Port> ports,
                                           NicSet::DistanceFunction distances_to);
 
+/// Returns null unless `make_nic_backend` made the backend.
+NicSet* nics_of(Backend& backend);
+
 }  // namespace crossdock

@@ -16,6 +16,11 @@ namespace crossdock {
 
 inline constexpr std::size_t kMaxNics = 32;
 
+/// Some of an endpoint's NICs, with one bit for each.
+using NicMask = std::uint32_t;
+inline constexpr NicMask kAllNics = ~NicMask{0};
+constexpr NicMask nic_bit(std::size_t nic) { return NicMask{1} << nic; }
+
 /// The distance from some memory to each NIC of its endpoint. A smaller number is nearer.
 using Distances = std::array<std::uint8_t, kMaxNics>;
 

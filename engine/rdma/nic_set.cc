@@ -131,8 +131,9 @@ const Keys& NicSet::ensure_registered(const Buffer& buffer, Use use, std::uint64
 
 void NicSet::register_next_piece(const Buffer& buffer, Use use, Registration& registration) const {
   const std::uint64_t offset = registration.local.pieces_known() * registration.local.piece_bytes();
-  const MemoryRequest request{buffer.base + offset, std::min(registration.local.piece_bytes(), buffer.size - offset),
-                              use == Use::remote, buffer.read_only, buffer.peers_read_only};
+  MemoryRequest request{buffer.base + offset, std::min(registration.local.piece_bytes(), buffer.size - offset),
+                        use == Use::remote, buffer.read_only, buffer.peers_read_only};
+  request.device = buffer.place.on_gpu() ? buffer.place.device : -1;
   for (const Port& port : ports_) {
     registration.regions.push_back(buffer.place.on_gpu() ? register_gpu_memory(*port.nic, buffer.place.device, request)
                                                          : port.nic->register_memory(request));

@@ -258,8 +258,10 @@ bool Rail::post_slices() {
 }
 
 bool Rail::prepare_next() {
-  if (inflight_bytes_ >= pacer_.window()) return false;
-  const std::uint64_t bytes = std::min({pacer_.slice_bytes(), limits_.request_bytes, kMinPieceBytes});
+  const bool paced = limits_.window_bytes == 0;
+  if (inflight_bytes_ >= (paced ? pacer_.window() : limits_.window_bytes)) return false;
+  const std::uint64_t bytes =
+      std::min({paced ? pacer_.slice_bytes() : Pacer::kMaxSliceBytes, limits_.request_bytes, kMinPieceBytes});
   const Striper::SliceLimits limits{bytes,
                                     free_bounce_buffers_.empty() ? 0 : std::min<std::uint64_t>(bytes, kBounceBytes),
                                     Chain::runs_that_fit(limits_.depth)};
