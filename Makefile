@@ -36,6 +36,7 @@ NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-install test-vllm
+.PHONY: bench-multipath
 .PHONY: bench bench-rdma bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -121,6 +122,9 @@ bench-latency: build
 bench-threads: build
 	$(BIN)/cmake --build $(BUILD) --target thread_scaling
 	$(BUILD)/thread_scaling $(ARGS)
+
+bench-multipath: build
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.multipath $(ARGS)
 
 bench-ep: build
 	$(BIN)/python -m benchmarks.experts $(ARGS)

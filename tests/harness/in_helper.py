@@ -98,17 +98,31 @@ def hold_gil_while_open(fifo):
     libc.close(descriptor)
 
 
-def cut_connections():
-    """Shuts down this process's TCP connections without telling the engine. Returns how many there were."""
+def _bytes_received(connection):
+    tcpi_bytes_received = 128
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, tcpi_bytes_received + 8)
+    return struct.unpack_from("Q", info, tcpi_bytes_received)[0]
+
+
+def cut_connections(busiest_only=False):
+    """Shuts down this process's TCP connections without telling the engine. Returns how many there were.
+
+    `busiest_only` picks the connection that has received the most bytes.
+    """
     cut = 0
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):  # The socket may have been closed, or may not be connected.
-            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                continue
-            with socket.socket(fileno=os.dup(int(name))) as connection:
+    with contextlib.ExitStack() as stack:
+        connections = []
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):  # The socket may have been closed, or may not be connected.
+                if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                    continue
+                connection = stack.enter_context(socket.socket(fileno=os.dup(int(name))))
                 if connection.family in (socket.AF_INET, socket.AF_INET6) and connection.getpeername():
-                    connection.shutdown(socket.SHUT_RDWR)
-                    cut += 1
+                    connections.append(connection)
+        for connection in [max(connections, key=_bytes_received)] if busiest_only else connections:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+                cut += 1
     return cut
 
 

@@ -57,16 +57,20 @@ class Host:
     def ip(self, *arguments):
         self._run("ip", *arguments)
 
+    def tc(self, *arguments):
+        self._run("tc", *arguments)
+
+    def set_sysctl(self, name, value):
+        self._run("sh", "-c", f"echo {value} > /proc/sys/{name}")
+
     @contextlib.contextmanager
     def throttled(self, device, rate):
         """Limits the rate at which packets leave through the device."""
-        self._run(
-            "tc", "qdisc", "add", "dev", device, "root", "tbf", "rate", rate, "burst", "70k", "limit", "8m"
-        )
+        self.tc("qdisc", "add", "dev", device, "root", "tbf", "rate", rate, "burst", "70k", "limit", "8m")
         try:
             yield
         finally:
-            self._run("tc", "qdisc", "delete", "dev", device, "root")
+            self.tc("qdisc", "delete", "dev", device, "root")
 
     @contextlib.contextmanager
     def unreachable(self):
