@@ -18,7 +18,7 @@ std::shared_ptr<Nic> open_nic(const SysfsPort& port, const Settings& settings) {
                              port.number,
                              static_cast<std::uint8_t>(port.info.gid_index),
                              static_cast<std::uint8_t>(settings.rdma_service_level),
-                             static_cast<std::uint8_t>(settings.rdma_traffic_class),
+                             static_cast<std::uint8_t>(settings.rdma_traffic_class.value_or(0)),
                              settings.rdma_relaxed_ordering};
   std::shared_ptr<Nic> nic;
   reinterpret_cast<decltype(&crossdock_open_nic)>(os::module_entry(kVerbsModule, "crossdock_open_nic"))(options, nic);

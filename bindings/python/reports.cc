@@ -32,12 +32,13 @@ py::dict row(const NicInfo& nic) {
 py::dict row(const RdmaPortInfo& port) {
   return py::dict("name"_a = text_of(port.name), "link_layer"_a = text_of(port.link_layer),
                   "speed_mbps"_a = port.speed_mbps, "gid_index"_a = port.gid_index, "gid"_a = port.gid,
-                  "usable"_a = port.usable, "detail"_a = text_of(port.detail));
+                  "traffic_class"_a = port.traffic_class, "usable"_a = port.usable, "detail"_a = text_of(port.detail));
 }
 
 py::dict row(const SettingInfo& setting) {
   return py::dict("name"_a = setting.name, "variable"_a = setting.variable, "type"_a = setting.type,
-                  "default"_a = setting.default_value, "value"_a = text_of(setting.value), "help"_a = setting.help);
+                  "default"_a = setting.default_value, "value"_a = text_of(setting.value), "help"_a = setting.help,
+                  "site"_a = text_of(setting.site));
 }
 
 template <class Item>

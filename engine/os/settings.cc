@@ -11,6 +11,7 @@
 #include "engine/os/interfaces.h"
 #include "engine/os/log.h"
 #include "engine/os/setting_text.h"
+#include "engine/os/site_settings.h"
 #include "engine/os/socket.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
@@ -82,6 +83,7 @@ struct Seconds {
   Duration Settings::* field;
 
   static Duration parse(std::string_view text) {
+    if (text.empty()) return {};  // The default depends on other settings.
     const std::chrono::duration<double> time(setting_text::seconds(text).value_or(0));
     if (time <= 0s || time > kMaxTimeout) {
       throw std::invalid_argument("a positive time of up to a year, such as 10, 10s, 500ms or 2min");
@@ -146,10 +148,16 @@ struct Row {
 
   std::string variable() const { return fmt::format("{}{}", kPrefix, setting_text::upper_case(name)); }
 
-  bool means_default(std::string_view text) const {
+  static bool means_default(std::string_view text) {
     const std::string word = setting_text::lower_case(text);
+    return word == "auto" || word == "default";
+  }
+
+  /// Throws a phrase that says what was expected.
+  void store(Settings& settings, std::string_view text) const {
     const bool is_list = std::holds_alternative<Transports>(type) || std::holds_alternative<Devices>(type);
-    return word == "auto" || word == "default" || (is_list && word == "all");
+    if (is_list && setting_text::lower_case(text) == "all") text = fallback;
+    std::visit([&](const auto& kind) { settings.*kind.field = kind.parse(text); }, type);
   }
 };
 
@@ -183,8 +191,16 @@ constexpr std::array kTable = {
         "queue pairs between one NIC here and one of a peer"},
     Row{"rdma_service_level", Integer{&Settings::rdma_service_level, 0, 15}, "0",
         "the InfiniBand service level, or RoCE's VLAN priority"},
-    Row{"rdma_traffic_class", Integer{&Settings::rdma_traffic_class, 0, 255}, "0",
-        "RoCE's traffic class: four times the DSCP, plus the ECN bits"},
+    Row{"rdma_traffic_class", OptionalInteger{&Settings::rdma_traffic_class, 255}, "",
+        "RoCE's traffic class: four times the DSCP, plus the ECN bits; empty takes the port's, or else 106"},
+    Row{"rdma_pkey", OptionalInteger{&Settings::rdma_pkey, 0xffff}, "",
+        "the InfiniBand partition; empty takes the first of which the port is a full member"},
+    Row{"rdma_pkey_index", OptionalInteger{&Settings::rdma_pkey_index, 0xffff}, "",
+        "the partition by its index on each port, unless its key is set"},
+    Row{"rdma_retry_timeout", Seconds{&Settings::rdma_retry_timeout}, "",
+        "how long a NIC resends packets that get no answer; empty is 3/4 of the stall timeout"},
+    Row{"rdma_stall_timeout", Seconds{&Settings::rdma_stall_timeout}, "",
+        "how long a rail may complete nothing; empty picks 1 to 2.5 s by the timeout"},
     Row{"rdma_relaxed_ordering", Flag{&Settings::rdma_relaxed_ordering}, "on", "let a NIC reorder its PCIe writes"},
 };
 
@@ -227,19 +243,48 @@ Assignments assignments_of(const std::map<std::string, std::string>& given) {
   return all;
 }
 
+// The variable is another library's, so a value that this one can't use is no error.
+void take_site_default(Settings& settings, const Row& row, const SiteSettings& site) {
+  for (const SiteSettings::Value& value : site.values_for(row.name)) {
+    try {
+      row.store(settings, value.text);
+      settings.site_sources.emplace(row.name, value.source);
+      return;
+    } catch (const std::invalid_argument& expected) {
+      log(LogLevel::warning, fmt::format("{} is ignored, because {} must be {}", printable(value.source),
+                                         row.variable(), expected.what()));
+    }
+  }
+}
+
+void derive_rdma_defaults(Settings& settings) {
+  // The user's own choice of a partition overrides the site's, though the two are written in different ways.
+  if (settings.rdma_pkey_index && !settings.site_sources.contains("rdma_pkey_index") &&
+      settings.site_sources.erase("rdma_pkey") > 0)
+    settings.rdma_pkey.reset();
+  if (settings.rdma_stall_timeout == 0s) {
+    settings.rdma_stall_timeout =
+        std::max(std::clamp<Duration>(settings.timeout / 4, 1s, 2500ms), settings.rdma_retry_timeout / 3 * 4);
+  }
+  if (settings.rdma_retry_timeout == 0s) settings.rdma_retry_timeout = settings.rdma_stall_timeout / 4 * 3;
+}
+
 Settings settings_from(const Assignments& assignments) {
   Settings settings;
+  const SiteSettings site;
   for (const Row& row : kTable) {
     const auto found = assignments.find(row.name);
-    const bool is_set = found != assignments.end() && !row.means_default(found->second.text);
+    const bool is_set = found != assignments.end() && !Row::means_default(found->second.text);
     const std::string_view text = is_set ? found->second.text : row.fallback;
     try {
-      std::visit([&](const auto& type) { settings.*type.field = type.parse(text); }, row.type);
+      row.store(settings, text);
     } catch (const std::invalid_argument& expected) {
       throw std::invalid_argument(
           fmt::format("{} is '{}', but must be {}", found->second.name, printable(text), expected.what()));
     }
+    if (!is_set) take_site_default(settings, row, site);
   }
+  derive_rdma_defaults(settings);
   const unsigned cores = os::usable_cores();
   if (settings.threads == 0) settings.threads = std::min(cores, 4U);
   if (settings.tcp_streams == 0) settings.tcp_streams = std::clamp(cores / 2, 2U, 4U);
@@ -271,12 +316,14 @@ Settings Settings::resolved(const std::map<std::string, std::string>& given) {
 
 bool Settings::asks_for(std::string_view transport) const {
   if (!transports.empty()) return std::ranges::count(transports, transport) > 0;
-  return transport == "rdma" && (!rdma_devices.entries.empty() || rdma_gid_index);
+  return transport == "rdma" && ((!rdma_devices.entries.empty() && !site_sources.contains("rdma_devices")) ||
+                                 (rdma_gid_index && !site_sources.contains("rdma_gid_index")));
 }
 
 std::vector<SettingInfo> Settings::describe() const {
   std::vector<SettingInfo> rows;
   for (const Row& row : kTable) {
+    const auto site = site_sources.find(row.name);
     std::visit(
         [&](const auto& type) {
           rows.push_back({.name = std::string(row.name),
@@ -284,7 +331,8 @@ std::vector<SettingInfo> Settings::describe() const {
                           .type = std::string(type.kName),
                           .default_value = std::string(row.fallback),
                           .value = type.show(this->*type.field),
-                          .help = std::string(row.help)});
+                          .help = std::string(row.help),
+                          .site = site == site_sources.end() ? "" : site->second});
         },
         row.type);
   }

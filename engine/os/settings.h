@@ -31,8 +31,14 @@ struct Settings {
   std::optional<std::uint64_t> rdma_gid_index;
   std::uint64_t rdma_queue_pairs = 0;
   std::uint64_t rdma_service_level = 0;
-  std::uint64_t rdma_traffic_class = 0;
+  std::optional<std::uint64_t> rdma_traffic_class;
+  std::optional<std::uint64_t> rdma_pkey;
+  std::optional<std::uint64_t> rdma_pkey_index;
   bool rdma_relaxed_ordering = false;
+  Duration rdma_retry_timeout{};
+  Duration rdma_stall_timeout{};
+  /// For each setting whose value is the site's choice for UCX or NCCL: where that choice is written.
+  std::map<std::string, std::string, std::less<>> site_sources;
 
   /// Reads the CROSSDOCK_* variables. A value in `given` overrides its variable. An invalid value throws
   /// std::invalid_argument, and an unknown name is logged.

@@ -34,9 +34,11 @@ def info() -> dict[str, Any]:
 
 def _settings_problems(found: dict[str, Any]) -> Iterator[Problem]:
     chosen = [
-        f"{row['variable']}={row['value']}"
+        row["site"] or f"{row['variable']}={row['value']}"
         for row in found["settings"]
-        if row["name"] in ("rdma_devices", "rdma_gid_index") and row["value"]
+        if row["name"] in ("rdma_devices", "rdma_gid_index")
+        and row["value"]
+        and (found["rdma_ports"] or not row["site"])  # An image may set NCCL's variables for other machines.
     ]
     if chosen and not any(port["usable"] for port in found["rdma_ports"]):
         ports = ", ".join(port["name"] for port in found["rdma_ports"]) or "none"

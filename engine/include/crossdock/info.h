@@ -42,6 +42,7 @@ struct RdmaPortInfo {
   std::string gid;
   bool usable = false;
   std::string detail;  ///< Why the port is not usable, or empty if it is.
+  unsigned traffic_class = 0;
 };
 
 struct SettingInfo {
@@ -51,6 +52,7 @@ struct SettingInfo {
   std::string default_value;
   std::string value;
   std::string help;
+  std::string site;  ///< The variable of UCX or NCCL from which the value comes, or empty.
 };
 
 struct Info {

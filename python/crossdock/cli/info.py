@@ -45,13 +45,14 @@ def info(as_json: JsonFlag = False) -> None:
     if report["rdma_ports"]:
         print_table(
             "RDMA ports",
-            ["Name", "Link", "Mb/s", "GID", "Usable"],
+            ["Name", "Link", "Mb/s", "GID", "Class", "Usable"],
             [
                 [
                     printable(port["name"]),
                     printable(port["link_layer"]),
                     str(port["speed_mbps"]),
                     port["gid"] and f"{port['gid_index']}: {port['gid']}",
+                    str(port["traffic_class"]),
                     "yes" if port["usable"] else f"no: {port['detail']}",
                 ]
                 for port in report["rdma_ports"]
@@ -60,7 +61,14 @@ def info(as_json: JsonFlag = False) -> None:
     print_table(
         "Settings",
         ["Variable", "Value", ""],
-        [[row["variable"], printable(row["value"]), row["help"]] for row in report["settings"]],
+        [
+            [
+                row["variable"],
+                printable(row["value"]),
+                printable(row["site"] and f"from {row['site']}") or row["help"],
+            ]
+            for row in report["settings"]
+        ],
     )
     print_table(
         "Limits", ["Name", "Most"], [[name, f"{limit:,}"] for name, limit in report["limits"].items()]
