@@ -12,11 +12,6 @@ namespace {
 
 std::string always_usable(const Settings& /*settings*/, bool /*thorough*/) { return {}; }
 
-template <bool (*only_sockets)(const os::Fabrics&)>
-bool on_this_machine(const Settings& /*settings*/) {
-  return only_sockets(os::Fabrics::find());
-}
-
 }  // namespace
 
 std::vector<BackendType>& backend_types() {
@@ -28,10 +23,9 @@ std::vector<BackendType>& backend_types() {
        make_shm},
       {"rdma", "any memory over InfiniBand or RoCE, striped over the nearest NICs", false, rdma_unavailable_reason,
        make_rdma, nullptr, add_rdma_ports},
-      {"ucx", "any memory over whatever fabric UCX drives", false, ucx_unavailable_reason, make_ucx,
-       on_this_machine<ucx_only_sockets>},
+      {"ucx", "any memory over whatever fabric UCX drives", false, ucx_unavailable_reason, make_ucx, ucx_only_sockets},
       {"nccl", "GPU memory over whatever fabric NCCL drives, if `transports` names it", false, nccl_unavailable_reason,
-       make_nccl, on_this_machine<nccl_only_sockets>},
+       make_nccl, nccl_only_sockets},
       {"tcp", "any memory on any host, over IPv4 or IPv6", false, always_usable, make_tcp},
   };
   return *types;

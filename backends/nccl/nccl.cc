@@ -1,10 +1,8 @@
 #include "backends/nccl/nccl.h"
 
-#include <strings.h>
-
-#include <cstdlib>
 #include <map>
 
+#include "backends/nccl/network.h"
 #include "backends/nccl/pair_communicator.h"
 #include "engine/os/system.h"
 #include "engine/stream/stream_backend.h"
@@ -221,6 +219,7 @@ class Nccl final : public StreamBackend {
                : "it carries only GPU memory to GPU memory";
   }
   bool takes_any_memory() const override { return false; }
+  std::string remark(const PeerInfo& /*peer*/) const override { return remark_; }
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
     return std::make_unique<DialledStream>(communicators_, peer, greeting(0));
@@ -236,6 +235,7 @@ class Nccl final : public StreamBackend {
  private:
   CommunicatorTable communicators_;
   Incarnation own_incarnation_;
+  std::string remark_ = nccl::sockets_remark(os::Fabrics::find());
 };
 
 }  // namespace
@@ -245,21 +245,10 @@ std::string nccl_unavailable_reason(const Settings& /*settings*/, bool thorough)
   return reason.empty() ? nccl::library_unavailable_reason(thorough) : reason;
 }
 
-// On EFA and Slingshot, NCCL needs the plugin aws-ofi-nccl, and falls back on sockets without it. Nothing tells whether
-// the plugin works before a communicator is made, unless NCCL_NET names it, which forbids that fallback.
-bool nccl_only_sockets(const os::Fabrics& fabrics) {
-  const char* network = std::getenv("NCCL_NET");          // NOLINT(concurrency-mt-unsafe): the engine sets no variable
-  const char* disabled = std::getenv("NCCL_IB_DISABLE");  // NOLINT(concurrency-mt-unsafe)
-  if (network && *network)
-    return strcasecmp(network, "Socket") == 0 || !(fabrics.rdma || fabrics.efa || fabrics.slingshot);
-  return !fabrics.rdma || (disabled && std::string_view(disabled) != "0");
-}
+bool nccl_only_sockets(const Settings& /*settings*/) { return !nccl::sockets_remark(os::Fabrics::find()).empty(); }
 
 std::unique_ptr<Backend> make_nccl(const BackendContext& context) {
-  // NCCL chooses its interfaces once for the whole process, by its own variables, and no call can narrow them.
-  if (!context.settings.asks_for("nccl")) {
-    throw Error(Fault::no_route, "NCCL opens ports outside `listen`, so it is used only if `transports` names it");
-  }
+  nccl::require_named(context.settings, os::Fabrics::find());
   return std::make_unique<Nccl>(context);
 }
 

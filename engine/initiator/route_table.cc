@@ -302,6 +302,9 @@ std::string RouteTable::explain() const {
     } else {
       add_line(pairing_.info() ? "available; no transfer has needed it" : "not tried");
     }
+    if (reason.empty() && pairing_.info()) {
+      if (const std::string remark = backend->remark(*pairing_.info()); !remark.empty()) add_line(remark);
+    }
     for (const auto& [factory, link] : failover_.links()) {
       if (link->transport() == type.name) std::ranges::for_each(link->condition(), add_line);
     }

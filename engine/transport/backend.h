@@ -112,12 +112,14 @@ class Backend {
 
   std::string_view name() const { return name_; }
 
-  // These three are called under a lock, so they must be quick.
+  // These four are called under a lock, so they must be quick.
   /// Why the backend can carry nothing to this peer; empty if it may.
   virtual std::string unreachable_reason(const PeerInfo& /*peer*/) const { return {}; }
   /// Why the backend can't join these two kinds of memory; empty if it is worth a try.
   virtual std::string unsuitable_reason(const ImportRequest& /*request*/) const { return {}; }
   virtual bool takes_any_memory() const { return true; }
+  /// What else `explain()` should say of the backend and this peer, such as that a library only uses sockets.
+  virtual std::string remark(const PeerInfo& /*peer*/) const { return {}; }
 
   /// A backend has one of these two, or both.
   virtual MemorySharing* sharing() { return nullptr; }
@@ -143,7 +145,7 @@ struct BackendType {
   /// library.
   std::string (*unavailable_reason)(const Settings&, bool thorough);
   std::unique_ptr<Backend> (*make)(const BackendContext&);
-  /// For a general-purpose library: whether it would itself only use sockets here. It then ranks last.
+  /// For a general-purpose library: whether it may itself only use sockets here. It then ranks last.
   bool (*only_sockets)(const Settings&) = nullptr;
   /// Adds the backend's devices to what `info()` reports.
   void (*add_info)(const Settings&, Info&) = nullptr;

@@ -1,20 +1,13 @@
 #include "backends/ucx/ucp/context.h"
 
-#include <cstdio>
-#include <cstdlib>
 #include <set>
-#include <vector>
 
+#include "backends/ucx/ucp/lanes.h"
 #include "crossdock/error.h"
 #include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
-
-struct Resource {
-  std::string transport;
-  std::string device;
-};
 
 void choose_family(ucp_config_t* config, bool ipv6) {
   unsigned major = 0;
@@ -27,35 +20,13 @@ void choose_family(ucp_config_t* config, bool ipv6) {
   check(ucp_config_modify(config, name, ipv6 ? "inet6" : "inet"), "choose an address family");
 }
 
-std::shared_ptr<ucp_context> init_context(const ucp_config_t* config) {
+std::shared_ptr<ucp_context> init_context(const ucp_config_t* config, bool polls) {
   const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                            .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+                            .features = UCP_FEATURE_TAG | (polls ? 0U : unsigned{UCP_FEATURE_WAKEUP}),
                             .mt_workers_shared = 1};
   ucp_context_h context = nullptr;
   check(ucp_init(&wanted, config, &context), "start");
   return {context, ucp_cleanup};
-}
-
-// UCP reports its devices only as printed text, in lines such as "#  resource 1 :  md 1 dev 1 flags -- tcp/eth0".
-std::vector<Resource> resources_of(ucp_context_h context) {
-  char* printed = nullptr;
-  std::size_t length = 0;
-  std::FILE* file = open_memstream(&printed, &length);
-  if (!file) throw std::bad_alloc();
-  ucp_context_print_info(context, file);
-  const bool complete = std::fclose(file) == 0;
-  const std::unique_ptr<char, decltype(&std::free)> owned(printed, std::free);
-
-  std::vector<Resource> resources;
-  std::istringstream lines(complete ? printed : "");
-  for (std::string line; std::getline(lines, line);) {
-    const std::string name = line.substr(line.rfind(' ') + 1);
-    const std::size_t slash = name.find('/');
-    if (line.find(" resource ") == std::string::npos || slash == std::string::npos) continue;
-    resources.push_back({name.substr(0, slash), name.substr(slash + 1)});
-  }
-  if (resources.empty()) throw Error(Fault::no_route, "this version of UCX doesn't tell which devices it would use");
-  return resources;
 }
 
 }  // namespace
@@ -67,24 +38,28 @@ void check(ucs_status_t status, std::string_view doing) {
 }
 
 // Only workers open ports. It is therefore safe to start a first context just to see which devices UCX would use.
-std::shared_ptr<ucp_context> start_context(const UcpTcpScope& scope) {
+std::shared_ptr<ucp_context> start_context(const UcpOptions& options) {
+  const UcpTcpScope& scope = options.tcp;
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> owned(config, ucp_config_release);
-  if (scope.host.empty()) return init_context(config);
+  if (scope.host.empty() && !options.forbids_tcp) return init_context(config, options.polls);
 
   choose_family(config, scope.ipv6);
-  std::shared_ptr<ucp_context> context = init_context(config);
+  std::shared_ptr<ucp_context> context = init_context(config, options.polls);
   std::set<std::string> kept;
   std::set<std::string> outside;
   for (const auto& [transport, device] : resources_of(context.get())) {
     if (transport == "tcp") {
-      (device == scope.interface ? kept : outside).insert(device);
+      (device == scope.interface && !options.forbids_tcp ? kept : outside).insert(device);
     } else if (device.find(':') != std::string::npos) {  // A NIC's port. Shared memory and GPUs have no colon.
       kept.insert(device);
     }
   }
   if (outside.empty()) return context;
+  if (kept.empty() && options.forbids_tcp) {
+    throw Error(Fault::no_route, "UCX has no transport for this machine's fabric, and would only use sockets");
+  }
   if (kept.empty()) {
     throw Error(Fault::no_route,
                 fmt::format("UCX would listen on the first address of {}, and the endpoint listens only on {}",
@@ -92,7 +67,7 @@ std::shared_ptr<ucp_context> start_context(const UcpTcpScope& scope) {
   }
   context.reset();
   check(ucp_config_modify(config, "NET_DEVICES", fmt::format("{}", fmt::join(kept, ",")).c_str()), "limit its devices");
-  return init_context(config);
+  return init_context(config, options.polls);
 }
 
 }  // namespace crossdock

@@ -15,6 +15,6 @@ namespace crossdock {
 void check(ucs_status_t status, std::string_view doing);
 
 /// Makes a context with the devices that the user's UCX settings allow, except for TCP interfaces outside the scope.
-std::shared_ptr<ucp_context> start_context(const UcpTcpScope& scope);
+std::shared_ptr<ucp_context> start_context(const UcpOptions& options);
 
 }  // namespace crossdock

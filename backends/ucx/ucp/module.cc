@@ -1,14 +1,18 @@
 // libcrossdock_ucx.so, which implements a byte stream on UCX's tagged messages.
 
 #include <sys/epoll.h>
+#include <sys/timerfd.h>
 #include <ucp/api/ucp.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstring>
+#include <optional>
 #include <random>
 
 #include "backends/ucx/ucp.h"
 #include "backends/ucx/ucp/context.h"
+#include "backends/ucx/ucp/lanes.h"
 #include "engine/os/clock.h"
 #include "engine/wire/codec.h"
 
@@ -43,16 +47,47 @@ struct Slot {
   }
 };
 
+/// Stands in for a worker's events where its transports have none, as on EFA.
+class PollTimer {
+ public:
+  PollTimer() : fd_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)) {
+    if (fd_ < 0) throw Error(Fault::failed, "cannot make a timer to poll UCX");
+  }
+  ~PollTimer() { close(fd_); }
+  PollTimer(const PollTimer&) = delete;
+  PollTimer& operator=(const PollTimer&) = delete;
+
+  void note_activity() { last_activity_ = Clock::now(); }
+
+  /// Polls without a pause just after any activity, and then less and less often.
+  os::Next next() const {
+    const Duration idle = Clock::now() - last_activity_;
+    if (idle < 100us) return os::Next::again();
+    const itimerspec once{.it_value = {0, std::chrono::nanoseconds(poll_interval(idle)).count()}};
+    timerfd_settime(fd_, 0, &once, nullptr);
+    return {.fd = fd_, .events = EPOLLIN};
+  }
+
+ private:
+  int fd_;
+  Instant last_activity_ = Clock::now();
+};
+
 /// Each stream has a UCP worker of its own. The stream thus needs no lock, and destroying it leaves nothing in flight.
 class TagStream final : public FabricStream {
  public:
-  explicit TagStream(std::shared_ptr<ucp_context> context) : context_(std::move(context)) {
+  TagStream(std::shared_ptr<ucp_context> context, bool polls, UcpLaneWatcher watcher)
+      : context_(std::move(context)), watcher_(std::move(watcher)) {
     const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_h worker = nullptr;
     check(ucp_worker_create(context_.get(), &params, &worker), "make a worker");
     worker_.reset(worker);
-    check(ucp_worker_get_efd(worker, &event_fd_), "make a worker that can sleep");
+    if (polls) {
+      timer_.emplace();
+    } else {
+      check(ucp_worker_get_efd(worker, &event_fd_), "make a worker that can sleep");
+    }
     std::random_device random;
     our_tag_ = std::uint64_t{random()} << 32 | random();
   }
@@ -91,6 +126,7 @@ class TagStream final : public FabricStream {
                                                  },
                                                  this}};
     check(ucp_ep_create(worker_.get(), &params, &endpoint_), "reach the peer");
+    if (watcher_) watcher_(lanes_of(endpoint_));
     for (Slot& slot : in_) post_receive(slot);
   }
 
@@ -110,6 +146,7 @@ class TagStream final : public FabricStream {
       const ucp_request_param_t defaults{};
       slot.begin(ucp_tag_send_nbx(endpoint_, slot.bytes.get(), filled, their_tag_, &defaults), "send");
       sent += filled;
+      if (timer_) timer_->note_activity();
     }
     return sent;
   }
@@ -137,6 +174,7 @@ class TagStream final : public FabricStream {
 
   os::Next await(bool sending, bool receiving) override {
     if (progress() || (sending && can_send()) || (receiving && can_receive())) return os::Next::again();
+    if (timer_) return timer_->next();
     const ucs_status_t status = ucp_worker_arm(worker_.get());
     if (status == UCS_ERR_BUSY) return os::Next::again();
     check(status, "wait");
@@ -155,6 +193,7 @@ class TagStream final : public FabricStream {
     int rounds = 0;
     while (rounds < 16 && ucp_worker_progress(worker_.get()) != 0) ++rounds;
     check(failure_, "reach the peer");
+    if (timer_ && rounds > 0) timer_->note_activity();
     return rounds > 0;
   }
 
@@ -176,11 +215,13 @@ class TagStream final : public FabricStream {
 
   // Members are destroyed in reverse order, so the worker is gone before the buffers are freed.
   std::shared_ptr<ucp_context> context_;
+  UcpLaneWatcher watcher_;
   std::array<Slot, kSlots> in_;
   std::array<Slot, kSlots> out_;
   std::unique_ptr<ucp_worker, DestroyWorker> worker_;
   ucp_ep_h endpoint_ = nullptr;
   int event_fd_ = -1;
+  std::optional<PollTimer> timer_;
   ucs_status_t failure_ = UCS_OK;
   /// The tag is random, because anyone can send to a worker's ports.
   std::uint64_t our_tag_ = 0;
@@ -192,18 +233,21 @@ class TagStream final : public FabricStream {
 
 class Context final : public Ucp {
  public:
-  explicit Context(const UcpTcpScope& scope) : context_(start_context(scope)) {}
+  explicit Context(const UcpOptions& options) : context_(start_context(options)), polls_(options.polls) {}
 
-  std::unique_ptr<FabricStream> make_stream() override { return std::make_unique<TagStream>(context_); }
+  std::unique_ptr<FabricStream> make_stream(UcpLaneWatcher watcher) override {
+    return std::make_unique<TagStream>(context_, polls_, std::move(watcher));
+  }
 
  private:
   std::shared_ptr<ucp_context> context_;
+  bool polls_;
 };
 
 }  // namespace
 
-void crossdock_start_ucp(const UcpTcpScope& scope, std::shared_ptr<Ucp>& ucp) {
-  ucp = std::make_shared<Context>(scope);
+void crossdock_start_ucp(const UcpOptions& options, std::shared_ptr<Ucp>& ucp) {
+  ucp = std::make_shared<Context>(options);
 }
 
 }  // namespace crossdock
