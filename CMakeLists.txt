@@ -85,6 +85,9 @@ endif()
 
 if(CROSSDOCK_TESTS)
   include(cmake/tests.cmake)
+  if(TARGET crossdock_libfabric)
+    include(cmake/libfabric_tests.cmake)
+  endif()
 endif()
 
 group_sources()

@@ -1,6 +1,7 @@
 // The table of backends. To add a transport, add its folder and one row here.
 
 #include "backends/cuda_ipc/cuda_ipc.h"
+#include "backends/libfabric/libfabric.h"
 #include "backends/nccl/nccl.h"
 #include "backends/rdma/rdma.h"
 #include "backends/shm/shm.h"
@@ -23,6 +24,8 @@ std::vector<BackendType>& backend_types() {
        make_shm},
       {"rdma", "any memory over InfiniBand or RoCE, striped over the nearest NICs", false, rdma_unavailable_reason,
        make_rdma, nullptr, add_rdma_ports},
+      {"libfabric", "any memory over EFA or Slingshot; elsewhere over sockets, if `transports` names it", false,
+       libfabric_unavailable_reason, make_libfabric, libfabric_only_sockets},
       {"ucx", "any memory over whatever fabric UCX drives", false, ucx_unavailable_reason, make_ucx, ucx_only_sockets},
       {"nccl", "GPU memory over whatever fabric NCCL drives, if `transports` names it", false, nccl_unavailable_reason,
        make_nccl, nccl_only_sockets},

@@ -34,3 +34,16 @@ add_backend_module(crossdock_ucx ucx/ucp "${UCX_HEADERS}" "${UCP_LIBRARY};${UCS_
 if(TARGET crossdock_ucx)
   set_target_properties(crossdock_ucx PROPERTIES INSTALL_RPATH "$ORIGIN/../libucx/lib")
 endif()
+
+# A module that is built against libfabric 1.17 also runs on every later version.
+find_path(FABRIC_HEADERS rdma/fabric.h)
+find_library(FABRIC_LIBRARY fabric)
+if(FABRIC_HEADERS)
+  file(STRINGS "${FABRIC_HEADERS}/rdma/fabric.h" fabric_version REGEX "^#define FI_M(AJ|IN)OR_VERSION")
+  string(REGEX REPLACE "^[^0-9]*([0-9]+)[^0-9]+([0-9]+).*" "\\1.\\2" fabric_version "${fabric_version}")
+endif()
+if(fabric_version VERSION_GREATER_EQUAL 1.17)
+  add_backend_module(crossdock_libfabric libfabric/ofi "${FABRIC_HEADERS}" "${FABRIC_LIBRARY}")
+else()
+  message(STATUS "libfabric 1.17 or later was not found: building without it")
+endif()

@@ -45,8 +45,8 @@ def why_no_gpu():
 
 
 @functools.cache
-def why_no_ucx():
-    (row,) = (row for row in crossdock.info()["transports"] if row["name"] == "ucx")
+def why_unusable(transport):
+    (row,) = (row for row in crossdock.info()["transports"] if row["name"] == transport)
     return None if row["usable"] else row["detail"]
 
 
@@ -69,8 +69,9 @@ def pytest_runtest_setup(item):
         pytest.skip(f"{NO_GPU}: {reason}")
     if item.get_closest_marker("rdma") and not IN_VM:
         pytest.skip("needs the Soft-RoCE machine: run `make test-rdma`")
-    if item.get_closest_marker("ucx") and (reason := why_no_ucx()):
-        pytest.skip(f"needs UCX: {reason}")
+    for transport in ("libfabric", "ucx"):
+        if item.get_closest_marker(transport) and (reason := why_unusable(transport)):
+            pytest.skip(f"needs {transport}: {reason}")
 
 
 def forbid_skip_in_ci(report):

@@ -11,7 +11,7 @@ from cli.running import run
 def test_info_says_why_a_backend_is_usable_or_not():
     report = json.loads(run("info", "--json").stdout)
     usable = {row["name"]: row["usable"] for row in report["transports"] if row["detail"]}
-    assert list(usable) == ["cuda_ipc", "shm", "rdma", "ucx", "nccl", "tcp"]
+    assert list(usable) == ["cuda_ipc", "shm", "rdma", "libfabric", "ucx", "nccl", "tcp"]
     assert usable["shm"] is usable["tcp"] is True
     assert usable["cuda_ipc"] == bool(report["gpus"])
     assert usable["rdma"] == any(port["usable"] for port in report["rdma_ports"])

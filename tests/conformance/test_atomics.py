@@ -25,7 +25,9 @@ def test_atomics_return_the_old_word_and_wrap(cluster):
 
 @on_main_routes
 def test_atomics_are_atomic_across_transports(cluster):
-    owner = cluster.owner(transports=None)
+    # Without a fabric, an endpoint has libfabric only if it names it.
+    named = ["shm", "libfabric", "tcp"] if cluster.route.transport == "libfabric" else None
+    owner = cluster.owner(transports=named)
     counter = owner.buffer(8)
     ticket = owner.export(counter.span)
     adders = [cluster.holder(), cluster.holder("far", transports=["tcp"]), owner]

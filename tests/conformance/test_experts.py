@@ -1,4 +1,4 @@
-"""Dispatch and combine over RDMA and UCX.
+"""Dispatch and combine over RDMA, libfabric and UCX.
 
 The test calls the native group directly, because torch is too slow to load in the emulated machine.
 """
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from crossdock import _native
-from harness.routes import RDMA, UCX, on_routes
+from harness.routes import LIBFABRIC, RDMA, UCX, on_routes
 from harness.waiting import eventually
 
 RANKS, EXPERTS, HIDDEN, TOP_K, TOKENS = 2, 6, 1000, 3, 40
@@ -64,7 +64,7 @@ def run_rounds(rank, folder, listen, transports):
     return traffic[transports[0]]["bytes_written"]
 
 
-@on_routes(lambda route: route in (RDMA, UCX))
+@on_routes(lambda route: route in (RDMA, LIBFABRIC, UCX))
 def test_tokens_reach_their_experts_and_their_sums_return(cluster, route, tmp_path):
     nodes = [cluster.holder(), cluster.owner()]  # Only their processes and environments are used.
     runs = [

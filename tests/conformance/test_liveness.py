@@ -11,6 +11,7 @@ from harness.cluster import connect_peers, grant, succeeds
 from harness.in_helper import run_short_lived_peers, time_out_a_write
 from harness.memory import KIB, MIB, RandomBytes, bare_tensor
 from harness.routes import (
+    LIBFABRIC,
     RDMA,
     TCP,
     TCP_NAMESPACES,
@@ -265,7 +266,7 @@ def test_a_slow_fabric_that_delivers_only_whole_messages_causes_no_timeout(clust
     assert not pair.owned.differs_from(RandomBytes(1))
 
 
-def use_endpoint_in_forked_child(endpoint, region, ticket, over_ucx):
+def use_endpoint_in_forked_child(endpoint, region, ticket, transport):
     """Returns 0 if the child was refused the parent's endpoint, and could make one of its own."""
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -276,8 +277,9 @@ def use_endpoint_in_forked_child(endpoint, region, ticket, over_ucx):
         region.close()
         endpoint.close()
         with crossdock.Endpoint("child", listen="127.0.0.1") as own:
-            if over_ucx:
-                assert "ucx" not in own.transports  # UCX has one event thread, which a fork does not copy.
+            if transport in ("libfabric", "ucx"):
+                # These libraries have threads and locks for the whole process, which a fork does not copy.
+                assert transport not in own.transports
             else:
                 own.read(own.open(ticket)[:8], bytearray(8)).wait()
         status = 0
@@ -290,10 +292,8 @@ def test_a_forked_child_that_exits_leaves_its_parent_unharmed(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB, local=RandomBytes(1))
     traffic = pair.keep_writing()
     for side, buffer in ((pair.owner, pair.owned), (pair.holder, pair.local)):
-        assert (
-            side.run(use_endpoint_in_forked_child, side, buffer.region, pair.ticket, cluster.route is UCX)
-            == 0
-        )
+        arguments = side, buffer.region, pair.ticket, cluster.route.transport
+        assert side.run(use_endpoint_in_forked_child, *arguments) == 0
     assert traffic.stop() is None
     assert not pair.owned.differs_from(RandomBytes(1))
 
@@ -382,7 +382,8 @@ def test_ten_thousand_buffers_that_are_exported_and_freed_leak_nothing(cluster, 
 
     def step(count):
         # A buffer costs milliseconds on a GPU and in the virtual machine, so those routes use fewer.
-        count = count or (300 if route.gpu or route is RDMA else 10_000)
+        # On libfabric it costs a further round trip, through a shim that holds each message back.
+        count = count or (300 if route.gpu or route is RDMA else 2000 if route is LIBFABRIC else 10_000)
         writer = holder.start(write_to_buffers, holder, local.span, count)
         owner.run(export_buffers, owner, peer, route.remote, count)
         writer.result()

@@ -29,6 +29,8 @@ ALLOWED["bindings/python"] = {"engine/include", "engine/os", "engine/ep"}
 ALLOWED["bindings/nixl"] = {"engine/include", "engine/os"}
 FOR_BACKENDS = ALLOWED["engine/rdma"] | {"engine/rdma"}
 TABLE_OF_BACKENDS = "backends/backends.cc"
+# All NICs are placed in the PCIe tree by the same code.
+SHARED_AMONG_BACKENDS = "backends/rdma/topology.h"
 
 # A module is a header and its source. A link and the connections that it runs may name each other.
 LARGEST_CYCLE = 3
@@ -66,7 +68,8 @@ def wrong_edges(includes):
             continue
         for other in included:
             in_table = file == TABLE_OF_BACKENDS and other.startswith("backends/")
-            if folder_of(other) not in allowed | {folder} and not in_table:
+            shared = file.startswith("backends/") and other == SHARED_AMONG_BACKENDS
+            if folder_of(other) not in allowed | {folder} and not in_table and not shared:
                 yield f"{file} includes {other}, which {folder} may not see"
 
 

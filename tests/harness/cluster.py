@@ -136,7 +136,7 @@ class Cluster:
         return ProcessSpec(
             torch=memory.on_device,
             expandable_segments=memory is Memory.TORCH_EXPANDABLE,
-            launcher=self.hosts[side].launcher if self.hosts else (),
+            launcher=(self.hosts[side].launcher if self.hosts else ()) + self.route.launcher,
         )
 
     def _endpoint(self, name, side, memory, process=None, environment=None, **options):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,7 @@ class Route:
     # Further variables for the holder alone, and for the owner alone.
     side_environments: tuple[dict[str, str], dict[str, str]] = ({}, {})
     network: Network = Network.IPV4
+    launcher: tuple[str, ...] = ()  # What each helper's command starts with.
     # A variant differs from another route only in its addresses or allocator. The fault tests skip variants.
     variant: bool = False
 
@@ -36,13 +38,22 @@ class Route:
 
     @property
     def marks(self):
-        needs = {"gpu": self.gpu, "rdma": self.transport == "rdma", "ucx": self.transport == "ucx"}
+        needs = {"gpu": self.gpu} | {name: self.transport == name for name in ("rdma", "libfabric", "ucx")}
         return [getattr(pytest.mark, name) for name, needed in needs.items() if needed]
 
     @property
     def one_sided(self):
         """Whether data moves while the owner is frozen."""
-        return self.path in ("mapped", "cross-memory", "kernel", "one-sided")
+        # On the provider `tcp`, a thread of the owner's does the NIC's work.
+        return (
+            self.path in ("mapped", "cross-memory", "kernel", "one-sided") and self.transport != "libfabric"
+        )
+
+
+def with_libfabric_shim(**variables):
+    """Returns a launcher that preloads tests/shims/libfabric.cc, which shuffles a provider's operations."""
+    shim = Path(__file__).parents[2] / "build/dev/libfabric_shim.so"
+    return ("env", f"LD_PRELOAD={shim}", *(f"{name}={value}" for name, value in variables.items()))
 
 
 HOST, SHARED, PINNED = Memory.HOST, Memory.SHARED, Memory.PINNED
@@ -72,6 +83,25 @@ RDMA = Route(
     ("rdma",),
     side_environments=({"CROSSDOCK_RDMA_DEVICES": "rxe0,rxe1"}, {"CROSSDOCK_RDMA_DEVICES": "rxe2,rxe3"}),
 )
+LIBFABRIC = Route(
+    "libfabric",
+    "libfabric",
+    "one-sided",
+    HOST,
+    HOST,
+    ("libfabric",),
+    network=Network.ISOLATED,
+    launcher=with_libfabric_shim(),
+)
+EFA_RULES, CXI_RULES = (
+    replace(
+        LIBFABRIC,
+        name=f"libfabric-as-{name}",
+        launcher=with_libfabric_shim(LIBFABRIC_SHIM=name),
+        variant=True,
+    )
+    for name in ("efa", "cxi")
+)
 UCX = Route("ucx", "ucx", "stream", HOST, HOST, ("ucx",), {"UCX_TLS": "tcp"}, network=Network.ISOLATED)
 # NCCL carries only GPU memory, so the tests that also move host memory need TCP.
 NCCL = Route("nccl", "nccl", "packed", CUDA, CUDA, ("nccl", "tcp"), {"NCCL_SOCKET_IFNAME": "lo"})
@@ -93,6 +123,9 @@ ROUTES = [
     Route("host-to-cuda", "shm", "ring", HOST, CUDA),
     Route("cuda-over-tcp", "tcp", "stream", CUDA, CUDA, ONLY_TCP),
     RDMA,
+    LIBFABRIC,
+    EFA_RULES,
+    CXI_RULES,
     UCX,
     replace(UCX, name="cuda-over-ucx", local=CUDA, remote=CUDA, variant=True),
     NCCL,

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.timeout(900)
 # What `crossdock info` must say of each transport whose library is missing.
 REASONS = {
     "cuda_ipc": r"libcuda\.so",
+    "libfabric": r"libfabric\.so",
     "nccl": r"libcuda\.so|libnccl\.so",
     "rdma": r"libibverbs\.so|no RDMA device",
     "ucx": r"libuc[ps]\.so",

@@ -1,4 +1,4 @@
-"""Hides the libraries of CUDA, NCCL, RDMA and UCX, and runs a command. It needs its own mount namespace.
+"""Hides the libraries of CUDA, NCCL, RDMA, libfabric and UCX, and runs a command in a mount namespace.
 
 Usage: without_vendors.py SCRATCH COMMAND...
 """
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-VENDORS = re.compile(r"lib(cuda|nvidia|nccl|ibverbs|rdmacm|mlx5|efa|uc[mpst])")
+VENDORS = re.compile(r"lib(cuda|nvidia|nccl|fabric|ibverbs|rdmacm|mlx5|efa|uc[mpst])")
 
 
 def folders_with_vendors():
