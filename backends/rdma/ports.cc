@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstring>
 
 #include "engine/os/text.h"
@@ -13,6 +12,9 @@ namespace crossdock {
 namespace {
 
 namespace fs = std::filesystem;
+
+// UCX's class for RoCE v2. It is DSCP 26 with ECN, which most fabrics map to their lossless queue.
+constexpr unsigned kDefaultTrafficClass = 106;
 
 /// The values travel on the wire.
 enum class Family : std::uint8_t { infiniband = 1, roce_v1 = 2, roce_v2_ipv4 = 3, roce_v2_ipv6 = 4 };
@@ -30,21 +32,6 @@ struct Gid {
   auto rank() const { return std::tuple(!version_2, is_link_local(), !is_ipv4(), index); }
 };
 
-template <class Number>
-Number leading_number(std::string_view text) {
-  Number number{};
-  std::from_chars(text.begin(), text.end(), number);
-  return number;
-}
-
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code failure;
-  for (fs::directory_iterator at(folder, failure); !failure && at != fs::directory_iterator(); at.increment(failure))
-    entries.push_back(*at);
-  return entries;
-}
-
 // The GID table has gaps. An unused entry is all zeros, or has only the default prefix.
 std::vector<Gid> gids_of(const fs::path& port) {
   std::vector<Gid> gids;
@@ -59,10 +46,22 @@ std::vector<Gid> gids_of(const fs::path& port) {
   return gids;
 }
 
+// NVIDIA's driver shows here the class that an administrator has set for the whole port.
+std::optional<unsigned> port_traffic_class(const fs::path& port) {
+  constexpr std::string_view kLabel = "Global tclass=";
+  const std::string line = first_line(port.parent_path().parent_path() / "tc" / port.filename() / "traffic_class");
+  return line.starts_with(kLabel) ? std::optional(leading_number<std::uint8_t>(line.substr(kLabel.size())))
+                                  : std::nullopt;
+}
+
 // Stores the best GID in `port`. Returns the reason if there is none, and otherwise nothing.
 std::string choose_gid(const fs::path& folder, const Settings& settings, SysfsPort& port) {
   std::vector<Gid> gids = gids_of(folder);
-  if (settings.rdma_gid_index) {
+  // A site's index often comes with a container's image, and the container may see another table.
+  const bool is_absent_default =
+      settings.site_sources.contains("rdma_gid_index") &&
+      std::ranges::none_of(gids, [&](const Gid& gid) { return gid.index == settings.rdma_gid_index; });
+  if (settings.rdma_gid_index && !is_absent_default) {
     std::erase_if(gids, [&](const Gid& gid) { return gid.index != *settings.rdma_gid_index; });
     if (gids.empty())
       return fmt::format("it has no GID at index {}, which CROSSDOCK_RDMA_GID_INDEX names", *settings.rdma_gid_index);
@@ -74,6 +73,9 @@ std::string choose_gid(const fs::path& folder, const Settings& settings, SysfsPo
   std::array<char, INET6_ADDRSTRLEN> text{};
   port.info.gid = inet_ntop(AF_INET6, &gid.bytes, text.data(), text.size());
   port.info.gid_index = gid.index;
+  std::ranges::copy(gid.bytes.s6_addr, port.gid.begin());
+  port.info.traffic_class = static_cast<unsigned>(settings.rdma_traffic_class.value_or(
+      !infiniband && gid.version_2 ? port_traffic_class(folder).value_or(kDefaultTrafficClass) : 0));
   const Family ethernet =
       !gid.version_2 ? Family::roce_v1 : (gid.is_ipv4() ? Family::roce_v2_ipv4 : Family::roce_v2_ipv6);
   port.address.family = static_cast<std::uint8_t>(infiniband ? Family::infiniband : ethernet);
@@ -84,19 +86,37 @@ std::string choose_gid(const fs::path& folder, const Settings& settings, SysfsPo
   return {};
 }
 
+std::uint64_t speed_of(const fs::path& port) {
+  return static_cast<std::uint64_t>(1000 * leading_number<double>(first_line(port / "rate")));
+}
+
+std::string state_reason(const fs::path& folder, const Settings& settings, SysfsPort& port) {
+  return first_line(folder / "state").ends_with(": ACTIVE") ? choose_gid(folder, settings, port) : "its link is down";
+}
+
 std::string unusable_reason(const fs::path& device, const fs::path& folder, const Settings& settings,
                             std::span<const std::string> devices, SysfsPort& port) {
-  const bool active = first_line(folder / "state").ends_with(": ACTIVE");
   const bool known_layer = port.info.link_layer == "InfiniBand" || port.info.link_layer == "Ethernet";
-  if (!first_line(device / "node_type").ends_with(": CA") || !known_layer) {
-    port.other_fabric = active;
-    return "it is neither InfiniBand nor RoCE; ucx or nccl may drive it";
+  if (!first_line(device / "node_type").ends_with(": CA") || !known_layer)
+    return "it is neither InfiniBand nor RoCE; libfabric may drive it";
+  if (!settings.rdma_devices.allows(port.device, port.number, devices)) {
+    const auto site = settings.site_sources.find("rdma_devices");
+    return fmt::format("{} leaves it out",
+                       site == settings.site_sources.end() ? "CROSSDOCK_RDMA_DEVICES" : printable(site->second));
   }
-  if (!settings.rdma_devices.allows(port.device, port.number, devices)) return "CROSSDOCK_RDMA_DEVICES leaves it out";
-  return active ? choose_gid(folder, settings, port) : "its link is down";
+  port.allowed = true;
+  return state_reason(folder, settings, port);
 }
 
 }  // namespace
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code failure;
+  for (fs::directory_iterator at(folder, failure); !failure && at != fs::directory_iterator(); at.increment(failure))
+    entries.push_back(*at);
+  return entries;
+}
 
 std::string first_line(const fs::path& file) {
   std::string line;
@@ -113,6 +133,7 @@ std::vector<SysfsPort> find_ports(const fs::path& sysfs, const Settings& setting
     const std::vector<fs::path> folders = entries_of(device / "ports");
     for (const fs::path& folder : folders) {
       SysfsPort& port = ports.emplace_back();
+      port.folder = folder;
       port.device = name;
       port.number = leading_number<std::uint8_t>(folder.filename().native());
       port.address.name = port.info.name =
@@ -120,13 +141,21 @@ std::vector<SysfsPort> find_ports(const fs::path& sysfs, const Settings& setting
       std::error_code absent;
       port.pci = fs::canonical(device / "device", absent);
       port.info.link_layer = first_line(folder / "link_layer");
-      port.info.speed_mbps = static_cast<std::uint64_t>(1000 * leading_number<double>(first_line(folder / "rate")));
+      port.info.speed_mbps = speed_of(folder);
       port.info.detail = unusable_reason(device, folder, settings, devices, port);
+      port.address.active = port.info.detail.empty();
     }
   }
   std::ranges::sort(ports, {},
                     [](const SysfsPort& port) { return std::tuple(port.pci.filename(), port.device, port.number); });
   return ports;
+}
+
+SysfsPort read_again(SysfsPort port, const Settings& settings) {
+  port.info.speed_mbps = speed_of(port.folder);
+  port.info.detail = state_reason(port.folder, settings, port);
+  port.address.active = port.info.detail.empty();
+  return port;
 }
 
 std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<SysfsPort>& ports) {

@@ -3,6 +3,7 @@
 // Lists the machine's RDMA ports from sysfs, which works even where libibverbs is not installed.
 
 #include <array>
+#include <charconv>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -19,18 +20,32 @@ struct SysfsPort {
   std::string device;
   std::uint8_t number = 1;
   NicAddress address;
-  std::filesystem::path pci;  ///< The device's folder in sysfs. Empty for a device in software.
-  bool other_fabric = false;  ///< The port is up, but is of a kind that has no reliable connections, such as EFA.
+  std::filesystem::path pci;     ///< The device's folder in sysfs. Empty for a device in software.
+  std::filesystem::path folder;  ///< The port's own folder.
+  std::array<std::uint8_t, 16> gid{};
+  bool allowed = false;  ///< The port is usable, or would be if its link were up and it had a GID.
 };
 
 /// Returns every port, in the order of their PCI addresses. The hosts of one cluster share that order more often than
 /// they share names.
 std::vector<SysfsPort> find_ports(const std::filesystem::path& sysfs, const Settings& settings);
 
+/// Returns an allowed port as it is now.
+SysfsPort read_again(SysfsPort port, const Settings& settings);
+
 /// Returns a warning for each entry of the list that allows no usable port, or that excludes no port.
 std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<SysfsPort>& ports);
 
 /// Returns the first line of a file, or nothing if the file can't be read.
 std::string first_line(const std::filesystem::path& file);
+/// Returns nothing if the folder can't be read.
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
+
+template <class Number>
+Number leading_number(std::string_view text) {
+  Number number{};
+  std::from_chars(text.begin(), text.end(), number);
+  return number;
+}
 
 }  // namespace crossdock

@@ -13,42 +13,71 @@ namespace {
 
 constexpr const char* kSysfs = "/sys";
 
-std::shared_ptr<Nic> open_nic(const SysfsPort& port, const Settings& settings) {
-  const VerbsOptions options{port.device,
-                             port.number,
-                             static_cast<std::uint8_t>(port.info.gid_index),
-                             static_cast<std::uint8_t>(settings.rdma_service_level),
-                             static_cast<std::uint8_t>(settings.rdma_traffic_class.value_or(0)),
-                             settings.rdma_relaxed_ordering};
-  std::shared_ptr<Nic> nic;
+VerbsSource source_of(const SysfsPort& port) {
+  if (!port.address.active)
+    throw Error(Fault::failed, fmt::format("cannot use {}: {}", port.info.name, port.info.detail));
+  return {static_cast<std::uint8_t>(port.info.gid_index), port.gid, static_cast<std::uint8_t>(port.info.traffic_class)};
+}
+
+std::shared_ptr<VerbsNic> open_nic(const SysfsPort& port, const Settings& settings) {
+  const VerbsOptions options{.device = port.device,
+                             .port = port.number,
+                             .source = port.address.active ? std::optional(source_of(port)) : std::nullopt,
+                             .find_source = [port, settings] { return source_of(read_again(port, settings)); },
+                             .service_level = static_cast<std::uint8_t>(settings.rdma_service_level),
+                             .pkey = settings.rdma_pkey,
+                             .pkey_index = settings.rdma_pkey_index,
+                             .relaxed_ordering = settings.rdma_relaxed_ordering,
+                             .retry_timeout = settings.rdma_retry_timeout};
+  std::shared_ptr<VerbsNic> nic;
   reinterpret_cast<decltype(&crossdock_open_nic)>(os::module_entry(kVerbsModule, "crossdock_open_nic"))(options, nic);
   return nic;
 }
 
-/// Lists every port, and opens those that are usable.
+Port engine_port(const std::shared_ptr<VerbsNic>& nic, const SysfsPort& found, const Settings& settings) {
+  Port port{nic, found.address, found.info.speed_mbps * 125'000, nic->event_descriptor()};
+  if (found.address.active) return port;
+  port.read_events = [nic, found, settings] {
+    nic->read_events();
+    const SysfsPort now = read_again(found, settings);
+    return now.address.active ? std::optional(engine_port(nic, now, settings)) : std::nullopt;
+  };
+  return port;
+}
+
+/// Lists every port, and opens those that are usable or may become so.
 struct OpenedPorts {
   explicit OpenedPorts(const Settings& settings) : found(find_ports(kSysfs, settings)) {
+    // A port that is down gets only such room as the active ones leave.
+    auto room = static_cast<std::ptrdiff_t>(kMaxNics) -
+                std::ranges::count_if(found, [](const SysfsPort& port) { return port.address.active; });
     for (SysfsPort& port : found) {
-      if (port.info.detail.empty() && ports.size() == kMaxNics) port.info.detail = "there are too many";
-      if (!port.info.detail.empty()) continue;
+      if (!port.allowed || (!port.address.active && room-- <= 0)) continue;
       try {
-        ports.push_back({open_nic(port, settings), port.address, port.info.speed_mbps * 125'000});
-        locations.push_back(port.pci);
+        if (ports.size() == kMaxNics) throw Error(Fault::limit_exceeded, "there are too many");
+        const std::shared_ptr<VerbsNic> nic = open_nic(port, settings);
+        const std::string direct = nic->data_direct_folder();
+        ports.push_back(engine_port(nic, port, settings));
+        folders.push_back({port.pci, direct.empty() ? "" : kSysfs + direct});
       } catch (const std::runtime_error& error) {
-        port.info.detail = error.what();
+        if (port.address.active) port.info.detail = error.what();
       }
     }
   }
 
+  /// Empty if some port is usable.
   std::string unavailable_reason() const {
     std::vector<std::string> reasons;
-    for (const SysfsPort& port : found) reasons.push_back(fmt::format("{}: {}", port.info.name, port.info.detail));
-    return ports.empty() ? fmt::format("no RDMA port is usable ({})", fmt::join(reasons, "; ")) : "";
+    for (const SysfsPort& port : found) {
+      if (port.info.detail.empty()) return {};
+      reasons.push_back(fmt::format("{}: {}", port.info.name, port.info.detail));
+    }
+    return fmt::format("no RDMA port is usable ({})", fmt::join(reasons, "; "));
   }
 
   std::vector<SysfsPort> found;
   std::vector<Port> ports;
-  std::vector<std::filesystem::path> locations;  ///< In the order of `ports`.
+  std::vector<NicFolders> folders;  ///< In the order of `ports`.
 };
 
 bool has_entries(const std::filesystem::path& folder) {
@@ -60,7 +89,7 @@ bool has_entries(const std::filesystem::path& folder) {
 
 std::string rdma_unavailable_reason(const Settings& settings, bool thorough) {
   if (!has_entries("class/infiniband")) {
-    const bool listed = !settings.rdma_devices.entries.empty();
+    const bool listed = !settings.rdma_devices.entries.empty() && !settings.site_sources.contains("rdma_devices");
     return fmt::format("this machine has no RDMA device{}", listed ? " for CROSSDOCK_RDMA_DEVICES to choose" : "");
   }
   if (!os::has_module(kVerbsModule))
@@ -70,17 +99,13 @@ std::string rdma_unavailable_reason(const Settings& settings, bool thorough) {
 
 std::unique_ptr<Backend> make_rdma(const BackendContext& context) {
   OpenedPorts opened(context.settings);
-  if (opened.ports.empty()) throw Error(Fault::no_route, opened.unavailable_reason());
-  for (const std::string& line : ineffective_entries(context.settings.rdma_devices, opened.found)) {
-    log(LogLevel::warning, line);
+  if (const std::string reason = opened.unavailable_reason(); !reason.empty()) throw Error(Fault::no_route, reason);
+  if (!context.settings.site_sources.contains("rdma_devices")) {
+    for (const std::string& line : ineffective_entries(context.settings.rdma_devices, opened.found)) {
+      log(LogLevel::warning, line);
+    }
   }
-  return make_nic_backend("rdma", context, std::move(opened.ports), distances_to_nics(opened.locations));
-}
-
-bool has_other_fabric(const Settings& settings) {
-  if (has_entries("class/cxi") || has_entries("class/gni")) return true;
-  if (!has_entries("class/infiniband")) return false;
-  return !os::has_module(kVerbsModule) || std::ranges::any_of(find_ports(kSysfs, settings), &SysfsPort::other_fabric);
+  return make_nic_backend("rdma", context, std::move(opened.ports), distances_to_functions(opened.folders));
 }
 
 void add_rdma_ports(const Settings& settings, Info& info) {

@@ -9,9 +9,6 @@ namespace crossdock {
 std::string rdma_unavailable_reason(const Settings& settings, bool thorough);
 std::unique_ptr<Backend> make_rdma(const BackendContext& context);
 
-/// Whether the machine has a fast network that this backend doesn't serve.
-bool has_other_fabric(const Settings& settings);
-
 /// Lists the ports that `rdma` would use, and those that it wouldn't.
 void add_rdma_ports(const Settings& settings, Info& info);
 

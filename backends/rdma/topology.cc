@@ -1,67 +1,99 @@
 #include "backends/rdma/topology.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <charconv>
+#include <bit>
+#include <map>
+#include <set>
 
 #include "backends/rdma/ports.h"
 
 namespace crossdock {
+namespace {
 
-Location Location::of_device(const std::filesystem::path& pci) {
-  Location location{pci};
-  const std::string node = pci.empty() ? "" : first_line(pci / "numa_node");
-  std::from_chars(node.data(), node.data() + node.size(), location.node);
-  return location;
-}
-
-Location Location::of_gpu(const std::filesystem::path& sysfs, std::string_view pci_address) {
-  std::error_code absent;
-  return of_device(std::filesystem::canonical(sysfs / "bus/pci/devices" / pci_address, absent));
-}
-
-Location Location::of_host_memory(std::uint64_t address, std::uint64_t size) {
-  std::array<std::uint64_t, 16> pages{};
-  std::array<int, pages.size()> nodes{};
-  for (std::size_t index = 0; index < pages.size(); ++index) pages[index] = address + size / pages.size() * index;
-  // With no target nodes, move_pages only reports where the pages are.
-  const bool known = syscall(SYS_move_pages, 0, pages.size(), pages.data(), nullptr, nodes.data(), 0) == 0;
-  return {.node = known && std::ranges::count(nodes, nodes[0]) == std::ssize(nodes) ? std::max(nodes[0], -1) : -1};
-}
-
-// A device's path in sysfs runs from the host bridge (pci0000:00) through a root port, and then through two ports of
-// each switch.
-PciDistance distance_between(const Location& memory, const Location& nic) {
-  const auto [ours, theirs] = std::mismatch(memory.pci.begin(), memory.pci.end(), nic.pci.begin(), nic.pci.end());
-  const auto bridge = std::find_if(memory.pci.begin(), ours, [](const auto& part) {
-    return part.native().starts_with("pci") && part.native().find(':') != std::string::npos;
-  });
-  const auto shared = std::distance(bridge, ours);
-  if (shared >= 2) {
-    const bool adjacent = std::distance(ours, memory.pci.end()) <= 2 && std::distance(theirs, nic.pci.end()) <= 2;
-    return adjacent ? PciDistance::one_switch : PciDistance::several_switches;
+// CUDA lists only the GPUs that this process may use, so sysfs is asked for NVIDIA's display controllers.
+std::set<std::string, std::less<>> gpu_addresses(const std::filesystem::path& sysfs) {
+  std::set<std::string, std::less<>> addresses;
+  for (const std::filesystem::path& device : entries_of(sysfs / "bus/pci/devices")) {
+    if (first_line(device / "class").starts_with("0x03") && first_line(device / "vendor") == "0x10de")
+      addresses.insert(device.filename());
   }
-  if (shared == 1) return PciDistance::root_complex;
-  return memory.node < 0 || nic.node < 0 || memory.node == nic.node ? PciDistance::numa_node : PciDistance::far;
+  return addresses;
+}
+
+}  // namespace
+
+Topology::Topology(std::filesystem::path sysfs, PciTree described, const std::vector<NicFolders>& nics)
+    : sysfs_(std::move(sysfs)), described_(std::move(described)) {
+  for (const NicFolders& nic : nics) nics_.push_back({locate(nic.pci), locate(nic.data_direct)});
+}
+
+// NCCL's file may list only the first function of a NIC that has several.
+Location Topology::locate(const std::filesystem::path& pci) const {
+  const std::string address = pci.filename();
+  for (const std::string& name : {address, address.substr(0, address.rfind('.')) + ".0"}) {
+    if (const auto found = described_.find(name); found != described_.end()) return found->second;
+  }
+  return Location::of_device(pci);
+}
+
+Location Topology::locate_gpu(std::string_view pci_address) const {
+  std::error_code absent;
+  return locate(std::filesystem::canonical(sysfs_ / "bus/pci/devices" / pci_address, absent));
+}
+
+Distances Topology::from(const Location& memory) const {
+  Distances distances{};
+  std::ranges::transform(nics_, distances.begin(), [&](const NicLocations& nic) {
+    const PciDistance own = distance_between(memory, nic.own);
+    const PciDistance direct = distance_between(memory, nic.data_direct);
+    return static_cast<std::uint8_t>(direct < PciDistance::root_complex ? std::min(own, direct) : own);
+  });
+  return distances;
+}
+
+Distances Topology::from_host_memory(const Buffer& buffer) const {
+  const auto is_elsewhere = [this](const NicLocations& nic) { return nic.own.node != nics_.front().own.node; };
+  return from(std::ranges::any_of(nics_, is_elsewhere) ? Location::of_host_memory(buffer) : Location{});
+}
+
+NicMask Topology::nearest_to_gpu(std::string_view pci_address) const {
+  return nearest_nics(from(locate_gpu(pci_address)), first_nics(nics_.size()));
+}
+
+Distances Topology::from_gpu(std::string_view pci_address) const {
+  Distances distances = from(locate_gpu(pci_address));
+  const NicMask tied = nearest_nics(distances, first_nics(nics_.size()));
+  auto rivals = gpu_addresses(sysfs_);
+  std::erase_if(rivals, [&](const std::string& gpu) { return nearest_to_gpu(gpu) != tied; });
+  if (!rivals.contains(pci_address)) return distances;
+
+  // The GPU takes the tied NICs from `first` up to `end`. With more GPUs than NICs, neighbours share one.
+  const auto ordinal = std::distance(rivals.begin(), rivals.find(pci_address));
+  const auto first = ordinal * std::popcount(tied) / std::ssize(rivals);
+  const auto end = std::max(first + 1, (ordinal + 1) * std::popcount(tied) / std::ssize(rivals));
+  for (std::size_t nic = 0; nic < nics_.size(); ++nic) {
+    const int position = std::popcount(tied & first_nics(nic));
+    if ((tied & nic_bit(nic)) != 0 && (position < first || position >= end)) ++distances[nic];
+  }
+  return distances;
+}
+
+// Only the blocking pool's one thread calls the function.
+NicSet::DistanceFunction distances_to_functions(const std::vector<NicFolders>& nics) {
+  return [topology = Topology("/sys", site_topology(), nics),
+          by_gpu = std::map<int, Distances>()](const Buffer& buffer) mutable {
+    if (!buffer.place.on_gpu()) return topology.from_host_memory(buffer);
+    const int device = buffer.place.device;
+    if (!by_gpu.contains(device))
+      by_gpu.emplace(device, topology.from_gpu(gpu().devices()[static_cast<std::size_t>(device)].pci_address));
+    return by_gpu.at(device);
+  };
 }
 
 NicSet::DistanceFunction distances_to_nics(const std::vector<std::filesystem::path>& nics) {
-  std::vector<Location> locations;
-  for (const auto& pci : nics) locations.push_back(Location::of_device(pci));
-  return [locations](const Buffer& buffer) {
-    const Location memory =
-        buffer.place.on_gpu()
-            ? Location::of_gpu("/sys", gpu().devices()[static_cast<std::size_t>(buffer.place.device)].pci_address)
-            : Location::of_host_memory(buffer.base, buffer.size);
-    Distances distances{};
-    std::ranges::transform(locations, distances.begin(), [&](const Location& nic) {
-      return static_cast<std::uint8_t>(distance_between(memory, nic));
-    });
-    return distances;
-  };
+  std::vector<NicFolders> folders;
+  for (const std::filesystem::path& pci : nics) folders.push_back({pci});
+  return distances_to_functions(folders);
 }
 
 }  // namespace crossdock

@@ -1,40 +1,51 @@
 #pragma once
 
-// Measures how far memory is from a NIC, by the PCIe tree and the NUMA nodes.
+// Ranks a machine's NICs for each GPU and each buffer of host memory.
 
-#include <cstdint>
 #include <filesystem>
 #include <string_view>
 #include <vector>
 
+#include "backends/rdma/topology_file.h"
 #include "engine/rdma/nic_set.h"
 
 namespace crossdock {
 
-/// Where memory or a NIC is: at a PCI device, on a NUMA node, or unknown.
-struct Location {
+/// The folders in sysfs of one NIC's PCI functions. An empty path is unknown or absent.
+struct NicFolders {
   std::filesystem::path pci;
-  int node = -1;
-
-  /// `pci` is the device's folder under devices/ in sysfs.
-  static Location of_device(const std::filesystem::path& pci);
-  static Location of_gpu(const std::filesystem::path& sysfs, std::string_view pci_address);
-  /// Looks at a sample of the pages. The result has a node only if they are all on the same one.
-  static Location of_host_memory(std::uint64_t address, std::uint64_t size);
+  std::filesystem::path data_direct;
 };
 
-/// What traffic between memory and a NIC must cross. `far` is the link between two NUMA nodes.
-enum class PciDistance : std::uint8_t {
-  one_switch = 0,
-  several_switches = 1,
-  root_complex = 2,
-  numa_node = 3,
-  far = 6
+class Topology {
+ public:
+  /// Where `described` lists a device, it overrides sysfs.
+  Topology(std::filesystem::path sysfs, PciTree described, const std::vector<NicFolders>& nics);
+
+  /// GPUs that have the same nearest NICs share those out in the order of their PCI addresses, which every process of
+  /// the machine sees alike.
+  Distances from_gpu(std::string_view pci_address) const;
+  Distances from_host_memory(const Buffer& buffer) const;
+  Distances from(const Location& memory) const;
+
+ private:
+  struct NicLocations {
+    Location own;
+    Location data_direct;
+  };
+
+  Location locate(const std::filesystem::path& pci) const;
+  Location locate_gpu(std::string_view pci_address) const;
+  NicMask nearest_to_gpu(std::string_view pci_address) const;
+
+  std::filesystem::path sysfs_;
+  PciTree described_;
+  std::vector<NicLocations> nics_;
 };
 
-PciDistance distance_between(const Location& memory, const Location& nic);
-
-/// Returns the distances to this machine's NICs that have these PCI folders in sysfs. An empty path is unknown.
+/// Returns the distances to these NICs of this machine.
+NicSet::DistanceFunction distances_to_functions(const std::vector<NicFolders>& nics);
+/// The same, for NICs that have one PCI function each.
 NicSet::DistanceFunction distances_to_nics(const std::vector<std::filesystem::path>& nics);
 
 }  // namespace crossdock

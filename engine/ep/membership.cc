@@ -136,6 +136,10 @@ void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, 
       if (has_relay) peer.relay = endpoint.open(in.text(kMaxText));
       if (layout->node_of(other) != layout->node_of(rank)) {
         peer.flags_loan.reset();
+        // Rows pass only between a rank and its gateways, so no other pair of ranks needs a connection for them.
+        if (layout->gateway(rank, layout->node_of(other)) != other &&
+            layout->gateway(other, layout->node_of(rank)) != rank)
+          continue;
         // A small read finds the route and connects, so that a missing route fails the set-up instead of the first
         // call.
         const std::uint64_t unused = offsetof(Flags, peer_failure);

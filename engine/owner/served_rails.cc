@@ -16,6 +16,12 @@ void ServedRails::add(const RailCall& call, std::unique_ptr<AcceptedRail>& rail)
   rails_[key] = {call.epoch, std::move(rail)};
 }
 
+void ServedRails::remove(const RailCall& call) {
+  const auto found = rails_.find({call.transport, call.pair});
+  if (found != rails_.end() && found->second.rail->address() == call.address)
+    destroy_later(std::move(rails_.extract(found).mapped().rail));
+}
+
 void ServedRails::close(std::uint64_t up_to_epoch) {
   for (auto at = rails_.begin(); at != rails_.end();) {
     const auto served = at++;

@@ -17,6 +17,8 @@ class ServedRails {
 
   /// Replaces any rail between the same NICs of the same transport. Throws if there are too many.
   void add(const RailCall& call, std::unique_ptr<AcceptedRail>& rail);
+  /// Closes the rail that the call names, unless another has replaced it.
+  void remove(const RailCall& call);
   void close(std::uint64_t up_to_epoch = -1ULL);
 
   /// Whether a write may still land through a rail that was closed. It needs no lock.

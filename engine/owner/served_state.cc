@@ -81,6 +81,10 @@ void ServedState::export_memory(const IncomingCall& call, const ExportMemoryCall
 }
 
 void ServedState::connect_rail(const IncomingCall& call, const RailCall& arguments) {
+  if (arguments.queues == 0) {
+    access_.rails.remove(arguments);
+    return pairing_.server().reply(call);
+  }
   MemorySharing& sharing = sharing_of(arguments.transport);
   context_.limit.require_room();
   const auto connect = [this, &sharing, session = call.session, arguments] {

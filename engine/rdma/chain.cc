@@ -17,7 +17,6 @@ void Chain::build(const Striper::Slice& slice, const Sge* bounce) {
   Cursor local_cursor(bounce ? bounced : slice.scope->local());
   for (Cursor remote_cursor(slice.scope->remote()); !remote_cursor.ended();) {
     const RemoteKeys& their_keys = keys_of(target, remote_cursor.tag());
-    if (pair_.theirs >= their_keys.nics) throw Malformed("its NICs have changed");
     const Sge local{local_cursor.address()};
     const std::uint64_t remote = remote_cursor.address();
     const Keys::Found theirs = their_keys.find(remote, pair_.theirs);

@@ -6,7 +6,7 @@
 // To turn a Nic into a backend:
 //
 //   1. Implement the three classes below: Nic, QueuePairs and MemoryRegion.
-//   2. Write a function that opens a Port (engine/rdma/nic_set.h) for each usable NIC, and returns
+//   2. Write a function that opens a Port (engine/rdma/port_table.h) for each usable NIC, and returns
 //      `make_nic_backend(name, context, ports, distances_to)` (engine/rdma/nic_backend.h).
 //   3. Add a row with that function to the table in backends/backends.cc.
 //
@@ -178,7 +178,8 @@ class Nic {
   /// Returns null if each set of queue pairs needs a descriptor of its own.
   virtual std::shared_ptr<CompletionChannel> create_completion_channel() { return nullptr; }
   /// Whether the NIC has a second PCIe function beside a GPU, as a ConnectX-8 has on Grace. See
-  /// `MemoryRequest::data_direct`. Queue pairs of such a NIC must be able to connect to their own address.
+  /// `MemoryRequest::data_direct`. Such a NIC must have completion channels, and its queue pairs must be able to
+  /// connect to their own address.
   virtual bool has_data_direct() const { return false; }
 };
 

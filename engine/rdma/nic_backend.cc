@@ -1,15 +1,12 @@
 #include "engine/rdma/nic_backend.h"
 
 #include "engine/os/text.h"
+#include "engine/rdma/key_handle.h"
 #include "engine/rdma/packed_backend.h"
 #include "engine/rdma/rail_link.h"
 
 namespace crossdock {
 namespace {
-
-constexpr std::size_t kMaxReasonBytes = 4096;
-constexpr std::size_t kMaxKeysInHandle = 1 << 20;
-constexpr const char* kRegistrationRestarted = "its registration has had to start again";
 
 class AcceptedQueuePairs final : public AcceptedRail {
  public:
@@ -37,67 +34,32 @@ class NicBackend final : public Backend, private MemorySharing, private LinkFact
 
   bool can_import(const ImportRequest& request) const override { return request.remote.lent && request.remote.named(); }
 
-  // The handle has the keys of the pieces from `position` on, as far as they are registered. Each call registers at
-  // most one more piece. If the NICs can't reach a GPU buffer, the handle gives the reason instead, and the holder
-  // sends messages.
+  // Each call registers at most one more piece. If the NICs can't reach a GPU buffer, the handle gives the reason
+  // instead of keys, and the holder sends messages.
   MemoryHandle export_memory(const Buffer& buffer, const ExportRequest& request) override {
-    const std::uint64_t position = request.position;
-    Writer out;
     try {
-      const Keys& keys = nics_.ensure_registered(buffer, NicSet::Use::remote, position);
-      if (position >= keys.pieces_known()) throw Error(Fault::failed, kRegistrationRestarted);
-      write_nic_addresses(out.flag(true), nics_.addresses());
-      out.put(buffer.origin())
-          .put(keys.base)
-          .put(keys.size)
-          .put(static_cast<std::uint8_t>(keys.piece_bits))
-          .put(keys.distances)
-          .put(keys.generation);
-      const auto rest = std::span(keys.keys).subspan(position * keys.nics);
-      out.count(rest.size() / keys.nics);
-      for (const MemoryKey key : rest) out.put(key);
+      if (!nics_.ensure_registered(buffer, NicSet::Use::remote, KeyRequest::decode(request.position).also))
+        return {KeyHandle::encode_pending()};
     } catch (const Error& error) {
       if (!buffer.place.on_gpu()) throw Error(error.fault(), fmt::format("the peer: {}", error.what()));
-      out.flag(false).text(error.what());
+      return {KeyHandle::encode_staged(error.what())};
     }
-    return {out.take()};
+    return {KeyHandle::encode(nics_.remote_keys(buffer), buffer.origin(), nics_.addresses())};
   }
 
   std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& handle) override {
     Reader in(handle.bytes);
-    if (!in.flag()) {
-      const std::string reason = printable(in.text(kMaxReasonBytes));
-      in.finish();
-      return Route{.detour = fmt::format("the peer stages its GPU memory: {}", reason)};
+    const auto [keys, why_staged] = KeyHandle::read(in);
+    if (why_staged) return Route{.detour = fmt::format("the peer stages its GPU memory: {}", *why_staged)};
+    if (!keys) {
+      request.position = KeyRequest::decode(request.position).repeated().encode();
+      return {};
     }
-    RemoteKeys keys;
-    keys.addresses = read_nic_addresses(in);
-    keys.nics = keys.addresses.size();
-    const auto origin = in.get<std::uint64_t>();
-    keys.base = in.get<std::uint64_t>();
-    keys.size = in.get<std::uint64_t>();
-    keys.piece_bits = in.get<std::uint8_t>();
-    keys.distances = in.get<Distances>();
-    keys.generation = in.get<std::uint64_t>();
-    if (keys.piece_bits > 40 || keys.piece_bytes() < kMinPieceBytes || keys.size == 0)
-      throw Malformed("its pieces are of no use");
-    if (pairs_for(nics_.addresses(), keys.addresses, {}).empty()) {
+    if (pairs_for(nics_.addresses(), keys->addresses, {}).empty()) {
       throw Error(Fault::no_route, "its NICs are on another kind of network than these");
     }
-
-    if (auto* earlier = static_cast<RemoteKeys*>(request.partial.get())) {
-      if (earlier->generation != keys.generation) throw Error(Fault::failed, kRegistrationRestarted);
-      keys.keys = std::move(earlier->keys);
-    }
-    const std::size_t pieces = in.count(kMaxKeysInHandle / keys.nics);
-    if (pieces == 0 || keys.keys.size() > kMaxKeysInHandle) throw Malformed("its keys don't fit its buffer");
-    for (std::size_t left = pieces * keys.nics; left > 0; --left) keys.keys.push_back(in.get<MemoryKey>());
-    in.finish();
-    request.position = keys.pieces_known();
-    const bool complete = keys.complete();
-    request.partial = std::make_shared<RemoteKeys>(std::move(keys));
-    if (!complete) return {};
-    return Route{.factory = this, .address = origin, .memory = std::move(request.partial)};
+    keys->importer = &nics_;
+    return Route{.factory = this, .address = keys->origin, .memory = keys};
   }
 
   std::unique_ptr<PeerLink> make_link(LinkHost& host) override {

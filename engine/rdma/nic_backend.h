@@ -7,7 +7,8 @@
 namespace crossdock {
 
 /// The backend reads and writes registered memory one-sidedly. It packs tiny blocks, and GPU memory that the NICs can't
-/// reach, into messages. `name` must be a string literal, and there must be from 1 to kMaxNics ports.
+/// reach, into messages. `name` must be a string literal, and there must be from 1 to kMaxNics ports, of which one at
+/// least is active.
 std::unique_ptr<Backend> make_nic_backend(std::string_view name, const BackendContext& context, std::vector<Port> ports,
                                           NicSet::DistanceFunction distances_to);
 

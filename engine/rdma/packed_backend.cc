@@ -69,6 +69,7 @@ std::uint8_t PackedBackend::pick_nic(Incarnation peer) {
   ++rotation_;
   for (std::size_t step = 0; step < nics_.addresses().size(); ++step) {
     const auto nic = static_cast<std::uint8_t>((rotation_ + step) % nics_.addresses().size());
+    if (!nics_.addresses()[nic].active) continue;
     const auto failure = recent_failures_.find({peer, nic});
     if (failure == recent_failures_.end()) return nic;
     oldest = std::min(oldest, {failure->second, nic});

@@ -16,14 +16,14 @@ constexpr unsigned kDepth = 256;
 constexpr std::uint32_t kBounceBytes = 8 << 10;
 constexpr std::uint64_t kBounceBuffers = 8;
 // The scratch memory holds the bounce buffers, and then one page into which the flushes read.
-constexpr std::uint64_t kScratchBytes = kBounceBuffers * kBounceBytes + 4096;
+constexpr std::uint64_t kFlushOffset = kBounceBuffers * kBounceBytes;
+constexpr std::uint64_t kScratchBytes = kFlushOffset + 4096;
 // A rail stops posting after this long, and polls. Completions that wait to be polled look to the pacer like delay in
 // the network.
 constexpr Duration kMaxPostingTime = 20us;
 // A rail polls for this long before it sleeps. The largest slice takes about as long on the slowest NICs in use.
 constexpr Duration kSpin = 100us;
-// How long a cancelled transfer waits for a NIC that acknowledges nothing. A dead link takes about as long to report an
-// error.
+// How long a cancelled transfer waits for a NIC that acknowledges nothing.
 constexpr Duration kCancelledTimeout = 500ms;
 constexpr Duration kCancelPoll = 50ms;
 
@@ -31,13 +31,14 @@ Layout layout_of(const Sge& sge) { return Layout(Pattern::run(sge.address, sge.l
 
 }  // namespace
 
-Rail::Rail(RailLink& link, PeerState& peer, NicSet& nics, NicPair pair, std::shared_ptr<Striper> striper,
-           std::shared_ptr<void> unfinished_jobs)
+Rail::Rail(RailLink& link, PeerState& peer, NicSet& nics, NicPair pair, const RailTimeouts& timeouts,
+           std::shared_ptr<Striper> striper, std::shared_ptr<void> unfinished_jobs)
     : Task(peer.context().workers),
       link_(link),
       peer_(peer.shared_from_this()),
       context_(peer.context()),
       nics_(nics),
+      timeouts_(timeouts),
       striper_(std::move(striper)),
       unfinished_jobs_(std::move(unfinished_jobs)),
       pacer_(nics_.port(pair.ours).bytes_per_second) {
@@ -85,6 +86,7 @@ void Rail::release() {
   resources_.reset();
   next_.reset();
   queues_.clear();
+  flushing_.clear();
   const std::scoped_lock lock(peer_->mutex());
   unfinished_jobs_.reset();
 }
@@ -104,9 +106,22 @@ os::Next Rail::progress() {
   const bool posted = stage_ == Stage::up && post_slices();
   load_->backlog.store(inflight_bytes_, std::memory_order_relaxed);
   report_completions();
-  if (inflight_count_ == 0) return posted ? os::Next::again() : os::Next{};
-  if (polled || posted) return os::Next::again();
+  if (inflight_count_ == 0) return posted ? os::Next::again() : wait_for_work();
+  return polled || posted ? os::Next::again() : wait_for_completions();
+}
 
+// The time of the next check stays the same across transfers, so that they don't each set a timer.
+os::Next Rail::wait_for_work() {
+  const Instant now = Clock::now();
+  if (now < idle_check_) return os::Next::at(idle_check_);
+  if (now - last_event_ < timeouts_.idle) return os::Next::at(idle_check_ = last_event_ + timeouts_.idle);
+  // No job is added while the peer's lock is held.
+  const std::scoped_lock lock(peer_->mutex());
+  if (striper_->remove_if_unneeded(*load_)) link_.rail_went_idle(*this, their_address_.value());
+  return os::Next::at(idle_check_ = now + timeouts_.idle);
+}
+
+os::Next Rail::wait_for_completions() {
   const Duration quiet = Clock::now() - last_event_;
   if (quiet < kSpin) {
     sched_yield();
@@ -114,45 +129,64 @@ os::Next Rail::progress() {
   }
   if (!std::exchange(armed_, true)) {
     event_fd_ = resources_->queue_pairs->arm();
+    if (!flushing_.empty()) resources_->loopback->arm();
     return os::Next::again();
   }
   // A NIC reports a dead link by itself, but not a link that flow control has paused.
-  const Duration timeout = std::clamp<Duration>(context_.settings.timeout / 4, 1s, 2500ms);
-  if (quiet > timeout || (quiet > kCancelledTimeout && carries_cancelled())) {
-    // Poll once more, because this process may have been stopped since the last poll.
-    if (poll_completions()) return os::Next::again();
-    throw Error(Fault::failed, fmt::format("nothing was acknowledged for {}",
-                                           in_seconds(quiet > timeout ? timeout : kCancelledTimeout)));
+  const Duration shortest = std::min(kCancelledTimeout, timeouts_.trial);
+  if (quiet > shortest) {
+    std::unique_lock lock(peer_->mutex());
+    Duration timeout = link_.stall_timeout(stage_ == Stage::up);
+    lock.unlock();
+    if (carries_cancelled()) timeout = shortest;
+    if (quiet > timeout) {
+      // Poll once more, because this process may have been stopped since the last poll.
+      if (poll_completions()) return os::Next::again();
+      throw Error(Fault::failed, fmt::format("nothing was acknowledged for {}", in_seconds(timeout)));
+    }
   }
   armed_ = false;
-  return {.fd = event_fd_, .events = EPOLLIN, .until = last_event_ + std::max(kCancelledTimeout, quiet + kCancelPoll)};
+  return {.fd = event_fd_,
+          .events = event_fd_ >= 0 ? EPOLLIN : 0U,
+          .until = last_event_ + std::max(shortest, quiet + kCancelPoll)};
 }
 
 bool Rail::carries_cancelled() const {
   const auto is_cancelled = [](const InflightSlice& inflight) {
     return inflight.slice.job && inflight.slice.job->sub_transfer->guard->closed();
   };
-  return (next_ && is_cancelled(*next_)) || std::ranges::any_of(queues_, [&](const Queue& queue) {
-           return std::ranges::any_of(queue.slices, is_cancelled);
-         });
+  return (next_ && is_cancelled(*next_)) || std::ranges::any_of(flushing_, is_cancelled) ||
+         std::ranges::any_of(queues_,
+                             [&](const Queue& queue) { return std::ranges::any_of(queue.slices, is_cancelled); });
 }
 
 bool Rail::open() {
   if (!opening_) {
-    const std::shared_ptr<Nic>& nic = nics_.port(pair().ours).nic;
-    const auto register_scratch = [nic, resources = resources_] {
-      os::Mapping& scratch = resources->scratch.emplace(kScratchBytes);
+    // This isn't left to the blocking pool, which may be waiting for a GPU whose kernel waits for this rail's bytes.
+    const auto make = [&nics = nics_, index = pair().ours, resources = resources_, rail = weak_from_this(),
+                       count = static_cast<unsigned>(context_.settings.rdma_queue_pairs), retry = timeouts_.retry] {
+      Nic& nic = *nics.port(index).nic;
+      const os::Mapping& scratch = resources->scratch.emplace(kScratchBytes);
       scratch.exclude_from_fork();
-      resources->scratch_region = nic->register_memory({os::address_of(scratch.data()), kScratchBytes});
+      resources->scratch_region = nic.register_memory({os::address_of(scratch.data()), kScratchBytes});
+      const auto on_event = [rail] {
+        if (const std::shared_ptr<os::Task> task = rail.lock()) task->run_here();
+      };
+      QueueOptions options{.count = count,
+                           .depth = kDepth,
+                           .channel = nics.ports().completion_channel(index),
+                           .on_event = on_event,
+                           .retry_timeout = retry};
+      resources->queue_pairs = nic.create_queue_pairs(options);
+      if (!nic.has_data_direct()) return;
+      resources->sink_region = nic.register_memory({os::address_of(scratch.data()) + kFlushOffset, 1, true});
+      options.count = 1;
+      resources->loopback = nic.create_queue_pairs(options);
+      resources->loopback->connect(resources->loopback->address());
     };
-    const QueueOptions options{.count = static_cast<unsigned>(context_.settings.rdma_queue_pairs), .depth = kDepth};
-    registering_ = os::BlockingTask::start(context_.blocking_pool, register_scratch, weak_from_this());
-    opening_ = os::BlockingTask::start(
-        context_.connect_pool,
-        [nic, options, resources = resources_] { resources->queue_pairs = nic->create_queue_pairs(options); },
-        weak_from_this());
+    opening_ = os::BlockingTask::start(context_.connect_pool, make, weak_from_this());
   }
-  if (!registering_->done() || !opening_->done()) return false;
+  if (!opening_->done()) return false;
   scratch_ = {os::address_of(resources_->scratch.value().data()), kScratchBytes, resources_->scratch_region->local_key};
   for (std::uint64_t index = 0; index < kBounceBuffers; ++index)
     free_bounce_buffers_.push_back(scratch_.address + index * kBounceBytes);
@@ -198,22 +232,57 @@ void Rail::post_chain(Queue& queue, InflightSlice inflight, std::span<const Work
 bool Rail::poll_completions() {
   if (inflight_count_ == 0) return false;
   std::array<Completion, 32> completions;
-  const std::size_t count = resources_->queue_pairs->poll(completions);
-  if (count == 0) return false;
+  const bool flushed = poll_flushes();
+  // Each completion may need a place on the loopback queue pair.
+  const std::size_t room =
+      resources_->loopback ? resources_->loopback->limits().depth - flushing_.size() : completions.size();
+  const std::size_t count =
+      resources_->queue_pairs->poll(std::span(completions).first(std::min(room, completions.size())));
+  if (count == 0 && !flushed) return false;
   last_event_ = Clock::now();
+  armed_ = false;  // The completion has used up the event that was asked for.
   for (const Completion& completion : std::span(completions).first(count)) {
     if (completion.kind != Completion::Kind::done) throw Error(Fault::failed, completion.reason);
     Queue& queue = queues_.at(completion.queue);
     InflightSlice inflight = std::move(queue.slices.at(0));
     queue.slices.pop_front();
     queue.requests -= inflight.requests;
-    --inflight_count_;
-    complete_slice(std::move(inflight), last_event_);
+    inflight.flush.length > 0 ? post_flush(std::move(inflight)) : complete_slice(std::move(inflight), last_event_);
   }
   return true;
 }
 
+// The flush is a write of one byte, which the NIC must first read through the path that the slice's bytes took.
+void Rail::post_flush(InflightSlice inflight) {
+  const WorkRequest write{scratch_.address + kFlushOffset, resources_->sink_region->remote_key, 1};
+  resources_->loopback->post(0, {&write, 1}, {&flushing_.emplace_back(std::move(inflight)).flush, 1}, {});
+}
+
+bool Rail::poll_flushes() {
+  if (flushing_.empty()) return false;
+  std::array<Completion, 32> completions;
+  const std::size_t count = resources_->loopback->poll(completions);
+  for (const Completion& completion : std::span(completions).first(count)) {
+    if (completion.kind != Completion::Kind::done) throw Error(Fault::failed, completion.reason);
+    InflightSlice inflight = std::move(flushing_.at(0));
+    flushing_.pop_front();
+    complete_slice(std::move(inflight), Clock::now());
+  }
+  return count > 0;
+}
+
+Sge Rail::flush_for(const Striper::Slice& slice) const {
+  if (slice.job->keys.empty()) return {};
+  for (const Pattern& pattern : slice.scope->local().patterns()) {
+    const Keys& keys = *slice.job->keys[pattern.tag];
+    const std::uint64_t address = pattern.address(pattern.count - 1);
+    if (keys.needs_flush(pair().ours)) return {address, 1, keys.find(address, pair().ours).key};
+  }
+  return {};
+}
+
 void Rail::complete_slice(InflightSlice inflight, Instant now) {
+  --inflight_count_;
   const CopyScope* scope = inflight.slice.scope.get();
   const std::uint64_t bytes = scope ? scope->nbytes() : 0;
   pacer_.on_completion(bytes, inflight.posted, now, 2 * inflight_bytes_ >= pacer_.window());
@@ -280,7 +349,8 @@ bool Rail::prepare_next() {
   }
   chain_->build(inflight.slice, inflight.bounce.length > 0 ? &inflight.bounce : nullptr);
   if (writes && !limits_.writes_complete_when_visible)
-    chain_->add_flush({scratch_.address + kBounceBuffers * kBounceBytes, 1, scratch_.key});
+    chain_->add_flush({scratch_.address + kFlushOffset, 1, scratch_.key});
+  if (!writes && resources_->loopback) inflight.flush = flush_for(inflight.slice);
   return true;
 }
 

@@ -15,9 +15,18 @@ void Striper::remove_rail(const RailLoad& rail) {
   for (const Flow& flow : flows_) wake_for(flow);
 }
 
+bool Striper::remove_if_unneeded(const RailLoad& rail) {
+  const std::scoped_lock lock(mutex_);
+  if (std::ranges::any_of(jobs_, [&](const auto& job) { return is_nearest(*job->flow, rail.pair); })) return false;
+  std::erase_if(rails_, [&](const auto& other) { return other.get() == &rail; });
+  return true;
+}
+
 bool Striper::is_nearest(const Flow& flow, NicPair pair) const {
-  return std::ranges::none_of(
-      rails_, [&](const auto& rail) { return flow.affinity.cost(rail->pair) < flow.affinity.cost(pair); });
+  const Affinity& affinity = flow.affinity;
+  return affinity.allows(pair) && std::ranges::none_of(rails_, [&](const auto& rail) {
+           return affinity.cost(rail->pair) < affinity.cost(pair) && affinity.allows(rail->pair);
+         });
 }
 
 void Striper::wake_for(const Flow& flow, const RailLoad* except) const {
@@ -138,9 +147,21 @@ void Striper::drop_ended() {
   }
 }
 
-bool Striper::idle() const {
+std::vector<std::shared_ptr<Striper::Job>> Striper::take_stranded(std::span<const NicPair> pairs) {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::all_of(jobs_, [](const auto& job) { return job->sub_transfer->guard->closed(); });
+  std::vector<std::shared_ptr<Job>> stranded;
+  for (Flow& flow : flows_) {
+    if (std::ranges::any_of(pairs, [&](NicPair pair) { return flow.affinity.allows(pair); })) continue;
+    for (Queue& queue : flow.queues) {
+      queue.erase_if([&](const std::shared_ptr<Job>& job) {
+        if (!job->window.empty()) return false;
+        stranded.push_back(job);
+        jobs_.erase(job->list_entry);
+        return true;
+      });
+    }
+  }
+  return stranded;
 }
 
 std::list<std::shared_ptr<Striper::Job>> Striper::close() {

@@ -73,8 +73,11 @@ class Striper {
 
   void add_rail(std::shared_ptr<RailLoad> rail);
   void remove_rail(const RailLoad& rail);
-  /// Queues the job. Returns the least busy of the rails that are nearest to its memory, for the caller to wake, or
-  /// null if no rail is up. For a large job, the striper itself wakes the other nearest rails.
+  /// Removes the rail unless a job may need it, and returns whether it did.
+  bool remove_if_unneeded(const RailLoad& rail);
+  /// Queues the job, which has keys for the NICs that the affinity allows. Returns the least busy of the rails that are
+  /// nearest to its memory, for the caller to wake, or null if no rail is up. For a large job, the striper itself wakes
+  /// the other nearest rails.
   std::shared_ptr<os::Task> add(std::shared_ptr<Job> job, const Affinity& affinity);
 
   /// Returns the next slice for the rail between those NICs, if there is one.
@@ -84,10 +87,10 @@ class Striper {
 
   /// Drops the queued jobs whose transfers are ending. A rail does that as it takes slices, but there may be no rail.
   void drop_ended();
+  /// Removes and returns the jobs that have nothing in flight, and no keys for any of those pairs.
+  std::vector<std::shared_ptr<Job>> take_stranded(std::span<const NicPair> pairs);
   /// Whether a slice longer than any packet has finished.
   bool has_moved_bulk() const { return moved_bulk_; }
-  /// Whether every job's transfer is ending.
-  bool idle() const;
   Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
   /// Makes `take` and `finish` do nothing from now on. Returns the jobs that are incomplete.
   std::list<std::shared_ptr<Job>> close();
@@ -105,7 +108,7 @@ class Striper {
     std::size_t rotation = 0;
   };
 
-  /// Whether no rail that is up is nearer to the flow's memory than that pair of NICs.
+  /// Whether the flow has keys for that pair of NICs, and for no nearer rail that is up.
   bool is_nearest(const Flow& flow, NicPair pair) const;
   void wake_for(const Flow& flow, const RailLoad* except = nullptr) const;
   static Queue& queue_of(const Job& job);

@@ -104,7 +104,7 @@ struct RailCall {
   std::string transport;
   std::uint64_t epoch = 0;
   NicPair pair;
-  std::uint8_t queues = 0;
+  std::uint8_t queues = 0;  ///< With 0, the owner instead closes its end of the rail, which has that address.
   std::string address;
 
   std::string encode() const;

@@ -1,14 +1,14 @@
 // QueuePairs over libibverbs: reliable connected (RC) queue pairs that share one completion queue.
 
 #include <arpa/inet.h>
-#include <fcntl.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <random>
 #include <vector>
 
-#include "backends/rdma/verbs/device.h"
+#include "backends/rdma/verbs/event_channel.h"
 #include "engine/wire/codec.h"
 
 namespace crossdock::verbs {
@@ -17,12 +17,16 @@ namespace {
 // More Sges and more inline bytes would make every entry of a send queue larger.
 constexpr int kMaxSges = 8;
 constexpr unsigned kMaxInlineBytes = 128;
-// A dead link reports an error after seven tries of 67 ms. The retry count stays below 7, which some devices take to
-// mean "for ever".
-constexpr std::uint8_t kAckTimeout = 14;
+// The retry count stays below 7, which some devices take to mean "for ever".
 constexpr std::uint8_t kRetries = 6;
 // The id of every receive request. A send request's id is the index of its queue pair.
 constexpr std::uint64_t kReceiveId = -1ULL;
+
+// A NIC waits 4.096 us times two to the power of the result for each try.
+std::uint8_t ack_timeout_for(Duration all_tries) {
+  const double units = std::chrono::duration<double, std::micro>(all_tries).count() / (kRetries + 1) / 4.096;
+  return static_cast<std::uint8_t>(std::lround(std::log2(std::clamp(units, 2.0, 0x1p31))));
+}
 
 /// The part of an address that all the queue pairs share. It travels on the wire.
 struct PortAddress {
@@ -31,29 +35,31 @@ struct PortAddress {
   std::uint16_t lid = 0;
   std::uint8_t mtu = 0;
   std::uint8_t max_inbound_reads = 0;
+  std::uint32_t needs_global_header = 0;
 };
 
 class VerbsQueuePairs final : public QueuePairs {
  public:
   VerbsQueuePairs(std::shared_ptr<Device> device, const QueueOptions& queue_options)
-      : device_(std::move(device)), receives_(queue_options.receives) {
+      : device_(std::move(device)),
+        receives_(queue_options.receives),
+        ack_timeout_(ack_timeout_for(queue_options.retry_timeout > 0s ? queue_options.retry_timeout
+                                                                      : device_->options.retry_timeout)),
+        channel_(std::static_pointer_cast<EventChannel>(queue_options.channel)),
+        on_event_(channel_ ? queue_options.on_event : nullptr) {
     query_port();
     const ibv_device_attr& attributes = device_->attributes;
     limits_.depth = std::min({queue_options.depth, static_cast<unsigned>(attributes.max_qp_wr),
                               static_cast<unsigned>(attributes.max_cqe) / (2 * queue_options.count)});
     limits_.sges = static_cast<unsigned>(std::min({kMaxSges, attributes.max_sge, std::max(attributes.max_sge_rd, 1)}));
-    limits_.inline_bytes = kMaxInlineBytes;
+    limits_.inline_bytes = queue_options.served ? 0 : kMaxInlineBytes;
 
-    ibv_context* context = device_->context.get();
-    if (!queue_options.served) {
-      channel_.reset(device_->checked(ibv_create_comp_channel(context), "make a completion channel"));
-      fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
-      channel_fd_.emplace(channel_->fd);
-    }
+    if (!channel_ && !queue_options.served) channel_ = std::make_shared<EventChannel>(device_);
     // When a queue pair fails, every request on it completes, signalled or not, so each needs an entry.
     const auto entries = static_cast<int>(queue_options.count * limits_.depth + receives_);
-    completions_.reset(
-        device_->checked(ibv_create_cq(context, entries, nullptr, channel_.get(), 0), "make a completion queue"));
+    completions_.reset(device_->checked(ibv_create_cq(device_->context.get(), entries, on_event_ ? &on_event_ : nullptr,
+                                                      channel_ ? channel_->get() : nullptr, 0),
+                                        "make a completion queue"));
     while (pairs_.size() < queue_options.count) add_pair();
     for (unsigned count = 0; count < receives_; ++count) post_receive();
   }
@@ -70,6 +76,7 @@ class VerbsQueuePairs final : public QueuePairs {
   void connect(std::string_view address) override {
     Reader in(address);
     const auto theirs = in.get<PortAddress>();
+    if (failure_) throw Error(*failure_);
     if (in.count(pairs_.size()) != pairs_.size() || theirs.mtu < IBV_MTU_256)
       throw Malformed("an address doesn't fit the queue pairs");
     for (const auto& pair : pairs_) connect_pair(pair.get(), theirs, in.get<std::uint32_t>());
@@ -125,45 +132,50 @@ class VerbsQueuePairs final : public QueuePairs {
   }
 
   int arm() override {
-    ibv_cq* queue = nullptr;
-    void* unused = nullptr;
-    while (ibv_get_cq_event(channel_.get(), &queue, &unused) == 0) ibv_ack_cq_events(queue, 1);
+    if (!on_event_) channel_->dispatch();
     if (const int failure = ibv_req_notify_cq(completions_.get(), 0)) device_->fail("wait for completions", failure);
-    return channel_->fd;
+    return on_event_ ? -1 : channel_->descriptor();
   }
 
  private:
-  // The port is queried for each new set of queue pairs, because a port that has been down may come back with another
-  // address.
   void query_port() {
-    const VerbsOptions& options = device_->options;
-    ibv_port_attr port{};
-    ibv_gid gid{};
-    if (const int failure = ibv_query_port(device_->context.get(), options.port, &port))
-      device_->fail("query the port", failure);
-    if (ibv_query_gid(device_->context.get(), options.port, options.gid_index, &gid) != 0)
-      device_->fail("read the GID");
-    std::ranges::copy(gid.raw, ours_.gid.begin());
+    const ibv_port_attr port = device_->query_port();
+    try {
+      source_ = device_->source();
+      pkey_index_ = device_->pkey_index(port);
+    } catch (const Error& error) {
+      // The port may come back, so this must count as a failure to connect, and not as one to make queue pairs.
+      failure_ = error;
+    }
+    ours_.gid = source_.gid;
     ours_.first_psn = std::random_device()() & 0xffffff;
     ours_.lid = port.lid;
     ours_.mtu = static_cast<std::uint8_t>(port.active_mtu);
     ours_.max_inbound_reads = static_cast<std::uint8_t>(std::clamp(device_->attributes.max_qp_rd_atom, 1, 16));
-    ethernet_ = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+    ours_.needs_global_header = port.link_layer == IBV_LINK_LAYER_ETHERNET || (port.flags & IBV_QPF_GRH_REQUIRED) != 0;
     limits_.request_bytes = port.max_msg_sz;
   }
 
   void add_pair() {
     ibv_qp_init_attr wanted{.send_cq = completions_.get(), .recv_cq = completions_.get(), .qp_type = IBV_QPT_RC};
     ibv_qp* made = nullptr;
-    // No query tells how many bytes a device takes inline, so smaller sizes are tried until one works.
+    // No query tells how many bytes a device takes inline, so smaller sizes are tried until one works. Broadcom's
+    // provider refuses without setting errno.
     for (;; limits_.inline_bytes /= 2) {
       wanted.cap = {limits_.depth, std::max(receives_, 1U), limits_.sges, 1, limits_.inline_bytes};
+      errno = 0;
       made = ibv_create_qp(device_->domain.get(), &wanted);
-      if (made || errno != EINVAL || limits_.inline_bytes == 0) break;
+      if (made) break;
+      if (limits_.inline_bytes == 0) device_->fail("make a queue pair", errno != 0 ? errno : EINVAL);
     }
-    pairs_.emplace_back(device_->checked(made, "make a queue pair"));
+    pairs_.emplace_back(made);
+    // Some providers succeed with less than was asked for.
+    limits_.depth = std::min(limits_.depth, wanted.cap.max_send_wr);
+    limits_.sges = std::min(limits_.sges, wanted.cap.max_send_sge);
+    limits_.inline_bytes = std::min(limits_.inline_bytes, wanted.cap.max_inline_data);
     ibv_qp_attr state{.qp_state = IBV_QPS_INIT,
                       .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+                      .pkey_index = pkey_index_,
                       .port_num = device_->options.port};
     modify(made, state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
   }
@@ -180,13 +192,14 @@ class VerbsQueuePairs final : public QueuePairs {
                           std::min<int>(theirs.max_inbound_reads, device_->attributes.max_qp_init_rd_atom)),
                       .max_dest_rd_atomic = ours_.max_inbound_reads,
                       .min_rnr_timer = 12,
-                      .timeout = kAckTimeout,
+                      .timeout = ack_timeout_,
                       .retry_cnt = kRetries,
                       .rnr_retry = 7};
-    // InfiniBand needs the global header only between subnets.
-    if (ethernet_ || !std::ranges::equal(std::span(ours_.gid).first(8), std::span(theirs.gid).first(8))) {
+    // InfiniBand needs the global header between subnets, and where either port demands it.
+    if (ours_.needs_global_header != 0 || theirs.needs_global_header != 0 ||
+        !std::ranges::equal(std::span(ours_.gid).first(8), std::span(theirs.gid).first(8))) {
       state.ah_attr.is_global = 1;
-      state.ah_attr.grh = {.sgid_index = options.gid_index, .hop_limit = 255, .traffic_class = options.traffic_class};
+      state.ah_attr.grh = {.sgid_index = source_.gid_index, .hop_limit = 255, .traffic_class = source_.traffic_class};
       std::ranges::copy(theirs.gid, state.ah_attr.grh.dgid.raw);
     }
     modify(pair, state,
@@ -210,11 +223,14 @@ class VerbsQueuePairs final : public QueuePairs {
 
   std::shared_ptr<Device> device_;
   unsigned receives_;
+  std::uint8_t ack_timeout_;
   PortAddress ours_;
-  bool ethernet_ = false;
+  VerbsSource source_;
+  std::uint16_t pkey_index_ = 0;
+  std::optional<Error> failure_;  ///< Why the port can't connect now.
   QueueLimits limits_;
-  Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
-  std::optional<ClosedInChild> channel_fd_;
+  std::shared_ptr<EventChannel> channel_;
+  std::function<void()> on_event_;  ///< Empty unless the channel is shared.
   Owned<ibv_cq, ibv_destroy_cq> completions_;
   std::vector<Owned<ibv_qp, ibv_destroy_qp>> pairs_;
   std::vector<ibv_send_wr> requests_;

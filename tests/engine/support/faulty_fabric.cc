@@ -15,6 +15,7 @@ namespace {
 
 constexpr unsigned kMaxSges = 3;
 constexpr unsigned kMaxInlineBytes = 64;
+constexpr std::uint64_t kLargeBytes = 1 << 20;
 
 FaultyFabric* current = nullptr;
 
@@ -44,6 +45,7 @@ class FaultyFabric::FakeRegion final : public MemoryRegion {
     const std::scoped_lock lock(fabric_.mutex_);
     fabric_.record_blocking_call();
     fabric_.keys_[local_key = remote_key = ++fabric_.last_id_] = request;
+    needs_flush = fabric_.needs_flush(request);
   }
   ~FakeRegion() override {
     const std::scoped_lock lock(fabric_.mutex_);
@@ -55,10 +57,53 @@ class FaultyFabric::FakeRegion final : public MemoryRegion {
   FaultyFabric& fabric_;
 };
 
+/// The fabric's mutex guards the events.
+class FaultyFabric::FakeChannel final : public CompletionChannel {
+ public:
+  FakeChannel(FaultyFabric& fabric, std::size_t endpoint) : fabric_(fabric), endpoint_(endpoint) {
+    const std::scoped_lock lock(fabric_.mutex_);
+    fabric_.record_blocking_call();
+    ++fabric_.descriptors_[endpoint_];
+  }
+  ~FakeChannel() override {
+    const std::scoped_lock lock(fabric_.mutex_);
+    --fabric_.descriptors_[endpoint_];
+  }
+
+  int descriptor() const override { return descriptor_.get(); }
+  void dispatch() override {
+    std::unique_lock lock(fabric_.mutex_);
+    eventfd_t ignored = 0;
+    eventfd_read(descriptor_.get(), &ignored);
+    const std::vector<std::function<void()>> events = std::exchange(events_, {});
+    lock.unlock();
+    for (const auto& on_event : events) on_event();
+  }
+
+  void announce(const std::function<void()>& on_event) {
+    if (on_event) events_.push_back(on_event);
+    eventfd_write(descriptor_.get(), 1);
+  }
+
+ private:
+  FaultyFabric& fabric_;
+  std::size_t endpoint_;
+  os::Fd descriptor_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd"};
+  std::vector<std::function<void()>> events_;
+};
+
 class FaultyFabric::FakeQueuePairs final : public QueuePairs {
  public:
-  FakeQueuePairs(FaultyFabric& fabric, std::size_t its_nic, const QueueOptions& options)
-      : nic(its_nic), chains(options.count), fabric_(fabric), depth_(std::min(options.depth, fabric.options_.depth)) {
+  FakeQueuePairs(FaultyFabric& fabric, std::size_t its_endpoint, std::size_t its_nic, const QueueOptions& options)
+      : endpoint(its_endpoint),
+        nic(its_nic),
+        retry_timeout(options.retry_timeout),
+        chains(options.count),
+        fabric_(fabric),
+        depth_(std::min(options.depth, fabric.options_.depth)),
+        channel_(std::static_pointer_cast<FakeChannel>(options.channel)),
+        on_event_(channel_ ? options.on_event : nullptr) {
+    if (!channel_ && !options.served) channel_ = std::make_shared<FakeChannel>(fabric_, endpoint);
     const std::scoped_lock lock(fabric_.mutex_);
     fabric_.record_blocking_call();
     fabric_.queue_pairs_[id_ = ++fabric_.last_id_] = this;
@@ -113,19 +158,20 @@ class FaultyFabric::FakeQueuePairs final : public QueuePairs {
   }
 
   int arm() override {
+    if (!on_event_) channel_->dispatch();
     const std::scoped_lock lock(fabric_.mutex_);
-    eventfd_t ignored = 0;
-    eventfd_read(events_.get(), &ignored);
     armed_ = true;
-    return events_.get();
+    return on_event_ ? -1 : channel_->descriptor();
   }
 
   void complete(const Completion& completion) {
     completions_.push_back(completion);
-    if (std::exchange(armed_, false)) eventfd_write(events_.get(), 1);
+    if (std::exchange(armed_, false)) channel_->announce(on_event_);
   }
 
+  const std::size_t endpoint;
   const std::size_t nic;
+  const Duration retry_timeout;
   std::vector<std::deque<Chain>> chains;
   std::uint64_t other_end = 0;
   bool broken = false;
@@ -135,26 +181,34 @@ class FaultyFabric::FakeQueuePairs final : public QueuePairs {
   unsigned depth_;
   std::uint64_t id_ = 0;
   std::deque<Completion> completions_;
-  os::Fd events_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd"};
+  std::shared_ptr<FakeChannel> channel_;
+  std::function<void()> on_event_;
   bool armed_ = false;
 };
 
 class FaultyFabric::FakeNic final : public Nic {
  public:
-  FakeNic(FaultyFabric& fabric, std::size_t index) : fabric_(fabric), index_(index) {}
+  FakeNic(FaultyFabric& fabric, std::size_t endpoint, std::size_t index)
+      : fabric_(fabric), endpoint_(endpoint), index_(index) {}
 
   std::uint64_t largest_region() const override { return fabric_.options_.largest_region; }
   std::unique_ptr<MemoryRegion> register_memory(const MemoryRequest& request) override {
-    if (request.size > largest_region() || !fabric_.options_.can_register(request))
+    const bool refuses = (fabric_.options_.refusing & nic_bit(index_)) != 0 && request.size >= kLargeBytes;
+    if (refuses || request.size > largest_region() || !fabric_.options_.can_register(request))
       throw Error(Fault::failed, "the NIC refuses to register that");
     return std::make_unique<FakeRegion>(fabric_, request);
   }
   std::unique_ptr<QueuePairs> create_queue_pairs(const QueueOptions& options) override {
-    return std::make_unique<FakeQueuePairs>(fabric_, index_, options);
+    return std::make_unique<FakeQueuePairs>(fabric_, endpoint_, index_, options);
   }
+  std::shared_ptr<CompletionChannel> create_completion_channel() override {
+    return std::make_shared<FakeChannel>(fabric_, endpoint_);
+  }
+  bool has_data_direct() const override { return fabric_.options_.data_direct; }
 
  private:
   FaultyFabric& fabric_;
+  std::size_t endpoint_;
   std::size_t index_;
 };
 
@@ -162,20 +216,36 @@ FaultyFabric::FaultyFabric(Options fabric_options)
     : options_(std::move(fabric_options)), random_(options_.seed), thread_([this] { run(); }) {
   if (!options_.copy) options_.copy = copy_on_host;
   current = this;
-  static constexpr auto make = [](const char* name, const BackendContext& context) {
-    std::vector<Port> ports;
-    const auto families = current->options_.families[current->endpoints_++ == 0 ? 0 : 1];
-    for (const std::size_t index : {0U, 1U}) {
-      ports.push_back(
-          {std::make_shared<FakeNic>(*current, index), {fmt::format("nic{}", index), families[index], index}, 1 << 30});
-    }
-    return make_nic_backend(name, context, ports, [](const Buffer&) { return current->options_.distances; });
-  };
   const auto usable = [](const Settings&, bool) { return std::string(); };
-  backend_types().push_back(
-      {kTransport, "", false, usable, [](const BackendContext& context) { return make(kTransport, context); }});
-  backend_types().push_back({kOtherTransport, "", false, usable,
-                             [](const BackendContext& context) { return make(kOtherTransport, context); }});
+  backend_types().push_back({kTransport, "", false, usable,
+                             [](const BackendContext& context) { return current->make_backend(kTransport, context); }});
+  backend_types().push_back({kOtherTransport, "", false, usable, [](const BackendContext& context) {
+                               return current->make_backend(kOtherTransport, context);
+                             }});
+}
+
+std::unique_ptr<Backend> FaultyFabric::make_backend(const char* name, const BackendContext& context) {
+  std::unique_lock lock(mutex_);
+  const std::size_t endpoint = endpoints_.try_emplace(context.incarnation, endpoints_.size()).first->second;
+  const std::size_t side = endpoint == 0 ? 0 : 1;
+  std::vector<Port> ports;
+  for (std::size_t index = 0; index < options_.nics; ++index) {
+    const Port active{std::make_shared<FakeNic>(*this, endpoint, index),
+                      {fmt::format("nic{}", index), options_.families[side][index], index},
+                      1 << 30};
+    Port& port = ports.emplace_back(active);
+    if ((options_.late[side] & nic_bit(index)) == 0) continue;
+    port.address.active = false;
+    port.event_descriptor = port_events_.emplace_back(eventfd(0, EFD_CLOEXEC), "make an eventfd").get();
+    port.read_events = [this, active] { return late_nics_are_up_ ? std::optional(active) : std::nullopt; };
+  }
+  lock.unlock();
+  const Distances distances = side == 0 ? options_.distances : options_.later_distances.value_or(options_.distances);
+  return make_nic_backend(name, context, ports, [distances](const Buffer&) { return distances; });
+}
+
+bool FaultyFabric::needs_flush(const MemoryRequest& request) const {
+  return request.data_direct || (options_.data_direct && request.device < 0 && request.size >= kLargeBytes);
 }
 
 FaultyFabric::~FaultyFabric() {
@@ -226,7 +296,8 @@ void FaultyFabric::carry(FakeQueuePairs& from, unsigned queue, const Chain& chai
   std::optional<Failure> failure;
   if (chain.position == failing_position_) failure = failure_;
   has_failed_ |= failure.has_value();
-  if (to == queue_pairs_.end() || to->second->broken || link_down_[from.nic] || link_down_[to->second->nic])
+  if (to == queue_pairs_.end() || to->second->broken || link_down_[from.nic] || link_down_[to->second->nic] ||
+      (options_.rail_only && from.nic != to->second->nic))
     failure = Failure::lost;
 
   if (std::ranges::any_of(chain.copies, [this](const auto& copy) { return copy.local.length > max_sge_bytes_; }))
@@ -239,7 +310,17 @@ void FaultyFabric::carry(FakeQueuePairs& from, unsigned queue, const Chain& chai
     check(request.key, request.address, local.length, true, !request.is_read);
     const std::uint64_t here = request.is_inline ? os::address_of(inline_bytes.data()) : local.address;
     const std::uint32_t length = failure == Failure::half_done ? local.length / 2 : local.length;
-    if (failure != Failure::delayed) {
+    const bool is_direct = !request.is_inline && keys_.contains(local.key) && needs_flush(keys_.at(local.key));
+    if (is_direct && !request.is_read) {
+      std::erase_if(unflushed_reads_, [&](const DelayedWrite& read) {
+        if (read.end == from.nic) options_.copy(read.address, os::address_of(read.bytes.data()), read.bytes.size());
+        return read.end == from.nic;
+      });
+    }
+    if (is_direct && request.is_read && !failure) {
+      DelayedWrite& unflushed = unflushed_reads_.emplace_back(from.nic, here, std::string(length, 0));
+      options_.copy(os::address_of(unflushed.bytes.data()), request.address, length);
+    } else if (failure != Failure::delayed) {
       request.is_read ? options_.copy(here, request.address, length) : options_.copy(request.address, here, length);
     } else if (!request.is_read) {
       DelayedWrite& late = delayed_writes_.emplace_back(from.other_end, request.address, std::string(length, 0));
@@ -297,6 +378,12 @@ void FaultyFabric::set_link_down(std::size_t nic, bool down) {
   link_down_.at(nic) = down;
 }
 
+void FaultyFabric::bring_up_late_nics() {
+  const std::scoped_lock lock(mutex_);
+  late_nics_are_up_ = true;
+  for (const os::Fd& events : port_events_) eventfd_write(events.get(), 1);
+}
+
 void FaultyFabric::lose_all_above(std::uint64_t nbytes) {
   const std::scoped_lock lock(mutex_);
   max_sge_bytes_ = nbytes;
@@ -324,6 +411,23 @@ std::vector<MemoryRequest> FaultyFabric::keys_to(std::uint64_t address) {
     if (request.for_peers && address - request.address < request.size) found.push_back(request);
   }
   return found;
+}
+
+FaultyFabric::Usage FaultyFabric::usage_of(std::size_t endpoint) {
+  const std::scoped_lock lock(mutex_);
+  Usage usage{.descriptors = descriptors_[endpoint]};
+  for (const auto& [id, end] : queue_pairs_) {
+    if (end->endpoint != endpoint) continue;
+    usage.queue_pairs += end->chains.size();
+    usage.longest_retry_timeout = std::max(usage.longest_retry_timeout, end->retry_timeout);
+  }
+  return usage;
+}
+
+std::size_t FaultyFabric::registrations_of(std::uint64_t address) {
+  const std::scoped_lock lock(mutex_);
+  return static_cast<std::size_t>(std::ranges::count_if(
+      keys_, [&](const auto& entry) { return address - entry.second.address < entry.second.size; }));
 }
 
 std::size_t FaultyFabric::registrations() {

@@ -16,9 +16,10 @@
 
 namespace crossdock::testing {
 
-/// The network of the transport "faulty", which connects the endpoints of this process while the object lives. Each
-/// endpoint has two NICs. The fabric does all that nic.h allows: it delays chains by a seeded amount, reorders them
-/// across queue pairs, and fails them on request. It fails the test if a work request leaves its registered memory.
+/// The network of the transport "faulty", which connects the endpoints of this process while the object lives. The
+/// NICs take descriptors as verbs does. The fabric does all that nic.h allows: it delays chains by a seeded amount,
+/// reorders them across queue pairs, and fails them on request. It fails the test if a work request leaves its
+/// registered memory.
 class FaultyFabric {
  public:
   static constexpr const char* kTransport = "faulty";
@@ -41,9 +42,20 @@ class FaultyFabric {
     unsigned depth = 64;
     /// If this is set, a chain that mixes writes with a read fails the test.
     bool writes_complete_when_visible = false;
+    std::size_t nics = 2;  ///< Of each endpoint.
     Distances distances{};
+    /// If this is set, `distances` is only for the first endpoint's memory.
+    std::optional<Distances> later_distances;
+    /// Whether a NIC reaches only the NICs of its own number, as in a network with no spine.
+    bool rail_only = false;
+    NicMask refusing = 0;  ///< These NICs register nothing of 1 MiB or more.
+    /// These NICs of the first endpoint, and then of every later one, are not active until `bring_up_late_nics`.
+    std::array<NicMask, 2> late{};
+    /// Whether the NICs have Data Direct. Host memory of 1 MiB or more then needs a flush too, so that no GPU is
+    /// needed.
+    bool data_direct = false;
     /// The families of the first endpoint's NICs, and then those of every later endpoint's.
-    std::array<std::array<std::uint8_t, 2>, 2> families{};
+    std::array<std::array<std::uint8_t, kMaxNics>, 2> families{};
     /// Whether the NICs can register that memory.
     std::function<bool(const MemoryRequest&)> can_register = [](const MemoryRequest&) { return true; };
     /// How the NICs move bytes. The default is memcpy.
@@ -67,6 +79,7 @@ class FaultyFabric {
   /// Each delayed write arrives if the queue pairs that it was sent to still exist.
   void deliver_delayed_writes();
   void set_link_down(std::size_t nic, bool down);
+  void bring_up_late_nics();
   /// Loses every chain that has a longer Sge, as a switch with too small an MTU would.
   void lose_all_above(std::uint64_t nbytes);
   /// Makes the NIC carry one chain at a time, each of which takes this long.
@@ -74,12 +87,22 @@ class FaultyFabric {
   /// How many chains with bytes have been carried.
   std::uint64_t carried();
   std::size_t registrations();
+  /// What one endpoint's NICs hold now. Endpoints count from 0, in the order in which they were made.
+  struct Usage {
+    std::size_t queue_pairs = 0;
+    std::size_t descriptors = 0;
+    Duration longest_retry_timeout{};
+  };
+  Usage usage_of(std::size_t endpoint);
+  /// How many NICs of all endpoints have registered that byte.
+  std::size_t registrations_of(std::uint64_t address);
   /// The registrations through which a peer can reach that byte.
   std::vector<MemoryRequest> keys_to(std::uint64_t address);
   /// The names of the threads that have registered memory, or made or destroyed queue pairs.
   std::set<std::string> blocking_callers();
 
  private:
+  class FakeChannel;
   class FakeNic;
   class FakeQueuePairs;
   class FakeRegion;
@@ -90,7 +113,9 @@ class FaultyFabric {
     std::string bytes;
   };
 
+  std::unique_ptr<Backend> make_backend(const char* name, const BackendContext& context);
   void run();
+  bool needs_flush(const MemoryRequest& request) const;
   void record_blocking_call();
   void carry(FakeQueuePairs& from, unsigned queue, const Chain& chain);
   void check(MemoryKey key, std::uint64_t address, std::uint64_t length, bool by_peer, bool writes) const;
@@ -103,7 +128,10 @@ class FaultyFabric {
   std::map<MemoryKey, MemoryRequest> keys_;
   std::set<std::string> blocking_callers_;
   std::uint64_t last_id_ = 1ULL << 40;  ///< No key fits 32 bits.
-  std::size_t endpoints_ = 0;
+  std::map<Incarnation, std::size_t> endpoints_;
+  std::map<std::size_t, std::size_t> descriptors_;  ///< By endpoint.
+  std::deque<os::Fd> port_events_;
+  std::atomic<bool> late_nics_are_up_ = false;
   std::uint64_t posted_ = 0;
   std::uint64_t carried_ = 0;
   std::uint64_t failing_position_ = -1ULL;
@@ -112,9 +140,11 @@ class FaultyFabric {
   Failure failure_ = Failure::lost;
   bool has_failed_ = false;
   std::vector<DelayedWrite> delayed_writes_;
-  std::array<bool, 2> link_down_{};
-  std::array<Duration, 2> time_per_chain_{};
-  std::array<Instant, 2> busy_until_{};
+  /// The bytes of reads that have completed, and that wait for a flush. `end` is the number of the NIC.
+  std::vector<DelayedWrite> unflushed_reads_;
+  std::array<bool, kMaxNics> link_down_{};
+  std::array<Duration, kMaxNics> time_per_chain_{};
+  std::array<Instant, kMaxNics> busy_until_{};
   bool stopping_ = false;
   std::thread thread_;
 };
