@@ -192,3 +192,13 @@ def test_transports_may_be_one_string(job):
 def transports_of(member):
     # "none" counts the transfers that needed no route.
     return [name for name in member.group.stats()["endpoint"]["transports"] if name != "none"]
+
+
+def bytes_read(member):
+    return sum(traffic["bytes_read"] for traffic in member.group.stats()["endpoint"]["transports"].values())
+
+
+def test_the_set_up_probes_only_gateways(job):
+    job.start(Spec(ranks=4, nodes=(0, 0, 1, 1)))
+    assert job.run(bytes_read) == [8] * 4  # Each rank reads one word, from one of its two far peers.
+    job.run(Member.round, 1)
