@@ -42,7 +42,7 @@ include(cmake/dependencies.cmake)
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*/*.cc backends/*.cc backends/*/*.cc)
 list(FILTER engine_sources EXCLUDE REGEX "/engine/ep/[^/]*$")
 add_library(engine OBJECT ${engine_sources})
-target_link_libraries(engine PUBLIC fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(engine PUBLIC fmt OpenSSL::SSL Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(engine PRIVATE -fno-semantic-interposition)
 
 file(GLOB ep_sources CONFIGURE_DEPENDS engine/ep/*.cc engine/ep/host/*.cc)

@@ -1,6 +1,13 @@
-# Finds the two third-party libraries that are compiled in: {fmt}, and DLPack's header for the Python extension.
-#
-# Either may come from a Python package, such as torch, whose include folder holds many other headers. Torch's copy of
+# Finds OpenSSL, and the two third-party libraries that are compiled in: {fmt}, and DLPack's header for the Python
+# extension.
+
+find_package(OpenSSL 3.0 QUIET)
+if(NOT OPENSSL_FOUND)
+  message(FATAL_ERROR "crossdock needs OpenSSL 3.0 or later, with its headers. Install libssl-dev (Debian, Ubuntu), "
+                      "openssl-devel (Fedora, RHEL) or openssl (conda-forge), or set OPENSSL_ROOT_DIR.")
+endif()
+
+# {fmt} and DLPack may come from a Python package, such as torch, whose include folder holds many other headers. Torch's copy of
 # pybind11 must not hide ours, so the compiler sees only links to the headers that were asked for.
 
 set(linked_headers "${PROJECT_BINARY_DIR}/dependencies")

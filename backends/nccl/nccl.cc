@@ -6,7 +6,6 @@
 #include "backends/nccl/pair_communicator.h"
 #include "engine/os/system.h"
 #include "engine/stream/stream_backend.h"
-#include "engine/transport/socket_stream.h"
 
 namespace crossdock {
 namespace {
@@ -31,11 +30,11 @@ class CommunicatorTable {
     return communicator ? communicator->staging_queue() : nullptr;
   }
 
-  std::shared_ptr<StagingQueue> find_or_dial(const PeerInfo& peer, const std::string& greeting) {
+  std::shared_ptr<StagingQueue> find_or_dial(const PeerInfo& peer, const Greeting& greeting) {
     destroy_ended();
     const std::scoped_lock lock(mutex_);
     if (const PairCommunicator* communicator = find_working(peer.incarnation)) return communicator->staging_queue();
-    return add(peer.incarnation, FramedStream::for_setup(peer.address.dial(), greeting), true);
+    return add(peer.incarnation, greeting.dial(), true);
   }
 
   /// If both sides dial at once, the communicator that the lesser incarnation dialled wins. In any other case the peer
@@ -97,7 +96,7 @@ class CommunicatorTable {
 class HeaderStream : public Stream {
  public:
   ~HeaderStream() override {
-    if (headers_) staging_queue_->forget_socket(headers_->socket());
+    if (headers_) staging_queue_->forget_socket(*socket_);
   }
 
   std::size_t send(std::span<const iovec> data) final { return ready() ? headers_->send(data) : 0; }
@@ -108,7 +107,7 @@ class HeaderStream : public Stream {
     if (ready()) return headers_->await(sending, receiving);
     // The dialler polls, since its communicator may become ready or fail at any time.
     if (!setup_ || staging_queue_) return os::Next::at(Clock::now() + 1ms);
-    return {.fd = setup_->socket().get(), .events = setup_->poll_events()};
+    return setup_->await();
   }
 
  protected:
@@ -138,20 +137,22 @@ class HeaderStream : public Stream {
   bool ready() {
     if (headers_) staging_queue_->require_not_closed();
     if (!headers_ && advance_handshake()) {
-      headers_.emplace(setup_->release());
-      staging_queue_->watch_socket(headers_->socket());
+      socket_ = &setup_->socket();
+      headers_ = setup_->release();
+      staging_queue_->watch_socket(*socket_);
     }
-    return headers_.has_value();
+    return headers_ != nullptr;
   }
 
-  std::optional<SocketStream> headers_;  ///< Takes the socket over from `setup_`.
+  std::unique_ptr<Stream> headers_;  ///< Takes the encrypted socket over from `setup_`.
+  const os::Fd* socket_ = nullptr;   ///< It belongs to `headers_`.
   DeferredSideChannel deferred_side_channel_{*this};
 };
 
 /// The holder's end. It waits for the communicator to be ready, and only then dials a socket of its own.
 class DialledStream final : public HeaderStream {
  public:
-  DialledStream(CommunicatorTable& communicators, PeerInfo peer, std::string greeting)
+  DialledStream(CommunicatorTable& communicators, PeerInfo peer, Greeting greeting)
       : communicators_(communicators), peer_(std::move(peer)), greeting_(std::move(greeting)) {
     staging_queue_ = communicators_.find_or_dial(peer_, greeting_);
   }
@@ -164,7 +165,7 @@ class DialledStream final : public HeaderStream {
       if (!staging_queue_->ready()) return false;
       const auto connection_id = os::random<std::uint64_t>();
       side_channel_ = staging_queue_->open_side_channel(connection_id);
-      setup_ = FramedStream::for_setup(peer_.address.dial(), greeting_);
+      setup_ = greeting_.dial();
       setup_->send_setup(Writer().put(SocketPurpose::connection).put(connection_id).bytes());
     }
     return setup_->receive_setup().has_value();
@@ -172,15 +173,15 @@ class DialledStream final : public HeaderStream {
 
   CommunicatorTable& communicators_;
   PeerInfo peer_;
-  std::string greeting_;
+  Greeting greeting_;
 };
 
 /// The owner's end. If the socket turns out to be for a new communicator, the stream hands the socket over and ends.
 class AcceptedStream final : public HeaderStream {
  public:
-  AcceptedStream(CommunicatorTable& communicators, Incarnation peer, os::Fd socket)
+  AcceptedStream(CommunicatorTable& communicators, Incarnation peer, FramedStream socket)
       : communicators_(communicators), peer_(peer) {
-    setup_ = FramedStream::for_setup(std::move(socket));
+    setup_ = std::move(socket);
   }
 
  private:
@@ -222,10 +223,10 @@ class Nccl final : public StreamBackend {
   std::string remark(const PeerInfo& /*peer*/) const override { return remark_; }
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
-    return std::make_unique<DialledStream>(communicators_, peer, greeting(0));
+    return std::make_unique<DialledStream>(communicators_, peer, greeting);
   }
 
-  std::unique_ptr<Stream> accept(const PeerInfo& peer, os::Fd socket,
+  std::unique_ptr<Stream> accept(const PeerInfo& peer, FramedStream socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
     return std::make_unique<AcceptedStream>(communicators_, peer.incarnation, std::move(socket));
   }

@@ -176,9 +176,10 @@ void PairCommunicator::wait_for_events(bool busy) {
   if (busy && waited > (staging_queue_->ready() ? timeout : std::max(timeout, kMinStartTimeout))) {
     throw Error(Fault::timeout, fmt::format("its communicator made no progress for {}", in_seconds(waited)));
   }
-  std::array<pollfd, 2> watched = {
-      {{socket_->socket().get(), static_cast<short>(socket_->poll_events())}, {staging_queue_->wake_fd(), POLLIN}}};
-  const std::optional<Duration> longest = busy ? poll_interval(waited) : idle_timeout();
+  const os::Next next = socket_->await();
+  std::array<pollfd, 2> watched = {{{next.fd, static_cast<short>(next.events)}, {staging_queue_->wake_fd(), POLLIN}}};
+  std::optional<Duration> longest = busy ? poll_interval(waited) : idle_timeout();
+  if (next.kind == os::Next::Kind::again) longest = 0s;
   const timespec relative_timeout{longest.value_or(0s) / 1s, (longest.value_or(0s) % 1s).count()};
   ppoll(watched.data(), watched.size(), longest ? &relative_timeout : nullptr, nullptr);
   eventfd_t wake_ups = 0;

@@ -9,6 +9,7 @@
 
 #include "engine/os/mapping.h"
 #include "engine/os/system.h"
+#include "engine/stream/after_handshake.h"
 #include "engine/wire/codec.h"
 
 namespace crossdock {
@@ -142,12 +143,11 @@ class RingStream final : public Stream {
 
 }  // namespace
 
-std::unique_ptr<Stream> dial_ring(const os::Address& address, const std::string& greeting) {
-  const os::Fd file = os::make_shared_file("crossdock-ring", sizeof(Rings));
-  os::Fd socket = address.dial();
-  const iovec bytes{const_cast<char*>(greeting.data()), greeting.size()};
-  if (os::send(socket, {&bytes, 1}, {&file, 1}) != greeting.size()) throw os::SystemError("greet the peer", EAGAIN);
-  return std::make_unique<RingStream>(std::move(socket), file, true);
+std::unique_ptr<Stream> dial_ring(const Greeting& greeting) {
+  const auto file = std::make_shared<os::Fd>(os::make_shared_file("crossdock-ring", sizeof(Rings)));
+  return std::make_unique<AfterHandshake>(greeting.dial_local(file->duplicate()), [file](os::Fd socket) {
+    return std::make_unique<RingStream>(std::move(socket), *file, true);
+  });
 }
 
 std::unique_ptr<Stream> accept_ring(os::Fd socket, const os::Fd& file) {

@@ -10,7 +10,7 @@
 namespace crossdock {
 
 /// Makes the shared file of the rings, and sends it with the greeting.
-std::unique_ptr<Stream> dial_ring(const os::Address& address, const std::string& greeting);
+std::unique_ptr<Stream> dial_ring(const Greeting& greeting);
 std::unique_ptr<Stream> accept_ring(os::Fd socket, const os::Fd& file);
 
 }  // namespace crossdock

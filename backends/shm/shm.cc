@@ -36,14 +36,14 @@ class RingBackend final : public StreamBackend {
  public:
   RingBackend() : StreamBackend("shm", {.path = "ring"}) {}
 
-  std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
-    return dial_ring(peer.local_address, greeting(1));
+  std::unique_ptr<Stream> dial(const PeerInfo& /*peer*/, const Greeting& greeting) override {
+    return dial_ring(greeting);
   }
 
-  std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, os::Fd socket,
+  std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, FramedStream socket,
                                  std::span<const os::Fd> descriptors) override {
     if (descriptors.empty()) throw Malformed("the ring is missing");
-    return accept_ring(std::move(socket), descriptors[0]);
+    return accept_ring(socket.release_socket(), descriptors[0]);
   }
 };
 

@@ -1,10 +1,13 @@
 #include "backends/tcp/tcp.h"
 
+#include "engine/stream/after_handshake.h"
 #include "engine/stream/stream_backend.h"
 #include "engine/transport/socket_stream.h"
 
 namespace crossdock {
 namespace {
+
+std::unique_ptr<Stream> cleartext_stream(os::Fd socket) { return std::make_unique<SocketStream>(std::move(socket)); }
 
 class Tcp final : public StreamBackend {
  public:
@@ -12,12 +15,13 @@ class Tcp final : public StreamBackend {
       : StreamBackend("tcp", {.path = "stream", .bulk_streams = static_cast<unsigned>(context.settings.tcp_streams)}) {}
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override {
-    return std::make_unique<SocketStream>(peer.address.dial(), greeting(0));
+    if (peer.encrypts_data) return greeting.dial().release();
+    return std::make_unique<AfterHandshake>(greeting.dial(), cleartext_stream);
   }
 
-  std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, os::Fd socket,
+  std::unique_ptr<Stream> accept(const PeerInfo& peer, FramedStream socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
-    return std::make_unique<SocketStream>(std::move(socket));
+    return peer.encrypts_data ? socket.release() : cleartext_stream(socket.release_socket());
   }
 };
 

@@ -88,11 +88,11 @@ class Ucx final : public StreamBackend {
       if (remarks_.size() == kMaxRemarks) remarks_.erase(remarks_.begin());
       remarks_[incarnation] = describe_lanes(lanes);
     };
-    return dial_fabric(connect_pool_, peer, greeting, "",
+    return dial_fabric(connect_pool_, greeting, "",
                        [this, watcher](std::string_view /*parameters*/) { return make_stream(watcher); });
   }
 
-  std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, os::Fd socket,
+  std::unique_ptr<Stream> accept(const PeerInfo& /*peer*/, FramedStream socket,
                                  std::span<const os::Fd> /*descriptors*/) override {
     return accept_fabric(connect_pool_, std::move(socket),
                          [this](std::string_view /*parameters*/) { return make_stream({}); });

@@ -17,12 +17,12 @@ namespace crossdock::python {
 namespace py = pybind11;
 
 /// The `transports` argument, which is a list, or one string in the form of CROSSDOCK_TRANSPORTS.
-using Transports = std::optional<std::variant<std::string, std::vector<std::string>>>;
+using TextOrList = std::optional<std::variant<std::string, std::vector<std::string>>>;
 
-inline std::optional<std::vector<std::string>> list_of(Transports transports) {
-  if (!transports) return {};
-  if (auto* text = std::get_if<std::string>(&*transports)) return std::vector{std::move(*text)};
-  return std::get<std::vector<std::string>>(std::move(*transports));
+inline std::optional<std::vector<std::string>> list_of(TextOrList given) {
+  if (!given) return {};
+  if (auto* text = std::get_if<std::string>(&*given)) return std::vector{std::move(*text)};
+  return std::get<std::vector<std::string>>(std::move(*given));
 }
 
 /// Decodes UTF-8. Invalid bytes become escapes.

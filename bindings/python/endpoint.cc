@@ -33,9 +33,10 @@ void force_close(Endpoint& endpoint) {
   endpoint.close_regardless(std::min<Duration>(std::chrono::seconds(3), endpoint.timeout()));
 }
 
-PyEndpoint make_endpoint(std::optional<std::string> name, std::optional<std::string> listen, Transports transports,
+PyEndpoint make_endpoint(std::optional<std::string> name, TextOrList listen, TextOrList transports,
                          const py::handle& timeout) {
-  EndpointOptions options{std::move(name), std::move(listen), list_of(std::move(transports))};
+  EndpointOptions options{.name = std::move(name), .transports = list_of(std::move(transports))};
+  if (const auto addresses = list_of(std::move(listen))) options.listen = fmt::to_string(fmt::join(*addresses, ","));
   if (!timeout.is_none()) options.timeout = timeout_of(timeout);
   // Only Python objects own an endpoint, so the deleter always runs with the GIL.
   const std::shared_ptr<Endpoint> endpoint(without_gil([&] { return new Endpoint(options); }), [](Endpoint* unused) {

@@ -65,7 +65,7 @@ void define_options(py::module_& module) {
              self.late_timeout = std::min(timeout_of(timeout), kYear);
            })
       .def("set_endpoint", [](Options& self, const py::handle& device, std::optional<std::string> listen,
-                              Transports transports, const py::handle& timeout) {
+                              TextOrList transports, const py::handle& timeout) {
         self.place = place_of(device);
         self.endpoint = {.listen = std::move(listen), .transports = list_of(std::move(transports))};
         if (!timeout.is_none()) self.endpoint.timeout = timeout_of(timeout);

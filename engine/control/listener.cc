@@ -2,8 +2,6 @@
 
 #include <sys/epoll.h>
 
-#include <algorithm>
-
 #include "engine/os/interfaces.h"
 
 namespace crossdock {
@@ -14,7 +12,7 @@ constexpr int kAcceptsPerStep = 16;
 
 }  // namespace
 
-/// An accepted connection from a caller who has proved nothing yet.
+/// An accepted connection, until its caller has been authenticated.
 class Listener::Handshake final : public os::Task {
  public:
   Handshake(Listener& listener, os::Fd socket, bool local)
@@ -33,12 +31,10 @@ class Listener::Handshake final : public os::Task {
  private:
   os::Next step() override {
     try {
-      // It reads no byte past the first frame, because the rest may be for a data connection.
-      std::optional<Frame> received = dismissed_ ? std::nullopt : stream_.receive(kMaxHandshakeBytes, true);
-      if (received) {
-        on_first_frame(*received);
-      } else if (!dismissed_ && Clock::now() < deadline_) {
-        return {.fd = stream_.socket().get(), .events = EPOLLIN, .until = deadline_};
+      if (!dismissed_ && !advance() && Clock::now() < deadline_) {
+        os::Next next = stream_.await();
+        next.until = deadline_;
+        return next;
       }
     } catch (const std::exception& error) {
       on_failure(error);
@@ -47,63 +43,107 @@ class Listener::Handshake final : public os::Task {
     return os::Next::finished();
   }
 
+  /// Returns whether the handshake is over. It reads no byte past its own frames, because others take the socket over.
+  bool advance() {
+    if (!stream_.encrypted()) {
+      std::optional<Frame> first = stream_.receive(kMaxHandshakeBytes, true);
+      if (!first) return false;
+      on_first_frame(*first);
+      if (!stream_.encrypted()) return true;
+    }
+    if (connection_hello_) return finish_connection(*connection_hello_);
+    std::optional<Frame> introduction = stream_.receive(kMaxHandshakeBytes, true);
+    if (introduction) on_introduction(*introduction);
+    return introduction.has_value();
+  }
+
   void on_first_frame(Frame& received) {
     switch (received.kind) {
       case FrameKind::hello:
-        return on_hello(Hello::read(received.body), received);
+        return on_hello(Hello::read(received.body));
       case FrameKind::connection_hello:
-        return on_connection_hello(ConnectionHello::read(received.body), received);
+        descriptors_ = std::move(received.descriptors);
+        return on_connection_hello(ConnectionHello::read(received.body));
       case FrameKind::ping:
         check_ping(received, endpoint_.incarnation());
-        stream_.queue(preamble() + frame(FrameKind::pong, {}));
-        return stream_.flush();
+        return send_last(preamble() + frame(FrameKind::pong, {}));
       default:
         throw Malformed("expected a hello");
     }
   }
 
-  void on_connection_hello(const ConnectionHello& hello, const Frame& received) {
-    const std::shared_ptr<Pairing> pairing = listener_.peers_.find(hello.from);
-    if (!pairing) return;
-    const std::scoped_lock lock(pairing->peer().mutex());
-    pairing->accept_data_connection(hello, stream_.release(), received.descriptors);
+  void on_connection_hello(ConnectionHello hello) {
+    pairing_ = listener_.peers_.find(hello.from);
+    if (!pairing_ || hello.proof != hello.key_for(Purpose::hello, pairing_->our_key())) return;
+    listener_.promote(*this);
+    stream_.start_tls(TlsRole::server, hello.key_for(Purpose::tls, pairing_->our_key()));
+    connection_hello_ = std::move(hello);
   }
 
-  void on_hello(const Hello& hello, const Frame& received) {
-    std::shared_ptr<Pairing> pairing = listener_.peers_.find(hello.from);
-    SessionInfo info;
+  bool finish_connection(const ConnectionHello& hello) {
+    if (!stream_.finish_handshake()) return false;
+    listener_.remove(*this);
+    const std::scoped_lock lock(pairing_->peer().mutex());
+    handed_over_ = true;
+    pairing_->accept_connection(hello, std::move(stream_), descriptors_);
+    return true;
+  }
+
+  void on_hello(const Hello& hello) {
+    from_ = incarnation_of(hello.from);
+    pairing_ = listener_.peers_.find(from_);
     try {
-      authenticate(hello, pairing.get());
-      listener_.context_.limit.require_room();
-      info = SessionInfo::from_handshake(hello.endpoint, hello.from, local_, stream_.socket(), received);
-      pairing = listener_.peers_.find_or_make(hello.from, hello.endpoint.name, hello.endpoint.address);
-      Writer welcome;
-      endpoint_.info(pairing->our_key()).write(welcome);
-      queue_greeting(stream_, endpoint_, local_, FrameKind::welcome, welcome.bytes());
+      const auto [position, secret] = pick_secret(hello);
+      listener_.promote(*this);
+      const Key key = hello.tls_key(secret, endpoint_.identity(), hello.from);
+      stream_.queue(preamble() +
+                    frame(FrameKind::proceed, Proceed{endpoint_.identity().public_key(), position}.encode()));
+      stream_.start_tls(TlsRole::server, key);
     } catch (const Error& error) {
       refuse(error);
       throw;
     }
-    const std::scoped_lock lock(pairing->peer().mutex());
-    pairing->accept_session(std::move(stream_), std::move(info), hello.endpoint.key);
   }
 
-  void authenticate(const Hello& hello, const Pairing* known) const {
+  /// Returns the first secret that the hello proves, and its position as Proceed counts it.
+  std::pair<std::uint32_t, Key> pick_secret(const Hello& hello) const {
     if (hello.to != endpoint_.incarnation()) {
       throw Error(Fault::access_denied, "the ticket is from before a restart; ask the new process for a new one");
     }
-    if (known && known->our_key() == hello.pairing) return;
+    if (pairing_ && hello.pairing_proof == hello.proof_of(pairing_->our_key())) return {0, pairing_->our_key()};
     if (hello.tickets.empty()) {
       throw Error(Fault::access_denied, "it doesn't know this endpoint; open a valid ticket of its own first");
     }
-    if (std::ranges::none_of(hello.tickets, std::cref(listener_.is_valid_))) throw revoked_ticket();
+    TicketProver prover = hello.prover();
+    for (std::uint32_t index = 0; index < hello.tickets.size(); ++index) {
+      if (const std::optional<Key> key = listener_.key_of_(hello.tickets[index], prover)) return {index + 1, *key};
+    }
+    throw revoked_ticket();
+  }
+
+  void on_introduction(Frame& received) {
+    if (received.kind != FrameKind::introduction) throw Malformed("expected an introduction");
+    const EndpointInfo theirs = EndpointInfo::read(received.body);
+    SessionInfo info;
+    try {
+      info = SessionInfo::from_handshake(endpoint_.settings(), theirs, from_, local_, stream_.socket(), received);
+      pairing_ = listener_.peers_.find_or_make(from_, theirs.name, theirs.addresses);
+      queue_endpoint_info(stream_, FrameKind::welcome, endpoint_, pairing_->our_key(), local_);
+    } catch (const Error& error) {
+      refuse(error);
+      throw;
+    }
+    listener_.remove(*this);
+    const std::scoped_lock lock(pairing_->peer().mutex());
+    handed_over_ = true;
+    pairing_->accept_session(std::move(stream_), std::move(info), theirs.key);
   }
 
   void refuse(const Error& error) {
-    if (std::exchange(refused_, true) || !stream_.socket()) return;
+    if (std::exchange(refused_, true) || handed_over_) return;
     Writer out;
     write_error(out, error);
-    send_last(preamble() + frame(FrameKind::refusal, out.bytes()));
+    send_last((stream_.encrypted() ? "" : preamble()) + frame(FrameKind::refusal, out.bytes()));
   }
 
   void send_last(std::string bytes) {
@@ -123,7 +163,7 @@ class Listener::Handshake final : public os::Task {
     const bool wrong_version = dynamic_cast<const WrongVersion*>(&error) != nullptr;
     log(wrong_version ? LogLevel::warning : LogLevel::debug, fmt::format("refused a connection: {}", error.what()));
     if (wrong_version) send_last(preamble());  // From this the caller learns which version is spoken here.
-    stream_.skip_input();
+    if (!handed_over_) stream_.skip_input();
   }
 
   Listener& listener_;
@@ -133,19 +173,27 @@ class Listener::Handshake final : public os::Task {
   const Instant deadline_ = handshake_deadline(endpoint_.settings(), Clock::now());
   bool dismissed_ = false;
   bool refused_ = false;
+  bool handed_over_ = false;
+
+  // What the first frame has said.
+  std::shared_ptr<Pairing> pairing_;
+  Incarnation from_{};
+  std::optional<ConnectionHello> connection_hello_;
+  std::vector<os::Fd> descriptors_;
 };
 
 void Listener::listen() {
   LocalEndpoint& endpoint = context_.endpoint;
-  const std::string& where = endpoint.settings().listen;
-  os::Fd socket = os::Address::parse(where.empty() ? os::default_host() : where, true).listen();
-  os::Address address = os::Address::of(socket);
-  if (address.is_wildcard()) {
+  std::vector<os::Fd> sockets;
+  std::vector<os::Address> addresses;
+  for (const os::Address& wanted : endpoint.settings().listen_addresses) {
+    os::Address& address = addresses.emplace_back(os::Address::of(sockets.emplace_back(wanted.listen())));
+    if (!address.is_wildcard()) continue;
     address = os::Address::parse(fmt::format("[{}]:{}", os::default_host(!address.is_ipv6()), address.port()), false);
   }
-  endpoint.set_address(address.text());
+  endpoint.set_addresses(addresses);
   if (endpoint.backends().use_local_sockets()) start_accepting(local_address_of(endpoint.incarnation()).listen(), true);
-  start_accepting(std::move(socket), false);
+  for (os::Fd& socket : sockets) start_accepting(std::move(socket), false);
 }
 
 void Listener::start_accepting(os::Fd socket, bool local) {
@@ -177,13 +225,24 @@ os::Next Listener::accept_waiting(const os::Fd& socket, bool local) {
   return os::Next::again();
 }
 
+void Listener::promote(Handshake& handshake) {
+  context_.limit.require_room();
+  promoted_.emplace(&handshake, std::static_pointer_cast<Handshake>(handshake.shared_from_this()));
+  context_.limit.add();
+  std::erase_if(handshakes_, [&](const auto& other) { return other.get() == &handshake; });
+  handshake_count_ = handshakes_.size();
+}
+
 void Listener::remove(Handshake& handshake) {
   handshake.dismiss();
+  if (promoted_.erase(&handshake) > 0) return context_.limit.remove();
   std::erase_if(handshakes_, [&](const auto& other) { return other.get() == &handshake; });
   handshake_count_ = handshakes_.size();
 }
 
 void Listener::clear() {
+  context_.limit.remove(promoted_.size());
+  promoted_.clear();
   handshakes_.clear();
   handshake_count_ = 0;
 }

@@ -4,28 +4,30 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <unordered_map>
 
 #include "engine/control/peer_table.h"
 
 namespace crossdock {
 
-/// Accepts connections, reads each one's first frame, and hands those that prove a key or a ticket to their peer's
+/// Accepts connections, takes each through its handshake, and hands those that prove a key or a ticket to their peer's
 /// Pairing. Only the endpoint's loop touches it, so it has no lock.
 class Listener {
  public:
-  /// Says whether a credential is that of a valid ticket of this endpoint.
-  using TicketCheck = std::function<bool(const Credential&)>;
+  /// Returns the ticket's key, if the proof is of a valid ticket of this endpoint.
+  using TicketCheck = std::function<std::optional<Key>(const TicketProof&, TicketProver&)>;
 
-  Listener(PairingContext& context, PeerTable& peers, TicketCheck is_valid)
-      : context_(context), peers_(peers), is_valid_(std::move(is_valid)) {}
+  Listener(PairingContext& context, PeerTable& peers, TicketCheck key_of)
+      : context_(context), peers_(peers), key_of_(std::move(key_of)) {}
 
-  /// Opens the listening sockets, and gives the endpoint its address.
+  /// Opens the listening sockets, and gives the endpoint its addresses.
   void listen();
 
-  /// How many connections have not finished their handshake. Any thread may call this.
+  /// How many connections have proved nothing yet. Any thread may call this.
   std::size_t handshakes() const { return handshake_count_; }
 
-  /// Closes those connections, after the endpoint's threads have stopped.
+  /// Closes the connections that are still in their handshake, after the endpoint's threads have stopped.
   void clear();
 
  private:
@@ -33,12 +35,15 @@ class Listener {
 
   void start_accepting(os::Fd socket, bool local);
   os::Next accept_waiting(const os::Fd& socket, bool local);
+  /// Counts the connection as an accepted one, which no flood of strangers can push out. Throws if there is no room.
+  void promote(Handshake& handshake);
   void remove(Handshake& handshake);
 
   PairingContext& context_;
   PeerTable& peers_;
-  TicketCheck is_valid_;
-  std::deque<std::shared_ptr<Handshake>> handshakes_;  ///< The oldest first.
+  TicketCheck key_of_;
+  std::deque<std::shared_ptr<Handshake>> handshakes_;  ///< Those that have proved nothing, the oldest first.
+  std::unordered_map<const Handshake*, std::shared_ptr<Handshake>> promoted_;
   std::atomic<std::size_t> handshake_count_ = 0;
 };
 

@@ -46,7 +46,7 @@ LocalEndpoint::Threads::Threads(const Settings& settings, ControlPage& page)
 
 LocalEndpoint::LocalEndpoint(const EndpointOptions& options)
     : settings_(settings_for(options)),
-      incarnation_(os::random<Incarnation>()),
+      incarnation_(identity_.incarnation()),
       name_(name_for(options, incarnation_)),
       page_(std::make_shared<ControlPage>()),
       staging_(settings_.staging_bytes),
@@ -68,7 +68,7 @@ void LocalEndpoint::stop() {
 }
 
 EndpointInfo LocalEndpoint::info(const Key& key) const {
-  return {name_, address_, os::boot_id(), backends_.names(), key};
+  return {name_, addresses_, os::boot_id(), backends_.names(), key, settings_.encrypt};
 }
 
 void LocalEndpoint::require_own_process() const {

@@ -21,17 +21,23 @@ class LocalEndpoint {
 
   const Settings& settings() const { return settings_; }
   Incarnation incarnation() const { return incarnation_; }
+  const Identity& identity() const { return identity_; }
   const std::string& name() const { return name_; }
   const BackendContext& context() const { return context_; }
   const BackendList& backends() const { return backends_; }
   const std::shared_ptr<ControlPage>& page() const { return page_; }
   Ticker& ticker() { return ticker_; }
 
-  /// The address to give to peers. It is set once, before the endpoint has issued or opened any ticket.
+  /// The addresses to give to peers, with commas between them, and the first of those. They are set once, before the
+  /// endpoint has issued or opened any ticket.
+  const std::string& addresses() const { return addresses_; }
   const std::string& address() const { return address_; }
-  void set_address(std::string address) { address_ = std::move(address); }
+  void set_addresses(std::span<const os::Address> addresses) {
+    addresses_ = os::text_of(addresses);
+    address_ = addresses.front().text();
+  }
 
-  /// What to tell a peer in a handshake, with the key that the peer must present from then on.
+  /// What to tell a peer in a handshake, with the key that the peer must prove from then on.
   EndpointInfo info(const Key& key) const;
 
   /// Numbers calls and epochs. The numbers only grow, even for a peer that was forgotten and met again.
@@ -70,8 +76,10 @@ class LocalEndpoint {
   const os::ForkGuard fork_guard_;
   std::atomic<bool> closed_ = false;
   const Settings settings_;
+  const Identity identity_;
   const Incarnation incarnation_;
   const std::string name_;
+  std::string addresses_;
   std::string address_;
   const std::shared_ptr<ControlPage> page_;
   Staging staging_;

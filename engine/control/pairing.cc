@@ -23,12 +23,21 @@ Pairing::Pairing(PairingContext& context, PeerState& peer, PairingEvents& events
       peer_(peer),
       events_(events),
       our_key_(os::random<Key>()),
-      client_(context.endpoint,
-              [this] {
-                watch_deadlines();
-                connect();
-              }),
-      server_(peer) {}
+      our_proofs_(TicketProver::for_calls_of(context.endpoint.incarnation())),
+      their_proofs_(TicketProver::for_calls_of(peer.incarnation())),
+      client_(context.endpoint, [this](CallKind kind) { on_new_call(kind); }),
+      server_(peer),
+      fabric_calls_(context.endpoint, context.limit, peer, client_, *this) {}
+
+void Pairing::on_new_call(CallKind kind) {
+  watch_deadlines();
+  connect();
+  if (kind == CallKind::fence) {
+    fabric_calls_.drop_sessions();  // A fence follows a failure, and must not wait on the NIC that may have failed.
+  } else if (is_ordered(kind) && session()) {
+    fabric_calls_.connect(session()->info(), their_key_);
+  }
+}
 
 void Pairing::connect(Duration delay) {
   if (session() || dialled_ || shut_down_) return;
@@ -36,9 +45,39 @@ void Pairing::connect(Duration delay) {
   dialled_->wake();
 }
 
-Hello Pairing::make_hello() {
-  return {endpoint().incarnation(), peer_.incarnation(), their_key_,
-          events_.tickets_to_show(ticket_refused_ ? Hello::kMaxTickets : 1), endpoint().info(our_key_)};
+FramedStream Pairing::dial(SessionInfo& info) {
+  std::unique_ptr<SocketStream> socket;
+  if (endpoint().backends().use_local_sockets()) {
+    try {
+      socket = std::make_unique<SocketStream>(local_address_of(peer_.incarnation()).dial());
+      info.peer.local = true;
+    } catch (const os::SystemError& error) {
+      if (error.number() == EAGAIN) throw;  // The peer is on this host, and is busy.
+    }
+  }
+  FramedStream stream(socket ? std::move(socket) : std::make_unique<SocketStream>(peer_.tcp_paths()));
+  handshake_ = std::make_unique<DiallerHandshake>(endpoint().identity(), peer_.incarnation(), their_key_,
+                                                  events_.tickets_to_show(ticket_refused_ ? Hello::kMaxTickets : 1));
+  stream.queue(handshake_->greeting());
+  return stream;
+}
+
+void Pairing::on_handshake_frame(const std::shared_ptr<Session>& session, Frame& frame, FramedStream& stream) {
+  const bool local = session->info().local;
+  if (frame.kind == FrameKind::refusal) return on_refusal(*session, read_error(frame.body, frame.body.get<Fault>()));
+  if (!stream.encrypted()) {
+    handshake_->start_tls(frame, stream);
+    return queue_endpoint_info(stream, FrameKind::introduction, endpoint(), our_key_, local);
+  }
+  if (frame.kind != FrameKind::welcome) throw Malformed("expected a welcome");
+  const EndpointInfo theirs = EndpointInfo::read(frame.body);
+  SessionInfo info =
+      SessionInfo::from_handshake(endpoint().settings(), theirs, peer_.incarnation(), local, stream.socket(), frame);
+  // The dialler makes this check, because the reasons then reach the user who can act on them.
+  endpoint().backends().require_reach(info.peer);
+  session->mark_ready(std::move(info));
+  handshake_.reset();
+  on_welcome(session, theirs.key);
 }
 
 void Pairing::accept_session(FramedStream stream, SessionInfo info, const Key& their_key) {
@@ -51,8 +90,11 @@ void Pairing::accept_session(FramedStream stream, SessionInfo info, const Key& t
   on_welcome(session, their_key);
 }
 
-void Pairing::accept_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors) {
-  if (our_key_ == hello.pairing) events_.on_data_connection(hello, std::move(socket), descriptors);
+void Pairing::accept_connection(const ConnectionHello& hello, FramedStream socket,
+                                std::span<const os::Fd> descriptors) {
+  if (!info_ || dead_) return;
+  if (hello.kind == ConnectionKind::calls) return fabric_calls_.accept(*info_, hello, our_key_, std::move(socket));
+  events_.on_data_connection(hello, std::move(socket), descriptors);
 }
 
 void Pairing::on_welcome(const std::shared_ptr<Session>& session, const Key& their_key) {
@@ -70,13 +112,13 @@ void Pairing::on_welcome(const std::shared_ptr<Session>& session, const Key& the
   their_key_ = their_key;
 }
 
-void Pairing::on_refusal(Session& session, const Error& error, std::span<const Credential> shown) {
+void Pairing::on_refusal(Session& session, const Error& error) {
   if (error.fault() == Fault::failed) {
     return give_up(session, {Fault::failed, fmt::format("it could not admit us: {}", error.what())});
   }
   if (error.fault() != Fault::access_denied) return give_up(session, error);
   // The tickets that were not shown may still be valid.
-  events_.on_tickets_refused(shown, error);
+  events_.on_tickets_refused(handshake_->tickets(), error);
   ticket_refused_ = true;
   events_.tickets_to_show(1).empty() ? give_up(session, error) : redial(session, error.what(), {});
 }
@@ -108,7 +150,7 @@ void Pairing::on_call(const std::shared_ptr<Session>& session, Reader& in) {
 }
 
 void Pairing::on_writable(Session& session) {
-  if (client_.session().get() == &session) client_.send_waiting();
+  if (client_.session().get() == &session || client_.fabric_session().get() == &session) client_.send_waiting();
 }
 
 void Pairing::on_failure(Session& session, const std::exception& error) {
@@ -181,6 +223,7 @@ void Pairing::lose(const Error& error) {
   peer_.set_last_failure(error.what());
   events_.on_peer_lost(error);
   client_.fail_all(error);
+  fabric_calls_.drop_sessions();
   reconnect(kNever);
 }
 
@@ -204,6 +247,7 @@ void Pairing::watch_deadlines() {
 
 bool Pairing::tick(const Tick& tick) {
   const std::scoped_lock lock(peer_.mutex());
+  fabric_calls_.check_progress(tick.now);
   const bool busy = events_.on_tick(tick) || client_.busy();
   // One more tick follows the last work, or else a stream of short transfers would wake the ticker for each.
   ticking_ = std::exchange(watched_since_tick_, false) || busy;
@@ -211,14 +255,17 @@ bool Pairing::tick(const Tick& tick) {
 }
 
 void Pairing::flush() {
-  for (const auto& session : {dialled_.get(), accepted_.get()}) {
+  const auto [fabric_dialled, fabric_accepted] = fabric_calls_.sessions();
+  for (const auto& session : {dialled_.get(), accepted_.get(), fabric_dialled, fabric_accepted}) {
     if (session && session->ready()) session->flush_now();
   }
 }
 
 void Pairing::say_goodbye() {
   for (const auto& session : {dialled_.get(), accepted_.get()}) {
-    if (session && session->ready()) session->send(FrameKind::goodbye, {});
+    if (!session || !session->ready()) continue;
+    server_.repeat_fabric_replies(*session);  // The goodbye could overtake them.
+    session->send(FrameKind::goodbye, {});
   }
   flush();
 }

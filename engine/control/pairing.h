@@ -5,7 +5,9 @@
 #include <optional>
 
 #include "engine/control/connection_limit.h"
+#include "engine/control/dialler_handshake.h"
 #include "engine/control/dormant_peers.h"
+#include "engine/control/fabric_calls.h"
 #include "engine/control/rpc_client.h"
 #include "engine/control/rpc_server.h"
 
@@ -25,7 +27,8 @@ class PairingEvents {
   /// Handles a call, whose arguments are in `in`. What it throws is the reply.
   virtual void on_call(const IncomingCall& call, Reader& in) = 0;
   /// The peer has proved the pairing key on a new data connection.
-  virtual void on_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors) = 0;
+  virtual void on_data_connection(const ConnectionHello& hello, FramedStream socket,
+                                  std::span<const os::Fd> descriptors) = 0;
   /// The peer has freed a buffer that it once granted.
   virtual void on_buffer_freed(BufferId buffer) = 0;
 
@@ -56,7 +59,7 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   // These need no lock.
   PeerState& peer() const { return peer_; }
   LocalEndpoint& endpoint() const { return context_.endpoint; }
-  /// The pairing key that the peer must present to this endpoint.
+  /// The pairing key that the peer must prove to this endpoint.
   const Key& our_key() const { return our_key_; }
   /// As `dead`, and all that follows from that has been done.
   bool gone() const { return gone_; }
@@ -64,11 +67,15 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   RpcClient& client() { return client_; }
   RpcServer& server() { return server_; }
 
-  /// The pairing key that this endpoint presents to the peer.
+  /// The pairing key that this endpoint proves to the peer.
   const Key& their_key() const { return their_key_; }
+  /// Makes the proof that stands for one of the peer's tickets in a call.
+  TicketProof prove(const Credential& ticket) { return our_proofs_.prove(ticket); }
+  /// Checks the proofs in the peer's calls.
+  TicketProver& their_proofs() { return their_proofs_; }
   /// What the last handshake proved. Unset before the first.
   const std::optional<PeerInfo>& info() const { return info_; }
-  /// The ready session that calls take, or null.
+  /// The ready control session that calls take, or null.
   const std::shared_ptr<Session>& session() const { return client_.session(); }
   /// The session that this endpoint has dialled, ready or not, or null.
   const std::shared_ptr<Session>& dialled_session() const { return dialled_; }
@@ -77,7 +84,7 @@ class Pairing final : private SessionHandler, private Ticker::Client {
 
   /// Takes over a control connection that the listener has admitted.
   void accept_session(FramedStream stream, SessionInfo info, const Key& their_key);
-  void accept_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors);
+  void accept_connection(const ConnectionHello& hello, FramedStream socket, std::span<const os::Fd> descriptors);
 
   /// Gives up the sessions that are older than `time`, and dials anew if calls are waiting.
   void reconnect(Instant time);
@@ -94,9 +101,8 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   void shut_down();
 
  private:
-  Hello make_hello() override;
-  void on_welcome(const std::shared_ptr<Session>& session, const Key& their_key) override;
-  void on_refusal(Session& session, const Error& error, std::span<const Credential> shown) override;
+  FramedStream dial(SessionInfo& info) override;
+  void on_handshake_frame(const std::shared_ptr<Session>& session, Frame& frame, FramedStream& stream) override;
   void on_frame(const std::shared_ptr<Session>& session, Frame& frame) override;
   void on_progress(Instant now) override { client_.record_progress(now); }
   void on_writable(Session& session) override;
@@ -104,6 +110,10 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   bool tick(const Tick& tick) override;
 
   void connect(Duration delay = {});
+  void on_new_call(CallKind kind);
+  void on_welcome(const std::shared_ptr<Session>& session, const Key& their_key);
+  /// The peer has refused the hello, and with it the tickets that it showed.
+  void on_refusal(Session& session, const Error& error);
   void on_call(const std::shared_ptr<Session>& session, Reader& in);
   void drop(Session& session);
   /// Drops the session, and dials again after the delay if calls are waiting.
@@ -120,13 +130,17 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   PairingEvents& events_;
   const Key our_key_;
   Key their_key_;
+  TicketProver our_proofs_;
+  TicketProver their_proofs_;
   std::optional<PeerInfo> info_;
 
   // Both sides may dial at once, and both connections then stay.
   std::shared_ptr<Session> dialled_;
   std::shared_ptr<Session> accepted_;
+  std::unique_ptr<DiallerHandshake> handshake_;  ///< Of `dialled_`, until that is ready.
   RpcClient client_;
   RpcServer server_;
+  FabricCalls fabric_calls_;
 
   bool ticket_refused_ = false;     ///< Since the last handshake that succeeded.
   std::optional<Error> departure_;  ///< Set once a session has shown that the peer is going.

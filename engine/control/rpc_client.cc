@@ -15,7 +15,7 @@ std::shared_ptr<RpcCall> RpcClient::call(CallKind kind, std::string body, RpcCal
   auto call = std::make_shared<RpcCall>(RpcCall{kind, std::move(body), std::move(callback), Clock::now()});
   window_of(kind).waiting.push_back(call);
   if (unanswered_++ == 0 && last_progress_ >= awaited_since_) awaited_since_ = call->made;
-  on_call_();
+  on_call_(kind);
   send_waiting();
   return call;
 }
@@ -28,10 +28,22 @@ void RpcClient::abandon(RpcCall& call) {
   Window& window = window_of(call.kind);
   window.sent.erase(call.number);
   while (!window.waiting.empty() && !window.waiting.front()->callback) window.waiting.pop_front();
-  if (session_ && !window.waiting.empty()) session_->wake();  // The window may have room now.
+  const std::shared_ptr<Session>& session = session_for(call.kind);
+  if (session && !window.waiting.empty()) session->wake();  // The window may have room now.
+}
+
+bool RpcClient::waits_on_control() const {
+  const Window& unordered = window_of(CallKind::open);
+  return fabric_session_ ? !unordered.sent.empty() || !unordered.waiting.empty() : busy();
+}
+
+Instant RpcClient::oldest_ordered_call() const {
+  const Window& window = window_of(CallKind::atomic);
+  return window.sent.empty() ? kNever : window.sent.begin()->second->last_sent;
 }
 
 bool RpcClient::has_room(CallKind kind) {
+  if (const auto& session = session_for(kind); !session || session->backlog() >= kEnoughBacklog) return false;
   const Window& window = window_of(kind);
   if (!is_ordered(kind)) return window.sent.size() < kUnorderedWindow;
   return window.sent.empty() || window.ordinal - window.sent.begin()->second->ordinal < kOrderedWindow;
@@ -39,8 +51,7 @@ bool RpcClient::has_room(CallKind kind) {
 
 void RpcClient::send_waiting() {
   for (Window& window : windows_) {
-    while (!window.waiting.empty() && session_ && session_->backlog() < kEnoughBacklog &&
-           has_room(window.waiting.front()->kind)) {
+    while (!window.waiting.empty() && has_room(window.waiting.front()->kind)) {
       const std::shared_ptr<RpcCall> call = std::move(window.waiting.front());
       window.waiting.pop_front();
       if (!call->callback) continue;
@@ -52,28 +63,41 @@ void RpcClient::send_waiting() {
   }
 }
 
-void RpcClient::transmit(const RpcCall& call) {
+void RpcClient::transmit(RpcCall& call) {
   // The peer may forget its replies to all calls below the floor.
   const std::uint64_t floor = window_of(call.kind).sent.begin()->first;
-  session_->send(FrameKind::call, Writer().put(call.number).put(floor).put(call.kind).raw(call.body).bytes());
+  call.last_sent = Clock::now();
+  session_for(call.kind)->send(FrameKind::call,
+                               Writer().put(call.number).put(floor).put(call.kind).raw(call.body).bytes());
+}
+
+// Each session gets the unanswered calls in order, from the oldest on. So whichever session is the quicker, the peer
+// sees no ordered call before those that precede it.
+void RpcClient::resend(CallKind kind) {
+  if (!session_for(kind)) return;
+  for (const auto& [number, call] : window_of(kind).sent) transmit(*call);
 }
 
 void RpcClient::switch_to(std::shared_ptr<Session> session) {
   session_ = std::move(session);
-  if (!session_) return;
-  for (const Window& window : windows_) {
-    for (const auto& [number, call] : window.sent) transmit(*call);
-  }
+  resend(CallKind::open);
+  if (!fabric_session_) resend(CallKind::atomic);
+  send_waiting();
+}
+
+void RpcClient::switch_fabric_to(std::shared_ptr<Session> session) {
+  fabric_session_ = std::move(session);
+  resend(CallKind::atomic);
   send_waiting();
 }
 
 void RpcClient::on_reply(const Session& session, Frame& frame) {
   const auto number = frame.body.get<std::uint64_t>();
-  RpcReply reply{.frame = &frame, .page = session.page()};
+  RpcReply reply{.frame = &frame, .page = session.page(), .transport = session.transport()};
   if (const auto fault = frame.body.get<Fault>(); fault != Fault{}) reply.error = read_error(frame.body, fault);
   for (Window& window : windows_) {
     if (const auto found = window.sent.find(number); found != window.sent.end()) {
-      last_progress_ = Clock::now();
+      session.over_fabric() ? record_fabric_progress(Clock::now()) : record_progress(Clock::now());
       const std::shared_ptr<RpcCall> call = found->second;
       return finish(*call, reply);
     }

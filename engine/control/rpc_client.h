@@ -19,6 +19,7 @@ struct RpcCall {
   bool persistent = false;    ///< The call outlasts the timeout.
   std::uint64_t number = 0;   ///< Given when the call is first sent.
   std::uint64_t ordinal = 0;  ///< Its position among the calls of its window.
+  Instant last_sent;
 
   bool was_sent() const { return number != 0; }
 };
@@ -28,7 +29,7 @@ struct RpcCall {
 class RpcClient {
  public:
   /// `on_call` runs for each new call, so that the owner can dial and start the ticker.
-  RpcClient(LocalEndpoint& endpoint, std::function<void()> on_call)
+  RpcClient(LocalEndpoint& endpoint, std::function<void(CallKind)> on_call)
       : endpoint_(endpoint), on_call_(std::move(on_call)) {}
 
   /// The callback never runs before this returns.
@@ -36,10 +37,16 @@ class RpcClient {
   /// The call will not be sent again. If it has been sent, the peer may still apply it.
   void abandon(RpcCall& call);
 
-  /// The session that calls take; null while there is none.
+  /// The control session that calls take; null while there is none.
   const std::shared_ptr<Session>& session() const { return session_; }
   /// Sends the unanswered calls again over the new session, which may be null.
   void switch_to(std::shared_ptr<Session> session);
+  /// While there is a session over a NIC, the ordered calls take that one instead.
+  const std::shared_ptr<Session>& fabric_session() const { return fabric_session_; }
+  void switch_fabric_to(std::shared_ptr<Session> session);
+  const std::shared_ptr<Session>& session_for(CallKind kind) const {
+    return is_ordered(kind) && fabric_session_ ? fabric_session_ : session_;
+  }
   /// Sends as many waiting calls as the windows allow.
   void send_waiting();
   void on_reply(const Session& session, Frame& frame);
@@ -54,8 +61,15 @@ class RpcClient {
   /// When a reply last came, or a long frame last grew in either direction.
   Instant last_progress() const { return last_progress_; }
   void record_progress(Instant now) { last_progress_ = now; }
-  /// Since when the peer has owed a reply, if only to a call that was abandoned; kNever if no call is waiting now.
-  Instant awaited_since() const { return busy() ? awaited_since_ : kNever; }
+  /// Progress over a NIC must not hide that the control connection has stalled.
+  void record_fabric_progress(Instant now) {
+    if (!waits_on_control()) last_progress_ = now;
+  }
+  /// Since when the peer has owed a reply, if only to a call that was abandoned; kNever if no call is waiting on the
+  /// control connection now.
+  Instant awaited_since() const { return waits_on_control() ? awaited_since_ : kNever; }
+  /// When the oldest ordered call that has no reply was last sent; kNever if there is none.
+  Instant oldest_ordered_call() const;
 
  private:
   struct Window {
@@ -65,14 +79,18 @@ class RpcClient {
   };
 
   Window& window_of(CallKind kind) { return windows_[is_ordered(kind) ? 1 : 0]; }
+  const Window& window_of(CallKind kind) const { return windows_[is_ordered(kind) ? 1 : 0]; }
+  bool waits_on_control() const;
+  void resend(CallKind kind);
   bool has_room(CallKind kind);
-  void transmit(const RpcCall& call);
+  void transmit(RpcCall& call);
   void finish(RpcCall& call, const RpcReply& reply);
   void fail_if(const std::function<bool(const RpcCall&)>& chosen, const Error& error);
 
   LocalEndpoint& endpoint_;
-  std::function<void()> on_call_;
+  std::function<void(CallKind)> on_call_;
   std::shared_ptr<Session> session_;
+  std::shared_ptr<Session> fabric_session_;
   std::array<Window, 2> windows_;
   std::size_t unanswered_ = 0;
   Instant last_progress_;

@@ -15,6 +15,7 @@ std::optional<IncomingCall> RpcServer::accept(const std::shared_ptr<Session>& se
   const auto floor = in.get<std::uint64_t>();
   IncomingCall call{session, number, in.get<CallKind>()};
   if (pending_ >= kMaxPendingCalls) throw Malformed("too many calls at once");
+  if (session->over_fabric() && !is_ordered(call.kind)) throw Malformed("that call needs the control connection");
   if (is_ordered(call.kind) && !is_new(call, floor)) return {};
   ++pending_;
   return call;
@@ -27,12 +28,12 @@ bool RpcServer::is_new(const IncomingCall& call, std::uint64_t floor) {
   if (call.number > highest_ordered_) {
     if (ordered_.size() > kMaxPendingCalls) throw Malformed("it runs too far ahead of our answers");
     highest_ordered_ = call.number;
-    ordered_[call.number].session = call.session;
+    ordered_[call.number].add(call.session);
     return true;
   }
   // The call has been seen before, or else its caller abandoned it and a later one has overtaken it.
   if (const auto seen = ordered_.find(call.number); seen != ordered_.end()) {
-    seen->second.session = call.session;
+    seen->second.add(call.session);
     if (seen->second.reply) call.session->send(FrameKind::reply, *seen->second.reply);
   }
   return false;
@@ -55,7 +56,15 @@ void RpcServer::send(const IncomingCall& call, std::string_view head, std::strin
     return call.session->send(FrameKind::reply, head, std::move(rest), std::move(descriptors));
   OrderedCall& ordered = ordered_[call.number];
   ordered.reply = std::string(head).append(rest);
-  if (const std::shared_ptr<Session> session = ordered.session.lock()) session->send(FrameKind::reply, *ordered.reply);
+  for (const std::weak_ptr<Session>& weak : ordered.sessions) {
+    if (const std::shared_ptr<Session> session = weak.lock()) session->send(FrameKind::reply, *ordered.reply);
+  }
+}
+
+void RpcServer::repeat_fabric_replies(Session& session) const {
+  for (const auto& [number, call] : ordered_) {
+    if (call.reply && !call.sessions[1].expired()) session.send(FrameKind::reply, *call.reply);
+  }
 }
 
 void RpcServer::reply_when(IncomingCall call, Attempt attempt) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <memory>
@@ -39,6 +40,9 @@ class RpcServer {
   /// Polls the attempts at once, because one of them may be able to end. It takes the peer's lock itself.
   void retry();
 
+  /// Sends the replies that went over a NIC, and that the peer may not have yet, over this session too.
+  void repeat_fabric_replies(Session& session) const;
+
   /// Whether an ordered call before this one has no reply yet.
   bool has_pending_before(const IncomingCall& call) const;
 
@@ -48,7 +52,10 @@ class RpcServer {
  private:
   struct OrderedCall {
     std::optional<std::string> reply;  ///< Unset while the call is pending.
-    std::weak_ptr<Session> session;    ///< That last brought the call.
+    /// The control session and the fabric session that last brought the call. The caller may have left either.
+    std::array<std::weak_ptr<Session>, 2> sessions;
+
+    void add(const std::shared_ptr<Session>& session) { sessions[session->over_fabric() ? 1 : 0] = session; }
   };
 
   struct PolledCall {

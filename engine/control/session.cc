@@ -1,6 +1,5 @@
 #include "engine/control/session.h"
 
-#include <sys/epoll.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,14 +22,15 @@ Instant handshake_deadline(const Settings& settings, Instant began) {
   return began + std::max(settings.timeout, kLeastHandshakeTimeout);
 }
 
-SessionInfo SessionInfo::from_handshake(const EndpointInfo& endpoint, Incarnation incarnation, bool local,
-                                        const os::Fd& socket, const Frame& received) {
-  SessionInfo info{{.incarnation = incarnation,
-                    .local = local,
-                    .same_kernel = !endpoint.boot_id.empty() && endpoint.boot_id == os::boot_id(),
-                    .address = os::Address::parse(endpoint.address, false),
-                    .local_address = local_address_of(incarnation),
-                    .transports = endpoint.transports}};
+SessionInfo SessionInfo::from_handshake(const Settings& ours, const EndpointInfo& theirs, Incarnation incarnation,
+                                        bool local, const os::Fd& socket, const Frame& received) {
+  os::Address::parse_list(theirs.addresses, false);
+  SessionInfo info{.peer = {.incarnation = incarnation,
+                            .local = local,
+                            .same_kernel = !theirs.boot_id.empty() && theirs.boot_id == os::boot_id(),
+                            .encrypts_data = ours.encrypt || theirs.encrypts_data,
+                            .transports = theirs.transports},
+                   .transport = local ? "shm" : "tcp"};
   if (!local) return info;
   if (received.descriptors.size() != 1) throw Malformed("the control page is missing");
   info.peer.pid = os::peer_pid(socket);
@@ -39,12 +39,12 @@ SessionInfo SessionInfo::from_handshake(const EndpointInfo& endpoint, Incarnatio
   return info;
 }
 
-void queue_greeting(FramedStream& stream, const LocalEndpoint& endpoint, bool local, FrameKind kind,
-                    std::string_view body) {
+void queue_endpoint_info(FramedStream& stream, FrameKind kind, const LocalEndpoint& endpoint, const Key& key,
+                         bool local) {
   std::vector<os::Fd> page;
   if (local) page.push_back(endpoint.page()->file().duplicate());
-  const std::string bytes = preamble() + frame(kind, body, page.size());
-  stream.queue(bytes, std::move(page));
+  std::string bytes = frame(kind, endpoint.info(key).encode(), page.size());
+  stream.queue(std::move(bytes), std::move(page));
 }
 
 void check_ping(Frame& ping, Incarnation ours) {
@@ -115,30 +115,35 @@ std::optional<os::Next> Session::exchange_frames() {
     const std::scoped_lock lock(peer_->mutex());
     if (closed_) return {};
     if (!stream_ && Clock::now() < created_) return os::Next::at(created_);
-    if (!stream_) dial();
+    if (!stream_) {
+      stream_.emplace(handler_.dial(info_));
+      stream_->flush();
+    }
     in_step_ = true;
   }
   const std::uint64_t received_before = stream_->bytes_received();
   for (int frames = 0;; ++frames) {
     const bool has_turn = frames < kFramesPerStep;
     std::optional<Frame> received;
-    if (has_turn) received = stream_->receive(ready_ ? kMaxFrameBytes : kMaxHandshakeBytes, false);
+    if (has_turn) received = stream_->receive(ready_ ? kMaxFrameBytes : kMaxHandshakeBytes, !stream_->encrypted());
     const std::scoped_lock lock(peer_->mutex());
     if (closed_) return {};
     if (!received) {
       if (ready_ && stream_->bytes_received() > received_before) on_input();
       return flush(!has_turn);
     }
-    ready_ ? on_frame(*received) : on_handshake_reply(*received);
+    ready_ ? on_frame(*received) : handler_.on_handshake_frame(self(), *received, *stream_);
     if (closed_) return {};
   }
 }
 
 os::Next Session::flush(bool more_input) {
+  os::Next next;
   try {
     stream_->flush();
     if (ready_) handler_.on_writable(*this);
     stream_->flush();
+    if (!more_input) next = stream_->await();
   } catch (const os::SystemError&) {
     // The peer may have sent replies before it closed the connection, so one more read must come up empty.
     const bool failed_before = std::exchange(write_failed_, true);
@@ -148,39 +153,20 @@ os::Next Session::flush(bool more_input) {
   in_step_ = false;
   if (backlog() > kMaxBacklog) throw Error(Fault::limit_exceeded, "it calls, and doesn't read the answers");
   if (more_input) return os::Next::again();
-  const Instant deadline = ready_ ? kNever : handshake_deadline(endpoint_.settings(), created_);
-  if (!ready_ && Clock::now() >= deadline) throw Error(Fault::timeout, "the handshake got no answer");
-  return {.fd = stream_->socket().get(), .events = backlog() > 0 ? EPOLLIN | EPOLLOUT : EPOLLIN, .until = deadline};
+  if (Clock::now() >= deadline()) throw Error(Fault::timeout, ready_ ? "it is idle" : "the handshake got no answer");
+  next.until = std::min(next.until, deadline());
+  return next;
 }
 
-void Session::dial() {
-  if (endpoint_.backends().use_local_sockets()) {
-    try {
-      stream_.emplace(local_address_of(peer_->incarnation()).dial());
-      info_.peer.local = true;
-    } catch (const os::SystemError& error) {
-      if (error.number() == EAGAIN) throw;  // The peer is on this host, and is busy.
-    }
-  }
-  if (!stream_) stream_.emplace(os::Address::parse(peer_->address(), false).dial());
-  const Hello hello = handler_.make_hello();
-  shown_ = hello.tickets;
-  queue_greeting(*stream_, endpoint_, info_.peer.local, FrameKind::hello, hello.encode());
-  stream_->flush();
+Instant Session::deadline() const {
+  if (!ready_) return handshake_deadline(endpoint_.settings(), created_);
+  return info_.idle_limit ? last_heard_ + *info_.idle_limit : kNever;
 }
 
-void Session::on_handshake_reply(Frame& received) {
-  if (received.kind == FrameKind::refusal) {
-    return handler_.on_refusal(*this, read_error(received.body, received.body.get<Fault>()), shown_);
-  }
-  if (received.kind != FrameKind::welcome) throw Malformed("expected a welcome");
-  const EndpointInfo theirs = EndpointInfo::read(received.body);
-  info_ = SessionInfo::from_handshake(theirs, peer_->incarnation(), info_.peer.local, stream_->socket(), received);
-  info_.peer.address = os::Address::parse(peer_->address(), false);
-  // The dialler makes this check, because the reasons then reach the user who can act on them.
-  endpoint_.backends().require_reach(info_.peer);
+void Session::mark_ready(SessionInfo info) {
+  info_ = std::move(info);
+  last_heard_ = Clock::now();
   ready_ = true;
-  handler_.on_welcome(self(), theirs.key);
 }
 
 void Session::on_frame(Frame& received) {

@@ -18,16 +18,19 @@ Instant handshake_deadline(const Settings& settings, Instant began);
 /// What a handshake has proved.
 struct SessionInfo {
   PeerInfo peer;
-  std::shared_ptr<PeerPage> page;  ///< Null unless the peer is local.
+  std::shared_ptr<PeerPage> page;      ///< Null unless the session runs over a local socket.
+  std::string_view transport;          ///< What a call over the session reports. It is a string literal.
+  bool over_fabric = false;            ///< The session carries only ordered calls: see FabricCalls.
+  std::optional<Duration> idle_limit;  ///< The session ends once nothing has come for this long.
 
-  /// Reads it from the peer's hello or welcome, which came in `received` over `socket`.
-  static SessionInfo from_handshake(const EndpointInfo& endpoint, Incarnation incarnation, bool local,
-                                    const os::Fd& socket, const Frame& received);
+  /// Reads it from the peer's introduction or welcome, which came in `received` over `socket`.
+  static SessionInfo from_handshake(const Settings& ours, const EndpointInfo& theirs, Incarnation incarnation,
+                                    bool local, const os::Fd& socket, const Frame& received);
 };
 
-/// Queues the preamble and a hello or a welcome. A local peer gets the endpoint's control page with it.
-void queue_greeting(FramedStream& stream, const LocalEndpoint& endpoint, bool local, FrameKind kind,
-                    std::string_view body);
+/// Queues an introduction or a welcome, which gives the peer its pairing key. A local peer also gets the control page.
+void queue_endpoint_info(FramedStream& stream, FrameKind kind, const LocalEndpoint& endpoint, const Key& key,
+                         bool local);
 
 /// Throws Malformed unless the ping is for this endpoint.
 void check_ping(Frame& ping, Incarnation ours);
@@ -37,10 +40,10 @@ class Session;
 /// What a Session tells the layer that owns it, under the peer's lock.
 class SessionHandler {
  public:
-  virtual Hello make_hello() = 0;
-  virtual void on_welcome(const std::shared_ptr<Session>& session, const Key& their_key) = 0;
-  /// The peer has refused the hello, and with it the tickets that it showed.
-  virtual void on_refusal(Session& session, const Error& error, std::span<const Credential> shown) = 0;
+  /// Makes the connection of a dialled session, with its first frames queued. It may set `info.peer.local`.
+  virtual FramedStream dial(SessionInfo& info) = 0;
+  /// Gets each frame of a dialled session, until it has marked the session ready.
+  virtual void on_handshake_frame(const std::shared_ptr<Session>& session, Frame& frame, FramedStream& stream) = 0;
   /// Gets every frame after the handshake, but for those that only check the connection.
   virtual void on_frame(const std::shared_ptr<Session>& session, Frame& frame) = 0;
   /// A long frame has grown, in either direction.
@@ -54,7 +57,8 @@ class SessionHandler {
   ~SessionHandler() = default;
 };
 
-/// One control connection to a peer. Either side may call over it. Used under the peer's lock.
+/// One control connection to a peer, or one connection for calls over a NIC. Either side may call over it. Used under
+/// the peer's lock.
 ///
 /// Its task reads without the lock, and takes the lock anew for each frame.
 class Session final : public os::Task {
@@ -76,6 +80,11 @@ class Session final : public os::Task {
 
   const PeerInfo& info() const { return info_.peer; }
   const std::shared_ptr<PeerPage>& page() const { return info_.page; }
+  std::string_view transport() const { return info_.transport; }
+  bool over_fabric() const { return info_.over_fabric; }
+
+  /// Ends the handshake of a dialled session.
+  void mark_ready(SessionInfo info);
 
   /// Sends a frame whose body is `head` and then `rest`, which may be long and is not copied. It never fails: a broken
   /// connection is dealt with at the next step.
@@ -91,11 +100,11 @@ class Session final : public os::Task {
   bool yields_while_helped() const override { return false; }
   /// Returns nothing once the session is closed.
   std::optional<os::Next> exchange_frames();
-  void dial();
-  void on_handshake_reply(Frame& received);
   void on_frame(Frame& received);
   void on_input();
   os::Next flush(bool more_input);
+  /// When the handshake is given up, or else when the session has been idle for too long.
+  Instant deadline() const;
   std::shared_ptr<Session> self() { return std::static_pointer_cast<Session>(shared_from_this()); }
 
   const LocalEndpoint& endpoint_;
@@ -105,7 +114,6 @@ class Session final : public os::Task {
   const Instant created_;
   std::optional<FramedStream> stream_;  ///< Only the task reads from it, and needs no lock for that.
   SessionInfo info_;
-  std::vector<Credential> shown_;
   Instant last_heard_;
   ProgressTimer progress_reports_;
   bool ready_;

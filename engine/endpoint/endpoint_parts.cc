@@ -33,7 +33,8 @@ EndpointParts::EndpointParts(const EndpointOptions& options)
       peers_([this](Incarnation incarnation, const std::string& name, const std::string& address) {
         return make_peer(incarnation, name, address);
       }),
-      listener_(pairings_, peers_, [this](const Credential& ticket) { return exports_.is_valid(ticket); }) {}
+      listener_(pairings_, peers_,
+                [this](const TicketProof& proof, TicketProver& scope) { return exports_.key_of(proof, scope); }) {}
 
 std::shared_ptr<EndpointParts> EndpointParts::start(const EndpointOptions& options) {
   auto parts = std::make_shared<EndpointParts>(options);

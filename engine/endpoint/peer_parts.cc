@@ -14,7 +14,8 @@ void PeerParts::on_call(const IncomingCall& call, Reader& in) {
   call.kind == CallKind::drain ? send_.on_drain(call, DrainCall::read(in)) : served_.on_call(call, in);
 }
 
-void PeerParts::on_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors) {
+void PeerParts::on_data_connection(const ConnectionHello& hello, FramedStream socket,
+                                   std::span<const os::Fd> descriptors) {
   served_.on_data_connection(hello, std::move(socket), descriptors);
 }
 

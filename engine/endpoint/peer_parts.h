@@ -36,7 +36,8 @@ class PeerParts final : public PeerState, private PairingEvents {
 
  private:
   void on_call(const IncomingCall& call, Reader& in) override;
-  void on_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors) override;
+  void on_data_connection(const ConnectionHello& hello, FramedStream socket,
+                          std::span<const os::Fd> descriptors) override;
   void on_buffer_freed(BufferId buffer) override { send_.routes().forget(buffer); }
   std::vector<Credential> tickets_to_show(std::size_t most) override { return send_.tickets().to_show(most); }
   void on_tickets_refused(std::span<const Credential> tickets, const Error& error) override;

@@ -27,7 +27,7 @@ std::string issue(EndpointParts& parts, Ticket ticket, const Span& span, const A
   if (ticket.access < Access::read || ticket.access > Access::read_write) throw std::invalid_argument("unknown access");
   ticket.owner = local.incarnation();
   ticket.owner_name = local.name();
-  ticket.owner_address = local.address();
+  ticket.owner_addresses = local.addresses();
   ticket.credential = parts.exports().add(span, ticket.access, work_before(after, span));
   return ticket.encode();
 }
@@ -68,7 +68,7 @@ Remote Endpoint::open(std::string_view ticket) {
   Ticket decoded = Ticket::decode(ticket);
   parts_->local().require_open();
   const std::shared_ptr<Pairing> pairing =
-      parts_->peers().find_or_make(decoded.owner, decoded.owner_name, decoded.owner_address);
+      parts_->peers().find_or_make(decoded.owner, decoded.owner_name, decoded.owner_addresses);
   const std::scoped_lock lock(pairing->peer().mutex());
   parts_->local().require_open();  // The endpoint may have closed before this peer was in its table.
   return Remote(PeerParts::of(pairing->peer()).send().tickets().open(std::move(decoded)));

@@ -50,6 +50,7 @@ class Failover final : public LinkHost {
                Instant last_progress) override;
   void exclude_backend(const SubTransfer& sub_transfer, const std::string& why) override;
   std::shared_ptr<RpcCall> call(CallKind kind, std::string body, RpcCallback callback) override;
+  TicketProof prove(const Credential& ticket) override { return pairing_.prove(ticket); }
   void abandon(RpcCall& call) override { pairing_.client().abandon(call); }
   void interrupt_links(bool always_fence) override;
   void resume_links() override;

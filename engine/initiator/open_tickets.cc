@@ -19,7 +19,7 @@ bool OpenTickets::confirm(const std::shared_ptr<RemoteState>& remote) {
   const Credential& credential = remote->ticket.credential;
   const auto inflight = std::make_shared<InflightCount>(pairing_.endpoint().page(), credential.id);
   remote->opening = true;
-  pairing_.client().call(CallKind::open, OpenCall{credential, inflight->slot()}.encode(),
+  pairing_.client().call(CallKind::open, OpenCall{pairing_.prove(credential), inflight->slot()}.encode(),
                          [this, weak = std::weak_ptr(remote), inflight](const RpcReply& reply) {
                            if (const auto opened = weak.lock()) on_grant(opened, inflight, reply);
                          });

@@ -91,7 +91,6 @@ class PeerTransfer final : public TransferState, public std::enable_shared_from_
 
   /// The transport that counts it: the first that carried any of it, or else the last that was tried.
   std::string_view transport() const;
-  bool has_path() const { return !paths_.empty(); }
   void add_path(Path path);
   void clear_paths() { paths_.clear(); }
 

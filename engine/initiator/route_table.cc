@@ -170,7 +170,7 @@ bool RouteTable::settle_locally(RouteProbe& probe) {
 
 void RouteTable::request_handle() {
   const std::shared_ptr<RouteProbe>& probe = probes_.front();
-  const ExportMemoryCall call{probe->credential, probe->buffer_index, probe->request.position,
+  const ExportMemoryCall call{pairing_.prove(probe->credential), probe->buffer_index, probe->request.position,
                               std::string(backends()[probe->rank].name())};
   pairing_.client().call(CallKind::export_memory, call.encode(),
                          [this, weak = std::weak_ptr(probe)](const RpcReply& reply) {
@@ -287,6 +287,9 @@ std::string RouteTable::explain() const {
   std::string text = fmt::format("{} at {}: ", peer.label(), printable(peer.address()));
   if (pairing_.session()) {
     text += pairing_.session()->info().local ? "connected by a local socket" : "connected by TCP";
+    if (const auto& fabric = pairing_.client().fabric_session()) {
+      text += fmt::format("; atomics, signals and notifications take {}", fabric->transport());
+    }
   } else {
     text += peer.last_failure().empty() ? "not connected" : "not connected: " + peer.last_failure();
   }

@@ -28,8 +28,10 @@ void check_remote(const PeerTransfer& transfer, const RemoteState& remote) {
   if (remote.closed) throw std::invalid_argument("the remote is closed");
 }
 
-void add_control_path(PeerTransfer& transfer, bool local) {
-  if (!transfer.has_path()) transfer.add_path({local ? "shm" : "tcp", "control"});
+void set_control_path(PeerTransfer& transfer, std::string_view transport) {
+  if (!transfer.sub_transfers.empty()) return;  // A signal's path is not the transfer's.
+  transfer.clear_paths();
+  transfer.add_path({transport, "control"});
 }
 
 }  // namespace
@@ -228,7 +230,7 @@ bool SendState::apply_atomic(PeerTransfer& transfer, UnlockedWork& work) {
     post(transfer, SubTransfers(*direct), work);
     return transfer.unreported == 0;
   } else {
-    const AtomicCall arguments{operation.remote->ticket.credential, operation.offset, operation.atomic,
+    const AtomicCall arguments{pairing_.prove(operation.remote->ticket.credential), operation.offset, operation.atomic,
                                !transfer.is_atomic()};
     call(transfer, CallKind::atomic, arguments.encode());
   }
@@ -241,7 +243,7 @@ bool SendState::send_notification(PeerTransfer& transfer) {
   const LocalEndpoint& endpoint = pairing_.endpoint();
   if (peer_.incarnation() == endpoint.incarnation() && !transfer.persistent) {
     // An endpoint's notifications to itself need no connection, which its transports may not even allow.
-    add_control_path(transfer, endpoint.backends().use_local_sockets());
+    set_control_path(transfer, endpoint.backends().use_local_sockets() ? "shm" : "tcp");
     deliver_to_self_(*payload);
     return true;
   }
@@ -297,12 +299,13 @@ void SendState::end_round(PeerTransfer& transfer) {
 }
 
 void SendState::call(PeerTransfer& transfer, CallKind kind, std::string body) {
-  if (pairing_.session()) add_control_path(transfer, pairing_.session()->info().local);
   // The transfer stays active, and so alive, until it has abandoned the call.
   transfer.call = pairing_.client().call(kind, std::move(body),
                                          [this, &transfer](const RpcReply& reply) { on_reply(transfer, reply); });
   transfer.call->persistent = transfer.persistent;
-  transfer.set_helper(pairing_.session(), kSpinForReply);
+  const std::shared_ptr<Session>& session = pairing_.client().session_for(kind);
+  if (session) set_control_path(transfer, session->transport());
+  transfer.set_helper(session, kSpinForReply);
 }
 
 void SendState::on_reply(PeerTransfer& transfer, const RpcReply& reply) {
@@ -316,7 +319,7 @@ void SendState::on_reply(PeerTransfer& transfer, const RpcReply& reply) {
   }
   if (transfer.is_atomic()) transfer.set_value(reply.frame->body.get<std::uint64_t>());
   transfer.call.reset();
-  add_control_path(transfer, reply.page != nullptr);
+  set_control_path(transfer, reply.transport);
   transfer.stage == Stage::notification ? close(transfer) : next_stage(transfer);
 }
 

@@ -65,7 +65,7 @@ void SilenceCheck::dial(Instant now) {
   next_dial_ = now + interval_;
   if (probes_.size() == kMaxProbes) probes_.pop_front();
   try {
-    probes_.push_back({FramedStream(os::Address::parse(peer_->address(), false).dial()), now});
+    probes_.push_back({FramedStream(std::make_unique<SocketStream>(peer_->tcp_paths())), now});
     probes_.back().stream.queue(preamble() + frame(FrameKind::ping, ping()));
   } catch (const std::exception& error) {
     log(LogLevel::debug, fmt::format("cannot ping {}: {}", peer_->label(), error.what()));

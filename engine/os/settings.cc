@@ -164,7 +164,9 @@ struct Row {
 constexpr std::uint64_t kTebibyte = std::uint64_t{1} << 40;
 
 constexpr std::array kTable = {
-    Row{"listen", Text{&Settings::listen}, "", "host or host:port to listen on; empty picks a routable interface"},
+    Row{"listen", Text{&Settings::listen}, "",
+        "host or host:port to listen on, or several of them; empty picks a routable interface"},
+    Row{"encrypt", Flag{&Settings::encrypt}, "on", "encrypt the data that tcp carries, unless both ends turn this off"},
     Row{"transports", Transports{&Settings::transports}, "",
         "the transports allowed, best first; empty allows all but nccl"},
     Row{"timeout", Seconds{&Settings::timeout}, "10", "how long a peer may make no progress"},
@@ -307,7 +309,9 @@ Settings Settings::resolved(const std::map<std::string, std::string>& given) {
   const Assignments assignments = assignments_of(given);
   Settings settings = settings_from(assignments);
   try {
-    settings.listen = os::Address::parse(settings.listen.empty() ? os::default_host() : settings.listen, true).text();
+    settings.listen_addresses =
+        os::Address::parse_list(settings.listen.empty() ? os::default_host() : settings.listen, true);
+    settings.listen = settings.listen_addresses.front().text();
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(fmt::format("{} has a {}", assignments.at("listen").name, error.what()));
   }

@@ -11,12 +11,15 @@
 #include "crossdock/info.h"
 #include "engine/os/clock.h"
 #include "engine/os/device_list.h"
+#include "engine/os/socket.h"
 
 namespace crossdock {
 
 /// The table in settings.cc gives each setting's default and help text.
 struct Settings {
-  std::string listen;
+  std::string listen;  ///< Once resolved, the first of `listen_addresses`.
+  std::vector<os::Address> listen_addresses;
+  bool encrypt = true;
   std::vector<std::string> transports;
   Duration timeout{};
   std::uint64_t threads = 0;
@@ -43,7 +46,7 @@ struct Settings {
   /// Reads the CROSSDOCK_* variables. A value in `given` overrides its variable. An invalid value throws
   /// std::invalid_argument, and an unknown name is logged.
   static Settings from_environment(const std::map<std::string, std::string>& given = {});
-  /// Like `from_environment`, but also resolves `listen` to a numeric host and port, which may ask DNS.
+  /// Like `from_environment`, but also resolves `listen` to numeric hosts and ports, which may ask DNS.
   static Settings resolved(const std::map<std::string, std::string>& given);
 
   /// Returns whether the user has named the transport or chosen its devices, and so must be told if it can't be used.

@@ -4,14 +4,17 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstring>
 #include <memory>
 #include <stdexcept>
 
+#include "engine/os/setting_text.h"
 #include "engine/os/text.h"
 
 namespace crossdock::os {
@@ -86,6 +89,32 @@ Address Address::parse(std::string_view text, bool allow_names) {
   return address;
 }
 
+std::vector<Address> Address::parse_list(std::string_view text, bool allow_names) {
+  // The added comma keeps an IPv6 host's brackets from being taken for those of a list.
+  const bool is_quoted_list = text.starts_with("[\"") || text.starts_with("['");
+  const std::vector<std::string> items = setting_text::items(fmt::format("{}{}", text, is_quoted_list ? "" : ","));
+  const auto refuse = [&](std::string_view why) {
+    return std::invalid_argument(fmt::format("bad address '{}': {}", printable(text), why));
+  };
+  if (items.empty()) return {parse(text, allow_names)};
+  if (items.size() > kMaxAddresses) throw refuse(fmt::format("a list may have at most {} addresses", kMaxAddresses));
+  std::vector<Address> addresses;
+  for (const std::string& item : items) {
+    const Address address = parse(item, allow_names);
+    if (std::ranges::count(addresses, address.text(), &Address::text) == 0) addresses.push_back(address);
+  }
+  if (addresses.size() > 1 && std::ranges::any_of(addresses, &Address::is_wildcard)) {
+    throw refuse("0.0.0.0 and [::] stand for every interface, so they can't be one of several");
+  }
+  return addresses;
+}
+
+std::string text_of(std::span<const Address> addresses) {
+  std::string text;
+  for (const Address& address : addresses) text += (text.empty() ? "" : ",") + address.text();
+  return text;
+}
+
 Address Address::local(std::string_view name) {
   Address address;
   auto& local = reinterpret_cast<sockaddr_un&>(address.storage_);
@@ -123,6 +152,18 @@ std::string Address::text() const {
   return is_ipv6() ? fmt::format("[{}]:{}", host(), port()) : fmt::format("{}:{}", host(), port());
 }
 
+std::string_view Address::host_bytes() const {
+  if (is_ipv6()) return {reinterpret_cast<const char*>(&reinterpret_cast<const sockaddr_in6&>(storage_).sin6_addr), 16};
+  return {reinterpret_cast<const char*>(&reinterpret_cast<const sockaddr_in&>(storage_).sin_addr), 4};
+}
+
+int Address::common_prefix_bytes(const Address& other) const {
+  if (storage_.ss_family != other.storage_.ss_family) return -1;
+  const std::string_view ours = host_bytes();
+  const std::string_view theirs = other.host_bytes();
+  return static_cast<int>(std::ranges::mismatch(ours, theirs).in1 - ours.begin());
+}
+
 Fd Address::open() const {
   Fd socket(::socket(storage_.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket");
   if (!is_local()) tune_tcp(socket);
@@ -140,13 +181,32 @@ Fd Address::listen() const {
   return socket;
 }
 
-Fd Address::dial() const {
+Fd Address::dial(const std::optional<Address>& source) const {
   Fd socket = open();
+  if (source) {
+    // The port is then chosen when connecting, so that connections to different peers can share one.
+    set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    const Address host = parse(source->host(), false);
+    if (bind(socket.get(), host.raw(), host.length_) != 0) {
+      const int number = errno;
+      throw SystemError(fmt::format("connect from {}", source->host()), number);
+    }
+  }
   if (connect(socket.get(), raw(), length_) != 0 && errno != EINPROGRESS) {
     const int number = errno;
     throw SystemError(fmt::format("connect to {}", text()), number);
   }
   return socket;
+}
+
+bool is_connected(const Fd& socket) {
+  pollfd watched{socket.get(), POLLOUT, 0};
+  if (poll(&watched, 1, 0) != 1) return false;
+  int failure = 0;
+  socklen_t length = sizeof failure;
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &failure, &length);
+  if (failure != 0) throw SystemError("connect", failure);
+  return true;
 }
 
 Fd accept(const Fd& listener) {
@@ -199,7 +259,7 @@ std::size_t receive(const Fd& socket, std::span<const iovec> buffers, std::vecto
     const std::span numbers(reinterpret_cast<int*>(CMSG_DATA(header)), (header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
     for (const int number : numbers) descriptors->emplace_back(number, "receive a descriptor");
   }
-  if ((message.msg_flags & MSG_CTRUNC) != 0) throw SystemError("receive descriptors", EMFILE);
+  if ((message.msg_flags & MSG_CTRUNC) != 0) descriptors->emplace_back();
   return static_cast<std::size_t>(got);
 }
 

@@ -36,25 +36,26 @@ std::size_t ExportTable::count() const {
   return valid_.size();
 }
 
-std::shared_ptr<Export> ExportTable::find(const Credential& credential) const {
-  const auto found = valid_.find(credential.id);
-  return found != valid_.end() && found->second->credential_.key == credential.key ? found->second : nullptr;
+std::shared_ptr<Export> ExportTable::find(const TicketProof& proof, TicketProver& scope) const {
+  const auto found = valid_.find(proof.id);
+  return found != valid_.end() && scope.prove(found->second->credential_) == proof ? found->second : nullptr;
 }
 
-std::shared_ptr<Export> ExportTable::find_valid(const Credential& credential) const {
-  std::shared_ptr<Export> exported = find(credential);
+std::shared_ptr<Export> ExportTable::find_valid(const TicketProof& proof, TicketProver& scope) const {
+  std::shared_ptr<Export> exported = find(proof, scope);
   if (!exported) throw revoked_ticket();
   return exported;
 }
 
-bool ExportTable::is_valid(const Credential& credential) const {
+std::optional<Key> ExportTable::key_of(const TicketProof& proof, TicketProver& scope) const {
   const std::scoped_lock lock(mutex_);
-  return find(credential) != nullptr;
+  const std::shared_ptr<Export> exported = find(proof, scope);
+  return exported ? std::optional(exported->credential_.key) : std::nullopt;
 }
 
-std::shared_ptr<Export> ExportTable::admit(const Credential& credential, Access wanted) const {
+std::shared_ptr<Export> ExportTable::admit(const TicketProof& proof, TicketProver& scope, Access wanted) const {
   const std::scoped_lock lock(mutex_);
-  std::shared_ptr<Export> exported = find_valid(credential);
+  std::shared_ptr<Export> exported = find_valid(proof, scope);
   require_access(exported->access_, wanted);
   if (exported->prior_work_) throw Error(Fault::access_denied, "the ticket has not been opened");
   return exported;
@@ -62,7 +63,7 @@ std::shared_ptr<Export> ExportTable::admit(const Credential& credential, Access 
 
 std::optional<Grant> ExportTable::grant(const OpenCall& call, const Holder& holder) {
   const std::scoped_lock lock(mutex_);
-  const std::shared_ptr<Export> exported = find_valid(call.credential);
+  const std::shared_ptr<Export> exported = find_valid(call.ticket, holder.pairing.their_proofs());
   if (exported->prior_work_) {
     await_prior_work(exported, holder.pairing);
     return {};
@@ -155,10 +156,10 @@ void ExportTable::sweep_holders(Export& exported) {
   exported.holders_after_sweep_ = holders();
 }
 
-ExportTable::SharedBuffer ExportTable::share(const ExportMemoryCall& call, const MemorySharing& sharing,
-                                             const PeerInfo& peer) {
+ExportTable::SharedBuffer ExportTable::share(const ExportMemoryCall& call, TicketProver& scope,
+                                             const MemorySharing& sharing, const PeerInfo& peer) {
   const std::scoped_lock lock(mutex_);
-  const std::shared_ptr<Export> exported = find_valid(call.credential);
+  const std::shared_ptr<Export> exported = find_valid(call.ticket, scope);
   if (call.buffer_index >= exported->regions_.size()) throw Malformed("no such buffer or transport");
   RegionState& region = *exported->regions_[call.buffer_index];
   const bool allowed = sharing.shares_keys() ? lending_.shares_keys_with(peer)
@@ -183,7 +184,10 @@ void ExportTable::withdraw(TicketId ticket, Duration timeout, Exports& retiring)
 Exports ExportTable::withdraw(const Credential& credential, Duration timeout) {
   Exports retiring;
   const std::scoped_lock lock(mutex_);
-  if (valid_.contains(credential.id) && !find(credential)) throw std::invalid_argument("the ticket's key is wrong");
+  if (const auto found = valid_.find(credential.id);
+      found != valid_.end() && found->second->credential_.key != credential.key) {
+    throw std::invalid_argument("the ticket's key is wrong");
+  }
   withdraw(credential.id, timeout, retiring);
   return retiring;
 }

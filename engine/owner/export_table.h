@@ -86,15 +86,17 @@ class ExportTable {
   Credential add(const Span& span, Access access, GpuWorks prior_work);
   std::size_t count() const;
 
-  bool is_valid(const Credential& credential) const;
+  /// Returns the ticket's key, if the proof is of a valid ticket.
+  std::optional<Key> key_of(const TicketProof& proof, TicketProver& scope) const;
   /// Throws unless the ticket is valid, allows that access, and has no GPU work left before it.
-  std::shared_ptr<Export> admit(const Credential& credential, Access wanted) const;
+  std::shared_ptr<Export> admit(const TicketProof& proof, TicketProver& scope, Access wanted) const;
 
   /// Records a holder, and says which of the memory it may touch directly. Returns nothing while there is GPU work
   /// before the ticket; the holder's RpcServer is retried once that has ended.
   std::optional<Grant> grant(const OpenCall& call, const Holder& holder);
   /// Throws unless the ticket is valid, and the buffer may be shared with the peer in that way.
-  SharedBuffer share(const ExportMemoryCall& call, const MemorySharing& sharing, const PeerInfo& peer);
+  SharedBuffer share(const ExportMemoryCall& call, TicketProver& scope, const MemorySharing& sharing,
+                     const PeerInfo& peer);
 
   /// These make tickets invalid. They return those of them that are retiring, whether from this call or an earlier one.
   /// The first throws std::invalid_argument if the ticket is valid and the key is not its own.
@@ -110,8 +112,8 @@ class ExportTable {
  private:
   using Table = std::unordered_map<TicketId, std::shared_ptr<Export>>;
 
-  std::shared_ptr<Export> find(const Credential& credential) const;
-  std::shared_ptr<Export> find_valid(const Credential& credential) const;
+  std::shared_ptr<Export> find(const TicketProof& proof, TicketProver& scope) const;
+  std::shared_ptr<Export> find_valid(const TicketProof& proof, TicketProver& scope) const;
   void await_prior_work(const std::shared_ptr<Export>& exported, Pairing& pairing);
   void on_prior_work_ended(Export& exported, const std::optional<Error>& failure);
   Grant describe(Export& exported, const Holder& holder);

@@ -71,7 +71,7 @@ std::function<void()> ServedState::replying_to(const IncomingCall& call, std::fu
 void ServedState::export_memory(const IncomingCall& call, const ExportMemoryCall& arguments) {
   MemorySharing& sharing = sharing_of(arguments.transport);
   const PeerInfo& holder = call.session->info();
-  const ExportTable::SharedBuffer shared = context_.exports.share(arguments, sharing, holder);
+  const ExportTable::SharedBuffer shared = context_.exports.share(arguments, pairing_.their_proofs(), sharing, holder);
   access_.maps_remotely |= !holder.local && !sharing.shares_keys();
   const ExportRequest request{holder, arguments.position, shared.writable};
   os::BlockingTask::start(peer().context().blocking_pool, replying_to(call, [&sharing, shared, request] {
@@ -100,8 +100,8 @@ void ServedState::connect_rail(const IncomingCall& call, const RailCall& argumen
 }
 
 void ServedState::apply_atomic(const IncomingCall& call, const AtomicCall& arguments) {
-  const std::shared_ptr<Export> exported =
-      context_.exports.admit(arguments.credential, arguments.is_signal ? Access::write : Access::read_write);
+  const std::shared_ptr<Export> exported = context_.exports.admit(
+      arguments.ticket, pairing_.their_proofs(), arguments.is_signal ? Access::write : Access::read_write);
   const auto [address, tag] = locate_word(exported->layout, arguments.offset);
   const Place place = exported->places[tag];
   // A signal's ticket need not allow reading, so its sender learns nothing.
@@ -147,20 +147,20 @@ void ServedState::fence(const IncomingCall& call, Reader& in) {
   });
 }
 
-void ServedState::on_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors) {
+void ServedState::on_data_connection(const ConnectionHello& hello, FramedStream socket,
+                                     std::span<const os::Fd> descriptors) {
   Backend* backend = pairing_.endpoint().backends().find(hello.transport);
   if (hello.epoch <= fenced_epoch_ || !backend || !backend->messaging()) return;
-  context_.limit.require_room();
   std::unique_ptr<Stream> stream =
       backend->messaging()->accept(pairing_.info().value(), std::move(socket), descriptors);
-  connections_.push_back(
-      std::make_shared<ServerConnection>(peer(), static_cast<ServerHost&>(*this), hello, std::move(stream)));
+  connections_.push_back(std::make_shared<ServerConnection>(peer(), static_cast<ServerHost&>(*this), hello,
+                                                            pairing_.our_key(), std::move(stream)));
   context_.limit.add();
   connections_.back()->wake();
 }
 
-std::shared_ptr<ExportedMemory> ServedState::admit(const Credential& credential, Access wanted) {
-  return context_.exports.admit(credential, wanted);
+std::shared_ptr<ExportedMemory> ServedState::admit(const TicketProof& proof, TicketProver& scope, Access wanted) {
+  return context_.exports.admit(proof, scope, wanted);
 }
 
 void ServedState::connection_ended(const ServerConnection& connection) {

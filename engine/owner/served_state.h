@@ -26,7 +26,7 @@ class ServedState final : private ServerHost {
 
   /// Handles every kind of call but `drain`, which is for the initiator.
   void on_call(const IncomingCall& call, Reader& in);
-  void on_data_connection(const ConnectionHello& hello, os::Fd socket, std::span<const os::Fd> descriptors);
+  void on_data_connection(const ConnectionHello& hello, FramedStream socket, std::span<const os::Fd> descriptors);
   /// Queues a notification from the peer. Throws if it has too many unread.
   void deliver(std::string_view payload);
 
@@ -43,7 +43,7 @@ class ServedState final : private ServerHost {
   void clear();
 
  private:
-  std::shared_ptr<ExportedMemory> admit(const Credential& credential, Access wanted) override;
+  std::shared_ptr<ExportedMemory> admit(const TicketProof& proof, TicketProver& scope, Access wanted) override;
   void connection_ended(const ServerConnection& connection) override;
 
   void open(const IncomingCall& call, const OpenCall& arguments);

@@ -100,7 +100,7 @@ void KeyFetcher::ask_for_nics(const Target& target, std::uint32_t buffer) {
 }
 
 void KeyFetcher::call(const Target& target, std::uint32_t buffer, KeyRequest asked, RpcCallback callback) {
-  const ExportMemoryCall arguments{target.credential, buffer, asked.encode(), std::string(transport_)};
+  const ExportMemoryCall arguments{host_.prove(target.credential), buffer, asked.encode(), std::string(transport_)};
   host_.call(CallKind::export_memory, arguments.encode(), std::move(callback));
 }
 

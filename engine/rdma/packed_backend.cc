@@ -8,6 +8,9 @@ namespace {
 
 // New streams to a peer avoid a NIC for this long after a stream to that peer has failed on it.
 constexpr Duration kAvoidFailedNicFor = 30s;
+// Each end of a stream pins two rings. Calls are short, and every peer may have a stream for them.
+constexpr std::uint32_t kDataRingBytes = 512 << 10;
+constexpr std::uint32_t kCallRingBytes = 64 << 10;
 
 }  // namespace
 
@@ -24,35 +27,38 @@ PackedBackend::PackedBackend(std::string_view name, const BackendContext& contex
 // The dialler tells the other end which NIC it has picked, and lists all of its NICs. The other end picks the match.
 std::unique_ptr<Stream> PackedBackend::dial(const PeerInfo& peer, const Greeting& greeting) {
   const std::uint8_t nic = pick_nic(peer.incarnation);
+  const bool for_calls = greeting.kind() == ConnectionKind::calls;
   Writer parameters;
-  write_nic_addresses(parameters.put(nic), nics_.addresses());
+  write_nic_addresses(parameters.flag(for_calls).put(nic), nics_.addresses());
   const auto on_failure = [this, key = std::pair(peer.incarnation, nic)] {
     const std::scoped_lock lock(mutex_);
     recent_failures_[key] = Clock::now();
   };
-  return dial_fabric(connect_pool_, peer, greeting, parameters.take(),
-                     [this, nic, on_failure](std::string_view) { return make_stream(nic, on_failure); });
+  return dial_fabric(connect_pool_, greeting, parameters.take(), [this, nic, for_calls, on_failure](std::string_view) {
+    return make_stream(nic, for_calls, on_failure);
+  });
 }
 
-std::unique_ptr<Stream> PackedBackend::accept(const PeerInfo& /*peer*/, os::Fd socket,
+std::unique_ptr<Stream> PackedBackend::accept(const PeerInfo& /*peer*/, FramedStream socket,
                                               std::span<const os::Fd> /*descriptors*/) {
   return accept_fabric(connect_pool_, std::move(socket), [this](std::string_view parameters) {
     Reader in(parameters);
+    const bool for_calls = in.flag();
     const auto their_nic = in.get<std::uint8_t>();
     const std::vector<NicAddress> theirs = read_nic_addresses(in);
     in.finish();
     const int nic = their_nic < theirs.size() ? matching_nic(theirs, their_nic, nics_.addresses()) : -1;
-    if (nic >= 0) return make_stream(static_cast<std::size_t>(nic), [] {});
+    if (nic >= 0) return make_stream(static_cast<std::size_t>(nic), for_calls, [] {});
     // If some other pair of NICs matches, the dialler's next attempt may succeed.
     throw Error(pairs_for(nics_.addresses(), theirs, {}).empty() ? Fault::no_route : Fault::failed,
                 "its NICs are on another kind of network");
   });
 }
 
-std::unique_ptr<FabricStream> PackedBackend::make_stream(std::size_t nic,
+std::unique_ptr<FabricStream> PackedBackend::make_stream(std::size_t nic, bool for_calls,
                                                          const std::function<void()>& on_failure) const {
   try {
-    return make_ring_stream(*nics_.port(nic).nic, on_failure);
+    return make_ring_stream(*nics_.port(nic).nic, for_calls ? kCallRingBytes : kDataRingBytes, on_failure);
   } catch (const Error& error) {
     on_failure();
     throw Error(nics_.addresses().size() == 1 ? Fault::no_route : Fault::failed, error.what());

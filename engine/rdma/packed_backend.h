@@ -19,10 +19,12 @@ class PackedBackend final : public StreamBackend {
   PackedBackend(std::string_view name, const BackendContext& context, const NicSet& nics);
 
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override;
-  std::unique_ptr<Stream> accept(const PeerInfo& peer, os::Fd socket, std::span<const os::Fd> descriptors) override;
+  std::unique_ptr<Stream> accept(const PeerInfo& peer, FramedStream socket,
+                                 std::span<const os::Fd> descriptors) override;
 
  private:
-  std::unique_ptr<FabricStream> make_stream(std::size_t nic, const std::function<void()>& on_failure) const;
+  std::unique_ptr<FabricStream> make_stream(std::size_t nic, bool for_calls,
+                                            const std::function<void()>& on_failure) const;
   std::uint8_t pick_nic(Incarnation peer);
 
   const NicSet& nics_;

@@ -12,18 +12,19 @@
 namespace crossdock {
 namespace {
 
-constexpr std::uint32_t kRingBytes = 512 << 10;
-constexpr std::uint32_t kWriteBytes = 64 << 10;
+constexpr std::uint32_t kWritesPerRing = 8;
 constexpr unsigned kQueueDepth = 32;
 
 /// The sender copies bytes into its own ring, and writes them to the same place in the receiver's ring. The immediate
 /// of each write says how many bytes its sender has consumed, so even an empty write returns credit to the other end.
 class RingStream final : public FabricStream {
  public:
-  RingStream(Nic& nic, std::function<void()> on_failure)
-      : on_failure_(std::move(on_failure)),
-        out_region_(nic.register_memory({os::address_of(out_.data()), kRingBytes})),
-        in_region_(nic.register_memory({os::address_of(in_.data()), kRingBytes, true})),
+  RingStream(Nic& nic, std::uint32_t ring_bytes, std::function<void()> on_failure)
+      : ring_bytes_(ring_bytes),
+        write_bytes_(ring_bytes / kWritesPerRing),
+        on_failure_(std::move(on_failure)),
+        out_region_(nic.register_memory({os::address_of(out_.data()), ring_bytes_})),
+        in_region_(nic.register_memory({os::address_of(in_.data()), ring_bytes_, true})),
         queue_pair_(nic.create_queue_pairs({.depth = kQueueDepth, .receives = 4 * kQueueDepth})),
         limits_(queue_pair_->limits()) {
     out_.exclude_from_fork();
@@ -52,11 +53,11 @@ class RingStream final : public FabricStream {
       std::size_t done = 0;
       while (done < part.iov_len && can_send()) {
         const std::size_t length =
-            std::min<std::size_t>({part.iov_len - done, free_bytes(), kWriteBytes - filled_ % kWriteBytes});
-        std::memcpy(out_.data() + filled_ % kRingBytes, static_cast<const char*>(part.iov_base) + done, length);
+            std::min<std::size_t>({part.iov_len - done, free_bytes(), write_bytes_ - filled_ % write_bytes_});
+        std::memcpy(out_.data() + filled_ % ring_bytes_, static_cast<const char*>(part.iov_base) + done, length);
         done += length;
         filled_ += static_cast<std::uint32_t>(length);
-        if (filled_ % kWriteBytes == 0) write();
+        if (filled_ % write_bytes_ == 0) write();
       }
       if (done < part.iov_len) break;
     }
@@ -70,8 +71,8 @@ class RingStream final : public FabricStream {
     for (const iovec& part : buffers) {
       for (std::size_t done = 0; done < part.iov_len && consumed_ != arrived_;) {
         const std::size_t length =
-            std::min<std::size_t>({part.iov_len - done, arrived_ - consumed_, kRingBytes - consumed_ % kRingBytes});
-        std::memcpy(static_cast<char*>(part.iov_base) + done, in_.data() + consumed_ % kRingBytes, length);
+            std::min<std::size_t>({part.iov_len - done, arrived_ - consumed_, ring_bytes_ - consumed_ % ring_bytes_});
+        std::memcpy(static_cast<char*>(part.iov_base) + done, in_.data() + consumed_ % ring_bytes_, length);
         done += length;
         consumed_ += static_cast<std::uint32_t>(length);
       }
@@ -92,16 +93,16 @@ class RingStream final : public FabricStream {
   }
 
  private:
-  std::uint32_t free_bytes() const { return kRingBytes - (filled_ - they_consumed_); }
+  std::uint32_t free_bytes() const { return ring_bytes_ - (filled_ - they_consumed_); }
   bool can_send() const { return free_bytes() > 0 && outstanding_ < limits_.depth; }
 
   void return_credit() {
-    if (consumed_ - reported_ >= kRingBytes / 4 && outstanding_ < limits_.depth) write();
+    if (consumed_ - reported_ >= ring_bytes_ / 4 && outstanding_ < limits_.depth) write();
   }
 
   void write() {
     const std::uint32_t length = filled_ - written_;
-    const std::uint32_t at = written_ % kRingBytes;
+    const std::uint32_t at = written_ % ring_bytes_;
     const Sge bytes{os::address_of(out_.data()) + at, length, out_region_->local_key};
     const WorkRequest request{their_ring_ + at, their_key_, length > 0, false,
                               length > 0 && length <= limits_.inline_bytes};
@@ -128,7 +129,7 @@ class RingStream final : public FabricStream {
       --outstanding_;
       return;
     }
-    if (completion.nbytes > kRingBytes - (arrived_ - consumed_) ||
+    if (completion.nbytes > ring_bytes_ - (arrived_ - consumed_) ||
         completion.immediate - they_consumed_ > written_ - they_consumed_) {
       throw Malformed("the ring's counts are damaged");
     }
@@ -137,9 +138,11 @@ class RingStream final : public FabricStream {
     they_consumed_ = completion.immediate;
   }
 
+  const std::uint32_t ring_bytes_;
+  const std::uint32_t write_bytes_;
   std::function<void()> on_failure_;
-  os::Mapping out_{kRingBytes};
-  os::Mapping in_{kRingBytes};
+  os::Mapping out_{ring_bytes_};
+  os::Mapping in_{ring_bytes_};
   std::unique_ptr<MemoryRegion> out_region_;
   std::unique_ptr<MemoryRegion> in_region_;
   std::unique_ptr<QueuePairs> queue_pair_;
@@ -157,8 +160,8 @@ class RingStream final : public FabricStream {
 
 }  // namespace
 
-std::unique_ptr<FabricStream> make_ring_stream(Nic& nic, std::function<void()> on_failure) {
-  return std::make_unique<RingStream>(nic, std::move(on_failure));
+std::unique_ptr<FabricStream> make_ring_stream(Nic& nic, std::uint32_t ring_bytes, std::function<void()> on_failure) {
+  return std::make_unique<RingStream>(nic, ring_bytes, std::move(on_failure));
 }
 
 }  // namespace crossdock

@@ -6,7 +6,11 @@ namespace crossdock {
 
 ClientConnection::ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, bool express,
                                    Instant start)
-    : Connection(host.peer(), express), link_(link), dial_(make_dial_function(backend, host.status(), express)) {
+    : Connection(host.peer(), express),
+      link_(link),
+      greeting_(make_greeting(backend, host.status(), express)),
+      handles_(greeting_.handles()),
+      dial_(make_dial_function(backend, host.status(), greeting_)) {
   start_at_ = start;
 }
 
@@ -81,10 +85,10 @@ void ClientConnection::queue(const Slice& slice) {
   const Layout wanted = sub_transfer.remote.slice(slice.offset, slice.length);
   Writer patterns;
   for (const Pattern& pattern : wanted.patterns()) patterns.pattern(pattern);
-  const SliceRequest request{static_cast<std::uint16_t>(sub_transfer.action),
-                             static_cast<std::uint16_t>(wanted.patterns().size()),
-                             static_cast<std::uint32_t>(patterns.bytes().size()),
-                             sub_transfer.targets[wanted.patterns().front().tag]->credential, slice.length};
+  const SliceRequest request{
+      static_cast<std::uint16_t>(sub_transfer.action), static_cast<std::uint16_t>(wanted.patterns().size()),
+      static_cast<std::uint32_t>(patterns.bytes().size()),
+      handles_.prove(sub_transfer.targets[wanted.patterns().front().tag]->credential), slice.length};
   send_queue_.push_back({encoded(request) + patterns.bytes(),
                          sub_transfer.action == Action::write ? payload_of(slice) : Payload(), false,
                          slice.sub_transfer});

@@ -47,6 +47,8 @@ class ClientConnection final : public Connection {
   Payload payload_of(const Slice& slice);
 
   StreamLink& link_;
+  const Greeting greeting_;
+  TicketProver handles_;
   std::function<void()> dial_;
   std::deque<Slice> awaiting_reply_;  ///< Includes the slices whose requests are still in `send_queue_`.
   std::deque<RepliedSlice> replied_;  ///< A read's data may still be on its way to the GPU.

@@ -8,7 +8,6 @@
 #include "engine/os/cursor.h"
 #include "engine/os/mutex.h"
 #include "engine/wire/data_frames.h"
-#include "engine/wire/handshake.h"
 
 namespace crossdock {
 namespace {
@@ -27,14 +26,13 @@ void Connection::attach(std::unique_ptr<Stream> stream) {
   input_.emplace(*stream_);
 }
 
-std::function<void()> Connection::make_dial_function(StreamBackend& backend, const PeerStatus& status, bool express) {
-  const ConnectionHello hello{peer_->context().incarnation, status.key, status.epoch, express,
-                              std::string(backend.name())};
-  return [this, &backend, hello, info = *status.info] {
-    attach(backend.dial(info, [&](std::size_t descriptors) {
-      return preamble() + frame(FrameKind::connection_hello, hello.encode(), descriptors);
-    }));
-  };
+Greeting Connection::make_greeting(const StreamBackend& backend, const PeerStatus& status, bool express) const {
+  return {*peer_, status.key, status.epoch, express ? ConnectionKind::express : ConnectionKind::bulk, backend.name()};
+}
+
+std::function<void()> Connection::make_dial_function(StreamBackend& backend, const PeerStatus& status,
+                                                     Greeting greeting) {
+  return [this, &backend, kept = std::move(greeting), info = *status.info] { attach(backend.dial(info, kept)); };
 }
 
 os::Next Connection::step() {

@@ -57,8 +57,10 @@ class Connection : public os::Task {
   virtual void on_ended(const Error& why) = 0;
 
   void attach(std::unique_ptr<Stream> stream);
-  /// Called under the peer's lock. Returns a function that dials the peer and attaches the stream, without that lock.
-  std::function<void()> make_dial_function(StreamBackend& backend, const PeerStatus& status, bool express);
+  /// These two are called under the peer's lock. The function dials the peer and attaches the stream, without that
+  /// lock.
+  Greeting make_greeting(const StreamBackend& backend, const PeerStatus& status, bool express) const;
+  std::function<void()> make_dial_function(StreamBackend& backend, const PeerStatus& status, Greeting greeting);
   bool attached() const { return stream_ != nullptr; }
   ReadBuffer& input() { return input_.value(); }
 

@@ -45,7 +45,9 @@ class ConnectingStream final : public Stream {
       poller_.watch(next.fd, next.events);
     }
     if (task_) return os::Next::at(Clock::now() + 500us);
-    poller_.watch(socket_.socket().get(), socket_.poll_events());
+    const os::Next setup = socket_.await();
+    if (setup.fd < 0) return setup;
+    poller_.watch(setup.fd, setup.events);
     return {.fd = poller_.fd(), .events = EPOLLIN};
   }
 
@@ -98,15 +100,13 @@ class ConnectingStream final : public Stream {
 
 }  // namespace
 
-std::unique_ptr<Stream> dial_fabric(os::Executor& connect_pool, const PeerInfo& peer, const Greeting& greeting,
-                                    std::string parameters, FabricStreamFactory factory) {
-  return std::make_unique<ConnectingStream>(connect_pool, FramedStream::for_setup(peer.address.dial(), greeting(0)),
-                                            std::move(factory), std::move(parameters));
+std::unique_ptr<Stream> dial_fabric(os::Executor& connect_pool, const Greeting& greeting, std::string parameters,
+                                    FabricStreamFactory factory) {
+  return std::make_unique<ConnectingStream>(connect_pool, greeting.dial(), std::move(factory), std::move(parameters));
 }
 
-std::unique_ptr<Stream> accept_fabric(os::Executor& connect_pool, os::Fd socket, FabricStreamFactory factory) {
-  return std::make_unique<ConnectingStream>(connect_pool, FramedStream::for_setup(std::move(socket)),
-                                            std::move(factory), std::nullopt);
+std::unique_ptr<Stream> accept_fabric(os::Executor& connect_pool, FramedStream socket, FabricStreamFactory factory) {
+  return std::make_unique<ConnectingStream>(connect_pool, std::move(socket), std::move(factory), std::nullopt);
 }
 
 }  // namespace crossdock

@@ -12,8 +12,8 @@ namespace crossdock {
 using FabricStreamFactory = std::function<std::unique_ptr<FabricStream>(std::string_view)>;
 
 /// These two return at once. The stream moves no bytes until its ends have connected.
-std::unique_ptr<Stream> dial_fabric(os::Executor& connect_pool, const PeerInfo& peer, const Greeting& greeting,
-                                    std::string parameters, FabricStreamFactory factory);
-std::unique_ptr<Stream> accept_fabric(os::Executor& connect_pool, os::Fd socket, FabricStreamFactory factory);
+std::unique_ptr<Stream> dial_fabric(os::Executor& connect_pool, const Greeting& greeting, std::string parameters,
+                                    FabricStreamFactory factory);
+std::unique_ptr<Stream> accept_fabric(os::Executor& connect_pool, FramedStream socket, FabricStreamFactory factory);
 
 }  // namespace crossdock

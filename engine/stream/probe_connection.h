@@ -9,7 +9,9 @@ class ProbeConnection final : public Connection {
  public:
   /// Called under the peer's lock.
   ProbeConnection(StreamLink& link, LinkHost& host, StreamBackend& backend)
-      : Connection(host.peer(), false), link_(link), dial_(make_dial_function(backend, host.status(), false)) {
+      : Connection(host.peer(), false),
+        link_(link),
+        dial_(make_dial_function(backend, host.status(), make_greeting(backend, host.status(), false))) {
     mark_progress();
     send_queue_.push_back({empty_request(), Payload()});
   }

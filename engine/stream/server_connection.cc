@@ -23,11 +23,14 @@ Layout read_patterns(const SliceRequest& request, std::string_view bytes) {
 }  // namespace
 
 ServerConnection::ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello,
-                                   std::unique_ptr<Stream> stream)
-    : Connection(peer, hello.express), host_(host), epoch_(hello.epoch) {
+                                   const Key& pairing_key, std::unique_ptr<Stream> stream)
+    : Connection(peer, hello.kind == ConnectionKind::express),
+      host_(host),
+      epoch_(hello.epoch),
+      handles_(hello.handles(pairing_key)) {
   attach(std::move(stream));
   // The next small request often follows the reply at once, and waking a thread would double its latency.
-  if (hello.express) spin_time_ = 50us;
+  if (hello.kind == ConnectionKind::express) spin_time_ = 50us;
 }
 
 bool ServerConnection::wants_input() const { return incoming_ || send_queue_.size() < kMaxQueuedReplies; }
@@ -83,7 +86,7 @@ Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wan
   std::shared_ptr<ExportedMemory> exported;
   try {
     const bool writes = request.action == static_cast<int>(Action::write);
-    exported = host_.admit(request.credential, writes ? Access::write : Access::read);
+    exported = host_.admit(request.handle, handles_, writes ? Access::write : Access::read);
   } catch (const Error&) {
     return refuse(SliceStatus::denied);
   }

@@ -8,10 +8,11 @@
 
 namespace crossdock {
 
-/// The owner's end of a data connection. It checks the key, the access and the range of every request.
+/// The owner's end of a data connection. It checks the handle, the access and the range of every request.
 class ServerConnection final : public Connection {
  public:
-  ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello, std::unique_ptr<Stream> stream);
+  ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello, const Key& pairing_key,
+                   std::unique_ptr<Stream> stream);
 
   std::uint64_t epoch() const { return epoch_; }
 
@@ -30,6 +31,7 @@ class ServerConnection final : public Connection {
 
   ServerHost& host_;
   std::uint64_t epoch_;
+  TicketProver handles_;
   ProgressTimer progress_timer_;
   SliceStatus status_ = SliceStatus::done;  ///< Of the request that was read last.
 };

@@ -21,8 +21,8 @@ struct ExportedMemory {
 /// What the owner's end of a connection needs of the owner. It is a part of the connection's peer.
 class ServerHost {
  public:
-  /// Throws unless the ticket is valid and allows that access. The caller holds no lock.
-  virtual std::shared_ptr<ExportedMemory> admit(const Credential& credential, Access wanted) = 0;
+  /// Throws unless the proof is of a valid ticket that allows that access. The caller holds no lock.
+  virtual std::shared_ptr<ExportedMemory> admit(const TicketProof& proof, TicketProver& scope, Access wanted) = 0;
   /// The connection touches no memory any more. Called under the peer's lock.
   virtual void connection_ended(const ServerConnection& connection) = 0;
 

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "engine/transport/backend.h"
 
 namespace crossdock {
-
-/// Returns the bytes that a socket to a peer's listener must carry first. The argument is the number of descriptors
-/// that the backend sends with those bytes.
-using Greeting = std::function<std::string(std::size_t)>;
 
 /// A backend that carries bytes in order, as tcp, ucx and nccl do.
 ///
@@ -27,10 +22,6 @@ class StreamBackend : public Backend, public Messaging {
   };
 
   StreamBackend(std::string_view name, const Options& options) : Backend(name), options_(options) {}
-
-  /// Connects to one of the peer's listeners, and sends the greeting. It must not block, and several threads may call
-  /// it at once. If the backend can't work for now, this call or the stream throws the fault `no_route`.
-  virtual std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) = 0;
 
   const Options& options() const { return options_; }
   Messaging* messaging() final { return this; }

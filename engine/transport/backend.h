@@ -18,6 +18,7 @@
 #include "crossdock/stats.h"
 #include "engine/memory/buffer.h"
 #include "engine/transport/context.h"
+#include "engine/transport/greeting.h"
 #include "engine/transport/peer_info.h"
 #include "engine/transport/peer_link.h"
 #include "engine/transport/stream.h"
@@ -96,8 +97,14 @@ class MemorySharing {
 /// How a backend carries reads and writes as messages, which a thread of the owner's serves. Thread-safe.
 class Messaging : public LinkFactory {
  public:
-  /// Makes the owner's end of a stream, from a socket whose greeting the engine has read. It must not block.
-  virtual std::unique_ptr<Stream> accept(const PeerInfo& peer, os::Fd socket, std::span<const os::Fd> descriptors) = 0;
+  /// Makes the holder's end of a stream, with a socket that it gets from the greeting. It must not block, and several
+  /// threads may call it at once. If the backend can't work for now, this call or the stream throws `no_route`.
+  virtual std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) = 0;
+  /// Makes the owner's end of a stream, from a socket whose TLS handshake has just ended. It must not block.
+  virtual std::unique_ptr<Stream> accept(const PeerInfo& peer, FramedStream socket,
+                                         std::span<const os::Fd> descriptors) = 0;
+  /// Whether the streams are quicker than the control connection, so that atomics and notifications should take one.
+  virtual bool carries_calls() const { return false; }
 
  protected:
   ~Messaging() = default;
@@ -132,7 +139,10 @@ class Backend {
   virtual void stop() {}
 
  private:
+  friend class BackendList;
+
   std::string_view name_;
+  bool is_cleartext_fallback_ = false;  ///< The backend ranks below tcp, and may use sockets that it doesn't encrypt.
 };
 
 /// One row of the table of backends.

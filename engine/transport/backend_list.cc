@@ -38,6 +38,7 @@ BackendList::BackendList(const BackendContext& context) {
       const std::string reason = type->unavailable_reason(context.settings, false);
       if (!reason.empty()) throw Error(Fault::no_route, reason);
       backends_.push_back(type->make(context));
+      backends_.back()->is_cleartext_fallback_ = type->only_sockets && find("tcp");
       use_local_sockets_ |= type->local;
     } catch (const Error& error) {
       unavailable_[type->name] = error.what();
@@ -72,8 +73,11 @@ std::string BackendList::absence_reason(std::string_view name) const {
 }
 
 std::string BackendList::unreachable_reason(const Backend& backend, const PeerInfo& peer) {
-  if (peer.has_transport(backend.name())) return backend.unreachable_reason(peer);
-  return fmt::format("the peer has only {}", fmt::join(peer.transports, ", "));
+  if (!peer.has_transport(backend.name())) return fmt::format("the peer has only {}", fmt::join(peer.transports, ", "));
+  if (backend.is_cleartext_fallback_ && peer.encrypts_data && peer.has_transport("tcp")) {
+    return "it ranks below tcp, which is encrypted, and it may use sockets in the clear; name it before tcp to use it";
+  }
+  return backend.unreachable_reason(peer);
 }
 
 void BackendList::require_reach(const PeerInfo& peer) const {

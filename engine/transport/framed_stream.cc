@@ -1,7 +1,6 @@
 #include "engine/transport/framed_stream.h"
 
-#include <sys/epoll.h>
-
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -23,16 +22,50 @@ WrongVersion::WrongVersion(std::uint32_t theirs)
                                          "the same release on both sides",
                                          theirs, kWireVersion)) {}
 
-std::uint32_t FramedStream::poll_events() const { return backlog_ > 0 ? EPOLLIN | EPOLLOUT : EPOLLIN; }
+FramedStream::FramedStream(std::unique_ptr<SocketStream> socket) : socket_(socket.get()), stream_(std::move(socket)) {
+  socket_->collect_descriptors_in(&pinned_->descriptors);
+}
+
+FramedStream::FramedStream(std::unique_ptr<Stream> stream) : stream_(std::move(stream)) {}
+
+os::Next FramedStream::await() {
+  const std::scoped_lock lock(pinned_->mutex);
+  return stream_->await(queued_ > 0, true);
+}
+
+void FramedStream::start_tls(TlsRole role, const Key& key) {
+  if (in_mid_frame()) throw Malformed("it has sent more in the clear");
+  std::string cleartext;
+  for (Outgoing& item : std::exchange(output_, {})) {
+    cleartext += item.bytes;
+    if (!item.descriptors.empty()) socket_->attach(std::move(item.descriptors));
+  }
+  cleartext.erase(0, std::exchange(sent_, 0));
+  auto tls = std::make_unique<TlsStream>(std::move(stream_), role, key, cleartext);
+  tls_ = tls.get();
+  stream_ = std::move(tls);
+  held_by_stream_ = std::exchange(queued_, 0);
+  expects_preamble_ = false;
+}
+
+std::unique_ptr<Stream> FramedStream::release() {
+  if (socket_) socket_->collect_descriptors_in(nullptr);
+  return std::move(stream_);
+}
 
 void FramedStream::queue(std::string bytes, std::vector<os::Fd> descriptors) {
-  backlog_ += bytes.size();
+  queued_ += bytes.size();
   output_.push_back({std::move(bytes), std::move(descriptors)});
 }
 
 void FramedStream::flush() {
+  const std::scoped_lock lock(pinned_->mutex);
   while (!output_.empty()) {
     // Descriptors travel with the first byte of their frame, so such a frame starts a send.
+    if (std::vector<os::Fd>& descriptors = output_.front().descriptors; !descriptors.empty()) {
+      if (tls_ && !tls_->finish_handshake()) break;
+      socket_->attach(std::exchange(descriptors, {}));
+    }
     std::array<iovec, 64> parts;
     std::size_t count = 0;
     for (Outgoing& item : output_) {
@@ -40,14 +73,14 @@ void FramedStream::flush() {
       const std::size_t skipped = count == 0 ? sent_ : 0;
       parts[count++] = {item.bytes.data() + skipped, item.bytes.size() - skipped};
     }
-    const std::size_t sent = os::send(socket_, std::span(parts).first(count), output_.front().descriptors);
-    if (sent == 0) return;
-    output_.front().descriptors.clear();
-    backlog_ -= sent;
+    const std::size_t sent = stream_->send(std::span(parts).first(count));
+    if (sent == 0) break;
+    queued_ -= sent;
     for (sent_ += sent; !output_.empty() && sent_ >= output_.front().bytes.size(); output_.pop_front()) {
       sent_ -= output_.front().bytes.size();
     }
   }
+  held_by_stream_ = stream_->flush();
 }
 
 bool FramedStream::fill(std::size_t wanted, bool exact) {
@@ -58,8 +91,12 @@ bool FramedStream::fill(std::size_t wanted, bool exact) {
     // The buffer grows with the bytes that have arrived, because the announced length can't be trusted.
     if (end_ == input_.size()) input_.resize(std::max(kInitialBufferBytes, std::min(8 * end_, wanted)));
     const iovec space{input_.data() + end_, (exact ? std::min(wanted, input_.size()) : input_.size()) - end_};
-    const std::size_t got = os::receive(socket_, {&space, 1}, &descriptors_);
-    if (descriptors_.size() > (exact ? 1 : 2 * os::kMaxDescriptorsPerSend)) throw Malformed("too many descriptors");
+    const std::scoped_lock lock(pinned_->mutex);
+    const std::size_t got = stream_->receive({&space, 1});
+    if (!std::ranges::all_of(pinned_->descriptors, &os::Fd::operator bool))
+      throw os::SystemError("receive descriptors", EMFILE);
+    if (pinned_->descriptors.size() > (exact ? 1 : 2 * os::kMaxDescriptorsPerSend))
+      throw Malformed("too many descriptors");
     if (got == 0) return false;
     end_ += got;
     bytes_received_ += got;
@@ -68,39 +105,34 @@ bool FramedStream::fill(std::size_t wanted, bool exact) {
 }
 
 std::optional<Frame> FramedStream::receive(std::size_t max_bytes, bool exact) {
-  if (!has_preamble_) {
+  if (expects_preamble_) {
     constexpr std::size_t kPreambleBytes = kProtocolMagic.size() + sizeof kWireVersion;
     if (!fill(kPreambleBytes, exact)) return {};
     Reader in(unread());
     if (in.raw(kProtocolMagic.size()) != kProtocolMagic) throw Malformed("this is not crossdock's protocol");
     if (const auto version = in.get<std::uint32_t>(); version != kWireVersion) throw WrongVersion(version);
     begin_ += kPreambleBytes;
-    has_preamble_ = true;
+    expects_preamble_ = false;
   }
   if (!fill(sizeof(FrameHeader), exact)) return {};
   const auto header = Reader(unread()).get<FrameHeader>();
   if (header.length > max_bytes) throw Malformed("a frame is too long");
   if (!fill(sizeof header + header.length, exact)) return {};
-  if (header.descriptors > descriptors_.size()) throw Malformed("descriptors are missing");
+  std::vector<os::Fd>& descriptors = pinned_->descriptors;
+  if (header.descriptors > descriptors.size()) throw Malformed("descriptors are missing");
 
-  const auto taken = descriptors_.begin() + header.descriptors;
+  const auto taken = descriptors.begin() + header.descriptors;
   Frame whole{header.kind,
               Reader(unread().substr(sizeof header, header.length)),
-              {std::make_move_iterator(descriptors_.begin()), std::make_move_iterator(taken)}};
-  descriptors_.erase(descriptors_.begin(), taken);
+              {std::make_move_iterator(descriptors.begin()), std::make_move_iterator(taken)}};
+  descriptors.erase(descriptors.begin(), taken);
   begin_ += sizeof header + header.length;
   return whole;
 }
 
 void FramedStream::skip_input() const {
   std::array<char, kInitialBufferBytes> unwanted;
-  recv(socket_.get(), unwanted.data(), unwanted.size(), MSG_DONTWAIT);
-}
-
-FramedStream FramedStream::for_setup(os::Fd socket, const std::string& greeting) {
-  FramedStream stream(std::move(socket));
-  stream.queue(greeting + preamble());
-  return stream;
+  recv(socket().get(), unwanted.data(), unwanted.size(), MSG_DONTWAIT);
 }
 
 void FramedStream::send_setup(std::string_view body) {

@@ -23,6 +23,7 @@ struct RpcReply {
   Frame* frame = nullptr;
   /// The peer's control page, if the reply came over a local socket.
   std::shared_ptr<PeerPage> page;
+  std::string_view transport;  ///< That carried the reply.
 
   bool from_peer() const { return frame != nullptr; }
 };
@@ -34,7 +35,7 @@ using RpcCallback = std::function<void(const RpcReply&)>;
 struct PeerStatus {
   const PeerInfo* info = nullptr;  ///< Null until the first handshake.
   bool connected = false;          ///< A control connection is ready.
-  Key key;                         ///< The pairing key to present.
+  Key key;                         ///< The pairing key to prove.
   std::uint64_t epoch = 0;         ///< Of the connections that are made now.
   Instant last_reply;              ///< When the peer last replied to a call.
 };
@@ -56,6 +57,8 @@ class LinkHost {
 
   /// Calls the peer over the control connection. The callback never runs before this returns.
   virtual std::shared_ptr<RpcCall> call(CallKind kind, std::string body, RpcCallback callback) = 0;
+  /// Makes the proof that stands for one of the peer's tickets in a call.
+  virtual TicketProof prove(const Credential& ticket) = 0;
   virtual void abandon(RpcCall& call) = 0;
 
   /// A connection has failed, so every link to the peer gives its connections up. A fence is then owed if they carried

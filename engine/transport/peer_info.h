@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "engine/os/socket.h"
 #include "engine/wire/ticket.h"
 
 namespace crossdock {
@@ -18,9 +17,8 @@ struct PeerInfo {
   bool local = false;
   bool same_process = false;
   bool same_kernel = false;
-  pid_t pid = 0;        ///< 0 unless the peer is local, and is visible from this pid namespace.
-  os::Address address;  ///< Of its TCP listener.
-  os::Address local_address;
+  pid_t pid = 0;                        ///< 0 unless the peer is local, and is visible from this pid namespace.
+  bool encrypts_data = true;            ///< False only if both ends have turned that off.
   std::vector<std::string> transports;  ///< In its order of preference.
 
   bool has_transport(std::string_view name) const { return std::ranges::count(transports, name) > 0; }

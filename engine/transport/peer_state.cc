@@ -37,12 +37,22 @@ void PeerMutex::unlock_and_run() noexcept {
   deferred_in_progress = nullptr;
 }
 
-PeerState::PeerState(const BackendContext& context, Incarnation incarnation, std::string name, std::string address)
+PeerState::PeerState(const BackendContext& context, Incarnation incarnation, std::string name, std::string addresses)
     : context_(context),
       incarnation_(incarnation),
       name_(std::move(name)),
-      address_(std::move(address)),
+      addresses_(std::move(addresses)),
+      address_(os::first_address_of(addresses_)),
       label_(printable(name_)) {}
+
+const std::shared_ptr<os::TcpPaths>& PeerState::tcp_paths() {
+  const std::scoped_lock lock(paths_mutex_);
+  if (!tcp_paths_) {
+    tcp_paths_ =
+        std::make_shared<os::TcpPaths>(context_.settings.listen_addresses, os::Address::parse_list(addresses_, false));
+  }
+  return tcp_paths_;
+}
 
 void PeerState::defer(std::function<void()> function, Instant when) {
   auto run = [peer = shared_from_this(), deferred = std::move(function)]() mutable {

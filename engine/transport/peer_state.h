@@ -2,11 +2,13 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "engine/os/mutex.h"
+#include "engine/os/tcp_paths.h"
 #include "engine/transport/context.h"
 
 namespace crossdock {
@@ -34,14 +36,18 @@ class PeerMutex {
 /// Whoever takes the lock keeps the peer alive until it has let go.
 class PeerState : public std::enable_shared_from_this<PeerState> {
  public:
-  PeerState(const BackendContext& context, Incarnation incarnation, std::string name, std::string address);
+  /// `addresses` has commas between them.
+  PeerState(const BackendContext& context, Incarnation incarnation, std::string name, std::string addresses);
   virtual ~PeerState() = default;
 
   // Any thread may call these.
   const BackendContext& context() const { return context_; }
   Incarnation incarnation() const { return incarnation_; }
   const std::string& name() const { return name_; }
+  /// The first of its addresses.
   const std::string& address() const { return address_; }
+  /// Throws if the addresses are not valid, or none can be dialled from this endpoint's own.
+  const std::shared_ptr<os::TcpPaths>& tcp_paths();
   /// The name, made safe for a message.
   const std::string& label() const { return label_; }
   PeerMutex& mutex() { return mutex_; }
@@ -66,8 +72,11 @@ class PeerState : public std::enable_shared_from_this<PeerState> {
   const BackendContext& context_;
   const Incarnation incarnation_;
   const std::string name_;
+  const std::string addresses_;
   const std::string address_;
   const std::string label_;
+  std::mutex paths_mutex_;  ///< A leaf lock, for making `tcp_paths_`.
+  std::shared_ptr<os::TcpPaths> tcp_paths_;
   PeerMutex mutex_;
   std::set<std::string> warnings_;
   std::string last_failure_;

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <sys/epoll.h>
+#include <memory>
+#include <vector>
 
-#include <string>
-
-#include "engine/os/socket.h"
+#include "engine/os/tcp_paths.h"
 #include "engine/transport/stream.h"
 
 namespace crossdock {
@@ -12,34 +11,30 @@ namespace crossdock {
 /// A stream over a non-blocking socket.
 class SocketStream final : public Stream {
  public:
-  /// The greeting is sent ahead of all other bytes, as soon as the socket has connected.
-  explicit SocketStream(os::Fd socket, std::string greeting = {})
-      : socket_(std::move(socket)), greeting_(std::move(greeting)) {}
+  explicit SocketStream(os::Fd socket) : socket_(std::move(socket)) {}
+  /// Connects over the next of the paths that works.
+  explicit SocketStream(const std::shared_ptr<os::TcpPaths>& paths);
 
+  /// There is no socket while several paths are being tried.
   const os::Fd& socket() const { return socket_; }
+  os::Fd release() { return std::move(socket_); }
 
-  std::size_t send(std::span<const iovec> data) override { return send_greeting() ? os::send(socket_, data) : 0; }
+  /// Sends the descriptors with the next byte.
+  void attach(std::vector<os::Fd> descriptors) { unsent_descriptors_ = std::move(descriptors); }
+  /// Where to put descriptors that arrive. By default they are closed.
+  void collect_descriptors_in(std::vector<os::Fd>* list) { received_descriptors_ = list; }
 
-  std::size_t receive(std::span<const iovec> buffers) override {
-    return send_greeting() ? os::receive(socket_, buffers) : 0;
-  }
-
-  os::Next await(bool sending, bool receiving) override {
-    const std::uint32_t events = (sending || !greeting_.empty() ? EPOLLOUT : 0U) | (receiving ? EPOLLIN : 0U);
-    return {.fd = socket_.get(), .events = events};
-  }
+  std::size_t send(std::span<const iovec> data) override;
+  std::size_t receive(std::span<const iovec> buffers) override;
+  os::Next await(bool sending, bool receiving) override;
 
  private:
-  /// Returns whether the whole greeting has been sent.
-  bool send_greeting() {
-    if (greeting_.empty()) return true;
-    const iovec rest{greeting_.data(), greeting_.size()};
-    greeting_.erase(0, os::send(socket_, {&rest, 1}));
-    return greeting_.empty();
-  }
+  bool has_socket();
 
   os::Fd socket_;
-  std::string greeting_;
+  std::unique_ptr<os::PathRace> race_;
+  std::vector<os::Fd> unsent_descriptors_;
+  std::vector<os::Fd>* received_descriptors_ = nullptr;
 };
 
 }  // namespace crossdock

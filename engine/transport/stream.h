@@ -40,6 +40,8 @@ class Stream {
   /// These two return how many bytes have moved, which may be 0. They keep no pointer to the caller's memory.
   virtual std::size_t send(std::span<const iovec> data) = 0;
   virtual std::size_t receive(std::span<const iovec> buffers) = 0;
+  /// Sends on what `send` has taken and still holds, as `await` does too. Returns how many bytes it holds after that.
+  virtual std::size_t flush() { return 0; }
   /// Returns what the caller should wait for until it can send or receive more.
   virtual os::Next await(bool sending, bool receiving) = 0;
   /// A stream with a side channel carries only the headers of messages, and all data must be on a GPU at both ends.

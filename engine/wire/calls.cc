@@ -16,10 +16,10 @@ Call finished(Call call, const Reader& in) {
 
 }  // namespace
 
-std::string OpenCall::encode() const { return Writer().put(credential).put(inflight_slot).take(); }
+std::string OpenCall::encode() const { return Writer().put(ticket).put(inflight_slot).take(); }
 
 OpenCall OpenCall::read(Reader& in) {
-  return finished(OpenCall{in.get<Credential>(), in.count(limits::kTickets - 1)}, in);
+  return finished(OpenCall{in.get<TicketProof>(), in.count(limits::kTickets - 1)}, in);
 }
 
 std::string Grant::encode() const {
@@ -61,11 +61,11 @@ Grant Grant::read(Reader& in) {
 }
 
 std::string ExportMemoryCall::encode() const {
-  return Writer().put(credential).put(buffer_index).put(position).text(transport).take();
+  return Writer().put(ticket).put(buffer_index).put(position).text(transport).take();
 }
 
 ExportMemoryCall ExportMemoryCall::read(Reader& in) {
-  return finished(ExportMemoryCall{in.get<Credential>(), in.get<std::uint32_t>(), in.get<std::uint64_t>(),
+  return finished(ExportMemoryCall{in.get<TicketProof>(), in.get<std::uint32_t>(), in.get<std::uint64_t>(),
                                    std::string(in.text(limits::kNameBytes))},
                   in);
 }
@@ -84,12 +84,10 @@ RailCall RailCall::read(Reader& in) {
                   in);
 }
 
-std::string AtomicCall::encode() const {
-  return Writer().put(credential).put(offset).put(atomic).flag(is_signal).take();
-}
+std::string AtomicCall::encode() const { return Writer().put(ticket).put(offset).put(atomic).flag(is_signal).take(); }
 
 AtomicCall AtomicCall::read(Reader& in) {
-  const AtomicCall call{in.get<Credential>(), in.get<std::uint64_t>(), in.get<Atomic>(), in.flag()};
+  const AtomicCall call{in.get<TicketProof>(), in.get<std::uint64_t>(), in.get<Atomic>(), in.flag()};
   in.finish();
   if (call.atomic.kind > Atomic::Kind::compare_swap) throw Malformed("an unknown atomic");
   return call;

@@ -33,7 +33,7 @@ inline constexpr std::size_t kUnorderedWindow = 256;
 
 /// Asks the owner to confirm a ticket. The result is a Grant.
 struct OpenCall {
-  Credential credential;
+  TicketProof ticket;
   std::uint32_t inflight_slot = 0;  ///< Where the holder's control page counts its copies through the ticket.
 
   std::string encode() const;
@@ -73,7 +73,7 @@ struct Grant {
 
 /// Asks one of the owner's backends for the handle or the keys of a buffer. Only that backend reads the result.
 struct ExportMemoryCall {
-  Credential credential;
+  TicketProof ticket;
   std::uint32_t buffer_index = 0;  ///< In the ticket's grant.
   std::uint64_t position = 0;      ///< Where to go on, in a buffer that takes several handles.
   std::string transport;
@@ -113,7 +113,7 @@ struct RailCall {
 
 /// Asks the owner to apply an atomic to a word of a ticket. The result is the old word, or 0 for a signal.
 struct AtomicCall {
-  Credential credential;
+  TicketProof ticket;
   std::uint64_t offset = 0;
   Atomic atomic;
   bool is_signal = false;

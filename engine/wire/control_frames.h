@@ -25,6 +25,8 @@ enum class FrameKind : std::uint16_t {
   ping = 10,
   pong = 11,
   progress = 12,  ///< A frame that the sender is still receiving has grown.
+  proceed = 13,
+  introduction = 14,
 };
 
 struct FrameHeader {

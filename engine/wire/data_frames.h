@@ -28,7 +28,7 @@ struct SliceRequest {
   std::uint16_t action = 0;  ///< An Action.
   std::uint16_t patterns = 0;
   std::uint32_t pattern_bytes = 0;
-  Credential credential;
+  TicketProof handle;  ///< It stands for the ticket on this connection, and on no other.
   std::uint64_t nbytes = 0;
 };
 

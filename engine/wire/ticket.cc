@@ -24,8 +24,8 @@ Ticket read_body(Reader& in) {
   Ticket ticket;
   ticket.owner = in.get<Incarnation>();
   ticket.owner_name = in.text(limits::kNameBytes);
-  ticket.owner_address = in.text(limits::kNameBytes);
-  os::Address::parse(ticket.owner_address, false);
+  ticket.owner_addresses = in.text(os::kMaxAddressListBytes);
+  os::Address::parse_list(ticket.owner_addresses, false);
   ticket.credential = in.get<Credential>();
   ticket.access = in.choice(Access::read, Access::read_write);
   ticket.named = in.flag();
@@ -51,7 +51,7 @@ void require_access(Access granted, Access wanted) {
 
 std::string Ticket::encode() const {
   Writer out;
-  out.raw(kMagic).put(kWireVersion).put(owner).text(owner_name).text(owner_address);
+  out.raw(kMagic).put(kWireVersion).put(owner).text(owner_name).text(owner_addresses);
   out.put(credential).put(access).flag(named).count(parts.size());
   for (const Part& part : parts) out.text(part.name).put(part.nbytes).put(part.phase).text(part.description);
   return out.put(checksum(out.bytes())).take();

@@ -2,34 +2,15 @@
 
 // The contents of a ticket, and their encoding as bytes.
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "crossdock/endpoint.h"
-#include "engine/memory/ticket_id.h"
+#include "engine/wire/secrets.h"
 
 namespace crossdock {
-
-/// Identifies one endpoint from its creation until it closes. A process that restarts gets a new incarnation.
-enum class Incarnation : std::uint64_t {};
-
-/// A random secret. A key of all zeros means that there is none.
-struct Key {
-  std::array<std::uint64_t, 2> words{};
-
-  explicit operator bool() const { return (words[0] | words[1]) != 0; }
-  /// The comparison takes the same time wherever the keys differ, so that timing reveals nothing.
-  bool operator==(const Key& other) const { return ((words[0] ^ other.words[0]) | (words[1] ^ other.words[1])) == 0; }
-};
-
-/// What a holder presents to the owner in order to use a ticket.
-struct Credential {
-  TicketId id{};
-  Key key;
-};
 
 inline bool allows(Access granted, Access wanted) {
   return (static_cast<unsigned>(wanted) & ~static_cast<unsigned>(granted)) == 0;
@@ -54,7 +35,7 @@ struct Ticket {
 
   Incarnation owner{};
   std::string owner_name;
-  std::string owner_address;
+  std::string owner_addresses;  ///< With commas between them.
   Credential credential;
   Access access = Access::read_write;
   bool named = false;  ///< Whether the parts have names. If not, there is one part.

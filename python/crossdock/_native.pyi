@@ -146,7 +146,7 @@ class Endpoint:
         cls,
         name: str | None = None,
         *,
-        listen: str | None = None,
+        listen: str | Sequence[str] | None = None,
         transports: str | Sequence[str] | None = None,
         timeout: float | None = None,
     ) -> Self: ...

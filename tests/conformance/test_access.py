@@ -126,14 +126,14 @@ def test_unfinished_handshakes_are_bounded_and_keep_no_peer_out(cluster):
 
 
 class RawConnections:
-    """Many sockets that have each completed a handshake. They cost far less than as many endpoints."""
+    """Many sockets that have each proved a ticket. They cost far less than as many endpoints."""
 
     def __init__(self, address, ticket, count):
         self.sockets = [None] * count
         for index in range(count):
             self.sockets[index] = socket.create_connection(address)
-            self.sockets[index].sendall(tickets.hello_for(ticket, index))
-            assert self.sockets[index].recv(1000)[12] == 3, "not a welcome"
+            self.sockets[index].sendall(tickets.hello_for(ticket))
+            assert self.sockets[index].recv(1000)[12] == 13, "not told to proceed"
 
     def close(self):
         for connection in self.sockets:

@@ -245,7 +245,7 @@ def test_a_flood_of_bad_handshakes_starves_no_peer(cluster, descriptors):
     old = grant(cluster.holder(), cluster.owner(), 128 * KIB)
     exchange(old, 0)
     owner, clients = old.owner, cluster.process()
-    wrong_hello = tickets.hello_for(tickets.with_wrong_key(owner.export({})), 1)
+    wrong_hello = tickets.hello_for(tickets.with_wrong_key(owner.export({})))
     with capped(owner.process, 64 * MIB, seconds=10, descriptors=descriptors):
         flood = clients.run(flood_of_bad_handshakes, split_address(owner.address), wrong_hello)
         assert eventually(lambda: flood.steps > 3 * LIMITS["handshakes"])

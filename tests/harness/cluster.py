@@ -118,14 +118,14 @@ class Cluster:
             listen = Network.IPV4.value
         return {"listen": listen, "transports": self.route.transports, "timeout": MAX_WAIT}
 
-    def relayed_owner(self, holder):
+    def relayed_owner(self, holder, **options):
         """Returns an owner that `holder` can reach only through a Relay, and that relay.
 
         The holder connects to the address in the ticket. So the owner listens on its own host's loopback, and
         the relay takes the same address on the holder's host. A second relay forwards to the owner.
         """
         assert self.route.network is Network.NAMESPACES
-        owner = self.owner(listen="127.0.0.1")
+        owner = self.owner(listen="127.0.0.1", **options)
         address = split_address(owner.address)
         last_hop = owner.run(Relay, (self.hosts[1].address, 0), address)
         relay = holder.run(Relay, address, last_hop.address)

@@ -13,7 +13,7 @@ class Unavailable(Exception):
     pass
 
 
-def _program(name):
+def program(name):
     if found := shutil.which(name, path=SEARCH_PATH):
         return found
     raise Unavailable(f"`{name}` is not installed")
@@ -29,12 +29,12 @@ class Host:
     def __init__(self, address, beside=None):
         self.address = address
         unprivileged = os.geteuid() != 0
-        command = [_program("unshare"), "--net"]
+        command = [program("unshare"), "--net"]
         if beside is not None:
             command = [*beside.launcher, *command]
         elif unprivileged:
             command += ["--user", "--map-root-user"]
-        enter = _program("nsenter")
+        enter = program("nsenter")
         self._sleeper = subprocess.Popen(
             [*command, "sh", "-c", "echo ready; exec cat"],
             stdin=subprocess.PIPE,
@@ -49,8 +49,8 @@ class Host:
         as_user = ("--user", "--preserve-credentials") if unprivileged else ()
         self.launcher = (enter, f"--target={self.pid}", "--net", *as_user)
 
-    def _run(self, program, *arguments):
-        done = subprocess.run([*self.launcher, _program(program), *arguments], capture_output=True, text=True)
+    def _run(self, name, *arguments):
+        done = subprocess.run([*self.launcher, program(name), *arguments], capture_output=True, text=True)
         if done.returncode != 0:
             raise Unavailable(done.stderr.strip())
 

@@ -7,7 +7,7 @@ import struct
 import threading
 import time
 
-from harness.memory import KIB
+from harness.memory import KIB, MIB
 
 
 def _spawn(function, *args):
@@ -23,6 +23,8 @@ class _Direction:
         self.pause = 0.0
         self.passes_close = True
         self.received = 0
+        self.recording = bytearray()  # The first bytes that have come.
+        self.damage_next = False
         self.backlog = queue.Queue()
         _spawn(self._receive, source)
         _spawn(self._send, sink)
@@ -31,6 +33,9 @@ class _Direction:
         with contextlib.suppress(OSError):
             while data := source.recv(64 * KIB):
                 self.received += len(data)
+                self.recording += data[: MIB - len(self.recording)]
+                if self.damage_next and len(data) > KIB:
+                    data, self.damage_next = data[:-100] + bytes([data[-100] ^ 1]) + data[-99:], False
                 self.backlog.put(data)
         self.backlog.put(b"")
 
@@ -104,6 +109,16 @@ class Relay:
         """Waits `pause` seconds before forwarding each piece of up to 64 KiB."""
         for direction in self._directions(end, busiest_only):
             direction.pause = pause
+
+    def recorded(self):
+        """Returns the first MiB of each direction of each connection."""
+        return b"".join(
+            direction.recording for end in ("dialler", "listener") for direction in self._directions(end)
+        )
+
+    def damage(self, end):
+        """Flips one bit in the next long piece that the busiest connection carries to that end."""
+        self._directions(end, busiest_only=True)[0].damage_next = True
 
     def reset(self, end):
         """Resets that end's connections, and tells the other end nothing."""

@@ -113,6 +113,7 @@ ROUTES = [
     TCP,
     Route("tcp-ipv6", "tcp", "stream", SHARED, SHARED, ONLY_TCP, network=Network.IPV6, variant=True),
     TCP_NAMESPACES,
+    replace(TCP, name="tcp-cleartext", environment={"CROSSDOCK_ENCRYPT": "off"}, variant=True),
     Route("cuda-legacy", "cuda_ipc", "kernel", CUDA, CUDA),
     Route("cuda-expandable", "cuda_ipc", "kernel", EXPANDABLE, EXPANDABLE, variant=True),
     Route("cuda-allocated", "cuda_ipc", "kernel", ALLOCATED, ALLOCATED, variant=True),

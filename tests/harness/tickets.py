@@ -1,5 +1,7 @@
 """Altered tickets with valid checksums, which only the owner's own checks can refuse."""
 
+import hmac
+import os
 import struct
 
 from crossdock._native import WIRE_VERSION
@@ -22,19 +24,17 @@ def _body_and_access(ticket):
     return bytearray(ticket[:-8]), offset + 24
 
 
-def hello_for(ticket, incarnation):
-    """Returns the handshake with which a holder of the ticket opens a connection."""
+def key_of(ticket):
     body, access = _body_and_access(ticket)
-    texts = b"".join(struct.pack("<I", len(text)) + text for text in (b"raw", b"127.0.0.1:1", b""))
-    hello = (
-        struct.pack("<Q", incarnation)
-        + body[8:16]
-        + bytes(16)
-        + struct.pack("<I", 1)
-        + body[access - 24 : access]
-        + texts
-        + bytes(20)
-    )
+    return bytes(body[access - 16 : access])
+
+
+def hello_for(ticket):
+    """Returns the first bytes with which a new holder of the ticket opens a connection."""
+    body, access = _body_and_access(ticket)
+    public_key, nonce = os.urandom(32), os.urandom(16)
+    proof = body[access - 24 : access - 16] + hmac.digest(key_of(ticket), b"\x01" + nonce, "sha256")[:16]
+    hello = public_key + body[8:16] + nonce + bytes(16) + struct.pack("<I", 1) + proof
     return PREAMBLE + struct.pack("<IHH", len(hello), 1, 0) + hello
 
 

@@ -139,7 +139,7 @@ struct NamedSpan {
 /// An option that is not set comes from its CROSSDOCK_* variable, or else from its default.
 struct EndpointOptions {
   std::optional<std::string> name;
-  std::optional<std::string> listen;  ///< "host" or "host:port".
+  std::optional<std::string> listen;  ///< "host" or "host:port", or several with commas between them.
   std::optional<std::vector<std::string>> transports;
   std::optional<Duration> timeout;
   /// Any settings, by name, with their values as text. The fields above take precedence.

@@ -14,7 +14,7 @@ namespace crossdock::testing {
 namespace {
 
 TEST(Parsing, TakesNoFieldOfATicketFromItsChecksum) {
-  const std::string whole = Ticket{.owner_address = "127.0.0.1:7", .parts = {{.nbytes = 64}}}.encode();
+  const std::string whole = Ticket{.owner_addresses = "127.0.0.1:7", .parts = {{.nbytes = 64}}}.encode();
   const std::string_view body = std::string_view(whole).substr(0, whole.size() - sizeof(std::uint64_t));
   ASSERT_EQ(with_ticket_checksum(body), whole);
   for (std::size_t size = 0; size < body.size(); ++size) {

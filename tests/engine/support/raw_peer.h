@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "crossdock/endpoint.h"
+#include "engine/control/dialler_handshake.h"
 #include "engine/os/socket.h"
 #include "engine/os/system.h"
 #include "engine/transport/framed_stream.h"
@@ -19,45 +20,79 @@
 
 namespace crossdock::testing {
 
-inline void await(const os::Fd& socket, short events) {
-  pollfd watched{socket.get(), events, 0};
-  if (poll(&watched, 1, 20'000) != 1) throw std::logic_error("the owner neither replied nor hung up");
+inline void await(const os::Next& next) {
+  pollfd watched{next.fd, static_cast<short>(next.events), 0};
+  if (next.fd >= 0 && poll(&watched, 1, 20'000) != 1) throw std::logic_error("the owner neither replied nor hung up");
 }
 
-inline void send_all(const os::Fd& socket, std::string bytes) {
-  while (!bytes.empty()) {
-    await(socket, POLLOUT);
+inline void send_all(Stream& stream, std::string bytes) {
+  for (;; await(stream.await(true, false))) {
     const iovec rest{bytes.data(), bytes.size()};
-    bytes.erase(0, os::send(socket, {&rest, 1}));
+    bytes.erase(0, stream.send({&rest, 1}));
+    if (bytes.empty() && stream.flush() == 0) return;
   }
 }
 
-inline std::string receive_all(const os::Fd& socket, std::size_t size) {
+inline std::string receive_all(Stream& stream, std::size_t size) {
   std::string bytes(size, '\0');
   for (std::size_t got = 0; got < size;) {
-    await(socket, POLLIN);
+    await(stream.await(false, true));
     const iovec buffer{bytes.data() + got, size - got};
-    got += os::receive(socket, {&buffer, 1});
+    got += stream.receive({&buffer, 1});
   }
   return bytes;
 }
 
-/// A holder that builds its own frames, and so can send what the engine never would. Its methods throw os::SystemError
-/// once the owner has closed the connection.
+inline Frame next_frame(FramedStream& stream) {
+  for (;; await(stream.await())) {
+    stream.flush();
+    if (std::optional<Frame> whole = stream.receive(1 << 20, true)) return std::move(*whole);
+  }
+}
+
+/// Sends a hello that proves the ticket, and starts TLS. Throws the owner's refusal.
+inline FramedStream dial_with(const Ticket& ticket, const Identity& identity) {
+  FramedStream stream(os::Address::parse(ticket.owner_addresses, false).dial());
+  const DiallerHandshake handshake(identity, ticket.owner, {}, {ticket.credential});
+  stream.queue(handshake.greeting());
+  Frame reply = next_frame(stream);
+  if (reply.kind == FrameKind::refusal) throw read_error(reply.body, reply.body.get<Fault>());
+  handshake.start_tls(reply, stream);
+  return stream;
+}
+
+/// An encrypted data connection.
+struct RawConnection {
+  int socket;
+  std::unique_ptr<Stream> stream;
+};
+
+/// A holder that builds its own frames, and so can send what the engine never would. Its methods throw an Error once
+/// the owner has closed the connection.
 class RawPeer {
  public:
   explicit RawPeer(const Ticket& ticket)
-      : address_(os::Address::parse(ticket.owner_address, false)), control_(address_.dial()) {
-    const EndpointInfo info{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()};
-    send_all(control_.socket(),
-             preamble() + frame(FrameKind::hello, Hello{self_, ticket.owner, {}, {ticket.credential}, info}.encode()));
+      : address_(os::Address::parse(ticket.owner_addresses, false)), control_(dial_with(ticket, identity_)) {
+    control_.queue(
+        frame(FrameKind::introduction, EndpointInfo{"raw", "127.0.0.1:1", "", {"tcp"}, os::random<Key>()}.encode()));
     Frame welcome = next_frame();
     if (welcome.kind != FrameKind::welcome) throw read_error(welcome.body, welcome.body.get<Fault>());
     pairing_ = EndpointInfo::read(welcome.body).key;
   }
 
+  const Identity& identity() const { return identity_; }
+  /// What stands for the ticket in a call.
+  TicketProof proof(const Credential& ticket) const {
+    return TicketProver::for_calls_of(identity_.incarnation()).prove(ticket);
+  }
+  /// What stands for the ticket on the connections of that epoch, which all have the same nonce.
+  TicketProof handle(const Credential& ticket, std::uint64_t epoch = 1) const {
+    return hello(epoch).handles(pairing_).prove(ticket);
+  }
+
   void send_call(std::uint64_t number, CallKind kind, std::string_view body, std::uint64_t floor = 0) {
-    send_all(control_.socket(), frame(FrameKind::call, Writer().put(number).put(floor).put(kind).raw(body).bytes()));
+    control_.queue(frame(FrameKind::call, Writer().put(number).put(floor).put(kind).raw(body).bytes()));
+    control_.flush();
   }
 
   /// Returns the reply's body, or throws its error.
@@ -69,21 +104,24 @@ class RawPeer {
     return std::string(reply.body.rest());
   }
 
-  os::Fd connection(std::uint64_t epoch = 1, std::optional<Key> key = {}) const {
-    os::Fd socket = address_.dial();
-    send_all(socket, preamble() + frame(FrameKind::connection_hello,
-                                        ConnectionHello{self_, key.value_or(pairing_), epoch, false, "tcp"}.encode()));
-    return socket;
+  ConnectionHello hello(std::uint64_t epoch = 1) const {
+    ConnectionHello made{identity_.incarnation(), {}, epoch, ConnectionKind::bulk, "tcp"};
+    made.proof = made.key_for(Purpose::hello, pairing_);
+    return made;
   }
 
-  Frame next_frame() {
-    for (;; await(control_.socket(), POLLIN)) {
-      if (std::optional<Frame> whole = control_.receive(1 << 20, false)) return std::move(*whole);
-    }
+  /// `key` replaces the pairing key in TLS, but not in the hello.
+  RawConnection connection(std::uint64_t epoch = 1, std::optional<Key> key = {}) const {
+    FramedStream stream(address_.dial());
+    stream.queue(preamble() + frame(FrameKind::connection_hello, hello(epoch).encode()));
+    stream.start_tls(TlsRole::client, hello(epoch).key_for(Purpose::tls, key.value_or(pairing_)));
+    return {stream.socket().get(), stream.release()};
   }
+
+  Frame next_frame() { return testing::next_frame(control_); }
 
  private:
-  Incarnation self_ = os::random<Incarnation>();
+  Identity identity_;
   os::Address address_;
   FramedStream control_;
   Key pairing_;
@@ -97,19 +135,19 @@ inline std::string with_ticket_checksum(std::string_view body) {
 }
 
 /// Encodes a request for one pattern. Every byte of a write's data is 0xEE.
-inline std::string request(Action action, const Credential& credential, const Pattern& pattern) {
+inline std::string request(Action action, const TicketProof& handle, const Pattern& pattern) {
   const std::string patterns = Writer().pattern(pattern).take();
-  const SliceRequest header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()),
-                            credential, pattern.nbytes()};
+  const SliceRequest header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()), handle,
+                            pattern.nbytes()};
   return encoded(header) + patterns + std::string(action == Action::write ? pattern.nbytes() : 0, '\xEE');
 }
 
 /// Sends the bytes, and returns the header of the next reply. Progress reports are skipped.
-inline SliceReply round_trip(const os::Fd& connection, const std::string& bytes) {
-  send_all(connection, bytes);
+inline SliceReply round_trip(const RawConnection& connection, const std::string& bytes) {
+  send_all(*connection.stream, bytes);
   SliceReply reply{SliceStatus::receiving};
   while (reply.status == SliceStatus::receiving)
-    reply = Reader(receive_all(connection, sizeof reply)).get<SliceReply>();
+    reply = Reader(receive_all(*connection.stream, sizeof reply)).get<SliceReply>();
   return reply;
 }
 

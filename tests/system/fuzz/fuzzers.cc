@@ -23,8 +23,9 @@ namespace {
 
 using Seeds = std::vector<std::string>;
 
-/// In an input, this value is replaced by a valid credential, which no fuzzer would guess.
-constexpr Credential kPlaceholder{TicketId{0x1111111111111111}, {{0x2222222222222222, 0x3333333333333333}}};
+/// In an input, this value is replaced by a valid proof, which no fuzzer would guess.
+constexpr TicketProof kPlaceholder{TicketId{0x1111111111111111}, {{0x2222222222222222, 0x3333333333333333}}};
+constexpr Credential kCredential{kPlaceholder.id, kPlaceholder.tag};
 
 void require(bool holds, std::source_location where = std::source_location::current()) {
   if (holds) return;
@@ -138,8 +139,9 @@ void fuzz_grant(std::string_view input) {
 
 Seeds ticket_seeds() {
   Seeds seeds = {
-      Ticket{Incarnation{1}, "decode-0", "127.0.0.1:7", kPlaceholder, Access::read, false, {{.nbytes = 64}}}.encode(),
-      Ticket{Incarnation{2}, "d", "[::1]:7", kPlaceholder, Access::write, true, {{"k", 0, 8, 0}, {"v", 8, 9}}}
+      Ticket{Incarnation{1}, "decode-0", "127.0.0.1:7", kCredential, Access::read, false, {{.nbytes = 64}}}.encode(),
+      Ticket{
+          Incarnation{2}, "d", "[::1]:7,127.0.0.2:8", kCredential, Access::write, true, {{"k", 0, 8, 0}, {"v", 8, 9}}}
           .encode()};
   for (std::string& seed : seeds) seed.resize(seed.size() - sizeof(std::uint64_t));
   return seeds;
@@ -187,6 +189,7 @@ void check_body(Frame received) {
   Reader& in = received.body;
   if (received.kind == FrameKind::hello) check_message<Hello>(in);
   if (received.kind == FrameKind::connection_hello) check_message<ConnectionHello>(in);
+  if (received.kind == FrameKind::proceed) check_message<Proceed>(in);
   if (received.kind == FrameKind::welcome) check_message<EndpointInfo>(in);
   if (received.kind == FrameKind::call) check_message<RailCall>(in);
   if (received.kind == FrameKind::setup) check_message<NicAddress>(in);
@@ -198,18 +201,18 @@ void check_body(Frame received) {
 }
 
 Seeds frames_seeds() {
-  const EndpointInfo info{"decode-0", "127.0.0.1:7", "boot", {"shm", "tcp"}, kPlaceholder.key};
-  Writer welcome;
-  info.write(welcome);
+  const EndpointInfo info{"decode-0", "127.0.0.1:7", "boot", {"shm", "tcp"}, kCredential.key};
   Writer refusal;
   write_error(refusal, {Fault::access_denied, "the ticket was revoked"});
   Writer nic;
   NicAddress{"mlx5_0", 1, 2}.write(nic);
   Seeds seeds;
   for (const std::string& first :
-       {frame(FrameKind::hello, Hello{Incarnation{1}, Incarnation{2}, {}, {kPlaceholder}, info}.encode()),
-        frame(FrameKind::connection_hello, ConnectionHello{Incarnation{1}, kPlaceholder.key, 3, true, "tcp"}.encode()),
-        frame(FrameKind::welcome, welcome.bytes()), frame(FrameKind::refusal, refusal.bytes()),
+       {frame(FrameKind::hello, Hello{{}, Incarnation{2}, {}, {}, {kPlaceholder}}.encode()),
+        frame(FrameKind::proceed, Proceed{{}, 1}.encode()),
+        frame(FrameKind::connection_hello,
+              ConnectionHello{Incarnation{1}, kCredential.key, 3, ConnectionKind::express, "tcp"}.encode()),
+        frame(FrameKind::welcome, info.encode()), frame(FrameKind::refusal, refusal.bytes()),
         frame(FrameKind::call, RailCall{"rdma", 1, {0, 1}, 4, "address"}.encode()),
         frame(FrameKind::setup, nic.bytes())}) {
     seeds.push_back(static_cast<char>(41 * seeds.size()) + preamble() + first + frame(FrameKind::goodbye, {}));
@@ -224,7 +227,7 @@ void fuzz_frames(std::string_view input) {
   input.remove_prefix(1);
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
-  const os::Fd sender(ends[0], "make a socket pair");
+  SocketStream sender(os::Fd(ends[0], "make a socket pair"));
   FramedStream stream{os::Fd(ends[1], "make a socket pair")};
   std::string seen = preamble();
   try {
@@ -274,7 +277,8 @@ void fuzz_settings(std::string_view input) {
   }
 }
 
-// A real owner, over loopback. The owner never dials anyone, because no input reaches a hello, which names an address.
+// A real owner, over loopback. The owner never dials anyone, because it opens no ticket, and `tcp` has no holder to
+// drain.
 
 /// Exports every other block of two regions: one for reading and writing, and one for reading. The rest are guard
 /// bytes.
@@ -291,11 +295,11 @@ class FuzzedOwner {
     return *owner;
   }
 
-  static std::string with_credential(std::string_view input, const Ticket& ticket) {
+  static std::string with_proof(std::string_view input, const TicketProof& proof) {
     std::string bytes(input);
     const std::string placeholder = encoded(kPlaceholder);
     for (std::size_t at = 0; (at = bytes.find(placeholder, at)) != std::string::npos;) {
-      bytes.replace(at, placeholder.size(), encoded(ticket.credential));
+      bytes.replace(at, placeholder.size(), encoded(proof));
     }
     return bytes;
   }
@@ -339,15 +343,15 @@ Seeds request_seeds() {
 }
 
 // Returns everything that the owner sends before it closes the connection.
-std::string send_and_read_replies(const os::Fd& connection, const std::string& requests) {
+std::string send_and_read_replies(const RawConnection& connection, const std::string& requests) {
   std::string replies;
   try {
-    send_all(connection, requests);
-    shutdown(connection.get(), SHUT_WR);
+    send_all(*connection.stream, requests);
+    shutdown(connection.socket, SHUT_WR);
     for (std::array<char, 4096> bytes;;) {
-      await(connection, POLLIN);
+      await(connection.stream->await(false, true));
       const iovec buffer{bytes.data(), bytes.size()};
-      replies.append(bytes.data(), os::receive(connection, {&buffer, 1}));
+      replies.append(bytes.data(), connection.stream->receive({&buffer, 1}));
     }
   } catch (const os::SystemError&) {
     return replies;
@@ -357,9 +361,10 @@ std::string send_and_read_replies(const os::Fd& connection, const std::string& r
 void fuzz_requests(std::string_view input) {
   FuzzedOwner& owner = FuzzedOwner::instance();
   static const RawPeer peer(owner.read_only_ticket);
-  send_and_read_replies(peer.connection(), FuzzedOwner::with_credential(input, owner.read_write_ticket));
-  const std::string replies =
-      send_and_read_replies(peer.connection(), FuzzedOwner::with_credential(input, owner.read_only_ticket));
+  send_and_read_replies(peer.connection(),
+                        FuzzedOwner::with_proof(input, peer.handle(owner.read_write_ticket.credential)));
+  const std::string replies = send_and_read_replies(
+      peer.connection(), FuzzedOwner::with_proof(input, peer.handle(owner.read_only_ticket.credential)));
   for (std::string_view rest = replies; rest.size() >= sizeof(SliceReply);) {
     const auto reply = Reader(rest).get<SliceReply>();
     const std::string_view data = rest.substr(sizeof reply, reply.nbytes);
@@ -389,11 +394,67 @@ void fuzz_calls(std::string_view input) {
   static RawPeer peer(owner.read_only_ticket);
   static std::uint64_t number = 0;
   for (const Ticket* ticket : {&owner.read_write_ticket, &owner.read_only_ticket}) {
-    const std::string body = FuzzedOwner::with_credential(input.substr(1), *ticket);
+    const std::string body = FuzzedOwner::with_proof(input.substr(1), peer.proof(ticket->credential));
     ++number;
     peer.send_call(number, static_cast<CallKind>(input.front()), body, number);
     require(peer.next_frame().body.get<std::uint64_t>() == number);
   }
+  owner.endpoint.notifications();
+  owner.check_guards();
+}
+
+// The handshake with a real owner. The first byte of an input says at which step the rest is sent.
+
+enum HandshakeStep : std::uint8_t { kFirstBytes, kAfterHello, kAfterConnectionHello, kUnderTls, kHandshakeSteps };
+
+// Returns the first flight of a TLS client whose key the owner doesn't have.
+std::string client_hello() {
+  std::array<int, 2> ends{};
+  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  TlsStream client(std::make_unique<SocketStream>(os::Fd(ends[0], "make a socket pair")), TlsRole::client, {});
+  require(!client.finish_handshake());
+  std::array<char, 4096> bytes{};
+  const iovec buffer{bytes.data(), bytes.size()};
+  return {bytes.data(), os::receive(os::Fd(ends[1], "make a socket pair"), {&buffer, 1})};
+}
+
+std::string hello_frame(const TicketProof& proof) {
+  static const Identity identity;
+  const Hello hello{identity.public_key(), FuzzedOwner::instance().read_only_ticket.owner, {}, {}, {proof}};
+  return preamble() + frame(FrameKind::hello, hello.encode());
+}
+
+Seeds handshake_seeds() {
+  const auto at = [](HandshakeStep step, const std::string& bytes) { return static_cast<char>(step) + bytes; };
+  const EndpointInfo info{"raw", "127.0.0.1:1,[::1]:2", "boot", {"tcp"}, kCredential.key};
+  return {at(kFirstBytes, hello_frame(kPlaceholder) + client_hello()),
+          at(kFirstBytes, preamble() + frame(FrameKind::connection_hello, ConnectionHello{}.encode())),
+          at(kAfterHello, client_hello()), at(kAfterConnectionHello, client_hello()),
+          at(kUnderTls, frame(FrameKind::introduction, info.encode()) + frame(FrameKind::goodbye, {}))};
+}
+
+// Without the key, no input gets the owner to say its name, or to take a notification.
+void fuzz_handshake(std::string_view input) {
+  if (input.empty()) return;
+  FuzzedOwner& owner = FuzzedOwner::instance();
+  const Ticket& ticket = owner.read_only_ticket;
+  static RawPeer peer(ticket);
+  const auto step = static_cast<unsigned char>(input.front()) % kHandshakeSteps;
+  const TicketProof proof = Hello{}.prover().prove(ticket.credential);
+  std::string bytes = FuzzedOwner::with_proof(input.substr(1), proof);
+  if (step == kAfterHello) bytes.insert(0, hello_frame(proof));
+  if (step == kAfterConnectionHello)
+    bytes.insert(0, preamble() + frame(FrameKind::connection_hello, peer.hello().encode()));
+
+  FramedStream stream = step == kUnderTls ? dial_with(ticket, Identity())
+                                          : FramedStream(os::Address::parse(ticket.owner_addresses, false).dial());
+  const std::string replies = send_and_read_replies({stream.socket().get(), stream.release()}, bytes);
+  require(step == kUnderTls || replies.find(Writer().text("owner").bytes()) == std::string::npos);
+  static std::uint64_t number = 0;
+  ++number;
+  peer.send_call(number, CallKind::notify, "", number);
+  require(peer.next_frame().body.get<std::uint64_t>() == number);
+  require(step == kUnderTls || owner.endpoint.notifications().size() == 1);
   owner.endpoint.notifications();
   owner.check_guards();
 }
@@ -408,7 +469,7 @@ constexpr std::array kTargets = {
     Target{"pattern", pattern_seeds, fuzz_pattern},    Target{"grant", grant_seeds, fuzz_grant},
     Target{"ticket", ticket_seeds, fuzz_ticket},       Target{"frames", frames_seeds, fuzz_frames},
     Target{"settings", settings_seeds, fuzz_settings}, Target{"requests", request_seeds, fuzz_requests},
-    Target{"calls", calls_seeds, fuzz_calls},
+    Target{"calls", calls_seeds, fuzz_calls},          Target{"handshake", handshake_seeds, fuzz_handshake},
 };
 
 }  // namespace
