@@ -31,13 +31,13 @@ STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_
 # The system packages of all the goals are asked for at once.
 goals = $(filter $(1),$(or $(MAKECMDGOALS),demo))
 NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
-	$(if $(call goals,test test-python test-slow test-install soak),test,$\
+	$(if $(call goals,test test-python test-slow test-install soak bench-libfabric),test,$\
 	$(if $(call goals,build tidy fuzz test-% bench%),build,demo)))
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-install test-vllm
 .PHONY: bench-multipath
-.PHONY: bench bench-rdma bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
+.PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
 	@$(MAKE) -j2 package $(VENV)/.demo
@@ -115,6 +115,9 @@ bench-rdma: build
 	$(BIN)/cmake --build $(BUILD) --target engine_cost
 	$(BUILD)/engine_cost
 	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
+
+bench-libfabric: build
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.libfabric $(ARGS)
 
 bench-latency: build
 	$(BIN)/python -m benchmarks.latency

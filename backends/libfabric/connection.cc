@@ -11,6 +11,9 @@ namespace {
 // many.
 constexpr std::size_t kMaxPeerKeys = 8192;
 constexpr std::uint64_t kMaxEarlyArrivals = 1 << 16;
+// Each operation costs an acknowledgement, so long slices that adjoin are joined again, up to this many bytes.
+constexpr std::uint64_t kMaxJoinedBytes = 1 << 20;
+constexpr std::uint64_t kLongSliceBytes = 128 << 10;
 // This is within the time for which `poll_interval` is at its shortest.
 constexpr Duration kBetweenProbes = 50ms;
 
@@ -18,6 +21,7 @@ constexpr Duration kBetweenProbes = 50ms;
 
 Connection::Connection(Device& device, std::shared_ptr<RegionTable> regions, const QueueOptions& options)
     : shared_keys_(device.info().shared_keys),
+      max_joined_bytes_(std::min(device.info().request_bytes, kMaxJoinedBytes)),
       max_arrivals_(options.receives),
       regions_(std::move(regions)),
       endpoint_(device.open_endpoint()),
@@ -48,22 +52,26 @@ void Connection::close() noexcept {
 
 void Connection::post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> sges,
                       std::optional<std::uint32_t> immediate) {
-  const std::size_t earlier = operations_.size();
+  bool moves_bytes = false;
   std::uint64_t last_bytes = 0;
   for (const WorkRequest& request : chain) {
     const std::span<const Sge> local = sges.first(request.sge_count);
     sges = sges.subspan(request.sge_count);
     last_bytes = 0;
     for (const Sge& sge : local) last_bytes += sge.length;
-    if (last_bytes > 0) add_rma(request, local);
+    if (last_bytes == 0) continue;
+    if (local.size() > 1 || !extend_last(request, local[0])) add_rma(request, local);
+    moves_bytes = true;
   }
   if (immediate) {
     operations_.emplace_back().message = {Message::Kind::arrival, {arrivals_sent_++, last_bytes, *immediate}};
-  } else if (operations_.size() == earlier) {
+  } else if (!moves_bytes) {
     operations_.emplace_back().message = {Message::Kind::probe};
   }
-  operations_.back().ends_chain_of = queue;
+  chains_.push_back({retired_ + operations_.size(), queue});
   if (peer_polls_) keep_peer_awake();
+  // A rail polls as soon as it has posted its slices, so a long one can wait to be joined by the next.
+  if (max_arrivals_ == 0 && last_bytes >= kLongSliceBytes) return;
   issue();
   settle();
   mailbox_.flush();
@@ -79,6 +87,19 @@ void Connection::add_rma(const WorkRequest& request, std::span<const Sge> sges) 
     rma.descriptors[rma.count++] = os::pointer(sge.key);
   }
   if (!shared_keys_) peer_key(request.key);
+}
+
+bool Connection::extend_last(const WorkRequest& request, const Sge& sge) {
+  if (issued_ == operations_.size()) return false;
+  Rma& last = operations_.back().rma;
+  iovec& local = last.local[0];
+  const bool alike = last.count == 1 && last.is_read == request.is_read && last.key == request.key &&
+                     last.descriptors[0] == os::pointer(sge.key);
+  const bool adjoins =
+      last.address + local.iov_len == request.address && os::address_of(local.iov_base) + local.iov_len == sge.address;
+  if (!alike || !adjoins || local.iov_len + sge.length > max_joined_bytes_) return false;
+  local.iov_len += sge.length;
+  return true;
 }
 
 // A peer that must poll slows down when it sees no completion, and serving reads and writes makes none.
@@ -126,8 +147,9 @@ void Connection::settle() {
 }
 
 void Connection::retire() {
-  for (; settled_ > 0 && operations_.front().request.done; --settled_, --issued_, operations_.pop_front()) {
-    if (const auto queue = operations_.front().ends_chain_of) completions_.push_back({Completion::Kind::done, *queue});
+  for (; settled_ > 0 && operations_.front().request.done; --settled_, --issued_, ++retired_) operations_.pop_front();
+  for (; !chains_.empty() && chains_.front().operations <= retired_; chains_.pop_front()) {
+    completions_.push_back({Completion::Kind::done, chains_.front().queue});
   }
 }
 

@@ -44,7 +44,10 @@ class Connection {
     Rma rma;
     /// If set, this takes the place of `rma`, and is sent once all earlier reads and writes have completed.
     std::optional<Message> message;
-    std::optional<unsigned> ends_chain_of;  ///< The queue whose chain ends with this operation.
+  };
+  struct ChainEnd {
+    std::uint64_t operations;  ///< The chain is done once this many have been retired.
+    unsigned queue;
   };
   struct PeerKey {
     std::uint64_t key;
@@ -52,6 +55,7 @@ class Connection {
   };
 
   void add_rma(const WorkRequest& request, std::span<const Sge> sges);
+  bool extend_last(const WorkRequest& request, const Sge& sge);
   void keep_peer_awake();
   void issue();
   void settle();
@@ -63,6 +67,7 @@ class Connection {
   std::optional<PeerKey> peer_key(MemoryKey handle);
 
   const bool shared_keys_;
+  const std::uint64_t max_joined_bytes_;
   const std::size_t max_arrivals_;
   const std::shared_ptr<RegionTable> regions_;
   std::weak_ptr<RegionUser> user_;
@@ -72,8 +77,10 @@ class Connection {
   bool closed_ = false;
 
   std::deque<Operation> operations_;
-  std::size_t issued_ = 0;   ///< The provider has had the reads and writes among this many of `operations_`.
-  std::size_t settled_ = 0;  ///< The reads and writes among this many have completed.
+  std::size_t issued_ = 0;     ///< The provider has had the reads and writes among this many of `operations_`.
+  std::size_t settled_ = 0;    ///< The reads and writes among this many have completed.
+  std::uint64_t retired_ = 0;  ///< How many have left `operations_`.
+  std::deque<ChainEnd> chains_;
   std::deque<Completion> completions_;
 
   std::uint64_t arrivals_sent_ = 0;

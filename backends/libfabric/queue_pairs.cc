@@ -1,5 +1,7 @@
 #include "backends/libfabric/queue_pairs.h"
 
+#include <poll.h>
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
@@ -12,12 +14,16 @@ namespace {
 
 // The task leaves the connection to a user who has called this recently, so that one event doesn't wake two threads.
 constexpr Duration kStandAside = 500us;
+// The same for a user who takes no immediates. Such a user waits for its own completions, and so polls or arms anyway.
+constexpr Duration kStandAsideForRail = 10ms;
+// Where the provider serves a rail in software, the next slice most likely comes sooner than a thread could wake.
+constexpr Duration kServingSpin = 500us;
 // A provider also has work that no event announces, such as sending again what the peer had no room for. So the task
 // looks at this interval too, while anything is outstanding and for a while after each event.
 constexpr Duration kTick = 1ms;
 constexpr Duration kTicksAfterEvent = 20ms;
-// EFA, Slingshot and TCP control congestion themselves. This keeps 400 Gb/s busy over a round trip of 40 µs.
-constexpr std::uint64_t kWindowBytes = 2 << 20;
+// EFA, Slingshot and TCP control congestion themselves. This keeps 400 Gb/s busy over a round trip of 80 µs.
+constexpr std::uint64_t kWindowBytes = 4 << 20;
 
 /// A Completion's reason must outlive its queue pairs, so each distinct reason is kept for good.
 const char* lasting_copy(const char* reason) {
@@ -34,7 +40,9 @@ const char* lasting_copy(const char* reason) {
 class ProgressTask final : public os::Task, public RegionUser {
  public:
   ProgressTask(os::Executor& threads, Device& device, std::shared_ptr<RegionTable> regions, const QueueOptions& options)
-      : Task(threads), connection_(device, std::move(regions), options) {
+      : Task(threads),
+        stand_aside_(options.receives > 0 ? kStandAside : kStandAsideForRail),
+        connection_(device, std::move(regions), options) {
     if (!options.served) event_fd_ = os::Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an event");
   }
 
@@ -106,19 +114,30 @@ class ProgressTask final : public os::Task, public RegionUser {
     wake();
   }
 
+  /// Serving a read or a write makes no completion, so only the descriptor shows that the peer is active.
+  bool keeps_spinning(int fd) {
+    pollfd events{fd, POLLIN, 0};
+    const bool readable = ::poll(&events, 1, 0) > 0;
+    if (readable) last_event_ = Clock::now();
+    if (!readable && Clock::now() - last_event_ >= kServingSpin) return false;
+    if (!readable) sched_yield();
+    return true;
+  }
+
   os::Next step() override {
     const std::scoped_lock lock(mutex_);
     if (closed_) return os::Next::finished();
     const Instant now = Clock::now();
-    standing_aside_ = !armed_ && now < last_call_ + kStandAside;
-    if (standing_aside_) return os::Next::at(last_call_ + kStandAside);
+    const bool slept = std::exchange(sleeping_, false);
+    standing_aside_ = !armed_ && now < last_call_ + stand_aside_;
+    if (standing_aside_) return os::Next::at(last_call_ + stand_aside_);
 
     const int fd = connection_.endpoint().wait_fd();
     bool busy = false;
     attempt([&] { busy = connection_.advance() || (fd >= 0 && !connection_.endpoint().may_sleep()); });
     if (failure_ || !connected_) return {};
-    if (busy || (fd >= 0 && now < next_tick_)) last_event_ = now;
-    if (busy) return os::Next::again();
+    if (busy || (fd >= 0 && slept && now < next_tick_)) last_event_ = now;
+    if (busy || (!event_fd_ && fd >= 0 && keeps_spinning(fd))) return os::Next::again();
 
     if (fd < 0) {
       next_tick_ = now + poll_interval(now - last_event_);
@@ -127,9 +146,11 @@ class ProgressTask final : public os::Task, public RegionUser {
     } else if (next_tick_ <= now || next_tick_ == kNever) {
       next_tick_ = now + kTick;
     }
+    sleeping_ = true;
     return {.fd = fd, .events = fd < 0 ? 0U : EPOLLIN, .until = next_tick_};
   }
 
+  const Duration stand_aside_;
   std::mutex mutex_;  ///< Guards all the members below.
   Connection connection_;
   os::Fd event_fd_;
@@ -142,6 +163,7 @@ class ProgressTask final : public os::Task, public RegionUser {
   bool armed_ = false;
   bool signalled_ = false;
   bool standing_aside_ = false;
+  bool sleeping_ = false;
 };
 
 class EndpointQueuePairs final : public QueuePairs {
