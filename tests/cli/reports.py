@@ -17,7 +17,9 @@ class Report(NamedTuple):
         return missing
 
 
-CHECK = Report("", "results", "transport device verdict detail bytes_per_second")
+CHECK = Report(
+    "client server", "results", "transport device verdict detail bytes_per_second tests explanation"
+)
 BENCH = Report("peer", "results", "operation block_size blocks transport path seconds bytes_per_second")
 BENCH_EP = Report(
     "device ranks proxy_commands_per_second",

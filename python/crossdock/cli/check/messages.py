@@ -1,6 +1,7 @@
 """The messages of `crossdock check`. On the bootstrap connection, each follows its length.
 
-The server sends `Tickets`, and then answers each `Refill` with a `Digest` until the client hangs up.
+The server sends `Tickets` and `Machine`, and then answers each `Refill` with a `Digest` until the client
+hangs up.
 """
 
 import socket
@@ -11,7 +12,7 @@ from typing import TypeVar
 import crossdock
 from crossdock._runtime.messages import Count, Decoder, Message, Name, encode
 
-MAX_MESSAGE_BYTES = 1 << 16
+MAX_MESSAGE_BYTES = 1 << 20
 _LENGTH = struct.Struct("<I")
 
 _M = TypeVar("_M", bound=Message)
@@ -21,6 +22,12 @@ class Tickets(Message):
     """The server's buffers, by device type: "cpu", and "cuda" if the server uses a GPU."""
 
     by_device_type: dict[Name, bytes]
+
+
+class Machine(Message):
+    """The server's part of the report, as JSON."""
+
+    description: str
 
 
 class Refill(Message):
