@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from harness import in_helper
 from harness.memory import KIB, MIB
 from harness.process import Process, ProcessSpec
+from harness.routes import with_libfabric_shim
 
 from system.soak.checks import FORMS, require
 from system.soak.rounds import KINDS
@@ -29,12 +30,14 @@ WORKER_SPECS = (
     WorkerSpec(0, ("shm", "tcp"), long_lived=True),
     WorkerSpec(0, ("shm", "tcp"), cross_memory=False),
     WorkerSpec(0, ("shm", "tcp")),
-    WorkerSpec(0, ("tcp",)),
-    WorkerSpec(1, ("shm", "ucx", "tcp"), cross_memory=False, long_lived=True),
-    WorkerSpec(1, ("shm", "tcp")),
+    WorkerSpec(0, ("libfabric", "tcp")),
+    WorkerSpec(1, ("shm", "ucx", "libfabric", "tcp"), cross_memory=False, long_lived=True),
+    WorkerSpec(1, ("shm", "libfabric", "tcp")),
     WorkerSpec(1, ("ucx", "tcp")),
     WorkerSpec(1, ("shm", "ucx", "tcp")),
 )
+# The transports whose libraries may be missing, and a path that each must be seen to take.
+OPTIONAL = {"libfabric": "one-sided", "ucx": "stream"}
 # The first faults come in this order. The longest go first, so that even a short run sees every kind.
 FAULTS = ("kill", "long cut", "long freeze", "short freeze", "reset", "short cut")
 # The run goes on until each of these events has been counted at least once.
@@ -67,8 +70,9 @@ BYTES_PER_LOST_PEER = 32 * KIB
 class Soak:
     """The seed fixes the faults and each thread's choices, but the scheduler decides how they interleave."""
 
-    def __init__(self, hosts, seed, *, ucx, pause, fault_interval):
-        self._hosts, self._seed, self._ucx = hosts, seed, ucx
+    def __init__(self, hosts, seed, *, missing=(), pause, fault_interval):
+        """`missing` names those of OPTIONAL that this machine lacks."""
+        self._hosts, self._seed, self._missing_transports = hosts, seed, missing
         self._pause, self._fault_interval = pause, fault_interval
         self._rng = random.Random(seed)
         self._processes, self._workers, self._baselines = {}, {}, {}
@@ -98,9 +102,14 @@ class Soak:
             process.kill()
         self._hosts[0].set_link("up")
 
+    def _transports_of(self, index):
+        return [name for name in WORKER_SPECS[index].transports if name not in self._missing_transports]
+
     def _start_process(self, index):
         # With more arenas, malloc_trim leaves free memory resident, which would hide a leak or look like one.
         launcher = (*self._hosts[WORKER_SPECS[index].host].launcher, "env", "MALLOC_ARENA_MAX=1")
+        if "libfabric" in self._transports_of(index):
+            launcher += with_libfabric_shim()
         self._processes[index] = Process(ProcessSpec(launcher=launcher))
 
     def _create_worker(self, index):
@@ -122,7 +131,7 @@ class Soak:
                 "UCX_NET_DEVICES": "lo",
             },
             listen=f"{host}:{7000 + index}",
-            transports=[name for name in spec.transports if name != "ucx" or self._ucx],
+            transports=self._transports_of(index),
         )
         self._baselines[index] = without_endpoint, process.run(footprint)
         self._workers[index] = worker
@@ -159,7 +168,10 @@ class Soak:
             self._supervise(0.1)
 
     def _missing(self):
-        return [what for what in (*REQUIRED, *["by ucx stream"] * self._ucx) if not self.counts[what]]
+        paths = [
+            f"by {name} {path}" for name, path in OPTIONAL.items() if name not in self._missing_transports
+        ]
+        return [what for what in (*REQUIRED, *paths) if not self.counts[what]]
 
     def _inject_faults_for(self, seconds):
         """Runs past `seconds` if a required event has not yet happened, as on a busy machine."""
