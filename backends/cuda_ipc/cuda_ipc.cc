@@ -12,10 +12,6 @@
 namespace crossdock {
 namespace {
 
-// These limits keep a kernel to a few milliseconds, since a revoke or a cancel waits for the kernels in flight.
-constexpr std::uint64_t kMaxBytesOnGpu = 1 << 30;
-constexpr std::uint64_t kMaxBytesWithHost = 256 << 20;
-
 /// A peer's pinned memory, mapped and pinned here too.
 struct PinnedImport : ImportedMemory {
   PinnedImport(const os::Fd& file, std::uint64_t size, int device, bool writable) : mapping(file, size, true) {
@@ -48,6 +44,12 @@ int device_for(Place local, std::string_view owner_uuid) {
 bool has_native_atomics(int device, std::string_view owner_uuid) {
   const auto owner = std::ranges::find(gpu().devices(), owner_uuid, &GpuInfo::uuid);
   return owner != gpu().devices().end() && (owner->index == device || gpu().has_peer_atomics(device, owner->index));
+}
+
+KernelLink::Reach reach_of(const ImportRequest& request, int device, std::string_view owner_uuid) {
+  if (!request.local.on_gpu() || request.remote.kind != MemoryKind::cuda) return KernelLink::Reach::host;
+  const bool same = gpu().devices()[static_cast<std::size_t>(device)].uuid == owner_uuid;
+  return same ? KernelLink::Reach::same_gpu : KernelLink::Reach::other_gpu;
 }
 
 // Fabric and legacy handles are plain bytes. The other kind is a descriptor, which only a local socket can carry.
@@ -87,7 +89,7 @@ class CudaIpc final : public MappedBackend {
     } else if (buffer.file) {
       memory_handle.descriptors.push_back(buffer.file->duplicate());
     } else if (on_gpu) {
-      write_gpu_handles(buffer.range, request.position, out, memory_handle.descriptors);
+      write_gpu_handles(buffer.range, request, out, memory_handle.descriptors);
     }
     memory_handle.bytes = out.take();
     return memory_handle;
@@ -99,7 +101,7 @@ class CudaIpc final : public MappedBackend {
     const std::string_view owner_uuid = in.text(limits::kNameBytes);
     const int device = device_for(request.local, owner_uuid);
     gpu().prepare(device);
-    Route route{.link = link(device, !request.local.on_gpu() || remote.kind != MemoryKind::cuda)};
+    Route route{.link = link(device, reach_of(request, device, owner_uuid))};
     route.native_atomics = has_native_atomics(device, owner_uuid);
 
     if (request.peer.same_process) {
@@ -130,11 +132,13 @@ class CudaIpc final : public MappedBackend {
   }
 
  private:
-  /// Writes the handles of the range's pieces from `position` on, as many as one frame can carry descriptors for.
-  static void write_gpu_handles(const GpuRange& range, std::uint64_t position, Writer& out,
+  /// Writes the handles of the range's pieces from the request's position on, as many as one frame can carry
+  /// descriptors for.
+  static void write_gpu_handles(const GpuRange& range, const ExportRequest& request, Writer& out,
                                 std::vector<os::Fd>& descriptors) {
+    std::uint64_t position = request.position;
     for (std::size_t count = 0; count < os::kMaxDescriptorsPerSend && position < range.size; ++count) {
-      const GpuHandle handle = gpu().share(range, position);
+      const GpuHandle handle = gpu().share(range, position, request.peer.local);
       if (handle.descriptor >= 0) descriptors.emplace_back(handle.descriptor, "share GPU memory");
       out.flag(true).put(handle.size).put(handle.bytes);
       position += handle.size;
@@ -154,21 +158,17 @@ class CudaIpc final : public MappedBackend {
     } while (in.flag());
   }
 
-  /// All peers share the links. Copies to or from host memory have their own, because they need fewer SMs.
-  KernelLink* link(int device, bool with_host) {
+  /// All peers share the links.
+  KernelLink* link(int device, KernelLink::Reach reach) {
     const std::scoped_lock lock(mutex_);
-    std::unique_ptr<KernelLink>& link = links_[{device, with_host}];
-    if (!link) {
-      const std::uint64_t cap = context_.settings.cuda_max_sms;
-      link = with_host ? std::make_unique<KernelLink>(context_, device, sms_for_host_copy(cap), kMaxBytesWithHost)
-                       : std::make_unique<KernelLink>(context_, device, cap, kMaxBytesOnGpu);
-    }
+    std::unique_ptr<KernelLink>& link = links_[{device, reach}];
+    if (!link) link = std::make_unique<KernelLink>(context_, device, reach);
     return link.get();
   }
 
   BackendContext context_;
   std::mutex mutex_;  ///< Guards `links_`.
-  std::map<std::pair<int, bool>, std::unique_ptr<KernelLink>> links_;
+  std::map<std::pair<int, KernelLink::Reach>, std::unique_ptr<KernelLink>> links_;
 };
 
 }  // namespace

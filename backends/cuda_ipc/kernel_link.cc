@@ -14,14 +14,25 @@ constexpr std::uint64_t kLaunchBytes = 4 << 20;
 constexpr std::uint64_t kMaxBytesInFlight = 192 << 20;
 // This many kernels may exceed the queue depth, for transfers that are shorter than one in flight.
 constexpr std::uint64_t kSpareKernels = 2;
+// Kernels with a cap on their SMs run side by side. Between GPUs, one that has this many bytes therefore runs alone.
+constexpr std::uint64_t kMaxBytesInFlightToPeers = 32 << 20;
+// These limits keep a kernel to a few milliseconds, since a revoke or a cancel waits for the kernels in flight.
+constexpr std::uint64_t kMaxBytesWithinGpu = 1 << 30;
+constexpr std::uint64_t kMaxBytesOverLink = 256 << 20;
+
+unsigned sms_for(KernelLink::Reach reach, std::uint64_t cap) {
+  if (reach == KernelLink::Reach::host) return sms_for_host_copy(cap);
+  return reach == KernelLink::Reach::other_gpu && cap == 0 ? Gpu::kSmsForPeerCopies : static_cast<unsigned>(cap);
+}
 
 }  // namespace
 
-KernelLink::KernelLink(const BackendContext& context, int device, unsigned max_sms, std::uint64_t max_bytes)
-    : Link("cuda_ipc", "kernel"),
+KernelLink::KernelLink(const BackendContext& context, int device, Reach reach)
+    : GpuLink("cuda_ipc", "kernel"),
       device_(device),
-      max_sms_(max_sms),
-      max_bytes_(max_bytes),
+      reach_(reach),
+      max_sms_(sms_for(reach, context.settings.cuda_max_sms)),
+      max_bytes_(reach == Reach::same_gpu ? kMaxBytesWithinGpu : kMaxBytesOverLink),
       depth_(context.settings.queue_depth),
       task_(std::make_shared<os::FunctionTask>(context.workers, [this] { return step(); })),
       jobs_(kLaunchBytes) {}
@@ -63,7 +74,7 @@ bool KernelLink::has_room_for(const SubTransfer& sub_transfer) const {
     ++kernels;
     bytes += slice.scope->nbytes();
   }
-  const bool saturated = max_sms_ == 0 && kernels > 1 && bytes >= kMaxBytesInFlight;
+  const bool saturated = reach_ == Reach::other_gpu ? bytes >= kMaxBytesInFlightToPeers : max_sms_ == 0 && kernels > 1 && bytes >= kMaxBytesInFlight;
   return !saturated && kernels < depth_ && inflight_.size() < depth_ + kSpareKernels;
 }
 
@@ -91,10 +102,9 @@ bool KernelLink::launch(Job& job) {
         sub_transfer, job.launched,
         atomic ? sub_transfer.nbytes() : fit_one_copy(sub_transfer.local, job.launched, max_bytes_));
     if (*scope) {
-      scope->shorten(fit_one_copy(scope->remote(), 0, max_bytes_));
       std::unique_ptr<GpuWork> kernel =
           atomic ? gpu().apply(device_, sub_transfer.atomic, Cursor(scope->remote()).address())
-                 : gpu().copy(device_, scope->source(), scope->target(), max_sms_);
+                 : copy(*scope);
       if (!kernel) return false;
       job.launched += scope->nbytes();
       inflight_.push_back({job.sub_transfer, std::move(scope), std::move(kernel)});
@@ -104,6 +114,16 @@ bool KernelLink::launch(Job& job) {
     report_failed(sub_transfer, error);
   }
   return true;
+}
+
+std::unique_ptr<GpuWork> KernelLink::copy(CopyScope& scope) const {
+  scope.shorten(fit_one_copy(scope.remote(), 0, max_bytes_));
+  if (reach_ != Reach::other_gpu || !has_long_runs(scope.source(), scope.target())) {
+    return gpu().copy(device_, scope.source(), scope.target(), max_sms_);
+  }
+  scope.shorten(std::min(scope.source().fit(0, scope.nbytes(), Gpu::kMaxDriverRuns),
+                         scope.target().fit(0, scope.nbytes(), Gpu::kMaxDriverRuns)));
+  return gpu().copy_by_driver(device_, scope.source(), scope.target());
 }
 
 void KernelLink::clear() {

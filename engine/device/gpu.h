@@ -37,13 +37,15 @@ struct GpuRange {
   GpuSharing sharing = GpuSharing::none;
   /// Changes once any part of the range has been freed, even if a new allocation gets the same addresses.
   std::uint64_t fingerprint = 0;
+  /// Whether a range with fabric handles can be shared by descriptors too. Those need no IMEX channel.
+  bool has_descriptors = false;
 };
 
 /// One shareable piece of a range.
 struct GpuHandle {
   std::uint64_t size = 0;
   std::array<char, 64> bytes{};
-  int descriptor = -1;  ///< Used instead of `bytes` for GpuSharing::descriptor. The caller must close it.
+  int descriptor = -1;  ///< If it is set, it is used instead of `bytes`. The caller must close it.
 };
 
 /// A peer's range, mapped by adding its handles in order. The destructor unmaps it, which may wait for the device.
@@ -67,6 +69,10 @@ class Gpu {
   static constexpr std::uint64_t kMaxPatterns = 1 << 10;
   /// This many SMs saturate the bus to the host. Using more would only take them from the model.
   static constexpr unsigned kSmsForHostCopies = 16;
+  /// The same for the link to another GPU.
+  static constexpr unsigned kSmsForPeerCopies = 24;
+  /// The most runs on each side of one `copy_by_driver`.
+  static constexpr std::uint64_t kMaxDriverRuns = 64;
 
   virtual ~Gpu() = default;
 
@@ -82,8 +88,8 @@ class Gpu {
   virtual std::shared_ptr<void> pin(int device, void* data, std::uint64_t size) = 0;
   /// Returns the shareable range that contains the bytes.
   virtual GpuRange inspect(int device, std::uint64_t address, std::uint64_t size) = 0;
-  /// Returns a handle to the piece of the range that starts at `offset`.
-  virtual GpuHandle share(const GpuRange& range, std::uint64_t offset) = 0;
+  /// Returns a handle to the piece of the range that starts at `offset`. With `local`, the handle may be a descriptor.
+  virtual GpuHandle share(const GpuRange& range, std::uint64_t offset, bool local) = 0;
   /// CUDA can't map a legacy handle read-only, so `writable` has no effect on one.
   virtual std::unique_ptr<GpuImport> import(int device, GpuSharing sharing, std::uint64_t size, bool writable) = 0;
   /// Returns whether kernels on `device` can make native atomics on the memory of the GPU `owner`.
@@ -101,6 +107,8 @@ class Gpu {
   virtual void synchronize_copies_to(int device, std::uint64_t address) = 0;
   /// Makes the writes that a NIC has completed visible to kernels.
   virtual void flush_nic_writes(int device) = 0;
+  /// Returns whether a running kernel sees a NIC's writes with no flush, once it has seen anything that followed them.
+  virtual bool orders_nic_writes(int device) = 0;
   /// Lets one of the engine's threads call another CUDA library. Until the result is destroyed, the device is current,
   /// and the thread's calls invalidate no graph capture.
   virtual std::shared_ptr<void> bind_thread(int device) = 0;
@@ -117,6 +125,8 @@ class Gpu {
   /// try again soon. A copy uses at most `sms` SMs, or any number if `sms` is 0.
   virtual std::unique_ptr<GpuWork> copy(int device, const Layout& from, const Layout& to, unsigned sms) = 0;
   virtual std::unique_ptr<GpuWork> apply(int device, const Atomic& atomic, std::uint64_t address) = 0;
+  /// As `copy`, but with one of the driver's copies for each run. Between two GPUs, those take no SM.
+  virtual std::unique_ptr<GpuWork> copy_by_driver(int device, const Layout& from, const Layout& to) = 0;
 };
 
 inline constexpr const char* kGpuModule = "libcrossdock_cuda.so";
@@ -134,6 +144,12 @@ Gpu* started_gpu();
 /// Returns how many SMs a copy may use if one side is host memory. `cap` is the setting cuda_max_sms.
 inline unsigned sms_for_host_copy(std::uint64_t cap) {
   return cap == 0 || cap > Gpu::kSmsForHostCopies ? Gpu::kSmsForHostCopies : static_cast<unsigned>(cap);
+}
+
+/// Returns whether each run takes longer to copy than to hand to the driver, so that the driver's copies keep up.
+inline bool has_long_runs(const Layout& from, const Layout& to) {
+  constexpr std::uint64_t kLongRun = 1 << 20;
+  return from.nbytes() >= kLongRun * std::max(from.runs(), to.runs());
 }
 
 /// Returns how many bytes of a layout, from `offset` on, one copy can take.

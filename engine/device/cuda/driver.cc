@@ -45,6 +45,14 @@ bool is_done(CUresult result) {
   return result == CUDA_SUCCESS;
 }
 
+int device_attribute(int index, CUdevice_attribute attribute) {
+  CUdevice device = 0;
+  int value = 0;
+  const bool known = driver().cuDeviceGet(&device, index) == CUDA_SUCCESS &&
+                     driver().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS;
+  return known ? value : 0;
+}
+
 bool in_own_process() { return driver().process == getpid(); }
 
 // The constructor must not throw, because destructors use it. If the push fails, the next call fails with a better

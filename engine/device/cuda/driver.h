@@ -54,6 +54,7 @@ namespace crossdock::cuda {
   X(cuMemRetainAllocationHandle)      \
   X(cuMemSetAccess)                   \
   X(cuMemUnmap)                       \
+  X(cuMemcpyAsync)                    \
   X(cuMemcpyHtoDAsync)                \
   X(cuMemsetD8Async)                  \
   X(cuPointerGetAttribute)            \
@@ -65,6 +66,7 @@ namespace crossdock::cuda {
   X(cuStreamQuery)                    \
   X(cuStreamSynchronize)              \
   X(cuStreamWaitEvent)                \
+  X(cuStreamWriteValue32)             \
   X(cuThreadExchangeStreamCaptureMode)
 
 /// The driver's functions, which are looked up at run time.
@@ -82,6 +84,9 @@ void check(CUresult result, std::string_view doing);
 
 /// Interprets the result of a query on a stream or an event. Throws if the work failed.
 bool is_done(CUresult result);
+
+/// Returns 0 if the driver doesn't know the attribute.
+int device_attribute(int index, CUdevice_attribute attribute);
 
 /// Returns false in a forked child, where destructors must leave the parent's CUDA objects alone.
 bool in_own_process();

@@ -1,5 +1,6 @@
 #include "engine/device/cuda/launcher.h"
 
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <stdexcept>
@@ -9,6 +10,7 @@
 #include "engine/device/cuda/driver.h"
 #include "engine/device/cuda/kernels.h"
 #include "engine/device/cuda/warp.h"
+#include "engine/os/cursor.h"
 #include "engine/os/system.h"
 
 namespace crossdock::cuda {
@@ -16,6 +18,8 @@ namespace {
 
 constexpr std::size_t kSlots = 12;
 constexpr std::uint64_t kLongCopyBytes = 16 << 20;
+// Reading a flag costs far less than asking the driver, but only the driver reports a failure.
+constexpr Duration kQueryInterval = 200us;
 constexpr std::size_t kWordBytes = sizeof(std::uint64_t);
 constexpr std::size_t kPatternWords = sizeof(TablePattern) / kWordBytes;
 constexpr std::size_t kTableWords =
@@ -112,6 +116,12 @@ class Launcher::Launch final : public GpuWork {
 
   bool done() override {
     if (finished_) return true;
+    if (flag_) {
+      if (std::atomic_ref(*flag_).load(std::memory_order_acquire) != 0) return finished_ = true;
+      const Instant now = Clock::now();
+      if (now < next_query_) return false;
+      next_query_ = now + kQueryInterval;
+    }
     const ContextScope scope(launcher_.context_);
     return finished_ = is_done(driver().cuStreamQuery(slot_.stream));
   }
@@ -119,10 +129,24 @@ class Launcher::Launch final : public GpuWork {
   std::uint64_t value() const override { return slot_.host_table[0]; }
   const Slot& slot() const { return slot_; }
 
+  /// Has the stream set a flag in host memory, after a system-wide fence. Where the driver refuses stream memory
+  /// operations, `done` asks the driver each time instead. The context must be current.
+  void end_with_flag() {
+    auto* flag = reinterpret_cast<std::uint32_t*>(slot_.host_table);
+    std::atomic_ref(*flag).store(0);
+    if (driver().cuStreamWriteValue32(slot_.stream, os::address_of(flag), 1, CU_STREAM_WRITE_VALUE_DEFAULT) ==
+        CUDA_SUCCESS) {
+      flag_ = flag;
+      next_query_ = Clock::now() + kQueryInterval;
+    }
+  }
+
  private:
   Launcher& launcher_;
   Slot slot_;
   bool finished_ = false;
+  std::uint32_t* flag_ = nullptr;
+  Instant next_query_;
 };
 
 Launcher::Launcher(CUcontext context) : context_(context) {
@@ -177,6 +201,20 @@ std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, un
     plan.table = os::pointer<std::uint64_t>(slot.device_table);
   }
   launch_copy(plan, sms, slot.stream);
+  return launch;
+}
+
+std::unique_ptr<GpuWork> Launcher::copy_by_driver(const Layout& from, const Layout& to) {
+  std::unique_ptr<Launch> launch = take_slot(from.nbytes());
+  if (!launch) return nullptr;
+  const ContextScope scope(context_);
+  for (Cursor source(from), target(to); !source.ended();) {
+    const std::uint64_t length = std::min(source.left(), target.left());
+    check(driver().cuMemcpyAsync(target.address(), source.address(), length, launch->slot().stream), "copy on the GPU");
+    source.advance(length);
+    target.advance(length);
+  }
+  launch->end_with_flag();
   return launch;
 }
 

@@ -19,6 +19,7 @@ class Launcher {
   explicit Launcher(CUcontext context);
 
   std::unique_ptr<GpuWork> copy(const Layout& from, const Layout& to, unsigned sms);
+  std::unique_ptr<GpuWork> copy_by_driver(const Layout& from, const Layout& to);
   std::unique_ptr<GpuWork> apply(const Atomic& atomic, std::uint64_t address);
 
  private:
@@ -26,7 +27,7 @@ class Launcher {
     CUstream stream = nullptr;  ///< Whichever of the next two streams the current launch uses.
     CUstream for_short = nullptr;
     CUstream for_long = nullptr;
-    std::uint64_t* host_table = nullptr;  ///< In pinned memory. An atomic leaves its result here.
+    std::uint64_t* host_table = nullptr;  ///< In pinned memory. An atomic's result, or the driver's flag, goes here.
     CUdeviceptr device_table = 0;
   };
   class Launch;

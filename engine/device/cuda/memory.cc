@@ -103,10 +103,11 @@ class VirtualRange final : public GpuImport {
   void add(const GpuHandle& handle) override {
     const ContextScope scope(device_.context);
     auto bytes = handle.bytes;
+    const GpuSharing sharing = handle.descriptor >= 0 ? GpuSharing::descriptor : sharing_;
     void* shared =
-        sharing_ == GpuSharing::fabric ? bytes.data() : os::pointer(static_cast<std::uint64_t>(handle.descriptor));
+        sharing == GpuSharing::fabric ? bytes.data() : os::pointer(static_cast<std::uint64_t>(handle.descriptor));
     PhysicalHandle memory;
-    check(driver().cuMemImportFromShareableHandle(&memory.handle, shared, handle_type(sharing_)),
+    check(driver().cuMemImportFromShareableHandle(&memory.handle, shared, handle_type(sharing)),
           "import the peer's GPU memory");
     map(memory, handle.size);
   }
@@ -173,7 +174,12 @@ class LegacyImport final : public GpuImport {
 std::shared_ptr<void> allocate_on_fabric(Device device, std::uint64_t size) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
+  // Descriptors serve a peer on this host that has no IMEX channel.
+  properties.requestedHandleTypes =
+      static_cast<CUmemAllocationHandleType>(CU_MEM_HANDLE_TYPE_FABRIC | CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  // Without this flag, no NIC can register the memory.
+  properties.allocFlags.gpuDirectRDMACapable =
+      device_attribute(device.index, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0 ? 1 : 0;
   properties.location = location_of(device);
   std::size_t unit = 0;
   if (driver().cuMemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) != CUDA_SUCCESS)
@@ -258,10 +264,11 @@ GpuRange inspect(Device device, std::uint64_t address, std::uint64_t size) {
   for (const GpuSharing sharing : {GpuSharing::descriptor, GpuSharing::fabric}) {
     if ((types & static_cast<unsigned>(handle_type(sharing))) != 0) range.sharing = sharing;
   }
+  range.has_descriptors = (types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
   return range;
 }
 
-GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset) {
+GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset, bool local) {
   const ContextScope scope(device.context);
   GpuHandle handle;
   if (range.sharing == GpuSharing::none) {
@@ -277,8 +284,9 @@ GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset) {
   handle.size = attributes_of(range.base + offset).mapping_size;
   PhysicalHandle memory;
   check(driver().cuMemRetainAllocationHandle(&memory.handle, os::pointer(range.base + offset)), "share GPU memory");
-  void* shared = range.sharing == GpuSharing::fabric ? static_cast<void*>(handle.bytes.data()) : &handle.descriptor;
-  check(driver().cuMemExportToShareableHandle(shared, memory.handle, handle_type(range.sharing), 0),
+  const GpuSharing sharing = local && range.has_descriptors ? GpuSharing::descriptor : range.sharing;
+  void* shared = sharing == GpuSharing::fabric ? static_cast<void*>(handle.bytes.data()) : &handle.descriptor;
+  check(driver().cuMemExportToShareableHandle(shared, memory.handle, handle_type(sharing), 0),
         "share GPU memory");
   return handle;
 }

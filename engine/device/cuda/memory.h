@@ -18,7 +18,7 @@ struct Device {
 std::shared_ptr<void> allocate(Device device, std::uint64_t size);
 std::shared_ptr<void> pin(Device device, void* data, std::uint64_t size);
 GpuRange inspect(Device device, std::uint64_t address, std::uint64_t size);
-GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset);
+GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset, bool local);
 std::unique_ptr<GpuImport> import(Device device, GpuSharing sharing, std::uint64_t size, bool writable);
 void allow_access(Device device, Device owner, std::uint64_t address);
 

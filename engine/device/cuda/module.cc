@@ -72,8 +72,8 @@ class CudaGpu final : public Gpu {
     return cuda::inspect(device(index), address, size);
   }
 
-  GpuHandle share(const GpuRange& range, std::uint64_t offset) override {
-    return cuda::share(device(range.device), range, offset);
+  GpuHandle share(const GpuRange& range, std::uint64_t offset, bool local) override {
+    return cuda::share(device(range.device), range, offset, local);
   }
 
   std::unique_ptr<GpuImport> import(int index, GpuSharing sharing, std::uint64_t size, bool writable) override {
@@ -120,6 +120,11 @@ class CudaGpu final : public Gpu {
     if (result != CUDA_ERROR_NOT_SUPPORTED) check(result, "flush a NIC's writes");
   }
 
+  bool orders_nic_writes(int index) override {
+    return device_attribute(index, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+           CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+  }
+
   std::shared_ptr<void> bind_thread(int index) override {
     return std::make_shared<ContextScope>(device(index).context);
   }
@@ -152,6 +157,10 @@ class CudaGpu final : public Gpu {
 
   std::unique_ptr<GpuWork> apply(int index, const Atomic& atomic, std::uint64_t address) override {
     return launcher(index).apply(atomic, address);
+  }
+
+  std::unique_ptr<GpuWork> copy_by_driver(int index, const Layout& from, const Layout& to) override {
+    return launcher(index).copy_by_driver(from, to);
   }
 
  private:
