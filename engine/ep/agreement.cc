@@ -71,11 +71,11 @@ std::vector<std::string> exchange(const AllGather& all_gather, int rank, const s
     throw std::invalid_argument("the exchange didn't return this rank's bytes in this rank's place");
   }
   for (std::size_t index = 0; index < all.size(); ++index) {
-    const char code = all[index].empty() ? kBadArgument : all[index][0];
+    const auto code = static_cast<unsigned char>(all[index].empty() ? kBadArgument : all[index][0]);
     all[index].erase(0, 1);
     if (code == kOk) continue;
     const std::string message = fmt::format("on rank {}, {}", index, printable(all[index]));
-    if (code < 0 || code > static_cast<char>(Fault::limit_exceeded)) throw std::invalid_argument(message);
+    if (code > static_cast<unsigned char>(Fault::limit_exceeded)) throw std::invalid_argument(message);
     throw Error(static_cast<Fault>(code), message);
   }
   return all;
