@@ -34,6 +34,8 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN")
 
 set(warnings -Wall -Wextra -Wconversion -Wsign-conversion -Wshadow -Wno-missing-field-initializers)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+# A char is unsigned on aarch64. Making it so everywhere lets the strict build and the tests on x86-64 speak for both.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-funsigned-char>")
 include_directories("${PROJECT_SOURCE_DIR}" engine/include)
 find_package(Threads REQUIRED)
 include(cmake/unity.cmake)

@@ -8,9 +8,9 @@
 #include <numeric>
 #include <random>
 
+#include "benchmarks/instant_nic.h"
 #include "engine/os/system.h"
 #include "engine/os/text.h"
-#include "engine/rdma/nic_backend.h"
 
 namespace crossdock {
 namespace {
@@ -19,54 +19,6 @@ constexpr std::uint64_t kBlockBytes = 4096;
 constexpr std::size_t kBlocks = 16384;
 constexpr std::size_t kSlots = 1 << 18;
 constexpr std::size_t kInFlight = 4;
-
-Duration driver_cost{};
-
-class InstantQueues final : public QueuePairs {
- public:
-  explicit InstantQueues(unsigned depth) : depth_(depth) {}
-
-  QueueLimits limits() const override { return {depth_, 8, 128, 1 << 30}; }
-  std::string address() const override { return {}; }
-  void connect(std::string_view /*address*/) override {}
-  void post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> /*sges*/,
-            std::optional<std::uint32_t> /*immediate*/) override {
-    if (driver_cost > 0ns) {
-      for (const Instant end = Clock::now() + driver_cost * std::ssize(chain); Clock::now() < end;) continue;
-    }
-    done_.push_back({.queue = queue});
-  }
-  std::size_t poll(std::span<Completion> out) override {
-    const auto count = std::min(std::ssize(out), std::ssize(done_));
-    std::copy_n(done_.begin(), count, out.begin());
-    done_.erase(done_.begin(), done_.begin() + count);
-    return static_cast<std::size_t>(count);
-  }
-  int arm() override { return -1; }
-
- private:
-  unsigned depth_;
-  std::vector<Completion> done_;
-};
-
-class InstantNic final : public Nic {
- public:
-  std::uint64_t largest_region() const override { return -1ULL; }
-  std::unique_ptr<MemoryRegion> register_memory(const MemoryRequest& /*request*/) override {
-    return std::make_unique<MemoryRegion>();
-  }
-  std::unique_ptr<QueuePairs> create_queue_pairs(const QueueOptions& options) override {
-    return std::make_unique<InstantQueues>(options.depth);
-  }
-};
-
-std::unique_ptr<Backend> make_instant(const BackendContext& context) {
-  std::vector<Port> ports;
-  for (std::uint64_t index = 0; index < context.settings.threads; ++index) {
-    ports.push_back({std::make_shared<InstantNic>(), {fmt::format("nic{}", index), 1, index}, 50'000'000'000});
-  }
-  return make_nic_backend("instant", context, ports, [](const Buffer&) { return Distances{}; });
-}
 
 std::vector<std::int64_t> random_ids(unsigned seed) {
   std::vector<std::int64_t> ids(kSlots);
@@ -85,7 +37,7 @@ double nanoseconds_on(clockid_t clock) {
 void measure(unsigned nics, Action action) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread exists
   setenv("CROSSDOCK_THREADS", fmt::to_string(nics).c_str(), 1);
-  const EndpointOptions options{.listen = "127.0.0.1", .transports = {{"instant"}}};
+  const EndpointOptions options{.listen = "127.0.0.1", .transports = {{instant::kTransport}}};
   const os::Mapping ours(kSlots * kBlockBytes);
   const os::Mapping theirs(kSlots * kBlockBytes);
   Endpoint owner(options);
@@ -109,7 +61,7 @@ void measure(unsigned nics, Action action) {
   constexpr std::size_t kRequests = 400;
   const std::array began = {nanoseconds_on(CLOCK_MONOTONIC), nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID)};
   run(kRequests);
-  std::printf("%9d %17u %6s %8.1f %13.1f\n", static_cast<int>(driver_cost.count()), nics,
+  std::printf("%9d %17u %6s %8.1f %13.1f\n", static_cast<int>(instant::driver_cost.count()), nics,
               action == Action::write ? "write" : "read",
               (nanoseconds_on(CLOCK_MONOTONIC) - began[0]) / (kRequests * kBlocks),
               (nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID) - began[1]) / (kRequests * kBlocks));
@@ -120,10 +72,10 @@ void measure(unsigned nics, Action action) {
 
 int main() try {
   using namespace crossdock;
-  backend_types().push_back({"instant", "", false, [](const Settings&, bool) { return std::string(); }, make_instant});
+  backend_types().push_back(instant::backend_type());
   std::puts("driver ns  NICs and threads         wall ns  processor ns");
   for (const Duration cost : {0ns, 200ns}) {
-    driver_cost = cost;
+    instant::driver_cost = cost;
     for (unsigned nics = 1; nics <= std::min(os::usable_cores(), 8U); nics *= 2) {
       for (const Action action : {Action::write, Action::read}) measure(nics, action);
     }

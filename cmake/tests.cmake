@@ -7,6 +7,15 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/engine/*.cc)
 add_executable(engine_tests ${test_sources})
 target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
 target_compile_options(engine_tests PRIVATE -O0) # Optimizing the tests takes longer than it saves.
+# tests/engine/channel/hot_path_test.cc counts the calls of operator new, and the locks that are taken.
+target_link_options(engine_tests PRIVATE LINKER:--wrap=_Znwm LINKER:--wrap=pthread_mutex_lock)
+
+if(TARGET crossdock_cuda)
+  include(cmake/gpu_tests.cmake)
+endif()
+
+add_executable(channel_cost EXCLUDE_FROM_ALL benchmarks/channel_cost.cc)
+target_link_libraries(channel_cost PRIVATE engine)
 
 add_executable(engine_cost EXCLUDE_FROM_ALL benchmarks/engine_cost.cc)
 target_link_libraries(engine_cost PRIVATE engine)
@@ -23,7 +32,7 @@ if(CROSSDOCK_FUZZERS)
   target_compile_options(coverage PRIVATE -O2 -fno-sanitize=all)
 
   # Coverage slows code down, so only the code that parses outside input reports it.
-  set(parses_input "/engine/(wire|stream)/|/engine/.*(framed_stream|tls_stream|listener|served_state|rpc_server|setting|device_list|layout)")
+  set(parses_input "/engine/(wire|stream)/|/engine/.*(channel_calls|framed_stream|tls_stream|listener|served_state|rpc_server|setting|device_list|layout)")
   set(parser_sources ${engine_sources})
   list(FILTER parser_sources INCLUDE REGEX "${parses_input}")
   list(FILTER engine_sources EXCLUDE REGEX "${parses_input}")

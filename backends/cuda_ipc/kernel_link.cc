@@ -74,7 +74,8 @@ bool KernelLink::has_room_for(const SubTransfer& sub_transfer) const {
     ++kernels;
     bytes += slice.scope->nbytes();
   }
-  const bool saturated = reach_ == Reach::other_gpu ? bytes >= kMaxBytesInFlightToPeers : max_sms_ == 0 && kernels > 1 && bytes >= kMaxBytesInFlight;
+  const bool saturated = reach_ == Reach::other_gpu ? bytes >= kMaxBytesInFlightToPeers
+                                                    : max_sms_ == 0 && kernels > 1 && bytes >= kMaxBytesInFlight;
   return !saturated && kernels < depth_ && inflight_.size() < depth_ + kSpareKernels;
 }
 
@@ -103,8 +104,7 @@ bool KernelLink::launch(Job& job) {
         atomic ? sub_transfer.nbytes() : fit_one_copy(sub_transfer.local, job.launched, max_bytes_));
     if (*scope) {
       std::unique_ptr<GpuWork> kernel =
-          atomic ? gpu().apply(device_, sub_transfer.atomic, Cursor(scope->remote()).address())
-                 : copy(*scope);
+          atomic ? gpu().apply(device_, sub_transfer.atomic, Cursor(scope->remote()).address()) : copy(*scope);
       if (!kernel) return false;
       job.launched += scope->nbytes();
       inflight_.push_back({job.sub_transfer, std::move(scope), std::move(kernel)});

@@ -11,8 +11,8 @@
 
 namespace crossdock {
 
-/// Copies mapped memory with one GPU's gather-scatter kernel. A sub-transfer takes one kernel unless it is huge. Between
-/// two GPUs, long runs go by the driver's copies instead.
+/// Copies mapped memory with one GPU's gather-scatter kernel. A sub-transfer takes one kernel unless it is huge.
+/// Between two GPUs, long runs go by the driver's copies instead.
 ///
 /// The link serves all peers, so several threads may post at once. Posting only queues the sub-transfer, and the link's
 /// task launches the kernels with no lock held.

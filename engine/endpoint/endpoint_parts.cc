@@ -46,7 +46,7 @@ std::shared_ptr<EndpointParts> EndpointParts::start(const EndpointOptions& optio
 std::shared_ptr<Pairing> EndpointParts::make_peer(Incarnation incarnation, const std::string& name,
                                                   const std::string& address) {
   const PeerParts::Contexts contexts{
-      shared_from_this(), pairings_, {exports_, notifications_, pairings_.limit}, initiator_};
+      shared_from_this(), pairings_, {exports_, notifications_, pairings_.limit}, initiator_, channels_};
   // Not by make_shared, or the weak pointers in tables would keep all of a departed peer's memory.
   const std::shared_ptr<PeerParts> peer(new PeerParts(contexts, incarnation, name, address));
   return peer->share(peer->pairing());
@@ -93,6 +93,7 @@ Stats EndpointParts::stats() {
 void EndpointParts::close_region(const std::shared_ptr<RegionState>& region) {
   const Duration timeout = local_.settings().timeout;
   region->mark_closed();
+  channels_.on_region_closed(*region);
   const PeerTransfers users = find_users(initiator_.index, region.get());
   const PeerTransfers detached = finish_detached(users, {timeout, true});
   std::vector<Transfer> ending = cancel_all(users, "its region was closed");
@@ -117,6 +118,7 @@ PeerTransfers EndpointParts::active_transfers(const std::function<bool(const Pee
 void EndpointParts::close(CloseTimeout timeout, bool regardless) {
   if (const std::scoped_lock one_closer(stop_mutex_); stopped_) return;
   local_.mark_closed();
+  channels_.close_all();
   poll_interruptibly(Duration::max(), [this] {
     bool copying = false;
     for_each_peer([&](PeerParts& peer) { copying |= peer.send().active().has_inline_copies(); });

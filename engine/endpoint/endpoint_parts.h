@@ -28,6 +28,7 @@ class EndpointParts : public std::enable_shared_from_this<EndpointParts> {
   ExportTable& exports() { return exports_; }
   Revoker& revoker() { return revoker_; }
   NotificationQueue& notifications() { return notifications_; }
+  ChannelTable& channels() { return channels_; }
   PeerTable& peers() { return peers_; }
 
   /// Lists a region that the user has registered or allocated.
@@ -58,6 +59,7 @@ class EndpointParts : public std::enable_shared_from_this<EndpointParts> {
   Revoker revoker_;
   NotificationQueue notifications_;
   InitiatorContext initiator_;
+  ChannelTable channels_;
   PairingContext pairings_;
   PeerTable peers_;
   Listener listener_;

@@ -62,6 +62,7 @@ void Remote::close() const {
     const std::scoped_lock lock(peer.mutex());
     remote.closed = true;
   }
+  peer.channels().on_remote_closed(remote);
   const PeerTransfers users = find_users(peer.initiator().index, &remote);
   const PeerTransfers detached = finish_detached(users, {endpoint.settings().timeout, true});
   const std::vector<Transfer> ending = cancel_all(users, "its remote was closed");

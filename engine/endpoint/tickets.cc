@@ -1,10 +1,10 @@
 // The methods of Endpoint that export, revoke, open and map tickets.
 
 #include <set>
-#include <thread>
 
 #include "crossdock/endpoint.h"
 #include "crossdock/limits.h"
+#include "engine/channel/await_route.h"
 #include "engine/endpoint/endpoint_parts.h"
 #include "engine/os/system.h"
 
@@ -101,19 +101,9 @@ std::optional<Loan> Endpoint::map(const Remote& remote, Place local) {
 
   const std::shared_ptr<RemoteState>& state = remote.sources().front();
   SendState& send = PeerParts::of(*state->peer).send();
-  for (const Instant deadline = deadline_after(timeout());; std::this_thread::sleep_for(200us)) {
-    const std::scoped_lock lock(state->peer->mutex());
-    parts_->local().require_open();
-    const auto route = send.tickets().confirm(state) ? send.routes().route(state, local, 0) : nullptr;
-    if (!route) {
-      if (Clock::now() < deadline || send.routes().last_import() == kNever) continue;
-      throw Error(Fault::timeout, fmt::format("the memory of {} was not mapped within {}", state->peer->label(),
-                                              in_seconds(timeout())));
-    }
-    require_access(state->grant.value().access, Access::read_write);
-    if (!route->only_link || !route->only_link->maps_memory() || route->located.runs() != 1) return {};
-    return Loan(std::make_shared<Loan::Held>(state, route));
-  }
+  const auto route = await_route(parts_->local(), send, state, local, Access::read_write);
+  if (!route->only_link || !route->only_link->maps_memory() || route->located.runs() != 1) return {};
+  return Loan(std::make_shared<Loan::Held>(state, route));
 }
 
 }  // namespace crossdock

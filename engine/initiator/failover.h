@@ -33,9 +33,15 @@ class Failover final : public LinkHost {
 
   /// Something was sent whose reply will not be awaited, so it may be applied at any time until the next fence.
   void owe_fence() { ++fences_owed_; }
+  /// A channel's target has ended here with writes on their way, which may land until the owner has closed its end.
+  void add_stray_target() { ++stray_targets_; }
+  void remove_stray_target() {
+    --stray_targets_;
+    driver_.resume_suspended();
+  }
   bool has_stray_writes() const;
   /// Whether a write may start: no fence is owed, and no slice of a failed write is still on its way.
-  bool writes_settled() const { return fences_done_ == fences_owed_ && !has_stray_writes(); }
+  bool writes_settled() const { return fences_done_ == fences_owed_ && stray_targets_ == 0 && !has_stray_writes(); }
 
   /// The owner closes some connections with the session, so their bytes must be routed anew.
   void on_session_lost();
@@ -72,6 +78,7 @@ class Failover final : public LinkHost {
   std::uint64_t fences_owed_ = 0;  ///< Counts the reasons to fence,
   std::uint64_t fences_done_ = 0;  ///< and those of them that the peer has confirmed.
   bool fencing_ = false;
+  std::size_t stray_targets_ = 0;
 };
 
 }  // namespace crossdock

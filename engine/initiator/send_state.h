@@ -42,6 +42,7 @@ class SendState final : public TransferDriver {
   const ActiveTransfers& active() const { return active_; }
   OpenTickets& tickets() { return tickets_; }
   RouteTable& routes() { return routes_; }
+  Failover& failover() { return failover_; }
   Deadlines& deadlines() { return deadlines_; }
 
   /// Replies once nothing of this endpoint's can touch the revoked ticket's memory.

@@ -24,7 +24,7 @@ class ServedState final : private ServerHost {
   ServedState(const OwnerContext& context, Pairing& pairing)
       : context_(context), pairing_(pairing), access_{ServedRails(pairing.peer().context().blocking_pool)} {}
 
-  /// Handles every kind of call but `drain`, which is for the initiator.
+  /// Handles every kind of call but those for the initiator and for channels.
   void on_call(const IncomingCall& call, Reader& in);
   void on_data_connection(const ConnectionHello& hello, FramedStream socket, std::span<const os::Fd> descriptors);
   /// Queues a notification from the peer. Throws if it has too many unread.

@@ -18,13 +18,15 @@ enum class CallKind : std::uint8_t {
   export_memory = 2,
   drain = 3,
   rail = 4,
+  attach = 8,  ///< engine/channel/channel_calls.h has the arguments of these two.
+  detach = 9,
   // The rest are ordered: each is applied at most once, and never after a later one.
   atomic = 5,
   notify = 6,  ///< The argument is the payload.
   fence = 7,   ///< The argument is the last epoch whose connections the owner is to close.
 };
 
-inline bool is_ordered(CallKind kind) { return kind >= CallKind::atomic; }
+inline bool is_ordered(CallKind kind) { return kind >= CallKind::atomic && kind <= CallKind::fence; }
 
 /// How far a caller may run ahead of its oldest ordered call that has no reply.
 inline constexpr std::size_t kOrderedWindow = 1024;

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 import crossdock
+import pytest
 
 from docs import headers
 from docs.pages import ROOT, blocks, code_spans, prefix_of, prose, tables
@@ -50,11 +51,12 @@ def test_the_program_is_the_example_that_the_install_tests_build():
     assert blocks(PAGE, "cpp")[0] == (ROOT / "examples/cpp/write_blocks.cc").read_text()
 
 
-def test_the_code_compiles_against_the_package_and_prints_what_the_page_says(tmp_path):
+@pytest.mark.parametrize("page", [PAGE, ROOT / "docs/channels.md"], ids=lambda page: page.name)
+def test_the_code_compiles_against_the_package_and_prints_what_the_page_says(tmp_path, page):
     source, program, prefix = tmp_path / "page.cc", tmp_path / "page", crossdock.cmake_prefix()
-    source.write_text("\n".join(blocks(PAGE, "cpp")))
+    source.write_text("\n".join(blocks(page, "cpp")))
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     library = f"-I{prefix}/include", f"-L{prefix}", f"-Wl,-rpath,{prefix}", "-lcrossdock"
     subprocess.run([*compiler, "-std=c++20", source, "-o", program, *library], check=True)
     printed = subprocess.run([program], capture_output=True, text=True, check=True).stdout
-    assert [printed] == blocks(PAGE, "text")
+    assert [printed] == blocks(page, "text")

@@ -15,6 +15,7 @@ LAYERS = [
     ["transport"],
     ["stream", "rdma", "control"],
     ["owner", "initiator"],
+    ["channel"],
     ["endpoint"],
 ]
 ALLOWED = {

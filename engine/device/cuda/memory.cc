@@ -286,8 +286,7 @@ GpuHandle share(Device device, const GpuRange& range, std::uint64_t offset, bool
   check(driver().cuMemRetainAllocationHandle(&memory.handle, os::pointer(range.base + offset)), "share GPU memory");
   const GpuSharing sharing = local && range.has_descriptors ? GpuSharing::descriptor : range.sharing;
   void* shared = sharing == GpuSharing::fabric ? static_cast<void*>(handle.bytes.data()) : &handle.descriptor;
-  check(driver().cuMemExportToShareableHandle(shared, memory.handle, handle_type(sharing), 0),
-        "share GPU memory");
+  check(driver().cuMemExportToShareableHandle(shared, memory.handle, handle_type(sharing), 0), "share GPU memory");
   return handle;
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "crossdock/api.h"
+#include "crossdock/channel.h"
 #include "crossdock/error.h"
 #include "crossdock/memory.h"
 #include "crossdock/span.h"
@@ -194,6 +195,9 @@ class CROSSDOCK_API Endpoint {
   Transfer notify_until_delivered(const Peer& peer, std::string payload);
   /// Takes all queued notifications that start with `prefix`. If there are none, waits up to `timeout` for one.
   std::vector<Notification> notifications(Duration timeout = {}, std::string_view prefix = {});
+
+  /// Makes a channel, which is closed with the endpoint at the latest.
+  Channel channel(const ChannelOptions& options = {});
 
   Stats stats() const;
   /// Finishes the transfers whose handles were dropped, cancels the other transfers, and revokes all tickets. Each of

@@ -1,6 +1,6 @@
 #pragma once
 
-// The limits that the engine enforces on spans, notifications, connections and tickets.
+// The limits that the engine enforces on spans, notifications, connections, tickets and channels.
 
 #include <cstddef>
 
@@ -18,5 +18,10 @@ inline constexpr std::size_t kHandshakes = 256;   ///< Unfinished handshakes. Be
 inline constexpr std::size_t kTickets = 1 << 20;  ///< Tickets that an endpoint has exported. It may open as many.
 inline constexpr std::size_t kNameBytes = 255;
 inline constexpr std::size_t kDescriptionBytes = 1 << 30;  ///< The description of one span in a ticket.
+inline constexpr std::size_t kChannelDepth = 1 << 16;
+inline constexpr std::size_t kChannelBlocks = 1 << 15;     ///< Blocks in one write of a channel.
+inline constexpr std::size_t kChannelCounters = 1 << 16;   ///< Counters of one target.
+inline constexpr std::size_t kChannelAdd = (1 << 16) - 1;  ///< What one write adds to its counter.
+inline constexpr std::size_t kChannelTargets = 1 << 12;    ///< Targets between two endpoints, in both directions.
 
 }  // namespace crossdock::limits

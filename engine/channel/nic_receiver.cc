@@ -1,0 +1,47 @@
+#include "engine/channel/nic_receiver.h"
+
+#include <thread>
+
+#include "engine/wire/codec.h"
+
+namespace crossdock {
+namespace {
+
+constexpr Duration kLongestLinger = 200ms;
+
+}  // namespace
+
+void NicReceiver::progress() {
+  connection_.poll([this](const Completion& completion) {
+    if (completion.kind == Completion::Kind::done) {
+      --acknowledgements_in_flight_;
+      return;
+    }
+    const std::uint32_t index = completion.immediate >> kAddBits;
+    if (index >= counters_.size()) throw Malformed("a write names no counter");
+    std::atomic_ref(counters_[index]).fetch_add(completion.immediate & limits::kChannelAdd);
+    ++counted_;
+  });
+  acknowledge();
+}
+
+void NicReceiver::acknowledge() {
+  if (acknowledged_ == counted_ || acknowledgements_in_flight_ == connection_.limits().depth) return;
+  const WorkRequest empty;
+  connection_.queue_pair().post(0, {&empty, 1}, {}, counted_);
+  acknowledged_ = counted_;
+  ++acknowledgements_in_flight_;
+}
+
+void NicReceiver::linger() noexcept try {
+  for (const Instant deadline = Clock::now() + kLongestLinger;; std::this_thread::sleep_for(50us)) {
+    connection_.poll([this](const Completion& completion) {
+      if (completion.kind == Completion::Kind::done) --acknowledgements_in_flight_;
+    });
+    acknowledge();
+    if (acknowledgements_in_flight_ == 0 || Clock::now() >= deadline) return;
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the holder can no longer be told
+}
+
+}  // namespace crossdock
