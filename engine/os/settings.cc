@@ -161,6 +161,7 @@ struct Row {
   }
 };
 
+constexpr std::uint64_t kMaxTcpStreams = 32;
 constexpr std::uint64_t kTebibyte = std::uint64_t{1} << 40;
 
 constexpr std::array kTable = {
@@ -171,8 +172,8 @@ constexpr std::array kTable = {
         "the transports allowed, best first; empty allows all but nccl"},
     Row{"timeout", Seconds{&Settings::timeout}, "10", "how long a peer may make no progress"},
     Row{"threads", Integer{&Settings::threads, 0, 64}, "0", "threads that move bulk data; 0 picks 1 to 4 by the cores"},
-    Row{"tcp_streams", Integer{&Settings::tcp_streams, 0, 32}, "0",
-        "TCP connections for bulk data to one peer; 0 picks 2 to 4 by the cores"},
+    Row{"tcp_streams", Integer{&Settings::tcp_streams, 0, kMaxTcpStreams}, "0",
+        "the most TCP connections for bulk data to one peer; 0 picks 32"},
     Row{"queue_depth", Integer{&Settings::queue_depth, 1, kMaxQueueDepth}, "8",
         "slices in flight on one connection, or kernels on one GPU"},
     Row{"shm_cross_memory", Flag{&Settings::shm_cross_memory}, "on",
@@ -289,7 +290,7 @@ Settings settings_from(const Assignments& assignments) {
   derive_rdma_defaults(settings);
   const unsigned cores = os::usable_cores();
   if (settings.threads == 0) settings.threads = std::min(cores, 4U);
-  if (settings.tcp_streams == 0) settings.tcp_streams = std::clamp(cores / 2, 2U, 4U);
+  if (settings.tcp_streams == 0) settings.tcp_streams = kMaxTcpStreams;
   return settings;
 }
 

@@ -154,7 +154,8 @@ void ServedState::on_data_connection(const ConnectionHello& hello, FramedStream 
   std::unique_ptr<Stream> stream =
       backend->messaging()->accept(pairing_.info().value(), std::move(socket), descriptors);
   connections_.push_back(std::make_shared<ServerConnection>(peer(), static_cast<ServerHost&>(*this), hello,
-                                                            pairing_.our_key(), std::move(stream)));
+                                                            pairing_.our_key(), std::move(stream),
+                                                            backend->messaging()->budget()));
   context_.limit.add();
   connections_.back()->wake();
 }

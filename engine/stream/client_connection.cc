@@ -4,19 +4,23 @@
 
 namespace crossdock {
 
-ClientConnection::ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, bool express,
+ClientConnection::ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, ConnectionKind kind,
                                    Instant start)
-    : Connection(host.peer(), express),
+    : Connection(host.peer(), kind, backend.budget()),
       link_(link),
-      greeting_(make_greeting(backend, host.status(), express)),
+      greeting_(make_greeting(backend, host.status())),
       handles_(greeting_.handles()),
-      dial_(make_dial_function(backend, host.status(), greeting_)) {
+      dial_(make_dial_function(backend, host.status(), greeting_)),
+      joined_(kind != ConnectionKind::extra) {
   start_at_ = start;
+  if (!joined_) send_queue_.push_back({empty_request(), Payload()});
 }
 
 void ClientConnection::process() {
+  enter_budget(&link_);
   if (!attached()) dial_();
-  const bool was_idle = awaiting_reply_.empty();
+  if (!has_joined() && next_reply()) joined_ = true;
+  const bool was_idle = has_joined() && awaiting_reply_.empty();
   while (!awaiting_reply_.empty() && (incoming_ || read_reply())) {
     if (incoming_ && !incoming_->receive(input())) break;
     if (incoming_) replied_.push_back({SliceStatus::done, std::move(*incoming_), awaiting_reply_.front().sub_transfer});
@@ -32,17 +36,24 @@ void ClientConnection::process() {
   }
   for (const Slice& slice : slices) queue(slice);
   // An idle connection must read too, because that is how it learns that the peer has closed the stream.
-  if (was_idle && slices.empty() && input().peek(1)) throw Malformed("a reply to nothing");
+  if (was_idle && slices.empty() && next_reply()) throw Malformed("a reply to nothing");
+}
+
+std::optional<SliceReply> ClientConnection::next_reply() {
+  while (const std::optional<std::string_view> header = input().peek(sizeof(SliceReply))) {
+    const auto reply = Reader(*header).get<SliceReply>();
+    input().consume(sizeof reply);
+    const bool is_report = reply.status == SliceStatus::receiving || reply.status == SliceStatus::closing;
+    if (!is_report || reply.nbytes != 0) return reply;
+    if (reply.status == SliceStatus::closing) ask_to_close();
+  }
+  return {};
 }
 
 bool ClientConnection::read_reply() {
-  SliceReply reply{SliceStatus::receiving};
-  while (reply.status == SliceStatus::receiving && reply.nbytes == 0) {
-    const std::optional<std::string_view> header = input().peek(sizeof reply);
-    if (!header) return false;
-    reply = Reader(*header).get<SliceReply>();
-    input().consume(sizeof reply);
-  }
+  const std::optional<SliceReply> next = next_reply();
+  if (!next) return false;
+  const SliceReply reply = *next;
   const Slice& slice = awaiting_reply_.front();
   const bool has_data = reply.status == SliceStatus::done && slice.sub_transfer->action == Action::read;
   if (reply.nbytes != (has_data ? slice.length : 0) || awaiting_reply_.size() <= send_queue_.size()) {

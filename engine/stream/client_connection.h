@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/stream/connection.h"
+#include "engine/stream/slice.h"
 #include "engine/wire/control_frames.h"
 #include "engine/wire/data_frames.h"
 
@@ -11,18 +12,13 @@ namespace crossdock {
 
 class StreamLink;
 
-/// The part of a sub-transfer that one request carries. It lies within one ticket, and one kind of the owner's memory.
-struct Slice {
-  std::shared_ptr<const SubTransfer> sub_transfer;
-  std::uint64_t offset = 0;
-  std::uint64_t length = 0;
-};
-
 /// The holder's end of a data connection. It takes slices from its link, and tells the link how each slice has ended.
 class ClientConnection final : public Connection {
  public:
   /// Called under the peer's lock. The connection dials once it has been woken, but not before `start`.
-  ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, bool express, Instant start);
+  ClientConnection(StreamLink& link, LinkHost& host, StreamBackend& backend, ConnectionKind kind, Instant start);
+
+  bool has_joined() const override { return joined_.load(std::memory_order_relaxed); }
 
  private:
   struct RepliedSlice {
@@ -37,8 +33,11 @@ class ClientConnection final : public Connection {
   /// While no whole request has been sent, the peer owes no reply, and sending is the only progress to be seen.
   bool sending_is_progress() const override { return send_queue_.size() == awaiting_reply_.size(); }
   bool is_unpacking() const override { return !replied_.empty(); }
+  bool awaits_reply() const override { return !awaiting_reply_.empty() || !replied_.empty(); }
   void on_ended(const Error& why) override;
 
+  /// Takes the header of the next reply, if it has arrived, and handles the reports before it.
+  std::optional<SliceReply> next_reply();
   /// Returns false if no whole header of a reply has arrived.
   bool read_reply();
   /// Returns the statuses of the oldest slices that have a reply and whose data is in place.
@@ -50,6 +49,7 @@ class ClientConnection final : public Connection {
   const Greeting greeting_;
   TicketProver handles_;
   std::function<void()> dial_;
+  std::atomic<bool> joined_;
   std::deque<Slice> awaiting_reply_;  ///< Includes the slices whose requests are still in `send_queue_`.
   std::deque<RepliedSlice> replied_;  ///< A read's data may still be on its way to the GPU.
 };

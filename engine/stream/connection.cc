@@ -15,19 +15,38 @@ namespace {
 // How many messages at the front of the queue have their data packed before they are sent.
 constexpr std::size_t kPackedAhead = 3;
 constexpr Duration kMaxChunkHoldTime = 20ms;
+constexpr Duration kMaxExtraIdleTime = 10s;
+// The next transfer waits for the handshake of any connection but an extra one, so those stay open longer.
+constexpr int kIdleTimeFactor = 6;
 
 }  // namespace
 
-Connection::Connection(PeerState& peer, bool express)
-    : Task(express ? peer.context().loop : peer.context().workers), peer_(peer.shared_from_this()) {}
+Connection::Connection(PeerState& peer, ConnectionKind kind, ConnectionBudget* budget)
+    : Task(kind == ConnectionKind::express ? peer.context().loop : peer.context().workers),
+      peer_(peer.shared_from_this()),
+      kind_(kind),
+      budget_(budget) {}
+
+void Connection::enter_budget(const void* peer) {
+  if (lease_ || !budget_) return;
+  mark_progress();
+  last_activity_ = last_progress();
+  lease_ = budget_->admit(*this, peer, kind_ == ConnectionKind::extra);
+  if (!lease_) throw Error(Fault::limit_exceeded, "there is no room for an extra connection");
+}
+
+void Connection::ask_to_close() {
+  closing_ = true;
+  wake();
+}
 
 void Connection::attach(std::unique_ptr<Stream> stream) {
   stream_ = std::move(stream);
   input_.emplace(*stream_);
 }
 
-Greeting Connection::make_greeting(const StreamBackend& backend, const PeerStatus& status, bool express) const {
-  return {*peer_, status.key, status.epoch, express ? ConnectionKind::express : ConnectionKind::bulk, backend.name()};
+Greeting Connection::make_greeting(const StreamBackend& backend, const PeerStatus& status) const {
+  return {*peer_, status.key, status.epoch, kind_, backend.name()};
 }
 
 std::function<void()> Connection::make_dial_function(StreamBackend& backend, const PeerStatus& status,
@@ -46,6 +65,7 @@ os::Next Connection::step() {
   incoming_.reset();
   input_.reset();
   stream_.reset();
+  lease_.reset();
   on_ended(why);
   return os::Next::finished();
 }
@@ -83,8 +103,25 @@ os::Next Connection::run_step() {
 
   input().release_if_empty();
   os::Next next = stream_->await(can_send, wants_input() && !receive_blocked);
-  next.until = std::min({next.until, must_poll ? now + poll_interval(idle) : kNever, release_overdue_chunks(now)});
+  next.until = std::min(
+      {next.until, must_poll ? now + poll_interval(idle) : kNever, release_overdue_chunks(now), check_idleness(now)});
   return next;
+}
+
+// The time of the next check moves only once it has come, so that a busy connection seldom sets its timer.
+Instant Connection::check_idleness(Instant now) {
+  if (!lease_) return kNever;
+  if (now < idle_check_at_ && !is_closing()) return idle_check_at_;
+  const Duration limit = std::min(peer_->context().settings.timeout, kMaxExtraIdleTime);
+  if (!is_closing()) {
+    idle_check_at_ = last_activity_ + (kind_ == ConnectionKind::extra ? limit : kIdleTimeFactor * limit);
+    if (now >= idle_check_at_) ask_to_close();
+    return idle_check_at_;
+  }
+  // The holder is frozen or cut off. If it has sent a request meanwhile, it sends that again after a fence.
+  if (incoming_ || !send_queue_.empty() || awaits_reply()) return kNever;
+  if (now >= last_activity_ + limit / 3) throw Error(Fault::timeout, "it was idle, and was not closed when asked");
+  return last_activity_ + limit / 3;
 }
 
 // All peers share the pinned chunks, so a slow or frozen peer must not hold any for long.

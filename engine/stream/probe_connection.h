@@ -9,9 +9,9 @@ class ProbeConnection final : public Connection {
  public:
   /// Called under the peer's lock.
   ProbeConnection(StreamLink& link, LinkHost& host, StreamBackend& backend)
-      : Connection(host.peer(), false),
+      : Connection(host.peer(), ConnectionKind::bulk, nullptr),
         link_(link),
-        dial_(make_dial_function(backend, host.status(), make_greeting(backend, host.status(), false))) {
+        dial_(make_dial_function(backend, host.status(), make_greeting(backend, host.status()))) {
     mark_progress();
     send_queue_.push_back({empty_request(), Payload()});
   }

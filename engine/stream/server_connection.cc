@@ -23,11 +23,8 @@ Layout read_patterns(const SliceRequest& request, std::string_view bytes) {
 }  // namespace
 
 ServerConnection::ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello,
-                                   const Key& pairing_key, std::unique_ptr<Stream> stream)
-    : Connection(peer, hello.kind == ConnectionKind::express),
-      host_(host),
-      epoch_(hello.epoch),
-      handles_(hello.handles(pairing_key)) {
+                                   const Key& pairing_key, std::unique_ptr<Stream> stream, ConnectionBudget* budget)
+    : Connection(peer, hello.kind, budget), host_(host), epoch_(hello.epoch), handles_(hello.handles(pairing_key)) {
   attach(std::move(stream));
   // The next small request often follows the reply at once, and waking a thread would double its latency.
   if (hello.kind == ConnectionKind::express) spin_time_ = 50us;
@@ -36,6 +33,10 @@ ServerConnection::ServerConnection(PeerState& peer, ServerHost& host, const Conn
 bool ServerConnection::wants_input() const { return incoming_ || send_queue_.size() < kMaxQueuedReplies; }
 
 void ServerConnection::process() {
+  enter_budget(&host_);
+  // Only the holder knows when no request is on its way, so it is the one to close.
+  if (is_closing() && !std::exchange(has_asked_to_close_, true))
+    send_queue_.push_back({encoded(SliceReply{SliceStatus::closing}), Payload()});
   while (wants_input() && (incoming_ || read_request())) {
     if (!incoming_) continue;
     if (!incoming_->receive(input())) break;

@@ -12,7 +12,7 @@ namespace crossdock {
 class ServerConnection final : public Connection {
  public:
   ServerConnection(PeerState& peer, ServerHost& host, const ConnectionHello& hello, const Key& pairing_key,
-                   std::unique_ptr<Stream> stream);
+                   std::unique_ptr<Stream> stream, ConnectionBudget* budget);
 
   std::uint64_t epoch() const { return epoch_; }
 
@@ -33,6 +33,7 @@ class ServerConnection final : public Connection {
   std::uint64_t epoch_;
   TicketProver handles_;
   ProgressTimer progress_timer_;
+  bool has_asked_to_close_ = false;
   SliceStatus status_ = SliceStatus::done;  ///< Of the request that was read last.
 };
 

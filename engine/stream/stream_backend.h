@@ -15,6 +15,8 @@ class StreamBackend : public Backend, public Messaging {
   struct Options {
     std::string_view path;      ///< What `Transfer::path` says. It must be a string literal.
     unsigned bulk_streams = 1;  ///< How many streams to one peer carry large transfers.
+    /// If not 0, a link adds streams up to this number, as long as they raise its rate.
+    unsigned max_bulk_streams = 0;
     /// How many streams in a row may fail, to a peer that replies to calls, before the next transport takes over.
     unsigned attempts = 8;
     /// Whether a stream can hang while the control connection works. A silent stream then counts as failed.

@@ -24,52 +24,53 @@ Error error_of(SliceStatus status) {
 std::unique_ptr<PeerLink> StreamBackend::make_link(LinkHost& host) { return std::make_unique<StreamLink>(host, *this); }
 
 StreamLink::StreamLink(LinkHost& host, StreamBackend& backend)
-    : PeerLink(host, backend.name(), backend.options().path), backend_(backend) {
-  classes_[0].express = true;
-  classes_[0].slots.resize(1);
-  classes_[1].slots.resize(backend.options().bulk_streams);
+    : PeerLink(host, backend.name(), backend.options().path),
+      backend_(backend),
+      classes_{make_class(true), make_class(false)} {
   if (backend.options().may_stall) classes_[1].slice_bytes = kFirstSliceBytes;
+}
+
+StreamLink::TrafficClass StreamLink::make_class(bool express) {
+  return {express,
+          {.least = express ? 1 : backend_.options().bulk_streams,
+           .most = express ? 0 : backend_.options().max_bulk_streams,
+           .queue_depth = settings().queue_depth,
+           .make_connection = [this, express](bool extra) {
+             const ConnectionKind bulk = extra ? ConnectionKind::extra : ConnectionKind::bulk;
+             return std::make_shared<ClientConnection>(*this, host_, backend_, express ? ConnectionKind::express : bulk,
+                                                       redial_at_);
+           }}};
 }
 
 Posted StreamLink::post(const std::shared_ptr<const SubTransfer>& sub_transfer, bool may_copy) {
   TrafficClass& traffic = classes_[class_of(*sub_transfer)];
   traffic.queue.push_back(sub_transfer->nbytes(), {sub_transfer, 0, sub_transfer->nbytes()});
-  const ConnectionSlot* slot = wake_connections(traffic, sub_transfer->nbytes(), true);
-  if (!slot) return {};
-  const bool alone = traffic.queue.size() == 1 && slot->sent.empty();
-  return {.task = slot->connection, .start_here = may_copy && alone, .spin = traffic.express ? 200us : 0us};
+  if (!host_.fenced()) return {};
+  const ConnectionSlot& slot = traffic.connections.wake(sub_transfer->nbytes(), true);
+  const bool alone = traffic.queue.size() == 1 && slot.sent.empty();
+  return {.task = slot.connection, .start_here = may_copy && alone, .spin = traffic.express ? 200us : 0us};
 }
 
-StreamLink::ConnectionSlot* StreamLink::wake_connections(TrafficClass& traffic, std::uint64_t bytes,
-                                                         bool skip_least_busy) {
-  if (!host_.fenced()) return nullptr;
-  const auto load = [](const ConnectionSlot& slot) { return slot.sent.size(); };
-  ConnectionSlot* least_busy = &*std::ranges::min_element(traffic.slots, {}, load);
-  for (ConnectionSlot& slot : traffic.slots) {
-    if (&slot != least_busy && bytes <= kMaxSliceBytes) continue;
-    if (!slot.connection) {
-      slot.connection = std::make_shared<ClientConnection>(*this, host_, backend_, traffic.express, redial_at_);
-    }
-    if (&slot != least_busy || !skip_least_busy) slot.connection->wake();
-  }
-  return least_busy;
+void StreamLink::wake_for_queue(TrafficClass& traffic) {
+  drop_ended(traffic);
+  if (!traffic.queue.empty() && host_.fenced()) traffic.connections.wake(kMaxSliceBytes + 1, false);
 }
 
 void StreamLink::resume() {
-  for (TrafficClass& traffic : classes_) {
-    drop_ended(traffic);
-    if (!traffic.queue.empty()) wake_connections(traffic, kMaxSliceBytes + 1, false);
-  }
+  for (TrafficClass& traffic : classes_) wake_for_queue(traffic);
 }
 
 void StreamLink::drop_ended(TrafficClass& traffic) {
   while (!traffic.queue.empty() && traffic.queue.front().sub_transfer->guard->closed()) traffic.queue.pop_front();
 }
 
-Slice StreamLink::take_slice(TrafficClass& traffic) {
+Slice StreamLink::take_slice(TrafficClass& traffic, const ConnectionSlot& slot) {
   Slice& rest = traffic.queue.front();
+  // The other items in the queue are taken to be as long as this one.
+  const std::uint64_t allowed =
+      traffic.connections.slice_bytes(slot, rest.sub_transfer->nbytes() * traffic.queue.size());
   const std::uint64_t max_bytes =
-      rest.sub_transfer->remote.fit(rest.offset, std::min(rest.length, traffic.slice_bytes), kMaxSliceRuns);
+      rest.sub_transfer->remote.fit(rest.offset, std::min({rest.length, traffic.slice_bytes, allowed}), kMaxSliceRuns);
   Slice slice{rest.sub_transfer, rest.offset, rest.sub_transfer->uniform_length(rest.offset, max_bytes)};
   rest.offset += slice.length;
   rest.length -= slice.length;
@@ -77,11 +78,9 @@ Slice StreamLink::take_slice(TrafficClass& traffic) {
   return slice;
 }
 
-std::pair<StreamLink::TrafficClass*, StreamLink::ConnectionSlot*> StreamLink::find(const ClientConnection& connection) {
+std::pair<StreamLink::TrafficClass*, ConnectionSlot*> StreamLink::find(const ClientConnection& connection) {
   for (TrafficClass& traffic : classes_) {
-    for (ConnectionSlot& slot : traffic.slots) {
-      if (slot.connection.get() == &connection) return {&traffic, &slot};
-    }
+    if (ConnectionSlot* slot = traffic.connections.find(connection)) return {&traffic, slot};
   }
   return {};
 }
@@ -89,30 +88,24 @@ std::pair<StreamLink::TrafficClass*, StreamLink::ConnectionSlot*> StreamLink::fi
 std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<SliceStatus>& statuses) {
   const auto [traffic, slot] = find(connection);
   if (!slot) return {};
-  for (const SliceStatus status : statuses) {
-    const SentSlice sent = std::move(slot->sent.front());
-    slot->sent.pop_front();
-    acknowledge(sent, status);
-  }
+  ConnectionSet& connections = traffic->connections;
   if (!statuses.empty()) {
-    traffic->last_reply = Clock::now();
+    const Instant now = Clock::now();
+    for (const SliceStatus status : statuses) {
+      acknowledge(connections.finish_slice(*slot, now, !traffic->queue.empty()), status);
+    }
+    traffic->last_reply = now;
     traffic->failures = 0;
     traffic->silent_from = kNever;
-    adapt_slice_size(*traffic, traffic->last_reply - std::exchange(slot->waiting_since, traffic->last_reply));
+    adapt_slice_size(*traffic, now - std::exchange(slot->waiting_since, now));
   }
 
-  // With several connections, each takes only a few slices at a time, so that the first to wake doesn't take them all.
-  const std::size_t batch = traffic->slots.size() > 1 ? 2 : kMaxQueueDepth;
   std::vector<Slice> slices;
-  for (drop_ended(*traffic); !traffic->queue.empty() && slot->sent.size() < settings().queue_depth;
-       drop_ended(*traffic)) {
-    if (slices.size() == batch) break;
-    if (slot->sent.empty()) {
-      slot->connection->mark_progress();
-      slot->waiting_since = slot->connection->last_progress();
-    }
-    slot->sent.push_back({slices.emplace_back(take_slice(*traffic))});
+  for (drop_ended(*traffic); !traffic->queue.empty() && connections.has_room(*slot); drop_ended(*traffic)) {
+    if (slices.size() == connections.batch()) break;
+    connections.add_slice(*slot, slices.emplace_back(take_slice(*traffic, *slot)));
   }
+  if (connections.adjust(*slot, !traffic->queue.empty())) wake_for_queue(*traffic);
   return slices;
 }
 
@@ -140,7 +133,7 @@ void StreamLink::abandon(const SubTransfer& sub_transfer) {
   TrafficClass& traffic = classes_[class_of(sub_transfer)];
   drop_ended(traffic);
   if (sub_transfer.action != Action::write) return;
-  for (ConnectionSlot& slot : traffic.slots) {
+  for (ConnectionSlot& slot : traffic.connections.slots()) {
     for (SentSlice& sent : slot.sent) {
       if (sent.slice.sub_transfer.get() == &sub_transfer && !std::exchange(sent.stray, true)) ++stray_writes_;
     }
@@ -149,14 +142,15 @@ void StreamLink::abandon(const SubTransfer& sub_transfer) {
 
 Instant StreamLink::oldest_progress(const TrafficClass& traffic) {
   Instant oldest = kNever;
-  for (const ConnectionSlot& slot : traffic.slots) {
+  for (const ConnectionSlot& slot : traffic.connections.slots()) {
     if (!slot.sent.empty()) oldest = std::min(oldest, slot.connection->last_progress());
   }
   return oldest;
 }
 
 bool StreamLink::is_still_silent(const TrafficClass& traffic) {
-  return traffic.silent_from != kNever && std::ranges::none_of(traffic.slots, [](const ConnectionSlot& slot) {
+  return traffic.silent_from != kNever &&
+         std::ranges::none_of(traffic.connections.slots(), [](const ConnectionSlot& slot) {
            return slot.connection && slot.connection->has_received();
          });
 }
@@ -172,7 +166,7 @@ Instant StreamLink::last_progress(const SubTransfer& sub_transfer) const {
 Instant StreamLink::progress_of_strays() const {
   Instant oldest = kNever;
   for (const TrafficClass& traffic : classes_) {
-    for (const ConnectionSlot& slot : traffic.slots) {
+    for (const ConnectionSlot& slot : traffic.connections.slots()) {
       if (std::ranges::any_of(slot.sent, &SentSlice::stray))
         oldest = std::min(oldest, slot.connection->last_progress());
     }
@@ -206,14 +200,14 @@ bool StreamLink::interrupt() {
   if (probe_) std::exchange(probe_, nullptr)->stop();
   bool in_flight = false;
   for (TrafficClass& traffic : classes_) {
-    for (ConnectionSlot& slot : traffic.slots) {
-      if (slot.connection) std::exchange(slot.connection, nullptr)->stop();
+    for (ConnectionSlot& slot : traffic.connections.slots()) {
       for (; !slot.sent.empty(); slot.sent.pop_back()) {
         const SentSlice& sent = slot.sent.back();
         uncount_stray(sent);
         traffic.queue.push_front(sent.slice.sub_transfer->nbytes(), sent.slice);
         in_flight = true;
       }
+      traffic.connections.close(slot);
     }
     traffic.queue.erase_if([](const Slice& slice) { return slice.sub_transfer->guard->closed(); });
   }
@@ -223,11 +217,14 @@ bool StreamLink::interrupt() {
 void StreamLink::connection_ended(const ClientConnection& connection, const Error& why) {
   const auto [traffic, slot] = find(connection);
   if (!slot) return;
-  if (slot->sent.empty() && traffic->queue.empty()) {
-    slot->connection.reset();
-    return;
+  if (slot->sent.empty() && traffic->connections.is_extra(*slot)) {
+    traffic->connections.on_extra_lost(*slot);
+    wake_for_queue(*traffic);
+  } else if (slot->sent.empty() && traffic->queue.empty()) {
+    traffic->connections.close(*slot);
+  } else {
+    connections_failed(*traffic, why);
   }
-  connections_failed(*traffic, why);
 }
 
 void StreamLink::connections_failed(TrafficClass& failed, const Error& why) {
@@ -277,7 +274,7 @@ void StreamLink::probe_ended(const Connection& probe, const std::optional<Error>
 std::size_t StreamLink::connections() const {
   std::size_t count = 0;
   for (const TrafficClass& traffic : classes_) {
-    for (const ConnectionSlot& slot : traffic.slots) count += slot.connection ? 1U : 0U;
+    for (const ConnectionSlot& slot : traffic.connections.slots()) count += slot.connection ? 1U : 0U;
   }
   return count;
 }

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <memory>
 #include <vector>
 
 #include "engine/stream/client_connection.h"
+#include "engine/stream/connection_set.h"
 #include "engine/transport/backoff.h"
 #include "engine/transport/fair_queue.h"
 #include "engine/transport/peer_link.h"
@@ -43,21 +43,14 @@ class StreamLink final : public PeerLink {
   void probe_ended(const Connection& probe, const std::optional<Error>& why);
 
  private:
-  struct SentSlice {
-    Slice slice;
-    bool stray = false;  ///< The slice belongs to a write that has failed.
-  };
-  /// The place of one connection, which is dialled when it is first needed.
-  struct ConnectionSlot {
-    std::shared_ptr<ClientConnection> connection;
-    std::deque<SentSlice> sent;  ///< The slices in flight, oldest first.
-    Instant waiting_since;       ///< When the wait for the next reply began.
-  };
   /// The queue and the connections for either small (express) or large sub-transfers.
   struct TrafficClass {
-    bool express = false;
+    TrafficClass(bool is_express, ConnectionSet::Options options)
+        : express(is_express), connections(std::move(options)) {}
+
+    bool express;
     FairQueue<Slice> queue;  ///< Each item is the unsent rest of a sub-transfer, or a slice to send again.
-    std::vector<ConnectionSlot> slots;
+    ConnectionSet connections;
     Instant last_reply;
     unsigned failures = 0;  ///< How often connections have failed since `last_reply`.
     /// The last progress of connections that were replaced for being silent. Dialling new ones is not progress.
@@ -67,12 +60,12 @@ class StreamLink final : public PeerLink {
 
   static std::size_t class_of(const SubTransfer& sub_transfer) { return sub_transfer.nbytes() <= kInlineBytes ? 0 : 1; }
   std::pair<TrafficClass*, ConnectionSlot*> find(const ClientConnection& connection);
-  /// Wakes the least busy connection, or all of them if `bytes` is more than one slice. With `skip_least_busy`, the
-  /// caller wakes that one itself. Returns the least busy slot, or null if a fence must come first.
-  ConnectionSlot* wake_connections(TrafficClass& traffic, std::uint64_t bytes, bool skip_least_busy);
+  TrafficClass make_class(bool express);
+  /// Wakes all connections that have room for what is queued, unless a fence must come first.
+  void wake_for_queue(TrafficClass& traffic);
   /// Drops the items at the front of the queue whose transfers are ending.
   static void drop_ended(TrafficClass& traffic);
-  static Slice take_slice(TrafficClass& traffic);
+  static Slice take_slice(TrafficClass& traffic, const ConnectionSlot& slot);
   /// The oldest progress of the connections that owe a reply; kNever if none does.
   static Instant oldest_progress(const TrafficClass& traffic);
   /// Whether silent connections were replaced, and their replacements have received nothing either.

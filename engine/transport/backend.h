@@ -25,6 +25,8 @@
 
 namespace crossdock {
 
+class ConnectionBudget;
+
 /// What a holder needs in order to import a buffer. Only the backend that made it reads it.
 struct MemoryHandle {
   std::string bytes;
@@ -105,6 +107,8 @@ class Messaging : public LinkFactory {
                                          std::span<const os::Fd> descriptors) = 0;
   /// Whether the streams are quicker than the control connection, so that atomics and notifications should take one.
   virtual bool carries_calls() const { return false; }
+  /// What limits the streams of both ends, if the backend's are cheap enough to close and to make again.
+  virtual ConnectionBudget* budget() { return nullptr; }
 
  protected:
   ~Messaging() = default;

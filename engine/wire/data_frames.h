@@ -39,6 +39,8 @@ enum class SliceStatus : std::uint32_t {
   failed = 3,
   /// This is a progress report, and replies to nothing. It says that the next request is still arriving.
   receiving = 4,
+  /// This replies to nothing either. It asks the holder to close the connection once no reply is owed.
+  closing = 5,
 };
 
 /// The header of a reply. If a read has succeeded, its data follows.

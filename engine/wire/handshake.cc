@@ -73,7 +73,7 @@ ConnectionHello ConnectionHello::read(Reader& in) {
   ConnectionHello hello{in.get<Incarnation>(),
                         in.get<Key>(),
                         in.get<std::uint64_t>(),
-                        in.choice(ConnectionKind::bulk, ConnectionKind::calls),
+                        in.choice(ConnectionKind::bulk, ConnectionKind::extra),
                         std::string(in.text(limits::kNameBytes)),
                         in.get<Key>()};
   in.finish();

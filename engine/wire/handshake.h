@@ -58,6 +58,7 @@ enum class ConnectionKind : std::uint8_t {
   bulk = 0,
   express = 1,  ///< Only small transfers.
   calls = 2,    ///< Atomics, signals and notifications, over a NIC.
+  extra = 3,    ///< Bulk data too, but the owner may refuse it, since the holder has another connection for that.
 };
 
 /// Opens a further connection between two paired endpoints, in the clear. It gets no reply, and TLS follows at once.
