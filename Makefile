@@ -115,6 +115,7 @@ bench-rdma: build
 	$(BIN)/cmake --build $(BUILD) --target engine_cost
 	$(BUILD)/engine_cost
 	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
+	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma_calls
 
 bench-libfabric: build
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.libfabric $(ARGS)

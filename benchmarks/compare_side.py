@@ -1,5 +1,6 @@
 """One process of `benchmarks.compare`. It must use only calls that both installations have."""
 
+import os
 import sys
 
 import crossdock
@@ -38,6 +39,7 @@ class Side:
 
 
 def main(device: str) -> None:
+    os.environ.setdefault("CROSSDOCK_ENCRYPT", "off")  # An older installation may have no encryption.
     torch.set_num_threads(1)
     for line in sys.stdin:
         command, *words = line.split()

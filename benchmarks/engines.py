@@ -34,9 +34,11 @@ def use_nccl_on_one_gpu() -> None:
 
 
 class Crossdock:
-    def __init__(self, name: str, device: str, allocated: bool = False, only: str | None = None) -> None:
+    def __init__(
+        self, name: str, device: str, allocated: bool = False, only: str | None = None, encrypt: bool = False
+    ) -> None:
         use_nccl_on_one_gpu()
-        os.environ["UCX_TLS"] = "tcp"
+        os.environ.update(UCX_TLS="tcp", CROSSDOCK_ENCRYPT=str(encrypt))
         self.endpoint = crossdock.Endpoint(name, listen="127.0.0.1", transports=[only] if only else None)
         if allocated or device == "pinned":
             self.region = self.endpoint.allocate(POOL_BYTES, device)
@@ -68,7 +70,7 @@ class Nixl:
         os.environ.update(UCX_NET_DEVICES="lo", UCX_CUDA_IPC_ENABLE_GET_ZCOPY="on", UCX_MODULES="^ib")
         os.environ.update(NIXL_LOG_LEVEL="ERROR", UCX_WARN_UNUSED_ENV_VARS="n")
         if tcp:
-            os.environ.update(UCX_TLS="tcp", CROSSDOCK_TRANSPORTS="tcp")
+            os.environ.update(UCX_TLS="tcp", CROSSDOCK_TRANSPORTS="tcp", CROSSDOCK_ENCRYPT="off")
         if backend == "CROSSDOCK":
             os.environ.update(NIXL_PLUGIN_DIR=str(PLUGIN.parent), CROSSDOCK_LISTEN="127.0.0.1")
         from nixl_cu13 import nixl_agent, nixl_agent_config

@@ -1,5 +1,6 @@
 """`python -m benchmarks`: times each engine in turn, and prints the figures and the targets."""
 
+import ctypes
 import dataclasses
 import json
 import re
@@ -27,6 +28,7 @@ CONTENDERS = {
         Contender("crossdock: allocated", partial(Crossdock, allocated=True), "cpu", "cpu"),
         Contender("crossdock: ordinary", Crossdock, "cpu", "cpu"),
         OVER_TCP,
+        Contender("crossdock: encrypted TCP", partial(Crossdock, only="tcp", encrypt=True), "cpu", "cpu"),
         Contender("crossdock: UCX, TCP", partial(Crossdock, only="ucx"), "cpu", "cpu"),
         Contender("NIXL", Nixl, "cpu", "cpu"),
         Contender("NIXL: TCP", partial(Nixl, tcp=True), "cpu", "cpu"),
@@ -49,10 +51,18 @@ CONTENDERS = {
 }
 
 
+def openssl_version() -> str:
+    """Asks the copy of OpenSSL that the engine is linked to."""
+    version = ctypes.CDLL(crossdock._native.__file__).OpenSSL_version
+    version.restype = ctypes.c_char_p
+    return str(version(0).decode())
+
+
 def hardware(device: str) -> str:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gpus = [gpu["name"] for gpu in crossdock.info()["gpus"][:1]] if device == "cuda" else []
-    return ", ".join([*gpus, f"{len(models)} cores of {models[0]}" if models else "an unnamed processor"])
+    processor = f"{len(models)} cores of {models[0]}" if models else "an unnamed processor"
+    return ", ".join([*gpus, processor, openssl_version()])
 
 
 def figures_table(results: Results) -> Table:

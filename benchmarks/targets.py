@@ -56,6 +56,8 @@ TARGETS = (
     Target("crossdock: TCP", SMALL, ("plain: tcp",), 0.9),
     Target("crossdock: TCP", LARGE, ("plain: tcp",), 0.9),
     Target("crossdock: TCP", TINY, ("NIXL: TCP",)),
+    Target("crossdock: encrypted TCP", SMALL, ("NIXL: TCP",), 3),
+    Target("crossdock: encrypted TCP", LARGE, ("NIXL: TCP",), 1.5),
     Target("NIXL on crossdock: GPU", SMALL, ("NIXL: GPU",), 50),
     Target("NIXL on crossdock: GPU", LARGE, ("NIXL: GPU",), 50),
     Target("NIXL on crossdock", SMALL, ("NIXL",), 3),

@@ -77,6 +77,7 @@ void FabricCalls::on_frame(const std::shared_ptr<Session>& session, Frame& frame
 
 void FabricCalls::on_failure(Session& session, const std::exception& error) {
   log(LogLevel::debug, fmt::format("calls to {} have lost their way over a NIC: {}", peer_.label(), error.what()));
+  last_failure_ = error.what();
   backoff_.failed_in_use();
   drop(session);
 }
@@ -87,6 +88,12 @@ void FabricCalls::check_progress(Instant now) {
   if (session && std::max(client_.oldest_ordered_call(), session->last_heard()) < cutoff) {
     on_failure(*session, Error(Fault::timeout, "a call got no reply"));
   }
+}
+
+std::string FabricCalls::condition() const {
+  constexpr std::string_view kSubject = "; atomics, signals and notifications";
+  if (const auto& session = client_.fabric_session()) return fmt::format("{} take {}", kSubject, session->transport());
+  return last_failure_.empty() ? "" : fmt::format("{} have left the NIC: {}", kSubject, last_failure_);
 }
 
 void FabricCalls::drop(Session& session) {

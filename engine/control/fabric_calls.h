@@ -29,6 +29,8 @@ class FabricCalls final : private SessionHandler {
   /// Gives up a session on which a call has had no reply for too long.
   void check_progress(Instant now);
   void drop_sessions();
+  /// A clause for `Peer::explain`, which is empty if calls have never been meant for a NIC.
+  std::string condition() const;
   /// Either may be null.
   std::array<Session*, 2> sessions() const { return {dialled_.get(), accepted_.get()}; }
 
@@ -55,6 +57,7 @@ class FabricCalls final : private SessionHandler {
   std::shared_ptr<Session> dialled_;
   std::shared_ptr<Session> accepted_;
   Backoff backoff_;
+  std::string last_failure_;
 };
 
 }  // namespace crossdock

@@ -65,6 +65,7 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   bool gone() const { return gone_; }
 
   RpcClient& client() { return client_; }
+  const FabricCalls& fabric_calls() const { return fabric_calls_; }
   RpcServer& server() { return server_; }
 
   /// The pairing key that this endpoint proves to the peer.

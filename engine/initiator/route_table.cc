@@ -287,9 +287,7 @@ std::string RouteTable::explain() const {
   std::string text = fmt::format("{} at {}: ", peer.label(), printable(peer.address()));
   if (pairing_.session()) {
     text += pairing_.session()->info().local ? "connected by a local socket" : "connected by TCP";
-    if (const auto& fabric = pairing_.client().fabric_session()) {
-      text += fmt::format("; atomics, signals and notifications take {}", fabric->transport());
-    }
+    text += pairing_.fabric_calls().condition();
   } else {
     text += peer.last_failure().empty() ? "not connected" : "not connected: " + peer.last_failure();
   }

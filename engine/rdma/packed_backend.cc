@@ -8,9 +8,6 @@ namespace {
 
 // New streams to a peer avoid a NIC for this long after a stream to that peer has failed on it.
 constexpr Duration kAvoidFailedNicFor = 30s;
-// Each end of a stream pins two rings. Calls are short, and every peer may have a stream for them.
-constexpr std::uint32_t kDataRingBytes = 512 << 10;
-constexpr std::uint32_t kCallRingBytes = 64 << 10;
 
 }  // namespace
 

@@ -13,6 +13,10 @@
 
 namespace crossdock {
 
+/// Each end of a stream pins two rings. Calls are short, and every peer may have a stream for them.
+inline constexpr std::uint32_t kDataRingBytes = 512 << 10;
+inline constexpr std::uint32_t kCallRingBytes = 64 << 10;
+
 /// Makes streams that run through rings in registered memory, and spreads those streams over the NICs. Thread-safe.
 class PackedBackend final : public StreamBackend {
  public:
@@ -21,6 +25,7 @@ class PackedBackend final : public StreamBackend {
   std::unique_ptr<Stream> dial(const PeerInfo& peer, const Greeting& greeting) override;
   std::unique_ptr<Stream> accept(const PeerInfo& peer, FramedStream socket,
                                  std::span<const os::Fd> descriptors) override;
+  bool carries_calls() const override { return true; }
 
  private:
   std::unique_ptr<FabricStream> make_stream(std::size_t nic, bool for_calls,

@@ -9,6 +9,7 @@
 #include "engine/os/system.h"
 #include "engine/os/text.h"
 #include "engine/rdma/nic_backend.h"
+#include "engine/rdma/packed_backend.h"
 
 namespace crossdock::testing {
 namespace {
@@ -142,7 +143,8 @@ class FaultyFabric::FakeQueuePairs final : public QueuePairs {
     std::size_t outstanding = requests.size();
     for (const Chain& earlier : chains.at(queue)) outstanding += earlier.requests;
     EXPECT_LE(outstanding, depth_);
-    if (!chain.copies.empty()) chain.position = fabric_.posted_++;
+    if (!chain.copies.empty() && fabric_.carries_calls(chain) == fabric_.aims_at_calls_)
+      chain.position = fabric_.posted_++;
     Instant& busy_until = fabric_.busy_until_[nic];
     busy_until = std::max(busy_until, Clock::now()) + fabric_.time_per_chain_[nic];
     chain.due = busy_until + fabric_.options_.max_delay * static_cast<int>(fabric_.random_() % 100) / 100;
@@ -331,10 +333,20 @@ void FaultyFabric::carry(FakeQueuePairs& from, unsigned queue, const Chain& chai
   if (chain.immediate && (!failure || failure == Failure::unacknowledged)) {
     to->second->complete({.kind = Completion::Kind::received, .nbytes = nbytes, .immediate = *chain.immediate});
   }
-  carried_ += nbytes > 0 ? 1 : 0;
+  carried_ += nbytes > 0 && carries_calls(chain) == aims_at_calls_ ? 1U : 0U;
   from.broken = failure.has_value();
   from.complete(failure ? Completion{.kind = Completion::Kind::failed, .reason = "an injected failure"}
                         : Completion{.queue = queue});
+}
+
+bool FaultyFabric::carries_calls(const Chain& chain) const {
+  const auto target = keys_.find(chain.copies.front().request.key);
+  return chain.immediate && target != keys_.end() && target->second.size == kCallRingBytes;
+}
+
+void FaultyFabric::aim_at_calls() {
+  const std::scoped_lock lock(mutex_);
+  aims_at_calls_ = true;
 }
 
 void FaultyFabric::fail_at(std::uint64_t position, Failure failure) {
@@ -349,9 +361,9 @@ bool FaultyFabric::has_failed() {
   return has_failed_;
 }
 
-void FaultyFabric::stall_next() {
+void FaultyFabric::stall_next(std::uint64_t skipped) {
   const std::scoped_lock lock(mutex_);
-  stalled_position_ = posted_;
+  stalled_position_ = posted_ + skipped;
 }
 
 bool FaultyFabric::has_stalled() {
@@ -432,7 +444,8 @@ std::size_t FaultyFabric::registrations_of(std::uint64_t address) {
 
 std::size_t FaultyFabric::registrations() {
   const std::scoped_lock lock(mutex_);
-  return keys_.size();
+  return static_cast<std::size_t>(
+      std::ranges::count_if(keys_, [](const auto& key) { return key.second.size != kCallRingBytes; }));
 }
 
 }  // namespace crossdock::testing

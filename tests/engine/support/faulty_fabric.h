@@ -67,12 +67,14 @@ class FaultyFabric {
   explicit FaultyFabric(Options fabric_options);
   ~FaultyFabric();
 
+  /// From now on, positions count the chains that carry calls and their replies, and not those that carry data.
+  void aim_at_calls();
   /// Fails one chain. Positions count the chains that carry bytes, from this call on.
   void fail_at(std::uint64_t position, Failure failure);
   /// Whether the chain that `fail_at` named has failed.
   bool has_failed();
-  /// Makes the next chain that carries bytes, and so its queue pair, wait for `resume`.
-  void stall_next();
+  /// Makes the next chain that carries bytes, and so its queue pair, wait for `resume`. It lets `skipped` pass first.
+  void stall_next(std::uint64_t skipped = 0);
   /// Whether the chain that `stall_next` named has been posted.
   bool has_stalled();
   void resume();
@@ -86,6 +88,7 @@ class FaultyFabric {
   void slow_down(std::size_t nic, Duration each);
   /// How many chains with bytes have been carried.
   std::uint64_t carried();
+  /// It leaves out the rings that carry calls, which come and go in the background.
   std::size_t registrations();
   /// What one endpoint's NICs hold now. Endpoints count from 0, in the order in which they were made.
   struct Usage {
@@ -117,6 +120,7 @@ class FaultyFabric {
   void run();
   bool needs_flush(const MemoryRequest& request) const;
   void record_blocking_call();
+  bool carries_calls(const Chain& chain) const;
   void carry(FakeQueuePairs& from, unsigned queue, const Chain& chain);
   void check(MemoryKey key, std::uint64_t address, std::uint64_t length, bool by_peer, bool writes) const;
 
@@ -139,6 +143,7 @@ class FaultyFabric {
   std::uint64_t max_sge_bytes_ = -1ULL;
   Failure failure_ = Failure::lost;
   bool has_failed_ = false;
+  bool aims_at_calls_ = false;
   std::vector<DelayedWrite> delayed_writes_;
   /// The bytes of reads that have completed, and that wait for a flush. `end` is the number of the NIC.
   std::vector<DelayedWrite> unflushed_reads_;
