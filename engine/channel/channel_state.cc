@@ -136,7 +136,8 @@ void ChannelState::remove_holder(const TargetEnd& end) {
 
 std::optional<Error> ChannelState::error(Channel::TargetId id) {
   const std::scoped_lock lock(gate_);
-  return target_of(id).error;
+  const std::optional<Error>& error = target_of(id).error;
+  return error ? std::optional(Error(error->fault(), error->what())) : std::nullopt;
 }
 
 std::string ChannelState::path(Channel::TargetId id) {

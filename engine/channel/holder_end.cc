@@ -1,7 +1,5 @@
 #include "engine/channel/holder_end.h"
 
-#include <future>
-
 #include "engine/os/interruptible_wait.h"
 
 namespace crossdock {
@@ -17,8 +15,12 @@ std::shared_ptr<HolderEnd> HolderEnd::make(TargetEnds& ends) {
 HolderEnd::HolderEnd(TargetEnds& ends) : TargetEnd(ends, TargetSide::holder, ends.pairing().endpoint().next_number()) {}
 
 AttachReply HolderEnd::attach(const TargetSpans& spans, std::optional<AttachCall::Connection> connection) {
-  const auto promise = std::make_shared<std::promise<AttachReply>>();
-  std::future<AttachReply> result = promise->get_future();
+  struct Result {
+    std::optional<Fault> fault;
+    std::string bytes;  ///< The reply, or the error's message.
+    std::atomic<bool> known = false;
+  };
+  const auto result = std::make_shared<Result>();
   {
     const std::scoped_lock lock(ends().peer().mutex());
     const auto name_of = [&](const RemoteSpan& span) {
@@ -29,20 +31,19 @@ AttachReply HolderEnd::attach(const TargetSpans& spans, std::optional<AttachCall
       call.counters = {name_of(spans.counters), offset_of(spans.counters),
                        static_cast<std::uint32_t>(spans.counters.nbytes() / sizeof(std::uint64_t))};
     }
-    ends().pairing().client().call(CallKind::attach, call.encode(), [promise](const RpcReply& reply) {
-      try {
-        if (reply.error) throw Error(*reply.error);
-        promise->set_value(AttachReply::read(reply.frame->body));
-      } catch (const Error&) {
-        promise->set_exception(std::current_exception());
-      }
+    ends().pairing().client().call(CallKind::attach, call.encode(), [result](const RpcReply& reply) {
+      if (reply.error) result->fault = reply.error->fault();
+      result->bytes = reply.error ? std::string_view(reply.error->what()) : reply.frame->body.rest();
+      result->known = true;
     });
   }
-  wait_interruptibly(Duration::max(), [&](Duration turn) {
+  poll_interruptibly(Duration::max(), [&] {
     ends().pairing().endpoint().require_open();
-    return result.wait_for(turn) == std::future_status::ready;
+    return result->known.load();
   });
-  return result.get();
+  if (result->fault) throw Error(*result->fault, result->bytes);
+  Reader in(result->bytes);
+  return AttachReply::read(in);
 }
 
 Channel::TargetId HolderEnd::hand_over(ChannelState& channel, std::unique_ptr<ChannelState::Target> target,

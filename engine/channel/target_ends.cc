@@ -17,7 +17,9 @@ TargetEnd::TargetEnd(TargetEnds& ends, TargetSide side, std::uint64_t id)
 void TargetEnd::stop(const Error& why) {
   {
     const std::scoped_lock lock(reason_mutex_);
-    if (!reason_ || (reason_->fault() == Fault::failed && why.fault() != Fault::failed)) reason_ = why;
+    if (!reason_ || (reason_->first == Fault::failed && why.fault() != Fault::failed)) {
+      reason_.emplace(why.fault(), why.what());
+    }
   }
   wake();
 }
@@ -29,7 +31,7 @@ void TargetEnd::stop_now(const Error& why) {
 
 std::optional<Error> TargetEnd::reason() const {
   const std::scoped_lock lock(reason_mutex_);
-  return reason_;
+  return reason_ ? std::optional(std::make_from_tuple<Error>(*reason_)) : std::nullopt;
 }
 
 void TargetEnd::unless_stopped(const std::function<void()>& function) {

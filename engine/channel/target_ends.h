@@ -56,7 +56,8 @@ class TargetEnd : public os::Task {
   const std::uint64_t id_;
 
   mutable std::mutex reason_mutex_;
-  std::optional<Error> reason_;
+  /// Not an Error, whose copies share their text by a count that ThreadSanitizer can't see.
+  std::optional<std::pair<Fault, std::string>> reason_;
   bool peer_knows_ = false;  ///< Guarded by the peer's lock.
   std::atomic<bool> released_ = false;
   std::atomic<bool> answered_ = false;

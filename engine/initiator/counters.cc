@@ -9,7 +9,8 @@ namespace {
 void add_latency(Stats::Transport& counts, PeerTransfer::Kind kind, Duration taken) {
   Stats::Latency& latency = counts.latency[static_cast<std::size_t>(kind)];
   const auto nanoseconds = static_cast<std::uint64_t>(std::max<Duration::rep>(taken.count(), 1));
-  ++latency.buckets[std::min<std::size_t>(std::bit_width((nanoseconds - 1) / 2000), Stats::Latency::kBounds)];
+  const auto bucket = static_cast<std::size_t>(std::bit_width((nanoseconds - 1) / 2000));
+  ++latency.buckets[std::min<std::size_t>(bucket, Stats::Latency::kBounds)];
   latency.nanoseconds += nanoseconds;
 }
 

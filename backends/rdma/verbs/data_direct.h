@@ -5,6 +5,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstdint>
 #include <string>
 
 namespace crossdock::verbs {

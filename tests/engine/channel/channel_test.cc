@@ -6,6 +6,7 @@
 #include <set>
 
 #include "crossdock/limits.h"
+#include "engine/endpoint/peer_parts.h"
 #include "tests/engine/support/channel_ends.h"
 #include "tests/engine/support/faulty_fabric.h"
 
@@ -26,7 +27,7 @@ class AnyChannel : public ::testing::TestWithParam<std::string> {
 
 std::vector<std::string> channel_transports() {
   std::vector<std::string> transports = process_transports();
-  if (transports.front() != "rdma") transports.emplace_back(FaultyFabric::kTransport);
+  if (transports.front() == "tcp") transports.emplace_back(FaultyFabric::kTransport);
   return transports;
 }
 
@@ -38,12 +39,12 @@ bool all_zero(const Region& region) {
   return std::memcmp(region.memory().data, zeros.data(), region.nbytes()) == 0;
 }
 
-/// Posts writes of the whole buffer until the queue is full or there are `most`, and starts them.
-std::size_t flood(HolderSide& holder, std::size_t most = 8) {
-  std::size_t posted = 0;
-  while (posted < most && holder.post({{0, 0, kAll}}) == Result::ok) ++posted;
+/// Starts writes that together fill the target, and returns how many.
+std::size_t flood(HolderSide& holder, std::size_t count = 8) {
+  const std::uint64_t size = kAll / count;
+  for (std::uint64_t at = 0; at < kAll; at += size) EXPECT_EQ(holder.post({{at, at, size}}), Result::ok);
   holder.channel.submit();
-  return posted;
+  return count;
 }
 
 TEST_P(AnyChannel, BytesAreThereWhenTheCounterRises) {
@@ -320,6 +321,22 @@ TEST_P(AnyChannel, SleepersAreWokenForCountersCompletionsAndFailures) {
     pollfd idle{.fd = sides.holder.channel.arm(), .events = POLLIN};
     return ::poll(&idle, 1, 20) == 0;
   });
+}
+
+TEST_P(AnyChannel, ATargetOutlivesAControlConnectionAndIsStillFenced) {
+  BothSides sides = connect();
+  PeerState& peer = *peer_of(sides.holder.remote).state();
+  {
+    const std::scoped_lock lock(peer.mutex());
+    PeerParts::of(peer).pairing().reconnect(kNever);
+  }
+  EXPECT_FALSE(sides.write({{0, 0, 8}}));
+  repeat_until([&] { return sides.holder.endpoint.stats().reconnects > 0; });
+  EXPECT_FALSE(sides.write({{8, 8, 8}}));
+  EXPECT_EQ(sides.owner.counter(0), 2);
+  EXPECT_TRUE(sides.has({{0, 0, 16}}));
+  sides.owner.endpoint.revoke(sides.owner.ticket).wait();
+  EXPECT_EQ(sides.holder.await_failure(), Fault::access_denied);
 }
 
 TEST_P(AnyChannel, AnEndpointWritesToItself) {

@@ -14,8 +14,8 @@ namespace {
 const ChildProgram kWritingHolder("writing holder", [](const ProcessPipe& parent) {
   const std::string transport = parent.receive();
   const std::string ticket = parent.receive();
-  HolderSide holder(options_of_side("holder", {transport}), ticket, parent.receive(), {.depth = 4});
-  std::array<Channel::Completion, 4> completions;
+  HolderSide holder(options_of_side("holder", {transport}), ticket, parent.receive(), {.depth = 1});
+  std::array<Channel::Completion, 1> completions;
   while (holder.post({{0, 0, 128 << 10}}) != Channel::PostResult::failed) {
     if (holder.channel.poll(completions) == 0) std::this_thread::sleep_for(50us);
   }

@@ -145,10 +145,11 @@ inline std::vector<Channel::Block> scattered_blocks(std::size_t count, std::uint
   return blocks;
 }
 
-/// The transports between real processes. The virtual machine has only RDMA to add.
+/// The transports between real processes. tests/conformance/test_channels.py chooses those that need a network of
+/// their own.
 inline std::vector<std::string> process_transports() {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread exists
-  return getenv("SOFTROCE_VM") ? std::vector<std::string>{"rdma"} : std::vector<std::string>{"tcp", "shm"};
+  const char* chosen = getenv("CHANNEL_TESTS_TRANSPORT");  // NOLINT(concurrency-mt-unsafe): no other thread exists
+  return chosen ? std::vector<std::string>{chosen} : std::vector<std::string>{"tcp", "shm"};
 }
 
 }  // namespace crossdock::testing
