@@ -13,7 +13,7 @@
 namespace crossdock {
 namespace {
 
-class Budget : public testing::Test {
+class Budget : public ::testing::Test {
  protected:
   struct Admitted final : ConnectionBudget::Member {
     void ask_to_close() override { asked = true; }
