@@ -19,6 +19,8 @@ from crossdock.cli.options import Connect, JsonFlag, Listen, Transports
 from crossdock.cli.output import console, error_console, print_json, print_table, printable
 
 GPU_ONLY = ("cuda_ipc", "nccl")
+# Each side fills and reads its own memory through these.
+WITHIN_A_PROCESS = ("cuda_ipc", "shm")
 
 # One side's buffers, by device type: "cpu" and "cuda".
 Buffers = dict[str, ScratchBuffer]
@@ -47,7 +49,8 @@ def check_transports(
         os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
     device = device or ("cuda:0" if machine["gpus"] else "cpu")
     usable = [row["name"] for row in machine["transports"] if row["usable"]]
-    with crossdock.Endpoint(listen=host, transports=usable) as endpoint:
+    served = [name for name in usable if not transport or name in (*transport, *WITHIN_A_PROCESS)]
+    with crossdock.Endpoint(listen=host, transports=served) as endpoint:
         buffers = {
             name.partition(":")[0]: ScratchBuffer(endpoint, pool_mib << 20, name)
             for name in dict.fromkeys(["cpu", device])
@@ -60,6 +63,7 @@ def check_transports(
                 _run_server(MessageStream(connection), endpoint, buffers, machine)
             return
         options = [f"--device={device}", f"--pool-mib={pool_mib}"]
+        options += [f"--transport={name}" for name in transport or []]
         try:
             with (
                 bootstrap.connect_to_server("check", connect, options) as connection,
