@@ -29,7 +29,7 @@ class WorkerSpec:
 WORKER_SPECS = (
     WorkerSpec(0, ("shm", "tcp"), long_lived=True),
     WorkerSpec(0, ("shm", "tcp"), cross_memory=False),
-    WorkerSpec(0, ("shm", "tcp")),
+    WorkerSpec(0, ("shm", "libfabric", "tcp")),
     WorkerSpec(0, ("libfabric", "tcp")),
     WorkerSpec(1, ("shm", "ucx", "libfabric", "tcp"), cross_memory=False, long_lived=True),
     WorkerSpec(1, ("shm", "libfabric", "tcp")),
