@@ -30,12 +30,12 @@ STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_
 
 # The system packages of all the goals are asked for at once.
 goals = $(filter $(1),$(or $(MAKECMDGOALS),demo))
-NEEDS := $(if $(call goals,test-all test-rdma bench-rdma),test-all,$\
+NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),test-all,$\
 	$(if $(call goals,test test-python test-slow test-install soak bench-libfabric),test,$\
 	$(if $(call goals,build tidy fuzz test-% bench%),build,demo)))
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
-.PHONY: test-engine test-python test-slow test-cxx test-rdma test-install test-vllm
+.PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
 .PHONY: bench-multipath
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
@@ -90,11 +90,20 @@ test-slow: build
 # One test pins 8 GiB. Under emulation, each plugin that pytest loads costs seconds.
 test-rdma: build
 ifneq ($(CI)$(shell command -v apt-get >/dev/null && command -v qemu-system-x86_64),)
-	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=900 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/system/vm/softroce-vm \
+	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=1200 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/system/vm/softroce-vm \
 		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/cli/test_check.py $(ARGS)
 else
 	@echo "Skipping the rdma tests: they need QEMU, on Debian."
 endif
+
+# The whole conformance suite under each vendor's profile of the verbs shim. `test-rdma` runs a part of it.
+PROFILES ?= connectx-infiniband connectx-roce broadcom intel
+test-rdma-profiles: build
+	set -e; for profile in $(PROFILES); do \
+		SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=1800 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/system/vm/softroce-vm \
+			env LD_PRELOAD=$(CURDIR)/$(BUILD)/verbs_shim.so VERBS_SHIM=$$profile $(BIN)/pytest --quiet \
+			-p pytest_timeout -m rdma -k 'not rdma-as and not libfabric' tests/conformance $(ARGS); \
+	done
 
 # `test-all` runs only the part that reuses the objects of `build`. The rest compiles from scratch, and installs torch.
 test-install: build
@@ -114,6 +123,7 @@ bench: build $(VENV)/.peers
 bench-rdma: build
 	$(BIN)/cmake --build $(BUILD) --target engine_cost
 	$(BUILD)/engine_cost
+	SOFTROCE_DEVICES=8 SOFTROCE_TIMEOUT=1800 tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.many_rails
 	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma
 	tests/system/vm/softroce-vm $(BIN)/python -m benchmarks.rdma_calls
 

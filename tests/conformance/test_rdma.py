@@ -9,6 +9,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import crossdock
 import numpy as np
@@ -17,7 +18,7 @@ from harness import in_helper
 from harness.cluster import grant
 from harness.memory import KIB, MIB, Memory, RandomBytes
 from harness.routes import RDMA, on_route
-from harness.softroce import impaired, unplugged
+from harness.softroce import impaired, ip, unplugged
 from harness.waiting import eventually
 
 pytestmark = on_route(RDMA)
@@ -112,8 +113,74 @@ def test_a_transfer_survives_the_loss_of_one_rail_and_of_both_and_rdma_recovers(
 def test_with_no_other_transport_an_outage_ends_in_a_timeout_that_names_the_rail(cluster):
     pair = grant(cluster.holder(timeout=2), cluster.owner(), MIB, local=RandomBytes(1))
     assert eventually(lambda: rails_up(pair) == 2)
-    with unplugged(2), unplugged(3), pytest.raises(crossdock.Timeout, match=r"rxe\d to rxe\d"):
+    with unplugged(2, 3), pytest.raises(crossdock.Timeout, match=r"rxe\d to rxe\d"):
         pair.write().wait()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "setting"),
+    [(1, {"CROSSDOCK_RDMA_DEVICES": "rxe0"}), (3, {"CROSSDOCK_RDMA_RETRY_TIMEOUT": "8"})],
+)
+def test_a_rail_waits_out_a_short_loss_of_all_packets(cluster, seconds, setting):
+    holder = cluster.holder(transports=WITH_TCP, environment=setting)
+    owner = cluster.owner(transports=WITH_TCP, environment={"CROSSDOCK_RDMA_DEVICES": "rxe2"})
+    pair = grant(holder, owner, MIB)
+    assert eventually(lambda: rails_up(pair) == len(written_by_nic(holder)))
+    pair.local.fill(RandomBytes(1))
+    with unplugged(2):
+        transfer = pair.write()
+        time.sleep(seconds)
+        assert not transfer.done()
+    transfer.wait()
+    assert (transfer.transport, holder.stats()["failovers"]) == ("rdma", 0)
+    assert not pair.owned.differs_from(RandomBytes(1))
+
+
+def gid_index_of_rxe0():
+    (gid,) = (
+        path
+        for path in Path("/sys/class/infiniband/rxe0/ports/1/gids").glob("?")
+        if "ffff:c000" in path.read_text()
+    )
+    return int(gid.name)
+
+
+def test_a_gid_that_has_moved_is_found_at_the_next_connection(cluster):
+    holder, before = cluster.holder(environment={"CROSSDOCK_RDMA_DEVICES": "rxe0"}), gid_index_of_rxe0()
+    pair = grant(holder, cluster.owner(), MIB, local=RandomBytes(1))
+    ip(
+        "address del 192.0.2.1/24 dev eth0",
+        "address add 169.254.0.1/24 dev eth0",
+        "address add 192.0.2.1/24 dev eth0",
+    )
+    try:
+        pair.write().wait()
+        assert gid_index_of_rxe0() != before
+        assert not pair.owned.differs_from(RandomBytes(1))
+    finally:
+        holder.close()
+        ip(
+            "address del 169.254.0.1/24 dev eth0",
+            "address del 192.0.2.1/24 dev eth0",
+            "address add 192.0.2.1/24 dev eth0",
+        )
+
+
+def test_ports_that_come_up_later_are_used(cluster):
+    ip("link set sw0 down", "link set sw3 down")
+    try:
+        assert eventually(
+            lambda: all(
+                "DOWN" in Path(f"/sys/class/infiniband/rxe{n}/ports/1/state").read_text() for n in (0, 3)
+            )
+        )
+        pair = grant(cluster.holder(timeout=6), cluster.owner(), MIB, local=RandomBytes(1))
+        assert rails_up(pair) == 1
+    finally:
+        ip("link set sw0 up", "link set sw3 up")
+    wanted = "up from rxe0 to rxe2", "up from rxe1 to rxe3"
+    assert eventually(lambda: rails_up(pair) and all(rail in pair.remote.peer.explain() for rail in wanted))
+    assert not pair.owned.differs_from(RandomBytes(1))
 
 
 @pytest.mark.parametrize("revoked", [True, False])

@@ -7,15 +7,20 @@ import subprocess
 IN_VM = os.environ.get("SOFTROCE_VM") == "1"
 
 
-@contextlib.contextmanager
-def unplugged(number):
-    """Makes the virtual switch silently drop the packets of the device rxe<number>."""
+def ip(*commands):
+    """Runs commands of `ip` in one process, since starting each takes long under emulation."""
     assert IN_VM
-    subprocess.run(["ip", "link", "set", f"sw{number}", "nomaster"], check=True)
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+@contextlib.contextmanager
+def unplugged(*numbers):
+    """Makes the virtual switch silently drop the packets of each device rxe<number>."""
+    ip(*(f"link set sw{number} nomaster" for number in numbers))
     try:
         yield
     finally:
-        subprocess.run(["ip", "link", "set", f"sw{number}", "master", "switch"], check=True)
+        ip(*(f"link set sw{number} master switch" for number in numbers))
 
 
 @contextlib.contextmanager
