@@ -36,7 +36,7 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
-.PHONY: bench-multipath
+.PHONY: bench-channel bench-multipath
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -129,6 +129,10 @@ bench-rdma: build
 
 bench-libfabric: build
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.libfabric $(ARGS)
+
+bench-channel: build
+	$(BIN)/cmake --build $(BUILD) --target channel_cost
+	$(BUILD)/channel_cost
 
 bench-latency: build
 	$(BIN)/python -m benchmarks.latency

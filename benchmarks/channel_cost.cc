@@ -20,6 +20,13 @@ constexpr std::size_t kRepeats = 15;
 constexpr double kMostForWrite = 100;
 constexpr double kMostForBlock = 15;
 
+// The thread never waits, so its processor time is all of its time, less what other processes take from a busy machine.
+Duration thread_time() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec);
+}
+
 class Pair {
  public:
   Pair() {
@@ -40,9 +47,9 @@ class Pair {
     std::array<double, kRepeats> times{};
     for (double& time : times) {
       const std::uint64_t before = owner_.wait_signal(counter_, 0, 0s);
-      const Instant began = Clock::now();
+      const Duration began = thread_time();
       for (std::size_t round = 0; round < rounds; ++round) run_round(blocks, batch, add);
-      time = static_cast<double>((Clock::now() - began).count()) / static_cast<double>(rounds * batch);
+      time = static_cast<double>((thread_time() - began).count()) / static_cast<double>(rounds * batch);
       if (owner_.wait_signal(counter_, 0, 0s) - before != rounds * batch * add) {
         throw std::runtime_error("the counter is wrong");
       }

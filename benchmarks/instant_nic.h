@@ -39,8 +39,8 @@ class InstantQueues final : public QueuePairs {
     if (driver_cost > 0ns) {
       for (const Instant end = Clock::now() + driver_cost * std::ssize(chain); Clock::now() < end;) continue;
     }
-    if (immediate) other_end_->push({.kind = Completion::Kind::received, .immediate = *immediate});
-    completions_->push({.queue = queue});
+    if (immediate) other_end_->push() = {.kind = Completion::Kind::received, .immediate = *immediate};
+    completions_->push() = {.queue = queue};
   }
   std::size_t poll(std::span<Completion> out) override {
     const std::size_t count = std::min(out.size(), completions_->size());

@@ -4,9 +4,6 @@
 
 #include <atomic>
 #include <mutex>
-#include <thread>
-
-#include "engine/os/mutex.h"
 
 namespace crossdock {
 
@@ -21,7 +18,12 @@ class ChannelGate {
    public:
     explicit Inside(ChannelGate& gate) : gate_(gate) {
       // Set the mark before reading the flag. `lock` sets the flag first, so at least one side sees the other.
-      gate.inside_.store(true);
+      if (gate.visitors_fence_) [[likely]] {
+        gate.inside_.store(true, std::memory_order_relaxed);
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+      } else {
+        gate.inside_.store(true);
+      }
       if (gate.wanted_.load()) [[unlikely]]
         gate.give_way();
     }
@@ -33,25 +35,17 @@ class ChannelGate {
     ChannelGate& gate_;
   };
 
-  void lock() {
-    os::assert_no_lock_held();
-    mutex_.lock();
-    wanted_.store(true);
-    while (inside_.load()) std::this_thread::yield();
-  }
+  ChannelGate();
 
-  void unlock() {
-    wanted_.store(false, std::memory_order_release);
-    mutex_.unlock();
-  }
+  void lock();
+  void unlock();
 
  private:
-  [[gnu::noinline]] void give_way() {
-    inside_.store(false);
-    const std::scoped_lock lock(mutex_);
-    inside_.store(true);
-  }
+  void give_way();
 
+  /// Whether `lock` can have the kernel run a memory barrier on every thread of the process. The channel's thread then
+  /// needs no barrier of its own.
+  const bool visitors_fence_;
   std::atomic<bool> inside_ = false;
   std::atomic<bool> wanted_ = false;
   std::mutex mutex_;

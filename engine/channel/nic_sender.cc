@@ -25,7 +25,10 @@ NicSender::NicSender(Parts parts, const ChannelOptions& options, Duration timeou
       request_bytes_(std::min(connection_.limits().request_bytes, kLongestRequest)),
       inline_bytes_(options.place.on_gpu() ? 0 : connection_.limits().inline_bytes) {
   // A write whose blocks don't overlap in the target always fits. A block may cross the end of a piece on both sides.
-  const std::uint64_t longest = std::min(request_bytes_, kMinPieceBytes);
+  std::uint64_t longest = std::min(request_bytes_, std::uint64_t{1} << target_.piece_bits);
+  for (std::size_t nic = 0; nic < nics_.addresses().size(); ++nic) {
+    longest = std::min(longest, nics_.port(nic).nic->largest_region() / 2);
+  }
   requests_.resize(3 * (options.max_blocks + std::min<std::uint64_t>(parts.target_bytes / longest, 1 << 12)) + 1);
   sges_.resize(requests_.size());
   writes_.reserve(options.depth);
@@ -39,50 +42,95 @@ void NicSender::set_source(Channel::SourceId source, KeyTable keys) {
 }
 
 Channel::PostResult NicSender::post(const Channel::Write& write) {
-  QueuedWrite queued{write.user_data, write.target, write.source};
-  if (write.add != 0) queued.immediate = write.counter << kAddBits | write.add;
-  if (!append_requests(write, queued)) [[unlikely]] {
+  // The entry is filled in place, and pushed only if its requests fit.
+  QueuedWrite& queued = writes_[writes_.end()];
+  queued.user_data = write.user_data;
+  queued.target = write.target;
+  queued.source = write.source;
+  queued.immediate = write.add == 0 ? 0 : write.counter << kAddBits | write.add;
+  while (!append_requests(write, queued)) [[unlikely]] {
     if (first_request_ == 0) return last_request_ == 0 ? Channel::PostResult::invalid : Channel::PostResult::queue_full;
     compact();
-    if (!append_requests(write, queued)) return Channel::PostResult::queue_full;
   }
-  writes_.push(queued);
+  writes_.push();
   return Channel::PostResult::ok;
 }
 
-bool NicSender::append_requests(const Channel::Write& write, QueuedWrite& queued) {
-  WorkRequest* const first = requests_.data() + last_request_;
-  WorkRequest* const end = requests_.data() + requests_.size();
-  WorkRequest* request = first;
-  Sge* sge = sges_.data() + last_request_;
+inline bool NicSender::append_requests(const Channel::Write& write, QueuedWrite& queued) {
+  std::size_t next = last_request_;
+  queued.nbytes = 0;
+  if (!write.blocks.empty()) {
+    const KeyTable& source = sources_[slot_of_id(write.source)];
+    if (!append_whole(source, write.blocks, next, queued) && !append_split(source, write.blocks, next, queued)) {
+      return false;
+    }
+  }
+  if (queued.nbytes == 0 || flush_) [[unlikely]] {
+    if (next == requests_.size()) return false;
+    requests_[next] = {};
+    if (queued.nbytes > 0) {
+      requests_[next] = {requests_[next - 1].address + sges_[next - 1].length - 1, requests_[next - 1].key, 1, true};
+      sges_[next] = {os::address_of(flush_->page.data()), 1, flush_->region->local_key};
+    }
+    ++next;
+  }
+  queued.unsent_requests = static_cast<std::uint32_t>(next - last_request_);
+  last_request_ = next;
+  return true;
+}
+
+// Everything that the loop reads is copied first, since the compiler must assume that its stores change the members.
+inline bool NicSender::append_whole(const KeyTable& source, std::span<const Channel::Block> blocks, std::size_t& next,
+                                    QueuedWrite& queued) {
+  if (source.keys.size() != 1 || target_.keys.size() != 1 || blocks.size() > requests_.size() - next) return false;
+  const std::uint64_t from = source.address;
+  const std::uint64_t to = target_.address;
+  const MemoryKey local_key = source.keys.front();
+  const MemoryKey remote_key = target_.keys.front();
+  const std::uint64_t longest = request_bytes_;
+  const std::uint64_t longest_inline = inline_bytes_;
+  WorkRequest* request = requests_.data() + next;
+  Sge* sge = sges_.data() + next;
   std::uint64_t nbytes = 0;
-  const KeyTable* source = write.blocks.empty() ? nullptr : &sources_[slot_of_id(write.source)];
-  for (Channel::Block block : write.blocks) {
-    nbytes += block.nbytes;
-    while (block.nbytes > 0) {
-      if (request == end) return false;
-      const std::uint64_t length =
-          std::min(std::min(block.nbytes, request_bytes_),
-                   std::min(source->left_at(block.source_offset), target_.left_at(block.target_offset)));
-      *request++ = {target_.address + block.target_offset, target_.key_at(block.target_offset), 1, false,
-                    length <= inline_bytes_};
-      *sge++ = {source->address + block.source_offset, static_cast<std::uint32_t>(length),
-                source->key_at(block.source_offset)};
-      block = {block.source_offset + length, block.target_offset + length, block.nbytes - length};
-    }
-  }
-  if (nbytes == 0 || flush_) [[unlikely]] {
-    if (request == end) return false;
-    *request = {};
-    if (nbytes > 0) {
-      *request = {request[-1].address + sge[-1].length - 1, request[-1].key, 1, true};
-      *sge = {os::address_of(flush_->page.data()), 1, flush_->region->local_key};
-    }
+  for (const Channel::Block& block : blocks) {
+    const std::uint64_t length = block.nbytes;
+    if (length - 1 >= longest) return false;
+    nbytes += length;
+    request->address = to + block.target_offset;
+    request->key = remote_key;
+    request->sge_count = 1;
+    request->is_read = false;
+    request->is_inline = length <= longest_inline;
+    sge->address = from + block.source_offset;
+    sge->length = static_cast<std::uint32_t>(length);
+    sge->key = local_key;
     ++request;
+    ++sge;
   }
+  next += blocks.size();
   queued.nbytes = nbytes;
-  queued.unsent_requests = static_cast<std::uint32_t>(request - first);
-  last_request_ += queued.unsent_requests;
+  return true;
+}
+
+[[gnu::noinline]] bool NicSender::append_split(const KeyTable& source, std::span<const Channel::Block> blocks,
+                                               std::size_t& next, QueuedWrite& queued) {
+  std::size_t at = next;
+  std::uint64_t nbytes = 0;
+  for (auto [from, to, left] : blocks) {
+    nbytes += left;
+    for (; left > 0; ++at) {
+      if (at == requests_.size()) return false;
+      const std::uint64_t length =
+          std::min(std::min(left, request_bytes_), std::min(source.left_at(from), target_.left_at(to)));
+      requests_[at] = {target_.address + to, target_.key_at(to), 1, false, length <= inline_bytes_};
+      sges_[at] = {source.address + from, static_cast<std::uint32_t>(length), source.key_at(from)};
+      from += length;
+      to += length;
+      left -= length;
+    }
+  }
+  next = at;
+  queued.nbytes = nbytes;
   return true;
 }
 
@@ -101,14 +149,14 @@ void NicSender::send() {
 
 // A chain has one completion and at most one immediate, so it takes uncounted writes together, up to a counted one.
 // It fills only a quarter of the queue, so that the NIC has work while the first chain's completion is polled.
-bool NicSender::send_chain() {
+inline bool NicSender::send_chain() {
   const unsigned depth = connection_.limits().depth;
   const std::uint32_t room = std::min(depth - requests_in_flight_, std::max(depth / 4, 1U));
   std::uint32_t requests = 0;
-  std::optional<std::uint32_t> immediate;
+  std::uint32_t immediate = 0;
   bool ends_empty = false;
   // An empty request ends its chain, since the Sges of a later one would be out of step.
-  while (sent_ != writes_.end() && requests < room && !immediate && !ends_empty) {
+  while (sent_ != writes_.end() && requests < room && immediate == 0 && !ends_empty) {
     QueuedWrite& write = writes_[sent_];
     const bool carries_immediate = write.immediate != 0 && !flush_;
     if (carries_immediate && window_is_full()) break;
@@ -136,12 +184,13 @@ void NicSender::send_immediates() {
   }
 }
 
-void NicSender::post_chain(std::span<const WorkRequest> requests, std::span<const Sge> sges,
-                           std::optional<std::uint32_t> immediate) {
+inline void NicSender::post_chain(std::span<const WorkRequest> requests, std::span<const Sge> sges,
+                                  std::uint32_t immediate) {
   const auto count = static_cast<std::uint32_t>(requests.size());
-  chains_.push({sent_, count});
+  chains_.push() = {sent_, count};
   requests_in_flight_ += count;
-  counts_sent_ += immediate ? 1U : 0U;
+  if (immediate == 0) return connection_.queue_pair().post(0, requests, sges, std::nullopt);
+  ++counts_sent_;
   connection_.queue_pair().post(0, requests, sges, immediate);
 }
 
@@ -161,12 +210,12 @@ void NicSender::progress(ChannelCompletions& out) {
   if (!idle()) send();
 }
 
-bool NicSender::poll_completions() {
+inline bool NicSender::poll_completions() {
   bool any = false;
   connection_.poll([&](const Completion& completion) {
     any = true;
     if (completion.kind == Completion::Kind::done) {
-      const PostedChain chain = chains_.pop();
+      const PostedChain& chain = chains_.pop();
       requests_in_flight_ -= chain.requests;
       done_ = chain.writes_sent;
     } else if (completion.immediate - counts_acknowledged_ <= counts_sent_ - counts_acknowledged_) {
@@ -178,15 +227,15 @@ bool NicSender::poll_completions() {
   return any;
 }
 
-void NicSender::finish_writes(ChannelCompletions& out) {
+inline void NicSender::finish_writes(ChannelCompletions& out) {
   while (writes_.begin() != done_) {
     if (writes_[writes_.begin()].immediate != 0) {
       if (counts_finished_ == counts_acknowledged_) break;
       ++counts_finished_;
     }
-    const QueuedWrite write = writes_.pop();
+    const QueuedWrite& write = writes_.pop();
     uncounted_traffic_ += write.nbytes;
-    out.push({write.user_data, write.target});
+    out.push() = {write.user_data, write.target};
   }
   if (uncounted_traffic_ >= kTrafficBatch) count_traffic();
 }
@@ -214,11 +263,11 @@ std::unique_ptr<QueuePairs> NicSender::release(ChannelCompletions& out) {
 void NicSender::fail_all(Fault fault, ChannelCompletions& out) {
   while (!writes_.empty()) {
     const bool done = writes_.begin() < done_;
-    const QueuedWrite write = writes_.pop();
+    const QueuedWrite& write = writes_.pop();
     const bool acknowledged = counts_finished_ != counts_acknowledged_;
     if (acknowledged && write.immediate != 0) ++counts_finished_;
     const bool succeeded = acknowledged || (done && write.immediate == 0);
-    out.push({write.user_data, write.target, succeeded ? std::nullopt : std::optional(fault)});
+    out.push() = {write.user_data, write.target, succeeded ? std::nullopt : std::optional(fault)};
   }
 }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "crossdock/channel.h"
 #include "engine/channel/key_table.h"
 #include "engine/channel/nic_connection.h"
@@ -80,11 +78,17 @@ class NicSender {
 
   /// Appends the write's requests, and returns false if they don't fit.
   bool append_requests(const Channel::Write& write, QueuedWrite& queued);
+  /// These two append requests for the blocks at `next`, and advance it unless they return false. The first takes only
+  /// the usual case, in which each side has one key and each block is one request.
+  bool append_whole(const KeyTable& source, std::span<const Channel::Block> blocks, std::size_t& next,
+                    QueuedWrite& queued);
+  bool append_split(const KeyTable& source, std::span<const Channel::Block> blocks, std::size_t& next,
+                    QueuedWrite& queued);
   void compact();
   bool send_chain();
   void send_immediates();
-  void post_chain(std::span<const WorkRequest> requests, std::span<const Sge> sges,
-                  std::optional<std::uint32_t> immediate);
+  /// An immediate of 0 stands for none.
+  void post_chain(std::span<const WorkRequest> requests, std::span<const Sge> sges, std::uint32_t immediate);
   /// Returns whether there was any completion.
   bool poll_completions();
   void finish_writes(ChannelCompletions& out);

@@ -27,9 +27,10 @@ class Ring {
 
   Entry& operator[](std::uint64_t position) { return entries_[position & mask_]; }
   const Entry& operator[](std::uint64_t position) const { return entries_[position & mask_]; }
-  /// The caller knows that there is room.
-  void push(const Entry& entry) { (*this)[end_++] = entry; }
-  Entry pop() { return (*this)[begin_++]; }
+  /// Returns the new entry, for the caller to fill. The caller knows that there is room.
+  Entry& push() { return (*this)[end_++]; }
+  /// The result is valid until the next `push`.
+  const Entry& pop() { return (*this)[begin_++]; }
 
  private:
   std::vector<Entry> entries_;

@@ -10,7 +10,7 @@
 //      `make_nic_backend(name, context, ports, distances_to)` (engine/rdma/nic_backend.h).
 //   3. Add a row with that function to the table in backends/backends.cc.
 //
-// benchmarks/engine_cost.cc has the smallest example, and backends/rdma/ is the real one. An endpoint may use several
+// benchmarks/instant_nic.h has the smallest example, and backends/rdma/ is the real one. An endpoint may use several
 // NIC backends at once.
 //
 // A method that fails throws Error, and its message gives the remedy if there is one. `post`, `poll` and `arm` run on
