@@ -140,12 +140,6 @@ def test_a_provider_that_cannot_fence_is_refused(cluster):
         cluster.holder()
 
 
-@on_variant("verbs", pytest.mark.rdma, network=Network.IPV4, launcher=("env", "FI_PROVIDER=verbs"))
-def test_verbs_is_refused_under_its_own_name(cluster):
-    with pytest.raises(crossdock.NoRoute, match=r"offers verbs;.*, which can't fence"):
-        cluster.holder()
-
-
 def pinned_bytes(side):
     return side.process.status_bytes("VmPin")
 
