@@ -39,8 +39,8 @@ def run_peers(count: int, hub: Connection) -> None:
 
 
 def queue_pairs() -> int:
-    listing = subprocess.check_output(["rdma", "resource", "show", "qp", "pid", str(os.getpid())], text=True)
-    return listing.count("type RC")
+    """The hub has half of the machine's queue pairs, because each is connected to one of a peer."""
+    return subprocess.check_output(["rdma", "resource", "show", "qp"], text=True).count("type RC") // 2
 
 
 def run(peers: Annotated[int, typer.Option(min=1)] = 64) -> None:
@@ -75,7 +75,7 @@ def run(peers: Annotated[int, typer.Option(min=1)] = 64) -> None:
         others.join()
     print(f"{peers} peers, {ports} ports: {rails} rails out, {pairs:,} queue pairs, {failovers} failovers")
     print(f"{most_descriptors} descriptors of {DESCRIPTOR_LIMIT:,}")
-    works = np.array_equal(sent, returned) and paths == {"one-sided"} and failovers == 0
+    works = np.array_equal(sent, returned) and paths == {"one-sided"} and failovers == 0 and pairs > 0
     raise typer.Exit(0 if works else 1)
 
 

@@ -9,6 +9,7 @@
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -81,6 +82,12 @@ struct State {
 State& state() {
   static auto* const all = new State;
   return *all;
+}
+
+// A child may open devices of its own, so it must not inherit a mutex that another thread holds.
+__attribute__((constructor)) void unlock_after_forks() {
+  const auto unlock = [] { state().mutex.unlock(); };
+  pthread_atfork([] { state().mutex.lock(); }, unlock, unlock);
 }
 
 void require(bool holds, const char* rule) {
@@ -208,9 +215,6 @@ ibv_mr* register_dma_buf(ibv_pd* domain, std::size_t length, std::uint64_t addre
 
 }  // namespace
 
-// libibverbs gives the parameters of these functions other names.
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-
 VERBS_SHIM_EXPORT long verbs_shim_value(const char* name) {
   const std::scoped_lock lock(state().mutex);
   return state().values[name];
@@ -324,5 +328,3 @@ VERBS_SHIM_EXPORT int mlx5dv_get_data_direct_sysfs_path(ibv_context* context, ch
   const int length = std::snprintf(path, size, "/devices/pci0008:00/0008:00:00.0/0008:%02x:00.0", device.lid);
   return static_cast<std::size_t>(length) < size ? 0 : ENOSPC;
 }
-
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
