@@ -10,8 +10,9 @@ constexpr Duration kMinPeriod = 60ms;
 constexpr int kDelaysPerPeriod = 3;
 // A few new connections would too often be hashed to paths that are in use already, and so show no gain.
 constexpr unsigned kMinAdded = 8;
-constexpr double kGainToGrow = 1.1;
-constexpr double kGainToKeep = 1.05;
+// A mix of block sizes, reads and writes moves the rate by over a tenth from one period to the next.
+constexpr double kGainToGrow = 1.25;
+constexpr double kGainToKeep = 1.15;
 constexpr Duration kFirstTrialPause = 500ms;
 constexpr Duration kMaxTrialPause = 32s;
 
