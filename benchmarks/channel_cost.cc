@@ -35,7 +35,7 @@ class Pair {
     const Region theirs = owner_.register_memory({.data = theirs_.data(), .nbytes = kBufferBytes});
     target_ = holders_.add_target(holder_.open(owner_.export_span(theirs)), holder_.open(owner_.export_span(counter_)));
     if (holders_.path(target_) != "nic") throw std::runtime_error("the channel doesn't use the NIC");
-    std::mt19937_64 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): every run takes the same blocks
+    std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): every run takes the same blocks
     const auto offset = [&] { return random() % (kBufferBytes / kBlockBytes) * kBlockBytes; };
     for (Channel::Block& block : blocks_) block = {offset(), offset(), kBlockBytes};
   }

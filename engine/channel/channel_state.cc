@@ -17,7 +17,7 @@ constexpr Duration kPauseBetweenPolls = 50us;
 
 static_assert(limits::kChannelBlocks <= Gpu::kMaxBlocks);
 
-const ChannelOptions& checked(const ChannelOptions& options) {
+ChannelOptions checked(const ChannelOptions& options) {
   if (options.depth == 0 || options.depth > limits::kChannelDepth) {
     throw std::invalid_argument(fmt::format("a channel's depth must be from 1 to {}", limits::kChannelDepth));
   }

@@ -15,6 +15,7 @@ namespace {
 
 namespace shim = cuda_shim;
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only for want of memory
 const EndpointOptions kOverCudaIpc{.listen = "127.0.0.1", .transports = {{"cuda_ipc", "shm"}}};
 
 /// Makes this process seem to have an IMEX channel. Allocations really have descriptors alone.
@@ -51,6 +52,7 @@ struct FakeImex {
   };
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only for want of memory
 const ChildProgram kHolderWithoutImex("holder without IMEX", [](const ProcessPipe& parent) {
   const auto no_channel = shim::cuMemCreate.fail_with(CUDA_ERROR_NOT_PERMITTED);
   Endpoint holder(kOverCudaIpc);

@@ -10,6 +10,7 @@
 namespace crossdock::testing {
 namespace {
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only for want of memory
 const std::vector<std::string> kMapped = {"cuda_ipc", "shm"};
 constexpr std::uint64_t kWhole = OwnerSide::kBytes;
 
@@ -68,6 +69,7 @@ void expect_kernels_see_rounds(OwnerSide& owner, std::uint64_t rounds, const std
 }
 
 // For each round that it is sent, it writes. For a round of 0, it posts a write and never polls again.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only for want of memory
 const ChildProgram kGpuHolder("GPU holder", [](const ProcessPipe& parent) {
   const std::string ticket = parent.receive();
   HolderSide holder(options_of_side("holder", kMapped), ticket, parent.receive(), {.place = kFirstGpu});

@@ -317,6 +317,7 @@ TEST_P(AnyChannel, SleepersAreWokenForCountersCompletionsAndFailures) {
   owner.get();
   auto revoker = std::async(std::launch::async, [&] { sides.owner.endpoint.revoke(sides.owner.ticket).wait(); });
   sleep_until(sides.holder.channel, [&] { return sides.holder.channel.error(sides.holder.target).has_value(); });
+  revoker.get();
   repeat_until([&] {
     pollfd idle{.fd = sides.holder.channel.arm(), .events = POLLIN};
     return ::poll(&idle, 1, 20) == 0;

@@ -11,6 +11,7 @@ namespace crossdock::testing {
 namespace {
 
 // It writes until its target fails, and then sends the fault.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only for want of memory
 const ChildProgram kWritingHolder("writing holder", [](const ProcessPipe& parent) {
   const std::string transport = parent.receive();
   const std::string ticket = parent.receive();
@@ -23,6 +24,7 @@ const ChildProgram kWritingHolder("writing holder", [](const ProcessPipe& parent
   parent.receive();
 });
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only for want of memory
 const ChildProgram kPollingOwner("polling owner", [](const ProcessPipe& parent) {
   OwnerSide owner(options_of_side("owner", {parent.receive()}));
   parent.send(owner.ticket);

@@ -51,6 +51,7 @@ std::string ProcessPipe::receive() const {
 }
 
 ChildProgram::ChildProgram(const char* its_name, void (*run)(const ProcessPipe&)) noexcept : name(its_name) {
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): a test program can only end then
   if (child_programs().empty()) ::testing::UnitTest::GetInstance()->listeners().Append(new RunChildProgram);
   child_programs()[name] = run;
 }
