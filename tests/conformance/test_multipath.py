@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from harness import in_helper, network
 from harness.cluster import Cluster, grant
-from harness.ecmp import EcmpRig
+from harness.ecmp import PATHS, EcmpRig
 from harness.memory import KIB, MIB, RandomBytes, difference
 from harness.routes import TCP, TCP_NAMESPACES, on_route
 from harness.waiting import eventually
@@ -42,10 +42,9 @@ def test_a_transfer_spreads_over_every_path(rig, on_rig):
     def uses_every_path(post):
         carried = rig.counter()
         post().wait()
-        return min(carried()) > MIB
+        return min(carried()) > MIB and connections(pair.owner) >= CONTROL + len(PATHS)
 
     assert eventually(lambda: uses_every_path(pair.write))
-    assert connections(pair.owner) > CONTROL + 2
     assert not pair.owned.differs_from(RandomBytes(1))
     pair.owned.fill(RandomBytes(2))
     assert eventually(lambda: uses_every_path(pair.read))
