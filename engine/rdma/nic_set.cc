@@ -138,12 +138,13 @@ bool NicSet::ensure_registered(const Buffer& buffer, Use use, NicMask also) {
     throw;
   }
   if (registration->ready()) warn_of_refusals(*registration);
+  const bool done = is_done();
   lock.lock();
-  slot = registration;
+  slot = std::move(registration);
   // The local registration is dropped once it isn't needed, so that the memory counts only once against the memlock
   // limit. Transfers that still use it keep it alive.
   if (all.remote && all.remote->ready()) all.local.reset();
-  return is_done();
+  return done;
 }
 
 // Throws if there is none.

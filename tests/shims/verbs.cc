@@ -26,7 +26,7 @@
 #include <utility>
 
 #define VERBS_SHIM_EXPORT extern "C" __attribute__((visibility("default")))
-#define NEXT_DEFINITION(function) reinterpret_cast<decltype(&function)>(dlsym(RTLD_NEXT, #function))
+#define NEXT_DEFINITION(function) reinterpret_cast<decltype(&(function))>(dlsym(RTLD_NEXT, #function))
 
 namespace {
 
