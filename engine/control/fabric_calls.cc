@@ -104,7 +104,8 @@ void FabricCalls::drop(Session& session) {
     accepted_.reset();
     limit_.remove();
   }
-  if (client_.fabric_session().get() == &session) client_.switch_fabric_to(nullptr);
+  if (client_.fabric_session().get() == &session)
+    client_.switch_fabric_to(dialled_ && dialled_->ready() ? dialled_ : nullptr);
 }
 
 void FabricCalls::drop_sessions() {

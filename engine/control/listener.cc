@@ -2,6 +2,8 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
+
 #include "engine/os/interfaces.h"
 
 namespace crossdock {
@@ -9,6 +11,8 @@ namespace {
 
 // Few enough that each new connection gets a step before a flood of later ones can push it out.
 constexpr int kAcceptsPerStep = 16;
+// A caller that has proved a key, and has not finished its handshake after this long, is frozen or a replay.
+constexpr Duration kOverdueHandshake = 1s;
 
 }  // namespace
 
@@ -27,6 +31,9 @@ class Listener::Handshake final : public os::Task {
     dismissed_ = true;
     wake();
   }
+
+  const Instant began = Clock::now();
+  Key promoted_for;  ///< The nonce of its hello.
 
  private:
   os::Next step() override {
@@ -75,7 +82,7 @@ class Listener::Handshake final : public os::Task {
   void on_connection_hello(ConnectionHello hello) {
     pairing_ = listener_.peers_.find(hello.from);
     if (!pairing_ || hello.proof != hello.key_for(Purpose::hello, pairing_->our_key())) return;
-    listener_.promote(*this);
+    listener_.promote(*this, hello.nonce);
     stream_.start_tls(TlsRole::server, hello.key_for(Purpose::tls, pairing_->our_key()));
     connection_hello_ = std::move(hello);
   }
@@ -94,7 +101,7 @@ class Listener::Handshake final : public os::Task {
     pairing_ = listener_.peers_.find(from_);
     try {
       const auto [position, secret] = pick_secret(hello);
-      listener_.promote(*this);
+      listener_.promote(*this, hello.nonce);
       const Key key = hello.tls_key(secret, endpoint_.identity(), hello.from);
       stream_.queue(preamble() +
                     frame(FrameKind::proceed, Proceed{endpoint_.identity().public_key(), position}.encode()));
@@ -170,7 +177,7 @@ class Listener::Handshake final : public os::Task {
   const LocalEndpoint& endpoint_;
   FramedStream stream_;
   const bool local_;
-  const Instant deadline_ = handshake_deadline(endpoint_.settings(), Clock::now());
+  const Instant deadline_ = handshake_deadline(endpoint_.settings(), began);
   bool dismissed_ = false;
   bool refused_ = false;
   bool handed_over_ = false;
@@ -212,8 +219,8 @@ os::Next Listener::accept_waiting(const os::Fd& socket, bool local) {
       // The kernel looks for a descriptor before it looks for a connection, so perhaps none is waiting.
       if (count > 0) return {.fd = socket.get(), .events = EPOLLIN};
       // The process is out of descriptors, and an unfinished handshake's is the one to give up.
-      const bool freed = !handshakes_.empty();
-      if (freed) remove(*handshakes_.front());
+      Handshake* const freed = most_dispensable();
+      if (freed) remove(*freed);
       context_.limit.warn_of_shortage(error);
       return os::Next::at(Clock::now() + (freed ? 1ms : 1s));
     }
@@ -225,9 +232,18 @@ os::Next Listener::accept_waiting(const os::Fd& socket, bool local) {
   return os::Next::again();
 }
 
-void Listener::promote(Handshake& handshake) {
+Listener::Handshake* Listener::most_dispensable() const {
+  if (!handshakes_.empty()) return handshakes_.front().get();
+  const auto overdue = std::ranges::find_if(promoted_, [cutoff = Clock::now() - kOverdueHandshake](const auto& entry) {
+    return entry.second->began < cutoff;
+  });
+  return overdue == promoted_.end() ? nullptr : overdue->second.get();
+}
+
+void Listener::promote(Handshake& handshake, const Key& nonce) {
   context_.limit.require_room();
-  promoted_.emplace(&handshake, std::static_pointer_cast<Handshake>(handshake.shared_from_this()));
+  if (!promoted_.emplace(nonce.words, std::static_pointer_cast<Handshake>(handshake.shared_from_this())).second) return;
+  handshake.promoted_for = nonce;
   context_.limit.add();
   std::erase_if(handshakes_, [&](const auto& other) { return other.get() == &handshake; });
   handshake_count_ = handshakes_.size();
@@ -235,7 +251,11 @@ void Listener::promote(Handshake& handshake) {
 
 void Listener::remove(Handshake& handshake) {
   handshake.dismiss();
-  if (promoted_.erase(&handshake) > 0) return context_.limit.remove();
+  if (const auto found = promoted_.find(handshake.promoted_for.words);
+      found != promoted_.end() && found->second.get() == &handshake) {
+    promoted_.erase(found);
+    return context_.limit.remove();
+  }
   std::erase_if(handshakes_, [&](const auto& other) { return other.get() == &handshake; });
   handshake_count_ = handshakes_.size();
 }

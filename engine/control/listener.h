@@ -3,9 +3,9 @@
 #include <atomic>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
-#include <unordered_map>
 
 #include "engine/control/peer_table.h"
 
@@ -35,15 +35,18 @@ class Listener {
 
   void start_accepting(os::Fd socket, bool local);
   os::Next accept_waiting(const os::Fd& socket, bool local);
-  /// Counts the connection as an accepted one, which no flood of strangers can push out. Throws if there is no room.
-  void promote(Handshake& handshake);
+  /// Counts the connection as an accepted one, which no flood of strangers can push out. Throws if there is no room. A
+  /// stranger can replay a hello, so only one connection at a time is promoted for each nonce.
+  void promote(Handshake& handshake, const Key& nonce);
+  /// The handshake to give up when the process is out of descriptors, or null.
+  Handshake* most_dispensable() const;
   void remove(Handshake& handshake);
 
   PairingContext& context_;
   PeerTable& peers_;
   TicketCheck key_of_;
   std::deque<std::shared_ptr<Handshake>> handshakes_;  ///< Those that have proved nothing, the oldest first.
-  std::unordered_map<const Handshake*, std::shared_ptr<Handshake>> promoted_;
+  std::map<decltype(Key::words), std::shared_ptr<Handshake>> promoted_;  ///< By their nonces.
   std::atomic<std::size_t> handshake_count_ = 0;
 };
 

@@ -135,6 +135,8 @@ Address Address::of(const Fd& socket) {
 
 bool Address::is_wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
 
+bool Address::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
+
 std::string Address::host() const {
   std::array<char, NI_MAXHOST> text{};
   getnameinfo(raw(), length_, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);

@@ -32,6 +32,7 @@ class Address {
   bool is_local() const { return storage_.ss_family == AF_UNIX; }
   bool is_ipv6() const { return storage_.ss_family == AF_INET6; }
   bool is_wildcard() const;
+  bool is_loopback() const;
   std::string host() const;
   std::string port() const;
   std::string text() const;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 
 namespace crossdock::os {
 namespace {
@@ -10,6 +9,8 @@ namespace {
 // A connection within a data centre takes far less than this.
 constexpr Duration kPauseBetweenAttempts = 50ms;
 constexpr Duration kAvoidFailedPathFor = 10s;
+// How long the other paths may still connect, once one has been refused.
+constexpr Duration kGraceAfterRefusal = 500ms;
 
 // Returns the address that has the longest prefix in common with `address`. Among equals, it counts on from `position`.
 std::optional<std::size_t> most_similar(const Address& address, std::size_t position, std::span<const Address> others) {
@@ -26,7 +27,13 @@ std::optional<std::size_t> most_similar(const Address& address, std::size_t posi
 
 }  // namespace
 
-TcpPaths::TcpPaths(std::span<const Address> ours, std::span<const Address> theirs) {
+TcpPaths::TcpPaths(std::span<const Address> ours, std::vector<Address> theirs) {
+  // A peer on another host may list an address that every host has, such as a loopback's. Here that is someone else's.
+  const auto leads_here = [&](const Address& address) {
+    return address.is_loopback() || std::ranges::count(ours, address.host(), &Address::host) > 0;
+  };
+  if (!std::ranges::all_of(theirs, leads_here)) std::erase_if(theirs, leads_here);
+
   if (ours.size() == 1) {
     for (const Address& destination : theirs) paths_.push_back({{}, destination});
   } else {
@@ -61,11 +68,28 @@ void TcpPaths::mark_failed(std::size_t index) {
   avoided_until_[index] = Clock::now() + kAvoidFailedPathFor;
 }
 
-// A refusal is taken to mean that the peer has ended, so it is reported only if every path gives one.
+void TcpPaths::mark_connected(std::size_t index) {
+  const std::scoped_lock lock(mutex_);
+  connected_.insert(index);
+}
+
+bool TcpPaths::trusts_refusal(std::size_t index) {
+  const std::scoped_lock lock(mutex_);
+  return connected_.empty() || connected_.contains(index);
+}
+
+// The caller takes a refusal to mean that the peer has ended, so no other error may hide one, and none may pass for
+// one.
 void PathRace::on_failure(std::size_t path, const SystemError& error) {
   paths_->mark_failed(path);
-  if (!failure_ || error.number() != ECONNREFUSED) failure_ = error;
   next_attempt_ = {};
+  if (give_up_ != kNever) return;
+  if (error.number() != ECONNREFUSED) {
+    failure_ = error;
+  } else if (paths_->trusts_refusal(path)) {
+    failure_ = error;
+    give_up_ = Clock::now() + kGraceAfterRefusal;
+  }
 }
 
 Fd PathRace::poll() {
@@ -82,6 +106,7 @@ Fd PathRace::poll() {
     try {
       if (is_connected(attempt->socket)) {
         for (auto slower = attempts_.begin(); slower != attempt; ++slower) paths_->mark_failed(slower->path);
+        paths_->mark_connected(attempt->path);
         return std::move(attempt->socket);
       }
       ++attempt;
@@ -90,7 +115,7 @@ Fd PathRace::poll() {
       attempt = attempts_.erase(attempt);
     }
   }
-  if (attempts_.empty() && tried_ == order_.size()) throw SystemError(failure_.value());
+  if (tried_ == order_.size() && (attempts_.empty() || Clock::now() >= give_up_)) throw SystemError(failure_.value());
   return {};
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "engine/os/clock.h"
@@ -25,7 +26,7 @@ class TcpPaths {
   /// If this endpoint listens on several addresses, connections leave only from those. Each address of either side is
   /// then paired with the most similar one of the other's, which is the one on its own network if there is one. Throws
   /// `no_route` if no two addresses are of the same family.
-  TcpPaths(std::span<const Address> ours, std::span<const Address> theirs);
+  TcpPaths(std::span<const Address> ours, std::vector<Address> theirs);
 
   std::size_t size() const { return paths_.size(); }
   const TcpPath& operator[](std::size_t index) const { return paths_[index]; }
@@ -33,11 +34,15 @@ class TcpPaths {
   /// All the paths, in the order in which the next connection should try them.
   std::vector<std::size_t> next_order();
   void mark_failed(std::size_t index);
+  void mark_connected(std::size_t index);
+  /// Whether a refusal on that path means that the peer has ended. It doesn't if only other paths have ever connected.
+  bool trusts_refusal(std::size_t index);
 
  private:
   std::vector<TcpPath> paths_;
   std::mutex mutex_;
   std::vector<Instant> avoided_until_;
+  std::set<std::size_t> connected_;
   std::size_t turn_ = 0;
 };
 
@@ -46,7 +51,7 @@ class PathRace {
  public:
   explicit PathRace(std::shared_ptr<TcpPaths> paths) : paths_(std::move(paths)), order_(paths_->next_order()) {}
 
-  /// Returns the socket once it is connected. Throws once every path has failed.
+  /// Returns the socket once it is connected. Throws once every path has failed, or soon after one has been refused.
   Fd poll();
   Instant began() const { return began_; }
 
@@ -65,6 +70,7 @@ class PathRace {
   std::vector<Attempt> attempts_;
   Instant next_attempt_;
   std::optional<SystemError> failure_;
+  Instant give_up_ = kNever;  ///< Set once `failure_` is a refusal that can be trusted.
 };
 
 }  // namespace crossdock::os

@@ -40,8 +40,9 @@ ConnectionBudget::Lease ConnectionBudget::admit(Member& member, const void* peer
     const std::size_t with_this = 1 + (own == peers_.end() ? 0 : own->second.size());
     if (scarce || (count_ >= capacity && !close_an_extra(with_this))) return nullptr;
   } else {
-    // When descriptors are scarce, a second connection closes to make up for the peer's control connection.
-    const std::size_t keep = std::min<std::uint64_t>(capacity, scarce && count_ > 0 ? count_ - 1 : capacity);
+    // When descriptors are scarce, a second connection closes to make up for the peer's control connection. That stops
+    // at an eighth of the budget, or a lasting scarcity would leave the peers one connection to take turns at.
+    const std::size_t keep = scarce && count_ > capacity / 8 ? std::min<std::uint64_t>(capacity, count_ - 1) : capacity;
     while (count_ >= keep && (close_an_extra(0) || close_least_recent())) continue;
   }
   peers_[peer].push_back({&member, extra});

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "engine/wire/codec.h"
+#include "engine/wire/openssl.h"
 
 namespace crossdock {
 namespace {
@@ -26,7 +27,7 @@ constexpr std::array<unsigned char, 2> kAes128GcmSha256 = {0x13, 0x01};
 
 }  // namespace
 
-/// What OpenSSL calls. No exception may pass through OpenSSL, so each is kept in `failure_`.
+/// What OpenSSL calls. These touch only the buffers, so that no other stream runs inside an OpensslScope.
 struct TlsStream::Callbacks {
   static SSL_SESSION* make_session(SSL* ssl) {
     const Key& key = static_cast<TlsStream*>(SSL_get_app_data(ssl))->key_;
@@ -58,22 +59,21 @@ struct TlsStream::Callbacks {
       stream.write_ciphertext(data, *written = size);
       return 1;
     } catch (const std::exception&) {
-      stream.failure_ = std::current_exception();
-      return 0;
+      return 0;  // No exception may pass through OpenSSL.
     }
   }
 
   static int read(BIO* bio, char* data, std::size_t size, std::size_t* got) {
     TlsStream& stream = *static_cast<TlsStream*>(BIO_get_data(bio));
     BIO_clear_retry_flags(bio);
-    try {
-      *got = stream.read_ciphertext(data, size);
-    } catch (const std::exception&) {
-      stream.failure_ = std::current_exception();
-      return 0;
+    Records& in = stream.in_;
+    *got = std::min(size, in.size());
+    if (*got > 0) {
+      std::memcpy(data, in.bytes.get() + in.begin, *got);
+      in.consume(*got);
+      return 1;
     }
-    if (*got > 0) return 1;
-    stream.starved_ = true;
+    stream.wanted_ = size;
     BIO_set_retry_read(bio);
     return 0;
   }
@@ -97,7 +97,6 @@ struct TlsStream::Callbacks {
 
   static SSL_CTX* context() {
     static SSL_CTX* const shared = [] {
-      start_openssl();
       SSL_CTX* made = SSL_CTX_new(TLS_method());
       if (!made || SSL_CTX_set_min_proto_version(made, TLS1_3_VERSION) != 1 ||
           SSL_CTX_set_max_proto_version(made, TLS1_3_VERSION) != 1 ||
@@ -132,7 +131,9 @@ void TlsStream::Records::release_if_empty() {
 }
 
 TlsStream::TlsStream(std::unique_ptr<Stream> inner, TlsRole role, const Key& key, std::string_view cleartext)
-    : inner_(std::move(inner)), key_(key), ssl_(SSL_new(Callbacks::context()), SSL_free) {
+    : inner_(std::move(inner)), key_(key), ssl_(nullptr, [](SSL* ssl) { OpensslScope::free(SSL_free, ssl); }) {
+  const OpensslScope scope;
+  ssl_.reset(SSL_new(Callbacks::context()));
   BIO* const bio = ssl_ ? BIO_new(Callbacks::bio_method()) : nullptr;
   if (!bio) throw_openssl_error("start TLS");
   BIO_set_data(bio, this);
@@ -157,60 +158,54 @@ void TlsStream::write_ciphertext(const char* data, std::size_t size) {
   out_.end += size;
 }
 
-std::size_t TlsStream::read_ciphertext(char* data, std::size_t size) {
-  if (!established_) {
-    flush();  // A connection that was refused says so only once, and it must say so to a send.
-    const iovec exactly{data, size};
-    return inner_->receive({&exactly, 1});
-  }
-  if (in_.size() == 0 && may_read_inner_) {
-    const iovec space{in_.data(), kBatchBytes};
-    in_.end = inner_->receive({&space, 1});
-    may_read_inner_ = in_.end == kBatchBytes;
-  }
-  const std::size_t count = std::min(size, in_.size());
-  if (count > 0) std::memcpy(data, in_.data() + in_.begin, count);
-  in_.consume(count);
-  return count;
-}
-
-void TlsStream::record_failure(std::string_view doing) noexcept {
-  if (std::exchange(starved_, false) && !failure_) return;
+template <class Call>
+bool TlsStream::call_openssl(std::string_view doing, const Call& call) {
+  if (tls_failure_) std::rethrow_exception(tls_failure_);
   try {
-    throw_openssl_error(doing);
+    const OpensslScope scope;
+    wanted_ = 0;
+    if (call() == 1) return true;
+    if (wanted_ == 0) throw_openssl_error(doing);
+    return false;
   } catch (const std::exception&) {
-    if (!failure_) failure_ = std::current_exception();
+    tls_failure_ = std::current_exception();
+    throw;
   }
 }
 
-void TlsStream::throw_if_failed() const {
-  if (failure_) std::rethrow_exception(failure_);
+bool TlsStream::read_inner(std::size_t most) {
+  const iovec space{in_.data(), std::min(most, kBatchBytes)};
+  in_.end = inner_->receive({&space, 1});
+  return in_.end > 0;
 }
 
+// It sends before it reads, because a socket says only once that its connection was refused.
 bool TlsStream::advance_handshake() {
-  throw_if_failed();
-  if (established_) return true;
-  if (SSL_do_handshake(ssl_.get()) != 1) {
-    record_failure("authenticate the peer");
-    throw_if_failed();
-  } else if (SSL_session_reused(ssl_.get()) == 1) {
-    established_ = true;
-  } else {
-    failure_ = std::make_exception_ptr(Malformed("it has not proved the key"));
-    throw_if_failed();
+  while (!established_) {
+    established_ = call_openssl("authenticate the peer", [this] {
+      return SSL_do_handshake(ssl_.get()) == 1 ? SSL_session_reused(ssl_.get()) : 0;
+    });
+    flush();
+    if (!established_ && !read_inner(wanted_)) return false;
   }
-  flush();
-  return established_;
+  return true;
 }
 
 bool TlsStream::finish_handshake() { return advance_handshake() && flush() == 0; }
 
+// A failure is final even if its cause would pass, because the caller can't tell how much of its data was taken.
 std::size_t TlsStream::flush() {
-  while (out_.size() > 0) {
-    const iovec unsent{out_.data() + out_.begin, out_.size()};
-    const std::size_t sent = inner_->send({&unsent, 1});
-    out_.consume(sent);
-    if (sent < unsent.iov_len) break;
+  if (send_failure_) std::rethrow_exception(send_failure_);
+  try {
+    while (out_.size() > 0) {
+      const iovec unsent{out_.data() + out_.begin, out_.size()};
+      const std::size_t sent = inner_->send({&unsent, 1});
+      out_.consume(sent);
+      if (sent < unsent.iov_len) break;
+    }
+  } catch (const std::exception&) {
+    send_failure_ = std::current_exception();
+    throw;
   }
   return out_.size();
 }
@@ -218,13 +213,24 @@ std::size_t TlsStream::flush() {
 void TlsStream::encrypt(const void* data, std::size_t size) {
   if (++records_under_key_ == kRecordsPerKey) {
     records_under_key_ = 0;
-    if (SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1) throw_openssl_error("change keys");
+    call_openssl("change keys", [this] { return SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED); });
   }
   std::size_t written = 0;
-  if (SSL_write_ex(ssl_.get(), data, size, &written) == 1) return;
-  starved_ = false;
-  record_failure("encrypt");
-  throw_if_failed();
+  if (!call_openssl("encrypt", [&] { return SSL_write_ex(ssl_.get(), data, size, &written); })) {
+    tls_failure_ = std::make_exception_ptr(Malformed("it has begun another handshake"));
+    std::rethrow_exception(tls_failure_);
+  }
+}
+
+std::size_t TlsStream::decrypt(void* data, std::size_t size) {
+  std::size_t got = 0;
+  has_plaintext_ = false;
+  call_openssl("decrypt", [&] {
+    const int result = SSL_read_ex(ssl_.get(), data, size, &got);
+    has_plaintext_ = SSL_pending(ssl_.get()) > 0;
+    return result;
+  });
+  return got;
 }
 
 // Short runs are gathered into whole records, because each record has a cost of its own at both ends.
@@ -257,27 +263,34 @@ std::size_t TlsStream::send(std::span<const iovec> data) {
 
 // The bytes that came before a failure are delivered first, and the next call throws.
 std::size_t TlsStream::receive(std::span<const iovec> buffers) {
+  if (receive_failure_) std::rethrow_exception(receive_failure_);
   if (!advance_handshake()) return 0;
-  may_read_inner_ = true;
+  bool inner_has_more = true;  // After a short read, it is not worth another system call.
   std::size_t total = 0;
-  for (const iovec& part : buffers) {
-    for (std::size_t done = 0, got = 0; done < part.iov_len; done += got, total += got) {
-      if (total > 0 && !may_read_inner_ && in_.size() == 0 && SSL_pending(ssl_.get()) == 0) return total;
-      if (SSL_read_ex(ssl_.get(), static_cast<char*>(part.iov_base) + done, part.iov_len - done, &got) == 1) continue;
-      record_failure("decrypt");
-      if (total == 0) throw_if_failed();
-      return total;
+  try {
+    for (const iovec& part : buffers) {
+      for (std::size_t done = 0, got = 0; done < part.iov_len; done += got, total += got) {
+        if (!holds_input()) {
+          if (!inner_has_more || !read_inner(kBatchBytes)) return total;
+          inner_has_more = in_.size() == kBatchBytes;
+        }
+        got = decrypt(static_cast<char*>(part.iov_base) + done, part.iov_len - done);
+      }
     }
+  } catch (const std::exception&) {
+    receive_failure_ = std::current_exception();
+    if (total == 0) throw;
   }
   return total;
 }
 
 os::Next TlsStream::await(bool sending, bool receiving) {
+  if (receive_failure_) std::rethrow_exception(receive_failure_);
   const bool was_established = established_;
   const bool ready = advance_handshake();
   const bool has_output = flush() > 0;
   if (ready && !was_established) return os::Next::again();
-  if (receiving && (in_.size() > 0 || SSL_pending(ssl_.get()) > 0)) return os::Next::again();
+  if (receiving && holds_input()) return os::Next::again();
   in_.release_if_empty();
   out_.release_if_empty();
   return inner_->await(has_output || (ready && sending), receiving || !ready);

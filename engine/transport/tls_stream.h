@@ -47,13 +47,17 @@ class TlsStream final : public Stream {
   };
   struct Callbacks;
 
+  bool holds_input() const { return in_.size() > 0 || has_plaintext_; }
   bool advance_handshake();
   void encrypt(const void* data, std::size_t size);
   void write_ciphertext(const char* data, std::size_t size);
-  std::size_t read_ciphertext(char* data, std::size_t size);
-  /// Called after a call of OpenSSL has failed. Records the reason, unless the call only lacked input.
-  void record_failure(std::string_view doing) noexcept;
-  void throw_if_failed() const;
+  /// Reads from the inner stream into `in_`, which is empty. Returns whether anything has come.
+  bool read_inner(std::size_t most);
+  /// Returns 0 if more ciphertext is needed.
+  std::size_t decrypt(void* data, std::size_t size);
+  /// Returns whether the call of OpenSSL has succeeded, or false if it lacked input. Any other failure is final.
+  template <class Call>
+  bool call_openssl(std::string_view doing, const Call& call);
 
   const std::unique_ptr<Stream> inner_;
   const Key key_;
@@ -62,9 +66,12 @@ class TlsStream final : public Stream {
   Records in_;
   std::uint32_t records_under_key_ = 0;
   bool established_ = false;
-  bool may_read_inner_ = true;  ///< False once the inner stream is likely to be empty, which saves a system call.
-  bool starved_ = false;        ///< OpenSSL's last call wanted more input than had come.
-  std::exception_ptr failure_;
+  bool has_plaintext_ = false;  ///< OpenSSL holds the rest of a record that it has decrypted.
+  std::size_t wanted_ = 0;      ///< How many more bytes OpenSSL's last call wanted than had come.
+  // Each failure is thrown again by every later call that it concerns. Input can still be read after a send has failed.
+  std::exception_ptr tls_failure_;
+  std::exception_ptr send_failure_;
+  std::exception_ptr receive_failure_;
 };
 
 }  // namespace crossdock

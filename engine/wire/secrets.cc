@@ -3,12 +3,11 @@
 #include <openssl/core_names.h>
 #include <openssl/err.h>
 #include <openssl/evp.h>
-#include <openssl/ssl.h>
 
 #include <cstring>
 
-#include "engine/os/text.h"
 #include "engine/wire/codec.h"
+#include "engine/wire/openssl.h"
 
 namespace crossdock {
 namespace {
@@ -27,7 +26,6 @@ T first_bytes_of(const Digest& digest) {
 // this context. It is never destroyed, because an endpoint may be closed while the process exits.
 const EVP_MAC_CTX* blank_hmac() {
   static const EVP_MAC_CTX* const blank = [] {
-    start_openssl();
     EVP_MAC* const algorithm = EVP_MAC_fetch(nullptr, OSSL_MAC_NAME_HMAC, nullptr);
     EVP_MAC_CTX* const context = algorithm ? EVP_MAC_CTX_new(algorithm) : nullptr;
     EVP_MAC_free(algorithm);
@@ -42,18 +40,8 @@ const EVP_MAC_CTX* blank_hmac() {
 
 }  // namespace
 
-// OpenSSL's own exit handler would free what the engine's threads may still be using.
-void start_openssl() {
-  if (OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr) != 1) throw_openssl_error("start OpenSSL");
-}
-
-void throw_openssl_error(std::string_view doing) {
-  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
-  ERR_clear_error();
-  throw Error(Fault::failed, fmt::format("cannot {}: {}", doing, reason ? reason : "OpenSSL gives no reason"));
-}
-
 Key derive_key(const Key& secret, Purpose purpose, std::string_view context) {
+  const OpensslScope scope;
   const MacContext hmac(EVP_MAC_CTX_dup(blank_hmac()), EVP_MAC_CTX_free);
   const auto label = static_cast<unsigned char>(purpose);
   Digest digest{};
@@ -76,6 +64,7 @@ TicketProof TicketProver::prove(const Credential& credential) {
 }
 
 Incarnation incarnation_of(const PublicKey& key) {
+  const OpensslScope scope;
   Digest digest{};
   if (EVP_Digest(key.data(), key.size(), digest.data(), nullptr, EVP_sha256(), nullptr) != 1) {
     throw_openssl_error("hash a public key");
@@ -83,9 +72,9 @@ Incarnation incarnation_of(const PublicKey& key) {
   return first_bytes_of<Incarnation>(digest);
 }
 
-Identity::Identity() {
-  start_openssl();
-  key_.reset(EVP_PKEY_Q_keygen(nullptr, nullptr, "X25519"), EVP_PKEY_free);
+Identity::Identity() : key_(nullptr, [](EVP_PKEY* key) { OpensslScope::free(EVP_PKEY_free, key); }) {
+  const OpensslScope scope;
+  key_.reset(EVP_PKEY_Q_keygen(nullptr, nullptr, "X25519"));
   std::size_t length = public_key_.size();
   if (!key_ || EVP_PKEY_get_raw_public_key(key_.get(), public_key_.data(), &length) != 1) {
     throw_openssl_error("make an X25519 key");
@@ -93,6 +82,7 @@ Identity::Identity() {
 }
 
 std::string Identity::shared_secret(const PublicKey& theirs) const {
+  const OpensslScope scope;
   const std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)> other(
       EVP_PKEY_new_raw_public_key(EVP_PKEY_X25519, nullptr, theirs.data(), theirs.size()), EVP_PKEY_free);
   const std::unique_ptr<EVP_PKEY_CTX, decltype(&EVP_PKEY_CTX_free)> exchange(

@@ -87,13 +87,8 @@ class Identity {
   std::string shared_secret(const PublicKey& theirs) const;
 
  private:
-  std::shared_ptr<evp_pkey_st> key_;
+  std::unique_ptr<evp_pkey_st, void (*)(evp_pkey_st*)> key_;
   PublicKey public_key_{};
 };
-
-/// Starts OpenSSL, unless that has been done. Call it before any other use of the library.
-void start_openssl();
-/// Throws "cannot <doing>", with the reason that OpenSSL has recorded for this thread.
-[[noreturn]] void throw_openssl_error(std::string_view doing);
 
 }  // namespace crossdock

@@ -112,14 +112,19 @@ def test_junk_on_the_port_is_dropped_and_the_owner_keeps_serving(cluster):
 
 
 @on_route(TCP)
-def test_unfinished_handshakes_are_bounded_and_keep_no_peer_out(cluster):
+@pytest.mark.parametrize("replayed", [False, True], ids=["silent", "a replayed hello"])
+def test_unfinished_handshakes_are_bounded_and_keep_no_peer_out(cluster, replayed):
     holder, owner = cluster.holder(), cluster.owner()
     most = crossdock.info()["limits"]["handshakes"]
     before = owner.process.resources()["descriptors"]
-    clients = [socket.create_connection(split_address(owner.address)) for _ in range(most + 200)]
+    opening = tickets.hello_for(owner.export({})) if replayed else b""
+    clients = []
+    for _ in range(most + 200):
+        clients.append(socket.create_connection(split_address(owner.address)))
+        clients[-1].sendall(opening)
     try:
         connect_peers(holder, owner)
-        assert eventually(lambda: owner.process.resources()["descriptors"] <= before + most + 2)
+        assert eventually(lambda: owner.process.resources()["descriptors"] <= before + most + 2 + replayed)
     finally:
         for client in clients:
             client.close()

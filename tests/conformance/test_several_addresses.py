@@ -76,9 +76,24 @@ def test_one_address_that_drops_packets_is_passed_over(cluster, cut, connected):
     assert not pair.owned.differs_from(RandomBytes(2))
 
 
-def test_a_peer_that_has_closed_is_lost_at_once_on_every_address(cluster):
+def test_an_address_that_every_host_has_is_not_dialled_from_another(cluster):
+    holder = cluster.holder(listen=["127.0.0.1:7000", addresses(1)[0]])
+    pair = grant(
+        holder, cluster.owner(listen=["127.0.0.1:7000", addresses(2)[0]]), 8 * MIB, local=RandomBytes(1)
+    )
+    pair.write().wait()
+    assert not pair.owned.differs_from(RandomBytes(1))
+    assert holder.stats()["failovers"] == 0
+
+
+@pytest.mark.parametrize("other", ["refuses", "is silent", "has no route"])
+def test_a_peer_that_has_closed_is_lost_whatever_its_other_address_does(cluster, other):
     holder, owner = cluster.holder(listen=addresses(1)), cluster.owner(listen=addresses(2))
     ticket = owner.export({})
     owner.close()
+    if other == "is silent":
+        cluster.hosts[1].ip("route", "add", "blackhole", addresses(1)[1])
+    elif other == "has no route":
+        cluster.hosts[0].ip("route", "add", "unreachable", addresses(2)[1])
     with pytest.raises(crossdock.PeerLost, match="nothing listens"):
         holder.notify(holder.open(ticket).peer, b"").wait()

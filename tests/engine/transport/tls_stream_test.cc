@@ -1,8 +1,10 @@
 #include "engine/transport/tls_stream.h"
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
 
 #include <random>
+#include <thread>
 
 #include "crossdock/error.h"
 #include "engine/os/system.h"
@@ -15,6 +17,7 @@ struct Pipe {
   std::string bytes;
   std::size_t capacity = 1 << 20;
   std::size_t most_per_call = 1 << 20;
+  bool fails_once = false;
 };
 
 class PipeStream final : public Stream {
@@ -22,6 +25,7 @@ class PipeStream final : public Stream {
   PipeStream(Pipe& out, Pipe& in) : out_(out), in_(in) {}
 
   std::size_t send(std::span<const iovec> data) override {
+    if (std::exchange(out_.fails_once, false)) throw os::SystemError("send", ENOBUFS);
     const std::size_t count = std::min({data[0].iov_len, out_.capacity - out_.bytes.size(), out_.most_per_call});
     out_.bytes.append(static_cast<const char*>(data[0].iov_base), count);
     return count;
@@ -108,6 +112,40 @@ TEST(Tls, DeliversWhatCameBeforeAnAlteredRecordAndNothingOfIt) {
   EXPECT_EQ(pair.receive(), "first");
   EXPECT_THROW(pair.receive(), Error);
 }
+
+TEST(Tls, NeverSendsTwiceWhatAFailedSendHadTakenAndStillReceives) {
+  TlsPair pair;
+  pair.shake_hands();
+  pair.up.fails_once = true;
+  EXPECT_THROW(pair.send("once"), os::SystemError);
+  EXPECT_THROW(pair.send("once"), os::SystemError);
+  EXPECT_EQ(pair.receive(), "");
+  std::string text = "last";
+  const iovec part{text.data(), text.size()};
+  pair.server.send({&part, 1});
+  EXPECT_EQ(pair.client.receive({&part, 1}), text.size());
+}
+
+// Neither sanitizer's allocator is safe in the child of a process with threads.
+#if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+TEST(Tls, AChildThatIsForkedAmidHandshakesCanMakeItsOwn) {
+  std::jthread busy([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) TlsPair().shake_hands();
+  });
+  for (int round = 0; round < 200; ++round) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(20);
+      const Identity identity;
+      TlsPair().shake_hands();
+      _exit(0);
+    }
+    int status = 0;
+    ASSERT_EQ(waitpid(child, &status, 0), child);
+    ASSERT_EQ(status, 0);
+  }
+}
+#endif
 
 TEST(Tls, AsksForAnotherStepWhileItHoldsInput) {
   TlsPair pair;
