@@ -136,10 +136,14 @@ std::size_t ChannelState::poll(std::span<Channel::Completion> out) noexcept {
 // A write that the user has cancelled says nothing of its target.
 void ChannelState::on_write_ended(const Channel::Write& write, const Error* error) {
   completions_.push() = {write.user_data, write.target, error ? std::optional(error->fault()) : std::nullopt};
-  Target* target = targets_.find(write.target);
-  if (!error || error->fault() == Fault::cancelled || !target || target->error) return;
-  target->error = *error;
-  target->end->stop(*error);
+  if (error && error->fault() != Fault::cancelled) fail_target(write.target, *error);
+}
+
+void ChannelState::fail_target(Channel::TargetId id, const Error& error) {
+  Target* target = targets_.find(id);
+  if (!target || target->error) return;
+  target->error = error;
+  target->end->stop(error);
 }
 
 int ChannelState::arm() {

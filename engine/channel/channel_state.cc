@@ -43,7 +43,8 @@ ChannelState::ChannelState(std::shared_ptr<void> keeper, LocalEndpoint& endpoint
       endpoint_(endpoint),
       options_(checked(options)),
       transfers_(wakeup_, std::bind_front(&ChannelState::on_write_ended, this)),
-      gpu_(transfers_, std::bind_front(&ChannelState::on_write_ended, this)) {}
+      gpu_(transfers_, endpoint.settings().timeout, std::bind_front(&ChannelState::on_write_ended, this),
+           std::bind_front(&ChannelState::fail_target, this)) {}
 
 void ChannelState::require_open() const {
   if (closed_) throw std::invalid_argument("the channel is closed");
@@ -258,6 +259,7 @@ void ChannelState::close(const Error& why, const Error& told) {
   for (const Target* target : targets_.all()) targets.push_back(target->id);
   const std::vector<Holder> holders = holders_;
   lock.unlock();
+  for (const Holder& holder : holders) holder.end->stop(told);  // They then linger side by side.
   for (const Channel::TargetId id : targets) cancel_target(id, why);
   for (const Holder& holder : holders) holder.end->stop_now(told);
 

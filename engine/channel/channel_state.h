@@ -103,6 +103,7 @@ class ChannelState : public std::enable_shared_from_this<ChannelState> {
   template <class Function>
   void use_nic(Target& target, const Function& function);
   void on_write_ended(const Channel::Write& write, const Error* error);
+  void fail_target(Channel::TargetId id, const Error& error);
   Duration longest_sleep();
   void require_open() const;
   Target& target_of(Channel::TargetId id) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/os/system.h"
+#include "engine/os/text.h"
 
 namespace crossdock {
 namespace {
@@ -22,14 +23,29 @@ bool suits_driver(const Layout& from, const Layout& to) {
 }  // namespace
 
 void GpuWrites::add(SpanWrite write, std::shared_ptr<const MappedTarget> mapped) {
+  if (empty()) last_progress_ = Clock::now();
   waiting_.push_back({std::move(write), std::move(mapped)});
 }
 
 void GpuWrites::progress() {
+  const std::pair before(waiting_.size(), copying_.size());
   for (auto at = copying_.begin(); at != copying_.end();) at = poll(*at) ? copying_.erase(at) : std::next(at);
   while (!waiting_.empty() && copying_.size() < kMaxCopiesInFlight && launch(waiting_.front())) {
     waiting_.front().work ? copying_.splice(copying_.end(), waiting_, waiting_.begin()) : waiting_.pop_front();
   }
+  if (empty()) return;
+  const Instant now = Clock::now();
+  if (before != std::pair(waiting_.size(), copying_.size())) last_progress_ = now;
+  if (now - last_progress_ > timeout_) time_out();
+}
+
+// A copy that has started can't be stopped, and still reads its source. So its write ends only when the copy does.
+void GpuWrites::time_out() {
+  const Error error(Fault::timeout,
+                    fmt::format("the GPU finished no copy for {}; other kernels may fill it", in_seconds(timeout_)));
+  for (const Copy& copy : copying_) fail_target_(copy.write.write.target, error);
+  for (const Copy& copy : std::exchange(waiting_, {})) on_ended_(copy.write.write, &error);
+  last_progress_ = Clock::now();
 }
 
 bool GpuWrites::launch(Copy& copy) {

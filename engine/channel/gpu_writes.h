@@ -23,11 +23,17 @@ struct MappedTarget {
 /// then raises the counter with a CPU atomic, which is atomic with every other. Used inside the channel's gate.
 class GpuWrites {
  public:
-  GpuWrites(TransferWrites& transfers, WriteEnded on_ended) : transfers_(transfers), on_ended_(std::move(on_ended)) {}
+  using FailTarget = std::function<void(Channel::TargetId, const Error&)>;
+
+  GpuWrites(TransferWrites& transfers, Duration timeout, WriteEnded on_ended, FailTarget fail_target)
+      : transfers_(transfers),
+        timeout_(timeout),
+        on_ended_(std::move(on_ended)),
+        fail_target_(std::move(fail_target)) {}
 
   void add(SpanWrite write, std::shared_ptr<const MappedTarget> mapped);
   bool empty() const { return waiting_.empty() && copying_.empty(); }
-  /// Ends the writes whose copies are done, and starts others.
+  /// Ends the writes whose copies are done, and starts others. If none has moved for the timeout, their targets fail.
   void progress();
 
   bool any_of(const WriteFilter& chosen) const;
@@ -55,9 +61,13 @@ class GpuWrites {
   /// Returns whether the copy has ended, in which case so has this class's part of the write.
   bool poll(Copy& copy);
   void count(Copy& copy);
+  void time_out();
 
   TransferWrites& transfers_;
+  const Duration timeout_;
   const WriteEnded on_ended_;
+  const FailTarget fail_target_;
+  Instant last_progress_;
   std::list<Copy> waiting_;
   std::list<Copy> copying_;
 };

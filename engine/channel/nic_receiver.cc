@@ -1,15 +1,8 @@
 #include "engine/channel/nic_receiver.h"
 
-#include <thread>
-
 #include "engine/wire/codec.h"
 
 namespace crossdock {
-namespace {
-
-constexpr Duration kLongestLinger = 200ms;
-
-}  // namespace
 
 void NicReceiver::progress() {
   connection_.poll([this](const Completion& completion) {
@@ -33,15 +26,14 @@ void NicReceiver::acknowledge() {
   ++acknowledgements_in_flight_;
 }
 
-void NicReceiver::linger() noexcept try {
-  for (const Instant deadline = Clock::now() + kLongestLinger;; std::this_thread::sleep_for(50us)) {
-    connection_.poll([this](const Completion& completion) {
-      if (completion.kind == Completion::Kind::done) --acknowledgements_in_flight_;
-    });
-    acknowledge();
-    if (acknowledgements_in_flight_ == 0 || Clock::now() >= deadline) return;
-  }
-} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the holder can no longer be told
+bool NicReceiver::has_unheard_counts() noexcept try {
+  connection_.poll([this](const Completion& completion) {
+    if (completion.kind == Completion::Kind::done) --acknowledgements_in_flight_;
+  });
+  acknowledge();
+  return acknowledgements_in_flight_ > 0;
+} catch (const std::exception&) {
+  return false;  // The holder can no longer be told.
 }
 
 }  // namespace crossdock

@@ -19,9 +19,9 @@ class NicReceiver {
 
   /// Throws if the queue pair has failed, or the holder has broken the protocol.
   void progress();
-  /// Counts nothing more, and waits briefly until the holder has heard of all that was counted. Otherwise an owner that
-  /// closes as soon as it sees a counter would make that counter's write fail.
-  void linger() noexcept;
+  /// Counts nothing more, and returns whether the holder has yet to hear of all that was counted. An owner that closes
+  /// as soon as it sees a counter must not make that counter's write fail.
+  bool has_unheard_counts() noexcept;
 
  private:
   void acknowledge();

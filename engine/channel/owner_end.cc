@@ -80,9 +80,12 @@ class OwnerEnd final : public TargetEnd {
     return reply;
   }
 
-  bool release() override {
+  bool lingers() override {
     if (channel_) std::exchange(channel_, nullptr)->remove_holder(*this);
-    if (receiver_) receiver_->linger();
+    return receiver_ && receiver_->has_unheard_counts();
+  }
+
+  bool release() override {
     receiver_.reset();
     queue_pair_.reset();
     inside_.clear();

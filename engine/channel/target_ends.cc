@@ -1,5 +1,7 @@
 #include "engine/channel/target_ends.h"
 
+#include <thread>
+
 #include "crossdock/limits.h"
 #include "engine/wire/control_frames.h"
 
@@ -8,6 +10,9 @@ namespace {
 
 // How long an end waits for the peer to give a better reason than the NIC has.
 constexpr Duration kLongestWaitForReason = 1s;
+constexpr Duration kPauseBeforeRepeat = 100ms;
+constexpr Duration kLongestLinger = 200ms;
+constexpr Duration kPauseWhileLingering = 50us;
 
 }  // namespace
 
@@ -52,6 +57,10 @@ os::Next TargetEnd::advance(bool hurry) {
     }
   }
   if (!released_) {
+    linger_deadline_ = std::min(linger_deadline_, Clock::now() + kLongestLinger);
+    for (; lingers() && Clock::now() < linger_deadline_; std::this_thread::sleep_for(kPauseWhileLingering)) {
+      if (!hurry) return os::Next::at(Clock::now() + kPauseWhileLingering);
+    }
     const bool writes_on_their_way = release();
     released_ = true;
     answer_deadline_ = Clock::now() + kLongestWaitForReason;
@@ -74,20 +83,38 @@ void TargetEnd::tell_peer(bool writes_on_their_way) {
   }
   // A failed write must never land on top of a later one, so transfers wait until the owner has closed its end.
   if (writes_on_their_way) ends_->send().failover().add_stray_target();
-  const DetachCall call{id_, side_, reason().value()};
-  ends_->pairing().client().call(
-      CallKind::detach, call.encode(),
-      [end = std::static_pointer_cast<TargetEnd>(shared_from_this()), writes_on_their_way](const RpcReply& reply) {
-        if (writes_on_their_way) end->ends_->send().failover().remove_stray_target();
-        end->ends_->remove(*end);
-        if (reply.error) {
-          end->stop(*reply.error);
-        } else if (Reader rest = reply.frame->body; !rest.rest().empty()) {
-          end->stop(read_reason(reply.frame->body));
-        }
-        end->answered_ = true;
-        end->wake();
-      });
+  call_detach(writes_on_their_way);
+}
+
+// The call outlasts the timeout, because a peer that is frozen or cut off still has its end.
+void TargetEnd::call_detach(bool writes_on_their_way) {
+  const auto self = std::static_pointer_cast<TargetEnd>(shared_from_this());
+  const auto on_reply = [self, writes_on_their_way](const RpcReply& reply) {
+    self->on_detached(reply, writes_on_their_way);
+  };
+  ends_->pairing()
+      .client()
+      .call(CallKind::detach, DetachCall{id_, side_, reason().value()}.encode(), on_reply)
+      ->persistent = true;
+}
+
+// A reply that is malformed throws before anything has changed, and this is then called again with that error.
+void TargetEnd::on_detached(const RpcReply& reply, bool writes_on_their_way) {
+  if (reply.error) {
+    stop(*reply.error);
+  } else if (Reader rest = reply.frame->body; !rest.rest().empty()) {
+    stop(read_reason(reply.frame->body));
+  }
+  answered_ = true;
+  wake();
+  const bool peer_may_have_its_end =
+      reply.error && (reply.error->fault() == Fault::failed || reply.error->fault() == Fault::limit_exceeded);
+  if (writes_on_their_way && peer_may_have_its_end) {
+    const auto self = std::static_pointer_cast<TargetEnd>(shared_from_this());
+    return ends_->peer().defer([self] { self->call_detach(true); }, Clock::now() + kPauseBeforeRepeat);
+  }
+  if (writes_on_their_way) ends_->send().failover().remove_stray_target();
+  ends_->remove(*this);
 }
 
 void TargetEnds::add(const std::shared_ptr<TargetEnd>& end) {

@@ -32,15 +32,17 @@ class TargetEnd : public os::Task {
   std::optional<Error> reason() const;
 
  protected:
-  // These three run one at a time, and with no lock of the lock order held.
+  // These four run one at a time, and with no lock of the lock order held.
   /// Runs at each wake until the end is stopped. What it throws stops the end.
   virtual void serve() {}
+  /// Whether the peer has yet to hear something through this end. It is polled for a moment before `release`.
+  virtual bool lingers() { return false; }
   /// Makes sure that nothing touches local memory through this end. Returns whether writes may still be on their way to
   /// the peer.
   virtual bool release() = 0;
   virtual void finish(const Error& /*why*/) {}
 
-  /// Calls the function in turn with those three. If the end has been stopped, it throws the reason instead.
+  /// Calls the function in turn with those four. If the end has been stopped, it throws the reason instead.
   void unless_stopped(const std::function<void()>& function);
   TargetEnds& ends() const { return *ends_; }
 
@@ -50,6 +52,9 @@ class TargetEnd : public os::Task {
   os::Next step() final { return advance(false); }
   os::Next advance(bool hurry);
   void tell_peer(bool writes_on_their_way);
+  // These two run under the peer's lock.
+  void call_detach(bool writes_on_their_way);
+  void on_detached(const RpcReply& reply, bool writes_on_their_way);
 
   const std::shared_ptr<TargetEnds> ends_;  ///< Keeps the peer alive.
   const TargetSide side_;
@@ -63,6 +68,7 @@ class TargetEnd : public os::Task {
   std::atomic<bool> answered_ = false;
 
   std::mutex turn_;  ///< It comes before the gate, and guards the rest.
+  Instant linger_deadline_ = kNever;
   Instant answer_deadline_;
   bool finished_ = false;
 };

@@ -24,8 +24,8 @@ struct ChannelOptions {
   std::uint32_t max_blocks = 1024;  ///< The most blocks in one write.
 };
 
-/// Posts counted writes, and polls them. Only one thread at a time may call `post`, `submit`, `poll` and `arm`. Over a
-/// NIC, the first three take no lock, allocate nothing and involve no other thread.
+/// Posts counted writes, and polls them. Only one thread at a time may call `post`, `submit`, `poll` and `arm`. Over
+/// `rdma`, the first three take no lock, allocate nothing and involve no other thread.
 ///
 /// Any thread may make the other calls, at any time. They may block and throw.
 class CROSSDOCK_API Channel {

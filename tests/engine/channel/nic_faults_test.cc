@@ -67,6 +67,29 @@ TEST(ChannelOverNics, AFailedWriteNeverLandsOnALaterOne) {
   slow = false;
 }
 
+TEST(ChannelOverNics, NorDoesItIfTheOwnerTakesLongerThanTheTimeoutToCloseItsEnd) {
+  std::atomic<int> destroyed = 0;
+  std::atomic<bool> armed = false;
+  // The holder's end is the first to go.
+  const auto delay_the_second = [&] { std::this_thread::sleep_for(armed && ++destroyed == 2 ? 2500ms : 0ms); };
+  OverFaultyNics pair({.on_destroy_queue_pairs = delay_the_second}, 1s);
+  const auto write = [&] {
+    return pair.holder.endpoint.write(pair.holder.memory.slice(80, 88), pair.holder.remote.slice(0, 8));
+  };
+  write().wait();
+  armed = true;
+  pair.fabric.fail_at(0, FaultyFabric::Failure::delayed);
+  pair.post_and_submit({{0, 0, 8}});
+  repeat_until([&] { return pair.fabric.has_failed(); });
+  pair.holder.channel.remove_target(pair.holder.target);
+  repeat_until([&] {
+    const Transfer later = write();
+    return later.wait_for(kPatience) && !later.error();
+  });
+  pair.fabric.deliver_delayed_writes();
+  EXPECT_EQ(words_of(pair.owner.memory)[0], 11);
+}
+
 TEST(ChannelOverNics, RevokeFencesAWriteThatIsStalledInTheNetwork) {
   OverFaultyNics pair;
   pair.fabric.stall_next();
