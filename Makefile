@@ -79,6 +79,7 @@ tidy: build $(VENV)/.checks
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1
+	[ ! -e $(BUILD)/gpu_tests ] || $(BUILD)/gpu_tests --gtest_brief=1
 
 test-python: build
 	$(BIN)/pytest --quiet -m 'not rdma and not slow' --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder

@@ -28,7 +28,11 @@ Connection::Connection(Device& device, std::shared_ptr<RegionTable> regions, con
       mailbox_(device, *endpoint_),
       address_(Writer().put(mailbox_.token()).flag(endpoint_->wait_fd() < 0).raw(endpoint_->address()).take()) {}
 
-Connection::~Connection() { close(); }
+// libfabric doesn't close an endpoint to which memory is bound.
+Connection::~Connection() {
+  unbind_all();
+  close();
+}
 
 void Connection::connect(std::string_view address, std::weak_ptr<RegionUser> user) {
   Reader in(address);
@@ -39,10 +43,8 @@ void Connection::connect(std::string_view address, std::weak_ptr<RegionUser> use
   mailbox_.flush();
 }
 
-// libfabric doesn't close an endpoint to which memory is bound.
 void Connection::close() noexcept {
   if (std::exchange(closed_, true)) return;
-  bound_.clear();
   try {
     endpoint_->close();
   } catch (const Error& error) {
@@ -53,6 +55,7 @@ void Connection::close() noexcept {
 void Connection::post(unsigned queue, std::span<const WorkRequest> chain, std::span<const Sge> sges,
                       std::optional<std::uint32_t> immediate) {
   bool moves_bytes = false;
+  bool has_written = false;
   std::uint64_t last_bytes = 0;
   for (const WorkRequest& request : chain) {
     const std::span<const Sge> local = sges.first(request.sge_count);
@@ -61,6 +64,8 @@ void Connection::post(unsigned queue, std::span<const WorkRequest> chain, std::s
     for (const Sge& sge : local) last_bytes += sge.length;
     if (last_bytes == 0) continue;
     if (local.size() > 1 || !extend_last(request, local[0])) add_rma(request, local);
+    operations_.back().follows_write |= request.is_read && has_written;
+    has_written |= !request.is_read;
     moves_bytes = true;
   }
   if (immediate) {
@@ -113,6 +118,7 @@ void Connection::keep_peer_awake() {
 bool Connection::advance() {
   const bool completed = endpoint_->progress();
   read_messages();
+  settle();
   issue();
   settle();
   mailbox_.flush();
@@ -124,6 +130,7 @@ void Connection::issue() {
   for (; issued_ < operations_.size(); ++issued_) {
     Operation& operation = operations_[issued_];
     if (operation.message) continue;
+    if (operation.follows_write && settled_ < issued_) return;
     Rma rma = operation.rma;
     if (!shared_keys_) {
       const std::optional<PeerKey> theirs = peer_key(rma.key);
@@ -207,7 +214,7 @@ void Connection::answer_key_request(MemoryKey handle) {
   if (found == bound_.end()) {
     try {
       if (const auto memory = regions_->use(handle, user_)) {
-        found = bound_.emplace(handle, endpoint_->bind_memory(memory->request)).first;
+        found = bound_.emplace(handle, endpoint_->bind_memory(*memory)).first;
       }
     } catch (const Error& error) {
       log(LogLevel::warning, error.what());

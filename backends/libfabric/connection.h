@@ -15,7 +15,7 @@
 
 namespace crossdock::libfabric {
 
-/// One thread uses it at a time. After a method has thrown, only `unbind` and `close` may be called.
+/// One thread uses it at a time. After a method has thrown, only the `unbind` methods and `close` may be called.
 class Connection {
  public:
   Connection(Device& device, std::shared_ptr<RegionTable> regions, const QueueOptions& options);
@@ -35,7 +35,8 @@ class Connection {
   bool idle() const { return operations_.empty() && mailbox_.idle(); }
 
   void unbind(MemoryKey handle) { bound_.erase(handle); }
-  /// Afterwards nothing touches memory through the connection.
+  void unbind_all() { bound_.clear(); }
+  /// Afterwards nothing touches memory through the connection. It may block, and follows `unbind_all`.
   void close() noexcept;
 
  private:
@@ -44,6 +45,8 @@ class Connection {
     Rma rma;
     /// If set, this takes the place of `rma`, and is sent once all earlier reads and writes have completed.
     std::optional<Message> message;
+    /// A read that follows a write of its chain must see that write, so it waits for all before it.
+    bool follows_write = false;
   };
   struct ChainEnd {
     std::uint64_t operations;  ///< The chain is done once this many have been retired.

@@ -85,9 +85,12 @@ class ProgressTask final : public os::Task, public RegionUser {
     connection_.unbind(handle);
   }
 
+  // `cxi` may take seconds to close an endpoint, and a step that waited for the lock would hold up other peers.
   void close() {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     closed_ = true;
+    connection_.unbind_all();
+    lock.unlock();
     connection_.close();
     wake();
   }

@@ -1,7 +1,5 @@
 #include "backends/libfabric/regions.h"
 
-#include <fcntl.h>
-
 #include "engine/os/system.h"
 
 namespace crossdock::libfabric {
@@ -20,11 +18,10 @@ class RegionTable::Listed final : public MemoryRegion {
 std::unique_ptr<MemoryRegion> RegionTable::add(const MemoryRequest& request, std::unique_ptr<Registration> pinned) {
   auto region = std::make_unique<Listed>(shared_from_this(), std::move(pinned));
   if (!request.for_peers) return region;
-  const auto memory = std::make_shared<Memory>(request);
-  if (request.dma_buf >= 0) {
-    memory->dma_buf = os::Fd(fcntl(request.dma_buf, F_DUPFD_CLOEXEC, 0), "keep a dma-buf");
-    memory->request.dma_buf = memory->dma_buf.get();
-  }
+  // `cxi` maps memory by its address even when it is given a dma-buf, so no descriptor need be kept.
+  MemoryRequest memory = request;
+  memory.dma_buf = -1;
+  memory.dma_buf_offset = 0;
   const std::scoped_lock lock(mutex_);
   MemoryKey handle = 0;  // A region that isn't listed has this key.
   while (handle == 0 || entries_.contains(handle)) handle = os::random<MemoryKey>();
@@ -33,10 +30,10 @@ std::unique_ptr<MemoryRegion> RegionTable::add(const MemoryRequest& request, std
   return region;
 }
 
-std::shared_ptr<const RegionTable::Memory> RegionTable::use(MemoryKey handle, std::weak_ptr<RegionUser> user) {
+std::optional<MemoryRequest> RegionTable::use(MemoryKey handle, std::weak_ptr<RegionUser> user) {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(handle);
-  if (found == entries_.end()) return nullptr;
+  if (found == entries_.end()) return {};
   std::erase_if(found->second.users, [](const auto& other) { return other.expired(); });
   found->second.users.push_back(std::move(user));
   return found->second.memory;

@@ -8,11 +8,11 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "backends/libfabric/provider.h"
-#include "engine/os/fd.h"
 
 namespace crossdock::libfabric {
 
@@ -29,20 +29,15 @@ class RegionUser {
 /// Thread-safe. It calls no user under its lock.
 class RegionTable : public std::enable_shared_from_this<RegionTable> {
  public:
-  struct Memory {
-    MemoryRequest request;
-    os::Fd dma_buf;  ///< Keeps the request's descriptor open.
-  };
-
   /// The result's remote key is the handle. Destroying the result unbinds the memory from all users.
   std::unique_ptr<MemoryRegion> add(const MemoryRequest& request, std::unique_ptr<Registration> pinned);
-  /// Returns null if there is no such handle. Otherwise the user will be asked to unbind it.
-  std::shared_ptr<const Memory> use(MemoryKey handle, std::weak_ptr<RegionUser> user);
+  /// Returns nothing if there is no such handle. Otherwise the user will be asked to unbind it.
+  std::optional<MemoryRequest> use(MemoryKey handle, std::weak_ptr<RegionUser> user);
 
  private:
   class Listed;
   struct Entry {
-    std::shared_ptr<const Memory> memory;
+    MemoryRequest memory;
     std::vector<std::weak_ptr<RegionUser>> users;
   };
 

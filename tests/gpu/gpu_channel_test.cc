@@ -191,6 +191,22 @@ TEST_F(GpuChannel, ClosingEndsEveryWriteAndFencesTheTarget) {
   }
 }
 
+TEST_F(GpuChannel, ACopyThatIsHeldUpTimesItsTargetOutAndEndsOnlyOnceItIsDone) {
+  BothSides sides(kMapped, {.place = kFirstGpu}, 2s);
+  const Region gate = sides.holder.endpoint.allocate(8, kPinned);
+  const auto held_up = cuda_shim::cuMemcpyAsync.intercept(
+      [&](const auto& real, CUdeviceptr to, CUdeviceptr from, std::size_t nbytes, CUstream stream) {
+        copy_once_counted(words_of(gate).data(), 1, nullptr, nullptr, 0, stream);
+        return real(to, from, nbytes, stream);
+      });
+  ASSERT_EQ(sides.holder.post({{0, 0, 8}}), Channel::PostResult::ok);
+  EXPECT_EQ(sides.holder.await_failure(), Fault::timeout);
+  std::array<Channel::Completion, 1> ended;
+  EXPECT_EQ(sides.holder.channel.poll(ended), 0);
+  std::atomic_ref(words_of(gate)[0]).store(1);
+  EXPECT_EQ(sides.collect(1).size(), 1);
+}
+
 TEST_F(GpuChannel, ADriverThatRefusesACopyFailsTheTarget) {
   BothSides sides(kMapped, {.place = kFirstGpu});
   const auto refused = cuda_shim::cuMemcpyAsync.fail_with(CUDA_ERROR_INVALID_VALUE);

@@ -85,7 +85,10 @@ class OpenEndpoint final : public RdmEndpoint {
     for (bool any = false;; any = true) {
       const ssize_t count = fi_cq_read(queue_.get(), entries.data(), entries.size());
       if (count == -FI_EAGAIN) return any;
-      if (count == -FI_EAVAIL) throw read_error();
+      if (count == -FI_EAVAIL) {
+        take_error();
+        continue;
+      }
       check(count, "read a completion queue");
       for (const fi_cq_msg_entry& entry : std::span(entries).first(static_cast<std::size_t>(count))) complete(entry);
       if (count < std::ssize(entries)) return true;
@@ -152,14 +155,19 @@ class OpenEndpoint final : public RdmEndpoint {
     if (!request.is_receive) ++room_;
   }
 
-  Error read_error() {
+  /// Throws the error, unless it is only a stranger's message that was too long. That counts as an empty one.
+  void take_error() {
     Extended<fi_cq_err_entry> error;
     check(fi_cq_readerr(queue_.get(), &error.known, 0), "read a failed completion");
+    if (auto* request = static_cast<Request*>(error.known.op_context);
+        error.known.err == FI_ETRUNC && request && request->is_receive) {
+      return complete({.op_context = request});
+    }
     std::array<char, 256> buffer{};
     const char* detail =
         fi_cq_strerror(queue_.get(), error.known.prov_errno, error.known.err_data, buffer.data(), buffer.size() - 1);
-    return {Fault::failed, fmt::format("{} (the provider says: {})", fi_strerror(error.known.err),
-                                       printable(detail ? detail : "nothing"))};
+    throw Error{Fault::failed, fmt::format("{} (the provider says: {})", fi_strerror(error.known.err),
+                                           printable(detail ? detail : "nothing"))};
   }
 
   // Members are destroyed in reverse order, and libfabric closes no object that another is bound to.

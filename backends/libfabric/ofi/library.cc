@@ -12,6 +12,9 @@ namespace {
 constexpr std::uint64_t kCapabilities =
     FI_MSG | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_REMOTE_COMM;
 
+// `efa` pins a packet of about 9 KB for each entry of each endpoint's queues, and by default has thousands.
+constexpr std::size_t kEfaQueueEntries = 512;
+
 using InfoList = std::shared_ptr<fi_info>;
 
 // Before 1.18, `tcp` had reliable datagrams only through `ofi_rxm`, and today's `tcp` was called `net`.
@@ -105,7 +108,11 @@ class LoadedLibrary final : public Library {
       if (info->fabric_attr->name && std::strcmp(info->fabric_attr->name, "efa-direct") == 0) continue;
       if (!domains.insert(info->domain_attr->name).second) continue;
       // With FI_LOCAL_COMM, `efa` hands a peer on this host to the provider `shm`, which can neither fence nor sleep.
-      if (provider == Provider::efa) info->caps &= ~FI_LOCAL_COMM;
+      if (provider == Provider::efa) {
+        info->caps &= ~FI_LOCAL_COMM;
+        info->tx_attr->size = std::min(info->tx_attr->size, kEfaQueueEntries);
+        info->rx_attr->size = std::min(info->rx_attr->size, kEfaQueueEntries);
+      }
       devices.push_back(std::make_shared<OpenDevice>(provider, InfoList(list, info)));
       if (provider == Provider::tcp) break;
     }
