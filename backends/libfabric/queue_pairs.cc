@@ -24,6 +24,8 @@ constexpr Duration kTick = 1ms;
 constexpr Duration kTicksAfterEvent = 20ms;
 // EFA, Slingshot and TCP control congestion themselves. This keeps 400 Gb/s busy over a round trip of 80 µs.
 constexpr std::uint64_t kWindowBytes = 4 << 20;
+// Slices are joined into operations of 1 MiB, and a rail that has gone to sleep is woken by way of a second thread.
+constexpr std::chrono::microseconds kRailSpin = 500us;
 
 /// A Completion's reason must outlive its queue pairs, so each distinct reason is kept for good.
 const char* lasting_copy(const char* reason) {
@@ -179,7 +181,8 @@ class EndpointQueuePairs final : public QueuePairs {
                 .sges = device.info().sges,
                 .request_bytes = device.info().request_bytes,
                 .writes_complete_when_visible = true,
-                .window_bytes = kWindowBytes} {}
+                .window_bytes = kWindowBytes,
+                .spin = kRailSpin} {}
   ~EndpointQueuePairs() override { task_->close(); }
 
   QueueLimits limits() const override { return limits_; }

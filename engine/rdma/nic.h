@@ -17,6 +17,7 @@
 // threads that move data, so they must never block. Registering memory, making or connecting queue pairs, and
 // destroying either may block, because the engine does those on threads that are meant for it.
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -129,6 +130,8 @@ struct QueueLimits {
   /// If this isn't 0, the NIC controls congestion by itself. A rail then keeps this many bytes in flight, with no
   /// pacing.
   std::uint64_t window_bytes = 0;
+  /// How long a rail polls before it sleeps. By default, about as long as the largest slice takes on a slow NIC.
+  std::chrono::microseconds spin{100};
 };
 
 /// One end of some reliable, connected queue pairs between two NICs. One thread uses the object at a time.

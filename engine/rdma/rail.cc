@@ -21,8 +21,6 @@ constexpr std::uint64_t kScratchBytes = kFlushOffset + 4096;
 // A rail stops posting after this long, and polls. Completions that wait to be polled look to the pacer like delay in
 // the network.
 constexpr Duration kMaxPostingTime = 20us;
-// A rail polls for this long before it sleeps. The largest slice takes about as long on the slowest NICs in use.
-constexpr Duration kSpin = 100us;
 // How long a cancelled transfer waits for a NIC that acknowledges nothing.
 constexpr Duration kCancelledTimeout = 500ms;
 constexpr Duration kCancelPoll = 50ms;
@@ -123,7 +121,7 @@ os::Next Rail::wait_for_work() {
 
 os::Next Rail::wait_for_completions() {
   const Duration quiet = Clock::now() - last_event_;
-  if (quiet < kSpin) {
+  if (quiet < limits_.spin) {
     sched_yield();
     return os::Next::again();
   }

@@ -77,6 +77,7 @@ def test_a_write_that_is_still_in_the_network_lands_nothing_after_the_revoke(clu
 @on_libfabric
 def test_a_transfer_survives_the_loss_of_its_connections(cluster):
     pair = grant(cluster.holder(), cluster.owner(), 4 * MIB, local=RandomBytes(1))
+    pair.write().wait()
     traffic = pair.keep_writing()
     assert pair.owner.run(in_helper.cut_connections) > 1
     assert traffic.stop() is None

@@ -23,8 +23,8 @@ def machine(tmp_path):
         (tmp_path / "sh").symlink_to(shutil.which("sh"))
         defaults = {
             "make": "",
-            # The only headers that this compiler has are {fmt}'s.
-            "g++": '[ "$1" = --version ] || { read -r line; [ "${line#*fmt/}" != "$line" ]; }',
+            # The only headers that this compiler has are those of {fmt} and OpenSSL.
+            "g++": '[ "$1" = --version ] || { read -r h; case $h in *fmt/* | *openssl/*) ;; *) exit 1 ;; esac; }',
             "python3": f"echo {tmp_path}",
             "id": "echo 1000",
         }
