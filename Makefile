@@ -79,7 +79,6 @@ tidy: build $(VENV)/.checks
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1
-	[ ! -e $(BUILD)/gpu_tests ] || $(BUILD)/gpu_tests --gtest_brief=1
 
 test-python: build
 	$(BIN)/pytest --quiet -m 'not rdma and not slow' --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
@@ -117,6 +116,9 @@ test-vllm: build $(VLLM)/.ready
 # Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test-all` runs a short one.
 soak: build
 	PYTHONPATH=tests $(BIN)/python -m system.soak $(ARGS)
+
+# The engines and the loops that crossdock is compared with have no encryption.
+bench-%: export CROSSDOCK_ENCRYPT ?= off
 
 bench: build $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -33,7 +33,8 @@ def one_flow_rate(cluster: Any) -> float:
 
 
 def transfer_rate(rig: Any, cluster: Any, op: str, cut: bool) -> float:
-    holder, owner = cluster.holder(timeout=None), cluster.owner(timeout=None)
+    defaults = {"timeout": None, "environment": {"CROSSDOCK_ENCRYPT": "default"}}
+    holder, owner = cluster.holder(**defaults), cluster.owner(**defaults)
     contents = RandomBytes(1)
     pair = grant(holder, owner, TRANSFER_BYTES, **{"local" if op == "write" else "owned": contents})
     carried, start = rig.counter(), time.perf_counter()

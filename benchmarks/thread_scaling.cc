@@ -44,7 +44,9 @@ constexpr std::array kCases = {
     Case{"tcp", "tcp", false, false},
 };
 
-EndpointOptions options_for(const Case& test) { return {.listen = "127.0.0.1", .transports = {{test.transport}}}; }
+EndpointOptions options_for(const Case& test) {
+  return {.listen = "127.0.0.1", .transports = {{test.transport}}, .settings = {{"encrypt", "off"}}};
+}
 
 /// A process that exports 1 KiB, and serves it until it is killed.
 class PeerProcess {

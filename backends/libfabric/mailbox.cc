@@ -39,7 +39,8 @@ std::optional<Message> Mailbox::receive() {
 void Mailbox::flush() {
   for (; receives_posted_ < receives_done_ + kSlots; ++receives_posted_) {
     const std::size_t index = kSlots + receives_posted_ % kSlots;
-    if (!endpoint_.receive(slot(index), descriptor(), requests_[index] = {})) break;
+    requests_[index] = {};
+    if (!endpoint_.receive(slot(index), descriptor(), requests_[index])) break;
   }
   for (; sends_done_ < sends_posted_ && requests_[sends_done_ % kSlots].done; ++sends_done_) {
     if (bool* sent = sent_flags_[sends_done_ % kSlots]) *sent = true;
@@ -49,7 +50,8 @@ void Mailbox::flush() {
     const Envelope envelope{their_token_, queued_.front().message};
     std::memcpy(slot(index).iov_base, &envelope, sizeof envelope);
     sent_flags_[index] = queued_.front().sent;
-    if (!endpoint_.send(slot(index), descriptor(), requests_[index] = {})) break;
+    requests_[index] = {};
+    if (!endpoint_.send(slot(index), descriptor(), requests_[index])) break;
   }
 }
 

@@ -25,7 +25,7 @@ constexpr Duration kTicksAfterEvent = 20ms;
 // EFA, Slingshot and TCP control congestion themselves. This keeps 400 Gb/s busy over a round trip of 80 µs.
 constexpr std::uint64_t kWindowBytes = 4 << 20;
 // Slices are joined into operations of 1 MiB, and a rail that has gone to sleep is woken by way of a second thread.
-constexpr std::chrono::microseconds kRailSpin = 500us;
+constexpr Duration kRailSpin = 500us;
 
 /// A Completion's reason must outlive its queue pairs, so each distinct reason is kept for good.
 const char* lasting_copy(const char* reason) {

@@ -17,7 +17,6 @@
 // threads that move data, so they must never block. Registering memory, making or connecting queue pairs, and
 // destroying either may block, because the engine does those on threads that are meant for it.
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -131,7 +130,7 @@ struct QueueLimits {
   /// pacing.
   std::uint64_t window_bytes = 0;
   /// How long a rail polls before it sleeps. By default, about as long as the largest slice takes on a slow NIC.
-  std::chrono::microseconds spin{100};
+  Duration spin = 100us;
 };
 
 /// One end of some reliable, connected queue pairs between two NICs. One thread uses the object at a time.

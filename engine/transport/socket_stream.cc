@@ -13,7 +13,9 @@ SocketStream::SocketStream(const std::shared_ptr<os::TcpPaths>& paths) {
 }
 
 bool SocketStream::has_socket() {
-  if (race_ && (socket_ = race_->poll())) race_.reset();
+  if (!race_) return true;
+  socket_ = race_->poll();
+  if (socket_) race_.reset();
   return !race_;
 }
 

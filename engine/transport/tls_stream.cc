@@ -46,11 +46,13 @@ struct TlsStream::Callbacks {
                      SSL_SESSION** session) {
     *name = reinterpret_cast<const unsigned char*>(kKeyName.data());
     *length = kKeyName.size();
-    return (*session = make_session(ssl)) ? 1 : 0;
+    *session = make_session(ssl);
+    return *session ? 1 : 0;
   }
 
   static int find_key(SSL* ssl, const unsigned char* /*name*/, std::size_t /*length*/, SSL_SESSION** session) {
-    return (*session = make_session(ssl)) ? 1 : 0;
+    *session = make_session(ssl);
+    return *session ? 1 : 0;
   }
 
   static int write(BIO* bio, const char* data, std::size_t size, std::size_t* written) {
@@ -236,7 +238,7 @@ std::size_t TlsStream::decrypt(void* data, std::size_t size) {
 // Short runs are gathered into whole records, because each record has a cost of its own at both ends.
 std::size_t TlsStream::send(std::span<const iovec> data) {
   if (!advance_handshake() || flush() > 0) return 0;
-  std::array<char, kRecordBytes> gathered;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<char, kRecordBytes> gathered;
   std::size_t filled = 0;
   std::size_t taken = 0;
   for (const iovec& part : data) {
@@ -251,7 +253,8 @@ std::size_t TlsStream::send(std::span<const iovec> data) {
       rest += length;
       left -= length;
       taken += length;
-      if ((filled += length) < kRecordBytes) continue;
+      filled += length;
+      if (filled < kRecordBytes) continue;
       encrypt(record, std::exchange(filled, 0));
       if (out_.end >= kBatchBytes && flush() > 0) return taken;
     }

@@ -24,7 +24,7 @@ def machine(tmp_path):
         defaults = {
             "make": "",
             # The only headers that this compiler has are those of {fmt} and OpenSSL.
-            "g++": '[ "$1" = --version ] || { read -r h; case $h in *fmt/* | *openssl/*) ;; *) exit 1 ;; esac; }',
+            "g++": '[ "$1" = --version ] || { read -r h; case $h in *fmt/*|*ssl/*) ;; *) false ;; esac; }',
             "python3": f"echo {tmp_path}",
             "id": "echo 1000",
         }
