@@ -142,7 +142,7 @@ void ChannelState::on_write_ended(const Channel::Write& write, const Error* erro
 void ChannelState::fail_target(Channel::TargetId id, const Error& error) {
   Target* target = targets_.find(id);
   if (!target || target->error) return;
-  target->error = error;
+  target->set_error(error);
   target->end->stop(error);
 }
 

@@ -162,7 +162,7 @@ void ChannelState::finish_target(Channel::TargetId id, const Error& why) {
   const std::scoped_lock lock(gate_);
   Target* target = targets_.find(id);
   if (!target) return;
-  if (!target->error) target->error = why;
+  target->set_error(why);
   nic = std::move(target->nic);
   if (nic) nic->fail_all(target->error->fault(), completions_);
   std::erase(busy_, target);
@@ -188,7 +188,7 @@ void ChannelState::cancel_target(Channel::TargetId id, const Error& why) {
   std::unique_lock lock(gate_);
   Target* target = targets_.find(id);
   if (!target) return;
-  if (!target->error) target->error = why;
+  target->set_error(why);
   const std::shared_ptr<TargetEnd> end = target->end;
   lock.unlock();
   if (end) end->stop_now(why);

@@ -22,6 +22,12 @@ class ChannelState : public std::enable_shared_from_this<ChannelState> {
     std::uint64_t nbytes = 0;
     std::uint32_t counters = 0;
     std::uint32_t unpolled = 0;  ///< Writes that have been posted, and whose completions have not been polled.
+    /// Keeps the first error. It copies the text, which copies of an Error share by a count that ThreadSanitizer can't
+    /// see.
+    void set_error(const Error& why) {
+      if (!error) error.emplace(why.fault(), why.what());
+    }
+
     std::optional<Error> error;
 
     /// With neither of these two, the writes are ordinary transfers.

@@ -160,6 +160,7 @@ TEST_F(ScriptedConnection, AKeyIsGivenOnlyForMemoryThatIsOpenToPeers) {
   closed_first.reset();
   EXPECT_EQ(endpoint.bindings, 1);
   EXPECT_EQ(answer_to(stale), Message::Kind::no_such_key);
+  connection.unbind_all();
   connection.close();
 }
 
