@@ -109,7 +109,6 @@ def cut_connections(busiest_only=False):
 
     `busiest_only` picks the connection that has received the most bytes.
     """
-    cut = 0
     with contextlib.ExitStack() as stack:
         connections = []
         for name in os.listdir("/proc/self/fd"):
@@ -119,11 +118,11 @@ def cut_connections(busiest_only=False):
                 connection = stack.enter_context(socket.socket(fileno=os.dup(int(name))))
                 if connection.family in (socket.AF_INET, socket.AF_INET6) and connection.getpeername():
                     connections.append(connection)
-        for connection in [max(connections, key=_bytes_received)] if busiest_only else connections:
-            with contextlib.suppress(OSError):
+        chosen = [max(connections, key=_bytes_received)] if busiest_only else connections
+        for connection in chosen:
+            with contextlib.suppress(OSError):  # The peer may have reset it on losing an earlier one.
                 connection.shutdown(socket.SHUT_RDWR)
-                cut += 1
-    return cut
+    return len(chosen)
 
 
 def forbid_cross_memory_calls():
