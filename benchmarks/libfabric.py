@@ -5,8 +5,6 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
-from collections import deque
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated
@@ -16,9 +14,9 @@ import numpy as np
 import typer
 
 from benchmarks.isolation import isolate
+from benchmarks.rdma import SIZE, write_repeatedly
 from benchmarks.verdicts import Verdict, conclude
 
-SIZE = 1 << 20
 DEPTHS = (1, 2, 4, 8)  # How many writes are in flight. Each side is judged at its best.
 GOAL = 0.85
 
@@ -34,19 +32,6 @@ def serve(pipe: Connection) -> None:
         pipe.send(owner.export(target))
         while pipe.recv():
             pipe.send(target.tobytes())
-
-
-def write_repeatedly(
-    holder: crossdock.Endpoint, local: crossdock.Region, remote: crossdock.Remote, writes: int, depth: int
-) -> float:
-    """Returns bytes per second."""
-    posted: deque[crossdock.Transfer] = deque()
-    start = time.perf_counter()
-    for left in reversed(range(writes)):
-        posted.append(holder.write(local, remote))
-        while len(posted) >= (depth if left else 1):
-            posted.popleft().wait()
-    return writes * SIZE / (time.perf_counter() - start)
 
 
 def measure(program: str, owner: Connection, writes: int, rounds: int) -> dict[tuple[str, int], list[float]]:

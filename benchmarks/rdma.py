@@ -46,22 +46,29 @@ def endpoint_on(device: str) -> crossdock.Endpoint:
         del os.environ["CROSSDOCK_RDMA_DEVICES"]
 
 
+def write_repeatedly(
+    holder: crossdock.Endpoint, local: crossdock.Region, remote: crossdock.Remote, writes: int, depth: int
+) -> float:
+    """Returns bytes per second."""
+    posted: deque[crossdock.Transfer] = deque()
+    start = time.perf_counter()
+    for left in reversed(range(writes)):
+        posted.append(holder.write(local, remote))
+        while len(posted) >= (depth if left else 1):
+            posted.popleft().wait()
+    return writes * SIZE / (time.perf_counter() - start)
+
+
 def crossdock_rate(source: str, target: str, writes: int) -> float:
     ours, theirs = np.zeros(SIZE, np.uint8), np.zeros(SIZE, np.uint8)
     with endpoint_on(source) as holder, endpoint_on(target) as owner:
         local, remote = holder.register(ours), holder.open(owner.export(theirs))
         holder.write(local, remote).wait()
         ours[:] = np.random.default_rng().integers(256, size=SIZE)
-        posted: deque[crossdock.Transfer] = deque()
-        start = time.perf_counter()
-        for left in reversed(range(writes)):
-            posted.append(holder.write(local, remote))
-            while len(posted) >= (IN_FLIGHT if left else 1):
-                posted.popleft().wait()
-        seconds = time.perf_counter() - start
+        rate = write_repeatedly(holder, local, remote, writes, IN_FLIGHT)
     if not np.array_equal(ours, theirs):
         raise RuntimeError("the bytes differ")
-    return writes * SIZE / seconds
+    return rate
 
 
 def run(

@@ -3,12 +3,10 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from harness.routes import EFA_RULES, LIBFABRIC, RDMA
-
-BUILD = Path(__file__).parents[2] / "build/dev"
+from harness.verbs_shim import BUILD
 
 
 def run_tests(*command, **variables):
