@@ -261,6 +261,8 @@ std::size_t TlsStream::send(std::span<const iovec> data) {
   }
   if (filled > 0) encrypt(gathered.data(), filled);
   flush();
+  // A thread may send while the connection's task sleeps, and then no `await` follows.
+  if (taken < kBatchBytes) out_.release_if_empty();
   return taken;
 }
 

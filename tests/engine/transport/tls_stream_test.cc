@@ -1,6 +1,7 @@
 #include "engine/transport/tls_stream.h"
 
 #include <gtest/gtest.h>
+#include <malloc.h>
 #include <sys/wait.h>
 
 #include <random>
@@ -158,6 +159,17 @@ TEST(Tls, AsksForAnotherStepWhileItHoldsInput) {
   }
   EXPECT_EQ(pair.receive(1), "c");
   EXPECT_EQ(pair.server.await(false, true).kind, os::Next::Kind::sleep);
+}
+
+TEST(Tls, KeepsNoBufferOnceAShortMessageHasLeft) {
+  const auto heap_bytes = [] { return static_cast<std::int64_t>(mallinfo2().uordblks + mallinfo2().hblkhd); };
+  TlsPair pair;
+  pair.shake_hands();
+  pair.client.await(false, true);
+  const std::int64_t idle = heap_bytes();
+  pair.send("hello");
+  EXPECT_LT(heap_bytes() - idle, 64 << 10);
+  EXPECT_EQ(pair.receive(), "hello");
 }
 
 TEST(Tls, LeavesTheBytesAfterItsHandshakeUnread) {
