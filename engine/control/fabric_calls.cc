@@ -35,11 +35,10 @@ FramedStream encrypted(std::unique_ptr<Stream> stream, TlsRole role, const Key& 
 
 void FabricCalls::connect(const PeerInfo& info, const Key& their_key) {
   if (!backend_) backend_ = backend_for_calls(endpoint_.backends(), info);
-  if (!*backend_ || dialled_ || client_.fabric_session() || !backoff_.due(Clock::now())) return;
+  if (!*backend_ || sessions_.dialled() || client_.fabric_session() || !backoff_.due(Clock::now())) return;
   info_ = info;
   their_key_ = their_key;
-  dialled_ = std::make_shared<Session>(endpoint_, peer_, static_cast<SessionHandler&>(*this), Clock::now());
-  dialled_->wake();
+  sessions_.set_dialled(std::make_shared<Session>(endpoint_, peer_, static_cast<SessionHandler&>(*this), Clock::now()));
 }
 
 FramedStream FabricCalls::dial(SessionInfo& /*info*/) {
@@ -61,11 +60,9 @@ void FabricCalls::accept(const PeerInfo& info, const ConnectionHello& hello, con
   FramedStream stream = encrypted(backend->messaging()->accept(info, std::move(socket), {}), TlsRole::server,
                                   hello.key_for(Purpose::fabric_tls, our_key));
   stream.queue(frame(FrameKind::welcome, {}));
-  if (accepted_) drop(*accepted_);  // The peer dials only once it has given that session up.
-  accepted_ = std::make_shared<Session>(endpoint_, peer_, static_cast<SessionHandler&>(*this), std::move(stream),
-                                        fabric_session_info(info, *backend));
-  limit_.add();
-  accepted_->wake();
+  if (sessions_.accepted()) drop(*sessions_.accepted());  // The peer dials only once it has given that session up.
+  sessions_.set_accepted(std::make_shared<Session>(endpoint_, peer_, static_cast<SessionHandler&>(*this),
+                                                   std::move(stream), fabric_session_info(info, *backend)));
 }
 
 // A frame shows that the session works, so this endpoint's own calls need no second one.
@@ -97,19 +94,12 @@ std::string FabricCalls::condition() const {
 }
 
 void FabricCalls::drop(Session& session) {
-  const auto alive = session.shared_from_this();
-  session.close();
-  if (dialled_.get() == &session) dialled_.reset();
-  if (accepted_.get() == &session) {
-    accepted_.reset();
-    limit_.remove();
-  }
-  if (client_.fabric_session().get() == &session)
-    client_.switch_fabric_to(dialled_ && dialled_->ready() ? dialled_ : nullptr);
+  const auto dropped = sessions_.drop(session);
+  if (client_.fabric_session() == dropped) client_.switch_fabric_to(sessions_.dialled_if_ready());
 }
 
 void FabricCalls::drop_sessions() {
-  for (Session* session : sessions()) {
+  for (const auto& session : sessions_.both()) {
     if (session) drop(*session);
   }
 }

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <optional>
 
-#include "engine/control/connection_limit.h"
 #include "engine/control/rpc_client.h"
+#include "engine/control/session_pair.h"
 #include "engine/transport/backoff.h"
 
 namespace crossdock {
@@ -20,7 +19,7 @@ class FabricCalls final : private SessionHandler {
   /// `control` gets the calls and replies that arrive.
   FabricCalls(const LocalEndpoint& endpoint, ConnectionLimit& limit, PeerState& peer, RpcClient& client,
               SessionHandler& control)
-      : endpoint_(endpoint), limit_(limit), peer_(peer), client_(client), control_(control) {}
+      : endpoint_(endpoint), peer_(peer), client_(client), control_(control), sessions_(limit) {}
 
   /// Dials a session if the peer is reached by a NIC, unless there is one or the last has failed too recently.
   void connect(const PeerInfo& info, const Key& their_key);
@@ -31,8 +30,7 @@ class FabricCalls final : private SessionHandler {
   void drop_sessions();
   /// A clause for `Peer::explain`, which is empty if calls have never been meant for a NIC.
   std::string condition() const;
-  /// Either may be null.
-  std::array<Session*, 2> sessions() const { return {dialled_.get(), accepted_.get()}; }
+  const SessionPair& sessions() const { return sessions_; }
 
  private:
   FramedStream dial(SessionInfo& info) override;
@@ -45,7 +43,6 @@ class FabricCalls final : private SessionHandler {
   void drop(Session& session);
 
   const LocalEndpoint& endpoint_;
-  ConnectionLimit& limit_;
   PeerState& peer_;
   RpcClient& client_;
   SessionHandler& control_;
@@ -53,9 +50,7 @@ class FabricCalls final : private SessionHandler {
   std::optional<Backend*> backend_;  ///< Unset until it has been looked for, and null if there is none.
   PeerInfo info_;
   Key their_key_;
-  // Both sides may dial at once, and both sessions then stay.
-  std::shared_ptr<Session> dialled_;
-  std::shared_ptr<Session> accepted_;
+  SessionPair sessions_;
   Backoff backoff_;
   std::string last_failure_;
 };

@@ -25,6 +25,7 @@ Pairing::Pairing(PairingContext& context, PeerState& peer, PairingEvents& events
       our_key_(os::random<Key>()),
       our_proofs_(TicketProver::for_calls_of(context.endpoint.incarnation())),
       their_proofs_(TicketProver::for_calls_of(peer.incarnation())),
+      sessions_(context.limit),
       client_(context.endpoint, [this](CallKind kind) { on_new_call(kind); }),
       server_(peer),
       fabric_calls_(context.endpoint, context.limit, peer, client_, *this) {}
@@ -40,9 +41,9 @@ void Pairing::on_new_call(CallKind kind) {
 }
 
 void Pairing::connect(Duration delay) {
-  if (session() || dialled_ || shut_down_) return;
-  dialled_ = std::make_shared<Session>(endpoint(), peer_, static_cast<SessionHandler&>(*this), Clock::now() + delay);
-  dialled_->wake();
+  if (session() || sessions_.dialled() || shut_down_) return;
+  sessions_.set_dialled(
+      std::make_shared<Session>(endpoint(), peer_, static_cast<SessionHandler&>(*this), Clock::now() + delay));
 }
 
 FramedStream Pairing::dial(SessionInfo& info) {
@@ -83,10 +84,8 @@ void Pairing::on_handshake_frame(const std::shared_ptr<Session>& session, Frame&
 void Pairing::accept_session(FramedStream stream, SessionInfo info, const Key& their_key) {
   const auto session = std::make_shared<Session>(endpoint(), peer_, static_cast<SessionHandler&>(*this),
                                                  std::move(stream), std::move(info));
-  if (accepted_) drop(*accepted_);  // The peer dials only once it has given that session up.
-  accepted_ = session;
-  context_.limit.add();
-  session->wake();
+  if (sessions_.accepted()) drop(*sessions_.accepted());  // The peer dials only once it has given that session up.
+  sessions_.set_accepted(session);
   on_welcome(session, their_key);
 }
 
@@ -169,14 +168,11 @@ void Pairing::on_failure(Session& session, const std::exception& error) {
 }
 
 void Pairing::drop(Session& session) {
-  const auto alive = session.shared_from_this();
-  session.close();
-  if (dialled_.get() == &session) dialled_.reset();
-  if (accepted_.get() == &session) {
-    accepted_.reset();
-    context_.limit.remove();
+  const auto dropped = sessions_.drop(session);
+  if (client_.session() == dropped) {
+    const std::shared_ptr<Session> dialled = sessions_.dialled_if_ready();
+    client_.switch_to(dialled ? dialled : sessions_.accepted());
   }
-  if (client_.session().get() == &session) client_.switch_to(dialled_ && dialled_->ready() ? dialled_ : accepted_);
   if (session.ready()) events_.on_session_lost();
   if (client_.session() || !their_key_ || dead_) return;
   if (std::shared_ptr<PeerState> forgotten = context_.dormant.add(peer_.shared_from_this())) {
@@ -200,7 +196,7 @@ void Pairing::give_up(Session& session, const Error& error) {
 }
 
 void Pairing::reconnect(Instant time) {
-  for (const auto& session : {dialled_, accepted_}) {
+  for (const auto& session : sessions_.both()) {
     if (session && session->created() < time) drop(*session);
   }
   if (client_.busy()) connect();
@@ -209,7 +205,8 @@ void Pairing::reconnect(Instant time) {
 // The other session may still hold replies that the peer sent before it went, so it is read to its end first.
 void Pairing::on_departure(Session& session, const Error& error) {
   if (!departure_) departure_ = error;
-  const std::shared_ptr<Session>& other = dialled_.get() == &session ? accepted_ : dialled_;
+  const std::shared_ptr<Session>& other =
+      sessions_.dialled().get() == &session ? sessions_.accepted() : sessions_.dialled();
   if (!other || !other->ready()) return mark_dead(*departure_);
   drop(session);
   peer_.defer(
@@ -255,14 +252,15 @@ bool Pairing::tick(const Tick& tick) {
 }
 
 void Pairing::flush() {
-  const auto [fabric_dialled, fabric_accepted] = fabric_calls_.sessions();
-  for (const auto& session : {dialled_.get(), accepted_.get(), fabric_dialled, fabric_accepted}) {
-    if (session && session->ready()) session->flush_now();
+  for (const SessionPair* pair : {&std::as_const(sessions_), &fabric_calls_.sessions()}) {
+    for (const auto& session : pair->both()) {
+      if (session && session->ready()) session->flush_now();
+    }
   }
 }
 
 void Pairing::say_goodbye() {
-  for (const auto& session : {dialled_.get(), accepted_.get()}) {
+  for (const auto& session : sessions_.both()) {
     if (!session || !session->ready()) continue;
     server_.repeat_fabric_replies(*session);  // The goodbye could overtake them.
     session->send(FrameKind::goodbye, {});

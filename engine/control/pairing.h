@@ -10,6 +10,7 @@
 #include "engine/control/fabric_calls.h"
 #include "engine/control/rpc_client.h"
 #include "engine/control/rpc_server.h"
+#include "engine/control/session_pair.h"
 
 namespace crossdock {
 
@@ -79,7 +80,7 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   /// The ready control session that calls take, or null.
   const std::shared_ptr<Session>& session() const { return client_.session(); }
   /// The session that this endpoint has dialled, ready or not, or null.
-  const std::shared_ptr<Session>& dialled_session() const { return dialled_; }
+  const std::shared_ptr<Session>& dialled_session() const { return sessions_.dialled(); }
   /// Whether the peer is known to have died or closed its endpoint.
   bool dead() const { return dead_; }
 
@@ -135,10 +136,8 @@ class Pairing final : private SessionHandler, private Ticker::Client {
   TicketProver their_proofs_;
   std::optional<PeerInfo> info_;
 
-  // Both sides may dial at once, and both connections then stay.
-  std::shared_ptr<Session> dialled_;
-  std::shared_ptr<Session> accepted_;
-  std::unique_ptr<DiallerHandshake> handshake_;  ///< Of `dialled_`, until that is ready.
+  SessionPair sessions_;
+  std::unique_ptr<DiallerHandshake> handshake_;  ///< Of the dialled session, until that is ready.
   RpcClient client_;
   RpcServer server_;
   FabricCalls fabric_calls_;

@@ -33,12 +33,12 @@ void RpcClient::abandon(RpcCall& call) {
 }
 
 bool RpcClient::waits_on_control() const {
-  const Window& unordered = window_of(CallKind::open);
+  const Window& unordered = windows_[kUnordered];
   return fabric_session_ ? !unordered.sent.empty() || !unordered.waiting.empty() : busy();
 }
 
 Instant RpcClient::oldest_ordered_call() const {
-  const Window& window = window_of(CallKind::atomic);
+  const Window& window = windows_[kOrdered];
   return window.sent.empty() ? kNever : window.sent.begin()->second->last_sent;
 }
 
@@ -73,21 +73,22 @@ void RpcClient::transmit(RpcCall& call) {
 
 // Each session gets the unanswered calls in order, from the oldest on. So whichever session is the quicker, the peer
 // sees no ordered call before those that precede it.
-void RpcClient::resend(CallKind kind) {
-  if (!session_for(kind)) return;
-  for (const auto& [number, call] : window_of(kind).sent) transmit(*call);
+void RpcClient::resend(WindowIndex index) {
+  for (const auto& [number, call] : windows_[index].sent) {
+    if (session_for(call->kind)) transmit(*call);
+  }
 }
 
 void RpcClient::switch_to(std::shared_ptr<Session> session) {
   session_ = std::move(session);
-  resend(CallKind::open);
-  if (!fabric_session_) resend(CallKind::atomic);
+  resend(kUnordered);
+  if (!fabric_session_) resend(kOrdered);
   send_waiting();
 }
 
 void RpcClient::switch_fabric_to(std::shared_ptr<Session> session) {
   fabric_session_ = std::move(session);
-  resend(CallKind::atomic);
+  resend(kOrdered);
   send_waiting();
 }
 

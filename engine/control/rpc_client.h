@@ -78,10 +78,11 @@ class RpcClient {
     std::uint64_t ordinal = 0;
   };
 
-  Window& window_of(CallKind kind) { return windows_[is_ordered(kind) ? 1 : 0]; }
-  const Window& window_of(CallKind kind) const { return windows_[is_ordered(kind) ? 1 : 0]; }
+  enum WindowIndex : std::size_t { kUnordered, kOrdered };
+
+  Window& window_of(CallKind kind) { return windows_[is_ordered(kind) ? kOrdered : kUnordered]; }
   bool waits_on_control() const;
-  void resend(CallKind kind);
+  void resend(WindowIndex index);
   bool has_room(CallKind kind);
   void transmit(RpcCall& call);
   void finish(RpcCall& call, const RpcReply& reply);
