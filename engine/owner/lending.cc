@@ -18,7 +18,7 @@ KeyRanges& key_ranges_of(const Buffer& buffer) {
 bool Lending::shares_keys_with(const PeerInfo& peer) const {
   for (const std::string& transport : peer.transports) {
     Backend* backend = endpoint_.backends().find(transport);
-    if (!backend || !backend->unreachable_reason(peer).empty()) continue;
+    if (!backend || !BackendList::unreachable_reason(*backend, peer).empty()) continue;
     if (backend->sharing() && backend->sharing()->shares_keys()) return true;
     if (backend->takes_any_memory()) return false;
   }
