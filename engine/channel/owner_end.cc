@@ -42,7 +42,7 @@ class OwnerEnd final : public TargetEnd {
       for (const auto& ticket : tickets_) inside_.push_back(AccessGuard::enter({ticket, &ticket->guard}, this));
     }
     if (std::ranges::any_of(tickets_, [](const auto& ticket) { return ticket->guard.closed(); })) {
-      throw ends().pairing().endpoint().closed() ? owner_gone() : revoked_ticket();
+      throw ends().pairing().endpoint().ticket_refusal();
     }
     if (attached_) return;
     reply_ = attach();

@@ -125,7 +125,7 @@ class Listener::Handshake final : public os::Task {
     for (std::uint32_t index = 0; index < hello.tickets.size(); ++index) {
       if (const std::optional<Key> key = listener_.key_of_(hello.tickets[index], prover)) return {index + 1, *key};
     }
-    throw revoked_ticket();
+    throw endpoint_.ticket_refusal();
   }
 
   void on_introduction(Frame& received) {

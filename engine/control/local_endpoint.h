@@ -46,7 +46,12 @@ class LocalEndpoint {
   /// No transfer or ticket starts once the endpoint is closed. Whoever starts one checks this under the lock that
   /// lists it, and the closer takes each of those locks afterwards, so it misses none.
   bool closed() const { return closed_; }
-  void mark_closed() { closed_ = true; }
+  void mark_closed() {
+    closed_ = true;
+    page_->show_closing();
+  }
+  /// What a peer is told of one of this endpoint's tickets that is not valid.
+  Error ticket_refusal() const { return invalid_ticket(closed()); }
 
   /// Whether this is a forked child's copy, whose threads don't exist.
   bool inherited() const { return fork_guard_.inherited(); }

@@ -63,10 +63,10 @@ void OpenTickets::deny(TicketId ticket, const Error& error) {
   driver_.resume_suspended();
 }
 
-std::function<bool()> OpenTickets::drain(TicketId ticket, const Error& why) {
+std::function<bool()> OpenTickets::drain(TicketId ticket, bool owner_is_closing) {
   const std::vector<std::shared_ptr<InflightCount>> counts = drainable_.find(ticket);
-  for (const auto& count : counts) count->mark_revoked();
-  deny(ticket, why);
+  for (const auto& count : counts) count->mark_revoked(owner_is_closing);
+  deny(ticket, invalid_ticket(owner_is_closing));
   return [counts] { return std::ranges::all_of(counts, &InflightCount::idle); };
 }
 

@@ -24,7 +24,7 @@ class OpenTickets {
   /// The owner has refused the ticket, or has revoked it.
   void deny(TicketId ticket, const Error& error);
   /// Stops direct copies through a revoked ticket. The result says whether the last of them has ended.
-  std::function<bool()> drain(TicketId ticket, const Error& why);
+  std::function<bool()> drain(TicketId ticket, bool owner_is_closing);
 
   /// Up to `most` tickets to show in a handshake.
   std::vector<Credential> to_show(std::size_t most);

@@ -263,10 +263,8 @@ void RouteTable::settle(RouteProbe& probe, Route route) {
 void RouteTable::forget(BufferId buffer) {
   for (auto at = routes_.lower_bound({buffer, false, {}, 0});
        at != routes_.end() && std::get<BufferId>(at->first) == buffer; at = routes_.erase(at)) {
-    for (const auto& remote : at->second->users.list()) {
-      if (!remote->denied) remote->denied = revoked_ticket();
-      remote->drop_grant();
-    }
+    // The buffer's tickets are invalid. The owner says why, if one of them is used again.
+    for (const auto& remote : at->second->users.list()) remote->drop_grant();
   }
   driver_.resume_suspended();
 }

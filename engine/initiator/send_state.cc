@@ -381,7 +381,7 @@ void SendState::release_next_persistent(const PeerTransfer& ended) {
 }
 
 void SendState::on_drain(const IncomingCall& call, const DrainCall& arguments) {
-  const auto drained = tickets_.drain(arguments.ticket, arguments.owner_is_closing ? owner_gone() : revoked_ticket());
+  const auto drained = tickets_.drain(arguments.ticket, arguments.owner_is_closing);
   pairing_.server().reply_when(call, [this, drained]() -> std::optional<std::string> {
     // What a failed rail carried may still be in the network, until the owner has closed its end.
     return drained() && failover_.fenced() ? std::optional("") : std::nullopt;

@@ -21,6 +21,7 @@ namespace crossdock {
 /// raises the wire version.
 struct PageContents {
   alignas(4096) pthread_mutex_t liveness;  ///< A robust mutex, which is locked for as long as the endpoint is alive.
+  std::atomic<std::uint8_t> closing;
   /// For each slot, the id of the valid ticket there, or 0. Every copy reads both its slot and `liveness`, so the first
   /// slots share a page with the mutex.
   alignas(64) std::array<std::atomic<std::uint64_t>, limits::kTickets> tickets;
@@ -56,9 +57,12 @@ void tsan_acquire(TicketId /*ticket*/) {}
 
 }  // namespace
 
-Error revoked_ticket() { return {Fault::access_denied, "the ticket has been revoked; ask its owner for a new one"}; }
-
 Error owner_gone() { return {Fault::peer_lost, "its process has ended, or it has closed its endpoint"}; }
+
+Error invalid_ticket(bool owner_is_closing) {
+  if (owner_is_closing) return owner_gone();
+  return {Fault::access_denied, "the ticket has been revoked; ask its owner for a new one"};
+}
 
 std::uint32_t SlotAllocator::allocate(std::string_view what) {
   if (!free_.empty()) {
@@ -98,6 +102,8 @@ void ControlPage::wait_until_alive() const {
   while (!is_held(contents_.liveness)) std::this_thread::yield();
 }
 
+void ControlPage::show_closing() { contents_.closing = 1; }
+
 TicketId ControlPage::issue() {
   const std::uint32_t slot = ticket_slots_.allocate("exported already; revoke those that are done with");
   const std::uint64_t id = (++serial_ * limits::kTickets) | slot;
@@ -117,6 +123,8 @@ PeerPage::PeerPage(const os::Fd& file, pid_t pid)
 }
 
 bool PeerPage::alive() const { return is_held(contents_.liveness); }
+
+bool PeerPage::closing() const { return contents_.closing != 0; }
 
 bool PeerPage::valid(TicketId ticket) const { return TicketId{contents_.tickets[slot_of(ticket)].load()} == ticket; }
 
@@ -170,7 +178,9 @@ bool InflightCount::try_enter() {
 }
 
 void InflightCount::enter() {
-  if (!try_enter()) throw owner_lives() ? revoked_ticket() : owner_gone();
+  if (try_enter()) return;
+  check_owner();
+  throw invalid_ticket(owner_ ? owner_->closing() : owner_is_closing_.load());
 }
 
 void InflightCount::leave() {

@@ -46,6 +46,8 @@ class ControlPage {
   void show_alive_during(const std::function<void()>& function);
   /// Returns once a thread is inside `show_alive_during`.
   void wait_until_alive() const;
+  /// Shows that the endpoint is closing, which is then why its tickets become invalid.
+  void show_closing();
 
   /// Makes a valid ticket. This and the next two are called under the export table's lock.
   TicketId issue();
@@ -74,6 +76,7 @@ class PeerPage {
   /// The peer's process id in this process's namespace, or 0 if the peer isn't visible from there.
   pid_t pid() const { return pid_; }
   bool alive() const;
+  bool closing() const;
   bool valid(TicketId ticket) const;
   /// Whether the peer still uses that slot to count its copies through the ticket.
   bool counts_in_slot(std::uint32_t slot, TicketId ticket) const;
@@ -114,7 +117,10 @@ class InflightCount {
   void check_owner() const;
 
   /// Makes later calls of `enter` fail, because a remote owner has revoked the ticket.
-  void mark_revoked() { revoked_ = true; }
+  void mark_revoked(bool owner_is_closing) {
+    owner_is_closing_ = owner_is_closing;
+    revoked_ = true;
+  }
   /// Makes later calls of `enter` fail, because a remote owner's revoke could no longer reach this holder.
   void mark_disconnected() { disconnected_ = true; }
   bool idle() const;
@@ -126,6 +132,7 @@ class InflightCount {
   std::uint32_t index_ = 0;
   std::atomic<std::uint64_t>* counter_ = nullptr;
   std::atomic<bool> revoked_ = false;
+  std::atomic<bool> owner_is_closing_ = false;
   std::atomic<bool> disconnected_ = false;
   os::ForkGuard fork_guard_;
 };
@@ -133,7 +140,9 @@ class InflightCount {
 /// After a process is found dead, its other threads and its GPU kernels may take this long to stop.
 inline constexpr Duration kGraceAfterDeath = 2s;
 
-Error revoked_ticket();
 Error owner_gone();
+/// The error for a ticket that is no longer valid. Closing an endpoint revokes its tickets before its peers see it go,
+/// and they must get the same error on either side of that moment.
+Error invalid_ticket(bool owner_is_closing);
 
 }  // namespace crossdock

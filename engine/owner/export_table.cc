@@ -43,7 +43,7 @@ std::shared_ptr<Export> ExportTable::find(const TicketProof& proof, TicketProver
 
 std::shared_ptr<Export> ExportTable::find_valid(const TicketProof& proof, TicketProver& scope) const {
   std::shared_ptr<Export> exported = find(proof, scope);
-  if (!exported) throw revoked_ticket();
+  if (!exported) throw endpoint_.ticket_refusal();
   return exported;
 }
 
@@ -85,8 +85,8 @@ void ExportTable::await_prior_work(const std::shared_ptr<Export>& exported, Pair
   if (prior.failure) throw Error(*prior.failure);
   prior.waiting.insert(pairing.peer().share(pairing.server()));
   if (prior.works.empty()) return;
-  auto poll = [exported, works = std::exchange(prior.works, {})]() mutable -> std::optional<std::uint64_t> {
-    if (exported->guard.closed()) throw revoked_ticket();
+  auto poll = [this, exported, works = std::exchange(prior.works, {})]() mutable -> std::optional<std::uint64_t> {
+    if (exported->guard.closed()) throw endpoint_.ticket_refusal();
     return all_done(works) ? std::optional(0) : std::nullopt;
   };
   std::make_shared<GpuCall>(endpoint_.context().workers, std::move(poll),

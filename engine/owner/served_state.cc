@@ -8,9 +8,9 @@
 namespace crossdock {
 namespace {
 
-AccessGuard::Ref enter_ticket(const std::shared_ptr<Export>& exported) {
+AccessGuard::Ref enter_ticket(const LocalEndpoint& endpoint, const std::shared_ptr<Export>& exported) {
   AccessGuard::Ref access = AccessGuard::enter({exported, &exported->guard});
-  if (!access) throw revoked_ticket();
+  if (!access) throw endpoint.ticket_refusal();
   return access;
 }
 
@@ -74,8 +74,8 @@ void ServedState::export_memory(const IncomingCall& call, const ExportMemoryCall
   const ExportTable::SharedBuffer shared = context_.exports.share(arguments, pairing_.their_proofs(), sharing, holder);
   access_.maps_remotely |= !holder.local && !sharing.shares_keys();
   const ExportRequest request{holder, arguments.position, shared.writable};
-  os::BlockingTask::start(peer().context().blocking_pool, replying_to(call, [&sharing, shared, request] {
-                            const AccessGuard::Ref access = enter_ticket(shared.exported);
+  os::BlockingTask::start(peer().context().blocking_pool, replying_to(call, [this, &sharing, shared, request] {
+                            const AccessGuard::Ref access = enter_ticket(pairing_.endpoint(), shared.exported);
                             return sharing.export_memory(*shared.buffer, request);
                           }));
 }
@@ -109,7 +109,7 @@ void ServedState::apply_atomic(const IncomingCall& call, const AtomicCall& argum
     return Writer().put(is_signal ? 0 : old_word).take();
   };
   if (!place.on_gpu()) {
-    const AccessGuard::Ref access = enter_ticket(exported);
+    const AccessGuard::Ref access = enter_ticket(pairing_.endpoint(), exported);
     return pairing_.server().reply(call, result(apply_on_host(arguments.atomic, address)));
   }
 
@@ -119,7 +119,7 @@ void ServedState::apply_atomic(const IncomingCall& call, const AtomicCall& argum
     std::unique_ptr<GpuWork> kernel;
   };
   auto poll = [place, atomic = arguments.atomic, at = address,
-               launch = std::make_shared<Launch>(enter_ticket(exported))] {
+               launch = std::make_shared<Launch>(enter_ticket(pairing_.endpoint(), exported))] {
     if (!launch->kernel) launch->kernel = gpu().apply(place.device, atomic, at);
     return launch->kernel && launch->kernel->done() ? std::optional(launch->kernel->value()) : std::nullopt;
   };

@@ -89,7 +89,7 @@ Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wan
     const bool writes = request.action == static_cast<int>(Action::write);
     exported = host_.admit(request.handle, handles_, writes ? Access::write : Access::read);
   } catch (const Error&) {
-    return refuse(SliceStatus::denied);
+    return refuse(denial());
   }
 
   Layout memory;
@@ -115,7 +115,7 @@ Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wan
 std::string ServerConnection::replacement_header(const Message& message) {
   const std::string& failure = message.payload.failure();
   if (!failure.empty()) log(LogLevel::error, fmt::format("cannot serve {}: {}", peer_->label(), failure));
-  return encoded(SliceReply{failure.empty() ? SliceStatus::denied : SliceStatus::failed});
+  return encoded(SliceReply{failure.empty() ? denial() : SliceStatus::failed});
 }
 
 void ServerConnection::on_ended(const Error& why) {

@@ -28,6 +28,7 @@ class ServerConnection final : public Connection {
   void report_progress();
   /// Finds the request's memory, and sets `status_`. The payload of a refused request discards its data.
   Payload resolve(const SliceRequest& request, const Layout& wanted);
+  SliceStatus denial() const { return host_.is_closing() ? SliceStatus::owner_gone : SliceStatus::denied; }
 
   ServerHost& host_;
   std::uint64_t epoch_;

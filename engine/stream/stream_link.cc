@@ -13,7 +13,8 @@ constexpr unsigned kMaxReplacements = 2;
 constexpr const char* kSilent = "its streams get no reply";
 
 Error error_of(SliceStatus status) {
-  if (status == SliceStatus::denied) return revoked_ticket();
+  if (status == SliceStatus::denied || status == SliceStatus::owner_gone)
+    return invalid_ticket(status == SliceStatus::owner_gone);
   if (status == SliceStatus::out_of_range)
     return {Fault::access_denied, "the owner says that the range is not the ticket's"};
   return {Fault::failed, "the owner could not reach its own memory; its log says why"};

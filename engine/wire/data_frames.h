@@ -41,6 +41,8 @@ enum class SliceStatus : std::uint32_t {
   receiving = 4,
   /// This replies to nothing either. It asks the holder to close the connection once no reply is owed.
   closing = 5,
+  /// The request was denied by an endpoint that is closing.
+  owner_gone = 6,
 };
 
 /// The header of a reply. If a read has succeeded, its data follows.

@@ -73,6 +73,27 @@ def freeze_in_mid_copy(holder, owner):
     raise AssertionError("the holder was never caught inside a copy")
 
 
+@on_routes(lambda route: route is MAPPED)
+def test_an_owner_that_has_begun_to_close_is_lost_to_its_other_holders(cluster):
+    owner = cluster.owner(timeout=0.3, transports=["shm", "tcp"])
+    holders = [cluster.holder(transport, transports=[transport]) for transport in ("shm", "tcp")]
+    pairs = [grant(holder, owner, KIB) for holder in holders]
+    for pair in pairs:
+        pair.write().wait()
+    stranger = cluster.holder("stranger")
+    freeze_in_mid_copy(cluster.holder(), owner)  # This keeps the owner from closing all the way.
+    with pytest.raises(crossdock.Timeout):
+        owner.close()
+
+    transfers = [stranger.fetch_add(stranger.open(pairs[0].ticket)[:8], 1)]
+    for pair in pairs:
+        transfers += [pair.write(), pair.read(), pair.holder.fetch_add(pair.remote[:8], 1)]
+        transfers.append(pair.holder.write(pair.local.span, pair.holder.open(pair.ticket)))
+    for transfer in transfers:
+        with pytest.raises(crossdock.PeerLost):
+            transfer.wait()
+
+
 @on_routes(lambda route: route in (MAPPED, CROSS_MEMORY))
 @pytest.mark.parametrize("ending", ["resumes", "dies"])
 def test_memory_is_kept_until_a_frozen_holders_copy_ends(cluster, ending):
