@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from crossdock.distributed import GroupError, RankTimeout
 from harness.waiting import MAX_WAIT, eventually, pause_briefly
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
 
 from distributed.rank import assert_same_bits
@@ -169,6 +169,7 @@ def train_with_torchs_hooks(device):
         (power_sgd.powerSGD_hook, state),
         (default_hooks.fp16_compress_wrapper(power_sgd.powerSGD_hook), state),
         (default_hooks.fp16_compress_hook, lambda: None),
+        (post_localSGD_hook.post_localSGD_hook, lambda: post_localSGD_hook.PostLocalSGDState(None, None, 9)),
     ):
         actual = gradients_with(hook, make(), device)
         assert_same_bits(actual, gradients_with(one_bucket_at_a_time(hook), make(), device))

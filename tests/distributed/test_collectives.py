@@ -67,6 +67,18 @@ def every_collective(group, count, place, async_op=False):
         call(reduce_scatter_single, new(count), torch.cat(parts))
     else:
         call(dist.reduce_scatter, new(count), parts)
+    if group.name() == "gloo":  # The same goes for this list form.
+        whole = new(size, count)
+        works.append(dist.all_to_all_single(whole, torch.stack(each()), group=group))
+        results.extend(whole)
+    else:
+        call(dist.all_to_all, [place(row) for row in new(size, count).cpu()], each())
+    reduced = new(count)
+    if group.name() != "gloo" or rank == size - 1:
+        results.append(reduced)
+    else:  # Gloo leaves partial sums in the other ranks' tensors.
+        results.append(reduced.clone())
+    works.append(dist.reduce(reduced, root, group=group, async_op=async_op))
     works.append(dist.barrier(group, async_op))
     for work in reversed(works if async_op else []):
         work.wait()
@@ -167,6 +179,9 @@ def share_memory(device):
         whole = rows[rank].to(device, copy=True)
         dist.all_to_all_single(whole, whole)
         assert_same_bits(whole, torch.stack([each[rank] for each in rows]))
+        whole = rows[rank].to(device, copy=True)
+        dist.all_to_all(list(whole)[::-1], list(whole))
+        assert_same_bits(whole, torch.stack([each[rank] for each in rows[::-1]]))
     whole = torch.arange(36, device=device)
     dist.scatter(whole[::3], [whole[12:24]] * 3 if rank == 0 else None, 0)
     assert whole[::3].tolist() == list(range(12, 24))

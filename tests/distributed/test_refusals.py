@@ -27,11 +27,9 @@ def call_badly():
     freed = torch.ones(4)
     freed.untyped_storage().resize_(0)
     missing = {
-        "reduce": lambda: dist.reduce(one, 0),
-        "all_to_all": lambda: dist.all_to_all(two, two),
-        "all_reduce_coalesced": lambda: dist.group.WORLD.allreduce_coalesced(two),
-        "all_reduce of sparse": lambda: dist.all_reduce(one.to_sparse()),
-        "broadcast of tensors on meta": lambda: dist.group.WORLD.broadcast(one.to("meta"), 0),
+        "all_reduce of 2 tensors": lambda: dist.group.WORLD.allreduce(two),
+        "all_reduce of sparse tensors with MAX": lambda: dist.all_reduce(one.to_sparse(), dist.ReduceOp.MAX),
+        "broadcast of sparse": lambda: dist.broadcast(one.to_sparse(), 0),
         "all_reduce with BAND of float32": lambda: dist.all_reduce(one, dist.ReduceOp.BAND),
         "all_reduce with AVG of int64": lambda: dist.all_reduce(one.long(), dist.ReduceOp.AVG),
         "all_reduce with PREMUL_SUM": lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0)),
@@ -46,6 +44,11 @@ def call_badly():
         "split evenly": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)),
         "add up to 4": lambda: dist.all_to_all_single(one, one, [5, -1], [2, 2]),
         "sends itself": lambda: dist.all_to_all_single(one, one, [1, 3], [2, 2]),
+        "sends itself 4 elements and expects 3": lambda: dist.all_to_all([torch.ones(3)] * 2, two),
+        "1 inputs and 2 outputs": lambda: dist.group.WORLD.all_gather_single_coalesced(two, [one]),
+        "must have 1 tensors": lambda: dist.group.WORLD.allgather_coalesced([two, two], [one]),
+        "needs one device": lambda: dist.group.WORLD.allreduce_coalesced([one, one.to("meta")]),
+        "reduce names rank 2": lambda: dist.group.WORLD.reduce(one, 2),
         "expanded": lambda: dist.all_reduce(torch.ones(1).expand(4)),
         "freed or resized": lambda: dist.all_reduce(freed),
         "rank 2 of a group of 2": lambda: dist.send(one, 2),
@@ -72,6 +75,9 @@ DISAGREEMENTS = {
     "op": lambda t, differs: dist.all_reduce(t, dist.ReduceOp.MAX if differs else dist.ReduceOp.SUM),
     "root": lambda t, differs: dist.broadcast(t, differs),
     "call": lambda t, differs: dist.barrier() if differs else dist.all_reduce(t),
+    "coalesced": lambda t, differs: dist.group.WORLD.allreduce_coalesced(
+        t.tensor_split([2 + differs])
+    ).wait(),
     "part": lambda t, differs: dist.all_gather([t[differs:].clone() for _ in range(3)], t[differs:]),
 }
 
@@ -122,6 +128,17 @@ def test_a_silent_rank_is_named_at_the_timeout(world, device, frozen):
     for error in errors[:2]:
         assert "after 0.2 s, waiting for rank" in str(error)
         assert "1" in str(error).rpartition("waiting for")[2]
+
+
+def monitor(timeout):
+    dist.group.WORLD.monitored_barrier(timeout)
+
+
+def test_a_monitored_barrier_names_every_missing_rank(world):
+    first, *_ = world.form(3).processes
+    world.run(monitor, None)
+    with pytest.raises(RankTimeout, match=r"Rank 0 timed out .* 0.2 s. Ranks 1, 2 failed to pass"):
+        first.run(monitor, SHORT_TIMEOUT)
 
 
 def join_alone():

@@ -35,6 +35,17 @@ class Round(NamedTuple):
 Rounds = Generator[Round, None, None]
 
 
+class Call(NamedTuple):
+    """A call whose arguments have been checked."""
+
+    name: str  # What the profiler calls it.
+    text: str  # Describes the call. Every rank must give the same text.
+    rounds: Rounds
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    tag: int | None = None  # A collective has no tag.
+
+
 @contextlib.contextmanager
 def _using(stream: torch.cuda.Stream) -> Iterator[None]:
     # Select the device first. A new thread's device is GPU 0, and restoring that device's stream would
@@ -51,22 +62,9 @@ class Operation:
     every stream.
     """
 
-    def __init__(
-        self,
-        call: str,
-        rounds: Rounds,
-        inputs: list[torch.Tensor],
-        outputs: list[torch.Tensor],
-        timeout: float,
-        tag: int | None,
-        stream: torch.cuda.Stream | None,
-    ) -> None:
-        self.call = call  # Describes the call. Every rank must give the same text.
-        self.rounds = rounds
-        # The group's stream may still read the inputs after the algorithm has dropped them.
-        self._inputs = inputs
-        self.outputs = outputs
-        self.tag = tag  # A collective has no tag.
+    def __init__(self, call: Call, timeout: float, stream: torch.cuda.Stream | None) -> None:
+        # The inputs are kept because the group's stream may read them after the algorithm has dropped them.
+        _, self.call, self.rounds, self._inputs, self.outputs, self.tag = call
         self.stream = stream
         self.timeout = timeout
         self.started_at: float | None = None
@@ -100,6 +98,13 @@ class Operation:
         self._inputs_ready: Any = torch.cuda.current_stream(stream.device).record_event() if stream else None
         self._outputs_ready: Any = None
 
+    @classmethod
+    def finished(cls, call: Call) -> "Operation":
+        """Returns an operation that has succeeded without running."""
+        operation = cls(call, 0.0, None)
+        operation.end()
+        return operation
+
     def hold_storages(self, endpoint: crossdock.Endpoint) -> None:
         """Makes torch refuse to free or move the tensors' memory until the operation ends.
 
@@ -109,6 +114,8 @@ class Operation:
             return
         with outside_dispatch_modes(), contextlib.suppress(ValueError):  # The endpoint may have closed.
             for tensor in (*self._inputs, *self.outputs):
+                if tensor.is_sparse:  # The inputs hold its indices and values.
+                    continue
                 # An empty region holds the storage as any region does, but registers no memory.
                 empty = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), 0, (0,), (1,))
                 self._releases.append(endpoint.register(empty).close)

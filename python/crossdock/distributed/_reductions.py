@@ -34,12 +34,9 @@ _CHUNK_ELEMENTS = 1 << 20
 class Reduction:
     """One reduce op on one dtype."""
 
-    def __init__(self, call: str, op: Any, dtype: torch.dtype) -> None:
-        """`op` is a `ReduceOp`, or one of its constants."""
-        self.name: str = "SUM" if op is None else getattr(op, "op", op).name
-        if self.name not in _OPS or dtype not in _OPS[self.name][1]:
-            raise NotImplementedError(f"crossdock has no {call} with {self.name} of {dtype_name(dtype)}")
-        self._combine = _OPS[self.name][0]
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        self.name = name
+        self._combine = _OPS[name][0]
         # Integers wrap around, so a final result that fits is right whatever the partial results are.
         self._is_integer = dtype in _INTEGERS
 
@@ -67,6 +64,39 @@ class Reduction:
             for term in terms[1:-1]:
                 total = self._combine(total, term, out=accumulator)
             self._combine(total, terms[-1], out=_real(result))
+
+
+_NAMES = {int(kind): name for name, kind in torch.distributed.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {
+    (name, dtype): Reduction(name, dtype) for name, (_, dtypes) in _OPS.items() for dtype in dtypes
+}
+
+
+def reduction_for(call: str, op: Any, dtype: torch.dtype) -> Reduction:
+    """`op` is a `ReduceOp`, one of its constants, or None for a sum."""
+    name = "SUM" if op is None else _NAMES[int(getattr(op, "op", op))]
+    if (reduction := _REDUCTIONS.get((name, dtype))) is None:
+        raise NotImplementedError(f"crossdock has no {call} with {name} of {dtype_name(dtype)}")
+    return reduction
+
+
+def add_rows(terms: Sequence[torch.Tensor], places: Sequence[torch.Tensor], count: int) -> torch.Tensor:
+    """Sums terms that each have only some of `count` rows. `places` says which, and names none twice."""
+    result = terms[0].new_zeros(count, *terms[0].shape[1:])
+    total, terms = _real(result), [_real(term) for term in terms]
+    for term, rows in zip(terms, places, strict=True):
+        total[rows] += term
+    if total.is_floating_point() and not (finite := total.isfinite()).all():
+        wide, scale = torch.zeros_like(total, dtype=torch.float64), _safe_scale(len(terms))
+        for term, rows in zip(terms, places, strict=True):
+            wide[rows] += term.double() / scale
+        torch.where(finite, total, wide.mul_(scale).to(total.dtype), out=total)
+    return result
+
+
+def _safe_scale(count: int) -> float:
+    """A power of two by which to divide `count` terms, so that even float64 terms can't overflow."""
+    return 2.0 ** count.bit_length()
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
@@ -108,8 +138,8 @@ def _add(terms: Sequence[torch.Tensor], result: torch.Tensor, partial: torch.Ten
 
 
 def _wide_sum(terms: Sequence[torch.Tensor], averages: bool) -> torch.Tensor:
-    """Sums or averages in float64, scaled by a power of two so that even float64 terms can't overflow."""
-    scale = 2.0 ** len(terms).bit_length()
+    """Sums or averages in float64."""
+    scale = _safe_scale(len(terms))
     total = terms[0].double() / scale
     for term in terms[1:]:
         total += term.double() / scale

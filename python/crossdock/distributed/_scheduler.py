@@ -372,4 +372,13 @@ class Scheduler:
         awaited = self._membership.describe(ranks) if ranks else "this rank's own work"
         if self._ordering.is_blocked(running):
             awaited = "the callback of an earlier future"
-        return RankTimeout(f"{operation.call} timed out after {operation.timeout:g} s, waiting for {awaited}")
+        elif ranks and running is operation and operation.call == "monitored_barrier":
+            # These are Gloo's words, which tools look for in logs.
+            own = self._membership.describe([self._membership.rank]).capitalize()
+            return RankTimeout(
+                f"{own} timed out in monitoredBarrier after {operation.timeout:g} s. "
+                f"{awaited.capitalize()} failed to pass monitoredBarrier"
+            )
+        return RankTimeout(
+            f"{operation.call} reached its timeout after {operation.timeout:g} s, waiting for {awaited}"
+        )

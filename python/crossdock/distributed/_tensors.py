@@ -1,7 +1,9 @@
 """Checks the tensors of a call, and gives the algorithms contiguous tensors to send and to receive into."""
 
 import ctypes
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 
@@ -42,6 +44,8 @@ def _check(call: str, tensor: torch.Tensor) -> None:
             raise NotImplementedError(
                 f"crossdock has no {call} of sparse, quantized or nested tensors"
             ) from error
+        if tensor.is_meta:
+            return
         if not (tensor.is_cpu or tensor.is_cuda):
             raise NotImplementedError(f"crossdock has no {call} of tensors on {tensor.device}") from error
         raise
@@ -75,6 +79,23 @@ def copy_back(target: torch.Tensor, tensor: torch.Tensor) -> None:
     """Copies what `writable` or `readable` returned into the caller's tensor, if the two differ."""
     if target is not tensor:
         copy(target, tensor)
+
+
+def apart_from(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the sources, with a copy in place of each that overlaps a target. All are contiguous."""
+    extents = sorted((target.data_ptr(), target.data_ptr() + target.nbytes) for target in targets)
+    reaches = [0, *accumulate((end for _, end in extents), max)]
+
+    def overlaps(source: torch.Tensor) -> bool:
+        return reaches[bisect_left(extents, (source.data_ptr() + source.nbytes, 0))] > source.data_ptr()
+
+    return [cloned(source) if overlaps(source) else source for source in sources]
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Views a contiguous tensor as one row of bytes."""
+    # `view(-1)` could keep the odd stride of a single element, which a view of another dtype refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,29 +12,39 @@ import torch.distributed as dist
 
 from crossdock.distributed._operation import ANY_RANK, Operation
 from crossdock.distributed._progress import ProgressEngine
+from crossdock.distributed._tracing import hidden_from_dynamo, is_profiling, profiled
 
 # Before 2.11, torch may keep only the C++ half of a handle, whose `wait` never returns.
 _MUST_BE_KEPT = torch.__version__ < "2.11"
-_MAX_KEPT = 64
+_MAX_KEPT = 4096
+_WRAPPERS = ("crossdock.distributed.", "torch._dynamo.", "torch._compile")
 
 
+class KeptHandles(dict["Work", None]):
+    """The latest handles of one group that torch's C++ code may hold, and that nobody has waited for."""
+
+    def add(self, work: "Work") -> None:
+        frame: Any = sys._getframe()
+        while frame and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
+            frame = frame.f_back
+        # torch's Python functions keep a handle whole. Their callers need not wait for it, so it would leak.
+        if frame and frame.f_globals is vars(dist.distributed_c10d):
+            return
+        self[work] = None
+        if len(self) > _MAX_KEPT:
+            self.pop(next(iter(self.copy())), None)
+
+
+@hidden_from_dynamo
 class Work(dist.Work):
-    """The handle of one operation, or of a batch.
+    """The handle of one operation, or of a batch."""
 
-    `kept` belongs to the group. Under an older torch it keeps alive the latest handles that nobody has waited
-    for.
-    """
-
-    def __init__(
-        self, progress: ProgressEngine, operations: Sequence[Operation], kept: dict["Work", None]
-    ) -> None:
+    def __init__(self, progress: ProgressEngine, operations: Sequence[Operation], kept: KeptHandles) -> None:
         super().__init__()
         self._progress, self._operations, self._kept = progress, operations, kept
         self._future: torch.futures.Future[Any] | None = None
         if _MUST_BE_KEPT:
-            kept[self] = None
-            if len(kept) > _MAX_KEPT:
-                kept.pop(next(iter(kept.copy())), None)
+            kept.add(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Blocks until every operation has ended. A timeout replaces the group's, and counts from now."""
@@ -42,7 +53,11 @@ class Work(dist.Work):
             for operation in self._operations:
                 operation.restart_timeout(seconds)
         for operation in self._operations:
-            self._progress.wait(operation)
+            if is_profiling():
+                with profiled("wait"):
+                    self._progress.wait(operation)
+            else:
+                self._progress.wait(operation)
             operation.result()
         return True
 
@@ -99,9 +114,8 @@ def _make_future(progress: ProgressEngine, operations: Sequence[Operation]) -> t
     if all(operation.ended.is_set for operation in operations):
         complete()
         return future
-    callback = (
-        progress.ordered_callback(operations[0], future, complete) if operations[0].tag is None else complete
-    )
+    collective = next((operation for operation in operations if operation.tag is None), None)
+    callback = progress.ordered_callback(collective, future, complete) if collective else complete
 
     def on_operation_end() -> None:
         if next(count) == len(operations):
