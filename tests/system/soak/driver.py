@@ -14,7 +14,7 @@ from harness.routes import with_libfabric_shim
 
 from system.soak.checks import FORMS, require
 from system.soak.rounds import KINDS
-from system.soak.worker import HANG_SECONDS, TIMEOUT, Worker, footprint
+from system.soak.worker import HANG_SECONDS, TIMEOUT, Worker, footprint, warm_up
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ REQUIRED = (
     *("fences before the holder had finished", "region closed under a ticket", "notifications"),
 )
 
-# The growth allowed in a process whose endpoint has closed. It covers lazily loaded code and bounded pools.
-SLACK = {"heap bytes": 2 * MIB, "resident bytes": 24 * MIB}
+# The growth allowed in a process whose endpoint has closed. It covers lazily loaded code.
+SLACK = {"heap bytes": MIB, "resident bytes": 24 * MIB}
 # An open endpoint also has UCX's context, and its connections to the other long-lived worker.
 OPEN_SLACK = SLACK | {"descriptors": 16, "threads": 4, "shared mappings": 2}
 # An open endpoint remembers the peers that it has lost, and its replies to their last calls.
@@ -107,7 +107,9 @@ class Soak:
 
     def _start_process(self, index):
         # With more arenas, malloc_trim leaves free memory resident, which would hide a leak or look like one.
-        launcher = (*self._hosts[WORKER_SPECS[index].host].launcher, "env", "MALLOC_ARENA_MAX=1")
+        # What a thread's own cache holds is free, but malloc counts it as in use.
+        tunables = "GLIBC_TUNABLES=glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0"
+        launcher = (*self._hosts[WORKER_SPECS[index].host].launcher, "env", tunables)
         if "libfabric" in self._transports_of(index):
             launcher += with_libfabric_shim()
         self._processes[index] = Process(ProcessSpec(launcher=launcher))
@@ -117,6 +119,7 @@ class Soak:
         self._incarnations[index] += 1
         # UCX may use the loopback only if the endpoint listens there too.
         host = "0.0.0.0" if "ucx" in spec.transports else self._hosts[spec.host].address
+        process.run(warm_up)
         without_endpoint = process.run(footprint)
         worker = process.run(
             Worker,

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import crossdock
+import numpy as np
 from crossdock import kv
 from harness.memory import Buffer, Memory
 
@@ -45,6 +46,17 @@ def footprint():
         "heap bytes": mapped + in_use,
         "resident bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
     }
+
+
+def warm_up():
+    """Makes a process allocate what it keeps for life, so that growth from here on is a leak."""
+    np.random.default_rng(0)
+    with crossdock.Endpoint(listen="127.0.0.1", transports=["tcp"]) as endpoint:
+        # The engine keeps four spare arrays of block ids for each power of two from 2**13 to 2**17.
+        region = endpoint.allocate(2**18)
+        ids = np.arange(2**17)[::-1] * 2
+        spans = [region.blocks(ids[: 2**bits], 1) for bits in range(13, 18) for _ in range(4)]
+        endpoint.write(spans[0], endpoint.open(endpoint.export(np.zeros(2**13, np.uint8)))).wait()
 
 
 @dataclass
