@@ -74,6 +74,14 @@ target_link_options(plugin_CROSSDOCK PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
 set_target_properties(plugin_CROSSDOCK PROPERTIES INSTALL_RPATH "$ORIGIN/crossdock:$ORIGIN/..")
 install(TARGETS plugin_CROSSDOCK LIBRARY DESTINATION "${library_folder}/nixl_plugins")
 
+# The NCCL plugin is never unloaded either, since its endpoint outlives NCCL's communicators. When NCCL 2.27 to 2.29 close
+# a plugin they forget its path, and later ask for libnccl-net.so. The soname lets the loader answer with this library.
+file(GLOB nccl_net_sources CONFIGURE_DEPENDS bindings/nccl_net/*.cc)
+add_library(nccl-net-crossdock MODULE ${nccl_net_sources})
+target_link_libraries(nccl-net-crossdock PRIVATE crossdock)
+target_link_options(nccl-net-crossdock PRIVATE LINKER:-z,defs LINKER:-z,nodelete LINKER:-soname,libnccl-net.so)
+install(TARGETS nccl-net-crossdock LIBRARY DESTINATION "${library_folder}")
+
 if(CROSSDOCK_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 3.0 CONFIG REQUIRED)

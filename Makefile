@@ -36,7 +36,7 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
-.PHONY: bench-channel bench-multipath
+.PHONY: bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -91,7 +91,8 @@ test-slow: build
 test-rdma: build
 ifneq ($(CI)$(shell command -v apt-get >/dev/null && command -v qemu-system-x86_64),)
 	SOFTROCE_MEMORY=10G SOFTROCE_TIMEOUT=1200 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/system/vm/softroce-vm \
-		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/cli/test_check.py $(ARGS)
+		$(BIN)/pytest --quiet -p pytest_timeout -m rdma tests/conformance tests/cli/test_check.py \
+		tests/integrations/nccl/test_rdma.py $(ARGS)
 else
 	@echo "Skipping the rdma tests: they need QEMU, on Debian."
 endif
@@ -146,6 +147,12 @@ bench-threads: build
 
 bench-multipath: build
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.multipath $(ARGS)
+
+bench-nccl-plugin: build
+	$(BIN)/python -m benchmarks.nccl_plugin
+
+bench-nccl-plugin-paths: build
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.nccl_plugin_paths $(ARGS)
 
 bench-ep: build
 	$(BIN)/python -m benchmarks.experts $(ARGS)

@@ -1,1 +1,1 @@
-"""The `crossdock` command. `directory` and `nixl` are tested with their packages."""
+"""The `crossdock` command. `directory`, `nccl` and `nixl` are tested with their packages."""

@@ -27,7 +27,7 @@ ALLOWED = {
 ALLOWED["engine/rdma"] |= {"engine/stream"}
 ALLOWED["engine/ep"] = {"engine/include", "engine/os", "engine/device", "engine/wire"}
 ALLOWED["bindings/python"] = {"engine/include", "engine/os", "engine/ep"}
-ALLOWED["bindings/nixl"] = {"engine/include", "engine/os"}
+ALLOWED["bindings/nixl"] = ALLOWED["bindings/nccl_net"] = {"engine/include", "engine/os"}
 FOR_BACKENDS = ALLOWED["engine/rdma"] | {"engine/rdma"}
 TABLE_OF_BACKENDS = "backends/backends.cc"
 # All NICs are placed in the PCIe tree by the same code.

@@ -5,7 +5,7 @@ import logging
 import typer
 
 import crossdock
-from crossdock.cli import deep_ep, directory, info, nixl
+from crossdock.cli import deep_ep, directory, info, nccl, nixl
 from crossdock.cli.bench.command import bench_transfers
 from crossdock.cli.bench.ep_command import bench_ep
 from crossdock.cli.check.command import check_transports
@@ -24,6 +24,7 @@ app.command("check")(check_transports)
 app.command("demo")(run_demo)
 app.command("directory")(directory.directory)
 app.add_typer(_bench, name="bench")
+app.add_typer(nccl.app, name="nccl")
 app.add_typer(nixl.app, name="nixl")
 app.add_typer(deep_ep.app, name="deep-ep")
 
