@@ -72,7 +72,7 @@ class Rank:
         times = []
         for _ in range(21):
             start = time.thread_time()
-            placement = self._worker._parts["kv"].place(kv.Blocks(self._table))
+            placement = self._worker._requests.parts["kv"].place(kv.Blocks(self._table))
             for _, plans in self._other._receivers if self._sends else self._other._senders:
                 patterns = plans["kv"].patterns(placement.part.layout, placement.table, placement.tokens)
                 placement.part.spans(range(LAYERS), patterns)

@@ -2,8 +2,23 @@
 
 import pytest
 from crossdock import kv
+from harness.routes import CROSS_MEMORY, MAPPED, TCP, on_routes
 
 from kv.rank import Rank, Shape, connect, make_rank
+
+in_both_modes = pytest.mark.parametrize("mode", ["push", "pull"])
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_some_routes = on_routes(lambda route: route in (MAPPED, CROSS_MEMORY, TCP) or route.name == "cuda-legacy")
+
+BLOCKS = kv.Blocks([3, 9, 4], tokens=10)
+SPECULATIVE = {
+    "target": Shape(),
+    "draft": Shape(layers=range(1), total_layers=1, model="draft"),
+    "hidden": Shape(
+        axes="block dim", kv_heads=1, block_tokens=1, layers=range(1), total_layers=1, opaque=True
+    ),
+}
+ALL_PARTS = {"target": BLOCKS, "draft": kv.Blocks([7, 1, 2], tokens=10), "hidden": kv.Blocks([5])}
 
 
 @pytest.fixture
@@ -19,6 +34,18 @@ def local_rank():
     for rank in made:
         rank.close()
         rank.endpoint.close()
+
+
+@pytest.fixture
+def local_pair(local_rank):
+    """Makes a connected sender and receiver in the test's own process."""
+
+    def make(shapes=None):
+        sender, receiver = local_rank(shapes, name="prefill"), local_rank(shapes, name="decode")
+        connect([sender], [receiver])
+        return sender, receiver
+
+    return make
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A rank for tests: its caches, and a copy of what they must hold, which is computed by plain indexing."""
 
+import itertools
 import math
 import zlib
 from dataclasses import dataclass, replace
@@ -24,14 +25,26 @@ class Shape:
     blocks: int = 32
     tp_rank: int = 0
     tp_size: int = 1
+    cp_rank: int = 0
+    cp_size: int = 1
+    cp_interleave: int = 1
     layers: range = range(3)
     total_layers: int = 3
     padding: int = 0  # unused entries at the end of each axis
     model: str = "toy"
     opaque: bool = False
 
-    def sharded(self, tp_size):
-        return [replace(self, tp_rank=rank, tp_size=tp_size) for rank in range(tp_size)]
+    def sharded(self, tp_size, cp_size=1):
+        return [
+            replace(self, tp_rank=tp_rank, tp_size=tp_size, cp_rank=cp_rank, cp_size=cp_size)
+            for tp_rank in range(tp_size)
+            for cp_rank in range(cp_size)
+        ]
+
+    def held(self, tokens):
+        """Those of a request's first `tokens` tokens that this rank holds, in the order of its blocks."""
+        owners = itertools.cycle(np.repeat(range(self.cp_size), self.cp_interleave))
+        return np.array([token for token in range(tokens) if next(owners) == self.cp_rank], np.int64)
 
     @property
     def heads(self):
@@ -76,6 +89,7 @@ class Pool:
         if shape.opaque:
             self.cache = kv.State(tensors, replicated=shape.kv_heads == 1, **where)
         else:
+            where |= {name: getattr(shape, name) for name in ("cp_rank", "cp_size", "cp_interleave")}
             self.cache = kv.Cache(tensors, shape.axes, kv_heads=shape.kv_heads, **where)
 
     def _allocate(self, array, endpoint):
@@ -108,8 +122,10 @@ class Pool:
         """Writes a request's values into `memory` or `expected`. They don't depend on the layout."""
         size = self.shape.block_tokens
         stop = len(blocks.ids) * size if blocks.tokens is None else blocks.tokens
-        tokens = np.arange(blocks.start, stop)
-        where = np.asarray(blocks.ids, np.int64)[tokens // size], tokens % size
+        held = self.shape.held(stop)
+        positions = np.flatnonzero(held >= blocks.start)
+        tokens = held[positions]
+        where = np.asarray(blocks.ids, np.int64)[positions // size], positions % size
         for layer, tensors in zip(self.shape.layers, arrays, strict=True):
             for index, plane in enumerate(self._planes(tensors) if layers is None or layer in layers else []):
                 random = np.random.default_rng(zlib.crc32(repr((request, self.name, layer, index)).encode()))
@@ -181,6 +197,11 @@ def outcome(handoff):
     except crossdock.Error as error:
         return error
     return None
+
+
+def remote_outcome(handoff):
+    """The `outcome` of a hand-off in another process."""
+    return handoff.process.run(outcome, handoff)
 
 
 def connect(senders, receivers):

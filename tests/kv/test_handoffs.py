@@ -10,36 +10,16 @@ from crossdock import kv
 from harness.routes import CROSS_MEMORY, MAPPED, TCP, on_route, on_routes
 from harness.waiting import MAX_WAIT, eventually, pause_briefly
 
-from kv.conftest import device_of, large_receives
-from kv.rank import Rank, Shape, connect, outcome
-
-in_both_modes = pytest.mark.parametrize("mode", ["push", "pull"])
-on_some_routes = on_routes(lambda route: route in (MAPPED, CROSS_MEMORY, TCP) or route.name == "cuda-legacy")
-
-BLOCKS = kv.Blocks([3, 9, 4], tokens=10)
-SPECULATIVE = {
-    "target": Shape(),
-    "draft": Shape(layers=range(1), total_layers=1, model="draft"),
-    "hidden": Shape(
-        axes="block dim", kv_heads=1, block_tokens=1, layers=range(1), total_layers=1, opaque=True
-    ),
-}
-ALL_PARTS = {"target": BLOCKS, "draft": kv.Blocks([7, 1, 2], tokens=10), "hidden": kv.Blocks([5])}
-
-
-def remote_outcome(handoff):
-    """The `outcome` of a hand-off in another process."""
-    return handoff.process.run(outcome, handoff)
-
-
-@pytest.fixture
-def local_pair(local_rank):
-    def make(shapes=None):
-        sender, receiver = local_rank(shapes, name="prefill"), local_rank(shapes, name="decode")
-        connect([sender], [receiver])
-        return sender, receiver
-
-    return make
+from kv.conftest import (
+    ALL_PARTS,
+    BLOCKS,
+    SPECULATIVE,
+    device_of,
+    in_both_modes,
+    large_receives,
+    on_some_routes,
+)
+from kv.rank import Rank, Shape, connect, outcome, remote_outcome
 
 
 @in_both_modes
@@ -110,7 +90,9 @@ def test_neither_side_succeeds_if_a_part_is_never_ready(local_pair, mode, missin
 def test_sides_that_name_other_parts_or_tokens_both_fail(local_pair, mode, theirs, ours, message):
     sender, receiver = local_pair(SPECULATIVE)
     sender.fill("r", theirs)
-    for handoff in (sender.other.send("r", theirs, mode=mode), receiver.other.receive("r", ours)):
+    # A sender with too few tokens may send more later, unless it says otherwise.
+    last = True if "11" in message else None
+    for handoff in (sender.other.send("r", theirs, mode=mode, last=last), receiver.other.receive("r", ours)):
         with pytest.raises(kv.Mismatch, match=message):
             handoff.wait()
     assert receiver.matches()

@@ -99,10 +99,14 @@ AXES = "kv block token head dim"
         ([LAYER], "kv block token head heads", {}, "must name 'block'"),
         ([LAYER], "block token head dim", {}, "names 4 axes"),
         ([LAYER], "block kv token head dim", {}, "'kv' axis has 8"),
-        ([(LAYER, LAYER)], AXES, {}, "not both"),
-        ([LAYER, LAYER[:, :4]], AXES, {}, "layer 1 has the shape"),
-        ([LAYER, LAYER.view(np.int16)], AXES, {}, "layer 1 has the dtype"),
-        ([(LAYER[0], LAYER[1, :4])], "block token head dim", {}, "only in 'dim'"),
+        ([LAYER, LAYER[:, :, :2]], AXES, {}, "layer 1 has blocks of 2 tokens .* has blocks of 4"),
+        ([(LAYER, LAYER[:, :, :2])], AXES, {}, "layer 0 has blocks of 2 tokens"),
+        ([LAYER, LAYER], [AXES], {}, "axes has 1 entries for the 2 layers"),
+        ([LAYER], AXES, {"kv_heads": [(2, 2)]}, "kv_heads has 2 entries for the 1 tensors of layer 0"),
+        ([LAYER], AXES, {"cp_rank": 2, "cp_size": 2}, "cp_rank must be"),
+        ([LAYER], AXES, {"cp_size": 2, "cp_interleave": 0}, "cp_interleave must be"),
+        ([(LAYER,) * 9], AXES, {}, "may have 16 tensors"),
+        ([LAYER[..., :0]], AXES, {}, "at least one layer"),
         ([LAYER[:, ::-1]], AXES, {}, "runs backwards"),
         ([np.broadcast_to(LAYER[:1], LAYER.shape)], AXES, {}, "overlaps itself"),
         ([LAYER[:, :0]], AXES, {}, "is empty"),
@@ -124,6 +128,7 @@ def test_a_bad_description_is_explained(layers, axes, options, message):
         (kv.Blocks([0, 32]), {}, "block 1 of part 'kv' has the id 32, but the cache has 32 blocks"),
         (kv.Blocks([-1]), {}, "the id -1"),
         (kv.Blocks([1, 2, 1]), {}, "block 1 twice"),
+        (kv.Blocks([1, 2, 1], tokens=11, start=2), {}, "block 1 twice"),
         (kv.Blocks([1], tokens=5), {}, "don't hold the tokens"),
         (kv.Blocks([1], tokens=2, start=3), {}, "don't hold the tokens"),
         (kv.Blocks([0.5]), {}, "integers"),
@@ -165,14 +170,15 @@ def test_damaged_manifests_are_refused_or_harmless(local_rank):
     rank, manifest, rng = local_rank(), local_rank().worker.manifest, random.Random(0)
     fields = msgpack.decode(manifest)
     (part,) = fields["parts"]
-    planes = [plane | {"new": 1} for plane in part["planes"]]
+    shapes = [{"planes": [plane | {"new": 1} for plane in shape["planes"]]} for shape in part["shapes"]]
     for damaged, message in (
         (b"", "malformed"),
         (manifest[:-1], "malformed"),
         (msgpack.encode(fields | {"version": WIRE_VERSION + 1, "new": 1}), f"version {WIRE_VERSION + 1}"),
         (msgpack.encode(fields | {"new": 1}), "unknown field `new`"),
         (msgpack.encode(fields | {"parts": [part | {"new": 1}]}), "unknown field `new`"),
-        (msgpack.encode(fields | {"parts": [part | {"planes": planes}]}), "unknown field `new`"),
+        (msgpack.encode(fields | {"parts": [part | {"shapes": shapes}]}), "unknown field `new`"),
+        (msgpack.encode(fields | {"parts": [part | {"layers": [0, 0, 1]}]}), "a shape that is not listed"),
         (b"\x80\x04N.", "malformed"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -188,8 +194,8 @@ def test_damaged_manifests_are_refused_or_harmless(local_rank):
     assert refused > 800
 
 
-def accept(start, tickets):
-    return {"kind": "accept", "parts": [{"name": "kv", "start": start, "tickets": tickets}]}
+def accept(start, tickets, stop=4):
+    return {"kind": "accept", "parts": [{"name": "kv", "start": start, "stop": stop, "tickets": tickets}]}
 
 
 @pytest.mark.parametrize(
@@ -199,6 +205,7 @@ def accept(start, tickets):
         (lambda _: {"kind": "offer", "pull": False, "parts": []}, "'offer' out of turn"),
         (lambda _: {"kind": "accept", "parts": []}, "other parts"),
         (lambda _: accept(99, []), "other tokens"),
+        (lambda _: accept(0, [], stop=5), "other tokens"),
         (lambda _: accept(0, []), "tickets that don't fit"),
         (lambda _: accept(0, [b"junk"]), "ticket"),
         (lambda endpoint: accept(0, [endpoint.export(np.zeros(8), "w")]), "ticket that doesn't fit"),

@@ -10,7 +10,7 @@ import pytest
 from crossdock import kv
 from harness.routes import on_routes
 
-from kv.conftest import device_of
+from kv.conftest import device_of, on_each_device
 from kv.rank import Rank, Shape, connect, make_rank
 
 
@@ -29,34 +29,53 @@ def random_side(rng, model, planes):
         widths=widths,
         block_tokens=rng.choice([1, 3, 4, 8, 16]),
         padding=rng.choice([0, 0, 1]),
+        cp_interleave=rng.choice([1, 1, 2, 4, 6]),
     )
-    tp_size = rng.choice([1, 2, 3, 4])
+    sizes = rng.choice([(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4), (2, 2)])
     return [
         rank
         for edge in itertools.pairwise(edges)
-        for rank in replace(shape, layers=range(*edge)).sharded(tp_size)
+        for rank in replace(shape, layers=range(*edge)).sharded(*sizes)
     ]
 
 
-def hand_off_and_check(senders, receivers, sources, targets, rng, most_tokens=30):
-    tokens = rng.randrange(most_tokens + 1)
+def random_table(rng, shape, tokens):
+    return rng.sample(range(shape.blocks), -(-len(shape.held(tokens)) // shape.block_tokens))
+
+
+def hand_off_and_check(senders, receivers, sources, targets, rng, most_tokens=30, name="r"):
+    """The senders send a request in some chunks, or offer it. The receivers take some range of its tokens."""
+    length = rng.randrange(most_tokens + 1)
+    tokens = rng.choice([length, rng.randrange(length + 1)])
     cached = rng.choice([0, rng.randrange(tokens + 1)])
+    edges = [0, *sorted(rng.randrange(length + 1) for _ in range(rng.choice([0, 0, 1, 3]))), length]
+    is_open = rng.random() < 0.5
     options = {
         "mode": rng.choice(["push", "pull"]),
         "stream": rng.random() < 0.5,
         "checksum": rng.random() < 0.5,
     }
-    handoffs = []
-    for rank, shape in zip(receivers, targets, strict=True):
-        blocks = kv.Blocks(rng.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens, cached)
-        rank.expect("r", blocks)
-        handoffs.append(rank.other.receive("r", blocks))
-    for rank, shape in zip(senders, sources, strict=True):
-        blocks = kv.Blocks(rng.sample(range(shape.blocks), -(-tokens // shape.block_tokens)), tokens)
-        rank.fill("r", blocks)
-        handoffs.append(rank.other.send("r", blocks, **options))
-        for layer in rng.sample(shape.layers, len(shape.layers)) if options["stream"] else []:
-            handoffs[-1].ready(layer)
+    received, sent = {}, []
+
+    def receive(rank, shape):
+        blocks = kv.Blocks(random_table(rng, shape, tokens), tokens, cached)
+        rank.expect(name, blocks)
+        received[shape] = (rank.other.claim if is_open else rank.other.receive)(name, blocks)
+
+    def send(rank, shape):
+        table = random_table(rng, shape, length)
+        rank.fill(name, kv.Blocks(table, length))
+        for number, (start, stop) in enumerate(itertools.pairwise(edges), 2):
+            call = rank.worker.offer if is_open else rank.other.send
+            sent.append(call(name, kv.Blocks(table, stop, start), last=number == len(edges), **options))
+            for layer in rng.sample(shape.layers, len(shape.layers)) if options["stream"] else []:
+                sent[-1].ready(layer)
+
+    calls = [(receive, *pair) for pair in zip(receivers, targets, strict=True)]
+    calls += [(send, *pair) for pair in zip(senders, sources, strict=True)]
+    for call, rank, shape in rng.sample(calls, len(calls)):
+        call(rank, shape)
+    handoffs = [received[shape] for shape in targets] + sent
     for handoff in handoffs:
         handoff.wait(60)
 
@@ -65,13 +84,15 @@ def hand_off_and_check(senders, receivers, sources, targets, rng, most_tokens=30
     widths = (
         sum(targets[0].widths) * (2 if "kv" in targets[0].axes else 1) * np.dtype(targets[0].dtype).itemsize
     )
-    needed = [(tokens - cached) * len(shape.heads) * len(shape.layers) * widths for shape in targets]
+    needed = [
+        sum(shape.held(tokens) >= cached) * len(shape.heads) * len(shape.layers) * widths for shape in targets
+    ]
     assert [handoff.nbytes for handoff in handoffs[: len(targets)]] == needed
     assert sum(handoff.nbytes for handoff in handoffs[len(targets) :]) == sum(needed)
     return handoffs
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("seed", range(6))
 def test_random_layouts_give_what_indexing_gives(seed, device):
     rng = random.Random(seed)
@@ -109,13 +130,13 @@ def test_large_requests_are_resharded_between_processes(cluster):
     ]
     connect(ranks[:1], ranks[1:])
     used = set()
-    for _ in range(2):
-        for sides in ((ranks[:1], ranks[1:], one, two), (ranks[1:], ranks[:1], two, one)):
-            used.update(*(handoff.routes for handoff in hand_off_and_check(*sides, rng, most_tokens=1280)))
+    directions = (ranks[:1], ranks[1:], one, two), (ranks[1:], ranks[:1], two, one)
+    for name, sides in zip("abcd", directions * 2, strict=True):
+        used.update(*(handoff.routes for handoff in hand_off_and_check(*sides, rng, 1280, name)))
     assert {transport for transport, _ in used} == {cluster.route.transport}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_torch_views_of_one_allocation_across_layers(endpoint, device, dtype):
     import torch
@@ -140,6 +161,16 @@ def test_a_sliding_window_ignores_the_blocks_that_it_has_dropped(local_rank):
     sender, receiver = local_rank(), local_rank()
     connect([sender], [receiver])
     theirs, ours = kv.Blocks([-1, -1, 7, 3], 15, start=9), kv.Blocks([0, 0, 1, 2], 15, start=10)
+    sender.fill("r", theirs)
+    receiver.expect("r", ours)
+    sender.other.send("r", theirs)
+    receiver.other.receive("r", ours).wait(60)
+    assert receiver.matches()
+
+
+def test_a_ring_may_end_in_the_block_in_which_it_starts(local_pair):
+    sender, receiver = local_pair()
+    theirs, ours = kv.Blocks([1, 2, 1], 10, start=2), kv.Blocks([5, 6, 5], 10, start=3)
     sender.fill("r", theirs)
     receiver.expect("r", ours)
     sender.other.send("r", theirs)

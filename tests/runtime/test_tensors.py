@@ -74,4 +74,4 @@ def test_parameters_and_plain_subclasses_are_accepted(entry_points):
         inferred = torch.ones(4)
     for tensor in (torch.nn.Parameter(torch.ones(4)), torch.ones(4).as_subclass(Tagged), inferred):
         assert entry_points[2](tensor).nbytes == describe(tensor, "it").extent == 16
-        assert kv.Cache([tensor], "block", model="m")._byte_views[0][0].numel() == 16
+        assert kv.Cache([tensor], "block", model="m")._planes[0][0][0].bytes.numel() == 16

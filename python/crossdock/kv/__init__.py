@@ -3,11 +3,12 @@
 docs/kv.md is the manual, and docs/internals/hand-offs.md explains the modules.
 """
 
-from crossdock.kv._cache import Blocks, Cache, State
-from crossdock.kv._errors import Aborted, BlocksInUse, Corrupted, Expired, Mismatch
+from crossdock.kv._cache import Blocks, Cache, Split, State
+from crossdock.kv._counterpart import Counterpart
+from crossdock.kv._errors import Aborted, BlocksInUse, Corrupted, Expired, Gone, Mismatch
 from crossdock.kv._handoff import HandOff, Outgoing
 from crossdock.kv._layout import heads_of
-from crossdock.kv._worker import Counterpart, Worker
+from crossdock.kv._worker import Worker
 
 __all__ = [
     "Aborted",
@@ -17,9 +18,11 @@ __all__ = [
     "Corrupted",
     "Counterpart",
     "Expired",
+    "Gone",
     "HandOff",
     "Mismatch",
     "Outgoing",
+    "Split",
     "State",
     "Worker",
     "heads_of",

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from crossdock._runtime.latch import Latch
+from crossdock.kv._layout import Layout
 from crossdock.kv._part import After, Placement
 from crossdock.kv._plan import Plan
 
@@ -32,34 +33,51 @@ def checksum(placement: Placement, plan: Plan, tokens: range, after: list[After]
                 return b""
             time.sleep(1e-4)
     torch: Any = None if part.device == "cpu" else sys.modules["torch"]
-    blocks, within = np.divmod(np.arange(tokens.start, tokens.stop), layout.block_tokens)
+    blocks, within = np.divmod(_positions(layout, plan, tokens), layout.block_tokens)
     rows = [placement.table[blocks], within]
-    heads = slice(plan.heads.start - layout.heads.start, plan.heads.stop - layout.heads.start)
+    planes = sorted(
+        (layer, index, heads)
+        for layers, all_heads in plan.groups
+        for layer in layers
+        for index, heads in enumerate(all_heads)
+        if heads
+    )
     with torch.cuda.stream(torch.cuda.Stream(part.device)) if torch else contextlib.nullcontext():
         if torch:
             rows = [torch.from_numpy(index).to(part.device) for index in rows]
         sums: list[Any] = []
-        for layer in plan.layers:
+        for layer, index, heads in planes:
             if cancelled.is_set and sums:
                 break
-            for index, plane in enumerate(layout.planes):
-                shape = (
-                    part.num_blocks,
-                    layout.block_tokens,
-                    len(layout.heads),
-                    plane.head_size,
-                    plane.itemsize,
-                )
-                strides = plane.block_stride, plane.token_stride, plane.head_stride, plane.dim_stride, 1
-                raw = part.byte_view(layer, index)
-                view = (
-                    raw.as_strided(shape, strides)
-                    if torch
-                    else np.lib.stride_tricks.as_strided(np.asarray(raw), shape, strides)
-                )
-                sums.append(_mixed_sum(view[rows[0], rows[1], heads].reshape(-1), torch or np))
+            plane = layout.shape(layer).planes[index]
+            held = layout.heads(plane)
+            shape, strides = zip(
+                (part.num_blocks, plane.block_stride),
+                (layout.block_tokens, plane.token_stride),
+                (len(held), plane.head_stride),
+                (plane.rows, plane.row_stride),
+                (plane.head_size, plane.dim_stride),
+                (plane.itemsize, 1),
+                strict=True,
+            )
+            raw = part.byte_view(layer, index)
+            view = (
+                raw.as_strided(shape, strides)
+                if torch
+                else np.lib.stride_tricks.as_strided(np.asarray(raw), shape, strides)
+            )
+            values = view[rows[0], rows[1], heads.start - held.start : heads.stop - held.start]
+            sums.append(_mixed_sum(values.reshape(-1), torch or np))
         words = torch.stack(sums).cpu().numpy() if torch else np.array(sums)
     return hashlib.blake2b(words.tobytes(), digest_size=8).digest()
+
+
+def _positions(own: Layout, plan: Plan, tokens: range) -> Any:
+    """The positions at `own` of those tokens that both ranks hold."""
+    held = np.arange(tokens.start, tokens.stop)
+    held = held[own.tokens.holds(held)]
+    shared = plan.source.tokens.holds(held) & plan.target.tokens.holds(held)
+    return own.tokens.position(tokens.start) + np.flatnonzero(shared)
 
 
 def _mixed_sum(values: Any, library: Any) -> Any:

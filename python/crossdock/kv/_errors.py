@@ -11,6 +11,10 @@ class Aborted(crossdock.Error):
     """One of the two sides aborted or declined the hand-off."""
 
 
+class Gone(Aborted):
+    """The sender no longer has the request that was claimed, or has not offered it in time."""
+
+
 class Expired(crossdock.Timeout):
     """The lease ran out, on one side or the other, before the hand-off had ended."""
 

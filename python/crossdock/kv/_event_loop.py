@@ -10,6 +10,7 @@ import logging
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,15 +20,17 @@ from typing import ParamSpec
 import crossdock
 from crossdock._runtime.fork import ForkGuard
 from crossdock._runtime.latch import Latch, call_all
-from crossdock.kv._heartbeats import HeartbeatMonitor
+from crossdock.kv._heartbeats import HeartbeatMonitor, Interest
 from crossdock.kv._leases import Leases
+from crossdock.kv._manifest import Manifest
 from crossdock.kv._messenger import Messenger
+from crossdock.kv._offers import OpenOffers
 from crossdock.kv._part import Part
 from crossdock.kv._pending import POLL_SECONDS
-from crossdock.kv._protocol import Abort, Offer, Packet, SessionKey, decode_header, decode_packet
-from crossdock.kv._session import PeerSession
+from crossdock.kv._protocol import Offer, SessionKey
+from crossdock.kv._routing import Router
+from crossdock.kv._session import PeerSession, RemoteWorker, RemoteWorkers
 from crossdock.kv._state import HandOffState
-from crossdock.kv._unmatched import SenderFailed, UnmatchedRequests, WaitingOffer
 
 # An idle loop wakes this often, to see whether its worker has been collected or a wake-up has been lost.
 _IDLE_SECONDS = 1.0
@@ -38,18 +41,23 @@ _log = logging.getLogger("crossdock")
 
 
 class EventLoop:
-    def __init__(self, endpoint: crossdock.Endpoint, parts: list[Part]) -> None:
-        self.messenger = Messenger(endpoint)
-        self.unmatched = UnmatchedRequests(self.messenger)
+    def __init__(self, endpoint: crossdock.Endpoint, parts: dict[str, Part]) -> None:
+        self.messenger = messenger = Messenger(endpoint)
+        layouts = {name: part.layout for name, part in parts.items()}
+        self.manifest = Manifest(messenger.worker_id, messenger.ticket, layouts)
+        self.encoded_manifest = self.manifest.encode()
+        self.remotes = RemoteWorkers(endpoint)
+        self._heartbeats = HeartbeatMonitor(messenger)
+        self.router = Router(messenger, self._heartbeats, OpenOffers(messenger, self.remotes, layouts))
         self.stopped = Latch()  # The thread has released the parts, and is about to exit.
         self._parts = parts
-        self._heartbeats = HeartbeatMonitor(self.messenger, self._on_worker_lost)
-        self._leases = Leases()
+        self._falling_asleep: Latch | None = None  # It is set once the parts are released.
+        self._leases: Leases[HandOffState] = Leases()
         self._background = ThreadPoolExecutor(1, "crossdock-checksum")
         self._commands: deque[Callable[[], object]] = deque()
-        # Hand-offs by serial until they have ended, and their sessions by key until they are decided.
-        self._states: dict[int, HandOffState] = {}
-        self._sessions: dict[SessionKey, tuple[HandOffState, PeerSession]] = {}
+        # How often the loop has looked for commands, and that count when it was last woken.
+        self._round, self._woken_in_round = 0, -1
+        self._states: dict[int, HandOffState] = {}  # By serial, until they have ended.
         self._scheduled: set[HandOffState] = set()
         # Checks that may fail a hand-off. They wait until the messages that have come have been handled.
         self._deferred_checks: list[tuple[HandOffState, Callable[[], None]]] = []
@@ -74,21 +82,41 @@ class EventLoop:
     def check_process(self) -> None:
         self._fork_guard.check("worker")
 
-    def submit(self, command: Callable[_P, None], *args: _P.args, **kwargs: _P.kwargs) -> None:
+    def submit(self, command: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Has the loop's thread call `command`, after all that were submitted earlier."""
         self.check_process()
         self._commands.append(partial(command, *args, **kwargs))
         if self.stopped.is_set:
             # The calling thread may run commands now, since they can only end hand-offs that never started.
             call_all(self._commands)
-        else:
+        elif (current := self._round) != self._woken_in_round:
+            # One wake-up serves all commands until the loop takes it, which keeps a burst of calls cheap.
             self.messenger.wake()
+            self._woken_in_round = current
+
+    def submit_if_open(self, command: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) -> None:
+        """`submit` for a command that uses the endpoint, and means nothing once the worker has closed."""
+        self.submit(lambda: None if self._closed else command(*args, **kwargs))
+
+    def require_open(self) -> None:
+        if self._closed or self.messenger.endpoint.closed:
+            raise ValueError("the worker or its endpoint is closed")
 
     def add(self, state: HandOffState) -> None:
         """Starts a new hand-off."""
-        if self._closed or self.messenger.endpoint.closed:
-            raise ValueError("the worker or its endpoint is closed")
+        self.require_open()
         self.submit(self._add, state)
+
+    def watch(self, remotes: list[RemoteWorker], interest: weakref.ref[Interest]) -> None:
+        """Sends heartbeats to the remote workers for as long as `interest` lives."""
+        for remote in remotes:
+            self.submit_if_open(self._heartbeats.probe, remote, interest)
+
+    def sleep(self) -> Latch:
+        """Aborts every hand-off. The latch is set once all have ended and the parts are released."""
+        asleep = Latch()
+        self.submit(self._fall_asleep, asleep)
+        return asleep
 
     def close(self) -> None:
         """Aborts every hand-off. `stopped` is set once all have ended."""
@@ -97,6 +125,18 @@ class EventLoop:
     def stop_when_idle(self) -> None:
         """Lets the running hand-offs finish, and then stops. This is safe to call from a finalizer."""
         self._stops_when_idle = True
+
+    # Commands, for `submit`.
+
+    def wake(self, parts: dict[str, Part]) -> None:
+        self._parts, self.router.refusal = parts, None
+        if self.stopped.is_set:
+            self._release_parts()
+
+    def abort_counterpart(self, serial: int) -> None:
+        for state in list(self._states.values()):
+            if state.counterpart == serial:
+                state.decide(crossdock.Cancelled("the counterpart was closed"))
 
     # Hand-offs call these, on the loop's thread. `Loop` in _state.py says what each does.
 
@@ -110,6 +150,13 @@ class EventLoop:
 
         self._deferred_checks.append((state, check))
 
+    def on_session(self, state: HandOffState, session: PeerSession) -> None:
+        self.router.add_session(state, session)
+        self._heartbeats.watch(session, partial(self.fail_soon, state, session))
+
+    def skip_rest(self, key: SessionKey, latest: Offer) -> None:
+        self.router.unmatched.answer_rest(key, latest, None)
+
     def run_in_background(self, work: Callable[[], bytes], then: Callable[[Future[bytes]], None]) -> None:
         self._background.submit(work).add_done_callback(lambda result: self.submit(then, result))
 
@@ -119,9 +166,7 @@ class EventLoop:
         self._leases.remove(state)
         for session in state.sessions:
             self._heartbeats.unwatch(session)
-            del self._sessions[session.key]
-            if state.error and session.awaits_offer:
-                self.unmatched.decline(session.key, state.error)
+        self.router.on_decided(state)
 
     def on_ended(self, state: HandOffState) -> None:
         self._states.pop(state.serial, None)
@@ -140,17 +185,19 @@ class EventLoop:
                 for state in list(self._states.values()):
                     state.end_if_safe()
                 time.sleep(POLL_SECONDS)
+            if self._falling_asleep and not self._states:
+                self._release_parts()
         self._background.shutdown()
         self._heartbeats.close()
-        for close in (self.messenger.close, *(part.close for part in self._parts)):
-            with contextlib.suppress(ValueError, crossdock.Error):
-                close()
+        with contextlib.suppress(ValueError, crossdock.Error):
+            self.messenger.close()
+        self._release_parts()
         self.stopped.set()
         call_all(self._commands)
 
     def _run_once(self) -> None:
         pending = self.messenger.pending
-        due = min(pending.due, self._heartbeats.due, self._leases.due)
+        due = min(pending.due, self._heartbeats.due, self._leases.due, self.router.offers.due)
         self._handle_events(min(max(due - time.monotonic(), 0), _IDLE_SECONDS))
         now = time.monotonic()
         if now >= pending.due:
@@ -158,6 +205,9 @@ class EventLoop:
             self._advance_scheduled()
         if now >= self._heartbeats.due:
             self._heartbeats.send_all()
+        if now >= self.router.offers.due:
+            self._handle_events(0)  # An offer that has been made by now is in time.
+            self.router.offers.expire(now)
         if now >= self._leases.due:
             for state in self._leases.take_due(now):
                 self._deferred_checks.append((state, partial(self._check_lease, state)))
@@ -173,10 +223,11 @@ class EventLoop:
     def _handle_events(self, timeout: float) -> None:
         """Waits up to `timeout` seconds for commands, messages and wake-ups, and handles them."""
         packets, woken = self.messenger.receive(timeout)
+        self._round += 1
         call_all(self._commands)
         for peer, data in packets:
             try:
-                self._on_notification(peer, data)
+                self.router.on_notification(peer, data)
             except ValueError as error:
                 _log.warning("ignoring a message from %r: %s", peer.name, error)
         for serial in woken:
@@ -191,73 +242,51 @@ class EventLoop:
             state.end_if_safe()
 
     def _add(self, state: HandOffState) -> None:
-        if self._closed:
-            state.decide(_closed_error())
-        elif any(session.key in self._sessions for session in state.sessions):
-            state.decide(crossdock.Error(f"another hand-off named {state.request!r} is under way"))
-        else:
-            self._states[state.serial] = state
-            self._sessions.update((session.key, (state, session)) for session in state.sessions)
-            state.run_step(self._start, state)
+        if error := _closed_error() if self._closed else self.router.refusal or self.router.check(state):
+            state.decide(error)
+            return
+        self._states[state.serial] = state
+        for session in state.sessions:
+            self.router.add_session(state, session)
+        state.run_step(self._start, state)
 
     def _start(self, state: HandOffState) -> None:
         self._leases.add(state)
         for session in state.sessions:
-            self._heartbeats.watch(session)
+            self._heartbeats.watch(session, partial(self.fail_soon, state, session))
         state.start()
-        for session in state.sessions:
-            entry = self.unmatched.take(session.key) if session.awaits_offer else None
-            if isinstance(entry, WaitingOffer):
-                state.on_message(session, entry.serial, entry.offer)
-            elif isinstance(entry, SenderFailed):
-                session.finished = True
-                raise entry.error
+        self.router.match(state)
 
     def _abort_all(self) -> None:
         self._closed = True
+        self._fail_all(_closed_error())
+        self.router.unmatched.clear()
+
+    def _fall_asleep(self, asleep: Latch) -> None:
+        self._falling_asleep = asleep
+        self.router.refusal = error = crossdock.Cancelled("the worker is asleep")
+        self._fail_all(error)
+        self.router.unmatched.decline_all(error)
+        if self.stopped.is_set:
+            self._release_parts()
+
+    def _fail_all(self, error: crossdock.Error) -> None:
         for state in list(self._states.values()):
-            state.decide(_closed_error())
-        self.unmatched.clear()
+            state.decide(error)
+        self.router.offers.fail_all(error)
+
+    def _release_parts(self) -> None:
+        """Every hand-off has ended, so no ticket is left to wait for."""
+        for part in self._parts.values():
+            with contextlib.suppress(ValueError, crossdock.Error):
+                part.close()
+        asleep, self._falling_asleep, self._parts = self._falling_asleep, None, {}
+        if asleep:
+            asleep.set()
 
     def _check_lease(self, state: HandOffState) -> None:
         state.check_lease()
         self._leases.add(state)
-
-    def _on_worker_lost(self, session: PeerSession, error: crossdock.Error) -> None:
-        self.fail_soon(*self._sessions[session.key], error)
-
-    def _on_notification(self, peer: crossdock.Peer, data: bytes) -> None:
-        """Raises ValueError if the notification is malformed and belongs to no hand-off."""
-        try:
-            packet = decode_packet(data)
-        except ValueError as error:
-            # A hand-off that has lost a message would wait until its lease ran out, so fail it now.
-            header = decode_header(data)
-            state, session = self._find_session(peer, header.key)
-            if not (state and session and session.serial == header.serial):
-                raise
-            state.fail(error)
-        else:
-            self._dispatch(peer, packet)
-
-    def _dispatch(self, peer: crossdock.Peer, packet: Packet) -> None:
-        """Gives a message to its hand-off. A late message for a hand-off that is over is dropped."""
-        key, serial, body = packet.key, packet.serial, packet.body
-        state, session = self._find_session(peer, key)
-        if state and session and session.expects(serial, body):
-            state.run_step(state.on_message, session, serial, body)
-        elif isinstance(body, Offer) and not key.sending:
-            self.unmatched.on_offer(key, WaitingOffer(peer, serial, body))
-        elif isinstance(body, Abort):
-            self.unmatched.on_abort(key, serial, body.error(peer.name))
-
-    def _find_session(
-        self, peer: crossdock.Peer, key: SessionKey
-    ) -> tuple[HandOffState, PeerSession] | tuple[None, None]:
-        found = self._sessions.get(key, (None, None))
-        if found[1] and found[1].remote.peer != peer:
-            raise ValueError("it bears another worker's id")
-        return found
 
 
 def _closed_error() -> crossdock.Cancelled:

@@ -42,8 +42,12 @@ class HandOff:
         """The bytes that this rank has sent or received. It is 0 unless the hand-off has succeeded."""
         if not self.done() or self.error:
             return 0
-        shards = [shard for session in self._state.sessions for shard in session.shards.values()]
-        return sum(len(shard.plan.layers) * shard.layer_bytes for shard in shards)
+        return sum(shard.nbytes(shard.plan.layers) for shard in self._state.shards)
+
+    @property
+    def seconds(self) -> float:
+        """The time from when the two sides agreed on the tokens to the end. It is 0 until the end."""
+        return self._state.seconds
 
     @property
     def routes(self) -> list[tuple[str, str]]:
@@ -68,10 +72,14 @@ class HandOff:
         self._wait_until_ended()
         self._raise_error()
 
-    def abort(self, reason: str = "no reason was given") -> None:
-        """Fails the hand-off on both sides, unless it has ended. Returns once the blocks are safe."""
+    def abort(self, reason: str = "no reason was given", *, wait: bool = True) -> None:
+        """Fails the hand-off on both sides, unless it has ended.
+
+        Returns once the blocks are safe. With `wait=False` it returns at once, and `done()` tells.
+        """
         self._begin_abort(reason)
-        self._wait_until_ended()
+        if wait:
+            self._wait_until_ended()
 
     def renew(self, seconds: float) -> None:
         """Makes the lease last at least this long from now, here and at the peers that have begun."""

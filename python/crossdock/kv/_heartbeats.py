@@ -2,77 +2,101 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import crossdock
 from crossdock._runtime.heartbeat import INTERVAL_SECONDS, Heartbeat
+from crossdock.kv._errors import copy_of
 from crossdock.kv._messenger import Messenger
 from crossdock.kv._session import PeerSession, RemoteWorker
+
+OnLost = Callable[[crossdock.Error], None]
+
+
+class Interest:
+    """Keeps the heartbeats to some remote workers going for as long as it lives, even with no session."""
 
 
 @dataclass(eq=False)
 class _Watched:
-    remote: RemoteWorker
     heartbeat: Heartbeat
-    sessions: set[PeerSession] = field(default_factory=set)
+    sessions: dict[PeerSession, OnLost] = field(default_factory=dict)
+    interests: list[weakref.ref[Interest]] = field(default_factory=list)
 
 
 class HeartbeatMonitor:
     """Sends one series of heartbeats to each remote worker that hand-offs wait for, however many they are."""
 
-    def __init__(self, messenger: Messenger, on_lost: Callable[[PeerSession, crossdock.Error], None]) -> None:
+    def __init__(self, messenger: Messenger) -> None:
         self.due = math.inf  # When to call `send_all` next, in monotonic time.
         self._messenger = messenger
-        self._on_lost = on_lost
-        # The key is the ticket, because each `connect` makes its own RemoteWorker for the same worker.
-        self._watched: dict[bytes, _Watched] = {}
+        self._watched: dict[RemoteWorker, _Watched] = {}
 
-    def watch(self, session: PeerSession) -> None:
-        """Reports the session to `on_lost` if a heartbeat fails from now on."""
-        remote = session.remote
-        if earlier := self._watched.get(remote.ticket):
-            self._check(earlier)  # A heartbeat that has failed already must not fail the new session.
-        if remote.closed:  # Messages to a closed worker would pile up in its endpoint.
-            raise _closed_error(remote)
-        if not (watched := self._watched.get(remote.ticket)):
-            heartbeat = Heartbeat(self._messenger.endpoint, remote.heartbeat_word)
-            watched = self._watched[remote.ticket] = _Watched(remote, heartbeat)
-            self.due = min(self.due, time.monotonic() + INTERVAL_SECONDS)
-            self._send(watched)
-        watched.sessions.add(session)
+    def watch(self, session: PeerSession, on_lost: OnLost) -> None:
+        """Calls `on_lost` if a heartbeat fails from now on. Raises PeerLost if the worker has closed."""
+        if not (watched := self._start(session.remote)):
+            raise _closed_error(session.remote)
+        watched.sessions[session] = on_lost
 
     def unwatch(self, session: PeerSession) -> None:
-        if watched := self._watched.get(session.remote.ticket):
-            watched.sessions.discard(session)
+        if watched := self._watched.get(session.remote):
+            watched.sessions.pop(session, None)
+
+    def probe(self, remote: RemoteWorker, interest: weakref.ref[Interest] | None = None) -> bool:
+        """Sends at least one heartbeat. Returns False if the worker is known to have closed."""
+        if (watched := self._start(remote)) and interest:
+            watched.interests.append(interest)
+        return watched is not None
 
     def send_all(self) -> None:
         """Sends a heartbeat to each watched worker that has answered the last, and drops the unwatched."""
-        self._watched = {
-            ticket: watched
-            for ticket, watched in self._watched.items()
-            if watched.sessions or watched.heartbeat.pending
-        }
+        for remote, watched in list(self._watched.items()):
+            watched.interests = [interest for interest in watched.interests if interest()]
+            if watched.heartbeat.pending:
+                continue
+            if watched.sessions or watched.interests:
+                self._send(remote, watched)
+            else:
+                del self._watched[remote]
         self.due = time.monotonic() + INTERVAL_SECONDS if self._watched else math.inf
-        for watched in self._watched.values():
-            if not watched.heartbeat.pending:
-                self._send(watched)
 
     def close(self) -> None:
         for watched in self._watched.values():
             watched.heartbeat.cancel()
         self._watched.clear()
 
-    def _send(self, watched: _Watched) -> None:
-        self._messenger.pending.add(watched.heartbeat.send(), lambda _: self._check(watched))
+    def _start(self, remote: RemoteWorker) -> _Watched | None:
+        if watched := self._watched.get(remote):
+            self._check(remote, watched)  # A heartbeat that has failed already must not fail a new session.
+        if remote.closed:  # Messages to a closed worker would pile up in its endpoint.
+            return None
+        if not watched:
+            watched = self._watched[remote] = _Watched(
+                Heartbeat(self._messenger.endpoint, remote.heartbeat_word)
+            )
+            self.due = min(self.due, time.monotonic() + INTERVAL_SECONDS)
+            self._send(remote, watched)
+        elif remote.error and not watched.heartbeat.pending:
+            self._send(remote, watched)
+        return watched
 
-    def _check(self, watched: _Watched) -> None:
+    def _send(self, remote: RemoteWorker, watched: _Watched) -> None:
+        self._messenger.pending.add(watched.heartbeat.send(), lambda _: self._check(remote, watched))
+
+    def _check(self, remote: RemoteWorker, watched: _Watched) -> None:
+        was_pending = watched.heartbeat.pending
         if error := watched.heartbeat.take_error():
-            del self._watched[watched.remote.ticket]
-            closed = watched.remote.closed = isinstance(error, crossdock.AccessDenied)
-            for session in watched.sessions:
-                session.remote.closed = closed
-                self._on_lost(session, _closed_error(session.remote) if closed else error)
+            remote.closed = isinstance(error, crossdock.AccessDenied)
+            remote.error = error = _closed_error(remote) if remote.closed else copy_of(error)
+            if not isinstance(error, crossdock.Timeout):  # Only a frozen worker can come back.
+                watched.interests.clear()
+            sessions, watched.sessions = watched.sessions, {}
+            for on_lost in sessions.values():
+                on_lost(error)
+        elif was_pending and not watched.heartbeat.pending:
+            remote.error = None
 
 
 def _closed_error(remote: RemoteWorker) -> crossdock.PeerLost:

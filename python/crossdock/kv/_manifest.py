@@ -7,12 +7,11 @@ from msgspec import Meta
 
 from crossdock._native import WIRE_VERSION
 from crossdock._runtime.messages import Count, Decoder, Header, Message, Name, Positive, encode
-from crossdock.kv._layout import MAX_PLANES, Layout, Plane
+from crossdock.kv._layout import MAX_LAYERS, LayerShape, Layout, TokenShare
 
 FORMAT = "crossdock.kv"
 WORKER_ID_BYTES = 16
 MAX_PARTS = 64
-# Of a manifest, and of a hand-off's message.
 MAX_BYTES = 1 << 18
 
 WorkerId = Annotated[bytes, Meta(min_length=WORKER_ID_BYTES, max_length=WORKER_ID_BYTES)]
@@ -27,13 +26,14 @@ class _PartRecord(Message):
     opaque: bool
     total_layers: Count
     first_layer: Count
-    layers: Count
-    kv_heads: Count
     tp_rank: Count
     tp_size: Count
+    cp_rank: Count
+    cp_size: Count
+    cp_interleave: Count
     block_tokens: Positive
-    planes: Annotated[tuple[Plane, ...], Meta(max_length=MAX_PLANES)]
-    plane_stride: Count
+    shapes: Annotated[tuple[LayerShape, ...], Meta(max_length=MAX_LAYERS)]
+    layers: Annotated[tuple[Count, ...], Meta(max_length=MAX_LAYERS)]
 
     @staticmethod
     def of(name: str, layout: Layout) -> "_PartRecord":
@@ -42,14 +42,15 @@ class _PartRecord(Message):
             model=layout.model,
             opaque=layout.opaque,
             total_layers=layout.total_layers,
-            first_layer=layout.layers.start,
-            layers=len(layout.layers),
-            kv_heads=layout.kv_heads,
+            first_layer=layout.first_layer,
             tp_rank=layout.tp_rank,
             tp_size=layout.tp_size,
+            cp_rank=layout.tokens.rank,
+            cp_size=layout.tokens.size,
+            cp_interleave=layout.tokens.interleave,
             block_tokens=layout.block_tokens,
-            planes=layout.planes,
-            plane_stride=layout.plane_stride,
+            shapes=layout.shapes,
+            layers=layout.shape_indices,
         )
 
     def layout(self) -> Layout:
@@ -57,13 +58,13 @@ class _PartRecord(Message):
             model=self.model,
             opaque=self.opaque,
             total_layers=self.total_layers,
-            layers=range(self.first_layer, self.first_layer + self.layers),
-            kv_heads=self.kv_heads,
+            first_layer=self.first_layer,
             tp_rank=self.tp_rank,
             tp_size=self.tp_size,
+            tokens=TokenShare(self.cp_rank, self.cp_size, self.cp_interleave),
             block_tokens=self.block_tokens,
-            planes=self.planes,
-            plane_stride=self.plane_stride,
+            shapes=self.shapes,
+            shape_indices=self.layers,
         )
 
 
@@ -95,10 +96,7 @@ class Manifest:
         return encode(_ManifestRecord(FORMAT, WIRE_VERSION, self.worker_id, self.ticket, parts))
 
     @staticmethod
-    def decode(data: bytes | bytearray | memoryview) -> "Manifest":
-        if not isinstance(data, bytes | bytearray | memoryview):
-            raise TypeError(f"a manifest must be bytes, not {type(data).__name__}")
-        data = bytes(data)
+    def decode(data: bytes) -> "Manifest":
         header = _decode_header(data)
         if header.format != FORMAT:
             raise ValueError("these bytes are not the manifest of a crossdock.kv.Worker")

@@ -1,5 +1,6 @@
 """A worker's use of notifications: messages to other workers, and wake-ups for its own event loop."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
@@ -41,6 +42,12 @@ class Messenger:
         """Sends a message once all of `after` have succeeded. Raises ValueError on a closed endpoint."""
         packet = encode(Packet(self.worker_id, key.request, key.sending, serial, body))
         self.pending.add(self.endpoint.notify(peer, PREFIX + key.worker_id + packet, after=after), on_end)
+
+    def tell(self, peer: crossdock.Peer, key: SessionKey, serial: int, body: Body) -> None:
+        """Sends a message whose failure changes nothing here."""
+        # A closed endpoint raises ValueError. The remote worker learns of that from its heartbeats.
+        with contextlib.suppress(ValueError):
+            self.send(peer, key, serial, body)
 
     def wake(self) -> None:
         """Makes `receive` return. Any thread may call this."""

@@ -3,11 +3,12 @@
 Both sides list the same values in the same order, each by its own addresses. The engine then copies one list
 onto the other. Both sides must therefore compute the same order, which makes it part of the wire format.
 
-A *unit* is a run of tokens that crosses no block's edge on either side. The order is by layer, then plane,
-then unit. Within a unit, values are in the order of the target's memory. If both sides keep a layer's planes
-in one tensor, the planes count as one more axis within a unit.
+A *unit* is a run of tokens that lie side by side within one block, on both sides. The order is by layer, then
+plane, then unit. Within a unit, values are in the order of the target's memory. If both sides keep a layer's
+planes in one tensor, the planes count as one more axis within a unit.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,13 +16,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crossdock.kv._layout import Layout, Plane
+from crossdock.kv._layout import LayerShape, Layout, Plane, group_layers, heads_of, intersect, replicas_of
 
 BlockTable = NDArray[np.int64]
+# Units of one length: where each starts, and that length.
+_Units = tuple[NDArray[np.int64], int]
 
 
 class Pattern(NamedTuple):
-    """Some bytes of one plane, which are the same in every layer, as arguments for `Span.blocks`."""
+    """Some bytes of one plane, the same in every layer of a shape, as arguments for `Span.blocks`."""
 
     plane: int
     ids: NDArray[np.int64]  # Each unit starts `offset + id * stride` bytes into the plane.
@@ -31,6 +34,13 @@ class Pattern(NamedTuple):
     axes: list[tuple[int, int]]  # The count and the stride of each axis within a unit, slowest first.
 
 
+class LayerGroup(NamedTuple):
+    """Layers of one shape, and for each of their planes the heads that move."""
+
+    layers: list[int]
+    heads: list[range]
+
+
 @dataclass(frozen=True)
 class Plan:
     """The layers and heads that one rank sends to another, for any request."""
@@ -38,54 +48,114 @@ class Plan:
     source: Layout
     target: Layout
     layers: range
-    heads: range
+    groups: list[LayerGroup]
+    # For each layer, and for one past the last, the bytes of a token in the layers before it.
+    offsets: list[int]
 
-    def layer_bytes(self, tokens: range) -> int:
-        head_bytes = sum(plane.head_size * plane.itemsize for plane in self.source.planes)
-        return len(tokens) * len(self.heads) * head_bytes
+    def token_bytes(self, layers: range) -> int:
+        return self.offsets[layers.stop - self.layers.start] - self.offsets[layers.start - self.layers.start]
 
-    def patterns(self, own: Layout, table: BlockTable, tokens: range) -> list[Pattern]:
-        """Where the values lie on one side. `own` is `source` or `target`, and `table` is that side's."""
-        planes_together = bool(self.source.plane_stride and self.target.plane_stride)
-        num_planes = len(own.planes)
-        skipped_heads = self.heads.start - own.heads.start
-        units = _units(tokens, math.gcd(self.source.block_tokens, self.target.block_tokens))
-        patterns = []
-        for index in range(1 if planes_together else num_planes):
-            plane = own.planes[index]
-            strides, target_strides = _strides(own, plane), _strides(self.target, self.target.planes[index])
-            slowest_first = sorted(range(len(strides)), key=lambda axis: -target_strides[axis])
-            for starts, length in units:
-                blocks, within = np.divmod(starts, own.block_tokens)
-                offsets = table[blocks] * plane.block_stride + within * plane.token_stride
-                counts = num_planes if planes_together else 1, length, len(self.heads), plane.head_size
-                axes = [(counts[axis], strides[axis]) for axis in slowest_first]
-                # With the widest stride, the engine can tell from the ids alone that no two units overlap.
-                # With byte offsets for ids it would have to look at every run.
-                stride = int(np.gcd.reduce(offsets)) or 1
-                offset = skipped_heads * plane.head_stride
-                patterns.append(Pattern(index, offsets // stride, plane.itemsize, stride, offset, axes))
-        return patterns
+    def count(self, tokens: range) -> int:
+        """How many of the tokens both ranks hold."""
+        if self.source.tokens == self.target.tokens:
+            return len(self.source.tokens.positions(tokens))
+        return sum(len(starts) * length for starts, length in self._units(self.source, tokens))
+
+    def patterns(self, own: Layout, table: BlockTable, tokens: range) -> dict[int, list[Pattern]]:
+        """Where each layer's values lie on one side. `own` is `source` or `target`, with its `table`."""
+        units = []
+        for starts, length in self._units(own, tokens):
+            blocks, within = np.divmod(starts, own.block_tokens)
+            units.append((table[blocks], within, length))
+        by_layer = {}
+        for layers, all_heads in self.groups:
+            shape, source, target = (side.shape(layers[0]) for side in (own, self.source, self.target))
+            together = bool(source.plane_stride and target.plane_stride)
+            patterns = []
+            for index, heads in enumerate(all_heads[:1] if together else all_heads):
+                plane, target_strides = shape.planes[index], _strides(target, index, together)
+                strides = _strides(shape, index, together)
+                slowest_first = sorted(range(len(strides)), key=lambda axis: -target_strides[axis])
+                offset = (heads.start - own.heads(plane).start) * plane.head_stride
+                for ids, within, length in units if heads else []:
+                    offsets = ids * plane.block_stride + within * plane.token_stride
+                    counts = len(all_heads) if together else plane.rows, length, len(heads), plane.head_size
+                    axes = [(counts[axis], strides[axis]) for axis in slowest_first]
+                    # With the widest stride, the engine can tell from the ids alone that no two units
+                    # overlap. With byte offsets for ids it would have to look at every run.
+                    stride = int(np.gcd.reduce(offsets)) or 1
+                    patterns.append(Pattern(index, offsets // stride, plane.itemsize, stride, offset, axes))
+            by_layer.update(dict.fromkeys(layers, patterns))
+        return by_layer
+
+    def _units(self, own: Layout, tokens: range) -> list[_Units]:
+        """The units of the tokens that both ranks hold, by their positions at `own`."""
+        source, target = self.source.tokens, self.target.tokens
+        unit = math.gcd(self.source.block_tokens, self.target.block_tokens)
+        if source == target:
+            return _split(source.positions(tokens), unit)
+        unit = math.gcd(unit, *(share.interleave for share in (source, target) if share.size > 1))
+        _, size, interleave = own.tokens
+        units = []
+        for starts, length in _split(tokens, unit):
+            if (shared := starts[source.holds(starts) & target.holds(starts)]).size:
+                units.append((shared // (interleave * size) * interleave + shared % interleave, length))
+        return units
 
 
 def make_plan(source: Layout, target: Layout) -> Plan | None:
     """Returns None if the target takes nothing from this source. The layouts must pass `require_match`."""
-    layers, heads = intersect(source.layers, target.layers), intersect(source.heads, target.heads)
+    if not source.tokens.overlaps(target.tokens):
+        return None
+    groups, sizes = [], {}
+    for layers in group_layers(source, target):
+        planes = source.shape(layers[0]).planes
+        heads = [_heads_sent(plane, source, target.tp_rank, target.tp_size) for plane in planes]
+        groups.append(LayerGroup(layers, heads))
+        size = sum(len(sent) * plane.head_bytes for sent, plane in zip(heads, planes, strict=True))
+        sizes.update(dict.fromkeys(layers, size))
+    shared = intersect(source.layers, target.layers)
+    offsets = [0, *itertools.accumulate(sizes[layer] for layer in shared)]
+    return Plan(source, target, shared, groups, offsets) if offsets[-1] else None
+
+
+def claimants_of(source: Layout, target: Layout) -> set[tuple[int, int]]:
+    """The ranks that must claim an offer of the source, among all that hold the target's layers.
+
+    They are those that take something from it. If none does, one rank claims anyway, to end the offer.
+    """
+    if not (groups := group_layers(source, target)):
+        return set()
+    planes = {plane.kv_heads: plane for layers in groups for plane in source.shape(layers[0]).planes}
+    tp_ranks = [
+        rank
+        for rank in range(target.tp_size)
+        if any(_heads_sent(plane, source, rank, target.tp_size) for plane in planes.values())
+    ]
+    shares = (target.tokens._replace(rank=rank) for rank in range(target.tokens.size))
+    cp_ranks = [share.rank for share in shares if source.tokens.overlaps(share)]
+    fallback = source.tp_rank % target.tp_size, source.tokens.rank % target.tokens.size
+    return set(itertools.product(tp_ranks, cp_ranks)) or {fallback}
+
+
+def _heads_sent(plane: Plane, source: Layout, tp_rank: int, tp_size: int) -> range:
+    """The heads of a plane that the source sends to one rank of the other side."""
     # Where several ranks hold a head, only one sends it to each target. They divide the targets evenly.
-    chosen = source.replicas[(target.tp_rank - target.replicas.start) % len(source.replicas)]
-    return Plan(source, target, layers, heads) if layers and heads and chosen == source.tp_rank else None
+    replicas = replicas_of(plane.kv_heads, source.tp_rank, source.tp_size)
+    turn = tp_rank - replicas_of(plane.kv_heads, tp_rank, tp_size).start
+    if replicas[turn % len(replicas)] != source.tp_rank:
+        return range(0)
+    return intersect(source.heads(plane), heads_of(plane.kv_heads, tp_rank, tp_size))
 
 
-def intersect(first: range, second: range) -> range:
-    return range(max(first.start, second.start), min(first.stop, second.stop))
+def _strides(shape: LayerShape, index: int, planes_together: bool) -> tuple[int, int, int, int]:
+    plane = shape.planes[index]
+    outer = shape.plane_stride if planes_together else plane.row_stride
+    return outer, plane.token_stride, plane.head_stride, plane.dim_stride
 
 
-def _strides(layout: Layout, plane: Plane) -> tuple[int, int, int, int]:
-    return layout.plane_stride, plane.token_stride, plane.head_stride, plane.dim_stride
-
-
-def _units(tokens: range, unit: int) -> list[tuple[NDArray[np.int64], int]]:
-    """The starts and the length of a leading partial unit, of the whole units, and of a trailing one."""
+def _split(tokens: range, unit: int) -> list[_Units]:
+    """A leading partial unit, the whole units, and a trailing partial one."""
     first = min(-(-tokens.start // unit) * unit, tokens.stop)
     last = max(tokens.stop // unit * unit, first)
     kinds = (

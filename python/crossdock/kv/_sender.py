@@ -1,60 +1,88 @@
 """The state machine of a hand-off's sender."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import crossdock
+from crossdock.kv._layout import intersect
 from crossdock.kv._part import After
-from crossdock.kv._plan import intersect
-from crossdock.kv._protocol import Accept, Body, Checksum, Commit, Grant, Offer, OfferedPart, Written
-from crossdock.kv._session import PeerSession, ShardTransfer
+from crossdock.kv._protocol import (
+    Accept,
+    Body,
+    Checksum,
+    Commit,
+    Grant,
+    Offer,
+    OfferedPart,
+    SessionKey,
+    Skip,
+    Written,
+)
+from crossdock.kv._session import PeerPlan, PeerSession, ShardTransfer, all_posted
 from crossdock.kv._state import HandOffSpec, HandOffState, Loop
 
 
-class SenderState(HandOffState):
-    """Offers the request to each receiver. A layer moves once it is ready and its receiver has accepted."""
+@dataclass(frozen=True)
+class SendOptions:
+    pull: bool
+    last: bool | None
+    checksummed: set[str]
+    ready: dict[str, After]  # The parts that are not streamed, each with the GPU work that fills it.
 
-    def __init__(
-        self, loop: Loop, spec: HandOffSpec, pull: bool, checksummed: set[str], ready: dict[str, After]
-    ) -> None:
-        """`ready` names the parts that are not streamed, each with the GPU work that fills it."""
+
+class SenderState(HandOffState):
+    """Offers one chunk to each receiver. A layer moves once it is ready and its receiver has accepted."""
+
+    def __init__(self, loop: Loop, spec: HandOffSpec, options: SendOptions) -> None:
         super().__init__(loop, spec, sending=True)
-        self._pull = pull
-        self._checksummed = checksummed
-        self._ready_at_start = ready
+        self._options = options
+        parts = [
+            OfferedPart(name, placed.tokens.start, placed.tokens.stop, name in options.checksummed)
+            for name, placed in self.placements.items()
+        ]
+        self.offer = Offer(options.pull, parts, options.last)
+        # An open offer has no counterpart. Its receivers come by claiming it.
+        self.is_open = spec.counterpart is None
+        self.unclaimed = set(self.placements) if self.is_open else set()  # Parts that lack a receiver.
         self._unready = {name: set(placed.part.layout.layers) for name, placed in self.placements.items()}
         # For each part, the layers of each call of `make_ready`, with the GPU work that fills them.
         self._ready: dict[str, list[tuple[range, After]]] = {name: [] for name in self.placements}
-        self._accepted: set[PeerSession] = set()
+        self._accepted: dict[PeerSession, dict[str, ShardTransfer]] = {}
         # For a push, the receiver's blocks: one remote for each of a shard's layer groups.
         self._targets: dict[ShardTransfer, list[crossdock.Remote]] = {}
 
     def start(self) -> None:
         for session in self.sessions:
-            session.serial = self.serial
-            parts = [
-                OfferedPart(name, shard.tokens.start, shard.tokens.stop, name in self._checksummed)
-                for name, shard in session.shards.items()
-            ]
-            self._send(session, Offer(self._pull, parts))
-        for name, after in self._ready_at_start.items():
+            self._make_offer(session)
+        for name, after in self._options.ready.items():
             self.make_ready(name, self.placements[name].part.layout.layers, after)
+
+    def add_receiver(self, receiver: PeerPlan) -> None:
+        session = PeerSession(
+            receiver.remote, SessionKey(receiver.remote.id, self.request, True), receiver.plans
+        )
+        self.sessions.append(session)
+        self._loop.on_session(self, session)
+        self._make_offer(session)
 
     def make_ready(self, name: str, layers: range, after: After) -> None:
         self._unready[name].difference_update(layers)
         self._ready[name].append((layers, after))
-        for session in self.sessions:
-            if session in self._accepted and name in session.shards:
+        for session, shards in self._accepted.items():
+            if name in shards:
                 self._post(session, name, layers, after)
         self.advance()
 
     def advance(self) -> None:
-        if all(session.finished for session in self.sessions) and not any(self._unready.values()):
+        waiting = self.unclaimed or any(self._unready.values())
+        if not waiting and all(session.finished for session in self.sessions):
             self.decide(None)
 
-    def _handle(self, session: PeerSession, body: Body) -> bool:
-        if isinstance(body, Accept) and session not in self._accepted:
+    def _handle(self, session: PeerSession, serial: int, body: Body) -> bool:
+        shards = self._accepted.get(session)
+        if shards is None and isinstance(body, Accept) and not session.finished:
             self._on_accept(session, body)
-        elif isinstance(body, Commit) and session in self._accepted and session.all_posted:
+        elif isinstance(body, Skip) if shards is None else isinstance(body, Commit) and all_posted(shards):
             session.finished = True
         else:
             return False
@@ -64,55 +92,73 @@ class SenderState(HandOffState):
         for name, layers in self._unready.items():
             if layers:
                 return f"layer {min(layers)} of part {name!r} to be ready"
+        if self.unclaimed:
+            return f"every rank of a receiver to claim part {min(self.unclaimed)!r}"
         session = next(session for session in self.sessions if not session.finished)
-        action = "have all parts" if session in self._accepted else "call receive"
+        action = "have all parts" if session in self._accepted or self.is_open else "call receive"
         return f"{session.remote.name!r} to {action}"
 
     def _on_success(self) -> None:
         """The receivers' commits were the last messages, so the sender has nothing left to say."""
 
+    def _make_offer(self, session: PeerSession) -> None:
+        session.serials.add(self.serial)
+        self._send(session, self.serial, self.offer)
+        self._repeat_renewal(session, self.serial)
+
     def _on_accept(self, session: PeerSession, accept: Accept) -> None:
         parts = {part.name: part for part in accept.parts}
-        if parts.keys() != session.shards.keys():
+        if parts.keys() != session.plans.keys() & self.placements.keys():
             raise ValueError(f"{session.remote.name!r} accepted other parts than were offered")
-        for name, shard in session.shards.items():
-            part = parts[name]
-            if not shard.tokens.start <= part.start <= shard.tokens.stop:
+        shards = {}
+        for name, part in parts.items():
+            offered = self.placements[name].tokens
+            if not offered.start <= part.start <= part.stop <= offered.stop:
                 raise ValueError(f"{session.remote.name!r} accepted other tokens than were offered")
-            shard.prepare(range(part.start, shard.tokens.stop))
-            groups = [] if self._pull else shard.layer_groups()
+            shard = shards[name] = self._agree(session, name, range(part.start, part.stop))
+            groups = [] if self._options.pull else shard.layer_groups
             if len(part.tickets) != len(groups):
                 raise ValueError(f"{session.remote.name!r} sent tickets that don't fit the plan")
             self._targets[shard] = [
-                self._open(session, ticket, len(layers) * shard.layer_bytes)
+                self._open(session, ticket, shard.nbytes(layers))
                 for ticket, layers in zip(part.tickets, groups, strict=True)
             ]
-        self._accepted.add(session)
-        for name in session.shards:
-            for layers, after in self._ready[name]:
+        self._accepted[session] = shards
+        for name in shards:
+            for layers, after in _joined(self._ready[name]):
                 self._post(session, name, layers, after)
 
     def _post(self, session: PeerSession, name: str, ready: range, after: After) -> None:
         """Writes, or grants, those of the ready layers of a part that go to this receiver."""
-        shard = session.shards[name]
+        shards = self._accepted[session]
+        shard = shards[name]
         if not intersect(ready, shard.plan.layers):
             return
-        for index, group in enumerate(shard.layer_groups()):
+        for index, group in enumerate(shard.layer_groups):
             if not (layers := intersect(ready, group)):
                 continue
-            if self._pull:
+            if self._options.pull:
                 ticket = self._export(shard.spans(layers), "r", after)
-                self._send(session, Grant(name, layers.start, len(layers), ticket))
+                self._send(session, self.serial, Grant(name, layers.start, len(layers), ticket))
             else:
-                size, skipped = shard.layer_bytes, layers.start - group.start
-                target = self._targets[shard][index][skipped * size : (skipped + len(layers)) * size]
+                skipped = shard.nbytes(range(group.start, layers.start))
+                target = self._targets[shard][index][skipped : skipped + shard.nbytes(layers)]
                 self._track(session, self._endpoint.write(shard.spans(layers), target, after=after))
             shard.unposted_layers.difference_update(layers)
-        if not self._pull and session.all_posted:
-            self._send(session, Written(), after=session.transfers)
-        if name in self._checksummed and not shard.unposted_layers:
+        if not self._options.pull and all_posted(shards):
+            self._send(session, self.serial, Written(), after=session.transfers)
+        if name in self._options.checksummed and not shard.unposted_layers:
             filled_by = [work for _, work in self._ready[name]]
             self._start_checksum(shard, filled_by, partial(self._send_checksum, session, name))
 
     def _send_checksum(self, session: PeerSession, name: str, value: bytes) -> None:
-        self._send(session, Checksum(name, value))
+        self._send(session, self.serial, Checksum(name, value))
+
+
+def _joined(ready: list[tuple[range, After]]) -> list[tuple[range, After]]:
+    """Joins adjacent layers that follow no GPU work, so that a late receiver gets them in one transfer."""
+    joined: list[tuple[range, After]] = []
+    for layers, after in ready:
+        adjacent = joined and after is joined[-1][1] is False and joined[-1][0].stop == layers.start
+        joined.append((range(joined.pop()[0].start if adjacent else layers.start, layers.stop), after))
+    return joined

@@ -1,5 +1,6 @@
-"""The records of a hand-off: for each remote worker a session, and for each part of a session a shard."""
+"""The records of a hand-off: for each remote worker a session, and for each part of a chunk a shard."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,26 +8,44 @@ import crossdock
 from crossdock._runtime import heartbeat
 from crossdock.kv._manifest import Manifest
 from crossdock.kv._part import Placement
-from crossdock.kv._plan import Pattern, Plan
-from crossdock.kv._protocol import Body, Offer, SessionKey
+from crossdock.kv._plan import Plan
+from crossdock.kv._protocol import SessionKey
 
 # The most offsets in one ticket or transfer, unless a single layer has more. Both sides must agree on it.
 MAX_OFFSETS = 1 << 20
 
 
 class RemoteWorker:
-    """A worker whose manifest has been given to `Worker.connect`."""
+    """A worker whose manifest has been given to `Worker.connect`, or has come in a claim."""
 
     def __init__(self, endpoint: crossdock.Endpoint, manifest: Manifest) -> None:
         self.id = manifest.worker_id
         self.layouts = manifest.layouts
-        self.ticket = manifest.ticket
         self.heartbeat_word = endpoint.open(manifest.ticket)
         if not heartbeat.is_word(self.heartbeat_word):
             raise ValueError("the manifest is malformed: its ticket is not a worker's")
         self.peer = self.heartbeat_word.peer
         self.name = self.peer.name
-        self.closed = False  # Set once a heartbeat has shown it.
+        # The heartbeats set these two.
+        self.error: crossdock.Error | None = None  # The last heartbeat's.
+        self.closed = False
+
+
+class RemoteWorkers:
+    """One `RemoteWorker` for each manifest in use, so that all of its users share their heartbeats."""
+
+    def __init__(self, endpoint: crossdock.Endpoint) -> None:
+        self._endpoint = endpoint
+        self._known: weakref.WeakValueDictionary[bytes, RemoteWorker] = weakref.WeakValueDictionary()
+
+    def get(self, manifest: bytes | bytearray | memoryview) -> RemoteWorker:
+        """Any thread may call this."""
+        if not isinstance(manifest, bytes | bytearray | memoryview):
+            raise TypeError(f"a manifest must be bytes, not {type(manifest).__name__}")
+        data = bytes(manifest)
+        if (remote := self._known.get(data)) is None:
+            remote = self._known[data] = RemoteWorker(self._endpoint, Manifest.decode(data))
+        return remote
 
 
 class PeerPlan(NamedTuple):
@@ -36,36 +55,31 @@ class PeerPlan(NamedTuple):
     plans: dict[str, Plan]  # By the name of the part.
 
 
-@dataclass(eq=False)
 class ShardTransfer:
-    """The layers, heads and tokens of one part that move between two workers, for one request."""
+    """The layers, heads and tokens of one part that move between two workers, for one chunk."""
 
-    placement: Placement
-    plan: Plan
-    tokens: range
-    patterns: list[Pattern] = field(default_factory=list)
-    # The layers for which this side has yet to post a write, a read or a grant.
-    unposted_layers: set[int] = field(default_factory=set)
-
-    @property
-    def layer_bytes(self) -> int:
-        return self.plan.layer_bytes(self.tokens)
-
-    def prepare(self, tokens: range) -> None:
-        """Works out where the tokens lie in this side's memory, once both sides agree on the tokens."""
+    def __init__(self, placement: Placement, plan: Plan, tokens: range) -> None:
+        self.placement = placement
+        self.plan = plan
         self.tokens = tokens
-        self.patterns = self.plan.patterns(self.placement.part.layout, self.placement.table, tokens)
-        self.unposted_layers = set(self.plan.layers)
+        # The layers for which this side has yet to post a write, a read or a grant.
+        self.unposted_layers = set(plan.layers)
+        self._count = plan.count(tokens)
+        self._patterns = plan.patterns(placement.part.layout, placement.table, tokens)
+        most_ids = max(sum(len(each.ids) for each in self._patterns[layers[0]]) for layers, _ in plan.groups)
+        size = max(MAX_OFFSETS // max(most_ids, 1), 1)
+        # The layers, in groups that each fit in one ticket or transfer.
+        self.layer_groups = [plan.layers[first : first + size] for first in range(0, len(plan.layers), size)]
+
+    def nbytes(self, layers: range) -> int:
+        return self._count * self.plan.token_bytes(layers)
 
     def spans(self, layers: range) -> list[crossdock.Span]:
-        return self.placement.part.spans(layers, self.patterns)
+        return self.placement.part.spans(layers, self._patterns)
 
-    def layer_groups(self) -> list[range]:
-        """Splits the layers into the fewest groups that each fit in one ticket or transfer."""
-        ids_per_layer = max(sum(len(pattern.ids) for pattern in self.patterns), 1)
-        size = max(MAX_OFFSETS // ids_per_layer, 1)
-        layers = self.plan.layers
-        return [layers[first : first + size] for first in range(0, len(layers), size)]
+
+def all_posted(shards: dict[str, ShardTransfer]) -> bool:
+    return not any(shard.unposted_layers for shard in shards.values())
 
 
 @dataclass(eq=False)
@@ -74,23 +88,9 @@ class PeerSession:
 
     remote: RemoteWorker
     key: SessionKey
-    shards: dict[str, ShardTransfer]  # By the name of the part.
-    # The sender's serial, which every message carries. It is None while there is nobody to send a message to:
-    # at a receiver until the offer comes, and on either side after the remote worker has aborted.
-    serial: int | None = None
+    plans: dict[str, Plan]  # By the name of the part, also for parts that the hand-off doesn't name.
+    # The sender's serial of each chunk about which the remote worker still expects messages. A sender's
+    # hand-off is one chunk, and a receiver's may have many.
+    serials: set[int] = field(default_factory=set)
     finished: bool = False  # Nothing more is needed from the remote worker.
     transfers: list[crossdock.Transfer] = field(default_factory=list)
-
-    @property
-    def awaits_offer(self) -> bool:
-        return not self.key.sending and self.serial is None and not self.finished
-
-    @property
-    def all_posted(self) -> bool:
-        return not any(shard.unposted_layers for shard in self.shards.values())
-
-    def expects(self, serial: int, body: Body) -> bool:
-        """Whether a message is for this hand-off, and not for an earlier or later one of the same name."""
-        if isinstance(body, Offer) and not self.key.sending:
-            return self.awaits_offer
-        return serial == self.serial

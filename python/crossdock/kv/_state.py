@@ -23,9 +23,10 @@ import crossdock
 from crossdock._runtime.latch import Latch
 from crossdock.kv._checksum import checksum
 from crossdock.kv._errors import Expired, copy_of
+from crossdock.kv._finished import Report
 from crossdock.kv._messenger import Messenger
 from crossdock.kv._part import After, Placement
-from crossdock.kv._protocol import Abort, Body, Renew, SessionKey
+from crossdock.kv._protocol import Abort, Body, Offer, Renew, SessionKey
 from crossdock.kv._session import PeerPlan, PeerSession, ShardTransfer
 
 _P = ParamSpec("_P")
@@ -44,6 +45,12 @@ class Loop(Protocol):
     def fail_soon(self, state: "HandOffState", session: PeerSession, error: crossdock.Error) -> None:
         """Fails the hand-off, unless a message that has already come finishes the session or fails it."""
 
+    def on_session(self, state: "HandOffState", session: PeerSession) -> None:
+        """Watches the worker of a session that the hand-off has gained while running."""
+
+    def skip_rest(self, key: SessionKey, latest: Offer) -> None:
+        """A receiver needs none of the chunks that follow `latest`."""
+
     def run_in_background(self, work: Callable[[], bytes], then: Callable[[Future[bytes]], None]) -> None:
         """Runs `work` on another thread, and afterwards `then` on the loop's."""
 
@@ -56,31 +63,28 @@ class Loop(Protocol):
 
 @dataclass(frozen=True)
 class HandOffSpec:
-    """The checked arguments that `send` and `receive` have in common."""
+    """The checked arguments that senders and receivers have in common."""
 
     request: str
     peers: Sequence[PeerPlan]
     placements: dict[str, Placement]  # By the name of the part.
     lease: float
+    counterpart: int | None  # The serial of the `Counterpart` that has begun the hand-off, if one has.
 
 
 class HandOffState(ABC):
     def __init__(self, loop: Loop, spec: HandOffSpec, sending: bool) -> None:
         self.serial = next(_serials)
         self.request = spec.request
-        self.placements = placements = spec.placements
+        self.counterpart = spec.counterpart
+        self.placements = spec.placements
         self.sessions = [
-            PeerSession(
-                remote,
-                SessionKey(remote.id, spec.request, sending),
-                {
-                    name: ShardTransfer(placements[name], plan, placements[name].tokens)
-                    for name, plan in plans.items()
-                    if name in placements
-                },
-            )
+            PeerSession(remote, SessionKey(remote.id, spec.request, sending), plans)
             for remote, plans in spec.peers
         ]
+        self.shards: list[ShardTransfer] = []  # All that the two sides have agreed on.
+        self.report: Report | None = None  # The hand-off's place in the queue of `Worker.finished`.
+        self.seconds = 0.0
         self.deadline = time.monotonic() + spec.lease
         self.error: crossdock.Error | None = None
         self.routes: set[tuple[str, str]] = set()  # The transport and path of each transfer.
@@ -93,6 +97,7 @@ class HandOffState(ABC):
         self._endpoint = loop.messenger.endpoint
         self._running = True
         self._renewed = False
+        self._met_at: float | None = None  # When the first offer was accepted.
         # A decided hand-off ends when these three are zero or empty.
         self._running_checksums = 0
         self._cancelled_transfers: list[crossdock.Transfer] = []
@@ -107,7 +112,7 @@ class HandOffState(ABC):
         """Takes any step that has become possible, and decides the hand-off if it has succeeded."""
 
     @abstractmethod
-    def _handle(self, session: PeerSession, body: Body) -> bool:
+    def _handle(self, session: PeerSession, serial: int, body: Body) -> bool:
         """Handles a message that only one side can get. Returns False if the message is out of turn."""
 
     @abstractmethod
@@ -118,6 +123,10 @@ class HandOffState(ABC):
     def _on_success(self) -> None:
         """Called when the blocks of a successful hand-off are safe, just before callers learn that."""
 
+    @property
+    def running(self) -> bool:
+        return self._running
+
     def run_step(self, step: Callable[_P, None], *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Calls `step` unless the hand-off is decided. An exception from `step` fails only this hand-off."""
         try:
@@ -127,22 +136,25 @@ class HandOffState(ABC):
             self.fail(error)
 
     def on_message(self, session: PeerSession, serial: int, body: Body) -> None:
-        session.serial = serial  # An offer is where a receiver learns the serial.
         if isinstance(body, Abort):
-            session.serial, session.finished = None, True
+            session.serials.discard(serial)
             self.decide(body.error(session.remote.name))
         elif isinstance(body, Renew):
-            self._extend_lease(body.seconds)
-        elif self._handle(session, body):
+            self.extend_lease(body.seconds)
+        elif self._handle(session, serial, body):
             self.advance()
         else:
             raise ValueError(f"{session.remote.name!r} sent {type(body).__name__.lower()!r} out of turn")
 
     def renew(self, seconds: float) -> None:
-        self._extend_lease(seconds)
+        self.extend_lease(seconds)
         self._renewed = True
         for session in self.sessions:
-            self._send(session, Renew(seconds))
+            for serial in session.serials:
+                self._send(session, serial, Renew(seconds))
+
+    def extend_lease(self, seconds: float) -> None:
+        self.deadline = max(self.deadline, time.monotonic() + seconds)
 
     def check_lease(self) -> None:
         if time.monotonic() >= self.deadline:
@@ -158,18 +170,17 @@ class HandOffState(ABC):
         if not self._running:
             return
         self._running, self.error = False, error and copy_of(error)
-        self._loop.on_decided(self)
         for session in self.sessions:
-            if error and session.serial is not None:
-                # A closed endpoint raises ValueError. The remote worker learns of that from its heartbeats.
-                with contextlib.suppress(ValueError):
-                    self._send(session, Abort.of(error))
+            if error:
+                for serial in session.serials:
+                    self._messenger.tell(session.remote.peer, session.key, serial, Abort.of(error))
             for transfer in session.transfers:
                 transfer.cancel(wait=False)
                 if not transfer.done():
                     self._cancelled_transfers.append(transfer)
                 if transfer.transport and transfer.path:
                     self.routes.add((transfer.transport, transfer.path))
+        self._loop.on_decided(self)
         if self._cancelled_transfers:
             self._messenger.pending.poll_soon()
         # Most hand-offs end here. Setting `decided` afterwards saves their callers from waking twice.
@@ -189,13 +200,31 @@ class HandOffState(ABC):
         if self.error is None:
             self._on_success()  # This comes first, because a woken caller may close the endpoint at once.
         self._loop.on_ended(self)
+        if self._met_at is not None:
+            self.seconds = time.monotonic() - self._met_at
+        report, self.report = self.report, None
+        if report:
+            report.put(self.ended)
         self.ended.set()
         self.decided.set()
 
-    def _send(self, session: PeerSession, body: Body, after: Sequence[crossdock.Transfer] = ()) -> None:
-        if session.serial is not None:
-            on_end = partial(self._on_transfer_end, session)
-            self._messenger.send(session.remote.peer, session.key, session.serial, body, after, on_end)
+    def _send(
+        self, session: PeerSession, serial: int, body: Body, after: Sequence[crossdock.Transfer] = ()
+    ) -> None:
+        on_end = partial(self._on_transfer_end, session)
+        self._messenger.send(session.remote.peer, session.key, serial, body, after, on_end)
+
+    def _agree(self, session: PeerSession, name: str, tokens: range) -> ShardTransfer:
+        """Works out where the tokens of a part lie, once both sides agree on them."""
+        if self._met_at is None:
+            self._met_at = time.monotonic()
+        self.shards.append(ShardTransfer(self.placements[name], session.plans[name], tokens))
+        return self.shards[-1]
+
+    def _repeat_renewal(self, session: PeerSession, serial: int) -> None:
+        """Passes on a renewal that came before the remote worker could be told."""
+        if self._renewed:
+            self._send(session, serial, Renew(max(self.deadline - time.monotonic(), 0.0)))
 
     def _track(self, session: PeerSession, transfer: crossdock.Transfer) -> None:
         session.transfers.append(transfer)
@@ -225,9 +254,6 @@ class HandOffState(ABC):
         self._loop.run_in_background(work, on_result)
         self._running_checksums += 1
 
-    def _extend_lease(self, seconds: float) -> None:
-        self.deadline = max(self.deadline, time.monotonic() + seconds)
-
     def _on_transfer_end(self, session: PeerSession, transfer: crossdock.Transfer) -> None:
         if self._running and (error := transfer.error):
             self._loop.fail_soon(self, session, error)
@@ -254,7 +280,7 @@ class HandOffState(ABC):
             # Closing the endpoint would wait too, but could consume an error that the application should get.
             with contextlib.suppress(crossdock.Error):
                 for placement in self.placements.values():
-                    placement.part.close()
+                    placement.part.registrations.close()
                 self._tickets.clear()
         if unfenced:
             self._messenger.wake_after(self.serial, unfenced)

@@ -19,19 +19,26 @@ from crossdock.directory import _messages
 from crossdock.directory._listing import Listing
 from crossdock.directory._service import Service
 from crossdock.kv import Expired
-from crossdock.kv._layout import Layout, Plane, require_match
+from crossdock.kv._layout import LayerShape, Layout, Plane, TokenShare, replicas_of, require_match
 from crossdock.kv._manifest import Manifest
+from crossdock.kv._plan import claimants_of, make_plan
 from crossdock.kv._protocol import (
     Abort,
     Accept,
     AcceptedPart,
     Checksum,
+    Claim,
     Commit,
+    Decline,
     Grant,
+    Hold,
     Offer,
     OfferedPart,
     Packet,
+    Refuse,
     Renew,
+    Skip,
+    Unclaim,
     decode_header,
     decode_packet,
 )
@@ -116,10 +123,11 @@ def fuzz_message(data):
 
 
 def manifest_seeds():
-    plane = Plane("bfloat16", 2, 64, 8192, 512, 128, 2)
-    cache = Layout("llama", False, 32, range(8, 16), 8, 1, 2, 16, (plane, plane), 4096)
-    slot = Plane("bfloat16", 2, 64, 8192, 512, 128, 2, slot_shape=(4, 16))
-    state = Layout("llama", True, 4, range(4), 1, 3, 4, 1, (slot,), 0)
+    plane = Plane("bfloat16", 2, 8, 64, 8192, 512, 128, 2)
+    shapes = LayerShape((plane, plane), 4096), LayerShape((plane,))
+    cache = Layout("llama", False, 32, 8, 1, 2, TokenShare(1, 2, 4), 16, shapes, (0, 1, 0))
+    slot = LayerShape((Plane("bfloat16", 2, 1, 64, 8192, 512, 128, 2, slot_shape=(4, 16)),))
+    state = Layout("llama", True, 4, 0, 3, 4, TokenShare(), 1, (slot,), (0, 0, 0, 0))
     return [
         Manifest(bytes(16), b"ticket", layouts).encode()
         for layouts in ({"kv": cache}, {"kv": cache, "state": state})
@@ -133,22 +141,32 @@ def fuzz_manifest(data):
         return
     assert Manifest.decode(manifest.encode()) == manifest
     for name, layout in manifest.layouts.items():
-        assert 0 <= layout.heads.start < layout.heads.stop <= layout.kv_heads
-        assert layout.tp_rank in layout.replicas
-        assert layout.replicas.stop <= layout.tp_size
+        for plane in (plane for shape in layout.shapes for plane in shape.planes):
+            heads, replicas = layout.heads(plane), replicas_of(plane.kv_heads, layout.tp_rank, layout.tp_size)
+            assert 0 <= heads.start < heads.stop <= plane.kv_heads
+            assert layout.tp_rank in replicas
+            assert replicas.stop <= layout.tp_size
         assert layout.block_tokens > 0
         require_match(layout, layout, name, "itself")
+        assert claimants_of(layout, layout) == {layout.rank}
+        assert bool(make_plan(layout, layout)) == any(layout.shape(layer).planes for layer in layout.layers)
 
 
 def handoff_seeds():
     bodies = [
         Offer(False, [OfferedPart("kv", 0, 100, True)]),
-        Accept([AcceptedPart("kv", 0, [b"ticket"])]),
+        Accept([AcceptedPart("kv", 0, 100, [b"ticket"])]),
         Grant("kv", 0, 4, b"ticket"),
         Checksum("kv", bytes(8)),
         Commit(),
         Renew(5.0),
         Abort.of(Expired("the lease ran out")),
+        Skip(),
+        Claim(b"manifest", 5.0),
+        Refuse("it has been claimed already"),
+        Unclaim(Abort.of(Expired("the lease ran out"))),
+        Hold(5.0),
+        Decline(),
     ]
     return [encode(Packet(bytes(16), "request-7", True, 3, body)) for body in bodies]
 
@@ -165,9 +183,9 @@ def fuzz_handoff(data):
             assert all(len(range(part.start, part.stop)) <= MAX_INTEGER for part in body.parts)
         case Grant():
             assert 0 < len(range(body.first_layer, body.first_layer + body.layers)) <= MAX_INTEGER
-        case Renew():
+        case Renew() | Hold():
             assert 0 <= body.seconds < float("inf")
-        case Abort():
+        case Abort() | Refuse():
             error = body.error("peer")
             assert isinstance(error, crossdock.Error)
             assert str(error).isprintable()
