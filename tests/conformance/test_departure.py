@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import crossdock
+import numpy  # noqa: F401  (or else each child would import it)
 import pytest
 
 ROUNDS = 120

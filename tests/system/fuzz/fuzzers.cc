@@ -9,6 +9,7 @@
 #include <iostream>
 #include <source_location>
 
+#include "engine/channel/channel_calls.h"
 #include "engine/device/atomic.h"
 #include "engine/os/cursor.h"
 #include "engine/os/settings.h"
@@ -191,7 +192,12 @@ void check_body(Frame received) {
   if (received.kind == FrameKind::connection_hello) check_message<ConnectionHello>(in);
   if (received.kind == FrameKind::proceed) check_message<Proceed>(in);
   if (received.kind == FrameKind::welcome) check_message<EndpointInfo>(in);
-  if (received.kind == FrameKind::call) check_message<RailCall>(in);
+  if (received.kind == FrameKind::call) {
+    check_message<RailCall>(in);
+    check_message<AttachCall>(in);
+    check_message<DetachCall>(in);
+  }
+  if (received.kind == FrameKind::reply) check_message<AttachReply>(in);
   if (received.kind == FrameKind::setup) check_message<NicAddress>(in);
   if (received.kind != FrameKind::refusal) return;
   if (const auto error = unless_refused([&] { return read_error(in, in.get<Fault>()); })) {
@@ -214,7 +220,9 @@ Seeds frames_seeds() {
               ConnectionHello{Incarnation{1}, kCredential.key, 3, ConnectionKind::express, "tcp"}.encode()),
         frame(FrameKind::welcome, info.encode()), frame(FrameKind::refusal, refusal.bytes()),
         frame(FrameKind::call, RailCall{"rdma", 1, {0, 1}, 4, "address"}.encode()),
-        frame(FrameKind::setup, nic.bytes())}) {
+        frame(FrameKind::call, AttachCall{1, kPlaceholder, {{kPlaceholder, 8, 2}}, {{"rdma", 1, "address"}}}.encode()),
+        frame(FrameKind::call, DetachCall{1, TargetSide::owner, {Fault::cancelled, "it was removed"}}.encode()),
+        frame(FrameKind::reply, AttachReply{"address", true}.encode()), frame(FrameKind::setup, nic.bytes())}) {
     seeds.push_back(static_cast<char>(41 * seeds.size()) + preamble() + first + frame(FrameKind::goodbye, {}));
   }
   return seeds;
