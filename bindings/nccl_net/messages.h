@@ -1,7 +1,7 @@
 #pragma once
 
 // What the two ends of a connection tell each other: the handle that NCCL carries, and notifications.
-// docs/internals/protocol.md describes both.
+// docs/internals/nccl-plugin.md describes both.
 
 #include <cstdint>
 #include <optional>

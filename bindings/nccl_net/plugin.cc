@@ -146,24 +146,22 @@ Result close_listener(void* listener) {
 }
 
 }  // namespace
-}  // namespace crossdock::nccl_net
 
-extern "C" CROSSDOCK_API const crossdock::nccl_net::Plugin ncclNetPlugin_v8 = [] {
-  namespace own = crossdock::nccl_net;
-  return own::Plugin{.name = own::kName,
-                     .init = own::init,
-                     .count_devices = own::count_devices,
-                     .get_properties = own::get_properties,
-                     .listen = own::listen,
-                     .connect = own::connect,
-                     .accept = own::accept,
-                     .register_memory = own::register_memory,
-                     .deregister_memory = own::deregister_memory,
-                     .send = own::send,
-                     .receive = own::receive,
-                     .flush = own::flush,
-                     .test = own::test,
-                     .close_sender = own::close_connection,
-                     .close_receiver = own::close_connection,
-                     .close_listener = own::close_listener};
-}();
+extern "C" CROSSDOCK_API constexpr Plugin ncclNetPlugin_v8 = {.name = kName,
+                                                              .init = init,
+                                                              .count_devices = count_devices,
+                                                              .get_properties = get_properties,
+                                                              .listen = listen,
+                                                              .connect = connect,
+                                                              .accept = accept,
+                                                              .register_memory = register_memory,
+                                                              .deregister_memory = deregister_memory,
+                                                              .send = send,
+                                                              .receive = receive,
+                                                              .flush = flush,
+                                                              .test = test,
+                                                              .close_sender = close_connection,
+                                                              .close_receiver = close_connection,
+                                                              .close_listener = close_listener};
+
+}  // namespace crossdock::nccl_net

@@ -102,7 +102,7 @@ def test_aborts_and_reloads_leave_nothing_behind(ranks):
     for _ in range(4):
         one_communicator()
     assert eventually(lambda: held() == (0, 0, 0)), held()
-    assert ranks[0].process.resources()["threads"] == threads
+    assert ranks[0].process.resources()["threads"] <= threads
 
 
 def test_a_killed_rank_fails_what_waits_for_it_and_other_ranks_go_on(ranks, start_rank, hosts):

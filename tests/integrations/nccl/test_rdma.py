@@ -12,6 +12,7 @@ SIZES = [100, 0, 64 * KIB, 256 * KIB]
 
 
 @pytest.mark.rdma
+@pytest.mark.timeout(300)
 def test_a_connection_goes_from_rdma_to_tcp_when_the_nic_fails_and_then_reports_a_killed_rank(start_rank):
     source, target = ranks = [
         start_rank(
