@@ -1,0 +1,247 @@
+"""One fetch of one version into a store, on a thread of its own.
+
+It reads the buckets in order, a batch of them at a time, and counts those that have arrived. Other sinks may
+read a bucket from then on, so no bucket is written again once it has been counted.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from crossdock._native import Cancelled, Endpoint, RemoteSpan, Transfer, wait
+from crossdock._runtime.messages import MAX_INTEGER
+from crossdock.weights._arrays import finished_on
+from crossdock.weights._delta import DeltaReader
+from crossdock.weights._holders import POLL_SECONDS, Holder, Planner, end_all, log
+from crossdock.weights._offer import FAILED, FINISHED_RELAY, SOURCE, Offer
+from crossdock.weights._plan import Pieces, Uncovered, Wanted
+from crossdock.weights._spans import remote_ends, spans_by_holder
+from crossdock.weights._store import Store
+
+_BATCHES_IN_FLIGHT = 3
+# A batch should take this long from its posting. Shorter ones cost more calls, and longer ones delay relays.
+_BATCH_SECONDS = 0.04
+# A fetch that waits looks this often for failures, new offers and its own cancellation.
+_TICK_SECONDS = 0.02
+
+MoreOffers = Callable[[], Iterable[Offer]]
+
+
+@dataclass
+class _Batch:
+    stop: int  # The bucket after its last.
+    buckets: int
+    posted_at: float
+    transfers: dict[Holder, Transfer]
+
+
+class Fetch:
+    """Making one checks the offers, and moves nothing. `more` gives the offers that appear later."""
+
+    def __init__(self, endpoint: Endpoint, planner: Planner, offers: list[Offer], more: MoreOffers) -> None:
+        self.version = offers[0].version
+        # A fetch reads only from relays that started before it, so no two can wait for each other.
+        latest = max(FINISHED_RELAY, *(offer.started for offer in offers))
+        self.started = min(max(time.time_ns(), latest + 1), MAX_INTEGER)
+        self.nbytes = 0
+        self.cancelled = False
+        # The count of buckets that have arrived, or FAILED, and a count that goes up while the fetch lives.
+        self.status = np.zeros(2, np.uint8)
+        self._endpoint, self._planner, self._more = endpoint, planner, more
+        self._seen = {offer.ticket for offer in offers}
+        self._holders = [self._holder(offer) for offer in offers]
+        self._used, self._pieces = planner.plan(self._holders, planner.everything)
+        self._batches: deque[_Batch] = deque()
+        self._ticked_at = 0.0
+        try:
+            for number in np.flatnonzero(np.bincount(self._pieces.holder)):
+                _ = self._used[number].remote
+        except BaseException:
+            self.close()
+            raise
+
+    def has_delta_from(self, base: int) -> bool:
+        return any(each.offer.delta and each.offer.delta.base == base for each in self._holders)
+
+    def run(self, store: Store, base: int | None) -> None:
+        """`base` is the version that the store holds, if any."""
+        try:
+            wanted = self._planner.everything
+            if base is not None and self.has_delta_from(base):
+                wanted = self._patch(store, base)
+                self._replan(wanted)
+            self._read(store, wanted)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Once this returns, no more bytes arrive."""
+        if self.status[0] < len(self._planner.bucket_ends):
+            self.status[0] = FAILED
+        self._end_batches()
+        while self._holders:
+            self._holders.pop().close()
+        self._used = []
+
+    def _holder(self, offer: Offer) -> Holder:
+        table = self._planner.matcher.table(offer.contents)
+        return Holder(self._endpoint, offer, table, self._planner.contents)
+
+    def _tick(self) -> None:
+        if self.cancelled:
+            raise Cancelled(f"the fetch of version {self.version} was cancelled")
+        if (now := time.monotonic()) >= self._ticked_at + _TICK_SECONDS:
+            self._ticked_at = now
+            self.status[1:] += 1
+
+    def _patch(self, store: Store, base: int) -> Wanted:
+        everything = self._planner.everything
+        sources = [holder for holder in self._holders if holder.offer.started == SOURCE]
+        try:
+            holders, pieces = self._planner.plan(sources, everything)
+        except Uncovered:
+            return everything
+        with finished_on(store.devices, own_streams=True):
+            reader = DeltaReader(self._planner.inventory, store, self._read_all, self._tick)
+            return reader.apply(holders, pieces, base)
+
+    def _read_all(self, spans: dict[Holder, RemoteSpan]) -> dict[Holder, Any]:
+        received = {holder: np.empty(span.nbytes, np.uint8) for holder, span in spans.items()}
+        transfers: dict[Holder, Transfer] = {}
+        self._batches.append(_Batch(0, 0, 0.0, transfers))
+        for holder, span in spans.items():
+            if span.nbytes:
+                transfers[holder] = self._endpoint.read(span, received[holder])
+        while wait(transfers.values(), _TICK_SECONDS)[1]:
+            self._tick()
+        self._note_failures()
+        self._end_batches()
+        return {holder: data for holder, data in received.items() if holder.error is None}
+
+    def _read(self, store: Store, wanted: Wanted) -> None:
+        total, arrived, posted = len(self._planner.bucket_ends), 0, 0
+        while arrived < total:
+            self._tick()
+            if self._take_new_offers():
+                self._replan(wanted.from_bucket(posted))
+            relays = self._relays_behind(store, posted)
+            while len(self._batches) < _BATCHES_IN_FLIGHT and (stop := self._ready(store, posted)) > posted:
+                self._post(store, posted, stop)
+                posted = stop
+            self._wait(relays)
+
+            while self._batches and self._has_arrived(batch := self._batches[0]):
+                self._batches.popleft()
+                self.nbytes += sum(transfer.nbytes for transfer in batch.transfers.values())
+                self.status[0] = arrived = batch.stop
+                seconds = max(time.monotonic() - batch.posted_at, 1e-6)
+                fitting = int(batch.buckets * _BATCH_SECONDS / seconds)
+                store.batch_buckets = max(1, min(fitting, 4 * store.batch_buckets, total))
+            if self._note_failures() or any(holder.error for holder in self._used):
+                self._end_batches()
+                self._replan(wanted.from_bucket(posted := arrived))
+
+    @staticmethod
+    def _has_arrived(batch: _Batch) -> bool:
+        return all(transfer.done() and not transfer.error for transfer in batch.transfers.values())
+
+    def _note_failures(self) -> bool:
+        failed = False
+        for batch in self._batches:
+            for holder, transfer in batch.transfers.items():
+                if error := transfer.error:
+                    holder.fail(error)
+                    failed = True
+        return failed
+
+    def _end_batches(self) -> None:
+        while self._batches:
+            transfers = self._batches[0].transfers.values()
+            end_all(transfers)
+            self.nbytes += sum(transfer.nbytes for transfer in transfers if not transfer.error)
+            self._batches.popleft()
+
+    def _replan(self, wanted: Wanted) -> None:
+        """Plans without the holders that have failed. If that leaves a gap, raises the last one's error."""
+        while len(wanted.slot):
+            self._take_new_offers()
+            try:
+                used, pieces = self._planner.plan([each for each in self._holders if not each.error], wanted)
+            except Uncovered as gap:
+                errors = [holder.error for holder in (*self._holders, *self._used) if holder.error]
+                raise type(errors[-1])(f"{errors[-1]}; without that source, {gap}") from errors[-1]
+            self._used, self._pieces = used, pieces
+            for number in np.flatnonzero(np.bincount(pieces.holder)):
+                try:
+                    _ = used[number].remote
+                except ValueError as error:
+                    used[number].fail(error)
+            if not any(holder.error for holder in used):
+                return
+        self._used, self._pieces = [], self._pieces.in_buckets(0, 0)
+
+    def _take_new_offers(self) -> bool:
+        """Returns whether one of them is better than a holder that the plan uses."""
+        better = False
+        for offer in self._more():
+            if offer.ticket in self._seen or offer.version != self.version or offer.started >= self.started:
+                continue
+            self._seen.add(offer.ticket)
+            try:
+                holder = self._holder(offer)
+            except ValueError as error:
+                log.warning("an offer of version %d is ignored: %s", self.version, error)
+                continue
+            self._holders.append(holder)
+            better = better or any(holder.priority > used.priority for used in self._used)
+        return better
+
+    def _unready(self, store: Store, first: int, stop: int) -> Pieces:
+        """The pieces in those buckets that their relays are not known to have."""
+        if all(holder.available >= holder.offer.contents.nbytes for holder in self._used):
+            return self._pieces.in_buckets(0, 0)
+        pieces = self._pieces.in_buckets(first, stop)
+        available = np.array([holder.available for holder in self._used], np.int64)
+        unready = remote_ends(pieces, store.targets) > available[pieces.holder]
+        return Pieces(*(array[..., unready] for array in pieces))
+
+    def _relays_behind(self, store: Store, posted: int) -> list[Holder]:
+        """Polls the relays that the next batch would wait for, and returns them."""
+        unready = self._unready(store, posted, posted + store.batch_buckets)
+        relays = [self._used[number] for number in set(unready.holder.tolist())]
+        for relay in relays:
+            try:
+                relay.update_progress()
+            except ValueError as error:
+                relay.fail(error)
+        return relays
+
+    def _ready(self, store: Store, posted: int) -> int:
+        """The bucket at which the next batch must stop."""
+        stop = min(posted + store.batch_buckets, len(self._planner.bucket_ends))
+        return int(self._unready(store, posted, stop).bucket.min(initial=stop))
+
+    def _post(self, store: Store, first: int, stop: int) -> None:
+        self._batches.append(batch := _Batch(stop, stop - first, time.monotonic(), {}))
+        pieces = self._pieces.in_buckets(first, stop)
+        spans = spans_by_holder(pieces, store.targets, lambda number: self._used[number].remote)
+        for number, (source, target) in spans.items():
+            batch.transfers[self._used[number]] = self._endpoint.read(source, target, after=False)
+
+    def _wait(self, relays: list[Holder]) -> None:
+        oldest = list(self._batches[0].transfers.values()) if self._batches else []
+        if not relays:
+            wait(oldest, _TICK_SECONDS)
+            return
+        polls = [relay.poll for relay in relays if relay.poll is not None]
+        pending = [transfer for transfer in oldest if not transfer.done()]
+        if self._batches and not pending:
+            return
+        if polls or pending:
+            wait(polls + pending, _TICK_SECONDS if len(polls) == len(relays) else POLL_SECONDS, first=True)
+        else:
+            time.sleep(POLL_SECONDS)
