@@ -5,6 +5,8 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 BUILD := build/dev
 VLLM := build/vllm
+WITH_VLLM = $(BIN)/python tests/integrations/vllm/run.py $(CURDIR)/$(VLLM)/bin/python
+VLLM_PYTEST = $(WITH_VLLM) -m pytest --quiet --confcutdir tests/integrations/vllm
 JOBS ?= $(shell nproc)
 # Most tests spend their time waiting for other processes.
 WORKERS ?= $(shell echo $$(($(JOBS) < 6 ? $(JOBS) + 1 : 8)))
@@ -36,7 +38,7 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
-.PHONY: bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
+.PHONY: bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -112,6 +114,9 @@ test-install: build
 
 # Not part of `test-all`: its venv takes 3.5 GB.
 test-vllm: build $(VLLM)/.ready
+	$(VLLM_PYTEST) tests/integrations/vllm/check_engine.py
+	VLLM_SOURCE=$(CURDIR)/$(VLLM)/newest $(VLLM_PYTEST) tests/integrations/vllm/check_engine.py
+	$(VLLM_PYTEST) tests/integrations/vllm/check_servers.py $(ARGS)
 	$(BIN)/python tests/integrations/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
 
 # Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test-all` runs a short one.
@@ -159,6 +164,10 @@ bench-ep: build
 
 bench-kv: build
 	$(BIN)/python -m benchmarks.handoff $(ARGS)
+
+bench-vllm: build $(VLLM)/.ready
+	$(WITH_VLLM) tests/integrations/vllm/time_steps.py
+	$(WITH_VLLM) tests/integrations/vllm/time_first_token.py $(ARGS)
 
 bench-scale: build
 	$(BIN)/python -m benchmarks.scale $(ARGS)

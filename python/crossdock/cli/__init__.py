@@ -5,7 +5,7 @@ import logging
 import typer
 
 import crossdock
-from crossdock.cli import deep_ep, directory, info, nccl, nixl
+from crossdock.cli import deep_ep, directory, info, nccl, nixl, vllm
 from crossdock.cli.bench.command import bench_transfers
 from crossdock.cli.bench.ep_command import bench_ep
 from crossdock.cli.check.command import check_transports
@@ -27,6 +27,7 @@ app.add_typer(_bench, name="bench")
 app.add_typer(nccl.app, name="nccl")
 app.add_typer(nixl.app, name="nixl")
 app.add_typer(deep_ep.app, name="deep-ep")
+app.add_typer(vllm.app, name="vllm")
 
 
 def main() -> None:

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -13,95 +12,27 @@ import sys
 import tempfile
 import time
 import urllib.error
-import urllib.request
 from pathlib import Path
+
+import servers
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
 
 from benchmarks.isolation import isolate
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOWNLOAD = f"""
-from huggingface_hub import snapshot_download
-snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-"""
-# The answer is at the start, so a decoder that lacks the first blocks can't give it.
-LONG_PROMPT = "The vault's code word is tangerine. " + " ".join(
-    f"Truck {n} left dock {n * 5 % 23}." for n in range(40)
-)
-PROMPTS = ["Water boils at a temperature of", f"{LONG_PROMPT} The vault's code word is"]
+LONG_PROMPT = servers.long_prompt(40)
+PROMPTS = ["Water boils at a temperature of", LONG_PROMPT]
 MAX_FAILURE_SECONDS = 15
-
-
-class Server:
-    def __init__(self, python, role, port, logs):
-        self.port, self.log = port, Path(logs, f"{role}.log")
-        transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
-        transfer["kv_connector_extra_config"] = {"backends": ["CROSSDOCK"]}
-        options = f"""--host=127.0.0.1 --port={port} --dtype=float32 --enforce-eager
-            --max-model-len=1024 --max-num-seqs=2 --max-num-batched-tokens=1024
-            --gpu-memory-utilization=0.15 --no-enable-prefix-caching""".split()
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [
-                    python,
-                    "-m",
-                    "vllm.entrypoints.cli.main",
-                    "serve",
-                    MODEL,
-                    *options,
-                    f"--kv-transfer-config={json.dumps(transfer)}",
-                ],
-                env=os.environ | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 1000)},
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                cwd=logs,
-                start_new_session=True,
-            )
-
-    def fetch(self, path, body=None):
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}/{path}", data, {"Content-Type": "application/json"}
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=60
-        ) as response:
-            return response.read().decode()
-
-    def wait_until_ready(self):
-        deadline = time.monotonic() + 600
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                return self.fetch("health")
-            time.sleep(1)
-        raise SystemExit(f"a server didn't start:\n{self.log.read_text()[-4000:]}")
-
-    def complete(self, prompt, tokens=12, **more):
-        body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0, **more}
-        return json.loads(self.fetch("v1/completions", body))
-
-    def text(self, prompt, **more):
-        return self.complete(prompt, **more)["choices"][0]["text"]
-
-    def prefill(self, prompt):
-        return self.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
-
-    def transferred_tokens(self):
-        return float(
-            re.search(r"^vllm:external_prefix_cache_hits_total\S* (\S+)", self.fetch("metrics"), re.M)[1]
-        )
-
-    def signal(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+OPTIONS = "--max-num-seqs=2 --max-num-batched-tokens=1024 --no-enable-prefix-caching"
+CONNECTOR = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+CONNECTOR["kv_connector_extra_config"] = {"backends": ["CROSSDOCK"]}
 
 
 def check_texts(prefiller, decoder):
     for prompt in PROMPTS:
-        before, expected = decoder.transferred_tokens(), prefiller.text(prompt)
-        text = decoder.text(prompt, kv_transfer_params=prefiller.prefill(prompt))
-        hits = decoder.transferred_tokens() - before
+        before, expected = decoder.metric("external_prefix_cache_hits_total"), prefiller.text(prompt)
+        text = decoder.text(prompt, **prefiller.prefill(prompt))
+        hits = decoder.metric("external_prefix_cache_hits_total") - before
         print(f"{hits:.0f} tokens came from the prefiller, and the decoder wrote {text!r}", flush=True)
         assert text == expected, f"the prefiller alone wrote {expected!r}"
         assert hits > 0
@@ -116,7 +47,7 @@ def check_failures(prefiller, decoder):
         time.sleep(1)
         began = time.monotonic()
         try:
-            outcome = repr(decoder.text(prompt, kv_transfer_params=transfer_params[number]))
+            outcome = repr(decoder.text(prompt, **transfer_params[number]))
         except urllib.error.HTTPError as error:
             outcome = f"status {error.code}"
         seconds = time.monotonic() - began
@@ -129,24 +60,20 @@ def check_failures(prefiller, decoder):
 
 
 def main(python):
-    subprocess.run([python, "-c", DOWNLOAD], check=True)
+    servers.download_model(python)
     plugins = subprocess.check_output([sys.executable, "-m", "crossdock", "nixl", "path"], text=True).strip()
     isolate()
-    os.environ.update(NIXL_PLUGIN_DIR=plugins, HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NIXL_SIDE_CHANNEL_HOST="127.0.0.1", OMP_NUM_THREADS="1")
-    os.environ.update(VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    os.environ.update(servers.ENVIRONMENT, NIXL_PLUGIN_DIR=plugins)
     with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as running:
-        servers = []
-        for role, port in (("kv_producer", 8001), ("kv_consumer", 8002)):
-            servers.append(Server(python, role, port, logs))
-            running.callback(servers[-1].signal, signal.SIGKILL)
+        pair = [
+            running.enter_context(servers.server(logs, OPTIONS, python=python, kv_role=role, **CONNECTOR))
+            for role in ("kv_producer", "kv_consumer")
+        ]
         try:
-            for server in servers:
-                server.wait_until_ready()
-            check_texts(*servers)
-            check_failures(*servers)
+            check_texts(*(server.wait_until_ready() for server in pair))
+            check_failures(*pair)
         except Exception:
-            print(*(server.log.read_text()[-3000:] for server in servers), sep="\n", file=sys.stderr)
+            print(*(server.log.read_text()[-3000:] for server in pair), sep="\n", file=sys.stderr)
             raise
 
 

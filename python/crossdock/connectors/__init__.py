@@ -1,0 +1,1 @@
+"""Connectors through which inference servers use `crossdock.kv`."""

@@ -1,0 +1,8 @@
+import pytest
+
+from connectors.toy_engine import ToyEngine
+
+
+@pytest.fixture
+def engine_class():
+    return ToyEngine
