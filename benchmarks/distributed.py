@@ -19,8 +19,9 @@ from benchmarks.mps import mps
 from benchmarks.verdicts import Verdict, conclude
 
 SIZES = {"8 bytes": 8, "32 KiB": 32 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
-TARGETS = ("64 MiB send", "64 MiB all_gather", "64 MiB all_gather_into_tensor")
-GOAL, AIM = 1, 2
+# The least speed of each case, as a multiple of Gloo's.
+TARGETS = {"64 MiB send": 1, "64 MiB all_gather": 1, "64 MiB all_gather_into_tensor": 1}
+HOST_TARGETS = {"8 bytes send": 1, "8 bytes all_reduce": 2}
 
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -99,8 +100,13 @@ def run(
         torch.multiprocessing.spawn(measure, arguments, ranks)  # type: ignore[no-untyped-call]
     found = ratios.get()
     verdicts = [
-        Verdict(case, f"{GOAL} x Gloo, aiming for {AIM}", f"{found[case]:.2f} x", found[case] >= GOAL)
-        for case in TARGETS
+        Verdict(
+            case,
+            f"{goal} x Gloo" + (", aiming for 2" if case in TARGETS else ""),
+            f"{found[case]:.2f} x",
+            found[case] >= goal,
+        )
+        for case, goal in (TARGETS | (HOST_TARGETS if device == "cpu" else {})).items()
     ]
     raise typer.Exit(conclude(verdicts))
 

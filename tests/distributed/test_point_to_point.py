@@ -1,5 +1,7 @@
 """Sends and receives: matching, progress and flow control."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -126,6 +128,27 @@ def test_a_sender_may_run_far_ahead_of_its_receiver(world):
         assert not works[-1].is_completed()
         receiver.run(drain)
         assert works[-1].wait()
+
+
+def send_without_operations(count):
+    """Returns how many of the calls needed an operation."""
+    group, tensor = dist.group.WORLD, torch.zeros(count)
+    with mock.patch.object(group._progress, "submit", wraps=group._progress.submit) as submit:
+        for value in range(100):
+            if dist.get_rank() == 0:
+                dist.send(tensor.fill_(value), 1)
+            else:
+                dist.recv(tensor, 0)
+                assert tensor.eq(value).all()
+    return submit.call_count
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 wraps each method, which hides its caller")
+def test_a_blocking_receive_of_a_message_that_has_come_needs_no_operation(world):
+    sender, receiver = world.form(2).processes
+    for _ in range(3):  # The sender would block if the receiver did not return its credit.
+        sender.run(send_without_operations, 6000)
+        assert receiver.run(send_without_operations, 6000) == 0
 
 
 def set_window(nbytes):

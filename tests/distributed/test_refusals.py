@@ -110,6 +110,14 @@ def test_a_receive_of_another_size_fails_both_sides(world):
     world.form(2).run(send_too_much)
 
 
+@pytest.mark.parametrize("tensor", [torch.zeros(3), torch.zeros(2, dtype=torch.int32)], ids=["size", "dtype"])
+def test_a_small_message_that_has_come_is_checked_too(world, tensor):
+    first, second = world.form(2).processes
+    first.run(dist.send, torch.ones(2), 1)
+    with pytest.raises(Mismatch, match=r"rank 0 is in .*2 x float32"):
+        second.run(dist.recv, tensor, 0)
+
+
 def reduce_with_a_short_timeout(device):
     dist.group.WORLD.set_timeout(SHORT_TIMEOUT)
     dist.all_reduce(torch.ones(LARGE, device=device))
@@ -250,6 +258,7 @@ MALFORMED = [
     ("not plain msgpack", pack(Eager(0, 0, RECEIVE, b"x" * 256)) + b"x"),
     ("an unknown sender", pack(Eager(1, 0, RECEIVE, b"x" * 256))),
     (r"malformed: .*sender", pack(Eager(-1, 0, RECEIVE, b"x" * 256))),
+    (r"malformed: .*number", pack(Eager(0, 0, RECEIVE, b"x" * 256, -1))),
     ("an unknown serial", pack(Ack(0, 99))),
     (r"malformed: .*error", pack(Leave(0, 99, ""))),
     (r"malformed: .*kind", pack(Ack(0, 0)).replace(b"\xa3ack", b"\xa3nak")),
@@ -259,7 +268,7 @@ MALFORMED = [
 def receive_malformed_messages():
     for text, payload in MALFORMED:
         group, tensor = dist.new_group(), torch.zeros(256, dtype=torch.uint8)
-        group._membership.endpoint.notify(group._membership.peers[0], payload).wait()
+        group._membership.notify(0, payload).wait()
         with pytest.raises(GroupError, match=text):
             group.recv([tensor], 0).wait()
         assert not tensor.any()

@@ -17,6 +17,7 @@ from crossdock.distributed._functional import register_kernel
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._operation import Call, Operation
 from crossdock.distributed._progress import ProgressEngine
+from crossdock.distributed._shortcuts import Shortcuts, caller_waits
 from crossdock.distributed._tracing import hidden_from_dynamo, is_profiling, profiled
 from crossdock.distributed._work import KeptHandles, Work
 
@@ -84,6 +85,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._calls = Calls(rank, size, self._membership.describe)
         self._progress = ProgressEngine(self._membership)
         weakref.finalize(self, self._progress.close_soon)  # torch 2.6 never calls `shutdown`.
+        self._shortcuts = Shortcuts(self._progress, size)
+        self._finished = Work(self._progress, [], self._kept)
         self._set_sequence_number_for_group()
         try:
             try:
@@ -99,10 +102,11 @@ class ProcessGroup(dist.ProcessGroup):
     def _join_barrier(self) -> None:
         self._post(self._calls.barrier("joining the group")).wait()
 
-    def _post(self, call: Call, options: Any = None, timeout: float | None = None) -> Work:
-        is_async = getattr(
-            options, "asyncOp", None
-        )  # Sends have no options, and older torch has no such field.
+    def _post(
+        self, call: Call, options: Any = None, timeout: float | None = None, blocks: bool = False
+    ) -> Work:
+        """With `blocks`, the caller is about to wait, so this thread may run the operation to its end."""
+        is_async = getattr(options, "asyncOp", None)  # Older torch does not say.
         if timeout is None:
             given = getattr(options, "timeout", None)
             timeout = given.total_seconds() if given and given.days >= 0 else self._timeout
@@ -115,13 +119,13 @@ class ProcessGroup(dist.ProcessGroup):
         operation = Operation(call, timeout, stream)
         if is_profiling():
             with profiled(call.name, tensors):
-                self._progress.submit(operation, bool(is_async))
+                self._progress.submit(operation, bool(is_async), blocks)
         else:
-            self._progress.submit(operation, bool(is_async))
+            self._progress.submit(operation, bool(is_async), blocks)
         if call.tag is None:
             self._sequence_number = next(self._sequence_numbers)
         # torch waits for a synchronous call, so its caller has no chance to free the storage.
-        if is_async is not False:
+        if is_async is not False and not blocks:
             operation.hold_storages(self._membership.endpoint)
         if self._batch is not None:
             self._batch.append(operation)
@@ -136,13 +140,19 @@ class ProcessGroup(dist.ProcessGroup):
         return self._streams[device]
 
     def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
-        return self._post(self._calls.send(_single("send", tensors), rank, tag))
+        tensor, blocks = _single("send", tensors), caller_waits()
+        if blocks and self._shortcuts.send(tensor, rank, tag, self._timeout):
+            return self._finished
+        return self._post(self._calls.send(tensor, rank, tag), blocks=blocks)
 
     def recv(self, tensors: Any, rank: int, tag: int = 0) -> Work:
-        return self._post(self._calls.recv(_single("recv", tensors), rank, tag))
+        tensor, blocks = _single("recv", tensors), caller_waits()
+        if blocks and self._shortcuts.recv(tensor, rank, tag):
+            return self._finished
+        return self._post(self._calls.recv(tensor, rank, tag), blocks=blocks)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        return self._post(self._calls.recv(_single("recv", tensors), None, tag))
+        return self._post(self._calls.recv(_single("recv", tensors), None, tag), blocks=caller_waits())
 
     def barrier(self, opts: Any = None) -> Work:
         return self._post(self._calls.barrier(), opts)

@@ -19,17 +19,27 @@ class MatchQueues(Generic[Item]):
     def put(self, key: Key, item: Item) -> None:
         self._queues.setdefault(key, deque()).append((next(self._arrivals), item))
 
-    def take(self, keys: Iterable[Key]) -> Item | None:
-        """Removes and returns the oldest item under any of the keys, or returns None."""
-        queues = self._queues
-        heads = [(queues[key][0][0], key) for key in keys if key in queues]
-        if not heads:
+    def peek(self, key: Key) -> Item | None:
+        """Returns the oldest item under the key, or None."""
+        queue = self._queues.get(key)
+        return queue[0][1] if queue else None
+
+    def take(self, key: Key) -> Item | None:
+        """Removes and returns the oldest item under the key, or returns None."""
+        if (queue := self._queues.get(key)) is None:
             return None
-        _, key = min(heads)
-        _, item = queues[key].popleft()
-        if not queues[key]:
-            del queues[key]
+        _, item = queue.popleft()
+        if not queue:
+            del self._queues[key]
         return item
+
+    def take_oldest(self, keys: Iterable[Key]) -> Item | None:
+        """Removes and returns the oldest item under any of the keys, or returns None."""
+        queues, oldest = self._queues, None
+        for key in keys:
+            if key in queues and (oldest is None or queues[key][0][0] < queues[oldest][0][0]):
+                oldest = key
+        return None if oldest is None else self.take(oldest)
 
     def clear(self) -> None:
         self._queues.clear()

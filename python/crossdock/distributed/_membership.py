@@ -4,15 +4,19 @@ import contextlib
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch._C._distributed_c10d import Store
 
 import crossdock
-from crossdock._runtime.heartbeat import Heartbeat, export_word
+from crossdock._native import RemoteSpan
+from crossdock._runtime.heartbeat import Heartbeat
 from crossdock._runtime.wakeup import Waker
 from crossdock.distributed._errors import ERROR_TYPES, GroupError, Mismatch, RankLost, RankTimeout
+from crossdock.distributed._mailbox import Mailbox
 from crossdock.distributed._messages import MAX_REASON_CHARACTERS, PREFIX, GroupMessage, Leave, pack
+from crossdock.distributed._routing import neighbours
 
 # A rank's `Leave` explains its loss better than a failed transfer does, and may arrive just after the
 # failure. So a failed transfer is reported only after this long.
@@ -28,6 +32,15 @@ class _Loss(NamedTuple):
     text: str
     report_at: float = 0.0  # The end of the grace period, if the rank has sent no `Leave`.
     orderly: bool = False
+
+
+class _Contact(NamedTuple):
+    """A rank whose ticket has been opened."""
+
+    remote: crossdock.Remote
+    peer: crossdock.Peer
+    liveness_word: RemoteSpan
+    heartbeat: Heartbeat
 
 
 def _store_key(rank: int) -> str:
@@ -58,27 +71,34 @@ class Membership:
 
     Each rank exports one liveness word for as long as it takes part. An atomic on that word succeeds only
     while the rank runs and has not left. Heartbeats use the word, and so does the signal that ends each read.
+    The word is in ordinary memory, which no peer can map. The same ticket covers the rank's mailbox.
+
+    A rank connects to its neighbours when it joins, and to any other rank only once a call needs that.
     """
 
     def __init__(self, store: Store, rank: int, global_ranks: Sequence[int], timeout: timedelta) -> None:
         self.rank, self.size = rank, len(global_ranks)
         self._global_ranks = global_ranks
         self._losses: dict[int, _Loss] = {}
+        self.neighbours = neighbours(rank, self.size)
+        self._contacts: dict[int, _Contact] = {}
         self._has_left = False
         self.track = _KeptTransfers().add
         self.endpoint = crossdock.Endpoint(
             self.describe([rank]), timeout=min(timeout, timedelta(days=365)).total_seconds()
         )
         try:
-            self._ticket = export_word(self.endpoint)
-            tickets = self._exchange_tickets(store, timeout)
-            self.liveness_words = [self._open(owner, ticket) for owner, ticket in enumerate(tickets)]
+            self.mailbox = Mailbox(self.endpoint, len(self.neighbours))
+            self._ticket = self.endpoint.export(
+                {"liveness": np.zeros(1, np.uint64), "mailbox": self.mailbox.region}, after=False
+            )
+            self._tickets = self._exchange_tickets(store, timeout)
+            for neighbour in self.neighbours:
+                self.open(neighbour)
+            self.wake = Waker(self.endpoint, self.open(rank).peer, PREFIX, self.track).wake
         except BaseException:
             self.endpoint.close()
             raise
-        self.peers = [word.peer for word in self.liveness_words]
-        self._heartbeats = [Heartbeat(self.endpoint, word) for word in self.liveness_words]
-        self.wake = Waker(self.endpoint, self.peers[rank], PREFIX, self.track).wake
 
     def _exchange_tickets(self, store: Store, timeout: timedelta) -> list[bytes]:
         keys = [_store_key(rank) for rank in range(self.size)]
@@ -92,17 +112,25 @@ class Membership:
                     f"{self.describe(absent)} did not join the group within {timeout.total_seconds():g} s"
                 ) from error
             raise
-        return [store.get(key) for key in keys]
+        return store.multi_get(keys)
 
-    def _open(self, rank: int, ticket: bytes) -> crossdock.Remote:
-        """Opening a ticket checks its wire version, which is the version of the group's messages too."""
+    def open(self, rank: int) -> _Contact:
+        """Opens a rank's ticket, once. That checks its wire version, which covers the group's messages."""
+        if contact := self._contacts.get(rank):
+            return contact
         try:
-            return self.endpoint.open(ticket)
+            remote = self.endpoint.open(self._tickets[rank])
         except ValueError as error:
             raise Mismatch(
                 f"{self.describe([rank])} does not run the same release of crossdock as "
                 f"{self.describe([self.rank])}: {error}"
             ) from None
+        word: Any = remote["liveness"]
+        self._contacts[rank] = contact = _Contact(remote, remote.peer, word, Heartbeat(self.endpoint, word))
+        return contact
+
+    def mailbox_of(self, rank: int) -> RemoteSpan:
+        return self.open(rank).remote["mailbox"]
 
     def remove_from_store(self, store: Store) -> None:
         """Deletes this rank's ticket. A later group may get the same name, and must not find the ticket."""
@@ -115,13 +143,15 @@ class Membership:
         more = f" and {len(numbers) - _MAX_RANKS_NAMED} more" if len(numbers) > _MAX_RANKS_NAMED else ""
         return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MAX_RANKS_NAMED]))}{more}"
 
-    def others(self) -> set[int]:
-        return set(range(self.size)) - {self.rank}
+    def notify(
+        self, rank: int, payload: bytes, after: Sequence[crossdock.Transfer] = ()
+    ) -> crossdock.Transfer:
+        return self.track(self.endpoint.notify(self.open(rank).peer, payload, after=after))
 
     def send(
         self, rank: int, message: GroupMessage, after: Sequence[crossdock.Transfer] = ()
     ) -> crossdock.Transfer:
-        return self.track(self.endpoint.notify(self.peers[rank], pack(message), after=after))
+        return self.notify(rank, pack(message), after)
 
     def revoke(self, ticket: bytes) -> crossdock.Transfer:
         return self.track(self.endpoint.revoke(ticket, wait=False))
@@ -129,7 +159,7 @@ class Membership:
     def heartbeat(self, rank: int, now: float) -> None:
         """Checks that a late rank is still there. A frozen rank is not lost: it is only late."""
         if rank not in self._losses:
-            error = self._heartbeats[rank].poll(now)
+            error = self.open(rank).heartbeat.poll(now)
             if error and not isinstance(error, crossdock.Timeout):
                 self.mark_failed(rank, error)
 
@@ -152,6 +182,9 @@ class Membership:
             else _Loss(ERROR_TYPES[message.error], f"{who} gave up: {message.reason}")
         )
 
+    def is_lost(self, rank: int) -> bool:
+        return rank in self._losses
+
     def check_alive(self, ranks: Iterable[int], call: str, received_until: float) -> None:
         """Raises if one of the ranks is lost. All messages from before `received_until` have been handled."""
         if self._losses:
@@ -165,13 +198,17 @@ class Membership:
     def possible_senders(self) -> set[int]:
         """The ranks that a receive from any rank depends on.
 
-        A rank that left without an error does not count, unless every other rank has left so.
+        A rank that left without an error does not count, unless every other rank has gone. Only a neighbour
+        is sure to say that it leaves, so the other ranks count only once all neighbours have left.
         """
         left = {rank for rank, loss in self._losses.items() if loss.orderly}
-        return self.others() - left or left
+        if staying := set(self.neighbours) - left:
+            return staying
+        others = set(range(self.size)) - {self.rank}
+        return others - self._losses.keys() or others
 
     def leave(self, error: GroupError | None) -> None:
-        """Tells the other ranks why this one stops, and revokes its liveness word.
+        """Tells the ranks that it has talked to why this one stops, and revokes its liveness word.
 
         Every read of this rank's tensors ends by signalling that word, so no read can succeed afterwards.
         """
@@ -182,7 +219,7 @@ class Membership:
             if error
             else Leave(self.rank, None, "")
         )
-        for rank in self.others() - self._losses.keys():
+        for rank in self._contacts.keys() - self._losses.keys() - {self.rank}:
             self.send(rank, message)
         self.revoke(self._ticket)
         self._has_left = True

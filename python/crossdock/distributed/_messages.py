@@ -1,7 +1,7 @@
 """The messages between the ranks of a group.
 
-Each message is one notification: `PREFIX`, and then a msgpack map. Only a process that holds a rank's ticket
-can notify that rank. `PREFIX` alone is a wake-up, which a rank sends to itself.
+Each message is `PREFIX`, and then a msgpack map. It travels as one notification, or in one slot of a mailbox.
+Only a process that holds a rank's ticket can reach either. A notification of `PREFIX` alone is a wake-up.
 """
 
 from typing import Annotated
@@ -25,11 +25,15 @@ class _FromRank(Message, tag_field="kind", gc=False):
 
 
 class Eager(_FromRank, tag="eager"):
-    """Carries a tensor's bytes. `call` must equal the receiver's `Operation.call`."""
+    """Carries a tensor's bytes. `call` must equal the receiver's `Operation.call`.
+
+    `number` counts the `Eager` and `ReadyToSend` messages that the sender has sent to this rank before.
+    """
 
     tag: _Tag
     call: _Call
     data: bytes
+    number: Count = 0
 
     @property
     def nbytes(self) -> int:
@@ -39,7 +43,7 @@ class Eager(_FromRank, tag="eager"):
 class ReadyToSend(_FromRank, tag="ready"):
     """Carries a ticket through which the receiver reads a tensor. With no bytes to read, `ticket` is empty.
 
-    `fingerprint` is empty unless the sender's collective has overtaken another: see `CollectiveOrder`.
+    `fingerprint` is empty unless some rank's collective has overtaken another: see `CollectiveOrder`.
     """
 
     tag: _Tag
@@ -48,6 +52,7 @@ class ReadyToSend(_FromRank, tag="ready"):
     nbytes: Count
     ticket: bytes
     fingerprint: bytes
+    number: Count = 0
 
 
 class Ack(_FromRank, tag="ack"):
@@ -80,7 +85,7 @@ def pack(message: GroupMessage) -> bytes:
 
 
 def unpack(payload: bytes, group_size: int) -> GroupMessage:
-    """Raises GroupError unless the notification is a well-formed message from a rank of the group."""
+    """Raises GroupError unless the payload is a well-formed message from a rank of the group."""
     try:
         message = _DECODER.decode(memoryview(payload)[len(PREFIX) :])
     except ValueError as error:

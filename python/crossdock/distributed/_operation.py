@@ -62,25 +62,33 @@ class Operation:
     every stream.
     """
 
+    # A small send is short enough for these defaults to matter, so they belong to the class.
+    started_at: float | None = None
+    has_begun = False
+    source = ANY_RANK
+    error: GroupError | None = None
+    wakeup_armed = False  # Whether the end of the round's transfers will wake the scheduler.
+    _is_ending = False
+    _inputs_ready: Any = None
+    _outputs_ready: Any = None
+
+    # `CollectiveOrder` keeps a collective's place in the order in these fields.
+    call_stack: Sequence[CodeType] = ()
+    scope_chain: frozenset[int] = frozenset()
+    overtakes: "Operation | None" = None
+    fingerprint = b""  # A collective has a fingerprint only if it overtakes another on some rank.
+    is_confirming = False  # Whether the barrier that follows a fingerprint has begun.
+
     def __init__(self, call: Call, timeout: float, stream: torch.cuda.Stream | None) -> None:
         # The inputs are kept because the group's stream may read them after the algorithm has dropped them.
         _, self.call, self.rounds, self._inputs, self.outputs, self.tag = call
         self.stream = stream
         self.timeout = timeout
-        self.started_at: float | None = None
-        self.has_begun = False
-        self.source = ANY_RANK
-        self.error: GroupError | None = None
         self.ended = Latch()
 
-        # `CollectiveOrder` keeps a collective's place in the order in these fields.
-        self.call_stack: Sequence[CodeType] = ()
-        self.scope_chain: frozenset[int] = frozenset()
         self.blocking_scopes: set[int] = set()  # The scopes that must close before the collective begins.
-        self.overtakes: Operation | None = None
         # The collectives that overtake this one, and that the scheduler has not queued yet.
         self.overtakers: set[Operation] = set()
-        self.fingerprint = b""  # Only a collective that overtakes another has a fingerprint.
 
         # The state of the current round.
         self.pending_senders: set[int] = set()  # The ranks whose message has not arrived.
@@ -91,12 +99,10 @@ class Operation:
         # Each revocation holds a tensor's storage until the revocation has ended.
         self.revocations: list[crossdock.Transfer] = []
         self.remotes: list[crossdock.Remote] = []
-        self.wakeup_armed = False  # Whether the end of the round's transfers will wake the scheduler.
 
         self._releases: deque[Callable[[], object]] = deque()
-        self._is_ending = False
-        self._inputs_ready: Any = torch.cuda.current_stream(stream.device).record_event() if stream else None
-        self._outputs_ready: Any = None
+        if stream:
+            self._inputs_ready = torch.cuda.current_stream(stream.device).record_event()
 
     @classmethod
     def finished(cls, call: Call) -> "Operation":
@@ -121,6 +127,9 @@ class Operation:
                 self._releases.append(endpoint.register(empty).close)
         if self._is_ending:
             call_all(self._releases)
+
+    def has_ended(self) -> bool:
+        return self.ended.is_set
 
     def start(self) -> None:
         """Starts the timeout, unless `restart_timeout` has done so."""
@@ -174,7 +183,8 @@ class Operation:
         if not self.ended.is_set:
             self.error = error
         self._inputs, self._is_ending = [], True
-        call_all(self._releases)
+        if self._releases:
+            call_all(self._releases)
         self.ended.set()
 
     def result(self) -> list[torch.Tensor]:

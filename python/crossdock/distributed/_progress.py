@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,12 +29,16 @@ from crossdock.distributed._operation import Operation
 from crossdock.distributed._ordering import CollectiveOrder
 from crossdock.distributed._scheduler import Scheduler
 
-# torch makes the same call for `send` and `isend`, so the backend can't know whether the caller will wait.
-# While calls keep coming, the background thread polls at this interval instead of being woken for each one,
-# which leaves the caller time to run the scheduler itself.
+# Most callers wait soon after their call. While calls keep coming, the background thread polls at this
+# interval instead of being woken for each one, which leaves the caller time to run the scheduler itself.
 _POLL_SECONDS = 0.002
 _CLOSE_SECONDS = 1.0
 _CALLBACK_THREAD = "crossdock-future"
+
+# `torch.inference_mode` wraps this class, and takes five times as long.
+_InferenceMode: Any = torch._C._InferenceMode
+
+_Result = TypeVar("_Result")
 
 _log = logging.getLogger("crossdock")
 
@@ -64,8 +68,11 @@ class ProgressEngine:
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, operation: Operation, in_background: bool) -> None:
-        """Queues an operation. Unless `in_background`, this thread also tries to run its first step."""
+    def submit(self, operation: Operation, in_background: bool, blocks: bool) -> None:
+        """Queues an operation. Unless `in_background`, this thread also tries to run its first step.
+
+        With `blocks`, this thread tries to run all of its steps.
+        """
         self._fork_guard.check("process group", GroupError)
         if self._closes_at is not None:
             raise GroupError(f"{operation.call} was called on a process group that has been destroyed")
@@ -80,13 +87,35 @@ class ProgressEngine:
                 self.fail(GroupError(str(error) or f"{operation.call} was interrupted"))
                 raise
         try:
-            if in_background or not self._make_progress(None):
+            if in_background or not self._make_progress(operation.has_ended if blocks else None):
                 self._wake()
         except BaseException as error:
             self._fail_interrupted(operation, error)
             raise
         if self._closed:  # The background thread has exited, and will not see the operation.
             operation.end(self._failure)
+
+    def run_if_idle(self, shortcut: Callable[..., _Result], *arguments: Any) -> _Result | bool:
+        """Calls a method of the scheduler. Returns False instead if the group has work or has failed."""
+        if self._lock_owner is not None or self._failure or self._closes_at is not None:
+            return False
+        self._fork_guard.check("process group", GroupError)
+        thread_id = threading.get_ident()
+        try:
+            if not self._progress_lock.acquire(False):
+                return False
+            self._lock_owner = thread_id
+            return not (self._failure or self._is_busy()) and shortcut(self._scheduler, *arguments)
+        except GroupError as error:
+            self._failure = self._failure or error.with_traceback(None)
+            return False
+        except BaseException as error:
+            self._failure = self._failure or GroupError(f"a call was interrupted by {type(error).__name__}")
+            raise
+        finally:
+            self._unlock(thread_id)
+            if self._failure:  # The background thread tells the other ranks, now that it can get the lock.
+                self.fail(self._failure)
 
     def wait(self, operation: Operation) -> None:
         """Blocks until the operation has ended.
@@ -100,7 +129,7 @@ class ProgressEngine:
             raise GroupError("a signal handler can't wait for the process group that it has interrupted")
         self._ordering.record_wait(operation)
         try:
-            if not self._make_progress(lambda: operation.ended.is_set):
+            if not self._make_progress(operation.has_ended):
                 operation.ended.wait()
         except BaseException as error:
             self._fail_interrupted(operation, error)
@@ -171,7 +200,7 @@ class ProgressEngine:
                 return False
             self._lock_owner = thread_id
             # Only in inference mode may a thread write to both inference tensors and ordinary ones.
-            with torch.inference_mode(), outside_dispatch_modes():
+            with _InferenceMode(True), outside_dispatch_modes():
                 self._step(until is not None and not until())
                 while until and not until():
                     self._step(True)
@@ -181,14 +210,20 @@ class ProgressEngine:
             self._failure = self._failure or GroupError(f"a call was interrupted by {type(error).__name__}")
             raise
         finally:
-            if self._lock_owner == thread_id:
-                self._lock_owner = None
-            with contextlib.suppress(RuntimeError):
-                self._progress_lock.release()
-                if self._is_busy():
-                    self._poll_requested = True
-                    if not self._polling:
-                        self._wakeups.put(None)
+            self._unlock(thread_id)
+
+    def _unlock(self, thread_id: int) -> None:
+        """Releases the lock if this thread has it, and leaves unfinished work to the background thread."""
+        if self._lock_owner == thread_id:
+            self._lock_owner = None
+        try:
+            self._progress_lock.release()
+        except RuntimeError:
+            return
+        if self._submitted or self._scheduler.operations:
+            self._poll_requested = True
+            if not self._polling:
+                self._wakeups.put(None)
 
     def _step(self, may_wait: bool) -> None:
         """Runs one step of the scheduler. If the group has failed, ends every operation instead."""
@@ -199,7 +234,7 @@ class ProgressEngine:
                 while submitted:
                     scheduler.add(submitted[0])
                     submitted.popleft()
-                scheduler.step(may_wait)
+                scheduler.step(may_wait, self._lock_owner != self._thread.ident)
             except GroupError as error:
                 self._failure = error.with_traceback(None)
             except Exception as error:

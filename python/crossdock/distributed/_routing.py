@@ -116,8 +116,11 @@ class Relayed(Direct):
             yield Round({self._at(-step): None for step in level}, {self._at(step): None for step in level})
 
     def monitored_barrier(self) -> Rounds:
-        yield Round({0: None}, {}) if self._rank else Round({}, self._no_data)
-        yield from self.barrier()
+        if self._rank:
+            yield Round({0: None}, {0: None})
+        else:
+            yield Round({}, self._no_data)
+            yield Round(self._no_data, {})
 
     def broadcast(self, tensor: Tensor, root: int) -> Rounds:
         if tensor.nbytes <= _WHOLE_BROADCAST_BYTES:

@@ -1,7 +1,7 @@
 """Runs the rounds of a group's operations: sends their messages, and matches those that arrive.
 
-A small CPU tensor travels eagerly, inside a notification. For any other tensor the sender sends a ticket, and
-the receiver reads the tensor and acknowledges. No rank ever writes to another rank's memory, so failing an
+A small CPU tensor travels eagerly, inside a message. For any other tensor the sender sends a ticket, and the
+receiver reads the tensor and acknowledges. No rank ever writes to another rank's tensors, so failing an
 operation never has to wait for a peer.
 """
 
@@ -18,21 +18,14 @@ from crossdock.distributed._call_stack import matches
 from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
 from crossdock.distributed._matching import MatchQueues
 from crossdock.distributed._membership import Membership
-from crossdock.distributed._messages import (
-    PREFIX,
-    Ack,
-    Credit,
-    DataMessage,
-    Eager,
-    GroupMessage,
-    ReadyToSend,
-    unpack,
-)
+from crossdock.distributed._messages import Ack, Credit, DataMessage, Eager, GroupMessage, ReadyToSend
+from crossdock.distributed._messenger import Messenger
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
 from crossdock.distributed._ordering import ADVICE, CollectiveOrder
+from crossdock.distributed._routing import routing_for
 from crossdock.distributed._tensors import fill_from_bytes, to_bytes
 
-_EAGER_BYTES = 64 << 10
+EAGER_BYTES = 64 << 10
 # Flow control. Eager messages that a rank has not yet received may fill one window. `ReadyToSend` messages
 # that the rank has not yet seen may fill a second. With a fixed overhead counted for each message, the total
 # stays well inside the limits of an endpoint's notification queue.
@@ -55,6 +48,8 @@ class Scheduler:
 
     def __init__(self, membership: Membership, order: CollectiveOrder) -> None:
         self._membership, self._endpoint, self._ordering = membership, membership.endpoint, order
+        self._messenger = Messenger(membership)
+        self._barrier = routing_for(membership.rank, membership.size).barrier
         self.operations: dict[Operation, None] = {}  # The unfinished operations, oldest first.
         # There is one queue for each tag, and only its first operation may begin. A collective leaves its
         # queue when it ends. A send or a receive leaves its queue when it begins.
@@ -82,21 +77,22 @@ class Scheduler:
         if queue[0] is operation:
             self._start(operation)
 
-    def step(self, may_wait: bool) -> None:
-        """Handles the messages that have arrived, and advances every operation as far as it can go."""
+    def step(self, may_wait: bool, may_poll: bool) -> None:
+        """Handles the messages that have arrived, and advances every operation as far as it can go.
+
+        With `may_poll`, a wait for a message begins by polling, which takes the processor and the GIL.
+        """
         self._received_until = now = time.monotonic()
         timeout = 0.0
         if may_wait and not self._runnable:
             timeout = _DEVICE_POLL_SECONDS if self._polling else max(self._check_at - now, 0.0)
-        notifications = self._endpoint.notifications(timeout, PREFIX)
+        # Polling would only take time from the threads that move large tensors.
+        polls = may_poll and not (self._unacked or self._awaiting_wakeup or self._polling)
+        messages, woken = self._messenger.receive(timeout, polls)
         check_is_due = now >= self._check_at
-        woken = check_is_due
-        for notification in notifications:
-            if (payload := notification.payload) == PREFIX:
-                woken = True
-            else:
-                self._handle(unpack(payload, self._membership.size))
-        if woken:
+        for message in messages:
+            self._handle(message)
+        if woken or check_is_due:
             self._runnable.extend(self._awaiting_wakeup)
         self._runnable.extend(self._polling)
         while self._runnable:
@@ -105,6 +101,32 @@ class Scheduler:
             self._check_failures(now)
             # Count from the end of the check, which is slow when there are many operations.
             self._check_at = time.monotonic() + _CHECK_SECONDS
+
+    def send_at_once(self, tensor: torch.Tensor, rank: int, tag: int, call: str) -> bool | crossdock.Transfer:
+        """Sends a tensor eagerly, with no operation. No operation may be unfinished.
+
+        Returns whether it was sent, or its transfer if it was sent and has not yet arrived.
+        """
+        for message in self._messenger.receive(0.0, False)[0]:
+            self._handle(message)
+        if self._credit[rank] <= 0 or self._membership.is_lost(rank):
+            return False
+        eager = Eager(self._membership.rank, tag, call, to_bytes(tensor))
+        self._credit[rank] -= _cost(eager)
+        return self._messenger.send(rank, eager) or True
+
+    def receive_at_once(self, tensor: torch.Tensor, rank: int, tag: int, call: str) -> bool:
+        """Receives an eager message if it comes within one poll. No operation may be unfinished."""
+        if (message := self._unexpected.peek((rank, tag))) is None:
+            for arrived in self._messenger.poll():
+                self._handle(arrived)
+            message = self._unexpected.peek((rank, tag))
+        if not isinstance(message, Eager) or message.call != call or len(message.data) != tensor.nbytes:
+            return False
+        self._unexpected.take((rank, tag))
+        fill_from_bytes(tensor, message.data)
+        self._return_credit(message)
+        return True
 
     def abandon(self, error: GroupError) -> None:
         """Fails every operation, once nothing can touch its tensors. An interrupted call may be repeated."""
@@ -165,13 +187,18 @@ class Scheduler:
         if operation not in self._polling:
             with operation.on_stream():
                 while True:
-                    if not self._round_is_over(operation):
+                    if operation.pending_senders or operation.pending_readers:
                         return
-                    self._release_round(operation)
-                    if (next_round := next(operation.rounds, None)) is None:
+                    if operation.transfers and not self._transfers_have_ended(operation):
+                        return
+                    if operation.transfers or operation.tickets:
+                        self._release_round(operation)
+                    if (next_round := next(operation.rounds, None) or self._confirm(operation)) is None:
                         break
                     self._begin_round(operation, next_round)
-        if not (operation.device_has_finished() and all(each.done() for each in operation.revocations)):
+        if not operation.device_has_finished() or (
+            operation.revocations and not all(each.done() for each in operation.revocations)
+        ):
             self._polling.add(operation)
             return
         self._polling.discard(operation)
@@ -181,11 +208,17 @@ class Scheduler:
         if operation.tag is None:
             self._dequeue(operation)
 
-    def _round_is_over(self, operation: Operation) -> bool:
-        if operation.pending_senders or operation.pending_readers:
-            return False
-        if not operation.transfers:
-            return True
+    def _confirm(self, operation: Operation) -> Round | None:
+        """Begins a last barrier if a fingerprint has been sent, so that no rank succeeds if one refuses it.
+
+        By the end of its algorithm, every rank has heard of the fingerprint. Two ranks need only its `Ack`.
+        """
+        if not operation.fingerprint or operation.is_confirming or self._membership.size == 2:
+            return None
+        operation.rounds, operation.is_confirming = self._barrier(), True
+        return next(operation.rounds)
+
+    def _transfers_have_ended(self, operation: Operation) -> bool:
         pending = [transfer for _, transfer in operation.transfers + operation.acks if not transfer.done()]
         if pending and not operation.wakeup_armed:
             _, pending = crossdock.wait(pending, _SHORT_WAIT_SECONDS)
@@ -214,8 +247,13 @@ class Scheduler:
             self._send(operation, rank, tensor, tickets)
         tag = operation.tag
         for rank, tensor in round_.receives.items():
-            senders = range(self._membership.size) if rank == ANY_RANK else (rank,)
-            if message := self._unexpected.take([(sender, tag) for sender in senders]):
+            if rank == ANY_RANK:
+                message = self._unexpected.take_oldest(
+                    (sender, tag) for sender in range(self._membership.size)
+                )
+            else:
+                message = self._unexpected.take((rank, tag))
+            if message:
                 self._receive(operation, message, tensor)
             else:
                 operation.pending_senders.add(rank)
@@ -235,7 +273,7 @@ class Scheduler:
         message: DataMessage
         if may_be_eager and (tensor is None or not nbytes):
             message = Eager(sender, tag, call, b"")
-        elif may_be_eager and tensor is not None and tensor.is_cpu and nbytes <= _EAGER_BYTES:
+        elif may_be_eager and tensor is not None and tensor.is_cpu and nbytes <= EAGER_BYTES:
             message = Eager(sender, tag, call, to_bytes(tensor))
         else:
             ticket = self._export(operation, tensor, tickets) if tensor is not None and nbytes else b""
@@ -262,7 +300,8 @@ class Scheduler:
         while unsent and self._credit[rank] > -_WINDOW_BYTES:
             operation, message = unsent.popleft()
             self._credit[rank] -= _cost(message)
-            operation.transfers.append((rank, self._membership.send(rank, message)))
+            if transfer := self._messenger.send(rank, message):
+                operation.transfers.append((rank, transfer))
 
     def _return_credit(self, message: DataMessage) -> None:
         sender = message.sender
@@ -291,7 +330,7 @@ class Scheduler:
             self._membership.mark_left(message)
 
     def _match(self, message: DataMessage) -> None:
-        if posted := self._posted.take([(message.sender, message.tag), (ANY_RANK, message.tag)]):
+        if posted := self._posted.take_oldest(((message.sender, message.tag), (ANY_RANK, message.tag))):
             operation, rank, tensor = posted
             self._receive(operation, message, tensor)
             operation.pending_senders.remove(rank)
@@ -313,6 +352,8 @@ class Scheduler:
         if message.call != operation.call or message.nbytes != nbytes:
             raise self._mismatch_error(operation, message, nbytes)
         operation.source = sender
+        if fingerprint and not operation.fingerprint:
+            operation.fingerprint = fingerprint  # Later rounds pass it on to ranks that have not seen it.
         if isinstance(message, Eager):
             if tensor is not None and nbytes:
                 with operation.on_stream():
@@ -327,7 +368,7 @@ class Scheduler:
         operation.remotes.append(remote)
         # A sender that fails revokes its liveness word, and its caller may then change the tensor. The read
         # ends by signalling that word, so a read that overlapped such a change fails.
-        word = membership.liveness_words[sender]
+        word = membership.open(sender).liveness_word
         read = self._endpoint.read(remote, tensor, signal=word, after=operation.stream)
         operation.transfers.append((sender, membership.track(read)))
         operation.acks.append((sender, membership.send(sender, ack, after=[read])))
