@@ -149,11 +149,14 @@ def test_ctrl_c_cancels_the_transfer(cluster):
     assert isinstance(transfer.error, crossdock.Cancelled)
 
 
-def await_with_deadline(transfer, seconds):
+def write_and_give_up(endpoint, local, remote, seconds):
     async def main():
-        await asyncio.wait_for(transfer, seconds)
+        transfer = endpoint.write(local, remote)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(transfer, seconds)
+        return transfer
 
-    asyncio.run(main())
+    return asyncio.run(main())
 
 
 def await_together(endpoint, local, remote):
@@ -168,9 +171,7 @@ def await_together(endpoint, local, remote):
 def test_a_transfer_can_be_awaited_and_is_cancelled_with_its_task(cluster):
     pair = grant(cluster.holder(), cluster.owner(), MIB + 8, local=1, freeze_owner=True)
     for seconds in (0.05, 0):  # With 0, the task is cancelled before its first step.
-        transfer = pair.write()
-        with pytest.raises(asyncio.TimeoutError):
-            pair.holder.run(await_with_deadline, transfer, seconds)
+        transfer = pair.holder.run(write_and_give_up, pair.holder, pair.local.span, pair.remote, seconds)
         assert isinstance(transfer.error, crossdock.Cancelled)
 
     pair.owner.process.thaw()
