@@ -27,9 +27,28 @@ CUT_AFTER_SECONDS = 0.5
 GOALS = {False: 2.5, True: 2.0}
 
 
-def one_flow_rate(cluster: Any) -> float:
-    sink = cluster.process(side=1).run(FlowSink, cluster.hosts[1].address)
-    return float(FLOW_BYTES / cluster.process(side=0).run(send_flow, sink.address, FLOW_BYTES))
+def parse_runs(description: str | None) -> int:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--runs", type=int, default=3)
+    return int(parser.parse_args().runs)
+
+
+def cluster_on(rig: Any, pool: Any) -> Any:
+    return contextlib.closing(Cluster(pool, TCP_NAMESPACES, rig.hosts))
+
+
+def one_flow_rate(rig: Any, pool: Any) -> float:
+    with cluster_on(rig, pool) as cluster:
+        sink = cluster.process(side=1).run(FlowSink, cluster.hosts[1].address)
+        rate = float(FLOW_BYTES / cluster.process(side=0).run(send_flow, sink.address, FLOW_BYTES))
+    print(f"one flow: {rate / 1e6:.1f} MB/s")
+    return rate
+
+
+def verdict_on(name: str, ratios: list[float], goal: float) -> Verdict:
+    median = statistics.median(ratios)
+    measured = f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return Verdict(name, f"{goal} times one flow", measured, median >= goal)
 
 
 def transfer_rate(rig: Any, cluster: Any, op: str, cut: bool) -> float:
@@ -54,29 +73,19 @@ def transfer_rate(rig: Any, cluster: Any, op: str, cut: bool) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
+    runs = parse_runs(__doc__)
     with contextlib.ExitStack() as stack:
         rig, pool = EcmpRig(stack), stack.enter_context(contextlib.closing(Pool()))
-
-        def new_cluster() -> Any:
-            return contextlib.closing(Cluster(pool, TCP_NAMESPACES, rig.hosts))
-
-        with new_cluster() as cluster:
-            flow = one_flow_rate(cluster)
-        print(f"one flow: {flow / 1e6:.1f} MB/s")
+        flow = one_flow_rate(rig, pool)
         verdicts = []
         for cut, goal in GOALS.items():
             for op in ("write", "read"):
                 ratios = []
                 for _ in range(runs):
-                    with new_cluster() as cluster:
+                    with cluster_on(rig, pool) as cluster:
                         ratios.append(transfer_rate(rig, cluster, op, cut) / flow)
-                median = statistics.median(ratios)
                 name = f"{op}, four paths{', the busiest cut to a tenth' if cut else ''}"
-                measured = f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-                verdicts.append(Verdict(name, f"{goal} times one flow", measured, median >= goal))
+                verdicts.append(verdict_on(name, ratios, goal))
     return conclude(verdicts)
 
 

@@ -5,22 +5,18 @@ checks every byte. Each run has two new ranks with default settings, so its time
 connections help. `tests` must be in PYTHONPATH.
 """
 
-import argparse
 import contextlib
-import statistics
 import sys
 import time
 from typing import Any
 
-from harness.cluster import Cluster
 from harness.ecmp import EcmpRig
 from harness.memory import MIB
 from harness.process import Pool
-from harness.routes import TCP_NAMESPACES
 from integrations.nccl import job
 
-from benchmarks.multipath import TRANSFER_BYTES, one_flow_rate
-from benchmarks.verdicts import Verdict, conclude
+from benchmarks.multipath import TRANSFER_BYTES, one_flow_rate, parse_runs, verdict_on
+from benchmarks.verdicts import conclude
 
 CHANNELS = 2
 GOAL = 2.5
@@ -39,18 +35,12 @@ def plugin_rate(rig: Any, pool: Any) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
+    runs = parse_runs(__doc__)
     with contextlib.ExitStack() as stack:
         rig, pool = EcmpRig(stack), stack.enter_context(contextlib.closing(Pool()))
-        with contextlib.closing(Cluster(pool, TCP_NAMESPACES, rig.hosts)) as cluster:
-            flow = one_flow_rate(cluster)
-        print(f"one flow: {flow / 1e6:.1f} MB/s")
+        flow = one_flow_rate(rig, pool)
         ratios = [plugin_rate(rig, pool) / flow for _ in range(runs)]
-    median = statistics.median(ratios)
-    measured = f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    return conclude([Verdict("NCCL plugin, four paths", f"{GOAL} times one flow", measured, median >= GOAL)])
+    return conclude([verdict_on("NCCL plugin, four paths", ratios, GOAL)])
 
 
 if __name__ == "__main__":
