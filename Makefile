@@ -112,7 +112,7 @@ test-rdma-profiles: build
 test-install: build
 	$(BIN)/pytest tests/system/install -o python_files='test_*.py slow_*.py' $(ARGS)
 
-# Not part of `test-all`: its venv takes 3.5 GB.
+# Not part of `test-all`: its venv takes 4.2 GB.
 test-vllm: build $(VLLM)/.ready
 	$(VLLM_PYTEST) tests/integrations/vllm/check_engine.py
 	VLLM_SOURCE=$(CURDIR)/$(VLLM)/newest $(VLLM_PYTEST) tests/integrations/vllm/check_engine.py

@@ -166,8 +166,8 @@ def test_a_frozen_or_dead_prefiller_costs_only_its_own_requests(pair):
     require_no_blocks(decoder)
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("mamba", 2), ("window", 1)])
-def test_a_hybrid_model(logs, tmp_path, kind, ranks):
+@pytest.mark.parametrize(("kind", "ranks"), [("mamba", 2), ("window", 1), ("latent", 1)])
+def test_another_kind_of_cache(logs, tmp_path, kind, ranks):
     import random_models
 
     model = random_models.save(kind, tmp_path)

@@ -306,13 +306,15 @@ class VllmEngine:
                 self.after_layer(layer)
 
         names, outputs = list(scheduled.num_scheduled_tokens), []
+        tokens = {"req_ids": names, "sampled_token_ids": sampled}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
+            tokens["req_id_to_index"] = {name: index for index, name in enumerate(names)}
         for worker in self.workers:
             output = worker.run_step(pickle.loads(pickle.dumps(scheduled.kv_connector_metadata)), forward)
             if stats := output.kv_connector_stats:
                 self.observed.update({name: sum(values) for name, values in stats.data.items()})
-            indexes = {name: index for index, name in enumerate(names)}
             output = pickle.loads(pickle.dumps(output))
-            outputs.append(ModelRunnerOutput(names, indexes, sampled, kv_connector_output=output))
+            outputs.append(ModelRunnerOutput(**tokens, kv_connector_output=output))
         return outputs
 
     def spoil_unused_blocks(self):

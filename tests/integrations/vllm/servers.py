@@ -19,6 +19,7 @@ ENVIRONMENT = {
     **dict.fromkeys(["HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "OMP_NUM_THREADS"], "1"),
     **dict.fromkeys(["VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST"], "127.0.0.1"),
     "VLLM_TARGET_DEVICE": "cpu",
+    "TORCHDYNAMO_DISABLE": "1",  # Even an eager server compiles a few functions, which is slow.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A server with one rank then runs it in the engine's process.
 }

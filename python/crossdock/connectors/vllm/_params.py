@@ -8,6 +8,7 @@ import hmac
 import json
 import re
 import secrets
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 PREFILLER, ID, RECEIPT = "crossdock_prefiller", "crossdock_id", "crossdock_receipt"
@@ -80,7 +81,7 @@ class RecentNames:
     """The last few thousand names that were used. A hand-off's name must not be used twice."""
 
     def __init__(self, limit: int = 1 << 14) -> None:
-        self._names: dict[str, None] = {}
+        self._names: OrderedDict[str, None] = OrderedDict()
         self._limit = limit
 
     def add(self, name: str) -> bool:
@@ -89,5 +90,5 @@ class RecentNames:
             return False
         self._names[name] = None
         if len(self._names) > self._limit:
-            del self._names[next(iter(self._names))]
+            self._names.popitem(last=False)
         return True

@@ -13,7 +13,8 @@ def digest(request: Any, tokens: int) -> bytes:
         (item.identifier, item.mm_position.offset, item.mm_position.length) for item in request.mm_features
     ]
     adapter = request.lora_request and request.lora_request.lora_name
-    facts = tokens, request.prompt_token_ids, request.prompt_is_token_ids, media, adapter, request.cache_salt
+    ids = list(request.prompt_token_ids or ())  # vLLM 0.36 keeps them in a class of its own.
+    facts = tokens, ids, request.prompt_is_token_ids, media, adapter, request.cache_salt
     hasher = hashlib.sha256(msgspec.msgpack.encode(facts))
     if (embeddings := request.prompt_embeds) is not None:
         hasher.update(embeddings.contiguous().view(sys.modules["torch"].uint8).numpy().tobytes())
