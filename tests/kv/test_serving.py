@@ -103,8 +103,8 @@ def sleep_and_free(rank):
     return memory() is None
 
 
-def wake(rank, device):
-    rank.pools["kv"] = Pool("kv", Shape(), rank.endpoint, device)
+def wake(rank, shape, device):
+    rank.pools["kv"] = Pool("kv", shape, rank.endpoint, device)
     rank.worker.wake(rank.pools["kv"].cache)
 
 
@@ -112,9 +112,12 @@ def wake(rank, device):
 @in_both_modes
 def test_a_sleeping_worker_holds_no_memory_and_wakes_with_other_memory(cluster, mode):
     nodes = cluster.holder(), cluster.owner()
-    ranks = sender, receiver = [node.run(Rank, node, Shape(), device_of(node)) for node in nodes]
+    shapes = Shape(), Shape(axes="block head kv token dim")
+    ranks = sender, receiver = [
+        node.run(Rank, node, shape, device_of(node)) for node, shape in zip(nodes, shapes, strict=True)
+    ]
     connect([sender], [receiver])
-    for name, (node, rank) in zip("ab", zip(nodes, ranks, strict=True), strict=True):
+    for name, node, rank, shape in zip("ab", nodes, ranks, shapes, strict=True):
         sent = sender.worker.offer(name, BLOCKS, mode=mode, stream=True, lease=1e6)
         received = receiver.other.claim(name, BLOCKS, lease=1e6)
         sent.ready(0)
@@ -130,7 +133,7 @@ def test_a_sleeping_worker_holds_no_memory_and_wakes_with_other_memory(cluster, 
         else:
             assert isinstance(remote_outcome(sender.other.send("asleep", BLOCKS, lease=1e6)), kv.Aborted)
 
-        node.run(wake, rank, device_of(node))
+        node.run(wake, rank, shape, device_of(node))
         sender.fill(name * 2, BLOCKS)
         sender.worker.offer(name * 2, BLOCKS, mode=mode)
         assert remote_outcome(receiver.other.claim(name * 2, BLOCKS)) is None

@@ -37,9 +37,9 @@ def checksum(placement: Placement, plan: Plan, tokens: range, after: list[After]
     rows = [placement.table[blocks], within]
     planes = sorted(
         (layer, index, heads)
-        for layers, all_heads in plan.groups
-        for layer in layers
-        for index, heads in enumerate(all_heads)
+        for group in plan.groups
+        for layer in group.layers
+        for index, heads in enumerate(group.heads)
         if heads
     )
     with torch.cuda.stream(torch.cuda.Stream(part.device)) if torch else contextlib.nullcontext():

@@ -22,6 +22,8 @@ from crossdock.kv._session import RemoteWorkers
 # Of the requests that are over, and of those that have a claim or have had a chunk but have no chunk running.
 MAX_REQUESTS = 1 << 16
 _MAX_KNOWN_CLAIMANTS = 256
+# Nearly all requests end in this way, so their entries share one error. It is only ever raised as a copy.
+_HANDED_OFF = Gone("the request has been handed off already")
 
 _serials = itertools.count()
 
@@ -79,7 +81,7 @@ class OpenOffers:
         if chunk.error:
             self.fail(request.name, chunk.error)
         elif not request.chunks and request.latest and request.latest.last:
-            self._forget(request.name, Gone(f"{request.name!r} has been handed off already"))
+            self._forget(request.name, _HANDED_OFF)
         else:
             self._note_if_idle(request)
 
@@ -105,7 +107,7 @@ class OpenOffers:
 
     def fail(self, name: str, error: crossdock.Error) -> None:
         """Fails the request's chunks and claims, also those that have yet to come."""
-        if name in self._over or not (request := self._forget(name, error)):
+        if name in self._over or not (request := self._forget(name, copy_of(error))):
             return
         for chunk in request.chunks:
             chunk.decide(error)
@@ -161,7 +163,7 @@ class OpenOffers:
                 self.fail(next(iter(self._idle)), error)
 
     def _forget(self, name: str, error: crossdock.Error) -> _Request | None:
-        self._over[name] = copy_of(error)
+        self._over[name] = error
         if len(self._over) > MAX_REQUESTS:
             self._over.popitem(last=False)
         self._idle.pop(name, None)

@@ -29,6 +29,8 @@ class Part:
             layer: [registrations.span(tensor)[offset:] for tensor, offset in planes]
             for layer, planes in self._planes.items()
         }
+        self._first = self.layout.first_layer
+        self._movable = [{tensor for tensor, _ in planes if tensor.is_torch} for planes in cache._planes]
 
     def place(self, blocks: Blocks) -> "Placement":
         """Checks a request's blocks, and copies its table, since the caller may change that afterwards."""
@@ -77,13 +79,14 @@ class Part:
 
     def spans(self, layers: range, patterns: Mapping[int, list[Pattern]]) -> list[crossdock.Span]:
         """Applies each layer's patterns. Layers have the model's numbers."""
-        spans = []
-        for layer in layers:
-            planes, whole = self._planes[layer], self._spans[layer]
-            for plane, ids, size, stride, offset, axes in patterns[layer]:
-                planes[plane][0].require_in_place()
-                spans.append(whole[plane].blocks(ids, size, stride, offset=offset, axes=axes))
-        return spans
+        for tensors in self._movable[layers.start - self._first : layers.stop - self._first]:
+            for tensor in tensors:
+                tensor.require_in_place()
+        return [
+            self._spans[layer][plane].blocks(ids, size, stride, offset=offset, axes=axes)
+            for layer in layers
+            for plane, ids, size, stride, offset, axes in patterns[layer]
+        ]
 
     def byte_view(self, layer: int, plane: int) -> Any:
         tensor, offset = self._planes[layer][plane]
@@ -92,7 +95,7 @@ class Part:
     def close(self) -> None:
         """Unregisters all of the worker's parts, and lets go of this part's tensors."""
         self.registrations.close()
-        self._planes, self._spans = {}, {}
+        self._planes, self._spans, self._movable = {}, {}, []
 
 
 def register(endpoint: crossdock.Endpoint, caches: Mapping[str, Cache]) -> dict[str, Part]:

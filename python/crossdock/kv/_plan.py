@@ -20,7 +20,7 @@ from crossdock.kv._layout import LayerShape, Layout, Plane, group_layers, heads_
 
 BlockTable = NDArray[np.int64]
 # Units of one length: where each starts, and that length.
-_Units = tuple[NDArray[np.int64], int]
+_Units = tuple[range | NDArray[np.int64], int]
 
 
 class Pattern(NamedTuple):
@@ -34,11 +34,23 @@ class Pattern(NamedTuple):
     axes: list[tuple[int, int]]  # The count and the stride of each axis within a unit, slowest first.
 
 
+class _Grid(NamedTuple):
+    """What the patterns of one plane, on one side, have in common for all requests."""
+
+    plane_index: int
+    plane: Plane
+    offset: int  # Of the first head that moves.
+    # As in `Pattern`, but the count of the token axis is 0. A unit's length takes its place.
+    axes: list[tuple[int, int]]
+
+
 class LayerGroup(NamedTuple):
     """Layers of one shape, and for each of their planes the heads that move."""
 
     layers: list[int]
     heads: list[range]
+    source_grids: list[_Grid]
+    target_grids: list[_Grid]
 
 
 @dataclass(frozen=True)
@@ -63,29 +75,18 @@ class Plan:
 
     def patterns(self, own: Layout, table: BlockTable, tokens: range) -> dict[int, list[Pattern]]:
         """Where each layer's values lie on one side. `own` is `source` or `target`, with its `table`."""
-        units = []
-        for starts, length in self._units(own, tokens):
-            blocks, within = np.divmod(starts, own.block_tokens)
-            units.append((table[blocks], within, length))
+        units = self._units(own, tokens)
         by_layer = {}
-        for layers, all_heads in self.groups:
-            shape, source, target = (side.shape(layers[0]) for side in (own, self.source, self.target))
-            together = bool(source.plane_stride and target.plane_stride)
+        for group in self.groups:
             patterns = []
-            for index, heads in enumerate(all_heads[:1] if together else all_heads):
-                plane, target_strides = shape.planes[index], _strides(target, index, together)
-                strides = _strides(shape, index, together)
-                slowest_first = sorted(range(len(strides)), key=lambda axis: -target_strides[axis])
-                offset = (heads.start - own.heads(plane).start) * plane.head_stride
-                for ids, within, length in units if heads else []:
-                    offsets = ids * plane.block_stride + within * plane.token_stride
-                    counts = len(all_heads) if together else plane.rows, length, len(heads), plane.head_size
-                    axes = [(counts[axis], strides[axis]) for axis in slowest_first]
-                    # With the widest stride, the engine can tell from the ids alone that no two units
-                    # overlap. With byte offsets for ids it would have to look at every run.
-                    stride = int(np.gcd.reduce(offsets)) or 1
-                    patterns.append(Pattern(index, offsets // stride, plane.itemsize, stride, offset, axes))
-            by_layer.update(dict.fromkeys(layers, patterns))
+            for index, plane, offset, grid in (
+                group.source_grids if own == self.source else group.target_grids
+            ):
+                for starts, length in units:
+                    ids, stride, skipped = _locate(starts, table, own.block_tokens, plane)
+                    axes = [(count or length, step) for count, step in grid]
+                    patterns.append(Pattern(index, ids, plane.itemsize, stride, offset + skipped, axes))
+            by_layer.update(dict.fromkeys(group.layers, patterns))
         return by_layer
 
     def _units(self, own: Layout, tokens: range) -> list[_Units]:
@@ -96,8 +97,9 @@ class Plan:
             return _split(source.positions(tokens), unit)
         unit = math.gcd(unit, *(share.interleave for share in (source, target) if share.size > 1))
         _, size, interleave = own.tokens
-        units = []
-        for starts, length in _split(tokens, unit):
+        units: list[_Units] = []
+        for spaced, length in _split(tokens, unit):
+            starts = _as_array(spaced)
             if (shared := starts[source.holds(starts) & target.holds(starts)]).size:
                 units.append((shared // (interleave * size) * interleave + shared % interleave, length))
         return units
@@ -111,7 +113,9 @@ def make_plan(source: Layout, target: Layout) -> Plan | None:
     for layers in group_layers(source, target):
         planes = source.shape(layers[0]).planes
         heads = [_heads_sent(plane, source, target.tp_rank, target.tp_size) for plane in planes]
-        groups.append(LayerGroup(layers, heads))
+        shapes = source.shape(layers[0]), target.shape(layers[0])
+        grids = (_grids(side, side.shape(layers[0]), *shapes, heads) for side in (source, target))
+        groups.append(LayerGroup(layers, heads, *grids))
         size = sum(len(sent) * plane.head_bytes for sent, plane in zip(heads, planes, strict=True))
         sizes.update(dict.fromkeys(layers, size))
     shared = intersect(source.layers, target.layers)
@@ -148,6 +152,48 @@ def _heads_sent(plane: Plane, source: Layout, tp_rank: int, tp_size: int) -> ran
     return intersect(source.heads(plane), heads_of(plane.kv_heads, tp_rank, tp_size))
 
 
+def _grids(
+    own: Layout, shape: LayerShape, source: LayerShape, target: LayerShape, all_heads: list[range]
+) -> list[_Grid]:
+    """`shape` is that of `own`, and so is either `source` or `target`."""
+    together = bool(source.plane_stride and target.plane_stride)
+    grids = []
+    for index, heads in enumerate(all_heads[:1] if together else all_heads):
+        if heads:
+            plane = shape.planes[index]
+            counts = len(all_heads) if together else plane.rows, 0, len(heads), plane.head_size
+            strides, target_strides = _strides(shape, index, together), _strides(target, index, together)
+            slowest_first = sorted(range(len(strides)), key=lambda axis: -target_strides[axis])
+            offset = (heads.start - own.heads(plane).start) * plane.head_stride
+            grids.append(
+                _Grid(index, plane, offset, [(counts[axis], strides[axis]) for axis in slowest_first])
+            )
+    return grids
+
+
+def _locate(
+    starts: range | NDArray[np.int64], table: BlockTable, block_tokens: int, plane: Plane
+) -> tuple[NDArray[np.int64], int, int]:
+    """Returns ids, a stride and an offset, such that each unit starts at `offset + id * stride` bytes.
+
+    With the widest stride, the engine can tell from the ids alone that no two units overlap. With byte
+    offsets for ids it would have to look at every run.
+    """
+    if isinstance(starts, range) and (len(starts) == 1 or starts.step == block_tokens):
+        first, within = divmod(starts.start, block_tokens)
+        return table[first : first + len(starts)], plane.block_stride or 1, within * plane.token_stride
+    blocks, places = np.divmod(_as_array(starts), block_tokens)
+    offsets = table[blocks] * plane.block_stride + places * plane.token_stride
+    stride = int(np.gcd.reduce(offsets)) or 1
+    return offsets // stride, stride, 0
+
+
+def _as_array(starts: range | NDArray[np.int64]) -> NDArray[np.int64]:
+    if isinstance(starts, range):
+        return np.arange(starts.start, starts.stop, starts.step, dtype=np.int64)
+    return starts
+
+
 def _strides(shape: LayerShape, index: int, planes_together: bool) -> tuple[int, int, int, int]:
     plane = shape.planes[index]
     outer = shape.plane_stride if planes_together else plane.row_stride
@@ -163,6 +209,4 @@ def _split(tokens: range, unit: int) -> list[_Units]:
         (first, last, unit),
         (last, tokens.stop, tokens.stop - last),
     )
-    return [
-        (np.arange(start, stop, step, dtype=np.int64), step) for start, stop, step in kinds if stop > start
-    ]
+    return [(range(start, stop, step), step) for start, stop, step in kinds if stop > start]

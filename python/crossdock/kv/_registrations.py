@@ -21,11 +21,11 @@ class Tensor:
     def __init__(self, source: Any, info: TensorInfo) -> None:
         self.info = info
         self._source = source
-        self._is_torch = not isinstance(source, np.ndarray)
+        self.is_torch = not isinstance(source, np.ndarray)
         # A flat view of the bytes from the first to the last, gaps included, in the tensor's library.
         self.bytes: Any
         count = info.extent // info.itemsize
-        if self._is_torch:
+        if self.is_torch:
             self.bytes = source.detach().as_strided((count,), (1,)).view(sys.modules["torch"].uint8)
         else:
             self.bytes = np.lib.stride_tricks.as_strided(source, (count,), (info.itemsize,)).view(np.uint8)
@@ -33,7 +33,7 @@ class Tensor:
     @property
     def allocation(self) -> object:
         """A value that is equal for tensors whose bytes, and all bytes between them, have one owner."""
-        if self._is_torch:
+        if self.is_torch:
             storage = self.bytes.untyped_storage()
             return self.info.device, storage.data_ptr(), storage.nbytes()
         owner = self._source
@@ -45,7 +45,7 @@ class Tensor:
 
     def extended(self, nbytes: int) -> Any:
         """A flat view of `nbytes` of the allocation, from this tensor's first byte."""
-        if not self._is_torch:
+        if not self.is_torch:
             return np.lib.stride_tricks.as_strided(self.bytes, (nbytes,), (1,))
         view = self.bytes.as_strided((nbytes,), (1,))
         set_source(view, self._source)
@@ -53,7 +53,7 @@ class Tensor:
 
     def require_in_place(self) -> None:
         """The engine checks this only for the first tensor of a region."""
-        if self._is_torch and self._source.data_ptr() != self.info.address:
+        if self.is_torch and self._source.data_ptr() != self.info.address:
             raise ValueError(
                 "a tensor of the cache now has other memory, as after module.to(), set_() or an assignment "
                 "to .data; describe the cache again"

@@ -66,8 +66,10 @@ class ShardTransfer:
         self.unposted_layers = set(plan.layers)
         self._count = plan.count(tokens)
         self._patterns = plan.patterns(placement.part.layout, placement.table, tokens)
-        most_ids = max(sum(len(each.ids) for each in self._patterns[layers[0]]) for layers, _ in plan.groups)
-        size = max(MAX_OFFSETS // max(most_ids, 1), 1)
+        most_ids = 1
+        for group in plan.groups:
+            most_ids = max(most_ids, sum(len(pattern.ids) for pattern in self._patterns[group.layers[0]]))
+        size = max(MAX_OFFSETS // most_ids, 1)
         # The layers, in groups that each fit in one ticket or transfer.
         self.layer_groups = [plan.layers[first : first + size] for first in range(0, len(plan.layers), size)]
 
