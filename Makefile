@@ -33,12 +33,13 @@ STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_
 # The system packages of all the goals are asked for at once.
 goals = $(filter $(1),$(or $(MAKECMDGOALS),demo))
 NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),test-all,$\
-	$(if $(call goals,test test-python test-slow test-install soak bench-libfabric),test,$\
+	$(if $(call goals,test test-python test-slow test-install test-nixl-versions soak bench-libfabric),test,$\
 	$(if $(call goals,build tidy fuzz test-% bench%),build,demo)))
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
 .PHONY: bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
+.PHONY: test-nixl-versions
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -118,6 +119,14 @@ test-vllm: build $(VLLM)/.ready
 	VLLM_SOURCE=$(CURDIR)/$(VLLM)/newest $(VLLM_PYTEST) tests/integrations/vllm/check_engine.py
 	$(VLLM_PYTEST) tests/integrations/vllm/check_servers.py $(ARGS)
 	$(BIN)/python tests/integrations/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
+
+# The plugin's tests against each NIXL that `crossdock nixl` accepts. Not part of `test-all`: each wheel takes 200 MB.
+test-nixl-versions: build
+	for version in $$($(BIN)/python -c 'from crossdock.cli.nixl import CHECKED_VERSIONS as each; print(*each)'); do \
+		wheel=$(CURDIR)/build/nixl/$$version; \
+		test -d $$wheel || $(INSTALL) --no-deps --target $$wheel nixl-cu13==$$version || exit; \
+		PYTHONPATH=$$wheel $(BIN)/pytest tests/integrations/nixl $(ARGS) || exit; \
+	done
 
 # Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test-all` runs a short one.
 soak: build

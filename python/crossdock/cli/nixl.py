@@ -15,7 +15,8 @@ from crossdock.cli.options import JsonFlag
 from crossdock.cli.output import console, print_json
 
 # NIXL's plugin API version does not track its binary interface, so only these releases are trusted.
-CHECKED_VERSIONS = ("1.5.1", "1.5.2")
+# `make test-nixl-versions` runs the plugin's tests against the wheel of each.
+CHECKED_VERSIONS = ("1.4.1", "1.5.0", "1.5.1", "1.5.2")
 PACKAGES = ("nixl_cu12", "nixl_cu13")
 PLUGIN = Path(crossdock.cmake_prefix(), "nixl_plugins", "libplugin_CROSSDOCK.so").resolve()
 LIBRARIES = PLUGIN.parents[1]
@@ -44,7 +45,7 @@ class Installation:
         if self.version not in CHECKED_VERSIONS:
             raise crossdock.Error(
                 f"{self.package} is version {self.version}, whose plugin interface has not been checked; "
-                f"install {' or '.join(CHECKED_VERSIONS)}"
+                f"install one of {', '.join(CHECKED_VERSIONS)}"
             )
 
     def unlink(self) -> None:
