@@ -319,6 +319,7 @@ def test_an_id_that_is_used_twice_harms_neither_request(start):
     run([prefiller, decoder], lambda: all(outcome.ended for outcome in (first, second, *samples)))
     require_loaded(samples[0])
     assert not samples[1].failed
+    require_loaded(complete(decoder, prompt_of(90, 1), to_decoder), 90)
     assert first.params[ID] == to_decoder[ID] != second.params[ID]
     require_loaded(complete(decoder, prompt_of(90), second.params))
     settle(prefiller, decoder)

@@ -99,8 +99,13 @@ async def test_the_decoder_has_a_request_before_its_prefill_has_ended(rig):
     prefilled.set_result(web.json_response({PARAMS: named}))
     decoded.set_result(web.Response(text="pushed"))
     assert await (await reply).text() == "pushed"
-    prefill, _ = await rig.pull(prompt=["two", "prompts"])
-    assert ID not in prefill[PARAMS]
+    for several in (
+        {"prompt": ["a", "b"]},
+        {"prompt_embeds": ["a", "b"]},
+        {"prompt": [1], "prompt_embeds": "b"},
+    ):
+        prefill, _ = await rig.pull(**several)
+        assert ID not in prefill[PARAMS]
 
 
 @with_rig

@@ -52,7 +52,9 @@ def test_a_hand_off_follows_the_work_that_the_model_has_queued(device, push):
                 if layer < 2:  # The last layer is one of which vLLM says nothing.
                     sender.layer_computed(str(layer))
             sender.end_step()
+        deadline = time.monotonic() + 90
         while (loaded := receiver.poll()) is None:
+            assert time.monotonic() < deadline, "the load has not ended"
             time.sleep(0.001)
     assert (loaded.ended, loaded.failed) == ({"request"}, set())
     expected = torch.zeros_like(target)

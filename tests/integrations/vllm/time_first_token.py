@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from typing import NamedTuple
 
 import servers
 
@@ -18,10 +19,16 @@ BYTES_PER_TOKEN = 30 * 3 * 2 * 64 * 4  # Layers, heads, keys and values, head si
 TCP = {"CROSSDOCK_TRANSPORTS": "tcp", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
 NIXL = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
 TARGETS = {"loopback": 1.0, "limited": 0.25}
+PREFILL_TIME = "request_prefill_time_seconds_sum"
+
+
+class Setup(NamedTuple):
+    front: servers.Client
+    prefiller: servers.Client
 
 
 def start(stack, environment):
-    """Returns the clients for one server alone, for NIXL's pair and for crossdock's."""
+    """Starts NIXL's pair and crossdock's. Each is compared with its own prefiller as a single server."""
     logs = stack.enter_context(tempfile.TemporaryDirectory())
     pairs = {
         name: [
@@ -32,58 +39,67 @@ def start(stack, environment):
         ]
         for name, transfer in (("NIXL", NIXL), ("crossdock", {}))
     }
-    clients = {"alone": pairs["NIXL"][0]}
+    setups = {}
     for name, pair in pairs.items():
         ready = [server.wait_until_ready() for server in pair]
-        clients[name] = stack.enter_context(servers.proxy(logs, *ready)).wait_until_ready()
-    return clients
+        setups[f"{name} alone"] = Setup(pair[0], pair[0])
+        setups[name] = Setup(stack.enter_context(servers.proxy(logs, *ready)).wait_until_ready(), pair[0])
+    return setups
 
 
-def first_token(client, prompt):
-    began = time.perf_counter()
-    text = client.text(prompt, tokens=1)
-    return time.perf_counter() - began, text
+def first_token(setup, prompt):
+    """Returns the time to the first token, the prefiller's own figure for its prefill, and the token."""
+    before, began = setup.prefiller.metric(PREFILL_TIME), time.perf_counter()
+    text = setup.front.text(prompt, tokens=1)
+    return time.perf_counter() - began, setup.prefiller.metric(PREFILL_TIME) - before, text
 
 
-def compare(clients, link, prompt, rounds):
-    """Returns the median time of a single server, and whether the target was met."""
-    seconds = {name: [] for name in clients}
+def compare(setups, link, prompt, rounds):
+    """Returns the median time of a single server, and whether the target was met.
+
+    The target is on the whole time. A prefill's time varies, so the time outside it is a steadier figure,
+    but it leaves out any slowing of the prefill by the push.
+    """
+    whole, outside = {name: [] for name in setups}, {name: [] for name in setups}
     for _ in range(rounds):
         texts = set()
-        for name, client in clients.items():
-            taken, text = first_token(client, prompt)
-            seconds[name].append(taken)
+        for name, setup in setups.items():
+            seconds, prefill, text = first_token(setup, prompt)
+            whole[name].append(1e3 * seconds)
+            outside[name].append(1e3 * (seconds - prefill))
             texts.add(text)
         assert len(texts) == 1, f"the servers disagree: {texts}"
-    alone, nixl, ours = (statistics.median(seconds[name]) for name in ("alone", "NIXL", "crossdock"))
-    ratio = (ours - alone) / (nixl - alone)
-    print(
-        f"{link}: one server takes {1e3 * alone:.0f} ms. NixlConnector adds {1e3 * (nixl - alone):.0f} ms, "
-        f"CrossdockConnector {1e3 * (ours - alone):.0f} ms: {ratio:.2f} of that, for at most {TARGETS[link]}"
-    )
-    for name, values in seconds.items():
-        print(f"  {name}: {' '.join(f'{1e3 * value:.0f}' for value in values)}")
-    return alone, ratio <= TARGETS[link]
+    alone = statistics.median(whole["NIXL alone"] + whole["crossdock alone"])
+    print(f"{link}: one server takes {alone:.0f} ms")
+    ratios = []
+    for what, times in ("in all", whole), ("outside the prefill", outside):
+        medians = {name: statistics.median(values) for name, values in times.items()}
+        nixl, ours = (medians[name] - medians[f"{name} alone"] for name in ("NIXL", "crossdock"))
+        ratios.append(ours / nixl)
+        print(f"  {what}, NIXL adds {nixl:.0f} ms and crossdock {ours:.0f}: {ratios[-1]:.2f}")
+        for name, values in times.items():
+            print(f"    {name}: {' '.join(f'{value:.0f}' for value in values)}")
+    return alone / 1e3, ratios[0] <= TARGETS[link]
 
 
-def measure(clients, tokens, rounds):
+def measure(setups, tokens, rounds):
     prompt = list(range(1000, 1000 + tokens))
-    for client in 2 * list(clients.values()):  # The servers warm up, and connect to each other.
-        first_token(client, prompt)
-    prefill, met_on_loopback = compare(clients, "loopback", prompt, rounds)
+    for setup in 2 * list(setups.values()):  # The servers warm up, and connect to each other.
+        first_token(setup, prompt)
+    prefill, met_on_loopback = compare(setups, "loopback", prompt, rounds)
     rate = round(8 * tokens * BYTES_PER_TOKEN / (prefill / 2))
     print(f"limiting the link to {rate / 1e6:.0f} Mbit/s")
     subprocess.run(f"tc qdisc add dev lo root tbf rate {rate} burst 128k latency 1s".split(), check=True)
     try:
-        return compare(clients, "limited", prompt, rounds)[1] and met_on_loopback
+        return compare(setups, "limited", prompt, rounds)[1] and met_on_loopback
     finally:
         subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=800)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     with contextlib.ExitStack() as running:
         raise SystemExit(not measure(start(running, TCP), arguments.tokens, arguments.rounds))

@@ -214,10 +214,7 @@ class HandOffs:
             self._counterpart(prefiller).decline(name)
 
     def _counterpart(self, prefiller: Prefiller) -> kv.Counterpart:
-        """Raises kv.Mismatch if the two caches don't fit."""
-        counterpart = self._counterparts.get(prefiller)
-        if counterpart is not None and isinstance(counterpart.error, crossdock.PeerLost):
-            self._counterparts.pop(prefiller).close()  # The network may have been at fault, so try again.
+        """Raises kv.Mismatch if the two caches don't fit. A counterpart that was lost recovers by itself."""
         if prefiller not in self._counterparts:
             self._counterparts[prefiller] = self._worker.connect(self._manifests[prefiller])
         return self._counterparts[prefiller]

@@ -96,13 +96,16 @@ class Loads:
         if not self._used_names.add(name) or name in self._by_name:
             self._repeats[request] = name
             return False
+        starts = self._signer.start_names(prefiller, id, name) if receipt is None else None
+        if starts and not self._used_names.add(starts.of_id):  # A prefiller pushes one prompt under an id.
+            log.warning("request %s is computed here: another prompt has used its id", request)
+            return False
         if (source := self._sources.get(prefiller)) is None:
             source = self._sources[prefiller] = _Source(prefiller, self._fetch(prefiller))
             self._fetching.append(source)
         source.requests.add(request)
-        load = self._loads[request] = self._by_name[name] = _Load(tokens, source, name)
-        if receipt is None:
-            load.starts, load.ranks_left = self._signer.start_names(prefiller, id, name), self._ranks
+        load = self._loads[request] = self._by_name[name] = _Load(tokens, source, name, starts)
+        load.ranks_left = self._ranks if starts else 0
         if source.connected:
             self._unexpected[request] = load
         return True

@@ -129,8 +129,10 @@ class Proxy:
 
 
 def _has_one_prompt(body: dict[str, Any]) -> bool:
-    prompt = body.get("prompt")
-    return not isinstance(prompt, list) or len(prompt) < 2 or isinstance(prompt[0], int)
+    count = 0
+    for prompts in filter(None, (body.get("prompt"), body.get("prompt_embeds"))):
+        count += len(prompts) if isinstance(prompts, list) and not isinstance(prompts[0], int) else 1
+    return count < 2
 
 
 def _prefill_body(body: dict[str, Any], named: dict[str, str]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Rank:
             self._tasks.put(partial(self._handoffs.abandon_step, offers))
 
     def poll(self) -> Loaded | None:
-        """Collects what has ended. Its cost doesn't depend on how many hand-offs are running."""
+        """Collects what has ended, and returns the loads among it. Running hand-offs cost nothing here."""
         handoffs, skipped = self._worker.finished(), self._handoffs.skipped
         if not handoffs and not skipped and not self._unrecorded:
             return None
@@ -91,7 +91,7 @@ class Rank:
                     self._observe_success(purpose, handoff)
         while skipped:
             self._on_end(*skipped.popleft(), loaded)
-        return loaded
+        return loaded if loaded.ended else None
 
     def take_report(self) -> Report | None:
         report, self._report = self._report, None
