@@ -5,6 +5,7 @@ import contextlib
 
 import crossdock
 import pytest
+import torch
 from crossdock.weights._fetch import Fetch
 from harness.waiting import MAX_WAIT
 
@@ -35,6 +36,15 @@ class Ranks:
         made = Replica(self.endpoint(name), *arguments, **options)
         self._stack.enter_context(made.sink)
         return made
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """torch's threads spin while they wait for each other, which on a busy machine takes seconds."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

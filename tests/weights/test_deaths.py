@@ -82,22 +82,24 @@ def test_a_source_that_is_killed_during_a_delta_is_replaced(cluster, ranks, monk
 
 
 @on_route(MAPPED)
-def test_a_frozen_relay_is_given_up_though_its_memory_can_still_be_read(cluster, ranks):
-    """Such a relay shows no sign of life, but no read from it fails."""
-    frozen, endpoint = remote(cluster, Replica), ranks.endpoint(timeout=0.5)
-    relayed = frozen.relay(ranks.trainer().publish(1), 2)
-    replica, offer = Replica(endpoint), Trainer(endpoint).publish(1)
-    with frozen.process.frozen():
+def test_a_frozen_relay_is_given_up_though_its_memory_can_still_be_read(cluster, ranks, caplog):
+    """If the machine stalls, the short timeout may end something else first. The test then tries again."""
+    relay, endpoint = remote(cluster, Replica), ranks.endpoint(timeout=0.5)
+    offers = [relay.relay(ranks.trainer().publish(1), 2), Trainer(endpoint).publish(1)]
+    replica = Replica(endpoint)
 
-        def fetched():
+    def outlasts_the_freeze():
+        update = replica.sink.fetch(offers)
+        assert eventually(lambda: replica.arrived() >= 2)
+        with relay.process.frozen():
             try:
-                replica.sink.fetch([offer, relayed]).commit()
-            except crossdock.Timeout:  # A stall of this process.
+                update.commit()
+            except crossdock.Timeout:
                 return False
-            return True
+        return "a relay has shown no sign of life" in caplog.text
 
-        assert eventually(fetched)
-    frozen.sink.close()
+    assert any(outlasts_the_freeze() for _ in range(30))
+    relay.sink.close()
     assert replica.is_at(1)
 
 

@@ -60,6 +60,30 @@ def test_a_late_joiner_finds_a_relay_once_the_trainer_has_gone(ranks, registry):
     assert late.is_at(1)
 
 
+def test_sinks_whose_fetches_have_failed_take_an_older_version(ranks, registry):
+    trainer, replicas = ranks.trainer(), [ranks.replica() for _ in range(2)]
+    (listed := registry()).add(trainer.publish(8))
+    trainer.source.retire(8)
+    for replica in replicas:
+        with pytest.raises(crossdock.Error):
+            listed.fetch(replica.sink, timeout=MAX_WAIT).wait()
+    listed.remove(8)
+    listed.add(ranks.trainer().publish(7))
+    assert eventually(lambda: not listed.offers(8))
+    for replica in replicas:
+        registry().fetch(replica.sink, timeout=MAX_WAIT).commit()
+        assert replica.is_at(7)
+
+
+def test_a_sink_does_not_choose_a_version_that_only_it_offers(ranks, registry):
+    replica, listed = ranks.replica(), registry()
+    replica.sink.fetch(ranks.trainer().publish(8)).wait()
+    listed.add(replica.sink.offer())
+    listed.add(ranks.trainer().publish(7))
+    listed.fetch(replica.sink, timeout=MAX_WAIT).commit()
+    assert replica.is_at(7)
+
+
 def test_sinks_that_start_at_once_form_a_chain(ranks, registry, sent):
     """None of them is listed when the others start, so each finds the one before it during its fetch."""
     (theirs := registry()).add(ranks.trainer().publish(1))

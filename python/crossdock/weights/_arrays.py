@@ -47,7 +47,7 @@ def copy(source: Array, target: Array) -> None:
 def finished_on(devices: Iterable[str], *, own_streams: bool = False) -> Iterator[None]:
     """Runs the block outside autograd, and then waits for the work that it has queued on `devices`.
 
-    The work goes on the current streams. With `own_streams` it goes on new ones, beside the caller's work.
+    The work goes on the current streams. A fetch's thread uses `own_streams`, to run beside the caller.
     """
     torch: Any = sys.modules.get("torch")
     with contextlib.ExitStack() as stack:
@@ -57,6 +57,8 @@ def finished_on(devices: Iterable[str], *, own_streams: bool = False) -> Iterato
         for device in devices:
             if device.startswith("cuda"):
                 if own_streams:
+                    # A new thread is on GPU 0, and leaving the stream would otherwise make a context there.
+                    torch.cuda.set_device(device)
                     stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
                 stack.callback(torch.cuda.current_stream(device).synchronize)
         yield

@@ -18,13 +18,13 @@ from crossdock.weights._arrays import finished_on
 from crossdock.weights._delta import DeltaReader
 from crossdock.weights._holders import POLL_SECONDS, Holder, Planner, end_all, log
 from crossdock.weights._offer import FAILED, FINISHED_RELAY, SOURCE, Offer
+from crossdock.weights._pace import BATCHES_IN_FLIGHT
 from crossdock.weights._plan import Pieces, Uncovered, Wanted
 from crossdock.weights._spans import remote_ends, spans_by_holder
 from crossdock.weights._store import Store
 
-_BATCHES_IN_FLIGHT = 3
-# A batch should take this long from its posting. Shorter ones cost more calls, and longer ones delay relays.
-_BATCH_SECONDS = 0.04
+# A relay is polled once it is not known to have this many batches more, so the answer comes before the need.
+_BATCHES_AHEAD = 4 * BATCHES_IN_FLIGHT
 # A fetch that waits looks this often for failures, new offers and its own cancellation.
 _TICK_SECONDS = 0.02
 
@@ -37,6 +37,7 @@ class _Batch:
     buckets: int
     posted_at: float
     transfers: dict[Holder, Transfer]
+    arrived: bool = False
 
 
 class Fetch:
@@ -126,28 +127,28 @@ class Fetch:
         total, arrived, posted = len(self._planner.bucket_ends), 0, 0
         while arrived < total:
             self._tick()
-            if self._take_new_offers():
-                self._replan(wanted.from_bucket(posted))
-            relays = self._relays_behind(store, posted)
-            while len(self._batches) < _BATCHES_IN_FLIGHT and (stop := self._ready(store, posted)) > posted:
-                self._post(store, posted, stop)
-                posted = stop
-            self._wait(relays)
-
-            while self._batches and self._has_arrived(batch := self._batches[0]):
-                self._batches.popleft()
-                self.nbytes += sum(transfer.nbytes for transfer in batch.transfers.values())
-                self.status[0] = arrived = batch.stop
-                seconds = max(time.monotonic() - batch.posted_at, 1e-6)
-                fitting = int(batch.buckets * _BATCH_SECONDS / seconds)
-                store.batch_buckets = max(1, min(fitting, 4 * store.batch_buckets, total))
-            if self._note_failures() or any(holder.error for holder in self._used):
+            # A better offer ends the batches too, since they queue behind every other sink's at the trainer.
+            if self._note_failures() or any(holder.error for holder in self._used) or self._take_new_offers():
                 self._end_batches()
                 self._replan(wanted.from_bucket(posted := arrived))
+            relays = self._relays_behind(store, posted)
+            # Only unfinished batches count, so that one slow connection does not leave the link idle.
+            for _ in range(BATCHES_IN_FLIGHT - sum(not batch.arrived for batch in self._batches)):
+                if (stop := self._ready(store, posted)) > posted:
+                    self._post(store, posted, stop)
+                    posted = stop
+            self._wait(relays)
 
-    @staticmethod
-    def _has_arrived(batch: _Batch) -> bool:
-        return all(transfer.done() and not transfer.error for transfer in batch.transfers.values())
+            for batch in self._batches:
+                if not batch.arrived and all(
+                    each.done() and not each.error for each in batch.transfers.values()
+                ):
+                    batch.arrived = True
+                    store.pace.record(batch.buckets, time.monotonic() - batch.posted_at)
+            while self._batches and self._batches[0].arrived:
+                batch = self._batches.popleft()
+                self.nbytes += sum(transfer.nbytes for transfer in batch.transfers.values())
+                self.status[0] = arrived = batch.stop
 
     def _note_failures(self) -> bool:
         failed = False
@@ -210,8 +211,8 @@ class Fetch:
         return Pieces(*(array[..., unready] for array in pieces))
 
     def _relays_behind(self, store: Store, posted: int) -> list[Holder]:
-        """Polls the relays that the next batch would wait for, and returns them."""
-        unready = self._unready(store, posted, posted + store.batch_buckets)
+        """Polls the relays that the next batches would wait for, and returns them."""
+        unready = self._unready(store, posted, posted + _BATCHES_AHEAD * store.pace.buckets)
         relays = [self._used[number] for number in set(unready.holder.tolist())]
         for relay in relays:
             try:
@@ -222,7 +223,7 @@ class Fetch:
 
     def _ready(self, store: Store, posted: int) -> int:
         """The bucket at which the next batch must stop."""
-        stop = min(posted + store.batch_buckets, len(self._planner.bucket_ends))
+        stop = min(posted + store.pace.buckets, len(self._planner.bucket_ends))
         return int(self._unready(store, posted, stop).bucket.min(initial=stop))
 
     def _post(self, store: Store, first: int, stop: int) -> None:
@@ -233,15 +234,16 @@ class Fetch:
             batch.transfers[self._used[number]] = self._endpoint.read(source, target, after=False)
 
     def _wait(self, relays: list[Holder]) -> None:
-        oldest = list(self._batches[0].transfers.values()) if self._batches else []
-        if not relays:
-            wait(oldest, _TICK_SECONDS)
-            return
-        polls = [relay.poll for relay in relays if relay.poll is not None]
-        pending = [transfer for transfer in oldest if not transfer.done()]
-        if self._batches and not pending:
-            return
-        if polls or pending:
-            wait(polls + pending, _TICK_SECONDS if len(polls) == len(relays) else POLL_SECONDS, first=True)
-        else:
-            time.sleep(POLL_SECONDS)
+        """Waits until a batch may have arrived, a poll has been answered, or the next poll is due."""
+        awaited = [relay.poll for relay in relays if relay.poll is not None]
+        seconds = _TICK_SECONDS if len(awaited) == len(relays) else POLL_SECONDS
+        for batch in self._batches:
+            if not batch.arrived:
+                pending = [transfer for transfer in batch.transfers.values() if not transfer.done()]
+                if not pending:
+                    return
+                awaited.append(pending[-1])
+        if awaited:
+            wait(awaited, seconds, first=True)
+        elif relays:
+            time.sleep(seconds)

@@ -1,5 +1,6 @@
 """Offers in the directory. An offer may be longer than an entry's manifest, so it takes several entries."""
 
+import contextlib
 import secrets
 import threading
 import time
@@ -69,7 +70,9 @@ class Registry:
         try:
             if (earlier := self._relayed.pop(sink, None)) is not None:
                 self._remove(earlier)
-            self._relayed[sink] = self._add(sink.offer())
+            self._relayed[sink] = key = self._add(sink.offer())
+            # Other sinks would go on choosing a version that only failed relays still list.
+            update._ended.then(lambda: self._remove(key) if update.error else None)
         except (Error, ValueError) as error:
             # The fetch needs no directory. If the fetch itself has failed, its `wait` says so.
             log.warning("this sink is not listed as a relay of version %d: %s", update.version, error)
@@ -81,10 +84,7 @@ class Registry:
             if self._watch is not None:
                 self._watch.close()
         for key in list(self._own):
-            try:
-                self._remove(key)
-            except ValueError:  # The client is closed, and has removed its entries itself.
-                return
+            self._remove(key)
 
     def __enter__(self) -> "Registry":
         return self
@@ -155,8 +155,9 @@ class Registry:
 
     def _remove(self, key: str) -> None:
         _, count = self._own.pop(key, (0, 0))
-        for index in range(count):
-            self._directory.unregister(f"{key}/{index}/{count}")
+        with contextlib.suppress(ValueError):  # A client that is closed has removed its entries itself.
+            for index in range(count):
+                self._directory.unregister(f"{key}/{index}/{count}")
 
 
 def _assemble(parts: dict[str, bytes]) -> tuple[bytes, Offer] | None:

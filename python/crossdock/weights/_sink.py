@@ -16,6 +16,7 @@ from crossdock.weights._fetch import Fetch, MoreOffers
 from crossdock.weights._holders import Planner
 from crossdock.weights._inventory import Inventory
 from crossdock.weights._offer import FINISHED_RELAY, Offer, Progress, decode_offer, encode_offer
+from crossdock.weights._plan import Uncovered
 from crossdock.weights._store import Store
 from crossdock.weights._writable import require_writable
 
@@ -220,7 +221,7 @@ class Sink:
 
     def _require_one_version(self, offers: list[Offer]) -> None:
         if not offers:
-            raise ValueError(f"no offer has {self._inventory.slots[0].name!r}: there are none")
+            raise Uncovered(f"no offer has {self._inventory.slots[0].name!r}: there are none")
         for offer in offers:
             if offer.version != offers[0].version:
                 names = (each.name for each in offer.contents.tensors())

@@ -7,6 +7,7 @@ from crossdock._runtime.tensors import TensorInfo, is_torch_tensor
 from crossdock.weights._arrays import ALIGNMENT, Array, Memory, as_bits, copy
 from crossdock.weights._fp8 import quantize
 from crossdock.weights._inventory import Inventory, Slot
+from crossdock.weights._pace import Pace
 from crossdock.weights._spans import Targets, dense_strides, grid
 
 
@@ -25,8 +26,7 @@ class Store:
         self.devices = sorted({device, *inventory.devices})
         # The version that the store holds in full, or None.
         self.version: int | None = None
-        # How many buckets to read at a time. Each fetch goes on from what the last one found.
-        self.batch_buckets = 1
+        self.pace = Pace()
         self._slots = slots = inventory.slots
         self._direct = {
             number: (tensor, info)
