@@ -4,7 +4,7 @@ FUZZ_SEED ?= 1
 FUZZ_LENGTH = $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-runs=$(1))
 ENGINE_FUZZERS := ticket pattern grant frames settings
 OWNER_FUZZERS := requests calls handshake
-PYTHON_FUZZERS := message manifest handoff directory listing
+PYTHON_FUZZERS := message manifest handoff directory listing offer
 
 .PHONY: build-sanitized build-address build-thread build-fuzzers test-sanitizers test-address test-thread fuzz
 

@@ -7,12 +7,14 @@ it promises. Any other exception is a failure.
 import contextlib
 import gc
 import sys
+import zlib
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Annotated, Any
 
 import atheris
 import crossdock
+import numpy as np
 from crossdock._native import WIRE_VERSION
 from crossdock._runtime.messages import MAX_INTEGER, Count, Decoder, Message, Name, Positive, Seconds, encode
 from crossdock.directory import _messages
@@ -42,6 +44,12 @@ from crossdock.kv._protocol import (
     decode_header,
     decode_packet,
 )
+from crossdock.weights import Shard
+from crossdock.weights._inventory import Inventory
+from crossdock.weights._matching import Matcher, offsets_and_sizes
+from crossdock.weights._offer import START, Delta, Progress, decode_offer, encode_offer
+from crossdock.weights._plan import make_buckets
+from crossdock.weights._plan import make_plan as plan_weights
 from msgspec import Meta, msgpack
 
 EDGE_CASES = [0, 1, -1, 4096, 4097, MAX_INTEGER, 2**64 - 1, 0.5, float("nan"), float("inf"), True, None]
@@ -263,12 +271,47 @@ def fuzz_listing(data):
         assert entry.role
 
 
+WEIGHTS = Inventory({"w": Shard(np.zeros((3, 2), np.int16), (4, 6), (1, 2)), "b": np.zeros(5, np.int16)})
+
+
+def offer_seeds():
+    """A seed has its catalog and boxes unpacked, so that a change to one of their values is no zlib error."""
+    halves = [Shard(np.zeros((2, 6), np.int16), (4, 6), (top, 0)) for top in (0, 2)]
+    contents = Inventory({"w": halves, "b": np.zeros(5, np.int16)}).contents(with_tied=True)
+    packed = encode_offer(7, 100, b"ticket", contents, Delta(6, b"ticket"), Progress(b"ticket", [64, 192]))
+    tree = msgpack.decode(packed)
+    tree["contents"]["catalog"] = msgpack.decode(zlib.decompress(contents.catalog))
+    tree["contents"]["boxes"] = contents.table().ravel().tolist()
+    return [packed, msgpack.encode(tree)]
+
+
+def fuzz_offer(data):
+    """Whatever an offer says, a plan reads each wanted element once, from within the offer's bytes."""
+    with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        contents = (tree := UNTYPED.decode(data))["contents"]
+        contents["catalog"] = zlib.compress(msgpack.encode(contents["catalog"]))
+        contents["boxes"] = zlib.compress(np.array(contents["boxes"], np.int64).tobytes())
+        data = msgpack.encode(tree)
+    try:
+        contents = decode_offer(data).contents
+        pieces = plan_weights(WEIGHTS, make_buckets(WEIGHTS)[0], [Matcher(WEIGHTS).table(contents)], [0], 0)
+    except ValueError as error:
+        assert str(error).isprintable()  # noqa: PT017
+        return
+    low, size = offsets_and_sizes(pieces.held)
+    assert pieces.size.prod(axis=0).sum() == 11
+    assert ((low <= pieces.low) & (pieces.low + pieces.size <= low + size)).all()
+    for start, elements in zip(pieces.held[START].tolist(), size.prod(axis=0).tolist(), strict=True):
+        assert 0 <= start < start + 2 * elements <= contents.nbytes
+
+
 TARGETS = {
     "message": (message_seeds, fuzz_message),
     "manifest": (manifest_seeds, fuzz_manifest),
     "handoff": (handoff_seeds, fuzz_handoff),
     "directory": (directory_seeds, fuzz_directory),
     "listing": (listing_seeds, fuzz_listing),
+    "offer": (offer_seeds, fuzz_offer),
 }
 
 
