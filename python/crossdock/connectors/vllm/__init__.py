@@ -1,7 +1,8 @@
 """`CrossdockConnector`, which hands KV caches from one vLLM server to another, and a proxy for it.
 
-docs/vllm.md is the user's guide, and docs/internals/vllm.md explains the modules. vLLM imports this package
-in each of its processes, whether or not the connector is used, so this file imports nothing heavy.
+docs/vllm.md is the user's guide, and docs/internals/vllm.md explains the modules. The weight-transfer engine
+is here too: see docs/weights.md. vLLM imports this package in each of its processes, whether or not either is
+used, so this file imports nothing heavy.
 """
 
 import socket
@@ -14,11 +15,14 @@ _NAME = "CrossdockConnector"
 
 
 def register() -> None:
-    """Makes the connector's name known to vLLM, which calls this through an entry point."""
+    """Names the connector and the weight-transfer engine to vLLM, which calls this through an entry point."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory as Engines
 
     if _NAME not in KVConnectorFactory._registry:  # vLLM refuses a name that it has already.
         KVConnectorFactory.register_connector(_NAME, f"{__name__}._connector", _NAME)
+    if "crossdock" not in Engines._registry:
+        Engines.register_engine("crossdock", f"{__name__}._weights", "CrossdockWeightTransferEngine")
 
 
 def serve_proxy(listener: socket.socket, prefillers: list[str], decoders: list[str]) -> None:
