@@ -1,4 +1,4 @@
-"""A trainer actor sends a model's weights to two inference actors, through crossdock and the object store.
+"""A trainer actor sends a model's weights to two inference actors, by crossdock.weights and the object store.
 
     python examples/ray_weights.py [--relay] [--toy] [--device cuda]
 
@@ -16,22 +16,15 @@ import struct
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from typing import Any
 
-import crossdock.ray
+import crossdock
 import ray
 import torch
-from ray.experimental import set_target_for_ref
+from crossdock import weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIOCGIFFLAGS, SIOCSIFFLAGS, IFF_UP = 0x8913, 0x8914, 1
-
-
-@dataclass
-class Weights:
-    names: list[str]
-    ref: Any
 
 
 def build(folder: str | None, device: str, trained: bool) -> Any:
@@ -59,30 +52,43 @@ class Worker:
 
     def __init__(self, folder: str | None, device: str, trained: bool) -> None:
         self.model = build(folder, device, trained)
+        self.endpoint = crossdock.Endpoint()
+        self.version = 0
+        if trained:
+            self.source = weights.Source(self.endpoint, self.model.state_dict())
+        else:
+            self.sink = weights.Sink(self.endpoint, self.model.state_dict())
 
     def train(self) -> None:
         """Stands in for an optimizer's step: every tensor changes."""
         for parameter in self.model.parameters():
             parameter.data.add_(torch.randn(parameter.shape[-1]).to(parameter), alpha=0.01)
 
-    def publish(self) -> Weights:
-        """Takes a snapshot, so training may go on while the readers fetch it."""
-        state = self.model.state_dict()
-        return Weights(list(state), ray.put(state, _tensor_transport="crossdock"))
+    def publish(self) -> bytes:
+        """Takes a snapshot, so training may go on while the readers fetch it. Returns the offer of it."""
+        self.source.retire(self.version)
+        self.version += 1
+        return self.source.publish(self.version)
 
-    def load(self, weights: Weights) -> None:
-        """Reads the weights straight into the parameters of the same names, in one transfer."""
-        state = self.model.state_dict()
-        set_target_for_ref(weights.ref, [state[name] for name in weights.names])
-        ray.get(weights.ref)
+    def load(self, offer: bytes) -> None:
+        """Reads the weights straight into the parameters of the same names."""
+        self.sink.fetch([offer], in_place=True).wait()
 
-    def publish_to_store(self) -> Weights:
+    def start_relaying(self, *offers: bytes) -> bytes:
+        """Starts to read the weights, and offers each bucket of them as soon as it has arrived."""
+        self.update = self.sink.fetch(offers, in_place=True)
+        return self.sink.offer()
+
+    def finish_relaying(self) -> None:
+        self.update.wait()
+
+    def publish_to_store(self) -> list[Any]:
         """Puts numpy arrays, the store's best case: it maps arrays into readers, but pickles tensors."""
         arrays = {name: as_bytes(tensor).cpu().numpy() for name, tensor in self.model.named_parameters()}
-        return Weights(list(arrays), ray.put(arrays))
+        return [ray.put(arrays)]
 
-    def load_from_store(self, weights: Weights) -> None:
-        for name, array in ray.get(weights.ref).items():
+    def load_from_store(self, references: list[Any]) -> None:
+        for name, array in ray.get(references[0]).items():
             as_bytes(self.model.get_parameter(name)).copy_(torch.from_numpy(array))
 
     def digest(self) -> str:
@@ -97,31 +103,31 @@ class Worker:
         return f"{len(self.model.state_dict())} tensors, {nbytes / 1e6:.1f} MB"
 
     def reads(self) -> str:
-        stats = crossdock.ray.endpoint().stats()
+        stats = self.endpoint.stats()
         used = ", ".join(name for name, counts in stats["transports"].items() if counts["bytes_read"])
-        return f"{stats['transfers']['succeeded']} reads over {used}"
+        return f"version {self.sink.version}, read over {used}"
 
 
 def through_crossdock(trainer: Any, replicas: list[Any]) -> None:
-    weights = trainer.publish.remote()
-    ray.get([replica.load.remote(weights) for replica in replicas])
+    offer = trainer.publish.remote()
+    ray.get([replica.load.remote(offer) for replica in replicas])
 
 
 def relayed(trainer: Any, replicas: list[Any]) -> None:
-    source = trainer
+    """Each replica reads from the one before it. If that one fails, the earlier offers take its place."""
+    offers = [trainer.publish.remote()]
     for replica in replicas:
-        ray.get(replica.load.remote(source.publish.remote()))
-        source = replica
+        offers.append(replica.start_relaying.remote(*offers))
+    ray.get([*offers, *(replica.finish_relaying.remote() for replica in replicas)])
 
 
 def through_store(trainer: Any, replicas: list[Any]) -> None:
-    weights = trainer.publish_to_store.remote()
-    ray.get([replica.load_from_store.remote(weights) for replica in replicas])
+    references = trainer.publish_to_store.remote()
+    ray.get([replica.load_from_store.remote(references) for replica in replicas])
 
 
 def compare(options: argparse.Namespace) -> None:
-    needs: dict[str, Any] = {"enable_tensor_transport": True, "num_gpus": 0.25 * (options.device == "cuda")}
-    actor: Any = ray.remote(**needs)(Worker)
+    actor: Any = ray.remote(num_gpus=0.25 * (options.device == "cuda"))(Worker)
     trainer, *replicas = (actor.remote(options.folder, options.device, rank == 0) for rank in range(3))
     print(f"{ray.get(trainer.size.remote())}, to {len(replicas)} inference actors")
     ours = ("crossdock, relayed", relayed) if options.relay else ("crossdock", through_crossdock)

@@ -29,9 +29,9 @@ def test_only_the_transport_needs_ray():
     ids=["relay", "cuda"],
 )
 @pytest.mark.slow
-def test_the_example_sends_the_weights_in_one_read_a_step(options, transport):
+def test_the_example_sends_each_version_of_the_weights(options, transport):
     pytest.importorskip("ray")
     example = Path(__file__).parents[3] / "examples" / "ray_weights.py"
     output = subprocess.check_output([sys.executable, example, "--toy", "--steps=1", *options], text=True)
     assert output.count("weights verified") == 2
-    assert output.count(f"2 reads over {transport}\n") == 2
+    assert output.count(f"version 2, read over {transport}\n") == 2
