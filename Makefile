@@ -40,7 +40,7 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
 .PHONY: bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: test-nixl-versions
-.PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
+.PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
 	@$(MAKE) -j2 package $(VENV)/.demo
@@ -118,6 +118,7 @@ test-vllm: build $(VLLM)/.ready
 	$(VLLM_PYTEST) tests/integrations/vllm/check_engine.py
 	VLLM_SOURCE=$(CURDIR)/$(VLLM)/newest $(VLLM_PYTEST) tests/integrations/vllm/check_engine.py
 	$(VLLM_PYTEST) tests/integrations/vllm/check_servers.py $(ARGS)
+	$(VLLM_PYTEST) tests/integrations/vllm/check_weights.py
 	$(BIN)/python tests/integrations/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
 
 # The plugin's tests against each NIXL that `crossdock nixl` accepts. Not part of `test-all`: each wheel takes 200 MB.
@@ -177,6 +178,11 @@ bench-kv: build
 bench-vllm: build $(VLLM)/.ready
 	$(WITH_VLLM) tests/integrations/vllm/time_steps.py
 	$(WITH_VLLM) tests/integrations/vllm/time_first_token.py $(ARGS)
+
+# The first program downloads a real model, and checks it bit for bit.
+bench-weights: build
+	$(BIN)/python -m benchmarks.weights_model
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.weights $(ARGS)
 
 bench-scale: build
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -15,11 +15,16 @@ OWNERS = {
     "kv": "crossdock.kv",
     "outgoing": "crossdock.kv.Outgoing",
     "region": "crossdock.Region",
+    "registry": "crossdock.weights.Registry",
     "remote": "crossdock.Remote",
     "routed": "crossdock.ep.Routed",
+    "sink": "crossdock.weights.Sink",
+    "source": "crossdock.weights.Source",
     "span": "crossdock.Span",
     "transfer": "crossdock.Transfer",
+    "update": "crossdock.weights.Update",
     "watch": "crossdock.directory.Watch",
+    "weights": "crossdock.weights",
     "worker": "crossdock.kv.Worker",
 }
 
