@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 RANKS, MORE_RANKS = 3, 8  # A few tests ask for more.
 TEST_SECONDS = 120
@@ -41,7 +42,10 @@ FORK = multiprocessing.get_context("fork")
 
 
 class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
-    pass
+    def _test_accumulate_gradients_no_sync(self, *args, **kwargs):
+        """This test builds a CPU model only under Gloo's name. Its group, the default one, stays ours."""
+        with mock.patch.object(suite, "BACKEND", "gloo"):
+            super()._test_accumulate_gradients_no_sync(*args, **kwargs)
 
 
 def run_rank(name, backend, rank, size, folder):
