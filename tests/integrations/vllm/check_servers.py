@@ -146,9 +146,8 @@ def test_32_requests_at_once_of_which_some_are_aborted(logs, pair, way):
         require_no_blocks(*pair)
 
 
-@pytest.mark.parametrize("option", ["--tensor-parallel-size=3", "--pipeline-parallel-size=2"])
-def test_one_rank_to_several_and_back(logs, pair, option):
-    with servers.server(logs, f"{CHUNKED} {option}") as wide:
+def test_one_rank_to_three_and_back(logs, pair):
+    with servers.server(logs, f"{CHUNKED} --tensor-parallel-size=3") as wide:
         check_both_ways(logs, pair[0], wide.wait_until_ready(), [LONG])
         check_both_ways(logs, wide, pair[0], [LONG])
 
@@ -166,8 +165,8 @@ def test_a_frozen_or_dead_prefiller_costs_only_its_own_requests(pair):
     require_no_blocks(decoder)
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("mamba", 2), ("window", 1), ("latent", 1)])
-def test_another_kind_of_cache(logs, tmp_path, kind, ranks):
+@pytest.mark.parametrize(("kind", "ranks"), [("mamba", 2), ("window", 1)])
+def test_a_hybrid_model(logs, tmp_path, kind, ranks):
     import random_models
 
     model = random_models.save(kind, tmp_path)

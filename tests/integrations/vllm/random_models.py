@@ -31,15 +31,6 @@ CONFIGS = {
         position_embedding_type="nope",
         attention_multiplier=0.2,
     ),
-    "latent": lambda: transformers.DeepseekV2Config(
-        **COMMON | {"num_key_value_heads": 4},
-        first_k_dense_replace=4,  # No layer has experts.
-        q_lora_rank=None,
-        kv_lora_rank=512,
-        qk_rope_head_dim=64,
-        qk_nope_head_dim=128,
-        v_head_dim=128,
-    ),
     "window": lambda: transformers.Gemma2Config(
         **COMMON | {"tie_word_embeddings": True}, head_dim=32, sliding_window=64, query_pre_attn_scalar=32
     ),

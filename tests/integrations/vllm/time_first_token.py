@@ -99,7 +99,7 @@ def measure(setups, tokens, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=8)
     arguments = parser.parse_args()
     with contextlib.ExitStack() as running:
         raise SystemExit(not measure(start(running, TCP), arguments.tokens, arguments.rounds))

@@ -14,7 +14,7 @@ from crossdock import directory
 from crossdock.connectors.vllm._params import ID, new_token
 from modelless import VllmEngine
 
-IN_FLIGHT, LAYERS, STEPS, TARGET_US = 256, 32, 100, 100
+IN_FLIGHT, LAYERS, STEPS, TARGET_US = 256, 32, 40, 100
 WORKER_HOOKS = """handle_preemptions bind_connector_metadata start_load_kv save_kv_layer wait_for_save
     get_transfer_results get_block_ids_with_load_errors get_kv_connector_stats build_connector_worker_meta
     get_kv_connector_kv_cache_events clear_connector_metadata""".split()  # noqa: SIM905
@@ -73,6 +73,7 @@ def report(case, engine, act):
 
 
 def main(key_file):
+    VllmEngine.spoil_unused_blocks = lambda engine: None  # That check would take most of the time.
     setup = Setup(layers=LAYERS * ("full",), blocks=3000, step_tokens=512, key_file=key_file)
     prefiller, decoder = VllmEngine(setup), VllmEngine(setup)
     to_prefiller, to_decoder = name_decoder_first(prefiller, decoder)

@@ -183,7 +183,7 @@ def _read_state(name: str, spec: Any, cache: torch.Tensor, module: Any, tp_size:
         ]
         rows = torch.split(cache[:, 0, 0, : sum(sizes)], sizes, dim=1)
         states = tuple(
-            row.view(dtype).unflatten(1, shape)
+            row.view(dtype).view(-1, *shape)
             for row, shape, dtype in zip(rows, spec.shapes, spec.dtypes, strict=True)
         )
     dim_first = is_conv_state_dim_first()
