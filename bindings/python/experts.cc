@@ -205,7 +205,9 @@ py::dict group_info(const ExpertGroup& self) {
   const ep::GroupInfo info = interruptibly([&] { return self.info(); });
   run_deferred();
   return py::dict("nodes"_a = info.nodes, "sms"_a = info.sms, "buffer_bytes"_a = info.buffer_bytes,
-                  "proxy_commands"_a = info.proxy_commands, "masked"_a = info.masked, "pool_bytes"_a = info.pool_bytes,
+                  "proxy_commands"_a = info.proxy.messages, "proxy_bytes"_a = info.proxy.bytes,
+                  "nic_targets"_a = info.proxy.nic_targets, "failovers"_a = info.proxy.failovers,
+                  "heartbeats"_a = info.proxy.heartbeats, "masked"_a = info.masked, "pool_bytes"_a = info.pool_bytes,
                   "segment_bytes"_a = info.segment_bytes, "in_flight"_a = info.in_flight,
                   "endpoint"_a = dict_of(self.stats()));
 }
@@ -261,6 +263,8 @@ void define_experts(py::module_& module) {
            [](ExpertGroup& self, const ep::GroupOptions& options, const py::handle& all_gather) {
              interruptibly([&] { self.rejoin(options, with_gil(all_gather)); });
            })
+      .def("regroup", &ExpertGroup::regroup, ReleaseGil())
+      .def("departures", &ExpertGroup::departures, ReleaseGil())
       .def("leave", &ExpertGroup::leave, ReleaseGil())
       .def("close", [](ExpertGroup& self) {
         const bool released = interruptibly([&] { return self.close(); });

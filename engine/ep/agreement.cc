@@ -104,7 +104,8 @@ void agree_on_options(const GroupOptions& options, const AllGather& all_gather) 
   }
   const std::int64_t ranks = std::ssize(all);
   require_within("the number of ranks", ranks, 1, kMaxRanks);
-  require_experts_divide(options.num_experts, ranks);
+  require_within("num_experts, rounded up to a multiple of the ranks,", round_up(options.num_experts, ranks), 1,
+                 kMaxExperts);
   if (ranks * options.max_tokens * options.top_k > kMaxInt / 4) {
     throw std::invalid_argument("max_tokens is too large: the ranks' tokens times top_k must stay below 2**29");
   }

@@ -27,16 +27,19 @@ MessageLayout message_layout_for(const Shape& shape, std::int64_t scale_bytes) {
   return {entries_at, scales_at, scales_at + round_up(shape.max_tokens * scale_bytes, kAlignment)};
 }
 
-BufferLayout::BufferLayout(const GroupOptions& options, std::vector<int> nodes, Duration timeout)
+BufferLayout::BufferLayout(const GroupOptions& options, std::vector<int> nodes, std::vector<int> domains,
+                           Duration timeout)
     : nodes_(std::move(nodes)),
+      domains_(std::move(domains)),
       ranks_by_node_(static_cast<std::size_t>(std::ranges::max(nodes_)) + 1),
       sources_served_(nodes_.size()) {
+  const std::int64_t experts = round_up(options.num_experts, std::ssize(nodes_));
   shape_ = {.rank = options.rank,
             .ranks = static_cast<int>(nodes_.size()),
             .nodes = static_cast<int>(ranks_by_node_.size()),
-            .experts = static_cast<int>(options.num_experts),
+            .experts = static_cast<int>(experts),
             .top_k = static_cast<int>(options.top_k),
-            .local_experts = static_cast<int>(options.num_experts / std::ssize(nodes_)),
+            .local_experts = static_cast<int>(experts / std::ssize(nodes_)),
             .max_tokens = static_cast<int>(options.max_tokens),
             .align = static_cast<int>(options.align),
             .expand = options.expand,
@@ -96,6 +99,17 @@ std::int64_t BufferLayout::buffer_at(int rank, int buffer) const {
 
 std::int64_t BufferLayout::own_sums_at(int rank, int buffer) const {
   return is_alone_on_node(rank) ? buffer_at(rank, buffer) : buffer_at(rank, kBuffers) + buffer * message_bytes_;
+}
+
+std::int64_t BufferLayout::neighbour_sums_at(int rank, int neighbour, int buffer) const {
+  std::int64_t earlier = 0;
+  for (int other = 0; other < neighbour; ++other) earlier += are_neighbours(rank, other) ? 1 : 0;
+  return buffer_at(rank, kBuffers) + (earlier * kBuffers + buffer) * message_bytes_;
+}
+
+std::int64_t BufferLayout::pool_at(int rank) const {
+  if (is_alone_on_node(rank)) return neighbour_sums_at(rank, shape_.ranks, 0);
+  return buffer_at(rank, kBuffers) + (shape_.nodes > 1 ? kBuffers * message_bytes_ : 0);
 }
 
 std::int64_t BufferLayout::area_at(int area, int buffer) const {

@@ -5,7 +5,8 @@
 
 namespace crossdock::ep {
 
-Error error_for(const Failure& failure, const Shape& shape, const std::string& transfer_error) {
+Error error_for(const Failure& failure, const Shape& shape, std::int64_t num_experts,
+                const std::string& transfer_error) {
   using Cause = Failure::Cause;
   const std::string who = fmt::format("rank {}", failure.rank);
   const std::string advice = ". The group has stopped: close it, or call rejoin() on every rank";
@@ -23,7 +24,7 @@ Error error_for(const Failure& failure, const Shape& shape, const std::string& t
               fmt::format("{} has died, or has left the group{}{}", who,
                           transfer_error.empty() ? "" : fmt::format(" ({})", transfer_error), advice)};
     case Cause::bad_expert:
-      return {Fault::failed, fmt::format("{} gave an expert id outside -1 to {}{}", who, shape.experts - 1, advice)};
+      return {Fault::failed, fmt::format("{} gave an expert id outside -1 to {}{}", who, num_experts - 1, advice)};
     case Cause::too_many_rows:
       return {
           Fault::failed,

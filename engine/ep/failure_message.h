@@ -10,6 +10,7 @@
 namespace crossdock::ep {
 
 /// `transfer_error` is what went wrong with the transfers to the failed rank, or empty.
-Error error_for(const Failure& failure, const Shape& shape, const std::string& transfer_error);
+Error error_for(const Failure& failure, const Shape& shape, std::int64_t num_experts,
+                const std::string& transfer_error);
 
 }  // namespace crossdock::ep

@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <atomic>
 #include <stdexcept>
+#include <utility>
 
+#include "crossdock/interrupt.h"
 #include "engine/device/gpu.h"
 #include "engine/ep/agreement.h"
+#include "engine/ep/checks.h"
 #include "engine/ep/failure_message.h"
 #include "engine/ep/group_impl.h"
 #include "engine/ep/prepare.h"
+#include "engine/ep/roll_call.h"
 #include "engine/os/text.h"
 
 namespace crossdock::ep {
@@ -31,11 +35,17 @@ ExpertGroup::Impl::~Impl() {
   if (proxy && !lock.was_interrupted()) proxy->finish([] {});
   proxy.reset();
   membership.reset();
-  if (endpoint)
-    endpoint->close_regardless(lock.was_interrupted() || lock.is_closed() ? kCloseAfterInterrupt : endpoint->timeout());
+  if (endpoint) close_endpoint(lock.was_interrupted() || lock.is_closed() ? kCloseAfterInterrupt : endpoint->timeout());
 }
 
-void ExpertGroup::Impl::join(const AllGather& users_all_gather) {
+// A closed endpoint says as much as the announcements do, so it need not wait for them.
+void ExpertGroup::Impl::close_endpoint(Duration timeout) {
+  for (const Transfer& announcement : close_announcements) announcement.cancel();
+  close_announcements.clear();
+  endpoint->close_regardless(timeout);
+}
+
+void ExpertGroup::Impl::join(const AllGather& users_all_gather, std::optional<Membership::Survivors> survivors) {
   lock.set_interrupted(false);
   // `exchange` catches any error and reports it to the other ranks, which means waiting for them. An interruption must
   // not wait, so it is kept here and thrown again in place of that all-gather.
@@ -59,11 +69,14 @@ void ExpertGroup::Impl::join(const AllGather& users_all_gather) {
   };
 
   agree_on_options(options, all_gather);
-  auto fresh = std::make_unique<Membership>(endpoint, options, all_gather, poll);
+  auto fresh = std::make_unique<Membership>(endpoint, options, all_gather, poll, std::move(survivors));
   exchange(all_gather, options.rank, [&] {
     if (!runner || nodes != fresh->layout->nodes()) {
-      runner = std::make_unique<Runner>(*endpoint, options.place, sms_for(options, fresh->ranks_on_this_gpu),
-                                        [this] { poll_in_call(); });
+      runner = std::make_unique<Runner>(
+          *endpoint, options.place, sms_for(options, fresh->ranks_on_this_gpu), [this] { poll_in_call(); },
+          [this] {
+            if (proxy) proxy->wake();
+          });
     }
     nodes = fresh->layout->nodes();
     runner->reset(*fresh->initial_state());
@@ -73,12 +86,28 @@ void ExpertGroup::Impl::join(const AllGather& users_all_gather) {
   mailbox = &membership->own_mailbox();
   arena = static_cast<char*>(membership->arena->memory().data);
   proxy = std::make_unique<Proxy>(*endpoint, *membership);
+  contacts.resize(options.mask_failures ? nodes.size() : 0);
+  for (std::size_t rank = 0; rank < contacts.size(); ++rank) {
+    const std::optional<Remote>& theirs = membership->peers[rank].mailbox;
+    if (theirs && std::cmp_not_equal(rank, options.rank)) contacts[rank] = peer_of(*theirs);
+  }
   std::erase_if(retired, [](const RetiredMemory& memory) { return memory.free_if_fenced(); });
+}
+
+void ExpertGroup::Impl::rejoin(const AllGather& all_gather, std::optional<Membership::Survivors> survivors) {
+  try {
+    join(all_gather, std::move(survivors));
+  } catch (...) {
+    runner->stop();  // The state that graphs use may point at the memory of the failed membership.
+    throw;
+  }
 }
 
 void ExpertGroup::Impl::leave() {
   if (!membership) return;
   slots = {};
+  ++departures;
+  masked_at_departure = masked_ranks();
   // An interruption ends the wait for the proxy, but the rest must still be done.
   std::exception_ptr interruption;
   try {
@@ -90,6 +119,7 @@ void ExpertGroup::Impl::leave() {
   const Duration timeout = endpoint->timeout();
   retired.emplace_back(*membership, has_stuck_rank() ? std::min(kCloseWithStuckRank, timeout) : timeout);
   const std::unique_ptr<Membership> left = std::move(membership);
+  left->channels.reset();
   runner->stop();
   retired.back().revoke(*endpoint);
   if (interruption) std::rethrow_exception(interruption);
@@ -119,8 +149,16 @@ bool ExpertGroup::Impl::has_stuck_rank() const {
   const u64 failure = std::atomic_ref(mailbox->failure).load();
   const Failure::Cause cause = Failure::unpack(failure).cause;
   if (failure != 0 && (cause == Failure::Cause::silent || cause == Failure::Cause::late)) return true;
-  return std::any_of(mailbox->masked, mailbox->masked + layout().shape().ranks,
-                     [](u64& masked) { return std::atomic_ref(masked).load() != 0; });
+  return !masked_ranks().empty();
+}
+
+std::vector<int> ExpertGroup::Impl::masked_ranks() const {
+  if (!membership) return masked_at_departure;
+  std::vector<int> masked;
+  for (int rank = 0; rank < layout().shape().ranks; ++rank) {
+    if (std::atomic_ref(mailbox->masked[rank]).load() != 0) masked.push_back(rank);
+  }
+  return masked;
 }
 
 Membership& ExpertGroup::Impl::require_membership() const {
@@ -133,7 +171,7 @@ void ExpertGroup::Impl::check() const {
   const Shape& shape = layout().shape();
   if (const u64 word = std::atomic_ref(mailbox->failure).load()) {
     const Failure failure = Failure::unpack(word);
-    throw error_for(failure, shape, proxy->transfer_error(failure.rank));
+    throw error_for(failure, shape, options.num_experts, proxy->transfer_error(failure.rank));
   }
 }
 
@@ -156,17 +194,14 @@ void ExpertGroup::check() const {
 GroupInfo ExpertGroup::info() const {
   const auto guard = impl_->lock.acquire();
   const BufferLayout& layout = impl_->layout();
-  GroupInfo info{.nodes = impl_->nodes,
-                 .sms = impl_->runner->sms(),
-                 .buffer_bytes = impl_->membership->buffer_bytes(),
-                 .proxy_commands = impl_->proxy->messages_sent(),
-                 .pool_bytes = layout.pool_bytes(),
-                 .segment_bytes = allows_in_place(layout.shape()) ? layout.segment_bytes() : 0,
-                 .in_flight = !std::ranges::all_of(impl_->slots, &CallSlot::is_free)};
-  for (int rank = 0; rank < layout.shape().ranks; ++rank) {
-    if (std::atomic_ref(impl_->mailbox->masked[rank]).load() != 0) info.masked.push_back(rank);
-  }
-  return info;
+  return {.nodes = impl_->nodes,
+          .masked = impl_->masked_ranks(),
+          .sms = impl_->runner->sms(),
+          .buffer_bytes = impl_->membership->buffer_bytes(),
+          .proxy = impl_->proxy->stats(),
+          .pool_bytes = layout.pool_bytes(),
+          .segment_bytes = allows_in_place(layout.shape()) ? layout.segment_bytes() : 0,
+          .in_flight = !std::ranges::all_of(impl_->slots, &CallSlot::is_free)};
 }
 
 Stats ExpertGroup::stats() const { return impl_->endpoint->stats(); }
@@ -195,12 +230,43 @@ void ExpertGroup::rejoin(const GroupOptions& options, const AllGather& all_gathe
   impl_->options.max_tokens = options.max_tokens;
   impl_->options.pool_bytes = options.pool_bytes;
   impl_->options.late_timeout = options.late_timeout;
-  try {
-    impl_->join(all_gather);
-  } catch (...) {
-    impl_->runner->stop();  // The state that graphs use may point at the memory of the failed membership.
-    throw;
+  impl_->rejoin(all_gather);
+}
+
+void ExpertGroup::regroup(const std::vector<int>& masked) {
+  Impl& self = *impl_;
+  const auto guard = self.lock.acquire();
+  self.lock.require_open();
+  self.lock.require_outside_handler();
+  if (!self.options.mask_failures) throw std::invalid_argument("the group was made without mask_failures");
+  std::vector<bool> may_be_left_out(self.nodes.size());
+  const std::vector<int> applied = self.masked_ranks();
+  for (const std::vector<int>& ranks : {masked, applied}) {
+    for (const int rank : ranks) {
+      require_within("rank", rank, 0, std::ssize(self.nodes) - 1);
+      may_be_left_out[static_cast<std::size_t>(rank)] = true;
+    }
   }
+  // A rank that knows of a fault leaves first. That ends the wait of any peer which is a step ahead of it.
+  if (!applied.empty() || (self.membership && std::atomic_ref(self.mailbox->failure).load() != 0)) self.leave();
+  self.lock.set_close_pending(false);
+
+  RollCall roll_call(*self.endpoint, self.contacts, self.options.rank);
+  const Duration patience = std::max(timeout(), self.options.late_timeout.value_or(Duration::zero()));
+  RollCall::Roster roster = roll_call.take(may_be_left_out, !self.membership, patience, [&] { self.poll_in_call(); });
+  if (!roster.restart) return;
+  self.leave();
+  const Poll poll_in_all_gather = [&] {
+    InterruptScope::check();
+    self.lock.cancel_if_closing();
+  };
+  self.rejoin([&](const std::string& ours) { return roll_call.all_gather(ours, poll_in_all_gather); },
+              {{std::move(roster.absent), self.nodes}});
+}
+
+std::int64_t ExpertGroup::departures() const {
+  const auto guard = impl_->lock.acquire();
+  return impl_->departures;
 }
 
 void ExpertGroup::leave() {
@@ -221,13 +287,15 @@ bool ExpertGroup::close() {
   lock.mark_closed();
   leave();
   if (in_signal_handler()) return false;
+  if (!impl_->contacts.empty())
+    impl_->close_announcements = RollCall::announce_close(*impl_->endpoint, std::exchange(impl_->contacts, {}));
   const Instant began = Clock::now();
   for (RetiredMemory& memory : impl_->retired) {
     memory.revoke(*impl_->endpoint);
     const Duration limit = is_first_close && !lock.was_interrupted() ? memory.close_timeout() : kCloseAfterInterrupt;
     if (!memory.wait_until(began + limit, [&] { lock.poll_signals(); })) return false;
   }
-  impl_->endpoint->close_regardless(lock.was_interrupted() ? kCloseAfterInterrupt : timeout());
+  impl_->close_endpoint(lock.was_interrupted() ? kCloseAfterInterrupt : timeout());
   impl_->retired.clear();
   return true;
 }

@@ -9,6 +9,7 @@
 
 #include "engine/ep/options.h"
 #include "engine/ep/protocol/calls.h"
+#include "engine/ep/proxy_stats.h"
 
 namespace crossdock::ep {
 
@@ -46,7 +47,7 @@ struct GroupInfo {
   std::vector<int> masked;
   std::int64_t sms = 0;
   std::int64_t buffer_bytes = 0;
-  std::int64_t proxy_commands = 0;
+  ProxyStats proxy;
   std::int64_t pool_bytes = 0;
   /// On a GPU, the caller cuts the pool into segments of this size. It is 0 if no peer would use them.
   std::int64_t segment_bytes = 0;
@@ -77,7 +78,7 @@ class CROSSDOCK_API ExpertGroup {
 
   /// Fails the group on every rank. The caller does this for a call whose second half will never come.
   void abandon(void* stream);
-  /// A mask can be lifted only until a call has gone on without that rank. After that, only `rejoin` lifts it.
+  /// A mask can be lifted only until a call has gone on without that rank. After that, only `rejoin` and `regroup` do.
   void set_mask(int rank, bool masked, void* stream);
   void read_masks(int* masks, void* stream);
 
@@ -88,6 +89,8 @@ class CROSSDOCK_API ExpertGroup {
   /// Throws if a step has failed. It doesn't wait for the device.
   void check() const;
   GroupInfo info() const;
+  /// How often this rank has left. Handles and calls from before then are stale.
+  std::int64_t departures() const;
   /// Tells the group that a call is being captured in a CUDA graph, which must stay harmless after the group has
   /// closed.
   void mark_captured();
@@ -104,10 +107,14 @@ class CROSSDOCK_API ExpertGroup {
   /// Ends this rank's waits, on the device too, and so fails the group. A later `close` then hardly waits.
   void interrupt();
 
-  // The device must be idle for these three.
+  // The device must be idle for these four.
   /// Collective: each other rank rejoins too, or constructs a new group. Only the sizes and `late_timeout` are taken
   /// from the options. Captured calls stay valid if no size has shrunk, and the nodes are the same.
   void rejoin(const GroupOptions& options, const AllGather& all_gather);
+  /// For a group that masks failures. It is a `rejoin` of the ranks that are still there, which needs no AllGather. The
+  /// others start masked: see RollCall::take. `masked` lists ranks that may be left out although no step has masked
+  /// them. If all ranks come, and none has failed or gone on without another, nothing changes.
+  void regroup(const std::vector<int>& masked);
   /// Unmaps the peers' memory, so that they can close.
   void leave();
   /// Leaves, and waits until the peers have left too: for the timeout at most, and only briefly if a rank is known to

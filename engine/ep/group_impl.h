@@ -30,12 +30,16 @@ struct ExpertGroup::Impl {
   ~Impl();
 
   // Defined in group.cc.
-  void join(const AllGather& all_gather);
+  void join(const AllGather& all_gather, std::optional<Membership::Survivors> survivors = {});
+  void rejoin(const AllGather& all_gather, std::optional<Membership::Survivors> survivors = {});
   void leave();
   void interrupt();
   /// The Poll of a call's waits. If it ends the wait, it fails the group first.
   void poll_in_call();
+  void close_endpoint(Duration timeout);
   bool has_stuck_rank() const;
+  /// The ranks that steps have gone on without, in this membership or else in the last.
+  std::vector<int> masked_ranks() const;
   /// Throws std::invalid_argument if the group has been left or closed.
   Membership& require_membership() const;
   /// Throws as `require_membership` does, or if a step has failed.
@@ -57,6 +61,9 @@ struct ExpertGroup::Impl {
   GroupLock lock;
   // Each of these may use those above it, so they are destroyed in reverse.
   std::optional<Endpoint> endpoint;
+  /// With masks: each rank's endpoint, which outlives its memberships, and through which `regroup` reaches it.
+  std::vector<std::optional<Peer>> contacts;
+  std::vector<Transfer> close_announcements;
   std::vector<RetiredMemory> retired;
   std::unique_ptr<Runner> runner;
   std::vector<int> nodes;  ///< The nodes for which the runner's graphs were captured.
@@ -66,6 +73,8 @@ struct ExpertGroup::Impl {
   std::unique_ptr<Proxy> proxy;
   std::array<CallSlot, kCallSlots> slots;
   int next_slot = 0;
+  std::int64_t departures = 0;
+  std::vector<int> masked_at_departure;
 };
 
 }  // namespace crossdock::ep

@@ -11,6 +11,7 @@
 #include "engine/ep/host/polling.h"
 #include "engine/ep/pool.h"
 #include "engine/ep/protocol/rank_state.h"
+#include "engine/ep/relay_channels.h"
 
 namespace crossdock::ep {
 
@@ -18,21 +19,29 @@ namespace crossdock::ep {
 /// rank which was masked but still runs can reach only memory that nobody uses.
 struct Membership {
   struct PeerMemory {
-    Remote mailbox;
+    std::optional<Remote> mailbox;  ///< It is set unless the peer is absent.
     std::optional<Remote> relay;
-    // These are set if the peer is another rank of this node.
+    std::optional<Channel::TargetId> target;  ///< The relay, if messages pass between the peer and this rank.
+    // These are set if the peer is another rank of this node, or a neighbour.
     std::optional<Loan> flags_loan;
     std::optional<Loan> arena_loan;
     std::optional<Loan> relay_loan;
   };
 
+  /// What a group that masks failures keeps when only some of its ranks rejoin.
+  struct Survivors {
+    std::vector<bool> absent;  ///< These ranks take no part in the set-up, and start masked.
+    std::vector<int> nodes;    ///< Each rank's node stays the same, so that captured graphs stay valid.
+  };
+
   /// Collective. It makes the endpoint too if there is none yet, so that all ranks learn if that fails.
   Membership(std::optional<Endpoint>& endpoint, const GroupOptions& options, const AllGather& all_gather,
-             const Poll& poll);
+             const Poll& poll, std::optional<Survivors> survivors);
 
   /// The state from which the stages start at step 0.
   std::unique_ptr<RankState> initial_state() const;
   std::int64_t buffer_bytes() const;
+  const PeerMemory& peer(int rank) const { return peers[static_cast<std::size_t>(rank)]; }
   ProxyMailbox& own_mailbox() const { return *static_cast<ProxyMailbox*>(mailbox->memory().data); }
 
   std::optional<BufferLayout> layout;
@@ -43,20 +52,26 @@ struct Membership {
   std::optional<Region> relay;
   std::vector<std::string> tickets;  ///< Those that this rank has exported.
   std::shared_ptr<Pool> pool;
-  std::vector<PeerMemory> peers;  ///< Indexed by rank, this one included.
+  std::vector<PeerMemory> peers;            ///< Indexed by rank, this one included.
+  std::unique_ptr<RelayChannels> channels;  ///< It is set if `relay` is.
 
  private:
   std::string export_region(Endpoint& endpoint, const Region& region);
   /// Allocates the flags and the mailbox, and returns this rank's introduction to its peers.
   std::string introduce(Endpoint& endpoint, const GroupOptions& options);
-  /// Tries to map each peer's flags and mailbox, and returns each rank's node.
-  std::vector<int> find_nodes(Endpoint& endpoint, const GroupOptions& options,
-                              const std::vector<std::string>& introductions, const AllGather& all_gather,
-                              const Poll& poll);
+  /// Tries to map each peer's flags and mailbox, and makes the layout from which of them the ranks can map.
+  void find_nodes(Endpoint& endpoint, const GroupOptions& options, const std::vector<std::string>& introductions,
+                  const AllGather& all_gather, const Poll& poll);
   void share_buffers(Endpoint& endpoint, const GroupOptions& options, const AllGather& all_gather, const Poll& poll);
+  void map_buffers(Endpoint& endpoint, int rank, const Remote& their_arena, const Poll& poll);
+  /// Returns whether a NIC carries this rank's messages to the other.
+  bool connect_relay(Endpoint& endpoint, int rank, const Poll& poll);
+  bool is_absent(int rank) const { return survivors_ && survivors_->absent[static_cast<std::size_t>(rank)]; }
   PeerView view_of(int rank) const;
   /// The local address of one of a rank's regions: `own` if the rank is this one, and otherwise that loan.
   char* address_in(int rank, const std::optional<Region>& own, std::optional<Loan> PeerMemory::* theirs) const;
+
+  std::optional<Survivors> survivors_;
 };
 
 }  // namespace crossdock::ep

@@ -16,6 +16,7 @@ struct GroupOptions {
   int rank = 0;
 
   // All ranks must agree on these, and on whether `place` is a GPU.
+  /// The group has room for the next multiple of the ranks. A call's Routing must give such a multiple.
   std::int64_t num_experts = 0;
   std::int64_t hidden = 0;
   std::string dtype = "bfloat16";  ///< Or "float16", or "float32".
@@ -34,8 +35,8 @@ struct GroupOptions {
   std::optional<std::int64_t> max_sms;
   std::string node;  ///< Ranks with different labels never map each other's memory.
   EndpointOptions endpoint;
-  /// How long to wait for a rank that still answers heartbeats, if that is longer than the endpoint's timeout. It
-  /// doesn't apply with `mask_failures`.
+  /// How long to wait for a rank that still answers heartbeats, if that is longer than the endpoint's timeout. With
+  /// `mask_failures` it applies only to `regroup`.
   std::optional<Duration> late_timeout;
   /// What the caller has found wrong with its own arguments. Every rank then throws this, instead of waiting for a rank
   /// that never comes.

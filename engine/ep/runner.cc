@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "engine/ep/gpu_entry.h"
-#include "engine/ep/host/stages.h"
 #include "engine/os/system.h"
 
 namespace crossdock::ep {
@@ -37,8 +36,8 @@ void await_gpu_work(const std::unique_ptr<GpuWork>& work, const Poll& poll) {
 
 }  // namespace
 
-Runner::Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll)
-    : state_(allocate(endpoint, place)), sms_(sms), poll_(std::move(poll)) {
+Runner::Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll, WakeProxy wake_proxy)
+    : state_(allocate(endpoint, place)), sms_(sms), poll_(std::move(poll)), wake_proxy_(std::move(wake_proxy)) {
   if (!place.on_gpu()) return;
   upload_ = allocate(endpoint, {MemoryKind::pinned});
   const auto bound = gpu().bind_thread(place.device);
@@ -73,7 +72,7 @@ void Runner::stop() const {
 unsigned Runner::blocks_for(const Call& call) const { return call.sms != 0 ? std::min(call.sms, sms_) : sms_; }
 
 void Runner::run(const DispatchCall& call, DispatchStage stage, void* stream) const {
-  if (!state_.place.on_gpu()) return run_on_host(call, stage, poll_);
+  if (!state_.place.on_gpu()) return run_on_host(call, stage, poll_, wake_proxy_);
   static auto* const launch = CROSSDOCK_GPU_ENTRY(crossdock_launch_dispatch);
   const bool moves_rows = stage == DispatchStage::send || stage == DispatchStage::gather;
   const auto bound = gpu().bind_thread(state_.place.device);
@@ -81,7 +80,7 @@ void Runner::run(const DispatchCall& call, DispatchStage stage, void* stream) co
 }
 
 void Runner::run(const CombineCall& call, CombineStage stage, void* stream) const {
-  if (!state_.place.on_gpu()) return run_on_host(call, stage, poll_);
+  if (!state_.place.on_gpu()) return run_on_host(call, stage, poll_, wake_proxy_);
   static auto* const launch = CROSSDOCK_GPU_ENTRY(crossdock_launch_combine);
   const bool only_flags = stage == CombineStage::await_rank_sums || (stage == CombineStage::rank_sum && call.in_place);
   const auto bound = gpu().bind_thread(state_.place.device);
@@ -89,7 +88,7 @@ void Runner::run(const CombineCall& call, CombineStage stage, void* stream) cons
 }
 
 void Runner::run(const ControlCall& call, void* stream) const {
-  if (!state_.place.on_gpu()) return run_on_host(call);
+  if (!state_.place.on_gpu()) return run_on_host(call, poll_, wake_proxy_);
   static auto* const launch = CROSSDOCK_GPU_ENTRY(crossdock_launch_control);
   const auto bound = gpu().bind_thread(state_.place.device);
   launch(call, stream);

@@ -6,15 +6,14 @@
 #include <memory>
 
 #include "crossdock/endpoint.h"
-#include "engine/ep/host/polling.h"
-#include "engine/ep/protocol/calls.h"
+#include "engine/ep/host/stages.h"
 
 namespace crossdock::ep {
 
 class Runner {
  public:
   /// `sms` caps the blocks of each kernel. `run` and `await` call `poll` while they wait on the host.
-  Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll);
+  Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll, WakeProxy wake_proxy);
 
   RankState* state() const { return static_cast<RankState*>(state_.data); }
   unsigned sms() const { return sms_; }
@@ -40,6 +39,7 @@ class Runner {
   Memory upload_;  ///< On a GPU: the pinned memory through which `reset` copies.
   unsigned sms_;
   Poll poll_;
+  WakeProxy wake_proxy_;
   bool state_is_kept_ = false;
 };
 

@@ -24,7 +24,8 @@ BENCH = Report("peer", "results", "operation block_size blocks transport path se
 BENCH_EP = Report(
     "device ranks proxy_commands_per_second",
     "results",
-    "phase tokens what seconds floor_seconds gloo_seconds between_ranks_bytes one_way_trips buffer_bytes",
+    "phase tokens nodes what seconds floor_seconds gloo_seconds between_ranks_bytes between_nodes_bytes "
+    "between_nodes_messages one_way_trips buffer_bytes",
 )
 DEMO = Report(
     "text tokens expected matches prompt_tokens device mode transport path blocks nbytes seconds",

@@ -1,5 +1,7 @@
 """DeepEP's low-latency mode, as vLLM and SGLang call it, bit for bit."""
 
+import copy
+import time
 from dataclasses import replace
 
 import crossdock
@@ -22,13 +24,14 @@ from deep_ep_api.member import (
 def check_slabs(member, got, counts, handle, casts, absent=()):
     spec, slab = member.spec, member.spec.ranks * member.spec.max_tokens
     parts, expected = (got, casts(member.x)) if casts else ([got], [member.x])
-    assert parts[0].shape == (member.local, slab, spec.hidden)
+    width = expected[0].shape[1]
+    assert parts[0].shape == (member.local, slab, width)
     assert parts[0].is_contiguous()
     if casts:
         words = expected[1].shape[1]
         assert (parts[1].shape, parts[1].stride()[:2]) == ((member.local, slab, words), (slab * words, 1))
         assert words == 1 or parts[1].stride(2) == slab
-    assert handle[2:] == (spec.max_tokens, spec.hidden, spec.experts)
+    assert handle[2:] == (spec.max_tokens, width, spec.experts)
     for expert, found in enumerate(member.by_expert):
         tokens = found[:, 0][
             ~torch.isin(member.sources[found[:, 0]], torch.tensor(absent, dtype=torch.int64))
@@ -127,6 +130,60 @@ def test_low_latency_round_trips(job, device, topology):
 
 
 @rank_program
+def packed_rows_and_wider_results(member):
+    spec, buffer = member.spec, low_latency_buffer(member)
+    assert copy.deepcopy(buffer) is buffer
+
+    def pack(x):
+        return x.view(torch.uint8)[:, :288], x.view(torch.int32)[:, :3]
+
+    def dispatch(cast):
+        got, counts, handle, _, _ = buffer.low_latency_dispatch(cast(x), ids, spec.max_tokens, spec.experts)
+        check_slabs(member, got, counts, handle, cast)
+        return handle
+
+    for seed in range(2):  # The first combine makes the buffer grow.
+        x, ids, weights = member.make_batches(seed, [20, 3, 9])
+        handle = dispatch(pack)
+        ones = torch.ones(*handle[0].shape, spec.hidden, dtype=spec.dtype, device=member.device)
+        output = buffer.low_latency_combine(run_slabs(member, ones), ids, weights, handle)[0]
+        check(output, member.weighted_sum(torch.ones_like(member.own.x)))
+
+
+@on_each_topology
+def test_low_latency_rows_may_be_quantized_already_and_their_results_wider(job, device, topology):
+    job.run_program(replace(SPEC, device=device, **topology), packed_rows_and_wider_results)
+
+
+@rank_program
+def recover_as_vllm_does(member):
+    spec, buffer = member.spec, low_latency_buffer(member, enable_shrink=True)
+    status = torch.zeros(spec.ranks, dtype=torch.int32, device=member.device)
+
+    def round_trip(seed, absent):
+        x, ids, weights = member.make_batches(seed, [9, 20, 13])
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 20, spec.experts, use_fp8=False)
+        output = buffer.low_latency_combine(run_slabs(member, rows), ids, weights, handle)[0]
+        check(output, member.weighted_sum(member.own.x, absent))
+        buffer.low_latency_query_mask_buffer(status)
+        assert status.nonzero()[:, 0].tolist() == absent
+
+    round_trip(0, [])
+    member.group.barrier().wait()
+    if member.rank == 2:
+        return  # Its buffer is destroyed, and it never uses the process group again.
+    round_trip(1, [2])
+    buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
+    buffer.low_latency_clean_mask_buffer()
+    buffer.low_latency_update_mask_buffer(2, True)
+    round_trip(2, [2])
+
+
+def test_the_masks_are_cleaned_without_a_rank_that_has_gone_or_the_process_group(job, device):
+    job.run_program(replace(SPEC, device=device), recover_as_vllm_does)
+
+
+@rank_program
 def shrinking(member):
     spec, buffer = member.spec, low_latency_buffer(member, enable_shrink=True)
     status = torch.zeros(spec.ranks, dtype=torch.int32, device=member.device)
@@ -168,6 +225,8 @@ def shrinking(member):
         if member.rank == 2 and asked:  # Otherwise the rank never learns that it was masked.
             with pytest.raises((AssertionError, crossdock.Error)):
                 round_trip(5)
+        if member.rank == 2 and asked:  # A masked rank may come later than the buffer's timeout.
+            time.sleep(1.3 * spec.timeout)
         # These are the calls with which vLLM recovers.
         buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
         buffer.low_latency_clean_mask_buffer()

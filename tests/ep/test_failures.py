@@ -49,9 +49,9 @@ def test_one_ranks_bad_argument_is_raised_by_all(job, override, words):
         assert words in str(error)
 
 
-def test_the_ranks_must_divide_the_experts_and_share_a_transport(job):
-    with pytest.raises(ValueError, match="num_experts, 25, must be a multiple of the 2 ranks"):
-        job.start(Spec(experts=25))
+def test_the_ranks_must_have_room_for_the_experts_and_share_a_transport(job):
+    with pytest.raises(ValueError, match="a multiple of the ranks, must be from 1 to 4,096, not 4098"):
+        job.start(Spec(ranks=3, experts=4096))
     for error in job.start(Spec(transports=("tcp",)), {1: {"transports": ["shm"]}}):
         assert isinstance(error, crossdock.NoRoute)
 

@@ -19,12 +19,16 @@ def test_the_example_generates_the_tokens_of_the_whole_model():
 
 
 @pytest.mark.slow
-def test_bench_ep_counts_the_bytes_between_ranks(device):
+def test_bench_ep_counts_the_bytes_between_ranks_and_between_nodes(device):
     shape = ["--hidden=256", "--num-experts=2", "--top-k=2", "--decode-tokens=4", "--prefill-tokens=16"]
-    report = json.loads(run("crossdock", "bench", "ep", "--json", f"--device={device}", *shape))
+    options = ["--json", f"--device={device}", "--ranks-per-node=1"]
+    report = json.loads(run("crossdock", "bench", "ep", *options, *shape))
     assert not reports.BENCH_EP.missing_from(report)
     both_ways = 2 if device == "cpu" else 1
-    assert report["results"][-1]["between_ranks_bytes"] == both_ways * 16 * 256 * 2
+    last = report["results"][-1]
+    assert last["between_ranks_bytes"] == both_ways * 16 * 256 * 2
+    assert 1 < last["between_nodes_bytes"] / last["between_ranks_bytes"] < 1.1
+    assert (last["nodes"], last["between_nodes_messages"], last["one_way_trips"]) == (2, both_ways, both_ways)
     assert report["proxy_commands_per_second"] > 0
 
 

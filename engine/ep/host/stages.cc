@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "engine/ep/host/rows.h"
@@ -22,8 +23,20 @@ namespace {
 // Outputs this large won't stay in the CPU's cache, so they are written with streaming stores, which bypass it.
 constexpr std::int64_t kStreamingThreshold = 4 << 20;
 
-/// The poller of the stage that this thread is running.
-thread_local Poller* current_poller = nullptr;
+/// What the static methods of HostThread need of the stage that this thread is running. Stages may nest, since a signal
+/// handler within a wait may run another group's.
+struct RunningStage {
+  RunningStage(const Poll& poll, const WakeProxy& its_wake_proxy)
+      : poller(poll), wake_proxy(its_wake_proxy), outer(std::exchange(current, this)) {}
+  RunningStage(const RunningStage&) = delete;
+  RunningStage& operator=(const RunningStage&) = delete;
+  ~RunningStage() { current = outer; }
+
+  static inline thread_local RunningStage* current = nullptr;
+  Poller poller;
+  const WakeProxy& wake_proxy;
+  RunningStage* outer;
+};
 
 class HostThread {
  public:
@@ -41,12 +54,10 @@ class HostThread {
   static u64 now() { return static_cast<u64>(Clock::now().time_since_epoch().count()); }
   static void pause(const u64* flag, u64 seen) {
     if (!flag) return static_cast<void>(sched_yield());
-    Poller* poller = current_poller;
-    poller->tick();
-    current_poller = poller;  // A signal handler may have run another group's stage.
+    RunningStage::current->poller.tick();
     os::futex_wait(flag, static_cast<std::uint32_t>(seen), 5ms);
   }
-  static void wake_proxy(ProxyMailbox& mailbox) { ring_doorbell(mailbox); }
+  static void wake_proxy(ProxyMailbox& /*mailbox*/) { RunningStage::current->wake_proxy(); }
 
   static bool any(bool condition) { return condition; }
   static bool is_first_block() { return true; }
@@ -155,31 +166,22 @@ class HostThread {
   std::array<int, 2 * kMaxExperts + 1> scratch_;
 };
 
-template <class Function>
-void with_host_thread(const Poll& poll, const Function& function) {
-  Poller poller(poll);
-  current_poller = &poller;
-  HostThread thread;
-  function(thread);
-  current_poller = nullptr;
-}
-
 }  // namespace
 
-void ring_doorbell(ProxyMailbox& mailbox) {
-  std::atomic_ref(mailbox.doorbell).fetch_add(1);
-  os::futex_wake(&mailbox.doorbell);
+void run_on_host(const DispatchCall& call, DispatchStage stage, const Poll& poll, const WakeProxy& wake_proxy) {
+  RunningStage running(poll, wake_proxy);
+  HostThread thread;
+  run_stage(thread, call, stage);
 }
 
-void run_on_host(const DispatchCall& call, DispatchStage stage, const Poll& poll) {
-  with_host_thread(poll, [&](HostThread& thread) { run_stage(thread, call, stage); });
+void run_on_host(const CombineCall& call, CombineStage stage, const Poll& poll, const WakeProxy& wake_proxy) {
+  RunningStage running(poll, wake_proxy);
+  HostThread thread;
+  run_stage(thread, call, stage);
 }
 
-void run_on_host(const CombineCall& call, CombineStage stage, const Poll& poll) {
-  with_host_thread(poll, [&](HostThread& thread) { run_stage(thread, call, stage); });
-}
-
-void run_on_host(const ControlCall& call) {
+void run_on_host(const ControlCall& call, const Poll& poll, const WakeProxy& wake_proxy) {
+  RunningStage running(poll, wake_proxy);
   HostThread thread;
   run_control(thread, call);
 }

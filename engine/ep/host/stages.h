@@ -7,12 +7,12 @@
 
 namespace crossdock::ep {
 
-/// A stage that waits long for a peer calls `poll`, and passes on what it throws.
-void run_on_host(const DispatchCall& call, DispatchStage stage, const Poll& poll);
-void run_on_host(const CombineCall& call, CombineStage stage, const Poll& poll);
-void run_on_host(const ControlCall& call);
+/// A stage calls this when it has stored a command, a failure or a mask for the proxy.
+using WakeProxy = std::function<void()>;
 
-/// Wakes the proxy thread that sleeps on this mailbox.
-void ring_doorbell(ProxyMailbox& mailbox);
+/// A stage that waits long for a peer calls `poll`, and passes on what it throws.
+void run_on_host(const DispatchCall& call, DispatchStage stage, const Poll& poll, const WakeProxy& wake_proxy);
+void run_on_host(const CombineCall& call, CombineStage stage, const Poll& poll, const WakeProxy& wake_proxy);
+void run_on_host(const ControlCall& call, const Poll& poll, const WakeProxy& wake_proxy);
 
 }  // namespace crossdock::ep

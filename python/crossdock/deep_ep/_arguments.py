@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from crossdock._runtime.tensors import require_tensor
+from crossdock.ep._lowlevel import split_quantized
 
 FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
 ID_DTYPES = torch.int64, torch.int32
@@ -20,13 +21,7 @@ def split_tokens(x: Tokens) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Checks a tensor or a pair of tensors, and returns the rows and their scales, if any."""
     if not isinstance(x, tuple | list):
         return require_tensor("x", x, (None, None), FLOAT_DTYPES), None
-    if len(x) != 2:
-        raise ValueError(f"x must be a tensor, or a pair of rows and their scales, not {len(x)} items")
-    rows = require_tensor("x[0]", x[0], (None, None), (torch.float8_e4m3fn, torch.uint8))
-    scales = x[1]
-    if isinstance(scales, torch.Tensor) and scales.ndim == 1:
-        scales = require_tensor("x[1]", scales, (None,), None)[:, None]
-    return rows, require_tensor("x[1]", scales, (len(rows), None), (torch.float32, torch.int32), rows.device)
+    return split_quantized(x)
 
 
 def with_scales(rows: torch.Tensor, scales: torch.Tensor | None) -> Any:

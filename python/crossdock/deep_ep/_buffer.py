@@ -70,6 +70,10 @@ class Buffer:
         )
         self._scratch: dict[bool, torch.Tensor] = {}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Buffer":
+        """A copy of a module shares the buffer."""
+        return self
+
     def destroy(self) -> None:
         groups, self.runtime = self.runtime or (), None
         for group in groups:
@@ -201,7 +205,7 @@ class Buffer:
 
     def low_latency_dispatch(
         self,
-        x: torch.Tensor,
+        x: Tokens,
         topk_idx: torch.Tensor,
         num_max_dispatch_tokens_per_rank: int,
         num_experts: int,
@@ -219,12 +223,12 @@ class Buffer:
         _refuse_async_with_hook(async_finish, return_recv_hook)
         fp8 = _fp8_mode(use_fp8, round_scale, use_ue8m0)
         stats = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
+        rows, scales = split_tokens(x)
+        sizes = num_max_dispatch_tokens_per_rank, num_experts
         (*result, hook), event = self._streams.run(
-            lambda: self._low_latency.dispatch(
-                x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, fp8, *stats, return_recv_hook
-            ),
-            require_tensor("x", x, (None, None), FLOAT_DTYPES).device,
-            (x, topk_idx, *stats),
+            lambda: self._low_latency.dispatch(rows, scales, topk_idx, *sizes, fp8, *stats, return_recv_hook),
+            rows.device,
+            (rows, scales, topk_idx, *stats),
             asynchronous=async_finish,
         )
         return *result, event, hook

@@ -89,6 +89,10 @@ class ElasticBuffer:
         self._streams = CommStreams()
         self._group = ResizableGroup(bootstrap, num_gpu_timeout_secs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ElasticBuffer":
+        """A copy of a module shares the buffer."""
+        return self
+
     def destroy(self) -> None:
         self._group.destroy()
 

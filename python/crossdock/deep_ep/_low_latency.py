@@ -1,7 +1,7 @@
 """`Buffer`'s low-latency mode. Each expert gets a fixed slab of rows, so no call waits for the device."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class LowLatencyMode:
     def dispatch(
         self,
         x: torch.Tensor,
+        scales: torch.Tensor | None,
         topk_idx: torch.Tensor,
         max_tokens: int,
         experts: int,
@@ -60,7 +61,7 @@ class LowLatencyMode:
             require_tensor("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], x.device)
         wait_ns = self._checked_wait_stats("dispatch_wait_recv_cost_stats", wait_ns, x.device)
         # Only the token's own rank will know the weights, so each of its top-k rows comes back by itself.
-        communicator = self._group.fit(Capacity.for_rows(x, None, max_tokens * top_k, experts), x.device)
+        communicator = self._group.fit(Capacity.for_rows(x, scales, max_tokens * top_k, experts), x.device)
         source_ranges = communicator.empty(torch.int64, local, ranks)
         routing = Routing(experts, top_k, max_tokens, expand=True, slabs=True)
         sent = Dispatch(
@@ -71,7 +72,8 @@ class LowLatencyMode:
             None,
             exact=False,
             single_phase=not use_hook,
-            fp8=fp8,
+            fp8=fp8 if scales is None else Fp8Mode.NONE,
+            input_scales=scales,
             rows=local * slab,
             source_tokens=True,
             source_ranges=source_ranges,
@@ -89,7 +91,7 @@ class LowLatencyMode:
         assert outputs.source_tokens is not None
         rows: Any = outputs.tokens.view(local, slab, hidden)
         if outputs.scales is not None:
-            rows = rows, outputs.scales.view(local, -1, slab).mT
+            rows = rows, outputs.scales.view(local, outputs.scales.shape[1], slab).mT
         handle = Handle((outputs.source_tokens.view(local, slab), source_ranges, max_tokens, hidden, experts))
         handle.record = outputs.record
         result = rows, outputs.counts, handle, _receive_or_hook(receive, use_hook, x.device)
@@ -109,8 +111,8 @@ class LowLatencyMode:
         record = self._group.adopt(_record_of(handle))
         if not handle.is_received:
             raise ValueError("the dispatch's hook must be called before its combine")
-        communicator, hidden = self._group.on(record.handle.device), handle[3]
-        require_tensor("x", x, (*handle[0].shape, hidden), FLOAT_DTYPES, communicator.device)
+        communicator = self._group.on(record.handle.device)
+        hidden = require_tensor("x", x, (*handle[0].shape, None), FLOAT_DTYPES, communicator.device).shape[2]
         entries = record.tokens, record.routing.top_k
         experts = (
             require_tensor("topk_idx", topk_idx, entries, ID_DTYPES, communicator.device).long().contiguous()
@@ -135,6 +137,9 @@ class LowLatencyMode:
             require_tensor(
                 "out", out, (record.tokens, hidden), [x.dtype], communicator.device, contiguous=True
             )
+        if hidden * x.dtype.itemsize > self._group.capacity.row_bytes:
+            communicator = self._group.grow(Capacity(0, hidden * x.dtype.itemsize, 0), communicator.device)
+            record = self._group.adopt(record)
         receive = combine(
             communicator,
             x.flatten(0, 1),
@@ -180,7 +185,7 @@ class LowLatencyMode:
             status.copy_(torch.tensor([rank in self._requested_masks for rank in range(len(status))]))
 
     def unmask(self, rank: int) -> None:
-        if (communicator := self._group.communicator) and rank in self._lift([rank], communicator):
+        if (communicator := self._group.communicator) and rank in self._lift(rank, communicator):
             raise ValueError(
                 f"calls have gone on without rank {rank}, so the ranks are out of step: "
                 "call low_latency_clean_mask_buffer() on every rank"
@@ -188,19 +193,17 @@ class LowLatencyMode:
         self._requested_masks.discard(rank)
 
     def clean_masks(self) -> None:
-        """Collective. Only a rank that has masked another knows that, so the ranks tell each other."""
+        """Collective among the ranks that are still there. It doesn't use the process group."""
+        if communicator := self._group.communicator:
+            communicator.regroup(self._requested_masks)
+            for rank in self._requested_masks:
+                communicator.set_mask(rank, False)
         self._requested_masks.clear()
-        if (communicator := self._group.communicator) is None:
-            return
-        needs_rejoin = bool(self._lift(range(self._bootstrap.size), communicator)) or self._group.has_failed()
-        if any(self._bootstrap.exchange(needs_rejoin, communicator.device)):
-            self._group.rejoin(communicator)
 
     @staticmethod
-    def _lift(ranks: Iterable[int], communicator: Communicator) -> list[int]:
-        """Lifts those masks. Returns the ranks that stay masked, since calls have gone on without them."""
-        for rank in ranks:
-            communicator.set_mask(rank, False)
+    def _lift(rank: int, communicator: Communicator) -> list[int]:
+        """Lifts that mask. Returns the ranks that stay masked, since calls have gone on without them."""
+        communicator.set_mask(rank, False)
         if communicator.device.type == "cuda":
             wait_until(stream_of(communicator.device).query)
             torch.cuda.synchronize(communicator.device)

@@ -88,11 +88,6 @@ class ResizableGroup:
             self.after_growth(self.communicator)
         return self.communicator
 
-    def rejoin(self, communicator: Communicator) -> None:
-        """Collective. Starts afresh at the same capacity, with no rank masked."""
-        device = communicator.device
-        communicator.rejoin(self._bootstrap.all_gather(device), self._options(self.capacity, device))
-
     def adopt(self, record: DispatchRecord) -> DispatchRecord:
         """Makes the record of a dispatch from before a growth valid for the current communicator.
 
@@ -134,14 +129,6 @@ class ResizableGroup:
             sms=sms,
         ).receive()
 
-    def has_failed(self) -> bool:
-        try:
-            if self.communicator is not None:
-                self.communicator.check()
-        except crossdock.Error:
-            return True
-        return False
-
     def destroy(self) -> None:
         self._destroyed, communicator, self.communicator = True, self.communicator, None
         if communicator is not None:
@@ -164,13 +151,15 @@ class ResizableGroup:
         return communicator.has_captured, info["in_flight"]
 
     def _options(self, capacity: Capacity, device: torch.device) -> Any:
+        # With masks, only cleaning them waits for a late rank, and as long as any collective set-up does.
+        waits_for_late_ranks = self._waits_for_late_ranks or self._mask_failures
         return options_for(
             capacity,
             self._bootstrap.rank,
             device,
             mask_failures=self._mask_failures,
             timeout=self._timeout,
-            late_timeout=self._bootstrap.timeout(device) if self._waits_for_late_ranks else None,
+            late_timeout=self._bootstrap.timeout(device) if waits_for_late_ranks else None,
         )
 
     def _require_open(self) -> None:

@@ -15,14 +15,14 @@ from crossdock._native import Element, Fp8Mode, Gradient
 from crossdock._runtime.tensors import check_tensor, require_tensor
 from crossdock.ep._communicator import Communicator, storage_of
 from crossdock.ep._handle import DispatchRecord, Routing
+from crossdock.ep._quantized import BYTE_DTYPES
 from crossdock.ep._torch_modes import outside_modes
 
 _ELEMENTS = {
     torch.bfloat16: Element.BFLOAT16,
     torch.float16: Element.FLOAT16,
     torch.float32: Element.FLOAT32,
-    torch.float8_e4m3fn: Element.BYTE,
-    torch.uint8: Element.BYTE,
+    **dict.fromkeys(BYTE_DTYPES, Element.BYTE),
 }
 
 

@@ -1,5 +1,6 @@
 """One rank's native group, with the streams and the memory that its calls use."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -78,6 +79,18 @@ class Communicator:
             all_gather_poll.reset(token)
             self.finish_close()
         self._read_sizes()
+
+    def regroup(self, masked: Iterable[int] = ()) -> None:
+        """See `ExpertGroup::regroup` in engine/ep/group.h. With masks there is no GPU pool to drop."""
+        if not self.native.in_signal_handler():
+            open_groups.wait_for_device(self.native)
+        departures = self.native.departures()
+        try:
+            self.native.regroup(list(masked))
+        finally:
+            if self.native.departures() != departures:
+                self.membership = object()
+            self.finish_close()
 
     def native_routing(self, routing: Routing) -> NativeRouting:
         if routing not in self._routings:

@@ -9,19 +9,31 @@ import torch.distributed as dist
 
 from crossdock import _native
 from crossdock._native import Fp8Mode
-from crossdock._runtime.tensors import dtype_name, require_tensor
+from crossdock._runtime.tensors import check_tensor, dtype_name, require_tensor
 from crossdock.ep._autograd import Combined, Dispatched, VersionCheck, edge_to, values_of
 from crossdock.ep._calls import Dispatch, Received, combine
 from crossdock.ep._communicator import Communicator
 from crossdock.ep._devices import device_of
 from crossdock.ep._handle import Routing
 from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of
+from crossdock.ep._quantized import Tokens, split_quantized
 from crossdock.ep._torch_modes import active_modes, shown_to_modes
 
 Result = TypeVar("Result")
 
 _ID_DTYPES = torch.int64, torch.int32
-_WEIGHT_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_FLOAT_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_STATS = (
+    "nodes",
+    "sms",
+    "buffer_bytes",
+    "proxy_commands",
+    "proxy_bytes",
+    "nic_targets",
+    "failovers",
+    "heartbeats",
+    "endpoint",
+)
 
 
 class Pending(Generic[Result]):
@@ -48,6 +60,7 @@ class Routed:
         weights: torch.Tensor,
         weights_version: VersionCheck,
         dtype: torch.dtype,
+        width: int,
     ) -> None:
         self.tokens = received.tokens
         self.scales = received.scales
@@ -56,7 +69,7 @@ class Routed:
         self.topk_idx = received.topk_idx
         self.topk_weights = received.topk_weights
         self._communicator, self._record = communicator, received.record
-        self._dtype, self._width = dtype, received.tokens.shape[1]
+        self._dtype, self._width = dtype, width
         # With `expand`, combine applies the weights, so their gradient comes from there.
         self._weights = weights if received.record.routing.expand else None
         self._weights_version = weights_version
@@ -73,8 +86,8 @@ class Routed:
 class ExpertGroup:
     """Moves tokens to their experts' ranks, and the experts' results back. docs/experts.md is its manual.
 
-    Expert `e` lives on rank `e // (num_experts / ranks)`. Every rank of the process group makes the same
-    calls in the same order. Only the set-up uses the process group, which may be destroyed afterwards.
+    Expert `e` lives on rank `e // num_local_experts`. Every rank of the process group makes the same calls in
+    the same order. Only the set-up uses the process group, which may be destroyed afterwards.
     """
 
     def __init__(
@@ -126,11 +139,14 @@ class ExpertGroup:
 
         self._options, self._waits_for_late_ranks = options, not is_timeout_set(timeout)
         self._communicator = Communicator(self._bootstrap_with(group), options, self.device)
-        self._routing = Routing(
-            options.num_experts, options.top_k, options.max_tokens, options.expand, options.align
-        )
         self.rank, self.num_ranks = self._communicator.rank, self._communicator.num_ranks
-        self.num_local_experts = options.num_experts // self.num_ranks
+        local = self.num_local_experts = -(-options.num_experts // self.num_ranks)
+        self.local_experts = range(options.num_experts)[self.rank * local : (self.rank + 1) * local]
+        # The engine needs equally many experts on each rank, so the last ranks may have unused ones.
+        self._routing = Routing(
+            local * self.num_ranks, options.top_k, options.max_tokens, options.expand, options.align
+        )
+        self._is_padded = self._routing.num_experts > options.num_experts
         self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
         self.dtype, self.fp8 = dtype, bool(fp8)
 
@@ -152,7 +168,7 @@ class ExpertGroup:
     @overload
     def dispatch(
         self,
-        x: torch.Tensor,
+        x: Tokens,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
         *,
@@ -162,7 +178,7 @@ class ExpertGroup:
     @overload
     def dispatch(
         self,
-        x: torch.Tensor,
+        x: Tokens,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
         *,
@@ -171,7 +187,7 @@ class ExpertGroup:
     ) -> Pending[Routed]: ...
     def dispatch(
         self,
-        x: torch.Tensor,
+        x: Tokens,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
         *,
@@ -183,15 +199,25 @@ class ExpertGroup:
         With `exact=False`, the outputs are sized for the worst case, and nothing waits for the device.
         With `wait=False`, the call only sends, and the `wait` of its result receives.
         """
-        require_tensor("x", x, (None, self.hidden), (self.dtype,), self.device)
+        scales = None
+        if isinstance(x, tuple):
+            x, scales = split_quantized(x, self.device)
+        else:
+            if getattr(x, "dtype", None) is not self.dtype:
+                x = self._autocast("x", x)
+            require_tensor("x", x, (None, self.hidden), (self.dtype,), self.device)
         topk_shape = x.shape[0], self.top_k
         require_tensor("topk_idx", topk_idx, topk_shape, _ID_DTYPES, self.device)
-        require_tensor("topk_weights", topk_weights, topk_shape, _WEIGHT_DTYPES, self.device)
+        require_tensor("topk_weights", topk_weights, topk_shape, _FLOAT_DTYPES, self.device)
+        if self._is_padded:
+            topk_idx = self._without_padding_ids(topk_idx)
         communicator, needs_grad = self._communicator, torch.is_grad_enabled()
+        if needs_grad and scales is not None and (x.requires_grad or scales.requires_grad):
+            raise ValueError("no gradient flows through quantized rows: detach them and their scales")
         if needs_grad and x.requires_grad and self.fp8:
             raise ValueError("no gradient flows through FP8: detach x, or make the group with fp8=False")
         needs_grad &= x.requires_grad or (topk_weights.requires_grad and not self._routing.expand)
-        fp8 = Fp8Mode.FLOAT_SCALES if self.fp8 else Fp8Mode.NONE
+        fp8 = Fp8Mode.FLOAT_SCALES if self.fp8 and scales is None else Fp8Mode.NONE
         sent = Dispatch(
             communicator,
             self._routing,
@@ -201,6 +227,7 @@ class ExpertGroup:
             exact=bool(exact),
             single_phase=bool(wait),
             fp8=fp8,
+            input_scales=scales,
         )
 
         # The caller may edit its tensors before autograd takes them up, so placeholders stand for them.
@@ -212,7 +239,7 @@ class ExpertGroup:
 
         def finish() -> Routed:
             received = sent.receive()
-            routed = Routed(communicator, received, topk_weights, version, self.dtype)
+            routed = Routed(communicator, received, topk_weights, version, self.dtype, self.hidden)
             if needs_grad:
                 if topk_weights.requires_grad:
                     version.check()
@@ -244,6 +271,8 @@ class ExpertGroup:
                 f"routed must be what dispatch() or its wait() returned, not {type(routed).__name__}"
             )
         communicator, record, weights = self._communicator, routed._record, routed._weights
+        if getattr(expert_output, "dtype", None) is not self.dtype:
+            expert_output = self._autocast("expert_output", expert_output)
         require_tensor("expert_output", expert_output, (record.rows, self.hidden), (self.dtype,), self.device)
         inputs = expert_output, weights, *routed._autograd_outputs
         needs_grad = torch.is_grad_enabled() and any(
@@ -270,6 +299,22 @@ class ExpertGroup:
 
         return finish() if wait else Pending(finish)
 
+    def _autocast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Under autocast, which chooses the dtypes of a model's tensors, this converts to the group's."""
+        check_tensor(tensor, name)
+        converts = tensor.dtype in _FLOAT_DTYPES and torch.is_autocast_enabled(self.device.type)
+        return tensor.to(self.dtype) if converts else tensor
+
+    def _without_padding_ids(self, ids: torch.Tensor) -> torch.Tensor:
+        """Refuses the ids that only the padding has. On a GPU, they become one that the kernel refuses."""
+        if ids.is_cuda:
+            return ids.where(ids < self.num_experts, self._routing.num_experts)
+        for token, k in ((ids < -1) | (ids >= self.num_experts)).nonzero()[:1].tolist():
+            raise ValueError(
+                f"token {token} has the expert id {int(ids[token, k])}, outside -1 to {self.num_experts - 1}"
+            )
+        return ids
+
     def check(self) -> None:
         """Raises if a call has failed, naming the rank. It doesn't wait for the device."""
         self._communicator.check()
@@ -282,7 +327,7 @@ class ExpertGroup:
     def stats(self) -> dict[str, Any]:
         """Returns every rank's node, and this rank's SMs, buffer size and traffic."""
         info = self._communicator.info()
-        return {name: info[name] for name in ("nodes", "sms", "buffer_bytes", "proxy_commands", "endpoint")}
+        return {name: info[name] for name in _STATS}
 
     def rejoin(self, process_group: dist.ProcessGroup | None = None) -> None:
         """Starts afresh, with no rank masked. Every other rank calls this too, or makes a new group."""
@@ -293,9 +338,17 @@ class ExpertGroup:
             )
         self._communicator.rejoin(self._bootstrap_with(group), self._options)
 
+    def regroup(self) -> None:
+        """With `mask_failures`: starts afresh with the ranks that are left, without a process group."""
+        self._communicator.regroup()
+
     def close(self) -> None:
         """Waits up to the timeout for queued calls, and for the ranks that map this one's memory to close."""
         self._communicator.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertGroup":
+        """A copy of a module shares the group, as it would a connection. Making a new one is collective."""
+        return self
 
     def __enter__(self) -> "ExpertGroup":
         return self

@@ -16,6 +16,7 @@ from crossdock.ep._communicator import Communicator
 from crossdock.ep._devices import device_of, stream_of
 from crossdock.ep._handle import DispatchRecord, Routing
 from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of, wait_until
+from crossdock.ep._quantized import split_quantized
 from crossdock.ep._torch_modes import outside_modes
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "is_timeout_set",
     "options_for",
     "outside_modes",
+    "split_quantized",
     "stream_of",
     "timeout_of",
     "wait_until",

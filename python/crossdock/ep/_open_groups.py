@@ -99,6 +99,11 @@ class _OpenGroups:
         entry = self._open.get(native)
         return entry is not None and entry.closed and not entry.left
 
+    def wait_for_device(self, native: _native.ExpertGroup) -> None:
+        entry = self._open.get(native)
+        if entry is not None and entry.device.type == "cuda" and not entry.fork_guard.in_child:
+            _wait_for_device(native, entry, math.inf)
+
     def leave(self, *natives: _native.ExpertGroup, timed: bool = False) -> bool:
         """With `timed`, queued calls get only the endpoint's timeout. Returns whether that failed a call."""
         failed = False

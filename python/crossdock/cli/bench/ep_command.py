@@ -30,14 +30,18 @@ def _print_report(report: dict[str, Any], as_json: bool) -> None:
             f"{row['floor_seconds'] * 1e6:,.0f}",
             f"{row['gloo_seconds'] * 1e6:,.0f}" if row["gloo_seconds"] else "",
             format_bytes(row["between_ranks_bytes"]),
+            f"{format_bytes(row['between_nodes_bytes'])} in {row['between_nodes_messages']:.3g}",
             str(row["one_way_trips"]),
             format_bytes(row["buffer_bytes"]),
         ]
         for row in report["results"]
     ]
+    nodes = report["results"][0]["nodes"]
+    where = f"{report['ranks']} ranks on {report['device']}, in {nodes} node{'s' if nodes > 1 else ''}"
+    traffic = "To other ranks", "To other nodes, in messages", "One-way trips"
     print_table(
-        f"{report['ranks']} ranks on {report['device']}; the slowest rank's medians, sums checked",
-        ["Tokens", "", "µs", "Memory floor", "Gloo", "To other ranks", "One-way trips", "Buffers"],
+        f"{where}; the slowest rank's medians, sums checked",
+        ["Tokens", "", "µs", "Memory floor", "Gloo", *traffic, "Buffers"],
         rows,
     )
     console.print(f"Each proxy carries out {report['proxy_commands_per_second']:,.0f} commands a second.")
@@ -67,6 +71,9 @@ def bench_ep(
         str | None, typer.Option(help="cpu, cuda or cuda:N; the GPUs if there are any.")
     ] = None,
     ranks: Annotated[int, typer.Option(min=1, help="Processes to start, unless torchrun has.")] = 2,
+    ranks_per_node: Annotated[
+        int | None, typer.Option(min=1, help="Split the ranks into nodes, even if they could share memory.")
+    ] = None,
     hidden: Annotated[int, typer.Option(min=1)] = 7168,
     num_experts: Annotated[int, typer.Option(min=1)] = 256,
     top_k: Annotated[int, typer.Option(min=1)] = 8,
@@ -97,6 +104,7 @@ def bench_ep(
         prefill_tokens,
         transport or None,
         None if under_torchrun else "127.0.0.1",
+        ranks_per_node,
     )
     if under_torchrun:
         _run_rank(int(os.environ["LOCAL_RANK"]), config, as_json, ranks, None)

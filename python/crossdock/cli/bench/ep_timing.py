@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,22 +26,30 @@ class Config:
     prefill_tokens: int
     transports: list[str] | None
     listen: str | None
+    ranks_per_node: int | None
+
+    def node_of(self, rank: int) -> int | None:
+        return None if self.ranks_per_node is None else rank // self.ranks_per_node
 
 
 @dataclass(frozen=True)
 class Measurement:
     """One row of the report. The fields are the keys of the JSON.
 
-    Each time is the median of the slowest rank. `between_ranks_bytes` is the mean over the ranks.
+    Each time is the median of the slowest rank. Bytes and messages are means over the ranks.
     """
 
     phase: str
     tokens: int
+    nodes: int
     what: str
     seconds: float
     between_ranks_bytes: int
     # The time to move each token's row once, at the rate of a large copy that all ranks make together.
     floor_seconds: float
+    # These two are counted by the proxies, so the bytes include each message's header and routing.
+    between_nodes_bytes: int
+    between_nodes_messages: float
     one_way_trips: int
     buffer_bytes: int
     gloo_seconds: float | None = None
@@ -91,6 +100,7 @@ class _Case:
             config.top_k,
             tokens,
             device=device,
+            node=config.node_of(dist.get_rank()),
             transports=config.transports,
             listen=config.listen,
             **options,
@@ -99,7 +109,10 @@ class _Case:
         self.weights, self.experts = torch.rand(tokens, config.experts, device=device).topk(config.top_k)
         ranks = torch.arange(self.group.num_ranks, device=device)
         self.reaches_rank = (self.experts[..., None] // self.group.num_local_experts == ranks).any(1)
-        self.one_node = max(self.group.stats()["nodes"]) == 0
+        self.nodes: list[int] = self.group.stats()["nodes"]
+        self.one_node = max(self.nodes) == 0
+        # Between nodes of several ranks, a sum goes to the gateway, and from there to the token's rank.
+        self.combine_trips = 2 if 0 < max(self.nodes) < len(self.nodes) - 1 else 1
         source, target = (torch.ones(1 << 27, dtype=torch.uint8, device=device) for _ in range(2))
         # A copy reads each byte and writes it, so the memory moves twice its size.
         self.seconds_per_byte = timed(repeated(lambda: target.copy_(source), 4), device, 4) / (
@@ -116,10 +129,33 @@ class _Case:
         if not (output.float() - expected).norm() <= tolerance * expected.norm():
             raise RuntimeError(f"the sums of the {self.phase} case are wrong")
 
+    def traffic_of(self, step: Callable[[], object]) -> tuple[int, float]:
+        """Runs the step once, and returns the bytes and the messages that a rank sends to other nodes."""
+
+        def sent_by_all() -> torch.Tensor:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()
+            dist.barrier()  # Every message has been received by now, and so has been counted.
+            stats = self.group.stats()
+            sent = torch.tensor([stats["proxy_bytes"], stats["proxy_commands"]])
+            dist.all_reduce(sent)
+            return sent
+
+        before = sent_by_all()
+        step()
+        nbytes, messages = (sent_by_all() - before).tolist()
+        return nbytes // self.group.num_ranks, messages / self.group.num_ranks
+
     def measurement(
-        self, what: str, seconds: float, row_bytes: list[int], trips: int, **more: Any
+        self,
+        what: str,
+        step: Callable[[], object],
+        seconds: float,
+        row_bytes: list[int],
+        trips: int,
+        **more: Any,
     ) -> Measurement:
-        """`row_bytes` has the size of one token's row, for each dispatch or combine that was timed."""
+        """`row_bytes` has the size of one token's row, for each dispatch or combine in the step."""
         group, expands = self.group, self.expands
         remote_rows = self.reaches_rank.sum() - self.reaches_rank[:, group.rank].sum()
         totals = torch.tensor(
@@ -128,8 +164,9 @@ class _Case:
         dist.all_reduce(totals)
         between, rows = (int(total) * sum(row_bytes) // group.num_ranks for total in totals)
         floor_bytes = rows + len(row_bytes) * self.x.nbytes
-        sizes = (between, floor_bytes * self.seconds_per_byte, trips, group.stats()["buffer_bytes"])
-        return Measurement(self.phase, len(self.x), what, seconds, *sizes, **more)
+        floor = floor_bytes * self.seconds_per_byte
+        sizes = (between, floor, *self.traffic_of(step), trips, group.stats()["buffer_bytes"])
+        return Measurement(self.phase, len(self.x), max(self.nodes) + 1, what, seconds, *sizes, **more)
 
 
 def _measure_gpu_decode(config: Config, device: torch.device) -> Iterator[Measurement]:
@@ -151,24 +188,35 @@ def _measure_gpu_decode(config: Config, device: torch.device) -> Iterator[Measur
             group.check()
             return seconds
 
-        yield case.measurement("FP8 dispatch", in_graph(lambda: case.dispatch(exact=False)), [fp8], 1)
-        both = in_graph(lambda: group.combine(results, case.dispatch(exact=False)))
-        yield case.measurement("FP8 dispatch and BF16 combine", both, [fp8, bf16], 2)
+        def dispatch() -> Routed:
+            return case.dispatch(exact=False)
+
+        def both() -> torch.Tensor:
+            return group.combine(results, dispatch())
+
+        yield case.measurement("FP8 dispatch", dispatch, in_graph(dispatch), [fp8], 1)
+        trips = 1 + case.combine_trips
+        yield case.measurement("FP8 dispatch and BF16 combine", both, in_graph(both), [fp8, bf16], trips)
 
 
 def _measure_gpu_prefill(config: Config, device: torch.device) -> Iterator[Measurement]:
     case = _Case(config, device, "prefill", config.prefill_tokens, expand=False, max_sms=24)
     row, direct_trips = [2 * config.hidden], 2 if case.one_node else 1
     with case.group as group:
-        yield case.measurement("dispatch", timed(repeated(case.dispatch, 5), device, 5), row, direct_trips)
+        seconds = timed(repeated(case.dispatch, 5), device, 5)
+        yield case.measurement("dispatch", case.dispatch, seconds, row, direct_trips)
         routed = case.dispatch()
         for what, results, trips in (
-            ("combine from routed.output", routed.output.copy_(routed.tokens), direct_trips),
-            ("combine from another tensor", routed.tokens.clone(), 1),
+            (
+                "combine from routed.output",
+                routed.output.copy_(routed.tokens),
+                max(direct_trips, case.combine_trips),
+            ),
+            ("combine from another tensor", routed.tokens.clone(), case.combine_trips),
         ):
-            case.verify(group.combine(results, routed), case.reaches_rank, 0.01)
-            seconds = timed(repeated(lambda: group.combine(results, routed), 5), device, 5)  # noqa: B023
-            yield case.measurement(what, seconds, row, trips)
+            combine = partial(group.combine, results, routed)
+            case.verify(combine(), case.reaches_rank, 0.01)
+            yield case.measurement(what, combine, timed(repeated(combine, 5), device, 5), row, trips)
         group.check()
 
 
@@ -202,9 +250,10 @@ def _measure_on_cpu(config: Config, device: torch.device, phase: str, tokens: in
         seconds, gloo = timed(round_trip, device), timed(lambda: _round_trip_with_gloo(case), device)
         return case.measurement(
             "dispatch and combine",
+            round_trip,
             seconds,
             [2 * config.hidden] * 2,
-            3 if case.one_node else 2,
+            3 if case.one_node else 1 + case.combine_trips,
             gloo_seconds=gloo,
         )
 

@@ -1,0 +1,160 @@
+// Dispatch and combine between nodes, over NICs that delay, reorder and fail.
+
+#include "engine/ep/proxy.h"
+#include "tests/engine/ep/ranks.h"
+#include "tests/engine/support/two_endpoints.h"
+
+namespace crossdock::ep {
+namespace {
+
+using testing::eventually;
+using testing::FaultyFabric;
+
+const std::vector<std::string> kNic = {FaultyFabric::kTransport};
+const std::vector<std::string> kShmAndNic = {"shm", FaultyFabric::kTransport};
+
+/// Ranks 0 and 1 map each other, and NICs carry all else.
+TestGroup three_nodes_on_nics(bool mask_failures) {
+  return {.nodes = {0, 0, 1, 2}, .transports = {kShmAndNic, kShmAndNic, kNic}, .mask_failures = mask_failures};
+}
+
+TEST(ExpertNodes, SixteenRanksInFourNodesSendOneMessageForEachOtherNodeInEachStep) {
+  Ranks ranks({.nodes = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3}, .transports = {{"shm"}}, .top_k = 8});
+  ranks.run_pairs(3);
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    EXPECT_EQ(ranks[0].info().nodes[rank], rank / 4);
+    EXPECT_EQ(ranks[rank].info().proxy.messages, 3 * 4 * 3);
+  }
+}
+
+TEST(ExpertNodes, ACombineOfARankThatIsAloneOnItsNodeLeavesBeforeItsSecondHalf) {
+  const Ranks ranks({.nodes = {0, 1}, .transports = {{"shm"}}});
+  std::array rounds{ranks.round(0, 0, true), ranks.round(1, 0, true)};
+  for (Round& round : rounds) round.send_tokens();
+  for (Round& round : rounds) round.receive_tokens_and_send_results();
+  for (Round& round : rounds) round.receive_sums();
+}
+
+class ExpertsOnNics : public ::testing::TestWithParam<bool> {};
+
+TEST_P(ExpertsOnNics, AStepSendsNoControlMessage) {
+  const FaultyFabric fabric({.seed = 1, .max_delay = 300us});
+  Ranks ranks(three_nodes_on_nics(GetParam()));
+  const auto transfers = [&] { return static_cast<std::int64_t>(ranks[2].stats().transfers.started); };
+  const std::int64_t heartbeats_before = ranks[2].info().proxy.heartbeats;
+  const std::int64_t transfers_before = transfers();
+  ranks.run_pairs(10);
+  const std::int64_t started = transfers() - transfers_before;
+  const ProxyStats after = ranks[2].info().proxy;
+  // A machine that stalls causes heartbeats. One may have been counted before the first look, and started after it.
+  EXPECT_LE(started, after.heartbeats - heartbeats_before + 1);
+  EXPECT_GE(after.messages, 10 * 4 * 2);
+  EXPECT_EQ(after.nic_targets, 3);
+}
+
+TEST_P(ExpertsOnNics, AWriteThatFailsIsSentAgainAndTheNicIsTakenUpAgain) {
+  using enum FaultyFabric::Failure;
+  FaultyFabric fabric({.seed = 2});
+  Ranks ranks(three_nodes_on_nics(GetParam()));
+  const std::int64_t targets = ranks.total(&ProxyStats::nic_targets);
+  std::uint64_t position = 0;
+  for (const FaultyFabric::Failure failure : {lost, half_done, unacknowledged, delayed}) {
+    // The early writes of a pair of rounds carry tokens, and the later ones sums.
+    for (const std::uint64_t start : {0U, 20U}) {
+      const std::int64_t failovers = ranks.total(&ProxyStats::failovers);
+      fabric.fail_at(start + position++, failure);
+      ASSERT_TRUE(eventually([&] {
+        ranks.run_pairs(1);
+        fabric.deliver_delayed_writes();
+        return ranks.total(&ProxyStats::failovers) > failovers && ranks.total(&ProxyStats::nic_targets) == targets;
+      }));
+    }
+  }
+}
+
+TEST_P(ExpertsOnNics, TheStepsGoOnWhenEitherNicDies) {
+  FaultyFabric fabric({.seed = 3});
+  for (const std::size_t nic : {0U, 1U}) {
+    Ranks ranks(three_nodes_on_nics(GetParam()));
+    const std::int64_t targets = ranks.total(&ProxyStats::nic_targets);
+    fabric.set_link_down(nic, true);
+    ranks.run_pairs(2);
+    EXPECT_GT(ranks.total(&ProxyStats::failovers), 0);
+    EXPECT_TRUE(eventually([&] {
+      ranks.run_pairs(1);
+      return ranks.total(&ProxyStats::nic_targets) == targets;
+    }));
+    fabric.set_link_down(nic, false);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(WithAndWithoutMasks, ExpertsOnNics, ::testing::Bool());
+
+TEST(ExpertNodes, AWriteThatStallsIsSentAgainBeforeTheTimeout) {
+  FaultyFabric fabric({});
+  Ranks ranks({.nodes = {0, 1}, .transports = {kNic}, .timeout = 12s});
+  fabric.stall_next();
+  ranks.run_pairs(2);
+  EXPECT_GT(ranks.total(&ProxyStats::failovers), 0);
+}
+
+TEST(ExpertNodes, AMessageMayHaveMoreBlocksThanOneWrite) {
+  const FaultyFabric fabric({.depth = 1024});
+  Ranks ranks({.nodes = {0, 1}, .transports = {kNic}, .max_tokens = 8400, .top_k = 1});
+  ranks.run_pairs(1, true);
+  EXPECT_EQ(ranks.total(&ProxyStats::failovers), 0);
+}
+
+/// Two proxies with no stages, so that a test can give the commands, and read the flags.
+class ExpertFlags : public ::testing::TestWithParam<bool> {
+ protected:
+  ExpertFlags() {
+    const TestGroup spec{.nodes = {0, 1}, .transports = {kNic}, .mask_failures = GetParam()};
+    on_ranks(2, [&](std::size_t rank, const AllGather& all_gather) {
+      members_[rank].emplace(endpoints_[rank], spec.options_of(rank), all_gather, [] {}, std::nullopt);
+      proxies_[rank].emplace(*endpoints_[rank], *members_[rank]);
+    });
+  }
+
+  /// Has rank 0 send a dispatch of no tokens in buffer 0, and waits for its flag.
+  void send(u64 flag) {
+    const BufferLayout& layout = *members_[0]->layout;
+    TokenMessage(relay_of(0) + layout.outgoing_tokens_at(0), layout.shape()).header() = {
+        .top_k = 1, .local_experts = 2, .rows_per_token = 1, .layout = layout.shape().message_layout};
+    std::atomic_ref(members_[0]->own_mailbox().commands[0]).store(2 * flag);
+    proxies_[0]->wake();
+    EXPECT_TRUE(eventually([&] { return received_flag() >= flag; }));
+  }
+  /// Returns the flag once the sender has nothing left to send.
+  u64 final_flag() {
+    proxies_[0]->finish([] {});
+    return received_flag();
+  }
+
+  FaultyFabric fabric_{{}};
+
+ private:
+  char* relay_of(std::size_t rank) const { return static_cast<char*>(members_[rank]->relay->memory().data); }
+  u64 received_flag() const { return std::atomic_ref(reinterpret_cast<Flags*>(relay_of(1))->ready[0][0]).load(); }
+
+  std::array<std::optional<Endpoint>, 2> endpoints_;
+  std::array<std::optional<Membership>, 2> members_;
+  std::array<std::optional<Proxy>, 2> proxies_;
+};
+
+TEST_P(ExpertFlags, AFlagRisesOnceAlthoughItsWriteIsReportedAsFailed) {
+  fabric_.fail_at(0, FaultyFabric::Failure::unacknowledged);
+  send(5);
+  EXPECT_TRUE(fabric_.has_failed());
+  EXPECT_EQ(final_flag(), 5);
+}
+
+TEST_P(ExpertFlags, AFlagMayRiseByMoreThanOneWriteCanAdd) {
+  send(200'001);
+  EXPECT_EQ(final_flag(), 200'001);
+}
+
+INSTANTIATE_TEST_SUITE_P(WithAndWithoutMasks, ExpertFlags, ::testing::Bool());
+
+}  // namespace
+}  // namespace crossdock::ep
