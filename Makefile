@@ -38,6 +38,7 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
+.PHONY: test-torch-suite
 .PHONY: bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: test-nixl-versions
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
@@ -128,6 +129,10 @@ test-nixl-versions: build
 		test -d $$wheel || $(INSTALL) --no-deps --target $$wheel nixl-cu13==$$version || exit; \
 		PYTHONPATH=$$wheel $(BIN)/pytest tests/integrations/nixl $(ARGS) || exit; \
 	done
+
+# PyTorch's own distributed tests on our backend. Not part of `test-all`: they take minutes.
+test-torch-suite: build
+	$(BIN)/python tests/distributed/torch_suite.py $(ARGS)
 
 # Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test-all` runs a short one.
 soak: build
