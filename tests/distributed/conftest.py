@@ -18,9 +18,9 @@ class World:
         self.processes = []
 
     def form(self, size=3, device="cpu", transports=""):
-        self.processes = self.processes or [
-            self._pool.take(ProcessSpec(torch=device == "cuda")) for _ in range(size)
-        ]
+        if not self.processes:
+            self.processes = [self._pool.take(ProcessSpec(torch=device == "cuda")) for _ in range(size)]
+            self.run(rank.leave)  # A new process loads torch now, and not while the others wait for it.
         store = next(self._stores)
         for index, process in enumerate(self.processes):
             process.send(rank.join, store, index, size, transports)

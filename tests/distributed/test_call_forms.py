@@ -69,7 +69,7 @@ def call_functionally(device):
     name = dist.group.WORLD.group_name
     cases = [
         (operators.all_reduce(own, "sum", name), sum(rows)),
-        (operators.all_reduce_coalesced([own, own], "max", name)[1], torch.maximum(*rows)),
+        *((each, torch.maximum(*rows)) for each in operators.all_reduce_coalesced([own, own], "max", name)),
         (operators.all_gather_into_tensor(own, 2, name), torch.cat(rows)),
         (operators.reduce_scatter_tensor(own, "avg", 2, name), (sum(rows) / 2).chunk(2)[rank]),
         (operators.broadcast(own, 1, name), rows[1]),

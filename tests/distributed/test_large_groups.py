@@ -115,6 +115,20 @@ def test_a_receive_from_any_rank_lasts_until_the_last_rank_has_left(world):
     world.form(1).run(receive_from_afar)
 
 
+def lose_a_far_rank():
+    with large_group() as groups:
+        first = groups[0]
+        work = first.recv_anysource(torch.zeros(1))
+        assert eventually(lambda: not first._membership._ungreeted)
+        groups[FAR].abort()
+        with pytest.raises(GroupError, match=f"rank {FAR} (gave up|has died)"):
+            work.wait()
+
+
+def test_a_receive_from_any_rank_notices_the_failure_of_one_that_is_no_neighbour(world):
+    world.form(1).run(lose_a_far_rank)
+
+
 def overtake_on_one_rank():
     """Rank 0's callback overtakes a sum. Its neighbours call that callback in time, but one rank does not."""
 

@@ -1,18 +1,38 @@
 """What a trainer builds on the backend: DTensor, sequence parallelism, checkpoints and `torch.compile`.
 
-Each function imports what it needs, because most of these modules take a while to load.
+torch's modules for these take a while to load, so only the ranks import them.
 """
 
 import copy
+import importlib
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from distributed.rank import assert_same_bits, gloo, noise, seeded
 
 
-def mesh_on(device):
-    return dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device)
+def load_modules():
+    for name in (
+        "_dynamo",
+        "distributed.checkpoint.state_dict",
+        "distributed.fsdp",
+        "distributed.tensor.parallel",
+    ):
+        importlib.import_module(f"torch.{name}")
+
+
+@pytest.fixture
+def pair(world, device):
+    """Two ranks that have loaded the modules, so that no collective waits for an import."""
+    world.form(2, device).run(load_modules)
+    return world
+
+
+def mesh_on(device, name):
+    """Each test names its mesh, or DTensor's caches would give it one in which it had another rank."""
+    return dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device, mesh_dim_names=(name,))
 
 
 def layers(device, seed=0):
@@ -25,7 +45,7 @@ def layers(device, seed=0):
 def redistribute(device):
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-    mesh, whole = mesh_on(device), seeded(0, (5, 6)).to(device)
+    mesh, whole = mesh_on(device, "layouts"), seeded(0, (5, 6)).to(device)
     placements = Shard(0), Shard(1), Replicate()
     sources = [distribute_tensor(whole, mesh, [each]) for each in placements]
     for source in (*sources, DTensor.from_local(whole / 2, mesh, [Partial()])):
@@ -33,8 +53,8 @@ def redistribute(device):
             assert torch.equal(source.redistribute(mesh, [placement]).full_tensor(), whole)
 
 
-def test_a_dtensor_can_be_redistributed_and_gathered(world, device):
-    world.form(2, device).run(redistribute, device)
+def test_a_dtensor_can_be_redistributed_and_gathered(pair, device):
+    pair.run(redistribute, device)
 
 
 def split_the_sequence(device):
@@ -46,15 +66,15 @@ def split_the_sequence(device):
         "1": parallel.ColwiseParallel(input_layouts=Shard(1)),
         "2": parallel.RowwiseParallel(output_layouts=Shard(1)),
     }
-    model = parallel.parallelize_module(copy.deepcopy(reference), mesh_on(device), plan)
+    model = parallel.parallelize_module(copy.deepcopy(reference), mesh_on(device, "sequence"), plan)
     model(inputs.chunk(2, 1)[dist.get_rank()]).square().sum().backward()
     reference(inputs).square().sum().backward()
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
 
 
-def test_sequence_parallelism_gives_one_processs_gradients(world, device):
-    world.form(2, device).run(split_the_sequence, device)
+def test_sequence_parallelism_gives_one_processs_gradients(pair, device):
+    pair.run(split_the_sequence, device)
 
 
 def save_and_load(device, folder):
@@ -67,7 +87,9 @@ def save_and_load(device, folder):
         torch.testing.assert_close(state_dict.get_model_state_dict(model, options=options), weights)
 
     weights = layers(device).state_dict()
-    saved, loaded, given = (fully_shard(layers(device, seed), mesh=mesh_on(device)) for seed in range(3))
+    saved, loaded, given = (
+        fully_shard(layers(device, seed), mesh=mesh_on(device, "shards")) for seed in range(3)
+    )
     assert_first_weights(saved)
 
     checkpoint.async_save(saved.state_dict(), checkpoint_id=folder).result()
@@ -79,8 +101,8 @@ def save_and_load(device, folder):
     assert_first_weights(given)
 
 
-def test_a_sharded_model_can_be_saved_and_loaded(world, device, tmp_path):
-    world.form(2, device).run(save_and_load, device, str(tmp_path / "checkpoint"))
+def test_a_sharded_model_can_be_saved_and_loaded(pair, device, tmp_path):
+    pair.run(save_and_load, device, str(tmp_path / "checkpoint"))
 
 
 def gradients(model, inputs):
@@ -107,8 +129,8 @@ def compile_ddp(device):
     torch.compiler.reset()
 
 
-def test_ddp_and_collectives_can_be_compiled(world, device):
-    world.form(2, device).run(compile_ddp, device)
+def test_ddp_and_collectives_can_be_compiled(pair, device):
+    pair.run(compile_ddp, device)
 
 
 def embed_sparsely(device):
@@ -122,5 +144,5 @@ def embed_sparsely(device):
     assert_same_bits(ours, theirs)
 
 
-def test_ddp_reduces_sparse_gradients_as_on_gloo(world, device):
-    world.form(2, device).run(embed_sparsely, device)
+def test_ddp_reduces_sparse_gradients_as_on_gloo(pair, device):
+    pair.run(embed_sparsely, device)

@@ -87,7 +87,7 @@ class ProcessGroup(dist.ProcessGroup):
         weakref.finalize(self, self._progress.close_soon)  # torch 2.6 never calls `shutdown`.
         self._shortcuts = Shortcuts(self._progress, size)
         self._finished = Work(self._progress, [], self._kept)
-        self._set_sequence_number_for_group()
+        self._sequence_number, self._sequence_numbers = 0, itertools.count(1)
         try:
             try:
                 self._join_barrier()  # After this barrier, every rank has read our ticket.
@@ -215,7 +215,7 @@ class ProcessGroup(dist.ProcessGroup):
         calls = [self._calls.reduce_scatter_single(*pair, _op(opts)) for pair in pairs]
         return self._post(coalesced("reduce_scatter", calls), opts)
 
-    def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         return self._post(self._calls.all_to_all(output_tensors, input_tensors), opts)
 
     def all_to_all_single(
@@ -231,16 +231,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     # torch 2.11 and earlier call the methods by these names.
     _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 
     split_group = _unsupported("split_group; use new_group")
     merge_remote_group = _unsupported("merge_remote_group")
 
     def _start_coalescing(self, device: torch.device) -> None:
-        """A coalescing manager that is given a device calls this first, and `_end_coalescing` last."""
+        """A coalescing manager with a device calls this, as torch 2.6 does in `batch_isend_irecv`."""
         self._batch = []
 
     def _end_coalescing(self, device: torch.device) -> Work:

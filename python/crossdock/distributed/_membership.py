@@ -15,7 +15,7 @@ from crossdock._runtime.heartbeat import Heartbeat
 from crossdock._runtime.wakeup import Waker
 from crossdock.distributed._errors import ERROR_TYPES, GroupError, Mismatch, RankLost, RankTimeout
 from crossdock.distributed._mailbox import Mailbox
-from crossdock.distributed._messages import MAX_REASON_CHARACTERS, PREFIX, GroupMessage, Leave, pack
+from crossdock.distributed._messages import MAX_REASON_CHARACTERS, PREFIX, Credit, GroupMessage, Leave, pack
 from crossdock.distributed._routing import neighbours
 
 # A rank's `Leave` explains its loss better than a failed transfer does, and may arrive just after the
@@ -81,6 +81,8 @@ class Membership:
         self._global_ranks = global_ranks
         self._losses: dict[int, _Loss] = {}
         self.neighbours = neighbours(rank, self.size)
+        self._ungreeted = set(range(self.size)) - {rank, *self.neighbours}
+        self._greetings: dict[int, list[crossdock.Transfer]] = {}
         self._contacts: dict[int, _Contact] = {}
         self._has_left = False
         self.track = _KeptTransfers().add
@@ -198,14 +200,34 @@ class Membership:
     def possible_senders(self) -> set[int]:
         """The ranks that a receive from any rank depends on.
 
-        A rank that left without an error does not count, unless every other rank has gone. Only a neighbour
-        is sure to say that it leaves, so the other ranks count only once all neighbours have left.
+        A rank that left without an error does not count, unless every other rank has left so. Nor does a rank
+        count before it is sure to say that it leaves, because its leaving would look like its death.
         """
+        for rank in self._ungreeted - self._losses.keys():
+            self._greet(rank)
+        unsure = self._ungreeted - self._losses.keys()
         left = {rank for rank, loss in self._losses.items() if loss.orderly}
-        if staying := set(self.neighbours) - left:
-            return staying
-        others = set(range(self.size)) - {self.rank}
-        return others - self._losses.keys() or others
+        staying = set(range(self.size)) - {self.rank} - left - unsure
+        return staying if staying or unsure else left
+
+    def _greet(self, rank: int) -> None:
+        """Takes the next step in making a rank that is no neighbour send this one its `Leave`.
+
+        The greeting is a message, and then an atomic which shows that the rank had not left when that came.
+        """
+        steps = self._greetings.setdefault(rank, [])
+        if not steps:
+            steps.append(self.send(rank, Credit(self.rank, 0)))
+        elif not steps[-1].done():
+            return
+        elif isinstance(steps[-1].error, crossdock.PeerLost | crossdock.AccessDenied):
+            self._losses[rank] = _Loss(RankLost, f"{self.describe([rank])} has gone", orderly=True)
+        elif steps[-1].error:
+            steps.clear()
+        elif len(steps) == 1:
+            steps.append(self.track(self.endpoint.fetch_add(self.open(rank).liveness_word, 0)))
+        else:
+            self._ungreeted.remove(rank)
 
     def leave(self, error: GroupError | None) -> None:
         """Tells the ranks that it has talked to why this one stops, and revokes its liveness word.
@@ -222,4 +244,8 @@ class Membership:
         for rank in self._contacts.keys() - self._losses.keys() - {self.rank}:
             self.send(rank, message)
         self.revoke(self._ticket)
+        # A rank whose greeting is still unread counts on a `Leave` too.
+        unread = {notification.peer for notification in self.endpoint.notifications(0, PREFIX)}
+        for peer in unread - {contact.peer for contact in self._contacts.values()}:
+            self.track(self.endpoint.notify(peer, pack(message)))
         self._has_left = True

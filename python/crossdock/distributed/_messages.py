@@ -62,7 +62,7 @@ class Ack(_FromRank, tag="ack"):
 
 
 class Credit(_FromRank, tag="credit"):
-    """Returns flow-control credit for messages that the sender has consumed."""
+    """Returns flow-control credit for messages that the sender has consumed. With none, it is a greeting."""
 
     nbytes: Count
 

@@ -66,7 +66,7 @@ class Reduction:
             self._combine(total, terms[-1], out=_real(result))
 
 
-_NAMES = {int(kind): name for name, kind in torch.distributed.ReduceOp.RedOpType.__members__.items()}
+_NAMES = {kind.value: name for name, kind in torch.distributed.ReduceOp.RedOpType.__members__.items()}
 _REDUCTIONS = {
     (name, dtype): Reduction(name, dtype) for name, (_, dtypes) in _OPS.items() for dtype in dtypes
 }

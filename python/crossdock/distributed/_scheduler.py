@@ -324,6 +324,7 @@ class Scheduler:
             operation.pending_readers.remove(sender)
             self._runnable.append(operation)
         elif isinstance(message, Credit):
+            self._membership.open(sender)  # This rank will then tell the sender when it leaves.
             self._credit[sender] += message.nbytes
             self._flush(sender)
         else:
@@ -411,6 +412,8 @@ class Scheduler:
         # Prefer to name the ranks that sent nothing, since the others may be waiting for them too.
         ranks = self._expand_any_rank(running.pending_senders or running.awaited_ranks())
         awaited = self._membership.describe(ranks) if ranks else "this rank's own work"
+        if ANY_RANK in running.pending_senders and self._membership.size > 2:
+            awaited = "any rank"
         if self._ordering.is_blocked(running):
             awaited = "the callback of an earlier future"
         elif ranks and running is operation and operation.call == "monitored_barrier":

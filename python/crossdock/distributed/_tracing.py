@@ -9,17 +9,18 @@ import torch
 
 _Class = TypeVar("_Class", bound=type)
 
-is_profiling = torch.autograd._profiler_enabled
+_autograd: Any = torch.autograd
+is_profiling = _autograd._profiler_enabled
 
 
 @contextlib.contextmanager
 def profiled(name: str, tensors: Sequence[torch.Tensor] = ()) -> Iterator[None]:
     """Records a range such as "crossdock:all_reduce", with the shapes of the tensors."""
-    handle = torch.autograd._record_function_with_args_enter(f"crossdock:{name}", *tensors)
+    handle = _autograd._record_function_with_args_enter(f"crossdock:{name}", *tensors)
     try:
         yield
     finally:
-        torch.autograd._record_function_with_args_exit(handle)
+        _autograd._record_function_with_args_exit(handle)
 
 
 def hidden_from_dynamo(cls: _Class) -> _Class:

@@ -20,19 +20,25 @@ _MAX_KEPT = 4096
 _WRAPPERS = ("crossdock.distributed.", "torch._dynamo.", "torch._compile")
 
 
-class KeptHandles(dict["Work", None]):
-    """The latest handles of one group that torch's C++ code may hold, and that nobody has waited for."""
+class KeptHandles(dict["Work", int]):
+    """The latest handles of one group that torch's C++ code may hold, each with the waits still to come."""
 
-    def add(self, work: "Work") -> None:
+    def add(self, work: "Work", outputs: int) -> None:
         frame: Any = sys._getframe()
         while frame and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
             frame = frame.f_back
+        caller = frame.f_globals.get("__name__") if frame else None
         # torch's Python functions keep a handle whole. Their callers need not wait for it, so it would leak.
-        if frame and frame.f_globals is vars(dist.distributed_c10d):
+        if caller == dist.distributed_c10d.__name__:
             return
-        self[work] = None
+        # A functional collective waits for its handle once for each output.
+        self[work] = max(outputs, 1) if caller == "torch._ops" else 1
         if len(self) > _MAX_KEPT:
             self.pop(next(iter(self.copy())), None)
+
+    def count_wait(self, work: "Work") -> None:
+        if (waits := self.pop(work, 0)) > 1:
+            self[work] = waits - 1
 
 
 @hidden_from_dynamo
@@ -44,11 +50,12 @@ class Work(dist.Work):
         self._progress, self._operations, self._kept = progress, operations, kept
         self._future: torch.futures.Future[Any] | None = None
         if _MUST_BE_KEPT:
-            kept.add(self)
+            kept.add(self, sum(len(operation.outputs) for operation in operations))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Blocks until every operation has ended. A timeout replaces the group's, and counts from now."""
-        self._kept.pop(self, None)
+        if self._kept:
+            self._kept.count_wait(self)
         if timeout and (seconds := timeout.total_seconds()) > 0:
             for operation in self._operations:
                 operation.restart_timeout(seconds)
