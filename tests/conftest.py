@@ -11,6 +11,7 @@ import crossdock
 import pytest
 from harness import network
 from harness.cluster import Cluster
+from harness.ecmp import EcmpRig
 from harness.process import Pool
 from harness.routes import Network
 from harness.softroce import IN_VM
@@ -106,6 +107,16 @@ def hosts():
             yield network.connected_hosts(stack)
         except network.Unavailable as reason:
             pytest.skip(f"cannot make network namespaces: {reason}")
+
+
+@pytest.fixture(scope="module")
+def rig():
+    """Two network namespaces with several rate-limited paths between them."""
+    with contextlib.ExitStack() as stack:
+        try:
+            yield EcmpRig(stack)
+        except network.Unavailable as reason:
+            pytest.skip(f"cannot make network namespaces with several paths: {reason}")
 
 
 def require_ipv6():

@@ -6,24 +6,15 @@ import resource
 import crossdock
 import numpy as np
 import pytest
-from harness import in_helper, network
+from harness import in_helper
 from harness.cluster import Cluster, grant
-from harness.ecmp import PATHS, EcmpRig
+from harness.ecmp import PATHS
 from harness.memory import KIB, MIB, RandomBytes, difference
 from harness.routes import TCP, TCP_NAMESPACES, on_route
 from harness.waiting import eventually
 
 CONTROL = 1  # The connection that a peer always keeps.
 MOST_AT_FIRST = 4  # The bulk connections to a peer before any trial.
-
-
-@pytest.fixture(scope="module")
-def rig():
-    with contextlib.ExitStack() as stack:
-        try:
-            yield EcmpRig(stack)
-        except network.Unavailable as reason:
-            pytest.skip(f"cannot make network namespaces with several paths: {reason}")
 
 
 @pytest.fixture

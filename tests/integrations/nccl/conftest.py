@@ -4,8 +4,6 @@ import contextlib
 import functools
 
 import pytest
-from harness import network
-from harness.ecmp import EcmpRig
 
 from integrations.nccl import job
 
@@ -21,12 +19,3 @@ def ranks(pool, hosts):
     """Two ranks on two hosts, which the tests of a file share."""
     with contextlib.ExitStack() as stack:
         yield [job.start_rank(stack, pool, host) for host in hosts]
-
-
-@pytest.fixture
-def rig():
-    with contextlib.ExitStack() as stack:
-        try:
-            yield EcmpRig(stack)
-        except network.Unavailable as reason:
-            pytest.skip(f"cannot make network namespaces with several paths: {reason}")
