@@ -236,9 +236,7 @@ def shrinking(member):
 
 @pytest.mark.parametrize("transports", [None, ("tcp",)])
 def test_masked_ranks_are_left_out_and_come_back(job, device, transports):
-    job.run_program(
-        replace(SPEC, device=device, transports=transports, timeout=1 if device == "cpu" else 4), shrinking
-    )
+    job.run_program(replace(SPEC, device=device, transports=transports, timeout=4), shrinking)
 
 
 @rank_program

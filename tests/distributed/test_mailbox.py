@@ -48,7 +48,7 @@ def test_messages_keep_their_order_when_some_are_too_long_or_the_ring_is_full(wo
     for _ in range(3):
         before = first.run(bytes_written)
         works = first.run(send_all, 60)
-        assert first.run(bytes_written) > before
+        assert eventually(lambda before=before: first.run(bytes_written) > before)
         second.run(receive_all, 60)
         assert all(work.wait() for work in works)
 

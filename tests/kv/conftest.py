@@ -81,3 +81,17 @@ def large_receives(process_pair, timeout):
 
 def device_of(node):
     return "cuda" if node.memory.on_device else "mapped" if node.memory.name == "SHARED" else "cpu"
+
+
+def blocks_in_use(call):
+    """Returns the BlocksInUse that the call raises, or None."""
+    try:
+        call()
+    except kv.BlocksInUse as error:
+        return error
+    return None
+
+
+def is_caught_in_mid_copy(received):
+    """Aborts the hand-off. A stalled thread can outlast one short timeout too, but not four."""
+    return all(blocks_in_use(received.abort) for _ in range(4))

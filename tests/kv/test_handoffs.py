@@ -14,8 +14,10 @@ from kv.conftest import (
     ALL_PARTS,
     BLOCKS,
     SPECULATIVE,
+    blocks_in_use,
     device_of,
     in_both_modes,
+    is_caught_in_mid_copy,
     large_receives,
     on_some_routes,
 )
@@ -214,12 +216,12 @@ def test_after_an_abort_nothing_touches_the_blocks(process_pair, mode, aborter):
 def test_an_abort_that_cant_be_fenced_says_so_and_ends_later(process_pair):
     for sender, receiver, received in large_receives(process_pair, timeout=0.5):
         with sender.process.frozen():
-            try:
-                received.abort()
+            if not is_caught_in_mid_copy(received):
                 continue
-            except kv.BlocksInUse as error:
-                assert not isinstance(error, crossdock.Error | TimeoutError)  # noqa: PT017
-                assert not received.done()
+            error = blocks_in_use(received.abort)
+            assert error
+            assert not isinstance(error, crossdock.Error | TimeoutError)
+            assert not received.done()
         assert eventually(received.done)
         assert receiver.tickets() == 0
         return

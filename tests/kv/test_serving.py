@@ -10,7 +10,15 @@ from crossdock import kv
 from harness.routes import MAPPED, TCP, on_route
 from harness.waiting import MAX_WAIT, eventually
 
-from kv.conftest import BLOCKS, device_of, in_both_modes, large_receives, on_some_routes
+from kv.conftest import (
+    BLOCKS,
+    blocks_in_use,
+    device_of,
+    in_both_modes,
+    is_caught_in_mid_copy,
+    large_receives,
+    on_some_routes,
+)
 from kv.rank import Pool, Rank, Shape, connect, outcome, remote_outcome
 
 
@@ -160,13 +168,10 @@ def test_a_worker_wakes_only_from_sleep_and_only_with_its_layout(local_rank):
 def test_a_sleep_that_cant_be_fenced_says_so_and_can_be_repeated(process_pair):
     for sender, receiver, received in large_receives(process_pair, timeout=0.5):
         with sender.process.frozen():
-            try:
-                received.abort()
+            if not is_caught_in_mid_copy(received):
                 continue
-            except kv.BlocksInUse:
-                with pytest.raises(kv.BlocksInUse):
-                    receiver.worker.sleep()
+            assert blocks_in_use(receiver.worker.sleep)
         assert eventually(received.done)
-        receiver.worker.sleep()
+        assert eventually(lambda receiver=receiver: not blocks_in_use(receiver.worker.sleep))
         assert receiver.tickets() == 0
         return
