@@ -10,12 +10,13 @@ namespace {
 using testing::eventually;
 using testing::FaultyFabric;
 
-const std::vector<std::string> kNic = {FaultyFabric::kTransport};
-const std::vector<std::string> kShmAndNic = {"shm", FaultyFabric::kTransport};
+std::vector<std::string> only_nic() { return {FaultyFabric::kTransport}; }
+std::vector<std::string> shm_and_nic() { return {"shm", FaultyFabric::kTransport}; }
 
 /// Ranks 0 and 1 map each other, and NICs carry all else.
 TestGroup three_nodes_on_nics(bool mask_failures) {
-  return {.nodes = {0, 0, 1, 2}, .transports = {kShmAndNic, kShmAndNic, kNic}, .mask_failures = mask_failures};
+  return {
+      .nodes = {0, 0, 1, 2}, .transports = {shm_and_nic(), shm_and_nic(), only_nic()}, .mask_failures = mask_failures};
 }
 
 TEST(ExpertNodes, SixteenRanksInFourNodesSendOneMessageForEachOtherNodeInEachStep) {
@@ -92,7 +93,7 @@ INSTANTIATE_TEST_SUITE_P(WithAndWithoutMasks, ExpertsOnNics, ::testing::Bool());
 
 TEST(ExpertNodes, AWriteThatStallsIsSentAgainBeforeTheTimeout) {
   FaultyFabric fabric({});
-  Ranks ranks({.nodes = {0, 1}, .transports = {kNic}, .timeout = 12s});
+  Ranks ranks({.nodes = {0, 1}, .transports = {only_nic()}, .timeout = 12s});
   fabric.stall_next();
   ranks.run_pairs(2);
   EXPECT_GT(ranks.total(&ProxyStats::failovers), 0);
@@ -100,7 +101,7 @@ TEST(ExpertNodes, AWriteThatStallsIsSentAgainBeforeTheTimeout) {
 
 TEST(ExpertNodes, AMessageMayHaveMoreBlocksThanOneWrite) {
   const FaultyFabric fabric({.depth = 1024});
-  Ranks ranks({.nodes = {0, 1}, .transports = {kNic}, .max_tokens = 8400, .top_k = 1});
+  Ranks ranks({.nodes = {0, 1}, .transports = {only_nic()}, .max_tokens = 8400, .top_k = 1});
   ranks.run_pairs(1, true);
   EXPECT_EQ(ranks.total(&ProxyStats::failovers), 0);
 }
@@ -109,7 +110,7 @@ TEST(ExpertNodes, AMessageMayHaveMoreBlocksThanOneWrite) {
 class ExpertFlags : public ::testing::TestWithParam<bool> {
  protected:
   ExpertFlags() {
-    const TestGroup spec{.nodes = {0, 1}, .transports = {kNic}, .mask_failures = GetParam()};
+    const TestGroup spec{.nodes = {0, 1}, .transports = {only_nic()}, .mask_failures = GetParam()};
     on_ranks(2, [&](std::size_t rank, const AllGather& all_gather) {
       members_[rank].emplace(endpoints_[rank], spec.options_of(rank), all_gather, [] {}, std::nullopt);
       proxies_[rank].emplace(*endpoints_[rank], *members_[rank]);

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 #include <poll.h>
+#include <unistd.h>
 
 #include <optional>
 #include <string>
@@ -22,7 +23,9 @@ namespace crossdock::testing {
 
 inline void await(const os::Next& next) {
   pollfd watched{next.fd, static_cast<short>(next.events), 0};
-  if (next.fd >= 0 && poll(&watched, 1, 20'000) != 1) throw std::logic_error("the owner neither replied nor hung up");
+  // libFuzzer's timer interrupts a run that lasts half a minute.
+  if (next.fd >= 0 && TEMP_FAILURE_RETRY(poll(&watched, 1, 20'000)) != 1)
+    throw std::logic_error("the owner neither replied nor hung up");
 }
 
 inline void send_all(Stream& stream, std::string bytes) {
