@@ -7,6 +7,13 @@
 #include "engine/os/system.h"
 
 namespace crossdock {
+namespace {
+
+// The driver's copies to and from the host take no SM, so they run even while the user's kernels fill the GPU. Each run
+// costs a call, and so more runs than this go by one kernel.
+constexpr std::uint64_t kMostRunsStagedByDriver = 4;
+
+}  // namespace
 
 Payload::Payload(const BackendContext& context, Layout memory, Place place, AccessGuard::Ref access)
     : context_(&context),
@@ -75,8 +82,10 @@ bool Payload::run_kernel(const Layout& from, const Layout& to) {
     }
     if (!access_.guard_closed()) {
       const std::uint64_t length = fit_one_copy(memory_, launched_, nbytes_);
-      kernel_ = gpu().copy(place_.device, from.slice(launched_, length), to.slice(launched_, length),
-                           sms_for_host_copy(context_->settings.cuda_max_sms));
+      kernel_ = chunk_ && memory_.runs() <= kMostRunsStagedByDriver
+                    ? gpu().copy_by_driver(place_.device, from.slice(launched_, length), to.slice(launched_, length))
+                    : gpu().copy(place_.device, from.slice(launched_, length), to.slice(launched_, length),
+                                 sms_for_host_copy(context_->settings.cuda_max_sms));
       if (kernel_) launched_ += length;
       return false;
     }
