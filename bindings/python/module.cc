@@ -14,4 +14,5 @@ PYBIND11_MODULE(_native, module) {
   define_endpoint(module);
   define_reports(module);
   define_experts(module);
+  define_expert_kernels(module);
 }

@@ -74,6 +74,7 @@ void define_transfers(py::module_& module);
 void define_endpoint(py::module_& module);
 void define_reports(py::module_& module);
 void define_experts(py::module_& module);
+void define_expert_kernels(py::module_& module);
 
 py::handle class_of(Fault fault);
 py::object exception_of(const Error& error);
