@@ -41,6 +41,8 @@ class Spec:
     pool_bytes: int | None = None
     max_sms: int | None = None
     mask_failures: bool = False
+    output_hidden: int | None = None
+    num_local_experts: int | None = None
     nodes: tuple[int, ...] | None = None
     transports: tuple[str, ...] | None = None
     timeout: float | None = MAX_WAIT

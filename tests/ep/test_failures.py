@@ -36,6 +36,8 @@ def test_ranks_that_disagree_are_all_told_the_field(job, field, value):
         ({"hidden": 0}, "hidden must be from 1"),
         ({"hidden": 2.5}, "hidden must be a whole number"),
         ({"num_experts": 4098}, "num_experts must be from 1 to 4,096"),
+        ({"output_hidden": 0}, "output_hidden must be a positive whole number"),
+        ({"num_local_experts": 11}, "at least 12, for 24 experts on 2 ranks"),
         ({"dtype": torch.int8}, "not int8"),
         ({"device": "meta"}, "'meta'"),
         ({"transports": ["pigeon"]}, "'pigeon'"),
@@ -60,7 +62,6 @@ def make_bad_calls(member):
     group = member.group
     x, experts, weights = member.batches(1, [20, 20])[member.rank].to(member.spec.device)
     for arguments, error, words in [
-        ([part.repeat(2, 1) for part in (x, experts, weights)], ValueError, "40 tokens.*max_tokens is 20"),
         ((x.float(), experts, weights), TypeError, "x must be of dtype bfloat16, not float32"),
         ((x, weights, weights), TypeError, "topk_idx must be of dtype int64 or int32"),
         ((x[:, :8], experts, weights), ValueError, r"x must have the shape \[any, 256\]"),
@@ -70,6 +71,8 @@ def make_bad_calls(member):
     ]:
         with pytest.raises(error, match=words):
             group.dispatch(*arguments)
+    with pytest.raises(ValueError, match=r"40 tokens.*max_tokens is 20"):
+        group.dispatch(*(part.repeat(2, 1) for part in (x, experts, weights)), exact=False)
 
     first, second = (group.dispatch(x, experts, weights, wait=False) for _ in range(2))
     routed = second.wait()

@@ -11,15 +11,13 @@ from ep.member import Spec
 
 
 def dense(x, topk_idx, topk_weights, matrices):
-    results = torch.einsum("th,ehg->teg", x, matrices).tanh()
+    results = (x[:, None, :, None] * matrices).sum(2).tanh()
     chosen = results.gather(1, topk_idx.clamp(min=0)[..., None].expand(-1, -1, x.shape[1]))
     return (chosen * (topk_weights * (topk_idx >= 0))[..., None]).sum(1)
 
 
-def split(group, x, topk_idx, topk_weights, matrices, exact, wait):
-    routed = group.dispatch(x, topk_idx, topk_weights, exact=exact, wait=wait)
-    routed = routed if wait else routed.wait()
-    numbers = torch.arange(len(routed.tokens), device=x.device)
+def run_experts(routed, matrices):
+    numbers = torch.arange(routed.tokens.shape[0], device=matrices.device)
     if routed.topk_idx is not None:
         valid = (numbers < routed.offsets[-1])[:, None]
         rows, ids, weights = (
@@ -27,16 +25,22 @@ def split(group, x, topk_idx, topk_weights, matrices, exact, wait):
             routed.topk_idx.where(valid, -1),
             routed.topk_weights.where(valid, 0),
         )
-        results = dense(rows, ids, weights, matrices)
-    else:
-        ids = torch.bucketize(numbers, routed.offsets[1:].long(), right=True)
-        rows = routed.tokens.where((ids < len(matrices))[:, None], 0)
-        results = torch.einsum("th,thg->tg", rows, matrices[ids.clamp(max=len(matrices) - 1)]).tanh()
-    output = group.combine(results, routed, wait=wait)
+        return dense(rows, ids, weights, matrices)
+    ids = (numbers[:, None] >= routed.offsets[1:]).sum(1)
+    valid = (ids < len(matrices))[:, None]
+    chosen = matrices[ids.clamp(max=len(matrices) - 1)]
+    results = (routed.tokens.where(valid, 0)[..., None] * chosen).sum(1).tanh()
+    return results if routed.topk_weights is None else results * routed.topk_weights[:, None].where(valid, 0)
+
+
+def split(group, x, topk_idx, topk_weights, matrices, exact, wait, **options):
+    routed = group.dispatch(x, topk_idx, topk_weights, exact=exact, wait=wait, **options)
+    routed = routed if wait else routed.wait()
+    output = group.combine(run_experts(routed, matrices), routed, wait=wait)
     return output if wait else output.wait()
 
 
-def compare_gradients(member, counts, exact, wait, routing="random", wrap=lambda layer: layer):
+def compare_gradients(member, counts, exact, wait, routing="random", wrap=lambda layer: layer, **options):
     """The model has two layers, so the first layer's rows must survive the second layer's calls."""
     spec, rank, local = member.spec, member.rank, member.group.num_local_experts
     batches = member.batches(3, counts, routing)
@@ -62,7 +66,7 @@ def compare_gradients(member, counts, exact, wait, routing="random", wrap=lambda
     of_inputs, of_matrices = gradients(dense, inputs, matrices)
     own_inputs = [[tensor.to(spec.device) for tensor in inputs[rank]]]
     actual = gradients(
-        wrap(lambda *args: split(member.group, *args, exact, wait)),
+        wrap(lambda *args: split(member.group, *args, exact, wait, **options)),
         own_inputs,
         matrices[ours].to(spec.device),
     )
@@ -78,6 +82,10 @@ def test_gradients_reach_the_tokens_the_weights_and_the_experts(job, device, nod
     for exact, wait in ((True, True), (False, True), (True, False)):
         job.run(compare_gradients, [12, 0, 5], exact, wait)
     job.run(compare_gradients, [12, 12, 12], False, True, "repeats")
+    for exact in (True, False) if expand else ():
+        job.run(compare_gradients, [12, 0, 5], exact, exact, "repeats", row_weights=True)
+    for wait in (True, False):  # These batches are above max_tokens.
+        job.run(compare_gradients, [30, 0, 13], True, wait, row_weights=not wait)
 
 
 def checkpointed(layer, saves):
@@ -93,9 +101,11 @@ def checkpoint_selectively(member, exact, wait):
         lambda name: True,
         lambda name: False,
         lambda name: "tanh" not in name,
-        lambda name: "mm" in name,
+        lambda name: "sum" in name,
+        lambda name: "crossdock" in name,
+        lambda name: "dispatch" in name,
+        lambda name: "combine" in name,
         lambda name: "empty" in name,
-        lambda name: "empty" not in name and "set_" not in name,
     ):
         compare_gradients(member, [12, 7], exact, wait, wrap=partial(checkpointed, saves=saves))
 
@@ -145,14 +155,14 @@ def test_a_checkpoint_notices_edited_rows_and_abandons_no_call(job):
 
 def train_only_the_router(member):
     x, experts, weights = member.batches(1, [5, 7])[member.rank].to(member.spec.device)
-    with pytest.raises(ValueError, match="FP8"):
+    with pytest.raises(ValueError, match="dequantize=True"):
         member.group.dispatch(x.clone().requires_grad_(), experts, weights)
     routed = member.group.dispatch(x, experts, weights.requires_grad_())
     member.group.combine(routed.output.fill_(2), routed).sum().backward()
     assert torch.equal(weights.grad, (experts >= 0) * 2.0 * member.spec.hidden)
 
 
-def test_with_fp8_the_weights_get_gradients_and_the_tokens_cannot(job, device):
+def test_with_fp8_the_weights_get_gradients_without_dequantizing(job, device):
     job.start(Spec(device=device, fp8=True))
     job.run(train_only_the_router)
 
@@ -209,8 +219,8 @@ def change_saved_results(member):
     routed = member.group.dispatch(x, experts, weights.requires_grad_())
     pending = member.group.combine(routed.tokens, routed, wait=False)
     routed.tokens.zero_()
-    with pytest.raises(ValueError, match="expert_output has been changed in place"):
-        pending.wait()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pending.wait().sum().backward()
 
 
 def test_results_that_the_weights_gradient_needs_may_not_change(job):

@@ -1,4 +1,4 @@
-"""Ordinary inputs beyond the plainest: uneven experts, rows that are quantized already, and autocast."""
+"""Ordinary inputs beyond the plainest: uneven experts, quantized rows, other widths, and autocast."""
 
 import copy
 
@@ -64,6 +64,55 @@ def dispatch_quantized_rows(member):
 def test_rows_may_be_quantized_already(job, device, nodes):
     job.start(Spec(fp8=True, nodes=nodes, device=device))
     job.run(dispatch_quantized_rows)
+
+
+def dispatch_pairs_of_any_dtype(member):
+    spec, group, batches = member.spec, member.group, member.batches(1, [20, 27])
+    x, ids, weights = batches[member.rank].to(spec.device)
+    plain = group.dispatch(x, ids, weights)
+
+    def part(rows, dtype, first, count):
+        return rows.view(dtype)[:, first : first + count]
+
+    for formats in [
+        (
+            (torch.uint8, 0, 128),
+            (torch.float8_e4m3fn, 128, 16),
+        ),  # NVFP4 has more scales than fit beside a row.
+        ((torch.float8_e5m2fnuz, 0, 256), (torch.uint8, 257, 8)),
+        ((torch.int32, 1, 33), (torch.float16, 3, 3)),
+        ((torch.bfloat16, 0, 256), (torch.float32, 5, 1)),
+    ]:
+        routed = group.dispatch(tuple(part(x, *each) for each in formats), ids, weights, wait=False).wait()
+        for actual, each in zip((routed.tokens, routed.scales), formats, strict=True):
+            assert actual.is_contiguous()
+            assert same_bits(actual, part(plain.tokens.cpu(), *each).contiguous())
+        member.check_sums(batches, group.combine(member.compute(plain), routed))
+
+
+def test_rows_and_scales_may_have_any_dtype(job, device):
+    job.start(Spec(device=device))
+    job.run(dispatch_pairs_of_any_dtype)
+
+
+def combine_another_width(member):
+    spec, group = member.spec, member.group
+    _, ids, weights = member.batches(1, [20, 7])[member.rank].to(spec.device)
+    x = torch.randn(len(ids), spec.hidden, device=spec.device, requires_grad=True)
+    matrix = torch.randn(spec.hidden, spec.output_hidden, generator=torch.Generator().manual_seed(0)).to(x)
+    routed = group.dispatch(x, ids, weights)
+    with pytest.raises(ValueError, match=f"expert_output must have the shape .*, {spec.output_hidden}"):
+        group.combine(routed.tokens, routed)
+    output = group.combine(routed.output.copy_(routed.tokens @ matrix), routed)
+    expected = x @ matrix * weights.where(ids >= 0, 0).sum(1, keepdim=True)
+    actual, expected = ((each, *torch.autograd.grad(each.sin().sum(), x)) for each in (output, expected))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("output_hidden", [5, 200])
+def test_the_results_may_have_another_width_than_the_tokens(job, device, output_hidden):
+    job.start(Spec(hidden=16, output_hidden=output_hidden, dtype=torch.float32, device=device))
+    job.run(combine_another_width)
 
 
 class Layer(torch.nn.Module):

@@ -1,7 +1,6 @@
 """A tensor whose values are not its own memory is refused, in every place where one is given."""
 
 import pytest
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from ep.invalid_tensors import invalid_forms, refuses_each
 from ep.member import Spec
@@ -14,8 +13,6 @@ def pass_invalid_tensors(member):
     member.check_sums(
         batches, refuses_each(group.combine, expert_output=member.compute(routed), routed=routed)
     )
-    with pytest.raises(ValueError, match="can't be traced"):
-        make_fx(lambda x: group.dispatch(x, ids, weights).tokens)(x)
 
     routed = group.dispatch(x.requires_grad_(), ids, weights)
     with pytest.raises(ValueError, match="gradient of the output"):

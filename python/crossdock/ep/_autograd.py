@@ -1,182 +1,155 @@
-"""Autograd for dispatch and combine.
+"""The backward passes of the operators.
 
-The backward pass of a dispatch is a combine. That of a combine is a dispatch with the same routing.
+A call with `wait=False` is two nodes, which autograd runs in reverse: the node of the wait sends the
+gradients, and the node of the send receives them. Whatever ran between the halves runs between these too.
+The gradient of a forward ticket is the ticket of the backward call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-import crossdock
-from crossdock._native import Gradient
-from crossdock._runtime.tensors import check_tensor
-from crossdock.ep._calls import Dispatch, Received, combine
-from crossdock.ep._communicator import Communicator
-from crossdock.ep._handle import DispatchRecord
-from crossdock.ep._torch_modes import outside_modes
+from crossdock.ep import _operators as operators
+from crossdock.ep._operators import Options, Rows, Sizes, untraced
+
+# Each `_note_*` keeps in the node what one half of the backward pass needs. The handles are attributes and
+# not saved tensors, so that a checkpoint has no need to repeat a call for their sake.
 
 
-class VersionCheck:
-    """Detects an in-place edit of a tensor after it has been sent, and before autograd takes it up."""
-
-    def __init__(self, name: str, tensor: torch.Tensor | None) -> None:
-        self._name = name
-        self._tensor = None if tensor is None or tensor.is_inference() else tensor
-        self._version = 0 if self._tensor is None else self._tensor._version
-
-    def check(self) -> None:
-        if self._tensor is not None and self._tensor._version != self._version:
-            raise ValueError(
-                f"{self._name} has been changed in place since it was sent, so its gradient would be wrong"
-            )
+def _note_tokens(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    _, x, _, _, weights, _, _, options = inputs
+    ctx.options = Options(*options)
+    if (x.requires_grad and not ctx.options.trains_tokens) or (
+        weights.requires_grad and not ctx.options.trains_weights
+    ):
+        raise ValueError("the dispatch was traced for other inputs than now require gradients")
+    ctx.x_format, ctx.weights_format = (x.dtype, x.shape), (weights.dtype, weights.shape)
 
 
-@outside_modes
-def _anchor(like: torch.Tensor) -> torch.Tensor:
-    """An empty tensor for the second half of a call to save.
-
-    A checkpoint recomputes only up to the last tensor that was saved. Saving this one keeps the recomputation
-    from stopping between the halves, which would abandon the call.
-    """
-    return like.new_empty(0)
-
-
-class _Edge(torch.autograd.Function):
-    @staticmethod
-    @outside_modes
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient
+def _note_rows(ctx: Any, key: Tensor, tokens: int, sizes: Sizes, options: Options, rows: Rows) -> None:
+    ctx.key, ctx.tokens, ctx.sizes, ctx.options = key, tokens, sizes, options
+    ctx.handle, ctx.rows, ctx.dtype = rows.handle, rows.link.shape[0], rows.tokens.dtype
+    ctx.set_materialize_grads(False)
+    constant = [rows.scales, rows.fp8_tokens]
+    constant += [] if options.trains_tokens else [rows.tokens]
+    constant += [] if options.trains_weights else [rows.topk_weights]
+    ctx.mark_non_differentiable(*constant)
 
 
-def edge_to(tensor: torch.Tensor) -> torch.Tensor:
-    """A placeholder without values. Its gradient flows to the tensor as it is now, whatever edits follow."""
-    return _Edge.apply(tensor) if tensor.requires_grad else tensor.detach()  # type: ignore[no-untyped-call]
+def _note_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _note_tokens(ctx, inputs, output)
+    _note_rows(ctx, inputs[0], inputs[1].shape[0], Sizes(*inputs[-2]), ctx.options, Rows(*output))
 
 
-def values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's values, to be saved. A slice is copied, as any edit of its base would bump its version."""
-    is_part = tensor._base is not None and tensor._base.numel() > tensor.numel()
-    return tensor.detach().clone() if is_part else tensor.detach()
+def _note_dispatch_wait(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _, key, x, _, tokens, sizes, options = inputs
+    _note_rows(ctx, key, tokens, Sizes(*sizes), Options(*options), Rows(*output))
+    _finish_recomputing(ctx, x)
 
 
-def _sum_gradient(
-    communicator: Communicator, rows: torch.Tensor, record: DispatchRecord, gradient: Gradient
-) -> torch.Tensor:
-    return combine(communicator, rows, record, weighted=False, single_phase=True, gradient=gradient)()
+def _finish_recomputing(ctx: Any, empty: Tensor) -> None:
+    """A checkpoint recomputes only up to the last tensor that was saved. Saving one in the second half of a
+    call keeps the recomputation from stopping between the halves, which would abandon the call."""
+    ctx.save_for_backward(empty)
 
 
-class Dispatched(torch.autograd.Function):
-    """The autograd node from the tokens and weights that were sent to the rows that have arrived."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weights: torch.Tensor,
-        communicator: Communicator,
-        received: Received,
-        two_phase: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        ctx.communicator, ctx.record = communicator, received.record
-        ctx.topk_idx, ctx.weights_dtype = received.topk_idx, weights.dtype
-        if two_phase:
-            ctx.save_for_backward(_anchor(received.counts))
-        if received.scales is not None:
-            ctx.mark_non_differentiable(received.tokens)
-        return received.tokens, received.topk_weights
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, rows_grad: torch.Tensor, row_weights_grad: torch.Tensor | None) -> tuple[Any, ...]:
-        check_tensor(rows_grad, "the gradient of the rows")
-        x_grad = weights_grad = None
-        if ctx.needs_input_grad[0]:
-            x_grad = _sum_gradient(ctx.communicator, rows_grad, ctx.record, Gradient.OF_TOKENS)
-        if ctx.needs_input_grad[1] and row_weights_grad is not None:
-            check_tensor(row_weights_grad, "the gradient of the rows' weights")
-            ours = row_weights_grad.where(ctx.topk_idx >= 0, 0)
-            weights_grad = _sum_gradient(ctx.communicator, ours, ctx.record, Gradient.OF_WEIGHTS).to(
-                ctx.weights_dtype
-            )
-        return x_grad, weights_grad, None, None, None
+def _send_rows_gradient(ctx: Any, gradients: Sequence[Any], wait: bool) -> Tensor:
+    """All ranks make the same calls, so a rank that has no gradient sends zeros."""
+    given, sizes, options = Rows(*gradients), ctx.sizes, ctx.options
+    of_rows: Tensor | None = given.tokens if options.trains_tokens else None
+    if options.trains_tokens and of_rows is None:
+        of_rows = ctx.handle.new_zeros(ctx.rows, sizes.hidden, dtype=ctx.dtype)
+    of_weights: Tensor | None = None
+    if options.trains_weights:
+        of_weights = given.link if options.weighted else given.topk_weights
+        if of_weights is None:
+            shape = (ctx.rows,) if sizes.expand else (ctx.rows, sizes.top_k)
+            of_weights = ctx.handle.new_zeros(shape, dtype=torch.float32)
+    ticket: Tensor = operators.dispatch_backward(
+        ctx.key, ctx.handle, of_rows, of_weights, ctx.tokens, ctx.rows, options.exact, wait
+    )
+    return ticket
 
 
-class Combined(torch.autograd.Function):
-    """The autograd node from the experts' results and the weights to the sums of a combine."""
+def _receive_tokens_gradient(ctx: Any, ticket: Tensor) -> tuple[Any, ...]:
+    options = ctx.options
+    dtype, shape = ctx.x_format if options.trains_tokens else (torch.float32, [0])
+    weights_dtype, weights_shape = ctx.weights_format if options.trains_weights else (None, [0])
+    of_x, of_weights = operators.backward_wait(ticket, dtype, shape, weights_shape)
+    of_weights = of_weights.to(weights_dtype) if options.trains_weights else None
+    return None, of_x if options.trains_tokens else None, None, None, of_weights, None, None, None
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        results: torch.Tensor,
-        weights: torch.Tensor | None,
-        values: torch.Tensor | None,
-        communicator: Communicator,
-        record: DispatchRecord,
-        receive: Callable[[], torch.Tensor],
-        two_phase: bool,
-        *dispatch_outputs: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """`values` are those of `results`, if the weights need a gradient.
 
-        `dispatch_outputs` are inputs only so that the dispatch's backward pass runs on every rank, even on
-        one whose `results` don't depend on them.
-        """
-        ctx.communicator, ctx.record = communicator, record
-        ctx.weights_dtype = None if weights is None else weights.dtype
-        if ctx.needs_input_grad[1]:
-            ctx.save_for_backward(values)
-        elif two_phase:
-            ctx.save_for_backward(_anchor(results))
-        return receive()
+def _note_results(ctx: Any, inputs: Sequence[Any], output: Any, sent_early: bool = True) -> None:
+    _, results, _, _, _, options = inputs
+    ctx.options, ctx.dtype, ctx.shape = Options(*options), results.dtype, results.shape
+    if ctx.options.weighted and ctx.options.trains_weights:
+        # A slice of a buffer is copied, as an edit of any other part would bump its version.
+        is_part = sent_early and type(results) is Tensor and results._base is not None
+        ctx.save_for_backward(
+            results.clone() if is_part and results._base.numel() > results.numel() else results
+        )
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[Any, ...]:
-        communicator, record, routing = ctx.communicator, ctx.record, ctx.record.routing
-        if record.membership is not communicator.membership:
-            raise ValueError("the forward pass is from before rejoin()")
-        check_tensor(output_grad, "the gradient of the output")
-        # Send each token's gradient to its experts, with the ids and weights that the forward pass recorded.
-        handle = communicator.view_handle(record)
-        own = communicator.rank, slice(record.tokens)
-        experts, weights = handle.experts()[own], handle.weights[own]
-        gradients = Dispatch(
-            communicator,
-            routing,
-            output_grad,
-            experts,
-            weights,
-            exact=record.exact,
-            single_phase=True,
-            row_weights=True,
-            forward=record,
-        ).receive()
-        if communicator.mask_failures and not torch.equal(
-            communicator.view_handle(gradients.record).tokens_per_rank, handle.tokens_per_rank
-        ):
-            raise crossdock.Error("a rank has been masked since the forward pass, so its rows are missing")
 
-        entries = handle.entries_by_row()
-        is_valid = entries.any(1, keepdim=True)
-        results_grad = gradients.tokens.where(is_valid, 0)
-        weights_grad = None
-        if ctx.needs_input_grad[1]:
+def _note_combine(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    _note_results(ctx, inputs, output, sent_early=False)
+    ctx.key, ctx.handle, ctx.rows = inputs[0], inputs[3], inputs[1].shape[0]
+
+
+def _note_combine_wait(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    _, ctx.key, results, ctx.handle, _, ctx.rows, options = inputs
+    ctx.options = Options(*options)
+    _finish_recomputing(ctx, results)
+
+
+def _send_output_gradient(ctx: Any, of_output: Tensor, wait: bool) -> Tensor:
+    ticket: Tensor = operators.combine_backward(
+        ctx.key, ctx.handle, of_output, ctx.rows, list(ctx.options), wait
+    )
+    return ticket
+
+
+def _receive_results_gradient(ctx: Any, ticket: Tensor) -> tuple[Any, ...]:
+    options, of_link = ctx.options, None
+    of_results, weights = operators.backward_wait(
+        ticket, ctx.dtype, ctx.shape, [ctx.shape[0] if options.weighted else 0]
+    )
+    if options.weighted:
+        if options.trains_weights:
             # A weight's gradient is the dot product of its token's gradient and its expert's result.
-            dots = (results_grad.float() * ctx.saved_tensors[0].float()).sum(1, keepdim=True)
-            entries_grad = dots.where(entries, 0)
-            check_tensor(entries_grad, "the gradient of the weights")
-            weights_grad = _sum_gradient(communicator, entries_grad, record, Gradient.OF_WEIGHTS).to(
-                ctx.weights_dtype
-            )
-        if routing.expand and gradients.topk_weights is not None:
-            results_grad = (results_grad * gradients.topk_weights[:, None].where(is_valid, 0)).to(
-                output_grad.dtype
-            )
-        return results_grad, weights_grad, *[None] * (len(ctx.needs_input_grad) - 2)
+            of_link = (of_results.float() * ctx.saved_tensors[0].float()).sum(1)
+        of_results = (of_results * weights[:, None]).to(ctx.dtype)
+    return None, of_results, of_link, None, None, None
+
+
+def _register(operator: Any, note: Callable[..., None], backward: Callable[..., tuple[Any, ...]]) -> None:
+    torch.library.register_autograd(
+        operator, once_differentiable(backward), setup_context=untraced(note), lib=operators.library
+    )
+
+
+_register(
+    operators.dispatch,
+    _note_dispatch,
+    lambda ctx, *gradients: _receive_tokens_gradient(ctx, _send_rows_gradient(ctx, gradients, wait=True)),
+)
+_register(operators.dispatch_send, _note_tokens, _receive_tokens_gradient)
+_register(
+    operators.dispatch_wait,
+    _note_dispatch_wait,
+    lambda ctx, *gradients: (_send_rows_gradient(ctx, gradients, wait=False), *[None] * 6),
+)
+_register(
+    operators.combine,
+    _note_combine,
+    lambda ctx, gradient: _receive_results_gradient(ctx, _send_output_gradient(ctx, gradient, wait=True)),
+)
+_register(operators.combine_send, _note_results, _receive_results_gradient)
+_register(
+    operators.combine_wait,
+    _note_combine_wait,
+    lambda ctx, gradient: (_send_output_gradient(ctx, gradient, wait=False), *[None] * 6),
+)

@@ -1,28 +1,27 @@
-"""The public classes of `crossdock.ep`, and the checks on their arguments."""
+"""`ExpertGroup`: its set-up, the checks on its calls, and its life."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar, overload
+from collections.abc import Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
 
 from crossdock import _native
-from crossdock._native import Fp8Mode
-from crossdock._runtime.tensors import check_tensor, dtype_name, require_tensor
-from crossdock.ep._autograd import Combined, Dispatched, VersionCheck, edge_to, values_of
-from crossdock.ep._calls import Dispatch, Received, combine
+from crossdock._runtime.tensors import check_tensor, dtype_name
 from crossdock.ep._communicator import Communicator
 from crossdock.ep._devices import device_of
+from crossdock.ep._exchange import FLOAT_DTYPES, Exchange, Model
 from crossdock.ep._handle import Routing
+from crossdock.ep._open_groups import open_groups
+from crossdock.ep._operators import Options, Sizes
+from crossdock.ep._placement import Placement
 from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of
 from crossdock.ep._quantized import Tokens, split_quantized
-from crossdock.ep._torch_modes import active_modes, shown_to_modes
+from crossdock.ep._routed import Pending, Routed, combine_by_operator, dispatch_by_operator, receive_directly
+from crossdock.ep._torch_modes import active_modes, is_tracing
 
-Result = TypeVar("Result")
-
-_ID_DTYPES = torch.int64, torch.int32
-_FLOAT_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _STATS = (
     "nodes",
     "sms",
@@ -36,58 +35,12 @@ _STATS = (
 )
 
 
-class Pending(Generic[Result]):
-    """A call that has sent, and has yet to receive. Dropping one without `wait` fails the group."""
-
-    def __init__(self, receive: Callable[[], Result]) -> None:
-        self._receive: Callable[[], Result] | None = receive
-
-    def wait(self) -> Result:
-        """Receives, and returns the call's result. On a GPU, only an exact dispatch waits for the device."""
-        if self._receive is not None:
-            self._result = self._receive()
-            self._receive = None
-        return self._result
-
-
-class Routed:
-    """The tokens that have come to this rank's experts. docs/experts.md describes the fields."""
-
-    def __init__(
-        self,
-        communicator: Communicator,
-        received: Received,
-        weights: torch.Tensor,
-        weights_version: VersionCheck,
-        dtype: torch.dtype,
-        width: int,
-    ) -> None:
-        self.tokens = received.tokens
-        self.scales = received.scales
-        self.counts = received.counts
-        self.offsets = received.offsets
-        self.topk_idx = received.topk_idx
-        self.topk_weights = received.topk_weights
-        self._communicator, self._record = communicator, received.record
-        self._dtype, self._width = dtype, width
-        # With `expand`, combine applies the weights, so their gradient comes from there.
-        self._weights = weights if received.record.routing.expand else None
-        self._weights_version = weights_version
-        self._autograd_outputs: tuple[torch.Tensor | None, ...] = ()
-
-    @cached_property
-    def output(self) -> torch.Tensor:
-        """An empty tensor for the experts' results. With `expand=False`, using it saves `combine` a copy."""
-        if active_modes():  # A mode may keep the results, so it must see their allocation.
-            return self._communicator.empty(self._dtype, self._record.rows, self._width)
-        return self._communicator.empty_results(self._record, self._width, self._dtype)
-
-
 class ExpertGroup:
     """Moves tokens to their experts' ranks, and the experts' results back. docs/experts.md is its manual.
 
-    Expert `e` lives on rank `e // num_local_experts`. Every rank of the process group makes the same calls in
-    the same order. Only the set-up uses the process group, which may be destroyed afterwards.
+    Without a placement, expert `e` lives on rank `e // num_local_experts`. Every rank of the process group
+    makes the same calls in the same order. Only the set-up uses the process group, which may be destroyed
+    afterwards.
     """
 
     def __init__(
@@ -103,6 +56,8 @@ class ExpertGroup:
         align: int = 1,
         fp8: bool = False,
         expand: bool = True,
+        output_hidden: int | None = None,
+        num_local_experts: int | None = None,
         max_sms: int | None = None,
         pool_bytes: int | None = None,
         mask_failures: bool = False,
@@ -113,8 +68,9 @@ class ExpertGroup:
     ) -> None:
         group = self._resolve(process_group)
         options, self.device = _native.ExpertOptions(), torch.device("cpu")
-        options.rank, options.dtype = group.rank(), dtype_name(dtype)
-        options.node = "" if node is None else str(node)
+        options.dtype, options.node = dtype_name(dtype), "" if node is None else str(node)
+        options.fp8, options.expand, options.mask_failures = bool(fp8), bool(expand), bool(mask_failures)
+        output_hidden = hidden if output_hidden is None else output_hidden
         numbers = {
             "num_experts": num_experts,
             "hidden": hidden,
@@ -124,13 +80,17 @@ class ExpertGroup:
             "max_sms": max_sms,
             "pool_bytes": pool_bytes,
         }
-        options.fp8, options.expand, options.mask_failures = bool(fp8), bool(expand), bool(mask_failures)
         # Raising here would leave the other ranks waiting, so the set-up raises any error on every rank.
         for name, number in numbers.items():
             try:
                 setattr(options, name, number)
             except TypeError:
                 options.argument_error = f"{name} must be a whole number of at most 63 bits, not {number!r}"
+        self._model = Model(options.num_experts, options.hidden, output_hidden, dtype, bool(fp8))
+        if options.hidden > 0 and _is_count(output_hidden, 1):
+            options.hidden = max(options.hidden, output_hidden)
+        elif options.hidden > 0:
+            options.argument_error = f"output_hidden must be a positive whole number, not {output_hidden!r}"
         try:
             self.device = device_of(device)
             options.set_endpoint(self.device, listen, transports, timeout)
@@ -138,17 +98,60 @@ class ExpertGroup:
             options.argument_error = f"device, transports, listen or timeout is wrong: {error}"
 
         self._options, self._waits_for_late_ranks = options, not is_timeout_set(timeout)
-        self._communicator = Communicator(self._bootstrap_with(group), options, self.device)
-        self.rank, self.num_ranks = self._communicator.rank, self._communicator.num_ranks
-        local = self.num_local_experts = -(-options.num_experts // self.num_ranks)
-        self.local_experts = range(options.num_experts)[self.rank * local : (self.rank + 1) * local]
-        # The engine needs equally many experts on each rank, so the last ranks may have unused ones.
-        self._routing = Routing(
-            local * self.num_ranks, options.top_k, options.max_tokens, options.expand, options.align
-        )
-        self._is_padded = self._routing.num_experts > options.num_experts
         self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
-        self.dtype, self.fp8 = dtype, bool(fp8)
+        self.output_hidden, self.dtype, self.fp8 = output_hidden, dtype, bool(fp8)
+        self._results = output_hidden, dtype
+        self._join(group, num_local_experts)
+
+    def _join(self, group: Any, slots: int | None) -> None:
+        """Makes a communicator with that many slots on each rank. An error leaves the group as it was."""
+        options, experts, ranks = self._options, self._model.num_experts, group.size()
+        before = options.rank, options.num_experts, options.argument_error
+        least = -(-experts // ranks)
+        options.rank, options.num_experts = group.rank(), experts
+        if slots is not None and _is_count(slots, least):
+            options.num_experts = slots * ranks
+        elif slots is not None:
+            options.argument_error = (
+                f"num_local_experts must be a whole number of at least {least}, "
+                f"for {experts} experts on {ranks} ranks, not {slots!r}"
+            )
+        try:
+            self._communicator = Communicator(self._bootstrap_with(group), options, self.device)
+        except BaseException:
+            options.rank, options.num_experts, options.argument_error = before
+            raise
+        self.rank, self.num_ranks, self._given_slots = options.rank, ranks, slots
+        local = self.num_local_experts = least if slots is None else int(slots)
+        self.local_experts = range(experts)[self.rank * local : (self.rank + 1) * local]
+        # The engine needs equally many slots on each rank, so the last ranks may have empty ones.
+        self._routing = routing = Routing(
+            local * ranks, options.top_k, options.max_tokens, options.expand, options.align
+        )
+        rows = ranks * routing.max_tokens
+        if routing.expand:
+            rows = rows * min(routing.top_k, local) + local * (routing.align - 1)
+        self._sizes = Sizes(
+            ranks,
+            local,
+            routing.top_k,
+            self._model.hidden,
+            int(routing.expand),
+            int(self.fp8),
+            rows + -rows % routing.align,
+            self._communicator.native_routing(routing).handle_words,
+        )
+        self._start_exchange()
+
+    def _start_exchange(self) -> None:
+        self._exchange = Exchange(self._communicator, self._routing, self._model)
+        self._key = self._exchange.new_key()
+
+    def _follow_membership(self) -> None:
+        """Makes earlier calls stale, if the communicator has started afresh."""
+        if self._exchange.membership is not self._communicator.membership:
+            self._exchange.retire()
+            self._start_exchange()
 
     def _bootstrap_with(self, group: Any) -> AllGather:
         """Returns the group's all-gather. Unless the user has set a timeout, this adopts the group's too."""
@@ -173,6 +176,9 @@ class ExpertGroup:
         topk_weights: torch.Tensor,
         *,
         exact: bool = True,
+        placement: Placement | None = None,
+        row_weights: bool = False,
+        dequantize: bool = False,
         wait: Literal[True] = True,
     ) -> Routed: ...
     @overload
@@ -183,6 +189,9 @@ class ExpertGroup:
         topk_weights: torch.Tensor,
         *,
         exact: bool = True,
+        placement: Placement | None = None,
+        row_weights: bool = False,
+        dequantize: bool = False,
         wait: Literal[False],
     ) -> Pending[Routed]: ...
     def dispatch(
@@ -192,67 +201,58 @@ class ExpertGroup:
         topk_weights: torch.Tensor,
         *,
         exact: bool = True,
+        placement: Placement | None = None,
+        row_weights: bool = False,
+        dequantize: bool = False,
         wait: bool = True,
     ) -> Routed | Pending[Routed]:
         """Sends each token to the ranks of its experts. An id of -1 is no expert.
 
         With `exact=False`, the outputs are sized for the worst case, and nothing waits for the device.
         With `wait=False`, the call only sends, and the `wait` of its result receives.
+        With `row_weights`, each row comes with its weight, which the caller applies in place of `combine`.
+        With `dequantize`, FP8 rows are converted back to the group's dtype, and gradients flow through them.
         """
-        scales = None
+        traced = torch.compiler.is_compiling() or (active_modes() and is_tracing())
+        scales = table = None
         if isinstance(x, tuple):
-            x, scales = split_quantized(x, self.device)
-        else:
-            if getattr(x, "dtype", None) is not self.dtype:
-                x = self._autocast("x", x)
-            require_tensor("x", x, (None, self.hidden), (self.dtype,), self.device)
-        topk_shape = x.shape[0], self.top_k
-        require_tensor("topk_idx", topk_idx, topk_shape, _ID_DTYPES, self.device)
-        require_tensor("topk_weights", topk_weights, topk_shape, _FLOAT_DTYPES, self.device)
-        if self._is_padded:
-            topk_idx = self._without_padding_ids(topk_idx)
-        communicator, needs_grad = self._communicator, torch.is_grad_enabled()
-        if needs_grad and scales is not None and (x.requires_grad or scales.requires_grad):
-            raise ValueError("no gradient flows through quantized rows: detach them and their scales")
-        if needs_grad and x.requires_grad and self.fp8:
-            raise ValueError("no gradient flows through FP8: detach x, or make the group with fp8=False")
-        needs_grad &= x.requires_grad or (topk_weights.requires_grad and not self._routing.expand)
-        fp8 = Fp8Mode.FLOAT_SCALES if self.fp8 and scales is None else Fp8Mode.NONE
-        sent = Dispatch(
-            communicator,
-            self._routing,
-            x,
-            topk_idx,
-            topk_weights,
-            exact=bool(exact),
-            single_phase=bool(wait),
-            fp8=fp8,
-            input_scales=scales,
+            x, scales = x if traced else split_quantized(x, self.device)
+            scales = scales[:, None] if scales.ndim == 1 else scales
+        elif getattr(x, "dtype", None) is not self.dtype:
+            x = self._autocast("x", x, traced)
+        if not traced:  # The operator checks too, but torch would first let a subclass take the call over.
+            self._exchange.check_tokens(x, scales, topk_idx, topk_weights)
+        if placement is not None:
+            table = self._table_of(placement)
+        exact, wait, row_weights = bool(exact), bool(wait), bool(row_weights)
+        weighted = bool(self._sizes.expand) and not row_weights
+        routed = Routed(self._key, weighted, self._results)
+
+        trains = torch.is_grad_enabled() and (
+            x.requires_grad or topk_weights.requires_grad or (scales is not None and scales.requires_grad)
         )
+        if not (traced or trains or dequantize or active_modes()):
+            receive = self._exchange.send_tokens(
+                x, scales, topk_idx, topk_weights, table, exact, wait, row_weights
+            )
+            if wait:
+                return receive_directly(routed, receive)
+            return Pending(partial(receive_directly, routed, receive))
 
-        # The caller may edit its tensors before autograd takes them up, so placeholders stand for them.
-        if needs_grad and not wait:
-            x = edge_to(x)
-        if torch.is_grad_enabled() and topk_weights.requires_grad:
-            topk_weights = edge_to(topk_weights)
-        version = VersionCheck("topk_weights", topk_weights)
-
-        def finish() -> Routed:
-            received = sent.receive()
-            routed = Routed(communicator, received, topk_weights, version, self.dtype, self.hidden)
-            if needs_grad:
-                if topk_weights.requires_grad:
-                    version.check()
-                routed.tokens, routed.topk_weights = routed._autograd_outputs = Dispatched.apply(
-                    x, topk_weights, communicator, received, not wait
-                )  # type: ignore[no-untyped-call]
-            if active_modes():
-                routed.tokens = shown_to_modes(routed.tokens)
-                if routed.topk_weights is not None:
-                    routed.topk_weights = shown_to_modes(routed.topk_weights)
-            return routed
-
-        return finish() if wait else Pending(finish)
+        trains_tokens = trains and x.requires_grad
+        if scales is not None and (trains_tokens or (trains and scales.requires_grad)):
+            raise ValueError("no gradient flows through quantized rows: detach them and their scales")
+        if scales is not None and dequantize:
+            raise ValueError("only rows that the group has quantized itself can be dequantized")
+        if trains_tokens and self.fp8 and not dequantize:
+            raise ValueError("autograd would round the gradient of FP8 rows to FP8: pass dequantize=True")
+        flags = exact, row_weights, weighted, dequantize and self.fp8
+        options = Options(
+            *[int(bool(flag)) for flag in (*flags, trains_tokens, trains and topk_weights.requires_grad)]
+        )
+        return dispatch_by_operator(
+            routed, x, scales, topk_idx, topk_weights, table, self._sizes, options, wait
+        )
 
     @overload
     def combine(
@@ -270,50 +270,39 @@ class ExpertGroup:
             raise TypeError(
                 f"routed must be what dispatch() or its wait() returned, not {type(routed).__name__}"
             )
-        communicator, record, weights = self._communicator, routed._record, routed._weights
+        traced = torch.compiler.is_compiling() or (active_modes() and is_tracing())
         if getattr(expert_output, "dtype", None) is not self.dtype:
-            expert_output = self._autocast("expert_output", expert_output)
-        require_tensor("expert_output", expert_output, (record.rows, self.hidden), (self.dtype,), self.device)
-        inputs = expert_output, weights, *routed._autograd_outputs
-        needs_grad = torch.is_grad_enabled() and any(
-            tensor is not None and tensor.requires_grad for tensor in inputs
-        )
-        trains_weights = needs_grad and weights is not None and weights.requires_grad
-        if trains_weights:
-            routed._weights_version.check()
-        receive = combine(communicator, expert_output, record, weighted=True, single_phase=bool(wait))
-        if not needs_grad:
-            return shown_to_modes(receive()) if wait else Pending(lambda: shown_to_modes(receive()))
-        values = None
-        if trains_weights:
-            values = expert_output.detach() if wait else values_of(expert_output)
-        version = VersionCheck("expert_output", values)
-        edges = [tensor if wait or tensor is None else edge_to(tensor) for tensor in inputs[:2]]
+            expert_output = self._autocast("expert_output", expert_output, traced)
+        if not traced:
+            if routed._key is not self._key:
+                raise ValueError("`routed` is stale: it comes from another group, or from before rejoin()")
+            self._exchange.check_results(expert_output, routed._rows())
+        record = routed._record
+        if (
+            traced
+            or record is None
+            or (expert_output.requires_grad and torch.is_grad_enabled())
+            or active_modes()
+        ):
+            return combine_by_operator(expert_output, routed, bool(wait))
+        receive = self._exchange.send_results(expert_output, record, routed._weighted, bool(wait))
+        return receive() if wait else Pending(receive)
 
-        def finish() -> torch.Tensor:
-            output: torch.Tensor = Combined.apply(
-                *edges, values, communicator, record, receive, not wait, *inputs[2:]
-            )  # type: ignore[no-untyped-call]
-            version.check()
-            return shown_to_modes(output)
-
-        return finish() if wait else Pending(finish)
-
-    def _autocast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _autocast(self, name: str, tensor: torch.Tensor, traced: object) -> torch.Tensor:
         """Under autocast, which chooses the dtypes of a model's tensors, this converts to the group's."""
-        check_tensor(tensor, name)
-        converts = tensor.dtype in _FLOAT_DTYPES and torch.is_autocast_enabled(self.device.type)
+        if not traced:
+            check_tensor(tensor, name)
+        converts = tensor.dtype in FLOAT_DTYPES and torch.is_autocast_enabled(self.device.type)
         return tensor.to(self.dtype) if converts else tensor
 
-    def _without_padding_ids(self, ids: torch.Tensor) -> torch.Tensor:
-        """Refuses the ids that only the padding has. On a GPU, they become one that the kernel refuses."""
-        if ids.is_cuda:
-            return ids.where(ids < self.num_experts, self._routing.num_experts)
-        for token, k in ((ids < -1) | (ids >= self.num_experts)).nonzero()[:1].tolist():
-            raise ValueError(
-                f"token {token} has the expert id {int(ids[token, k])}, outside -1 to {self.num_experts - 1}"
-            )
-        return ids
+    def _table_of(self, placement: Placement) -> torch.Tensor:
+        if not isinstance(placement, Placement):
+            raise TypeError(f"placement must be a Placement, not {type(placement).__name__}")
+        if placement._group is not self:
+            raise ValueError("the placement is another group's")
+        if placement._shape != (self.num_ranks, self.num_local_experts):
+            raise ValueError("the placement is from before the ranks or their slots changed: update it")
+        return placement._table
 
     def check(self) -> None:
         """Raises if a call has failed, naming the rank. It doesn't wait for the device."""
@@ -329,18 +318,38 @@ class ExpertGroup:
         info = self._communicator.info()
         return {name: info[name] for name in _STATS}
 
-    def rejoin(self, process_group: dist.ProcessGroup | None = None) -> None:
-        """Starts afresh, with no rank masked. Every other rank calls this too, or makes a new group."""
+    def rejoin(
+        self, process_group: dist.ProcessGroup | None = None, *, num_local_experts: int | None = None
+    ) -> None:
+        """Starts afresh, with no rank masked. Every other rank calls this too, or makes a new group.
+
+        The process group may have more or fewer ranks than before, and number them differently.
+        """
         group = self._resolve(process_group)
-        if (group.rank(), group.size()) != (self.rank, self.num_ranks):
-            raise ValueError(
-                f"in the new process group this must be rank {self.rank} of {self.num_ranks}, as before"
-            )
-        self._communicator.rejoin(self._bootstrap_with(group), self._options)
+        slots = self._given_slots if num_local_experts is None else num_local_experts
+        if (group.rank(), group.size(), slots) == (self.rank, self.num_ranks, self._given_slots):
+            try:
+                self._communicator.rejoin(self._bootstrap_with(group), self._options)
+            finally:
+                self._follow_membership()
+            return
+        old = self._exchange
+        if open_groups.is_closed(old.communicator.native):
+            raise ValueError("the group is closed")
+        self._join(group, slots)
+        old.retire()
+        old.communicator.membership = object()
+        if open_groups.is_closed(old.communicator.native):  # A signal handler has closed the group meanwhile.
+            self.close()
+            raise _native.Cancelled("the group was closed while this call was waiting")
+        old.communicator.close()
 
     def regroup(self) -> None:
         """With `mask_failures`: starts afresh with the ranks that are left, without a process group."""
-        self._communicator.regroup()
+        try:
+            self._communicator.regroup()
+        finally:
+            self._follow_membership()
 
     def close(self) -> None:
         """Waits up to the timeout for queued calls, and for the ranks that map this one's memory to close."""
@@ -357,3 +366,7 @@ class ExpertGroup:
         if kind is KeyboardInterrupt:
             self._communicator.native.interrupt()
         self.close()
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and least <= int(value) < 2**31

@@ -15,31 +15,43 @@ from crossdock.ep._calls import Dispatch, Received, combine
 from crossdock.ep._communicator import Communicator
 from crossdock.ep._devices import device_of, stream_of
 from crossdock.ep._handle import DispatchRecord, Routing
+from crossdock.ep._kernels import NVFP4_CHANNELS, await_results, nvfp4_row_bytes, quantize_nvfp4, unpack_nvfp4
+from crossdock.ep._lifetime import keep_past_exit
 from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of, wait_until
-from crossdock.ep._quantized import split_quantized
+from crossdock.ep._quantized import PairFormat, bytes_of, is_sendable, split_quantized, to_sendable
 from crossdock.ep._torch_modes import outside_modes
 
 __all__ = [
     "MAX_TOP_K",
+    "NVFP4_CHANNELS",
     "AllGather",
     "Capacity",
     "Communicator",
     "Dispatch",
     "DispatchRecord",
     "Fp8Mode",
+    "PairFormat",
     "Received",
     "Routing",
     "all_gather_of",
+    "await_results",
     "barrier",
+    "bytes_of",
     "combine",
     "device_of",
     "dispatch_layout",
+    "is_sendable",
     "is_timeout_set",
+    "keep_past_exit",
+    "nvfp4_row_bytes",
     "options_for",
     "outside_modes",
+    "quantize_nvfp4",
     "split_quantized",
     "stream_of",
     "timeout_of",
+    "to_sendable",
+    "unpack_nvfp4",
     "wait_until",
 ]
 

@@ -95,6 +95,9 @@ class _OpenGroups:
     def dropped(self) -> list[_native.ExpertGroup]:
         return [native for native, entry in list(self._open.items()) if entry.closed or entry.owner() is None]
 
+    def is_closed(self, native: _native.ExpertGroup) -> bool:
+        return native not in self._open or self._open[native].closed
+
     def is_closing(self, native: _native.ExpertGroup) -> bool:
         entry = self._open.get(native)
         return entry is not None and entry.closed and not entry.left

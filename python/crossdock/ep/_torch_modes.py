@@ -33,9 +33,9 @@ def outside_modes(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return call
 
 
-def shown_to_modes(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the same memory as the output of an operator, so that selective checkpointing sees edits."""
-    if not active_modes():
-        return tensor
-    shown: torch.Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
-    return shown
+def is_tracing() -> bool:
+    """Whether one of torch's own modes is active, under which tensors may have no values."""
+    keys = _internals._TorchDispatchModeKey
+    return any(
+        _internals._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
+    )

@@ -1,0 +1,291 @@
+"""Dispatch and combine as `torch.library` operators: their schemas, kernels and fake kernels.
+
+docs/experts-training.md lists them, and _autograd.py has their backward passes. Their arguments share names:
+
+- `key` names an `Exchange`, and `sizes` and `options` hold a `Sizes` and an `Options`.
+- `handle` is the dispatch's record, and `tokens` the number that it sent.
+- `link` has one value for each row, which nothing reads. It goes from a dispatch to its combine, so that the
+  dispatch's backward pass runs even on a rank whose results don't depend on the rows. If the combine applies
+  the weights, its gradient is that of each row's weight.
+- `ticket` stands for a call in flight. The function that receives is an attribute of its storage.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops import effects
+
+from crossdock._native import SCALE_CHANNELS
+from crossdock.ep import _gradients
+from crossdock.ep._calls import Received
+from crossdock.ep._exchange import Exchange
+from crossdock.ep._handle import DispatchRecord
+from crossdock.ep._quantized import dequantized
+from crossdock.ep._rounds import record_of
+
+
+class Sizes(NamedTuple):
+    """What the fake kernels need to know of a group. As an argument, it is in the key of torch's caches."""
+
+    ranks: int
+    local_experts: int
+    top_k: int
+    hidden: int
+    expand: int
+    fp8: int
+    worst_rows: int
+    handle_words: int
+
+
+class Options(NamedTuple):
+    """The choices of one dispatch and its combines, each as 0 or 1."""
+
+    exact: int
+    row_weights: int
+    weighted: int  # The combine applies the weights.
+    dequantize: int
+    trains_tokens: int
+    trains_weights: int
+
+
+class Rows(NamedTuple):
+    """The outputs of a dispatch. Those that it doesn't have are empty."""
+
+    tokens: Tensor
+    scales: Tensor
+    fp8_tokens: Tensor
+    counts: Tensor
+    offsets: Tensor
+    topk_idx: Tensor
+    topk_weights: Tensor
+    link: Tensor
+    handle: Tensor
+
+
+library = torch.library.Library("crossdock", "FRAGMENT")  # type: ignore[no-untyped-call]
+# A graph that torch.compile captures by itself would replay a call without its Python, which keeps the order.
+_TAGS = [getattr(torch.Tag, name) for name in ("cudagraph_unsafe",) if hasattr(torch.Tag, name)]
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of the function, without importing that compiler, which takes seconds."""
+    disabled: Callable[..., Any] = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **options)
+
+    return call
+
+
+def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    library.define(name + schema, tags=_TAGS)  # type: ignore[no-untyped-call]
+    library.impl(name, untraced(kernel), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    operator = getattr(torch.ops.crossdock, name).default
+    torch.library.register_fake(operator, fake, lib=library)
+    # All ranks must make the same calls in the same order, so no compiler may drop, repeat or reorder one.
+    effects._register_effectful_op(operator, effects._EffectType.ORDERED)  # type: ignore[attr-defined]
+    return operator
+
+
+def _ticket(like: Tensor, receive: Callable[[], Any]) -> Tensor:
+    ticket = like.new_zeros(1, dtype=torch.float32)
+    vars(ticket.untyped_storage())["_crossdock_receive"] = receive
+    return ticket
+
+
+def _fake_ticket(key: Tensor, like: Tensor, *rest: Any) -> Tensor:
+    return like.new_empty(1, dtype=torch.float32)
+
+
+def _redeem(ticket: Tensor, *rest: Any) -> Any:
+    attributes = vars(ticket.untyped_storage())
+    if "_crossdock_receive" not in attributes:
+        raise ValueError("this call is over; a checkpoint must save both halves of a call, or neither")
+    result = attributes["_crossdock_receive"]()
+    del attributes["_crossdock_receive"]
+    return result
+
+
+def record_in(exchange: Exchange, handle: Tensor, tokens: int, rows: int, exact: int) -> DispatchRecord:
+    return record_of(exchange.communicator, exchange.routing, handle, tokens, rows, bool(exact))
+
+
+def _send_tokens(
+    key: Tensor,
+    x: Tensor,
+    scales: Tensor | None,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    table: Tensor | None,
+    sizes: Sequence[int],
+    options: Sequence[int],
+    *,
+    wait: bool,
+) -> Callable[[], tuple[Tensor, ...]]:
+    exchange, chosen = Exchange.named_by(key), Options(*options)
+    exchange.check_tokens(x, scales, topk_idx, topk_weights)
+    exact, row_weights = bool(chosen.exact), bool(chosen.row_weights)
+    rows = None if exact else Sizes(*sizes).worst_rows
+    receive = exchange.send_tokens(x, scales, topk_idx, topk_weights, table, exact, wait, row_weights, rows)
+    return lambda: _outputs(exchange, receive(), bool(chosen.dequantize))
+
+
+def _outputs(exchange: Exchange, received: Received, dequantize: bool) -> tuple[Tensor, ...]:
+    empty, tokens, scales, fp8_tokens = exchange.communicator.empty, received.tokens, received.scales, None
+    if scales is not None:
+        if scales.storage_offset():  # The scales share a part of the pool with the rows, as no outputs may.
+            scales = scales.view(torch.uint8).clone().view(scales.dtype)
+        if dequantize:
+            tokens, fp8_tokens = dequantized(tokens, scales, exchange.model.dtype), tokens
+    routing = received.counts, received.offsets, received.topk_idx, received.topk_weights
+    outputs = tokens, scales, fp8_tokens, *routing, empty(torch.float32, len(tokens)), received.record.handle
+    return tuple(empty(torch.int32, 0) if output is None else output for output in outputs)
+
+
+def _fake_outputs(
+    x: Tensor, scales: Tensor | None, sizes: Sequence[int], options: Sequence[int]
+) -> tuple[Tensor, ...]:
+    group, chosen = Sizes(*sizes), Options(*options)
+    rows: Any = group.worst_rows
+    words: Any = group.handle_words
+    if chosen.exact:  # The handle is longer if some rank's batch takes several rounds.
+        rows, words = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))
+
+    def empty(dtype: torch.dtype, *shape: int, present: int = True) -> Tensor:
+        return x.new_empty(shape, dtype=dtype) if present else x.new_empty(0, dtype=torch.int32)
+
+    quantizes = group.fp8 and scales is None
+    weights_shape = (rows,) if group.expand else (rows, group.top_k)
+    return (
+        empty(torch.float8_e4m3fn if quantizes and not chosen.dequantize else x.dtype, rows, x.shape[1]),
+        empty(torch.float32, rows, -(-group.hidden // SCALE_CHANNELS), present=quantizes)
+        if scales is None
+        else empty(scales.dtype, rows, scales.shape[1]),
+        empty(torch.float8_e4m3fn, rows, group.hidden, present=chosen.dequantize),
+        empty(torch.int32, group.local_experts),
+        empty(torch.int32, (group.local_experts if group.expand else group.ranks) + 1),
+        empty(torch.int64, rows, group.top_k, present=not group.expand),
+        empty(torch.float32, *weights_shape, present=chosen.row_weights or not group.expand),
+        empty(torch.float32, rows),
+        empty(torch.int32, words),
+    )
+
+
+def _send_results(
+    key: Tensor,
+    results: Tensor,
+    link: Tensor,
+    handle: Tensor,
+    tokens: int,
+    options: Sequence[int],
+    *,
+    wait: bool,
+) -> Callable[[], Tensor]:
+    exchange, chosen = Exchange.named_by(key), Options(*options)
+    exchange.check_results(results, len(link))
+    record = record_in(exchange, handle, tokens, len(link), chosen.exact)
+    return exchange.send_results(results, record, bool(chosen.weighted), wait)
+
+
+def _fake_sums(key: Tensor, results: Tensor, link: Tensor, handle: Tensor, tokens: int, *rest: Any) -> Tensor:
+    return results.new_empty(tokens, results.shape[1])
+
+
+def _send_rows_gradient(
+    key: Tensor,
+    handle: Tensor,
+    of_rows: Tensor | None,
+    of_weights: Tensor | None,
+    tokens: int,
+    rows: int,
+    exact: int,
+    wait: bool,
+) -> Tensor:
+    exchange = Exchange.named_by(key)
+    record = record_in(exchange, handle, tokens, rows, exact)
+    return _ticket(handle, _gradients.send_rows_gradient(exchange, record, of_rows, of_weights, wait))
+
+
+def _send_output_gradient(
+    key: Tensor, handle: Tensor, of_output: Tensor, rows: int, options: Sequence[int], wait: bool
+) -> Tensor:
+    exchange, chosen = Exchange.named_by(key), Options(*options)
+    record = record_in(exchange, handle, len(of_output), rows, chosen.exact)
+    receive = _gradients.send_output_gradient(exchange, record, of_output, bool(chosen.weighted), wait)
+    return _ticket(handle, receive)
+
+
+_TOKENS = (
+    "(Tensor key, Tensor x, Tensor? scales, Tensor topk_idx, Tensor topk_weights, Tensor? table,"
+    " int[] sizes, int[] options)"
+)
+_ROWS = f"({', '.join(['Tensor'] * len(Rows._fields))})"
+_RESULTS = "(Tensor key, Tensor results, Tensor link, Tensor handle, SymInt tokens, int[] options)"
+
+dispatch = _define(
+    "dispatch",
+    f"{_TOKENS} -> {_ROWS}",
+    lambda *arguments: _send_tokens(*arguments, wait=True)(),
+    lambda key, x, scales, ids, weights, table, sizes, options: _fake_outputs(x, scales, sizes, options),
+)
+dispatch_send = _define(
+    "dispatch_send",
+    f"{_TOKENS} -> Tensor",
+    lambda *arguments: _ticket(arguments[1], _send_tokens(*arguments, wait=False)),
+    _fake_ticket,
+)
+# `x` and `scales` have no rows here. They give only the dtypes and widths.
+dispatch_wait = _define(
+    "dispatch_wait",
+    "(Tensor ticket, Tensor key, Tensor x, Tensor? scales, SymInt tokens, int[] sizes, int[] options)"
+    f" -> {_ROWS}",
+    _redeem,
+    lambda ticket, key, x, scales, tokens, sizes, options: _fake_outputs(x, scales, sizes, options),
+)
+combine = _define(
+    "combine", f"{_RESULTS} -> Tensor", lambda *arguments: _send_results(*arguments, wait=True)(), _fake_sums
+)
+combine_send = _define(
+    "combine_send",
+    f"{_RESULTS} -> Tensor",
+    lambda *arguments: _ticket(arguments[1], _send_results(*arguments, wait=False)),
+    _fake_ticket,
+)
+# `results` has no rows here either.
+combine_wait = _define(
+    "combine_wait",
+    "(Tensor ticket, Tensor key, Tensor results, Tensor handle, SymInt tokens, SymInt rows, int[] options)"
+    " -> Tensor",
+    _redeem,
+    lambda ticket, key, results, handle, tokens, rows, options: results.new_empty(tokens, results.shape[1]),
+)
+
+dispatch_backward = _define(
+    "dispatch_backward",
+    "(Tensor key, Tensor handle, Tensor? of_rows, Tensor? of_weights, SymInt tokens, SymInt rows, int exact,"
+    " bool wait) -> Tensor",
+    _send_rows_gradient,
+    _fake_ticket,
+)
+combine_backward = _define(
+    "combine_backward",
+    "(Tensor key, Tensor handle, Tensor of_output, SymInt rows, int[] options, bool wait) -> Tensor",
+    _send_output_gradient,
+    _fake_ticket,
+)
+backward_wait = _define(
+    "backward_wait",
+    "(Tensor ticket, ScalarType dtype, SymInt[] shape, SymInt[] weights_shape) -> (Tensor, Tensor)",
+    _redeem,
+    lambda ticket, dtype, shape, weights_shape: (
+        ticket.new_empty(shape, dtype=dtype),
+        ticket.new_empty(weights_shape),
+    ),
+)
+
+OPERATORS = frozenset({dispatch, dispatch_send, dispatch_wait, combine, combine_send, combine_wait})

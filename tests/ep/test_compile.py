@@ -1,0 +1,89 @@
+"""A layer compiles to one graph, whose gradients are those of the dense model.
+
+Compiling code for the CPU takes too long for every run, so only `make test-inductor` does that.
+"""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from crossdock.ep import Placement
+from torch.utils.checkpoint import checkpoint
+
+from ep.member import Member, Spec
+from ep.test_gradients import compare_gradients, split
+
+ALL_CASES = "CROSSDOCK_TEST_INDUCTOR" in os.environ
+# Without a timeout of its own, a group waits for a rank that is still compiling.
+SPEC = Spec(2, 6, 16, 4, 12, torch.float32, timeout=None)
+
+
+def compiled(member, function, **options):
+    backend = "inductor" if ALL_CASES or member.spec.device == "cuda" else "aot_eager"
+    return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
+
+
+def train_compiled(member, counts, exact, wait, again=False, checkpoints=False, fullgraph=True):
+    if not again:
+        torch.compiler.reset()
+
+        def layer(*inputs):
+            function = partial(split, member.group)
+            if checkpoints:
+                return checkpoint(function, *inputs, exact, wait, use_reentrant=False)
+            return function(*inputs, exact, wait)
+
+        member.layer = compiled(member, layer, fullgraph=fullgraph)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        compare_gradients(member, counts, exact, wait, wrap=lambda plain: member.layer)
+
+
+def test_a_layer_compiles_whole_and_outlasts_a_rejoin(job, device):
+    """Rank 0's batch is above max_tokens."""
+    job.start(replace(SPEC, device=device))
+    job.run(train_compiled, [20, 7], True, False)
+    job.run(Member.rejoin, job.new_store())
+    job.run(train_compiled, [20, 7], True, False, again=True)
+
+
+def decode_compiled(member):
+    spec, group = member.spec, member.group
+    placement = Placement(group, torch.arange(spec.experts).view(spec.ranks, -1))
+
+    def layer(x, ids, weights):
+        unused = group.dispatch(x, ids, weights, exact=False, wait=False)
+        routed = group.dispatch(x, ids, weights, exact=False, wait=False, placement=placement)
+        unused.wait()
+        return group.combine(member.compute(routed.wait()), routed.wait())
+
+    # Rank 0 runs eagerly, so the compiler on rank 1 may neither drop nor reorder a call.
+    torch.compiler.reset()
+    layer = compiled(member, layer) if member.rank else layer
+    batches = member.batches(1, [5, 7])
+    inputs = batches[member.rank].to(spec.device)
+    with torch.inference_mode():
+        member.check_sums(batches, layer(*inputs))
+        if spec.device == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                output = layer(*inputs)
+            graph.replay()
+            member.check_sums(batches, output)
+
+
+def test_a_compiled_rank_makes_the_same_calls_as_an_eager_one(job, device):
+    job.start(replace(SPEC, device=device))
+    job.run(decode_compiled)
+
+
+if ALL_CASES:
+
+    @pytest.mark.parametrize(
+        ("expand", "exact", "options"),
+        [(False, True, {}), (True, False, {"checkpoints": True}), (True, True, {"fullgraph": False})],
+        ids=["by rank", "checkpoint", "graph breaks"],
+    )
+    def test_other_kinds_of_layer_compile(job, device, expand, exact, options):
+        job.start(replace(SPEC, device=device, expand=expand))
+        job.run(train_compiled, [12, 7], exact, True, **options)
