@@ -229,10 +229,12 @@ def refusals(member):
         return buffer.low_latency_combine(run_slabs(member, rows), ids, weights, handle, **options)
 
     for call, error, words in [
-        (lambda: dispatch(use_nvfp4=True), NotImplementedError, "use_nvfp4"),
-        (lambda: dispatch(x_global_scale=x), NotImplementedError, "x_global_scale"),
+        (lambda: dispatch(use_nvfp4=True), ValueError, "needs use_fp8=False"),
+        (lambda: dispatch(use_nvfp4=True, use_fp8=False), ValueError, "needs x_global_scale"),
+        (lambda: dispatch(use_ue8m0_for_sf=True), NotImplementedError, "use_ue8m0_for_sf"),
         (lambda: combine(use_logfmt=True), NotImplementedError, "use_logfmt"),
-        (lambda: combine(overlap=True), NotImplementedError, "overlap"),
+        (lambda: combine(overlap=True), ValueError, "either src_signals or comp_signal"),
+        (lambda: combine(overlap=True, comp_signal=ids[0, :3].int()), ValueError, "at least 4 values"),
         (lambda: elastic.engram_fetch(x), NotImplementedError, "engram_fetch"),
         (lambda: elastic.pp_send(x, 0), NotImplementedError, "pp_send"),
         (lambda: elastic.all_gather(x), NotImplementedError, "all_gather"),

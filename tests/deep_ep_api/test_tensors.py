@@ -32,7 +32,16 @@ def pass_invalid_tensors(member):
     )
     refuses_each(elastic.combine, x=rows, handle=handle, topk_weights=got_weights, bias=x)
 
-    sizes = {"num_max_dispatch_tokens_per_rank": 8, "num_experts": 12, "use_fp8": False}
+    sizes = {"num_max_dispatch_tokens_per_rank": 8, "num_experts": 12}
+    fp4 = {
+        "x": x.view(torch.uint8)[:, :32],
+        "x_scales": ids.to(torch.uint8),
+        "per_token_scale": weights[:, 0],
+    }
+    refuses_each(buffer.low_latency_dispatch_fp4, topk_idx=ids, **fp4, **sizes)
+    sizes["use_fp8"] = False
+    nvfp4 = {"use_nvfp4": True, "x_global_scale": weights[0, 0]}
+    refuses_each(buffer.low_latency_dispatch, x=x, topk_idx=ids, **nvfp4, **sizes)
     stats = {"cumulative_local_expert_recv_stats": totals, "dispatch_wait_recv_cost_stats": waits}
     rows, _, handle, _, _ = refuses_each(buffer.low_latency_dispatch, x=x, topk_idx=ids, **sizes, **stats)
     out = torch.empty_like(x)
@@ -42,6 +51,8 @@ def pass_invalid_tensors(member):
         handle=handle,
         out=out,
         combine_wait_recv_cost_stats=waits,
+        overlap=True,
+        src_signals=totals,
         **choices,
     )
     refuses_each(buffer.low_latency_query_mask_buffer, mask_status=waits.int())

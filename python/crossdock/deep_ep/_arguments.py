@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from crossdock._runtime.tensors import require_tensor
-from crossdock.ep._lowlevel import split_quantized
+from crossdock.ep._lowlevel import PairFormat, is_sendable, split_quantized, to_sendable
 
 FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
 ID_DTYPES = torch.int64, torch.int32
@@ -24,9 +24,20 @@ def split_tokens(x: Tokens) -> tuple[torch.Tensor, torch.Tensor | None]:
     return split_quantized(x)
 
 
-def with_scales(rows: torch.Tensor, scales: torch.Tensor | None) -> Any:
-    """The inverse of `split_tokens`."""
-    return rows if scales is None else (rows, scales)
+def sendable(
+    rows: torch.Tensor, scales: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None, PairFormat | None]:
+    """Returns the tokens as the engine takes it, and the pair's format if that has changed it."""
+    if scales is None or is_sendable(rows, scales):
+        return rows, scales, None
+    return *to_sendable(rows, scales), PairFormat.of(rows, scales)
+
+
+def with_scales(rows: torch.Tensor, scales: torch.Tensor | None, pair: PairFormat | None) -> Any:
+    """The inverse of `sendable` and `split_tokens`."""
+    if scales is None:
+        return rows
+    return (rows, scales) if pair is None else pair.restore(rows, scales)
 
 
 def round_up(value: Any, unit: int) -> Any:

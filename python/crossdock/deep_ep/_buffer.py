@@ -19,20 +19,12 @@ from crossdock.deep_ep._bootstrap import Bootstrap
 from crossdock.deep_ep._config import Config
 from crossdock.deep_ep._low_latency import Hook, LowLatencyMode
 from crossdock.deep_ep._normal import NormalMode, layout_ids
+from crossdock.deep_ep._nvfp4 import Nvfp4Rows
+from crossdock.deep_ep._overlap import Signals
 from crossdock.deep_ep._resizable import ResizableGroup
 from crossdock.deep_ep._streams import CommStreams, PreviousEvent
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
 from crossdock.ep._lowlevel import Fp8Mode, device_of, outside_modes
-
-_OVERLAP_TUNINGS = (
-    "src_signals",
-    "src_signal_expect_value",
-    "packed_recv_count",
-    "comp_signal",
-    "block_m",
-    "threshold",
-    "num_sms",
-)
 
 
 class Buffer:
@@ -216,21 +208,66 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: torch.Tensor | None = None,
         **forks: Any,
     ) -> tuple[Any, ...]:
         """Returns the rows; each expert's count; the handle; the event; and the hook."""
-        check_fork_options("low_latency_dispatch", forks, ["use_nvfp4", "x_global_scale"])
+        check_fork_options("low_latency_dispatch", forks, ["use_ue8m0_for_sf"])
         _refuse_async_with_hook(async_finish, return_recv_hook)
         fp8 = _fp8_mode(use_fp8, round_scale, use_ue8m0)
         stats = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         rows, scales = split_tokens(x)
         sizes = num_max_dispatch_tokens_per_rank, num_experts
-        (*result, hook), event = self._streams.run(
-            lambda: self._low_latency.dispatch(rows, scales, topk_idx, *sizes, fp8, *stats, return_recv_hook),
-            rows.device,
-            (rows, scales, topk_idx, *stats),
-            asynchronous=async_finish,
+        if use_nvfp4 and (use_fp8 or scales is not None):
+            raise ValueError("use_nvfp4 needs use_fp8=False, and an x that is not quantized already")
+
+        def call() -> tuple[tuple[Any, ...], list[Any]]:
+            nvfp4 = Nvfp4Rows.cast(rows, x_global_scale) if use_nvfp4 else None
+            return self._low_latency.dispatch(
+                nvfp4.packed if nvfp4 else rows,
+                scales,
+                topk_idx,
+                *sizes,
+                fp8,
+                *stats,
+                return_recv_hook,
+                nvfp4,
+            )
+
+        inputs = rows, scales, topk_idx, x_global_scale if use_nvfp4 else None, *stats
+        (*result, hook), event = self._streams.run(call, rows.device, inputs, asynchronous=async_finish)
+        return *result, event, hook
+
+    def low_latency_dispatch_fp4(
+        self,
+        x: torch.Tensor,
+        x_scales: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        *,
+        per_token_scale: torch.Tensor | None = None,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        swizzle_scales: bool = False,
+    ) -> tuple[Any, ...]:
+        """As `low_latency_dispatch`, for NVFP4 tokens. The rows are their values and both kinds of scales."""
+        _refuse_async_with_hook(async_finish, return_recv_hook)
+        sizes = num_max_dispatch_tokens_per_rank, num_experts
+
+        def call() -> tuple[tuple[Any, ...], list[Any]]:
+            nvfp4 = Nvfp4Rows.pack(x, x_scales, per_token_scale, swizzle_scales)
+            return self._low_latency.dispatch(
+                nvfp4.packed, None, topk_idx, *sizes, Fp8Mode.NONE, None, None, return_recv_hook, nvfp4
+            )
+
+        device, inputs = (
+            require_tensor("x", x, (None, None), None).device,
+            (x, x_scales, per_token_scale, topk_idx),
         )
+        (*result, hook), event = self._streams.run(call, device, inputs, asynchronous=async_finish)
         return *result, event, hook
 
     def low_latency_combine(
@@ -245,19 +282,28 @@ class Buffer:
         return_recv_hook: bool = False,
         out: torch.Tensor | None = None,
         combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        *,
+        overlap: bool = False,
+        src_signals: torch.Tensor | None = None,
+        src_signal_expect_value: int = 0,
+        comp_signal: torch.Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
         **forks: Any,
     ) -> tuple[torch.Tensor, EventOverlap, Hook]:
         """Returns each token's weighted sum; the event; and the hook."""
         refuse_unimplemented(use_logfmt=use_logfmt)
-        check_fork_options("low_latency_combine", forks, ["overlap"], _OVERLAP_TUNINGS)
+        check_fork_options("low_latency_combine", forks, (), ["packed_recv_count", "num_sms"])
         _refuse_async_with_hook(async_finish, return_recv_hook)
-        wait_ns = combine_wait_recv_cost_stats
+        wait_ns, signals = combine_wait_recv_cost_stats, None
+        if overlap:
+            signals = Signals.given(src_signals, src_signal_expect_value, comp_signal, block_m, threshold)
         (tokens, hook), event = self._streams.run(
             lambda: self._low_latency.combine(
-                x, topk_idx, topk_weights, handle, zero_copy, out, wait_ns, return_recv_hook
+                x, topk_idx, topk_weights, handle, zero_copy, out, wait_ns, return_recv_hook, signals
             ),
             require_tensor("x", x, (None, None, None), FLOAT_DTYPES).device,
-            (x, topk_idx, topk_weights, out, wait_ns),
+            (x, topk_idx, topk_weights, out, wait_ns, signals and signals.tensor),
             asynchronous=async_finish,
         )
         return tokens, event, hook

@@ -14,6 +14,7 @@ from crossdock.deep_ep._arguments import (
     checked_biases,
     refuse_unimplemented,
     round_up,
+    sendable,
     split_tokens,
     with_scales,
 )
@@ -189,6 +190,8 @@ class ElasticBuffer:
     ) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
         """Returns the rows; their ids and weights; the handle; and the event."""
         rows, scales = split_tokens(x)
+        if use_tma_aligned_col_major_sf and scales is not None and scales.itemsize != 4:
+            raise ValueError("use_tma_aligned_col_major_sf needs scales of four bytes each")
         totals = cumulative_local_expert_recv_stats
         if handle is None:
             if num_experts is None:
@@ -225,14 +228,15 @@ class ElasticBuffer:
         def call() -> tuple[tuple[Any, Any, Any, EPHandle], list[Any]]:
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
+            sent, words, pair = sendable(rows, scales)
             if handle is None:
                 received = self._send(
-                    routing, rows, scales, topk_idx, topk_weights, do_cpu_sync is not False, sms
+                    routing, sent, words, topk_idx, topk_weights, do_cpu_sync is not False, sms
                 )
                 kept = topk_idx.clone() if do_handle_copy else topk_idx
                 result_handle = EPHandle(self._group.on(rows.device), received, kept, align, sms)
             else:
-                received = self._group.dispatch_again(handle._record, rows, scales, topk_weights, sms)
+                received = self._group.dispatch_again(handle._record, sent, words, topk_weights, sms)
                 result_handle = handle
             if totals is not None:
                 totals.add_(received.counts)
@@ -240,7 +244,12 @@ class ElasticBuffer:
                 _column_major(received.scales) if use_tma_aligned_col_major_sf else received.scales
             )
             weights = None if topk_weights is None else received.topk_weights
-            result = with_scales(received.tokens, received_scales), received.topk_idx, weights, result_handle
+            result = (
+                with_scales(received.tokens, received_scales, pair),
+                received.topk_idx,
+                weights,
+                result_handle,
+            )
             return result, [
                 *vars(received).values(),
                 *vars(result_handle).values(),

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from crossdock._runtime.devices import current_stream
-from crossdock._runtime.tensors import require_tensor
-from crossdock.deep_ep._arguments import FLOAT_DTYPES, ID_DTYPES
+from crossdock._runtime.tensors import check_tensor, require_tensor
+from crossdock.deep_ep._arguments import FLOAT_DTYPES, ID_DTYPES, sendable, with_scales
 from crossdock.deep_ep._bootstrap import Bootstrap
+from crossdock.deep_ep._nvfp4 import Nvfp4Rows
+from crossdock.deep_ep._overlap import ResultWaiter, Signals
 from crossdock.deep_ep._resizable import ResizableGroup
 from crossdock.ep._lowlevel import (
     Capacity,
@@ -30,6 +32,7 @@ class Handle(tuple[Any, ...]):
     """DeepEP's tuple: src_info, layout_range, the most tokens of a rank, the hidden size and the experts."""
 
     record: DispatchRecord
+    counts: torch.Tensor
     is_received = False
 
 
@@ -40,6 +43,7 @@ class LowLatencyMode:
         # For zero_copy, two buffers of each shape take turns, and the next is first. None is ever freed,
         # since a CUDA graph may hold its address.
         self._results_buffers: dict[tuple[int, ...], deque[torch.Tensor | None]] = {}
+        self._waiter: ResultWaiter | None = None
         group.after_growth = self._apply_masks
 
     def dispatch(
@@ -53,15 +57,23 @@ class LowLatencyMode:
         totals: torch.Tensor | None,
         wait_ns: torch.Tensor | None,
         use_hook: bool,
+        nvfp4: Nvfp4Rows | None = None,
     ) -> tuple[tuple[Any, ...], list[Any]]:
-        ranks, (_, hidden) = self._bootstrap.size, x.shape
+        """With `nvfp4`, `x` is its packed rows."""
+        if self._waiter:
+            self._waiter.check()
+        ranks, hidden = self._bootstrap.size, nvfp4.hidden if nvfp4 else x.shape[1]
+        x, scales, pair = sendable(x, scales)
         top_k = require_tensor("topk_idx", topk_idx, (len(x), None), ID_DTYPES, x.device).shape[1]
         local, slab = experts // ranks, ranks * max_tokens
         if totals is not None:
             require_tensor("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], x.device)
         wait_ns = self._checked_wait_stats("dispatch_wait_recv_cost_stats", wait_ns, x.device)
         # Only the token's own rank will know the weights, so each of its top-k rows comes back by itself.
-        communicator = self._group.fit(Capacity.for_rows(x, scales, max_tokens * top_k, experts), x.device)
+        capacity = Capacity.for_rows(x, scales, max_tokens * top_k, experts)
+        if nvfp4:  # The results come back in two bytes a value.
+            capacity = capacity._replace(row_bytes=2 * hidden)
+        communicator = self._group.fit(capacity, x.device)
         source_ranges = communicator.empty(torch.int64, local, ranks)
         routing = Routing(experts, top_k, max_tokens, expand=True, slabs=True)
         sent = Dispatch(
@@ -81,21 +93,37 @@ class LowLatencyMode:
         )
 
         def receive() -> None:
-            counts = sent.receive().counts
-            handle.is_received = True
+            for tensor in filled:
+                check_tensor(tensor, "an output of the dispatch")
+            received = sent.receive()
+            counts, handle.is_received = received.counts, True
+            if nvfp4:
+                nvfp4.unpack(received.tokens, counts)
+            elif filled:
+                filled[0].copy_(words)
             if totals is not None:
                 totals.add_(counts)
 
         outputs = sent.preallocated
         assert outputs is not None
         assert outputs.source_tokens is not None
-        rows: Any = outputs.tokens.view(local, slab, hidden)
-        if outputs.scales is not None:
-            rows = rows, outputs.scales.view(local, outputs.scales.shape[1], slab).mT
+        rows: Any = outputs.tokens.view(local, slab, x.shape[1])
+        filled: list[torch.Tensor] = []  # The outputs that the engine doesn't fill itself.
+        if nvfp4:
+            rows = nvfp4.allocate(local, slab)
+            filled = [tensor for tensor in rows if tensor is not None]
+        elif outputs.scales is not None:
+            words = outputs.scales.view(local, outputs.scales.shape[1], slab).mT
+            if (
+                pair and pair.scales_dtype.itemsize != 4
+            ):  # No strides describe such scales in columns of words.
+                filled = [words.new_empty(words.shape)]
+            rows = with_scales(rows, filled[0] if filled else words, pair)
         handle = Handle((outputs.source_tokens.view(local, slab), source_ranges, max_tokens, hidden, experts))
-        handle.record = outputs.record
+        handle.record, handle.counts = outputs.record, outputs.counts
         result = rows, outputs.counts, handle, _receive_or_hook(receive, use_hook, x.device)
-        return result, [outputs.tokens, outputs.scales, outputs.counts, outputs.source_tokens, source_ranges]
+        made = outputs.tokens, outputs.scales, outputs.counts, outputs.source_tokens, source_ranges
+        return result, [*made, *filled]
 
     def combine(
         self,
@@ -107,6 +135,7 @@ class LowLatencyMode:
         out: torch.Tensor | None,
         wait_ns: torch.Tensor | None,
         use_hook: bool,
+        signals: Signals | None,
     ) -> tuple[tuple[torch.Tensor, Hook], list[Any]]:
         record = self._group.adopt(_record_of(handle))
         if not handle.is_received:
@@ -130,7 +159,6 @@ class LowLatencyMode:
                     "with zero_copy, put the results in get_next_low_latency_combine_buffer(handle)"
                 )
             x = require_tensor("the zero-copy buffer", buffers[0], x.shape, FLOAT_DTYPES, communicator.device)
-            buffers.rotate()
         if out is None:
             out = communicator.empty(x.dtype, record.tokens, hidden)
         else:
@@ -140,6 +168,12 @@ class LowLatencyMode:
         if hidden * x.dtype.itemsize > self._group.capacity.row_bytes:
             communicator = self._group.grow(Capacity(0, hidden * x.dtype.itemsize, 0), communicator.device)
             record = self._group.adopt(record)
+        if signals:
+            self._waiter = self._waiter or ResultWaiter(communicator.device)
+            self._waiter.wait(communicator, x, handle.counts, signals)
+            communicator.record_stream(handle.counts)
+        if zero_copy:
+            self._results_buffers[x.shape].rotate()
         receive = combine(
             communicator,
             x.flatten(0, 1),

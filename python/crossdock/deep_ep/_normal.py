@@ -15,6 +15,7 @@ from crossdock.deep_ep._arguments import (
     Tokens,
     checked_biases,
     round_up,
+    sendable,
     split_tokens,
     with_scales,
 )
@@ -69,7 +70,7 @@ class NormalMode:
         worst: int,
         sms: int,
     ) -> tuple[tuple[Any, ...], list[Any]]:
-        rows, scales = split_tokens(x)
+        rows, scales, pair = sendable(*split_tokens(x))
         ranks, device, tokens = self._bootstrap.size, rows.device, rows.shape[0]
         require_tensor("is_token_in_rank", in_rank, (tokens, ranks), [torch.bool], device)
         (experts,) = require_tensor("num_tokens_per_expert", per_expert, (None,), ID_DTYPES, device).shape
@@ -104,7 +105,7 @@ class NormalMode:
             handle = Handle((ends, None, None, received.source_tokens, in_rank, None))
         handle.record = received.record
         result = (
-            with_scales(received.tokens, extras[0]),
+            with_scales(received.tokens, extras[0], pair),
             *extras[1:],
             counts if align == 1 else [round_up(n, align) for n in counts],
             handle,
@@ -112,9 +113,9 @@ class NormalMode:
         return result, [received.tokens, *extras, received.offsets, received.source_tokens]
 
     def dispatch_again(self, x: Tokens, handle: Handle, sms: int) -> tuple[tuple[Any, ...], list[Any]]:
-        rows, scales = split_tokens(x)
+        rows, scales, pair = sendable(*split_tokens(x))
         received = self._group.dispatch_again(_record_of(handle), rows, scales, None, sms)
-        result = with_scales(received.tokens, received.scales), None, None, None, None
+        result = with_scales(received.tokens, received.scales, pair), None, None, None, None
         return result, [received.tokens, received.scales]
 
     def combine(
