@@ -30,6 +30,8 @@ LONG_GROUPS = (
 
 # By default Ray lowers its workers' priority, and the other tests would then starve those workers.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+# By default torch's threads spin while they wait for each other, which takes the cores from the other tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @functools.cache

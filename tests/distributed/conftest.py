@@ -63,7 +63,7 @@ class World:
 @pytest.fixture(scope="package")
 def ranks_pool():
     """A pool apart from the other tests', because these processes load torch."""
-    with contextlib.closing(Pool()) as processes:
+    with contextlib.closing(Pool("torch", "torch._dynamo")) as processes:
         yield processes
 
 

@@ -11,7 +11,7 @@ from ep.job import Job
 @pytest.fixture(scope="package")
 def torch_processes():
     """A pool of this folder's own, since its processes load torch."""
-    with contextlib.closing(Pool()) as processes:
+    with contextlib.closing(Pool("torch")) as processes:
         yield processes
 
 

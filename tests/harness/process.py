@@ -1,5 +1,6 @@
 """Helper processes, and handles that let a test use their objects as if they were its own."""
 
+import collections
 import contextlib
 import io
 import operator
@@ -16,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from harness import helper, in_helper
+from harness.template import Template, can_fork
 from harness.waiting import MAX_WAIT
 
 REPLY_SECONDS = 4 * MAX_WAIT
@@ -36,6 +38,12 @@ class ProcessSpec:
     torch: bool = False
     expandable_segments: bool = False
     launcher: tuple[str, ...] = ()
+
+    @property
+    def can_be_forked(self):
+        """CUDA does not survive a fork. A launcher such as `unshare` must run anew for each helper."""
+        programs = {Path(word).name for word in self.launcher if "=" not in word and word[0] != "-"}
+        return not self.torch and programs <= {"env", "nsenter"} and can_fork()
 
     def environment(self):
         inherited = {
@@ -90,18 +98,21 @@ class _Pickler(pickle.Pickler):
 class Process:
     """One helper process, seen from the test."""
 
-    def __init__(self, spec):
+    def __init__(self, spec, template=None):
         self.spec = spec
         self.reusable = True
         request_read, request_write = os.pipe()
         reply_read, reply_write = os.pipe()
-        arguments = [str(request_read), str(reply_write), str(int(spec.torch))]
-        self._child = subprocess.Popen(
-            [*spec.launcher, sys.executable, "-c", "from harness.helper import main; main()", *arguments],
-            env=spec.environment(),
-            stdin=subprocess.DEVNULL,
-            pass_fds=(request_read, reply_write),
-        )
+        if template:
+            self._child = template.fork(request_read, reply_write)
+        else:
+            arguments = [str(request_read), str(reply_write), str(int(spec.torch))]
+            self._child = subprocess.Popen(
+                [*spec.launcher, sys.executable, "-c", "from harness.helper import main; main()", *arguments],
+                env=spec.environment(),
+                stdin=subprocess.DEVNULL,
+                pass_fds=(request_read, reply_write),
+            )
         self.pid = self._child.pid
         os.close(request_read)
         os.close(reply_write)
@@ -250,10 +261,16 @@ class Process:
 
 
 class Pool:
-    """Keeps helpers between tests, because starting torch and CUDA takes seconds."""
+    """Keeps helpers between tests, because starting torch and CUDA takes seconds.
 
-    def __init__(self):
+    Where it can, it forks new helpers from templates, which have already imported `modules`.
+    """
+
+    def __init__(self, *modules):
+        self._modules = "multiprocessing.connection", "numpy.random", "pytest", *modules
         self._idle = []
+        # Two templates take turns, so that neighbouring helpers differ in their hash seed.
+        self._templates = collections.defaultdict(lambda: collections.deque([None, None]))
 
     def prepare(self, *specs):
         """Starts the missing helpers now, so that they load in parallel."""
@@ -265,7 +282,16 @@ class Pool:
             if process.spec == spec:
                 self._idle.remove(process)
                 return process
-        return Process(spec)
+        return Process(spec, self._next_template(spec) if spec.can_be_forked else None)
+
+    def _next_template(self, spec):
+        environment = spec.environment()
+        environment.pop("PYTEST_CURRENT_TEST", None)
+        turns = self._templates[spec, frozenset(environment.items())]
+        turns.rotate()
+        if turns[0] is None or turns[0].closed:
+            turns[0] = Template(spec.launcher, environment, self._modules)
+        return turns[0]
 
     def release(self, process):
         try:
@@ -279,3 +305,6 @@ class Pool:
     def close(self):
         while self._idle:
             self._idle.pop().kill()
+        while self._templates:
+            for template in filter(None, self._templates.popitem()[1]):
+                template.close()
