@@ -1,5 +1,6 @@
 """Promise 4: no call hangs when a peer dies, freezes, restarts or forks, or when the network fails."""
 
+import contextlib
 import os
 import sys
 import time
@@ -357,22 +358,29 @@ def test_a_thousand_peers_that_connect_and_die_leak_nothing(cluster):
 
 
 def export_buffers(endpoint, peer, memory, count):
-    for n in range(count):
-        nbytes = 4 * KIB * (1 + n % 7)
-        device = memory.allocated_on
-        with (
-            endpoint.allocate(nbytes, device)
-            if device
-            else endpoint.register(bare_tensor(memory, nbytes)) as region
-        ):
-            endpoint.notify(peer, endpoint.export(region))
-            assert in_helper.collect(endpoint, 1) == [b"written"]
+    """Host buffers go ten at a time, because on a busy machine each round trip takes milliseconds."""
+    batch = 1 if memory.needs_gpu else 10
+    for first in range(0, count, batch):
+        with contextlib.ExitStack() as regions:
+            for n in range(first, first + batch):
+                nbytes = 4 * KIB * (1 + n % 7)
+                device = memory.allocated_on
+                region = regions.enter_context(
+                    endpoint.allocate(nbytes, device)
+                    if device
+                    else endpoint.register(bare_tensor(memory, nbytes))
+                )
+                endpoint.notify(peer, endpoint.export(region))
+            assert in_helper.collect(endpoint, batch) == [b"written"] * batch
 
 
 def write_to_buffers(endpoint, local, count):
-    for _ in range(count):
-        (ticket,) = in_helper.collect(endpoint, 1)
-        endpoint.write(local, endpoint.open(ticket)[: local.nbytes], notify=b"written").wait()
+    while count > 0:
+        tickets = in_helper.collect(endpoint, 1)
+        assert tickets
+        remotes = (endpoint.open(ticket)[: local.nbytes] for ticket in tickets)
+        in_helper.wait_for_all([endpoint.write(local, remote, notify=b"written") for remote in remotes])
+        count -= len(tickets)
 
 
 @on_main_routes
