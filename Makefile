@@ -12,9 +12,16 @@ JOBS ?= $(shell nproc)
 WORKERS ?= $(shell echo $$(($(JOBS) < 6 ? $(JOBS) + 1 : 8)))
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+# Paths are made relative, so that clones in different folders share their objects.
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
 endif
+export CXXFLAGS += -fmacro-prefix-map=$(CURDIR)/=
+# The scheduler counts a core that runs only such a program as free, which it does not for `nice`.
+WHEN_IDLE = $(shell chrt --idle 0 true 2>/dev/null && echo chrt --idle 0 || echo nice -n 19)
 MAKEFLAGS += --no-print-directory
 
 # pip compiles no bytecode, since little of torch is ever imported. Python must then cache what is.
@@ -37,8 +44,8 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 	$(if $(call goals,build tidy fuzz test-% bench%),build,demo)))
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
-.PHONY: test-engine test-python test-slow test-cxx test-rdma test-rdma-profiles test-install test-vllm
-.PHONY: test-torch-suite test-nixl-versions
+.PHONY: test-engine test-python test-slow test-rdma test-rdma-profiles test-install test-vllm
+.PHONY: test-processes lint-and-test-engine test-torch-suite test-nixl-versions
 .PHONY: bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
@@ -48,15 +55,21 @@ demo: $(VENV)/.build
 
 # The Python tests often leave a core idle, so the rest runs beside them.
 test: build
-	@$(MAKE) -j2 --assume-old=build test-python lint test-engine
+	@$(MAKE) -j2 --assume-old=build test-python lint-and-test-engine
 
-# The same goes for the virtual machine.
-test-all: test $(VENV)/.checks
+# The sanitizers' builds and clang-tidy take only the time that the tests leave idle.
+test-all: build $(VENV)/.checks
+	@$(MAKE) -j3 --assume-old=build test-processes lint-and-test-engine build-sanitized
+	@$(MAKE) -j$(JOBS) --output-sync $(addprefix --assume-old=,build $(SANITIZED_BUILDS)) \
+		test-thread test-address $(FUZZERS)
+
+# clang-tidy reads the build folder, which the slow tests configure again, so it starts after them.
+test-processes: test-python
 	@$(MAKE) --assume-old=build test-slow
-	@$(MAKE) -j3 --assume-old=build test-rdma test-cxx tidy
+	@$(MAKE) --assume-old=build test-rdma tidy
 
-test-cxx: build
-	@$(MAKE) -j1 --assume-old=build build-sanitized test-sanitizers fuzz
+lint-and-test-engine: test-engine
+	@$(MAKE) lint
 
 # The compiler needs only a few small packages, so pip installs the large ones meanwhile.
 build: $(VENV)/.build
@@ -78,7 +91,7 @@ lint: $(VENV)/.dev
 
 # The compiler's own warnings are the build's to judge: clang finds fault with libstdc++.
 tidy: build $(VENV)/.checks
-	nice -n 19 $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.(cc|cxx)$$'
+	$(WHEN_IDLE) $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-Wno-error '\.(cc|cxx)$$'
 
 test-engine: build
 	$(BUILD)/engine_tests --gtest_brief=1

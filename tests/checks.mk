@@ -5,8 +5,10 @@ FUZZ_LENGTH = $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-runs=$(1))
 ENGINE_FUZZERS := ticket pattern grant frames settings
 OWNER_FUZZERS := requests calls handshake
 PYTHON_FUZZERS := message manifest handoff directory listing offer
+FUZZERS := $(addprefix fuzz-,$(OWNER_FUZZERS) $(ENGINE_FUZZERS) $(PYTHON_FUZZERS))
+SANITIZED_BUILDS := build-address build-fuzzers build-thread
 
-.PHONY: build-sanitized build-address build-thread build-fuzzers test-sanitizers test-address test-thread fuzz
+.PHONY: build-sanitized $(SANITIZED_BUILDS) test-sanitizers test-address test-thread fuzz
 
 # GCC 12's sanitizers can't start where the kernel randomises addresses by more than 28 bits.
 SANITIZED_RUN = UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1 \
@@ -23,20 +25,21 @@ build-fuzzers: $(VENV)/.checks
 	$(BIN)/cmake --build --preset fuzzers
 
 build-sanitized:
-	@nice -n 19 $(MAKE) -j1 build-address build-thread
+	@set -e; for target in $(SANITIZED_BUILDS); do $(WHEN_IDLE) $(MAKE) $$target; done
 
 test-sanitizers:
 	@$(MAKE) -j$(JOBS) --output-sync test-address test-thread
 
 # Each of these cases takes seconds under a sanitizer, so only one runs for each kind of fault. `test-engine` runs all.
 LEFT_OUT := $(subst $() ,:,$(addprefix Rails/EveryPosition.*/,0 1 3 4 5 6 8 10 11 13 14 15))
+# These suites have only one thread.
+test-thread: LEFT_OUT := $(LEFT_OUT):Seeded/Layouts.*:Overlap/RandomTargets.*
 
 test-address test-thread: test-%: build-%
 	$(SANITIZED_RUN) build/$*/engine_tests --gtest_brief=1 '--gtest_filter=-$(LEFT_OUT)'
 
 fuzz: build $(VENV)/.checks
-	@$(MAKE) -j$(JOBS) --output-sync \
-		$(addprefix fuzz-,$(ENGINE_FUZZERS) $(OWNER_FUZZERS) $(PYTHON_FUZZERS))
+	@$(MAKE) -j$(JOBS) --output-sync $(FUZZERS)
 
 # Each run starts from its seeds alone. A failing input is kept beside the log: give it as the corpus to repeat it.
 define run_fuzzer
