@@ -45,8 +45,8 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-rdma test-rdma-profiles test-install test-vllm
-.PHONY: test-processes lint-and-test-engine test-torch-suite test-nixl-versions
-.PHONY: bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
+.PHONY: test-processes lint-and-test-engine test-torch-suite test-inductor test-nixl-versions
+.PHONY: bench-overlap bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -132,6 +132,7 @@ test-vllm: build $(VLLM)/.ready
 	VLLM_SOURCE=$(CURDIR)/$(VLLM)/newest $(VLLM_PYTEST) tests/integrations/vllm/check_engine.py
 	$(VLLM_PYTEST) tests/integrations/vllm/check_servers.py $(ARGS)
 	$(VLLM_PYTEST) tests/integrations/vllm/check_weights.py
+	$(VLLM_PYTEST) tests/integrations/vllm/check_experts.py
 	$(BIN)/python tests/integrations/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
 
 # The plugin's tests against each NIXL that `crossdock nixl` accepts. Not part of `test-all`: each wheel takes 200 MB.
@@ -145,6 +146,10 @@ test-nixl-versions: build
 # PyTorch's own distributed tests on our backend. Not part of `test-all`: they take minutes.
 test-torch-suite: build
 	$(BIN)/python tests/distributed/torch_suite.py $(ARGS)
+
+# The experts' operators under torch.compile's default backend. Not part of `test-all`: it compiles C++.
+test-inductor: build
+	CROSSDOCK_TEST_INDUCTOR=1 $(BIN)/pytest tests/ep/test_compile.py $(ARGS)
 
 # Ten minutes with a new seed, or ARGS='--seconds 60 --seed 7'. `test-all` runs a short one.
 soak: build
@@ -188,6 +193,9 @@ bench-nccl-plugin-paths: build
 
 bench-ep: build
 	$(BIN)/python -m benchmarks.experts $(ARGS)
+
+bench-overlap: build
+	PYTHONPATH=examples $(BIN)/python -m benchmarks.overlap $(ARGS)
 
 bench-kv: build
 	$(BIN)/python -m benchmarks.handoff $(ARGS)
