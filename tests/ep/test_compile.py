@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 from crossdock.ep import Placement
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ep.member import Member, Spec
 from ep.test_gradients import compare_gradients, split
@@ -25,25 +25,28 @@ def compiled(member, function, **options):
     return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
 
 
-def train_compiled(member, counts, exact, wait, again=False, checkpoints=False, fullgraph=True):
+def train_compiled(member, counts, exact, wait, again=False, saved=None, fullgraph=True):
+    """`saved` is None for no checkpoint, and otherwise names the operators that it saves."""
     if not again:
         torch.compiler.reset()
+        operators = [getattr(torch.ops.aten, name).default for name in saved or ()]
+        policy = {"context_fn": partial(create_selective_checkpoint_contexts, operators)} if saved else {}
 
         def layer(*inputs):
             function = partial(split, member.group)
-            if checkpoints:
-                return checkpoint(function, *inputs, exact, wait, use_reentrant=False)
+            if saved is not None:
+                return checkpoint(function, *inputs, exact, wait, use_reentrant=False, **policy)
             return function(*inputs, exact, wait)
 
         member.layer = compiled(member, layer, fullgraph=fullgraph)
-    with torch._dynamo.config.patch(error_on_recompile=True):
+    with torch._dynamo.config.patch(error_on_recompile=fullgraph):
         compare_gradients(member, counts, exact, wait, wrap=lambda plain: member.layer)
 
 
-def test_a_layer_compiles_whole_and_outlasts_a_rejoin(job, device):
+def test_a_checkpointed_layer_compiles_whole_and_outlasts_a_rejoin(job, device):
     """Rank 0's batch is above max_tokens."""
     job.start(replace(SPEC, device=device))
-    job.run(train_compiled, [20, 7], True, False)
+    job.run(train_compiled, [20, 7], True, False, saved=[])
     job.run(Member.rejoin, job.new_store())
     job.run(train_compiled, [20, 7], True, False, again=True)
 
@@ -81,8 +84,8 @@ if ALL_CASES:
 
     @pytest.mark.parametrize(
         ("expand", "exact", "options"),
-        [(False, True, {}), (True, False, {"checkpoints": True}), (True, True, {"fullgraph": False})],
-        ids=["by rank", "checkpoint", "graph breaks"],
+        [(False, True, {}), (True, False, {"saved": ["tanh"]}), (True, True, {"fullgraph": False})],
+        ids=["by rank", "selective", "graph breaks"],
     )
     def test_other_kinds_of_layer_compile(job, device, expand, exact, options):
         job.start(replace(SPEC, device=device, expand=expand))

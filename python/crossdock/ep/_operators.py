@@ -10,8 +10,6 @@ docs/experts-training.md lists them, and _autograd.py has their backward passes.
 - `ticket` stands for a call in flight. The function that receives is an attribute of its storage.
 """
 
-import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -69,17 +67,8 @@ class Rows(NamedTuple):
 library = torch.library.Library("crossdock", "FRAGMENT")  # type: ignore[no-untyped-call]
 # A graph that torch.compile captures by itself would replay a call without its Python, which keeps the order.
 _TAGS = [getattr(torch.Tag, name) for name in ("cudagraph_unsafe",) if hasattr(torch.Tag, name)]
-
-
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps torch.compile out of the function, without importing that compiler, which takes seconds."""
-    disabled: Callable[..., Any] = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **options)
-
-    return call
+# After a graph break, torch.compile would otherwise trace into an operator's own Python.
+untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
 
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -88,7 +77,7 @@ def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[.
     operator = getattr(torch.ops.crossdock, name).default
     torch.library.register_fake(operator, fake, lib=library)
     # All ranks must make the same calls in the same order, so no compiler may drop, repeat or reorder one.
-    effects._register_effectful_op(operator, effects._EffectType.ORDERED)  # type: ignore[attr-defined]
+    effects._register_effectful_op(operator, effects._EffectType.ORDERED)
     return operator
 
 

@@ -86,6 +86,6 @@ def dequantized(rows: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) ->
     values = rows.to(dtype)
     groups = rows.shape[1] // SCALE_CHANNELS
     whole, rest = values.tensor_split([groups * SCALE_CHANNELS], 1)
-    whole.unflatten(1, (groups, SCALE_CHANNELS)).mul_(scales[:, :groups, None])
+    whole.view(len(rows), groups, SCALE_CHANNELS).mul_(scales[:, :groups, None])
     rest.mul_(scales[:, -1:])
     return values

@@ -39,3 +39,9 @@ def is_tracing() -> bool:
     return any(
         _internals._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
     )
+
+
+def traced_graph() -> Any:
+    """The FX graph in which operators are being recorded, or None."""
+    mode = _internals._get_dispatch_mode(_internals._TorchDispatchModeKey.PROXY)
+    return None if mode is None else mode.tracer.graph
