@@ -45,7 +45,7 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 
 .PHONY: demo test test-all build package system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-rdma test-rdma-profiles test-install test-vllm
-.PHONY: test-processes lint-and-test-engine test-torch-suite test-inductor test-nixl-versions
+.PHONY: test-processes lint-and-test-engine test-torch-suite test-inductor test-sglang test-nixl-versions
 .PHONY: bench-overlap bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
@@ -134,6 +134,11 @@ test-vllm: build $(VLLM)/.ready
 	$(VLLM_PYTEST) tests/integrations/vllm/check_weights.py
 	$(VLLM_PYTEST) tests/integrations/vllm/check_experts.py
 	$(BIN)/python tests/integrations/vllm/disaggregate.py $(CURDIR)/$(VLLM)/bin/python
+
+# Not part of `test-all`: it needs the venv of `test-vllm`.
+test-sglang: build $(VLLM)/sglang/.ready
+	VLLM_SOURCE=$(CURDIR)/$(VLLM)/sglang $(WITH_VLLM) -m pytest --quiet --confcutdir tests/integrations/sglang \
+		$(wildcard tests/integrations/sglang/check_*.py) $(ARGS)
 
 # The plugin's tests against each NIXL that `crossdock nixl` accepts. Not part of `test-all`: each wheel takes 200 MB.
 test-nixl-versions: build
@@ -261,6 +266,10 @@ $(VENV)/.peers: requirements/peers.txt $(VENV)/.demo
 $(VLLM)/.ready: tests/integrations/vllm/install.py
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python $<
+	touch $@
+
+$(VLLM)/sglang/.ready: tests/integrations/sglang/install.py $(VLLM)/.ready
+	$(VLLM)/bin/python $< $(@D)
 	touch $@
 
 include tests/checks.mk
