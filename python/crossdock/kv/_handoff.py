@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Generator
+import logging
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 import crossdock
@@ -15,6 +16,8 @@ from crossdock.kv._sender import SenderState
 from crossdock.kv._state import HandOffState
 
 _Self = TypeVar("_Self", bound="HandOff")
+
+_log = logging.getLogger("crossdock")
 
 
 class HandOff:
@@ -35,14 +38,13 @@ class HandOff:
     @property
     def error(self) -> crossdock.Error | None:
         """The error of a hand-off that has ended in failure, and otherwise None."""
-        return self._state.error if self.done() else None
+        return self._state.error if self._state.ended.is_set else None
 
     @property
     def nbytes(self) -> int:
         """The bytes that this rank has sent or received. It is 0 unless the hand-off has succeeded."""
-        if not self.done() or self.error:
-            return 0
-        return sum(shard.nbytes(shard.plan.layers) for shard in self._state.shards)
+        state = self._state
+        return state.nbytes if state.ended.is_set and not state.error else 0
 
     @property
     def seconds(self) -> float:
@@ -84,6 +86,20 @@ class HandOff:
     def renew(self, seconds: float) -> None:
         """Makes the lease last at least this long from now, here and at the peers that have begun."""
         self._loop.submit(self._state.run_step, self._state.renew, as_seconds(seconds, "seconds"))
+
+    def add_done_callback(self: _Self, callback: Callable[[_Self], object]) -> None:
+        """Calls `callback` with this hand-off once it has ended, or at once if it has.
+
+        The call may come on the worker's thread, so it must not wait. An exception from it is logged.
+        """
+
+        def call() -> None:
+            try:
+                callback(self)
+            except Exception:
+                _log.exception("a callback of the hand-off of %r has failed", self.request)
+
+        self._state.ended.then(call)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._wait_async().__await__()

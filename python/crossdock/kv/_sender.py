@@ -78,6 +78,13 @@ class SenderState(HandOffState):
         if not waiting and all(session.finished for session in self.sessions):
             self.decide(None)
 
+    def decide(self, error: crossdock.Error | None) -> None:
+        super().decide(error)
+        # The caller's thread, which may be a model's, would otherwise have to free these with the handle.
+        self._accepted, self._targets = {}, {}
+        for ready in self._ready.values():
+            ready.clear()
+
     def _handle(self, session: PeerSession, serial: int, body: Body) -> bool:
         shards = self._accepted.get(session)
         if shards is None and isinstance(body, Accept) and not session.finished:

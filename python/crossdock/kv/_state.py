@@ -82,7 +82,7 @@ class HandOffState(ABC):
             PeerSession(remote, SessionKey(remote.id, spec.request, sending), plans)
             for remote, plans in spec.peers
         ]
-        self.shards: list[ShardTransfer] = []  # All that the two sides have agreed on.
+        self.nbytes = 0  # Of all that the two sides have agreed on.
         self.report: Report | None = None  # The hand-off's place in the queue of `Worker.finished`.
         self.seconds = 0.0
         self.deadline = time.monotonic() + spec.lease
@@ -180,6 +180,7 @@ class HandOffState(ABC):
                     self._cancelled_transfers.append(transfer)
                 if transfer.transport and transfer.path:
                     self.routes.add((transfer.transport, transfer.path))
+            session.transfers.clear()
         self._loop.on_decided(self)
         if self._cancelled_transfers:
             self._messenger.pending.poll_soon()
@@ -218,8 +219,9 @@ class HandOffState(ABC):
         """Works out where the tokens of a part lie, once both sides agree on them."""
         if self._met_at is None:
             self._met_at = time.monotonic()
-        self.shards.append(ShardTransfer(self.placements[name], session.plans[name], tokens))
-        return self.shards[-1]
+        shard = ShardTransfer(self.placements[name], session.plans[name], tokens)
+        self.nbytes += shard.nbytes(shard.plan.layers)
+        return shard
 
     def _repeat_renewal(self, session: PeerSession, serial: int) -> None:
         """Passes on a renewal that came before the remote worker could be told."""
