@@ -3,7 +3,7 @@
     run.py VLLM_PYTHON ARGUMENT...
 
 The command gets crossdock with the entry points of pyproject.toml, and a key file of its own. If
-VLLM_SOURCE names a folder, the command imports vLLM from there.
+VLLM_SOURCE names a folder, the command imports from there first: another vLLM, or SGLang.
 """
 
 import os
@@ -17,6 +17,7 @@ import crossdock
 from servers import ENVIRONMENT, download_model
 
 ROOT = Path(__file__).parents[3]
+PYPROJECT = ROOT / "pyproject.toml"
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.isolation import isolate  # noqa: E402
@@ -32,9 +33,8 @@ def link_package(folder):
         (package / name).symlink_to(path)
     record.mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: crossdock\nVersion: 0\n")
-    pattern = r'^\[project\.entry-points\."(vllm\S+)"\]\n(\w+) = "(\S+)"'
-    group, name, target = re.search(pattern, (ROOT / "pyproject.toml").read_text(), re.M).groups()
-    (record / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+    found = re.findall(r'^\[project\.entry-points\."(\S+)"\]\n(\w+) = "(\S+)"', PYPROJECT.read_text(), re.M)
+    (record / "entry_points.txt").write_text("".join("[{}]\n{} = {}\n".format(*each) for each in found))
 
 
 def main(python, *arguments):
@@ -44,6 +44,7 @@ def main(python, *arguments):
         link_package(folder)
         models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
         paths = [*filter(None, [os.environ.get("VLLM_SOURCE")]), folder, str(ROOT / "tests")]
+        paths.append(str(Path(__file__).parent))
         ours = {"PYTHONPATH": os.pathsep.join(paths), "HOME": folder, "HF_HOME": models}
         ours["VLLM_CACHE_ROOT"] = str(Path(python).parents[1] / "cache")
         return subprocess.run([python, *arguments], env=os.environ | ENVIRONMENT | ours).returncode

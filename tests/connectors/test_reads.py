@@ -1,8 +1,9 @@
-"""Finding what vLLM's loaders read needs only torch. `make test-vllm` runs the engine in a real server."""
+"""Finding what loaders read needs only torch. `make test-vllm` and `make test-sglang` use real servers."""
 
 import numpy as np
+import pytest
 import torch
-from crossdock.connectors.vllm._slices import Reads, box_of
+from crossdock.connectors._reads import Reads, box_of
 
 SHAPE = 4, 6, 8
 
@@ -29,9 +30,11 @@ def test_a_dry_run_notes_what_is_read_and_writes_no_real_tensor():
     )
     real = torch.ones(2, 6, 8)
     with reads:
-        tensors = dict(reads.tensors(list(reads._catalog), lambda _: torch.empty(SHAPE, device="meta")))
+        tensors = dict(reads.meta_tensors())
         real.copy_(tensors["rows"].chunk(2)[1])
         real.data.fill_(0)
+        with pytest.raises(RuntimeError, match="must match"):
+            real.copy_(tensors["skipped"][:0])
         torch.cat([tensors["two parts"][1, :, 2:3], tensors["two parts"][2, :, 4:5]])
         tensors["converted"].half()[:1].clone()
         tensors["skipped"].transpose(0, 1)
@@ -41,3 +44,5 @@ def test_a_dry_run_notes_what_is_read_and_writes_no_real_tensor():
         "converted": [(0, 4), (0, 6), (0, 8)],
     }
     assert real.all()
+    assert reads.would_write(real[1])
+    assert not reads.would_write(real.clone())

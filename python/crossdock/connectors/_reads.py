@@ -1,4 +1,4 @@
-"""Which part of each tensor a vLLM rank's own loaders read. vLLM has no call that says so.
+"""Which part of each tensor a server's own loaders read on one rank. No server has a call that says so.
 
 The loaders get whole tensors, and take views of them. A dispatch mode sees each view that is then read.
 """
@@ -6,7 +6,7 @@ The loaders get whole tensors, and take views of them. A dispatch mode sees each
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -56,6 +56,7 @@ class Reads(TorchDispatchMode):
         self.boxes: dict[str, Box] = {}
         self._catalog, self._dry_run = catalog, dry_run
         self._names: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
+        self._spared: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def tensors(
         self, names: Sequence[str], make: Callable[[str], torch.Tensor]
@@ -64,6 +65,17 @@ class Reads(TorchDispatchMode):
             tensor = make(name)
             self._names[tensor.untyped_storage()] = name
             yield name, tensor
+
+    def meta_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        def make(name: str) -> torch.Tensor:
+            dtype, shape = self._catalog[name]
+            return torch.empty(shape, dtype=dtype, device="meta")
+
+        return self.tensors(list(self._catalog), make)
+
+    def would_write(self, tensor: torch.Tensor) -> bool:
+        """Whether a dry run has left out a write to this real tensor's storage."""
+        return tensor.untyped_storage() in self._spared
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -74,6 +86,10 @@ class Reads(TorchDispatchMode):
             if self._dry_run and func._schema.is_mutable:
                 target = kwargs.get("out", args[0])
                 if not getattr(target, "is_meta", False):
+                    if func is torch.ops.aten.copy_.default:
+                        args[1].expand_as(target)  # This raises if the shapes don't fit.
+                    if isinstance(target, torch.Tensor):
+                        self._spared.add(target.untyped_storage())
                     return target
         return func(*args, **kwargs)
 
