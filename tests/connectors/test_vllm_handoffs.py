@@ -9,7 +9,9 @@ import random
 import pytest
 from crossdock import directory
 from crossdock.connectors.vllm import _loads
+from crossdock.connectors.vllm._outcomes import Outcomes
 from crossdock.connectors.vllm._params import ID, PREFILLER, RECEIPT, new_token
+from crossdock.connectors.vllm._rank import MAX_IDLE_WAIT_SECONDS
 
 from connectors.toy_model import Setup, run
 
@@ -96,23 +98,40 @@ def test_a_decoder_gets_every_value_and_computes_only_the_last_token(start, pair
     assert prefiller.observed["pushed_bytes"] > 0
 
 
-def test_a_layer_arrives_before_the_next_is_computed(start):
-    prefiller, decoder = start(), start()
+@pytest.mark.parametrize(("layers", "batch_ends"), [(2, [0, 1]), (9, [2, 4, 5, 6, 7, 8])])
+def test_a_batch_of_layers_arrives_before_the_next_is_computed(start, layers, batch_ends):
+    prefiller, decoder = start(layers=layers * ("full",)), start(layers=layers * ("full",))
     prompt = prompt_of(128)
     to_prefiller, to_decoder = name_decoder_first(prefiller, decoder)
     prefiller.add(prompt, to_prefiller)
     outcome, seen = decoder.add(prompt, to_decoder), []
 
     def after_layer(layer):
-        run([decoder], lambda: (decoder.tensors(layer)[0] > 1).any())
-        seen.append(layer)
+        if layer in batch_ends:
+            run([decoder], lambda: all((decoder.tensors(n)[0] > 1).any() for n in range(layer + 1)))
+            seen.append(layer)
 
-    for layer in 0, 1:
+    for layer in range(layers):
         decoder.tensors(layer)[0][:] = 0
     prefiller.step(after_layer)
     run([prefiller, decoder], lambda: outcome.ended)
-    assert seen == [0, 1]
+    assert seen == batch_ends
     require_loaded(outcome)
+
+
+def test_a_step_waits_only_if_the_decoder_has_nothing_but_pushes_to_expect(start, monkeypatch):
+    prefiller, decoder, waits, take = start(), start(), [], Outcomes.take
+    monkeypatch.setattr(Outcomes, "take", lambda self, seconds: waits.append(seconds) or take(self, seconds))
+    to_prefiller, to_decoder = name_decoder_first(prefiller, decoder)
+    assert not any(waits)
+    pushed = decoder.add(prompt_of(100), to_decoder)
+    run([decoder], lambda: waits[-1] == MAX_IDLE_WAIT_SECONDS)
+    waits.clear()
+    require_loaded(complete(decoder, prompt_of(9, 1), None, 20), 28)
+    assert not any(waits)
+    prefiller.add(prompt_of(100), to_prefiller)
+    settle(prefiller, decoder)
+    require_loaded(pushed)
 
 
 def test_a_decoder_takes_no_blocks_until_the_prefill_has_begun(start):

@@ -56,7 +56,7 @@ def test_a_hand_off_follows_the_work_that_the_model_has_queued(device, push):
         while (loaded := receiver.poll()) is None:
             assert time.monotonic() < deadline, "the load has not ended"
             time.sleep(0.001)
-    assert (loaded.ended, loaded.failed) == ({"request"}, set())
+    assert (loaded.loads, loaded.failed_loads) == ({"request"}, set())
     expected = torch.zeros_like(target)
     expected[5], expected[2, :, :, :4] = source[1], source[7, :, :, :4]
     assert torch.equal(target, expected)

@@ -238,10 +238,10 @@ class ToyEngine:
     def collect(self, rank):
         ended = set()
         if loaded := rank.poll():
-            self.loaded.update(loaded.ended)
-            for name in loaded.failed:
+            self.loaded.update(loaded.loads)
+            for name in loaded.failed_loads:
                 self.requests[name].outcome.failed = True
-            ended = {name for name in loaded.ended if self.loaded[name] == len(self.workers)}
+            ended = {name for name in loaded.loads if self.loaded[name] == len(self.workers)}
         for request in map(self.requests.get, ended):
             request.state = "running"
             if request.outcome.ended:

@@ -93,6 +93,8 @@ def main(key_file):
     stalled.step()
     run([decoder], lambda: decoder.used_blocks() == 3 * IN_FLIGHT)
     time.sleep(2)
+    # With nothing to compute, the connector would put the engine to sleep, which takes no time from a model.
+    decoder.add(prompt_of(8), max_tokens=STEPS)
     met.append(report("decoder, loads waiting", decoder, lambda number: decoder.step()))
 
     def pull(number):

@@ -33,10 +33,7 @@ class _WorkerMetadata(base.KVConnectorWorkerMetadata):
     report: Report
 
     def aggregate(self, other: "_WorkerMetadata") -> "_WorkerMetadata":
-        one, two = self.report, other.report
-        return _WorkerMetadata(
-            Report(one.ended_offers + two.ended_offers, one.started_prefills + two.started_prefills)
-        )
+        return _WorkerMetadata(self.report.joined(other.report))
 
 
 class CrossdockConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -139,7 +136,10 @@ class CrossdockConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         parts = _model.read_parts(self._vllm_config, self._kv_cache_config, kv_caches)
         self.shutdown()
         transfer, parallel = self._kv_transfer_config, self._vllm_config.parallel_config
-        self._rank = Rank(f"vllm-{transfer.engine_id[:64]}-{parallel.rank}", parts, self._settings.lease)
+        name = f"vllm-{transfer.engine_id[:64]}-{parallel.rank}"
+        # Data-parallel engines may step together, and a stage's empty step may stand before one with work.
+        may_wait = parallel.data_parallel_size == parallel.pipeline_parallel_size == 1
+        self._rank = Rank(name, parts, self._settings.lease, may_wait)
 
     def unregister_kv_caches(self) -> None:
         if self._rank is not None:
@@ -174,9 +174,11 @@ class CrossdockConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._rank.end_step(computed=sys.exc_info()[0] is None)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        if self._rank is None or (loaded := self._rank.poll()) is None:
+        if self._rank is None or (ended := self._rank.poll()) is None:
             return base.KVConnectorTransferResults()
-        return base.KVConnectorTransferResults(finished_recving=loaded.ended, failed_recving=loaded.failed)
+        return base.KVConnectorTransferResults(
+            finished_recving=ended.loads, failed_recving=ended.failed_loads
+        )
 
     def build_connector_worker_meta(self) -> _WorkerMetadata | None:
         report = self._rank and self._rank.take_report()

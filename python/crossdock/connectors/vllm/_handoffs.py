@@ -1,6 +1,5 @@
 """The calls that one rank makes to `crossdock.kv`. They all run on the connector's thread, and none waits."""
 
-import collections
 import contextlib
 import logging
 import time
@@ -23,6 +22,7 @@ from crossdock.connectors.vllm._messages import (
     Step,
     Withdraw,
 )
+from crossdock.connectors.vllm._outcomes import Outcomes
 from crossdock.connectors.vllm._params import Prefiller
 from crossdock.connectors.vllm._parts import Parts
 
@@ -30,8 +30,6 @@ log = logging.getLogger(__package__)
 
 # The longest that a decoder waits for a prefiller that is alive: for the prefill to begin, and then to end.
 MAX_WAIT_SECONDS = 600.0
-
-Purpose = Offer | Announce | Expect | Load | Refuse
 
 
 @dataclass
@@ -57,17 +55,16 @@ class _Start:
 
 
 class HandOffs:
-    """Each `Purpose` ends exactly once: as a finished hand-off, or by an entry in `skipped`."""
+    """Each offer, load, refusal and expected push gets exactly one outcome."""
 
-    def __init__(self, worker: kv.Worker, parts: Parts, lease: float, timeout: float) -> None:
+    def __init__(
+        self, worker: kv.Worker, parts: Parts, outcomes: Outcomes, lease: float, timeout: float
+    ) -> None:
         self._worker = worker
         self._parts = parts
         self._lease = lease
         self._timeout = timeout
-        # The model's thread removes entries from these two, and this class only adds them.
-        self.purposes: dict[kv.HandOff, Purpose] = {}
-        self.skipped: collections.deque[tuple[Purpose, Exception | None]] = collections.deque()
-
+        self._outcomes = outcomes
         self._pushes: list[_Push] = []
         self._sent_layers: set[tuple[str, int]] = set()
         self._manifests: dict[Prefiller, list[bytes]] = {}
@@ -87,12 +84,17 @@ class HandOffs:
                 with self._failing(offer):
                     self._offer(offer, "push", after=None)
 
-    def send_layer(self, part: str, layer: int, after: Any) -> None:
-        if (part, layer) not in self._sent_layers:
-            self._sent_layers.add((part, layer))
-            for push in self._pushes:
+    def send_layers(self, layers: list[str], after: Any) -> None:
+        places = {self._parts.streamed[layer] for layer in layers} - self._sent_layers
+        self._sent_layers |= places
+        runs: list[tuple[str, range]] = []
+        for part, layer in sorted(places):
+            follows = runs and runs[-1][0] == part and runs[-1][1].stop == layer
+            runs.append((part, range(runs.pop()[1].start if follows else layer, layer + 1)))
+        for push in self._pushes:
+            for part, run in runs:
                 if part in push.parts:
-                    push.outgoing.ready(layer, part=part, after=after)
+                    push.outgoing.ready(run, part=part, after=after)
 
     def end_step(self, offers: list[Offer], after: Any) -> None:
         for push in self._end_pushes():
@@ -114,7 +116,7 @@ class HandOffs:
         for offer in offers:
             self._worker.withdraw(offer.name)
             if not offer.push:
-                self.skipped.append((offer, crossdock.Error("the forward pass has failed")))
+                self._outcomes.add(offer, crossdock.Error("the forward pass has failed"))
 
     def renew(self) -> None:
         """Renews the leases of the requests that this decoder has queued, or is loading."""
@@ -138,8 +140,7 @@ class HandOffs:
         match command:
             case Announce(names):
                 for name in names:
-                    offer = self._worker.offer(name, self._parts.no_blocks(), lease=self._lease, after=False)
-                    self.purposes[offer] = command
+                    self._worker.offer(name, self._parts.no_blocks(), lease=self._lease, after=False)
             case Withdraw(name):
                 self._worker.withdraw(name)
             case Connect(prefiller, manifests):
@@ -153,18 +154,18 @@ class HandOffs:
             case Load():
                 self._load(command, after)
             case Refuse():
-                self.skipped.append((command, ValueError("the scheduler has refused the load")))
+                self._outcomes.add(command, ValueError("the scheduler has refused the load"))
             case Cancel(prefiller, name):
                 self._cancel(prefiller, name)
 
     def _offer(self, offer: Offer, mode: Literal["push", "pull"], after: Any) -> None:
         if not (blocks := self._parts.blocks(offer.places)):
-            self.skipped.append((offer, None))  # This rank's layers all wait for the last chunk.
+            self._outcomes.add(offer, None)  # This rank's layers all wait for the last chunk.
             return
         outgoing = self._worker.offer(
             offer.name, blocks, mode=mode, stream=offer.push, last=offer.last, lease=self._lease, after=after
         )
-        self.purposes[outgoing] = offer
+        self._outcomes.watch(offer, outgoing)
         if offer.push:
             self._pushes.append(_Push(outgoing, frozenset(blocks)))
             self._chunks.setdefault(offer.name, []).append(outgoing)
@@ -184,7 +185,7 @@ class HandOffs:
             counterpart.claim(name, self._parts.no_blocks(), lease=MAX_WAIT_SECONDS, after=False)
             for name in expect.starts
         )
-        self.purposes[of_prompt], self.purposes[of_id] = expect, Announce(expect.starts)
+        self._outcomes.watch(expect, of_prompt)
         self._starts[expect.name] = _Start(of_prompt, of_id)
 
     def _load(self, load: Load, after: Any) -> None:
@@ -201,7 +202,7 @@ class HandOffs:
         claim = self._counterpart(load.prefiller).claim(
             load.name, self._parts.blocks(load.places), lease=self._lease, within=within, after=after
         )
-        self.purposes[claim] = load
+        self._outcomes.watch(load, claim)
         self._claims[load.name] = claim, time.monotonic()
 
     def _cancel(self, prefiller: Prefiller, name: str) -> None:
@@ -228,6 +229,6 @@ class HandOffs:
             if isinstance(command, Offer):
                 self._worker.withdraw(command.name)
             if isinstance(command, Offer | Load) or (isinstance(command, Expect) and command.starts):
-                self.skipped.append((command, error))
+                self._outcomes.add(command, error)
             else:
                 log.debug("%s has failed: %s", type(command).__name__, error)

@@ -68,6 +68,7 @@ class Loads:
         self._can_load = can_load
         self._loads: dict[str, _Load] = {}
         self._by_name: dict[str, _Load] = {}
+        self._pushed: set[str] = set()  # The requests in `_loads` that are pushed.
         self._used_names = RecentNames()
         # Requests that name the same hand-off as an earlier one, as the samples of one prompt do.
         self._repeats: dict[str, str] = {}
@@ -81,6 +82,10 @@ class Loads:
     def busy(self) -> bool:
         """Whether the engine must take steps, even if it has no request."""
         return bool(self._commands) or any(source.once_connected for source in self._fetching)
+
+    @property
+    def awaits_only_pushes(self) -> bool:
+        return 0 < len(self._pushed) == len(self._loads) and not self._fetching
 
     def add(self, request: str, params: Mapping[str, Any], prompt: bytes, tokens: int) -> bool:
         """Returns whether the request may load. If not, it computes its own prompt."""
@@ -105,7 +110,9 @@ class Loads:
             self._fetching.append(source)
         source.requests.add(request)
         load = self._loads[request] = self._by_name[name] = _Load(tokens, source, name, starts)
-        load.ranks_left = self._ranks if starts else 0
+        if starts:
+            load.ranks_left = self._ranks
+            self._pushed.add(request)
         if source.connected:
             self._unexpected[request] = load
         return True
@@ -189,6 +196,7 @@ class Loads:
 
     def _remove(self, request: str) -> _Load | None:
         load = self._loads.pop(request, None)
+        self._pushed.discard(request)
         self._unexpected.pop(request, None)
         if load and load.source:
             del self._by_name[load.name]

@@ -84,6 +84,7 @@ class Step:
 
     commands: list[Command] = field(default_factory=list)
     offers: list[Offer] = field(default_factory=list)
+    awaits_push: bool = False  # The step computes nothing, and all loads of this server are pushed ones.
 
 
 @dataclass
@@ -92,3 +93,6 @@ class Report:
 
     ended_offers: list[int] = field(default_factory=list)
     started_prefills: list[str] = field(default_factory=list)
+
+    def joined(self, other: "Report") -> "Report":
+        return Report(self.ended_offers + other.ended_offers, self.started_prefills + other.started_prefills)

@@ -4,12 +4,14 @@ The parameters hold no secret. A decoder contacts only an address that was signe
 name of a hand-off is derived from that key and from the prompt, so a request can name only its own cache.
 """
 
+import hashlib
 import hmac
-import json
 import re
 import secrets
 from collections import OrderedDict
 from typing import Any, NamedTuple
+
+import msgspec
 
 PREFILLER, ID, RECEIPT = "crossdock_prefiller", "crossdock_id", "crossdock_receipt"
 
@@ -74,7 +76,8 @@ class Signer:
         return self._code("receipt", name)
 
     def _code(self, *fields: str | int) -> str:
-        return hmac.digest(self._key, json.dumps(fields).encode(), "sha256")[:16].hex()
+        # OpenSSL's HMAC would release the GIL, and the engine's loop would then wait for another thread.
+        return hashlib.blake2b(msgspec.msgpack.encode(fields), key=self._key, digest_size=16).hexdigest()
 
 
 class RecentNames:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crossdock import kv
-from crossdock._runtime.devices import torch_with_cuda
+from crossdock._native import GpuMark
 from crossdock.connectors.vllm._groups import Group, Kind
 from crossdock.connectors.vllm._messages import Place, Places
 
@@ -84,7 +84,8 @@ class Parts:
             if layer.streams
         }
         tensors = [layer.tensors[0] for listed in own.values() for layer in listed]
-        self._gpu = next((tensor.device for tensor in tensors if getattr(tensor, "is_cuda", False)), None)
+        self.all_streamed = len(self.streamed) == len(tensors)
+        self._gpu = next((str(each.device) for each in tensors if getattr(each, "is_cuda", False)), None)
 
     def blocks(self, places: Places) -> dict[str, kv.Blocks]:
         """Leaves out the groups of which this rank has no layer."""
@@ -98,9 +99,7 @@ class Parts:
 
     def queued_work(self) -> Any:
         """The GPU work that the calling thread has queued so far, as `after` takes it on any thread."""
-        if self._gpu is None:
-            return False
-        return torch_with_cuda().cuda.current_stream(self._gpu).record_event()
+        return False if self._gpu is None else GpuMark(None, self._gpu)
 
 
 def _make_part(model: str, index: int, group: Group, layers: Sequence[Layer], ranks: Ranks) -> _Part:

@@ -128,6 +128,7 @@ class Scheduler:
     def build_step(self, output: Any) -> Step:
         step = Step()
         self._loads.fill(step)
+        step.awaits_push = not output.num_scheduled_tokens and self._loads.awaits_only_pushes
         if self._prefills is not None:
             self._prefills.preempt(output.preempted_req_ids or ())
             self._prefills.fill(step, output.num_scheduled_tokens, self._computed_tokens)
