@@ -80,7 +80,24 @@ def test_a_compiled_rank_makes_the_same_calls_as_an_eager_one(job, device):
     job.run(decode_compiled)
 
 
+def train_a_gate_after_frozen_experts(member):
+    inputs = member.batches(1, [5, 7])[member.rank].to(member.spec.device)
+    gate = torch.ones(member.spec.hidden, device=member.spec.device, requires_grad=True)
+
+    def layer(*inputs):
+        routed = member.group.dispatch(*inputs, exact=False)
+        return (member.group.combine(routed.tokens, routed) * gate).tanh().sum()
+
+    torch.compiler.reset()
+    whole = compiled(member, lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False))
+    torch.testing.assert_close(*(torch.autograd.grad(each(*inputs), gate) for each in (whole, layer)))
+
+
 if ALL_CASES:
+
+    def test_a_checkpoint_compiles_around_experts_that_are_frozen(job, device):
+        job.start(replace(SPEC, device=device))
+        job.run(train_a_gate_after_frozen_experts)
 
     @pytest.mark.parametrize(
         ("expand", "exact", "options"),

@@ -6,17 +6,14 @@ The gradient of a forward ticket is the ticket of the backward call.
 """
 
 from collections.abc import Callable, Sequence
-from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import CheckpointPolicy
 
 from crossdock.ep import _operators as operators
 from crossdock.ep._operators import Options, Rows, Sizes, untraced
-from crossdock.ep._torch_modes import traced_graph
 
 # Each `_note_*` keeps in the node what one half of the backward pass needs. The handles are attributes and
 # not saved tensors, so that a checkpoint has no need to repeat a call for their sake.
@@ -128,28 +125,9 @@ def _receive_results_gradient(ctx: Any, ticket: Tensor) -> tuple[Any, ...]:
     return None, of_results, of_link, None, None, None
 
 
-def _forbid_recomputation() -> None:
-    """Marks the calls in the graph that is being traced as saved, whatever a checkpoint's policy says.
-
-    A compiler keeps the order of the calls only within each pass, so it can't move one to the backward pass.
-    """
-    if (graph := traced_graph()) is None:
-        return
-    saved = set()
-    for node in graph.nodes:
-        is_call = node.target is torch.ops.higher_order.with_effects and node.args[1] in operators.OPERATORS
-        if is_call or (node.target is getitem and node.args[0] in saved):
-            saved.add(node)
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
 def _register(operator: Any, note: Callable[..., None], backward: Callable[..., tuple[Any, ...]]) -> None:
-    def set_up(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        note(ctx, inputs, output)
-        _forbid_recomputation()
-
     torch.library.register_autograd(
-        operator, once_differentiable(backward), setup_context=untraced(set_up), lib=operators.library
+        operator, once_differentiable(backward), setup_context=untraced(note), lib=operators.library
     )
 
 

@@ -70,7 +70,6 @@ class ExpertGroup:
         options, self.device = _native.ExpertOptions(), torch.device("cpu")
         options.dtype, options.node = dtype_name(dtype), "" if node is None else str(node)
         options.fp8, options.expand, options.mask_failures = bool(fp8), bool(expand), bool(mask_failures)
-        output_hidden = hidden if output_hidden is None else output_hidden
         numbers = {
             "num_experts": num_experts,
             "hidden": hidden,
@@ -86,11 +85,12 @@ class ExpertGroup:
                 setattr(options, name, number)
             except TypeError:
                 options.argument_error = f"{name} must be a whole number of at most 63 bits, not {number!r}"
-        self._model = Model(options.num_experts, options.hidden, output_hidden, dtype, bool(fp8))
-        if options.hidden > 0 and _is_count(output_hidden, 1):
-            options.hidden = max(options.hidden, output_hidden)
-        elif options.hidden > 0:
+        if output_hidden is not None and not _is_count(output_hidden, 1):
             options.argument_error = f"output_hidden must be a positive whole number, not {output_hidden!r}"
+        width = options.hidden if output_hidden is None or options.argument_error else int(output_hidden)
+        self._model = Model(options.num_experts, options.hidden, width, dtype, bool(fp8))
+        if options.hidden > 0:  # The buffers must hold the wider rows.
+            options.hidden = max(options.hidden, width)
         try:
             self.device = device_of(device)
             options.set_endpoint(self.device, listen, transports, timeout)
@@ -99,8 +99,8 @@ class ExpertGroup:
 
         self._options, self._waits_for_late_ranks = options, not is_timeout_set(timeout)
         self.num_experts, self.hidden, self.top_k, self.max_tokens = num_experts, hidden, top_k, max_tokens
-        self.output_hidden, self.dtype, self.fp8 = output_hidden, dtype, bool(fp8)
-        self._results = output_hidden, dtype
+        self.output_hidden, self.dtype, self.fp8 = width, dtype, bool(fp8)
+        self._results = width, dtype
         self._join(group, num_local_experts)
 
     def _join(self, group: Any, slots: int | None) -> None:

@@ -11,11 +11,13 @@ docs/experts-training.md lists them, and _autograd.py has their backward passes.
 """
 
 from collections.abc import Callable, Sequence
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops import effects
+from torch.utils.checkpoint import CheckpointPolicy
 
 from crossdock._native import SCALE_CHANNELS
 from crossdock.ep import _gradients
@@ -24,6 +26,7 @@ from crossdock.ep._exchange import Exchange
 from crossdock.ep._handle import DispatchRecord
 from crossdock.ep._quantized import dequantized
 from crossdock.ep._rounds import record_of
+from crossdock.ep._torch_modes import traced_graph
 
 
 class Sizes(NamedTuple):
@@ -278,3 +281,26 @@ backward_wait = _define(
 )
 
 OPERATORS = frozenset({dispatch, dispatch_send, dispatch_wait, combine, combine_send, combine_wait})
+
+
+def _mark_calls_as_saved(output: Tensor) -> Tensor:
+    saved = set()
+    for node in getattr(traced_graph(), "nodes", ()):
+        is_call = node.target is torch.ops.higher_order.with_effects and node.args[1] in OPERATORS
+        if is_call or (node.target is getitem and node.args[0] in saved):
+            saved.add(node)
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return output
+
+
+library.define("saved(Tensor(a) output) -> Tensor(a)")  # type: ignore[no-untyped-call]
+library.impl("saved", untraced(_mark_calls_as_saved), "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+
+
+def saved(output: Tensor) -> Tensor:
+    """Returns a call's output, and keeps a checkpoint within a compiled function from recomputing that call.
+
+    torch orders effects only within each pass, so it can't move a call to the backward pass. The mark must
+    come after the checkpoint's own, and so from an operator that follows the call.
+    """
+    return torch.ops.crossdock.saved(output) if torch.compiler.is_compiling() else output  # type: ignore[no-any-return]

@@ -12,7 +12,7 @@ from crossdock.ep import _operators as operators
 from crossdock.ep._calls import Received
 from crossdock.ep._exchange import Exchange
 from crossdock.ep._handle import DispatchRecord
-from crossdock.ep._operators import Options, Rows, Sizes
+from crossdock.ep._operators import Options, Rows, Sizes, saved
 from crossdock.ep._torch_modes import active_modes
 
 Result = TypeVar("Result")
@@ -116,8 +116,7 @@ def combine_by_operator(results: Tensor, routed: Routed, wait: bool) -> Tensor |
         tokens, options = record.tokens, Options(int(record.exact), 0, int(routed._weighted), 0, 0, 0)
     arguments = routed._key, results, link, handle, tokens, list(options)
     if wait:
-        sums: Tensor = operators.combine(*arguments)
-        return sums
+        return saved(operators.combine(*arguments))
     ticket = operators.combine_send(*arguments)
     rest = ticket, routed._key, _without_rows(results), handle, tokens, results.shape[0], list(options)
     return Pending(partial(_wait_for_sums, rest))
@@ -132,16 +131,15 @@ def _wait_for_rows(routed: Routed, arguments: tuple[Any, ...], sizes: Sizes, has
 
 
 def _wait_for_sums(arguments: tuple[Any, ...]) -> Tensor:
-    sums: Tensor = operators.combine_wait(*arguments)
-    return sums
+    return saved(operators.combine_wait(*arguments))
 
 
 def _fill_in(routed: Routed, outputs: tuple[Tensor, ...], sizes: Sizes, has_scales: bool) -> Routed:
     rows, options = Rows(*outputs), routed._options
-    routed.tokens, routed.counts, routed.offsets = rows.tokens, rows.counts, rows.offsets
+    routed.tokens, routed.counts, routed.offsets = saved(rows.tokens), rows.counts, rows.offsets
     routed.scales = rows.scales if has_scales and not options.dequantize else None
     routed.quantized = (rows.fp8_tokens, rows.scales) if options.dequantize else None
     routed.topk_idx = None if sizes.expand else rows.topk_idx
     routed.topk_weights = None if options.weighted else rows.topk_weights
-    routed._link, routed._handle = rows.link, rows.handle
+    routed._link, routed._handle = saved(rows.link), rows.handle
     return routed
