@@ -303,4 +303,4 @@ def saved(output: Tensor) -> Tensor:
     torch orders effects only within each pass, so it can't move a call to the backward pass. The mark must
     come after the checkpoint's own, and so from an operator that follows the call.
     """
-    return torch.ops.crossdock.saved(output) if torch.compiler.is_compiling() else output  # type: ignore[no-any-return]
+    return torch.ops.crossdock.saved(output) if torch.compiler.is_compiling() else output

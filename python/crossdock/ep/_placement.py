@@ -4,18 +4,27 @@ import hashlib
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
+from crossdock.ep._exchange import Exchange
 from crossdock.ep._torch_modes import outside_modes
-
-if TYPE_CHECKING:
-    from crossdock.ep._group import ExpertGroup
 
 Experts = Sequence[Sequence[int]] | torch.Tensor
 
 _INVALID = 0  # A rank gives this in place of a digest if its own argument is wrong.
+
+
+class _Group(Protocol):
+    """What a placement reads of its `ExpertGroup`. A rejoin may change most of it."""
+
+    rank: int
+    num_ranks: int
+    num_experts: int
+    num_local_experts: int
+    device: torch.device
+    _exchange: Exchange
 
 
 class Placement:
@@ -24,7 +33,7 @@ class Placement:
     Making or updating one is collective, and needs no process group. docs/experts-serving.md is its manual.
     """
 
-    def __init__(self, group: "ExpertGroup", experts: Experts) -> None:
+    def __init__(self, group: _Group, experts: Experts) -> None:
         self._group = group
         self._shape: tuple[int, int] | None = None  # The ranks, and the slots of each.
         self.update(experts)
