@@ -42,7 +42,7 @@ include(cmake/unity.cmake)
 include(cmake/dependencies.cmake)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*/*.cc backends/*.cc backends/*/*.cc)
-list(FILTER engine_sources EXCLUDE REGEX "/engine/ep/[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/engine/(ep|device_api)/[^/]*$")
 add_library(engine OBJECT ${engine_sources})
 target_link_libraries(engine PUBLIC fmt OpenSSL::SSL Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(engine PRIVATE -fno-semantic-interposition)
@@ -53,8 +53,12 @@ target_link_libraries(ep PRIVATE fmt)
 # The host's sums must round as the GPU's do, so the compiler must not fuse a product and a sum.
 target_compile_options(ep PRIVATE -fno-semantic-interposition -ffp-contract=off)
 
+file(GLOB device_api_sources CONFIGURE_DEPENDS engine/device_api/*.cc)
+add_library(device_api OBJECT ${device_api_sources})
+target_link_libraries(device_api PRIVATE fmt)
+
 add_library(crossdock SHARED)
-target_link_libraries(crossdock PRIVATE engine ep)
+target_link_libraries(crossdock PRIVATE engine ep device_api)
 target_link_options(crossdock PRIVATE LINKER:-Bsymbolic-functions)
 include(cmake/package.cmake)
 
@@ -95,6 +99,7 @@ endif()
 
 if(CROSSDOCK_TESTS)
   include(cmake/tests.cmake)
+  target_link_libraries(engine_tests PRIVATE device_api)
   if(TARGET crossdock_libfabric)
     include(cmake/libfabric_tests.cmake)
   endif()

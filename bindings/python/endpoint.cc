@@ -207,6 +207,12 @@ py::list notifications(const PyEndpoint& self, const py::handle& timeout, const 
 
 }  // namespace
 
+Endpoint& native_endpoint(const py::handle& endpoint) {
+  const auto* boxed = unbox<PyEndpoint>(endpoint);
+  if (!boxed) throw py::type_error("expected a crossdock.Endpoint, not " + type_name(endpoint));
+  return *boxed->ref;
+}
+
 void define_endpoint(py::module_& module) {
   BoxedClass<PyEndpoint> type(
       module, "crossdock.Endpoint",

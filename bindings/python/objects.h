@@ -72,6 +72,7 @@ void define_errors(py::module_& module);
 void define_spans(py::module_& module);
 void define_transfers(py::module_& module);
 void define_endpoint(py::module_& module);
+void define_device_channel(py::module_& module);
 void define_reports(py::module_& module);
 void define_experts(py::module_& module);
 void define_expert_kernels(py::module_& module);
@@ -81,6 +82,8 @@ py::object exception_of(const Error& error);
 /// Calls `close` at the end of a `with` block. If the block raised, a failure to close is added to that exception's
 /// `__notes__`.
 void close_on_exit(const py::args& raised, const std::function<void()>& close);
+/// Throws TypeError unless the object is a crossdock.Endpoint.
+Endpoint& native_endpoint(const py::handle& endpoint);
 py::dict dict_of(const Stats& stats);
 /// Waits for the transfer and returns its result. A timeout or Ctrl-C cancels the transfer.
 py::object wait_for_result(const Transfer& transfer, const py::handle& timeout);

@@ -44,6 +44,7 @@ __all__ = [
     "Timeout",
     "Transfer",
     "cmake_prefix",
+    "get_include",
     "info",
     "wait",
 ]
@@ -52,6 +53,11 @@ __all__ = [
 def cmake_prefix() -> str:
     """The folder to put in CMAKE_PREFIX_PATH, so that `find_package(crossdock)` finds this installation."""
     return str(Path(_native.__file__).parent)
+
+
+def get_include() -> str:
+    """The folder of the C++ headers, to give to a compiler with `-I`."""
+    return str(Path(cmake_prefix()) / "include")
 
 
 # The engine's threads must stop before the interpreter frees the tensors that they serve.

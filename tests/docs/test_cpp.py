@@ -1,4 +1,4 @@
-"""docs/cpp.md has every public name of the C++ API and no other, and its program runs."""
+"""docs/cpp.md and docs/device-api.md have every public name of the C++ API and no other. Programs run."""
 
 import os
 import re
@@ -12,13 +12,15 @@ from docs import headers
 from docs.pages import ROOT, blocks, code_spans, prefix_of, prose, tables
 
 PAGE = ROOT / "docs/cpp.md"
+DEVICE_PAGE = ROOT / "docs/device-api.md"
 
 
 def names_in_tables():
     """A table gives members under a heading such as `Endpoint::`, or beside their type under "Members"."""
-    for heading, rows in tables(PAGE):
+    of_kernels = [table for table in tables(DEVICE_PAGE) if prefix_of(table[0])]
+    for heading, rows in [*tables(PAGE), *of_kernels]:
         prefix = prefix_of(heading)
-        if prefix not in ("", "limits::"):
+        if prefix not in ("", "limits::", "device::"):
             yield prefix.removesuffix("::")
         for row in rows:
             for name in re.findall(r"`(\w[\w:]*)[(`]", row[0] if prefix or heading[0] != "Topic" else ""):
@@ -26,7 +28,7 @@ def names_in_tables():
                 if not is_constructor:
                     yield prefix + name
                 if heading[1] == "Members":
-                    yield from (f"{name}::{member}" for member in code_spans(row[1]))
+                    yield from (f"{prefix}{name}::{member}" for member in code_spans(row[1]))
 
 
 def test_the_tables_have_every_public_name_and_no_other():

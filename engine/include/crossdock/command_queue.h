@@ -1,6 +1,6 @@
 #pragma once
 
-// The queue by which kernels command a proxy thread, and the waits that go with it.
+// For the engine. The queue by which kernels command a proxy thread, and the waits that go with it.
 //
 // The functions compile for a GPU under nvcc, and for the CPU under any compiler, so one protocol serves both.
 
