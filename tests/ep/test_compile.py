@@ -20,9 +20,25 @@ ALL_CASES = "CROSSDOCK_TEST_INDUCTOR" in os.environ
 SPEC = Spec(2, 6, 16, 4, 12, torch.float32, timeout=None)
 
 
-def compiled(member, function, **options):
-    backend = "inductor" if ALL_CASES or member.spec.device == "cuda" else "aot_eager"
-    return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
+def start(job, device, **options):
+    job.start(replace(SPEC, device=device, **options))
+    job.run(choose_backend, "inductor" if ALL_CASES or device == "cuda" else "aot_eager")
+
+
+def choose_backend(member, backend):
+    member.backend = backend
+
+
+def compiled(member, function, fullgraph=True):
+    whole = torch.compile(function, backend=member.backend, fullgraph=fullgraph)
+
+    def call(*inputs):
+        try:
+            return whole(*inputs)
+        except torch._dynamo.exc.TorchDynamoException as error:  # It can't be pickled.
+            raise AssertionError(str(error)) from None
+
+    return call
 
 
 def train_compiled(member, counts, exact, wait, again=False, saved=None, fullgraph=True):
@@ -45,7 +61,7 @@ def train_compiled(member, counts, exact, wait, again=False, saved=None, fullgra
 
 def test_a_checkpointed_layer_compiles_whole_and_outlasts_a_rejoin(job, device):
     """Rank 0's batch is above max_tokens."""
-    job.start(replace(SPEC, device=device))
+    start(job, device)
     job.run(train_compiled, [20, 7], True, False, saved=[])
     job.run(Member.rejoin, job.new_store())
     job.run(train_compiled, [20, 7], True, False, again=True)
@@ -76,7 +92,7 @@ def decode_compiled(member):
 
 
 def test_a_compiled_rank_makes_the_same_calls_as_an_eager_one(job, device):
-    job.start(replace(SPEC, device=device))
+    start(job, device)
     job.run(decode_compiled)
 
 
@@ -96,7 +112,7 @@ def train_a_gate_after_frozen_experts(member):
 if ALL_CASES:
 
     def test_a_checkpoint_compiles_around_experts_that_are_frozen(job, device):
-        job.start(replace(SPEC, device=device))
+        start(job, device)
         job.run(train_a_gate_after_frozen_experts)
 
     @pytest.mark.parametrize(
@@ -105,5 +121,5 @@ if ALL_CASES:
         ids=["by rank", "selective", "graph breaks"],
     )
     def test_other_kinds_of_layer_compile(job, device, expand, exact, options):
-        job.start(replace(SPEC, device=device, expand=expand))
+        start(job, device, expand=expand)
         job.run(train_compiled, [12, 7], exact, True, **options)

@@ -126,8 +126,13 @@ def _receive_results_gradient(ctx: Any, ticket: Tensor) -> tuple[Any, ...]:
 
 
 def _register(operator: Any, note: Callable[..., None], backward: Callable[..., tuple[Any, ...]]) -> None:
+    once = once_differentiable(backward)
+
+    def on_each_gradient(ctx: Any, given: Tensor | list[Tensor | None]) -> Any:
+        return once(ctx, *given) if isinstance(given, list) else once(ctx, given)
+
     torch.library.register_autograd(
-        operator, once_differentiable(backward), setup_context=untraced(note), lib=operators.library
+        operator, on_each_gradient, setup_context=untraced(note), lib=operators.library
     )
 
 

@@ -118,7 +118,7 @@ def _send_tokens(
     options: Sequence[int],
     *,
     wait: bool,
-) -> Callable[[], tuple[Tensor, ...]]:
+) -> Callable[[], list[Tensor]]:
     exchange, chosen = Exchange.named_by(key), Options(*options)
     exchange.check_tokens(x, scales, topk_idx, topk_weights)
     exact, row_weights = bool(chosen.exact), bool(chosen.row_weights)
@@ -127,7 +127,7 @@ def _send_tokens(
     return lambda: _outputs(exchange, receive(), bool(chosen.dequantize))
 
 
-def _outputs(exchange: Exchange, received: Received, dequantize: bool) -> tuple[Tensor, ...]:
+def _outputs(exchange: Exchange, received: Received, dequantize: bool) -> list[Tensor]:
     empty, tokens, scales, fp8_tokens = exchange.communicator.empty, received.tokens, received.scales, None
     if scales is not None:
         if scales.storage_offset():  # The scales share a part of the pool with the rows, as no outputs may.
@@ -136,12 +136,12 @@ def _outputs(exchange: Exchange, received: Received, dequantize: bool) -> tuple[
             tokens, fp8_tokens = dequantized(tokens, scales, exchange.model.dtype), tokens
     routing = received.counts, received.offsets, received.topk_idx, received.topk_weights
     outputs = tokens, scales, fp8_tokens, *routing, empty(torch.float32, len(tokens)), received.record.handle
-    return tuple(empty(torch.int32, 0) if output is None else output for output in outputs)
+    return [empty(torch.int32, 0) if output is None else output for output in outputs]
 
 
 def _fake_outputs(
     x: Tensor, scales: Tensor | None, sizes: Sequence[int], options: Sequence[int]
-) -> tuple[Tensor, ...]:
+) -> list[Tensor]:
     group, chosen = Sizes(*sizes), Options(*options)
     rows: Any = group.worst_rows
     words: Any = group.handle_words
@@ -153,7 +153,7 @@ def _fake_outputs(
 
     quantizes = group.fp8 and scales is None
     weights_shape = (rows,) if group.expand else (rows, group.top_k)
-    return (
+    return [
         empty(torch.float8_e4m3fn if quantizes and not chosen.dequantize else x.dtype, rows, x.shape[1]),
         empty(torch.float32, rows, -(-group.hidden // SCALE_CHANNELS), present=quantizes)
         if scales is None
@@ -165,7 +165,7 @@ def _fake_outputs(
         empty(torch.float32, *weights_shape, present=chosen.row_weights or not group.expand),
         empty(torch.float32, rows),
         empty(torch.int32, words),
-    )
+    ]
 
 
 def _send_results(
@@ -216,7 +216,8 @@ _TOKENS = (
     "(Tensor key, Tensor x, Tensor? scales, Tensor topk_idx, Tensor topk_weights, Tensor? table,"
     " int[] sizes, int[] options)"
 )
-_ROWS = f"({', '.join(['Tensor'] * len(Rows._fields))})"
+# A `Rows`. If an operator has effects and sizes that depend on the data, Inductor allows it only one output.
+_ROWS = "Tensor[]"
 _RESULTS = "(Tensor key, Tensor results, Tensor link, Tensor handle, SymInt tokens, int[] options)"
 
 dispatch = _define(

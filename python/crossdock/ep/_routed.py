@@ -134,7 +134,7 @@ def _wait_for_sums(arguments: tuple[Any, ...]) -> Tensor:
     return saved(operators.combine_wait(*arguments))
 
 
-def _fill_in(routed: Routed, outputs: tuple[Tensor, ...], sizes: Sizes, has_scales: bool) -> Routed:
+def _fill_in(routed: Routed, outputs: list[Tensor], sizes: Sizes, has_scales: bool) -> Routed:
     rows, options = Rows(*outputs), routed._options
     routed.tokens, routed.counts, routed.offsets = saved(rows.tokens), rows.counts, rows.offsets
     routed.scales = rows.scales if has_scales and not options.dequantize else None
