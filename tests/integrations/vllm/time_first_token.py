@@ -2,10 +2,14 @@
 
 Both pairs stand behind the same proxy, and both use TCP on loopback, at first with no limit. The link is then
 limited so that a prompt's cache takes half as long as its prefill. `make bench-vllm` runs this program.
+
+Each of NIXL's servers keeps a core busy even when it is idle. With few cores that slows crossdock's pair too,
+so `--pause-others` stops each pair while the other is timed.
 """
 
 import argparse
 import contextlib
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -25,9 +29,10 @@ PREFILL_TIME = "request_prefill_time_seconds_sum"
 class Setup(NamedTuple):
     front: servers.Client
     prefiller: servers.Client
+    paused: tuple[servers.Process, ...] = ()  # While this setup is timed.
 
 
-def start(stack, environment):
+def start(stack, environment, pause_others):
     """Starts NIXL's pair and crossdock's. Each is compared with its own prefiller as a single server."""
     logs = stack.enter_context(tempfile.TemporaryDirectory())
     pairs = {
@@ -42,16 +47,24 @@ def start(stack, environment):
     setups = {}
     for name, pair in pairs.items():
         ready = [server.wait_until_ready() for server in pair]
-        setups[f"{name} alone"] = Setup(pair[0], pair[0])
-        setups[name] = Setup(stack.enter_context(servers.proxy(logs, *ready)).wait_until_ready(), pair[0])
+        others = tuple(
+            each for other in pairs.values() if pause_others and other is not pair for each in other
+        )
+        front = stack.enter_context(servers.proxy(logs, *ready)).wait_until_ready()
+        setups[f"{name} alone"], setups[name] = Setup(pair[0], pair[0], others), Setup(front, pair[0], others)
     return setups
 
 
 def first_token(setup, prompt):
     """Returns the time to the first token, the prefiller's own figure for its prefill, and the token."""
+    for server in setup.paused:
+        server.signal(signal.SIGSTOP)
     before, began = setup.prefiller.metric(PREFILL_TIME), time.perf_counter()
     text = setup.front.text(prompt, tokens=1)
-    return time.perf_counter() - began, setup.prefiller.metric(PREFILL_TIME) - before, text
+    seconds, prefill = time.perf_counter() - began, setup.prefiller.metric(PREFILL_TIME) - before
+    for server in setup.paused:
+        server.signal(signal.SIGCONT)
+    return seconds, prefill, text
 
 
 def compare(setups, link, prompt, rounds):
@@ -100,6 +113,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--pause-others", action="store_true")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as running:
-        raise SystemExit(not measure(start(running, TCP), arguments.tokens, arguments.rounds))
+        setups = start(running, TCP, arguments.pause_others)
+        raise SystemExit(not measure(setups, arguments.tokens, arguments.rounds))
