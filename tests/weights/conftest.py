@@ -56,14 +56,14 @@ def ranks():
 @pytest.fixture
 def sent(monkeypatch):
     """Counts the bytes of values that the sinks of this process ask for, by the name of their holder."""
-    counts, post = collections.defaultdict(list), Fetch._post
+    counts, post = collections.defaultdict(list), Fetch._start_reads
 
     def counting(fetch, *arguments):
         post(fetch, *arguments)
         for holder, transfer in fetch._batches[-1].transfers.items():
             counts[holder.remote.peer.name].append(transfer.nbytes)
 
-    monkeypatch.setattr(Fetch, "_post", counting)
+    monkeypatch.setattr(Fetch, "_start_reads", counting)
     return lambda name: sum(counts[name])
 
 

@@ -4,6 +4,7 @@ import threading
 
 import crossdock
 import pytest
+from crossdock.weights._pace import Pace
 from harness.waiting import eventually
 
 from weights.conftest import on_every_device
@@ -25,6 +26,23 @@ def test_a_snapshot_outlasts_training_and_the_model_changes_only_at_the_commit(r
         update.commit()
         update.commit()
         assert replica.is_at(version)
+
+
+@on_every_device
+def test_reads_that_are_kept_from_an_earlier_fetch_take_the_new_offer(ranks, device, monkeypatch):
+    monkeypatch.setattr(Pace, "record", lambda pace, buckets, seconds: setattr(pace, "buckets", BUCKETS))
+    trainer, replica = ranks.trainer(device=device), ranks.replica(device=device)
+    kept = []
+    for version in (1, 2, 3):
+        replica.sink.fetch(offer := trainer.publish(version)).commit()
+        assert replica.is_at(version)
+        kept.append(replica.sink._store.single_batch)
+    assert kept[2] is kept[1] is not None
+
+    trainer.source.retire(3)
+    with pytest.raises(crossdock.AccessDenied):
+        replica.sink.fetch(offer).wait()
+    assert replica.is_at(3)
 
 
 def test_in_place_there_is_no_version_until_all_has_arrived(ranks):

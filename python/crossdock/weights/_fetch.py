@@ -20,7 +20,7 @@ from crossdock.weights._holders import POLL_SECONDS, Holder, Planner, end_all, l
 from crossdock.weights._offer import FAILED, FINISHED_RELAY, SOURCE, Offer
 from crossdock.weights._pace import BATCHES_IN_FLIGHT
 from crossdock.weights._plan import Pieces, Uncovered, Wanted
-from crossdock.weights._spans import remote_ends, spans_by_holder
+from crossdock.weights._spans import Read, reads_by_holder, remote_ends
 from crossdock.weights._store import Store
 
 # A relay is polled once it is not known to have this many batches more, so the answer comes before the need.
@@ -59,7 +59,7 @@ class Fetch:
         self._batches: deque[_Batch] = deque()
         self._ticked_at = 0.0
         try:
-            for number in np.flatnonzero(np.bincount(self._pieces.holder)):
+            for number in np.bincount(self._pieces.holder).nonzero()[0].tolist():
                 _ = self._used[number].remote
         except BaseException:
             self.close()
@@ -67,6 +67,17 @@ class Fetch:
 
     def has_delta_from(self, base: int) -> bool:
         return any(each.offer.delta and each.offer.delta.base == base for each in self._holders)
+
+    def post_ahead(self, store: Store, base: int | None) -> None:
+        """Before `run`, repeats the last fetch's reads if they were a single batch and still apply.
+
+        On a GPU, starting a thread and making the spans would take as long as the copy.
+        """
+        total = len(self._planner.bucket_ends)
+        if not store.single_batch or store.single_batch[0] is not self._pieces:
+            return
+        if self._ready(store, 0) == total and (base is None or not self.has_delta_from(base)):
+            self._start_reads(0, total, store.single_batch[1])
 
     def run(self, store: Store, base: int | None) -> None:
         """`base` is the version that the store holds, if any."""
@@ -124,7 +135,8 @@ class Fetch:
         return {holder: data for holder, data in received.items() if holder.error is None}
 
     def _read(self, store: Store, wanted: Wanted) -> None:
-        total, arrived, posted = len(self._planner.bucket_ends), 0, 0
+        total, arrived = len(self._planner.bucket_ends), 0
+        posted = total if self._batches else 0
         while arrived < total:
             self._tick()
             # A better offer ends the batches too, since they queue behind every other sink's at the trainer.
@@ -201,9 +213,12 @@ class Fetch:
             better = better or any(holder.priority > used.priority for used in self._used)
         return better
 
+    def _holders_have_all(self) -> bool:
+        return all(holder.available >= holder.offer.contents.nbytes for holder in self._used)
+
     def _unready(self, store: Store, first: int, stop: int) -> Pieces:
         """The pieces in those buckets that their relays are not known to have."""
-        if all(holder.available >= holder.offer.contents.nbytes for holder in self._used):
+        if self._holders_have_all():
             return self._pieces.in_buckets(0, 0)
         pieces = self._pieces.in_buckets(first, stop)
         available = np.array([holder.available for holder in self._used], np.int64)
@@ -224,14 +239,22 @@ class Fetch:
     def _ready(self, store: Store, posted: int) -> int:
         """The bucket at which the next batch must stop."""
         stop = min(posted + store.pace.buckets, len(self._planner.bucket_ends))
+        if self._holders_have_all():
+            return stop
         return int(self._unready(store, posted, stop).bucket.min(initial=stop))
 
     def _post(self, store: Store, first: int, stop: int) -> None:
+        reads = reads_by_holder(self._pieces.in_buckets(first, stop), store.targets)
+        if stop - first == len(self._planner.bucket_ends):
+            store.single_batch = self._pieces, reads
+        self._start_reads(first, stop, reads)
+
+    def _start_reads(self, first: int, stop: int, reads: dict[int, Read]) -> None:
         self._batches.append(batch := _Batch(stop, stop - first, time.monotonic(), {}))
-        pieces = self._pieces.in_buckets(first, stop)
-        spans = spans_by_holder(pieces, store.targets, lambda number: self._used[number].remote)
-        for number, (source, target) in spans.items():
-            batch.transfers[self._used[number]] = self._endpoint.read(source, target, after=False)
+        for number, (selectors, targets) in reads.items():
+            remote = (holder := self._used[number]).remote
+            sources = [select(remote) for select in selectors]
+            batch.transfers[holder] = self._endpoint.read(sources, targets, after=False)
 
     def _wait(self, relays: list[Holder]) -> None:
         """Waits until a batch may have arrived, a poll has been answered, or the next poll is due."""

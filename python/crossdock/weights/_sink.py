@@ -201,17 +201,18 @@ class Sink:
             fetch = Fetch(self._endpoint, self._planner, offers, more)
             try:
                 store = self._take_store(tensors)
-                self._planner.matcher.forget_all_but(offer.contents for offer in offers)
                 base = self._prepare_base(store, fetch)
+                store.version, self._committed = None, in_place
+                if in_place:
+                    self._version = None
+                fetch.post_ahead(store, base)
+                self._planner.matcher.forget_all_but(offer.contents for offer in offers)
                 self._update = update = Update(
                     fetch, lambda: self._run(fetch, store, base, tensors), self._commit
                 )
             except BaseException:
                 fetch.close()
                 raise
-            store.version, self._committed = None, in_place
-            if in_place:
-                self._version = None
             try:
                 update._thread.start()
             except BaseException:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,13 @@ class Targets(NamedTuple):
     strides: Integers
 
 
+class Read(NamedTuple):
+    """One holder's part of some pieces. It is the same in every version, as it names no ticket."""
+
+    selectors: list[Callable[[Remote], RemoteSpan]]
+    targets: list[Span]
+
+
 def dense_strides(size: Integers, itemsize: Integers) -> Integers:
     """The strides in bytes of contiguous boxes."""
     strides = np.empty_like(size)
@@ -37,6 +45,12 @@ def dense_strides(size: Integers, itemsize: Integers) -> Integers:
 
 def grid(span: Any, starts: Integers, itemsize: int, size: Sequence[int], strides: Sequence[int]) -> Any:
     """Selects a box of `size` at each of `starts` from a local or remote span, in row-major order."""
+    return _grid_selector(starts, itemsize, size, strides)(span)
+
+
+def _grid_selector(
+    starts: Integers, itemsize: int, size: Sequence[int], strides: Sequence[int]
+) -> methodcaller:
     axes = [(count, stride) for count, stride in zip(size, strides, strict=True) if count > 1]
     run = itemsize
     while axes and axes[-1][1] == run:
@@ -44,7 +58,7 @@ def grid(span: Any, starts: Integers, itemsize: int, size: Sequence[int], stride
     while len(axes) > _MAX_GRID_AXES:
         count, stride = axes.pop(0)
         starts = np.add.outer(starts, np.arange(count) * stride).ravel()
-    return span.blocks(starts, run, 1, axes=axes)
+    return methodcaller("blocks", starts, run, 1, axes=axes)
 
 
 def remote_ends(pieces: Pieces, targets: Targets) -> Integers:
@@ -54,9 +68,7 @@ def remote_ends(pieces: Pieces, targets: Targets) -> Integers:
     return ends
 
 
-def spans_by_holder(
-    pieces: Pieces, targets: Targets, remote_of: Callable[[int], Remote]
-) -> dict[int, tuple[list[RemoteSpan], list[Span]]]:
+def reads_by_holder(pieces: Pieces, targets: Targets) -> dict[int, Read]:
     """Pieces of one shape and the same strides share a span, as do all that are contiguous on both sides."""
     if not len(pieces.slot):
         return {}
@@ -73,19 +85,19 @@ def spans_by_holder(
     keys = keys[:, order]
     edges = [0, *(np.flatnonzero(np.diff(keys).any(axis=0)) + 1).tolist(), len(order)]
 
-    spans: dict[int, tuple[list[RemoteSpan], list[Span]]] = {}
+    reads: dict[int, Read] = {}
     axes = len(size)
     for (first, stop), key in zip(itertools.pairwise(edges), keys[:, edges[:-1]].T.tolist(), strict=True):
         holder, region, element_bytes, *rest = key
-        group, remote, local = order[first:stop], remote_of(holder), targets.regions[region]
-        sources, destinations = spans.setdefault(holder, ([], []))
+        group, local = order[first:stop], targets.regions[region]
+        sources, destinations = reads.setdefault(holder, Read([], []))
         if element_bytes:
-            sources.append(grid(remote, remote_starts[group], element_bytes, rest[:axes], rest[axes:-axes]))
+            sources.append(_grid_selector(remote_starts[group], element_bytes, rest[:axes], rest[axes:-axes]))
             destinations.append(grid(local, starts[group], element_bytes, rest[:axes], rest[-axes:]))
         else:
-            sources.append(remote.segments(remote_starts[group], lengths[group]))
+            sources.append(methodcaller("segments", remote_starts[group], lengths[group]))
             destinations.append(local.segments(starts[group], lengths[group]))
-    return spans
+    return reads
 
 
 def _remote_places(pieces: Pieces, itemsize: Integers) -> tuple[Integers, Integers]:

@@ -8,7 +8,8 @@ from crossdock.weights._arrays import ALIGNMENT, Array, Memory, as_bits, copy
 from crossdock.weights._fp8 import quantize
 from crossdock.weights._inventory import Inventory, Slot
 from crossdock.weights._pace import Pace
-from crossdock.weights._spans import Targets, dense_strides, grid
+from crossdock.weights._plan import Pieces
+from crossdock.weights._spans import Read, Targets, dense_strides, grid
 
 
 class Store:
@@ -27,6 +28,8 @@ class Store:
         # The version that the store holds in full, or None.
         self.version: int | None = None
         self.pace = Pace()
+        # The last plan that was read in a single batch, and its reads.
+        self.single_batch: tuple[Pieces, dict[int, Read]] | None = None
         self._slots = slots = inventory.slots
         self._direct = {
             number: (tensor, info)
