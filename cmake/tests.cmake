@@ -25,6 +25,9 @@ endif()
 add_executable(channel_cost EXCLUDE_FROM_ALL benchmarks/channel_cost.cc)
 target_link_libraries(channel_cost PRIVATE engine)
 
+add_executable(codec_rate EXCLUDE_FROM_ALL benchmarks/codec_rate.cc)
+target_link_libraries(codec_rate PRIVATE engine)
+
 add_executable(engine_cost EXCLUDE_FROM_ALL benchmarks/engine_cost.cc)
 target_link_libraries(engine_cost PRIVATE engine)
 
@@ -40,7 +43,7 @@ if(CROSSDOCK_FUZZERS)
   target_compile_options(coverage PRIVATE -O2 -fno-sanitize=all)
 
   # Coverage slows code down, so only the code that parses outside input reports it.
-  set(parses_input "/engine/(wire|stream)/|/engine/.*(channel_calls|framed_stream|tls_stream|listener|served_state|rpc_server|setting|device_list|layout)")
+  set(parses_input "/engine/(wire|stream|compression)/|/engine/.*(channel_calls|framed_stream|tls_stream|listener|served_state|rpc_server|setting|device_list|layout)")
   set(parser_sources ${engine_sources})
   list(FILTER parser_sources INCLUDE REGEX "${parses_input}")
   list(FILTER engine_sources EXCLUDE REGEX "${parses_input}")

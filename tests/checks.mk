@@ -2,7 +2,7 @@
 
 FUZZ_SEED ?= 1
 FUZZ_LENGTH = $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-runs=$(1))
-ENGINE_FUZZERS := ticket pattern grant frames settings
+ENGINE_FUZZERS := ticket pattern grant frames settings compression
 OWNER_FUZZERS := requests calls handshake
 PYTHON_FUZZERS := message manifest handoff directory listing offer
 FUZZERS := $(addprefix fuzz-,$(OWNER_FUZZERS) $(ENGINE_FUZZERS) $(PYTHON_FUZZERS))
@@ -41,10 +41,13 @@ test-address test-thread: test-%: build-%
 fuzz: build $(VENV)/.checks
 	@$(MAKE) -j$(JOBS) --output-sync $(FUZZERS)
 
+# A frame of two blocks is longer than any other input needs to be.
+FUZZ_BYTES = $(if $(filter compression,$*),8192,4096)
+
 # Each run starts from its seeds alone. A failing input is kept beside the log: give it as the corpus to repeat it.
 define run_fuzzer
 	@rm -rf build/fuzz/$* && mkdir -p build/fuzz/$*/corpus
-	@$(1) $* build/fuzz/$*/corpus -seed=$(FUZZ_SEED) $(call FUZZ_LENGTH,$(2)) -max_len=4096 -timeout=60 \
+	@$(1) $* build/fuzz/$*/corpus -seed=$(FUZZ_SEED) $(call FUZZ_LENGTH,$(2)) -max_len=$(FUZZ_BYTES) -timeout=60 \
 		-artifact_prefix=build/fuzz/$*/ >build/fuzz/$*/log 2>&1 || { tail -n 80 build/fuzz/$*/log; exit 1; }
 	@printf '%-10s' $*; grep 'DONE.* ft: ' build/fuzz/$*/log || { echo "it saw no coverage"; exit 1; }
 endef

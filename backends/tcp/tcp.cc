@@ -17,7 +17,8 @@ std::unique_ptr<Stream> cleartext_stream(os::Fd socket) { return std::make_uniqu
 StreamBackend::Options options_for(unsigned most) {
   return {.path = "stream",
           .bulk_streams = std::min(std::clamp(os::usable_cores() / 2, 2U, 4U), most),
-          .max_bulk_streams = most};
+          .max_bulk_streams = most,
+          .may_compress = true};
 }
 
 class Tcp final : public StreamBackend {

@@ -71,7 +71,8 @@ class Ucx final : public StreamBackend {
       : StreamBackend("ucx", {.path = "stream",
                               .bulk_streams = static_cast<unsigned>(context.settings.threads),
                               .attempts = 2,
-                              .may_stall = true}),
+                              .may_stall = true,
+                              .may_compress = true}),
         listen_(os::Address::parse(context.settings.listen, false)),
         ucp_options_(options_for(context.settings, os::Fabrics::find())),
         connect_pool_(context.connect_pool) {}

@@ -72,7 +72,9 @@ py::dict row(const Stats::Transport& transport) {
   return py::dict(
       **row(static_cast<const Stats::Traffic&>(transport)), "latency"_a = latency, "failures"_a = failures,
       "failovers"_a = transport.failovers,
-      "route_cache"_a = py::dict("hits"_a = transport.route_cache.hits, "misses"_a = transport.route_cache.misses));
+      "route_cache"_a = py::dict("hits"_a = transport.route_cache.hits, "misses"_a = transport.route_cache.misses),
+      "compression"_a =
+          py::dict("bytes"_a = transport.compression.bytes, "saved_bytes"_a = transport.compression.saved_bytes));
 }
 
 template <class Counts>

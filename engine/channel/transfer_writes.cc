@@ -9,6 +9,8 @@ Transfer start_transfer(const SpanWrite& write) {
   const auto transfer = std::make_shared<PeerTransfer>(remote_of(target.memory)->peer, *target.send,
                                                        PeerTransfer::Kind::write, write.from.nbytes());
   transfer->request = {write.from.layout(), write.to.layout(), write.from.sources(), write.to.sources()};
+  // A kernel at either end may be waiting for this write, and leave no room on the GPU for the codec's kernels.
+  transfer->may_compress = false;
   if (write.write.add != 0) {
     transfer->request.atomic = {remote_of(target.counters),
                                 offset_of(target.counters) + write.write.counter * sizeof(std::uint64_t),

@@ -68,7 +68,8 @@ void LocalEndpoint::stop() {
 }
 
 EndpointInfo LocalEndpoint::info(const Key& key) const {
-  return {name_, addresses_, os::boot_id(), backends_.names(), key, settings_.encrypt};
+  return {
+      name_, addresses_, os::boot_id(), backends_.names(), key, settings_.encrypt, settings_.compress.value_or(true)};
 }
 
 void LocalEndpoint::require_own_process() const {

@@ -29,6 +29,7 @@ SessionInfo SessionInfo::from_handshake(const Settings& ours, const EndpointInfo
                             .local = local,
                             .same_kernel = !theirs.boot_id.empty() && theirs.boot_id == os::boot_id(),
                             .encrypts_data = ours.encrypt || theirs.encrypts_data,
+                            .allows_compression = ours.compress.value_or(true) && theirs.allows_compression,
                             .transports = theirs.transports},
                    .transport = local ? "shm" : "tcp"};
   if (!local) return info;

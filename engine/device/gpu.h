@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,14 +15,14 @@
 
 namespace crossdock {
 
-/// Work that has been queued on a GPU. For a copy or an atomic, the destructor waits until the work has ended.
+/// Work that has been queued on a GPU. For a kernel or a copy, the destructor waits until the work has ended.
 class GpuWork {
  public:
   virtual ~GpuWork() = default;
 
   /// Never blocks. Throws if the work failed. Once the result is true, all processes see what the work wrote.
   virtual bool done() = 0;
-  /// Returns the old word, once an atomic is done.
+  /// Once the work is done, returns an atomic's old word, or 1 if `decompress` has found damage.
   virtual std::uint64_t value() const { return 0; }
 };
 
@@ -127,6 +128,11 @@ class Gpu {
   virtual std::unique_ptr<GpuWork> apply(int device, const Atomic& atomic, std::uint64_t address) = 0;
   /// As `copy`, but with one of the driver's copies for each run. Between two GPUs, those take no SM.
   virtual std::unique_ptr<GpuWork> copy_by_driver(int device, const Layout& from, const Layout& to) = 0;
+  /// As `copy`, but into a frame of engine/compression, which must be aligned to 16 bytes and have room for its index.
+  /// The index is always written, so it tells whether the blocks have fitted.
+  virtual std::unique_ptr<GpuWork> compress(int device, const Layout& from, std::span<char> frame, unsigned sms) = 0;
+  /// The caller must have checked the frame's index.
+  virtual std::unique_ptr<GpuWork> decompress(int device, const char* frame, const Layout& to, unsigned sms) = 0;
 };
 
 inline constexpr const char* kGpuModule = "libcrossdock_cuda.so";

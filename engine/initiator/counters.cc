@@ -30,6 +30,8 @@ void add_counts(Stats::Transport& total, const Stats::Transport& part) {
   total.failovers += part.failovers;
   total.route_cache.hits += part.route_cache.hits;
   total.route_cache.misses += part.route_cache.misses;
+  total.compression.bytes += part.compression.bytes;
+  total.compression.saved_bytes += part.compression.saved_bytes;
 }
 
 }  // namespace
@@ -75,6 +77,13 @@ void CounterShard::count_route_lookup(std::string_view transport, bool hit) {
   const std::scoped_lock lock(mutex_);
   Stats::Lookups& lookups = of(transport).route_cache;
   ++(hit ? lookups.hits : lookups.misses);
+}
+
+void CounterShard::count_compression(std::string_view transport, std::uint64_t bytes, std::uint64_t saved_bytes) {
+  const std::scoped_lock lock(mutex_);
+  Stats::Compression& counts = of(transport).compression;
+  counts.bytes += bytes;
+  counts.saved_bytes += saved_bytes;
 }
 
 void CounterShard::add_to(Stats& stats) const {

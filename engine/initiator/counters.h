@@ -20,6 +20,7 @@ class alignas(128) CounterShard {
 
   void count_failover(const std::vector<std::string_view>& transports);
   void count_route_lookup(std::string_view transport, bool hit);
+  void count_compression(std::string_view transport, std::uint64_t bytes, std::uint64_t saved_bytes);
 
   void add_to(Stats& stats) const;
 

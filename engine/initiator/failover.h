@@ -55,6 +55,9 @@ class Failover final : public LinkHost {
   void reroute(const SubTransfer& sub_transfer, std::uint64_t offset, std::uint64_t length,
                Instant last_progress) override;
   void exclude_backend(const SubTransfer& sub_transfer, const std::string& why) override;
+  void count_compression(std::string_view transport, std::uint64_t bytes, std::uint64_t saved_bytes) override {
+    counters_.count_compression(transport, bytes, saved_bytes);
+  }
   std::shared_ptr<RpcCall> call(CallKind kind, std::string body, RpcCallback callback) override;
   TicketProof prove(const Credential& ticket) override { return pairing_.prove(ticket); }
   void abandon(RpcCall& call) override { pairing_.client().abandon(call); }

@@ -108,6 +108,7 @@ class PeerTransfer final : public TransferState, public std::enable_shared_from_
   const std::shared_ptr<PeerState> peer;
   TransferDriver& driver;
   const Kind kind;
+  bool may_compress = true;
   /// These two are set before the transfer starts.
   bool of_a_layer = false;  ///< It is a bare notification with the reserved prefix, which its layer answers for.
   bool persistent = false;  ///< See Endpoint::notify_until_delivered.

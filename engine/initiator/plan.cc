@@ -120,6 +120,7 @@ std::shared_ptr<SubTransfer> Planner::make_sub_transfer(PeerTransfer& transfer, 
   auto sub_transfer = std::make_shared<SubTransfer>();
   sub_transfer->guard = {transfer.shared_from_this(), &transfer.guard};
   sub_transfer->action = transfer.kind == PeerTransfer::Kind::read ? Action::read : Action::write;
+  sub_transfer->may_compress = transfer.may_compress;
   sub_transfer->place = place;
   sub_transfer->targets = std::move(targets);
   sub_transfer->regions = &transfer.request.regions;

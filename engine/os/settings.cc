@@ -78,6 +78,16 @@ struct Flag {
   static std::string show(bool value) { return value ? "on" : "off"; }
 };
 
+struct OptionalFlag {
+  static constexpr std::string_view kName = Flag::kName;
+  std::optional<bool> Settings::* field;
+
+  static std::optional<bool> parse(std::string_view text) {
+    return text.empty() ? std::nullopt : std::optional(Flag::parse(text));
+  }
+  static std::string show(std::optional<bool> value) { return value ? Flag::show(*value) : ""; }
+};
+
 struct Seconds {
   static constexpr std::string_view kName = "seconds";
   Duration Settings::* field;
@@ -142,7 +152,7 @@ struct OptionalInteger {
 
 struct Row {
   std::string_view name;
-  std::variant<Text, Transports, Devices, Flag, Seconds, Integer, Size, OptionalInteger> type;
+  std::variant<Text, Transports, Devices, Flag, OptionalFlag, Seconds, Integer, Size, OptionalInteger> type;
   std::string_view fallback;
   std::string_view help;
 
@@ -168,6 +178,8 @@ constexpr std::array kTable = {
     Row{"listen", Text{&Settings::listen}, "",
         "host or host:port to listen on, or several of them; empty picks a routable interface"},
     Row{"encrypt", Flag{&Settings::encrypt}, "on", "encrypt the data that tcp carries, unless both ends turn this off"},
+    Row{"compress", OptionalFlag{&Settings::compress}, "",
+        "compress floating-point data that goes as messages; empty does so where that is measured to be faster"},
     Row{"transports", Transports{&Settings::transports}, "",
         "the transports allowed, best first; empty allows all but nccl"},
     Row{"timeout", Seconds{&Settings::timeout}, "10", "how long a peer may make no progress"},

@@ -20,6 +20,7 @@ struct Settings {
   std::string listen;  ///< Once resolved, the first of `listen_addresses`.
   std::vector<os::Address> listen_addresses;
   bool encrypt = true;
+  std::optional<bool> compress;  ///< Empty if each link decides by its trials.
   std::vector<std::string> transports;
   Duration timeout{};
   std::uint64_t threads = 0;

@@ -44,7 +44,7 @@ class ServedState final : private ServerHost {
 
  private:
   std::shared_ptr<ExportedMemory> admit(const TicketProof& proof, TicketProver& scope, Access wanted) override;
-  bool is_closing() const override { return pairing_.endpoint().closed(); }
+  bool endpoint_is_closing() const override { return pairing_.endpoint().closed(); }
   void connection_ended(const ServerConnection& connection) override;
 
   void open(const IncomingCall& call, const OpenCall& arguments);

@@ -17,7 +17,8 @@ PackedBackend::PackedBackend(std::string_view name, const BackendContext& contex
                            .bulk_streams = static_cast<unsigned>(
                                std::min<std::uint64_t>(context.settings.threads, 2 * nics.addresses().size())),
                            .attempts = static_cast<unsigned>(nics.addresses().size()) + 1,
-                           .may_stall = true}),
+                           .may_stall = true,
+                           .may_compress = true}),
       nics_(nics),
       connect_pool_(context.connect_pool) {}
 

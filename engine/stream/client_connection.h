@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/stream/connection.h"
+#include "engine/stream/dialler.h"
 #include "engine/stream/slice.h"
 #include "engine/wire/control_frames.h"
 #include "engine/wire/data_frames.h"
@@ -21,14 +22,18 @@ class ClientConnection final : public Connection {
   bool has_joined() const override { return joined_.load(std::memory_order_relaxed); }
 
  private:
+  struct AwaitedSlice : Slice {
+    std::uint64_t saved_bytes = 0;
+  };
   struct RepliedSlice {
-    SliceStatus status;
+    SliceOutcome outcome;
     Payload payload;
     std::shared_ptr<const SubTransfer> sub_transfer;
   };
 
   void process() override;
   std::string replacement_header(const Message& message) override;
+  void announce_frame(std::size_t position) override;
   bool wants_input() const override { return true; }
   /// While no whole request has been sent, the peer owes no reply, and sending is the only progress to be seen.
   bool sending_is_progress() const override { return send_queue_.size() == awaiting_reply_.size(); }
@@ -40,18 +45,17 @@ class ClientConnection final : public Connection {
   std::optional<SliceReply> next_reply();
   /// Returns false if no whole header of a reply has arrived.
   bool read_reply();
-  /// Returns the statuses of the oldest slices that have a reply and whose data is in place.
-  std::vector<SliceStatus> collect_finished();
+  /// Returns the outcomes of the oldest slices that have a reply and whose data is in place.
+  std::vector<SliceOutcome> collect_finished();
   void queue(const Slice& slice);
   Payload payload_of(const Slice& slice);
 
   StreamLink& link_;
-  const Greeting greeting_;
+  const Dialler dialler_;
   TicketProver handles_;
-  std::function<void()> dial_;
   std::atomic<bool> joined_;
-  std::deque<Slice> awaiting_reply_;  ///< Includes the slices whose requests are still in `send_queue_`.
-  std::deque<RepliedSlice> replied_;  ///< A read's data may still be on its way to the GPU.
+  std::deque<AwaitedSlice> awaiting_reply_;  ///< Includes the slices whose requests are still in `send_queue_`.
+  std::deque<RepliedSlice> replied_;         ///< A read's data may still be on its way to the GPU.
 };
 
 }  // namespace crossdock

@@ -45,15 +45,6 @@ void Connection::attach(std::unique_ptr<Stream> stream) {
   input_.emplace(*stream_);
 }
 
-Greeting Connection::make_greeting(const StreamBackend& backend, const PeerStatus& status) const {
-  return {*peer_, status.key, status.epoch, kind_, backend.name()};
-}
-
-std::function<void()> Connection::make_dial_function(StreamBackend& backend, const PeerStatus& status,
-                                                     Greeting greeting) {
-  return [this, &backend, kept = std::move(greeting), info = *status.info] { attach(backend.dial(info, kept)); };
-}
-
 os::Next Connection::step() {
   Error why(Fault::cancelled, "it was stopped");
   try {
@@ -144,10 +135,12 @@ void Connection::prepare_messages() {
   for (Message& message : send_queue_) {
     Payload& payload = message.payload;
     const bool partly_sent = position == 0 && sent_ > 0;
+    const bool was_ready = message.ready;
     message.ready = message.is_ack ? payload.unpack()
                                    : payload.prepare(stream_->side_channel(), position < kPackedAhead, partly_sent);
     if (payload.aborted() && !std::exchange(message.header_replaced, true))
       message.header = replacement_header(message);
+    if (!was_ready && !message.is_ack && payload.frame_bytes() > 0) announce_frame(position);
     in_order &= message.ready;
     if (in_order && !message.is_ack) payload.send_on_side_channel(stream_->side_channel());
     ++position;

@@ -56,6 +56,8 @@ class Connection : public os::Task, private ConnectionBudget::Member {
   virtual void process() = 0;
   /// Returns the header to send instead of the message's own, because its payload has been aborted.
   virtual std::string replacement_header(const Message& message) = 0;
+  /// Called once, when the message at that position of `send_queue_` has been compressed. Its header must then say so.
+  virtual void announce_frame(std::size_t /*position*/) {}
   /// Whether the connection can take more bytes from the stream now.
   virtual bool wants_input() const = 0;
   /// Whether sending counts as the peer's progress. By default it doesn't, since buffers take bytes for a frozen peer.
@@ -68,10 +70,6 @@ class Connection : public os::Task, private ConnectionBudget::Member {
   virtual void on_ended(const Error& why) = 0;
 
   void attach(std::unique_ptr<Stream> stream);
-  /// These two are called under the peer's lock. The function dials the peer and attaches the stream, without that
-  /// lock.
-  Greeting make_greeting(const StreamBackend& backend, const PeerStatus& status) const;
-  std::function<void()> make_dial_function(StreamBackend& backend, const PeerStatus& status, Greeting greeting);
   bool attached() const { return stream_ != nullptr; }
   ReadBuffer& input() { return input_.value(); }
   /// Called at each step. At the first, it takes a place in the budget, and throws if there is none. Connections with

@@ -9,6 +9,8 @@ namespace {
 // Until more connections have been seen to help, there is no sign of several paths, and short slices only cost CPU.
 constexpr std::uint64_t kUnspreadWindow = 256 << 10;
 constexpr std::uint64_t kMinSpreadBytes = 64 << 10;
+// A slice that starts in the middle of a floating-point value would not shrink.
+constexpr std::uint64_t kSpreadUnit = 4096;
 // The owner spends a descriptor on each connection before it can refuse it, so only a few are dialled at once.
 constexpr std::size_t kMaxJoining = 4;
 // A connection that takes longer than this many slices' time to join is not waited for. Its path may be dead.
@@ -65,7 +67,8 @@ bool ConnectionSet::has_room(const ConnectionSlot& slot) const {
 
 std::uint64_t ConnectionSet::slice_bytes(const ConnectionSlot& slot, std::uint64_t bytes) const {
   if (!scaler_) return kMaxSliceBytes;
-  const std::uint64_t even_share = has_grown() ? std::max(bytes / (batch() * active()), kMinSpreadBytes) : bytes;
+  const std::uint64_t even_share =
+      has_grown() ? std::max(bytes / (batch() * active()) / kSpreadUnit * kSpreadUnit, kMinSpreadBytes) : bytes;
   return std::min({slot.window.slice_bytes(), even_share, kMaxSliceBytes});
 }
 
@@ -82,7 +85,7 @@ void ConnectionSet::add_slice(ConnectionSlot& slot, Slice slice) {
   slot.sent.push_back({std::move(slice), mark});
 }
 
-SentSlice ConnectionSet::finish_slice(ConnectionSlot& slot, Instant now, bool queued) {
+SentSlice ConnectionSet::finish_slice(ConnectionSlot& slot, std::uint64_t saved_bytes, Instant now, bool queued) {
   SentSlice sent = std::move(slot.sent.front());
   slot.sent.pop_front();
   if (!scaler_) return sent;
@@ -91,7 +94,8 @@ SentSlice ConnectionSet::finish_slice(ConnectionSlot& slot, Instant now, bool qu
   if (!has_grown()) slot.window.raise_to(kUnspreadWindow);
 
   const std::pair before(scaler_->active(), scaler_->kept());
-  scaler_->add({.bytes = sent.slice.length,
+  // The scaler counts what the network has carried, so that it does not take compression for another path.
+  scaler_->add({.bytes = sent.slice.length - saved_bytes,
                 .busy = std::max<Duration>(now - sampled_at_, 0ns),
                 .backlog = queued || !slot.sent.empty() || sent.mark.in_flight > sent.mark.bytes,
                 .steady = std::ranges::none_of(slots_, [&](const ConnectionSlot& any) { return is_joining(any, now); }),

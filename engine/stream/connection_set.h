@@ -60,7 +60,7 @@ class ConnectionSet {
   std::uint64_t slice_bytes(const ConnectionSlot& slot, std::uint64_t bytes) const;
   void add_slice(ConnectionSlot& slot, Slice slice);
   /// Removes the slot's oldest slice, which has its reply. `queued` says that other slices wait in the queue.
-  SentSlice finish_slice(ConnectionSlot& slot, Instant now, bool queued);
+  SentSlice finish_slice(ConnectionSlot& slot, std::uint64_t saved_bytes, Instant now, bool queued);
 
   /// Opens and closes connections as is due, after a step of the slot's. Returns whether the set has changed so that
   /// it must be woken again for what is queued.

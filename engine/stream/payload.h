@@ -17,6 +17,8 @@ namespace crossdock {
 /// Host memory is sent and received in place. A kernel copies GPU memory through a pinned chunk, or through a staging
 /// buffer if the stream has a side channel. A payload leaves the memory's guard as soon as it can. It also leaves when
 /// the guard closes, so that a revoke or a cancel never waits for the peer. Its methods are called with no lock held.
+///
+/// A compressed frame lies on the heap, or for GPU memory in the chunk. It is decoded only once all of it has arrived.
 class Payload {
  public:
   /// Makes an empty payload, or one that discards `nbytes` of input.
@@ -27,8 +29,16 @@ class Payload {
   /// Assignment would leave the guard before the kernel has ended.
   Payload& operator=(Payload&&) = delete;
 
-  /// Whether the data will not move in full. `failure` gives the reason, and is empty if the guard has closed.
+  /// Has an outgoing payload go as a compressed frame, if that takes at most `max_bytes`. Called before `prepare`.
+  void allow_frame(std::uint64_t max_bytes) { max_frame_bytes_ = max_bytes; }
+  /// Says that an incoming payload is a compressed frame, which is shorter than the data. Called before `receive`.
+  void expect_frame(std::uint64_t nbytes);
+  /// The length of the frame, or 0 if the data goes as it is. An outgoing payload knows it once it is prepared.
+  std::uint64_t frame_bytes() const { return frame_bytes_; }
+
+  /// Whether the data will not move in full. Unless the frame was damaged or the guard has closed, `failure` says why.
   bool aborted() const { return aborted_; }
+  bool damaged() const { return damaged_; }
   const std::string& failure() const { return failure_; }
   /// Whether the payload waits for a kernel, a chunk or a staging buffer. None of those wakes the connection.
   bool needs_polling() const { return needs_polling_; }
@@ -51,15 +61,28 @@ class Payload {
   bool unpack();
 
  private:
+  /// What is to run on the GPU.
+  enum class Kernel : std::uint8_t { copy, compress, decompress };
+
+  std::uint64_t wire_bytes() const { return frame_bytes_ > 0 ? frame_bytes_ : nbytes_; }
   void mark_aborted();
+  void mark_damaged();
+  /// Allocates `spilled_`, and returns it as a layout.
+  Layout allocate(std::uint64_t nbytes);
+  bool prepare_on_gpu(bool near_front);
+  void compress_on_host();
+  /// Puts data that was received on the heap into a chunk. Returns false if none is free.
+  bool move_to_chunk();
+  /// Checks the index of the frame in the chunk. If no kernel can take the frame, this decodes it in place.
+  void check_frame_for_gpu();
   /// Copies the data to the heap, and points `wire_` at the copy.
   void spill(const Layout& from);
   bool take_chunk(Staging::Direction direction);
   bool hold_buffer(GpuSideChannel::StagingBuffer buffer);
   /// The contiguous copy of GPU data: the staging buffer, or else the chunk.
   Layout packed() const;
-  /// Launches or polls the copy. Returns whether the GPU has finished with the payload.
-  bool run_kernel(const Layout& from, const Layout& to);
+  /// Launches or polls the kernels. Returns whether they have ended, or the payload has been aborted.
+  bool run_kernel(Kernel kind, const Layout& from, const Layout& to);
 
   const BackendContext* context_ = nullptr;
   Layout memory_;
@@ -67,7 +90,10 @@ class Payload {
   Layout wire_;
   std::uint64_t nbytes_;
   std::uint64_t received_ = 0;
+  std::uint64_t max_frame_bytes_ = 0;  ///< Not 0 while compressing is still to be tried.
+  std::uint64_t frame_bytes_ = 0;
   bool aborted_;
+  bool damaged_ = false;
   bool needs_polling_ = false;
   Instant chunk_taken_at_;
   std::string failure_;

@@ -11,14 +11,14 @@ class ProbeConnection final : public Connection {
   ProbeConnection(StreamLink& link, LinkHost& host, StreamBackend& backend)
       : Connection(host.peer(), ConnectionKind::bulk, nullptr),
         link_(link),
-        dial_(make_dial_function(backend, host.status(), make_greeting(backend, host.status()))) {
+        dialler_(host, backend, ConnectionKind::bulk) {
     mark_progress();
     send_queue_.push_back({empty_request(), Payload()});
   }
 
  private:
   void process() override {
-    if (!attached()) dial_();
+    if (!attached()) attach(dialler_.dial());
     if (input().peek(sizeof(SliceReply))) report({});
   }
   std::string replacement_header(const Message& /*message*/) override { return empty_request(); }
@@ -31,7 +31,7 @@ class ProbeConnection final : public Connection {
   }
 
   StreamLink& link_;
-  std::function<void()> dial_;
+  const Dialler dialler_;
 };
 
 }  // namespace crossdock

@@ -1,5 +1,6 @@
 #include "engine/stream/server_connection.h"
 
+#include "engine/compression/frame.h"
 #include "engine/os/log.h"
 #include "engine/os/text.h"
 
@@ -62,6 +63,8 @@ bool ServerConnection::read_request() {
   if (!writes && request.action != static_cast<int>(Action::read)) throw Malformed("an unknown request");
   if (request.nbytes > kMaxSliceBytes || request.pattern_bytes > kMaxPatternBytes)
     throw Malformed("a slice is too large");
+  if (request.frame_bytes > (input().side_channel() ? 0 : compression::max_frame_bytes(request.nbytes)))
+    throw Malformed("a slice's frame is too large");
   const std::optional<std::string_view> with_patterns = input().peek(sizeof request + request.pattern_bytes);
   if (!with_patterns) return false;
   const Layout wanted = read_patterns(request, with_patterns->substr(sizeof request));
@@ -70,9 +73,10 @@ bool ServerConnection::read_request() {
   Payload payload = resolve(request, wanted);
   if (writes) {
     incoming_.emplace(std::move(payload));
+    if (request.frame_bytes > 0) incoming_->expect_frame(request.frame_bytes);
   } else if (status_ == SliceStatus::done) {
-    send_queue_.push_back(
-        {encoded(SliceReply{status_, static_cast<std::uint32_t>(request.nbytes)}), std::move(payload)});
+    if (peer_->context().settings.compress.value_or(true)) payload.allow_frame(request.frame_bytes);
+    send_queue_.push_back({encoded(SliceReply{status_, request.nbytes}), std::move(payload)});
   } else {
     send_queue_.push_back({encoded(SliceReply{status_}), Payload()});
   }
@@ -112,7 +116,13 @@ Payload ServerConnection::resolve(const SliceRequest& request, const Layout& wan
   return {peer_->context(), std::move(memory), place, AccessGuard::enter({exported, &exported->guard}, this)};
 }
 
+void ServerConnection::announce_frame(std::size_t position) {
+  Message& message = send_queue_[position];
+  message.header = encoded(SliceReply{SliceStatus::done, static_cast<std::uint32_t>(message.payload.frame_bytes())});
+}
+
 std::string ServerConnection::replacement_header(const Message& message) {
+  if (message.payload.damaged()) return encoded(SliceReply{SliceStatus::damaged});
   const std::string& failure = message.payload.failure();
   if (!failure.empty()) log(LogLevel::error, fmt::format("cannot serve {}: {}", peer_->label(), failure));
   return encoded(SliceReply{failure.empty() ? denial() : SliceStatus::failed});

@@ -19,6 +19,7 @@ class ServerConnection final : public Connection {
  private:
   void process() override;
   std::string replacement_header(const Message& message) override;
+  void announce_frame(std::size_t position) override;
   bool wants_input() const override;
   void on_ended(const Error& why) override;
 
@@ -28,7 +29,7 @@ class ServerConnection final : public Connection {
   void report_progress();
   /// Finds the request's memory, and sets `status_`. The payload of a refused request discards its data.
   Payload resolve(const SliceRequest& request, const Layout& wanted);
-  SliceStatus denial() const { return host_.is_closing() ? SliceStatus::owner_gone : SliceStatus::denied; }
+  SliceStatus denial() const { return host_.endpoint_is_closing() ? SliceStatus::owner_gone : SliceStatus::denied; }
 
   ServerHost& host_;
   std::uint64_t epoch_;

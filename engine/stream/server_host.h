@@ -23,8 +23,8 @@ class ServerHost {
  public:
   /// Throws unless the proof is of a valid ticket that allows that access. The caller holds no lock.
   virtual std::shared_ptr<ExportedMemory> admit(const TicketProof& proof, TicketProver& scope, Access wanted) = 0;
-  /// Whether the endpoint is closing. It needs no lock.
-  virtual bool is_closing() const = 0;
+  /// It needs no lock.
+  virtual bool endpoint_is_closing() const = 0;
   /// The connection touches no memory any more. Called under the peer's lock.
   virtual void connection_ended(const ServerConnection& connection) = 0;
 

@@ -11,6 +11,13 @@ struct Slice {
   std::shared_ptr<const SubTransfer> sub_transfer;
   std::uint64_t offset = 0;
   std::uint64_t length = 0;
+  bool compressible = false;  ///< The slice travels compressed if it shrinks.
+};
+
+/// How a slice has ended.
+struct SliceOutcome {
+  SliceStatus status = SliceStatus::done;
+  std::uint64_t saved_bytes = 0;  ///< By compression.
 };
 
 }  // namespace crossdock

@@ -21,6 +21,8 @@ class StreamBackend : public Backend, public Messaging {
     unsigned attempts = 8;
     /// Whether a stream can hang while the control connection works. A silent stream then counts as failed.
     bool may_stall = false;
+    /// Whether streams cross a network, which may be slower than the codec. Those with a side channel never compress.
+    bool may_compress = false;
   };
 
   StreamBackend(std::string_view name, const Options& options) : Backend(name), options_(options) {}

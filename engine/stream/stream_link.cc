@@ -17,6 +17,7 @@ Error error_of(SliceStatus status) {
     return invalid_ticket(status == SliceStatus::owner_gone);
   if (status == SliceStatus::out_of_range)
     return {Fault::access_denied, "the owner says that the range is not the ticket's"};
+  if (status == SliceStatus::damaged) return {Fault::failed, "a compressed slice was damaged on its way"};
   return {Fault::failed, "the owner could not reach its own memory; its log says why"};
 }
 
@@ -27,6 +28,7 @@ std::unique_ptr<PeerLink> StreamBackend::make_link(LinkHost& host) { return std:
 StreamLink::StreamLink(LinkHost& host, StreamBackend& backend)
     : PeerLink(host, backend.name(), backend.options().path),
       backend_(backend),
+      allows_compression_(backend.options().may_compress && host.status().info->allows_compression),
       classes_{make_class(true), make_class(false)} {
   if (backend.options().may_stall) classes_[1].slice_bytes = kFirstSliceBytes;
 }
@@ -79,6 +81,21 @@ Slice StreamLink::take_slice(TrafficClass& traffic, const ConnectionSlot& slot) 
   return slice;
 }
 
+// Small transfers wait for the round trip, and not for their bytes.
+bool StreamLink::may_compress(const SubTransfer& sub_transfer) const {
+  return allows_compression_ && sub_transfer.may_compress && !classes_[class_of(sub_transfer)].express;
+}
+
+CompressionTrials* StreamLink::trials_for(const SubTransfer& sub_transfer) {
+  if (!may_compress(sub_transfer) || settings().compress.has_value()) return nullptr;
+  return sub_transfer.action == Action::write ? &write_trials_ : &read_trials_;
+}
+
+bool StreamLink::choose_compression(const Slice& slice) {
+  CompressionTrials* trials = trials_for(*slice.sub_transfer);
+  return trials ? trials->on_sent(Clock::now()) : may_compress(*slice.sub_transfer);
+}
+
 std::pair<StreamLink::TrafficClass*, ConnectionSlot*> StreamLink::find(const ClientConnection& connection) {
   for (TrafficClass& traffic : classes_) {
     if (ConnectionSlot* slot = traffic.connections.find(connection)) return {&traffic, slot};
@@ -86,14 +103,14 @@ std::pair<StreamLink::TrafficClass*, ConnectionSlot*> StreamLink::find(const Cli
   return {};
 }
 
-std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<SliceStatus>& statuses) {
+std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, const std::vector<SliceOutcome>& outcomes) {
   const auto [traffic, slot] = find(connection);
   if (!slot) return {};
   ConnectionSet& connections = traffic->connections;
-  if (!statuses.empty()) {
+  if (!outcomes.empty()) {
     const Instant now = Clock::now();
-    for (const SliceStatus status : statuses) {
-      acknowledge(connections.finish_slice(*slot, now, !traffic->queue.empty()), status);
+    for (const SliceOutcome& outcome : outcomes) {
+      acknowledge(connections.finish_slice(*slot, outcome.saved_bytes, now, !traffic->queue.empty()), outcome, now);
     }
     traffic->last_reply = now;
     traffic->failures = 0;
@@ -104,7 +121,9 @@ std::vector<Slice> StreamLink::exchange(const ClientConnection& connection, cons
   std::vector<Slice> slices;
   for (drop_ended(*traffic); !traffic->queue.empty() && connections.has_room(*slot); drop_ended(*traffic)) {
     if (slices.size() == connections.batch()) break;
-    connections.add_slice(*slot, slices.emplace_back(take_slice(*traffic, *slot)));
+    Slice& slice = slices.emplace_back(take_slice(*traffic, *slot));
+    slice.compressible = choose_compression(slice);
+    connections.add_slice(*slot, slice);
   }
   if (connections.adjust(*slot, !traffic->queue.empty())) wake_for_queue(*traffic);
   return slices;
@@ -123,11 +142,15 @@ void StreamLink::uncount_stray(const SentSlice& sent) {
   if (sent.stray && --stray_writes_ == 0) host_.link_changed();
 }
 
-void StreamLink::acknowledge(const SentSlice& sent, SliceStatus status) {
+void StreamLink::acknowledge(const SentSlice& sent, const SliceOutcome& outcome, Instant now) {
   uncount_stray(sent);
   const SubTransfer& sub_transfer = *sent.slice.sub_transfer;
-  status == SliceStatus::done ? host_.completed(sub_transfer, sent.slice.length, 0)
-                              : host_.failed(sub_transfer, error_of(status));
+  const bool done = outcome.status == SliceStatus::done;
+  if (CompressionTrials* trials = trials_for(sub_transfer))
+    trials->on_reply({done ? sent.slice.length : 0, done ? outcome.saved_bytes : 0, sent.slice.compressible}, now);
+  if (!done) return host_.failed(sub_transfer, error_of(outcome.status));
+  if (outcome.saved_bytes > 0) host_.count_compression(transport(), sent.slice.length, outcome.saved_bytes);
+  host_.completed(sub_transfer, sent.slice.length, 0);
 }
 
 void StreamLink::abandon(const SubTransfer& sub_transfer) {
@@ -199,6 +222,8 @@ void StreamLink::replace_silent(Instant cutoff) {
 
 bool StreamLink::interrupt() {
   if (probe_) std::exchange(probe_, nullptr)->stop();
+  write_trials_.on_interrupted();
+  read_trials_.on_interrupted();
   bool in_flight = false;
   for (TrafficClass& traffic : classes_) {
     for (ConnectionSlot& slot : traffic.connections.slots()) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/stream/client_connection.h"
+#include "engine/stream/compression_trials.h"
 #include "engine/stream/connection_set.h"
 #include "engine/transport/backoff.h"
 #include "engine/transport/fair_queue.h"
@@ -36,8 +37,8 @@ class StreamLink final : public PeerLink {
   void replace_silent(Instant cutoff) override;
 
   // The link's connections call these three. A connection that the link has given up is ignored.
-  /// Takes the statuses of the connection's oldest slices, and returns the slices that it should send next.
-  std::vector<Slice> exchange(const ClientConnection& connection, const std::vector<SliceStatus>& statuses);
+  /// Takes the outcomes of the connection's oldest slices, and returns the slices that it should send next.
+  std::vector<Slice> exchange(const ClientConnection& connection, const std::vector<SliceOutcome>& outcomes);
   void connection_ended(const ClientConnection& connection, const Error& why);
   /// `why` is empty if the probe got a reply.
   void probe_ended(const Connection& probe, const std::optional<Error>& why);
@@ -66,6 +67,11 @@ class StreamLink final : public PeerLink {
   /// Drops the items at the front of the queue whose transfers are ending.
   static void drop_ended(TrafficClass& traffic);
   static Slice take_slice(TrafficClass& traffic, const ConnectionSlot& slot);
+  /// Returns the trials that count the sub-transfer's slices, or null if nothing is left to trials.
+  CompressionTrials* trials_for(const SubTransfer& sub_transfer);
+  bool may_compress(const SubTransfer& sub_transfer) const;
+  /// Decides whether a slice that is about to be sent is to be compressed.
+  bool choose_compression(const Slice& slice);
   /// The oldest progress of the connections that owe a reply; kNever if none does.
   static Instant oldest_progress(const TrafficClass& traffic);
   /// Whether silent connections were replaced, and their replacements have received nothing either.
@@ -73,11 +79,14 @@ class StreamLink final : public PeerLink {
   bool may_replace(const TrafficClass& traffic) const;
   void adapt_slice_size(TrafficClass& traffic, Duration wait) const;
   void uncount_stray(const SentSlice& sent);
-  void acknowledge(const SentSlice& sent, SliceStatus status);
+  void acknowledge(const SentSlice& sent, const SliceOutcome& outcome, Instant now);
   void connections_failed(TrafficClass& failed, const Error& why);
 
   StreamBackend& backend_;
+  const bool allows_compression_;
   std::array<TrafficClass, 2> classes_;  ///< Indexed by `class_of`.
+  CompressionTrials write_trials_;
+  CompressionTrials read_trials_;
   std::size_t stray_writes_ = 0;
   Instant redial_at_;  ///< New connections don't dial before this time.
   Backoff backoff_;

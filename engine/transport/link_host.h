@@ -54,6 +54,8 @@ class LinkHost {
                        Instant last_progress) = 0;
   /// Keeps the transfer off this link's backend from now on, because the backend can't use its local memory.
   virtual void exclude_backend(const SubTransfer& sub_transfer, const std::string& why) = 0;
+  /// Counts a slice that has arrived compressed.
+  virtual void count_compression(std::string_view transport, std::uint64_t bytes, std::uint64_t saved_bytes) = 0;
 
   /// Calls the peer over the control connection. The callback never runs before this returns.
   virtual std::shared_ptr<RpcCall> call(CallKind kind, std::string body, RpcCallback callback) = 0;

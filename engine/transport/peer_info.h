@@ -19,6 +19,7 @@ struct PeerInfo {
   bool same_kernel = false;
   pid_t pid = 0;                        ///< 0 unless the peer is local, and is visible from this pid namespace.
   bool encrypts_data = true;            ///< False only if both ends have turned that off.
+  bool allows_compression = true;       ///< False if either end has turned that off.
   std::vector<std::string> transports;  ///< In its order of preference.
 
   bool has_transport(std::string_view name) const { return std::ranges::count(transports, name) > 0; }

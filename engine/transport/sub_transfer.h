@@ -48,6 +48,7 @@ struct SubTransfer {
   /// keeps the transfer and its peer alive, and so comes before what needs them.
   std::shared_ptr<AccessGuard> guard;
   Action action = Action::write;
+  bool may_compress = true;
   Atomic atomic;
   Place place;    ///< Of the local memory.
   Layout local;   ///< Addresses. The tags index `regions`.

@@ -29,7 +29,10 @@ struct SliceRequest {
   std::uint16_t patterns = 0;
   std::uint32_t pattern_bytes = 0;
   TicketProof handle;  ///< It stands for the ticket on this connection, and on no other.
-  std::uint64_t nbytes = 0;
+  std::uint32_t nbytes = 0;
+  /// For a write, the length of the compressed frame that follows in place of the data. For a read, the longest frame
+  /// that may come back in its place. With 0, the data goes as it is.
+  std::uint32_t frame_bytes = 0;
 };
 
 enum class SliceStatus : std::uint32_t {
@@ -43,9 +46,12 @@ enum class SliceStatus : std::uint32_t {
   closing = 5,
   /// The request was denied by an endpoint that is closing.
   owner_gone = 6,
+  /// The slice's compressed frame was damaged.
+  damaged = 7,
 };
 
-/// The header of a reply. If a read has succeeded, its data follows.
+/// The header of a reply. If a read has succeeded, its data follows, as a compressed frame if it is shorter than the
+/// slice.
 struct SliceReply {
   SliceStatus status = SliceStatus::done;
   std::uint32_t nbytes = 0;

@@ -44,7 +44,13 @@ Proceed Proceed::read(Reader& in) {
 
 std::string EndpointInfo::encode() const {
   Writer out;
-  out.text(name).text(addresses).text(boot_id).put(key).flag(encrypts_data).count(transports.size());
+  out.text(name)
+      .text(addresses)
+      .text(boot_id)
+      .put(key)
+      .flag(encrypts_data)
+      .flag(allows_compression)
+      .count(transports.size());
   for (const std::string& transport : transports) out.text(transport);
   return out.take();
 }
@@ -56,6 +62,7 @@ EndpointInfo EndpointInfo::read(Reader& in) {
   endpoint.boot_id = in.text(limits::kNameBytes);
   endpoint.key = in.get<Key>();
   endpoint.encrypts_data = in.flag();
+  endpoint.allows_compression = in.flag();
   for (std::uint32_t left = in.count(kMaxTransports); left > 0; --left) {
     endpoint.transports.push_back(printable(in.text(limits::kNameBytes)));
   }

@@ -48,6 +48,7 @@ struct EndpointInfo {
   std::vector<std::string> transports;
   Key key;  ///< The pairing key that the other side must prove when it dials this endpoint.
   bool encrypts_data = true;
+  bool allows_compression = true;
 
   std::string encode() const;
   static EndpointInfo read(Reader& in);

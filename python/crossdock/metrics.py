@@ -52,6 +52,8 @@ def _transport_metrics(rows: list[_Row]) -> Iterator[Metric]:
     transferred = counter("transferred_bytes", "Bytes of successful transfers.", "operation")
     failures = counter("failures", "Transfers that have failed.", "error")
     failovers = counter("failovers", "Times that slices in flight were fenced and sent again.")
+    compressed = counter("compressed_bytes", "Bytes that have travelled compressed, by their own length.")
+    saved = counter("compression_saved_bytes", "Bytes that compression has kept off the network.")
     routes = counter("route_cache_lookups", "Whether a ticket's memory was reachable already.", "result")
     latency = HistogramMetricFamily(
         "crossdock_transfer_seconds",
@@ -62,6 +64,8 @@ def _transport_metrics(rows: list[_Row]) -> Iterator[Metric]:
         transferred.add_metric([*labels, "write"], counts["bytes_written"])
         transferred.add_metric([*labels, "read"], counts["bytes_read"])
         failovers.add_metric(labels, counts["failovers"])
+        compressed.add_metric(labels, counts["compression"]["bytes"])
+        saved.add_metric(labels, counts["compression"]["saved_bytes"])
         routes.add_metric([*labels, "hit"], counts["route_cache"]["hits"])
         routes.add_metric([*labels, "miss"], counts["route_cache"]["misses"])
         for error, count in counts["failures"].items():
@@ -70,7 +74,7 @@ def _transport_metrics(rows: list[_Row]) -> Iterator[Metric]:
             bounds = map(floatToGoString, histogram["buckets"])
             buckets = list(zip(bounds, itertools.accumulate(histogram["buckets"].values()), strict=True))
             latency.add_metric([*labels, operation], buckets, histogram["seconds"])
-    yield from (transferred, latency, failures, failovers, routes)
+    yield from (transferred, latency, failures, failovers, routes, compressed, saved)
 
 
 def _endpoint_metrics(rows: list[_Row]) -> Iterator[Metric]:

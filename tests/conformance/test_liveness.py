@@ -383,7 +383,8 @@ def write_to_buffers(endpoint, local, count):
         count -= len(tickets)
 
 
-@on_main_routes
+# The buffers are too small to be compressed.
+@on_routes(lambda route: not route.variant and "CROSSDOCK_COMPRESS" not in route.environment)
 def test_ten_thousand_buffers_that_are_exported_and_freed_leak_nothing(cluster, route):
     holder, owner = cluster.holder(), cluster.owner()
     peer, local = connect_peers(owner, holder), holder.buffer(KIB)

@@ -9,6 +9,7 @@ from pathlib import Path
 LAYERS = [
     ["include"],
     ["os"],
+    ["compression"],
     ["device"],
     ["memory"],
     ["wire"],

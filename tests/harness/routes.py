@@ -114,6 +114,8 @@ ROUTES = [
     Route("tcp-ipv6", "tcp", "stream", SHARED, SHARED, ONLY_TCP, network=Network.IPV6, variant=True),
     TCP_NAMESPACES,
     replace(TCP, name="tcp-cleartext", environment={"CROSSDOCK_ENCRYPT": "off"}, variant=True),
+    # A byte that is repeated shrinks, and random bytes go as they are.
+    replace(TCP, name="tcp-compressed", environment={"CROSSDOCK_COMPRESS": "on"}),
     Route("cuda-legacy", "cuda_ipc", "kernel", CUDA, CUDA),
     Route("cuda-expandable", "cuda_ipc", "kernel", EXPANDABLE, EXPANDABLE, variant=True),
     Route("cuda-allocated", "cuda_ipc", "kernel", ALLOCATED, ALLOCATED, variant=True),
@@ -123,6 +125,7 @@ ROUTES = [
     Route("cuda-to-host", "shm", "ring", CUDA, HOST),
     Route("host-to-cuda", "shm", "ring", HOST, CUDA),
     Route("cuda-over-tcp", "tcp", "stream", CUDA, CUDA, ONLY_TCP),
+    Route("cuda-compressed", "tcp", "stream", CUDA, CUDA, ONLY_TCP, {"CROSSDOCK_COMPRESS": "on"}),
     RDMA,
     LIBFABRIC,
     EFA_RULES,

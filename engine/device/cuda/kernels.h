@@ -1,10 +1,11 @@
 #pragma once
 
-// The interface between the launcher and the copy and atomic kernels.
+// The interface between the launcher and the kernels.
 
 #include <cuda.h>
 
 #include <cstdint>
+#include <span>
 
 #include "engine/device/atomic.h"
 
@@ -47,5 +48,11 @@ struct CopyPlan {
 void load_kernels();
 void launch_copy(const CopyPlan& plan, unsigned sms, CUstream stream);
 void launch_atomic(const Atomic& atomic, std::uint64_t address, std::uint64_t* old_word, CUstream stream);
+
+/// For these, a plan has only its source: the memory that is compressed, or decompressed into. `counter` is a zero in
+/// GPU memory. `damaged` is set to 1 if a block is damaged.
+void load_compression_kernels();
+void launch_compress(const CopyPlan& plan, std::span<char> frame, unsigned* counter, unsigned sms, CUstream stream);
+void launch_decompress(const CopyPlan& plan, const char* frame, std::uint64_t* damaged, unsigned sms, CUstream stream);
 
 }  // namespace crossdock::cuda

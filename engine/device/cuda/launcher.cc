@@ -126,7 +126,7 @@ class Launcher::Launch final : public GpuWork {
     return finished_ = is_done(driver().cuStreamQuery(slot_.stream));
   }
 
-  std::uint64_t value() const override { return slot_.host_table[0]; }
+  std::uint64_t value() const override { return *slot_.result; }
   const Slot& slot() const { return slot_; }
 
   /// Has the stream set a flag in host memory, after a system-wide fence. Where the driver refuses stream memory
@@ -152,11 +152,13 @@ class Launcher::Launch final : public GpuWork {
 Launcher::Launcher(CUcontext context) : context_(context) {
   const ContextScope scope(context);
   load_kernels();
+  load_compression_kernels();
   void* host_tables = nullptr;
   CUdeviceptr device_tables = 0;
   constexpr std::size_t kBytes = kSlots * kTableWords * kWordBytes;
   check(driver().cuMemAlloc(&device_tables, kBytes), "allocate the kernels' tables");
-  check(driver().cuMemHostAlloc(&host_tables, kBytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate the kernels' tables");
+  check(driver().cuMemHostAlloc(&host_tables, kBytes + kSlots * kWordBytes, CU_MEMHOSTALLOC_DEVICEMAP),
+        "allocate the kernels' tables");
   // Someone is waiting for a copy, so its thread blocks get priority over the model's. A short copy also gets priority
   // over a long copy. Higher priorities have lower numbers.
   int lowest = 0;
@@ -164,7 +166,8 @@ Launcher::Launcher(CUcontext context) : context_(context) {
   check(driver().cuCtxGetStreamPriorityRange(&lowest, &highest), "make a stream");
   for (std::size_t index = 0; index < kSlots; ++index) {
     Slot slot{.host_table = static_cast<std::uint64_t*>(host_tables) + index * kTableWords,
-              .device_table = device_tables + index * kTableWords * kWordBytes};
+              .device_table = device_tables + index * kTableWords * kWordBytes,
+              .result = static_cast<std::uint64_t*>(host_tables) + kSlots * kTableWords + index};
     check(driver().cuStreamCreateWithPriority(&slot.for_short, CU_STREAM_NON_BLOCKING, highest), "make a stream");
     check(driver().cuStreamCreateWithPriority(&slot.for_long, CU_STREAM_NON_BLOCKING, highest + 1), "make a stream");
     free_.push_back(slot);
@@ -181,26 +184,53 @@ std::unique_ptr<Launcher::Launch> Launcher::take_slot(std::uint64_t nbytes) {
   return launch;
 }
 
+CopyPlan Launcher::make_plan(const Slot& slot, const Layout& from, const Layout& to, unsigned** counter) {
+  if (words_for(from) + words_for(to) + (counter ? 1 : 0) > kTableWords)
+    throw std::logic_error("a copy has too many runs for one kernel");
+  CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
+                static_cast<std::uint32_t>(to.patterns().size())};
+  std::size_t used = fill_table(slot.host_table, from, to);
+  std::memcpy(plan.inline_table, slot.host_table, std::min<std::size_t>(used, CopyPlan::kInlineWords) * kWordBytes);
+  plan.patterns_inline = (plan.source_patterns + plan.target_patterns) * kPatternWords <= CopyPlan::kInlineWords;
+  if (used > CopyPlan::kInlineWords) plan.table = os::pointer<std::uint64_t>(slot.device_table);
+  if (counter) {
+    *counter = os::pointer<unsigned>(slot.device_table + used * kWordBytes);
+    slot.host_table[used++] = 0;
+  }
+  if (plan.table || counter)
+    check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, used * kWordBytes, slot.stream), "upload ids");
+  return plan;
+}
+
 std::unique_ptr<GpuWork> Launcher::copy(const Layout& from, const Layout& to, unsigned sms) {
-  if (words_for(from) + words_for(to) > kTableWords) throw std::logic_error("a copy has too many runs for one kernel");
   std::unique_ptr<Launch> launch = take_slot(from.nbytes());
+  if (!launch) return nullptr;
+  const ContextScope scope(context_);
+  CopyPlan plan = make_plan(launch->slot(), from, to);
+  plan.cell_bytes = cell_for(from, to);
+  // Each lane looks up one cell, so a tile of small runs has as many cells as a warp has lanes.
+  plan.tile_bytes = plan.cell_bytes != 0 ? warp::kSize * plan.cell_bytes : tile_for(from, to, sms > 0);
+  launch_copy(plan, sms, launch->slot().stream);
+  return launch;
+}
+
+std::unique_ptr<GpuWork> Launcher::compress(const Layout& from, std::span<char> frame, unsigned sms) {
+  std::unique_ptr<Launch> launch = take_slot(from.nbytes());
+  if (!launch) return nullptr;
+  const ContextScope scope(context_);
+  unsigned* counter = nullptr;
+  const CopyPlan plan = make_plan(launch->slot(), from, {}, &counter);
+  launch_compress(plan, frame, counter, sms, launch->slot().stream);
+  return launch;
+}
+
+std::unique_ptr<GpuWork> Launcher::decompress(const char* frame, const Layout& to, unsigned sms) {
+  std::unique_ptr<Launch> launch = take_slot(to.nbytes());
   if (!launch) return nullptr;
   const Slot& slot = launch->slot();
   const ContextScope scope(context_);
-
-  CopyPlan plan{nullptr, from.nbytes(), static_cast<std::uint32_t>(from.patterns().size()),
-                static_cast<std::uint32_t>(to.patterns().size()), tile_for(from, to, sms > 0)};
-  plan.cell_bytes = cell_for(from, to);
-  // Each lane looks up one cell, so a tile of small runs has as many cells as a warp has lanes.
-  if (plan.cell_bytes != 0) plan.tile_bytes = warp::kSize * plan.cell_bytes;
-  const std::size_t used = fill_table(slot.host_table, from, to);
-  std::memcpy(plan.inline_table, slot.host_table, std::min<std::size_t>(used, CopyPlan::kInlineWords) * kWordBytes);
-  plan.patterns_inline = (plan.source_patterns + plan.target_patterns) * kPatternWords <= CopyPlan::kInlineWords;
-  if (used > CopyPlan::kInlineWords) {
-    check(driver().cuMemcpyHtoDAsync(slot.device_table, slot.host_table, used * kWordBytes, slot.stream), "upload ids");
-    plan.table = os::pointer<std::uint64_t>(slot.device_table);
-  }
-  launch_copy(plan, sms, slot.stream);
+  *slot.result = 0;
+  launch_decompress(make_plan(slot, to, {}), frame, slot.result, sms, slot.stream);
   return launch;
 }
 
@@ -222,7 +252,7 @@ std::unique_ptr<GpuWork> Launcher::apply(const Atomic& atomic, std::uint64_t add
   std::unique_ptr<Launch> launch = take_slot(kWordBytes);
   if (!launch) return nullptr;
   const ContextScope scope(context_);
-  launch_atomic(atomic, address, launch->slot().host_table, launch->slot().stream);
+  launch_atomic(atomic, address, launch->slot().result, launch->slot().stream);
   return launch;
 }
 

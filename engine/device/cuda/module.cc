@@ -163,6 +163,14 @@ class CudaGpu final : public Gpu {
     return launcher(index).copy_by_driver(from, to);
   }
 
+  std::unique_ptr<GpuWork> compress(int index, const Layout& from, std::span<char> frame, unsigned sms) override {
+    return launcher(index).compress(from, frame, sms);
+  }
+
+  std::unique_ptr<GpuWork> decompress(int index, const char* frame, const Layout& to, unsigned sms) override {
+    return launcher(index).decompress(frame, to, sms);
+  }
+
  private:
   template <class Part>
   struct Lazy {

@@ -34,6 +34,10 @@ struct Stats {
   struct Lookups {
     std::uint64_t hits = 0, misses = 0;
   };
+  /// Of the slices that have travelled compressed: their own length, and how much less was sent.
+  struct Compression {
+    std::uint64_t bytes = 0, saved_bytes = 0;
+  };
   struct Transport : Traffic {
     static constexpr std::array kOperations = {"write", "read", "fetch_add", "compare_swap", "notify"};
 
@@ -42,6 +46,7 @@ struct Stats {
     std::uint64_t failovers = 0;
     /// A hit is a ticket whose memory was already mapped, or whose keys were known, from an earlier ticket.
     Lookups route_cache;
+    Compression compression;
   };
   struct Cache {
     std::uint64_t hits = 0, misses = 0, evictions = 0, entries = 0, bytes = 0;

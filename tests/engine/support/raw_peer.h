@@ -141,8 +141,18 @@ inline std::string with_ticket_checksum(std::string_view body) {
 inline std::string request(Action action, const TicketProof& handle, const Pattern& pattern) {
   const std::string patterns = Writer().pattern(pattern).take();
   const SliceRequest header{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()), handle,
-                            pattern.nbytes()};
+                            static_cast<std::uint32_t>(pattern.nbytes())};
   return encoded(header) + patterns + std::string(action == Action::write ? pattern.nbytes() : 0, '\xEE');
+}
+
+/// Encodes a request with a `frame_bytes` that is not 0. For a write, the frame must follow.
+inline std::string request_with_frame(Action action, const TicketProof& handle, const Pattern& pattern,
+                                      std::size_t frame_bytes) {
+  const std::string patterns = Writer().pattern(pattern).take();
+  return encoded(SliceRequest{static_cast<std::uint16_t>(action), 1, static_cast<std::uint32_t>(patterns.size()),
+                              handle, static_cast<std::uint32_t>(pattern.nbytes()),
+                              static_cast<std::uint32_t>(frame_bytes)}) +
+         patterns;
 }
 
 /// Sends the bytes, and returns the header of the next reply. Progress reports are skipped.

@@ -90,12 +90,14 @@ TEST_F(Owner, ChecksTheFarCornerOfAGrid) {
 TEST_F(Owner, HangsUpOnLengthsThatLie) {
   const std::string honest = request(Action::write, peer.handle(ticket.credential), Pattern::run(0, 8));
   const auto header = Reader(honest).get<SliceRequest>();
-  std::array<SliceRequest, 5> lies = {header, header, header, header, header};
+  std::array<SliceRequest, 7> lies = {header, header, header, header, header, header, header};
   lies[0].nbytes = 4;
-  lies[1].nbytes = 1ULL << 40;
+  lies[1].nbytes = ~0U;
   lies[2].pattern_bytes = ~0U;
   lies[3].patterns = 9;
   lies[4].action = 7;
+  lies[5].frame_bytes = 8;
+  lies[6].frame_bytes = ~0U;
   for (const SliceRequest& lie : lies) {
     EXPECT_THROW(round_trip(peer.connection(), encoded(lie) + honest.substr(sizeof lie)), os::SystemError);
   }

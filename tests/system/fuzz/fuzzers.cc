@@ -10,11 +10,13 @@
 #include <source_location>
 
 #include "engine/channel/channel_calls.h"
+#include "engine/compression/block.h"
 #include "engine/device/atomic.h"
 #include "engine/os/cursor.h"
 #include "engine/os/settings.h"
 #include "engine/rdma/nic_pairs.h"
 #include "engine/wire/calls.h"
+#include "tests/engine/support/float_values.h"
 #include "tests/engine/support/raw_peer.h"
 
 extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*run)(const std::uint8_t*, std::size_t));
@@ -285,6 +287,31 @@ void fuzz_settings(std::string_view input) {
   }
 }
 
+// Compressed frames. An input is a slice's length in two bytes, and then its frame.
+
+Seeds compression_seeds() {
+  Seeds seeds;
+  for (const Floats floats : {Floats::bf16, Floats::fp16, Floats::fp32}) {
+    for (const std::uint16_t nbytes : {std::uint16_t{4096}, std::uint16_t{5001}})
+      seeds.push_back(encoded(nbytes) + frame_of(normal_values(floats, nbytes)));
+  }
+  return seeds;
+}
+
+// The buffers are of the exact lengths, so that AddressSanitizer sees any access past them.
+void fuzz_compression(std::string_view input) {
+  if (input.size() < sizeof(std::uint16_t)) return;
+  std::vector<char> decoded(Reader(input).get<std::uint16_t>() + std::size_t{input[0] == 0 && input[1] == 0});
+  const std::vector<char> frame(input.begin() + sizeof(std::uint16_t), input.end());
+  const bool accepted = compression::decompress({frame.data(), frame.size()}, layout_of(decoded));
+
+  // What was accepted, or else the input itself, must survive a round trip.
+  const std::string values = accepted ? std::string(decoded.begin(), decoded.end()) : std::string(input);
+  const std::string again = frame_of(values);
+  std::string back(values.size(), '\0');
+  require(again.empty() || (compression::decompress(again, layout_of(back)) && back == values));
+}
+
 // A real owner, over loopback. The owner never dials anyone, because it opens no ticket, and `tcp` has no holder to
 // drain.
 
@@ -310,6 +337,21 @@ class FuzzedOwner {
       bytes.replace(at, placeholder.size(), encoded(proof));
     }
     return bytes;
+  }
+
+  /// A request may name the ticket's bytes many times over, and so be long enough to shrink.
+  static bool is_frame_of_exported(std::string_view frame) {
+    constexpr std::size_t kEntryBytes = sizeof(compression::BlockEntry);
+    if (frame.size() < compression::kBlockBytes / 2) return false;
+    // The first block follows the index, so its offset gives the number of blocks. The last is filled up with zeros.
+    std::string values;
+    for (std::uint32_t number = 0; number < Reader(frame).get<std::uint32_t>() / kEntryBytes; ++number) {
+      const auto entry = Reader(frame.substr(number * kEntryBytes)).get<compression::BlockEntry>();
+      compression::BlockWords words{};
+      if (!compression::decode_block(entry, number, frame.substr(entry.offset).data(), words)) return false;
+      values.append(reinterpret_cast<const char*>(words.data()), sizeof words);
+    }
+    return !values.empty() && values.find_first_not_of('\0', values.find_first_not_of(kExported)) == std::string::npos;
   }
 
   void check_guards() const {
@@ -347,6 +389,12 @@ Seeds request_seeds() {
     seeds.push_back(request(Action::read, kPlaceholder, pattern));
   }
   seeds.push_back(request(Action::write, kPlaceholder, Pattern::run(8 * FuzzedOwner::kBlock - 8, 8)) + seeds.back());
+  const Pattern whole = Pattern::run(0, 8 * FuzzedOwner::kBlock);
+  seeds.push_back(request_with_frame(Action::write, kPlaceholder, whole, 64) + std::string(64, '\3'));
+  static constexpr std::array<std::uint64_t, 4> kSameBlock{};
+  const Pattern repeated{.count = 4, .size = whole.size - 1, .ids = kSameBlock.data()};
+  seeds.push_back(
+      request_with_frame(Action::read, kPlaceholder, repeated, compression::max_frame_bytes(repeated.nbytes())));
   return seeds;
 }
 
@@ -378,7 +426,8 @@ void fuzz_requests(std::string_view input) {
     const std::string_view data = rest.substr(sizeof reply, reply.nbytes);
     require(reply.status <= SliceStatus::out_of_range || reply.status == SliceStatus::receiving);
     require((reply.status == SliceStatus::done) == (reply.nbytes > 0));
-    require(data.find_first_not_of(FuzzedOwner::kExported) == std::string_view::npos);
+    require(data.find_first_not_of(FuzzedOwner::kExported) == std::string_view::npos ||
+            FuzzedOwner::is_frame_of_exported(data));
     rest.remove_prefix(sizeof reply + data.size());
   }
   owner.check_guards();
@@ -474,10 +523,15 @@ struct Target {
 };
 
 constexpr std::array kTargets = {
-    Target{"pattern", pattern_seeds, fuzz_pattern},    Target{"grant", grant_seeds, fuzz_grant},
-    Target{"ticket", ticket_seeds, fuzz_ticket},       Target{"frames", frames_seeds, fuzz_frames},
-    Target{"settings", settings_seeds, fuzz_settings}, Target{"requests", request_seeds, fuzz_requests},
-    Target{"calls", calls_seeds, fuzz_calls},          Target{"handshake", handshake_seeds, fuzz_handshake},
+    Target{"pattern", pattern_seeds, fuzz_pattern},
+    Target{"grant", grant_seeds, fuzz_grant},
+    Target{"ticket", ticket_seeds, fuzz_ticket},
+    Target{"frames", frames_seeds, fuzz_frames},
+    Target{"settings", settings_seeds, fuzz_settings},
+    Target{"requests", request_seeds, fuzz_requests},
+    Target{"calls", calls_seeds, fuzz_calls},
+    Target{"handshake", handshake_seeds, fuzz_handshake},
+    Target{"compression", compression_seeds, fuzz_compression},
 };
 
 }  // namespace
