@@ -92,16 +92,18 @@ def test_a_kernel_that_waits_sees_the_bytes_and_the_source_is_free_after_a_flush
 
 @on_ways("block", "triton", cpu_ways=[], gpu_ways=[GPU_WAYS[0], GPU_WAYS[2], ("cuda-to-host", "transfers")])
 def test_puts_arrive_though_waiting_kernels_fill_the_gpu(connect, route):
-    """No GPU holds this many blocks at once. The puts also go round the ring, and none is next to another."""
+    """No GPU holds this many blocks at once. The puts also go round the ring, and merge into many runs."""
     groups = 9000
     sender, receiver = connect(MIB)
     waiting = groups if route.remote is not Memory.HOST else 1
     receiver.runner.start([[wait(0, groups)]] * waiting)
-    scripts = [[put_signal(64 * index, 64 * index, 48), flush()] for index in range(groups)]
-    assert sender.runner.run(scripts) == [[1, 1]] * groups
+    starts = [48 * index + 16 * (index // 100) for index in range(groups)]
+    assert sender.runner.run([[put_signal(at, at, 48), flush()] for at in starts]) == [[1, 1]] * groups
     assert receiver.runner.finish() == [[1]] * waiting
-    expected = SENT.take(64 * groups).reshape(groups, 64) * (np.arange(64) < 48)
-    assert not receiver.buffer.differs_from(expected.ravel(), 0, 64 * groups)
+    places = np.add.outer(starts, np.arange(48))
+    expected = np.zeros(MIB, np.uint8)
+    expected[places] = SENT.take(MIB)[places]
+    assert not receiver.buffer.differs_from(expected)
 
 
 @on_ways("warp", "triton", cpu_ways=CPU_WAYS[::2], gpu_ways=GPU_WAYS[:1])

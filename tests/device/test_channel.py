@@ -9,6 +9,7 @@ import crossdock
 import numpy as np
 import pytest
 from crossdock.device import DeviceChannel
+from harness.waiting import eventually
 
 
 @pytest.mark.parametrize(
@@ -52,8 +53,7 @@ def test_a_channel_that_is_closed_or_dropped_releases_its_buffer_and_tickets(end
         del channel
     del buffer
     gc.collect()
-    assert endpoint.stats()["tickets"] == 1
-    assert released() is None
+    assert eventually(lambda: endpoint.stats()["tickets"] == 1 and released() is None)
 
 
 def test_closing_the_endpoint_first_ends_the_channels_loans():

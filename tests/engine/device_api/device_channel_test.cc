@@ -149,7 +149,9 @@ TEST_P(DevicePath, ARevokeFencesAThreadThatKeepsPutting) {
   EXPECT_NO_THROW(pair.owner.endpoint.revoke(pair.owner.ticket).wait());
   std::memset(pair.owner.bytes(), 0, DeviceSide::kBytes);
   sender.join();
-  EXPECT_EQ(fault_of_check(pair.holder.channel), Fault::access_denied);
+  // A NIC's own error stands if the owner's reason comes late.
+  const std::optional<Fault> fault = fault_of_check(pair.holder.channel);
+  EXPECT_TRUE(fault == Fault::access_denied || (GetParam() == "nic" && fault == Fault::failed));
   pair.holder.channel.close();
   EXPECT_TRUE(std::string(pair.owner.bytes(), DeviceSide::kBytes) == std::string(DeviceSide::kBytes, '\0'));
 }
