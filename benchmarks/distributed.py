@@ -22,6 +22,8 @@ SIZES = {"8 bytes": 8, "32 KiB": 32 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 # The least speed of each case, as a multiple of Gloo's.
 TARGETS = {"64 MiB send": 1, "64 MiB all_gather": 1, "64 MiB all_gather_into_tensor": 1}
 HOST_TARGETS = {"8 bytes send": 1, "8 bytes all_reduce": 2}
+# The most microseconds that a case may take on the GPU.
+GPU_LIMITS = {f"{size} all_reduce": 100 for size in ("8 bytes", "32 KiB", "1 MiB")}
 
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -39,6 +41,11 @@ def round_trip(tensor: torch.Tensor, group: Any) -> None:
         tensor.copy_(sent)
 
 
+def post_and_wait(tensor: torch.Tensor, group: Any) -> None:
+    work: Any = dist.all_reduce(tensor, group=group, async_op=True)
+    work.wait()
+
+
 def cases(nbytes: int, device: str) -> Iterator[tuple[str, Callable[..., Any]]]:
     """Yields the calls to time. A rank's input has `nbytes`, or that many for each rank if it is split."""
     ranks = dist.get_world_size()
@@ -49,6 +56,7 @@ def cases(nbytes: int, device: str) -> Iterator[tuple[str, Callable[..., Any]]]:
     yield "all_gather_into_tensor", partial(all_gather_single, many, one)
     yield "broadcast", partial(dist.broadcast, one, 0)
     yield "all_reduce", partial(dist.all_reduce, torch.zeros_like(one))
+    yield "all_reduce, async_op", partial(post_and_wait, torch.zeros_like(one))
     yield "reduce_scatter_tensor", partial(reduce_scatter_single, one, many)
     yield "all_to_all_single", partial(dist.all_to_all_single, others, many)
 
@@ -66,49 +74,53 @@ def time_calls(call: Callable[..., Any], group: Any, count: int, device: str) ->
     return seconds.item()
 
 
-def measure(rank: int, ranks: int, store: str, device: str, repeats: int, ratios: Any) -> None:
+def measure(rank: int, ranks: int, store: str, device: str, repeats: int, gloo: bool, results: Any) -> None:
+    """Rank 0 puts each case's microseconds into `results`: crossdock's, and then any of Gloo's."""
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-    groups = dist.new_group(backend="crossdock"), dist.group.WORLD
-    found: dict[str, float] = {}
+    groups = [dist.new_group(backend="crossdock"), *[dist.group.WORLD] * gloo]
+    found: dict[str, list[float]] = {}
     for size, nbytes in SIZES.items():
-        count = max(1, min(100, (16 << 20) // nbytes))
+        count = max(1 if gloo else 5, min(100, (16 << 20) // nbytes))
         for name, call in cases(nbytes, device):
             samples = [
                 [time_calls(call, group, count, device) for group in groups] for _ in range(repeats + 1)
             ]
             scale = 1e6 / (2 if name == "send" else 1)
-            ours, gloo = (scale * statistics.median(times) for times in zip(*samples[1:], strict=True))
-            found[f"{size} {name}"] = gloo / ours
+            ours, *others = found[f"{size} {name}"] = [
+                scale * statistics.median(times) for times in zip(*samples[1:], strict=True)
+            ]
             if rank == 0:
-                print(f"{size} {name}: {ours:,.0f} µs, Gloo {gloo:,.0f} µs, {gloo / ours:.2f} x", flush=True)
+                beside = "".join(f", Gloo {other:,.0f} µs, {other / ours:.2f} x" for other in others)
+                print(f"{size} {name}: {ours:,.0f} µs{beside}", flush=True)
     dist.destroy_process_group()
     if rank == 0:
-        ratios.put(found)
+        results.put(found)
+
+
+def verdicts_on(found: dict[str, list[float]], device: str) -> Iterator[Verdict]:
+    for case, goal in (TARGETS | (HOST_TARGETS if device == "cpu" else {})).items():
+        ours, *others = found[case]
+        for gloo in others:
+            target = f"{goal} x Gloo" + (", aiming for 2" if case in TARGETS else "")
+            yield Verdict(case, target, f"{gloo / ours:.2f} x", gloo / ours >= goal)
+    for case, limit in ({} if device == "cpu" else GPU_LIMITS).items():
+        yield Verdict(case, f"{limit} µs, aiming for 30", f"{found[case][0]:.0f} µs", found[case][0] <= limit)
 
 
 def run(
     device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu",
     ranks: Annotated[int, typer.Option(min=2)] = 2,
     repeats: Annotated[int, typer.Option(min=1)] = 7,
+    gloo: Annotated[bool, typer.Option(help="Leave Gloo out to compare two builds quickly")] = True,
 ) -> None:
     """Exits 1 if a target is missed."""
     # torch gets one thread, as it does under torchrun.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CROSSDOCK_LISTEN="127.0.0.1", OMP_NUM_THREADS="1")
-    ratios = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with nullcontext() if device == "cpu" else mps(), tempfile.TemporaryDirectory() as folder:
-        arguments = (ranks, f"{folder}/store", device, repeats, ratios)
+        arguments = (ranks, f"{folder}/store", device, repeats, gloo, results)
         torch.multiprocessing.spawn(measure, arguments, ranks)  # type: ignore[no-untyped-call]
-    found = ratios.get()
-    verdicts = [
-        Verdict(
-            case,
-            f"{goal} x Gloo" + (", aiming for 2" if case in TARGETS else ""),
-            f"{found[case]:.2f} x",
-            found[case] >= goal,
-        )
-        for case, goal in (TARGETS | (HOST_TARGETS if device == "cpu" else {})).items()
-    ]
-    raise typer.Exit(conclude(verdicts))
+    raise typer.Exit(conclude(list(verdicts_on(results.get(), device))))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ PYBIND11_MODULE(_native, module) {
   define_transfers(module);
   define_endpoint(module);
   define_device_channel(module);
+  define_distributed(module);
   define_reports(module);
   define_experts(module);
   define_expert_kernels(module);

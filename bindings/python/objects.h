@@ -73,6 +73,7 @@ void define_spans(py::module_& module);
 void define_transfers(py::module_& module);
 void define_endpoint(py::module_& module);
 void define_device_channel(py::module_& module);
+void define_distributed(py::module_& module);
 void define_reports(py::module_& module);
 void define_experts(py::module_& module);
 void define_expert_kernels(py::module_& module);

@@ -11,9 +11,9 @@ from harness.waiting import MAX_WAIT
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-# Counts of float32 elements. SMALL is sent eagerly, and MEDIUM is read through a ticket. LARGE makes an
-# all_reduce take two rounds, and does not split evenly.
-SMALL, MEDIUM, LARGE = 6, 20_000, 100_003
+# Counts of float32 elements. SMALL fits in a message, and MEDIUM in a slot. LARGE is always read through a
+# ticket, makes an all_reduce take two rounds, and does not split evenly.
+SMALL, MEDIUM, LARGE = 6, 20_000, 262_147
 
 
 def join(store, rank, size, transports):

@@ -96,7 +96,7 @@ def compare(ours, reference, device, counts=(0, SMALL, MEDIUM, LARGE)):
             actual = every_collective(ours, count, lambda t, layout=layout: layout(t.to(device)), async_op)
             for pair in zip(actual, expected, strict=True):
                 assert_same_bits(*pair)
-    assert ours.stats()["tickets"] == 1
+    assert ours.stats()["tickets"] == 1 + len(ours._membership._slot_tickets)
 
 
 def in_the_world(device):

@@ -12,10 +12,11 @@ from crossdock.distributed import GroupError, Mismatch, RankLost, RankTimeout, _
 from crossdock.distributed._group import ProcessGroup
 from harness.waiting import MAX_WAIT, eventually, pause_briefly
 
-from distributed.rank import LARGE, SMALL, assert_same_bits, noise
+from distributed.rank import SMALL, assert_same_bits, noise
 
 # With a radix of 2, a group of this size has four levels. Rank 0's neighbours are 1, 2, 4 and 8 ranks away.
 SIZE, FAR = 12, 6
+LARGE = 100_003  # A group that relays scatters so many float32 elements before it gathers them.
 SHORT_TIMEOUT = timedelta(seconds=0.2)
 
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from crossdock.distributed import GroupError, _mailbox
+from crossdock.distributed import GroupError
 from harness.waiting import eventually
 
 from distributed.rank import leave
 
-# Counts of float32 elements. The first two fit a slot, and the others are sent eagerly and by ticket.
+# Counts of float32 elements. The first two fit a ring, and the others go by notification, slot or ticket.
 COUNTS = (0, 400, 600, 20_000)
 
 
@@ -62,11 +62,11 @@ def test_a_message_outlives_its_senders_group(world):
 
 
 def damage(what):
-    mailbox = dist.group.WORLD._membership.mailbox
-    layout, sent = mailbox._layout, mailbox._read[0]
-    if what == "message that is too long":
-        mailbox._bytes[layout.slot(0, sent)][:2] = b"\xff\xff"
-    mailbox._sent[0] = sent + (1 if what == "message that is too long" else _mailbox._SLOTS + 1)
+    """A mailbox of two ranks has its count of messages in its second word, and its ring from 2 KiB on."""
+    mailbox = memoryview(dist.group.WORLD._membership.mailbox_region)
+    words = mailbox.cast("Q")
+    mailbox[2048 * (1 + words[1] % 16) :][:2] = b"\xff\xff"
+    words[1] += 1 if what == "message that is too long" else 17
     tensor = torch.zeros(1)
     with pytest.raises(GroupError, match=what):
         dist.recv(tensor, 1)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from crossdock.distributed import _scheduler
+from crossdock.distributed import _eager
 from harness.waiting import eventually, pause_briefly
 
 from distributed.rank import LARGE, SMALL, assert_same_bits, gloo, noise
@@ -132,15 +132,15 @@ def test_a_sender_may_run_far_ahead_of_its_receiver(world):
 
 def send_without_operations(count):
     """Returns how many of the calls needed an operation."""
-    group, tensor = dist.group.WORLD, torch.zeros(count)
-    with mock.patch.object(group._progress, "submit", wraps=group._progress.submit) as submit:
+    scheduler, tensor = dist.group.WORLD._progress.scheduler, torch.zeros(count)
+    with mock.patch.object(scheduler, "add", wraps=scheduler.add) as add:
         for value in range(100):
             if dist.get_rank() == 0:
                 dist.send(tensor.fill_(value), 1)
             else:
                 dist.recv(tensor, 0)
                 assert tensor.eq(value).all()
-    return submit.call_count
+    return add.call_count
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 wraps each method, which hides its caller")
@@ -152,7 +152,7 @@ def test_a_blocking_receive_of_a_message_that_has_come_needs_no_operation(world)
 
 
 def set_window(nbytes):
-    _scheduler._WINDOW_BYTES = nbytes
+    _eager._WINDOW_BYTES = nbytes
 
 
 @pytest.fixture
@@ -160,13 +160,13 @@ def small_window(world):
     """Two ranks, each with its handle of a group whose flow-control window holds 8 empty messages."""
     world.form(2).run(set_window, 2048)
     yield zip(world.processes, world.run(dist.new_group), strict=True)
-    world.run(set_window, _scheduler._WINDOW_BYTES)
+    world.run(set_window, _eager._WINDOW_BYTES)
 
 
 def send_many(group, count):
     works = [dist.isend(torch.full((count,), float(index)), 1, group) for index in range(40)]
     # A send with another tag may begin before these do, and so take some of the window.
-    assert eventually(lambda: len(group._progress._scheduler._unsent[1]) > 8)
+    assert eventually(lambda: len(group._progress.scheduler._unsent[1]) > 8)
     return [*works, dist.isend(torch.zeros(0), 1, group, tag=1)]
 
 

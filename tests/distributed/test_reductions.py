@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from distributed.rank import LARGE, SMALL, assert_same_bits, reduce_scatter_single
+from distributed.rank import SMALL, assert_same_bits, reduce_scatter_single
 
 INF, NAN = math.inf, math.nan
 
@@ -52,7 +52,7 @@ def reduce_extremes(device):
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         for name, columns in cases(dtype, size).items():
             op = getattr(dist.ReduceOp, name)
-            for repeats in (1, LARGE // 4):
+            for repeats in (1, 25_000):
                 own = torch.tensor([column[rank] for column in columns], dtype=dtype).repeat(repeats)
                 expected = torch.tensor([exactly(name, each) for each in columns], dtype=torch.float64)
                 expected = expected.to(dtype).repeat(repeats)

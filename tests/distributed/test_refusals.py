@@ -101,7 +101,7 @@ def test_every_rank_learns_of_a_disagreement(world, device, name):
 
 def send_too_much():
     tensor = torch.full((LARGE + 1,), float(dist.get_rank()))
-    with pytest.raises(Mismatch, match=r"rank 0 is in .*100,004 x float32.* rank 1 in .*100,003"):
+    with pytest.raises(Mismatch, match=r"rank 0 is in .*262,148 x float32.* rank 1 in .*262,147"):
         dist.send(tensor, 1) if dist.get_rank() == 0 else dist.recv(tensor[:-1], 0)
     assert tensor.unique().tolist() == [dist.get_rank()]
 

@@ -16,11 +16,20 @@ from crossdock._runtime.tensors import may_overlap
 from crossdock.distributed._operation import Round, Rounds
 from crossdock.distributed._reductions import Reduction
 from crossdock.distributed._routing import routing_for
-from crossdock.distributed._tensors import Scratch, apart_from, cloned, copy_back, readable, writable
+from crossdock.distributed._tensors import (
+    Scratch,
+    apart_from,
+    cloned,
+    copy_back,
+    empty_like,
+    readable,
+    writable,
+)
 
 # If a rank would receive no more than this, it gets every rank's whole tensor and reduces them itself. A
 # larger reduction is a reduce-scatter and then a gather.
-_WHOLE_REDUCTION_BYTES = 256 << 10
+_WHOLE_REDUCTION_BYTES = 1 << 20
+_WHOLE_RELAYED_REDUCTION_BYTES = 256 << 10
 
 
 def _split(tensor: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
@@ -34,6 +43,7 @@ class Algorithms:
         self._rank, self._size = rank, size
         self.routing = routing_for(rank, size)
         self.scratch = Scratch()
+        self._whole_bytes = _WHOLE_RELAYED_REDUCTION_BYTES if self.routing.relays else _WHOLE_REDUCTION_BYTES
 
     def send(self, tensor: Tensor, rank: int) -> Rounds:
         yield Round({rank: readable(tensor)}, {})
@@ -132,8 +142,9 @@ class Algorithms:
         bounds = [whole.numel() * rank // self._size for rank in range(self._size + 1)]
         return _split(whole, [end - start for start, end in pairwise(bounds)])
 
-    def _is_small(self, tensor: Tensor) -> bool:
-        return tensor.nbytes * (self._size - 1) <= _WHOLE_REDUCTION_BYTES
+    def is_small(self, tensor: Tensor) -> bool:
+        """Whether a reduction gathers the whole tensor, in one round."""
+        return tensor.nbytes * (self._size - 1) <= self._whole_bytes
 
     def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction) -> Rounds:
         target = writable(output)
@@ -148,9 +159,10 @@ class Algorithms:
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Rounds:
         whole = readable(tensor)
-        if self._is_small(whole):
-            terms, spare = self._terms(whole, reduction)
-            yield from self.routing.all_gather(terms, whole)
+        if self.is_small(whole):
+            terms = [whole] * self._size
+            yield from self.routing.borrow_from_all(terms)
+            spare = empty_like(whole) if reduction.needs_spare(self._size) else None
             reduction.reduce(terms, self._rank, whole, spare)
         else:
             parts = self._even_parts(whole)
@@ -168,7 +180,7 @@ class Algorithms:
     def reduce(self, tensor: Tensor, root: int, reduction: Reduction) -> Rounds:
         """Only the root's tensor is written to."""
         whole, is_root = readable(tensor), root == self._rank
-        if self._size == 2 or self._is_small(whole):
+        if self._size == 2 or self.is_small(whole):
             terms, spare = self._terms(whole, reduction) if is_root else ([], None)
             yield from self.routing.gather(terms, whole, root, [whole.nbytes] * self._size)
             if is_root:

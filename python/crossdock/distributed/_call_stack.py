@@ -15,11 +15,13 @@ _RUNS_CALLBACKS = torch.futures.Future.set_result.__code__
 
 
 def current_stack() -> list[CodeType]:
-    """Returns the functions on this thread's stack, innermost first.
+    """Returns the functions on this thread's stack, innermost first, from the one that called the backend.
 
     In a callback that ran after its future completed, the list ends with that callback.
     """
     found, frame = [], inspect.currentframe()
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
     while frame and (code := frame.f_code) is not _RUNS_CALLBACKS:
         found.append(code)
         frame = frame.f_back

@@ -24,7 +24,7 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.numel():,} x {dtype_name(tensor.dtype)}"
 
 
-def describe_tagged(tensor: Tensor, tag: int) -> str:
+def _describe_tagged(tensor: Tensor, tag: int) -> str:
     """The description that a send and its receive share."""
     return f"send/recv({_describe(tensor)}, tag {tag})"
 
@@ -105,7 +105,7 @@ class Calls:
     def send(self, tensor: Tensor, rank: int, tag: int) -> Call:
         self._require_rank("send", rank)
         inputs, _ = checked("send", (tensor,), ())
-        text = describe_tagged(tensor, tag := _checked_tag(tag))
+        text = _describe_tagged(tensor, tag := _checked_tag(tag))
         return Call("send", text, self.algorithms.send(inputs[0], rank), inputs, [], tag)
 
     def recv(self, tensor: Tensor, rank: int | None, tag: int) -> Call:
@@ -115,7 +115,7 @@ class Calls:
         else:
             self._require_rank("recv", rank)
         _, outputs = checked("recv", (), (tensor,))
-        text = describe_tagged(tensor, tag := _checked_tag(tag))
+        text = _describe_tagged(tensor, tag := _checked_tag(tag))
         return Call("recv", text, self.algorithms.recv(outputs[0], rank), [], outputs, tag)
 
     def barrier(self, text: str = "barrier") -> Call:

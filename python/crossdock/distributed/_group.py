@@ -1,8 +1,9 @@
 """The process group that torch calls. It takes a call in any of torch's forms, and submits an operation."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -11,13 +12,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from crossdock import _native
+from crossdock._runtime.copies import outside_dispatch_modes
+from crossdock._runtime.devices import current_stream
+from crossdock.distributed import _plans
 from crossdock.distributed._calls import Calls, coalesced
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._functional import register_kernel
 from crossdock.distributed._membership import Membership
+from crossdock.distributed._messages import SLOT_BYTES
 from crossdock.distributed._operation import Call, Operation
 from crossdock.distributed._progress import ProgressEngine
+from crossdock.distributed._reductions import code_of
 from crossdock.distributed._shortcuts import Shortcuts, caller_waits
+from crossdock.distributed._slots import HOST
 from crossdock.distributed._tracing import hidden_from_dynamo, is_profiling, profiled
 from crossdock.distributed._work import KeptHandles, Work
 
@@ -78,14 +86,18 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store, self._timeout = store, timeout.total_seconds()
         self._name = self._description = ""
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._stream_for = functools.cache(functools.partial(torch.cuda.Stream, priority=-1))
         self._kept = KeptHandles()
         self._batch: list[Operation] | None = None
         self._membership = Membership(store, rank, global_ranks or range(size), timeout)
         self._calls = Calls(rank, size, self._membership.describe)
         self._progress = ProgressEngine(self._membership)
         weakref.finalize(self, self._progress.close_soon)  # torch 2.6 never calls `shutdown`.
-        self._shortcuts = Shortcuts(self._progress, size)
+        self._plans = _plans.Plans(self._calls, self._membership, self._progress.scheduler)
+        self._shortcuts = Shortcuts(self._progress.scheduler, self._stream_for)
+        self._most_small_bytes = size * SLOT_BYTES
+        with outside_dispatch_modes():
+            self._nothing = torch.empty(0, device="cpu")
         self._finished = Work(self._progress, [], self._kept)
         self._sequence_number, self._sequence_numbers = 0, itertools.count(1)
         try:
@@ -102,60 +114,92 @@ class ProcessGroup(dist.ProcessGroup):
     def _join_barrier(self) -> None:
         self._post(self._calls.barrier("joining the group")).wait()
 
-    def _post(
-        self, call: Call, options: Any = None, timeout: float | None = None, blocks: bool = False
-    ) -> Work:
-        """With `blocks`, the caller is about to wait, so this thread may run the operation to its end."""
+    def _timeout_of(self, options: Any) -> float:
+        given = getattr(options, "timeout", None)
+        return given.total_seconds() if given and given.days >= 0 else self._timeout
+
+    # Only the method that torch has called may call the next two, because `caller_waits` counts frames.
+
+    def _run_plan(
+        self, kind: type[_plans.Plan], output: Any, source: Any, detail: Hashable, options: Any = None
+    ) -> Work | None:
+        """Makes a call by its plan. Returns None, having changed nothing, if it must be posted instead."""
+        if is_profiling() or (plan := self._plans.find(kind, output, source, detail)) is None:
+            return None
+        blocks = caller_waits(getattr(options, "asyncOp", None))
+        arguments = plan, output, source, blocks, lambda: self._timeout_of(options)
+        outcome = self._progress.run_if_idle(self._shortcuts.run_plan, plan.is_collective, blocks, *arguments)
+        if outcome is False:
+            return None
+        if not blocks:
+            if outcome is True:
+                stream = self._stream_for(source.get_device()) if source.is_cuda else None
+                outcome = Operation.finished(plan.call(output, source), stream)
+                outcome.source = next(iter(plan.receives), outcome.source)
+            else:
+                outcome.hold_storages(self._membership.endpoint)
+        return self._work_for(outcome, plan.is_collective)
+
+    def _post(self, call: Call, options: Any = None, timeout: float | None = None) -> Work:
         is_async = getattr(options, "asyncOp", None)  # Older torch does not say.
-        if timeout is None:
-            given = getattr(options, "timeout", None)
-            timeout = given.total_seconds() if given and given.days >= 0 else self._timeout
-        tensors = call.inputs or call.outputs
-        stream = None
-        if tensors and not tensors[0].is_cpu:
-            if tensors[0].is_meta:  # A meta tensor has no values to move.
-                return Work(self._progress, [Operation.finished(call)], self._kept)
-            stream = self._stream_for(call.text, tensors[0].device)
-        operation = Operation(call, timeout, stream)
+        timeout = self._timeout_of(options) if timeout is None else timeout
+        tensor = (call.inputs or call.outputs or [self._nothing])[0]
+        if tensor.is_meta:  # A meta tensor has no values to move.
+            return Work(self._progress, [Operation.finished(call)], self._kept)
+        blocks, device, is_collective = caller_waits(is_async), tensor.get_device(), call.tag is None
+        outcome: Operation | bool = False
+        if blocks and tensor.nbytes <= self._most_small_bytes and not is_profiling():
+            shortcut = self._shortcuts.run_call
+            outcome = self._progress.run_if_idle(shortcut, is_collective, blocks, call, device, timeout)
+        return self._work_for(outcome or self._submit(call, timeout, device, is_async, blocks), is_collective)
+
+    def _work_for(self, outcome: Operation | bool, is_collective: bool) -> Work:
+        if is_collective:
+            self._sequence_number = next(self._sequence_numbers)
+        if isinstance(outcome, bool):
+            return self._finished
+        if self._batch is not None:
+            self._batch.append(outcome)
+        return Work(self._progress, [outcome], self._kept)
+
+    def _submit(
+        self, call: Call, timeout: float, device: int, is_async: bool | None, blocks: bool
+    ) -> Operation:
+        """With `blocks`, the caller is about to wait, so this thread may run the operation to its end."""
+        inputs_ready = None
+        if device != HOST and not _native.await_stream(current_stream(device), device, 0.0):
+            with torch.cuda.device(device):
+                if torch.cuda.is_current_stream_capturing():
+                    raise NotImplementedError(f"crossdock can't capture {call.text} in a CUDA graph")
+            inputs_ready = torch.cuda.current_stream(device).record_event()
+        operation = Operation(call, timeout, None if device == HOST else self._stream_for(device))
+        operation.inputs_ready = inputs_ready
         if is_profiling():
-            with profiled(call.name, tensors):
-                self._progress.submit(operation, bool(is_async), blocks)
+            with profiled(call.name, call.inputs or call.outputs):
+                self._progress.submit(operation, bool(is_async), False)  # The wait has a range of its own.
         else:
             self._progress.submit(operation, bool(is_async), blocks)
-        if call.tag is None:
-            self._sequence_number = next(self._sequence_numbers)
         # torch waits for a synchronous call, so its caller has no chance to free the storage.
         if is_async is not False and not blocks:
             operation.hold_storages(self._membership.endpoint)
-        if self._batch is not None:
-            self._batch.append(operation)
-        return Work(self._progress, [operation], self._kept)
-
-    def _stream_for(self, call: str, device: torch.device) -> torch.cuda.Stream:
-        with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                raise NotImplementedError(f"crossdock can't capture {call} in a CUDA graph")
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-        return self._streams[device]
+        return operation
 
     def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
-        tensor, blocks = _single("send", tensors), caller_waits()
-        if blocks and self._shortcuts.send(tensor, rank, tag, self._timeout):
-            return self._finished
-        return self._post(self._calls.send(tensor, rank, tag), blocks=blocks)
+        tensor = _single("send", tensors)
+        work = type(rank) is type(tag) is int and self._run_plan(_plans.Send, tensor, tensor, (rank, tag))
+        return work or self._post(self._calls.send(tensor, rank, tag))
 
     def recv(self, tensors: Any, rank: int, tag: int = 0) -> Work:
-        tensor, blocks = _single("recv", tensors), caller_waits()
-        if blocks and self._shortcuts.recv(tensor, rank, tag):
-            return self._finished
-        return self._post(self._calls.recv(tensor, rank, tag), blocks=blocks)
+        tensor = _single("recv", tensors)
+        work = type(rank) is type(tag) is int and self._run_plan(_plans.Receive, tensor, tensor, (rank, tag))
+        return work or self._post(self._calls.recv(tensor, rank, tag))
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        return self._post(self._calls.recv(_single("recv", tensors), None, tag), blocks=caller_waits())
+        return self._post(self._calls.recv(_single("recv", tensors), None, tag))
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._post(self._calls.barrier(), opts)
+        work = self._run_plan(_plans.Barrier, self._nothing, self._nothing, None, opts)
+        return work or self._post(self._calls.barrier(), opts)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """A barrier whose error names the ranks that did not reach it. It always names them all."""
@@ -165,18 +209,22 @@ class ProcessGroup(dist.ProcessGroup):
         self._post(self._calls.monitored_barrier(), timeout=seconds).wait()
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        return self._post(self._calls.broadcast(_single("broadcast", tensors), _root(opts)), opts)
+        tensor, root = _single("broadcast", tensors), _root(opts)
+        work = self._run_plan(_plans.Broadcast, tensor, tensor, root, opts)
+        return work or self._post(self._calls.broadcast(tensor, root), opts)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore[override]
         op = getattr(opts, "reduceOp", op)
         return self._post(self._calls.reduce(_single("reduce", tensors), _root(opts), op), opts)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
-        tensor = _single("all_reduce", tensors)
+        tensor, op = _single("all_reduce", tensors), code_of(_op(opts))
+        if work := self._run_plan(_plans.AllReduce, tensor, tensor, op, opts):
+            return work
         make = (
             self._calls.sparse_all_reduce if getattr(tensor, "is_sparse", False) else self._calls.all_reduce
         )
-        return self._post(make(tensor, _op(opts)), opts)
+        return self._post(make(tensor, op), opts)
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
         return self._post(self._calls.all_reduce_coalesced(tensors, _op(opts)), opts)
@@ -189,7 +237,8 @@ class ProcessGroup(dist.ProcessGroup):
         return self._post(self._calls.all_gather_coalesced(output_lists, input_list), opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._post(self._calls.all_gather_single(output, input), opts)
+        work = self._run_plan(_plans.AllGather, output, input, None, opts)
+        return work or self._post(self._calls.all_gather_single(output, input), opts)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         calls = [self._calls.all_gather_single(*pair) for pair in _pairs("all_gather", outputs, inputs)]
@@ -208,7 +257,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._post(self._calls.reduce_scatter(output, _per_rank(input_tensors), _op(opts)), opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._post(self._calls.reduce_scatter_single(output, input, _op(opts)), opts)
+        op = code_of(_op(opts))
+        work = self._run_plan(_plans.ReduceScatter, output, input, op, opts)
+        return work or self._post(self._calls.reduce_scatter_single(output, input, op), opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         pairs = _pairs("reduce_scatter", outputs, inputs)
@@ -226,6 +277,9 @@ class ProcessGroup(dist.ProcessGroup):
         input_split_sizes: Sequence[int] | None,
         opts: Any = None,
     ) -> Work:
+        is_even = all(splits is None or not len(splits) for splits in (output_split_sizes, input_split_sizes))
+        if is_even and (work := self._run_plan(_plans.AllToAll, output, input, None, opts)):
+            return work
         call = self._calls.all_to_all_single(output, input, output_split_sizes, input_split_sizes)
         return self._post(call, opts)
 
@@ -276,6 +330,7 @@ class ProcessGroup(dist.ProcessGroup):
         """Gives unfinished calls a second, fails the rest, and closes the endpoint."""
         self._progress.close()
         self._calls.algorithms.scratch.clear()
+        self._plans.clear()
         self._kept.clear()
 
     def abort(self) -> None:

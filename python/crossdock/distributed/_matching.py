@@ -16,6 +16,9 @@ class MatchQueues(Generic[Item]):
         self._queues: dict[Key, deque[tuple[int, Item]]] = {}
         self._arrivals = itertools.count()
 
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
     def put(self, key: Key, item: Item) -> None:
         self._queues.setdefault(key, deque()).append((next(self._arrivals), item))
 

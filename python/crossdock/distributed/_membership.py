@@ -10,11 +10,10 @@ import numpy as np
 from torch._C._distributed_c10d import Store
 
 import crossdock
-from crossdock._native import RemoteSpan
+from crossdock._native import Mailbox, RemoteSpan
 from crossdock._runtime.heartbeat import Heartbeat
 from crossdock._runtime.wakeup import Waker
 from crossdock.distributed._errors import ERROR_TYPES, GroupError, Mismatch, RankLost, RankTimeout
-from crossdock.distributed._mailbox import Mailbox
 from crossdock.distributed._messages import MAX_REASON_CHARACTERS, PREFIX, Credit, GroupMessage, Leave, pack
 from crossdock.distributed._routing import neighbours
 
@@ -80,23 +79,27 @@ class Membership:
         self.rank, self.size = rank, len(global_ranks)
         self._global_ranks = global_ranks
         self._losses: dict[int, _Loss] = {}
-        self.neighbours = neighbours(rank, self.size)
-        self._ungreeted = set(range(self.size)) - {rank, *self.neighbours}
+        # Each neighbour's ring in this rank's mailbox.
+        self.rings = {neighbour: ring for ring, neighbour in enumerate(neighbours(rank, self.size))}
+        self._ungreeted = set(range(self.size)) - {rank, *self.rings}
         self._greetings: dict[int, list[crossdock.Transfer]] = {}
         self._contacts: dict[int, _Contact] = {}
         self._has_left = False
+        self._slot_tickets: list[bytes] = []
         self.track = _KeptTransfers().add
         self.endpoint = crossdock.Endpoint(
             self.describe([rank]), timeout=min(timeout, timedelta(days=365)).total_seconds()
         )
         try:
-            self.mailbox = Mailbox(self.endpoint, len(self.neighbours))
+            self.mailbox_region = self.endpoint.allocate(Mailbox.nbytes_for(len(self.rings)))
+            self.mailbox = Mailbox(self.mailbox_region, len(self.rings), PREFIX)
             self._ticket = self.endpoint.export(
-                {"liveness": np.zeros(1, np.uint64), "mailbox": self.mailbox.region}, after=False
+                {"liveness": np.zeros(1, np.uint64), "mailbox": self.mailbox_region}, after=False
             )
             self._tickets = self._exchange_tickets(store, timeout)
-            for neighbour in self.neighbours:
-                self.open(neighbour)
+            for neighbour, ring in self.rings.items():
+                theirs = self.open(neighbour).remote["mailbox"]
+                self.mailbox.connect(ring, theirs, neighbours(neighbour, self.size).index(rank))
             self.wake = Waker(self.endpoint, self.open(rank).peer, PREFIX, self.track).wake
         except BaseException:
             self.endpoint.close()
@@ -131,8 +134,9 @@ class Membership:
         self._contacts[rank] = contact = _Contact(remote, remote.peer, word, Heartbeat(self.endpoint, word))
         return contact
 
-    def mailbox_of(self, rank: int) -> RemoteSpan:
-        return self.open(rank).remote["mailbox"]
+    def is_local(self, rank: int) -> bool:
+        """Whether a rank is a neighbour that is known to share memory with this one."""
+        return rank in self.rings and self.mailbox.is_mapped(self.rings[rank])
 
     def remove_from_store(self, store: Store) -> None:
         """Deletes this rank's ticket. A later group may get the same name, and must not find the ticket."""
@@ -150,10 +154,13 @@ class Membership:
     ) -> crossdock.Transfer:
         return self.track(self.endpoint.notify(self.open(rank).peer, payload, after=after))
 
-    def send(
-        self, rank: int, message: GroupMessage, after: Sequence[crossdock.Transfer] = ()
-    ) -> crossdock.Transfer:
-        return self.notify(rank, pack(message), after)
+    def send(self, rank: int, message: GroupMessage) -> crossdock.Transfer:
+        return self.notify(rank, pack(message))
+
+    def export_until_leaving(self, region: crossdock.Region) -> bytes:
+        """Returns a ticket for writing to the region, which `leave` revokes."""
+        self._slot_tickets.append(self.endpoint.export(region, "w", after=False))
+        return self._slot_tickets[-1]
 
     def revoke(self, ticket: bytes) -> crossdock.Transfer:
         return self.track(self.endpoint.revoke(ticket, wait=False))
@@ -183,6 +190,9 @@ class Membership:
             if message.error is None
             else _Loss(ERROR_TYPES[message.error], f"{who} gave up: {message.reason}")
         )
+
+    def has_losses(self) -> bool:
+        return bool(self._losses)
 
     def is_lost(self, rank: int) -> bool:
         return rank in self._losses
@@ -243,7 +253,8 @@ class Membership:
         )
         for rank in self._contacts.keys() - self._losses.keys() - {self.rank}:
             self.send(rank, message)
-        self.revoke(self._ticket)
+        for ticket in (self._ticket, *self._slot_tickets):
+            self.revoke(ticket)
         # A rank whose greeting is still unread counts on a `Leave` too.
         unread = {notification.peer for notification in self.endpoint.notifications(0, PREFIX)}
         for peer in unread - {contact.peer for contact in self._contacts.values()}:

@@ -1,6 +1,6 @@
 """The messages between the ranks of a group.
 
-Each message is `PREFIX`, and then a msgpack map. It travels as one notification, or in one slot of a mailbox.
+Each message is `PREFIX`, and then a msgpack map. It travels as one notification, or through a mailbox.
 Only a process that holds a rank's ticket can reach either. A notification of `PREFIX` alone is a wake-up.
 """
 
@@ -8,11 +8,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from crossdock._native import Mailbox
 from crossdock._runtime.messages import Count, Decoder, Message, encode
 from crossdock.distributed._errors import ERROR_TYPES, GroupError
 
 PREFIX = b"\0crossdock.distributed"
 MAX_REASON_CHARACTERS = 4096
+SLOT_BYTES, SLOTS_OF_A_KIND = Mailbox.SLOT_BYTES, Mailbox.SLOTS_OF_A_KIND
 _MAX_NOTIFICATION_BYTES = 1 << 20
 
 # A collective's tag is None.
@@ -27,7 +29,7 @@ class _FromRank(Message, tag_field="kind", gc=False):
 class Eager(_FromRank, tag="eager"):
     """Carries a tensor's bytes. `call` must equal the receiver's `Operation.call`.
 
-    `number` counts the `Eager` and `ReadyToSend` messages that the sender has sent to this rank before.
+    `number` counts the data messages that the sender has sent to this rank before.
     """
 
     tag: _Tag
@@ -38,6 +40,19 @@ class Eager(_FromRank, tag="eager"):
     @property
     def nbytes(self) -> int:
         return len(self.data)
+
+
+class InSlot(_FromRank, tag="slot"):
+    """Says that a tensor's bytes lie in one of the slots that this rank has offered to the sender.
+
+    With no bytes, it names no slot. bindings/python/exchange.cc relies on the order of the last two fields.
+    """
+
+    tag: _Tag
+    call: _Call
+    nbytes: Annotated[int, Meta(ge=0, le=SLOT_BYTES)]
+    slot: Annotated[int, Meta(ge=0, lt=2 * SLOTS_OF_A_KIND)]
+    number: Count = 0
 
 
 class ReadyToSend(_FromRank, tag="ready"):
@@ -67,6 +82,13 @@ class Credit(_FromRank, tag="credit"):
     nbytes: Count
 
 
+class Offer(_FromRank, tag="offer"):
+    """Carries the ticket of slots that the sender has set aside for this rank."""
+
+    on_gpu: bool
+    ticket: bytes
+
+
 class Leave(_FromRank, tag="leave"):
     """Says that the sender will send nothing more. If it failed, `error` indexes `ERROR_TYPES`."""
 
@@ -74,14 +96,19 @@ class Leave(_FromRank, tag="leave"):
     reason: Annotated[str, Meta(max_length=MAX_REASON_CHARACTERS)]
 
 
-DataMessage = Eager | ReadyToSend
-GroupMessage = DataMessage | Ack | Credit | Leave
+DataMessage = Eager | InSlot | ReadyToSend
+GroupMessage = DataMessage | Ack | Credit | Offer | Leave
 
 _DECODER: Decoder[GroupMessage] = Decoder(GroupMessage, "a message of the group", _MAX_NOTIFICATION_BYTES)
 
 
 def pack(message: GroupMessage) -> bytes:
     return PREFIX + encode(message)
+
+
+def blank_in_slot(sender: int, tag: int | None, call: str, nbytes: int) -> bytes:
+    """Packs an `InSlot` for an `Exchange`. Its slot and number have their widest forms, to be filled in."""
+    return pack(InSlot(sender, tag, call, nbytes, 2**8 - 1, 2**64 - 1))
 
 
 def unpack(payload: bytes, group_size: int) -> GroupMessage:

@@ -1,19 +1,21 @@
-"""Sends each data message by mailbox or by notification, and puts those that arrive back in order."""
+"""Sends each message by mailbox or by notification, and puts those that arrive back in order."""
 
 import time
+from array import array
+from collections.abc import Iterable
 
 import crossdock
+from crossdock._native import Mailbox
 from crossdock.distributed._errors import GroupError
-from crossdock.distributed._mailbox import MAX_PAYLOAD_BYTES, make_outboxes
 from crossdock.distributed._membership import Membership
-from crossdock.distributed._messages import PREFIX, DataMessage, Eager, GroupMessage, pack, unpack
-from crossdock.distributed._routing import neighbours
+from crossdock.distributed._messages import PREFIX, DataMessage, Eager, GroupMessage, InSlot, pack, unpack
 
 # A caller polls for this long before it sleeps. That outlasts a sleeping neighbour's wake-up, so two ranks
 # that answer each other both get back to polling.
 _POLL_SECONDS = 300e-6
-# Notifications are checked once in this many polls of the mailbox. The check lets other threads run.
-_POLLS_PER_CHECK = range(32)
+# Notifications are checked at this interval while the mailbox is polled. It is long enough for the poll to
+# yield its processor, which the other rank may need.
+_CHECK_SECONDS = 60e-6
 
 
 class Messenger:
@@ -21,49 +23,64 @@ class Messenger:
 
     def __init__(self, membership: Membership) -> None:
         self._membership, self._endpoint, self._mailbox = membership, membership.endpoint, membership.mailbox
-        rings = {
-            rank: (membership.mailbox_of(rank), neighbours(rank, membership.size).index(membership.rank))
-            for rank in membership.neighbours
-        }
-        self._outboxes = make_outboxes(self._endpoint, rings, membership.track)
         # Polling pays only while small tensors keep coming. Otherwise it slows the engine's threads.
-        self._has_had_mail = self._expects_mail = False
-        self._sent = [0] * membership.size
-        self._received = [0] * membership.size
+        self._expects_mail = False
+        self._has_had_mail = False
+        # How many data messages each rank has been sent, and has had taken in order. Plans count here too.
+        self.sent, self.received = (array("Q", [0] * membership.size) for _ in range(2))
         self._early: dict[tuple[int, int], DataMessage] = {}  # The key is a sender and a number.
 
-    def send(self, rank: int, message: DataMessage) -> crossdock.Transfer | None:
-        """Returns the message's transfer, or None if the message has already arrived."""
-        message.number = self._sent[rank]
-        self._sent[rank] += 1
-        payload, outbox = pack(message), self._outboxes.get(rank)
-        if not outbox or len(payload) > MAX_PAYLOAD_BYTES or (write := outbox.put(payload)) is None:
-            return self._membership.notify(rank, payload)
-        if outbox.may_be_asleep():
-            self._membership.notify(rank, PREFIX, after=[write])
-        return None if outbox.is_confirmed else write
+    def send(
+        self, rank: int, message: DataMessage, after: crossdock.Transfer | None = None
+    ) -> crossdock.Transfer | None:
+        """Numbers a data message, and posts it."""
+        message.number = self.sent[rank]
+        self.sent[rank] += 1
+        return self.post(rank, message, after)
 
-    def receive(self, timeout: float, polls: bool) -> tuple[list[GroupMessage], bool]:
-        """Returns the messages that have arrived, and whether a wake-up has. Waits `timeout` for either."""
+    def post(
+        self, rank: int, message: GroupMessage, after: crossdock.Transfer | None
+    ) -> crossdock.Transfer | None:
+        """Returns the message's transfer, or None if the message has already arrived.
+
+        With `after`, the message is sent only once that transfer has succeeded.
+        """
+        payload, ring = pack(message), self._membership.rings.get(rank)
+        if after or ring is None or not self._mailbox.put(ring, payload):
+            return self._membership.notify(rank, payload, [after] if after else ())
+        return self._mailbox.unconfirmed(ring)
+
+    def unconfirmed(self, neighbours: Iterable[int]) -> list[tuple[int, crossdock.Transfer]]:
+        """Returns the writes of the last messages to these mailboxes that are not known to have arrived."""
+        writes = ((rank, self._mailbox.unconfirmed(self._membership.rings[rank])) for rank in neighbours)
+        return [(rank, write) for rank, write in writes if write]
+
+    def holds_no_message(self) -> bool:
+        return not self._early
+
+    def receive(self, timeout: float, polls: bool, insists: bool) -> tuple[list[GroupMessage], bool]:
+        """Returns the messages that have arrived, and whether a wake-up has. Waits `timeout` for either.
+
+        With `polls`, the wait begins by polling if small tensors keep coming. With `insists`, it always does.
+        """
+        polls = insists or (polls and self._expects_mail)
         notifications = self._poll(min(timeout, _POLL_SECONDS) if polls else 0.0)
         if timeout and not notifications and not self._mailbox.has_mail():
             notifications = self._sleep(timeout)
         return self._unpack(notifications)
 
-    def poll(self) -> list[GroupMessage]:
+    def poll(self, seconds: float) -> list[GroupMessage]:
         """Returns the messages that have arrived. It may poll for one, but never sleeps."""
-        return self._unpack(self._poll(_POLL_SECONDS))[0]
+        notifications = self._poll(seconds)
+        return self._unpack(notifications)[0] if notifications or self._mailbox.has_mail() else []
 
     def _poll(self, seconds: float) -> list[crossdock.Notification]:
         """Returns once there is mail or a notification, or the time is up."""
-        has_mail, take = self._mailbox.has_mail, self._endpoint.notifications
+        await_mail, take = self._mailbox.await_mail, self._endpoint.notifications
         notifications = take(0, PREFIX)
-        if seconds and self._expects_mail:
+        if seconds and self._has_had_mail:
             until = time.monotonic() + seconds
-            while not notifications and time.monotonic() < until:
-                for _ in _POLLS_PER_CHECK:
-                    if has_mail():
-                        return notifications
+            while not notifications and time.monotonic() < until and not await_mail(_CHECK_SECONDS):
                 notifications = take(0, PREFIX)
         return notifications
 
@@ -89,15 +106,15 @@ class Messenger:
                 woken = True
             elif isinstance(message := unpack(payload, self._membership.size), DataMessage):
                 self._put_in_order(message, messages)
-                is_small = isinstance(message, Eager) and len(payload) <= MAX_PAYLOAD_BYTES
-                self._expects_mail = is_small and self._has_had_mail
+                fits = len(payload) <= Mailbox.MAX_PAYLOAD_BYTES
+                self._expects_mail = fits and isinstance(message, Eager | InSlot)
             else:
                 messages.append(message)
         return messages, woken
 
     def _put_in_order(self, message: DataMessage, ready: list[GroupMessage]) -> None:
         sender = message.sender
-        number = self._received[sender]
+        number = self.received[sender]
         if message.number != number:
             if (
                 message.number < number
@@ -112,4 +129,4 @@ class Messenger:
         while self._early and (early := self._early.pop((sender, number), None)):
             ready.append(early)
             number += 1
-        self._received[sender] = number
+        self.received[sender] = number

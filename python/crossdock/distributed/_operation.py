@@ -3,18 +3,21 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
 import crossdock
+from crossdock import _native
 from crossdock._runtime.copies import outside_dispatch_modes
 from crossdock._runtime.latch import Latch, call_all
 from crossdock.distributed._errors import GroupError
 
 ANY_RANK = -1
+# Most of a call's kernels end within this time, which is about what the shortest sleep takes.
+_DEVICE_SPIN_SECONDS = 200e-6
 _NO_STREAM = contextlib.nullcontext()
 
 
@@ -23,16 +26,28 @@ class Round(NamedTuple):
 
     Every tensor is contiguous. None stands for a message with no data. `while_in_flight` is local work to do
     once the messages have been posted.
+
+    With `borrowed`, the tensors of `receives` are not written to. Each rank's item of `borrowed` becomes
+    another tensor of that dtype, shape and device, which holds the rank's data until the call ends. That
+    saves the copy out of a slot.
     """
 
     sends: Mapping[int, torch.Tensor | None]
     receives: Mapping[int, torch.Tensor | None]
     while_in_flight: Callable[[], None] | None = None
+    borrowed: list[Any] | None = None
 
 
 # An algorithm yields its rounds. The scheduler asks for the next round once every receive of this one has
 # arrived and every send has been delivered or read.
 Rounds = Generator[Round, None, None]
+
+
+class Slot(NamedTuple):
+    """One of the slots that this rank has offered to a sender."""
+
+    sender: int
+    number: int
 
 
 class Call(NamedTuple):
@@ -46,12 +61,28 @@ class Call(NamedTuple):
     tag: int | None = None  # A collective has no tag.
 
 
-@contextlib.contextmanager
-def _using(stream: torch.cuda.Stream) -> Iterator[None]:
-    # Select the device first. A new thread's device is GPU 0, and restoring that device's stream would
-    # create a CUDA context there.
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        yield
+def using(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[None]:
+    """Makes a stream and its device current."""
+    return _Using(stream) if stream else _NO_STREAM
+
+
+class _Using(contextlib.AbstractContextManager[None]):
+    """Does what `torch.cuda.device` and `torch.cuda.stream` do, in a fifth of their time."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        # Select the device first. A new thread's device is GPU 0, and restoring that device's stream would
+        # create a CUDA context there.
+        stream, index = self._stream, self._stream.device_index
+        self._device = torch.cuda._exchange_device(index)
+        self._previous = torch._C._cuda_getCurrentStream(index)
+        torch._C._cuda_setStream(stream.stream_id, index, stream.device_type)
+
+    def __exit__(self, *raised: object) -> None:
+        torch._C._cuda_setStream(*self._previous)
+        torch.cuda._maybe_exchange_device(self._device)
 
 
 class Operation:
@@ -67,9 +98,10 @@ class Operation:
     has_begun = False
     source = ANY_RANK
     error: GroupError | None = None
+    borrowed: list[Any] | None = None  # The current round's.
     wakeup_armed = False  # Whether the end of the round's transfers will wake the scheduler.
     _is_ending = False
-    _inputs_ready: Any = None
+    inputs_ready: Any = None  # An event of the caller's stream, unless that had no work left at the call.
     _outputs_ready: Any = None
 
     # `CollectiveOrder` keeps a collective's place in the order in these fields.
@@ -95,19 +127,21 @@ class Operation:
         self.pending_readers: set[int] = set()  # The ranks that have not acknowledged a `ReadyToSend`.
         self.transfers: list[tuple[int, crossdock.Transfer]] = []
         self.acks: list[tuple[int, crossdock.Transfer]] = []
+        self.acks_owed: list[
+            tuple[int, int, crossdock.Transfer]
+        ] = []  # A sender, a serial number and a read.
         self.tickets: list[bytes] = []
         # Each revocation holds a tensor's storage until the revocation has ended.
         self.revocations: list[crossdock.Transfer] = []
         self.remotes: list[crossdock.Remote] = []
+        self.slots: list[Slot] = []  # This rank's slots that the operation may read until it ends.
 
         self._releases: deque[Callable[[], object]] = deque()
-        if stream:
-            self._inputs_ready = torch.cuda.current_stream(stream.device).record_event()
 
     @classmethod
-    def finished(cls, call: Call) -> "Operation":
-        """Returns an operation that has succeeded without running."""
-        operation = cls(call, 0.0, None)
+    def finished(cls, call: Call, stream: torch.cuda.Stream | None = None) -> "Operation":
+        """Returns an operation that has succeeded without the scheduler."""
+        operation = cls(call, 0.0, stream)
         operation.end()
         return operation
 
@@ -142,7 +176,7 @@ class Operation:
         The host polls the event. If the group's stream waited for the event instead, failing the operation
         would have to wait for the caller's stream too.
         """
-        return not self.stream or bool(self._inputs_ready.query())
+        return self.inputs_ready is None or bool(self.inputs_ready.query())
 
     def restart_timeout(self, timeout: float) -> None:
         """Replaces the timeout, and counts it from now. Any thread may call this."""
@@ -156,13 +190,15 @@ class Operation:
         return self.started_at is not None and now - self.started_at >= timeout
 
     def on_stream(self) -> contextlib.AbstractContextManager[Any]:
-        return _using(self.stream) if self.stream else _NO_STREAM
+        return using(self.stream)
 
     def device_has_finished(self) -> bool:
         """Whether the group's stream has run the operation's work. Call this only after the last round."""
         if not self.stream:
             return True
         if self._outputs_ready is None:
+            if _native.await_stream(self.stream.cuda_stream, self.stream.device_index, _DEVICE_SPIN_SECONDS):
+                return True
             self._outputs_ready = self.stream.record_event()
         return bool(self._outputs_ready.query())
 
@@ -182,7 +218,7 @@ class Operation:
     def end(self, error: GroupError | None = None) -> None:
         if not self.ended.is_set:
             self.error = error
-        self._inputs, self._is_ending = [], True
+        self._inputs, self.borrowed, self._is_ending = [], None, True
         if self._releases:
             call_all(self._releases)
         self.ended.set()

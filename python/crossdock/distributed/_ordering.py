@@ -111,6 +111,10 @@ class CollectiveOrder:
         with self._lock:
             return bool(collective.blocking_scopes or collective.overtakers or self._stopped)
 
+    def has_open_scopes(self) -> bool:
+        """Whether a collective that is called now might have to wait for callbacks, or overtake another."""
+        return bool(self._open or self._running)
+
     def open_scope(self, collective: Operation, future: torch.futures.Future[Any]) -> CallbackScope:
         """Opens the scope of a collective's future. Collectives that are called from now on wait for it."""
         with self._lock:

@@ -49,7 +49,7 @@ class ProgressEngine:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._ordering = CollectiveOrder(membership.wake)
-        self._scheduler = Scheduler(membership, self._ordering)
+        self.scheduler = Scheduler(membership, self._ordering)
         self._submitted: deque[Operation] = deque()
         self._failure: GroupError | None = None
         self._closes_at: float | None = None
@@ -86,6 +86,8 @@ class ProgressEngine:
             except BaseException as error:
                 self.fail(GroupError(str(error) or f"{operation.call} was interrupted"))
                 raise
+        if blocks:
+            self._ordering.record_wait(operation)
         try:
             if in_background or not self._make_progress(operation.has_ended if blocks else None):
                 self._wake()
@@ -95,27 +97,49 @@ class ProgressEngine:
         if self._closed:  # The background thread has exited, and will not see the operation.
             operation.end(self._failure)
 
-    def run_if_idle(self, shortcut: Callable[..., _Result], *arguments: Any) -> _Result | bool:
-        """Calls a method of the scheduler. Returns False instead if the group has work or has failed."""
-        if self._lock_owner is not None or self._failure or self._closes_at is not None:
-            return False
+    def run_if_idle(
+        self, shortcut: Callable[..., Operation | bool], is_collective: bool, blocks: bool, *arguments: Any
+    ) -> Operation | bool:
+        """Takes a shortcut, or returns False if the group is busy or has failed. An error fails the group.
+
+        With `blocks`, this thread also runs the shortcut's operation to its end, if there is one.
+        """
         self._fork_guard.check("process group", GroupError)
-        thread_id = threading.get_ident()
+        begun: list[Operation] = []
         try:
-            if not self._progress_lock.acquire(False):
-                return False
-            self._lock_owner = thread_id
-            return not (self._failure or self._is_busy()) and shortcut(self._scheduler, *arguments)
-        except GroupError as error:
-            self._failure = self._failure or error.with_traceback(None)
-            return False
+            outcome = self._with_lock(self._take_shortcut, shortcut, arguments, is_collective, blocks, begun)
         except BaseException as error:
-            self._failure = self._failure or GroupError(f"a call was interrupted by {type(error).__name__}")
+            self.fail(GroupError(f"a call was interrupted by {type(error).__name__}"))
+            for operation in begun:
+                self._fail_interrupted(operation, error)
             raise
-        finally:
-            self._unlock(thread_id)
-            if self._failure:  # The background thread tells the other ranks, now that it can get the lock.
-                self.fail(self._failure)
+        # The background thread runs what is left, or tells the other ranks of a failure.
+        if self._failure or (begun and not blocks):
+            self._wake()
+        return outcome
+
+    def _take_shortcut(
+        self,
+        shortcut: Callable[..., Operation | bool],
+        arguments: tuple[Any, ...],
+        is_collective: bool,
+        blocks: bool,
+        begun: list[Operation],
+    ) -> Operation | bool:
+        if self._failure or self._closes_at is not None or self._submitted or self.scheduler.operations:
+            return False
+        if is_collective and self._ordering.has_open_scopes():
+            return False
+        try:
+            outcome = shortcut(*arguments)
+        except Exception as error:
+            self._failure = self._failure or _as_group_error(error)
+            return False
+        if not isinstance(outcome, bool):
+            begun.append(outcome)
+            if blocks:
+                self._step_until(outcome.has_ended)
+        return outcome
 
     def wait(self, operation: Operation) -> None:
         """Blocks until the operation has ended.
@@ -180,7 +204,7 @@ class ProgressEngine:
             operation.ended.wait()
 
     def _is_busy(self) -> bool:
-        return bool(self._submitted or self._scheduler.operations)
+        return bool(self._submitted or self.scheduler.operations)
 
     def _wake(self) -> None:
         if self._lock_owner is not None:
@@ -192,19 +216,26 @@ class ProgressEngine:
 
         Returns False at once if the scheduler is already running.
         """
+        return self._with_lock(self._step_until, until)
+
+    def _step_until(self, until: Callable[[], bool] | None) -> bool:
+        self._step(until is not None and not until())
+        while until and not until():
+            self._step(True)
+        return True
+
+    def _with_lock(self, function: Callable[..., _Result], *arguments: Any) -> _Result | bool:
+        """Calls a function that uses the scheduler. Returns False at once if the scheduler is in use."""
         thread_id = threading.get_ident()
         if self._lock_owner == thread_id:
             return False
         try:
-            if not self._progress_lock.acquire(blocking=False):
+            if not self._progress_lock.acquire(False):
                 return False
             self._lock_owner = thread_id
             # Only in inference mode may a thread write to both inference tensors and ordinary ones.
             with _InferenceMode(True), outside_dispatch_modes():
-                self._step(until is not None and not until())
-                while until and not until():
-                    self._step(True)
-            return True
+                return function(*arguments)
         except BaseException as error:
             # The step stopped halfway, so the scheduler's state can't be trusted by any thread.
             self._failure = self._failure or GroupError(f"a call was interrupted by {type(error).__name__}")
@@ -220,14 +251,14 @@ class ProgressEngine:
             self._progress_lock.release()
         except RuntimeError:
             return
-        if self._submitted or self._scheduler.operations:
+        if self._submitted or self.scheduler.operations:
             self._poll_requested = True
             if not self._polling:
                 self._wakeups.put(None)
 
     def _step(self, may_wait: bool) -> None:
         """Runs one step of the scheduler. If the group has failed, ends every operation instead."""
-        scheduler, submitted = self._scheduler, self._submitted
+        scheduler, submitted = self.scheduler, self._submitted
         if not self._failure:
             try:
                 may_wait = may_wait and not submitted and bool(scheduler.operations)
@@ -235,13 +266,8 @@ class ProgressEngine:
                     scheduler.add(submitted[0])
                     submitted.popleft()
                 scheduler.step(may_wait, self._lock_owner != self._thread.ident)
-            except GroupError as error:
-                self._failure = error.with_traceback(None)
             except Exception as error:
-                if not _is_from_torch_or_endpoint(error):
-                    raise
-                self._failure = GroupError(f"the process group failed: {error}")
-                self._failure.__cause__ = error
+                self._failure = _as_group_error(error)
         if self._closes_at is not None and not self._failure and time.monotonic() >= self._closes_at:
             self._leave()
         if self._failure:
@@ -284,6 +310,15 @@ class ProgressEngine:
         atexit.unregister(self.close)
 
 
-def _is_from_torch_or_endpoint(error: Exception) -> bool:
-    """Any other exception most likely comes from a signal handler, and must reach the caller."""
-    return isinstance(error, RuntimeError | ValueError | MemoryError | crossdock.Error)
+def _as_group_error(error: Exception) -> GroupError:
+    """Converts an error of the group, of torch or of the endpoint.
+
+    Any other most likely comes from a signal handler. It must reach the caller, and so is raised again.
+    """
+    if isinstance(error, GroupError):
+        return error.with_traceback(None)
+    if not isinstance(error, RuntimeError | ValueError | MemoryError | crossdock.Error):
+        raise error
+    failure = GroupError(f"the process group failed: {error}")
+    failure.__cause__ = error
+    return failure

@@ -39,10 +39,12 @@ class Reduction:
         self._combine = _OPS[name][0]
         # Integers wrap around, so a final result that fits is right whatever the partial results are.
         self._is_integer = dtype in _INTEGERS
+        self._is_complex = dtype in _COMPLEX
+        self._most_safe_terms = math.inf if self._is_integer else {"SUM": 2, "AVG": 1}.get(name, math.inf)
 
     def needs_spare(self, count: int) -> bool:
         """Whether `reduce` needs a spare tensor, because a partial sum of `count` terms may overflow."""
-        return not self._is_integer and count > {"SUM": 2, "AVG": 1}.get(self.name, count)
+        return count > self._most_safe_terms
 
     def reduce(
         self, terms: Sequence[torch.Tensor], own: int, result: torch.Tensor, spare: torch.Tensor | None
@@ -59,22 +61,28 @@ class Reduction:
             for part, *factors in _chunks(result, *terms):
                 part.copy_(_product(factors))
         else:
-            terms = [_real(term) for term in terms]
+            if self._is_complex:
+                terms, result = [_real(term) for term in terms], _real(result)
             total, accumulator = terms[0], terms[1 if own == 0 else 0]
             for term in terms[1:-1]:
                 total = self._combine(total, term, out=accumulator)
-            self._combine(total, terms[-1], out=_real(result))
+            self._combine(total, terms[-1], out=result)
 
 
 _NAMES = {kind.value: name for name, kind in torch.distributed.ReduceOp.RedOpType.__members__.items()}
+_SUM: int = torch.distributed.ReduceOp.SUM.value
 _REDUCTIONS = {
     (name, dtype): Reduction(name, dtype) for name, (_, dtypes) in _OPS.items() for dtype in dtypes
 }
 
 
+def code_of(op: Any) -> int:
+    """`op` is a `ReduceOp`, one of its constants or their codes, or None for a sum."""
+    return _SUM if op is None else int(getattr(op, "op", op))
+
+
 def reduction_for(call: str, op: Any, dtype: torch.dtype) -> Reduction:
-    """`op` is a `ReduceOp`, one of its constants, or None for a sum."""
-    name = "SUM" if op is None else _NAMES[int(getattr(op, "op", op))]
+    name = _NAMES[code_of(op)]
     if (reduction := _REDUCTIONS.get((name, dtype))) is None:
         raise NotImplementedError(f"crossdock has no {call} with {name} of {dtype_name(dtype)}")
     return reduction

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from crossdock.distributed._operation import Round, Rounds
-from crossdock.distributed._tensors import as_bytes
+from crossdock.distributed._tensors import as_bytes, empty_like
 
 # A round of `Relayed` has fewer than this many sends. Groups of up to this size are `Direct`.
 RADIX = 8
@@ -87,6 +87,11 @@ class Direct:
     ) -> Rounds:
         """If the targets are the parts of one tensor, that is `whole`, and `local` puts `own` into it."""
         yield Round(dict.fromkeys(self._others, own), self._one_for_each(targets), local)
+
+    def borrow_from_all(self, terms: list[Tensor]) -> Rounds:
+        """Gathers this rank's item of `terms` to all, and replaces the other items with tensors like it."""
+        own = dict.fromkeys(self._others, terms[self._rank])
+        yield Round(own, own, None, terms)
 
     def all_to_all(
         self, targets: Sequence[Tensor], parts: Sequence[Tensor], local: LocalWork = None
@@ -197,6 +202,11 @@ class Relayed(Direct):
         yield from self._fill(buffer, bounds, self._rank)
         for rank in self._others:
             as_bytes(targets[rank]).copy_(blocks[rank])
+
+    def borrow_from_all(self, terms: list[Tensor]) -> Rounds:
+        for rank in self._others:
+            terms[rank] = empty_like(terms[rank])
+        return self.all_gather(terms, terms[self._rank])
 
     def exchange(self, targets: Sequence[Tensor], parts: Sequence[Tensor]) -> Rounds:
         sizes = [part.nbytes for part in parts]

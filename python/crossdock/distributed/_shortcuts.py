@@ -1,79 +1,177 @@
-"""Runs a blocking send or receive of a small CPU tensor without an operation, if the group has no other work.
+"""Runs a small call on its caller's thread without an operation, for as long as no round has to wait.
 
-An operation costs several times as much as such a message does. Any call that the shortcuts decline, a bad
-one included, takes the usual path.
+An operation costs several times as much as a small message does. A shortcut sends the same messages as the
+scheduler would. At the first round that it can't finish at once, it hands the rest of the call to the
+scheduler.
+
+Each shortcut returns False if it has not begun the call, True if the call has succeeded, and otherwise the
+operation that goes on with it.
 """
 
+import contextlib
 import inspect
+import math
 import sys
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from crossdock._runtime.tensors import check_tensor
-from crossdock.distributed._calls import describe_tagged
-from crossdock.distributed._operation import Call, Operation, Rounds
-from crossdock.distributed._progress import ProgressEngine
-from crossdock.distributed._scheduler import EAGER_BYTES, Scheduler
-from crossdock.distributed._tracing import is_profiling
+from crossdock import _native
+from crossdock._runtime.devices import current_stream
+from crossdock.distributed._call_stack import current_stack
+from crossdock.distributed._eager import Transfers
+from crossdock.distributed._messages import Eager, InSlot, ReadyToSend
+from crossdock.distributed._operation import ANY_RANK, Call, Operation, Round, Rounds, Slot, using
+from crossdock.distributed._plans import Plan
+from crossdock.distributed._scheduler import Scheduler
+from crossdock.distributed._slots import HOST
 
 _SEND, _RECV = (inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
+_TORCHS_FUNCTIONS = vars(dist.distributed_c10d)
+# A blocking call polls for so long, first for its stream and then for the other ranks. That outlasts what an
+# operation adds to a call, so two ranks that answer each other both get back to their shortcuts.
+_BLOCKING_SECONDS = 1e-3
+# An asynchronous collective polls for about as long as making an operation would keep its caller.
+_ASYNCHRONOUS_SECONDS = 200e-6
 
 
-def caller_waits() -> bool:
-    """Whether the method that asks was reached from `dist.send` or `dist.recv`, which wait for it at once.
+def caller_waits(is_async: bool | None) -> bool:
+    """Whether the group's method, whose helper asks, was called by a function of torch's that waits at once.
 
-    These call `isend` and `irecv`, so only the stack tells a blocking call from the others.
+    `dist.send` and `dist.recv` call `isend` and `irecv`, so only the stack tells them from those.
     """
     try:
-        code = sys._getframe(3).f_code
+        if is_async is None:
+            return (code := sys._getframe(4).f_code) is _SEND or code is _RECV
+        return not is_async and sys._getframe(3).f_globals is _TORCHS_FUNCTIONS
     except ValueError:  # The stack is not that deep.
         return False
-    return code is _SEND or code is _RECV
-
-
-def _no_rounds() -> Rounds:
-    yield from ()
 
 
 class Shortcuts:
-    """Each method returns whether it has made the call."""
+    """Only the thread that has the scheduler may take a shortcut, and only while there is no operation."""
 
-    def __init__(self, progress: ProgressEngine, size: int) -> None:
-        self._progress, self._size = progress, size
+    def __init__(self, scheduler: Scheduler, stream_for: Callable[[int], torch.cuda.Stream]) -> None:
+        self._scheduler, self._stream_for = scheduler, stream_for
+        self._last_stream: tuple[int, int, Any] = HOST, 0, None
 
-    def _apply_to(self, tensor: Any, rank: int, tag: int) -> bool:
-        if type(tensor) is not torch.Tensor or not tensor.is_cpu or is_profiling():
+    def run_plan(
+        self, plan: Plan, output: Tensor, source: Tensor, blocks: bool, timeout: Callable[[], float]
+    ) -> Operation | bool:
+        """The plan's own GPU work goes to the caller's stream, which has none left by then."""
+        scheduler, device = self._scheduler, source.get_device()
+        if scheduler.membership.has_losses():
             return False
-        try:
-            check_tensor(tensor, "the tensor")
-        except ValueError:
+        stream = 0 if device == HOST else current_stream(device)
+        patience = _BLOCKING_SECONDS if blocks else _ASYNCHRONOUS_SECONDS * plan.is_collective
+        until = time.monotonic() + patience
+        slots = plan.exchange.run(source.data_ptr(), stream, patience, scheduler.holds_no_message())
+        if slots is None:
             return False
-        return (
-            type(tag) is type(rank) is int
-            and 0 <= rank < self._size
-            and 0 <= tag < 2**63
-            and 0 < tensor.nbytes <= EAGER_BYTES
-            and tensor.is_contiguous()
-        )
-
-    def send(self, tensor: Any, rank: int, tag: int, timeout: float) -> bool:
-        if not self._apply_to(tensor, rank, tag):
-            return False
-        text = describe_tagged(tensor, tag)
-        sent = self._progress.run_if_idle(Scheduler.send_at_once, tensor, rank, tag, text)
-        if isinstance(sent, bool):
-            return sent
-        # The message is still on its way, so an operation waits for it, and notices a timeout or a lost rank.
-        operation = Operation(Call("send", text, _no_rounds(), [], [], tag), timeout, None)
-        operation.transfers.append((rank, sent))
-        self._progress.submit(operation, in_background=False, blocks=True)
-        self._progress.wait(operation)
-        operation.result()
+        if isinstance(slots, bool):
+            pending = scheduler.messenger.unconfirmed(plan.sends)
+            return self._run(plan.call(output, source), device, timeout(), until - time.monotonic(), pending)
+        if plan.reads_slots:
+            try:
+                alias = output.data  # Autograd does not watch this tensor.
+                plan.read_slots(slots, alias, alias if source is output else source)
+            finally:
+                if device != HOST:
+                    self._stream_object(device, stream).synchronize()
+            plan.exchange.release()
         return True
 
-    def recv(self, tensor: Any, rank: int, tag: int) -> bool:
-        return self._apply_to(tensor, rank, tag) and self._progress.run_if_idle(
-            Scheduler.receive_at_once, tensor, rank, tag, describe_tagged(tensor, tag)
-        )
+    def _stream_object(self, device: int, handle: int) -> Any:
+        """Returns the current stream, whose handle is given. The last is kept, since making one is slow."""
+        if self._last_stream[:2] != (device, handle):
+            self._last_stream = device, handle, torch.cuda.current_stream(device)
+        return self._last_stream[2]
+
+    def run_call(self, call: Call, device: int, timeout: float) -> Operation | bool:
+        """Runs any blocking call."""
+        if device != HOST and not _native.await_stream(current_stream(device), device, _BLOCKING_SECONDS):
+            return False
+        self._scheduler.handle_arrivals()
+        return self._run(call, device, timeout, _BLOCKING_SECONDS, None)
+
+    def _run(
+        self, call: Call, device: int, timeout: float, patience: float, sent: Transfers | None
+    ) -> Operation | bool:
+        """If the first round's messages have been sent already, `sent` has those that are on their way."""
+        stream = None if device == HOST else self._stream_for(device)
+        try:
+            with using(stream):
+                return self._run_rounds(call, stream, timeout, patience, sent)
+        except BaseException:
+            # The group fails, and nothing may touch the tensors once the error has reached the caller.
+            self._scheduler.eager.peer_slots.close()
+            if stream:
+                with contextlib.suppress(RuntimeError):  # A GPU that has failed runs nothing more.
+                    stream.synchronize()
+            raise
+
+    def _run_rounds(
+        self,
+        call: Call,
+        stream: torch.cuda.Stream | None,
+        timeout: float,
+        patience: float,
+        sent: Transfers | None,
+    ) -> Operation | bool:
+        scheduler, eager = self._scheduler, self._scheduler.eager
+        held: list[Slot] = []
+        for round_ in call.rounds:
+            sends, receives, while_in_flight, borrowed = round_
+            if sent is None and scheduler.can_send_eagerly(sends):
+                sent = eager.send(sends, call.tag, call.text)
+            if sent is not None:
+                if while_in_flight:
+                    while_in_flight()
+                round_ = Round({}, receives, None, borrowed)
+            if sent != [] or (messages := self._await_messages(call, round_, patience)) is None:
+                operation = Operation(call._replace(rounds=_resume(round_, call.rounds)), timeout, stream)
+                operation.transfers, operation.slots = sent or [], held
+                if call.tag is None:
+                    operation.call_stack = current_stack()
+                scheduler.add(operation)
+                return operation
+            for message in messages:
+                scheduler.unexpected.take((message.sender, call.tag))
+                tensor = eager.receive(message, receives[message.sender], borrowed is not None, held)
+                if borrowed is not None:
+                    borrowed[message.sender] = tensor
+            sent = None
+        if stream:
+            stream.synchronize()
+        eager.own_slots.release(held)
+        _native.run_deferred()  # The caller may free the storage as soon as the call returns.
+        return True
+
+    def _await_messages(self, call: Call, round_: Round, patience: float) -> list[Eager | InSlot] | None:
+        """Returns the round's messages if all come soon, are eager and match. They stay in their queues."""
+        scheduler, until = self._scheduler, time.monotonic() + patience
+        messages = []
+        for rank, tensor in round_.receives.items():
+            # Messages for other calls must not keep this one from its scheduler, which keeps its timeout.
+            left = math.inf
+            while (message := scheduler.unexpected.peek((rank, call.tag))) is None:
+                if rank == ANY_RANK or left <= 0:
+                    return None
+                left = until - time.monotonic()
+                if not scheduler.handle_arrivals(max(left, 0.0)):
+                    return None
+            nbytes = 0 if tensor is None else tensor.nbytes
+            if isinstance(message, ReadyToSend) or message.call != call.text or message.nbytes != nbytes:
+                return None
+            messages.append(message)
+        return messages
+
+
+def _resume(first: Round, rest: Rounds) -> Rounds:
+    with contextlib.closing(rest):
+        yield first
+        yield from rest

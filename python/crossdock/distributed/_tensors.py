@@ -55,12 +55,12 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not is_lazy(tensor)
 
 
-def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def cloned(tensor: torch.Tensor) -> torch.Tensor:
-    clone = _empty_like(tensor)
+    clone = empty_like(tensor)
     copy(tensor, clone)
     return clone
 
@@ -72,7 +72,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
 
 def writable(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the tensor if bytes can be written straight to it, and otherwise a buffer for `copy_back`."""
-    return tensor if _is_plain(tensor) else _empty_like(tensor)
+    return tensor if _is_plain(tensor) else empty_like(tensor)
 
 
 def copy_back(target: torch.Tensor, tensor: torch.Tensor) -> None:
@@ -103,6 +103,14 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
+def fill_from(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies between contiguous tensors of one dtype and shape."""
+    if tensor.is_cpu and source.is_cpu:
+        ctypes.memmove(tensor.data_ptr(), source.data_ptr(), tensor.nbytes)
+    else:
+        copy(source, tensor)
+
+
 def fill_from_bytes(tensor: torch.Tensor, data: bytes) -> None:
     """Copies `data` into a contiguous tensor of exactly that many bytes."""
     if tensor.is_cpu:
@@ -123,7 +131,7 @@ class Scratch:
     def take(self, count: int, like: torch.Tensor) -> list[torch.Tensor]:
         nbytes = count * like.nbytes
         if like.is_cuda or not 1 << 16 <= nbytes <= _MAX_KEPT_BYTES:
-            return [_empty_like(like) for _ in range(count)]
+            return [empty_like(like) for _ in range(count)]
         if self._kept is None or len(self._kept) < nbytes:
             self._kept = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         return list(self._kept[:nbytes].view(like.dtype).view(count, *like.shape).unbind())
