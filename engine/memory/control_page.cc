@@ -189,6 +189,11 @@ void InflightCount::leave() {
 }
 
 void InflightCount::check_owner() const {
+  // This check vouches for a copy that came before it. Unlike x86-64, Arm could otherwise check first, and then read
+  // bytes that an owner has reused after closing. ThreadSanitizer has no use for fences, and warns of them.
+#ifndef __SANITIZE_THREAD__
+  std::atomic_thread_fence(std::memory_order_acquire);
+#endif
   if (!owner_lives()) throw owner_gone();
 }
 
