@@ -57,7 +57,8 @@ const std::string& boot_id() {
 
 bool process_has_exited(pid_t pid) {
   if (pid <= 0) return false;
-  const auto handle = static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
+  constexpr long kPidfdOpen = 434;  // The headers of Linux 4.18 lack this number, which is the same on x86-64 and Arm.
+  const auto handle = static_cast<int>(syscall(kPidfdOpen, pid, 0));
   if (handle < 0) return kill(pid, 0) != 0 && errno == ESRCH;
   const Fd owned(handle, "watch a process");
   pollfd exited{handle, POLLIN, 0};

@@ -5,11 +5,11 @@ with no `--connect` starts its own server, as a second process on this host.
 """
 
 import json
-import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -73,7 +73,7 @@ def _local_server(command: str, options: list[str]) -> Iterator[str]:
     """Yields the server's address. If the server fails, its error replaces the client's lost connection."""
     arguments = [sys.executable, "-m", "crossdock", command, "--json", "--listen", f"{LOOPBACK}:0", *options]
     with (
-        open(os.memfd_create("stderr"), "w+", errors="replace") as log,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log) as server,
     ):
         try:
