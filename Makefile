@@ -28,7 +28,8 @@ MAKEFLAGS += --no-print-directory
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
-# With no GPU here, one architecture will do: its PTX runs on every later one.
+# With no GPU here, one architecture will do: its PTX runs on every later one. Wheels get them all.
+CHOSEN_CUDAARCHS := $(CUDAARCHS)
 ifeq ($(wildcard /dev/nvidiactl /dev/dxg),)
 export CUDAARCHS ?= 80
 endif
@@ -40,13 +41,13 @@ STRICT = -Ccmake.define.CROSSDOCK_TESTS=ON -Ccmake.define.CMAKE_COMPILE_WARNING_
 # The system packages of all the goals are asked for at once.
 goals = $(filter $(1),$(or $(MAKECMDGOALS),demo))
 NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),test-all,$\
-	$(if $(call goals,test test-python test-slow test-install test-nixl-versions soak bench-libfabric),test,$\
+	$(if $(call goals,test test-python test-slow test-install test-wheels test-nixl-versions soak bench-libfabric),test,$\
 	$(if $(call goals,build tidy fuzz test-% bench%),build,demo)))
 
-.PHONY: demo test test-all build package system-packages lint tidy format clean soak
+.PHONY: demo test test-all build package wheels test-wheels system-packages lint tidy format clean soak
 .PHONY: test-engine test-python test-slow test-rdma test-rdma-profiles test-install test-vllm
 .PHONY: test-processes lint-and-test-engine test-torch-suite test-inductor test-sglang test-nixl-versions
-.PHONY: bench-overlap bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
+.PHONY: bench-compression bench-overlap bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
 .PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
 
 demo: $(VENV)/.build
@@ -78,8 +79,16 @@ build: $(VENV)/.build
 package: $(VENV)/.build
 	$(INSTALL) --no-build-isolation --no-deps --editable . $(SETTINGS) $(CHECKS)
 
+# One wheel for each of these, in dist/.
+WHEEL_PYTHONS ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+WHEEL_PROCESSORS ?= x86_64 aarch64
+wheels: $(VENV)/.wheels
+	set -e; for processor in $(WHEEL_PROCESSORS); do for version in $(WHEEL_PYTHONS); do \
+		CUDAARCHS='$(CHOSEN_CUDAARCHS)' PYTHON=$(BIN)/python wheels/build $$processor $$version; \
+	done; done
+
 system-packages:
-	@PYTHON='$(PYTHON)' CXX='$(CXX)' requirements/system-packages $(NEEDS)
+	@PYTHON='$(PYTHON)' CXX='$(CXX)' requirements/system-packages $(NEEDS) $(if $(call goals,test-wheels),qemu-user)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -124,7 +133,13 @@ test-rdma-profiles: build
 
 # `test-all` runs only the part that reuses the objects of `build`. The rest compiles from scratch, and installs torch.
 test-install: build
-	$(BIN)/pytest tests/system/install -o python_files='test_*.py slow_*.py' $(ARGS)
+	$(BIN)/pytest tests/system/install -o python_files='test_*.py slow_from_scratch.py' $(ARGS)
+
+# Not part of `test-all`, since it builds the wheels, and emulates Arm.
+test-wheels: wheels build
+	set -e; for version in $(WHEEL_PYTHONS); do \
+		WHEEL_PYTHON=$$version $(BIN)/pytest tests/system/install/slow_wheels.py $(ARGS); \
+	done
 
 # Not part of `test-all`: its venv takes 4.2 GB.
 test-vllm: build $(VLLM)/.ready
@@ -214,6 +229,11 @@ bench-weights: build
 	$(BIN)/python -m benchmarks.weights_model
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.weights $(ARGS)
 
+# It downloads a real model.
+bench-compression: build
+	$(BIN)/cmake --build $(BUILD) --target codec_rate
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.compression $(ARGS)
+
 bench-scale: build
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 
@@ -256,6 +276,10 @@ $(VENV)/.dev: requirements/dev.txt requirements/nixl.txt $(VENV)/.demo
 	touch $@
 
 $(VENV)/.checks: requirements/checks.txt $(VENV)/.build
+	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)/.wheels: requirements/wheels.txt $(VENV)/.build
 	$(INSTALL) --requirement $<
 	touch $@
 

@@ -11,6 +11,10 @@ else()
   set(config_folder "${CMAKE_INSTALL_LIBDIR}/cmake/crossdock")
 endif()
 
+if(OPENSSL_USE_STATIC_LIBS)
+  target_sources(crossdock PRIVATE cmake/static_openssl.cc)
+endif()
+
 target_compile_features(crossdock INTERFACE cxx_std_20)
 install(TARGETS crossdock EXPORT crossdock LIBRARY DESTINATION "${library_folder}"
         INCLUDES DESTINATION "${header_folder}")
@@ -20,3 +24,5 @@ install(EXPORT crossdock NAMESPACE crossdock:: FILE crossdockTargets.cmake DESTI
 write_basic_package_version_file(package/crossdockConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES cmake/crossdockConfig.cmake "${PROJECT_BINARY_DIR}/package/crossdockConfigVersion.cmake"
         DESTINATION "${config_folder}")
+
+cmake_language(DEFER CALL include cmake/left_out.cmake)

@@ -1,7 +1,6 @@
 """Tests that compile from scratch or install torch. Only `make test-install` collects this file."""
 
 import importlib.util
-import json
 import os
 import re
 import shutil
@@ -82,10 +81,20 @@ def test_a_git_url_installs_and_runs_the_benchmark(checkout, variables, tmp_path
     tools.check_bench_without_torch(venv)
 
 
+@pytest.mark.parametrize("kind", ["sdist", "git URL"])
+def test_pip_shows_which_transports_were_left_out(checkout, tmp_path, kind):
+    """pip runs on a terminal, without `--verbose`. It compiles nothing here, and installs only the note."""
+    source = tools.build_sdist(checkout, tmp_path) if kind == "sdist" else f"git+{checkout.as_uri()}"
+    missing = "cmake.define.CROSSDOCK_CUDA=OFF", "cmake.define.VERBS_IS_RECENT=OFF"
+    settings = *missing, "build.targets=list_install_components", "install.components=note"
+    on_terminal = sys.executable, "-c", "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"
+    pip = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-cache-dir"
+    options = f"--target={tmp_path}/installed", *(f"-C{setting}" for setting in settings)
+    shown = run(*on_terminal, *pip, *options, source, cwd=tmp_path).stdout
+    notes = dict(re.findall(r"^  ([a-z][\w, ]+): (.*)$", shown.partition("built without")[2], re.MULTILINE))
+    assert notes.keys() == {"cuda_ipc, nccl, and GPU memory", "rdma"}
+    assert "libibverbs-dev" in notes["rdma"]
+
+
 def test_the_demo_extra_is_enough_for_the_demo(wheel, tmp_path):
-    (torch,) = re.findall(r"^torch==.*", (ROOT / "requirements/demo.txt").read_text(), re.MULTILINE)
-    venv = tools.Venv(tmp_path)
-    venv.install(torch)
-    venv.install(torch, f"{wheel}[demo]")
-    done = venv.run(venv.crossdock, "demo", "--random-weights", "--json", HF_HUB_OFFLINE="1")
-    assert json.loads(done.stdout)["matches"] is True
+    tools.check_demo(tools.Venv(tmp_path), wheel)

@@ -141,5 +141,5 @@ def test_the_sdist_holds_the_sources_and_no_junk(tmp_path):
         shutil.copy(ROOT / name, checkout / name) if name in sources else (checkout / name).touch()
     with tarfile.open(tools.build_sdist(checkout, tmp_path)) as archive:
         held = {member.name.partition("/")[2] for member in archive if member.isfile()}
-    for_developers = ".", "CMakePresets.json", "Makefile", "benchmarks/", "requirements/", "tests/"
+    for_developers = ".", "CMakePresets.json", "Makefile", "benchmarks/", "requirements/", "tests/", "wheels/"
     assert held == {name for name in sources if not name.startswith(for_developers)} | {"PKG-INFO"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,11 +42,11 @@ def build_sdist(source, folder):
 
 
 class Venv:
-    def __init__(self, folder):
+    def __init__(self, folder, python=sys.executable):
         self.folder = folder
         self.python = folder / "venv/bin/python"
         self.crossdock = folder / "venv/bin/crossdock"
-        self.run(sys.executable, "-m", "venv", "--without-pip", "venv")
+        self.run(python, "-m", "venv", "--without-pip", "venv")
 
     def run(self, *command, **options):
         return run(*command, cwd=self.folder, **options)
@@ -64,6 +65,14 @@ def check_bench_without_torch(venv):
     results = json.loads(venv.run(venv.crossdock, *BENCH).stdout)["results"]
     assert results
     assert all(result["bytes_per_second"] > 0 for result in results)
+
+
+def check_demo(venv, wheel, **variables):
+    (torch,) = re.findall(r"^torch==.*", (ROOT / "requirements/demo.txt").read_text(), re.MULTILINE)
+    venv.install(torch)
+    venv.install(torch, f"{wheel}[demo]")
+    done = venv.run(venv.crossdock, "demo", "--random-weights", "--json", HF_HUB_OFFLINE="1", **variables)
+    assert json.loads(done.stdout)["matches"] is True
 
 
 def configure(project, prefix, **options):
