@@ -48,7 +48,7 @@ NEEDS := $(if $(call goals,test-all test-rdma test-rdma-profiles bench-rdma),tes
 .PHONY: test-engine test-python test-slow test-rdma test-rdma-profiles test-install test-vllm
 .PHONY: test-processes lint-and-test-engine test-torch-suite test-inductor test-sglang test-nixl-versions
 .PHONY: bench-compression bench-overlap bench-vllm bench-channel bench-multipath bench-nccl-plugin bench-nccl-plugin-paths
-.PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed bench-deep-ep
+.PHONY: bench bench-rdma bench-libfabric bench-latency bench-threads bench-ep bench-weights bench-kv bench-scale bench-growth bench-distributed
 
 demo: $(VENV)/.build
 	@$(MAKE) -j2 package $(VENV)/.demo
@@ -244,9 +244,6 @@ bench-growth: build
 
 bench-distributed: build
 	$(BIN)/python -m benchmarks.distributed $(ARGS)
-
-bench-deep-ep: build
-	$(BIN)/python -m benchmarks.deep_ep
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero

@@ -1,4 +1,4 @@
-"""Runs `crossdock bench ep` at DeepSeek-V3's shape, and compares the results with their targets."""
+"""Times expert parallelism at DeepSeek-V3's shape, and compares the results with their targets."""
 
 import json
 import subprocess
@@ -14,25 +14,27 @@ from benchmarks.verdicts import Verdict, conclude
 # The times of DeepEP V1 (commit 567632d) in microseconds, with four ranks under MPS on one such GPU, and the
 # same caps on SMs. They are recorded here because DeepEP needs a patch to run without a NIC.
 DEEP_EP = {
-    "H100": {"FP8 dispatch and BF16 combine": 145, "dispatch": 1411, "combine": 1084},
-    "H200": {"FP8 dispatch and BF16 combine": 122, "dispatch": 1092, "combine": 845},
+    "H100": {"decode": 145, "prefill dispatch": 1411, "prefill combine": 1084},
+    "H200": {"decode": 122, "prefill dispatch": 1092, "prefill combine": 845},
 }
 DEEP_EP_BUFFER_MIB = 1820
-# How many times faster than DeepEP each call should be.
-GOALS = {
-    "FP8 dispatch and BF16 combine": 1.3,
-    "dispatch": 1.5,
-    "combine from routed.output": 1.5,
-    "combine from another tensor": 1.1,
-}
-
-
-def against_deep_ep(target: str, device: str, what: str, seconds: float) -> Iterator[Verdict]:
-    """Yields one verdict if the call has a goal and DeepEP was timed on such a GPU, and otherwise none."""
-    theirs = next((times for model, times in DEEP_EP.items() if model in device), {})
-    if theirs and (goal := GOALS.get(what)):
-        ratio = theirs[what.partition(" from")[0]] / (seconds * 1e6)
-        yield Verdict(target, f"{goal} x DeepEP", f"{ratio:.2f} x", ratio >= goal)
+# Our case and call, DeepEP's figure, and how many times faster ours should be.
+AGAINST_DEEP_EP = (
+    ("decode:node", "round_trip", "decode", 2),
+    ("decode:deep_ep", "round_trip", "decode", 1.7),
+    ("prefill:node", "dispatch", "prefill dispatch", 1.5),
+    ("prefill:node", "combine", "prefill combine", 2),
+    ("prefill:deep_ep", "dispatch", "prefill dispatch", 1.5),
+    ("prefill:deep_ep", "combine", "prefill combine", 2),
+)
+# Our case, that of commit 4001354, and how many times faster our round trip should be.
+AGAINST_BASELINE = (
+    ("token:node", "token:node", 1.6),
+    ("decode:gpu", "decode:node", 0.5),
+    ("prefill:gpu", "prefill:node", 0.5),
+    ("decode:host", "decode:host", 2),
+    ("prefill:host", "prefill:host", 2),
+)
 
 
 def measure(*options: str) -> Any:
@@ -50,14 +52,35 @@ def measure(*options: str) -> Any:
     return found
 
 
-def on_gpu() -> Iterator[Verdict]:
+def time_cases(python: str, cases: list[str]) -> dict[str, Any]:
+    output = subprocess.check_output(
+        [python, "-m", "benchmarks.expert_cases", *dict.fromkeys(cases)], text=True
+    )
+    print(f"{python}:\n{output}")
+    return {figures["case"]: figures for figures in map(json.loads, output.splitlines())}
+
+
+def as_verdict(target: str, ours: float, theirs: float, who: str, goal: float) -> Verdict:
+    return Verdict(target, f"{goal} x {who}", f"{theirs / ours:.2f} x ({ours:g} µs)", theirs / ours >= goal)
+
+
+def on_gpu(baseline: str | None) -> Iterator[Verdict]:
     with mps():
-        found = measure("--device=cuda:0", "--ranks=4")
-    for figure in found["results"]:
-        what = figure["what"]
-        yield from against_deep_ep(f"{figure['phase']}: {what}", found["device"], what, figure["seconds"])
-    mib, most = found["results"][0]["buffer_bytes"] / 2**20, DEEP_EP_BUFFER_MIB / 8
-    yield Verdict("decode: buffers", f"under {most:g} MiB", f"{mib:.0f} MiB", mib <= most)
+        ours = time_cases(
+            sys.executable, [*(row[0] for row in (*AGAINST_DEEP_EP, *AGAINST_BASELINE)), "token:gpu"]
+        )
+        old = time_cases(baseline, [row[1] for row in AGAINST_BASELINE]) if baseline else {}
+    decode = ours["decode:node"]
+    deep_ep = next((times for model, times in DEEP_EP.items() if model in decode["device"]), {})
+    for case, call, theirs, goal in AGAINST_DEEP_EP if deep_ep else ():
+        yield as_verdict(f"{case} {call}", ours[case][call], deep_ep[theirs], "DeepEP", goal)
+    for case, theirs, goal in AGAINST_BASELINE if old else ():
+        times = ours[case]["round_trip"], old[theirs]["round_trip"]
+        yield as_verdict(f"{case} round_trip", *times, f"the baseline's {theirs}", goal)
+    transfers = sum(ours[case]["transfers"] for case in ("decode:gpu", "prefill:gpu"))
+    yield Verdict("GPU to GPU: transfers of the endpoint", "none", str(transfers), transfers == 0)
+    mib, most = decode["buffer_MiB"], DEEP_EP_BUFFER_MIB / 8
+    yield Verdict("decode: buffers", f"under {most:g} MiB", f"{mib} MiB", mib <= most)
 
 
 def on_host() -> Iterator[Verdict]:
@@ -72,9 +95,12 @@ def on_host() -> Iterator[Verdict]:
             )
 
 
-def run(device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu") -> None:
+def run(
+    device: Annotated[str, typer.Option(help="cpu or cuda")] = "cpu",
+    baseline: Annotated[str | None, typer.Option(help="On a GPU: a Python that has commit 4001354.")] = None,
+) -> None:
     """Exits 1 if a target is missed."""
-    judged = list(on_gpu() if device == "cuda" else on_host())
+    judged = list(on_gpu(baseline) if device == "cuda" else on_host())
     raise typer.Exit(conclude(judged))
 
 

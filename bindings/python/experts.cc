@@ -57,6 +57,9 @@ void define_options(py::module_& module) {
       .def_readwrite("mask_failures", &Options::mask_failures)
       .def_readwrite("max_sms", &Options::max_sms)
       .def_readwrite("pool_bytes", &Options::pool_bytes)
+      .def_readwrite("buffer_bytes", &Options::buffer_bytes)
+      .def_readwrite("slab_tokens", &Options::slab_tokens)
+      .def_readwrite("relay", &Options::relay)
       .def_readwrite("node", &Options::node)
       .def_readwrite("argument_error", &Options::argument_error)
       .def("set_late_timeout",
@@ -148,6 +151,8 @@ void define_calls(py::module_& module) {
       .def_readwrite("order_by_last_entry", &CombineCall::order_by_last_entry)
       .def_readwrite("captured", &CombineCall::captured)
       .def_readwrite("gradient", &CombineCall::gradient)
+      .def_readwrite("most_tokens", &CombineCall::most_tokens)
+      .def_readwrite("input_rows", &CombineCall::input_rows)
       .def_readwrite("input_stride", &CombineCall::input_stride)
       .def("set_bias", [](CombineCall& self, std::size_t index, Address bias) {
         if (index >= std::size(self.biases)) throw py::index_error("a combine has at most two biases");
@@ -168,7 +173,7 @@ py::tuple await_tokens(ExpertGroup& self, int slot, Address stream) {
   run_deferred();
   // True stands for the caller's own segment, which the pool does not keep alive.
   const py::object pooled = rows.pooled && !rows.pooled->keeper ? py::bool_(true) : capsule_or_none(rows.pooled);
-  return py::make_tuple(rows.count, pooled, rows.scales_offset, rows.counts, rows.overflowed);
+  return py::make_tuple(rows.count, pooled, rows.scales_offset, rows.counts, rows.most_tokens, rows.overflowed);
 }
 
 void place_tokens(ExpertGroup& self, int slot, Address rows, Address scales, Address experts, Address weights,
@@ -208,7 +213,9 @@ py::dict group_info(const ExpertGroup& self) {
                   "proxy_commands"_a = info.proxy.messages, "proxy_bytes"_a = info.proxy.bytes,
                   "nic_targets"_a = info.proxy.nic_targets, "failovers"_a = info.proxy.failovers,
                   "heartbeats"_a = info.proxy.heartbeats, "masked"_a = info.masked, "pool_bytes"_a = info.pool_bytes,
-                  "segment_bytes"_a = info.segment_bytes, "in_flight"_a = info.in_flight,
+                  "segment_bytes"_a = info.segment_bytes, "may_stream"_a = info.may_stream,
+                  "in_flight"_a = info.in_flight, "in_place_combines"_a = info.in_place_combines,
+                  "relay"_a = info.relay ? std::optional(info.relay->on_gpu() ? "gpu" : "host") : std::nullopt,
                   "endpoint"_a = dict_of(self.stats()));
 }
 
@@ -236,6 +243,13 @@ void define_experts(py::module_& module) {
           "sum_results",
           [](ExpertGroup& self, int slot, Address output, Address stream) {
             self.sum_results(slot, os::pointer(output), os::pointer(stream));
+          },
+          ReleaseGil())
+      .def(
+          "unsent",
+          [](const ExpertGroup& self, int slot) {
+            const ep::Unsent unsent = self.unsent(slot);
+            return std::pair(unsent.holds_input, unsent.holds_up_peers);
           },
           ReleaseGil())
       .def(

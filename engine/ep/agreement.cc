@@ -31,6 +31,9 @@ std::vector<std::pair<const char*, std::string>> fields_of(const GroupOptions& o
           {"fp8", flag(options.fp8)},
           {"expand", flag(options.expand)},
           {"mask_failures", flag(options.mask_failures)},
+          {"buffer_bytes", options.buffer_bytes ? fmt::to_string(*options.buffer_bytes) : "None"},
+          {"slab_tokens", fmt::to_string(options.slab_tokens)},
+          {"relay", printable(options.relay.value_or("None"))},
           {"pool_bytes", options.pool_bytes ? fmt::to_string(*options.pool_bytes) : "None"}};
 }
 
@@ -47,7 +50,13 @@ void check_options(const GroupOptions& options) {
   require_within("align", options.align, 1, kMaxAlign);
   require_within("max_sms", options.max_sms.value_or(1), 1, kMaxInt);
   require_within("pool_bytes", options.pool_bytes.value_or(0), 0, std::int64_t{1} << 44);
+  require_within("buffer_bytes", options.buffer_bytes.value_or(0), 0, std::int64_t{1} << 44);
+  require_within("slab_tokens", options.slab_tokens, 0, options.max_tokens);
   element_named(options.dtype);
+  if (options.relay && *options.relay != "host" && (*options.relay != "gpu" || !options.place.on_gpu())) {
+    throw std::invalid_argument(
+        fmt::format("relay must be None, 'host', or on a GPU 'gpu', not '{}'", printable(*options.relay)));
+  }
   if (options.place.kind == MemoryKind::pinned) throw std::invalid_argument("device must be the CPU or a GPU");
   if (options.align > 1 && !options.expand)
     throw std::invalid_argument("align needs expand=True, which groups rows by expert");
@@ -111,12 +120,12 @@ void agree_on_options(const GroupOptions& options, const AllGather& all_gather) 
   }
 }
 
-std::vector<int> group_into_nodes(const std::vector<std::string>& can_map, char needed) {
+std::vector<int> group_into_nodes(const std::vector<std::string>& can_map) {
   std::vector<std::vector<std::size_t>> members;
   std::vector<int> nodes;
   for (std::size_t rank = 0; rank < can_map.size(); ++rank) {
     const auto is_mutual = [&](std::size_t other) {
-      return (can_map[rank].at(other) & can_map[other].at(rank) & needed) == needed;
+      return can_map[rank].at(other) != 0 && can_map[other].at(rank) != 0;
     };
     const auto node =
         std::ranges::find_if(members, [&](const auto& others) { return std::ranges::all_of(others, is_mutual); });

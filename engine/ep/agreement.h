@@ -17,8 +17,8 @@ std::vector<std::string> exchange(const AllGather& all_gather, int rank, const s
 /// Throws std::invalid_argument, naming the field, if any rank's options are invalid or differ from another's.
 void agree_on_options(const GroupOptions& options, const AllGather& all_gather);
 
-/// Returns each rank's node. Nodes are numbered in the order of their first ranks. `can_map[a][b]` has a bit for each
-/// kind of b's memory that a can map. Within a node, all ranks have all the `needed` bits for each other.
-std::vector<int> group_into_nodes(const std::vector<std::string>& can_map, char needed);
+/// Returns each rank's node. Nodes are numbered in the order of their first ranks. `can_map[a][b]` is not 0 if a can
+/// map b's memory. Within a node, all ranks can map each other's.
+std::vector<int> group_into_nodes(const std::vector<std::string>& can_map);
 
 }  // namespace crossdock::ep

@@ -3,89 +3,80 @@
 // The sizes and offsets of every rank's buffers. Ranks address each other's memory by these, so any change here needs a
 // new wire version.
 
-#include <vector>
-
 #include "engine/ep/options.h"
-#include "engine/ep/protocol/shared_memory.h"
+#include "engine/ep/protocol/calls.h"
+#include "engine/ep/topology.h"
 
 namespace crossdock::ep {
 
-/// The layout of the messages of a call with that shape, and with that many bytes of scales for each token.
-MessageLayout message_layout_for(const Shape& shape, std::int64_t scale_bytes);
-
-/// Every rank computes the same layout from the options and the list of nodes.
+/// Every rank computes the same layout from the options and the topology. An area has kBuffers buffers, each of which
+/// holds one window.
 ///
-/// A rank's arena is on its device. It holds the staging buffers, then the node's sums for the rank's own tokens, or
-/// else one area of outgoing sums for each of its neighbours, and then the pool.
+/// A rank's arena is on its device. It holds the staging area; at a gateway with a host relay, a copy of each inbox
+/// that takes tokens; and then the pool.
 ///
-/// A rank's relay is in host memory, and exists only if there are several nodes. It holds Flags, and then areas of
-/// kBuffers messages each: one area for the rank's outgoing tokens, then the inboxes, and then one area of outgoing
-/// sums for each source whose gateway the rank is. An inbox takes tokens in a dispatch, and sums in a combine.
+/// A rank's relay exists only if there are several nodes. It holds the inboxes, and then as many outboxes. Each carries
+/// tokens in a dispatch, and sums in a combine.
 class BufferLayout {
  public:
-  /// `domains` numbers the sets of ranks that map each other's arenas. Each is a node, or else has only nodes of one
-  /// rank.
-  BufferLayout(const GroupOptions& options, std::vector<int> nodes, std::vector<int> domains, Duration timeout);
+  /// How many chunks a window has in a call that needs several windows.
+  static constexpr int kStreamedChunks = 4;
+
+  BufferLayout(const GroupOptions& options, Topology topology, bool host_relay, Duration timeout);
 
   const Shape& shape() const { return shape_; }
-  const std::vector<int>& nodes() const { return nodes_; }
-  int node_of(int rank) const { return nodes_[static_cast<std::size_t>(rank)]; }
-  bool is_alone_on_node(int rank) const { return shape_.nodes > 1 && ranks_of(node_of(rank)).size() == 1; }
-  /// Whether two ranks read each other's messages in place, although each counts as a node of its own.
-  bool are_neighbours(int one, int other) const {
-    return node_of(one) != node_of(other) &&
-           domains_[static_cast<std::size_t>(one)] == domains_[static_cast<std::size_t>(other)];
-  }
-  /// The rank of that node which receives the source's tokens, and returns their sums.
-  int gateway(int source, int node) const;
+  const Topology& topology() const { return topology_; }
   /// The most that a row of any call may have.
   std::int64_t max_row_bytes() const { return max_row_bytes_; }
   std::int64_t max_scale_words() const { return max_scale_words_; }
-  /// The size of the area that holds one message.
-  std::int64_t message_bytes() const { return message_bytes_; }
 
-  // Offsets in the arena.
-  std::int64_t buffer_at(int rank, int buffer) const;
-  std::int64_t own_sums_at(int rank, int buffer) const;
-  /// Where the rank stages the sums for that neighbour's tokens.
-  std::int64_t neighbour_sums_at(int rank, int neighbour, int buffer) const;
-  std::int64_t pool_at(int rank) const;
+  bool may_stream() const { return may_stream_; }
+
+  /// These cut a call into chunks and windows, and lay out its messages. The result stays the same if the group grows.
+  void lay_out(DispatchCall& call) const;
+  void lay_out(CombineCall& call) const;
+
+  /// The size of one buffer of the rank's staging area, which starts its arena.
+  std::int64_t staging_bytes(int rank) const { return head_bytes_ + staged_parts(rank) * rows_bytes_; }
+  /// The size of one buffer of an inbox or an outbox.
+  std::int64_t box_bytes() const { return head_bytes_ + rows_bytes_; }
+
+  // Offsets in that rank's arena.
+  std::int64_t inbox_copy_at(int rank, int index) const { return kBuffers * staging_bytes(rank) + inbox_at(index); }
+  std::int64_t pool_at(int rank) const { return inbox_copy_at(rank, inbox_copies(rank)); }
   std::int64_t pool_bytes() const { return pool_bytes_; }
   /// On a GPU, the pool is a whole number of segments of this size, and a few bytes more. On the host this is 0.
   std::int64_t segment_bytes() const { return segment_bytes_; }
 
-  // Offsets in the relay of the source.
-  std::int64_t outgoing_tokens_at(int buffer) const { return area_at(0, buffer); }
-  std::int64_t incoming_sums_at(int source, int node, int buffer) const {
-    return area_at(node < node_of(source) ? 1 + node : node, buffer);
-  }
-  // Offsets in the relay of the source's gateway on that node.
-  std::int64_t incoming_tokens_at(int source, int node, int buffer) const {
-    return area_at(1 + index_at_gateway(source, node), buffer);
-  }
-  std::int64_t outgoing_sums_at(int source, int node, int buffer) const {
-    return area_at(1 + inboxes_ + index_at_gateway(source, node), buffer);
-  }
-  std::int64_t relay_bytes(int rank) const {
-    return area_at(1 + inboxes_ + sources_served_[static_cast<std::size_t>(rank)], 0);
-  }
+  // Offsets in that rank's relay. An index is Topology's of a far node, or of a source that the rank serves.
+  std::int64_t inbox_at(int index) const { return std::int64_t{index} * kBuffers * box_bytes(); }
+  std::int64_t outbox_at(int rank, int index) const { return inbox_at(boxes(rank) + index); }
+  std::int64_t relay_bytes(int rank) const { return shape_.nodes > 1 ? outbox_at(rank, boxes(rank)) : 0; }
+
+  /// All the memory that the rank shares, on its device and on the host, but for the pool.
+  std::int64_t buffer_bytes(int rank) const;
 
  private:
-  const std::vector<int>& ranks_of(int node) const { return ranks_by_node_[static_cast<std::size_t>(node)]; }
-  /// How many lower ranks have the same gateway on that node as the source has.
-  int index_at_gateway(int source, int node) const;
-  std::int64_t area_at(int area, int buffer) const;
+  /// For how many ranks' tokens a combine stages sums. A gateway has one part more, for its node's sums.
+  int staged_parts(int rank) const {
+    return topology_.is_gateway(rank) ? shape_.ranks + 1 : topology_.mapped_ranks(rank);
+  }
+  int boxes(int rank) const;
+  int inbox_copies(int rank) const {
+    return shape_.host_relay && topology_.is_gateway(rank) ? topology_.served_sources(rank) : 0;
+  }
+  void lay_out_rows(Call& call, int scale_bytes, int rows_per_token) const;
+  void size_pool(const GroupOptions& options, std::int64_t token_bytes);
 
   Shape shape_{};
-  std::vector<int> nodes_;
-  std::vector<int> domains_;
-  std::vector<std::vector<int>> ranks_by_node_;
-  std::vector<int> sources_served_;  ///< For each rank: how many sources it is the gateway of.
-  int inboxes_ = 0;
+  Topology topology_;
   std::int64_t max_scale_words_ = 0;
-  std::int64_t max_row_bytes_;
-  std::int64_t message_bytes_;
-  std::int64_t pool_bytes_;
+  std::int64_t max_row_bytes_ = 0;
+  std::int64_t window_budget_ = 0;  ///< The bytes of one rank's rows in one window, beyond which a call is streamed.
+  bool may_stream_ = false;
+  std::int64_t head_bytes_ = 0;
+  std::int64_t rows_bytes_ = 0;  ///< The room for one rank's rows in one window.
+  std::int64_t pool_bytes_ = 0;
   std::int64_t segment_bytes_ = 0;
 };
 

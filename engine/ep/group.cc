@@ -11,7 +11,6 @@
 #include "engine/ep/checks.h"
 #include "engine/ep/failure_message.h"
 #include "engine/ep/group_impl.h"
-#include "engine/ep/prepare.h"
 #include "engine/ep/roll_call.h"
 #include "engine/os/text.h"
 
@@ -34,6 +33,7 @@ unsigned sms_for(const GroupOptions& options, int ranks_on_gpu) {
 ExpertGroup::Impl::~Impl() {
   if (proxy && !lock.was_interrupted()) proxy->finish([] {});
   proxy.reset();
+  lender.reset();
   membership.reset();
   if (endpoint) close_endpoint(lock.was_interrupted() || lock.is_closed() ? kCloseAfterInterrupt : endpoint->timeout());
 }
@@ -71,14 +71,18 @@ void ExpertGroup::Impl::join(const AllGather& users_all_gather, std::optional<Me
   agree_on_options(options, all_gather);
   auto fresh = std::make_unique<Membership>(endpoint, options, all_gather, poll, std::move(survivors));
   exchange(all_gather, options.rank, [&] {
-    if (!runner || nodes != fresh->layout->nodes()) {
+    const std::vector<int>& fresh_nodes = fresh->layout->topology().nodes();
+    const bool fresh_host_relay = fresh->layout->shape().host_relay;
+    // With masks, a call's iterations are the same with either kind of relay.
+    if (!runner || nodes != fresh_nodes || (host_relay != fresh_host_relay && !options.mask_failures)) {
       runner = std::make_unique<Runner>(
           *endpoint, options.place, sms_for(options, fresh->ranks_on_this_gpu), [this] { poll_in_call(); },
           [this] {
             if (proxy) proxy->wake();
           });
     }
-    nodes = fresh->layout->nodes();
+    nodes = fresh_nodes;
+    host_relay = fresh_host_relay;
     runner->reset(*fresh->initial_state());
     return "";
   });
@@ -116,6 +120,8 @@ void ExpertGroup::Impl::leave() {
     interruption = std::current_exception();
   }
   proxy.reset();
+  if (lender) std::ranges::move(std::exchange(lender, nullptr)->stop(), std::back_inserter(membership->tickets));
+  in_place_combines = 0;
   const Duration timeout = endpoint->timeout();
   retired.emplace_back(*membership, has_stuck_rank() ? std::min(kCloseWithStuckRank, timeout) : timeout);
   const std::unique_ptr<Membership> left = std::move(membership);
@@ -194,13 +200,17 @@ void ExpertGroup::check() const {
 GroupInfo ExpertGroup::info() const {
   const auto guard = impl_->lock.acquire();
   const BufferLayout& layout = impl_->layout();
+  const std::optional<Region>& relay = impl_->membership->relay;
   return {.nodes = impl_->nodes,
           .masked = impl_->masked_ranks(),
           .sms = impl_->runner->sms(),
-          .buffer_bytes = impl_->membership->buffer_bytes(),
+          .buffer_bytes = layout.buffer_bytes(impl_->options.rank) + layout.pool_bytes(),
+          .relay = relay ? std::optional(relay->place()) : std::nullopt,
+          .in_place_combines = impl_->in_place_combines,
           .proxy = impl_->proxy->stats(),
           .pool_bytes = layout.pool_bytes(),
-          .segment_bytes = allows_in_place(layout.shape()) ? layout.segment_bytes() : 0,
+          .segment_bytes = layout.segment_bytes(),
+          .may_stream = layout.may_stream(),
           .in_flight = !std::ranges::all_of(impl_->slots, &CallSlot::is_free)};
 }
 
@@ -228,6 +238,7 @@ void ExpertGroup::rejoin(const GroupOptions& options, const AllGather& all_gathe
   impl_->options.hidden = options.hidden;
   impl_->options.row_bytes = options.row_bytes;
   impl_->options.max_tokens = options.max_tokens;
+  impl_->options.slab_tokens = options.slab_tokens;
   impl_->options.pool_bytes = options.pool_bytes;
   impl_->options.late_timeout = options.late_timeout;
   impl_->rejoin(all_gather);

@@ -20,8 +20,9 @@ struct ReceivedRows {
   /// `segment`.
   std::optional<Memory> pooled;
   std::int64_t scales_offset = 0;
-  // Only an exact dispatch sets these two.
+  // Only an exact dispatch sets these three.
   std::vector<int> counts;
+  int most_tokens = -1;     ///< Of any rank.
   bool overflowed = false;  ///< Some rank had too many tokens, and sent none. Every rank learns this.
 };
 
@@ -46,12 +47,24 @@ struct GroupInfo {
   std::vector<int> nodes;  ///< Each rank's node.
   std::vector<int> masked;
   std::int64_t sms = 0;
-  std::int64_t buffer_bytes = 0;
+  std::int64_t buffer_bytes = 0;       ///< With the pool.
+  std::optional<Place> relay;          ///< Where the messages between nodes are, if there are several.
+  std::int64_t in_place_combines = 0;  ///< Those whose input was read in place, since the rank last joined.
   ProxyStats proxy;
   std::int64_t pool_bytes = 0;
   /// On a GPU, the caller cuts the pool into segments of this size. It is 0 if no peer would use them.
   std::int64_t segment_bytes = 0;
-  bool in_flight = false;  ///< Some call is between its halves.
+  bool may_stream = false;  ///< The largest calls don't fit the buffers.
+  bool in_flight = false;   ///< Some call is between its halves.
+};
+
+/// What a call leaves to its second half.
+struct Unsent {
+  /// The input did not fit the buffers, so the second half reads it too.
+  bool holds_input = false;
+  /// Peers may wait for this rank's second half. It must then come before any half of the next call that waits for
+  /// peers, which is every half but the first of a dispatch that isn't single-phase.
+  bool holds_up_peers = false;
 };
 
 /// Every rank makes the same calls in the same order, and on a GPU orders them on one stream.
@@ -75,6 +88,8 @@ class CROSSDOCK_API ExpertGroup {
   // Combine.
   int send_results(const Routing& routing, CombineCall call, void* stream);
   void sum_results(int slot, void* output, void* stream);
+
+  Unsent unsent(int slot) const;
 
   /// Fails the group on every rank. The caller does this for a call whose second half will never come.
   void abandon(void* stream);

@@ -1,4 +1,4 @@
-// The calls of an ExpertGroup: which stages each half of a dispatch or a combine runs.
+// The calls of an ExpertGroup: which iterations each half of a dispatch or a combine runs.
 
 #include <atomic>
 #include <cstddef>
@@ -11,6 +11,10 @@
 
 namespace crossdock::ep {
 namespace {
+
+using Until = Schedule::Until;
+
+Until end_of_first_half(const Call& call) { return call.single_phase ? Until::arrived : Until::sent; }
 
 /// The view of one field of a handle's entries, whose type is `Field` and which lies `field_offset` bytes into an
 /// Entry.
@@ -35,6 +39,7 @@ CallType& ExpertGroup::Impl::start(const CallType& call) {
         "a call can't start until the last but one has been waited for: at most two are in flight");
   }
   auto& started = slot.call.emplace<CallType>(call);
+  slot.schedule.emplace(started);
   started.state = runner->state();
   started.slot = std::exchange(next_slot, (next_slot + 1) % kCallSlots);
   return started;
@@ -49,6 +54,11 @@ CallType& ExpertGroup::Impl::in_flight(int slot) {
   return *call;
 }
 
+template <class CallType>
+void ExpertGroup::Impl::run(const CallType& call, Schedule& schedule, Until until, void* stream) const {
+  while (const std::optional<Iteration> iteration = schedule.next(until)) runner->run(call, *iteration, stream);
+}
+
 void ExpertGroup::Impl::control(ControlCall call, void* stream) const {
   call.shape = layout().shape();
   call.state = runner->state();
@@ -60,9 +70,9 @@ int ExpertGroup::send_tokens(const Routing& routing, DispatchCall call, void* st
   impl_->check();
   prepare(call, impl_->layout(), routing, !impl_->on_gpu());
   DispatchCall& started = impl_->start(call);
-  const Runner& runner = *impl_->runner;
+  Schedule& schedule = *impl_->slot_at(started.slot).schedule;
   if (!started.in_place) {
-    runner.run(started, DispatchStage::send, stream);
+    impl_->run(started, schedule, end_of_first_half(started), stream);
     return started.slot;
   }
 
@@ -75,19 +85,19 @@ int ExpertGroup::send_tokens(const Routing& routing, DispatchCall call, void* st
   } else {
     offered = {.data = impl_->arena};
   }
-  started.pool_offset = static_cast<char*>(offered.data) - impl_->arena;
+  started.offset = static_cast<char*>(offered.data) - impl_->arena;
   started.segment_bytes = static_cast<std::int64_t>(offered.nbytes);
-  runner.run(started, DispatchStage::count, stream);
+  impl_->runner->run(started, *schedule.next(Until::arrived), stream);
   // The host needs only the counts, so the rows move while the caller allocates the outputs.
-  runner.await(stream, [&] { runner.run(started, DispatchStage::send, stream); });
+  impl_->runner->await(stream, [&] { impl_->run(started, schedule, Until::arrived, stream); });
   return started.slot;
 }
 
 ReceivedRows ExpertGroup::await_tokens(int slot, void* stream) {
   const auto guard = impl_->lock.acquire();
   auto& call = impl_->in_flight<DispatchCall>(slot);
-  if (!std::exchange(impl_->slot_at(slot).awaited, true) && !call.single_phase)
-    impl_->runner->run(call, DispatchStage::await_tokens, stream);
+  Schedule& schedule = *impl_->slot_at(slot).schedule;
+  impl_->run(call, schedule, Until::arrived, stream);
   if (!call.exact) return {call.rows};
   if (!call.in_place) impl_->runner->await(stream);
   impl_->check();
@@ -96,6 +106,8 @@ ReceivedRows ExpertGroup::await_tokens(int slot, void* stream) {
   call.rows = static_cast<int>(std::atomic_ref(mailbox.rows[slot]).load());
   ReceivedRows rows{call.rows, {}, scales_offset(call.rows, call.row_bytes)};
   rows.counts.assign(mailbox.counts[slot], mailbox.counts[slot] + call.shape.local_experts);
+  rows.most_tokens = static_cast<int>(std::atomic_ref(mailbox.most_tokens[slot]).load());
+  schedule.limit_to(rows.most_tokens);
   rows.overflowed = std::atomic_ref(mailbox.overflows[slot]).exchange(0) != 0;
   const auto nbytes = static_cast<std::uint64_t>(rows.scales_offset + rows.count * call.scale_bytes);
   Pool& pool = *impl_->membership->pool;
@@ -111,36 +123,54 @@ ReceivedRows ExpertGroup::await_tokens(int slot, void* stream) {
 void ExpertGroup::place_tokens(int slot, const DispatchOutputs& outputs, void* stream) {
   const auto guard = impl_->lock.acquire();
   DispatchCall call = impl_->in_flight<DispatchCall>(slot);
-  impl_->slot_at(slot) = {};
+  Schedule schedule = *std::exchange(impl_->slot_at(slot), {}).schedule;
   call.outputs = outputs;
-  impl_->runner->run(call, DispatchStage::gather, stream);
+  impl_->run(call, schedule, Until::done, stream);
   if (!impl_->on_gpu()) impl_->check();
+}
+
+void ExpertGroup::Impl::offer_in_place(CombineCall& call) {
+  // With `expand`, a token may have several rows here. Summing them first sends fewer bytes than reading them in place.
+  if (call.shape.expand || !call.shape.allows_in_place() || call.captured) return;
+  // Every rank gets here in the same call, so each then has a lender to map what the others lend.
+  if (!lender && on_gpu() && call.shape.ranks > 1) lender = std::make_unique<Lender>(*endpoint, *membership);
+  if (!call.single_phase || call.input_stride != call.row_bytes) return;
+  if (membership->pool->contains(call.input)) {
+    call.offset = call.input - arena;
+  } else if (const auto lent = lender ? lender->find(call.input, call.input_rows * call.row_bytes) : std::nullopt) {
+    call.loan = lent->loan;
+    call.offset = lent->offset;
+    call.loan_use = lent->use;
+  } else {
+    return;
+  }
+  call.in_place = true;
+  ++in_place_combines;
 }
 
 int ExpertGroup::send_results(const Routing& routing, CombineCall call, void* stream) {
   const auto guard = impl_->lock.acquire();
   impl_->check();
-  const bool is_dense = call.input_stride == CombineCall::kDense;
   prepare(call, impl_->layout(), routing);
-  // With `expand`, a token may have several rows here. Summing them first sends fewer bytes than reading them in place.
-  call.in_place = call.single_phase && !call.shape.expand && allows_in_place(call.shape) && is_dense &&
-                  !call.captured && impl_->membership->pool->contains(call.input);
-  call.pool_offset = call.in_place ? call.input - impl_->arena : 0;
+  impl_->offer_in_place(call);
   const CombineCall& started = impl_->start(call);
-  impl_->runner->run(started, CombineStage::rank_sum, stream);
+  impl_->run(started, *impl_->slot_at(started.slot).schedule, end_of_first_half(started), stream);
   return started.slot;
 }
 
 void ExpertGroup::sum_results(int slot, void* output, void* stream) {
   const auto guard = impl_->lock.acquire();
   CombineCall call = impl_->in_flight<CombineCall>(slot);
-  impl_->slot_at(slot) = {};
+  Schedule schedule = *std::exchange(impl_->slot_at(slot), {}).schedule;
   call.output = static_cast<char*>(output);
-  const Runner& runner = *impl_->runner;
-  if (!call.single_phase) runner.run(call, CombineStage::await_rank_sums, stream);
-  if (call.shape.nodes > 1 && !call.shape.alone_on_node) runner.run(call, CombineStage::node_sum, stream);
-  runner.run(call, CombineStage::final_sum, stream);
+  impl_->run(call, schedule, Until::done, stream);
   if (!impl_->on_gpu()) impl_->check();
+}
+
+Unsent ExpertGroup::unsent(int slot) const {
+  const auto guard = impl_->lock.acquire();
+  const std::optional<Schedule>& schedule = impl_->slot_at(slot).schedule;
+  return schedule ? Unsent{schedule->holds_input(), schedule->holds_up_peers()} : Unsent{};
 }
 
 void ExpertGroup::abandon(void* stream) {
@@ -164,8 +194,7 @@ void ExpertGroup::read_masks(int* masks, void* stream) {
 HandleLayout ExpertGroup::handle_layout(const Routing& routing) const {
   const auto guard = impl_->lock.acquire();
   const Shape shape = shape_for(impl_->layout(), routing);
-  constexpr std::int64_t kEntryWords = sizeof(Entry) / sizeof(int);
-  return {.words = DispatchHandle::entries_at(shape) + kEntryWords * shape.ranks * shape.max_tokens * shape.top_k,
+  return {.words = DispatchHandle::words_for(shape),
           .tokens = {.shape = {shape.ranks}, .strides = {1}, .offset = DispatchHandle::kTokensAt},
           .experts = entry_view<std::int16_t>(shape, offsetof(Entry, expert)),
           .rows = entry_view<int>(shape, offsetof(Entry, position)),

@@ -7,9 +7,11 @@
 
 #include "engine/ep/group.h"
 #include "engine/ep/group_lock.h"
+#include "engine/ep/lender.h"
 #include "engine/ep/proxy.h"
 #include "engine/ep/retired_memory.h"
 #include "engine/ep/runner.h"
+#include "engine/ep/schedule.h"
 
 namespace crossdock::ep {
 
@@ -18,8 +20,8 @@ struct CallSlot {
   bool is_free() const { return std::holds_alternative<std::monostate>(call); }
 
   std::variant<std::monostate, DispatchCall, CombineCall> call;
-  bool awaited = false;  ///< `await_tokens` has been called for this dispatch.
-  Memory offered;        ///< The part of the pool that an in-place dispatch has offered to its peers.
+  std::optional<Schedule> schedule;
+  Memory offered;  ///< The part of the pool that an in-place dispatch has offered to its peers.
 };
 
 /// Every method needs the lock.
@@ -51,6 +53,11 @@ struct ExpertGroup::Impl {
   CallType& start(const CallType& call);
   template <class CallType>
   CallType& in_flight(int slot);
+  /// Runs the call's next iterations.
+  template <class CallType>
+  void run(const CallType& call, Schedule& schedule, Schedule::Until until, void* stream) const;
+  /// Decides whether peers read the input of a combine where it is.
+  void offer_in_place(CombineCall& call);
   CallSlot& slot_at(int slot) { return slots.at(static_cast<std::size_t>(slot)); }
   void control(ControlCall call, void* stream) const;
 
@@ -66,11 +73,15 @@ struct ExpertGroup::Impl {
   std::vector<Transfer> close_announcements;
   std::vector<RetiredMemory> retired;
   std::unique_ptr<Runner> runner;
-  std::vector<int> nodes;  ///< The nodes for which the runner's graphs were captured.
+  // The runner's graphs were captured for these two.
+  std::vector<int> nodes;
+  bool host_relay = false;
   std::unique_ptr<Membership> membership;
   ProxyMailbox* mailbox = nullptr;  ///< Within the membership's memory, as `arena` is.
   char* arena = nullptr;
   std::unique_ptr<Proxy> proxy;
+  std::unique_ptr<Lender> lender;  ///< It starts with the first combine that can use it.
+  std::int64_t in_place_combines = 0;
   std::array<CallSlot, kCallSlots> slots;
   int next_slot = 0;
   std::int64_t departures = 0;

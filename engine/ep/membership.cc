@@ -1,5 +1,6 @@
 #include "engine/ep/membership.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "crossdock/interrupt.h"
@@ -12,8 +13,6 @@ namespace crossdock::ep {
 namespace {
 
 constexpr std::size_t kMaxText = 1 << 16;
-constexpr char kMapsDevice = 1;
-constexpr char kMapsHost = 2;
 
 Place host_side_of(Place place) { return {place.on_gpu() ? MemoryKind::pinned : MemoryKind::host}; }
 
@@ -37,8 +36,7 @@ std::optional<Loan> map_memory(Endpoint& endpoint, const Remote& remote, Place p
   return endpoint.map(remote, place);
 }
 
-// GPU memory and host memory are reached by different transports. A group may need only one of the two, so it is no
-// error if the other has no route.
+// Ranks that can't reach each other's GPUs still relay through the host, so it is no error if there is no route.
 std::optional<Loan> map_if_routed(Endpoint& endpoint, const Remote& remote, Place place, const Poll& poll) {
   try {
     return map_memory(endpoint, remote, place, poll);
@@ -55,6 +53,16 @@ void find_route_for_atomics(Endpoint& endpoint, const Remote& remote, std::uint6
   await_transfer(endpoint.fetch_add(remote.slice(word, word + sizeof(u64)), 0), poll);
 }
 
+/// How the channel would reach the memory, or an empty string if it can't.
+std::string path_to(Endpoint& endpoint, Channel& channel, const Remote& remote, const Poll& poll) try {
+  await_transfer(endpoint.read(remote.slice(0, 0), {}), poll);
+  const InterruptScope uninterrupted(nullptr);
+  return channel.path(channel.add_target(remote));
+} catch (const Error& error) {
+  if (error.fault() != Fault::no_route) throw;
+  return {};
+}
+
 }  // namespace
 
 Membership::Membership(std::optional<Endpoint>& endpoint, const GroupOptions& options, const AllGather& all_gather,
@@ -64,7 +72,12 @@ Membership::Membership(std::optional<Endpoint>& endpoint, const GroupOptions& op
     if (!endpoint) endpoint.emplace(options.endpoint);
     return introduce(*endpoint, options);
   });
-  find_nodes(*endpoint, options, introductions, all_gather, poll);
+  std::vector<std::string> flags_tickets;
+  Topology topology = find_nodes(*endpoint, options, introductions, flags_tickets, all_gather, poll);
+  const bool host_relay =
+      options.relay == "host" || (options.place.on_gpu() && topology.node_count() > 1 &&
+                                  !can_relay_on_gpus(*endpoint, topology, options, flags_tickets, all_gather, poll));
+  layout.emplace(options, std::move(topology), host_relay, endpoint->timeout());
   share_buffers(*endpoint, options, all_gather, poll);
   for (int rank = 0; rank < std::ssize(peers); ++rank) {
     if (is_absent(rank)) own_mailbox().gone[rank] = own_mailbox().masked[rank] = 1;
@@ -86,51 +99,71 @@ std::string Membership::introduce(Endpoint& endpoint, const GroupOptions& option
       .take();
 }
 
-void Membership::find_nodes(Endpoint& endpoint, const GroupOptions& options,
-                            const std::vector<std::string>& introductions, const AllGather& all_gather,
-                            const Poll& poll) {
-  const Place place = options.place;
-  const std::string uuid = gpu_uuid(place);
+Topology Membership::find_nodes(Endpoint& endpoint, const GroupOptions& options,
+                                const std::vector<std::string>& introductions, std::vector<std::string>& flags_tickets,
+                                const AllGather& all_gather, const Poll& poll) {
+  const std::string uuid = gpu_uuid(options.place);
+  peers.resize(introductions.size());
+  flags_tickets.resize(introductions.size());
   const std::vector<std::string> can_map = exchange(all_gather, options.rank, [&] {
-    std::string mappable;
-    for (const std::string& introduction : introductions) {
-      PeerMemory& peer = peers.emplace_back();
-      if (is_absent(static_cast<int>(mappable.size()))) {
-        mappable += '\0';
-        continue;
-      }
-      Reader in(introduction);
+    std::string mappable(peers.size(), '\0');
+    for (int rank = 0; rank < std::ssize(peers); ++rank) {
+      if (is_absent(rank)) continue;
+      const auto index = static_cast<std::size_t>(rank);
+      PeerMemory& peer = peers[index];
+      Reader in(introductions[index]);
       ranks_on_this_gpu += in.text(kMaxText) == uuid ? 1 : 0;
-      const bool may_map = in.text(kMaxText) == options.node && std::ssize(mappable) != options.rank;
-      const std::string_view their_flags = in.text(kMaxText);
+      const bool may_map = in.text(kMaxText) == options.node && rank != options.rank;
+      flags_tickets[index] = in.text(kMaxText);
       peer.mailbox = endpoint.open(in.text(kMaxText));
-      if (may_map) peer.flags_loan = map_if_routed(endpoint, endpoint.open(their_flags), place, poll);
-      const bool maps_host = peer.flags_loan && map_if_routed(endpoint, *peer.mailbox, place, poll);
-      mappable += static_cast<char>((peer.flags_loan ? kMapsDevice : 0) | (maps_host ? kMapsHost : 0));
+      if (may_map) peer.flags_loan = map_if_routed(endpoint, endpoint.open(flags_tickets[index]), options.place, poll);
+      mappable[index] = peer.flags_loan ? 1 : 0;
     }
     return mappable;
   });
 
-  std::vector<int> domains = group_into_nodes(can_map, kMapsDevice);
-  const bool is_one_node = std::ranges::max(survivors_ ? survivors_->nodes : domains) == 0;
-  std::vector<int> nodes(domains.size());
-  if (is_one_node) {
-    domains = nodes;
+  std::vector<int> domains = group_into_nodes(can_map);
+  std::vector<int> nodes = domains;
+  if (std::ranges::max(survivors_ ? survivors_->nodes : domains) == 0) {
+    domains = nodes = std::vector<int>(peers.size());
   } else if (options.mask_failures) {
     // Masking a gateway would lose other ranks' tokens too, so each rank becomes a node of its own. Ranks that map each
-    // other's arenas are neighbours, and their rows still don't pass through the relays.
+    // other's arenas stay near, and their rows still don't pass through the relays.
     std::iota(nodes.begin(), nodes.end(), 0);
-  } else {
-    // With several nodes, the ranks of a node must also map each other's relays, which are in host memory.
-    domains = nodes = group_into_nodes(can_map, kMapsDevice | kMapsHost);
   }
-  layout.emplace(options, std::move(nodes), std::move(domains), endpoint.timeout());
+  return {std::move(nodes), std::move(domains)};
+}
+
+// The flags stand in for the relays, whose size depends on the answer.
+//
+// The driver's copies are used only on request. A CUDA call of the caller's, even a copy to the host, can hold up those
+// of the proxy until the device is idle, and the device is waiting for the proxies.
+bool Membership::can_relay_on_gpus(Endpoint& endpoint, const Topology& topology, const GroupOptions& options,
+                                   const std::vector<std::string>& flags_tickets, const AllGather& all_gather,
+                                   const Poll& poll) {
+  const int rank = options.rank;
+  const std::vector<std::string> answers = exchange(all_gather, rank, [&] {
+    Channel probe = endpoint.channel({.place = flags->place(), .depth = 1, .max_blocks = 1});
+    probe.add_source(*flags);
+    for (int other = 0; other < topology.ranks(); ++other) {
+      if (!topology.are_linked(rank, other) || is_absent(other)) continue;
+      const Remote theirs = endpoint.open(flags_tickets[static_cast<std::size_t>(other)]);
+      const std::string path = path_to(endpoint, probe, theirs, poll);
+      if (path == "nic" || (path == "gpu" && options.relay)) continue;
+      if (!options.relay) return "no";
+      throw std::invalid_argument(
+          fmt::format("relay='gpu' needs a direct path to the GPU of rank {}: {}", other, peer_of(theirs).explain()));
+    }
+    return "yes";
+  });
+  return std::ranges::find(answers, "no") == answers.end();
 }
 
 void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, const AllGather& all_gather,
                                const Poll& poll) {
   const int rank = options.rank;
-  const bool has_relay = layout->shape().nodes > 1;
+  const Topology& topology = layout->topology();
+  const bool has_relay = topology.node_count() > 1;
   const std::vector<std::string> all_tickets = exchange(all_gather, rank, [&] {
     const std::int64_t pool_at = layout->pool_at(rank);
     arena = endpoint.allocate(static_cast<std::uint64_t>(pool_at + layout->pool_bytes()), options.place);
@@ -139,8 +172,9 @@ void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, 
     memory.nbytes = static_cast<std::uint64_t>(layout->pool_bytes());
     pool = std::make_shared<Pool>(std::move(memory));
     if (has_relay) {
-      relay = endpoint.allocate(static_cast<std::uint64_t>(layout->relay_bytes(rank)), host_side_of(options.place));
-      channels = std::make_unique<RelayChannels>(endpoint, *relay, layout->shape());
+      relay = endpoint.allocate(static_cast<std::uint64_t>(layout->relay_bytes(rank)),
+                                layout->shape().host_relay ? host_side_of(options.place) : options.place);
+      channels = std::make_unique<RelayChannels>(endpoint, *relay, *mailbox);
     }
     return Writer().text(export_region(endpoint, *arena)).text(has_relay ? export_region(endpoint, *relay) : "").take();
   });
@@ -152,18 +186,14 @@ void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, 
       const auto index = static_cast<std::size_t>(other);
       Reader in(all_tickets[index]);
       const std::string_view their_arena = in.text(kMaxText);
+      const std::string_view their_relay = in.text(kMaxText);
       find_route_for_atomics(endpoint, *peers[index].mailbox, offsetof(ProxyMailbox, peer_failure), poll);
-      if (has_relay) peers[index].relay = endpoint.open(in.text(kMaxText));
-      const int here = layout->node_of(rank);
-      const int there = layout->node_of(other);
-      if (there == here || layout->are_neighbours(rank, other)) {
-        map_buffers(endpoint, other, endpoint.open(their_arena), poll);
-      } else {
+      if (topology.are_far(rank, other)) {
         peers[index].flags_loan.reset();
+      } else {
+        map_buffers(endpoint, other, their_arena, their_relay, poll);
       }
-      // Messages pass only between a rank and its gateways, so no other pair of ranks needs a connection for them.
-      if (there != here && (layout->gateway(rank, there) == other || layout->gateway(other, here) == rank))
-        by_nic[index] = connect_relay(endpoint, other, poll) ? 1 : 0;
+      if (topology.are_linked(rank, other)) by_nic[index] = connect_relay(endpoint, other, their_relay, poll) ? 1 : 0;
     }
     return by_nic;
   });
@@ -172,29 +202,27 @@ void Membership::share_buffers(Endpoint& endpoint, const GroupOptions& options, 
       sends_by_nic, [&](const std::string& theirs) { return theirs.at(static_cast<std::size_t>(rank)) != 0; });
 }
 
-void Membership::map_buffers(Endpoint& endpoint, int rank, const Remote& their_arena, const Poll& poll) {
+void Membership::map_buffers(Endpoint& endpoint, int rank, std::string_view their_arena, std::string_view their_relay,
+                             const Poll& poll) {
   PeerMemory& peer = peers[static_cast<std::size_t>(rank)];
   const Place place = arena->place();
-  // A neighbour on a GPU has all of its messages in its arena, so it may be on another host.
-  const bool needs_relay = relay && !(place.on_gpu() && layout->are_neighbours(layout->shape().rank, rank));
-  peer.arena_loan = map_memory(endpoint, their_arena, place, poll);
-  if (needs_relay) peer.relay_loan = map_memory(endpoint, *peer.relay, place, poll);
+  const bool needs_relay = layout->shape().is_gateway && !layout->shape().host_relay;
+  peer.arena_loan = map_memory(endpoint, endpoint.open(their_arena), place, poll);
+  if (needs_relay) peer.relay_loan = map_memory(endpoint, endpoint.open(their_relay), place, poll);
   if (!peer.flags_loan || !peer.arena_loan || (needs_relay && !peer.relay_loan)) {
     throw Error(Fault::failed,
                 fmt::format("the buffers of rank {} can't be mapped: {}", rank, peer_of(*peer.mailbox).explain()));
   }
 }
 
-bool Membership::connect_relay(Endpoint& endpoint, int rank, const Poll& poll) {
+bool Membership::connect_relay(Endpoint& endpoint, int rank, std::string_view their_relay, const Poll& poll) {
   PeerMemory& peer = peers[static_cast<std::size_t>(rank)];
+  peer.relay = endpoint.open(their_relay);
   // A small read finds the route and connects. The first step, or the first after a NIC has failed, then need not.
-  // A relay uses only its ready flags, so the other words are free for this.
-  const std::uint64_t unused = offsetof(Flags, done_reading);
-  await_transfer(endpoint.read(peer.relay->slice(unused, unused + 8), relay->slice(unused + 8, unused + 16)), poll);
-  find_route_for_atomics(endpoint, *peer.relay, offsetof(Flags, peer_failure), poll);
+  await_transfer(endpoint.read(peer.relay->slice(0, 8), relay->slice(8, 16)), poll);
   // Only `poll` may run signal handlers, since it keeps an interruption from being reported as this rank's error.
   const InterruptScope uninterrupted(nullptr);
-  peer.target = channels->connect(*peer.relay);
+  peer.target = channels->connect(*peer.relay, *peer.mailbox);
   return channels->is_by_nic(*peer.target);
 }
 
@@ -205,73 +233,68 @@ char* Membership::address_in(int rank, const std::optional<Region>& own,
 }
 
 PeerView Membership::view_of(int rank) const {
-  const BufferLayout& offsets = *layout;
-  const int self = offsets.shape().rank;
-  const int here = offsets.node_of(self);
-  const int there = offsets.node_of(rank);
-  const auto relay_of = [&](int owner) { return address_in(owner, relay, &PeerMemory::relay_loan); };
-  const auto flag_in = [&](char* bytes) { return &reinterpret_cast<Flags*>(bytes)->ready[0][rank]; };
-  const bool is_neighbour = offsets.are_neighbours(self, rank);
-  PeerView view{.node = there,
-                .sum_sender = there == here ? self : offsets.gateway(self, there),
-                .gateway = there == here || is_neighbour ? rank : offsets.gateway(rank, here)};
-
+  const Shape& shape = layout->shape();
+  const Topology& topology = layout->topology();
+  const int self = shape.rank;
+  const int here = topology.node_of(self);
+  const bool is_far = topology.are_far(self, rank);
   // The stages skip a masked rank, but they do work out addresses in its buffers. Those of this rank stand in.
-  if (there == here && is_absent(rank)) {
-    view = view_of(self);
+  if (!is_far && is_absent(rank)) {
+    PeerView view = view_of(self);
     view.flags = nullptr;
     return view;
   }
-  if (there == here || is_neighbour) {
-    view.flags = reinterpret_cast<Flags*>(address_in(rank, flags, &PeerMemory::flags_loan));
-    view.arena = address_in(rank, arena, &PeerMemory::arena_loan);
-    view.message_flag = flag_in(address_in(self, flags, &PeerMemory::flags_loan));
-    for (int buffer = 0; buffer < kBuffers; ++buffer) {
-      view.buffers[buffer] = view.arena + offsets.buffer_at(rank, buffer);
-      // On the host, the copy of the tokens in the relay serves this node as well as the others.
-      view.messages[buffer] = relay && !arena->place().on_gpu() ? relay_of(rank) + offsets.outgoing_tokens_at(buffer)
-                                                                : view.buffers[buffer];
-      if (relay && rank == self)
-        view.incoming_sums[buffer] = view.outgoing_sums[buffer] = view.arena + offsets.own_sums_at(self, buffer);
-      if (!is_neighbour) continue;
-      view.outgoing_sums[buffer] = address_in(self, arena, nullptr) + offsets.neighbour_sums_at(self, rank, buffer);
-      view.incoming_sums[buffer] = view.arena + offsets.neighbour_sums_at(rank, self, buffer);
-    }
-    // A rank that is alone on its node raises no flag for its sums. Its proxy does, and so the flag is in the relay.
-    if (is_neighbour) view.incoming_sums_flag = flag_in(relay_of(self));
+
+  const auto flags_of = [&](int owner) {
+    return reinterpret_cast<Flags*>(address_in(owner, flags, &PeerMemory::flags_loan));
+  };
+  const auto arena_of = [&](int owner) { return address_in(owner, arena, &PeerMemory::arena_loan); };
+  PeerView view{
+      .is_far = is_far,
+      .node = topology.node_of(rank),
+      .gateway = is_far ? topology.gateway(rank, here) : rank,
+      .far_gateway = topology.gateway(self, topology.node_of(rank)),
+      .staging_index = shape.is_gateway ? rank : topology.mapped_ranks(self, rank),
+      .tokens_flag = is_far && !shape.is_gateway ? &own_mailbox().arrived[rank] : &flags_of(self)->ready[rank]};
+  if (!is_far) {
+    view.flags = flags_of(rank);
+    view.arena = arena_of(rank);
+    view.tokens = {view.arena, layout->staging_bytes(rank)};
     return view;
   }
-
-  const int gateway = view.gateway;
-  view.message_flag = flag_in(relay_of(gateway));
-  if (view.sum_sender == rank) view.incoming_sums_flag = flag_in(relay_of(self));
-  for (int buffer = 0; buffer < kBuffers; ++buffer) {
-    view.messages[buffer] = relay_of(gateway) + offsets.incoming_tokens_at(rank, here, buffer);
-    if (gateway == self) view.outgoing_sums[buffer] = relay_of(self) + offsets.outgoing_sums_at(rank, here, buffer);
-    if (view.sum_sender == rank)
-      view.incoming_sums[buffer] = relay_of(self) + offsets.incoming_sums_at(self, there, buffer);
-  }
+  const int inbox = topology.served_sources(view.gateway, rank);
+  view.tokens = {shape.is_gateway && shape.host_relay
+                     ? arena_of(view.gateway) + layout->inbox_copy_at(view.gateway, inbox)
+                     : address_in(view.gateway, relay, &PeerMemory::relay_loan) + layout->inbox_at(inbox),
+                 layout->box_bytes()};
   return view;
+}
+
+FarView Membership::far_view_of(int rank) const {
+  const Topology& topology = layout->topology();
+  const int self = layout->shape().rank;
+  const int node = topology.far_nodes(self, topology.node_of(rank));
+  const int source = topology.served_sources(self, rank);
+  const int our_gateway = topology.gateway(self, topology.node_of(rank));
+  return {.tokens_out = {layout->outbox_at(self, node), layout->inbox_at(topology.served_sources(our_gateway, self))},
+          .sums_in_at = layout->inbox_at(node),
+          .tokens_in_at = layout->inbox_at(source),
+          .sums_out = {layout->outbox_at(self, source),
+                       layout->inbox_at(topology.far_nodes(rank, topology.node_of(self)))}};
 }
 
 std::unique_ptr<RankState> Membership::initial_state() const {
   auto state = std::make_unique<RankState>();
   state->mailbox = &own_mailbox();
+  state->commands = command_queue();
+  if (relay) state->relay = {static_cast<char*>(relay->memory().data), layout->box_bytes()};
   for (int rank = 0; rank < std::ssize(peers); ++rank) {
     state->peers[rank] = view_of(rank);
+    if (state->peers[rank].is_far) state->far[rank] = far_view_of(rank);
+    if (Flags* theirs = state->peers[rank].flags) state->node_flags[state->node_size++] = theirs;
     if (is_absent(rank)) state->masks[rank] = MaskState::applied;
   }
-  for (int buffer = 0; buffer < kBuffers; ++buffer) {
-    state->internode_messages[buffer] =
-        relay ? static_cast<char*>(relay->memory().data) + layout->outgoing_tokens_at(buffer)
-              : state->peers[layout->shape().rank].messages[buffer];
-  }
   return state;
-}
-
-std::int64_t Membership::buffer_bytes() const {
-  return static_cast<std::int64_t>(flags->nbytes() + mailbox->nbytes() + arena->nbytes() +
-                                   (relay ? relay->nbytes() : 0));
 }
 
 }  // namespace crossdock::ep

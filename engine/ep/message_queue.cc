@@ -27,12 +27,15 @@ void MessageQueue::use_target(Channel::TargetId target) {
   context_.nic_targets += is_by_nic_ ? 1 : 0;
 }
 
-void MessageQueue::send(int buffer, u64 flag, Blocks blocks) {
+void MessageQueue::send(const device::Command& command) {
   if (!target_ && messages_.empty()) {
     if (const auto target = context_.reconnector.take(rank_)) use_target(*target);
   }
-  const u64 before = std::exchange(flags_[static_cast<std::size_t>(buffer)], flag);
-  messages_.push_back({RelayChannels::counter_of(shape_.rank, buffer), flag, flag - before, std::move(blocks)});
+  const u64 before = std::exchange(flags_.at(command.signal / kMaxRanks), command.value);
+  messages_.push_back({command.signal,
+                       command.value,
+                       command.value - before,
+                       {command.source_offset, command.target_offset, command.nbytes}});
   if (!target_) return;
   post(messages_.back(), first_number_ + messages_.size() - 1);
   channels_.sender.submit();
@@ -40,15 +43,13 @@ void MessageQueue::send(int buffer, u64 flag, Blocks blocks) {
 
 bool MessageQueue::post(Message& message, u64 number) {
   for (;;) {
-    const std::span<const Channel::Block> unsent = std::span(message.blocks).subspan(message.sent_blocks);
-    const auto blocks = unsent.first(std::min<std::size_t>(unsent.size(), channels_.max_blocks));
+    const std::span<const Channel::Block> blocks(&message.block, message.is_sent ? 0 : 1);
     // Writes in flight together aren't ordered, so only a message's sole write may carry its flag. Any other flag
     // follows once the message's writes have succeeded, as an empty write that vouches for them.
     //
     // With masks the flag always follows, and only if the rank still counts by then. Later steps reuse the buffer
     // without waiting for a masked rank, so its message may have been overwritten on the way.
-    const bool is_counted = blocks.empty() || (blocks.size() == message.blocks.size() && !shape_.mask_failures &&
-                                               message.to_add <= limits::kChannelAdd);
+    const bool is_counted = blocks.empty() || (!shape_.mask_failures && message.to_add <= limits::kChannelAdd);
     if (blocks.empty() && (message.in_flight > 0 || message.to_add == 0)) return true;
     if (context_.liveness.is_lost(rank_)) return false;
     const auto add = static_cast<std::uint32_t>(is_counted ? std::min<u64>(message.to_add, limits::kChannelAdd) : 0);
@@ -59,7 +60,7 @@ bool MessageQueue::post(Message& message, u64 number) {
       give_up_target(channels_.sender.error(*target_).value_or(Error(Fault::failed, "the channel refused a write")));
       return false;
     }
-    message.sent_blocks += blocks.size();
+    message.is_sent = true;
     message.to_add -= add;
     message.was_posted = true;
     ++message.in_flight;
@@ -82,7 +83,7 @@ void MessageQueue::give_up_target(const Error& why) {
   channels_.sender.remove_target(*std::exchange(target_, std::nullopt));
   for (Message& message : messages_) {
     message.in_doubt = message.was_posted;
-    message.sent_blocks = 0;
+    message.is_sent = false;
   }
   ++context_.failovers;
   if (why.fault() == Fault::failed) {
@@ -126,7 +127,7 @@ bool MessageQueue::send_by_transfers() {
   } else if (std::exchange(message.in_doubt, false)) {
     // A message that has arrived must not be sent again, since the buffers at both ends may have been reused.
     message.to_add = message.flag - std::min<u64>(*transfer_->value(), message.flag);
-  } else if (std::exchange(message.sent_blocks, message.blocks.size()) == message.blocks.size()) {
+  } else if (std::exchange(message.is_sent, true)) {
     message.to_add = 0;
   }
   if (!transfer_->error() && !warning_.empty()) log(LogLevel::warning, std::exchange(warning_, {}));
@@ -135,21 +136,15 @@ bool MessageQueue::send_by_transfers() {
 }
 
 Transfer MessageQueue::start_transfer_for(const Message& message) const {
-  const Remote& relay = *context_.membership.peer(rank_).relay;
-  if (message.in_doubt || message.sent_blocks == message.blocks.size()) {
+  const Membership::PeerMemory& peer = context_.membership.peer(rank_);
+  if (message.in_doubt || message.is_sent) {
     const std::uint64_t flag_at = message.counter * sizeof(u64);
-    return context_.endpoint.fetch_add(relay.slice(flag_at, flag_at + sizeof(u64)),
+    return context_.endpoint.fetch_add(peer.mailbox->slice(flag_at, flag_at + sizeof(u64)),
                                        message.in_doubt ? 0 : message.to_add);
   }
-  std::vector<std::int64_t> from;
-  std::vector<std::int64_t> to;
-  std::vector<std::int64_t> lengths;
-  for (const Channel::Block& block : message.blocks) {
-    from.push_back(static_cast<std::int64_t>(block.source_offset));
-    to.push_back(static_cast<std::int64_t>(block.target_offset));
-    lengths.push_back(static_cast<std::int64_t>(block.nbytes));
-  }
-  return context_.endpoint.write(context_.membership.relay->segments(from, lengths), relay.segments(to, lengths));
+  const auto [from, to, nbytes] = message.block;
+  return context_.endpoint.write(context_.membership.relay->slice(from, from + nbytes),
+                                 peer.relay->slice(to, to + nbytes));
 }
 
 }  // namespace crossdock::ep

@@ -8,9 +8,7 @@
 
 namespace crossdock::ep {
 
-using Blocks = std::vector<Channel::Block>;
-
-/// A message and its flag are normally one counted write. A flag must end up at its step's number plus one, so the
+/// A message and its flag are normally one counted write. A flag must end up at its window's number, so the
 /// write adds the difference from the flag's last value.
 ///
 /// A channel never retries, and a write that has failed may have raised its flag or not. So when the target fails, the
@@ -45,7 +43,7 @@ class MessageQueue {
   }
 
   /// Queues a message from this rank's relay to the other's, and starts it if it can.
-  void send(int buffer, u64 flag, Blocks blocks);
+  void send(const device::Command& command);
   void on_completion(const Channel::Completion& completion);
   /// Returns whether it found any work.
   bool progress(Instant now);
@@ -59,9 +57,9 @@ class MessageQueue {
     std::uint32_t counter;
     u64 flag;
     u64 to_add;  ///< What has yet to be sent to the flag.
-    Blocks blocks;
-    std::size_t sent_blocks = 0;
-    int in_flight = 0;  ///< Writes of the channel.
+    Channel::Block block;
+    bool is_sent = false;  ///< Its bytes are on their way, or have arrived.
+    int in_flight = 0;     ///< Writes of the channel.
     bool was_posted = false;
     bool in_doubt = false;  ///< The target has failed since the message was posted, so its flag must be read.
 
@@ -84,8 +82,8 @@ class MessageQueue {
   std::optional<Channel::TargetId> target_;
   bool is_by_nic_ = false;
   std::deque<Message> messages_;
-  u64 first_number_ = 0;               ///< The number of the first message, counting all that were ever queued.
-  std::array<u64, kBuffers> flags_{};  ///< What this rank's flags will be once every message has arrived.
+  u64 first_number_ = 0;  ///< The number of the first message, counting all that were ever queued.
+  std::array<u64, kBuffers * kMaxChunks> flags_{};  ///< What this rank's flags will be once every message has arrived.
   int in_flight_ = 0;
   Instant quiet_since_ = kNever;  ///< Since when the writes in flight have had no completion.
   std::optional<Transfer> transfer_;

@@ -15,7 +15,7 @@ class Messenger {
   Messenger(Endpoint& endpoint, const Membership& membership, Liveness& liveness, std::shared_ptr<Doorbell> doorbell);
 
   // These two return whether they found any work.
-  /// Sends the messages of the steps that have been staged since the last call.
+  /// Sends the messages that the stages have commanded since the last call.
   bool poll_commands();
   /// Raises the flags of the messages that have arrived, and moves this rank's own along.
   bool poll(Instant now);
@@ -30,27 +30,17 @@ class Messenger {
   void add_stats(ProxyStats& stats) const;
 
  private:
-  /// Returns the header of the message at that offset of the relay, unless the message would not fit its area.
-  std::optional<MessageHeader> header_at(std::int64_t offset) const;
-  void send_tokens(int buffer, u64 flag);
-  void send_sums(int buffer, u64 flag);
-  void send(int rank, int buffer, u64 flag, Blocks blocks);
   void wake_waiting_stages();
 
-  const BufferLayout& layout_;
-  const Shape& shape_;
-  ProxyMailbox& mailbox_;
+  const device::CommandQueue commands_;
   RelayChannels& channels_;
-  char* const relay_;
   MessageQueue::Context context_;
   std::map<int, MessageQueue> queues_;  ///< By rank.
-  std::array<u64, kBuffers> last_commands_{};
   /// The last messages did not arrive at once. The sender then stays armed, so that the next need wake nobody.
   bool writes_take_time_ = false;
   bool sender_is_armed_ = false;
-  /// On the host, stages sleep on the flags in the relay. These are the flags, each with its value at the last look.
+  /// On the host, stages sleep on the flags in the mailbox. These are the flags, each with its value at the last look.
   std::vector<std::pair<u64*, u64>> watched_flags_;
-  std::vector<std::vector<std::int64_t>> rows_by_node_;
 
   std::atomic<std::int64_t> messages_sent_ = 0;
   std::atomic<std::int64_t> bytes_sent_ = 0;

@@ -29,6 +29,10 @@ struct GroupOptions {
   bool expand = true;
   bool mask_failures = false;
   std::optional<std::int64_t> pool_bytes;
+  std::optional<std::int64_t> buffer_bytes;  ///< The most memory for rows on their way. Larger calls are streamed.
+  std::int64_t slab_tokens = 0;  ///< The most rows of one rank in a call with slabs. Such calls are never streamed.
+  /// Where the messages between nodes are kept: "host" or "gpu". By default they are on the GPUs if NICs reach those.
+  std::optional<std::string> relay;
 
   // Ranks may differ in these.
   Place place;

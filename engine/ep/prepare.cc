@@ -34,6 +34,12 @@ void set_scale_bytes(DispatchCall& call, const BufferLayout& layout) {
   if (call.scale_bytes % 4 != 0) throw std::invalid_argument("the scales of a row must be whole 32-bit words");
 }
 
+u64 routing_word(const Shape& shape) {
+  return static_cast<u64>(shape.slab_rows != 0 ? 1 : 0) << 63 | static_cast<u64>(shape.max_tokens) << 37 |
+         static_cast<u64>(shape.align) << 20 | static_cast<u64>(shape.experts) << 7 |
+         static_cast<u64>(shape.top_k) << 1 | (shape.expand ? 1U : 0U);
+}
+
 std::int64_t worst_case_rows(const Shape& shape) {
   if (shape.slab_rows != 0) return std::int64_t{shape.slab_rows} * shape.local_experts;
   const int rows_per_token = shape.expand ? std::min(shape.top_k, shape.local_experts) : 1;
@@ -57,6 +63,10 @@ Shape shape_for(const BufferLayout& layout, const Routing& routing) {
   shape.max_tokens = static_cast<int>(routing.max_tokens);
   shape.align = static_cast<int>(routing.align);
   shape.expand = routing.expand;
+  shape.by_ranks = Divisor(shape.ranks);
+  shape.by_top_k = Divisor(shape.top_k);
+  shape.by_local_experts = Divisor(shape.local_experts);
+  shape.by_max_tokens = Divisor(shape.max_tokens);
   shape.slab_rows = routing.slabs ? shape.ranks * shape.max_tokens : 0;
   require_within("the rows of all slabs", std::int64_t{shape.slab_rows} * shape.local_experts, 0, kMaxRows);
   return shape;
@@ -79,11 +89,13 @@ void prepare(DispatchCall& call, const BufferLayout& layout, const Routing& rout
   }
   if (call.overflows) call.tokens = 0;
   // Storing in place needs every rank's counts first, so the first half must be free to wait for them.
-  call.in_place = call.single_phase && call.exact && allows_in_place(shape);
+  call.in_place = call.single_phase && call.exact && shape.allows_in_place();
   set_row_bytes(call, layout, call.quantizes() ? 1 : bytes_of(call.element));
   set_scale_bytes(call, layout);
   call.scale_stride = std::max(shape.slab_rows, 1);
-  call.shape.message_layout = message_layout_for(shape, call.scale_bytes);
+  call.by_scale_stride = Divisor(call.scale_stride);
+  call.routing = routing_word(shape);
+  layout.lay_out(call);
   if (has_rows) {
     require_within("rows", call.rows, 0, kMaxRows);
   } else {
@@ -93,7 +105,6 @@ void prepare(DispatchCall& call, const BufferLayout& layout, const Routing& rout
 
 void prepare(CombineCall& call, const BufferLayout& layout, const Routing& routing) {
   const Shape& shape = call.shape = shape_for(layout, routing);
-  call.shape.message_layout = message_layout_for(shape, 0);
   call.per_expert_rows = call.per_expert_rows && shape.expand;
   call.weighted = call.weighted && shape.expand && !call.per_expert_rows;
   if (!call.per_expert_rows) {
@@ -106,6 +117,9 @@ void prepare(CombineCall& call, const BufferLayout& layout, const Routing& routi
   if (call.biases[0]) require_within("with a bias, top_k", shape.top_k, 1, kMaxTopK - 2);
   if (call.element == Element::byte) throw std::invalid_argument("bytes can't be summed");
   set_row_bytes(call, layout, bytes_of(call.element));
+  layout.lay_out(call);
+  call.routing = routing_word(shape);
+  if (call.most_tokens < 0) call.most_tokens = shape.max_tokens;
   if (call.input_stride == CombineCall::kDense) call.input_stride = call.row_bytes;
 }
 

@@ -13,8 +13,4 @@ Shape shape_for(const BufferLayout& layout, const Routing& routing);
 void prepare(DispatchCall& call, const BufferLayout& layout, const Routing& routing, bool on_host);
 void prepare(CombineCall& call, const BufferLayout& layout, const Routing& routing);
 
-/// Whether peers may store and read rows in this rank's pool. They can only if all ranks map each other's memory, and
-/// all know every count, which ranks that may disagree on who is masked do not.
-inline bool allows_in_place(const Shape& shape) { return shape.nodes == 1 && !shape.mask_failures; }
-
 }  // namespace crossdock::ep

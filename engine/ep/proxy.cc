@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "engine/device/gpu.h"
+#include "engine/ep/affinity.h"
 #include "engine/os/executor.h"
 #include "engine/os/log.h"
 #include "engine/os/text.h"
@@ -23,16 +25,19 @@ Proxy::Proxy(Endpoint& endpoint, const Membership& membership)
     : polls_for_commands_(membership.relay && membership.arena->place().on_gpu()),
       liveness_(endpoint, membership, doorbell_),
       messenger_(membership.relay ? std::make_unique<Messenger>(endpoint, membership, liveness_, doorbell_) : nullptr),
-      thread_(os::start_thread("crossdock-proxy", [this, rank = membership.layout->shape().rank] {
-        try {
-          run();
-          liveness_.announce_departure();
-          drain();
-        } catch (const std::exception& error) {
-          log(LogLevel::error, fmt::format("the proxy of rank {} has stopped: {}", rank, error.what()));
-        }
-        ended_.set_value();
-      })) {}
+      thread_(os::start_thread(
+          "crossdock-proxy", [this, rank = membership.layout->shape().rank, place = membership.arena->place()] {
+            try {
+              if (polls_for_commands_)
+                run_near_pci_device(gpu().devices()[static_cast<std::size_t>(place.device)].pci_address);
+              run();
+              liveness_.announce_departure();
+              drain();
+            } catch (const std::exception& error) {
+              log(LogLevel::error, fmt::format("the proxy of rank {} has stopped: {}", rank, error.what()));
+            }
+            ended_.set_value();
+          })) {}
 
 Proxy::~Proxy() {
   aborting_ = true;

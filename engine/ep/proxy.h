@@ -11,8 +11,9 @@
 
 namespace crossdock::ep {
 
-/// The proxy's thread runs the Messenger and the Liveness, and sleeps when neither has work. It touches only host
-/// memory and never calls CUDA, so it runs even while a kernel occupies the whole GPU.
+/// The proxy's thread runs the Messenger and the Liveness, and sleeps when neither has work. It needs no SM, unless
+/// the driver's copies stand in for a NIC, or a transfer between relays on GPUs has to be staged after a NIC has
+/// failed.
 class Proxy {
  public:
   Proxy(Endpoint& endpoint, const Membership& membership);

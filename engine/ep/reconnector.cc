@@ -67,7 +67,7 @@ void Reconnector::run() {
 
 std::optional<Channel::TargetId> Reconnector::try_to_connect(int rank) const try {
   RelayChannels& channels = *membership_.channels;
-  const Channel::TargetId target = channels.connect(*membership_.peer(rank).relay);
+  const Channel::TargetId target = channels.connect(*membership_.peer(rank).relay, *membership_.peer(rank).mailbox);
   if (channels.is_by_nic(target)) return target;
   channels.sender.remove_target(target);
   return {};

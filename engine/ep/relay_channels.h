@@ -7,23 +7,17 @@
 
 namespace crossdock::ep {
 
-/// The counters are the relays' ready flags.
+/// The counters are the mailboxes' `arrived` flags.
 ///
 /// There are two channels, because an owner whose peers don't use a NIC is woken by a timer whenever it sleeps on its
 /// channel. Such an owner has nothing to poll, so the proxy leaves `receiver` alone unless `receives_by_nic`.
 struct RelayChannels {
-  RelayChannels(Endpoint& endpoint, const Region& relay, const Shape& shape);
-
-  /// The index, among the counters of any relay, of the flag which that rank raises for that buffer.
-  static std::uint32_t counter_of(int sender, int buffer) {
-    return static_cast<std::uint32_t>(buffer * kMaxRanks + sender);
-  }
+  RelayChannels(Endpoint& endpoint, const Region& relay, const Region& mailbox);
 
   /// Adds a peer's relay as a target of `sender`. It blocks.
-  Channel::TargetId connect(const Remote& relay);
+  Channel::TargetId connect(const Remote& relay, const Remote& mailbox);
   bool is_by_nic(Channel::TargetId target) const { return sender.path(target) == "nic"; }
 
-  const std::uint32_t max_blocks;
   Channel sender;
   Channel receiver;
   const Channel::SourceId source;  ///< This rank's relay.

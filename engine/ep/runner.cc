@@ -41,7 +41,7 @@ Runner::Runner(Endpoint& endpoint, Place place, unsigned sms, Poll poll, WakePro
   if (!place.on_gpu()) return;
   upload_ = allocate(endpoint, {MemoryKind::pinned});
   const auto bound = gpu().bind_thread(place.device);
-  CROSSDOCK_GPU_ENTRY(crossdock_load_ep)();
+  may_start_early_ = CROSSDOCK_GPU_ENTRY(crossdock_load_ep)();
 }
 
 void Runner::keep_state_for_graphs() {
@@ -51,7 +51,8 @@ void Runner::keep_state_for_graphs() {
   if (!std::exchange(state_is_kept_, true)) kept_states->push_back(state_.keeper);
 }
 
-void Runner::reset(const RankState& fresh) const {
+void Runner::reset(RankState& fresh) const {
+  fresh.commands.producers = &state()->producers;
   std::memcpy(state_.place.on_gpu() ? upload_.data : state_.data, &fresh, sizeof fresh);
   if (!state_.place.on_gpu()) return;
   const auto whole = [](const Memory& memory) {
@@ -69,22 +70,29 @@ void Runner::stop() const {
   reset(*closed);
 }
 
-unsigned Runner::blocks_for(const Call& call) const { return call.sms != 0 ? std::min(call.sms, sms_) : sms_; }
-
-void Runner::run(const DispatchCall& call, DispatchStage stage, void* stream) const {
-  if (!state_.place.on_gpu()) return run_on_host(call, stage, poll_, wake_proxy_);
-  static auto* const launch = CROSSDOCK_GPU_ENTRY(crossdock_launch_dispatch);
-  const bool moves_rows = stage == DispatchStage::send || stage == DispatchStage::gather;
-  const auto bound = gpu().bind_thread(state_.place.device);
-  launch(call, stage, moves_rows ? blocks_for(call) : 1, stream);
+unsigned Runner::blocks_for(const Call& call) const {
+  // A few tokens are done sooner by few blocks, since the last must hear from all the others.
+  constexpr std::int64_t kFewBlocks = 8;
+  constexpr std::int64_t kBytesForBlock = 8192;
+  const std::int64_t nbytes = std::int64_t{call.shape.ranks} * call.shape.max_tokens * call.row_bytes;
+  const unsigned most = call.sms != 0 ? std::min(call.sms, sms_) : sms_;
+  return static_cast<unsigned>(std::min<std::int64_t>(most, std::max(kFewBlocks, nbytes / kBytesForBlock + 1)));
 }
 
-void Runner::run(const CombineCall& call, CombineStage stage, void* stream) const {
-  if (!state_.place.on_gpu()) return run_on_host(call, stage, poll_, wake_proxy_);
-  static auto* const launch = CROSSDOCK_GPU_ENTRY(crossdock_launch_combine);
-  const bool only_flags = stage == CombineStage::await_rank_sums || (stage == CombineStage::rank_sum && call.in_place);
+void Runner::run(const DispatchCall& call, const Iteration& iteration, void* stream) const {
+  if (!state_.place.on_gpu()) return run_on_host(call, iteration, poll_, wake_proxy_);
+  static auto* const launch = CROSSDOCK_GPU_ENTRY(crossdock_launch_dispatch);
+  const bool moves_rows = iteration.first || iteration.middle || iteration.last;
   const auto bound = gpu().bind_thread(state_.place.device);
-  launch(call, stage, only_flags ? 1 : blocks_for(call), stream);
+  launch(call, iteration, {moves_rows ? blocks_for(call) : 1, stream, may_start_early_});
+}
+
+void Runner::run(const CombineCall& call, const Iteration& iteration, void* stream) const {
+  if (!state_.place.on_gpu()) return run_on_host(call, iteration, poll_, wake_proxy_);
+  static auto* const launch = CROSSDOCK_GPU_ENTRY(crossdock_launch_combine);
+  const bool moves_rows = (iteration.first && !call.in_place) || iteration.middle || iteration.last;
+  const auto bound = gpu().bind_thread(state_.place.device);
+  launch(call, iteration, {moves_rows ? blocks_for(call) : 1, stream, may_start_early_});
 }
 
 void Runner::run(const ControlCall& call, void* stream) const {

@@ -39,6 +39,8 @@ class Spec:
     fp8: bool = False
     expand: bool = True
     pool_bytes: int | None = None
+    buffer_bytes: int | None = None
+    relay: str | None = None
     max_sms: int | None = None
     mask_failures: bool = False
     output_hidden: int | None = None
@@ -150,7 +152,8 @@ class Member:
         results = self.compute(routed)
         results = routed.output.copy_(results) if in_place else results
         output = self.group.combine(results, routed, wait=wait)
-        results.fill_(7)
+        if wait or self.spec.buffer_bytes is None:
+            results.fill_(7)
         time.sleep(delay)
         digest = self.check_sums(batches, output if wait else output.wait())
         self.check_rows(batches, routed, exact)
@@ -187,6 +190,4 @@ class Member:
                 self.check_rows(batches, dispatch.wait(), exact)
 
     def internode_bytes(self):
-        return sum(
-            traffic["bytes_written"] for traffic in self.group.stats()["endpoint"]["transports"].values()
-        )
+        return self.group.stats()["proxy_bytes"]

@@ -45,9 +45,11 @@ def mix_graphs_and_eager_calls(member):
 
 
 @on_each_topology
-@pytest.mark.parametrize("fp8", [False, True])
-def test_ranks_replay_graphs_of_different_sizes_between_eager_calls(job, topology, fp8):
-    job.start(Spec(device="cuda", fp8=fp8, **topology))
+@pytest.mark.parametrize(
+    "options", [{}, {"fp8": True}, {"buffer_bytes": 0}], ids=["plain", "fp8", "streamed"]
+)
+def test_ranks_replay_graphs_of_different_sizes_between_eager_calls(job, topology, options):
+    job.start(Spec(device="cuda", **options, **topology))
     job.run(capture)
     job.run(mix_graphs_and_eager_calls)
     job.run(Member.rejoin, job.new_store())

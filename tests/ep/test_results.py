@@ -29,6 +29,8 @@ def test_random_shapes_and_routings(job, device, seed):
         max_sms=pick([None, 1, 3]),
         nodes=tuple(pick([0, 0, 1, 2]) for _ in range(ranks)) if seed % 3 == 1 else None,
         transports=TCP if seed % 6 == 2 else None,
+        buffer_bytes=pick([None, 0, 300_000]),
+        relay=(None, "host")[seed % 2],
     )
     job.start(spec)
     job.run(Member.every_kind_of_round, seed)

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from crossdock import ep
-from crossdock.ep import _calls
+from crossdock.ep import _halves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ep import reference
@@ -50,13 +50,13 @@ def test_gradients_pass_straight_through_fp8(job, device, hidden):
 @contextlib.contextmanager
 def halves_of_calls():
     """Yields a list, to which each half of a call adds "send" or "receive" as it starts."""
-    halves, half = [], _calls._CallGuard.half
+    halves, half = [], _halves.CallGuard.half
 
     def noted(guard, second):
         halves.append("receive" if second else "send")
         return half(guard, second)
 
-    with mock.patch.object(_calls._CallGuard, "half", noted):
+    with mock.patch.object(_halves.CallGuard, "half", noted):
         yield halves
 
 

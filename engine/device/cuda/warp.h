@@ -47,6 +47,7 @@ __device__ __forceinline__ LaneMask ballot(bool condition) { return __ballot_syn
 /// The lanes whose `value` equals the caller's.
 __device__ __forceinline__ LaneMask match(int value) { return __match_any_sync(kAllLanes, value); }
 __device__ __forceinline__ int minimum(int value) { return __reduce_min_sync(kAllLanes, value); }
+__device__ __forceinline__ unsigned sum(unsigned value) { return __reduce_add_sync(kAllLanes, value); }
 /// Orders the warp's earlier memory accesses before its later ones.
 __device__ __forceinline__ void sync() { __syncwarp(); }
 

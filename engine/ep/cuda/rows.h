@@ -2,7 +2,7 @@
 
 // What one warp does to its part of a row: copy it, sum it or quantize it. The results match host/rows.cc bit for bit.
 //
-// Each row is used once, so loads and stores are marked evict-first (__ldcs and __stcs), which spares the cache.
+// Each row is read once, so loads are marked evict-first (__ldcs), which spares the cache for the rows that are staged.
 // Rows are `vectorized`, and move 16 bytes to a lane at a time, if their addresses and length are multiples of 16.
 
 #include <cuda_bf16.h>
@@ -23,6 +23,18 @@ inline constexpr int kCopyUnroll = 4;
 inline constexpr int kSumUnroll = 7;
 inline constexpr int kPieceChannels = 2 * warp::kSize * 8;  ///< The size of a piece when a row is quantized.
 
+template <class Unit>
+CROSSDOCK_DEVICE void store(Unit* to, Unit value, bool is_read_again) {
+  is_read_again ? __stwb(to, value) : __stcs(to, value);
+}
+
+/// Starts to load bytes of this GPU's own memory into its L2 cache. The address and the length are multiples of 16.
+CROSSDOCK_DEVICE void prefetch([[maybe_unused]] const char* bytes, [[maybe_unused]] int nbytes) {
+#if __CUDA_ARCH__ >= 900
+  if (nbytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bytes), "r"(nbytes));
+#endif
+}
+
 /// One warp's work on one token. A row is cut into pieces, which are dealt in turn to `parts` warps; this is warp
 /// `part`. Lane i holds the token's ith operand, and the accessors broadcast it, so all lanes must call them together.
 struct RowPart {
@@ -30,6 +42,7 @@ struct RowPart {
   int parts;
   int operands;
   Operand own;
+  bool is_read_again;  ///< By a later stage. Other rows are marked as the first to leave the cache.
 
   CROSSDOCK_DEVICE static char* shuffle_pointer(char* mine, int operand) {
     return reinterpret_cast<char*>(warp::shuffle(reinterpret_cast<u64>(mine), operand));
@@ -40,10 +53,11 @@ struct RowPart {
   CROSSDOCK_DEVICE float weight(int operand) const { return warp::shuffle(own.weight, operand); }
 };
 
-/// Copies to `target(operand)` for each operand. All lanes call `target` together.
-template <class Unit, int kUnroll, class Target>
-CROSSDOCK_DEVICE void copy_units(const char* source, int nbytes, const RowPart& work, const Target& target) {
+/// Copies to each operand.
+template <class Unit, int kUnroll>
+CROSSDOCK_DEVICE void copy_units(const char* source, int nbytes, const RowPart& work) {
   const int count = nbytes / static_cast<int>(sizeof(Unit));
+  CROSSDOCK_ROLLED
   for (int first = work.part * kUnroll * warp::kSize; first < count; first += work.parts * kUnroll * warp::kSize) {
     const int at = first + warp::lane();
     Unit units[kUnroll];
@@ -52,36 +66,61 @@ CROSSDOCK_DEVICE void copy_units(const char* source, int nbytes, const RowPart& 
       if (at + turn * warp::kSize < count)
         units[turn] = __ldcs(reinterpret_cast<const Unit*>(source) + at + turn * warp::kSize);
     }
+    CROSSDOCK_ROLLED
     for (int operand = 0; operand < work.operands; ++operand) {
-      Unit* out = reinterpret_cast<Unit*>(target(operand)) + at;
+      Unit* out = reinterpret_cast<Unit*>(work.bytes(operand)) + at;
 #pragma unroll
       for (int turn = 0; turn < kUnroll; ++turn) {
-        if (at + turn * warp::kSize < count) __stcs(out + turn * warp::kSize, units[turn]);
+        if (at + turn * warp::kSize < count) store(out + turn * warp::kSize, units[turn], work.is_read_again);
       }
     }
   }
 }
 
-template <int kUnroll, class Target>
-CROSSDOCK_DEVICE void copy_row(const char* source, int nbytes, bool vectorized, const RowPart& work,
-                               const Target& target) {
-  vectorized ? copy_units<int4, kUnroll>(source, nbytes, work, target)
-             : copy_units<char, kUnroll>(source, nbytes, work, target);
+CROSSDOCK_RARE static void copy_unaligned(const char* source, int nbytes, RowPart work) {
+  copy_units<char, kCopyUnroll>(source, nbytes, work);
 }
 
-/// `stride` is the number of words from one of an operand's scales to the next.
-CROSSDOCK_DEVICE void copy_scales(const char* source, int count, int stride, const RowPart& work) {
-  for (int first = 0; first < count; first += 2 * warp::kSize) {
-    const int at[] = {first + warp::lane(), first + warp::lane() + warp::kSize};
-    int words[2];
+template <int kUnroll>
+CROSSDOCK_DEVICE void copy_row(const char* source, int nbytes, bool vectorized, const RowPart& work) {
+  vectorized ? copy_units<uint4, kUnroll>(source, nbytes, work) : copy_unaligned(source, nbytes, work);
+}
+
+/// Copies one operand to the target, which is the other way round from `copy_row`.
+template <int kUnroll>
+CROSSDOCK_DEVICE void copy_operand(int operand, char* target, int nbytes, bool vectorized, const RowPart& work) {
+  copy_row<kUnroll>(work.bytes(operand), nbytes, vectorized,
+                    {work.part, work.parts, 1, {0, {target}}, work.is_read_again});
+}
+
+/// Two of a row's scales for each lane.
+struct Scales {
+  static constexpr int kWords = 2 * warp::kSize;
+  int words[2];
+};
+
+CROSSDOCK_DEVICE Scales load_scales(const char* source, int first, int count) {
+  Scales scales{};
 #pragma unroll
-    for (int turn = 0; turn < 2; ++turn)
-      words[turn] = __ldcs(reinterpret_cast<const int*>(source) + min(at[turn], count - 1));
+  for (int turn = 0; turn < 2; ++turn) {
+    const int at = first + turn * warp::kSize + warp::lane();
+    if (at < count) scales.words[turn] = __ldcs(reinterpret_cast<const int*>(source) + at);
+  }
+  return scales;
+}
+
+/// The caller has loaded the first scales along with the row. `stride` is the number of words from one of an operand's
+/// scales to the next.
+CROSSDOCK_DEVICE void copy_scales(Scales scales, const char* source, int count, int stride, const RowPart& work) {
+  CROSSDOCK_ROLLED
+  for (int first = 0; first < count; first += Scales::kWords, scales = load_scales(source, first, count)) {
+    CROSSDOCK_ROLLED
     for (int operand = 0; operand < work.operands; ++operand) {
       int* out = reinterpret_cast<int*>(work.scales(operand));
 #pragma unroll
       for (int turn = 0; turn < 2; ++turn) {
-        if (at[turn] < count) out[std::int64_t{at[turn]} * stride] = words[turn];
+        const int at = first + turn * warp::kSize + warp::lane();
+        if (at < count) out[std::int64_t{at} * stride] = scales.words[turn];
       }
     }
   }
@@ -111,10 +150,10 @@ struct Pack {
     }
   }
 
-  CROSSDOCK_DEVICE static void store(char* row, int index, const float (&values)[kCount]) {
+  CROSSDOCK_DEVICE static void store(char* row, int index, const float (&values)[kCount], bool is_read_again) {
     Raw* out = reinterpret_cast<Raw*>(row) + index;
     if constexpr (kVectorized) {
-      __stcs(out, uint4{word(values, 0), word(values, 1), word(values, 2), word(values, 3)});
+      ep::store(out, uint4{word(values, 0), word(values, 1), word(values, 2), word(values, 3)}, is_read_again);
     } else {
       *out = static_cast<Number>(values[0]);
     }
@@ -142,9 +181,11 @@ CROSSDOCK_DEVICE void sum_packs(char* target, int width, const RowPart& work) {
   using Unit = Pack<Number, kCount>;
   constexpr int kUnroll = kSumUnroll;
   const int count = width / kCount;
+  CROSSDOCK_ROLLED
   for (int first = work.part * kUnroll * warp::kSize; first < count; first += work.parts * kUnroll * warp::kSize) {
     const int at = first + warp::lane();
     float sums[kUnroll][kCount] = {};
+    CROSSDOCK_ROLLED
     for (int operand = 0; operand < work.operands; ++operand) {
       // All the loads share one base address. With an address each, registers run out, and the compiler serializes
       // them.
@@ -165,21 +206,68 @@ CROSSDOCK_DEVICE void sum_packs(char* target, int width, const RowPart& work) {
     }
 #pragma unroll
     for (int turn = 0; turn < kUnroll; ++turn) {
-      if (at + turn * warp::kSize < count) Unit::store(target, at + turn * warp::kSize, sums[turn]);
+      if (at + turn * warp::kSize < count) Unit::store(target, at + turn * warp::kSize, sums[turn], work.is_read_again);
     }
   }
 }
 
+/// For a call of a few tokens, whose time is that of one warp's instructions. A piece is one load for each lane, and
+/// the loads of several operands are in flight together.
+CROSSDOCK_DEVICE void sum_short_pieces(char* target, int width, const RowPart& work) {
+  using Unit = Pack<__nv_bfloat16, 8>;
+  constexpr int kAtOnce = 4;
+  const int count = width / 8;
+  CROSSDOCK_ROLLED
+  for (int first = work.part * warp::kSize; first < count; first += work.parts * warp::kSize) {
+    const int at = min(first + warp::lane(), count - 1);
+    float sums[8] = {};
+    CROSSDOCK_ROLLED
+    for (int operand = 0; operand < work.operands; operand += kAtOnce) {
+      Unit units[kAtOnce];
+#pragma unroll
+      for (int turn = 0; turn < kAtOnce; ++turn) {
+        const char* row = work.bytes(operand + turn);
+        if (operand + turn < work.operands) units[turn] = Unit::load(row, at);
+      }
+#pragma unroll
+      for (int turn = 0; turn < kAtOnce; ++turn) {
+        if (operand + turn >= work.operands) break;
+        const float weight = work.weight(operand + turn);
+#pragma unroll
+        for (int index = 0; index < 8; ++index)
+          sums[index] = __fadd_rn(sums[index], __fmul_rn(weight, units[turn][index]));
+      }
+    }
+    if (first + warp::lane() < count) Unit::store(target, at, sums, work.is_read_again);
+  }
+}
+
 template <class Number>
-CROSSDOCK_DEVICE void sum_row(char* target, int width, bool vectorized, const RowPart& work) {
+CROSSDOCK_DEVICE void sum_numbers(char* target, int width, bool vectorized, const RowPart& work) {
   vectorized ? sum_packs<Number, 16 / sizeof(Number)>(target, width, work) : sum_packs<Number, 1>(target, width, work);
+}
+
+CROSSDOCK_RARE static void sum_any_row(Element element, char* target, int width, bool vectorized, RowPart work) {
+  if (element == Element::bf16) return sum_packs<__nv_bfloat16, 1>(target, width, work);
+  if (element == Element::fp16) return sum_numbers<__half>(target, width, vectorized, work);
+  sum_numbers<float>(target, width, vectorized, work);
+}
+
+/// Only the usual kind of row is inlined into each job, which keeps the kernels small.
+template <bool kShortPieces>
+CROSSDOCK_DEVICE void sum_row(Element element, char* target, int width, bool vectorized, const RowPart& work) {
+  if (element == Element::bf16 && vectorized)
+    return kShortPieces ? sum_short_pieces(target, width, work) : sum_packs<__nv_bfloat16, 8>(target, width, work);
+  sum_any_row(element, target, width, vectorized, work);
 }
 
 /// Each lane takes eight channels, so 16 neighbouring lanes share a scale.
 template <class Number>
-CROSSDOCK_DEVICE void quantize_row(const char* source, Fp8Mode fp8, int width, bool vectorized, const RowPart& work) {
+CROSSDOCK_DEVICE void quantize_numbers(const char* source, Fp8Mode fp8, int width, bool vectorized,
+                                       const RowPart& work) {
   constexpr int kCount = 16 / sizeof(Number);
   constexpr int kTurns = kPieceChannels / warp::kSize / 8;
+  CROSSDOCK_ROLLED
   for (int first = work.part * kPieceChannels; first < width; first += work.parts * kPieceChannels) {
     float values[kTurns][8] = {};
 #pragma unroll
@@ -216,6 +304,7 @@ CROSSDOCK_DEVICE void quantize_row(const char* source, Fp8Mode fp8, int width, b
         const float2 pair{__fmul_rn(values[turn][index], factor), __fmul_rn(values[turn][index + 1], factor)};
         packed |= u64{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)} << (8 * index);
       }
+      CROSSDOCK_ROLLED
       for (int operand = 0; operand < work.operands; ++operand) {
         char* out = work.bytes(operand) + at;
         char* scales = work.scales(operand);
@@ -232,6 +321,19 @@ CROSSDOCK_DEVICE void quantize_row(const char* source, Fp8Mode fp8, int width, b
       }
     }
   }
+}
+
+CROSSDOCK_RARE static void quantize_any_row(Element element, const char* source, Fp8Mode fp8, int width,
+                                            bool vectorized, RowPart work) {
+  if (element == Element::bf16) return quantize_numbers<__nv_bfloat16>(source, fp8, width, false, work);
+  if (element == Element::fp16) return quantize_numbers<__half>(source, fp8, width, vectorized, work);
+  quantize_numbers<float>(source, fp8, width, vectorized, work);
+}
+
+CROSSDOCK_DEVICE void quantize_row(Element element, const char* source, Fp8Mode fp8, int width, bool vectorized,
+                                   const RowPart& work) {
+  if (element == Element::bf16 && vectorized) return quantize_numbers<__nv_bfloat16>(source, fp8, width, true, work);
+  quantize_any_row(element, source, fp8, width, vectorized, work);
 }
 
 }  // namespace crossdock::ep

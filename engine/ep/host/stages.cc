@@ -42,26 +42,30 @@ class HostThread {
  public:
   static constexpr bool kWaitsSequentially = true;
 
-  static u64 load(const u64* word) { return std::atomic_ref(*const_cast<u64*>(word)).load(std::memory_order_acquire); }
-  static u64 load_plain(const u64* word) { return *word; }
   static void store(u64* word, u64 value, u64* second = nullptr) {
     std::atomic_ref(*word).store(value);
     os::futex_wake(word);
     if (second) store(second, value);
   }
+  static void store_after_fence(u64* word, u64 value) { store(word, value); }
   static bool set_if_zero(u64* word, u64 value) { return *word == 0 && (*word = value) != 0; }
   static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
-  static u64 now() { return static_cast<u64>(Clock::now().time_since_epoch().count()); }
+  static bool spin(const u64* flag, u64 value, u64 deadline) {
+    for (; device::now() < deadline; sched_yield()) {
+      if (device::load_acquire(flag) >= value) return true;
+    }
+    return false;
+  }
   static void pause(const u64* flag, u64 seen) {
-    if (!flag) return static_cast<void>(sched_yield());
     RunningStage::current->poller.tick();
     os::futex_wait(flag, static_cast<std::uint32_t>(seen), 5ms);
   }
-  static void wake_proxy(ProxyMailbox& /*mailbox*/) { RunningStage::current->wake_proxy(); }
+  static void wake_proxy() { RunningStage::current->wake_proxy(); }
 
   static bool any(bool condition) { return condition; }
   static bool is_first_block() { return true; }
   static bool is_last_block() { return true; }
+  static void let_next_iteration_start() {}
   static void detach_from_grid() {}
   int* scratch() { return scratch_.data(); }
   static void exclusive_scan(int* values, int count) {
@@ -70,10 +74,21 @@ class HostThread {
                         [](int sum, int value) { return add_saturating(sum, value); });
   }
   static void fill(char* bytes, std::int64_t count, int value) { std::fill_n(bytes, count, static_cast<char>(value)); }
+  static void copy_bytes(char* to, const char* from, std::int64_t count, Blocks /*which*/) {
+    std::copy_n(from, count, to);
+  }
 
   template <class Function>
   static void for_each(int count, const Function& function) {
     for (int index = 0; index < count; ++index) function(index);
+  }
+  template <class Function>
+  static void start_each(int count, const Function& function) {
+    for_each(count, function);
+  }
+  template <class Function>
+  static void start_one(const Function& function) {
+    function(0);
   }
   template <class Function>
   static void for_each_by_warp(int count, const Function& function) {
@@ -104,10 +119,10 @@ class HostThread {
   }
 
   template <class AnyJob>
-  static void copy_rows(const AnyJob& job, bool /*skip_first_block*/) {
+  static void copy_rows(const AnyJob& job, Blocks /*which*/) {
     const DispatchCall& call = job.step.call;
     const bool streaming = std::int64_t{call.tokens} * call.shape.top_k * call.row_bytes > kStreamingThreshold;
-    for_each_token(job, [&](Row source, std::span<const Operand> targets) {
+    for_each_token(job, [&](int /*rank*/, Row source, std::span<const Operand> targets) {
       if (job.quantizes()) {
         quantize_row(call.element, call.fp8, call.width, source.bytes, targets.front().row);
         source = targets.front().row;
@@ -122,12 +137,14 @@ class HostThread {
   }
 
   template <class AnyJob>
-  static void sum_rows(const AnyJob& job) {
+  static void sum_rows(const AnyJob& job, Blocks /*which*/) {
     const CombineCall& call = job.step.call;
-    for_each_token(job, [&](const Row& target, std::span<const Operand> operands) {
+    for_each_token(job, [&](int source, const Row& target, std::span<const Operand> operands) {
       if (job.per_expert_rows()) {
-        for (const Operand& operand : operands)
-          copy(operand.row.bytes, job.row(target.bytes, operand.key).bytes, call.row_bytes, false);
+        for (int index = 0; const Operand& operand : operands) {
+          const Row row = job.message_row(target.bytes, job.is_packed(source) ? index++ : operand.key);
+          copy(operand.row.bytes, row.bytes, call.row_bytes, false);
+        }
         return;
       }
       if (AnyJob::kCopiesSingleOperand && operands.size() == 1 && !call.weighted)
@@ -148,36 +165,34 @@ class HostThread {
   static void for_each_token(const AnyJob& job, const Move& move) {
     std::vector<Operand> operands;
     for (int source = 0; source < job.sources(); ++source) {
-      for (int token = 0; token < job.tokens(source); ++token, operands.clear()) {
-        unsigned present = 0;
+      const int end = job.first_token() + job.step.shape.tokens_in(job.chunk, job.tokens(source));
+      for (int token = job.first_token(); token < end; ++token, operands.clear()) {
         for (int k = 0; k < job.entries(); ++k) {
           const Operand operand = job.operand(source, token, k);
-          present |= operand.key != Operand::kNone ? 1U << k : 0;
           const auto place = std::ranges::lower_bound(operands, operand.key, {}, &Operand::key);
           if (operand.key != Operand::kNone && (place == operands.end() || place->key != operand.key))
             operands.insert(place, operand);
         }
-        job.on_token(source, token, present);
-        if (!operands.empty() || AnyJob::kZeroesEmptyRows) move(job.token_row(source, token), operands);
+        if (!operands.empty() || AnyJob::kZeroesEmptyRows) move(source, job.token_row(source, token), operands);
       }
     }
   }
 
-  std::array<int, 2 * kMaxExperts + 1> scratch_;
+  std::array<int, kScratchWords> scratch_;
 };
 
 }  // namespace
 
-void run_on_host(const DispatchCall& call, DispatchStage stage, const Poll& poll, const WakeProxy& wake_proxy) {
+void run_on_host(const DispatchCall& call, const Iteration& iteration, const Poll& poll, const WakeProxy& wake_proxy) {
   RunningStage running(poll, wake_proxy);
   HostThread thread;
-  run_stage(thread, call, stage);
+  run_iteration(thread, call, iteration);
 }
 
-void run_on_host(const CombineCall& call, CombineStage stage, const Poll& poll, const WakeProxy& wake_proxy) {
+void run_on_host(const CombineCall& call, const Iteration& iteration, const Poll& poll, const WakeProxy& wake_proxy) {
   RunningStage running(poll, wake_proxy);
   HostThread thread;
-  run_stage(thread, call, stage);
+  run_iteration(thread, call, iteration);
 }
 
 void run_on_host(const ControlCall& call, const Poll& poll, const WakeProxy& wake_proxy) {

@@ -11,8 +11,8 @@ namespace crossdock::ep {
 using WakeProxy = std::function<void()>;
 
 /// A stage that waits long for a peer calls `poll`, and passes on what it throws.
-void run_on_host(const DispatchCall& call, DispatchStage stage, const Poll& poll, const WakeProxy& wake_proxy);
-void run_on_host(const CombineCall& call, CombineStage stage, const Poll& poll, const WakeProxy& wake_proxy);
+void run_on_host(const DispatchCall& call, const Iteration& iteration, const Poll& poll, const WakeProxy& wake_proxy);
+void run_on_host(const CombineCall& call, const Iteration& iteration, const Poll& poll, const WakeProxy& wake_proxy);
 void run_on_host(const ControlCall& call, const Poll& poll, const WakeProxy& wake_proxy);
 
 }  // namespace crossdock::ep

@@ -1,7 +1,7 @@
 #pragma once
 
-// The arguments of each kind of call, and its stages. The caller fills in a call, the group checks and completes it
-// (prepare.h), and each stage's kernel takes the same struct as its parameter.
+// The arguments of each kind of call, and its iterations. The caller fills in a call, the group checks and completes it
+// (prepare.h), and each iteration's kernel takes the same struct as its parameter.
 
 #include "engine/ep/protocol/rank_state.h"
 
@@ -26,10 +26,13 @@ struct Call {
   // The group sets these.
   Shape shape{};
   RankState* state = nullptr;
+  u64 routing = 0;  ///< For the MessageHeader.
   int slot = 0;
   int row_bytes = 0;
-  bool in_place = false;  ///< See MessageHeader::in_place.
-  std::int64_t pool_offset = 0;
+  // MessageHeader describes these three.
+  bool in_place = false;
+  int loan = -1;
+  std::int64_t offset = 0;
 };
 
 /// Where the second half of a dispatch puts what has arrived.
@@ -73,8 +76,11 @@ struct DispatchCall : Call {
   DispatchOutputs outputs;
   bool overflows = false;
   int scale_stride = 1;  ///< The words from one of a row's scales to the next, in `outputs.scales`.
+  Divisor by_scale_stride{1};
 
   CROSSDOCK_HOST_DEVICE bool quantizes() const { return fp8 != Fp8Mode::none; }
+  /// Whether the place of a sent row depends on the other tokens, so that the head takes an iteration of its own.
+  CROSSDOCK_HOST_DEVICE bool counts_first() const { return in_place || shape.nodes > 1; }
 };
 
 /// What a combine in a backward pass adds up. Ranks that differ in it fail the group.
@@ -94,18 +100,39 @@ struct CombineCall : Call {
   bool order_by_last_entry = false;  ///< Add the ranks' sums in the order of each rank's last entry, not by rank.
   bool captured = false;  ///< The call is going into a CUDA graph, which may outlive the pool and so must not use it.
   Gradient gradient = Gradient::none;
+  /// The most tokens that any rank has dispatched, if the caller knows. That saves the iterations of empty chunks.
+  int most_tokens = -1;
+  std::int64_t input_rows = 0;
   std::int64_t input_stride = kDense;  ///< The bytes from one input row to the next.
   const char* biases[2] = {};          ///< Null, or arrays shaped as the output, which are added first.
 
-  // The group sets this in the second half.
+  // The group sets these.
+  u64 loan_use = 0;  ///< What the call stores in `ProxyMailbox::loan_uses` once all peers have read its loan.
   char* output = nullptr;
 
   CROSSDOCK_HOST_DEVICE int rows_per_token() const { return per_expert_rows ? shape.top_k : 1; }
 };
 
-// Each stage is one kernel on a GPU. A call runs them in this order, and skips those that it doesn't need.
-enum class DispatchStage : std::uint8_t { count, send, await_tokens, gather };
-enum class CombineStage : std::uint8_t { rank_sum, await_rank_sums, node_sum, final_sum };
+/// The work of one kernel on a GPU.
+///
+/// Each chunk passes through two or three stages. An iteration runs each stage on at most one chunk, and raises the
+/// flags of those chunks. Then one block waits for the inputs of the next iteration.
+///
+/// | Stage | In a dispatch | In a combine |
+/// |---|---|---|
+/// | first | `send` | `rank_sum` |
+/// | middle, at a gateway | `fetch`, with a host relay | `node_sum` |
+/// | last | `gather` | `final_sum` |
+struct Iteration {
+  Chunk first;
+  Chunk middle;
+  Chunk last;
+  Chunk next_middle;
+  Chunk next_last;
+  bool counts = false;  ///< The iteration only makes the head of a dispatch, whose rows need it.
+  bool begins = false;
+  bool ends = false;
+};
 
 /// A change to a rank's state that must be ordered with its calls, and so runs on the device too.
 struct ControlCall {

@@ -1,10 +1,8 @@
 #pragma once
 
-// The stages of a dispatch.
-//
-// An in-place dispatch runs `count`, `send` and `gather`. Any other runs `send`, `await_tokens` and `gather`; if it is
-// single-phase, the last block of `send` does the work of `await_tokens`.
+// The iterations of a dispatch.
 
+#include "engine/ep/protocol/dispatch_head.h"
 #include "engine/ep/protocol/dispatch_jobs.h"
 
 namespace crossdock::ep {
@@ -12,194 +10,174 @@ namespace crossdock::ep {
 template <ThreadGroup Threads>
 class Dispatch {
  public:
-  CROSSDOCK_DEVICE Dispatch(Threads& threads, const DispatchCall& call, DispatchStage stage)
-      : threads_(threads),
-        step_(call, stage == (call.in_place ? DispatchStage::count : DispatchStage::send)),
-        call_(call),
-        shape_(call.shape) {}
+  CROSSDOCK_DEVICE Dispatch(Threads& threads, const DispatchCall& call, const Iteration& iteration)
+      : threads_(threads), step_(call, iteration.begins), call_(call), shape_(call.shape), iteration_(iteration) {}
 
-  /// Exchanges counts with every rank, from which this rank learns the final row of each of its tokens. One block runs
-  /// this stage.
-  CROSSDOCK_DEVICE void count() {
-    if (!threads_.any(step_.failed())) write_metadata();
-    threads_.for_each(1, [&](int) { step_.begin(); });
-    raise_flags(true, false);
-    await_all(true);
-    if (!threads_.any(step_.failed())) locate_peer_rows();
-    assign_rows();
-  }
-
-  /// Copies this rank's tokens to where their receivers will find them, and then raises the ready flags.
-  CROSSDOCK_DEVICE void send() {
-    if (!threads_.any(step_.failed())) {
-      // The first block writes the entries and counts while the other blocks copy rows.
-      if (!call_.in_place && threads_.is_first_block()) write_metadata();
-      threads_.copy_rows(SendJob<Threads>{{{{step_}}}}, !call_.in_place);
+  CROSSDOCK_DEVICE void run() {
+    const DispatchHead<Threads> head{threads_, step_};
+    const bool had_failed = threads_.any(step_.has_failed_before(iteration_));
+    if (!had_failed) {
+      // Where it can, the first block makes the head while the other blocks copy rows.
+      if (iteration_.begins && threads_.is_first_block()) head.write();
+      if (iteration_.first) send();
+      if (iteration_.middle) fetch();
+      if (iteration_.last) gather();
     }
+    if (iteration_.ends) return finish(had_failed);
     if (!threads_.is_last_block()) return;
-    if (!call_.in_place) threads_.for_each(1, [&](int) { step_.begin(); });
-    raise_flags(!call_.in_place, true);
-    if (call_.in_place) {
-      await_all(false);
-    } else if (call_.single_phase) {
-      await_tokens();
-    }
-  }
+    if (iteration_.begins) threads_.start_one([&](int) { step_.begin(); });
+    if (iteration_.first || (iteration_.counts && call_.in_place)) announce_sent();
+    if (iteration_.middle) announce_served(iteration_.middle);
 
-  /// Waits for every rank's message, and works out where its rows go. One block runs this stage.
-  CROSSDOCK_DEVICE void await_tokens() {
-    await_all(false);
-    assign_rows();
-  }
-
-  /// Copies the tokens that have arrived to the outputs, and fills in the handle.
-  CROSSDOCK_DEVICE void gather() {
-    if (threads_.any(step_.failed())) return fill_with_nan();
-    const GatherJob<Threads> job{{{step_}}};
-    threads_.copy_rows(job, false);
-    const int entries = shape_.max_tokens * shape_.top_k;
-    threads_.for_each_in_grid(shape_.ranks * entries, [&](int index) {
-      if (index == 0) step_.end();
-      const int token = index % entries / shape_.top_k;
-      if (token < step_.handle.tokens(index / entries)) job.record(index / entries, token, index % shape_.top_k);
-    });
-    if (shape_.align > 1) zero_padding();
-    if (!shape_.expand) clear_routing_from(call_.offsets[shape_.ranks]);
-    // A peer that has masked this rank may have overwritten its message while this rank was reading it.
-    if (!shape_.mask_failures || !threads_.is_last_block()) return;
-    threads_.for_each(1, [&](int) { step_.check_peer_failure(); });
-    threads_.detach_from_grid();
-    if (threads_.any(step_.failed())) fill_with_nan();
+    const bool awaits_counts = iteration_.counts && call_.in_place;
+    if (const Chunk chunk = shape_.host_relay ? iteration_.next_middle : iteration_.next_last;
+        chunk && shape_.is_gateway)
+      await_inboxes(chunk);
+    if (iteration_.next_last || awaits_counts)
+      await_tokens(awaits_counts ? Chunk{0} : iteration_.next_last, awaits_counts);
+    if (call_.in_place ? awaits_counts : iteration_.next_last.index == 0) head.read_all();
   }
 
  private:
-  using Cause = Failure::Cause;
-
-  /// Writes all but the rows of the message for this node, and of the one for other nodes if that is separate.
-  CROSSDOCK_DEVICE void write_metadata() {
-    const TokenMessage intranode = step_.message_from(shape_.rank);
-    const TokenMessage internode(step_.state.internode_messages[step_.buffer], shape_);
-    threads_.count_entries(step_, intranode);
-    threads_.for_each(1, [&](int) { intranode.header() = step_.header(call_.tokens); });
-    if (shape_.nodes == 1 || internode.rows() == intranode.rows()) return;
-    threads_.for_each(shape_.expert_counts_at() + shape_.experts,
-                      [&](int index) { internode.counts()[index] = intranode.counts()[index]; });
-    threads_.for_each(call_.tokens * shape_.top_k,
-                      [&](int index) { internode.entries()[index] = intranode.entries()[index]; });
-    threads_.for_each(1, [&](int) { internode.header() = intranode.header(); });
+  /// With a host relay, some blocks write to the host while the others read from it, since the bus does both at once.
+  CROSSDOCK_DEVICE bool is_duplex() const {
+    return shape_.host_relay && iteration_.first && (shape_.is_gateway ? iteration_.middle : iteration_.last);
   }
 
-  CROSSDOCK_DEVICE void raise_flags(bool counts_ready, bool ready) {
-    threads_.for_each(shape_.ranks, [&](int rank) {
-      if (step_.failed()) return;
-      if (shape_.nodes > 1 && rank == shape_.rank) step_.command_proxy();
-      Flags* flags = step_.state.peers[rank].flags;
-      if (!flags || step_.is_masked(rank)) return;
-      u64* counts_flag = counts_ready ? &flags->counts_ready[step_.buffer][shape_.rank] : nullptr;
-      ready ? Threads::store(&flags->ready[step_.buffer][shape_.rank], step_.number + 1, counts_flag)
-            : Threads::store(counts_flag, step_.number + 1);
+  /// Copies a chunk of this rank's tokens to where their receivers will find them.
+  CROSSDOCK_DEVICE void send() {
+    const Blocks blocks = iteration_.begins ? Blocks::all_but_first : (is_duplex() ? Blocks::lower_half : Blocks::all);
+    threads_.copy_rows(SendJob<Threads>{{{{step_, iteration_.first}}}}, blocks);
+    if (shape_.nodes > 1 && iteration_.first.index == 0) DispatchHead<Threads>{threads_, step_}.copy_to_outboxes();
+  }
+
+  /// Copies a chunk from the inboxes in host memory to the arena. So a token crosses the bus once for the whole node.
+  CROSSDOCK_DEVICE void fetch() {
+    const Chunk chunk = iteration_.middle;
+    CROSSDOCK_ROLLED
+    for (int source = 0; source < shape_.ranks; ++source) {
+      if (!step_.serves(source)) continue;
+      const std::int64_t at = shape_.message_layout.chunk_at(step_.handle.tokens(source), chunk);
+      threads_.copy_bytes(step_.message_from(source, chunk).bytes() + at,
+                          step_.in_relay(step_.state.far[source].tokens_in_at, chunk).bytes() + at,
+                          step_.state.inbox_bytes[source], is_duplex() ? Blocks::upper_half : Blocks::all);
+    }
+  }
+
+  /// Copies a chunk of the tokens that have arrived to the outputs. With the first, it fills in the handle too.
+  CROSSDOCK_DEVICE void gather() {
+    const GatherJob<Threads> job{{{step_, iteration_.last}}};
+    if (iteration_.last.index == 0) {
+      threads_.for_each_in_grid(shape_.ranks * shape_.max_tokens * shape_.top_k, [&](int index) {
+        const int row = index / shape_.by_top_k;
+        const int source = row / shape_.by_max_tokens;
+        const int token = row - source * shape_.max_tokens;
+        if (token < step_.handle.tokens(source)) job.record(source, token, index - row * shape_.top_k);
+      });
+      if (shape_.nodes > 1) record_packing();
+      if (shape_.align > 1) zero_padding();
+      if (!shape_.expand) clear_routing_from(call_.offsets[shape_.ranks]);
+    }
+    threads_.copy_rows(job, is_duplex() && !shape_.is_gateway ? Blocks::upper_half : Blocks::all);
+  }
+
+  CROSSDOCK_DEVICE void record_packing() {
+    // A source has `words_for(max_tokens)` words at most, which is no more than four for each token.
+    threads_.for_each_in_grid(shape_.ranks * shape_.max_tokens * 4, [&](int index) {
+      const int source = index / 4 / shape_.by_max_tokens;
+      const int word = index - source * shape_.max_tokens * 4;
+      const PackingIndex packing = step_.handle.packing_from(source);
+      if (packing.tokens > 0 && word < PackingIndex::words_for(packing.tokens) && step_.is_far(source))
+        packing.words[word] = step_.message_from(source).packing(packing.tokens).words[word];
     });
   }
 
-  CROSSDOCK_DEVICE void await_all(bool only_counts) {
-    const auto flag_of = [&](int source) {
-      return only_counts ? &step_.self().flags->counts_ready[0][source] : step_.state.peers[source].message_flag;
-    };
-    threads_.for_each(shape_.ranks, [&](int source) {
-      if (!step_.failed()) step_.await_message(source, flag_of, step_.message_from(source));
+  CROSSDOCK_DEVICE void finish(bool had_failed) {
+    if (!had_failed) {
+      threads_.for_each_in_grid(1, [&](int) { step_.end(); });
+      // A peer that has masked this rank may have overwritten its message while this rank was reading it.
+      if (!shape_.mask_failures || !threads_.is_last_block()) return;
+      threads_.for_each(1, [&](int) { step_.check_peer_failure(); });
+      if (!threads_.any(step_.failed())) return;
+      threads_.detach_from_grid();
+    }
+    fill_with_nan();
+  }
+
+  CROSSDOCK_DEVICE void announce_sent() {
+    const Chunk chunk = iteration_.counts ? Chunk{0} : iteration_.first;
+    threads_.start_each(shape_.ranks, [&](int rank) {
+      const RankState& state = step_.state;
+      Flags* flags = state.peers[rank].flags;
+      if (step_.failed() || step_.is_masked(rank) || !step_.has_message(chunk, call_.tokens)) return;
+      if (step_.is_served_by(rank)) {
+        const PackingIndex packing = step_.handle.packing_to(state.peers[rank].node, call_.tokens);
+        return step_.put_signal(rank, state.far[rank].tokens_out, chunk, call_.tokens,
+                                packed_rows(shape_, packing, chunk, false));
+      }
+      if (!flags) return;
+      // A peer may be in an in-place dispatch although this rank is not, and then waits for the counts' flag.
+      u64* counts_ready = &flags->counts_ready[step_.buffer_of(chunk)][shape_.rank];
+      u64* ready = iteration_.counts ? counts_ready : &flags->ready[step_.flags_of(chunk) + shape_.rank];
+      Threads::store(ready, step_.window_of(chunk), iteration_.begins && !iteration_.counts ? counts_ready : nullptr);
+    });
+    if (shape_.nodes > 1) Threads::wake_proxy();
+  }
+
+  /// Tells the ranks of this node that they can read the chunk of each source that this rank serves.
+  CROSSDOCK_DEVICE void announce_served(Chunk chunk) {
+    threads_.start_each(shape_.ranks, [&](int source) {
+      if (!step_.failed() && is_coming(source, chunk)) announce_served(source, chunk);
     });
   }
-
-  /// A count from a peer may be anything, so one that could make a sum overflow is taken as 0.
-  CROSSDOCK_DEVICE int count_of(int source, int index) const {
-    if (step_.is_masked(source)) return 0;
-    const int count = step_.message_from(source).counts()[index];
-    return count >= 0 && count <= shape_.max_tokens * shape_.top_k ? count : 0;
+  CROSSDOCK_DEVICE void announce_served(int source, Chunk chunk) const {
+    const RankState& state = step_.state;
+    const int ranks = state.node_size;
+    device::release_fence();
+    CROSSDOCK_ROLLED
+    for (int index = 0; index < ranks; ++index)
+      Threads::store_after_fence(&state.node_flags[index]->ready[step_.flags_of(chunk) + source],
+                                 step_.window_of(chunk));
+  }
+  CROSSDOCK_DEVICE bool is_coming(int source, Chunk chunk) const {
+    return step_.serves(source) && (chunk.index == 0 || step_.has_message(chunk, step_.handle.tokens(source)));
   }
 
-  /// Works out where this rank's tokens start in every bin of every rank, and which ranks have offered enough of their
-  /// pool to receive in place. Every rank reaches the same answer, since all have the same counts.
-  CROSSDOCK_DEVICE void locate_peer_rows() {
+  /// Waits for the chunk of each source that this rank serves.
+  CROSSDOCK_DEVICE void await_inboxes(Chunk chunk) {
     RankState& state = step_.state;
-    int* starts = threads_.scratch();
-    threads_.for_each(shape_.bins(), [&](int bin) {
-      int total = 0;
-      for (int source = 0; source < shape_.ranks; ++source) {
-        if (source == shape_.rank) state.first_rows[bin] = total;
-        total += count_of(source, bin);
-      }
-      starts[bin] = static_cast<int>(round_up(total, shape_.align));
-    });
-    threads_.exclusive_scan(starts, shape_.bins());
-    const int bins = shape_.local_bins();
-    threads_.for_each(shape_.bins(), [&](int bin) { state.first_rows[bin] += starts[bin] - starts[bin - bin % bins]; });
-    threads_.for_each(shape_.ranks, [&](int rank) {
-      const MessageHeader& theirs = step_.message_from(rank).header();
-      const std::int64_t rows = starts[(rank + 1) * bins] - starts[rank * bins];
-      const std::int64_t scales = scales_offset(rows, call_.row_bytes);
-      const bool fits = theirs.in_place != 0 && scales + rows * call_.scale_bytes <= theirs.pool_bytes;
-      state.peer_rows[rank] = fits ? state.peers[rank].arena + theirs.pool_offset : nullptr;
-      state.peer_scales[rank] = fits ? state.peer_rows[rank] + scales : nullptr;
+    const auto all = [&](int source) {
+      return Awaited{is_coming(source, chunk) ? &state.mailbox->arrived[step_.flags_of(chunk) + source] : nullptr,
+                     source};
+    };
+    threads_.start_each(shape_.ranks, [&](int source) {
+      state.inbox_bytes[source] = 0;
+      if (step_.failed() || !all(source).flag) return;
+      const TokenMessage message = step_.in_relay(state.far[source].tokens_in_at, chunk);
+      if (!step_.await_message(source, chunk, message, all)) return;
+      if (chunk.index == 0) step_.handle.tokens(source) = checked_tokens(shape_, message.header());
+      if (!shape_.host_relay) return announce_served(source, chunk);
+      const MessageLayout& layout = shape_.message_layout;
+      const int tokens = step_.handle.tokens(source);
+      const std::int64_t most = layout.rows_at(tokens, chunk) - layout.chunk_at(tokens, chunk) +
+                                std::int64_t{shape_.tokens_in(chunk, tokens)} * layout.row_stride;
+      const std::int64_t nbytes = message.header_of(tokens, chunk).nbytes;
+      state.inbox_bytes[source] = nbytes >= 0 && nbytes < most ? nbytes & -16 : most;
     });
   }
 
-  /// Works out where each source's rows start in each of this rank's bins, and reports the counts and offsets.
-  CROSSDOCK_DEVICE void assign_rows() {
-    const int ranks = shape_.ranks;
-    const int bins = shape_.local_bins();
-    const bool failed = threads_.any(step_.failed());
-    int* counts = threads_.scratch();
-    int* starts = counts + bins * ranks;
-    threads_.for_each(bins * ranks, [&](int index) {
-      const int source = index % ranks;
-      counts[index] = failed ? 0 : count_of(source, shape_.rank * bins + index / ranks);
-      if (index >= ranks) return;
-      const bool absent = failed || step_.is_masked(source);
-      if (call_.exact && !absent && step_.message_from(source).header().overflows != 0)
-        step_.state.mailbox->overflows[call_.slot] = 1;
-      const int tokens = absent ? 0 : step_.message_from(source).header().tokens;
-      step_.handle.tokens(source) = tokens >= 0 && tokens <= shape_.max_tokens ? tokens : 0;
-      step_.handle.stored_in_place(source) = !absent && call_.in_place && step_.state.peer_rows[shape_.rank] &&
-                                             step_.message_from(source).header().in_place != 0;
+  /// Waits until the chunk of every rank can be read, or only its head. A gateway answers for the ranks that it serves.
+  CROSSDOCK_DEVICE void await_tokens(Chunk chunk, bool only_counts) {
+    const auto all = [&](int source) -> Awaited {
+      const PeerView& peer = step_.state.peers[source];
+      if (chunk.index > 0 && !step_.has_message(chunk, step_.handle.tokens(source))) return {};
+      if (only_counts) return {&step_.self().flags->counts_ready[step_.buffer_of(chunk)][source], source};
+      return {peer.tokens_flag + step_.flags_of(chunk), shape_.is_gateway ? peer.gateway : source};
+    };
+    threads_.start_each(shape_.ranks, [&](int source) {
+      const TokenMessage message = step_.message_from(source);
+      if (!step_.failed() && all(source).flag) step_.await_message(source, chunk, message, all);
     });
-    threads_.for_each(bins, [&](int bin) {
-      int total = 0;
-      for (int source = 0; source < ranks; ++source) {
-        const int count = counts[bin * ranks + source];
-        counts[bin * ranks + source] = total;
-        if (call_.source_ranges) call_.source_ranges[bin * ranks + source] = std::int64_t{total} << 32 | count;
-        total += count;
-      }
-      starts[bin] = shape_.slab_rows != 0 ? shape_.slab_rows : static_cast<int>(round_up(total, shape_.align));
-      if (total > starts[bin]) step_.fail(Cause::too_many_rows, shape_.rank);
-      if (shape_.expand) report_count(bin, total);
-    });
-    threads_.exclusive_scan(starts, bins);
-    const int rows = starts[bins];
-    threads_.for_each(bins * ranks, [&](int index) {
-      const int bin = index / ranks;
-      step_.handle.first_row(bin, index % ranks) = starts[bin] + counts[index];
-      if (!shape_.expand || index % ranks == 0)
-        call_.offsets[shape_.expand ? bin : index] = starts[bin] + counts[index];
-      if (index > 0) return;
-      call_.offsets[shape_.expand ? bins : ranks] = rows;
-      step_.handle.step() = static_cast<int>(step_.number & 0x7fffffff);
-      if (rows > call_.rows) step_.fail(Cause::too_many_rows, shape_.rank);
-      if (call_.exact && !failed) step_.state.mailbox->rows[call_.slot] = static_cast<u64>(rows);
-    });
-    if (shape_.expand) return;
-    threads_.for_each(shape_.local_experts, [&](int expert) {
-      int total = 0;
-      for (int source = 0; source < ranks && !failed; ++source) {
-        total += count_of(source, shape_.expert_counts_at() + shape_.rank * shape_.local_experts + expert);
-      }
-      report_count(expert, total);
-    });
-  }
-
-  CROSSDOCK_DEVICE void report_count(int expert, int count) {
-    call_.counts[expert] = count;
-    if (call_.exact) step_.state.mailbox->counts[call_.slot][expert] = count;
   }
 
   CROSSDOCK_DEVICE void fill_rows(std::int64_t first, std::int64_t count, int value) {
@@ -236,6 +214,7 @@ class Dispatch {
   const Step<Threads, DispatchCall> step_;
   const DispatchCall& call_;
   const Shape& shape_;
+  const Iteration& iteration_;
 };
 
 }  // namespace crossdock::ep

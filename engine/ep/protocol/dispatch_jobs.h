@@ -12,39 +12,55 @@ struct CopyJob : Job<Threads, DispatchCall> {
   CROSSDOCK_DEVICE bool quantizes() const { return false; }
   /// The words from one of an operand's scales to the next.
   CROSSDOCK_DEVICE int scale_stride() const { return 1; }
+
+  /// The token's row in a message that has crossed, or will cross, to another node.
+  CROSSDOCK_DEVICE Row packed_row(const TokenMessage& message, const PackingIndex& packing, int token) const {
+    const int first = this->first_token();
+    return this->message_row(message.rows(packing.tokens, this->chunk),
+                             packing.rows_between(first, token, false, token - first));
+  }
+  /// The token's row in the staging buffer of its rank, which has dispatched that many tokens.
+  CROSSDOCK_DEVICE Row staged_row(int rank, int tokens, int token) const {
+    return this->message_row(this->step.message_from(rank, this->chunk).rows(tokens, this->chunk),
+                             token - this->first_token());
+  }
 };
 
-/// Copies each of this rank's tokens to its final row on the ranks that receive in place, and into this rank's messages
-/// for all other ranks.
+/// Copies each of this rank's tokens to its final row on the ranks that receive in place, to the staging buffer for the
+/// other ranks that map it, and to the outbox of each far node that needs it.
 template <class Threads>
 struct SendJob : OwnTokens<CopyJob<Threads>> {
   using CopyJob<Threads>::step;
 
   CROSSDOCK_DEVICE bool quantizes() const { return step.call.quantizes(); }
+  CROSSDOCK_DEVICE bool has_one_operand() const { return !step.call.counts_first(); }
+  CROSSDOCK_DEVICE int entries() const { return has_one_operand() ? 1 : step.shape.top_k; }
   CROSSDOCK_DEVICE Row token_row(int /*source*/, int token) const {
     const DispatchCall& call = step.call;
     if (!quantizes()) return this->row(call.input, token, const_cast<char*>(call.input_scales));
     return {const_cast<char*>(call.input) + std::int64_t{token} * call.width * bytes_of(call.element)};
   }
 
-  /// Keys 0 and 1 stand for the two messages, and later keys for ranks, so a token crosses to each place only once.
-  /// The receiver copies it for any further experts. On its own rank, the token goes straight to each expert's row.
+  /// Key 0 stands for the staging buffer, and later keys for ranks or nodes, so a token crosses to each place only
+  /// once. The receiver copies it for any further experts. On its own rank, the token goes straight to each expert's
+  /// row.
   CROSSDOCK_DEVICE Operand operand(int /*source*/, int token, int k) const {
     const Shape& shape = step.shape;
     const RankState& state = step.state;
-    const std::int64_t wanted = step.call.experts[token * shape.top_k + k];
-    if (wanted < 0 || wanted >= shape.experts) return {};
-    const auto expert = static_cast<int>(wanted);
-    const int rank = shape.rank_of(expert);
-    const TokenMessage intranode = step.message_from(shape.rank);
+    const Operand staged{0, this->staged_row(shape.rank, step.call.tokens, token)};
+    if (!step.call.counts_first()) return staged;
+    const Entry entry = step.message_from(shape.rank).entries()[token * shape.top_k + k];
+    if (entry.expert < 0) return {};
+    const int rank = shape.rank_of(entry.expert);
     if (step.call.in_place && state.peer_rows[rank]) {
-      const int index = state.first_rows[shape.bin_of(expert)] + intranode.entries()[token * shape.top_k + k].position;
-      const int key = rank == shape.rank && shape.expand ? 2 + kMaxRanks + k : 2 + rank;
+      const int index = state.first_rows[shape.bin_of(entry.expert)] + entry.position;
+      const int key = rank == shape.rank && shape.expand ? 1 + kMaxRanks + k : 1 + rank;
       return {key, this->row(state.peer_rows[rank], index, state.peer_scales[rank])};
     }
-    const TokenMessage internode(state.internode_messages[step.buffer], shape);
-    if (step.is_on_this_node(rank) || internode.rows() == intranode.rows()) return {0, this->row(intranode, token)};
-    return {1, this->row(internode, token)};
+    if (!step.is_far(rank)) return staged;
+    const int node = state.peers[rank].node;
+    return {1 + node, this->packed_row(step.in_relay(state.far[rank].tokens_out.outbox_at, this->chunk),
+                                       step.handle.packing_to(node, step.call.tokens), token)};
   }
 };
 
@@ -52,11 +68,16 @@ struct SendJob : OwnTokens<CopyJob<Threads>> {
 template <class Threads>
 struct GatherJob : CopyJob<Threads> {
   using CopyJob<Threads>::step;
+  static constexpr bool kStagesRows = false;
 
   /// A source's entry, with its position turned into the index of the received row. The entry comes from a peer, so
   /// one whose expert or row is out of range is dropped.
+  ///
+  /// The source may reuse the head of its message once this rank has gathered the first chunk. So later chunks take
+  /// what that stage has recorded in the handle.
   CROSSDOCK_DEVICE Entry entry(int source, int token, int k) const {
     const Shape& shape = step.shape;
+    if (this->chunk.index > 0) return step.handle.entry(source, token, k);
     Entry found = step.message_from(source).entries()[token * shape.top_k + k];
     if (found.expert < 0 || found.expert >= shape.experts) found.expert = -1;
     if (!step.is_local(found.expert)) return found;
@@ -71,6 +92,7 @@ struct GatherJob : CopyJob<Threads> {
   CROSSDOCK_DEVICE float row_weight(int source, int token, int expert) const {
     const Entry* entries = step.message_from(source).entries() + token * step.shape.top_k;
     float sum = -0.0F;  // Adding to -0 changes no bit of a single weight.
+    CROSSDOCK_ROLLED
     for (int k = 0; k < step.shape.top_k; ++k) {
       if (const Entry found = entries[k]; found.expert == expert) sum += found.weight;
     }
@@ -79,6 +101,7 @@ struct GatherJob : CopyJob<Threads> {
 
   /// The row of the token's first expert on this rank, or -1.
   CROSSDOCK_DEVICE int first_row(int source, int token) const {
+    CROSSDOCK_ROLLED
     for (int k = 0; k < step.shape.top_k; ++k) {
       if (const Entry found = entry(source, token, k); step.is_local(found.expert)) return found.position;
     }
@@ -88,25 +111,33 @@ struct GatherJob : CopyJob<Threads> {
   CROSSDOCK_DEVICE Row final_row(int index) const {
     const DispatchCall& call = step.call;
     Row found = this->row(call.outputs.rows, index, call.outputs.scales);
-    if (call.scale_stride > 1) found.scales -= std::int64_t{index % call.scale_stride} * (call.scale_bytes - 4);
+    if (call.scale_stride > 1)
+      found.scales -= std::int64_t{index - index / call.by_scale_stride * call.scale_stride} * (call.scale_bytes - 4);
     return found;
   }
 
   CROSSDOCK_DEVICE Row token_row(int source, int token) const {
-    if (step.handle.stored_in_place(source) == 0) return this->row(step.message_from(source), token);
-    return final_row(first_row(source, token));
+    if (is_in_place(source)) return final_row(first_row(source, token));
+    const int sent = step.handle.tokens(source);
+    if (!step.is_far(source)) return this->staged_row(source, sent, token);
+    const TokenMessage message = step.message_from(source, this->chunk);
+    return this->packed_row(message, this->chunk.index > 0 ? step.handle.packing_from(source) : message.packing(sent),
+                            token);
+  }
+  CROSSDOCK_DEVICE bool is_in_place(int source) const {
+    return step.call.in_place && step.handle.stored_in_place(source) != 0;
   }
 
   /// A source that has stored its tokens in place leaves only the rows of each token's further experts to be copied.
   CROSSDOCK_DEVICE int tokens(int source) const {
-    const bool complete = step.handle.stored_in_place(source) != 0 && (source == step.shape.rank || !step.shape.expand);
+    const bool complete = is_in_place(source) && (source == step.shape.rank || !step.shape.expand);
     return complete ? 0 : step.handle.tokens(source);
   }
 
   CROSSDOCK_DEVICE Operand operand(int source, int token, int k) const {
     const Entry found = entry(source, token, k);
     if (!step.is_local(found.expert)) return {};
-    if (step.handle.stored_in_place(source) != 0 && found.position == first_row(source, token)) return {};
+    if (is_in_place(source) && found.position == first_row(source, token)) return {};
     return {step.shape.expand ? k : 0, final_row(found.position)};
   }
 

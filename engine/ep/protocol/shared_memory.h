@@ -17,6 +17,9 @@ struct Entry {
 };
 
 struct MessageHeader {
+  /// Between nodes: the bytes that have come with this header. A later chunk's header has only this field.
+  std::int64_t nbytes;
+
   // The receiver compares these four with its own, to detect ranks that are making different calls.
   u64 signature;
   u64 routing;
@@ -26,17 +29,12 @@ struct MessageHeader {
   int tokens;
   int overflows;  ///< Not 0 if the sender had more than `max_tokens` tokens, and so sends none.
 
-  // The sender's proxy reads these three, and `layout`, to find the rows that it must write to each node.
-  int top_k;
-  int local_experts;
-  int rows_per_token;
-
-  /// In a dispatch: the sender stores tokens in their final rows, and offers `pool_bytes` at `pool_offset` for the rows
-  /// that it receives. In a combine: peers may read the sender's expert outputs directly, at `pool_offset`.
+  /// In a dispatch: the sender stores tokens in their final rows, and offers `pool_bytes` at `offset` for the rows that
+  /// it receives. In a combine: peers may read the sender's expert outputs directly, at `offset`.
   int in_place;
-  std::int64_t pool_offset;  ///< From the start of the sender's arena.
+  int loan;  ///< The loan in which `offset` counts, or -1 for the sender's arena.
+  std::int64_t offset;
   std::int64_t pool_bytes;
-  MessageLayout layout;
 };
 
 /// The byte offset of the scales when FP8 rows and their scales share one block of the pool.
@@ -44,28 +42,56 @@ CROSSDOCK_HOST_DEVICE std::int64_t scales_offset(std::int64_t rows, int row_byte
   return round_up(rows * row_bytes, 256);
 }
 
-/// A view of what one rank sends in one step: a header, counts, entries, scales and rows. Rows are indexed by token, so
-/// a token that isn't sent leaves a gap.
+/// Numbers the rows that cross between one rank and one node, which are packed in the order of their tokens. A dispatch
+/// sends a row for each token that needs the node, and a combine may instead return one for each entry that does.
+///
+/// For each way of counting, it has a running count before each token, and after the last. Only differences have a
+/// meaning, so the index serves chunks of any size.
+struct PackingIndex {
+  CROSSDOCK_HOST_DEVICE static int words_for(int tokens) { return 2 * (tokens + 1); }
+
+  /// The index may have come from a peer, so the result is kept from 0 to `most`.
+  CROSSDOCK_HOST_DEVICE int rows_between(int first_token, int token, bool by_entry, int most) const {
+    const int* counts = by_entry ? words + tokens + 1 : words;
+    const unsigned rows = static_cast<unsigned>(counts[token]) - static_cast<unsigned>(counts[first_token]);
+    return rows < static_cast<unsigned>(most) ? static_cast<int>(rows) : most;
+  }
+
+  int* words;
+  int tokens;
+};
+
+/// A view of what one rank sends in one window: a head, and then the rows of each chunk, each row with its scales. The
+/// head is written only in a call's first window. It has a header, and in a dispatch counts, the entries of all the
+/// call's tokens, and between nodes a PackingIndex.
 class TokenMessage {
  public:
-  static constexpr std::int64_t kCountsAt = 128;
-  static_assert(sizeof(MessageHeader) <= kCountsAt);
+  static_assert(sizeof(MessageHeader) <= MessageLayout::kHeaderBytes);
 
-  CROSSDOCK_HOST_DEVICE TokenMessage(char* bytes, const MessageLayout& layout) : bytes_(bytes), layout_(layout) {}
-  CROSSDOCK_HOST_DEVICE TokenMessage(char* bytes, const Shape& shape) : TokenMessage(bytes, shape.message_layout) {}
+  CROSSDOCK_HOST_DEVICE TokenMessage(char* bytes, const Shape& shape) : bytes_(bytes), shape_(shape) {}
 
+  CROSSDOCK_HOST_DEVICE char* bytes() const { return bytes_; }
   CROSSDOCK_HOST_DEVICE MessageHeader& header() const { return *reinterpret_cast<MessageHeader*>(bytes_); }
   /// A dispatch puts the number of rows for each bin here. An in-place combine puts the first row of each source rank.
-  CROSSDOCK_HOST_DEVICE int* counts() const { return reinterpret_cast<int*>(bytes_ + kCountsAt); }
-  CROSSDOCK_HOST_DEVICE Entry* entries() const { return reinterpret_cast<Entry*>(bytes_ + layout_.entries_at); }
-  /// A combine has these in place of the entries: one word for each token, with a bit for each row that it has.
-  CROSSDOCK_HOST_DEVICE int* row_masks() const { return reinterpret_cast<int*>(bytes_ + layout_.entries_at); }
-  CROSSDOCK_HOST_DEVICE char* scales() const { return bytes_ + layout_.scales_at; }
-  CROSSDOCK_HOST_DEVICE char* rows() const { return bytes_ + layout_.rows_at; }
+  CROSSDOCK_HOST_DEVICE int* counts() const { return reinterpret_cast<int*>(bytes_ + MessageLayout::kHeaderBytes); }
+  CROSSDOCK_HOST_DEVICE Entry* entries() const {
+    return reinterpret_cast<Entry*>(bytes_ + shape_.message_layout.entries_at);
+  }
+
+  // These take the number of tokens that the message's rank has dispatched.
+  CROSSDOCK_HOST_DEVICE PackingIndex packing(int tokens) const {
+    return {reinterpret_cast<int*>(entries() + std::int64_t{tokens} * shape_.top_k), tokens};
+  }
+  CROSSDOCK_HOST_DEVICE MessageHeader& header_of(int tokens, Chunk chunk) const {
+    return *reinterpret_cast<MessageHeader*>(bytes_ + shape_.message_layout.chunk_at(tokens, chunk));
+  }
+  CROSSDOCK_HOST_DEVICE char* rows(int tokens, Chunk chunk) const {
+    return bytes_ + shape_.message_layout.rows_at(tokens, chunk);
+  }
 
  private:
   char* bytes_;
-  const MessageLayout& layout_;
+  const Shape& shape_;
 };
 
 /// Why a group has stopped. A failure packs into one word that is never 0, so one atomic store can publish it.
@@ -96,21 +122,29 @@ struct Failure {
   }
 };
 
-/// The words that peers store to, indexed by the peer's rank. A flag is raised for step n by storing n + 1, so flags
-/// never need clearing.
+/// A word for each buffer, place in a window, and sending rank. It is raised to the window's number once that chunk can
+/// be read. Windows are numbered from 1, so flags never need clearing.
+using ChunkFlags = u64[kBuffers * kMaxChunks * kMaxRanks];
+
+/// The words that the ranks of a node store to.
 struct Flags {
-  u64 ready[kBuffers][kMaxRanks];         ///< The peer's whole message can be read.
-  u64 counts_ready[kBuffers][kMaxRanks];  ///< The peer's header and counts can be read, but perhaps not its rows.
-  u64 done_reading[kMaxRanks];            ///< The peer has finished reading this rank's expert outputs in place.
-  u64 peer_failure;                       ///< A peer's packed Failure.
+  ChunkFlags ready;                       ///< A gateway raises those of the ranks whose tokens it receives.
+  u64 counts_ready[kBuffers][kMaxRanks];  ///< The peer's head can be read, but perhaps not its rows.
+  u64 done_reading[kMaxRanks];  ///< Set to a step's number plus one once the peer has read its expert outputs in place.
+  u64 peer_failure;             ///< A peer's packed Failure.
 };
 
 /// The value of `ProxyMailbox::gone` when a transfer to the rank has timed out. Any other value but 0 means that the
 /// rank has died or left.
 inline constexpr u64 kUnreachable = u64{1} << 32;
 
+/// One iteration of a step queues at most one command for each rank.
+inline constexpr int kQueuedCommands = 2 * kMaxRanks;
+
 /// Host memory through which a rank's stages, its proxy thread and its peers' proxies talk to each other.
 struct ProxyMailbox {
+  ChunkFlags arrived;  ///< The counters of the peers' writes to this rank's relay.
+
   // Peers' proxies change these with remote atomics.
   u64 peer_failure;  ///< A peer's packed Failure.
   u64 gone[kMaxRanks];
@@ -120,18 +154,22 @@ struct ProxyMailbox {
   // This rank's proxy stores these.
   u64 silent[kMaxRanks];  ///< Not 0 while that rank has left heartbeats unanswered for about the timeout.
 
+  alignas(128) u64 commands_taken;
+
+  /// This rank's Lender stores the address at which it has mapped each loan of each rank, or 0.
+  alignas(128) u64 loans[kMaxLoans][kMaxRanks];
+
   // This rank's stages store these.
+  u64 commands[kQueuedCommands * device::CommandQueue::kCommandWords];
   u64 failure;
   u64 slow_wait_time;  ///< Keeps changing while a wait is slow, which makes the proxy send heartbeats.
   u64 masked[kMaxRanks];
-  /// The proxy's command queue. A command is twice the flag of a step whose messages are staged, plus 1 for a combine.
-  u64 commands[kBuffers];
+  u64 loan_uses[kMaxLoans];  ///< The latest use of each of this rank's loans that has ended.
   // The sizes that an exact dispatch reports to the host.
   u64 rows[kCallSlots];
+  u64 most_tokens[kCallSlots];
   u64 overflows[kCallSlots];
   int counts[kCallSlots][kMaxExperts];
-
-  std::uint32_t doorbell;  ///< The futex on which the proxy sleeps.
 };
 
 }  // namespace crossdock::ep

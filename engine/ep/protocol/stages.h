@@ -8,33 +8,13 @@
 namespace crossdock::ep {
 
 template <ThreadGroup Threads>
-CROSSDOCK_DEVICE void run_stage(Threads& threads, const DispatchCall& call, DispatchStage stage) {
-  Dispatch<Threads> dispatch(threads, call, stage);
-  switch (stage) {
-    case DispatchStage::count:
-      return dispatch.count();
-    case DispatchStage::send:
-      return dispatch.send();
-    case DispatchStage::await_tokens:
-      return dispatch.await_tokens();
-    case DispatchStage::gather:
-      return dispatch.gather();
-  }
+CROSSDOCK_DEVICE void run_iteration(Threads& threads, const DispatchCall& call, const Iteration& iteration) {
+  Dispatch<Threads>(threads, call, iteration).run();
 }
 
 template <ThreadGroup Threads>
-CROSSDOCK_DEVICE void run_stage(Threads& threads, const CombineCall& call, CombineStage stage) {
-  Combine<Threads> combine(threads, call, stage);
-  switch (stage) {
-    case CombineStage::rank_sum:
-      return combine.rank_sum();
-    case CombineStage::await_rank_sums:
-      return combine.await_rank_sums();
-    case CombineStage::node_sum:
-      return combine.node_sum();
-    case CombineStage::final_sum:
-      return combine.final_sum();
-  }
+CROSSDOCK_DEVICE void run_iteration(Threads& threads, const CombineCall& call, const Iteration& iteration) {
+  Combine<Threads>(threads, call, iteration).run();
 }
 
 /// Runs in one block.
@@ -42,8 +22,8 @@ template <ThreadGroup Threads>
 CROSSDOCK_DEVICE void run_control(Threads& threads, const ControlCall& call) {
   using Action = ControlCall::Action;
   if (call.action == Action::abandon) {
-    const Failure failure{Failure::Cause::abandoned, call.shape.rank, call.shape.rank};
-    return threads.for_each(1, [&](int) { fail_group<Threads>(call.shape, *call.state, failure.pack()); });
+    const Waiter<Threads> waiter(call.shape, *call.state);
+    return threads.for_each(1, [&](int) { waiter.fail(Failure::Cause::abandoned, call.shape.rank); });
   }
   threads.for_each(call.shape.ranks, [&](int rank) {
     MaskState& mask = call.state->masks[rank];

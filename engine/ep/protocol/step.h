@@ -1,56 +1,65 @@
 #pragma once
 
-// What every stage of a call needs: the step's number and buffer, waiting for peers' flags, and reporting failures.
+// What every iteration of a call needs: the step's number, where each chunk's messages and flags are, and their
+// headers.
 
-#include "engine/ep/protocol/thread_group.h"
+#include "engine/ep/protocol/waiting.h"
 
 namespace crossdock::ep {
 
-/// Stops the group, unless it has stopped already. Ranks of this node are told directly, and the proxy tells the rest.
-/// A group that masks failures stops only on this rank.
-template <class Threads>
-CROSSDOCK_DEVICE void fail_group(const Shape& shape, RankState& state, u64 failure) {
-  if (!Threads::set_if_zero(&state.failure, failure)) return;
-  for (int rank = 0; rank < shape.ranks && !shape.mask_failures; ++rank) {
-    if (Flags* flags = state.peers[rank].flags) Threads::store(&flags->peer_failure, failure);
-  }
-  Threads::store(&state.mailbox->failure, failure);
-  Threads::fence();
-  Threads::wake_proxy(*state.mailbox);
-}
-
-/// One dispatch or combine, as one of its stages sees it. Steps are numbered on the device, so that each replay of a
-/// CUDA graph gets new numbers. Any single thread may call any of the methods.
+/// One dispatch or combine, as one of its iterations sees it. Steps and windows are numbered on the device, so that
+/// each replay of a CUDA graph gets new numbers. Any single thread may call any of the methods.
 template <class Threads, class CallType>
-struct Step {
+struct Step : Waiter<Threads> {
   using Cause = Failure::Cause;
+  using Waiter<Threads>::state;
 
-  /// A call's first stage takes the next number, and its later stages find that number in the call's slot.
-  CROSSDOCK_DEVICE Step(const CallType& its_call, bool is_first_stage)
-      : call(its_call),
+  /// A call's first iteration takes the next number, and its later iterations find that number in the call's slot.
+  CROSSDOCK_DEVICE Step(const CallType& its_call, bool begins)
+      : Waiter<Threads>(its_call.shape, *its_call.state),
+        call(its_call),
         shape(call.shape),
-        state(*call.state),
-        number(is_first_stage ? state.next_step : state.steps[call.slot]),
-        buffer(static_cast<int>(number % kBuffers)),
-        handle(call.handle, shape) {}
+        handle(call.handle, shape) {
+    const RankState::Slot& slot = state.slots[call.slot];
+    const u64 even_windows = state.windows[0];
+    const u64 odd_windows = state.windows[1];
+    number = begins ? state.next_step : slot.step;
+    windows_before_ = begins ? (number % 2 == 0 ? even_windows : odd_windows) : slot.windows_before;
+  }
 
   CROSSDOCK_DEVICE const PeerView& self() const { return state.peers[shape.rank]; }
-  CROSSDOCK_DEVICE bool is_on_this_node(int rank) const {
-    return shape.nodes == 1 || state.peers[rank].flags != nullptr;
-  }
-  CROSSDOCK_DEVICE bool is_masked(int rank) const {
-    return shape.mask_failures && state.masks[rank] != MaskState::none;
-  }
+  CROSSDOCK_DEVICE bool is_far(int rank) const { return shape.nodes > 1 && state.peers[rank].is_far; }
+  /// Whether this rank receives the far source's tokens for its node, and returns their sums.
+  CROSSDOCK_DEVICE bool serves(int source) const { return is_far(source) && state.peers[source].gateway == shape.rank; }
+  /// Whether the rank does that for this one.
+  CROSSDOCK_DEVICE bool is_served_by(int rank) const { return is_far(rank) && state.peers[rank].far_gateway == rank; }
   CROSSDOCK_DEVICE int first_expert() const { return shape.rank * shape.local_experts; }
   CROSSDOCK_DEVICE bool is_local(int expert) const {
     return expert >= first_expert() && expert < first_expert() + shape.local_experts;
   }
-  CROSSDOCK_DEVICE bool failed() const { return Threads::load_plain(&state.failure) != 0; }
 
-  /// The message that any rank has dispatched in this step.
-  CROSSDOCK_DEVICE TokenMessage message_from(int source) const { return {state.peers[source].messages[buffer], shape}; }
-  /// This step's staging buffer in a rank of this node.
-  CROSSDOCK_DEVICE TokenMessage buffer_of(int rank) const { return {state.peers[rank].buffers[buffer], shape}; }
+  /// Whether a message goes out for that chunk of a rank with that many tokens. Within the first window, an empty chunk
+  /// has none. In any later window that some rank needs, every chunk has one, since it is also a credit: see Schedule.
+  CROSSDOCK_DEVICE bool has_message(Chunk chunk, int tokens) const {
+    if (chunk.window > 0) return chunk.window * shape.window_tokens() < handle.most_tokens();
+    return chunk.index == 0 || shape.first_token_of(chunk) < tokens;
+  }
+  CROSSDOCK_DEVICE int buffer_of(Chunk chunk) const {
+    return static_cast<int>(number % 2 + 2 * (window_of(chunk) % 2));
+  }
+  /// What the chunk's flags are raised to.
+  CROSSDOCK_DEVICE u64 window_of(Chunk chunk) const { return windows_before_ + static_cast<u64>(chunk.window) + 1; }
+  /// The index of rank 0's flag for the chunk, in any ChunkFlags.
+  CROSSDOCK_DEVICE int flags_of(Chunk chunk) const { return (buffer_of(chunk) * kMaxChunks + chunk.place) * kMaxRanks; }
+
+  /// Where that rank's tokens are read. Unless the rank is far, this is its staging buffer, which a combine uses too.
+  CROSSDOCK_DEVICE TokenMessage message_from(int rank, Chunk chunk = {0}) const {
+    return {state.peers[rank].tokens.buffer(buffer_of(chunk)), shape};
+  }
+  /// An inbox or an outbox, by its offset in this rank's relay.
+  CROSSDOCK_DEVICE TokenMessage in_relay(std::int64_t offset, Chunk chunk) const {
+    return {state.relay.buffer(buffer_of(chunk)) + offset, shape};
+  }
 
   /// Identifies the kind of call. A combine's signature includes the step of the dispatch that it answers, and a
   /// backward dispatch's includes the step of the forward one.
@@ -66,183 +75,105 @@ struct Step {
     }
   }
 
-  CROSSDOCK_DEVICE MessageHeader header(int tokens) const {
+  CROSSDOCK_DEVICE MessageHeader header() const {
     MessageHeader made{.signature = signature(),
-                       .routing = static_cast<u64>(shape.max_tokens) << 37 | static_cast<u64>(shape.align) << 20 |
-                                  static_cast<u64>(shape.experts) << 7 | static_cast<u64>(shape.top_k) << 1 |
-                                  (shape.expand ? 1U : 0U),
+                       .routing = call.routing,
                        .row_bytes = call.row_bytes,
                        .scale_bytes = call.scale_bytes,
-                       .tokens = tokens,
-                       .top_k = shape.top_k,
-                       .local_experts = shape.local_experts,
-                       .rows_per_token = 1,
+                       .tokens = call.tokens,
                        .in_place = call.in_place,
-                       .pool_offset = call.pool_offset,
-                       .layout = shape.message_layout};
-    if constexpr (CallType::kIsCombine) {
-      made.rows_per_token = call.rows_per_token();
-    } else {
+                       .loan = call.loan,
+                       .offset = call.offset};
+    if constexpr (!CallType::kIsCombine) {
       made.overflows = call.overflows;
       made.pool_bytes = call.segment_bytes;
     }
     return made;
   }
 
-  /// Takes the call slot. One thread calls this, once every block has read the step's number. The host checks that
-  /// eager calls don't overlap, but only the device can check a graph's replay.
+  /// Whether the group has failed before the iteration. The host checks that eager calls don't overlap, but only the
+  /// device can check a graph's replay.
+  CROSSDOCK_DEVICE bool has_failed_before(const Iteration& iteration) const {
+    const bool has_failed = this->failed();
+    const bool is_busy = state.slots[call.slot].busy;
+    const bool is_too_early = state.first_unreceived_step + kCallSlots <= number;
+    if (!iteration.begins || !(is_busy || is_too_early)) return has_failed;
+    this->fail(Cause::overlapped, shape.rank);
+    return true;
+  }
+  /// Takes the call slot. One thread calls this, once every block has read the step's number.
   CROSSDOCK_DEVICE void begin() const {
-    if (state.busy[call.slot] || state.first_unreceived_step + kCallSlots <= number)
-      fail(Cause::overlapped, shape.rank);
-    state.busy[call.slot] = true;
-    state.steps[call.slot] = number;
+    state.slots[call.slot] = {number, windows_before_, true};
     state.next_step = number + 1;
   }
-  /// Frees the call slot. One thread of the last stage calls this.
+  /// Frees the call slot. One thread of the last iteration calls this.
   CROSSDOCK_DEVICE void end() const {
-    const int other = 1 - call.slot;
-    state.busy[call.slot] = false;
-    state.first_unreceived_step = state.busy[other] ? state.steps[other] : state.next_step;
+    const RankState::Slot& other = state.slots[1 - call.slot];
+    const int window = shape.window_tokens();
+    const int windows = window >= shape.max_tokens ? 1 : (handle.most_tokens() + window - 1) / window;
+    state.first_unreceived_step = other.busy ? other.step : state.next_step;
+    state.windows[number % 2] = windows_before_ + static_cast<u64>(windows > 1 ? windows : 1);
+    state.slots[call.slot].busy = false;
   }
 
-  /// Tells the proxy that this step's messages for other nodes are staged.
-  CROSSDOCK_DEVICE void command_proxy() const {
-    Threads::store(&state.mailbox->commands[buffer], 2 * (number + 1) + (CallType::kIsCombine ? 1 : 0));
-    Threads::wake_proxy(*state.mailbox);
+  /// Has the proxy write a chunk of `rows` rows from an outbox to the rank's inbox, and then raise its flag there.
+  /// `tokens` is as for TokenMessage. Call `Threads::wake_proxy` afterwards.
+  CROSSDOCK_DEVICE void put_signal(int rank, RelayRoute route, Chunk chunk, int tokens, int rows) const {
+    const MessageLayout& layout = shape.message_layout;
+    const std::int64_t start = layout.chunk_at(tokens, chunk);
+    const std::int64_t nbytes = layout.rows_at(tokens, chunk) - start + std::int64_t{rows} * layout.row_stride;
+    const TokenMessage message = in_relay(route.outbox_at, chunk);
+    if (chunk.index == 0) message.header() = header();
+    message.header_of(tokens, chunk).nbytes = nbytes;
+    const std::int64_t offset = buffer_of(chunk) * state.relay.stride + start;
+    const device::Command command{.peer = static_cast<std::uint16_t>(rank),
+                                  .target_offset = static_cast<u64>(route.inbox_at + offset),
+                                  .source_offset = static_cast<u64>(route.outbox_at + offset),
+                                  .nbytes = static_cast<u64>(nbytes),
+                                  .op = device::SignalOp::set,
+                                  .signal = static_cast<std::uint16_t>(flags_of(chunk) + shape.rank),
+                                  .value = window_of(chunk)};
+    if (!device::push(state.commands, command, device::now() + shape.timeout_ns)) this->fail(Cause::silent, shape.rank);
   }
-
-  CROSSDOCK_DEVICE void fail(u64 failure) const { fail_group<Threads>(shape, state, failure); }
-  CROSSDOCK_DEVICE void fail(Cause cause, int rank) const { fail(Failure{cause, rank, shape.rank}.pack()); }
 
   /// Reads one of a dispatch's top-k choices from the caller's arrays. The entry has no position yet.
   CROSSDOCK_DEVICE Entry read_entry(int index) const {
-    const std::int16_t expert = checked_id(call.experts[index]);
-    return {expert, call.labels ? checked_id(call.labels[index]) : expert, 0, call.weights ? call.weights[index] : 1};
+    const std::int64_t expert = call.experts[index];
+    const std::int64_t label = call.labels ? call.labels[index] : expert;
+    const float weight = call.weights ? call.weights[index] : 1;
+    if (expert >= -1 && expert < shape.experts && label >= -1 && label < shape.experts)
+      return {static_cast<std::int16_t>(expert), static_cast<std::int16_t>(label), 0, weight};
+    this->fail(Cause::bad_expert, shape.rank);
+    return {-1, -1, 0, weight};
   }
 
-  /// Fails if a peer has reported a failure. A peer reports before it reuses memory that this rank may be reading, so
-  /// a check after reading proves that the values were good.
-  CROSSDOCK_DEVICE void check_peer_failure() const {
-    if (const u64 failure = Threads::load(&self().flags->peer_failure)) fail(failure);
-  }
-
-  /// Returns once the rank has raised its flag for this step, or has been masked, or the group has failed. `flag_of`
-  /// gives the flag of each rank that this stage waits for, and null for any other rank.
-  template <class FlagOf>
-  CROSSDOCK_DEVICE void await(int rank, const FlagOf& flag_of) const {
-    const u64* flag = flag_of(rank);
-    if (shape.mask_failures && state.masks[rank] == MaskState::requested) apply_mask(rank);
-    if (is_masked(rank) || Threads::load(flag) > number) return;
-    const u64 began = Threads::now();
-    if (first_wait_ == 0) first_wait_ = began;
-    // The timeout runs from this thread's first wait, so that a thread which waits for many ranks in turn doesn't
-    // give each a whole timeout. Each still gets half of one, in which to send a heartbeat.
-    u64 last_heard = first_wait_;
-    u64 heartbeats = kUnseen;
-    for (u64 seen = 0; (seen = Threads::load(flag)) <= number;) {
-      const u64 now = Threads::now();
-      if (now - began < kSpinNs) {
-        Threads::pause(nullptr, seen);
-        continue;
-      }
-      // Read `gone` before the flag and the failures. A rank that leaves has sent those first, so they are visible.
-      ProxyMailbox& mailbox = *state.mailbox;
-      const int gateway = gateway_of(rank);
-      const int suspect = Threads::load(&mailbox.gone[gateway]) != 0 ? gateway : rank;
-      const u64 gone = Threads::load(&mailbox.gone[suspect]);
-      if (Threads::load(flag) > number) return;
-      check_peer_failure();
-      if (const u64 failure = Threads::load(&mailbox.peer_failure)) fail(failure);
-      if (failed()) return;
-
-      // A rank that sends heartbeats is itself waiting for another. It gets longer, so that it can report that one.
-      Threads::store(&mailbox.slow_wait_time, now);
-      if (const u64 latest = Threads::load(&mailbox.heartbeats[rank]); latest != heartbeats) {
-        if (heartbeats != kUnseen) last_heard = now;
-        heartbeats = latest;
-      }
-      const bool silent = now - last_heard > shape.timeout_ns && now - began > shape.timeout_ns / 2;
-      const bool overdue = silent || now - began > 3 * shape.timeout_ns;
-      if (gone != 0 || (overdue && shape.late_timeout_ns == 0))
-        return shape.mask_failures ? apply_mask(rank) : fail(cause_of(gone), suspect);
-      if (overdue) {
-        // A late rank must not hide a dead one that this thread has yet to wait for.
-        for (int other = rank; other < (Threads::kWaitsSequentially ? shape.ranks : rank + 1); ++other)
-          require_alive(other, flag_of(other));
-        if (now - last_heard > shape.late_timeout_ns || now - began > shape.late_timeout_ns + 2 * shape.timeout_ns)
-          fail(Cause::late, rank);
-        if (failed()) return;
-      }
-      Threads::pause(flag, seen);
+  /// Waits for the chunk of the rank's message, and returns whether it can be read. At the first chunk, this checks
+  /// that the rank is making the same call. `all` is as for Waiter::await.
+  template <class All>
+  CROSSDOCK_DEVICE bool await_message(int rank, Chunk chunk, const TokenMessage& message, const All& all) const {
+    const MessageHeader ours = header();
+    const u64 began = call.wait_ns ? device::now() : 0;
+    const bool has_come = this->await(rank, window_of(chunk), all);
+    if (call.wait_ns) call.wait_ns[rank] += static_cast<std::int64_t>(device::now() - began);
+    if (!has_come || chunk.index > 0) return has_come;
+    const MessageHeader& theirs = message.header();
+    // `&` lets a GPU make the four loads at once.
+    if ((theirs.signature == ours.signature) & (theirs.routing == ours.routing) & (theirs.row_bytes == ours.row_bytes) &
+        (theirs.scale_bytes == ours.scale_bytes)) {
+      return true;
     }
-  }
-
-  /// Waits for the rank's message, and checks that the rank is making the same call. `first_flag_of` is as `flag_of`
-  /// above, but gives the flags of buffer 0.
-  template <class FlagOf>
-  CROSSDOCK_DEVICE void await_message(int rank, const FlagOf& first_flag_of, const TokenMessage& message) const {
-    const u64 began = call.wait_ns ? Threads::now() : 0;
-    await(rank, [&](int other) {
-      const u64* first = first_flag_of(other);
-      return first ? first + buffer * kMaxRanks : first;
-    });
-    if (call.wait_ns) call.wait_ns[rank] += static_cast<std::int64_t>(Threads::now() - began);
-    if (is_masked(rank) || failed()) return;
-    const MessageHeader theirs = message.header();
-    const MessageHeader ours = header(0);
-    if (theirs.signature == ours.signature && theirs.routing == ours.routing && theirs.row_bytes == ours.row_bytes &&
-        theirs.scale_bytes == ours.scale_bytes) {
-      return;
-    }
-    check_peer_failure();
-    fail(Cause::different_call, rank);
+    this->check_peer_failure();
+    this->fail(Cause::different_call, rank);
+    return false;
   }
 
   const CallType& call;
   const Shape& shape;
-  RankState& state;
-  const u64 number;
-  const int buffer;
   const DispatchHandle handle;
+  u64 number;
 
  private:
-  /// A wait only spins at first, since the checks on failures and timeouts read host memory, which is slow from a GPU.
-  static constexpr u64 kSpinNs = 100'000;
-  static constexpr u64 kUnseen = ~u64{0};
-
-  mutable u64 first_wait_ = 0;
-
-  CROSSDOCK_DEVICE std::int16_t checked_id(std::int64_t expert) const {
-    const bool valid = expert >= -1 && expert < shape.experts;
-    if (!valid) fail(Cause::bad_expert, shape.rank);
-    return static_cast<std::int16_t>(valid ? expert : -1);
-  }
-
-  /// The rank through which this rank gets the other's message. A combine's messages come directly.
-  CROSSDOCK_DEVICE int gateway_of(int rank) const { return CallType::kIsCombine ? rank : state.peers[rank].gateway; }
-  CROSSDOCK_DEVICE static Cause cause_of(u64 gone) {
-    return gone != 0 && gone != kUnreachable ? Cause::gone : Cause::silent;
-  }
-
-  /// Fails the group if the flag is still down, and the rank or its gateway has gone or answers no heartbeats.
-  CROSSDOCK_DEVICE void require_alive(int rank, const u64* flag) const {
-    for (int turn = 0; flag && turn < 2; ++turn) {
-      const int suspect = turn == 0 ? gateway_of(rank) : rank;
-      const u64 gone = Threads::load(&state.mailbox->gone[suspect]);
-      if ((gone != 0 || Threads::load(&state.mailbox->silent[suspect]) != 0) && Threads::load(flag) <= number)
-        fail(cause_of(gone), suspect);
-    }
-  }
-
-  /// Leaves the rank out of this step and all later ones. The rank is told, in case it is only slow.
-  CROSSDOCK_DEVICE void apply_mask(int rank) const {
-    state.masks[rank] = MaskState::applied;
-    if (Flags* flags = state.peers[rank].flags)
-      Threads::store(&flags->peer_failure, Failure{Cause::masked, rank, shape.rank}.pack());
-    Threads::store(&state.mailbox->masked[rank], 1);
-    Threads::fence();
-    Threads::wake_proxy(*state.mailbox);
-  }
+  u64 windows_before_;
 };
 
 }  // namespace crossdock::ep

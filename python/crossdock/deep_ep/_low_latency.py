@@ -70,7 +70,7 @@ class LowLatencyMode:
             require_tensor("cumulative_local_expert_recv_stats", totals, (local,), [torch.int32], x.device)
         wait_ns = self._checked_wait_stats("dispatch_wait_recv_cost_stats", wait_ns, x.device)
         # Only the token's own rank will know the weights, so each of its top-k rows comes back by itself.
-        capacity = Capacity.for_rows(x, scales, max_tokens * top_k, experts)
+        capacity = Capacity.for_rows(x, scales, max_tokens * top_k, experts, slabs=True)
         if nvfp4:  # The results come back in two bytes a value.
             capacity = capacity._replace(row_bytes=2 * hidden)
         communicator = self._group.fit(capacity, x.device)

@@ -1,12 +1,13 @@
 """One dispatch or combine, on tensors that the caller has checked. Autograd is left to the caller too.
 
 Each keyword option sets the field of that name in engine/ep/protocol/calls.h, which describes it.
+
+A streamed call reads its input in its second half too. Unless `may_hold_input` is set, such a call sends
+a copy, since a compiler reuses a tensor's memory once the last operator that names it has run.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -14,6 +15,7 @@ from crossdock import _native
 from crossdock._native import Element, Fp8Mode, Gradient
 from crossdock._runtime.tensors import check_tensor, require_tensor
 from crossdock.ep._communicator import Communicator, storage_of
+from crossdock.ep._halves import CallGuard, CallInFlight, receive_early
 from crossdock.ep._handle import DispatchRecord, Routing
 from crossdock.ep._quantized import BYTE_DTYPES
 from crossdock.ep._torch_modes import outside_modes
@@ -46,49 +48,11 @@ def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-class _CallGuard:
-    """Wraps each half of a call, and fails the group if the call is interrupted or dropped midway.
-
-    Otherwise the other ranks would wait for a second half that never comes.
-    """
-
-    in_flight = False
-
-    def __init__(self, communicator: Communicator) -> None:
-        self.communicator, self._membership = communicator, communicator.membership
-
-    def half(self, second: bool) -> "_CallGuard":
-        if self._membership is not self.communicator.membership:
-            raise ValueError("this call is stale: it was sent before rejoin()")
-        if second and not self.in_flight:
-            raise ValueError("this call is over: it has been waited for, or its wait has raised before")
-        self._second = second
-        return self
-
-    def __enter__(self) -> None:
-        self.in_flight = True
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.in_flight = not self._second
-            return
-        if issubclass(kind, ValueError | _native.Error):
-            # Either the engine has refused the half before starting it, or the group has failed already.
-            self.in_flight = self._second
-        else:
-            self.abandon()
-        self.communicator.finish_close()
-
-    def abandon(self) -> None:
-        if self.in_flight and self._membership is self.communicator.membership:
-            self.in_flight = False
-            with suppress(_native.Error):
-                self.communicator.native.abandon(self.communicator.use_current_stream())
-
-    __del__ = abandon
+def _may_stream(communicator: Communicator, routing: Routing) -> bool:
+    return communicator.may_stream and not routing.slabs
 
 
-class Dispatch:
+class Dispatch(CallInFlight[Received]):
     """The constructor sends, and `receive` receives. With `single_phase`, `receive` must follow at once.
 
     `row_weights` and `source_tokens` ask for those optional outputs. If `rows` is given, the outputs are
@@ -118,7 +82,10 @@ class Dispatch:
         forward: DispatchRecord | None = None,
         row_weights: bool = False,
         source_tokens: bool = False,
+        may_hold_input: bool = False,
     ) -> None:
+        if single_phase and communicator.awaited_call is not None:
+            receive_early(communicator.awaited_call)
         self._communicator, self._routing = communicator, routing
         self._exact, self._single_phase = exact, single_phase
         self._wants_row_weights, self._wants_source_tokens = row_weights, source_tokens
@@ -137,6 +104,8 @@ class Dispatch:
         self._offsets = communicator.empty(torch.int32, offsets)
 
         # The call holds only addresses, so each converted tensor stays in a local until it has been sent.
+        if not (single_phase or may_hold_input) and _may_stream(communicator, routing):
+            x, input_scales = x.clone(), None if input_scales is None else input_scales.clone()
         x, experts = x.contiguous(), experts.long().contiguous()
         call = _native.DispatchCall(
             x.data_ptr(), _ELEMENTS[x.dtype], self._tokens, self._width, self._handle.data_ptr(), single_phase
@@ -175,16 +144,22 @@ class Dispatch:
             call.may_overflow, call.sms = may_overflow, sms
 
         self._stream = communicator.use_current_stream(forward, exact)
-        self.preallocated = None if rows is None else self._allocate_outputs(rows, None, 0, [], False)
+        self.preallocated = None if rows is None else self._allocate_outputs(rows, None, 0, [], -1, False)
         self._segment = communicator.take_segment() if exact and single_phase else None
         if self._segment is not None:
             call.segment, call.segment_bytes = self._segment.data_ptr(), self._segment.nbytes()
-        self._guard = _CallGuard(communicator)
+        self._guard = CallGuard(communicator)
         with self._guard.half(second=False):
             self._slot = communicator.native.send_tokens(native.routing, call, self._stream)
+        if single_phase:
+            self._inputs = x, input_scales  # The second half sends the later chunks.
+        else:
+            self._await_second_half(self._slot, x, input_scales)
 
-    @outside_modes
-    def receive(self) -> Received:
+    def _tensors_of(self, result: Received) -> Iterable[object]:
+        return vars(result).values()
+
+    def _run_second_half(self) -> Received:
         communicator, out = self._communicator, self.preallocated
         if out and not self._single_phase:
             # The caller has held these tensors since the first half, and may have freed their storage.
@@ -207,7 +182,13 @@ class Dispatch:
         return out
 
     def _allocate_outputs(
-        self, rows: int, pooled: object, scales_offset: int, counts: list[int], overflowed: bool
+        self,
+        rows: int,
+        pooled: object,
+        scales_offset: int,
+        counts: list[int],
+        most_tokens: int,
+        overflowed: bool,
     ) -> Received:
         """Takes what `await_tokens` returns. `pooled` is True for this call's segment, a capsule, or None."""
         communicator, routing = self._communicator, self._routing
@@ -225,7 +206,14 @@ class Dispatch:
                 topk_weights.zero_()  # The engine doesn't write the weights of the padding.
         return Received(
             DispatchRecord(
-                routing, self._handle, self._tokens, rows, self._exact, communicator.membership, self._stream
+                routing,
+                self._handle,
+                self._tokens,
+                rows,
+                self._exact,
+                communicator.membership,
+                self._stream,
+                most_tokens,
             ),
             communicator.empty_in(storage, 0, self._dtype, rows, self._width),
             scales,
@@ -256,6 +244,7 @@ def combine(
     sms: int = 0,
     gradient: Gradient = Gradient.NONE,
     out: torch.Tensor | None = None,
+    may_hold_input: bool = False,
 ) -> Callable[[], torch.Tensor]:
     """Sends, and returns the function that receives. With `single_phase`, that must be called at once.
 
@@ -263,8 +252,13 @@ def combine(
     """
     if record.membership is not communicator.membership:
         raise ValueError("`routed` is stale: it comes from another group, or from before rejoin()")
-    width, dtype = results.shape[1], results.dtype
+    if communicator.awaited_call is not None:
+        receive_early(communicator.awaited_call)
+    rows, width = results.shape
+    dtype = results.dtype
     routing = communicator.native_routing(record.routing).routing
+    if not (single_phase or may_hold_input) and _may_stream(communicator, record.routing):
+        results = results.clone()
     if results.stride(1) != 1:
         results = results.contiguous()
     call = _native.CombineCall(
@@ -272,6 +266,10 @@ def combine(
     )
     if not results.is_contiguous():
         call.input_stride = results.stride(0) * dtype.itemsize
+    if record.exact:
+        call.most_tokens = record.most_tokens
+    if not record.routing.expand:
+        call.input_rows = rows
     if not weighted:
         call.weighted = False
     if wait_ns is not None:
@@ -284,40 +282,47 @@ def combine(
         call.gradient = gradient
     for index, bias in enumerate(biases):
         call.set_bias(index, bias.data_ptr())
-    guard = _CallGuard(communicator)
+    guard = CallGuard(communicator)
     with guard.half(second=False):
         stream = communicator.use_current_stream(record)
         if communicator.is_capturing:
             call.captured = True
         slot = communicator.native.send_results(routing, call, stream)
     inputs = (results if single_phase else None, experts, weights, wait_ns, *biases)
-    return partial(
-        _receive_sums, guard, slot, stream if single_phase else None, record, width, dtype, out, inputs
-    )
+    sent = _Combine(guard, slot, stream if single_phase else None, record, width, dtype, out, inputs)
+    if not single_phase:
+        sent._await_second_half(slot, results)
+    return sent.receive
 
 
-@outside_modes
-def _receive_sums(
-    guard: _CallGuard,
-    slot: int,
-    stream: int | None,
-    record: DispatchRecord,
-    width: int,
-    dtype: torch.dtype,
-    out: torch.Tensor | None,
-    inputs: Sequence[torch.Tensor | None],
-) -> torch.Tensor:
-    """The second half of a combine, which still uses `inputs`. Only a single-phase call gives a `stream`."""
-    communicator = guard.communicator
-    if stream is None:
-        # The caller has held these tensors since the first half, and may have freed their storage.
-        for tensor in inputs:
-            if tensor is not None:
-                check_tensor(tensor, "an argument of the combine")
-        if out is not None:
-            require_tensor("out", out, (record.tokens, width), (dtype,), communicator.device, contiguous=True)
-    with guard.half(second=True):
-        output = communicator.empty(dtype, record.tokens, width) if out is None else out
-        stream = communicator.use_current_stream(record) if stream is None else stream
-        communicator.native.sum_results(slot, output.data_ptr(), stream)
-    return output
+@dataclass
+class _Combine(CallInFlight[torch.Tensor]):
+    """A combine, whose second half still uses `inputs`. Only a single-phase call gives a `stream`."""
+
+    _guard: CallGuard
+    slot: int
+    stream: int | None
+    record: DispatchRecord
+    width: int
+    dtype: torch.dtype
+    out: torch.Tensor | None
+    inputs: Sequence[torch.Tensor | None]
+
+    def _tensors_of(self, result: torch.Tensor) -> Iterable[object]:
+        return [result]
+
+    def _run_second_half(self) -> torch.Tensor:
+        communicator, record, out, stream = self._guard.communicator, self.record, self.out, self.stream
+        shape = record.tokens, self.width
+        if stream is None:
+            # The caller has held these tensors since the first half, and may have freed their storage.
+            for tensor in self.inputs:
+                if tensor is not None:
+                    check_tensor(tensor, "an argument of the combine")
+            if out is not None:
+                require_tensor("out", out, shape, (self.dtype,), communicator.device, contiguous=True)
+        with self._guard.half(second=True):
+            output = communicator.empty(self.dtype, *shape) if out is None else out
+            stream = communicator.use_current_stream(record) if stream is None else stream
+            communicator.native.sum_results(self.slot, output.data_ptr(), stream)
+        return output

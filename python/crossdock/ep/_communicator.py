@@ -1,5 +1,6 @@
 """One rank's native group, with the streams and the memory that its calls use."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,6 +33,8 @@ class Communicator:
         self.has_captured = False  # Some call has been captured in a CUDA graph.
         self.is_capturing = False  # The latest call was.
         self.membership = object()  # Each rejoin replaces this token, which makes earlier calls stale.
+        # The latest call, if peers may be waiting for its second half: see CallInFlight.
+        self.awaited_call: weakref.ref[Any] | None = None
         self._routings: dict[Routing, NativeRouting] = {}
         self._stream: torch.cuda.Stream | None = None
         self._pool: _pool.GpuPool | None = None
@@ -54,11 +57,11 @@ class Communicator:
         self.native.read_masks(out.data_ptr(), self.use_current_stream())
 
     def leave(self) -> None:
-        self._pool = None
+        self._pool = self.awaited_call = None
         open_groups.leave(self.native)
 
     def close(self) -> None:
-        self._pool = None
+        self._pool = self.awaited_call = None
         if open_groups.close(self.native, timed=True):
             raise _native.Cancelled(
                 "the group was closed while a call on the GPU was waiting for a rank, so its outputs are NaN"
@@ -89,7 +92,7 @@ class Communicator:
             self.native.regroup(list(masked))
         finally:
             if self.native.departures() != departures:
-                self.membership = object()
+                self.membership, self.awaited_call = object(), None
             self.finish_close()
 
     def native_routing(self, routing: Routing) -> NativeRouting:
@@ -178,4 +181,5 @@ class Communicator:
     def _read_sizes(self) -> None:
         info = self.info()
         self.num_ranks, self._pool_bytes = len(info["nodes"]), info["pool_bytes"]
+        self.may_stream: bool = info["may_stream"]
         self._segment_bytes = info["segment_bytes"] if info["segment_bytes"] and _pool.is_supported() else 0

@@ -101,6 +101,7 @@ class Exchange:
         wait: bool,
         row_weights: bool,
         rows: int | None = None,
+        may_hold_input: bool = False,
     ) -> Callable[[], Received]:
         """`table` is that of a placement. `rows` is how many the outputs hold, if the call is not exact."""
         if self.flights.has_gradients:
@@ -126,6 +127,7 @@ class Exchange:
             rows=rows,
             may_overflow=overflows,
             row_weights=row_weights,
+            may_hold_input=may_hold_input,
         ).receive
         if not wait:
             receive = self.flights.add(receive)
@@ -137,14 +139,26 @@ class Exchange:
         return receive if pair is None else partial(_receive_pair, receive, pair)
 
     def send_results(
-        self, results: torch.Tensor, record: DispatchRecord, weighted: bool, wait: bool
+        self,
+        results: torch.Tensor,
+        record: DispatchRecord,
+        weighted: bool,
+        wait: bool,
+        may_hold_input: bool = False,
     ) -> Callable[[], torch.Tensor]:
         if self.flights.has_gradients:
             self.flights.receive_all(only_gradients=True)
         if isinstance(record, MergedRecord):
             sums = self.sum_rounds(results, record, partial(combine, weighted=weighted))
             return self.flights.add(lambda: sums, received=True)
-        receive = combine(self.communicator, results, record, weighted=weighted, single_phase=wait)
+        receive = combine(
+            self.communicator,
+            results,
+            record,
+            weighted=weighted,
+            single_phase=wait,
+            may_hold_input=may_hold_input,
+        )
         return receive if wait else self.flights.add(receive)
 
     def sum_rounds(

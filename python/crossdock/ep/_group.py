@@ -26,6 +26,8 @@ _STATS = (
     "nodes",
     "sms",
     "buffer_bytes",
+    "in_place_combines",
+    "relay",
     "proxy_commands",
     "proxy_bytes",
     "nic_targets",
@@ -60,8 +62,10 @@ class ExpertGroup:
         num_local_experts: int | None = None,
         max_sms: int | None = None,
         pool_bytes: int | None = None,
+        buffer_bytes: int | None = None,
         mask_failures: bool = False,
         node: str | int | None = None,
+        relay: str | None = None,
         transports: str | Sequence[str] | None = None,
         listen: str | None = None,
         timeout: float | None = None,
@@ -70,6 +74,7 @@ class ExpertGroup:
         options, self.device = _native.ExpertOptions(), torch.device("cpu")
         options.dtype, options.node = dtype_name(dtype), "" if node is None else str(node)
         options.fp8, options.expand, options.mask_failures = bool(fp8), bool(expand), bool(mask_failures)
+        options.relay = None if relay is None else str(relay)
         numbers = {
             "num_experts": num_experts,
             "hidden": hidden,
@@ -78,6 +83,7 @@ class ExpertGroup:
             "align": align,
             "max_sms": max_sms,
             "pool_bytes": pool_bytes,
+            "buffer_bytes": buffer_bytes,
         }
         # Raising here would leave the other ranks waiting, so the set-up raises any error on every rank.
         for name, number in numbers.items():
@@ -233,7 +239,7 @@ class ExpertGroup:
         )
         if not (traced or trains or dequantize or active_modes()):
             receive = self._exchange.send_tokens(
-                x, scales, topk_idx, topk_weights, table, exact, wait, row_weights
+                x, scales, topk_idx, topk_weights, table, exact, wait, row_weights, may_hold_input=True
             )
             if wait:
                 return receive_directly(routed, receive)
@@ -285,7 +291,9 @@ class ExpertGroup:
             or active_modes()
         ):
             return combine_by_operator(expert_output, routed, bool(wait))
-        receive = self._exchange.send_results(expert_output, record, routed._weighted, bool(wait))
+        receive = self._exchange.send_results(
+            expert_output, record, routed._weighted, bool(wait), may_hold_input=True
+        )
         return receive() if wait else Pending(receive)
 
     def _autocast(self, name: str, tensor: torch.Tensor, traced: object) -> torch.Tensor:

@@ -38,6 +38,7 @@ class DispatchRecord:
     exact: bool
     membership: object  # The `Communicator.membership` of the dispatch.
     stream: int  # The stream on which `handle` was allocated.
+    most_tokens: int = -1  # The most that any rank sent, if the host has learnt that.
 
 
 class HandleView:

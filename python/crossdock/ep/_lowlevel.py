@@ -63,6 +63,7 @@ class Capacity(NamedTuple):
     row_bytes: int
     experts: int
     pool_bytes: int = 0
+    slab_tokens: int = 0
 
     @staticmethod
     def for_rows(
@@ -71,6 +72,7 @@ class Capacity(NamedTuple):
         tokens: int = 0,
         experts: int = 0,
         pooled_rows: int = 0,
+        slabs: bool = False,
     ) -> "Capacity":
         """The capacity for rows like those of `x`. `pooled_rows` is how many one dispatch receives."""
         # The results of FP8 rows come back in at least two bytes a value. A row also has to be long enough
@@ -79,7 +81,7 @@ class Capacity(NamedTuple):
         row_bytes = max(x.shape[1] * max(x.dtype.itemsize, 2), 2 * _native.SCALE_CHANNELS * (scale_words - 1))
         # The pool holds this round's rows, the last round's, and those that a stream is still reading.
         pool_bytes = 3 * (pooled_rows + pooled_rows // 8 + 1) * row_bytes if pooled_rows else 0
-        return Capacity(tokens, row_bytes, experts, pool_bytes)
+        return Capacity(tokens, row_bytes, experts, pool_bytes, tokens if slabs else 0)
 
 
 def options_for(
@@ -94,7 +96,9 @@ def options_for(
     """The options with which a `Communicator` of that capacity is made, or rejoins."""
     options = _native.ExpertOptions()
     options.rank, options.mask_failures, options.top_k = rank, mask_failures, MAX_TOP_K
-    options.max_tokens, options.row_bytes, options.num_experts, options.pool_bytes = capacity
+    options.max_tokens, options.row_bytes, options.num_experts, options.pool_bytes, options.slab_tokens = (
+        capacity
+    )
     options.set_endpoint(device, None, None, timeout)
     if late_timeout is not None:
         options.set_late_timeout(late_timeout)

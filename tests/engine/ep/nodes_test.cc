@@ -28,12 +28,53 @@ TEST(ExpertNodes, SixteenRanksInFourNodesSendOneMessageForEachOtherNodeInEachSte
   }
 }
 
-TEST(ExpertNodes, ACombineOfARankThatIsAloneOnItsNodeLeavesBeforeItsSecondHalf) {
-  const Ranks ranks({.nodes = {0, 1}, .transports = {{"shm"}}});
-  std::array rounds{ranks.round(0, 0, true), ranks.round(1, 0, true)};
-  for (Round& round : rounds) round.send_tokens();
-  for (Round& round : rounds) round.receive_tokens_and_send_results();
-  for (Round& round : rounds) round.receive_sums();
+TEST(ExpertNodes, SixteenRanksInFourNodesStreamThroughSmallBuffers) {
+  Ranks ranks({.nodes = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3},
+               .transports = {{"shm"}},
+               .max_tokens = 21,
+               .top_k = 8,
+               .buffer_bytes = 0});
+  ranks.run_pairs(1);
+  EXPECT_GT(ranks[0].info().proxy.messages, 4 * 3 * BufferLayout::kStreamedChunks);
+}
+
+TEST(ExpertNodes, ACombineLeavesBeforeItsSecondHalf) {
+  for (const std::vector<int>& nodes : {std::vector{0, 1}, std::vector{0, 0, 1, 1}}) {
+    const Ranks ranks({.nodes = nodes, .transports = {{"shm"}}});
+    std::vector<Round> rounds;
+    for (std::size_t rank = 0; rank < nodes.size(); ++rank) rounds.push_back(ranks.round(rank, 0, true));
+    on_ranks(nodes.size(), [&](std::size_t rank, const AllGather&) {
+      rounds[rank].send_tokens();
+      rounds[rank].receive_tokens_and_send_results();
+    });
+    // Each rank gets its sums although the later ranks have yet to begin their second halves.
+    for (Round& round : rounds) round.receive_sums();
+  }
+}
+
+TEST(ExpertNodes, AStreamGoesOnOverNicsThatReorderDelayAndFail) {
+  using enum FaultyFabric::Failure;
+  for (const std::optional<std::string>& relay : {std::optional<std::string>(), std::optional<std::string>("host")}) {
+    FaultyFabric fabric({.seed = 5, .max_delay = 100us});
+    TestGroup spec = three_nodes_on_nics(false);
+    spec.max_tokens = 30;
+    spec.buffer_bytes = 0;
+    spec.relay = relay;
+    Ranks ranks(spec);
+    const std::int64_t targets = ranks.total(&ProxyStats::nic_targets);
+    for (const FaultyFabric::Failure failure : {half_done, unacknowledged}) {
+      ASSERT_TRUE(eventually([&] {
+        ranks.run_pairs(1, true);
+        return ranks.total(&ProxyStats::nic_targets) == targets;
+      }));
+      const std::int64_t failovers = ranks.total(&ProxyStats::failovers);
+      fabric.fail_at(90, failure);
+      ASSERT_TRUE(eventually([&] {
+        ranks.run_pairs(1, true);
+        return ranks.total(&ProxyStats::failovers) > failovers;
+      }));
+    }
+  }
 }
 
 class ExpertsOnNics : public ::testing::TestWithParam<bool> {};
@@ -99,13 +140,6 @@ TEST(ExpertNodes, AWriteThatStallsIsSentAgainBeforeTheTimeout) {
   EXPECT_GT(ranks.total(&ProxyStats::failovers), 0);
 }
 
-TEST(ExpertNodes, AMessageMayHaveMoreBlocksThanOneWrite) {
-  const FaultyFabric fabric({.depth = 1024});
-  Ranks ranks({.nodes = {0, 1}, .transports = {only_nic()}, .max_tokens = 8400, .top_k = 1});
-  ranks.run_pairs(1, true);
-  EXPECT_EQ(ranks.total(&ProxyStats::failovers), 0);
-}
-
 /// Two proxies with no stages, so that a test can give the commands, and read the flags.
 class ExpertFlags : public ::testing::TestWithParam<bool> {
  protected:
@@ -117,12 +151,13 @@ class ExpertFlags : public ::testing::TestWithParam<bool> {
     });
   }
 
-  /// Has rank 0 send a dispatch of no tokens in buffer 0, and waits for its flag.
+  /// Has rank 0 send a header that raises its first flag, and waits for that.
   void send(u64 flag) {
-    const BufferLayout& layout = *members_[0]->layout;
-    TokenMessage(relay_of(0) + layout.outgoing_tokens_at(0), layout.shape()).header() = {
-        .top_k = 1, .local_experts = 2, .rows_per_token = 1, .layout = layout.shape().message_layout};
-    std::atomic_ref(members_[0]->own_mailbox().commands[0]).store(2 * flag);
+    device::CommandQueue queue = members_[0]->command_queue();
+    queue.producers = &producers_;
+    const device::Command command{
+        .peer = 1, .nbytes = sizeof(MessageHeader), .op = device::SignalOp::set, .value = flag};
+    ASSERT_TRUE(device::push(queue, command, 0));
     proxies_[0]->wake();
     EXPECT_TRUE(eventually([&] { return received_flag() >= flag; }));
   }
@@ -135,9 +170,9 @@ class ExpertFlags : public ::testing::TestWithParam<bool> {
   FaultyFabric fabric_{{}};
 
  private:
-  char* relay_of(std::size_t rank) const { return static_cast<char*>(members_[rank]->relay->memory().data); }
-  u64 received_flag() const { return std::atomic_ref(reinterpret_cast<Flags*>(relay_of(1))->ready[0][0]).load(); }
+  u64 received_flag() const { return device::load_acquire(members_[1]->own_mailbox().arrived); }
 
+  device::CommandQueue::Producers producers_{};
   std::array<std::optional<Endpoint>, 2> endpoints_;
   std::array<std::optional<Membership>, 2> members_;
   std::array<std::optional<Proxy>, 2> proxies_;

@@ -39,6 +39,8 @@ struct TestGroup {
   int max_tokens = 6;
   int top_k = 3;
   Duration timeout = 120s;
+  std::optional<std::int64_t> buffer_bytes;
+  std::optional<std::string> relay;
 
   GroupOptions options_of(std::size_t rank) const {
     return {.rank = static_cast<int>(rank),
@@ -48,6 +50,8 @@ struct TestGroup {
             .top_k = top_k,
             .max_tokens = max_tokens,
             .mask_failures = mask_failures,
+            .buffer_bytes = buffer_bytes,
+            .relay = relay,
             .node = std::to_string(nodes[rank]),
             .endpoint = {.listen = "127.0.0.1",
                          .transports = transports[std::min(rank, transports.size() - 1)],

@@ -111,8 +111,8 @@ class _Case:
         self.reaches_rank = (self.experts[..., None] // self.group.num_local_experts == ranks).any(1)
         self.nodes: list[int] = self.group.stats()["nodes"]
         self.one_node = max(self.nodes) == 0
-        # Between nodes of several ranks, a sum goes to the gateway, and from there to the token's rank.
-        self.combine_trips = 2 if 0 < max(self.nodes) < len(self.nodes) - 1 else 1
+        # Between nodes of several ranks, each row passes through a gateway.
+        self.trips = 2 if 0 < max(self.nodes) < len(self.nodes) - 1 else 1
         source, target = (torch.ones(1 << 27, dtype=torch.uint8, device=device) for _ in range(2))
         # A copy reads each byte and writes it, so the memory moves twice its size.
         self.seconds_per_byte = timed(repeated(lambda: target.copy_(source), 4), device, 4) / (
@@ -194,25 +194,21 @@ def _measure_gpu_decode(config: Config, device: torch.device) -> Iterator[Measur
         def both() -> torch.Tensor:
             return group.combine(results, dispatch())
 
-        yield case.measurement("FP8 dispatch", dispatch, in_graph(dispatch), [fp8], 1)
-        trips = 1 + case.combine_trips
+        yield case.measurement("FP8 dispatch", dispatch, in_graph(dispatch), [fp8], case.trips)
+        trips = 2 * case.trips
         yield case.measurement("FP8 dispatch and BF16 combine", both, in_graph(both), [fp8, bf16], trips)
 
 
 def _measure_gpu_prefill(config: Config, device: torch.device) -> Iterator[Measurement]:
     case = _Case(config, device, "prefill", config.prefill_tokens, expand=False, max_sms=24)
-    row, direct_trips = [2 * config.hidden], 2 if case.one_node else 1
+    row, trips = [2 * config.hidden], 2 if case.one_node else case.trips
     with case.group as group:
         seconds = timed(repeated(case.dispatch, 5), device, 5)
-        yield case.measurement("dispatch", case.dispatch, seconds, row, direct_trips)
+        yield case.measurement("dispatch", case.dispatch, seconds, row, trips)
         routed = case.dispatch()
-        for what, results, trips in (
-            (
-                "combine from routed.output",
-                routed.output.copy_(routed.tokens),
-                max(direct_trips, case.combine_trips),
-            ),
-            ("combine from another tensor", routed.tokens.clone(), case.combine_trips),
+        for what, results in (
+            ("combine from routed.output", routed.output.copy_(routed.tokens)),
+            ("combine from another tensor", routed.tokens.clone()),
         ):
             combine = partial(group.combine, results, routed)
             case.verify(combine(), case.reaches_rank, 0.01)
@@ -253,7 +249,7 @@ def _measure_on_cpu(config: Config, device: torch.device, phase: str, tokens: in
             round_trip,
             seconds,
             [2 * config.hidden] * 2,
-            3 if case.one_node else 1 + case.combine_trips,
+            3 if case.one_node else 2 * case.trips,
             gloo_seconds=gloo,
         )
 
