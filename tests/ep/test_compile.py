@@ -16,8 +16,7 @@ from ep.member import Member, Spec
 from ep.test_gradients import compare_gradients, split
 
 ALL_CASES = "CROSSDOCK_TEST_INDUCTOR" in os.environ
-# Without a timeout of its own, a group waits for a rank that is still compiling.
-SPEC = Spec(2, 6, 16, 4, 12, torch.float32, timeout=None)
+SPEC = Spec(2, 6, 16, 4, 12, torch.float32, timeout=60)  # A rank may wait for one that is still compiling.
 
 
 def start(job, device, **options):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ep.faults import SHORT_TIMEOUT, assert_all_raise, failing_round, only_dispatch
-from ep.member import TOPOLOGIES, Member, Spec, on_each_topology
+from ep.member import TOPOLOGIES, Member, Spec, on_each_topology, process_group
 
 
 @pytest.mark.parametrize(
@@ -203,6 +203,28 @@ def test_a_masked_rank_is_left_out_and_rejoins(job, device, name, fault):
         job.run(Member.rejoin, store, ranks=[0, 2])
         job.members[1] = job.processes[1].receive()
     assert job.run(go_on_without, ()) == [[]] * 3
+
+
+def rejoin_as_before(member, store):
+    group, communicator = member.group, member.group._communicator
+    words = group._sizes.handle_words
+    group.rejoin(process_group(store, member.rank, 2), num_local_experts=group.num_local_experts)
+    assert group._communicator is communicator
+    return group._sizes.handle_words - words
+
+
+def test_a_rank_may_come_back_on_another_node(job, device):
+    spec = Spec(device=device, nodes=(0, 0))
+    job.start(spec)
+    job.run(Member.round, 1)
+    job.processes[1].kill()
+    store = job.new_store()
+    job.processes[1] = job.new_process(spec)
+    job.processes[1].send(Member, 1, spec, store, node=1)
+    (growth,) = job.run(rejoin_as_before, store, ranks=[0])
+    job.members[1] = job.processes[1].receive()
+    assert growth > 0, "a handle also indexes the rows that pass between nodes"
+    job.run(Member.round, 2)
 
 
 def send_only(member):

@@ -50,3 +50,14 @@ def send_a_large_batch_to_a_rank_that_is_not_exact(member):
 def test_a_rank_that_cannot_learn_of_the_rounds_fails_the_group(job, device):
     job.start(Spec(device=device))
     assert_all_raise(job.try_run(send_a_large_batch_to_a_rank_that_is_not_exact), crossdock.Error, "rank ")
+
+
+def wait_in_an_order_of_its_own(member):
+    pending = [member.dispatch(member.batches(seed, [30, 30]), wait=False) for seed in (1, 2)]
+    pending[member.rank].wait()
+    member.group.check()
+
+
+def test_the_rounds_of_two_batches_are_never_mixed(job, device):
+    job.start(Spec(device=device))
+    assert_all_raise(job.try_run(wait_in_an_order_of_its_own), crossdock.Error, "rank ")

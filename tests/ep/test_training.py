@@ -90,11 +90,32 @@ def interleave_micro_batches(member, checkpoints):
     compare_gradients(member, [12, 7], True, False, wrap=lambda plain: wrapped)
 
 
+def run_backward_past_a_call_in_flight(member, checkpoints):
+    group = member.group
+    x, ids, weights = member.batches(1, [5, 7])[member.rank].to(member.spec.device)
+
+    def layer(x):
+        routed = group.dispatch(x, ids, weights)
+        return group.combine(routed.tokens.tanh(), routed).tanh()
+
+    def gradient(while_in_flight):
+        leaf = x.clone().requires_grad_()
+        output = checkpoint(layer, leaf, use_reentrant=False) if checkpoints else layer(leaf)
+        pending = group.dispatch(x, ids, weights, wait=False) if while_in_flight else None
+        if not checkpoints:
+            group.dispatch(x, ids, weights)
+        output.sum().backward()
+        return leaf.grad, (pending.wait() if pending else group.dispatch(x, ids, weights)).tokens
+
+    assert all(map(torch.equal, gradient(True), gradient(False)))
+
+
 def test_the_backward_pass_overlaps_what_the_forward_pass_overlapped(job, device):
     job.start(Spec(2, 6, 16, 4, 12, torch.float32, device))
     job.run(overlap_a_shared_expert)
     for checkpoints in (False, True):
         job.run(interleave_micro_batches, checkpoints)
+        job.run(run_backward_past_a_call_in_flight, checkpoints)
 
 
 def count_the_calls_of_a_checkpoint(member, wait):
@@ -117,7 +138,7 @@ def test_a_checkpoint_that_saves_the_operators_sends_no_token_again(job, device)
 
 def train_the_example(rank, spec, store):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_experts.py"))
-    with mock.patch.dict(os.environ, ON_LOOPBACK):
+    with mock.patch.dict(os.environ, ON_LOOPBACK | {"CROSSDOCK_TIMEOUT": "60"}):
         store, timeout = dist.FileStore(store, spec.ranks), datetime.timedelta(minutes=5)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=spec.ranks, timeout=timeout)
         try:

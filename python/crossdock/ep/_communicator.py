@@ -35,7 +35,6 @@ class Communicator:
         self.membership = object()  # Each rejoin replaces this token, which makes earlier calls stale.
         # The latest call, if peers may be waiting for its second half: see CallInFlight.
         self.awaited_call: weakref.ref[Any] | None = None
-        self._routings: dict[Routing, NativeRouting] = {}
         self._stream: torch.cuda.Stream | None = None
         self._pool: _pool.GpuPool | None = None
         open_groups.add(self.native, self, device)
@@ -180,6 +179,7 @@ class Communicator:
 
     def _read_sizes(self) -> None:
         info = self.info()
+        self._routings: dict[Routing, NativeRouting] = {}  # A handle's size depends on the nodes.
         self.num_ranks, self._pool_bytes = len(info["nodes"]), info["pool_bytes"]
         self.may_stream: bool = info["may_stream"]
         self._segment_bytes = info["segment_bytes"] if info["segment_bytes"] and _pool.is_supported() else 0

@@ -104,8 +104,7 @@ class Exchange:
         may_hold_input: bool = False,
     ) -> Callable[[], Received]:
         """`table` is that of a placement. `rows` is how many the outputs hold, if the call is not exact."""
-        if self.flights.has_gradients:
-            self.flights.receive_all(only_gradients=True)
+        self.flights.before_forward_call()
         if table is not None or self._has_spare_slots:
             ids = self._slots_of(ids, table)
         fp8, pair = Fp8Mode.NONE, None
@@ -129,8 +128,7 @@ class Exchange:
             row_weights=row_weights,
             may_hold_input=may_hold_input,
         ).receive
-        if not wait:
-            receive = self.flights.add(receive)
+        receive = self.flights.add_forward(receive, wait)
         if exact:
             unsent = (x, ids, weights, scales) if overflows else None
             if unsent and not wait:  # The caller may change its tensors before it waits.
@@ -146,8 +144,7 @@ class Exchange:
         wait: bool,
         may_hold_input: bool = False,
     ) -> Callable[[], torch.Tensor]:
-        if self.flights.has_gradients:
-            self.flights.receive_all(only_gradients=True)
+        self.flights.before_forward_call()
         if isinstance(record, MergedRecord):
             sums = self.sum_rounds(results, record, partial(combine, weighted=weighted))
             return self.flights.add(lambda: sums, received=True)
@@ -159,13 +156,14 @@ class Exchange:
             single_phase=wait,
             may_hold_input=may_hold_input,
         )
-        return receive if wait else self.flights.add(receive)
+        return self.flights.add_forward(receive, wait)
 
     def sum_rounds(
         self, rows: torch.Tensor, record: MergedRecord, send: Callable[..., Callable[[], torch.Tensor]]
     ) -> torch.Tensor:
         """Combines each round in turn, with `send` standing for `combine`."""
         self.flights.receive_all()
+        record.use_current_stream(self.communicator)
         sums = self.communicator.empty(rows.dtype, record.tokens, rows.shape[1])
         for index, (one, out) in enumerate(zip(record.rounds, record.split_tokens(sums), strict=True)):
             send(self.communicator, record.rows_of(index, rows), one, single_phase=True, out=out)()
@@ -201,6 +199,7 @@ class Exchange:
                 fp8=fp8,
                 input_scales=None if scales is None else scales[part],
                 row_weights=row_weights,
+                forward=first.record,  # Ranks in the rounds of different dispatches fail the group.
             )
             parts.append(sent.receive())
         return merge(communicator, parts)

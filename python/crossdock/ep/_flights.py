@@ -43,6 +43,10 @@ class Flight(Generic[Result]):
         return result
 
 
+def _no_flight() -> None:
+    return None
+
+
 class Flights:
     """Holds the calls weakly, since a call that is dropped must fail the group."""
 
@@ -61,6 +65,19 @@ class Flights:
         self._latest.append(weakref.ref(flight))
         self.has_gradients |= is_gradient
         return flight
+
+    def add_forward(self, receive: Callable[[], Result], wait: bool) -> Callable[[], Result]:
+        """With `wait`, the caller receives at once, so only the call's place in the order is kept."""
+        if not wait:
+            return self.add(receive)
+        self._latest.append(_no_flight)
+        return receive
+
+    def before_forward_call(self) -> None:
+        if self.has_gradients:
+            self.receive_all(only_gradients=True)
+        if torch._C._current_graph_task_id() != -1:  # A checkpoint is recomputing.
+            self.make_room()
 
     def make_room(self) -> None:
         """Receives all but the last call that was added."""

@@ -75,6 +75,7 @@ def send_output_gradient(
     if not isinstance(record, MergedRecord):
         return _send_to_experts(exchange, record, of_output, weighted, wait)
     exchange.flights.receive_all()
+    record.use_current_stream(communicator)
     rounds = zip(record.rounds, record.split_tokens(of_output), strict=True)
     rows, weights = zip(
         *(_send_to_experts(exchange, one, part, weighted, True)() for one, part in rounds), strict=True

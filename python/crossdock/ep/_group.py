@@ -335,11 +335,15 @@ class ExpertGroup:
         """
         group = self._resolve(process_group)
         slots = self._given_slots if num_local_experts is None else num_local_experts
-        if (group.rank(), group.size(), slots) == (self.rank, self.num_ranks, self._given_slots):
+        local = -(-self._model.num_experts // group.size()) if slots is None else slots
+        if (group.rank(), group.size(), local) == (self.rank, self.num_ranks, self.num_local_experts):
+            self._given_slots = slots
             try:
                 self._communicator.rejoin(self._bootstrap_with(group), self._options)
             finally:
                 self._follow_membership()
+            words = self._communicator.native_routing(self._routing).handle_words
+            self._sizes = self._sizes._replace(handle_words=words)
             return
         old = self._exchange
         if open_groups.is_closed(old.communicator.native):

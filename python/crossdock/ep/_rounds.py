@@ -21,6 +21,11 @@ class MergedRecord(DispatchRecord):
     # For each round: the merged row of each of its rows. Padding goes to the row after the last.
     places: list[torch.Tensor] = field(default_factory=list)
 
+    def use_current_stream(self, communicator: Communicator) -> None:
+        """Keeps the allocator from reusing `places` while the current stream reads them."""
+        communicator.use_current_stream(self)
+        communicator.record_stream(*self.places)
+
     def merge_rows(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """Merges a tensor of rows from each round. The padding is zero."""
         merged = parts[0].new_empty(self.rows + 1, *parts[0].shape[1:])
