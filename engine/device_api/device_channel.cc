@@ -104,19 +104,19 @@ class DeviceChannel::Parts {
   void close() {
     if (inherited()) return;
     const std::scoped_lock lock(mutex_);
-    std::exception_ptr failure;
     if (!closed_) {
       proxy_.drain();
       try {
         if (!failure_was_seen_) device_api::throw_any_failure(*memory_, proxy_);
       } catch (const std::exception&) {
-        failure = std::current_exception();
+        unraised_failure_ = std::current_exception();
       }
       closed_ = true;
       fence_.fail_channel();
       proxy_.stop();
       fence_.finish(timeout_);
       channel_.close();
+      memory_->release_source();
     }
     // Peers hear that the counted words have gone, and then end their loans of the mapped ones. A region that can't be
     // fenced in time is revoked all the same, and the endpoint keeps its memory.
@@ -124,11 +124,11 @@ class DeviceChannel::Parts {
       try {
         if (!revoked_) words.close();
       } catch (const Error&) {
-        if (!failure) failure = std::current_exception();
+        if (!unraised_failure_) unraised_failure_ = std::current_exception();
       }
     }
     revoked_ = true;
-    if (failure) std::rethrow_exception(failure);
+    if (unraised_failure_) std::rethrow_exception(std::exchange(unraised_failure_, nullptr));
   }
 
  private:
@@ -171,6 +171,7 @@ class DeviceChannel::Parts {
   const std::string signals_ticket_;
   std::mutex mutex_;  ///< One thread at a time adds a peer or closes.
   bool revoked_ = false;
+  std::exception_ptr unraised_failure_;  ///< It outlasts a `close` that Ctrl-C has interrupted.
   std::atomic<bool> closed_ = false;
   std::atomic<bool> failure_was_seen_ = false;
 };

@@ -34,6 +34,8 @@ class KernelMemory {
   void mark_failed();
   void close_peer(std::uint32_t index);
   bool has_puts_inside(std::uint32_t index);
+  /// Lets go of the user's buffer, once no put can read it any more.
+  void release_source() { source_.keeper.reset(); }
 
  private:
   struct Allocation {
@@ -52,7 +54,7 @@ class KernelMemory {
   void copy_on_gpu(const void* from, const void* to, std::size_t nbytes) const;
 
   std::optional<WaitingKernels> waiting_kernels_;
-  const Memory source_;
+  Memory source_;
   const Place place_;
   const u64 capacity_;
   const Allocation state_;

@@ -38,3 +38,15 @@ def run_scripts(handle, buffer, scripts, steps):
                 at = first + tl.arange(0, 512)
                 tl.store(buffer + target + at, tl.load(buffer + source + at, at < nbytes), at < nbytes)
         tl.store(step + 8, succeeded.to(tl.int64))
+
+
+@triton.jit
+def multiply_as_tiles_arrive(handle, tiles, out, count, waits: tl.constexpr):
+    """A loop of loads for a product, which Triton pipelines if it may."""
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for index in range(count):
+        if waits:
+            device.wait(handle, 0, index + 1)
+        total = tl.dot(tl.load(tiles + index * 4096 + square), tl.load(tiles + count * 4096 + square), total)
+    tl.store(out + square, total)

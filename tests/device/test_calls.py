@@ -1,5 +1,6 @@
 """The calls that kernels make, between real processes. tests/engine/device_api/ has the simulated NICs."""
 
+import contextlib
 from dataclasses import dataclass
 
 import crossdock
@@ -182,6 +183,15 @@ def test_calls_after_closing_move_nothing(connect):
     sender.runner.channel.close()
     assert sender.runner.run([[put_signal(0, 0, KIB), wait(0, 0), flush()]]) == [[0] * 3]
     assert not receiver.buffer.differs_from(0)
+
+
+@on_ways(cpu_ways=CPU_WAYS[2:])
+def test_threads_that_wait_for_room_outlast_the_channel(connect):
+    sender, _ = connect(queue_depth=2, timeout=0.5)
+    sender.runner.start([[put_until_refused(KIB)]] * 8)
+    with contextlib.suppress(crossdock.Error):
+        sender.runner.channel.close()
+    assert sender.runner.finish() == [[0]] * 8
 
 
 @on_ways("block", "triton", cpu_ways=[], gpu_ways=[("cuda-to-pinned", "stores")])

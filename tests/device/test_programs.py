@@ -32,3 +32,21 @@ def test_the_pages_cuda_kernel_compiles(tmp_path):
     (tmp_path / "page.cu").write_text("\n".join(blocks(PAGE, "cuda")))
     options = "-arch=native", "-Werror=all-warnings", f"-I{crossdock.get_include()}"
     subprocess.run(["nvcc", *options, "-c", "page.cu"], cwd=tmp_path, check=True)
+
+
+def test_triton_moves_no_load_of_a_loop_ahead_of_its_wait():
+    import torch
+
+    from device.script_triton import multiply_as_tiles_arrive
+
+    tiles, out = (
+        torch.zeros(9, 64, 64, dtype=torch.float16, device="cuda"),
+        torch.zeros(64, 64, device="cuda"),
+    )
+    handle = torch.zeros(8, dtype=torch.uint8, device="cuda")
+
+    def is_pipelined(waits):
+        kernel = multiply_as_tiles_arrive.warmup(handle, tiles, out, 8, waits, grid=(1,), num_stages=3)
+        return "async_copy" in kernel.asm["ttgir"]
+
+    assert (is_pipelined(False), is_pipelined(True)) == (True, False)

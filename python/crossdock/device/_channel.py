@@ -3,6 +3,7 @@
 import atexit
 import logging
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,14 @@ def _close_and_log(native: _native.DeviceChannel, device: str) -> None:
         _log.warning("a device channel has failed: %s", error)
 
 
-def _view(region: Region) -> Any:
+def _handle_of(native: _native.DeviceChannel) -> Any:
+    region = native.state()
     if not region.device.startswith("cuda"):
-        return np.asarray(region)
+        # Closing can't wait for the CPU's threads, so their handle keeps the words that they poll.
+        state = np.asarray(region)
+        return np.asarray(
+            SimpleNamespace(__array_interface__=state.__array_interface__, kept=(state, native))
+        )
     import torch
 
     return torch.from_dlpack(region)
@@ -68,7 +74,7 @@ class DeviceChannel:
         #: The ticket that a peer needs to raise this channel's signals.
         self.signals_ticket: bytes = native.signals_ticket()
         #: The kernels' argument: a torch tensor for a GPU, and a numpy array for the CPU.
-        self.handle: Any = _view(native.state())
+        self.handle: Any = _handle_of(native)
 
     def add_peer(self, ticket: bytes, signals_ticket: bytes = b"", *, force_proxy: bool = False) -> int:
         """Connects to a peer's contiguous memory and signals. Returns the peer's number for kernels."""

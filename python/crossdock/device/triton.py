@@ -86,7 +86,10 @@ def wait(handle: tl.tensor, signal: tl.tensor, value: tl.tensor, deadline: tl.te
     arrived = tl.cast(1, tl.int1)
     if ptx.is_leader():
         arrived = protocol.wait(ptx.word(handle), ptx.word(signal), ptx.word(value), ptx.word(deadline))
-    return ptx.all_agree(arrived)
+    arrived = ptx.all_agree(arrived)
+    # Triton would pipeline a loop's loads to before this wait, unless the loop has a barrier that it knows.
+    tl.debug_barrier()
+    return arrived
 
 
 @triton.jit
