@@ -44,5 +44,12 @@ def test_a_dry_run_notes_what_is_read_and_writes_no_real_tensor():
         "converted": [(0, 4), (0, 6), (0, 8)],
     }
     assert real.all()
-    assert reads.would_write(real[1])
-    assert not reads.would_write(real.clone())
+    assert reads.writes(real[1])
+    assert not reads.writes(real.clone())
+
+
+def test_a_real_load_notes_which_tensors_it_writes():
+    reads, written, left = Reads({}, dry_run=False), torch.zeros(4), torch.zeros(4)
+    with reads:
+        written[1:].copy_(left[1:] + 1)
+    assert (reads.writes(written), reads.writes(left), written.sum()) == (True, False, 3)

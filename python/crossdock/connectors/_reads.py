@@ -56,7 +56,7 @@ class Reads(TorchDispatchMode):
         self.boxes: dict[str, Box] = {}
         self._catalog, self._dry_run = catalog, dry_run
         self._names: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
-        self._spared: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._written: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def tensors(
         self, names: Sequence[str], make: Callable[[str], torch.Tensor]
@@ -73,9 +73,9 @@ class Reads(TorchDispatchMode):
 
         return self.tensors(list(self._catalog), make)
 
-    def would_write(self, tensor: torch.Tensor) -> bool:
-        """Whether a dry run has left out a write to this real tensor's storage."""
-        return tensor.untyped_storage() in self._spared
+    def writes(self, tensor: torch.Tensor) -> bool:
+        """Whether the loaders write to this real tensor's storage. A dry run only notes that they would."""
+        return tensor.untyped_storage() in self._written
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -83,13 +83,13 @@ class Reads(TorchDispatchMode):
             for each in tree_leaves((args, kwargs)):
                 if isinstance(each, torch.Tensor) and each.layout is torch.strided and each.numel():
                     self._note(each)
-            if self._dry_run and func._schema.is_mutable:
-                target = kwargs.get("out", args[0])
-                if not getattr(target, "is_meta", False):
+            target = kwargs.get("out", args[0]) if func._schema.is_mutable and args else None
+            if target is not None and not getattr(target, "is_meta", False):
+                if isinstance(target, torch.Tensor) and target.layout is torch.strided:
+                    self._written.add(target.untyped_storage())
+                if self._dry_run:
                     if func is torch.ops.aten.copy_.default:
                         args[1].expand_as(target)  # This raises if the shapes don't fit.
-                    if isinstance(target, torch.Tensor):
-                        self._spared.add(target.untyped_storage())
                     return target
         return func(*args, **kwargs)
 

@@ -29,6 +29,7 @@ class Slices:
         self._shards: dict[str, weights.Shard] = {}
         self._endpoint: crossdock.Endpoint | None = None
         self._sink: weights.Sink | None = None
+        self.had_dry_run = False  # If not, nothing has yet checked that the offers hold every parameter.
         self._trusts_dry_runs = True  # If not, the rank fetches whole tensors.
 
     def fetch(
@@ -81,6 +82,7 @@ class Slices:
             return self._sink
         read = dry_run(catalog)
         self._drop_sink()
+        self.had_dry_run = read is not None
         if read is not None and self._trusts_dry_runs:
             self._boxes = {name: read[name] for name in catalog if name in read}
         else:

@@ -28,6 +28,7 @@ def update_weights(context: Any, payload: dict[str, Any]) -> list[Any]:
     groups = [get_parallel().tp_group]
     update = slices.fetch(payload.get("offers"), models, partial(_dry_run, runners), groups)
     reads = Reads(slices.catalog, dry_run=False)
+    addresses = {name: parameter.data_ptr() for name, parameter in models[0].named_parameters()}
     for runner in runners:
         tensors = slices.tensors(reads, runner.device)
         with reads:
@@ -35,6 +36,10 @@ def update_weights(context: Any, payload: dict[str, Any]) -> list[Any]:
         if not loaded:
             raise RuntimeError(message)
     slices.require_covered(reads)
+    if not slices.had_dry_run:  # A loader may also replace a parameter's data.
+        require_loaded(
+            models[0], lambda name, its: reads.writes(its) or its.data_ptr() != addresses.get(name)
+        )
     log.info("Loaded version %d, for which %d bytes were moved", update.version, update.nbytes)
     return []
 
@@ -51,7 +56,7 @@ def _dry_run(runners: list[Any], catalog: Catalog) -> dict[str, Box] | None:
             log.warning("This rank fetches whole tensors, because a dry run of its loaders failed: %s", error)
             return None
         if runner is runners[0]:  # A draft model that follows it may have weights of its own.
-            require_loaded(runner.model, lambda _, parameter: reads.would_write(parameter))
+            require_loaded(runner.model, lambda _, parameter: reads.writes(parameter))
     return reads.boxes
 
 

@@ -49,11 +49,13 @@ class CrossdockWeightTransferEngine(base.WeightTransferEngine):
         layerwise.initialize_layerwise_reload(self.model)
         try:
             with reads:
-                self.model.load_weights(tensors)
+                loaded = self.model.load_weights(tensors)
         finally:
             with reads:
                 layerwise.finalize_layerwise_reload(self.model, self.model_config)
         self._slices.require_covered(reads)
+        if loaded is not None and not self._slices.had_dry_run:
+            require_loaded(self.model, lambda name, _: name in loaded)
         log.info("Loaded version %d, for which %d bytes were moved", update.version, update.nbytes)
 
     def shutdown(self) -> None:
