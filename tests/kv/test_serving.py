@@ -52,13 +52,15 @@ def test_a_callback_comes_once_the_hand_off_has_ended_and_its_error_harms_nothin
     worker, seen = keeping_worker, []
     offer = worker.offer("r", BLOCKS, lease=1e6)
     offer.add_done_callback(lambda _: 1 / 0)
-    offer.add_done_callback(lambda handoff: seen.append((handoff, handoff.done(), handoff.nbytes)))
+    offer.add_done_callback(
+        lambda handoff: seen.append((handoff, handoff.done(), handoff.wait(), handoff.nbytes))
+    )
     assert not seen
     claim = worker.connect(worker.manifest).claim("r", kv.Blocks([0, 1, 2], 10))
     claim.wait()
     assert eventually(lambda: seen)
     claim.add_done_callback(seen.append)
-    assert seen == [(offer, True, claim.nbytes), claim]
+    assert seen == [(offer, True, None, claim.nbytes), claim]
     assert "ZeroDivisionError" in caplog.text
     worker.offer("later", BLOCKS).abort()
 

@@ -64,7 +64,7 @@ class HandOff:
         self._loop.check_process()
         seconds = None if timeout is None else as_seconds(timeout, "timeout")
         try:
-            if not self._state.decided.wait(seconds):
+            if not self.done() and not self._state.decided.wait(seconds):
                 self._begin_failure(
                     crossdock.Timeout(f"the hand-off of {self.request!r} had not ended after {timeout} s")
                 )
