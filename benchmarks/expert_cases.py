@@ -125,7 +125,11 @@ def time_group(phase: str, place: str) -> dict[str, Any]:
         def combine(received: Routed = routed) -> torch.Tensor:
             return group.combine(results if decodes else torch.empty_like(results), received)
 
-        steps = {"dispatch": dispatch, "combine": combine, "round_trip": lambda: combine(dispatch())}
+        steps: dict[str, Callable[[], object]] = {
+            "dispatch": dispatch,
+            "combine": combine,
+            "round_trip": lambda: combine(dispatch()),
+        }
         rounds = 2 if place == "host" and not decodes else 30 if decodes else 5
         figures: dict[str, Any] = {name: microseconds(step, rounds, decodes) for name, step in steps.items()}
         if place != "node" and has_gpu_relay:
@@ -196,4 +200,4 @@ if __name__ == "__main__":
     # MPS gives a process fewer queues by default, and has too few to give four processes 32 each.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "16"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (f"{folder}/store", sys.argv[1:]), RANKS)  # type: ignore[attr-defined,no-untyped-call]
+        torch.multiprocessing.spawn(run_rank, (f"{folder}/store", sys.argv[1:]), RANKS)  # type: ignore[no-untyped-call]

@@ -61,11 +61,12 @@ def there_and_back(pair, values):
 def test_floats_shrink_and_other_data_goes_as_it_is(cluster):
     nbytes = MIB + 12 * KIB + 1
     pair = grant(cluster.holder(), cluster.owner(), nbytes)
-    for dtype, least in [("bfloat16", 0.27), ("float16", 0.09), ("float32", 0.12)]:
+    # Timing decides the slices. A short one may take one more step of padding, and the last may not shrink.
+    for dtype, least in [("bfloat16", 0.24), ("float16", 0.06), ("float32", 0.09)]:
         before = counts_of(pair.holder)
         there_and_back(pair, floats(nbytes, dtype))
         compressed, saved = counts_of(pair.holder) - before
-        assert 2 * MIB <= compressed <= 2 * nbytes
+        assert 2 * (MIB - 64 * KIB) <= compressed <= 2 * nbytes
         assert least < saved / compressed < 0.3
 
     before = counts_of(pair.holder)
