@@ -4,8 +4,16 @@
 find_package(GTest REQUIRED)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/engine/*.cc)
+# The sanitizers' presets turn this off, since they would have to compile engine/ep for it.
+option(CROSSDOCK_EXPERT_TESTS "With the tests, build those of expert groups" ON)
+if(NOT CROSSDOCK_EXPERT_TESTS)
+  list(FILTER test_sources EXCLUDE REGEX "/tests/engine/ep/[^/]*$")
+endif()
 add_executable(engine_tests ${test_sources})
-target_link_libraries(engine_tests PRIVATE engine ep GTest::gtest_main)
+target_link_libraries(engine_tests PRIVATE engine GTest::gtest_main)
+if(CROSSDOCK_EXPERT_TESTS)
+  target_link_libraries(engine_tests PRIVATE ep)
+endif()
 target_compile_options(engine_tests PRIVATE -O0) # Optimizing the tests takes longer than it saves.
 # tests/engine/channel/hot_path_test.cc counts the calls of operator new, and the locks that are taken.
 target_link_options(engine_tests PRIVATE LINKER:--wrap=_Znwm LINKER:--wrap=pthread_mutex_lock)
