@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from crossdock._runtime.tensors import require_tensor
-from crossdock.ep._lowlevel import PairFormat, is_sendable, split_quantized, to_sendable
+from crossdock.ep._lowlevel import PairFormat, split_quantized
 
 FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
 ID_DTYPES = torch.int64, torch.int32
@@ -22,15 +22,6 @@ def split_tokens(x: Tokens) -> tuple[torch.Tensor, torch.Tensor | None]:
     if not isinstance(x, tuple | list):
         return require_tensor("x", x, (None, None), FLOAT_DTYPES), None
     return split_quantized(x)
-
-
-def sendable(
-    rows: torch.Tensor, scales: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None, PairFormat | None]:
-    """Returns the tokens as the engine takes it, and the pair's format if that has changed it."""
-    if scales is None or is_sendable(rows, scales):
-        return rows, scales, None
-    return *to_sendable(rows, scales), PairFormat.of(rows, scales)
 
 
 def with_scales(rows: torch.Tensor, scales: torch.Tensor | None, pair: PairFormat | None) -> Any:

@@ -14,7 +14,6 @@ from crossdock.deep_ep._arguments import (
     checked_biases,
     refuse_unimplemented,
     round_up,
-    sendable,
     split_tokens,
     with_scales,
 )
@@ -32,6 +31,7 @@ from crossdock.ep._lowlevel import (
     barrier,
     combine,
     device_of,
+    sendable,
 )
 
 _SMS_BESIDE_COMPUTE = 24  # The default for a buffer that prefers to overlap with computation.

@@ -8,7 +8,7 @@ import torch
 
 from crossdock._runtime.devices import current_stream
 from crossdock._runtime.tensors import check_tensor, require_tensor
-from crossdock.deep_ep._arguments import FLOAT_DTYPES, ID_DTYPES, sendable, with_scales
+from crossdock.deep_ep._arguments import FLOAT_DTYPES, ID_DTYPES, with_scales
 from crossdock.deep_ep._bootstrap import Bootstrap
 from crossdock.deep_ep._nvfp4 import Nvfp4Rows
 from crossdock.deep_ep._overlap import ResultWaiter, Signals
@@ -21,6 +21,7 @@ from crossdock.ep._lowlevel import (
     Fp8Mode,
     Routing,
     combine,
+    sendable,
     stream_of,
     wait_until,
 )

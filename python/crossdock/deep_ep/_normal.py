@@ -15,7 +15,6 @@ from crossdock.deep_ep._arguments import (
     Tokens,
     checked_biases,
     round_up,
-    sendable,
     split_tokens,
     with_scales,
 )
@@ -31,6 +30,7 @@ from crossdock.ep._lowlevel import (
     Routing,
     combine,
     dispatch_layout,
+    sendable,
     stream_of,
 )
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from crossdock.ep import _operators as operators
+from crossdock.ep._halves import is_part_of_base
 from crossdock.ep._operators import Options, Rows, Sizes, untraced
 
 # Each `_note_*` keeps in the node what one half of the backward pass needs. The handles are attributes and
@@ -88,10 +89,8 @@ def _note_results(ctx: Any, inputs: Sequence[Any], output: Any, sent_early: bool
     ctx.options, ctx.dtype, ctx.shape = Options(*options), results.dtype, results.shape
     if ctx.options.weighted and ctx.options.trains_weights:
         # A slice of a buffer is copied, as an edit of any other part would bump its version.
-        is_part = sent_early and type(results) is Tensor and results._base is not None
-        ctx.save_for_backward(
-            results.clone() if is_part and results._base.numel() > results.numel() else results
-        )
+        copies = sent_early and type(results) is Tensor and is_part_of_base(results)
+        ctx.save_for_backward(results.clone() if copies else results)
 
 
 def _note_combine(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

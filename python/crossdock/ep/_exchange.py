@@ -16,7 +16,7 @@ from crossdock.ep._communicator import Communicator
 from crossdock.ep._flights import Flights
 from crossdock.ep._handle import DispatchRecord, Routing
 from crossdock.ep._kernels import map_to_slots
-from crossdock.ep._quantized import PairFormat, bytes_of, is_sendable, split_quantized, to_sendable
+from crossdock.ep._quantized import PairFormat, bytes_of, sendable, split_quantized
 from crossdock.ep._rounds import MergedRecord, merge
 
 ID_DTYPES = torch.int64, torch.int32
@@ -223,9 +223,7 @@ class Exchange:
         if scales.shape[1] * scales.itemsize > 4 * (self.model.hidden // SCALE_CHANNELS + 1):
             # The buffers have no room for so many scales beside the rows, so they go in the rows.
             return torch.cat([bytes_of(rows), bytes_of(scales)], 1), None, PairFormat.of(rows, scales)
-        if is_sendable(rows, scales):
-            return rows, scales, None
-        return *to_sendable(rows, scales), PairFormat.of(rows, scales)
+        return sendable(rows, scales)
 
 
 def _receive_pair(receive: Callable[[], Received], pair: PairFormat) -> Received:

@@ -122,7 +122,11 @@ def receive_early(awaited: "weakref.ref[CallInFlight[Any]]") -> None:
         call._early_result = call.receive()
 
 
+def is_part_of_base(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a slice, whose version then changes with any other part of its base."""
+    return tensor._base is not None and tensor._base.numel() > tensor.numel()
+
+
 def _version_of(tensor: torch.Tensor) -> int:
-    """An inference tensor has no version, and that of a slice changes with any other part of its base."""
-    is_part = tensor._base is not None and tensor._base.numel() > tensor.numel()
-    return 0 if is_part or tensor.is_inference() else tensor._version
+    """An inference tensor has no version."""
+    return 0 if is_part_of_base(tensor) or tensor.is_inference() else tensor._version

@@ -18,7 +18,7 @@ from crossdock.ep._handle import DispatchRecord, Routing
 from crossdock.ep._kernels import NVFP4_CHANNELS, await_results, nvfp4_row_bytes, quantize_nvfp4, unpack_nvfp4
 from crossdock.ep._lifetime import keep_past_exit
 from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of, wait_until
-from crossdock.ep._quantized import PairFormat, bytes_of, is_sendable, split_quantized, to_sendable
+from crossdock.ep._quantized import PairFormat, bytes_of, sendable, split_quantized
 from crossdock.ep._torch_modes import outside_modes
 
 __all__ = [
@@ -40,17 +40,16 @@ __all__ = [
     "combine",
     "device_of",
     "dispatch_layout",
-    "is_sendable",
     "is_timeout_set",
     "keep_past_exit",
     "nvfp4_row_bytes",
     "options_for",
     "outside_modes",
     "quantize_nvfp4",
+    "sendable",
     "split_quantized",
     "stream_of",
     "timeout_of",
-    "to_sendable",
     "unpack_nvfp4",
     "wait_until",
 ]

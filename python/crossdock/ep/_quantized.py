@@ -33,12 +33,16 @@ def split_quantized(
     return rows, scales
 
 
-def is_sendable(rows: torch.Tensor, scales: torch.Tensor) -> bool:
-    """Whether the engine takes the pair as it is."""
-    return rows.dtype in BYTE_DTYPES and scales.dtype in _WORD_DTYPES
+def sendable(
+    rows: torch.Tensor, scales: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None, "PairFormat | None"]:
+    """Returns the tokens as the engine takes them, and the pair's format if that has changed it."""
+    if scales is None or (rows.dtype in BYTE_DTYPES and scales.dtype in _WORD_DTYPES):
+        return rows, scales, None
+    return *_as_bytes_and_words(rows, scales), PairFormat.of(rows, scales)
 
 
-def to_sendable(rows: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _as_bytes_and_words(rows: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the rows as bytes, and the scales as whole 32-bit words."""
     scales = bytes_of(scales)
     if scales.shape[1] % 4 or scales.storage_offset() % 4 or scales.stride(0) % 4:
@@ -68,7 +72,7 @@ class PairFormat(NamedTuple):
         return PairFormat(rows.dtype, rows.shape[1], scales.dtype, scales.shape[1])
 
     def restore(self, rows: torch.Tensor, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The inverse of `to_sendable`. It returns views."""
+        """The inverse of `sendable`. It returns views."""
         return rows.view(self.rows_dtype), words.view(self.scales_dtype)[..., : self.scale_count]
 
     def split(self, joined: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
