@@ -338,7 +338,9 @@ def test_a_wait_that_is_cancelled_or_times_out_aborts(local_pair):
 
     cancelled, late = receiver.other.receive("cancelled", BLOCKS), receiver.other.receive("late", BLOCKS)
     asyncio.run(main())
-    with pytest.raises(crossdock.Timeout, match="had not ended"):
+    with pytest.raises(
+        crossdock.Timeout, match=r"had not ended after 0\.01 s, and was waiting for .* to call send"
+    ):
         late.wait(0.01)
     with receiver.other.receive("left", BLOCKS) as left:
         assert not left.done()

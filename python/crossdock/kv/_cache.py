@@ -182,7 +182,9 @@ def _for_each(value: Any, layers: list[Sequence[Any]], what: str) -> list[list[A
         if not isinstance(given, list | tuple):
             return [given] * count
         if len(given) != count:
-            raise ValueError(f"{what} has {len(given)} entries for the {count} {of}")
+            raise ValueError(
+                f"{what} has {len(given)} entries for the {count} {of}; give one for each, or no list"
+            )
         return list(given)
 
     return [

@@ -65,9 +65,8 @@ class HandOff:
         seconds = None if timeout is None else as_seconds(timeout, "timeout")
         try:
             if not self.done() and not self._state.decided.wait(seconds):
-                self._begin_failure(
-                    crossdock.Timeout(f"the hand-off of {self.request!r} had not ended after {timeout} s")
-                )
+                assert seconds is not None
+                self._loop.submit(self._state.run_step, self._state.time_out, seconds)
         except BaseException:
             self.abort("it was interrupted")
             raise
@@ -155,10 +154,8 @@ class HandOff:
             self._require_ended()
 
     def _begin_abort(self, reason: str) -> None:
-        self._begin_failure(Aborted(f"the hand-off of {self.request!r} was aborted: {reason}"))
-
-    def _begin_failure(self, error: crossdock.Error) -> None:
         if not self.done():
+            error = Aborted(f"the hand-off of {self.request!r} was aborted: {reason}")
             self._loop.submit(self._state.decide, error)
 
     def _has_timed_out(self, error: BaseException | None) -> bool:
@@ -230,7 +227,10 @@ def _runs(layers: int | range | None, unready: set[int], part: str) -> list[rang
     runs: list[range] = []
     for layer in wanted:
         if layer not in unready:
-            raise ValueError(f"layer {layer} of part {part!r} is ready already, or is not this rank's")
+            raise ValueError(
+                f"layer {layer} of part {part!r} is ready already, or is not this rank's. "
+                "Without stream=True, every layer is ready from the start"
+            )
         runs.append(range(runs.pop().start if runs and runs[-1].stop == layer else layer, layer + 1))
     return runs
 

@@ -28,7 +28,10 @@ def read_paged(info: TensorInfo, axes: str, kv_heads: int | None, tp_rank: int, 
         raise TypeError(f"axes must be text, such as {' '.join(_AXES)!r}, not {type(axes).__name__}")
     names = axes.split()
     if "block" not in names or not set(names) <= set(_AXES) or len(set(names)) < len(names):
-        raise ValueError(f"axes must name 'block' and any of {', '.join(_AXES)}, each once, not {axes!r}")
+        raise ValueError(
+            f"axes must name 'block' and any others of {' '.join(_AXES)!r}, each once and with spaces "
+            f"between them, not {axes!r}"
+        )
     if len(info.shape) != len(names):
         raise ValueError(
             f"axes names {len(names)} axes, {axes!r}, but a tensor has the shape {list(info.shape)}"

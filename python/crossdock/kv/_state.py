@@ -160,6 +160,13 @@ class HandOffState(ABC):
         if time.monotonic() >= self.deadline:
             raise Expired(f"the lease of {self.request!r} ran out while waiting for {self._describe_wait()}")
 
+    def time_out(self, seconds: float) -> None:
+        """Fails the hand-off because a caller's `wait` has run out."""
+        raise crossdock.Timeout(
+            f"the hand-off of {self.request!r} had not ended after {seconds:g} s, "
+            f"and was waiting for {self._describe_wait()}"
+        )
+
     def fail(self, error: Exception) -> None:
         self.decide(
             error if isinstance(error, crossdock.Error) else crossdock.Error(f"the hand-off failed: {error}")
