@@ -74,6 +74,8 @@ def test_arguments_are_parsed_as_variables_are():
     with crossdock.Endpoint(listen=' "127.0.0.2:0"\n', transports=[" TCP", "Shm, tcp"]) as endpoint:
         assert (endpoint.address[:10], endpoint.transports) == ("127.0.0.2:", ["tcp", "shm"])
     assert split_address(' "127.0.0.2"\n', 7) == ("127.0.0.2", 7)
+    with pytest.raises(TypeError, match="must be text"):
+        split_address(("127.0.0.2", 7), 7)
     with pytest.raises(ValueError, match="transports is empty"):
         crossdock.Endpoint(listen="127.0.0.1", transports=[" "])
     for text in INVALID["LISTEN"]:

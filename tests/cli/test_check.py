@@ -31,7 +31,7 @@ def verdicts_of(done):
 def test_check_tries_every_transport_between_two_hosts(cluster):
     here, there = cluster.hosts
     options = ["--pool-mib=2", "--device=cpu"]
-    for wanted, status in (([], 0), (["--transport=tcp", "--transport=shm"], 1)):
+    for wanted, status in (([], 0), (["--transport=TCP,shm"], 1)):
         with server_on(there, "check", *options) as address:
             arguments = "check", "--json", f"--connect={address}", *options, *wanted
             done = run(*arguments, status=status, launcher=here.launcher)
@@ -57,9 +57,9 @@ def test_check_passes_on_each_fabric(route, hosts, monkeypatch):
 RECORDING_TICKETS = """
 import atexit, sys
 from crossdock.cli import main
-from crossdock.cli.check import command
-tickets, verify = set(), command.verify_transport
-command.verify_transport = lambda *arguments: tickets.add(arguments[3].hex()) or verify(*arguments)
+from crossdock.cli.check import sides
+tickets, verify = set(), sides.verify_transport
+sides.verify_transport = lambda *arguments: tickets.add(arguments[3].hex()) or verify(*arguments)
 atexit.register(lambda: print("tickets", *tickets, file=sys.stderr))
 main()
 """

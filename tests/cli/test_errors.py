@@ -5,7 +5,9 @@ import sys
 
 import crossdock
 import pytest
+from crossdock.cli import app
 from crossdock.cli.bootstrap import connect_to_server
+from typer.testing import CliRunner
 
 from cli.running import QUICK_BENCH, run
 
@@ -14,6 +16,7 @@ from cli.running import QUICK_BENCH, run
     ("arguments", "words"),
     [
         (["bench", "--transport=[red]pigeon"], "'[red]pigeon'"),
+        (["check", "--transport=all"], "'all' is not one of"),
         (["bench", "--block-size=8000000", *QUICK_BENCH], "half of the pool"),
         (["bench", "--ordinary", f"--pool-mib={1 << 40}"], "out of memory"),
     ],
@@ -30,6 +33,11 @@ def test_the_client_reports_why_its_local_server_failed(capfd):
     ):
         pass
     assert capfd.readouterr().err == ""
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_the_check(tmp_path):
+    result = CliRunner().invoke(app, ["check", f"--report={tmp_path / 'absent/report.json'}"])
+    assert (result.exit_code, "cannot write" in result.output) == (2, True)
 
 
 @pytest.mark.parametrize("option", ["--json", "--device=cpu"])

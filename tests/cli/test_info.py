@@ -1,9 +1,11 @@
-"""`crossdock info`."""
+"""`crossdock info`, and the options that describe the command itself."""
 
 import json
 
 import crossdock
 import pytest
+from crossdock.cli import app
+from typer.testing import CliRunner
 
 from cli.running import run
 
@@ -24,3 +26,12 @@ def test_info_never_splits_a_name(monkeypatch, columns):
     found, words = crossdock.info(), set(run("info").stdout.split())
     assert words >= {row["variable"] for row in found["settings"]} | set(found["limits"])
     assert words >= {word for row in found["settings"] for word in row["help"].split()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["--version"], f"crossdock {crossdock.__version__}\n"), (["nixl", "-h"], "uninstall")],
+)
+def test_the_usual_options_for_the_version_and_for_help_work(arguments, words):
+    result = CliRunner().invoke(app, arguments)
+    assert (result.exit_code, words in result.output) == (0, True)

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import json
 import subprocess
-import sys
 
 import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
+from cli.running import COMMAND
+from crossdock.cli import app
 from crossdock.connectors.vllm import _proxy
 from crossdock.connectors.vllm._params import ID, PREFILLER
+from typer.testing import CliRunner
 
 PARAMS = "kv_transfer_params"
 
@@ -168,10 +170,27 @@ async def test_junk_and_other_routes_reach_no_server(rig):
     assert rig.prefiller.requests.empty()
 
 
-def test_the_command_names_a_bad_url():
-    options = ["--listen=127.0.0.1:0", "--prefill=127.0.0.1:1", "--decode=http://127.0.0.1:2", "--json"]
-    ended = subprocess.run(
-        [sys.executable, "-m", "crossdock", "vllm", "proxy", *options], capture_output=True
-    )
-    assert json.loads(ended.stdout)["listening"].startswith("http://127.0.0.1:")
-    assert (ended.returncode, b"'127.0.0.1:1' does not" in ended.stderr) == (1, True)
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/"])
+def test_a_url_may_end_as_an_openai_clients_does(path):
+    assert _proxy._root_of(f"http://[::1]:8100{path}") == "http://[::1]:8100"
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:1", "http://", "http://127.0.0.1:1,http://127.0.0.1:2"])
+def test_a_bad_url_is_refused_before_the_command_listens(url):
+    options = ["--listen=127.0.0.1:0", f"--prefill={url}", "--decode=http://127.0.0.1:2"]
+    result = CliRunner().invoke(app, ["vllm", "proxy", *options])
+    assert (result.stdout, f"not {url!r}" in str(result.exception)) == ("", True)
+
+
+def test_the_command_says_where_it_listens():
+    options = [
+        "--listen=127.0.0.1:0",
+        "--prefill=http://127.0.0.1:1",
+        "--decode=http://127.0.0.1:2",
+        "--json",
+    ]
+    with subprocess.Popen([*COMMAND, "vllm", "proxy", *options], stdout=subprocess.PIPE) as proxy:
+        try:
+            assert json.loads(proxy.stdout.readline())["listening"].startswith("http://127.0.0.1:")
+        finally:
+            proxy.kill()

@@ -18,6 +18,8 @@ def _is_irregular_ipv4(host: str) -> bool:
 
 
 def split_address(text: str, default_port: int) -> tuple[str, int]:
+    if not isinstance(text, str):
+        raise TypeError(f"an address must be text, as in 'HOST:PORT', not {type(text).__name__}")
     parts = _FORM.fullmatch(unquoted(text))
     if (
         not parts
@@ -26,3 +28,7 @@ def split_address(text: str, default_port: int) -> tuple[str, int]:
     ):
         raise ValueError(f"expected HOST or HOST:PORT, with an IPv6 host in brackets, not {text!r}")
     return parts["ipv6"] or parts["host"], port
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

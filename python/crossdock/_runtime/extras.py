@@ -15,6 +15,7 @@ def needs_extra(user: str, extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         module = str(error.name).partition(".")[0]
         raise ModuleNotFoundError(
-            f"{user} needs the module {module}: run `pip install '.[{extra}]'` in a clone of crossdock",
+            f"{user} needs the module {module}: run `pip install '.[{extra}]'` in a clone of crossdock, "
+            f"or `pip install 'FILE.whl[{extra}]'` with its wheel",
             name=error.name,
         ) from error

@@ -1,6 +1,7 @@
 """The `crossdock` command. Each subcommand has a module or a folder of its name."""
 
 import logging
+from typing import Annotated
 
 import typer
 
@@ -17,17 +18,30 @@ _bench.callback(invoke_without_command=True)(bench_transfers)
 _bench.command("ep")(bench_ep)
 
 app = typer.Typer(
-    help=crossdock.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    help=crossdock.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("info")(info.info)
+app.command("info")(info.show_info)
 app.command("check")(check_transports)
 app.command("demo")(run_demo)
-app.command("directory")(directory.directory)
+app.command("directory")(directory.serve_directory)
 app.add_typer(_bench, name="bench")
 app.add_typer(nccl.app, name="nccl")
 app.add_typer(nixl.app, name="nixl")
 app.add_typer(deep_ep.app, name="deep-ep")
 app.add_typer(vllm.app, name="vllm")
+
+
+@app.callback(invoke_without_command=True)
+def _show_version(
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    if version:
+        print(f"crossdock {crossdock.__version__}")
+        raise typer.Exit
 
 
 def main() -> None:

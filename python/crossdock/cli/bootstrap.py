@@ -17,7 +17,8 @@ import typer
 
 import crossdock
 from crossdock._runtime.address import split_address
-from crossdock.cli.output import ERROR_PREFIX, console, print_json
+from crossdock.cli.listening import listen_on
+from crossdock.cli.output import ERROR_PREFIX, print_result
 
 DEFAULT_PORT = 18520
 LOOPBACK = "127.0.0.1"
@@ -37,17 +38,11 @@ def endpoint_host(listen: str | None, connect: str | None) -> str | None:
 
 def accept_client(command: str, listen: str, endpoint: crossdock.Endpoint, as_json: bool) -> socket.socket:
     """Prints the address to connect to, and returns the first connection."""
-    host, port = split_address(listen, DEFAULT_PORT)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, port), family=family) as listener:
-        # `host` may be 0.0.0.0, so print the host that the endpoint gives to its peers.
+    with listen_on(listen, DEFAULT_PORT) as listener:
+        # The listener's host may be 0.0.0.0, so print the host that the endpoint gives to its peers.
         address = f"{endpoint.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
-        if as_json:
-            print_json({"listening": address})
-        else:
-            console.print(
-                f"Listening. On the other host, run: crossdock {command} --connect {address}", soft_wrap=True
-            )
+        advice = f"Listening. On the other host, run: crossdock {command} --connect {address}"
+        print_result({"listening": address}, advice, as_json)
         return listener.accept()[0]
 
 

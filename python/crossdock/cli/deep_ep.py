@@ -9,7 +9,7 @@ import typer
 
 import crossdock
 from crossdock.cli.options import JsonFlag
-from crossdock.cli.output import console, print_json
+from crossdock.cli.output import print_result, printable
 
 # Python prefers a package to a module of the same name, so a real DeepEP that is installed later wins.
 SHIM_NAME = "deep_ep.py"
@@ -35,10 +35,7 @@ def _is_shim(path: Path) -> bool:
 
 
 def _print_report(action: str, as_json: bool) -> None:
-    if as_json:
-        print_json({action: str(_shim_path())})
-    else:
-        console.print(f"{action}: {_shim_path()}", soft_wrap=True)
+    print_result({action: str(_shim_path())}, f"{action}: {printable(str(_shim_path()))}", as_json)
 
 
 @app.command()
@@ -46,7 +43,8 @@ def install(as_json: JsonFlag = False) -> None:
     """Make `import deep_ep` give crossdock.deep_ep in this environment, unless it has a real DeepEP."""
     found = importlib.util.find_spec("deep_ep")
     others = [Path(found.origin)] if found and found.origin else []
-    others += [_shim_path()] * _shim_path().exists()
+    if _shim_path().exists():
+        others.append(_shim_path())
     if others := [path for path in others if not _is_shim(path)]:
         raise crossdock.Error(f"there is a deep_ep already, at {others[0]}; uninstall that first")
     if any(metadata.distributions(name="deep_ep")):

@@ -12,13 +12,15 @@ from typing import Annotated
 import typer
 
 import crossdock
-from crossdock._runtime.address import split_address
+from crossdock._runtime.address import join_address, split_address
 from crossdock.cli.options import JsonFlag
-from crossdock.cli.output import console, print_json, printable
+from crossdock.cli.output import print_result, printable
 
 
-def directory(
-    listen: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="Where to serve.")] = "127.0.0.1",
+def serve_directory(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST[:PORT]", help="Where to serve. The port is 18521 unless given.")
+    ] = "127.0.0.1",
     key_file: Annotated[
         Path | None,
         typer.Option(
@@ -47,16 +49,10 @@ def directory(
     key = service.read_key(key_file)
     logging.getLogger("crossdock.directory").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    host, port = split_address(listen, service.DEFAULT_PORT)
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    address = join_address(*split_address(listen, service.DEFAULT_PORT))
     with suppress(KeyboardInterrupt), service.Server(address, key=key, timeout=timeout) as server:
-        if as_json:
-            print_json({"listening": server.address})
-        else:
-            console.print(
-                f"Listening on {server.address}. Clients need the key in {printable(str(key_file))}.",
-                soft_wrap=True,
-            )
+        text = f"Listening on {server.address}. Clients need the key in {printable(str(key_file))}."
+        print_result({"listening": server.address}, text, as_json)
         while True:
             time.sleep(1)  # signal.pause() would not return if another thread received the signal.
 
@@ -68,10 +64,7 @@ def _write_key(path: Path, key: str, as_json: bool) -> None:
         raise crossdock.Error(f"{str(path)!r} exists; remove it, or name another file") from None
     with open(descriptor, "w") as file:
         file.write(f"{key}\n")
-    if as_json:
-        print_json({"key_file": str(path)})
-    else:
-        console.print(f"Wrote a key to {printable(str(path))}.", soft_wrap=True)
+    print_result({"key_file": str(path)}, f"Wrote a key to {printable(str(path))}.", as_json)
 
 
 def _allow_many_connections() -> None:

@@ -7,7 +7,7 @@ from crossdock.cli.options import JsonFlag
 from crossdock.cli.output import console, format_bytes, print_json, print_table, printable
 
 
-def info(as_json: JsonFlag = False) -> None:
+def show_info(as_json: JsonFlag = False) -> None:
     """Show this machine's transports, GPUs, NICs, settings and limits, and any problems in its set-up."""
     report: dict[str, Any] = {"version": crossdock.__version__} | crossdock.info()
     if as_json:

@@ -6,7 +6,7 @@ import typer
 
 import crossdock
 from crossdock.cli.options import JsonFlag
-from crossdock.cli.output import print_json
+from crossdock.cli.output import print_result
 
 PLUGIN = Path(crossdock.cmake_prefix(), "libnccl-net-crossdock.so").resolve()
 # NCCL ignores a longer value of NCCL_NET_PLUGIN, and splits a value at its commas.
@@ -25,7 +25,4 @@ def path(as_json: JsonFlag = False) -> None:
             f"NCCL takes no path with a comma or over {MAX_PATH_BYTES} bytes; "
             f"add {PLUGIN.parent} to LD_LIBRARY_PATH, and set NCCL_NET_PLUGIN=crossdock"
         )
-    if as_json:
-        print_json({"path": str(PLUGIN)})
-    else:
-        print(PLUGIN)
+    print_result({"path": str(PLUGIN)}, str(PLUGIN), as_json)

@@ -12,7 +12,7 @@ import typer
 
 import crossdock
 from crossdock.cli.options import JsonFlag
-from crossdock.cli.output import console, print_json
+from crossdock.cli.output import print_result, printable
 
 # NIXL's plugin API version does not track its binary interface, so only these releases are trusted.
 # `make test-nixl-versions` runs the plugin's tests against the wheel of each.
@@ -21,6 +21,7 @@ PACKAGES = ("nixl_cu12", "nixl_cu13")
 PLUGIN = Path(crossdock.cmake_prefix(), "nixl_plugins", "libplugin_CROSSDOCK.so").resolve()
 LIBRARIES = PLUGIN.parents[1]
 SELF_TEST_SECONDS = 180
+NO_NIXL = "NIXL is not installed in this environment"
 
 app = typer.Typer(help="Make crossdock a backend of NIXL, and so of vLLM and SGLang.", no_args_is_help=True)
 
@@ -86,20 +87,16 @@ def _run_self_test(package: str) -> None:
 
 
 def _print_report(action: str, installations: list[Installation], as_json: bool) -> None:
-    if as_json:
-        print_json({action: [vars(wheel) | {"plugins": str(wheel.plugins)} for wheel in installations]})
-        return
-    for wheel in installations:
-        console.print(f"{wheel.package} {wheel.version}: {action}, in {wheel.plugins}", soft_wrap=True)
+    report = {action: [vars(wheel) | {"plugins": str(wheel.plugins)} for wheel in installations]}
+    lines = (f"{wheel.package} {wheel.version}: {action}, in {wheel.plugins}" for wheel in installations)
+    print_result(report, printable("\n".join(lines)) or NO_NIXL, as_json)
 
 
 @app.command()
 def install(as_json: JsonFlag = False) -> None:
     """Link the plugin into the installed NIXL, beside UCX, and test it between two processes."""
     if not (installations := _find_installations()):
-        raise crossdock.Error(
-            f"NIXL is not installed in this environment: pip install nixl=={CHECKED_VERSIONS[-1]}"
-        )
+        raise crossdock.Error(f"{NO_NIXL}: pip install nixl=={CHECKED_VERSIONS[-1]}")
     try:
         for installation in installations:
             # Unlink first: after an upgrade of NIXL to an unchecked version, the old links must go.
@@ -134,7 +131,4 @@ def path(as_json: JsonFlag = False) -> None:
     """Print a folder for NIXL_PLUGIN_DIR. That needs no writing, but hides NIXL's own plugins."""
     for installation in _find_installations():
         installation.require_checked_version()
-    if as_json:
-        print_json({"path": str(PLUGIN.parent)})
-    else:
-        print(PLUGIN.parent)
+    print_result({"path": str(PLUGIN.parent)}, str(PLUGIN.parent), as_json)

@@ -22,6 +22,11 @@ def print_json(report: Any) -> None:
     print(json.dumps(report), flush=True)
 
 
+def print_result(report: Any, text: str, as_json: bool) -> None:
+    """Prints a short result. Its lines are never wrapped, so that a path or an address can be copied."""
+    print(json.dumps(report) if as_json else text, flush=True)
+
+
 def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
     """Cells wrap between words only, so a table with long names may be wider than the terminal."""
     frame = 3 * len(columns) + 1  # Each column has two spaces of padding and a border.

@@ -1,14 +1,14 @@
 """`crossdock vllm proxy`, which stands in front of vLLM's prefill and decode servers."""
 
-import socket
 from typing import Annotated
 
 import typer
 
-from crossdock._runtime.address import split_address
+from crossdock._runtime.address import join_address
+from crossdock.cli.listening import listen_on
 from crossdock.cli.options import JsonFlag
-from crossdock.cli.output import console, print_json
-from crossdock.connectors.vllm import serve_proxy
+from crossdock.cli.output import print_result
+from crossdock.connectors.vllm import make_proxy
 
 DEFAULT_PORT = 8000
 
@@ -19,16 +19,14 @@ app = typer.Typer(help="Disaggregate vLLM with CrossdockConnector.", no_args_is_
 def proxy(
     prefill: Annotated[list[str], typer.Option(metavar="URL", help="A prefill server. Repeat it for more.")],
     decode: Annotated[list[str], typer.Option(metavar="URL", help="A decode server. Repeat it for more.")],
-    listen: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="Where to serve.")] = "127.0.0.1",
+    listen: Annotated[
+        str, typer.Option(metavar="HOST[:PORT]", help="Where to serve.")
+    ] = f"127.0.0.1:{DEFAULT_PORT}",
     as_json: JsonFlag = False,
 ) -> None:
     """Serve completions, and have each prompt's cache pushed to its decoder during the prefill."""
-    host, port = split_address(listen, DEFAULT_PORT)
-    family, shown = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
-    with socket.create_server((host, port), family=family) as listener:
-        url = f"http://{shown}:{listener.getsockname()[1]}"
-        if as_json:
-            print_json({"listening": url})
-        else:
-            console.print(f"Listening on {url}", markup=False)
-        serve_proxy(listener, prefill, decode)
+    server = make_proxy(prefill, decode)
+    with listen_on(listen, DEFAULT_PORT) as listener:
+        url = f"http://{join_address(*listener.getsockname()[:2])}"
+        print_result({"listening": url}, f"Listening on {url}", as_json)
+        server.serve(listener)

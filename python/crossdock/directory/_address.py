@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from dataclasses import dataclass
 
-from crossdock._runtime.address import split_address
+from crossdock._runtime.address import join_address, split_address
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Address:
         return cls(*split_address(text, default_port))
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"
+        return join_address(self.host, self.port)
 
     @property
     def is_ipv6(self) -> bool:

@@ -11,7 +11,7 @@ import crossdock
 from crossdock.cli import bootstrap
 from crossdock.cli.bench.timing import Measurement, cases_for, measure
 from crossdock.cli.memory_pool import MemoryPool
-from crossdock.cli.options import Connect, JsonFlag, Listen, Transports
+from crossdock.cli.options import Connect, JsonFlag, Listen, Transports, transport_names
 from crossdock.cli.output import error_console, format_bytes, print_json, print_table, printable
 
 MAX_TICKET_BYTES = 4096
@@ -40,7 +40,7 @@ def bench_transfers(
     if ordinary and device != "cpu":
         raise typer.BadParameter("--ordinary is for --device cpu")
     host = bootstrap.endpoint_host(listen, connect)
-    with crossdock.Endpoint(listen=host, transports=transport or None) as endpoint:
+    with crossdock.Endpoint(listen=host, transports=transport_names(transport)) as endpoint:
         pool = MemoryPool(endpoint, pool_mib << 20, device, ordinary)
         if listen is not None:
             with bootstrap.accept_client("bench", listen, endpoint, as_json) as connection:

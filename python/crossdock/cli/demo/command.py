@@ -9,7 +9,7 @@ import typer
 from crossdock._runtime.extras import needs_extra
 from crossdock.cli.demo.config import DemoConfig, ModelSpec
 from crossdock.cli.demo.results import DemoResult
-from crossdock.cli.options import JsonFlag, Transports
+from crossdock.cli.options import JsonFlag, Transports, transport_names
 from crossdock.cli.output import console, error_console, format_bytes, print_json, print_table, printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +54,7 @@ def run_demo(
         device = launch.choose_device(device)
     spec = ModelSpec(model if model or random_weights else MODEL, random_weights, device)
     config = DemoConfig(
-        spec, tokens, {"prefill": prefill_tp, "decode": decode_tp}, mode.value, transport or None
+        spec, tokens, {"prefill": prefill_tp, "decode": decode_tp}, mode.value, transport_names(transport)
     )
     with (
         launch.start_ranks(config, prompt) as ranks,

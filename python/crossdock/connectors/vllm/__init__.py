@@ -5,11 +5,14 @@ is here too: see docs/weights.md. vLLM imports this package in each of its proce
 used, so this file imports nothing heavy.
 """
 
-import socket
+from typing import TYPE_CHECKING
 
 from crossdock._runtime.extras import needs_extra
 
-__all__ = ["register", "serve_proxy"]
+if TYPE_CHECKING:
+    from crossdock.connectors.vllm._proxy import Proxy
+
+__all__ = ["make_proxy", "register"]
 
 _NAME = "CrossdockConnector"
 
@@ -25,9 +28,9 @@ def register() -> None:
         Engines.register_engine("crossdock", f"{__name__}._weights", "CrossdockWeightTransferEngine")
 
 
-def serve_proxy(listener: socket.socket, prefillers: list[str], decoders: list[str]) -> None:
-    """Serves the proxy for the vLLM servers at these URLs, until the process gets SIGINT or SIGTERM."""
+def make_proxy(prefillers: list[str], decoders: list[str]) -> "Proxy":
+    """Returns the proxy for the vLLM servers at these URLs."""
     with needs_extra("the proxy", "vllm"):
         from crossdock.connectors.vllm._proxy import Proxy
 
-    Proxy(prefillers, decoders).serve(listener)
+    return Proxy(prefillers, decoders)

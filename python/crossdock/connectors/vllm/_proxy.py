@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import re
 import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -67,13 +68,10 @@ class _Call:
 
 class Proxy:
     def __init__(self, prefillers: list[str], decoders: list[str]) -> None:
-        for url in (*prefillers, *decoders):
-            if not url.startswith(("http://", "https://")):
-                raise ValueError(f"a server's URL must start with http:// or https://, and {url!r} does not")
         if not prefillers or not decoders:
             raise ValueError("the proxy needs at least one prefill server and one decode server")
-        self._prefillers = itertools.cycle([_Server(url.rstrip("/")) for url in prefillers])
-        self._decoders = itertools.cycle([_Server(url.rstrip("/")) for url in decoders])
+        self._prefillers = itertools.cycle([_Server(_root_of(url)) for url in prefillers])
+        self._decoders = itertools.cycle([_Server(_root_of(url)) for url in decoders])
         self.app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_report_servers])
         self.app.cleanup_ctx.append(self._open_session)
         self.app.add_routes(
@@ -82,6 +80,7 @@ class Proxy:
         self.app.add_routes(web.get(path, self._forward) for path in ("/v1/models", "/health"))
 
     def serve(self, listener: socket.socket) -> None:
+        """Serves until the process gets SIGINT or SIGTERM."""
         # With `handler_cancellation`, a client that hangs up aborts its request on both servers.
         web.run_app(self.app, sock=listener, backlog=socket.SOMAXCONN, handler_cancellation=True, print=None)
 
@@ -128,6 +127,13 @@ class Proxy:
         return contextlib.closing(_Call(self._session, server, request, body))
 
 
+def _root_of(url: str) -> str:
+    """Also takes the base URL of OpenAI's clients, whose /v1 each request's path would repeat."""
+    if not re.fullmatch(r"https?://[^\s,/]+(/[^\s,]*)?", url, re.IGNORECASE):
+        raise ValueError(f"expected the URL of one server, as in http://HOST:PORT, not {url!r}")
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def _has_one_prompt(body: dict[str, Any]) -> bool:
     count = 0
     for prompts in filter(None, (body.get("prompt"), body.get("prompt_embeds"))):
@@ -158,7 +164,7 @@ async def _report_servers(request: web.Request, handler: Any) -> Any:
     try:
         return await handler(request)
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-        log.warning("a server has failed or is frozen: %r", error)
+        log.warning("a server has failed or is frozen: %s", str(error) or type(error).__name__)
         return _error(502, "a vLLM server behind the proxy has failed or is frozen")
 
 
