@@ -11,11 +11,11 @@ import typer
 
 import crossdock
 from crossdock._runtime.extras import needs_extra
-from crossdock.cli.options import JsonFlag, Transports
+from crossdock.cli.options import JsonFlag, Transports, transport_names
 from crossdock.cli.output import console, format_bytes, print_json, print_table
 
 if TYPE_CHECKING:
-    from crossdock.cli.bench.ep_timing import Config
+    from crossdock.cli.bench.ep_case import Config
 
 
 def _print_report(report: dict[str, Any], as_json: bool) -> None:
@@ -90,7 +90,7 @@ def bench_ep(
     with needs_extra("`bench ep`", "torch"):
         import torch
 
-    from crossdock.cli.bench.ep_timing import Config
+    from crossdock.cli.bench.ep_case import Config
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     prefill_tokens = prefill_tokens or (1024 if device == "cpu" else 4096)
@@ -102,7 +102,7 @@ def bench_ep(
         top_k,
         decode_tokens,
         prefill_tokens,
-        transport or None,
+        transport_names(transport),
         None if under_torchrun else "127.0.0.1",
         ranks_per_node,
     )
