@@ -15,10 +15,10 @@ def prefill(address: str) -> None:
     with (
         crossdock.Endpoint("prefill", listen="127.0.0.1") as endpoint,
         kv.Worker(endpoint, cache) as worker,
-        directory.Client(address) as workers,
+        directory.Client(address) as client,
     ):
-        workers.register("prefill", role="prefill", manifest=worker.manifest)
-        decode = worker.connect(entry.manifest for entry in workers.find(role="decode", count=2))
+        client.register("prefill", role="prefill", manifest=worker.manifest)
+        decode = worker.connect(entry.manifest for entry in client.find(role="decode", count=2))
         table = [7, 3, 40]
         outgoing = decode.send("request-7", kv.Blocks(table, TOKENS), stream=True)
         for layer in range(LAYERS):  # The forward pass. A layer is sent while the next is computed.
@@ -36,10 +36,10 @@ def decode(address: str, rank: int) -> str:
     with (
         crossdock.Endpoint(f"decode-{rank}", listen="127.0.0.1") as endpoint,
         kv.Worker(endpoint, cache) as worker,
-        directory.Client(address) as workers,
+        directory.Client(address) as client,
     ):
-        workers.register(f"decode-{rank}", role="decode", manifest=worker.manifest)
-        prefill = worker.connect(entry.manifest for entry in workers.find(role="prefill"))
+        client.register(f"decode-{rank}", role="decode", manifest=worker.manifest)
+        prefill = worker.connect(entry.manifest for entry in client.find(role="prefill"))
         prefill.receive("request-7", kv.Blocks([12, 5], TOKENS)).wait()
     return f"decode-{rank} has {layers[:, 12, 0, 0, 0, 0].tolist()}"
 

@@ -6,25 +6,22 @@ It needs `pip install '.[ray]' transformers`, and runs its cluster in a network 
 """
 
 import argparse
-import fcntl
 import hashlib
 import os
 import secrets
-import socket
 import statistics
-import struct
 import sys
 import tempfile
 import time
 from typing import Any
 
 import crossdock
+import network_namespace
 import ray
 import torch
 from crossdock import weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIOCGIFFLAGS, SIOCSIFFLAGS, IFF_UP = 0x8913, 0x8914, 1
 
 
 def build(folder: str | None, device: str, trained: bool) -> Any:
@@ -147,28 +144,13 @@ def compare(options: argparse.Namespace) -> None:
         print(f"inference actor {index}: {ray.get(replica.reads.remote())}")
 
 
-def restart_in_namespace(options: argparse.Namespace) -> None:
-    """Downloads the model, and runs this script again in a network namespace with no route out.
+def download_arguments(options: argparse.Namespace) -> list[str]:
+    """Downloads the model while there is a network, and returns the arguments that name its folder."""
+    if options.toy or options.folder is not None:
+        return []
+    from huggingface_hub import snapshot_download
 
-    Ray queries cloud metadata addresses when it starts, and the namespace keeps those queries on this host.
-    """
-    arguments = [*sys.argv, "--isolated"]
-    if not options.toy and options.folder is None:
-        from huggingface_hub import snapshot_download
-
-        arguments += ["--folder", snapshot_download(MODEL, allow_patterns=["config.json", "*.safetensors"])]
-    as_user = ["--user", "--map-root-user"] if os.geteuid() else []
-    os.execvp("unshare", ["unshare", "--net", *as_user, sys.executable, *arguments])
-
-
-def bring_up_loopback() -> None:
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("this network namespace has more than loopback, so Ray will not be started in it")
-    with socket.socket() as any_socket:
-        request = struct.Struct("16sH22x")
-        _, flags = request.unpack(fcntl.ioctl(any_socket, SIOCGIFFLAGS, request.pack(b"lo", 0)))
-        if not flags & IFF_UP:
-            fcntl.ioctl(any_socket, SIOCSIFFLAGS, request.pack(b"lo", flags | IFF_UP))
+    return ["--folder", snapshot_download(MODEL, allow_patterns=["config.json", "*.safetensors"])]
 
 
 def main() -> None:
@@ -188,8 +170,9 @@ def main() -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")
     if not options.isolated:
-        restart_in_namespace(options)
-    bring_up_loopback()
+        # Ray queries cloud metadata addresses when it starts. The namespace keeps those queries on this host.
+        network_namespace.restart_inside([*sys.argv, "--isolated", *download_arguments(options)])
+    network_namespace.bring_up_loopback()
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_TOKEN=secrets.token_hex(),  # Without a token, Ray writes one to the home folder.

@@ -26,9 +26,9 @@ class SplitExperts(torch.nn.Module):
 
     def __init__(self, whole: Any, group: ExpertGroup) -> None:
         super().__init__()
-        ours = slice(group.rank * group.num_local_experts, (group.rank + 1) * group.num_local_experts)
+        ours = list(group.local_experts)
         self.group, self.activation = group, whole.act_fn
-        self.gate_up, self.down = whole.gate_up_proj[ours].clone(), whole.down_proj[ours].clone()
+        self.gate_up, self.down = whole.gate_up_proj[ours], whole.down_proj[ours]
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         routed = self.group.dispatch(x, topk_idx, topk_weights)

@@ -40,12 +40,12 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens: Tensor = self.norm(x)
-        weights, ids = self.router(tokens).softmax(1).topk(TOP_K)
+        topk_weights, topk_idx = self.router(tokens).softmax(1).topk(TOP_K)
         if self.group is None:  # One process runs every expert on every token, and picks the results.
             results = self.experts(tokens.repeat(EXPERTS, 1), [len(x)] * EXPERTS).view(EXPERTS, len(x), -1)
-            chosen: Tensor = results[ids, torch.arange(len(x), device=x.device)[:, None]]
-            return x + torch.sum(chosen * weights[..., None], 1)
-        routed = self.group.dispatch(tokens, ids, weights)
+            chosen: Tensor = results[topk_idx, torch.arange(len(x), device=x.device)[:, None]]
+            return x + torch.sum(chosen * topk_weights[..., None], 1)
+        routed = self.group.dispatch(tokens, topk_idx, topk_weights)
         return x + self.group.combine(self.experts(routed.tokens, routed.counts.tolist()), routed)
 
 
