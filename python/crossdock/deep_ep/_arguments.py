@@ -9,11 +9,8 @@ from typing import Any
 import torch
 
 from crossdock._runtime.tensors import require_tensor
-from crossdock.ep._lowlevel import PairFormat, split_quantized
+from crossdock.ep._lowlevel import FLOAT_DTYPES, PairFormat, Tokens, split_quantized
 
-FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
-ID_DTYPES = torch.int64, torch.int32
-Tokens = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Bias = torch.Tensor | Sequence[torch.Tensor | None] | None
 
 

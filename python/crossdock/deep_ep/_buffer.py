@@ -6,10 +6,7 @@ import torch
 
 from crossdock._runtime.tensors import require_tensor
 from crossdock.deep_ep._arguments import (
-    FLOAT_DTYPES,
-    ID_DTYPES,
     Bias,
-    Tokens,
     bias_list,
     check_fork_options,
     refuse_unimplemented,
@@ -18,13 +15,14 @@ from crossdock.deep_ep._arguments import (
 from crossdock.deep_ep._bootstrap import Bootstrap
 from crossdock.deep_ep._config import Config
 from crossdock.deep_ep._low_latency import Hook, LowLatencyMode
+from crossdock.deep_ep._masks import Masks
 from crossdock.deep_ep._normal import NormalMode, layout_ids
 from crossdock.deep_ep._nvfp4 import Nvfp4Rows
 from crossdock.deep_ep._overlap import Signals
 from crossdock.deep_ep._resizable import ResizableGroup
 from crossdock.deep_ep._streams import CommStreams, PreviousEvent
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
-from crossdock.ep._lowlevel import Fp8Mode, device_of, outside_modes
+from crossdock.ep._lowlevel import FLOAT_DTYPES, ID_DTYPES, Fp8Mode, Tokens, device_of, outside_modes
 
 
 class Buffer:
@@ -56,10 +54,9 @@ class Buffer:
         normal = ResizableGroup(bootstrap)
         low_latency = ResizableGroup(bootstrap, mask_failures=bool(enable_shrink))
         self.runtime: tuple[ResizableGroup, ...] | None = normal, low_latency
-        self._normal, self._low_latency = (
-            NormalMode(normal, bootstrap),
-            LowLatencyMode(low_latency, bootstrap),
-        )
+        self._normal = NormalMode(normal, bootstrap)
+        self._low_latency = LowLatencyMode(low_latency, bootstrap)
+        self._masks = Masks(low_latency, bootstrap.size)
         self._scratch: dict[bool, torch.Tensor] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Buffer":
@@ -316,15 +313,15 @@ class Buffer:
         self._require_shrink()
         if not 0 <= rank_to_mask < self.group_size:
             raise ValueError(f"rank_to_mask must be from 0 to {self.group_size - 1}, not {rank_to_mask}")
-        self._low_latency.mask(rank_to_mask) if mask else self._low_latency.unmask(rank_to_mask)
+        self._masks.mask(rank_to_mask) if mask else self._masks.unmask(rank_to_mask)
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         self._require_shrink()
-        self._low_latency.read_masks(mask_status)
+        self._masks.read(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
         self._require_shrink()
-        self._low_latency.clean_masks()
+        self._masks.clean()
 
     def _require_shrink(self) -> None:
         if not self.enable_shrink:

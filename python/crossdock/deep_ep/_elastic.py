@@ -6,10 +6,7 @@ import torch
 
 from crossdock._runtime.tensors import require_tensor
 from crossdock.deep_ep._arguments import (
-    FLOAT_DTYPES,
-    ID_DTYPES,
     Bias,
-    Tokens,
     bias_list,
     checked_biases,
     refuse_unimplemented,
@@ -24,10 +21,13 @@ from crossdock.deep_ep._resizable import ResizableGroup
 from crossdock.deep_ep._streams import CommStreams, PreviousEvent
 from crossdock.deep_ep.utils import EventHandle, EventOverlap
 from crossdock.ep._lowlevel import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
     Capacity,
     Dispatch,
     Received,
     Routing,
+    Tokens,
     barrier,
     combine,
     device_of,

@@ -8,14 +8,15 @@ import torch
 
 from crossdock._runtime.devices import current_stream
 from crossdock._runtime.tensors import check_tensor, require_tensor
-from crossdock.deep_ep._arguments import FLOAT_DTYPES, ID_DTYPES, with_scales
+from crossdock.deep_ep._arguments import with_scales
 from crossdock.deep_ep._bootstrap import Bootstrap
 from crossdock.deep_ep._nvfp4 import Nvfp4Rows
 from crossdock.deep_ep._overlap import ResultWaiter, Signals
 from crossdock.deep_ep._resizable import ResizableGroup
 from crossdock.ep._lowlevel import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
     Capacity,
-    Communicator,
     Dispatch,
     DispatchRecord,
     Fp8Mode,
@@ -23,7 +24,6 @@ from crossdock.ep._lowlevel import (
     combine,
     sendable,
     stream_of,
-    wait_until,
 )
 
 Hook = Callable[[], None] | None
@@ -40,12 +40,10 @@ class Handle(tuple[Any, ...]):
 class LowLatencyMode:
     def __init__(self, group: ResizableGroup, bootstrap: Bootstrap) -> None:
         self._group, self._bootstrap = group, bootstrap
-        self._requested_masks: set[int] = set()  # A new communicator starts with these ranks masked.
         # For zero_copy, two buffers of each shape take turns, and the next is first. None is ever freed,
         # since a CUDA graph may hold its address.
         self._results_buffers: dict[tuple[int, ...], deque[torch.Tensor | None]] = {}
         self._waiter: ResultWaiter | None = None
-        group.after_growth = self._apply_masks
 
     def dispatch(
         self,
@@ -198,55 +196,6 @@ class LowLatencyMode:
             padded = torch.empty(*shape[:2], hidden + hidden // 64, dtype=torch.bfloat16, device=device)
             buffer = buffers[0] = padded[..., :hidden]
         return buffer
-
-    def mask(self, rank: int) -> None:
-        self._requested_masks.add(rank)
-        if communicator := self._group.communicator:
-            communicator.set_mask(rank, True)
-
-    def read_masks(self, status: torch.Tensor) -> None:
-        communicator = self._group.communicator
-        require_tensor(
-            "mask_status",
-            status,
-            (self._bootstrap.size,),
-            [torch.int32],
-            communicator.device if communicator else None,
-            contiguous=True,
-        )
-        if communicator:
-            communicator.read_masks(status)
-        else:
-            status.copy_(torch.tensor([rank in self._requested_masks for rank in range(len(status))]))
-
-    def unmask(self, rank: int) -> None:
-        if (communicator := self._group.communicator) and rank in self._lift(rank, communicator):
-            raise ValueError(
-                f"calls have gone on without rank {rank}, so the ranks are out of step: "
-                "call low_latency_clean_mask_buffer() on every rank"
-            )
-        self._requested_masks.discard(rank)
-
-    def clean_masks(self) -> None:
-        """Collective among the ranks that are still there. It doesn't use the process group."""
-        if communicator := self._group.communicator:
-            communicator.regroup(self._requested_masks)
-            for rank in self._requested_masks:
-                communicator.set_mask(rank, False)
-        self._requested_masks.clear()
-
-    @staticmethod
-    def _lift(rank: int, communicator: Communicator) -> list[int]:
-        """Lifts that mask. Returns the ranks that stay masked, since calls have gone on without them."""
-        communicator.set_mask(rank, False)
-        if communicator.device.type == "cuda":
-            wait_until(stream_of(communicator.device).query)
-            torch.cuda.synchronize(communicator.device)
-        return list(communicator.info()["masked"])
-
-    def _apply_masks(self, communicator: Communicator) -> None:
-        for rank in self._requested_masks:
-            communicator.set_mask(rank, True)
 
     def _checked_wait_stats(
         self, name: str, wait_ns: torch.Tensor | None, device: torch.device

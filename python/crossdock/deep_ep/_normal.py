@@ -8,19 +8,12 @@ from typing import Any
 import torch
 
 from crossdock._runtime.tensors import require_tensor
-from crossdock.deep_ep._arguments import (
-    FLOAT_DTYPES,
-    ID_DTYPES,
-    Bias,
-    Tokens,
-    checked_biases,
-    round_up,
-    split_tokens,
-    with_scales,
-)
+from crossdock.deep_ep._arguments import Bias, checked_biases, round_up, split_tokens, with_scales
 from crossdock.deep_ep._bootstrap import Bootstrap
 from crossdock.deep_ep._resizable import ResizableGroup
 from crossdock.ep._lowlevel import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
     MAX_TOP_K,
     Capacity,
     Communicator,
@@ -28,6 +21,7 @@ from crossdock.ep._lowlevel import (
     DispatchRecord,
     Received,
     Routing,
+    Tokens,
     combine,
     dispatch_layout,
     sendable,

@@ -113,7 +113,7 @@ class ResizableGroup:
         self.adopt(record)
         communicator = self.fit(Capacity.for_rows(rows, scales), rows.device)
         communicator.use_current_stream(record)
-        experts = communicator.view_handle(record).experts()[communicator.rank, : record.tokens]
+        experts = communicator.view_handle(record).own_experts
         return Dispatch(
             communicator,
             record.routing,

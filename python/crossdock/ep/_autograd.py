@@ -2,7 +2,7 @@
 
 A call with `wait=False` is two nodes, which autograd runs in reverse: the node of the wait sends the
 gradients, and the node of the send receives them. Whatever ran between the halves runs between these too.
-The gradient of a forward ticket is the ticket of the backward call.
+The gradient of a forward call's `pending` tensor is that of the backward call.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from crossdock.ep import _operators as operators
 from crossdock.ep._halves import is_part_of_base
-from crossdock.ep._operators import Options, Rows, Sizes, untraced
+from crossdock.ep._operators import Options, Rows, Sizes, call, eager_forms, untraced
 
 # Each `_note_*` keeps in the node what one half of the backward pass needs. The handles are attributes and
 # not saved tensors, so that a checkpoint has no need to repeat a call for their sake.
@@ -69,17 +69,25 @@ def _send_rows_gradient(ctx: Any, gradients: Sequence[Any], wait: bool) -> Tenso
         if of_weights is None:
             shape = (ctx.rows,) if sizes.expand else (ctx.rows, sizes.top_k)
             of_weights = ctx.handle.new_zeros(shape, dtype=torch.float32)
-    ticket: Tensor = operators.dispatch_backward(
-        ctx.key, ctx.handle, of_rows, of_weights, ctx.tokens, ctx.rows, options.exact, wait
+    pending: Tensor = call(
+        operators.dispatch_backward,
+        ctx.key,
+        ctx.handle,
+        of_rows,
+        of_weights,
+        ctx.tokens,
+        ctx.rows,
+        options.exact,
+        wait,
     )
-    return ticket
+    return pending
 
 
-def _receive_tokens_gradient(ctx: Any, ticket: Tensor) -> tuple[Any, ...]:
+def _receive_tokens_gradient(ctx: Any, pending: Tensor) -> tuple[Any, ...]:
     options = ctx.options
     dtype, shape = ctx.x_format if options.trains_tokens else (torch.float32, [0])
     weights_dtype, weights_shape = ctx.weights_format if options.trains_weights else (None, [0])
-    of_x, of_weights = operators.backward_wait(ticket, dtype, shape, weights_shape)
+    of_x, of_weights = call(operators.backward_wait, pending, dtype, shape, weights_shape)
     of_weights = of_weights.to(weights_dtype) if options.trains_weights else None
     return None, of_x if options.trains_tokens else None, None, None, of_weights, None, None, None
 
@@ -105,16 +113,16 @@ def _note_combine_wait(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _send_output_gradient(ctx: Any, of_output: Tensor, wait: bool) -> Tensor:
-    ticket: Tensor = operators.combine_backward(
-        ctx.key, ctx.handle, of_output, ctx.rows, list(ctx.options), wait
+    pending: Tensor = call(
+        operators.combine_backward, ctx.key, ctx.handle, of_output, ctx.rows, list(ctx.options), wait
     )
-    return ticket
+    return pending
 
 
-def _receive_results_gradient(ctx: Any, ticket: Tensor) -> tuple[Any, ...]:
+def _receive_results_gradient(ctx: Any, pending: Tensor) -> tuple[Any, ...]:
     options, of_link = ctx.options, None
-    of_results, weights = operators.backward_wait(
-        ticket, ctx.dtype, ctx.shape, [ctx.shape[0] if options.weighted else 0]
+    of_results, weights = call(
+        operators.backward_wait, pending, ctx.dtype, ctx.shape, [ctx.shape[0] if options.weighted else 0]
     )
     if options.weighted:
         if options.trains_weights:
@@ -125,7 +133,8 @@ def _receive_results_gradient(ctx: Any, ticket: Tensor) -> tuple[Any, ...]:
 
 
 def _register(operator: Any, note: Callable[..., None], backward: Callable[..., tuple[Any, ...]]) -> None:
-    once = once_differentiable(backward)
+    """Gives the operator and its eager form the same backward pass."""
+    once, kernel = once_differentiable(backward), eager_forms[operator]
 
     def on_each_gradient(ctx: Any, given: Tensor | list[Tensor | None]) -> Any:
         return once(ctx, *given) if isinstance(given, list) else once(ctx, given)
@@ -133,6 +142,19 @@ def _register(operator: Any, note: Callable[..., None], backward: Callable[..., 
     torch.library.register_autograd(
         operator, on_each_gradient, setup_context=untraced(note), lib=operators.library
     )
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        note(ctx, inputs, output := kernel(*inputs))
+        return tuple(output) if isinstance(output, list) else output
+
+    methods = {"forward": staticmethod(untraced(forward)), "backward": staticmethod(once)}
+    function: Any = type(f"crossdock_{operator._opname}", (torch.autograd.Function,), methods)
+
+    def eager_form(*inputs: Any) -> Any:
+        trains = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+        return function.apply(*inputs) if trains else kernel(*inputs)
+
+    eager_forms[operator] = eager_form
 
 
 _register(

@@ -6,7 +6,7 @@ A streamed call reads its input in its second half too. Unless `may_hold_input` 
 a copy, since a compiler reuses a tensor's memory once the last operator that names it has run.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from crossdock import _native
 from crossdock._native import Element, Fp8Mode, Gradient
 from crossdock._runtime.tensors import check_tensor, require_tensor
 from crossdock.ep._communicator import Communicator, storage_of
-from crossdock.ep._halves import CallGuard, CallInFlight, receive_early
+from crossdock.ep._halves import CallGuard, CallInFlight, receive_if_awaited
 from crossdock.ep._handle import DispatchRecord, Routing
 from crossdock.ep._quantized import BYTE_DTYPES
 from crossdock.ep._torch_modes import outside_modes
@@ -84,8 +84,8 @@ class Dispatch(CallInFlight[Received]):
         source_tokens: bool = False,
         may_hold_input: bool = False,
     ) -> None:
-        if single_phase and communicator.awaited_call is not None:
-            receive_early(communicator.awaited_call)
+        if single_phase:
+            receive_if_awaited(communicator.last_calls[-1])
         self._communicator, self._routing = communicator, routing
         self._exact, self._single_phase = exact, single_phase
         self._wants_row_weights, self._wants_source_tokens = row_weights, source_tokens
@@ -131,7 +131,7 @@ class Dispatch(CallInFlight[Received]):
             labels = labels.long().contiguous()
             call.labels = labels.data_ptr()
         if forward is not None:
-            call.forward_handle = forward.handle.data_ptr()
+            call.forward_handle, self.is_gradient = forward.handle.data_ptr(), True
         if source_ranges is not None:
             call.source_ranges = source_ranges.data_ptr()
         if wait_ns is not None:
@@ -153,11 +153,7 @@ class Dispatch(CallInFlight[Received]):
             self._slot = communicator.native.send_tokens(native.routing, call, self._stream)
         if single_phase:
             self._inputs = x, input_scales  # The second half sends the later chunks.
-        else:
-            self._await_second_half(self._slot, x, input_scales)
-
-    def _tensors_of(self, result: Received) -> Iterable[object]:
-        return vars(result).values()
+        self._note_sent(self._slot, single_phase, x, input_scales)
 
     def _run_second_half(self) -> Received:
         communicator, out = self._communicator, self.preallocated
@@ -252,8 +248,7 @@ def combine(
     """
     if record.membership is not communicator.membership:
         raise ValueError("`routed` is stale: it comes from another group, or from before rejoin()")
-    if communicator.awaited_call is not None:
-        receive_early(communicator.awaited_call)
+    receive_if_awaited(communicator.last_calls[-1])
     rows, width = results.shape
     dtype = results.dtype
     routing = communicator.native_routing(record.routing).routing
@@ -290,8 +285,8 @@ def combine(
         slot = communicator.native.send_results(routing, call, stream)
     inputs = (results if single_phase else None, experts, weights, wait_ns, *biases)
     sent = _Combine(guard, slot, stream if single_phase else None, record, width, dtype, out, inputs)
-    if not single_phase:
-        sent._await_second_half(slot, results)
+    sent.is_gradient = bool(gradient)
+    sent._note_sent(slot, single_phase, results)
     return sent.receive
 
 
@@ -307,9 +302,6 @@ class _Combine(CallInFlight[torch.Tensor]):
     dtype: torch.dtype
     out: torch.Tensor | None
     inputs: Sequence[torch.Tensor | None]
-
-    def _tensors_of(self, result: torch.Tensor) -> Iterable[object]:
-        return [result]
 
     def _run_second_half(self) -> torch.Tensor:
         communicator, record, out, stream = self._guard.communicator, self.record, self.out, self.stream

@@ -1,6 +1,7 @@
 """One rank's native group, with the streams and the memory that its calls use."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,8 +34,9 @@ class Communicator:
         self.has_captured = False  # Some call has been captured in a CUDA graph.
         self.is_capturing = False  # The latest call was.
         self.membership = object()  # Each rejoin replaces this token, which makes earlier calls stale.
-        # The latest call, if peers may be waiting for its second half: see CallInFlight.
-        self.awaited_call: weakref.ref[Any] | None = None
+        # The last two calls, or None for a single-phase one. Dropping a call must fail the group, so these
+        # references are weak. _halves.py uses them.
+        self.last_calls: deque[weakref.ref[Any] | None] = deque([None, None], maxlen=2)
         self._stream: torch.cuda.Stream | None = None
         self._pool: _pool.GpuPool | None = None
         open_groups.add(self.native, self, device)
@@ -56,11 +58,13 @@ class Communicator:
         self.native.read_masks(out.data_ptr(), self.use_current_stream())
 
     def leave(self) -> None:
-        self._pool = self.awaited_call = None
+        self._pool = None
+        self._forget_calls()
         open_groups.leave(self.native)
 
     def close(self) -> None:
-        self._pool = self.awaited_call = None
+        self._pool = None
+        self._forget_calls()
         if open_groups.close(self.native, timed=True):
             raise _native.Cancelled(
                 "the group was closed while a call on the GPU was waiting for a rank, so its outputs are NaN"
@@ -91,7 +95,8 @@ class Communicator:
             self.native.regroup(list(masked))
         finally:
             if self.native.departures() != departures:
-                self.membership, self.awaited_call = object(), None
+                self.membership = object()
+                self._forget_calls()
             self.finish_close()
 
     def native_routing(self, routing: Routing) -> NativeRouting:
@@ -172,6 +177,9 @@ class Communicator:
             self.use_current_stream()  # Earlier calls may still be using a segment that is free again.
             storage = self.take_segment()
         return self.empty_in(storage, 0, dtype, record.rows, width)
+
+    def _forget_calls(self) -> None:
+        self.last_calls = deque([None, None], maxlen=2)
 
     def _cancel_if_closing(self) -> None:
         if self.native.is_close_pending():

@@ -13,7 +13,7 @@ from crossdock._runtime.tensors import require_tensor
 from crossdock.ep._all_gather import all_gather_number
 from crossdock.ep._calls import Dispatch, Received, combine
 from crossdock.ep._communicator import Communicator
-from crossdock.ep._flights import Flights
+from crossdock.ep._halves import free_call_slot, on_current_stream, receive_all
 from crossdock.ep._handle import DispatchRecord, Routing
 from crossdock.ep._kernels import map_to_slots
 from crossdock.ep._quantized import PairFormat, bytes_of, sendable, split_quantized
@@ -48,7 +48,6 @@ class Exchange:
     def __init__(self, communicator: Communicator, routing: Routing, model: Model) -> None:
         self.communicator, self.membership = communicator, communicator.membership
         self.routing, self.model = routing, model
-        self.flights = Flights(communicator)
         self._has_spare_slots = routing.num_experts > model.num_experts
         self._number = next(_numbers)
         _by_number[self._number] = self
@@ -71,7 +70,7 @@ class Exchange:
         _by_number.pop(self._number, None)
 
     def all_gather(self, number: int) -> dict[int, int]:
-        self.flights.receive_all()
+        receive_all(self.communicator)
         return all_gather_number(self.communicator, self.routing, number)
 
     def check_tokens(
@@ -104,7 +103,7 @@ class Exchange:
         may_hold_input: bool = False,
     ) -> Callable[[], Received]:
         """`table` is that of a placement. `rows` is how many the outputs hold, if the call is not exact."""
-        self.flights.before_forward_call()
+        self._before_forward_call()
         if table is not None or self._has_spare_slots:
             ids = self._slots_of(ids, table)
         fp8, pair = Fp8Mode.NONE, None
@@ -128,7 +127,6 @@ class Exchange:
             row_weights=row_weights,
             may_hold_input=may_hold_input,
         ).receive
-        receive = self.flights.add_forward(receive, wait)
         if exact:
             unsent = (x, ids, weights, scales) if overflows else None
             if unsent and not wait:  # The caller may change its tensors before it waits.
@@ -144,11 +142,10 @@ class Exchange:
         wait: bool,
         may_hold_input: bool = False,
     ) -> Callable[[], torch.Tensor]:
-        self.flights.before_forward_call()
+        self._before_forward_call()
         if isinstance(record, MergedRecord):
-            sums = self.sum_rounds(results, record, partial(combine, weighted=weighted))
-            return self.flights.add(lambda: sums, received=True)
-        receive = combine(
+            return self.sum_rounds(results, record, partial(combine, weighted=weighted))
+        return combine(
             self.communicator,
             results,
             record,
@@ -156,18 +153,22 @@ class Exchange:
             single_phase=wait,
             may_hold_input=may_hold_input,
         )
-        return self.flights.add_forward(receive, wait)
 
     def sum_rounds(
         self, rows: torch.Tensor, record: MergedRecord, send: Callable[..., Callable[[], torch.Tensor]]
-    ) -> torch.Tensor:
-        """Combines each round in turn, with `send` standing for `combine`."""
-        self.flights.receive_all()
+    ) -> Callable[[], torch.Tensor]:
+        """Combines each round in turn, with `send` standing for `combine`. All are over on return."""
+        receive_all(self.communicator)
         record.use_current_stream(self.communicator)
         sums = self.communicator.empty(rows.dtype, record.tokens, rows.shape[1])
         for index, (one, out) in enumerate(zip(record.rounds, record.split_tokens(sums), strict=True)):
             send(self.communicator, record.rows_of(index, rows), one, single_phase=True, out=out)()
-        return sums
+        return partial(on_current_stream, self.communicator, sums)
+
+    def _before_forward_call(self) -> None:
+        receive_all(self.communicator, only_gradients=True)
+        if torch._C._current_graph_task_id() != -1:  # A checkpoint is recomputing.
+            free_call_slot(self.communicator)
 
     def _receive_rounds(
         self, receive: Callable[[], Received], unsent: _Batch | None, fp8: Fp8Mode, row_weights: bool

@@ -6,6 +6,7 @@ With `wait`, the calls are over on return, and that function only hands their re
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -14,9 +15,11 @@ from crossdock._native import Gradient
 from crossdock._runtime.tensors import require_tensor
 from crossdock.ep._calls import Dispatch, Received, combine
 from crossdock.ep._exchange import Exchange
+from crossdock.ep._halves import free_call_slot, on_current_stream, receive_all
 from crossdock.ep._handle import DispatchRecord
 from crossdock.ep._rounds import MergedRecord
 
+Result = TypeVar("Result")
 Receive = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -38,11 +41,9 @@ def send_rows_gradient(
             return partial(communicator.empty, torch.float32, 0)
         send_sums = partial(combine, weighted=False, gradient=gradient)
         if isinstance(record, MergedRecord):
-            sums = exchange.sum_rounds(rows, record, send_sums)
-            return exchange.flights.add(lambda: sums, received=True)
-        exchange.flights.make_room()
-        receive = send_sums(communicator, rows, record, single_phase=wait)
-        return exchange.flights.add(receive, is_gradient=True, received=wait)
+            return exchange.sum_rounds(rows, record, send_sums)
+        free_call_slot(communicator)
+        return _received_if(wait, send_sums(communicator, rows, record, single_phase=wait))
 
     if of_rows is not None:
         shape = record.rows, model.hidden
@@ -74,14 +75,14 @@ def send_output_gradient(
     require_tensor("the gradient of the output", of_output, shape, (model.dtype,), communicator.device)
     if not isinstance(record, MergedRecord):
         return _send_to_experts(exchange, record, of_output, weighted, wait)
-    exchange.flights.receive_all()
+    receive_all(communicator)
     record.use_current_stream(communicator)
     rounds = zip(record.rounds, record.split_tokens(of_output), strict=True)
     rows, weights = zip(
         *(_send_to_experts(exchange, one, part, weighted, True)() for one, part in rounds), strict=True
     )
     merged = record.merge_rows(rows), record.merge_rows(weights) if weighted else weights[0]
-    return lambda: merged
+    return lambda: (on_current_stream(communicator, merged[0]), on_current_stream(communicator, merged[1]))
 
 
 def _send_to_experts(
@@ -89,25 +90,31 @@ def _send_to_experts(
 ) -> Receive:
     """Dispatches with the ids and weights that the forward pass has recorded."""
     communicator = exchange.communicator
-    exchange.flights.make_room()
+    free_call_slot(communicator)
     communicator.use_current_stream(record)
-    handle, own = communicator.view_handle(record), (communicator.rank, slice(record.tokens))
+    handle = communicator.view_handle(record)
     # The rows are known, so the host need not wait. But only an exact call lets peers store them in place.
     exact = record.exact and wait
     sent = Dispatch(
         communicator,
         record.routing,
         of_output,
-        handle.experts()[own],
-        handle.weights[own],
+        handle.own_experts,
+        handle.own_weights,
         exact=exact,
         single_phase=wait,
         rows=None if exact else record.rows,
         row_weights=weighted,
         forward=record,
     )
-    flight = exchange.flights.add(sent.receive, is_gradient=True, received=wait)
-    return partial(_receive_at_experts, exchange, record, flight, weighted)
+    return partial(_receive_at_experts, exchange, record, _received_if(wait, sent.receive), weighted)
+
+
+def _received_if(wait: bool, receive: Callable[[], Result]) -> Callable[[], Result]:
+    if not wait:
+        return receive
+    result = receive()
+    return lambda: result
 
 
 def _receive_at_experts(

@@ -1,7 +1,14 @@
-"""What holds between the two halves of a call: it is never dropped unnoticed, and its input stays as sent."""
+"""What holds between the two halves of a call: it is never dropped unnoticed, and its input stays as sent.
+
+A later call runs an earlier call's second half in two cases, and the result is then kept until asked for:
+
+- Peers may be waiting for that half, and the later call is about to wait for them in turn.
+- A call can't start until the last but one has been received. A user sees to that for their own calls, but
+  not for those that autograd makes, nor for the rounds of a large batch.
+"""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -58,45 +65,43 @@ class CallGuard:
 
 
 class CallInFlight(Generic[Result]):
-    """A call that has run its first half. `Unsent` in engine/ep/group.h says what may be left for the second.
+    """A call that has run its first half. `Unsent` in engine/ep/group.h says what is left for the second."""
 
-    If peers may be waiting for the second half, the next call runs it before waiting for them in turn. The
-    result is then kept until it is asked for.
-    """
-
+    is_gradient = False
+    holds_up_peers = False
     _guard: CallGuard
-    _earlier: "weakref.ref[CallInFlight[Any]] | None" = None
+    _previous: "weakref.ref[CallInFlight[Any]] | None" = None
     _held: Sequence[tuple[torch.Tensor, int]] = ()
     _early_result: Result | None = None
 
     def _run_second_half(self) -> Result:
         raise NotImplementedError
 
-    def _tensors_of(self, result: Result) -> Iterable[object]:
-        raise NotImplementedError
-
-    def _await_second_half(self, slot: int, *inputs: torch.Tensor | None) -> None:
-        """Call this after the first half, unless the call is single-phase."""
+    def _note_sent(self, slot: int, single_phase: bool, *inputs: torch.Tensor | None) -> None:
+        """Call this after the first half."""
         communicator = self._guard.communicator
-        holds_input, holds_up_peers = communicator.native.unsent(slot)
+        if single_phase:
+            communicator.last_calls.append(None)
+            return
+        holds_input, self.holds_up_peers = communicator.native.unsent(slot)
         if holds_input:
             self._held = [(tensor, _version_of(tensor)) for tensor in inputs if tensor is not None]
-        self._earlier, communicator.awaited_call = (
-            communicator.awaited_call,
-            weakref.ref(self) if holds_up_peers else None,
-        )
+        self._previous = communicator.last_calls[-1]
+        communicator.last_calls.append(weakref.ref(self))
+
+    def receive_early(self) -> None:
+        """Runs the second half, unless it has run, and keeps the result for `receive`."""
+        if self._guard.in_flight:
+            self._guard.communicator.check()
+            self._early_result = self.receive()
 
     @outside_modes
     def receive(self) -> Result:
         if (result := self._early_result) is not None:
-            self._early_result, communicator = None, self._guard.communicator
-            communicator.use_current_stream()
-            communicator.record_stream(
-                *(one for one in self._tensors_of(result) if isinstance(one, torch.Tensor))
-            )
-            return result
-        if self._earlier is not None:
-            receive_early(self._earlier)
+            self._early_result = None
+            return on_current_stream(self._guard.communicator, result)
+        if self._previous is not None:
+            receive_if_awaited(self._previous)
         if not self._held:
             return self._run_second_half()
         self._guard.half(second=True)
@@ -114,12 +119,30 @@ class CallInFlight(Generic[Result]):
         return result
 
 
-def receive_early(awaited: "weakref.ref[CallInFlight[Any]]") -> None:
-    """Runs the second half of a call that peers may be waiting for, unless it has run."""
-    call = awaited()
-    if call is not None and call._guard.in_flight:
-        call._guard.communicator.check()
-        call._early_result = call.receive()
+def receive_if_awaited(reference: "weakref.ref[CallInFlight[Any]] | None") -> None:
+    """Receives a call early if peers may be waiting for its second half."""
+    if reference and (call := reference()) and call.holds_up_peers:
+        call.receive_early()
+
+
+def free_call_slot(communicator: Communicator) -> None:
+    """Receives the last call but one, so that another can start."""
+    if (reference := communicator.last_calls[0]) and (call := reference()):
+        call.receive_early()
+
+
+def receive_all(communicator: Communicator, only_gradients: bool = False) -> None:
+    for reference in communicator.last_calls:
+        if reference and (call := reference()) and (call.is_gradient or not only_gradients):
+            call.receive_early()
+
+
+def on_current_stream(communicator: Communicator, result: Result) -> Result:
+    """Makes an earlier call's result safe to use on the current stream. It is a tensor, or holds tensors."""
+    communicator.use_current_stream()
+    values = [result] if isinstance(result, torch.Tensor) else vars(result).values()
+    communicator.record_stream(*(value for value in values if isinstance(value, torch.Tensor)))
+    return result
 
 
 def is_part_of_base(tensor: torch.Tensor) -> bool:

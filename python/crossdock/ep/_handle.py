@@ -64,6 +64,15 @@ class HandleView:
     def weights(self) -> torch.Tensor:
         return self._field("weights", torch.float32)
 
+    @property
+    def own_experts(self) -> torch.Tensor:
+        """The ids that this rank has dispatched."""
+        return self._own("experts", torch.int16)
+
+    @property
+    def own_weights(self) -> torch.Tensor:
+        return self._own("weights", torch.float32)
+
     def experts(self) -> torch.Tensor:
         """Each entry's expert, or -1 beyond the source's last token."""
         experts = self._field("experts", torch.int16)
@@ -82,6 +91,11 @@ class HandleView:
         # The entries for other ranks are all scattered into one extra row, which is then dropped.
         cells = self.rows.long().where(is_local, rows) * top_k + torch.arange(top_k, device=is_local.device)
         return is_local.new_zeros((rows + 1) * top_k).scatter_(0, cells.flatten(), True).view(-1, top_k)[:-1]
+
+    def _own(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        (_, _, top_k), (rank_stride, *strides), offset = self._views[name]
+        shape = self._record.tokens, top_k
+        return self._record.handle.view(dtype).as_strided(shape, strides, offset + self._rank * rank_stride)
 
     def _field(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         return self._record.handle.view(dtype).as_strided(*self._views[name])

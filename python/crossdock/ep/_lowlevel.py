@@ -14,14 +14,17 @@ from crossdock._runtime.devices import current_stream
 from crossdock.ep._calls import Dispatch, Received, combine
 from crossdock.ep._communicator import Communicator
 from crossdock.ep._devices import device_of, stream_of
+from crossdock.ep._exchange import FLOAT_DTYPES, ID_DTYPES
 from crossdock.ep._handle import DispatchRecord, Routing
 from crossdock.ep._kernels import NVFP4_CHANNELS, await_results, nvfp4_row_bytes, quantize_nvfp4, unpack_nvfp4
 from crossdock.ep._lifetime import keep_past_exit
 from crossdock.ep._process_group import AllGather, all_gather_of, is_timeout_set, timeout_of, wait_until
-from crossdock.ep._quantized import PairFormat, bytes_of, sendable, split_quantized
+from crossdock.ep._quantized import PairFormat, Tokens, bytes_of, sendable, split_quantized
 from crossdock.ep._torch_modes import outside_modes
 
 __all__ = [
+    "FLOAT_DTYPES",
+    "ID_DTYPES",
     "MAX_TOP_K",
     "NVFP4_CHANNELS",
     "AllGather",
@@ -33,6 +36,7 @@ __all__ = [
     "PairFormat",
     "Received",
     "Routing",
+    "Tokens",
     "all_gather_of",
     "await_results",
     "barrier",

@@ -7,7 +7,9 @@ docs/experts-training.md lists them, and _autograd.py has their backward passes.
 - `link` has one value for each row, which nothing reads. It goes from a dispatch to its combine, so that the
   dispatch's backward pass runs even on a rank whose results don't depend on the rows. If the combine applies
   the weights, its gradient is that of each row's weight.
-- `ticket` stands for a call in flight. The function that receives is an attribute of its storage.
+- `pending` stands for a call in flight. The function that receives is an attribute of its storage.
+
+torch's dispatcher costs as much as a small call, so `call` skips it unless a compiler or a mode is active.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +28,7 @@ from crossdock.ep._exchange import Exchange
 from crossdock.ep._handle import DispatchRecord
 from crossdock.ep._quantized import dequantized
 from crossdock.ep._rounds import record_of
-from crossdock.ep._torch_modes import traced_graph
+from crossdock.ep._torch_modes import active_modes, traced_graph
 
 
 class Sizes(NamedTuple):
@@ -72,30 +74,41 @@ library = torch.library.Library("crossdock", "FRAGMENT")  # type: ignore[no-unty
 _TAGS = [getattr(torch.Tag, name) for name in ("cudagraph_unsafe",) if hasattr(torch.Tag, name)]
 # After a graph break, torch.compile would otherwise trace into an operator's own Python.
 untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
+# What `call` runs in place of each operator: its kernel, which _autograd.py wraps if it has a backward pass.
+eager_forms: dict[Any, Callable[..., Any]] = {}
+
+
+def call(operator: Any, *arguments: Any) -> Any:
+    """Calls an operator, or its eager form if no compiler or dispatch mode has to see the call."""
+    if torch.compiler.is_compiling() or active_modes():
+        return operator(*arguments)
+    return eager_forms[operator](*arguments)
 
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     library.define(name + schema, tags=_TAGS)  # type: ignore[no-untyped-call]
-    library.impl(name, untraced(kernel), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     operator = getattr(torch.ops.crossdock, name).default
+    eager_forms[operator] = untraced(kernel)
+    library.impl(name, eager_forms[operator], "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(operator, fake, lib=library)
     # All ranks must make the same calls in the same order, so no compiler may drop, repeat or reorder one.
     effects._register_effectful_op(operator, effects._EffectType.ORDERED)
     return operator
 
 
-def _ticket(like: Tensor, receive: Callable[[], Any]) -> Tensor:
-    ticket = like.new_zeros(1, dtype=torch.float32)
-    vars(ticket.untyped_storage())["_crossdock_receive"] = receive
-    return ticket
+def _pending(like: Tensor, receive: Callable[[], Any], received_at_once: bool = False) -> Tensor:
+    """Anomaly detection reads a `pending` that passes through autograd, so that one must not be NaN."""
+    pending = (like.new_empty if received_at_once else like.new_zeros)(1, dtype=torch.float32)
+    vars(pending.untyped_storage())["_crossdock_receive"] = receive
+    return pending
 
 
-def _fake_ticket(key: Tensor, like: Tensor, *rest: Any) -> Tensor:
+def _fake_pending(key: Tensor, like: Tensor, *rest: Any) -> Tensor:
     return like.new_empty(1, dtype=torch.float32)
 
 
-def _redeem(ticket: Tensor, *rest: Any) -> Any:
-    attributes = vars(ticket.untyped_storage())
+def _receive(pending: Tensor, *rest: Any) -> Any:
+    attributes = vars(pending.untyped_storage())
     if "_crossdock_receive" not in attributes:
         raise ValueError("this call is over; a checkpoint must save both halves of a call, or neither")
     result = attributes["_crossdock_receive"]()
@@ -104,7 +117,9 @@ def _redeem(ticket: Tensor, *rest: Any) -> Any:
 
 
 def record_in(exchange: Exchange, handle: Tensor, tokens: int, rows: int, exact: int) -> DispatchRecord:
-    return record_of(exchange.communicator, exchange.routing, handle, tokens, rows, bool(exact))
+    """A handle has lost its record if a checkpoint or a compiler has passed on another tensor for it."""
+    record: DispatchRecord | None = getattr(handle, "_crossdock_record", None)
+    return record or record_of(exchange.communicator, exchange.routing, handle, tokens, rows, bool(exact))
 
 
 def _send_tokens(
@@ -135,7 +150,9 @@ def _outputs(exchange: Exchange, received: Received, dequantize: bool) -> list[T
         if dequantize:
             tokens, fp8_tokens = dequantized(tokens, scales, exchange.model.dtype), tokens
     routing = received.counts, received.offsets, received.topk_idx, received.topk_weights
-    outputs = tokens, scales, fp8_tokens, *routing, empty(torch.float32, len(tokens)), received.record.handle
+    handle = received.record.handle.detach()  # The record's own tensor would make a reference cycle.
+    vars(handle)["_crossdock_record"] = received.record
+    outputs = tokens, scales, fp8_tokens, *routing, empty(torch.float32, received.record.rows), handle
     return [empty(torch.int32, 0) if output is None else output for output in outputs]
 
 
@@ -179,8 +196,8 @@ def _send_results(
     wait: bool,
 ) -> Callable[[], Tensor]:
     exchange, chosen = Exchange.named_by(key), Options(*options)
-    exchange.check_results(results, len(link))
-    record = record_in(exchange, handle, tokens, len(link), chosen.exact)
+    exchange.check_results(results, rows := link.shape[0])
+    record = record_in(exchange, handle, tokens, rows, chosen.exact)
     return exchange.send_results(results, record, bool(chosen.weighted), wait)
 
 
@@ -200,16 +217,16 @@ def _send_rows_gradient(
 ) -> Tensor:
     exchange = Exchange.named_by(key)
     record = record_in(exchange, handle, tokens, rows, exact)
-    return _ticket(handle, _gradients.send_rows_gradient(exchange, record, of_rows, of_weights, wait))
+    return _pending(handle, _gradients.send_rows_gradient(exchange, record, of_rows, of_weights, wait), wait)
 
 
 def _send_output_gradient(
     key: Tensor, handle: Tensor, of_output: Tensor, rows: int, options: Sequence[int], wait: bool
 ) -> Tensor:
     exchange, chosen = Exchange.named_by(key), Options(*options)
-    record = record_in(exchange, handle, len(of_output), rows, chosen.exact)
+    record = record_in(exchange, handle, of_output.shape[0], rows, chosen.exact)
     receive = _gradients.send_output_gradient(exchange, record, of_output, bool(chosen.weighted), wait)
-    return _ticket(handle, receive)
+    return _pending(handle, receive, wait)
 
 
 _TOKENS = (
@@ -229,16 +246,16 @@ dispatch = _define(
 dispatch_send = _define(
     "dispatch_send",
     f"{_TOKENS} -> Tensor",
-    lambda *arguments: _ticket(arguments[1], _send_tokens(*arguments, wait=False)),
-    _fake_ticket,
+    lambda *arguments: _pending(arguments[1], _send_tokens(*arguments, wait=False)),
+    _fake_pending,
 )
 # `x` and `scales` have no rows here. They give only the dtypes and widths.
 dispatch_wait = _define(
     "dispatch_wait",
-    "(Tensor ticket, Tensor key, Tensor x, Tensor? scales, SymInt tokens, int[] sizes, int[] options)"
+    "(Tensor pending, Tensor key, Tensor x, Tensor? scales, SymInt tokens, int[] sizes, int[] options)"
     f" -> {_ROWS}",
-    _redeem,
-    lambda ticket, key, x, scales, tokens, sizes, options: _fake_outputs(x, scales, sizes, options),
+    _receive,
+    lambda pending, key, x, scales, tokens, sizes, options: _fake_outputs(x, scales, sizes, options),
 )
 combine = _define(
     "combine", f"{_RESULTS} -> Tensor", lambda *arguments: _send_results(*arguments, wait=True)(), _fake_sums
@@ -246,16 +263,16 @@ combine = _define(
 combine_send = _define(
     "combine_send",
     f"{_RESULTS} -> Tensor",
-    lambda *arguments: _ticket(arguments[1], _send_results(*arguments, wait=False)),
-    _fake_ticket,
+    lambda *arguments: _pending(arguments[1], _send_results(*arguments, wait=False)),
+    _fake_pending,
 )
 # `results` has no rows here either.
 combine_wait = _define(
     "combine_wait",
-    "(Tensor ticket, Tensor key, Tensor results, Tensor handle, SymInt tokens, SymInt rows, int[] options)"
+    "(Tensor pending, Tensor key, Tensor results, Tensor handle, SymInt tokens, SymInt rows, int[] options)"
     " -> Tensor",
-    _redeem,
-    lambda ticket, key, results, handle, tokens, rows, options: results.new_empty(tokens, results.shape[1]),
+    _receive,
+    lambda pending, key, results, handle, tokens, rows, options: results.new_empty(tokens, results.shape[1]),
 )
 
 dispatch_backward = _define(
@@ -263,21 +280,21 @@ dispatch_backward = _define(
     "(Tensor key, Tensor handle, Tensor? of_rows, Tensor? of_weights, SymInt tokens, SymInt rows, int exact,"
     " bool wait) -> Tensor",
     _send_rows_gradient,
-    _fake_ticket,
+    _fake_pending,
 )
 combine_backward = _define(
     "combine_backward",
     "(Tensor key, Tensor handle, Tensor of_output, SymInt rows, int[] options, bool wait) -> Tensor",
     _send_output_gradient,
-    _fake_ticket,
+    _fake_pending,
 )
 backward_wait = _define(
     "backward_wait",
-    "(Tensor ticket, ScalarType dtype, SymInt[] shape, SymInt[] weights_shape) -> (Tensor, Tensor)",
-    _redeem,
-    lambda ticket, dtype, shape, weights_shape: (
-        ticket.new_empty(shape, dtype=dtype),
-        ticket.new_empty(weights_shape),
+    "(Tensor pending, ScalarType dtype, SymInt[] shape, SymInt[] weights_shape) -> (Tensor, Tensor)",
+    _receive,
+    lambda pending, dtype, shape, weights_shape: (
+        pending.new_empty(shape, dtype=dtype),
+        pending.new_empty(weights_shape),
     ),
 )
 

@@ -1,6 +1,6 @@
-"""What a dispatch returns, and the two ways to make a call: directly, or through the operators."""
+"""What a dispatch returns, and the two ways to make a call: directly, or as an operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,7 @@ from crossdock.ep import _operators as operators
 from crossdock.ep._calls import Received
 from crossdock.ep._exchange import Exchange
 from crossdock.ep._handle import DispatchRecord
-from crossdock.ep._operators import Options, Rows, Sizes, saved
+from crossdock.ep._operators import Options, Rows, Sizes, call, saved
 from crossdock.ep._torch_modes import active_modes
 
 Result = TypeVar("Result")
@@ -100,10 +100,10 @@ def dispatch_by_operator(
     has_scales, numbers = scales is not None or bool(sizes.fp8), (list(sizes), list(options))
     arguments = routed._key, x, scales, topk_idx, topk_weights, table, *numbers
     if wait:
-        return _fill_in(routed, operators.dispatch(*arguments), sizes, has_scales)
-    ticket = operators.dispatch_send(*arguments)
+        return _fill_in(routed, call(operators.dispatch, *arguments), sizes, has_scales)
+    pending = call(operators.dispatch_send, *arguments)
     formats = _without_rows(x), None if scales is None else _without_rows(scales)
-    rest = ticket, routed._key, *formats, routed._sent, *numbers
+    rest = pending, routed._key, *formats, routed._sent, *numbers
     return Pending(partial(_wait_for_rows, routed, rest, sizes, has_scales))
 
 
@@ -116,9 +116,9 @@ def combine_by_operator(results: Tensor, routed: Routed, wait: bool) -> Tensor |
         tokens, options = record.tokens, Options(int(record.exact), 0, int(routed._weighted), 0, 0, 0)
     arguments = routed._key, results, link, handle, tokens, list(options)
     if wait:
-        return saved(operators.combine(*arguments))
-    ticket = operators.combine_send(*arguments)
-    rest = ticket, routed._key, _without_rows(results), handle, tokens, results.shape[0], list(options)
+        return saved(call(operators.combine, *arguments))
+    pending = call(operators.combine_send, *arguments)
+    rest = pending, routed._key, _without_rows(results), handle, tokens, results.shape[0], list(options)
     return Pending(partial(_wait_for_sums, rest))
 
 
@@ -127,14 +127,14 @@ def _without_rows(matrix: Tensor) -> Tensor:
 
 
 def _wait_for_rows(routed: Routed, arguments: tuple[Any, ...], sizes: Sizes, has_scales: bool) -> Routed:
-    return _fill_in(routed, operators.dispatch_wait(*arguments), sizes, has_scales)
+    return _fill_in(routed, call(operators.dispatch_wait, *arguments), sizes, has_scales)
 
 
 def _wait_for_sums(arguments: tuple[Any, ...]) -> Tensor:
-    return saved(operators.combine_wait(*arguments))
+    return saved(call(operators.combine_wait, *arguments))
 
 
-def _fill_in(routed: Routed, outputs: list[Tensor], sizes: Sizes, has_scales: bool) -> Routed:
+def _fill_in(routed: Routed, outputs: Sequence[Tensor], sizes: Sizes, has_scales: bool) -> Routed:
     rows, options = Rows(*outputs), routed._options
     routed.tokens, routed.counts, routed.offsets = saved(rows.tokens), rows.counts, rows.offsets
     routed.scales = rows.scales if has_scales and not options.dequantize else None
