@@ -4,12 +4,14 @@ The extension calls `result_of`, `send` and `throw` for the methods of `Transfer
 """
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial
 from typing import Any
 
 from crossdock._native import Completions, Transfer, wait
+from crossdock._runtime.latch import Latch
 
 # How long all cancellations in one iteration of a loop may block it. Healthy work stops well within this.
 _MAX_BLOCKING_SECONDS = 0.1
@@ -110,6 +112,26 @@ def step(start: Callable[[Thrown | None], Coroutine[Any, Any, Any]], error: Thro
         coroutine, error = start(error), None
     future = coroutine.send(None) if error is None else coroutine.throw(error)
     _coroutines[task] = coroutine
+    return future
+
+
+def future_of(latch: Latch, timeout: float | None = None) -> asyncio.Future[None]:
+    """A future of the running asyncio loop that resolves once the latch is set or the time has run out."""
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+
+    def resolve() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    def call_loop() -> None:
+        with contextlib.suppress(RuntimeError):  # The asyncio loop has closed.
+            loop.call_soon_threadsafe(resolve)
+
+    if timeout is not None:
+        timer = loop.call_later(timeout, resolve)
+        future.add_done_callback(lambda _: timer.cancel())
+    latch.then(call_loop)
     return future
 
 

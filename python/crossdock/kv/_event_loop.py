@@ -47,7 +47,7 @@ class EventLoop:
         self.manifest = Manifest(messenger.worker_id, messenger.ticket, layouts)
         self.encoded_manifest = self.manifest.encode()
         self.remotes = RemoteWorkers(endpoint)
-        self._heartbeats = HeartbeatMonitor(messenger)
+        self._heartbeats = HeartbeatMonitor(messenger, self.fail_soon)
         self.router = Router(messenger, self._heartbeats, OpenOffers(messenger, self.remotes, layouts))
         self.stopped = Latch()  # The thread has released the parts, and is about to exit.
         self._parts = parts
@@ -152,7 +152,7 @@ class EventLoop:
 
     def on_session(self, state: HandOffState, session: PeerSession) -> None:
         self.router.add_session(state, session)
-        self._heartbeats.watch(session, partial(self.fail_soon, state, session))
+        self._heartbeats.watch(state, session)
 
     def skip_rest(self, key: SessionKey, latest: Offer) -> None:
         self.router.unmatched.answer_rest(key, latest, None)
@@ -253,7 +253,7 @@ class EventLoop:
     def _start(self, state: HandOffState) -> None:
         self._leases.add(state)
         for session in state.sessions:
-            self._heartbeats.watch(session, partial(self.fail_soon, state, session))
+            self._heartbeats.watch(state, session)
         state.start()
         self.router.match(state)
 

@@ -1,7 +1,6 @@
 """The handles that callers get for a hand-off. They read its state, and send commands to the event loop."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
@@ -9,7 +8,6 @@ from typing import Any, TypeVar
 import crossdock
 from crossdock._runtime import aio
 from crossdock._runtime.arguments import as_index, as_seconds
-from crossdock._runtime.latch import Latch
 from crossdock.kv._errors import Aborted, BlocksInUse, copy_of
 from crossdock.kv._event_loop import EventLoop
 from crossdock.kv._sender import SenderState
@@ -134,7 +132,7 @@ class HandOff:
             if thrown is not None:
                 raise thrown
             if not self._state.decided.is_set:
-                await _future_of(self._state.decided)
+                await aio.future_of(self._state.decided)
             if not self.done():
                 await self._ended_future()
         except asyncio.CancelledError:
@@ -166,7 +164,7 @@ class HandOff:
         return isinstance(error, BlocksInUse) and self._state.decided.is_set
 
     def _ended_future(self) -> asyncio.Future[None]:
-        return _future_of(self._state.ended, self._loop.max_wait)
+        return aio.future_of(self._state.ended, self._loop.max_wait)
 
     def _wait_until_ended(self) -> None:
         if not self.done():
@@ -233,23 +231,3 @@ def _runs(layers: int | range | None, unready: set[int], part: str) -> list[rang
             )
         runs.append(range(runs.pop().start if runs and runs[-1].stop == layer else layer, layer + 1))
     return runs
-
-
-def _future_of(latch: Latch, timeout: float | None = None) -> asyncio.Future[None]:
-    """A future of the running asyncio loop that resolves once the latch is set or the time has run out."""
-    loop = asyncio.get_running_loop()
-    future = loop.create_future()
-
-    def resolve() -> None:
-        if not future.done():
-            future.set_result(None)
-
-    def call_loop() -> None:
-        with contextlib.suppress(RuntimeError):  # The asyncio loop has closed.
-            loop.call_soon_threadsafe(resolve)
-
-    if timeout is not None:
-        timer = loop.call_later(timeout, resolve)
-        future.add_done_callback(lambda _: timer.cancel())
-    latch.then(call_loop)
-    return future

@@ -11,8 +11,9 @@ from crossdock._runtime.heartbeat import INTERVAL_SECONDS, Heartbeat
 from crossdock.kv._errors import copy_of
 from crossdock.kv._messenger import Messenger
 from crossdock.kv._session import PeerSession, RemoteWorker
+from crossdock.kv._state import HandOffState
 
-OnLost = Callable[[crossdock.Error], None]
+OnLost = Callable[[HandOffState, PeerSession, crossdock.Error], None]
 
 
 class Interest:
@@ -22,23 +23,24 @@ class Interest:
 @dataclass(eq=False)
 class _Watched:
     heartbeat: Heartbeat
-    sessions: dict[PeerSession, OnLost] = field(default_factory=dict)
+    sessions: dict[PeerSession, HandOffState] = field(default_factory=dict)
     interests: list[weakref.ref[Interest]] = field(default_factory=list)
 
 
 class HeartbeatMonitor:
     """Sends one series of heartbeats to each remote worker that hand-offs wait for, however many they are."""
 
-    def __init__(self, messenger: Messenger) -> None:
+    def __init__(self, messenger: Messenger, on_lost: OnLost) -> None:
         self.due = math.inf  # When to call `send_all` next, in monotonic time.
         self._messenger = messenger
+        self._on_lost = on_lost
         self._watched: dict[RemoteWorker, _Watched] = {}
 
-    def watch(self, session: PeerSession, on_lost: OnLost) -> None:
+    def watch(self, state: HandOffState, session: PeerSession) -> None:
         """Calls `on_lost` if a heartbeat fails from now on. Raises PeerLost if the worker has closed."""
         if not (watched := self._start(session.remote)):
             raise _closed_error(session.remote)
-        watched.sessions[session] = on_lost
+        watched.sessions[session] = state
 
     def unwatch(self, session: PeerSession) -> None:
         if watched := self._watched.get(session.remote):
@@ -93,8 +95,8 @@ class HeartbeatMonitor:
             if not isinstance(error, crossdock.Timeout):  # Only a frozen worker can come back.
                 watched.interests.clear()
             sessions, watched.sessions = watched.sessions, {}
-            for on_lost in sessions.values():
-                on_lost(error)
+            for session, state in sessions.items():
+                self._on_lost(state, session, error)
         elif was_pending and not watched.heartbeat.pending:
             remote.error = None
 

@@ -87,7 +87,7 @@ class HandOffState(ABC):
         self.seconds = 0.0
         self.deadline = time.monotonic() + spec.lease
         self.error: crossdock.Error | None = None
-        self.routes: set[tuple[str, str]] = set()  # The transport and path of each transfer.
+        self.routes: tuple[tuple[str, str], ...] = ()  # The transport and path of each transfer.
         # Callers wait on these two.
         self.decided = Latch()
         self.ended = Latch()
@@ -97,7 +97,7 @@ class HandOffState(ABC):
         self._endpoint = loop.messenger.endpoint
         self._running = True
         self._renewed = False
-        self._met_at: float | None = None  # When the first offer was accepted.
+        self._agreed_at: float | None = None  # When the first offer was accepted.
         # A decided hand-off ends when these three are zero or empty.
         self._running_checksums = 0
         self._cancelled_transfers: list[crossdock.Transfer] = []
@@ -176,6 +176,7 @@ class HandOffState(ABC):
         """Fixes the outcome, unless it is fixed already, and starts to make the blocks safe. Never waits."""
         if not self._running:
             return
+        routes = set()
         self._running, self.error = False, error and copy_of(error)
         for session in self.sessions:
             if error:
@@ -186,8 +187,9 @@ class HandOffState(ABC):
                 if not transfer.done():
                     self._cancelled_transfers.append(transfer)
                 if transfer.transport and transfer.path:
-                    self.routes.add((transfer.transport, transfer.path))
+                    routes.add((transfer.transport, transfer.path))
             session.transfers.clear()
+        self.routes = tuple(routes)
         self._loop.on_decided(self)
         if self._cancelled_transfers:
             self._messenger.pending.poll_soon()
@@ -208,8 +210,8 @@ class HandOffState(ABC):
         if self.error is None:
             self._on_success()  # This comes first, because a woken caller may close the endpoint at once.
         self._loop.on_ended(self)
-        if self._met_at is not None:
-            self.seconds = time.monotonic() - self._met_at
+        if self._agreed_at is not None:
+            self.seconds = time.monotonic() - self._agreed_at
         report, self.report = self.report, None
         if report:
             report.put(self.ended)
@@ -224,8 +226,8 @@ class HandOffState(ABC):
 
     def _agree(self, session: PeerSession, name: str, tokens: range) -> ShardTransfer:
         """Works out where the tokens of a part lie, once both sides agree on them."""
-        if self._met_at is None:
-            self._met_at = time.monotonic()
+        if self._agreed_at is None:
+            self._agreed_at = time.monotonic()
         shard = ShardTransfer(self.placements[name], session.plans[name], tokens)
         self.nbytes += shard.nbytes(shard.plan.layers)
         return shard
