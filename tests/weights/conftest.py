@@ -55,13 +55,13 @@ def ranks():
 
 @pytest.fixture
 def sent(monkeypatch):
-    """Counts the bytes of values that the sinks of this process ask for, by the name of their holder."""
+    """Counts the bytes of values that the sinks of this process ask for, by the name of their owner."""
     counts, post = collections.defaultdict(list), Fetch._start_reads
 
     def counting(fetch, *arguments):
         post(fetch, *arguments)
-        for holder, transfer in fetch._batches[-1].transfers.items():
-            counts[holder.remote.peer.name].append(transfer.nbytes)
+        for owner, transfer in fetch._batches[-1].transfers.items():
+            counts[owner.remote.peer.name].append(transfer.nbytes)
 
     monkeypatch.setattr(Fetch, "_start_reads", counting)
     return lambda name: sum(counts[name])

@@ -90,7 +90,7 @@ def test_a_gap_in_a_random_layout_is_found_exactly_when_an_element_has_no_holder
     assert outcomes == {False, True}
 
 
-def test_replicated_slices_are_read_once_and_spread_over_their_holders(ranks, sent, monkeypatch):
+def test_replicated_slices_are_read_once_and_spread_over_their_owners(ranks, sent, monkeypatch):
     monkeypatch.setattr(_plan, "MIN_BUCKET_BYTES", 1)
     names = [f"{replica}.{shard}" for replica in range(2) for shard in range(2)]
     offers = [ranks.trainer(chunks(1, 2, int(name[-1])), name=name).publish(1) for name in names]

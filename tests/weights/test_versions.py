@@ -4,7 +4,7 @@ import threading
 
 import crossdock
 import pytest
-from crossdock.weights._pace import Pace
+from crossdock.weights._batch_size import BatchSize
 from harness.waiting import eventually
 
 from weights.conftest import on_every_device
@@ -30,7 +30,7 @@ def test_a_snapshot_outlasts_training_and_the_model_changes_only_at_the_commit(r
 
 @on_every_device
 def test_reads_that_are_kept_from_an_earlier_fetch_take_the_new_offer(ranks, device, monkeypatch):
-    monkeypatch.setattr(Pace, "record", lambda pace, buckets, seconds: setattr(pace, "buckets", BUCKETS))
+    monkeypatch.setattr(BatchSize, "record", lambda size, buckets, seconds: setattr(size, "buckets", BUCKETS))
     trainer, replica = ranks.trainer(device=device), ranks.replica(device=device)
     kept = []
     for version in (1, 2, 3):

@@ -9,7 +9,7 @@ BATCHES_IN_FLIGHT = 3
 _BATCH_SECONDS = 0.04
 
 
-class Pace:
+class BatchSize:
     """Each fetch goes on from what the last one found."""
 
     def __init__(self) -> None:

@@ -13,10 +13,10 @@ import numpy as np
 
 from crossdock._native import Endpoint, Region, Remote, RemoteSpan
 from crossdock.weights._arrays import Array, Integers, Memory, as_bits, from_numpy, to_numpy
-from crossdock.weights._holders import Holder, log
 from crossdock.weights._inventory import Inventory, Slot
 from crossdock.weights._matching import offsets_and_sizes
 from crossdock.weights._offer import FIRST_TILE
+from crossdock.weights._owners import Owner, log
 from crossdock.weights._plan import Pieces, Wanted
 from crossdock.weights._store import Store
 from crossdock.weights._tiles import TILE_ELEMENTS, Box, Tiling, checksums
@@ -30,8 +30,8 @@ _HOST_STEP, _GPU_STEP = 1 << 19, 1 << 25
 # A sink reads the changes to this many bytes at a time.
 _GROUP_BYTES = 64 << 20
 
-# Reads each holder's span. Returns the bytes of those that have not failed.
-ReadAll = Callable[[dict[Holder, RemoteSpan]], dict[Holder, Any]]
+# Reads each owner's span. Returns the bytes of those that have not failed.
+ReadAll = Callable[[dict[Owner, RemoteSpan]], dict[Owner, Any]]
 
 
 def _change_dtype(slot: Slot) -> np.dtype[Any]:
@@ -106,12 +106,12 @@ class DeltaReader:
         self._left: list[tuple[int, int, Box]] = []
         self._mismatched: list[str] = []
 
-    def apply(self, holders: list[Holder], pieces: Pieces, base: int) -> Wanted:
+    def apply(self, owners: list[Owner], pieces: Pieces, base: int) -> Wanted:
         """Patches what it can of the pieces, which hold the version `base`. Returns what is left to read."""
-        group: dict[Holder, list[_Patch]] = {}
+        group: dict[Owner, list[_Patch]] = {}
         covered = 0
-        for holder, patch in self._patches(holders, pieces, base):
-            group.setdefault(holder, []).append(patch)
+        for owner, patch in self._patches(owners, pieces, base):
+            group.setdefault(owner, []).append(patch)
             covered += math.prod(patch.box.size) * patch.slot.dtype.itemsize
             if covered >= _GROUP_BYTES:
                 self._apply_group(group)
@@ -126,33 +126,33 @@ class DeltaReader:
             )
         return Wanted.of(self._inventory, sorted(self._left))
 
-    def _patches(self, holders: list[Holder], pieces: Pieces, base: int) -> Iterator[tuple[Holder, _Patch]]:
+    def _patches(self, owners: list[Owner], pieces: Pieces, base: int) -> Iterator[tuple[Owner, _Patch]]:
         held_low, held_size = offsets_and_sizes(pieces.held)
-        columns = [pieces.slot, pieces.bucket, pieces.holder, pieces.held[FIRST_TILE]]
+        columns = [pieces.slot, pieces.bucket, pieces.owner, pieces.held[FIRST_TILE]]
         columns += [pieces.low, pieces.low + pieces.size, held_low, held_low + held_size]
         rows = zip(*(column.T.tolist() for column in columns), strict=True)
-        for number, bucket, holder_number, first_tile, *corners in rows:
+        for number, bucket, owner_number, first_tile, *corners in rows:
             self._tick()
-            slot, holder = self._inventory.slots[number], holders[holder_number]
+            slot, owner = self._inventory.slots[number], owners[owner_number]
             low, high, *held_corners = (tuple(corner[-len(slot.shape) :]) for corner in corners)
             piece, held = Box(low, high), Box(*held_corners)
             inner, edges = _whole_tiles(piece, held, slot.tile)
-            has_delta = holder.offer.delta is not None and holder.offer.delta.base == base
+            has_delta = owner.offer.delta is not None and owner.offer.delta.base == base
             if has_delta and inner is not None:
                 tiles = _tile_numbers(inner.tiles(slot.tile), held.tiles(slot.tile))
                 if _is_worth_it(slot, inner, len(tiles) * ENTRY.itemsize):
                     self._left += [(number, bucket, edge) for edge in edges]
-                    yield holder, _Patch(number, slot, bucket, inner, tiles + first_tile)
+                    yield owner, _Patch(number, slot, bucket, inner, tiles + first_tile)
                     continue
             self._left.append((number, bucket, piece))
 
-    def _apply_group(self, group: dict[Holder, list[_Patch]]) -> None:
-        sparse: dict[Holder, list[_Patch]] = {}
-        for holder, patch, data in self._read(group, _entry_ranges):
+    def _apply_group(self, group: dict[Owner, list[_Patch]]) -> None:
+        sparse: dict[Owner, list[_Patch]] = {}
+        for owner, patch, data in self._read(group, _entry_ranges):
             patch.entries = data.view(ENTRY)
             fits = patch.entries["changes"].max() <= TILE_ELEMENTS
             if fits and _is_worth_it(patch.slot, patch.box, int(patch.change_bytes.sum())):
-                sparse.setdefault(holder, []).append(patch)
+                sparse.setdefault(owner, []).append(patch)
             else:
                 self._leave(patch)
         for _, patch, data in self._read(sparse, lambda patch: (patch.entries["start"], patch.change_bytes)):
@@ -162,24 +162,24 @@ class DeltaReader:
                 self._leave(patch)
 
     def _read(
-        self, group: dict[Holder, list[_Patch]], ranges_of: Callable[[_Patch], tuple[Integers, Integers]]
-    ) -> Iterator[tuple[Holder, _Patch, Any]]:
-        """Yields the bytes of each patch's ranges. The patches of a holder that fails are left."""
-        ranges = {holder: [ranges_of(patch) for patch in patches] for holder, patches in group.items()}
+        self, group: dict[Owner, list[_Patch]], ranges_of: Callable[[_Patch], tuple[Integers, Integers]]
+    ) -> Iterator[tuple[Owner, _Patch, Any]]:
+        """Yields the bytes of each patch's ranges. The patches of an owner that fails are left."""
+        ranges = {owner: [ranges_of(patch) for patch in patches] for owner, patches in group.items()}
         spans = {}
-        for holder, each in ranges.items():
-            if holder.error is None and holder.offer.delta:
+        for owner, each in ranges.items():
+            if owner.error is None and owner.offer.delta:
                 try:
                     starts, lengths = map(np.concatenate, zip(*each, strict=True))
-                    spans[holder] = _joined(holder.open(holder.offer.delta.ticket, 0), starts, lengths)
+                    spans[owner] = _joined(owner.open(owner.offer.delta.ticket, 0), starts, lengths)
                 except ValueError as error:
-                    holder.fail(error)
+                    owner.fail(error)
         received = self._read_all(spans)
-        for holder, patches in group.items():
+        for owner, patches in group.items():
             at = 0
-            for patch, (_, lengths) in zip(patches, ranges[holder], strict=True):
-                if holder in received:
-                    yield holder, patch, received[holder][at : (at := at + int(lengths.sum()))]
+            for patch, (_, lengths) in zip(patches, ranges[owner], strict=True):
+                if owner in received:
+                    yield owner, patch, received[owner][at : (at := at + int(lengths.sum()))]
                 else:
                     self._leave(patch)
 

@@ -15,12 +15,13 @@ import numpy as np
 from crossdock._native import Cancelled, Endpoint, RemoteSpan, Transfer, wait
 from crossdock._runtime.messages import MAX_INTEGER
 from crossdock.weights._arrays import finished_on
+from crossdock.weights._batch_size import BATCHES_IN_FLIGHT
 from crossdock.weights._delta import DeltaReader
-from crossdock.weights._holders import POLL_SECONDS, Holder, Planner, end_all, log
 from crossdock.weights._offer import FAILED, FINISHED_RELAY, SOURCE, Offer
-from crossdock.weights._pace import BATCHES_IN_FLIGHT
+from crossdock.weights._owners import POLL_SECONDS, Owner, cancel_all, log
 from crossdock.weights._plan import Pieces, Uncovered, Wanted
-from crossdock.weights._spans import Read, reads_by_holder, remote_ends
+from crossdock.weights._planner import Planner
+from crossdock.weights._spans import Read, reads_by_owner, remote_ends
 from crossdock.weights._store import Store
 
 # A relay is polled once it is not known to have this many batches more, so the answer comes before the need.
@@ -36,7 +37,7 @@ class _Batch:
     stop: int  # The bucket after its last.
     buckets: int
     posted_at: float
-    transfers: dict[Holder, Transfer]
+    transfers: dict[Owner, Transfer]
     arrived: bool = False
 
 
@@ -54,19 +55,19 @@ class Fetch:
         self.status = np.zeros(2, np.uint8)
         self._endpoint, self._planner, self._more = endpoint, planner, more
         self._seen = {offer.ticket for offer in offers}
-        self._holders = [self._holder(offer) for offer in offers]
-        self._used, self._pieces = planner.plan(self._holders, planner.everything)
+        self._owners = [self._owner(offer) for offer in offers]
+        self._used, self._pieces = planner.plan(self._owners, planner.everything)
         self._batches: deque[_Batch] = deque()
         self._ticked_at = 0.0
         try:
-            for number in np.bincount(self._pieces.holder).nonzero()[0].tolist():
+            for number in self._pieces.owner_numbers():
                 _ = self._used[number].remote
         except BaseException:
             self.close()
             raise
 
     def has_delta_from(self, base: int) -> bool:
-        return any(each.offer.delta and each.offer.delta.base == base for each in self._holders)
+        return any(each.offer.delta and each.offer.delta.base == base for each in self._owners)
 
     def post_ahead(self, store: Store, base: int | None) -> None:
         """Before `run`, repeats the last fetch's reads if they were a single batch and still apply.
@@ -95,13 +96,13 @@ class Fetch:
         if self.status[0] < len(self._planner.bucket_ends):
             self.status[0] = FAILED
         self._end_batches()
-        while self._holders:
-            self._holders.pop().close()
+        while self._owners:
+            self._owners.pop().close()
         self._used = []
 
-    def _holder(self, offer: Offer) -> Holder:
+    def _owner(self, offer: Offer) -> Owner:
         table = self._planner.matcher.table(offer.contents)
-        return Holder(self._endpoint, offer, table, self._planner.contents)
+        return Owner(self._endpoint, offer, table, self._planner.contents)
 
     def _tick(self) -> None:
         if self.cancelled:
@@ -112,27 +113,27 @@ class Fetch:
 
     def _patch(self, store: Store, base: int) -> Wanted:
         everything = self._planner.everything
-        sources = [holder for holder in self._holders if holder.offer.started == SOURCE]
+        sources = [owner for owner in self._owners if owner.offer.started == SOURCE]
         try:
-            holders, pieces = self._planner.plan(sources, everything)
+            owners, pieces = self._planner.plan(sources, everything)
         except Uncovered:
             return everything
         with finished_on(store.devices, own_streams=True):
             reader = DeltaReader(self._planner.inventory, store, self._read_all, self._tick)
-            return reader.apply(holders, pieces, base)
+            return reader.apply(owners, pieces, base)
 
-    def _read_all(self, spans: dict[Holder, RemoteSpan]) -> dict[Holder, Any]:
-        received = {holder: np.empty(span.nbytes, np.uint8) for holder, span in spans.items()}
-        transfers: dict[Holder, Transfer] = {}
+    def _read_all(self, spans: dict[Owner, RemoteSpan]) -> dict[Owner, Any]:
+        received = {owner: np.empty(span.nbytes, np.uint8) for owner, span in spans.items()}
+        transfers: dict[Owner, Transfer] = {}
         self._batches.append(_Batch(0, 0, 0.0, transfers))
-        for holder, span in spans.items():
+        for owner, span in spans.items():
             if span.nbytes:
-                transfers[holder] = self._endpoint.read(span, received[holder])
+                transfers[owner] = self._endpoint.read(span, received[owner])
         while wait(transfers.values(), _TICK_SECONDS)[1]:
             self._tick()
         self._note_failures()
         self._end_batches()
-        return {holder: data for holder, data in received.items() if holder.error is None}
+        return {owner: data for owner, data in received.items() if owner.error is None}
 
     def _read(self, store: Store, wanted: Wanted) -> None:
         total, arrived = len(self._planner.bucket_ends), 0
@@ -140,7 +141,7 @@ class Fetch:
         while arrived < total:
             self._tick()
             # A better offer ends the batches too, since they queue behind every other sink's at the trainer.
-            if self._note_failures() or any(holder.error for holder in self._used) or self._take_new_offers():
+            if self._note_failures() or any(owner.error for owner in self._used) or self._take_new_offers():
                 self._end_batches()
                 self._replan(wanted.from_bucket(posted := arrived))
             relays = self._relays_behind(store, posted)
@@ -156,7 +157,7 @@ class Fetch:
                     each.done() and not each.error for each in batch.transfers.values()
                 ):
                     batch.arrived = True
-                    store.pace.record(batch.buckets, time.monotonic() - batch.posted_at)
+                    store.batch_size.record(batch.buckets, time.monotonic() - batch.posted_at)
             while self._batches and self._batches[0].arrived:
                 batch = self._batches.popleft()
                 self.nbytes += sum(transfer.nbytes for transfer in batch.transfers.values())
@@ -165,70 +166,70 @@ class Fetch:
     def _note_failures(self) -> bool:
         failed = False
         for batch in self._batches:
-            for holder, transfer in batch.transfers.items():
+            for owner, transfer in batch.transfers.items():
                 if error := transfer.error:
-                    holder.fail(error)
+                    owner.fail(error)
                     failed = True
         return failed
 
     def _end_batches(self) -> None:
         while self._batches:
             transfers = self._batches[0].transfers.values()
-            end_all(transfers)
+            cancel_all(transfers)
             self.nbytes += sum(transfer.nbytes for transfer in transfers if not transfer.error)
             self._batches.popleft()
 
     def _replan(self, wanted: Wanted) -> None:
-        """Plans without the holders that have failed. If that leaves a gap, raises the last one's error."""
+        """Plans without the owners that have failed. If that leaves a gap, raises the last one's error."""
         while len(wanted.slot):
             self._take_new_offers()
             try:
-                used, pieces = self._planner.plan([each for each in self._holders if not each.error], wanted)
+                used, pieces = self._planner.plan([each for each in self._owners if not each.error], wanted)
             except Uncovered as gap:
-                errors = [holder.error for holder in (*self._holders, *self._used) if holder.error]
+                errors = [owner.error for owner in (*self._owners, *self._used) if owner.error]
                 raise type(errors[-1])(f"{errors[-1]}; without that source, {gap}") from errors[-1]
             self._used, self._pieces = used, pieces
-            for number in np.flatnonzero(np.bincount(pieces.holder)):
+            for number in pieces.owner_numbers():
                 try:
                     _ = used[number].remote
                 except ValueError as error:
                     used[number].fail(error)
-            if not any(holder.error for holder in used):
+            if not any(owner.error for owner in used):
                 return
         self._used, self._pieces = [], self._pieces.in_buckets(0, 0)
 
     def _take_new_offers(self) -> bool:
-        """Returns whether one of them is better than a holder that the plan uses."""
+        """Returns whether one of them is better than an owner that the plan uses."""
         better = False
         for offer in self._more():
             if offer.ticket in self._seen or offer.version != self.version or offer.started >= self.started:
                 continue
             self._seen.add(offer.ticket)
             try:
-                holder = self._holder(offer)
+                owner = self._owner(offer)
             except ValueError as error:
                 log.warning("an offer of version %d is ignored: %s", self.version, error)
                 continue
-            self._holders.append(holder)
-            better = better or any(holder.priority > used.priority for used in self._used)
+            self._owners.append(owner)
+            better = better or any(owner.priority > used.priority for used in self._used)
         return better
 
-    def _holders_have_all(self) -> bool:
-        return all(holder.available >= holder.offer.contents.nbytes for holder in self._used)
+    def _owners_have_all(self) -> bool:
+        return all(owner.available >= owner.offer.contents.nbytes for owner in self._used)
 
     def _unready(self, store: Store, first: int, stop: int) -> Pieces:
         """The pieces in those buckets that their relays are not known to have."""
-        if self._holders_have_all():
+        if self._owners_have_all():
             return self._pieces.in_buckets(0, 0)
         pieces = self._pieces.in_buckets(first, stop)
-        available = np.array([holder.available for holder in self._used], np.int64)
-        unready = remote_ends(pieces, store.targets) > available[pieces.holder]
+        available = np.array([owner.available for owner in self._used], np.int64)
+        unready = remote_ends(pieces, store.targets) > available[pieces.owner]
         return Pieces(*(array[..., unready] for array in pieces))
 
-    def _relays_behind(self, store: Store, posted: int) -> list[Holder]:
+    def _relays_behind(self, store: Store, posted: int) -> list[Owner]:
         """Polls the relays that the next batches would wait for, and returns them."""
-        unready = self._unready(store, posted, posted + _BATCHES_AHEAD * store.pace.buckets)
-        relays = [self._used[number] for number in set(unready.holder.tolist())]
+        unready = self._unready(store, posted, posted + _BATCHES_AHEAD * store.batch_size.buckets)
+        relays = [self._used[number] for number in set(unready.owner.tolist())]
         for relay in relays:
             try:
                 relay.update_progress()
@@ -238,13 +239,13 @@ class Fetch:
 
     def _ready(self, store: Store, posted: int) -> int:
         """The bucket at which the next batch must stop."""
-        stop = min(posted + store.pace.buckets, len(self._planner.bucket_ends))
-        if self._holders_have_all():
+        stop = min(posted + store.batch_size.buckets, len(self._planner.bucket_ends))
+        if self._owners_have_all():
             return stop
         return int(self._unready(store, posted, stop).bucket.min(initial=stop))
 
     def _post(self, store: Store, first: int, stop: int) -> None:
-        reads = reads_by_holder(self._pieces.in_buckets(first, stop), store.targets)
+        reads = reads_by_owner(self._pieces.in_buckets(first, stop), store.targets)
         if stop - first == len(self._planner.bucket_ends):
             store.single_batch = self._pieces, reads
         self._start_reads(first, stop, reads)
@@ -252,11 +253,11 @@ class Fetch:
     def _start_reads(self, first: int, stop: int, reads: dict[int, Read]) -> None:
         self._batches.append(batch := _Batch(stop, stop - first, time.monotonic(), {}))
         for number, (selectors, targets) in reads.items():
-            remote = (holder := self._used[number]).remote
+            remote = (owner := self._used[number]).remote
             sources = [select(remote) for select in selectors]
-            batch.transfers[holder] = self._endpoint.read(sources, targets, after=False)
+            batch.transfers[owner] = self._endpoint.read(sources, targets, after=False)
 
-    def _wait(self, relays: list[Holder]) -> None:
+    def _wait(self, relays: list[Owner]) -> None:
         """Waits until a batch may have arrived, a poll has been answered, or the next poll is due."""
         awaited = [relay.poll for relay in relays if relay.poll is not None]
         seconds = _TICK_SECONDS if len(awaited) == len(relays) else POLL_SECONDS

@@ -85,7 +85,7 @@ class Progress(Message):
 
 
 class _OfferHeader(Header):
-    """Decoded first, so that an offer of another release is refused for its version and not for a field."""
+    """Read by itself if the whole fails, so that an offer of another release is refused for its version."""
 
     format: Name
     wire_version: Count
@@ -119,13 +119,21 @@ def encode_offer(
 def decode_offer(data: bytes | bytearray | memoryview) -> Offer:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"an offer must be bytes, not {type(data).__name__}")
-    header = _decode_header(data := bytes(data))
+    try:
+        offer = _decode_offer(data := bytes(data))
+    except ValueError:
+        _require_this_release(_decode_header(data))
+        raise
+    _require_this_release(offer)
+    return offer
+
+
+def _require_this_release(header: _OfferHeader) -> None:
     if (header.format, header.wire_version) != (FORMAT, WIRE_VERSION):
         raise ValueError(
             f"these bytes are not an offer of wire version {WIRE_VERSION}, but a {header.format!r} of "
             f"version {header.wire_version}; install the same release on both sides"
-        )
-    return _decode_offer(data)
+        ) from None
 
 
 def tensors_in(offers: Iterable[bytes]) -> dict[str, tuple[str, tuple[int, ...]]]:

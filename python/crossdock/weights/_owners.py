@@ -1,40 +1,34 @@
-"""The ranks that one fetch may read from: which it prefers, how far each relay is, and which have failed."""
+"""The ranks that one fetch may read from: how far each relay is, and which have failed."""
 
 import logging
 import math
-import random
 import time
 from collections.abc import Iterable
 
-import numpy as np
-
 from crossdock._native import Cancelled, Endpoint, Error, Remote, Timeout, Transfer
 from crossdock.weights._arrays import Integers
-from crossdock.weights._inventory import Inventory
-from crossdock.weights._matching import Matcher
 from crossdock.weights._offer import FAILED, SOURCE, Contents, Offer
-from crossdock.weights._plan import Pieces, Uncovered, Wanted, make_buckets, make_plan
 
 log = logging.getLogger("crossdock.weights")
 
 POLL_SECONDS = 0.002
 
 
-class Holder:
+class Owner:
     """One offer, during one fetch. Once `error` is set, the fetch does not read from it again."""
 
     def __init__(self, endpoint: Endpoint, offer: Offer, table: Integers, own: Contents) -> None:
         self.offer, self.table = offer, table
         # Relays come before the trainer. Of those with the sink's own shards, the newest is the chain's end.
-        self.is_twin = offer.started != SOURCE and offer.contents == own
-        self.priority = self.is_twin, offer.started
+        self.has_same_shards = offer.started != SOURCE and offer.contents == own
+        self.priority = self.has_same_shards, offer.started
         self.error: Error | None = None
-        # How many of its first bytes the holder has.
+        # How many of its first bytes the owner has.
         self.available = 0 if offer.progress else offer.contents.nbytes
         self.poll: Transfer | None = None
         self._endpoint = endpoint
         self._remotes: dict[bytes, Remote] = {}
-        self._status = np.zeros(2, np.uint8)
+        self._status = bytearray(2)
         self._last_status = b""
         self._polled_at = self._changed_at = -math.inf
 
@@ -70,12 +64,12 @@ class Holder:
 
     def close(self) -> None:
         if self.poll is not None:
-            end_all([self.poll])
+            cancel_all([self.poll])
         while self._remotes:
             self._remotes.popitem()[1].close()
 
     def _take_status(self, bucket_ends: list[int]) -> None:
-        status = self._status.tobytes()
+        status = bytes(self._status)
         if (buckets := status[0]) == FAILED:
             self.fail(Error("a relay's own fetch has failed"))
         elif buckets >= len(bucket_ends):
@@ -88,39 +82,8 @@ class Holder:
             self.fail(Timeout(f"a relay has shown no sign of life for {self._endpoint.timeout:g} s"))
 
 
-def end_all(transfers: Iterable[Transfer]) -> None:
+def cancel_all(transfers: Iterable[Transfer]) -> None:
     """Cancels the transfers. Looking at their errors keeps the endpoint's `close` from raising them."""
     for transfer in transfers:
         transfer.cancel()
         _ = transfer.error
-
-
-class Planner:
-    """Plans a sink's fetches, one at a time. It keeps the last plan for all of the sink's shards."""
-
-    def __init__(self, inventory: Inventory) -> None:
-        self.inventory = inventory
-        self.matcher = Matcher(inventory)
-        self.contents = inventory.contents(with_tied=False)
-        self.everything, self.bucket_ends = make_buckets(inventory)
-        # Sinks start their turns at different replicas. The caller may have seeded the global generator.
-        self._turn = random.SystemRandom().getrandbits(30)
-        self._last: tuple[object, Pieces] | None = None
-
-    def plan(self, holders: list[Holder], wanted: Wanted) -> tuple[list[Holder], Pieces]:
-        """Returns the holders by which the pieces number theirs. Raises Uncovered if there is a gap."""
-        if not holders:
-            raise Uncovered(f"no offer has {self.inventory.slots[wanted.slot[0]].name!r}")
-        # A relay with this sink's own shards has everything, so worse holders need not be looked at.
-        if any(holder.is_twin for holder in holders):
-            best = max(holder.priority for holder in holders)
-            holders = [holder for holder in holders if holder.priority == best]
-        ranks = {priority: rank for rank, priority in enumerate(sorted({each.priority for each in holders}))}
-        priorities = [ranks[holder.priority] for holder in holders]
-        key = [holder.offer.contents for holder in holders], priorities
-        if wanted is self.everything and (last := self._last) and last[0] == key:
-            return holders, last[1]
-        pieces = make_plan(self.inventory, wanted, [each.table for each in holders], priorities, self._turn)
-        if wanted is self.everything:
-            self._last = key, pieces
-        return holders, pieces

@@ -1,8 +1,8 @@
 """Re-sharding, as a pure function of the boxes that a sink wants and the boxes that others hold.
 
 Each wanted box is cut into a grid, along every edge of a held box that crosses it. A cell of that grid lies
-either wholly inside or wholly outside each held box. So a cell with no holder is a gap, and any other cell is
-read once, from one of its holders. Every step works on arrays, with a column for each box.
+either wholly inside or wholly outside each held box. So a cell with no owner is a gap, and any other cell is
+read once, from one of its owners. Every step works on arrays, with a column for each box.
 """
 
 import math
@@ -56,8 +56,12 @@ class Pieces(NamedTuple):
     bucket: Integers
     low: Integers
     size: Integers
-    holder: Integers
-    held: Integers  # For each piece, its holder's column of the table of boxes.
+    owner: Integers
+    held: Integers  # For each piece, its owner's column of the table of boxes.
+
+    def owner_numbers(self) -> list[int]:
+        numbers: list[int] = np.bincount(self.owner).nonzero()[0].tolist()
+        return numbers
 
     def in_buckets(self, first: int, stop: int) -> "Pieces":
         part = slice(*self.bucket.searchsorted([first, stop]))
@@ -92,12 +96,12 @@ class _Axis(NamedTuple):
 def make_plan(
     inventory: Inventory, wanted: Wanted, tables: Sequence[Integers], priorities: Sequence[int], turn: int
 ) -> Pieces:
-    """Each holder has a table from a `Matcher`, and a priority. Raises Uncovered if there is a gap.
+    """Each owner has a table from a `Matcher`, and a priority. Raises Uncovered if there is a gap.
 
-    A piece goes to the holders of the highest priority that have it. They take turns, starting at `turn`.
+    A piece goes to the owners of the highest priority that have it. They take turns, starting at `turn`.
     """
     held = np.concatenate(tables, axis=1)
-    holder = np.repeat(np.arange(len(tables)), [table.shape[1] for table in tables])
+    owner = np.repeat(np.arange(len(tables)), [table.shape[1] for table in tables])
     tensor_of_slot = np.array([inventory.numbers[slot.name] for slot in inventory.slots], np.int64)
     box, want, bounds = _intersect(held, wanted, tensor_of_slot[wanted.slot], len(inventory.numbers))
     axes, pair, cell = _cut(wanted, want, bounds)
@@ -112,9 +116,9 @@ def make_plan(
         low[number] = axis.cuts[index] - axis.shift[cell_want]
         size[number] = axis.cuts[index + 1] - axis.cuts[index]
 
-    holders = np.bincount(cell, minlength=len(cell_want))
-    if not holders.all():
-        gap = holders.argmin()
+    owners = np.bincount(cell, minlength=len(cell_want))
+    if not owners.all():
+        gap = owners.argmin()
         slot = inventory.slots[wanted.slot[cell_want[gap]]]
         if inventory.numbers[slot.name] not in held[TENSOR]:
             raise Uncovered(f"no offer has {slot.name!r}")
@@ -122,10 +126,10 @@ def make_plan(
         raise Uncovered(f"no offer has [{', '.join(ranges[-len(slot.shape) :])}] of {slot.name!r}")
 
     candidates = box[pair]
-    priority = np.array(priorities, np.int64)[holder[candidates]]
-    chosen = candidates[_choose(cell, holders, holder[candidates], priority, size, turn)]
+    priority = np.array(priorities, np.int64)[owner[candidates]]
+    chosen = candidates[_choose(cell, owners, owner[candidates], priority, size, turn)]
     return Pieces(
-        wanted.slot[cell_want], wanted.bucket[cell_want], low, size, holder[chosen], held.take(chosen, axis=1)
+        wanted.slot[cell_want], wanted.bucket[cell_want], low, size, owner[chosen], held.take(chosen, axis=1)
     )
 
 
@@ -169,19 +173,19 @@ def _cut(
 
 
 def _choose(
-    cell: Integers, holders: Integers, holder: Integers, priority: Integers, size: Integers, turn: int
+    cell: Integers, owners: Integers, owner: Integers, priority: Integers, size: Integers, turn: int
 ) -> Integers:
-    """Picks one of the candidates for each cell. `holders` counts each cell's candidates."""
-    if len(cell) == len(holders):
+    """Picks one of the candidates for each cell. `owners` counts each cell's candidates."""
+    if len(cell) == len(owners):
         chosen = np.empty_like(cell)
         chosen[cell] = np.arange(len(cell))
         return chosen
     order = np.lexsort((-priority, cell))
-    first, priority = np.cumsum(holders) - holders, priority[order]
-    best = np.add.reduceat(priority == np.repeat(priority[first], holders), first, dtype=np.int64)
+    first, priority = np.cumsum(owners) - owners, priority[order]
+    best = np.add.reduceat(priority == np.repeat(priority[first], owners), first, dtype=np.int64)
     # The cells of one group of replicas are dealt out by size, so that each replica sends about as much.
     turns = np.empty_like(first)
-    turns[np.lexsort((size.prod(axis=0), holder[order[first]]))] = np.arange(len(first))
+    turns[np.lexsort((size.prod(axis=0), owner[order[first]]))] = np.arange(len(first))
     picked: Integers = order[first + (turns + turn) % best]
     return picked
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from crossdock._native import Error, Timeout
 from crossdock._runtime.arguments import FOREVER, as_index, as_seconds, check_name
-from crossdock.weights._holders import log
 from crossdock.weights._offer import Offer, decode_offer
+from crossdock.weights._owners import log
 from crossdock.weights._plan import Uncovered
-from crossdock.weights._sink import Sink, Update
+from crossdock.weights._sink import Sink
 from crossdock.weights._source import as_version
+from crossdock.weights._update import Update
 
 if TYPE_CHECKING:
     from crossdock.directory import Client, Watch

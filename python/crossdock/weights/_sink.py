@@ -1,103 +1,22 @@
 """The inference side: fetching a version, committing it, and offering it on."""
 
-import atexit
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from crossdock._native import Cancelled, Endpoint, Timeout
-from crossdock._runtime.arguments import as_seconds
+from crossdock._native import Cancelled, Endpoint
 from crossdock._runtime.fork import ForkGuard
-from crossdock._runtime.latch import Latch
 from crossdock._runtime.tensors import TensorInfo
 from crossdock.weights._arrays import Array, finished_on
 from crossdock.weights._exports import Exports
 from crossdock.weights._fetch import Fetch, MoreOffers
-from crossdock.weights._holders import Planner
 from crossdock.weights._inventory import Inventory
 from crossdock.weights._offer import FINISHED_RELAY, Offer, Progress, decode_offer, encode_offer
 from crossdock.weights._plan import Uncovered
+from crossdock.weights._planner import Planner
 from crossdock.weights._store import Store
+from crossdock.weights._update import Update
 from crossdock.weights._writable import require_writable
-
-_running: set["Update"] = set()
-
-
-class Update:
-    """One fetch, which goes on in the background. `Sink.fetch` makes it."""
-
-    def __init__(self, fetch: Fetch, work: Callable[[], None], commit: Callable[["Update"], None]) -> None:
-        self._fetch, self._commit = fetch, commit
-        self._error: BaseException | None = None
-        self._ended, self._fork = Latch(), ForkGuard()
-        self._claim = threading.Lock()  # Taken by the thread when it starts, or by an earlier cancel.
-        self._thread = threading.Thread(target=self._run, args=(work,), name="crossdock-weights", daemon=True)
-
-    @property
-    def version(self) -> int:
-        return self._fetch.version
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that have been moved so far."""
-        return self._fetch.nbytes
-
-    @property
-    def error(self) -> BaseException | None:
-        return self._error if self.done() else None
-
-    def done(self) -> bool:
-        """Whether the fetch has ended, by success or by failure."""
-        return self._ended.is_set
-
-    def wait(self, timeout: float | None = None) -> "Update":
-        """Returns once all has arrived, or raises. A wait that is cut short cancels the fetch."""
-        seconds = None if timeout is None else as_seconds(timeout, "the timeout")
-        self._fork.check("update")
-        try:
-            in_time = self._ended.wait(seconds)
-        finally:
-            self.cancel()
-        if not in_time and isinstance(self._error, Cancelled):
-            raise Timeout(f"version {self.version} did not arrive within {seconds:g} s")
-        if self._error:
-            raise self._error
-        return self
-
-    def cancel(self) -> None:
-        """Returns once the fetch has ended. It does nothing to a fetch that had ended already."""
-        self._fork.check("update")
-        self._fetch.cancelled = True
-        if self._claim.acquire(blocking=False):
-            self._fetch.close()
-            self._error = Cancelled(f"the fetch of version {self.version} never started")
-            self._ended.set()
-        self._ended.wait()
-
-    def commit(self) -> None:
-        """Waits for the fetch, and copies its values into the sink's tensors."""
-        self._commit(self.wait())
-
-    def _run(self, work: Callable[[], None]) -> None:
-        if not self._claim.acquire(blocking=False):
-            return
-        _running.add(self)
-        try:
-            work()
-        except BaseException as error:
-            self._error = error
-        finally:
-            _running.discard(self)
-            self._ended.set()
-
-
-@atexit.register
-def _cancel_running() -> None:
-    """A thread that is inside torch while the interpreter shuts down aborts the process."""
-    for update in list(_running):
-        if not update._fork.in_child:
-            update.cancel()
-            update._thread.join()
 
 
 class Sink:
@@ -127,7 +46,7 @@ class Sink:
         self._tickets: list[bytes] = []
         self._revoking = False
         self._closed = False
-        self._lock, self._fork = threading.Lock(), ForkGuard()
+        self._lock, self._fork_guard = threading.Lock(), ForkGuard()
 
     @property
     def version(self) -> int | None:
@@ -148,7 +67,7 @@ class Sink:
 
         If the last fetch has failed, it offers the version that the tensors hold.
         """
-        self._fork.check("sink")
+        self._fork_guard.check("sink")
         with self._lock:
             self._require_open()
             update, store, contents = self._update, self._store, self._planner.contents
@@ -171,7 +90,7 @@ class Sink:
 
     def close(self) -> None:
         """Cancels the fetch, ends the offer, and frees the staging buffer. Does nothing in a forked child."""
-        if self._fork.in_child:
+        if self._fork_guard.in_child:
             return
         with self._lock:
             self._closed = True
@@ -191,7 +110,7 @@ class Sink:
             raise ValueError("this sink, or its endpoint, is closed")
 
     def _fetch(self, offers: list[Offer], more: MoreOffers, in_place: bool) -> Update:
-        self._fork.check("sink")
+        self._fork_guard.check("sink")
         with self._lock:
             self._require_open()
             # This fetch ends the sink's own offer, so that one is of no use.

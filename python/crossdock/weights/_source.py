@@ -50,7 +50,7 @@ class Source:
         self._newest: _Snapshot | None = None
         self._spare: Memory | None = None
         self._closed = False
-        self._lock, self._fork = threading.Lock(), ForkGuard()
+        self._lock, self._fork_guard = threading.Lock(), ForkGuard()
 
     @property
     def versions(self) -> list[int]:
@@ -63,7 +63,7 @@ class Source:
         With `delta`, it also offers the changes since the version that it published last.
         """
         version = as_version(version)
-        self._fork.check("source")
+        self._fork_guard.check("source")
         with self._lock:
             if self._closed:
                 raise ValueError("this source is closed")
@@ -85,7 +85,7 @@ class Source:
     def retire(self, version: int) -> None:
         """Ends a version's offer, if there is one. The next snapshot reuses its memory."""
         version = as_index(version, "the version")
-        self._fork.check("source")
+        self._fork_guard.check("source")
         with self._lock:
             if snapshot := self._snapshots.get(version):
                 fenced = self._endpoint.closed or self._exports.revoke(snapshot.tickets)
@@ -95,7 +95,7 @@ class Source:
 
     def close(self) -> None:
         """Retires every version, and frees the snapshots. Does nothing in a forked child."""
-        if self._fork.in_child:
+        if self._fork_guard.in_child:
             return
         with self._lock:
             self._closed = True

@@ -1,4 +1,4 @@
-"""Turns a plan's pieces into the spans of one read for each holder."""
+"""Turns a plan's pieces into the spans of one read for each owner."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class Targets(NamedTuple):
 
 
 class Read(NamedTuple):
-    """One holder's part of some pieces. It is the same in every version, as it names no ticket."""
+    """One owner's part of some pieces. It is the same in every version, as it names no ticket."""
 
     selectors: list[Callable[[Remote], RemoteSpan]]
     targets: list[Span]
@@ -62,13 +62,13 @@ def _grid_selector(
 
 
 def remote_ends(pieces: Pieces, targets: Targets) -> Integers:
-    """Where each piece's last element ends in its holder's bytes."""
+    """Where each piece's last element ends in its owner's bytes."""
     starts, strides = _remote_places(pieces, itemsize := targets.itemsize[pieces.slot])
     ends: Integers = starts + ((pieces.size - 1) * strides).sum(axis=0) + itemsize
     return ends
 
 
-def reads_by_holder(pieces: Pieces, targets: Targets) -> dict[int, Read]:
+def reads_by_owner(pieces: Pieces, targets: Targets) -> dict[int, Read]:
     """Pieces of one shape and the same strides share a span, as do all that are contiguous on both sides."""
     if not len(pieces.slot):
         return {}
@@ -79,7 +79,7 @@ def reads_by_holder(pieces: Pieces, targets: Targets) -> dict[int, Read]:
     dense = dense_strides(size, itemsize)
     lengths = dense[0] * size[0]
     strided = ((size > 1) & ((strides != dense) | (remote_strides != dense))).any(axis=0)
-    keys = np.vstack([pieces.holder, targets.region[pieces.slot], itemsize, size, remote_strides, strides])
+    keys = np.vstack([pieces.owner, targets.region[pieces.slot], itemsize, size, remote_strides, strides])
     keys[2:] *= strided
     order = np.lexsort(keys[::-1])
     keys = keys[:, order]
@@ -88,9 +88,9 @@ def reads_by_holder(pieces: Pieces, targets: Targets) -> dict[int, Read]:
     reads: dict[int, Read] = {}
     axes = len(size)
     for (first, stop), key in zip(itertools.pairwise(edges), keys[:, edges[:-1]].T.tolist(), strict=True):
-        holder, region, element_bytes, *rest = key
+        owner, region, element_bytes, *rest = key
         group, local = order[first:stop], targets.regions[region]
-        sources, destinations = reads.setdefault(holder, Read([], []))
+        sources, destinations = reads.setdefault(owner, Read([], []))
         if element_bytes:
             sources.append(_grid_selector(remote_starts[group], element_bytes, rest[:axes], rest[axes:-axes]))
             destinations.append(grid(local, starts[group], element_bytes, rest[:axes], rest[-axes:]))

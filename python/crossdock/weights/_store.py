@@ -5,9 +5,9 @@ import numpy as np
 from crossdock._native import Endpoint, Span
 from crossdock._runtime.tensors import TensorInfo, is_torch_tensor
 from crossdock.weights._arrays import ALIGNMENT, Array, Memory, as_bits, copy
+from crossdock.weights._batch_size import BatchSize
 from crossdock.weights._fp8 import quantize
 from crossdock.weights._inventory import Inventory, Slot
-from crossdock.weights._pace import Pace
 from crossdock.weights._plan import Pieces
 from crossdock.weights._spans import Read, Targets, dense_strides, grid
 
@@ -27,7 +27,7 @@ class Store:
         self.devices = sorted({device, *inventory.devices})
         # The version that the store holds in full, or None.
         self.version: int | None = None
-        self.pace = Pace()
+        self.batch_size = BatchSize()
         # The last plan that was read in a single batch, and its reads.
         self.single_batch: tuple[Pieces, dict[int, Read]] | None = None
         self._slots = slots = inventory.slots
