@@ -8,8 +8,10 @@ template   Processes that import the slow modules once, and fork helpers.
 in_helper  Functions that several tests run inside a helper process.
 memory     Buffers of every kind of memory, between guard bytes.
 network    Network namespaces that act as hosts.
+ecmp       Two hosts with several paths between them.
 relay      A TCP relay that holds, slows or resets connections.
 softroce   Faults in the network of the Soft-RoCE virtual machine.
 tickets    Altered tickets and handshakes.
+verbs_shim Routes whose Soft-RoCE devices impose one vendor's rules.
 waiting    Timeouts and polling.
 """

@@ -17,6 +17,8 @@ from crossdock.connectors._reads import Box, Catalog, Reads, union, whole_box
 
 # Runs the loaders on meta tensors. Returns what they read, or None if they can't run that way.
 DryRun = Callable[[Catalog], dict[str, Box] | None]
+# Whether the loaders have given values to the parameter of this name.
+IsLoaded = Callable[[str, torch.Tensor], bool]
 
 
 class Slices:
@@ -29,7 +31,7 @@ class Slices:
         self._shards: dict[str, weights.Shard] = {}
         self._endpoint: crossdock.Endpoint | None = None
         self._sink: weights.Sink | None = None
-        self.had_dry_run = False  # If not, nothing has yet checked that the offers hold every parameter.
+        self._had_dry_run = False  # If not, nothing has yet checked that the offers hold every parameter.
         self._trusts_dry_runs = True  # If not, the rank fetches whole tensors.
 
     def fetch(
@@ -60,8 +62,8 @@ class Slices:
 
         return reads.tensors(list(self._boxes), make)
 
-    def require_covered(self, reads: Reads) -> None:
-        """Raises if a real load has read values that were not fetched."""
+    def check_load(self, reads: Reads, model: torch.nn.Module, is_loaded: IsLoaded) -> None:
+        """Raises if a real load has read values that were not fetched, or has left a parameter as it was."""
         for name, box in reads.boxes.items():
             if union(box, self._boxes[name]) != self._boxes[name]:
                 self._trusts_dry_runs = False
@@ -70,6 +72,8 @@ class Slices:
                     f"the server has loaded more of {name!r} than in its dry run, so the model's weights are "
                     "now wrong; repeat the update, which will fetch whole tensors"
                 )
+        if not self._had_dry_run:
+            require_loaded(model, is_loaded)
 
     def close(self) -> None:
         self._drop_sink()
@@ -82,7 +86,7 @@ class Slices:
             return self._sink
         read = dry_run(catalog)
         self._drop_sink()
-        self.had_dry_run = read is not None
+        self._had_dry_run = read is not None
         if read is not None and self._trusts_dry_runs:
             self._boxes = {name: read[name] for name in catalog if name in read}
         else:
@@ -102,7 +106,7 @@ class Slices:
         self._sink, self._shards = None, {}
 
 
-def require_loaded(model: torch.nn.Module, is_loaded: Callable[[str, torch.Tensor], bool]) -> None:
+def require_loaded(model: torch.nn.Module, is_loaded: IsLoaded) -> None:
     """Raises ValueError if the offers lack a parameter, which would keep an older version's values."""
     for name, parameter in model.named_parameters():
         # A server makes some parameters itself, such as the scales of its cache.

@@ -35,11 +35,10 @@ def update_weights(context: Any, payload: dict[str, Any]) -> list[Any]:
             loaded, message = runner.weight_updater.load_weights_from_distributed(tensors)
         if not loaded:
             raise RuntimeError(message)
-    slices.require_covered(reads)
-    if not slices.had_dry_run:  # A loader may also replace a parameter's data.
-        require_loaded(
-            models[0], lambda name, its: reads.writes(its) or its.data_ptr() != addresses.get(name)
-        )
+    # A loader may also replace a parameter's data.
+    slices.check_load(
+        reads, models[0], lambda name, its: reads.writes(its) or its.data_ptr() != addresses.get(name)
+    )
     log.info("Loaded version %d, for which %d bytes were moved", update.version, update.nbytes)
     return []
 

@@ -78,7 +78,7 @@ class HandOffs:
     def begin_step(self, step: Step, after: Any) -> None:
         for command in step.commands:
             with self._failing(command):
-                self._obey(command, after)
+                self._execute(command, after)
         for offer in step.offers:
             if offer.push:
                 with self._failing(offer):
@@ -136,7 +136,7 @@ class HandOffs:
                     start.abort()
                 start.overdue = True
 
-    def _obey(self, command: Command, after: Any) -> None:
+    def _execute(self, command: Command, after: Any) -> None:
         match command:
             case Announce(names):
                 for name in names:

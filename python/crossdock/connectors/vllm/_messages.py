@@ -80,7 +80,7 @@ Command = Announce | Withdraw | Connect | Forget | Expect | Load | Refuse | Canc
 
 @dataclass
 class Step:
-    """The scheduler's message. A rank obeys the commands in order, and then makes the offers."""
+    """The scheduler's message. A rank executes the commands in order, and then makes the offers."""
 
     commands: list[Command] = field(default_factory=list)
     offers: list[Offer] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""A worker's side of the connector. It obeys the scheduler's steps, and says what has ended.
+"""A worker's side of the connector. It executes the scheduler's steps, and says what has ended.
 
 The model's thread only queues work and collects results. `HandOffs` runs on a thread of its own.
 """

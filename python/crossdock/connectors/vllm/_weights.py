@@ -53,9 +53,7 @@ class CrossdockWeightTransferEngine(base.WeightTransferEngine):
         finally:
             with reads:
                 layerwise.finalize_layerwise_reload(self.model, self.model_config)
-        self._slices.require_covered(reads)
-        if loaded is not None and not self._slices.had_dry_run:
-            require_loaded(self.model, lambda name, _: name in loaded)
+        self._slices.check_load(reads, self.model, lambda name, _: loaded is None or name in loaded)
         log.info("Loaded version %d, for which %d bytes were moved", update.version, update.nbytes)
 
     def shutdown(self) -> None:
