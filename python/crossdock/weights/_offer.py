@@ -119,8 +119,9 @@ def encode_offer(
 def decode_offer(data: bytes | bytearray | memoryview) -> Offer:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"an offer must be bytes, not {type(data).__name__}")
+    data = bytes(data)
     try:
-        offer = _decode_offer(data := bytes(data))
+        offer = _decode_offer(data)
     except ValueError:
         _require_this_release(_decode_header(data))
         raise
