@@ -90,7 +90,7 @@ def test_a_user_without_a_home_needs_no_set_up(serve, connect, tmp_path):
 def test_a_key_file_may_be_saved_by_any_editor(tmp_path, encoding):
     key, path = new_key(), tmp_path / "key"
     path.write_bytes(f" {key.upper()}\r\n\r\n".encode(encoding))
-    assert read_key(path) == key
+    assert read_key(path) == read_key(str(path)) == key
     path.write_bytes(key[1:].encode(encoding))
     with pytest.raises(ValueError, match=f"the key in '{path}' must be 64 hex digits"):
         read_key(path)

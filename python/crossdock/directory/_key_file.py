@@ -30,8 +30,9 @@ def parse_key(key: str, what: str = "the key") -> bytes:
     raise ValueError(f"{what} must be 64 hex digits, from new_key() or `crossdock directory --new-key FILE`")
 
 
-def read_key(path: Path) -> str:
-    with path.open("rb") as file:
+def read_key(path: str | Path) -> str:
+    """Returns the key in a file, for the argument `key` of a server or a client."""
+    with Path(path).expanduser().open("rb") as file:
         data = file.read(_MAX_FILE_BYTES)
     text = data.decode(json.detect_encoding(data), errors="replace")
     return parse_key(text, f"the key in {str(path)!r}").hex()

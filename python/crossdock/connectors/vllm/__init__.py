@@ -1,8 +1,8 @@
 """`CrossdockConnector`, which hands KV caches from one vLLM server to another, and a proxy for it.
 
 docs/vllm.md is the user's guide, and docs/internals/vllm.md explains the modules. The weight-transfer engine
-is here too: see docs/weights.md. vLLM imports this package in each of its processes, whether or not either is
-used, so this file imports nothing heavy.
+is here too. vLLM imports this package in each of its processes, whether or not either is used, so
+this file imports nothing heavy.
 """
 
 from typing import TYPE_CHECKING

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
 
 import crossdock
 from crossdock import directory
@@ -15,7 +14,7 @@ _ENTRY_SECONDS = 3600
 
 
 def load_key(key_file: str | None) -> str:
-    path = directory.make_default_key_file() if key_file is None else Path(key_file).expanduser()
+    path = directory.make_default_key_file() if key_file is None else key_file
     return directory.read_key(path)
 
 
