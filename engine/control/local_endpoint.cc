@@ -18,12 +18,14 @@ Settings settings_for(const EndpointOptions& options) {
   if (options.transports && setting_text::items(given["transports"]).empty()) {
     throw std::invalid_argument("transports is empty");
   }
-  Settings settings = Settings::resolved(given);
-  settings.timeout = options.timeout.value_or(settings.timeout);
-  if (settings.timeout <= 0s || settings.timeout > kMaxTimeout) {
-    throw std::invalid_argument("timeout must be a positive number of seconds, up to a year");
+  if (options.timeout) {
+    if (*options.timeout <= 0s || *options.timeout > kMaxTimeout) {
+      throw std::invalid_argument("timeout must be a positive number of seconds, up to a year");
+    }
+    // It goes through the table like any setting, because the defaults of other settings follow it.
+    given["timeout"] = fmt::to_string(std::chrono::duration<double>(*options.timeout).count());
   }
-  return settings;
+  return Settings::resolved(given);
 }
 
 std::string name_for(const EndpointOptions& options, Incarnation incarnation) {

@@ -114,6 +114,13 @@ TEST(Spares, ARailWithNoOtherBesideItWaitsLonger) {
             (std::array<Duration, 3>{4s, 5s, 8s}));
 }
 
+TEST(Spares, ARailFailsInTimeForTheTimeoutThatTheEndpointWasGiven) {
+  TwoEndpoints setup({}, {}, {FaultyFabric::kTransport}, 8s);
+  setup.move();
+  EXPECT_EQ(setup.fabric.usage_of(kHolder).longest_retry_timeout, 1500ms);
+  EXPECT_EQ(setup.holder.timeout(), 8s);
+}
+
 /// Writes with no signal, so that only rails make queue pairs.
 void write_plainly(Endpoint& holder, const Span& local, const Remote& remote) { holder.write(local, remote).wait(); }
 
