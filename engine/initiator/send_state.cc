@@ -151,7 +151,7 @@ void SendState::retry_suspended() {
   // running this peer's session, which one small copy doesn't hold up for long.
   const bool may_copy = suspended_.size() == 1 && !peer_.context().loop.owns_this_thread();
   const auto refused = std::exchange(refused_, {});
-  suspended_tickets_ = 0;
+  suspended_tickets_ = ended_while_suspended_ = 0;
   for (const auto& transfer : std::exchange(suspended_, {})) {
     transfer->suspended = false;
     if (!refused.empty()) fail_if_refused(*transfer, refused);
@@ -354,7 +354,8 @@ void SendState::fail_if_refused(PeerTransfer& transfer, const Refusals& refused)
 // The outcome is known now. The transfer ends once every thread has left its guard.
 void SendState::close(PeerTransfer& transfer) {
   transfer.stage = Stage::closing;
-  if (transfer.suspended) resume_suspended();  // That drops it from the list.
+  // A retry drops it from the list, but visits all the others, so that waits until half of them have ended.
+  if (transfer.suspended && 2 * ++ended_while_suspended_ >= suspended_.size()) resume_suspended();
   // It stays in `active_` until it is concluded, so the plain references hold.
   const bool empty =
       transfer.guard.close([this, &transfer] { peer_.defer([this, &transfer] { conclude(transfer); }); });

@@ -119,7 +119,8 @@ class SendState final : public TransferDriver {
 
   PeerTransfers suspended_;
   std::size_t suspended_tickets_ = 0;
-  Refusals refused_;  ///< Since the last retry.
+  std::size_t ended_while_suspended_ = 0;  ///< Since the last retry.
+  Refusals refused_;                       ///< Since the last retry.
   bool retry_scheduled_ = false;
   Instant next_retry_;
   /// The notifications that are sent until delivered. Only the first is under way.
