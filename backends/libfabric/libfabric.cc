@@ -1,10 +1,10 @@
 #include "backends/libfabric/libfabric.h"
 
 #include <atomic>
-#include <cstdlib>
 
 #include "backends/libfabric/nic.h"
 #include "backends/rdma/topology.h"
+#include "engine/os/environment.h"
 #include "engine/os/fabrics.h"
 #include "engine/os/interfaces.h"
 #include "engine/os/log.h"
@@ -36,8 +36,7 @@ const Library& load_library() {
 
 /// Returns the name of the machine's fabric that only libfabric drives, or nothing.
 std::string_view fabric_of_machine() {
-  const char* variable = std::getenv("FI_PROVIDER");  // NOLINT(concurrency-mt-unsafe): the engine sets no variable
-  const std::string_view chosen = variable ? variable : "";
+  const std::string_view chosen = os::environment_variable("FI_PROVIDER");
   if (chosen == "tcp" || chosen == "net" || chosen == "tcp,net") return {};
   const os::Fabrics fabrics = os::Fabrics::find();
   return fabrics.efa ? "EFA" : fabrics.slingshot ? "Slingshot" : "";

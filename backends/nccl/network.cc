@@ -1,29 +1,21 @@
 #include "backends/nccl/network.h"
 
-#include <strings.h>
-
 #include <atomic>
-#include <cstdlib>
 
 #include "crossdock/error.h"
 #include "engine/os/log.h"
+#include "engine/os/setting_text.h"
+#include "engine/os/site_settings.h"
 
 namespace crossdock::nccl {
-namespace {
-
-const char* variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the engine sets no variable
-  return value ? value : "";
-}
-
-}  // namespace
 
 // NCCL takes the first network that works, of its plugin, InfiniBand and sockets. If NCCL_NET names one, NCCL takes
 // that one or fails.
 std::string sockets_remark(const os::Fabrics& fabrics) {
-  const std::string_view network = variable("NCCL_NET");
-  const std::string_view ib_disabled = variable("NCCL_IB_DISABLE");
-  if (strcasecmp(variable("NCCL_NET"), "Socket") == 0) return "NCCL only uses sockets, as NCCL_NET says";
+  const SiteSettings site;
+  const std::string network = site.variable("NCCL_NET").text;
+  const std::string ib_disabled = site.variable("NCCL_IB_DISABLE").text;
+  if (setting_text::lower_case(network) == "socket") return "NCCL only uses sockets, as NCCL_NET says";
   if (fabrics.rdma && (ib_disabled.empty() || ib_disabled == "0")) return {};
   if (fabrics.efa || fabrics.slingshot) {
     return network.empty() ? "NCCL only uses sockets here unless its plugin aws-ofi-nccl works; name the plugin's "

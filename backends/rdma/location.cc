@@ -11,7 +11,6 @@
 #include <map>
 #include <sstream>
 
-#include "backends/rdma/ports.h"
 #include "engine/os/clock.h"
 #include "engine/os/system.h"
 #include "engine/os/text_file.h"
@@ -52,8 +51,8 @@ int node_in_numa_maps(std::istream& lines, std::uint64_t address, std::uint64_t 
     std::istringstream words(line);
     for (std::string word; words >> word;) {
       if (word[0] != 'N' || word.find('=') == std::string::npos) continue;
-      const auto pages = leading_number<std::uint64_t>(word.substr(word.find('=') + 1));
-      pages_by_node[leading_number<int>(word.substr(1))] += pages;
+      const auto pages = os::leading_number<std::uint64_t>(word.substr(word.find('=') + 1));
+      pages_by_node[os::leading_number<int>(word.substr(1))] += pages;
       total += pages;
     }
   }
@@ -65,7 +64,7 @@ int node_in_numa_maps(std::istream& lines, std::uint64_t address, std::uint64_t 
 
 Location Location::of_device(const std::filesystem::path& pci) {
   Location location{pci};
-  const std::string node = pci.empty() ? "" : first_line(pci / "numa_node");
+  const std::string node = pci.empty() ? "" : os::first_line(pci / "numa_node");
   std::from_chars(node.data(), node.data() + node.size(), location.node);
   return location;
 }

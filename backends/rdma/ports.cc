@@ -35,12 +35,12 @@ struct Gid {
 // The GID table has gaps. An unused entry is all zeros, or has only the default prefix.
 std::vector<Gid> gids_of(const fs::path& port) {
   std::vector<Gid> gids;
-  for (const fs::path& file : entries_of(port / "gids")) {
-    Gid gid{leading_number<unsigned>(file.filename().native())};
-    if (gid.index > 255 || inet_pton(AF_INET6, first_line(file).c_str(), &gid.bytes) != 1) continue;
+  for (const fs::path& file : os::entries_of(port / "gids")) {
+    Gid gid{os::leading_number<unsigned>(file.filename().native())};
+    if (gid.index > 255 || inet_pton(AF_INET6, os::first_line(file).c_str(), &gid.bytes) != 1) continue;
     const bool has_host = std::ranges::any_of(std::span(gid.bytes.s6_addr).last(8), std::identity());
     if (!has_host && (gid.is_link_local() || IN6_IS_ADDR_UNSPECIFIED(&gid.bytes))) continue;
-    gid.version_2 = first_line(port / "gid_attrs/types" / file.filename()) == "RoCE v2";
+    gid.version_2 = os::first_line(port / "gid_attrs/types" / file.filename()) == "RoCE v2";
     gids.push_back(gid);
   }
   return gids;
@@ -49,8 +49,8 @@ std::vector<Gid> gids_of(const fs::path& port) {
 // NVIDIA's driver shows here the class that an administrator has set for the whole port.
 std::optional<unsigned> port_traffic_class(const fs::path& port) {
   constexpr std::string_view kLabel = "Global tclass=";
-  const std::string line = first_line(port.parent_path().parent_path() / "tc" / port.filename() / "traffic_class");
-  return line.starts_with(kLabel) ? std::optional(leading_number<std::uint8_t>(line.substr(kLabel.size())))
+  const std::string line = os::first_line(port.parent_path().parent_path() / "tc" / port.filename() / "traffic_class");
+  return line.starts_with(kLabel) ? std::optional(os::leading_number<std::uint8_t>(line.substr(kLabel.size())))
                                   : std::nullopt;
 }
 
@@ -87,17 +87,18 @@ std::string choose_gid(const fs::path& folder, const Settings& settings, SysfsPo
 }
 
 std::uint64_t speed_of(const fs::path& port) {
-  return static_cast<std::uint64_t>(1000 * leading_number<double>(first_line(port / "rate")));
+  return static_cast<std::uint64_t>(1000 * os::leading_number<double>(os::first_line(port / "rate")));
 }
 
 std::string state_reason(const fs::path& folder, const Settings& settings, SysfsPort& port) {
-  return first_line(folder / "state").ends_with(": ACTIVE") ? choose_gid(folder, settings, port) : "its link is down";
+  return os::first_line(folder / "state").ends_with(": ACTIVE") ? choose_gid(folder, settings, port)
+                                                                : "its link is down";
 }
 
 std::string unusable_reason(const fs::path& device, const fs::path& folder, const Settings& settings,
                             std::span<const std::string> devices, SysfsPort& port) {
   const bool known_layer = port.info.link_layer == "InfiniBand" || port.info.link_layer == "Ethernet";
-  if (!first_line(device / "node_type").ends_with(": CA") || !known_layer)
+  if (!os::first_line(device / "node_type").ends_with(": CA") || !known_layer)
     return "it is neither InfiniBand nor RoCE; libfabric may drive it";
   if (!settings.rdma_devices.allows(port.device, port.number, devices)) {
     const auto site = settings.site_sources.find("rdma_devices");
@@ -110,37 +111,23 @@ std::string unusable_reason(const fs::path& device, const fs::path& folder, cons
 
 }  // namespace
 
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code failure;
-  for (fs::directory_iterator at(folder, failure); !failure && at != fs::directory_iterator(); at.increment(failure))
-    entries.push_back(*at);
-  return entries;
-}
-
-std::string first_line(const fs::path& file) {
-  std::string line;
-  std::getline(os::open_text(file), line);
-  return line;
-}
-
 std::vector<SysfsPort> find_ports(const fs::path& sysfs, const Settings& settings) {
   std::vector<SysfsPort> ports;
   std::vector<std::string> devices;
-  for (const fs::path& device : entries_of(sysfs / "class/infiniband")) devices.push_back(device.filename());
+  for (const fs::path& device : os::entries_of(sysfs / "class/infiniband")) devices.push_back(device.filename());
   for (const std::string& name : devices) {
     const fs::path device = sysfs / "class/infiniband" / name;
-    const std::vector<fs::path> folders = entries_of(device / "ports");
+    const std::vector<fs::path> folders = os::entries_of(device / "ports");
     for (const fs::path& folder : folders) {
       SysfsPort& port = ports.emplace_back();
       port.folder = folder;
       port.device = name;
-      port.number = leading_number<std::uint8_t>(folder.filename().native());
+      port.number = os::leading_number<std::uint8_t>(folder.filename().native());
       port.address.name = port.info.name =
           folders.size() == 1 ? port.device : fmt::format("{}:{}", port.device, unsigned{port.number});
       std::error_code absent;
       port.pci = fs::canonical(device / "device", absent);
-      port.info.link_layer = first_line(folder / "link_layer");
+      port.info.link_layer = os::first_line(folder / "link_layer");
       port.info.speed_mbps = speed_of(folder);
       port.info.detail = unusable_reason(device, folder, settings, devices, port);
       port.address.active = port.info.detail.empty();

@@ -3,7 +3,6 @@
 // Lists the machine's RDMA ports from sysfs, which works even where libibverbs is not installed.
 
 #include <array>
-#include <charconv>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -35,17 +34,5 @@ SysfsPort read_again(SysfsPort port, const Settings& settings);
 
 /// Returns a warning for each entry of the list that allows no usable port, or that excludes no port.
 std::vector<std::string> ineffective_entries(const DeviceList& list, const std::vector<SysfsPort>& ports);
-
-/// Returns the first line of a file, or nothing if the file can't be read.
-std::string first_line(const std::filesystem::path& file);
-/// Returns nothing if the folder can't be read.
-std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
-
-template <class Number>
-Number leading_number(std::string_view text) {
-  Number number{};
-  std::from_chars(text.begin(), text.end(), number);
-  return number;
-}
 
 }  // namespace crossdock

@@ -6,6 +6,7 @@
 #include "engine/os/log.h"
 #include "engine/os/module.h"
 #include "engine/os/text.h"
+#include "engine/os/text_file.h"
 #include "engine/rdma/nic_backend.h"
 
 namespace crossdock {
@@ -80,15 +81,10 @@ struct OpenedPorts {
   std::vector<NicFolders> folders;  ///< In the order of `ports`.
 };
 
-bool has_entries(const std::filesystem::path& folder) {
-  std::error_code absent;
-  return !std::filesystem::is_empty(kSysfs / folder, absent) && !absent;
-}
-
 }  // namespace
 
 std::string rdma_unavailable_reason(const Settings& settings, bool thorough) {
-  if (!has_entries("class/infiniband")) {
+  if (os::entries_of(std::filesystem::path(kSysfs) / "class/infiniband").empty()) {
     const bool listed = !settings.rdma_devices.entries.empty() && !settings.site_sources.contains("rdma_devices");
     return fmt::format("this machine has no RDMA device{}", listed ? " for CROSSDOCK_RDMA_DEVICES to choose" : "");
   }

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "backends/rdma/ports.h"
+#include "engine/os/text_file.h"
 
 namespace crossdock {
 namespace {
@@ -13,8 +13,8 @@ namespace {
 // CUDA lists only the GPUs that this process may use, so sysfs is asked for NVIDIA's display controllers.
 std::set<std::string, std::less<>> gpu_addresses(const std::filesystem::path& sysfs) {
   std::set<std::string, std::less<>> addresses;
-  for (const std::filesystem::path& device : entries_of(sysfs / "bus/pci/devices")) {
-    if (first_line(device / "class").starts_with("0x03") && first_line(device / "vendor") == "0x10de")
+  for (const std::filesystem::path& device : os::entries_of(sysfs / "bus/pci/devices")) {
+    if (os::first_line(device / "class").starts_with("0x03") && os::first_line(device / "vendor") == "0x10de")
       addresses.insert(device.filename());
   }
   return addresses;

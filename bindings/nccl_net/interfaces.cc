@@ -1,48 +1,17 @@
 #include "bindings/nccl_net/interfaces.h"
 
-#include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 
+#include "engine/os/environment.h"
+#include "engine/os/interfaces.h"
 #include "engine/os/text_file.h"
 
 namespace crossdock::nccl_net {
 namespace {
 
-struct Interface {
-  std::string name;
-  std::string host;
-};
-
-/// Lists the addresses that a peer could dial, in the kernel's order.
-std::vector<Interface> running_interfaces() {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return {};
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owned(first, freeifaddrs);
-  std::vector<Interface> found;
-  for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
-    if (!entry->ifa_addr || (entry->ifa_flags & IFF_RUNNING) == 0) continue;
-    std::array<char, INET6_ADDRSTRLEN> text{};
-    if (entry->ifa_addr->sa_family == AF_INET) {
-      inet_ntop(AF_INET, &reinterpret_cast<const sockaddr_in*>(entry->ifa_addr)->sin_addr, text.data(), text.size());
-      found.push_back({entry->ifa_name, text.data()});
-    } else if (entry->ifa_addr->sa_family == AF_INET6) {
-      const in6_addr& host = reinterpret_cast<const sockaddr_in6*>(entry->ifa_addr)->sin6_addr;
-      if (IN6_IS_ADDR_LINKLOCAL(&host)) continue;
-      inet_ntop(AF_INET6, &host, text.data(), text.size());
-      found.push_back({entry->ifa_name, std::string("[").append(text.data()).append("]")});
-    }
-  }
-  return found;
-}
-
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): NCCL reads its variables in the same way
-  return value ? value : "";
+/// Returns the host as `listen` takes it.
+std::string bracketed_host(const os::InterfaceAddress& address) {
+  return address.is_ipv6() ? std::string("[").append(address.host).append("]") : address.host;
 }
 
 /// `list` is `[^][=]name,...`. A name is a prefix unless there is `=`, and `^` excludes the names.
@@ -60,20 +29,16 @@ bool allows(std::string_view list, std::string_view interface) {
   return excludes;
 }
 
-double number_in(const std::string& path) {
-  double number = 0;
-  os::open_text(path) >> number;
-  return std::max(number, 0.0);
-}
+double number_in(const std::string& path) { return std::max(os::leading_number<double>(os::first_line(path)), 0.0); }
 
 }  // namespace
 
 std::optional<std::string> address_chosen_for_nccl() {
-  const std::string_view list = variable("NCCL_SOCKET_IFNAME");
+  const std::string_view list = os::environment_variable("NCCL_SOCKET_IFNAME");
   // NCCL ignores a value of one character.
-  if (list.size() <= 1 || !variable("CROSSDOCK_LISTEN").empty()) return {};
-  for (const Interface& interface : running_interfaces()) {
-    if (allows(list, interface.name)) return interface.host;
+  if (list.size() <= 1 || !os::environment_variable("CROSSDOCK_LISTEN").empty()) return {};
+  for (const os::InterfaceAddress& interface : os::interface_addresses()) {
+    if (interface.has_carrier && allows(list, interface.name)) return bracketed_host(interface);
   }
   throw std::invalid_argument("NCCL_SOCKET_IFNAME=" + std::string(list) +
                               " allows no interface that has a routable address; change it, or set CROSSDOCK_LISTEN");
@@ -89,8 +54,8 @@ int megabits_per_second(const Endpoint& endpoint) {
     gigabits += number_in("/sys/class/infiniband/" + port.substr(0, colon) + "/ports/" + number + "/rate");
   }
   if (gigabits > 0) return static_cast<int>(1000 * gigabits);
-  for (const Interface& interface : running_interfaces()) {
-    if (interface.host == host_of(endpoint))
+  for (const os::InterfaceAddress& interface : os::interface_addresses()) {
+    if (bracketed_host(interface) == host_of(endpoint))
       return static_cast<int>(number_in("/sys/class/net/" + interface.name + "/speed"));
   }
   return 0;

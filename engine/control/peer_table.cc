@@ -11,10 +11,7 @@ std::shared_ptr<Pairing> PeerTable::find(Incarnation incarnation) const {
 std::shared_ptr<Pairing> PeerTable::find_or_make(Incarnation incarnation, const std::string& name,
                                                  const std::string& address) {
   const std::scoped_lock lock(mutex_);
-  if (peers_.size() > 2 * size_after_sweep_) {
-    std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
-    size_after_sweep_ = peers_.size();
-  }
+  sweep_.erase_if_doubled(peers_, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<Pairing>& entry = peers_[incarnation];
   std::shared_ptr<Pairing> peer = entry.lock();
   if (!peer) entry = peer = factory_(incarnation, name, address);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/control/pairing.h"
+#include "engine/os/sweep.h"
 
 namespace crossdock {
 
@@ -30,7 +31,7 @@ class PeerTable {
   Factory factory_;
   mutable std::mutex mutex_;
   std::unordered_map<Incarnation, std::weak_ptr<Pairing>> peers_;
-  std::size_t size_after_sweep_ = 0;
+  AmortizedSweep sweep_;
 };
 
 }  // namespace crossdock

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/os/sweep.h"
 #include "engine/wire/ticket.h"
 
 namespace crossdock {
@@ -16,10 +17,7 @@ template <class T>
 class TicketIndex {
  public:
   void add(TicketId ticket, const std::shared_ptr<T>& item) {
-    if (items_.size() > 2 * size_after_sweep_) {
-      std::erase_if(items_, [](const auto& entry) { return entry.second.expired(); });
-      size_after_sweep_ = items_.size();
-    }
+    sweep_.erase_if_doubled(items_, [](const auto& entry) { return entry.second.expired(); });
     items_.emplace(ticket, item);
   }
 
@@ -51,7 +49,7 @@ class TicketIndex {
 
  private:
   std::unordered_multimap<TicketId, std::weak_ptr<T>> items_;
-  std::size_t size_after_sweep_ = 0;
+  AmortizedSweep sweep_;
 };
 
 }  // namespace crossdock

@@ -17,10 +17,7 @@ void for_each_resource(const PeerTransfer::Request& request, const Function& fun
 
 void TransferIndex::add_changed(std::weak_ptr<ActiveTransfers> peer) {
   const std::scoped_lock lock(mutex_);
-  if (changed_.size() > 2 * changed_after_sweep_) {
-    std::erase_if(changed_, [](const auto& weak) { return weak.expired(); });
-    changed_after_sweep_ = changed_.size();
-  }
+  sweep_.erase_if_doubled(changed_, [](const auto& weak) { return weak.expired(); });
   changed_.push_back(std::move(peer));
 }
 
@@ -29,7 +26,7 @@ TransferIndex::Users TransferIndex::users_of(const void* resource) {
   const std::scoped_lock one_search(search_mutex_);
   std::unique_lock lock(mutex_);
   const std::vector<std::weak_ptr<ActiveTransfers>> changed = std::exchange(changed_, {});
-  changed_after_sweep_ = 0;
+  sweep_ = {};
   lock.unlock();
 
   for (const auto& weak : changed) {

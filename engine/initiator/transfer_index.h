@@ -11,6 +11,7 @@
 
 #include "engine/initiator/peer_transfer.h"
 #include "engine/os/mutex.h"
+#include "engine/os/sweep.h"
 
 namespace crossdock {
 
@@ -40,7 +41,7 @@ class TransferIndex {
 
   std::mutex mutex_;
   std::vector<std::weak_ptr<ActiveTransfers>> changed_;  ///< The peers that may have transfers which aren't indexed.
-  std::size_t changed_after_sweep_ = 0;
+  AmortizedSweep sweep_;
   std::unordered_map<const void*, std::unordered_set<PeerTransfer*>> users_;
 };
 

@@ -3,10 +3,7 @@
 namespace crossdock {
 
 std::shared_ptr<KeyRange> KeyRanges::add_registered(std::uint64_t base, std::uint64_t size) {
-  if (registered_.size() > 2 * registered_after_sweep_) {
-    std::erase_if(registered_, [](const auto& entry) { return entry.second.expired(); });
-    registered_after_sweep_ = registered_.size();
-  }
+  sweep_.erase_if_doubled(registered_, [](const auto& entry) { return entry.second.expired(); });
   auto range = std::make_shared<KeyRange>(base, size);
   registered_.emplace(base, range);
   return range;

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "engine/memory/buffer.h"
+#include "engine/os/sweep.h"
 
 namespace crossdock {
 
@@ -37,7 +38,7 @@ class KeyRanges {
   std::shared_ptr<KeyRange> find_enclosing(std::uint64_t base, std::uint64_t size);
 
   std::multimap<std::uint64_t, std::weak_ptr<KeyRange>> registered_;
-  std::size_t registered_after_sweep_ = 0;
+  AmortizedSweep sweep_;
   using Borrowed = std::map<std::pair<std::uint64_t, std::uint64_t>, std::shared_ptr<KeyRange>>;
   Borrowed borrowed_;
   std::deque<Borrowed::iterator> borrowed_by_age_;

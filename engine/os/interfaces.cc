@@ -9,7 +9,6 @@
 #include <array>
 #include <map>
 #include <memory>
-#include <set>
 #include <tuple>
 
 #include "engine/os/text_file.h"
@@ -81,63 +80,57 @@ std::string host_of(const sockaddr* address) {
   return text.data();
 }
 
-bool is_ipv6(const NicInfo& nic) { return nic.address.find(':') != std::string::npos; }
-
-/// The addresses of the interfaces that are up, in the kernel's order.
-struct Addresses {
-  Addresses() {
-    ifaddrs* first = nullptr;
-    if (getifaddrs(&first) != 0) return;
-    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owned(first, freeifaddrs);
-    for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
-      const std::string host = host_of(entry->ifa_addr);
-      if (host.empty() || (entry->ifa_flags & IFF_UP) == 0) continue;
-      all.push_back({.name = entry->ifa_name, .address = host});
-      if ((entry->ifa_flags & IFF_RUNNING) == 0) without_carrier.emplace(entry->ifa_name);
-    }
-  }
-
-  std::vector<NicInfo> all;
-  std::set<std::string> without_carrier;
-};
-
-std::vector<NicInfo> ranked_addresses() {
-  Addresses found;
+std::vector<InterfaceAddress> ranked_addresses() {
+  std::vector<InterfaceAddress> all = interface_addresses();
   const std::array routes = {ipv4_default_routes(), ipv6_default_routes()};
-  std::ranges::stable_sort(found.all, {}, [&](const NicInfo& nic) {
-    const auto& metrics = routes[is_ipv6(nic) ? 1 : 0].metrics;
-    const auto route = metrics.find(nic.name);
+  std::ranges::stable_sort(all, {}, [&](const InterfaceAddress& address) {
+    const auto& metrics = routes[address.is_ipv6() ? 1 : 0].metrics;
+    const auto route = metrics.find(address.name);
     const bool routed = route != metrics.end();
     const bool host_local =
-        std::ranges::any_of(kHostLocalPrefixes, [&](auto prefix) { return nic.name.starts_with(prefix); });
-    return std::tuple(nic.name == "lo", nic.address.starts_with("169.254."), !routed, !routed && host_local,
-                      found.without_carrier.contains(nic.name), is_ipv6(nic), routed ? route->second : 0);
+        std::ranges::any_of(kHostLocalPrefixes, [&](auto prefix) { return address.name.starts_with(prefix); });
+    return std::tuple(address.name == "lo", address.host.starts_with("169.254."), !routed, !routed && host_local,
+                      !address.has_carrier, address.is_ipv6(), routed ? route->second : 0);
   });
-  return std::move(found.all);
+  return all;
 }
 
 }  // namespace
 
+std::vector<InterfaceAddress> interface_addresses() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return {};
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owned(first, freeifaddrs);
+  std::vector<InterfaceAddress> all;
+  for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
+    const std::string host = host_of(entry->ifa_addr);
+    if (host.empty() || (entry->ifa_flags & IFF_UP) == 0) continue;
+    all.push_back({entry->ifa_name, host, (entry->ifa_flags & IFF_RUNNING) != 0});
+  }
+  return all;
+}
+
 std::vector<NicInfo> interfaces() {
-  std::vector<NicInfo> found = ranked_addresses();
-  for (NicInfo& nic : found) nic.speed_mbps = speed_of(nic.name);
-  if (!found.empty()) found.front().is_default = true;
+  std::vector<NicInfo> found;
+  for (const InterfaceAddress& address : ranked_addresses()) {
+    found.push_back({address.name, address.host, speed_of(address.name), found.empty()});
+  }
   return found;
 }
 
 std::string interface_with_first_address(const std::string& host) {
-  const std::vector<NicInfo> all = Addresses().all;
-  const auto found = std::ranges::find(all, host, &NicInfo::address);
+  const std::vector<InterfaceAddress> all = interface_addresses();
+  const auto found = std::ranges::find(all, host, &InterfaceAddress::host);
   if (found == all.end()) return {};
-  const auto is_sibling = [&](const NicInfo& nic) {
-    return nic.name == found->name && is_ipv6(nic) == is_ipv6(*found);
+  const auto is_sibling = [&](const InterfaceAddress& other) {
+    return other.name == found->name && other.is_ipv6() == found->is_ipv6();
   };
   return std::none_of(all.begin(), found, is_sibling) ? found->name : "";
 }
 
 std::string default_host(bool ipv4_only) {
-  for (const NicInfo& nic : ranked_addresses()) {
-    if (!ipv4_only || !is_ipv6(nic)) return nic.address;
+  for (const InterfaceAddress& address : ranked_addresses()) {
+    if (!ipv4_only || !address.is_ipv6()) return address.host;
   }
   return "127.0.0.1";
 }

@@ -5,12 +5,23 @@
 #include <string>
 #include <vector>
 
+#include "crossdock/api.h"
 #include "crossdock/info.h"
 
 namespace crossdock::os {
 
-/// Returns each address of each interface that is up. The address that peers most likely reach comes first. No packet
-/// is sent to find that out.
+struct InterfaceAddress {
+  std::string name;
+  std::string host;  ///< It is numeric, and has no brackets.
+  bool has_carrier = false;
+
+  bool is_ipv6() const { return host.find(':') != std::string::npos; }
+};
+
+/// Returns each address that a peer could dial, of each interface that is up, in the kernel's order.
+CROSSDOCK_API std::vector<InterfaceAddress> interface_addresses();
+
+/// Returns the same addresses, with the one that peers most likely reach first. No packet is sent to find that out.
 std::vector<NicInfo> interfaces();
 
 /// Returns the interface whose first address of that family is the numeric `host`, or an empty string.

@@ -1,8 +1,8 @@
 #include "engine/os/site_settings.h"
 
 #include <array>
-#include <cstdlib>
 
+#include "engine/os/environment.h"
 #include "engine/os/setting_text.h"
 #include "engine/os/text.h"
 #include "engine/os/text_file.h"
@@ -11,8 +11,7 @@ namespace crossdock {
 namespace {
 
 std::string environment_value(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the engine never changes the environment
-  return std::string(setting_text::unwrapped(value ? value : ""));
+  return std::string(setting_text::unwrapped(os::environment_variable(name)));
 }
 
 // Each of these turns a variable's text into a setting's. An empty result means that the site has made no choice.

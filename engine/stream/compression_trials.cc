@@ -20,10 +20,6 @@ constexpr Duration kLongestDoubledPause = 32s;
 
 }  // namespace
 
-double CompressionTrials::Period::rate() const {
-  return static_cast<double>(bytes) / std::chrono::duration<double>(busy).count();
-}
-
 bool CompressionTrials::on_sent(Instant now) {
   if (in_flight_++ == 0) sampled_at_ = now;
   return compresses();
@@ -56,19 +52,11 @@ void CompressionTrials::on_reply(const Sample& sample, Instant now) {
 }
 
 void CompressionTrials::end_period() {
-  switch (phase_) {
-    case Phase::waiting:
-      if (waited_ < std::max(pause_, kPausePerCost * cost_of_trial())) return;
-      before_ = period_;
-      phase_ = Phase::trying;
-      return;
-    case Phase::trying:
-      tried_ = period_;
-      if (!compression_wins(before_)) return end_trial(false);
-      phase_ = Phase::confirming;
-      return;
-    case Phase::confirming:
-      return end_trial(compression_wins(period_));
+  if (trial_.is_running()) {
+    const auto verdict = trial_.end_period(period_, [this](const Period& usual) { return compression_wins(usual); });
+    if (verdict) end_trial(*verdict);
+  } else if (waited_ >= std::max(pause_, kPausePerCost * cost_of_trial())) {
+    trial_.begin(period_);
   }
 }
 
@@ -81,8 +69,8 @@ Duration CompressionTrials::cost_of_trial() const {
 // Slices that have not shrunk can't be why the rate has risen. A link that limits the rate gains the whole ratio. Where
 // the cores limit it, the rate is noisy, and so compression must gain half the ratio to begin.
 bool CompressionTrials::compression_wins(const Period& usual) const {
-  const Period& with = chosen_ ? usual : tried_;
-  const Period& without = chosen_ ? tried_ : usual;
+  const Period& with = chosen_ ? usual : trial_.tried();
+  const Period& without = chosen_ ? trial_.tried() : usual;
   const double ratio = static_cast<double>(with.bytes) / static_cast<double>(with.bytes - with.saved_bytes);
   const double least = chosen_ ? kGainToCompress : std::max(kGainToCompress, (1 + ratio) / 2);
   return std::min(ratio, with.rate() / without.rate()) > least;
@@ -90,11 +78,10 @@ bool CompressionTrials::compression_wins(const Period& usual) const {
 
 void CompressionTrials::end_trial(bool compress) {
   // Data that does not shrink says nothing of the link, and costs little to try again.
-  const bool confirmed = compress == chosen_ && (chosen_ || tried_.saved_bytes > 0);
+  const bool confirmed = compress == chosen_ && (chosen_ || trial_.tried().saved_bytes > 0);
   pause_ = confirmed ? std::min(2 * waited_, kLongestDoubledPause) : 0ns;
   chosen_ = compress;
   waited_ = {};
-  phase_ = Phase::waiting;
 }
 
 }  // namespace crossdock

@@ -4,16 +4,15 @@
 
 #include <cstdint>
 
-#include "engine/os/clock.h"
+#include "engine/stream/trial.h"
 
 namespace crossdock {
 
 /// Finds by trials whether compression raises the rate of one direction of a link. That depends on the data, the
 /// network and the free cores of both ends, so only the measured rate can tell.
 ///
-/// A trial measures the rate as it is, then the other way, and then as it was again. Compression is used only if it
-/// wins both comparisons. Trials are spaced so that the worse way costs a small share of the time, and each trial that
-/// changes nothing doubles the pause. All times count only while slices are in flight.
+/// Trials are spaced so that the worse way costs a small share of the time, and each trial that changes nothing doubles
+/// the pause. All times count only while slices are in flight.
 class CompressionTrials {
  public:
   /// A slice that has its reply.
@@ -33,19 +32,12 @@ class CompressionTrials {
   bool is_chosen() const { return chosen_; }
 
  private:
-  enum class Phase : std::uint8_t { waiting, trying, confirming };
-
-  struct Period {
-    Duration settling{};  ///< The time that has passed unmeasured, for windows and queues to adapt.
-    Duration busy{};
-    std::uint64_t bytes = 0;
+  struct Period : TrialPeriod {
     std::uint64_t saved_bytes = 0;
     std::uint64_t slices = 0;
-
-    double rate() const;
   };
 
-  bool compresses() const { return chosen_ != (phase_ == Phase::trying); }
+  bool compresses() const { return chosen_ != trial_.is_trying(); }
   void end_period();
   /// About how much time a trial would lose, if the present way is the better.
   Duration cost_of_trial() const;
@@ -54,12 +46,10 @@ class CompressionTrials {
   void end_trial(bool compress);
 
   bool chosen_ = false;
-  Phase phase_ = Phase::waiting;
+  Trial<Period> trial_;
   std::uint64_t in_flight_ = 0;
   Instant sampled_at_;  ///< The time before this has been counted, or was idle.
   Period period_;
-  Period before_;
-  Period tried_;
   Duration pause_{};
   /// The first trial gets a head start, since on a slow link it costs only a few milliseconds, and may gain much.
   Duration waited_ = 300ms;

@@ -34,39 +34,34 @@ void ConnectionScaler::add(const Sample& sample) {
   period_.bytes += sample.bytes;
   period_.backlog_bytes += sample.backlog ? sample.bytes : 0;
   if (period_.busy < length) return;
-  end_period(static_cast<double>(period_.bytes) / std::chrono::duration<double>(period_.busy).count(),
-             2 * period_.backlog_bytes >= period_.bytes);
+  end_period();
   period_ = {};
 }
 
-void ConnectionScaler::end_period(double rate, bool backlog) {
-  switch (phase_) {
-    case Phase::waiting:
-      if (backlog && rate < rate_ / 2 && waited_ >= kFirstTrialPause) {  // A path in use has become congested.
-        upwards_ = true;
-        pause_ = {};
-      }
-      if (waited_ >= pause_ && (backlog || count_ > least_)) begin_trial(rate);
-      return;
-    case Phase::trying:
-      tried_rate_ = rate;
-      if (!more_are_faster(rate_)) return end_trial(!upwards_);
-      phase_ = Phase::confirming;
-      return;
-    case Phase::confirming:
-      return end_trial(more_are_faster(rate) == upwards_);
+void ConnectionScaler::end_period() {
+  if (trial_.is_running()) {
+    const auto verdict = trial_.end_period(period_, [this](const Period& usual) { return more_are_faster(usual); });
+    if (verdict) end_trial(*verdict == upwards_);
+    return;
   }
+  const bool backlog = 2 * period_.backlog_bytes >= period_.bytes;
+  if (backlog && period_.rate() < rate_ / 2 && waited_ >= kFirstTrialPause) {  // A path in use has become congested.
+    upwards_ = true;
+    pause_ = {};
+  }
+  if (waited_ >= pause_ && (backlog || count_ > least_)) begin_trial();
 }
 
-bool ConnectionScaler::more_are_faster(double present_rate) const {
-  return upwards_ ? tried_rate_ > kGainToGrow * present_rate : present_rate > kGainToKeep * tried_rate_;
+bool ConnectionScaler::more_are_faster(const Period& usual) const {
+  const double tried_rate = trial_.tried().rate();
+  return upwards_ ? tried_rate > kGainToGrow * usual.rate() : usual.rate() > kGainToKeep * tried_rate;
 }
 
-void ConnectionScaler::begin_trial(double rate) {
+void ConnectionScaler::begin_trial() {
   if (count_ == least_ || count_ == most_) upwards_ = count_ == least_;
   tried_ = upwards_ ? std::min(count_ + std::max(count_, kMinAdded), most_) : std::max(count_ / 2, least_);
-  rate_ = rate;
-  phase_ = Phase::trying;
+  rate_ = period_.rate();
+  trial_.begin(period_);
 }
 
 void ConnectionScaler::end_trial(bool adopt) {
@@ -74,7 +69,7 @@ void ConnectionScaler::end_trial(bool adopt) {
   const bool draws_again = std::exchange(has_just_grown_, adopt && upwards_) && upwards_;
   if (adopt) {
     count_ = tried_;
-    rate_ = tried_rate_;
+    rate_ = trial_.tried().rate();
   } else {
     tried_ = count_;
     upwards_ = draws_again || !upwards_;
@@ -83,11 +78,10 @@ void ConnectionScaler::end_trial(bool adopt) {
   const bool leads_on = adopt ? count_ != least_ : draws_again;
   pause_ = leads_on ? 0ns : std::clamp<Duration>(2 * pause_, kFirstTrialPause, kMaxTrialPause);
   waited_ = {};
-  phase_ = Phase::waiting;
 }
 
 void ConnectionScaler::on_paths_changed() {
-  if (phase_ != Phase::waiting || count_ == least_) return;
+  if (trial_.is_running() || count_ == least_) return;
   upwards_ = true;
   pause_ = {};
 }

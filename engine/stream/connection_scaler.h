@@ -4,17 +4,15 @@
 
 #include <cstdint>
 
-#include "engine/os/clock.h"
+#include "engine/stream/trial.h"
 
 namespace crossdock {
 
 /// Finds the number of connections by trials. A network hashes each connection to one of its paths, and says nothing
 /// of how many paths there are, so only the measured rate can tell whether more connections help.
 ///
-/// A trial measures the rate with the present connections, then with more or with fewer, and then with the present ones
-/// again. The larger number is kept only if it wins both comparisons, because a machine's speed drifts. A trial that
-/// changes nothing doubles the pause before the next, which goes the other way. All times count only while slices are
-/// in flight.
+/// Each trial is of more connections or of fewer. One that changes nothing doubles the pause before the next, which
+/// goes the other way. All times count only while slices are in flight.
 class ConnectionScaler {
  public:
   /// What has been delivered since the last sample.
@@ -32,7 +30,7 @@ class ConnectionScaler {
   ConnectionScaler(unsigned least, unsigned most) : least_(least), most_(most), count_(least), tried_(least) {}
 
   /// The first `active` connections take slices.
-  unsigned active() const { return phase_ == Phase::trying ? tried_ : count_; }
+  unsigned active() const { return trial_.is_trying() ? tried_ : count_; }
   /// The first `kept` connections stay open. A connection that was made again would take another path.
   unsigned kept() const { return count_ > tried_ ? count_ : tried_; }
   bool has_grown() const { return active() > least_; }
@@ -42,32 +40,26 @@ class ConnectionScaler {
   void on_paths_changed();
 
  private:
-  enum class Phase : std::uint8_t { waiting, trying, confirming };
-
-  struct Period {
-    Duration settling{};  ///< The time that has passed unmeasured, for windows and queues to adapt.
-    Duration busy{};
-    std::uint64_t bytes = 0;
+  struct Period : TrialPeriod {
     std::uint64_t backlog_bytes = 0;
   };
 
-  void end_period(double rate, bool backlog);
-  bool more_are_faster(double present_rate) const;
-  void begin_trial(double rate);
+  void end_period();
+  bool more_are_faster(const Period& usual) const;
+  void begin_trial();
   void end_trial(bool adopt);
 
   unsigned least_;
   unsigned most_;
   unsigned count_;
   unsigned tried_;  ///< Equals `count_` between trials.
-  Phase phase_ = Phase::waiting;
+  Trial<Period> trial_;
   bool upwards_ = true;  ///< The way of this trial, or of the next.
   bool has_just_grown_ = false;
   Period period_;
   Duration pause_{};
   Duration waited_{};
   double rate_ = 0;  ///< With `count_` connections, at the last trial.
-  double tried_rate_ = 0;
 };
 
 }  // namespace crossdock
