@@ -13,9 +13,9 @@ namespace crossdock::libfabric {
 namespace {
 
 // The task leaves the connection to a user who has called this recently, so that one event doesn't wake two threads.
-constexpr Duration kStandAside = 500us;
+constexpr Duration kYieldTime = 500us;
 // The same for a user who takes no immediates. Such a user waits for its own completions, and so polls or arms anyway.
-constexpr Duration kStandAsideForRail = 10ms;
+constexpr Duration kYieldTimeForRail = 10ms;
 // Where the provider serves a rail in software, the next slice most likely comes sooner than a thread could wake.
 constexpr Duration kServingSpin = 500us;
 // A provider also has work that no event announces, such as sending again what the peer had no room for. So the task
@@ -43,7 +43,7 @@ class ProgressTask final : public os::Task, public RegionUser {
  public:
   ProgressTask(os::Executor& threads, Device& device, std::shared_ptr<RegionTable> regions, const QueueOptions& options)
       : Task(threads),
-        stand_aside_(options.receives > 0 ? kStandAside : kStandAsideForRail),
+        yield_time_(options.receives > 0 ? kYieldTime : kYieldTimeForRail),
         connection_(device, std::move(regions), options) {
     if (!options.served) event_fd_ = os::Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an event");
   }
@@ -78,7 +78,7 @@ class ProgressTask final : public os::Task, public RegionUser {
     eventfd_t ignored = 0;
     if (std::exchange(signalled_, false)) eventfd_read(event_fd_.get(), &ignored);
     armed_ = true;
-    if (std::exchange(standing_aside_, false)) wake();
+    if (std::exchange(yielding_, false)) wake();
     return event_fd_.get();
   }
 
@@ -134,8 +134,8 @@ class ProgressTask final : public os::Task, public RegionUser {
     if (closed_) return os::Next::finished();
     const Instant now = Clock::now();
     const bool slept = std::exchange(sleeping_, false);
-    standing_aside_ = !armed_ && now < last_call_ + stand_aside_;
-    if (standing_aside_) return os::Next::at(last_call_ + stand_aside_);
+    yielding_ = !armed_ && now < last_call_ + yield_time_;
+    if (yielding_) return os::Next::at(last_call_ + yield_time_);
 
     const int fd = connection_.endpoint().wait_fd();
     bool busy = false;
@@ -155,7 +155,7 @@ class ProgressTask final : public os::Task, public RegionUser {
     return {.fd = fd, .events = fd < 0 ? 0U : EPOLLIN, .until = next_tick_};
   }
 
-  const Duration stand_aside_;
+  const Duration yield_time_;
   std::mutex mutex_;  ///< Guards all the members below.
   Connection connection_;
   os::Fd event_fd_;
@@ -167,7 +167,7 @@ class ProgressTask final : public os::Task, public RegionUser {
   bool closed_ = false;
   bool armed_ = false;
   bool signalled_ = false;
-  bool standing_aside_ = false;
+  bool yielding_ = false;
   bool sleeping_ = false;
 };
 

@@ -111,7 +111,7 @@ bool StagingQueue::close_if_idle_since(Instant instant) {
   const bool all_free = free_[in].size() == kBuffers && free_[out].size() == kBuffers;
   if (!ready_ || !all_free || last_used_ > instant) return false;
   memory = memory_;
-  close({Fault::cancelled, "its communicator was idle, and made direction for another"});
+  close({Fault::cancelled, "its communicator was idle, and made room for another"});
   // Wake the connections on both sides, so that they end now. Otherwise the next transfer would find them broken, and
   // fail over.
   for (const int socket : sockets_) shutdown(socket, SHUT_RDWR);

@@ -80,7 +80,7 @@ class Shm final : public MappedBackend {
     if (request.peer.same_process) return Route{.link = &mapped_, .address = origin};
     if (!request.remote.mappable) {
       const std::string reason = cross_memory_unavailable_reason(request.peer.pid, in);
-      return reason.empty() ? Route{.link = &cross_memory_} : Route{.detour = reason};
+      return reason.empty() ? Route{.link = &cross_memory_} : Route{.fallback_reason = reason};
     }
     if (handle.descriptors.empty()) throw Malformed("the shared memory is missing");
     const auto imported =

@@ -33,7 +33,7 @@ void ChannelState::use_nic(Target& target, const Function& function) {
 Channel::PostResult ChannelState::post(const Channel::Write& write) noexcept {
   using enum Channel::PostResult;
   if (endpoint_.inherited()) return failed;
-  const ChannelGate::Inside inside(gate_);
+  const BiasedMutex::FastLock lock(mutex_);
   Target* target = targets_.find(write.target);
   if (!target) return invalid;
   if (target->error) return failed;
@@ -77,7 +77,7 @@ Channel::PostResult ChannelState::post(const Channel::Write& write) noexcept {
 
 os::Next ChannelState::progress_gpu_if_unpolled() {
   if (!gpu_was_polled_.exchange(false, std::memory_order_relaxed)) {
-    const std::scoped_lock lock(gate_);
+    const std::scoped_lock lock(mutex_);
     gpu_.progress();
     wakeup_->signal();
     gpu_is_watched_ = !gpu_.empty();
@@ -89,7 +89,7 @@ os::Next ChannelState::progress_gpu_if_unpolled() {
 // NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
 void ChannelState::submit() noexcept {
   if (endpoint_.inherited()) return;
-  const ChannelGate::Inside inside(gate_);
+  const BiasedMutex::FastLock lock(mutex_);
   for (Target* target : busy_) use_nic(*target, [](NicSender& nic) { nic.send(); });
 }
 
@@ -123,7 +123,7 @@ void ChannelState::progress() {
 // NOLINTNEXTLINE(bugprone-exception-escape): only for want of memory
 std::size_t ChannelState::poll(std::span<Channel::Completion> out) noexcept {
   if (endpoint_.inherited()) return 0;
-  const ChannelGate::Inside inside(gate_);
+  const BiasedMutex::FastLock lock(mutex_);
   progress();
   const std::size_t count = std::min(out.size(), completions_.size());
   for (Channel::Completion& completion : out.first(count)) {
@@ -148,7 +148,7 @@ void ChannelState::fail_target(Channel::TargetId id, const Error& error) {
 
 int ChannelState::arm() {
   endpoint_.require_own_process();
-  const ChannelGate::Inside inside(gate_);
+  const BiasedMutex::FastLock lock(mutex_);
   const int descriptor = wakeup_->arm(longest_sleep());
   for (Target* target : targets_.all()) {
     if (!target->nic) continue;

@@ -57,7 +57,7 @@ ChannelState::Target& ChannelState::target_of(Channel::TargetId id) const {
 }
 
 std::vector<ChannelState::NicId> ChannelState::nics_in_use() {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   std::vector<NicId> nics;
   for (const Target* target : targets_.all()) {
     if (target->nic) nics.emplace_back(&target->nic->nics(), target->nic->nic());
@@ -65,9 +65,9 @@ std::vector<ChannelState::NicId> ChannelState::nics_in_use() {
   return nics;
 }
 
-// Whoever closes a region marks it before locking the gate, so one of the two sides sees the other.
+// Whoever closes a region marks it before taking the channel's lock, so one of the two sides sees the other.
 Channel::SourceId ChannelState::add_source(const Span& memory, const std::map<NicId, KeyTable>& keys) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   require_open();
   require_open_region(memory);
   const Channel::SourceId id = sources_.add(std::make_unique<Source>(Source{.memory = memory})).id;
@@ -78,7 +78,7 @@ Channel::SourceId ChannelState::add_source(const Span& memory, const std::map<Ni
 }
 
 std::vector<std::pair<Channel::SourceId, Span>> ChannelState::sources() {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   std::vector<std::pair<Channel::SourceId, Span>> all;
   for (const Source* source : sources_.all()) {
     if (!source->removing) all.emplace_back(source->id, source->memory);
@@ -88,7 +88,7 @@ std::vector<std::pair<Channel::SourceId, Span>> ChannelState::sources() {
 
 Channel::TargetId ChannelState::add_target(std::unique_ptr<Target>& target,
                                            const std::map<Channel::SourceId, KeyTable>& keys) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   require_open();
   for (const auto& [source, table] : keys) {
     if (sources_.find(source)) target->nic->set_source(source, table);
@@ -101,14 +101,14 @@ Channel::TargetId ChannelState::add_target(std::unique_ptr<Target>& target,
 }
 
 void ChannelState::add_counters(const Span& words) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   require_open();
   require_open_region(words);
   counters_.push_back(words);
 }
 
 std::uint64_t ChannelState::counter_bytes_in(std::uint64_t address, std::uint64_t nbytes) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   for (const Span& words : counters_) {
     const Pattern& run = words.layout().patterns().front();
     const std::uint64_t begin = std::max(address, run.base);
@@ -119,7 +119,7 @@ std::uint64_t ChannelState::counter_bytes_in(std::uint64_t address, std::uint64_
 }
 
 void ChannelState::add_holder(const std::shared_ptr<TargetEnd>& end, NicReceiver* receiver) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   if (closed_) throw Error(Fault::peer_lost, "it has closed its channel");
   holders_.push_back({end, receiver});
   counters_changed_ = Clock::now();
@@ -127,7 +127,7 @@ void ChannelState::add_holder(const std::shared_ptr<TargetEnd>& end, NicReceiver
 }
 
 void ChannelState::remove_holder(const TargetEnd& end) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   const auto found = std::ranges::find(holders_, &end, [](const Holder& holder) { return holder.end.get(); });
   if (found == holders_.end()) return;
   if (found->receiver) found->receiver->connection().disarm(*wakeup_);
@@ -136,18 +136,18 @@ void ChannelState::remove_holder(const TargetEnd& end) {
 }
 
 std::optional<Error> ChannelState::error(Channel::TargetId id) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   const std::optional<Error>& error = target_of(id).error;
   return error ? std::optional(Error(error->fault(), error->what())) : std::nullopt;
 }
 
 std::string ChannelState::path(Channel::TargetId id) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   return std::string(target_of(id).path);
 }
 
 std::pair<std::unique_ptr<QueuePairs>, bool> ChannelState::release_target(Channel::TargetId id) {
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   Target* target = targets_.find(id);
   if (!target || !target->nic) return {};
   target->nic_stopped = true;
@@ -158,8 +158,8 @@ std::pair<std::unique_ptr<QueuePairs>, bool> ChannelState::release_target(Channe
 }
 
 void ChannelState::finish_target(Channel::TargetId id, const Error& why) {
-  std::unique_ptr<NicSender> nic;  // It is destroyed outside the gate, because that may deregister memory.
-  const std::scoped_lock lock(gate_);
+  std::unique_ptr<NicSender> nic;  // It is destroyed outside the channel's lock, because that may deregister memory.
+  const std::scoped_lock lock(mutex_);
   Target* target = targets_.find(id);
   if (!target) return;
   target->set_error(why);
@@ -174,7 +174,7 @@ void ChannelState::finish_target(Channel::TargetId id, const Error& why) {
 
 void ChannelState::cancel_writes(const WriteFilter& chosen) {
   for (;; std::this_thread::sleep_for(kPauseBetweenPolls)) {
-    const std::scoped_lock lock(gate_);
+    const std::scoped_lock lock(mutex_);
     gpu_.cancel_waiting(chosen);
     gpu_.progress();
     transfers_.request_cancel(chosen);
@@ -185,7 +185,7 @@ void ChannelState::cancel_writes(const WriteFilter& chosen) {
 }
 
 void ChannelState::cancel_target(Channel::TargetId id, const Error& why) {
-  std::unique_lock lock(gate_);
+  std::unique_lock lock(mutex_);
   Target* target = targets_.find(id);
   if (!target) return;
   target->set_error(why);
@@ -197,7 +197,7 @@ void ChannelState::cancel_target(Channel::TargetId id, const Error& why) {
 
 void ChannelState::remove_target(Channel::TargetId id) {
   cancel_target(id, {Fault::cancelled, "the target was removed"});
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   targets_.take(id);
 }
 
@@ -206,7 +206,7 @@ void ChannelState::remove_source(Channel::SourceId id) {
   std::vector<Channel::TargetId> readers;
   for (const Instant deadline = Clock::now() + kLongestWaitForSource;;
        std::this_thread::sleep_for(kPauseBetweenPolls)) {
-    const std::scoped_lock lock(gate_);
+    const std::scoped_lock lock(mutex_);
     Source* source = sources_.find(id);
     if (!source) return;
     source->removing = true;
@@ -224,7 +224,7 @@ void ChannelState::remove_source(Channel::SourceId id) {
   }
   cancel_writes(reads_source);
 
-  const std::scoped_lock lock(gate_);
+  const std::scoped_lock lock(mutex_);
   if (!sources_.take(id)) return;
   for (const Target* target : targets_.all()) {
     if (target->nic) target->nic->set_source(id, {});
@@ -232,7 +232,7 @@ void ChannelState::remove_source(Channel::SourceId id) {
 }
 
 void ChannelState::on_region_closed(const RegionState& region) {
-  std::unique_lock lock(gate_);
+  std::unique_lock lock(mutex_);
   std::erase_if(counters_, [&](const Span& words) { return lies_in(words, region); });
   std::vector<Channel::SourceId> closed;
   for (const Source* source : sources_.all()) {
@@ -243,7 +243,7 @@ void ChannelState::on_region_closed(const RegionState& region) {
 }
 
 void ChannelState::on_remote_closed(const RemoteState& remote) {
-  std::unique_lock lock(gate_);
+  std::unique_lock lock(mutex_);
   std::vector<Channel::TargetId> closed;
   for (const Target* target : targets_.all()) {
     if (std::ranges::count(target->remotes, &remote) > 0) closed.push_back(target->id);
@@ -253,7 +253,7 @@ void ChannelState::on_remote_closed(const RemoteState& remote) {
 }
 
 void ChannelState::close(const Error& why, const Error& told) {
-  std::unique_lock lock(gate_);
+  std::unique_lock lock(mutex_);
   closed_ = true;
   std::vector<Channel::TargetId> targets;
   for (const Target* target : targets_.all()) targets.push_back(target->id);

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/channel/gate.h"
+#include "engine/channel/biased_mutex.h"
 #include "engine/channel/gpu_writes.h"
 #include "engine/channel/id_table.h"
 #include "engine/channel/nic_receiver.h"
@@ -13,7 +13,7 @@
 
 namespace crossdock {
 
-/// What a Channel refers to. The gate guards all of its state, and each public method enters or locks the gate itself.
+/// What a Channel refers to. The channel's lock guards all of its state, and each public method takes that lock itself.
 /// channel_data.cc has the calls of the channel's thread, and channel_state.cc has the others.
 class ChannelState : public std::enable_shared_from_this<ChannelState> {
  public:
@@ -48,12 +48,12 @@ class ChannelState : public std::enable_shared_from_this<ChannelState> {
   /// `keeper` owns `endpoint`. Throws std::invalid_argument if the options are out of range.
   ChannelState(std::shared_ptr<void> keeper, LocalEndpoint& endpoint, const ChannelOptions& options);
 
-  // These need no gate.
+  // These need no lock.
   LocalEndpoint& endpoint() const { return endpoint_; }
   const std::shared_ptr<void>& keeper() const { return keeper_; }
   const ChannelOptions& options() const { return options_; }
   /// Whoever adds a source or a target holds this, so that every source has keys for every target's NIC. Closing never
-  /// takes it. It comes before the gate.
+  /// takes it. It comes before the channel's lock.
   std::mutex& setup_mutex() { return setup_mutex_; }
 
   Channel::PostResult post(const Channel::Write& write) noexcept;
@@ -102,7 +102,7 @@ class ChannelState : public std::enable_shared_from_this<ChannelState> {
     bool failed = false;
   };
 
-  // These run inside the gate.
+  // These run under the channel's lock.
   void post_without_nic(Target& target, const Source* source, const Channel::Write& write);
   void progress();
   /// Calls the function on the target's NIC. If that throws, the target's end is stopped.
@@ -126,7 +126,7 @@ class ChannelState : public std::enable_shared_from_this<ChannelState> {
   const std::shared_ptr<ChannelWakeup> wakeup_ = std::make_shared<ChannelWakeup>();
   std::atomic<bool> gpu_was_polled_ = false;
 
-  ChannelGate gate_;
+  BiasedMutex mutex_;
   bool closed_ = false;
   IdTable<Channel::SourceId, Source> sources_;
   IdTable<Channel::TargetId, Target> targets_;

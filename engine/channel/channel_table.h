@@ -8,7 +8,7 @@
 
 namespace crossdock {
 
-/// An endpoint's channels. Thread-safe. All but `add` lock the channels' gates, so their caller holds no lock.
+/// An endpoint's channels. Thread-safe. All but `add` take the channels' locks, so their caller holds no lock.
 class ChannelTable {
  public:
   /// Throws std::invalid_argument if the endpoint is closed.

@@ -20,7 +20,7 @@ struct MappedTarget {
 };
 
 /// A stream can store a word but can't add to one. So a copy ends by setting a flag in this process, and `progress`
-/// then raises the counter with a CPU atomic, which is atomic with every other. Used inside the channel's gate.
+/// then raises the counter with a CPU atomic, which is atomic with every other. Used under the channel's lock.
 class GpuWrites {
  public:
   using FailTarget = std::function<void(Channel::TargetId, const Error&)>;

@@ -25,7 +25,7 @@ inline QueueOptions polled_queue_options(const Settings& settings, unsigned dept
   return {.depth = depth, .receives = kCountWindow, .retry_timeout = RailTimeouts(settings, true).retry};
 }
 
-/// One end of a queue pair that a channel's thread polls. Used inside the channel's gate.
+/// One end of a queue pair that a channel's thread polls. Used under the channel's lock.
 class NicConnection {
  public:
   explicit NicConnection(std::unique_ptr<QueuePairs> queue_pair)
@@ -63,7 +63,8 @@ class NicConnection {
     if (descriptor_ >= 0) wakeup.remove(std::exchange(descriptor_, -1));
   }
 
-  /// Gives the queue pair away, for the caller to destroy outside the gate. Nothing may be posted or polled afterwards.
+  /// Gives the queue pair away, for the caller to destroy outside the channel's lock. Nothing may be posted or polled
+  /// afterwards.
   std::unique_ptr<QueuePairs> release() { return std::move(queue_pair_); }
 
  private:

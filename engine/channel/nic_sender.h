@@ -12,7 +12,7 @@ namespace crossdock {
 using ChannelCompletions = Ring<Channel::Completion>;
 
 /// The holder's end of a target that a NIC reaches. It turns writes into work requests on one queue pair. It allocates
-/// only when it is made, and when it is given a source. Used inside the channel's gate.
+/// only when it is made, and when it is given a source. Used under the channel's lock.
 ///
 /// A counted write's last request carries the immediate, and the write succeeds once the owner has acknowledged that.
 /// Nothing is ever sent again, because an immediate could then count twice.

@@ -45,7 +45,7 @@ void TargetEnd::unless_stopped(const std::function<void()>& function) {
   function();
 }
 
-os::Next TargetEnd::advance(bool hurry) {
+os::Next TargetEnd::advance(bool at_once) {
   const std::scoped_lock lock(turn_);
   if (finished_) return os::Next::finished();
   if (!reason()) {
@@ -59,7 +59,7 @@ os::Next TargetEnd::advance(bool hurry) {
   if (!released_) {
     linger_deadline_ = std::min(linger_deadline_, Clock::now() + kLongestLinger);
     for (; lingers() && Clock::now() < linger_deadline_; std::this_thread::sleep_for(kPauseWhileLingering)) {
-      if (!hurry) return os::Next::at(Clock::now() + kPauseWhileLingering);
+      if (!at_once) return os::Next::at(Clock::now() + kPauseWhileLingering);
     }
     const bool writes_on_their_way = release();
     released_ = true;
@@ -67,7 +67,7 @@ os::Next TargetEnd::advance(bool hurry) {
     tell_peer(writes_on_their_way);
   }
   const Error why = reason().value();
-  const bool wants_reason = side_ == TargetSide::holder && why.fault() == Fault::failed && !hurry;
+  const bool wants_reason = side_ == TargetSide::holder && why.fault() == Fault::failed && !at_once;
   if (wants_reason && !answered_ && Clock::now() < answer_deadline_) return os::Next::at(answer_deadline_);
   finish(why);
   finished_ = true;

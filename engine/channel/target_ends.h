@@ -25,8 +25,7 @@ class TargetEnd : public os::Task {
   /// Makes the end finish soon. The first reason stands, unless it is only `Fault::failed`: a NIC can't tell a revoke
   /// or a dead peer from a broken link. Safe under any lock.
   void stop(const Error& why);
-  /// Returns once the end has finished, without waiting for the peer. The caller holds no lock, and is outside the
-  /// gate.
+  /// Returns once the end has finished, without waiting for the peer. The caller holds no lock, not even the channel's.
   void stop_now(const Error& why);
   /// Not set until the end is stopped.
   std::optional<Error> reason() const;
@@ -50,7 +49,7 @@ class TargetEnd : public os::Task {
   friend class TargetEnds;
 
   os::Next step() final { return advance(false); }
-  os::Next advance(bool hurry);
+  os::Next advance(bool at_once);
   void tell_peer(bool writes_on_their_way);
   // These two run under the peer's lock.
   void call_detach(bool writes_on_their_way);
@@ -67,7 +66,7 @@ class TargetEnd : public os::Task {
   std::atomic<bool> released_ = false;
   std::atomic<bool> answered_ = false;
 
-  std::mutex turn_;  ///< It comes before the gate, and guards the rest.
+  std::mutex turn_;  ///< It comes before the channel's lock, and guards the rest.
   Instant linger_deadline_ = kNever;
   Instant answer_deadline_;
   bool finished_ = false;

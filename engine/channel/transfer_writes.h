@@ -40,11 +40,11 @@ struct SpanWrite {
 /// Throws std::invalid_argument if a region, a remote or the endpoint is closed.
 Transfer start_transfer(const SpanWrite& write);
 
-/// Told of each write that has ended, inside the gate. `error` is null if the write has succeeded.
+/// Told of each write that has ended, under the channel's lock. `error` is null if the write has succeeded.
 using WriteEnded = std::function<void(const Channel::Write& write, const Error* error)>;
 using WriteFilter = std::function<bool(const Channel::Write&)>;
 
-/// Used inside the channel's gate.
+/// Used under the channel's lock.
 class TransferWrites {
  public:
   TransferWrites(std::shared_ptr<ChannelWakeup> wakeup, WriteEnded on_ended)

@@ -9,7 +9,8 @@
 namespace crossdock {
 
 /// The descriptor that a channel's thread sleeps on. It combines the NICs' descriptors, a timer, and signals from other
-/// threads. A channel that never sleeps has no descriptor. All but `ended` and `signal` are used inside the gate.
+/// threads. A channel that never sleeps has no descriptor. All but `ended` and `signal` are used under the channel's
+/// lock.
 class ChannelWakeup final : public Watcher {
  public:
   /// Forgets earlier signals, and returns the descriptor. It becomes readable after `longest` at the latest.

@@ -31,7 +31,7 @@ PeerTransfers find_users(TransferIndex& index, const void* resource) {
 }
 
 PeerTransfers finish_detached(PeerTransfers transfers, CloseTimeout timeout) {
-  std::erase_if(transfers, [](const auto& transfer) { return !transfer->detached() || transfer->of_a_layer; });
+  std::erase_if(transfers, [](const auto& transfer) { return !transfer->detached() || transfer->reserved; });
   const std::vector<Transfer> awaited(transfers.begin(), transfers.end());
   for (Instant began = Clock::now(); !wait_until_ended(awaited, timeout.duration); began = Clock::now()) {
     const auto moves = [&](const auto& transfer) { return has_moved_since(*transfer, began); };

@@ -95,7 +95,7 @@ Transfer post_notification(EndpointParts& parts, const Peer& peer, std::string p
                            bool persistent) {
   SendState& send = send_state_of(parts, *peer.state());
   const auto transfer = std::make_shared<PeerTransfer>(peer.state(), send, Kind::notify, 0);
-  transfer->of_a_layer = is_reserved(payload);
+  transfer->reserved = is_reserved(payload);
   transfer->persistent = persistent;
   transfer->request.notification = checked_notification(std::move(payload));
   transfer->holds = after.size();

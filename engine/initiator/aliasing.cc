@@ -98,8 +98,8 @@ bool may_repeat_target(const PeerTransfer& transfer) {
   if (!is_write(transfer)) return request.local.runs() > 1;
   if (request.remote.runs() > 1) return true;
   const Pattern& range = request.remote.patterns().front();
-  const Layout& placed = request.remotes[range.tag]->placement->layout;
-  return placed.runs() > 1 && Cursor(placed, range.base).left() < range.size;
+  const Layout& salted = request.remotes[range.tag]->salted->layout;
+  return salted.runs() > 1 && Cursor(salted, range.base).left() < range.size;
 }
 
 bool may_overlap_itself(const PeerTransfer& transfer) {
@@ -111,8 +111,8 @@ bool may_overlap_itself(const PeerTransfer& transfer) {
     high = std::max(high, pattern.high);
   }
   const std::uint64_t salt = request.regions.front()->table->address_salt();
-  return std::ranges::any_of(
-      request.remotes, [&](const auto& remote) { return remote->placement->may_overlap(low + salt, high + salt); });
+  return std::ranges::any_of(request.remotes,
+                             [&](const auto& remote) { return remote->salted->may_overlap(low + salt, high + salt); });
 }
 
 /// The bytes to move once all the others have arrived.
@@ -126,12 +126,12 @@ AliasCheck::AliasCheck(PeerTransfer& transfer)
       regions_(*transfer.request.regions.front()->table),
       local_(transfer.request.local),
       remote_(transfer.request.remote) {
-  for (const auto& remote : transfer.request.remotes) placements_.push_back(remote->placement);
+  for (const auto& remote : transfer.request.remotes) salted_.push_back(remote->salted);
 }
 
 bool AliasCheck::add_remote_addresses(Layout& addresses, std::uint64_t max_runs) const {
   return std::ranges::all_of(remote_.patterns(), [&](const Pattern& pattern) {
-    return addresses.append_selection(placements_[pattern.tag]->layout, pattern, max_runs);
+    return addresses.append_selection(salted_[pattern.tag]->layout, pattern, max_runs);
   });
 }
 

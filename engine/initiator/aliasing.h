@@ -46,7 +46,7 @@ class AliasCheck {
   RegionTable& regions_;
   Layout local_;
   Layout remote_;
-  SmallVector<std::shared_ptr<const Placement>> placements_;
+  SmallVector<std::shared_ptr<const SaltedLayout>> salted_;
 };
 
 }  // namespace crossdock

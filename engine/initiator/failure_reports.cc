@@ -24,7 +24,7 @@ TicketId ticket_of(const PeerTransfer::Request& request) {
 
 // The user asked for a cancellation, and a peer that has gone can't miss a notification.
 bool FailureReports::is_raised(const PeerTransfer& transfer, Fault fault) {
-  if (transfer.of_a_layer || fault == Fault::cancelled) return false;
+  if (transfer.reserved || fault == Fault::cancelled) return false;
   return fault != Fault::peer_lost || transfer.kind != PeerTransfer::Kind::notify;
 }
 

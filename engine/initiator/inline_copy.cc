@@ -32,8 +32,8 @@ std::shared_ptr<const TicketRoute> InlineCopier::admit(Action action, const Regi
   const bool writes = action == Action::write;
   if (!allows(remote.grant->access, writes ? Access::write : Access::read)) return nullptr;
   if (writes ? !failover_.writes_settled() : region.read_only) return nullptr;
-  const std::uint64_t salted = local.base + regions_.address_salt();
-  if (remote.placement->may_overlap(salted, salted + local.size)) return nullptr;
+  const std::uint64_t address = local.base + regions_.address_salt();
+  if (remote.salted->may_overlap(address, address + local.size)) return nullptr;
 
   active_.announce();
   return region.closed() || pairing_.endpoint().closed() ? nullptr : *route;

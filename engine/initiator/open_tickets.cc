@@ -49,7 +49,7 @@ void OpenTickets::on_grant(const std::shared_ptr<RemoteState>& opened, const std
   if (remote.released || remote.denied) return;
   inflight->set_owner(reply.page);
   if (grant.drained) drainable_.add(inflight->ticket(), inflight);
-  remote.placement = std::make_shared<Placement>(grant);
+  remote.salted = std::make_shared<SaltedLayout>(grant);
   remote.grant = std::move(grant);
   remote.inflight = inflight;
 }

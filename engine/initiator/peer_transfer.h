@@ -110,7 +110,7 @@ class PeerTransfer final : public TransferState, public std::enable_shared_from_
   const Kind kind;
   bool may_compress = true;
   /// These two are set before the transfer starts.
-  bool of_a_layer = false;  ///< It is a bare notification with the reserved prefix, which its layer answers for.
+  bool reserved = false;    ///< It is a bare notification with the reserved prefix, which its layer answers for.
   bool persistent = false;  ///< See Endpoint::notify_until_delivered.
 
   Request request;

@@ -4,7 +4,7 @@
 
 namespace crossdock {
 
-Placement::Placement(const Grant& grant) {
+SaltedLayout::SaltedLayout(const Grant& grant) {
   for (Pattern pattern : grant.layout.patterns()) {
     pattern.shift(grant.buffers[pattern.tag].salted_origin);
     pattern.tag = 0;
@@ -26,7 +26,7 @@ const Ticket::Part* RemoteState::part_named(std::string_view name) const {
 void RemoteState::drop_grant() {
   grant.reset();
   inflight.reset();
-  placement.reset();
+  salted.reset();
   routes.clear();
   incomplete_routes.clear();
 }

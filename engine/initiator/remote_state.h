@@ -44,8 +44,8 @@ struct alignas(64) TicketRoute : Target {
 };
 
 /// Where a ticket's bytes are, by its owner's salted addresses. Immutable.
-struct Placement {
-  explicit Placement(const Grant& grant);
+struct SaltedLayout {
+  explicit SaltedLayout(const Grant& grant);
 
   /// Whether any byte may lie from `begin` up to `end`, which are salted addresses too.
   bool may_overlap(std::uint64_t begin, std::uint64_t end) const { return low < end && begin < high; }
@@ -76,7 +76,7 @@ struct RemoteState {
   // These last until a control connection to the owner breaks.
   std::optional<Grant> grant;
   std::shared_ptr<InflightCount> inflight;
-  std::shared_ptr<const Placement> placement;
+  std::shared_ptr<const SaltedLayout> salted;
   std::vector<std::shared_ptr<const TicketRoute>> routes;
   std::vector<TicketRoute> incomplete_routes;  ///< Each has the buffers' routes that have been settled so far.
 

@@ -248,8 +248,8 @@ void RouteTable::settle(RouteProbe& probe, Route route) {
   if (!route.link) route.link = &failover_.link(route.factory ? *route.factory : *backend.messaging());
   const std::string how = fmt::format("{}, by the {} path", probe.memories(), route.link->path());
   decisions_[backend.name()].insert(
-      fmt::format("chosen for {}{}{}", how, route.detour.empty() ? "" : ": ", route.detour));
-  if (!route.detour.empty()) probe.unexpected_reasons.push_back(route.detour);
+      fmt::format("chosen for {}{}{}", how, route.fallback_reason.empty() ? "" : ": ", route.fallback_reason));
+  if (!route.fallback_reason.empty()) probe.unexpected_reasons.push_back(route.fallback_reason);
   if (!probe.unexpected_reasons.empty()) {
     PeerState& peer = pairing_.peer();
     peer.warn(fmt::format("transfers with {} fall back to {} for {} ({})", peer.label(), backend.name(), how,

@@ -7,7 +7,7 @@
 //   3. export_table     the tickets that this endpoint has issued, and their holders
 //   4. leaf locks       each a plain std::mutex inside one class, which calls nothing that takes a lock above
 //
-// A channel's gate (engine/channel/gate.h) comes before all of these, and the rule below doesn't apply to it.
+// A channel's lock (engine/channel/biased_mutex.h) comes before all of these, and the rule below doesn't apply to it.
 //
 // No thread copies user memory, calls the GPU driver, registers memory or calls a Watcher while it holds a lock.
 // An atomic on a word of host memory is no copy: it is applied under its peer's lock, in one step with its outcome, so

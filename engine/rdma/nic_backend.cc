@@ -50,7 +50,7 @@ class NicBackend final : public Backend, private MemorySharing, private LinkFact
   std::optional<Route> import_memory(ImportRequest& request, const MemoryHandle& handle) override {
     Reader in(handle.bytes);
     const auto [keys, why_staged] = KeyHandle::read(in);
-    if (why_staged) return Route{.detour = fmt::format("the peer stages its GPU memory: {}", *why_staged)};
+    if (why_staged) return Route{.fallback_reason = fmt::format("the peer stages its GPU memory: {}", *why_staged)};
     if (!keys) {
       request.position = KeyRequest::decode(request.position).repeated().encode();
       return {};

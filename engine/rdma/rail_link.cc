@@ -249,7 +249,7 @@ void RailLink::rail_failed(const Rail& rail, const Error& why, bool was_up) {
   for (const auto& [pair, other] : rails_) {
     if (!other.failure) working.push_back(pair);
   }
-  for (const auto& job : striper_->take_stranded(working)) hand_back(host_, *job, last_progress_);
+  for (const auto& job : striper_->take_unroutable(working)) hand_back(host_, *job, last_progress_);
 }
 
 void RailLink::on_failure_in_use(const Error& why) {

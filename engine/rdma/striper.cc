@@ -147,21 +147,21 @@ void Striper::drop_ended() {
   }
 }
 
-std::vector<std::shared_ptr<Striper::Job>> Striper::take_stranded(std::span<const NicPair> pairs) {
+std::vector<std::shared_ptr<Striper::Job>> Striper::take_unroutable(std::span<const NicPair> pairs) {
   const std::scoped_lock lock(mutex_);
-  std::vector<std::shared_ptr<Job>> stranded;
+  std::vector<std::shared_ptr<Job>> unroutable;
   for (Flow& flow : flows_) {
     if (std::ranges::any_of(pairs, [&](NicPair pair) { return flow.affinity.allows(pair); })) continue;
     for (Queue& queue : flow.queues) {
       queue.erase_if([&](const std::shared_ptr<Job>& job) {
         if (!job->window.empty()) return false;
-        stranded.push_back(job);
+        unroutable.push_back(job);
         jobs_.erase(job->list_entry);
         return true;
       });
     }
   }
-  return stranded;
+  return unroutable;
 }
 
 std::list<std::shared_ptr<Striper::Job>> Striper::close() {

@@ -88,7 +88,7 @@ class Striper {
   /// Drops the queued jobs whose transfers are ending. A rail does that as it takes slices, but there may be no rail.
   void drop_ended();
   /// Removes and returns the jobs that have nothing in flight, and no keys for any of those pairs.
-  std::vector<std::shared_ptr<Job>> take_stranded(std::span<const NicPair> pairs);
+  std::vector<std::shared_ptr<Job>> take_unroutable(std::span<const NicPair> pairs);
   /// Whether a slice longer than any packet has finished.
   bool has_moved_bulk() const { return moved_bulk_; }
   Instant last_progress() const { return last_progress_.load(std::memory_order_relaxed); }

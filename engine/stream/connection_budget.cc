@@ -51,17 +51,17 @@ ConnectionBudget::Lease ConnectionBudget::admit(Member& member, const void* peer
 }
 
 bool ConnectionBudget::close_an_extra(std::size_t more_than) {
-  const void* richest = nullptr;
+  const void* busiest = nullptr;
   Member* newest = nullptr;
   for (const auto& [peer, entries] : peers_) {
     if (entries.size() <= more_than) continue;
     const auto found = std::ranges::find(entries.rbegin(), entries.rend(), true, &Entry::extra);
     if (found == entries.rend()) continue;
     more_than = entries.size();
-    richest = peer;
+    busiest = peer;
     newest = found->member;
   }
-  if (newest) close(richest, *newest);
+  if (newest) close(busiest, *newest);
   return newest != nullptr;
 }
 

@@ -58,7 +58,7 @@ struct Route {
   std::uint64_t address = 0;
   std::shared_ptr<ImportedMemory> memory;
   /// Why the backend could not take a faster path. The user is told.
-  std::string detour;
+  std::string fallback_reason;
   /// Whether an atomic through `address` is atomic with the owner's own.
   bool native_atomics = true;
 };

@@ -1,4 +1,4 @@
-#include "engine/channel/gate.h"
+#include "engine/channel/biased_mutex.h"
 
 #include <linux/membarrier.h>
 #include <sys/syscall.h>
@@ -16,29 +16,29 @@ bool membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0) == 
 
 }  // namespace
 
-ChannelGate::ChannelGate()
-    : visitors_fence_(membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) &&
+BiasedMutex::BiasedMutex()
+    : has_membarrier_(membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) &&
                       membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {}
 
-void ChannelGate::lock() {
+void BiasedMutex::lock() {
   os::assert_no_lock_held();
-  mutex_.lock();
+  slow_mutex_.lock();
   wanted_.store(true);
   // The call fails only if memory is short, or a filter has forbidden it since. No store stays hidden for as long as
   // this sleep.
-  if (visitors_fence_ && !membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) std::this_thread::sleep_for(10ms);
-  while (inside_.load()) std::this_thread::yield();
+  if (has_membarrier_ && !membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) std::this_thread::sleep_for(10ms);
+  while (fast_locked_.load()) std::this_thread::yield();
 }
 
-void ChannelGate::unlock() {
+void BiasedMutex::unlock() {
   wanted_.store(false, std::memory_order_release);
-  mutex_.unlock();
+  slow_mutex_.unlock();
 }
 
-[[gnu::noinline]] void ChannelGate::give_way() {
-  inside_.store(false);
-  const std::scoped_lock lock(mutex_);
-  inside_.store(true);
+[[gnu::noinline]] void BiasedMutex::wait_for_other_thread() {
+  fast_locked_.store(false);
+  const std::scoped_lock lock(slow_mutex_);
+  fast_locked_.store(true);
 }
 
 }  // namespace crossdock
