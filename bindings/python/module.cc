@@ -9,6 +9,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("WIRE_VERSION") = crossdock::kWireVersion;
   take_over_logging();
   define_errors(module);
+  define_peers(module);
   define_spans(module);
   define_transfers(module);
   define_endpoint(module);

@@ -69,6 +69,7 @@ struct PyPeer : Peer, Boxable {};
 struct PyNotification : Notification, Boxable {};
 
 void define_errors(py::module_& module);
+void define_peers(py::module_& module);
 void define_spans(py::module_& module);
 void define_transfers(py::module_& module);
 void define_endpoint(py::module_& module);

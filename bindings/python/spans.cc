@@ -1,4 +1,4 @@
-// Defines the spans (Span, Region, RemoteSpan and Remote), and Peer and Notification.
+// Defines the spans (Span, Region, RemoteSpan and Remote).
 
 #include <pybind11/stl.h>
 
@@ -158,34 +158,9 @@ void define_remote(py::module_& module, py::handle base) {
       "Cancels the remote's transfers. The ticket stays valid.");
 }
 
-void define_peer(py::module_& module) {
-  BoxedClass<PyPeer>(module, "crossdock.Peer", "Another endpoint. A process that restarts is a new peer.")
-      .def_property_readonly("name", [](const PyPeer& peer) { return text_of(peer.name()); })
-      .def_property_readonly("address", [](const PyPeer& peer) { return text_of(peer.address()); })
-      .def(
-          "explain", [](const PyPeer& peer) { return text_of(interruptibly([&] { return peer.explain(); })); },
-          "Says for each transport what it was chosen for, or why it was not chosen.")
-      .def(
-          "__eq__", [](const PyPeer& peer, const PyPeer& other) { return peer.state() == other.state(); },
-          py::is_operator())
-      .def("__hash__", [](const PyPeer& peer) { return std::hash<std::shared_ptr<PeerState>>()(peer.state()); })
-      .def("__repr__", [](const PyPeer& peer) {
-        return py::str("<crossdock.Peer {!r} at {}>").format(text_of(peer.name()), text_of(peer.address()));
-      });
-  BoxedClass<PyNotification>(module, "crossdock.Notification", "A short message from a peer.")
-      .def_property_readonly("peer", [](const PyNotification& notification) { return PyPeer{notification.peer}; })
-      .def_property_readonly("payload",
-                             [](const PyNotification& notification) { return py::bytes(notification.payload); })
-      .def("__repr__", [](const PyNotification& notification) {
-        return py::str("<crossdock.Notification from {!r}: {!r:.80}>")
-            .format(text_of(notification.peer.name()), py::bytes(notification.payload));
-      });
-}
-
 }  // namespace
 
 void define_spans(py::module_& module) {
-  define_peer(module);
   define_region(
       module,
       define_span<PySpan>(module, "crossdock.Span", "A scatter-gather list of this process's memory.").handle());
