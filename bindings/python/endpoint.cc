@@ -188,9 +188,14 @@ std::uint64_t wait_signal(const PyEndpoint& self, const py::handle& word, const 
   return seen;
 }
 
-PyTransfer notify(const PyEndpoint& self, const PyPeer& peer, const py::handle& payload, const py::handle& after) {
+PyTransfer notify(const PyEndpoint& self, const py::handle& peer, const py::handle& payload, const py::handle& after) {
+  const auto* receiver = unbox<PyPeer>(peer);
+  if (!receiver) {
+    throw py::type_error(
+        fmt::format("peer must be a Peer, such as remote.peer or notification.peer, not {}", type_name(peer)));
+  }
   const std::vector<Transfer> earlier = after.is_none() ? std::vector<Transfer>() : transfers_of(after);
-  return {self.ref->notify(peer, notification_of(payload, "the payload"), earlier), self.object()};
+  return {self.ref->notify(*receiver, notification_of(payload, "the payload"), earlier), self.object()};
 }
 
 py::list notifications(const PyEndpoint& self, const py::handle& timeout, const py::handle& prefix) {

@@ -66,10 +66,10 @@ BoxedClass<AnySpan> define_span(py::module_& module, const char* name, const cha
   return type.def_property_readonly("nbytes", [](const AnySpan& span) { return span.value.nbytes(); })
       .def("__getitem__", slice<AnySpan>)
       .def("segments", segments<AnySpan>, "offsets"_a, "lengths"_a, "Selects `lengths[i]` bytes at each `offsets[i]`.")
-      .def("__repr__", [name](const AnySpan& span) {
+      .def("__repr__", [](const AnySpan& span) {
         const Layout& layout = span.value.layout();
-        return fmt::format("<{} of {} bytes in {} segments>", name, group_digits(layout.nbytes()),
-                           group_digits(layout.runs()));
+        return fmt::format("<{} of {} bytes in {} segment{}>", type_name(box_of(span)), group_digits(layout.nbytes()),
+                           group_digits(layout.runs()), layout.runs() == 1 ? "" : "s");
       });
 }
 

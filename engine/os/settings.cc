@@ -191,7 +191,7 @@ constexpr std::array kTable = {
     Row{"shm_cross_memory", Flag{&Settings::shm_cross_memory}, "on",
         "copy a local peer's ordinary memory by process_vm_readv and process_vm_writev"},
     Row{"cuda_max_sms", Integer{&Settings::cuda_max_sms, 0, 1024}, "0",
-        "the most SMs that a copy kernel takes; 0 is no cap"},
+        "the most SMs that a copy kernel takes; 0 picks 24 between two GPUs, and no cap within one"},
     Row{"staging_bytes", Size{&Settings::staging_bytes, 4 << 20, kTebibyte}, "67108864",
         "pinned memory that carries GPU data over host transports"},
     Row{"registration_cache_bytes", Size{&Settings::registration_cache_bytes, 0, 1024 * kTebibyte}, "8589934592",

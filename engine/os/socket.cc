@@ -72,7 +72,8 @@ Address Address::parse(std::string_view text, bool allow_names) {
   std::uint16_t number = 0;
   const auto parsed = std::from_chars(port.begin(), port.end(), number);
   if (parsed.ec != std::errc{} || parsed.ptr != port.end()) throw refuse("the port must be from 0 to 65535");
-  if (host.empty() || printable(host) != host || is_irregular_ipv4(std::string(host))) {
+  if (host.empty() || printable(host) != host || host.find('/') != std::string_view::npos ||
+      is_irregular_ipv4(std::string(host))) {
     throw refuse("expected host or host:port, such as 10.0.0.5:7000, or 0.0.0.0:7000 for every interface");
   }
 

@@ -72,6 +72,8 @@ CASES = [
     ("e.read(remote[:1], local)", ValueError, "source has 1 bytes and the target has 100"),
     ("e.write(remote, local)", TypeError, r"\(source, target\)"),
     ("e.write(local, local)", TypeError, "remote span"),
+    ("e.notify('here', b'')", TypeError, "must be a Peer, such as remote.peer.* not str"),
+    ("crossdock.Endpoint(listen='tcp://127.0.0.1:0')", ValueError, "expected host or host:port"),
     ("e.write(None, remote)", TypeError, "NoneType"),
     ("e.write([], [])", ValueError, "no peer"),
     ("e.write(np.ones(200, np.uint8)[::2], remote)", ValueError, "gaps"),
@@ -121,7 +123,7 @@ CASES = [
     ("object.__new__(crossdock.Endpoint)", TypeError, "not safe"),
     ("crossdock.Peer.__new__(crossdock.Peer)", TypeError, "not safe|cannot create"),
     ("crossdock.Span.__repr__(3)", TypeError, "argument"),
-    ("e.notify(None, b'')", TypeError, "argument"),
+    ("e.notify(None, b'')", TypeError, "must be a Peer.* not NoneType"),
     ("crossdock.Span()", TypeError, "cannot create"),
     ("type('Mine', (crossdock.Endpoint,), {})", TypeError, "base type"),
 ]

@@ -155,3 +155,14 @@ def test_ids_may_be_any_integers(endpoint, ids):
     target = bytearray(2)
     endpoint.read(endpoint.open(endpoint.export(b"abc", "r")).blocks(ids, 1), target).wait()
     assert target == b"ca"
+
+
+def test_a_span_shows_its_own_class_and_its_size(endpoint):
+    region = endpoint.allocate(1024)
+    remote = endpoint.open(endpoint.export(region))
+    assert [repr(span) for span in (region, region.blocks([2, 0], 8), remote, remote[:8])] == [
+        "<crossdock.Region of 1,024 bytes in 1 segment>",
+        "<crossdock.Span of 16 bytes in 2 segments>",
+        "<crossdock.Remote of 1,024 bytes in 1 segment>",
+        "<crossdock.RemoteSpan of 8 bytes in 1 segment>",
+    ]
