@@ -1,5 +1,6 @@
 """Mistakes and malformed offers are refused by name, before anything moves."""
 
+import base64
 import os
 import zlib
 
@@ -34,6 +35,7 @@ def test_offers_that_do_not_fit_leave_the_sink_and_its_offer_as_they_were(ranks,
         (offer_of(whole_tensors(2, SHAPES | {"layer.o": (768, 512)})), r"'layer.o' is float16 \[512, 768\]"),
         ([*two, offer_of(whole_tensors(2, dtype=np.int16))], "'embed' is float16 .* as 'int16'"),
         ([two[0], two[1][:-1]], "the offer is malformed"),
+        ([two[0], base64.b64encode(two[1])], "base64"),
         ([two[0], altered(two[1], ticket=b"junk")], "ticket"),
         ([two[0], altered(two[1], ticket=halves[0].endpoint.export(ZEROS))], "does not cover"),
         ([two[0], altered(two[1], wire_version=0)], "the same release"),
@@ -166,3 +168,8 @@ def test_the_tensors_of_offers_can_be_listed_unless_the_offers_disagree(endpoint
     assert weights.tensors_in(offers[:2]) == {"a": ("float16", (4, 6)), "b": ("float16", (6,))}
     with pytest.raises(ValueError, match="shape of 'a'"):
         weights.tensors_in(offers)
+
+
+def test_a_registry_refuses_an_address_in_place_of_a_client():
+    with pytest.raises(TypeError, match=r"must be a directory\.Client, not str"):
+        weights.Registry("127.0.0.1:1", "model")

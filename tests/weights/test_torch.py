@@ -193,3 +193,12 @@ def test_a_cuda_graph_sees_the_new_weights_and_queued_kernels_see_the_old(endpoi
         graph.replay()
         assert (before == version - 1).all()
         assert (doubled == 2 * version).all()
+
+
+def test_a_source_takes_the_name_of_a_dtype_for_either_library(endpoint):
+    for name, tensors in (
+        ("bfloat16", {"w": random(4)}),
+        ("float16", {"w": random(4), "n": random(4).numpy()}),
+    ):
+        with weights.Source(endpoint, tensors, dtype=name) as source:
+            assert weights.tensors_in([source.publish(1)]) == dict.fromkeys(tensors, (name, (4,)))

@@ -11,7 +11,7 @@ import numpy as np
 from crossdock._runtime.arguments import as_index, check_name
 from crossdock._runtime.devices import CUDA, PINNED, parse_device
 from crossdock._runtime.tensors import TensorInfo, describe, dtype_name, is_torch_tensor
-from crossdock.weights._arrays import ALIGNMENT, Array, Integers, Memory
+from crossdock.weights._arrays import ALIGNMENT, Array, Integers, Memory, library_of
 from crossdock.weights._dtensors import is_dtensor, local_parts
 from crossdock.weights._fp8 import checked_source_dtype
 from crossdock.weights._offer import MAX_AXES, MAX_BOXES, Contents, Tensor
@@ -187,6 +187,8 @@ def _travelling_dtype(tensor: Array, wanted: Any, what: str) -> Any:
     """Only floating-point tensors take the source's dtype. FP8 does not, as its values need their scales."""
     dtype = tensor.dtype
     if wanted is not None and is_floating(dtype) and dtype.itemsize > 1:
+        if isinstance(wanted, str):
+            wanted = getattr(library_of(tensor), wanted) if is_torch_tensor(tensor) else np.dtype(wanted)
         if isinstance(wanted, np.dtype) != isinstance(dtype, np.dtype):
             raise TypeError(f"{what} and the dtype must both be torch's, or both be numpy's")
         dtype = wanted

@@ -123,6 +123,8 @@ def decode_offer(data: bytes | bytearray | memoryview) -> Offer:
     try:
         offer = _decode_offer(data)
     except ValueError:
+        if data and data.isascii():  # A msgpack map starts with a byte above 127.
+            raise ValueError("the offer is malformed: it is text; decode it first, if it is base64") from None
         _require_this_release(_decode_header(data))
         raise
     _require_this_release(offer)

@@ -28,6 +28,8 @@ class Registry:
     """The offers of one model in a directory. Any thread may use it."""
 
     def __init__(self, directory: "Client", model: str) -> None:
+        if not hasattr(directory, "watch"):
+            raise TypeError(f"the directory must be a directory.Client, not {type(directory).__name__}")
         self._directory = directory
         self._role = check_name("the model's name", "weights/" + check_name("the model's name", model, 1))
         self._own: dict[str, tuple[int, int]] = {}  # For the key of each offer added here: version and parts.

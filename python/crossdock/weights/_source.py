@@ -33,11 +33,7 @@ class Source:
     def __init__(
         self, endpoint: Endpoint, tensors: Mapping[str, Any], *, dtype: Any = None, device: Any = None
     ) -> None:
-        if dtype is not None:
-            dtype = dtype if type(dtype).__module__ == "torch" else np.dtype(dtype)
-            if not is_floating(dtype) or dtype.itemsize == 1:
-                raise ValueError(f"the dtype must be a floating-point type of 16 bits or more, not {dtype}")
-        self._inventory = Inventory(tensors, dtype)
+        self._inventory = Inventory(tensors, None if dtype is None else _checked_dtype(dtype))
         for slot in self._inventory.slots:
             if slot.fp8:
                 raise TypeError(f"{slot.name!r} is an Fp8Shard, which only a sink takes")
@@ -113,6 +109,16 @@ class Source:
             return Memory(self._endpoint, self._inventory.nbytes, self._device)
         memory, self._spare = self._spare, None
         return memory
+
+
+def _checked_dtype(dtype: Any) -> Any:
+    """A name stays a name, since it stands for the dtype of each tensor's own library."""
+    if isinstance(dtype, str) and dtype in ("bfloat16", "float16", "float32", "float64"):
+        return dtype
+    dtype = dtype if type(dtype).__module__ == "torch" else np.dtype(dtype)
+    if not is_floating(dtype) or dtype.itemsize == 1:
+        raise ValueError(f"the dtype must be a floating-point type of 16 bits or more, not {dtype}")
+    return dtype
 
 
 def as_version(version: Any) -> int:
