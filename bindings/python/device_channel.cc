@@ -108,7 +108,6 @@ py::dict device_protocol_numbers() {
   numbers["sizeof(PeerEntry)"] = sizeof(PeerEntry);
   numbers["kMaxAdd"] = kMaxAdd;
   numbers["Command.kOffsetBits"] = device::Command::kOffsetBits;
-  numbers["SignalOp.add"] = static_cast<int>(device::SignalOp::add);
   return numbers;
 }
 

@@ -100,7 +100,7 @@ bool Proxy::take_commands() {
   const std::uint64_t before = taken_;
   for (device::Command command; taken_ - before < ring_.capacity && (halted_ || unfinished_ < queue_depth_); ++taken_) {
     if (!device::pop(ring_, command)) break;
-    if (halted_ || (command.nbytes == 0 && command.op == device::SignalOp::none)) continue;
+    if (halted_ || (command.nbytes == 0 && command.add == 0)) continue;
     if (is_valid(command)) {
       peers_[command.peer]->puts.add(taken_, command);
       ++unfinished_;
@@ -115,8 +115,7 @@ bool Proxy::take_commands() {
 
 // The channel checks the offsets and the signal's index.
 bool Proxy::is_valid(const device::Command& command) const {
-  const bool adds = command.op == device::SignalOp::add && command.value > 0 && command.value <= protocol::kMaxAdd;
-  return command.peer < peer_count_ && (adds || command.op == device::SignalOp::none);
+  return command.peer < peer_count_ && command.add <= protocol::kMaxAdd;
 }
 
 bool Proxy::take_completions() {

@@ -34,9 +34,7 @@ void PutQueue::cut_batch() {
   for (std::uint64_t nbytes = 0; !waiting_.empty() && nbytes < kBatchBytes && batch.puts < kBatchPuts; ++batch.puts) {
     const device::Command& command = waiting_.front().command;
     if (command.nbytes > 0) batch.blocks.push_back({command.source_offset, command.target_offset, command.nbytes});
-    if (command.op == device::SignalOp::add) {
-      batch.signals.push_back({command.signal, static_cast<std::uint32_t>(command.value)});
-    }
+    if (command.add > 0) batch.signals.push_back({command.signal, static_cast<std::uint32_t>(command.add)});
     nbytes += command.nbytes;
     waiting_.pop_front();
   }

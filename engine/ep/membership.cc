@@ -283,11 +283,25 @@ FarView Membership::far_view_of(int rank) const {
                        layout->inbox_at(topology.far_nodes(rank, topology.node_of(self)))}};
 }
 
+void Membership::describe_channel(device::protocol::State& channel) const {
+  channel.source = static_cast<const char*>(relay->memory().data);
+  channel.source_bytes = relay->nbytes();
+  channel.timeout = layout->shape().timeout_ns;
+  channel.host = &own_mailbox().channel;
+  channel.queue = command_queue();
+  for (const PeerMemory& peer : peers) {
+    channel.peers[channel.peer_count++] = {.nbytes = peer.relay ? peer.relay->nbytes() : 0,
+                                           .signal_count = std::extent_v<ChunkFlags>};
+  }
+}
+
 std::unique_ptr<RankState> Membership::initial_state() const {
   auto state = std::make_unique<RankState>();
   state->mailbox = &own_mailbox();
-  state->commands = command_queue();
-  if (relay) state->relay = {static_cast<char*>(relay->memory().data), layout->box_bytes()};
+  if (relay) {
+    state->relay = {static_cast<char*>(relay->memory().data), layout->box_bytes()};
+    describe_channel(state->channel);
+  }
   for (int rank = 0; rank < std::ssize(peers); ++rank) {
     state->peers[rank] = view_of(rank);
     if (state->peers[rank].is_far) state->far[rank] = far_view_of(rank);

@@ -45,7 +45,7 @@ struct Membership {
   ProxyMailbox& own_mailbox() const { return *static_cast<ProxyMailbox*>(mailbox->memory().data); }
   /// The queue as the proxy sees it. Its producers' words are in the RankState.
   device::CommandQueue command_queue() const {
-    return {.words = own_mailbox().commands, .taken = &own_mailbox().commands_taken, .capacity = kQueuedCommands};
+    return {.words = own_mailbox().commands, .taken = &own_mailbox().channel.taken, .capacity = kQueuedCommands};
   }
 
   std::optional<BufferLayout> layout;
@@ -78,6 +78,7 @@ struct Membership {
   bool is_absent(int rank) const { return survivors_ && survivors_->absent[static_cast<std::size_t>(rank)]; }
   PeerView view_of(int rank) const;
   FarView far_view_of(int rank) const;
+  void describe_channel(device::protocol::State& channel) const;
   /// The local address of one of a rank's regions: `own` if the rank is this one, and otherwise that loan.
   char* address_in(int rank, const std::optional<Region>& own, std::optional<Loan> PeerMemory::* theirs) const;
 

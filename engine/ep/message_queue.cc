@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "crossdock/limits.h"
 #include "engine/os/log.h"
 #include "engine/os/text.h"
 
@@ -31,41 +30,37 @@ void MessageQueue::send(const device::Command& command) {
   if (!target_ && messages_.empty()) {
     if (const auto target = context_.reconnector.take(rank_)) use_target(*target);
   }
-  const u64 before = std::exchange(flags_.at(command.signal / kMaxRanks), command.value);
-  messages_.push_back({command.signal,
-                       command.value,
-                       command.value - before,
-                       {command.source_offset, command.target_offset, command.nbytes}});
+  const u64 flag = flags_.at(command.signal / kMaxRanks) += command.add;
+  messages_.push_back({.counter = command.signal,
+                       .flag = flag,
+                       .to_add = command.add,
+                       .block = {command.source_offset, command.target_offset, command.nbytes},
+                       .is_sent = command.nbytes == 0});
   if (!target_) return;
   post(messages_.back(), first_number_ + messages_.size() - 1);
   channels_.sender.submit();
 }
 
 bool MessageQueue::post(Message& message, u64 number) {
-  for (;;) {
-    const std::span<const Channel::Block> blocks(&message.block, message.is_sent ? 0 : 1);
-    // Writes in flight together aren't ordered, so only a message's sole write may carry its flag. Any other flag
-    // follows once the message's writes have succeeded, as an empty write that vouches for them.
-    //
-    // With masks the flag always follows, and only if the rank still counts by then. Later steps reuse the buffer
-    // without waiting for a masked rank, so its message may have been overwritten on the way.
-    const bool is_counted = blocks.empty() || (!shape_.mask_failures && message.to_add <= limits::kChannelAdd);
-    if (blocks.empty() && (message.in_flight > 0 || message.to_add == 0)) return true;
-    if (context_.liveness.is_lost(rank_)) return false;
-    const auto add = static_cast<std::uint32_t>(is_counted ? std::min<u64>(message.to_add, limits::kChannelAdd) : 0);
-    const Channel::PostResult result = channels_.sender.post(
-        {channels_.source, *target_, blocks, message.counter, add, number * kMaxRanks + static_cast<u64>(rank_)});
-    if (result == Channel::PostResult::queue_full) return false;
-    if (result != Channel::PostResult::ok) {
-      give_up_target(channels_.sender.error(*target_).value_or(Error(Fault::failed, "the channel refused a write")));
-      return false;
-    }
-    message.is_sent = true;
-    message.to_add -= add;
-    message.was_posted = true;
-    ++message.in_flight;
-    ++in_flight_;
+  if (message.in_flight > 0 || message.to_add == 0) return true;
+  if (context_.liveness.is_lost(rank_)) return false;
+  // With masks, the flag follows the bytes as an empty write, and only if the rank still counts by then. Later steps
+  // reuse the buffer without waiting for a masked rank, so its message may have been overwritten on the way.
+  const std::span<const Channel::Block> blocks(&message.block, message.is_sent ? 0 : 1);
+  const auto add = static_cast<std::uint32_t>(message.is_sent || !shape_.mask_failures ? message.to_add : 0);
+  const Channel::PostResult result = channels_.sender.post(
+      {channels_.source, *target_, blocks, message.counter, add, number * kMaxRanks + static_cast<u64>(rank_)});
+  if (result == Channel::PostResult::queue_full) return false;
+  if (result != Channel::PostResult::ok) {
+    give_up_target(channels_.sender.error(*target_).value_or(Error(Fault::failed, "the channel refused a write")));
+    return false;
   }
+  message.is_sent = true;
+  message.to_add -= add;
+  message.was_posted = true;
+  ++message.in_flight;
+  ++in_flight_;
+  return true;
 }
 
 void MessageQueue::on_completion(const Channel::Completion& completion) {

@@ -8,8 +8,7 @@
 
 namespace crossdock::ep {
 
-/// A message and its flag are normally one counted write. A flag must end up at its window's number, so the
-/// write adds the difference from the flag's last value.
+/// A message and its flag are normally one counted write.
 ///
 /// A channel never retries, and a write that has failed may have raised its flag or not. So when the target fails, the
 /// queue reads the flag of each message that it had posted. It sends again only those whose flag is still down, as
@@ -68,7 +67,7 @@ class MessageQueue {
 
   void use_target(Channel::TargetId target);
   void give_up_target(const Error& why);
-  /// Posts what it can of a message. Returns false if the target takes no more writes for now.
+  /// Posts a message's next write, if one is due. Returns false if the target takes no more writes for now.
   bool post(Message& message, u64 number);
   /// Takes the first message one step further, without the channel. Returns whether it could.
   bool send_by_transfers();

@@ -52,7 +52,7 @@ void Runner::keep_state_for_graphs() {
 }
 
 void Runner::reset(RankState& fresh) const {
-  fresh.commands.producers = &state()->producers;
+  fresh.channel.queue.producers = &state()->channel.producers;
   std::memcpy(state_.place.on_gpu() ? upload_.data : state_.data, &fresh, sizeof fresh);
   if (!state_.place.on_gpu()) return;
   const auto whole = [](const Memory& memory) {

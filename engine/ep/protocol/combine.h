@@ -69,8 +69,8 @@ class Combine {
       if (step_.failed() || !step_.serves(source) || step_.is_masked(source)) return;
       const PackingIndex packing = step_.handle.packing_from(source);
       if (!step_.has_message(chunk, packing.tokens)) return;
-      step_.put_signal(source, step_.state.far[source].sums_out, chunk, 0,
-                       packed_rows(shape_, packing, chunk, call_.per_expert_rows));
+      step_.send_far(source, step_.state.far[source].sums_out, chunk, 0,
+                     packed_rows(shape_, packing, chunk, call_.per_expert_rows));
     });
     Threads::wake_proxy();
   }

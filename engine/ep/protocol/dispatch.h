@@ -112,8 +112,8 @@ class Dispatch {
       if (step_.failed() || step_.is_masked(rank) || !step_.has_message(chunk, call_.tokens)) return;
       if (step_.is_served_by(rank)) {
         const PackingIndex packing = step_.handle.packing_to(state.peers[rank].node, call_.tokens);
-        return step_.put_signal(rank, state.far[rank].tokens_out, chunk, call_.tokens,
-                                packed_rows(shape_, packing, chunk, false));
+        return step_.send_far(rank, state.far[rank].tokens_out, chunk, call_.tokens,
+                              packed_rows(shape_, packing, chunk, false));
       }
       if (!flags) return;
       // A peer may be in an in-place dispatch although this rank is not, and then waits for the counts' flag.

@@ -67,11 +67,9 @@ struct RankState {
   ProxyMailbox* mailbox;
   int node_size;
   Area relay;  ///< The first of the relay's areas.
-  device::CommandQueue commands;
 
   /// Counts the blocks of the running kernel, so that the last can tell that it is last.
   alignas(128) unsigned finished_blocks;
-  device::CommandQueue::Producers producers;
 
   alignas(128) PeerView peers[kMaxRanks];
   FarView far[kMaxRanks];
@@ -83,6 +81,11 @@ struct RankState {
   char* peer_scales[kMaxRanks];
   int first_rows[kMaxExperts];          ///< For each bin: the receiver's row at which this rank's tokens start.
   std::int64_t inbox_bytes[kMaxRanks];  ///< For each source: how much the next `fetch` stage copies.
+
+  ChunkFlags raised_flags;  ///< By receiver: what this rank's flags there will be once its messages have arrived.
+  /// What `put_signal` takes. Its buffer is this rank's relay, its peers are the ranks, and their signals are the
+  /// `arrived` flags. No peer is mapped, so every put goes to the group's proxy.
+  device::protocol::State channel;
 };
 
 /// A view of the routing that a dispatch records for its combines, in an array of 32-bit words that the caller owns.

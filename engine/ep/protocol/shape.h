@@ -8,7 +8,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "crossdock/command_queue.h"
+#include "crossdock/device.h"
 
 // CROSSDOCK_DEVICE marks a function that runs only on the group's device: the GPU under nvcc, and otherwise the CPU.
 // CROSSDOCK_RARE marks one that is kept out of line, so that the usual path stays short. For the same reason,

@@ -138,7 +138,7 @@ struct Flags {
 /// rank has died or left.
 inline constexpr u64 kUnreachable = u64{1} << 32;
 
-/// One iteration of a step queues at most one command for each rank.
+/// One iteration of a step usually queues at most one command for each rank.
 inline constexpr int kQueuedCommands = 2 * kMaxRanks;
 
 /// Host memory through which a rank's stages, its proxy thread and its peers' proxies talk to each other.
@@ -154,7 +154,7 @@ struct ProxyMailbox {
   // This rank's proxy stores these.
   u64 silent[kMaxRanks];  ///< Not 0 while that rank has left heartbeats unanswered for about the timeout.
 
-  alignas(128) u64 commands_taken;
+  alignas(128) device::protocol::HostWords channel;  ///< The host's part of `RankState::channel`.
 
   /// This rank's Lender stores the address at which it has mapped each loan of each rank, or 0.
   alignas(128) u64 loans[kMaxLoans][kMaxRanks];

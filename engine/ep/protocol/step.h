@@ -3,6 +3,7 @@
 // What every iteration of a call needs: the step's number, where each chunk's messages and flags are, and their
 // headers.
 
+#include "engine/ep/protocol/far_message.h"
 #include "engine/ep/protocol/waiting.h"
 
 namespace crossdock::ep {
@@ -118,7 +119,7 @@ struct Step : Waiter<Threads> {
 
   /// Has the proxy write a chunk of `rows` rows from an outbox to the rank's inbox, and then raise its flag there.
   /// `tokens` is as for TokenMessage. Call `Threads::wake_proxy` afterwards.
-  CROSSDOCK_DEVICE void put_signal(int rank, RelayRoute route, Chunk chunk, int tokens, int rows) const {
+  CROSSDOCK_DEVICE void send_far(int rank, RelayRoute route, Chunk chunk, int tokens, int rows) const {
     const MessageLayout& layout = shape.message_layout;
     const std::int64_t start = layout.chunk_at(tokens, chunk);
     const std::int64_t nbytes = layout.rows_at(tokens, chunk) - start + std::int64_t{rows} * layout.row_stride;
@@ -126,14 +127,14 @@ struct Step : Waiter<Threads> {
     if (chunk.index == 0) message.header() = header();
     message.header_of(tokens, chunk).nbytes = nbytes;
     const std::int64_t offset = buffer_of(chunk) * state.relay.stride + start;
-    const device::Command command{.peer = static_cast<std::uint16_t>(rank),
-                                  .target_offset = static_cast<u64>(route.inbox_at + offset),
-                                  .source_offset = static_cast<u64>(route.outbox_at + offset),
-                                  .nbytes = static_cast<u64>(nbytes),
-                                  .op = device::SignalOp::set,
-                                  .signal = static_cast<std::uint16_t>(flags_of(chunk) + shape.rank),
-                                  .value = window_of(chunk)};
-    if (!device::push(state.commands, command, device::now() + shape.timeout_ns)) this->fail(Cause::silent, shape.rank);
+    const FarMessage far{.sender = shape.rank,
+                         .receiver = rank,
+                         .flags = flags_of(chunk),
+                         .window = window_of(chunk),
+                         .source_offset = route.outbox_at + offset,
+                         .target_offset = route.inbox_at + offset,
+                         .nbytes = nbytes};
+    if (!put_message(state, far, [] { Threads::wake_proxy(); })) this->fail(Cause::silent, shape.rank);
   }
 
   /// Reads one of a dispatch's top-k choices from the caller's arrays. The entry has no position yet.

@@ -66,9 +66,6 @@ CROSSDOCK_HOST_DEVICE bool wait(const u64* word, u64 value, u64 deadline) {
   return true;
 }
 
-/// What happens to a signal once a command's bytes are visible at the peer.
-enum class SignalOp : std::uint8_t { none, add, set };
-
 /// One contiguous write. The queue's proxy decides which memory the offsets are in.
 struct Command {
   static constexpr int kOffsetBits = 47;
@@ -77,9 +74,8 @@ struct Command {
   u64 target_offset = 0;
   u64 source_offset = 0;
   u64 nbytes = 0;
-  SignalOp op = SignalOp::none;
   std::uint16_t signal = 0;  ///< An index into the peer's signals.
-  u64 value = 0;             ///< Below 2^63.
+  u64 add = 0;               ///< What the signal rises by once the bytes are visible at the peer.
 };
 
 /// A ring that any number of threads fill, and one proxy thread empties. All of its memory starts as zeros.
@@ -127,8 +123,8 @@ CROSSDOCK_HOST_DEVICE bool push(const CommandQueue& queue, const Command& comman
   release_fence();
   store_relaxed(place, lap | u64{command.peer} << kShift | command.source_offset);
   store_relaxed(place + 1, lap | u64{command.signal} << kShift | command.target_offset);
-  store_relaxed(place + 2, lap | static_cast<u64>(command.op) << kShift | command.nbytes);
-  store_relaxed(place + 3, lap | command.value);
+  store_relaxed(place + 2, lap | command.nbytes);
+  store_relaxed(place + 3, lap | command.add);
   return true;
 }
 
@@ -146,10 +142,9 @@ inline bool pop(const CommandQueue& queue, Command& command) {
   command = {.peer = static_cast<std::uint16_t>(words[0] >> kShift),
              .target_offset = words[1] & kMask,
              .source_offset = words[0] & kMask,
-             .nbytes = words[2] & kMask,
-             .op = static_cast<SignalOp>(words[2] >> kShift & 0xff),
+             .nbytes = words[2],
              .signal = static_cast<std::uint16_t>(words[1] >> kShift),
-             .value = words[3]};
+             .add = words[3]};
   store_relaxed(queue.taken, number + 1);
   return true;
 }

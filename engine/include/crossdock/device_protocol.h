@@ -151,9 +151,8 @@ CROSSDOCK_HOST_DEVICE bool finish(State& state, const Put& put) {
   command.target_offset = put.target_offset;
   command.source_offset = put.source_offset;
   command.nbytes = peer.memory ? 0 : put.nbytes;
-  command.op = put.signals ? SignalOp::add : SignalOp::none;
   command.signal = static_cast<std::uint16_t>(put.signal);
-  command.value = put.add;
+  command.add = put.add;
   return push(state.queue, command, now() + state.timeout) || refuse(state, Refusal::queue_full, put.peer);
 }
 

@@ -58,7 +58,6 @@ FLUSH_TIMEOUT = _number("Refusal.flush_timeout")
 
 MAX_ADD = _number("kMaxAdd")
 OFFSET_BITS = _number("Command.kOffsetBits")
-ADD = _number("SignalOp.add")
 
 
 @triton.jit
@@ -190,13 +189,7 @@ def finish(state: tl.tensor, put: tl.tuple, signals: tl.constexpr) -> tl.tensor:
         _leave(entry)
     succeeded = tl.cast(1, tl.int1)
     if needs_proxy:
-        operation = ptx.word(ADD if signals else 0)
-        words = (
-            peer << OFFSET_BITS | source_offset,
-            signal << OFFSET_BITS | target_offset,
-            operation << OFFSET_BITS | nbytes,
-            add,
-        )
+        words = peer << OFFSET_BITS | source_offset, signal << OFFSET_BITS | target_offset, nbytes, add
         succeeded = _push(state, words)
         if not succeeded:
             _refuse(state, QUEUE_FULL, peer)

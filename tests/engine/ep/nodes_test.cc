@@ -1,5 +1,6 @@
 // Dispatch and combine between nodes, over NICs that delay, reorder and fail.
 
+#include "engine/ep/protocol/far_message.h"
 #include "engine/ep/proxy.h"
 #include "tests/engine/ep/ranks.h"
 #include "tests/engine/support/two_endpoints.h"
@@ -149,15 +150,14 @@ class ExpertFlags : public ::testing::TestWithParam<bool> {
       members_[rank].emplace(endpoints_[rank], spec.options_of(rank), all_gather, [] {}, std::nullopt);
       proxies_[rank].emplace(*endpoints_[rank], *members_[rank]);
     });
+    state_ = members_[0]->initial_state();
+    state_->channel.queue.producers = &state_->channel.producers;
   }
 
   /// Has rank 0 send a header that raises its first flag, and waits for that.
   void send(u64 flag) {
-    device::CommandQueue queue = members_[0]->command_queue();
-    queue.producers = &producers_;
-    const device::Command command{
-        .peer = 1, .nbytes = sizeof(MessageHeader), .op = device::SignalOp::set, .value = flag};
-    ASSERT_TRUE(device::push(queue, command, 0));
+    const FarMessage message{.receiver = 1, .window = flag, .nbytes = sizeof(MessageHeader)};
+    ASSERT_TRUE(put_message(*state_, message, [&] { proxies_[0]->wake(); }));
     proxies_[0]->wake();
     EXPECT_TRUE(eventually([&] { return received_flag() >= flag; }));
   }
@@ -172,7 +172,7 @@ class ExpertFlags : public ::testing::TestWithParam<bool> {
  private:
   u64 received_flag() const { return device::load_acquire(members_[1]->own_mailbox().arrived); }
 
-  device::CommandQueue::Producers producers_{};
+  std::unique_ptr<RankState> state_;
   std::array<std::optional<Endpoint>, 2> endpoints_;
   std::array<std::optional<Membership>, 2> members_;
   std::array<std::optional<Proxy>, 2> proxies_;
