@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import crossdock
 import numpy as np
 import pytest
+from conformance.test_interrupts import interrupt
 from harness.memory import KIB, MIB, Memory, RandomBytes
 from harness.process import Handle
 from harness.routes import ROUTES
@@ -183,6 +184,16 @@ def test_calls_after_closing_move_nothing(connect):
     sender.runner.channel.close()
     assert sender.runner.run([[put_signal(0, 0, KIB), wait(0, 0), flush()]]) == [[0] * 3]
     assert not receiver.buffer.differs_from(0)
+
+
+@on_ways(cpu_ways=CPU_WAYS[2:])
+def test_a_close_that_ctrl_c_ends_can_be_repeated_and_loses_no_put(connect):
+    sender, receiver = connect()
+    with receiver.endpoint.process.frozen():
+        assert sender.runner.run([[put(0, 0, 64 * KIB)]]) == [[1]]
+        interrupt(sender.runner.channel.close)
+    sender.runner.channel.close()
+    assert not receiver.buffer.differs_from(SENT)
 
 
 @on_ways(cpu_ways=CPU_WAYS[2:])
