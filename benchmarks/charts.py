@@ -31,6 +31,7 @@ PANELS = (
             "crossdock: GPU": ("crossdock", CROSSDOCK),
             "NIXL on crossdock: GPU": ("NIXL on crossdock", CROSSDOCK),
             "NIXL: GPU": ("NIXL on UCX", OTHER_ENGINE),
+            "NIXL: GPU, packed": ("The same, packed by torch", OTHER_ENGINE),
             "plain: contiguous": ("One contiguous copy", BARE_LOOP),
         },
     ),
@@ -41,6 +42,7 @@ PANELS = (
             "crossdock: allocated": ("crossdock, from allocate", CROSSDOCK),
             "crossdock: ordinary": ("crossdock", CROSSDOCK),
             "NIXL": ("NIXL on UCX", OTHER_ENGINE),
+            "NIXL: packed": ("The same, packed by torch", OTHER_ENGINE),
             "UCXX": ("UCXX", OTHER_ENGINE),
             "plain: streaming stores": ("One core's bare copy", BARE_LOOP),
         },
@@ -76,7 +78,7 @@ def draw_panel(axes: Axes, panel: Panel, case: Case, run: dict[str, Any]) -> Non
     labels, colours = zip(*(panel.bars[engine] for engine in engines), strict=True)
     bars = axes.barh(labels, values, color=colours)
     axes.bar_label(bars, [f"{value:,.0f}" if value >= 10 else f"{value:#.2g}" for value in values], padding=3)
-    axes.set(xticks=[], xlim=(0, 1.25 * max(values)), ylim=(4.5, -0.5))
+    axes.set(xticks=[], xlim=(0, 1.25 * max(values)), ylim=(5.5, -0.5))
     axes.set_title(panel.title, loc="left", fontsize="medium", fontweight="bold")
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -87,7 +89,7 @@ def draw(host: Path, gpu: Path, folder: Annotated[Path, typer.Option()] = Path("
     folder.mkdir(exist_ok=True)
     with rc_context(STYLE):
         for name, (case, title) in CHARTS.items():
-            figure = Figure((11, 2.8), layout="constrained")
+            figure = Figure((11, 3.1), layout="constrained")
             figure.suptitle(title)
             hardware = f"GPU: {runs['cuda']['hardware']}.  The rest: {runs['cpu']['hardware']}."
             figure.supxlabel(hardware, fontsize="small")

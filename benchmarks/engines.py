@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import threading
 from typing import Any, Protocol
 
@@ -97,16 +98,90 @@ class Nixl:
         self.theirs = every_slot(self.peer, self.peer_base)
 
     def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
+        ours, theirs = local.astype(np.int32), remote.astype(np.int32)
+        self._run(self.agent.make_prepped_xfer(op.upper(), self.ours, ours, self.theirs, theirs))
+
+    def _run(self, request: Any) -> None:
         agent = self.agent
-        request = agent.make_prepped_xfer(
-            op.upper(), self.ours, local.astype(np.int32), self.theirs, remote.astype(np.int32)
-        )
         state = agent.transfer(request)
         while state == "PROC":
             state = agent.check_xfer_state(request)
         agent.release_xfer_handle(request)
         if state != "DONE":
             raise RuntimeError(f"NIXL's transfer ended as {state}")
+
+
+class PackedNixl(Nixl):
+    """NIXL at its best for scattered blocks: torch gathers them, one piece crosses, and torch scatters them.
+
+    The owner has to take part, so a thread serves it. The ids travel in notifications.
+    """
+
+    def __init__(self, name: str, device: str) -> None:
+        super().__init__(name, device)
+        self.packed = torch.empty(POOL_BYTES // 2, dtype=torch.uint8, device=device)
+        self.agent.register_memory(self.packed)
+
+    def metadata(self) -> Any:
+        threading.Thread(target=self._serve, daemon=True).start()
+        return self._introduction()
+
+    def _introduction(self) -> tuple[bytes, int]:
+        return self.agent.get_agent_metadata(), self.packed.data_ptr()
+
+    def connect(self, metadata: Any) -> None:
+        super().connect(metadata)
+        self.agent.send_notif(self.peer, pickle.dumps(self._introduction()))
+        self._receive()
+
+    def prepare(self, case: Case) -> None:
+        pass
+
+    def _receive(self) -> bytes:
+        while not (notifications := self.agent.get_new_notifs()):
+            pass
+        # Each side sends one at a time, and waits for its answer.
+        ((payload,),) = notifications.values()
+        return bytes(payload)
+
+    def _copy(self, gathers: bool, size: int, ids: Ids) -> None:
+        # torch's indexing is fastest with its widest numbers.
+        slots = self.memory.view(torch.complex128).view(-1, size // 16)
+        packed = self.packed[: size * len(ids)].view(torch.complex128).view(len(ids), -1)
+        index = torch.from_numpy(ids).to(slots.device)
+        torch.index_select(slots, 0, index, out=packed) if gathers else slots.index_copy_(0, index, packed)
+        if slots.is_cuda:
+            torch.cuda.synchronize()
+
+    def _write_packed(self, nbytes: int, notification: bytes) -> None:
+        kind = "VRAM" if self.memory.is_cuda else "DRAM"
+        sides = [
+            self.agent.get_xfer_descs([(base, nbytes, 0)], kind)
+            for base in (self.packed.data_ptr(), self.peer_base)
+        ]
+        self._run(self.agent.initialize_xfer("WRITE", *sides, self.peer, notification))
+
+    def _serve(self) -> None:
+        super().connect(pickle.loads(self._receive()))
+        self.agent.send_notif(self.peer, b"ready")
+        while True:
+            op, size, ids = pickle.loads(self._receive())
+            self._copy(op == "read", size, ids)
+            if op == "read":
+                self._write_packed(size * len(ids), b"done")
+            else:
+                self.agent.send_notif(self.peer, b"done")
+
+    def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
+        request = pickle.dumps((op, size, remote))
+        if op == "write":
+            self._copy(True, size, local)
+            self._write_packed(size * len(local), request)
+            self._receive()
+        else:
+            self.agent.send_notif(self.peer, request)
+            self._receive()
+            self._copy(False, size, local)
 
 
 class Mooncake:

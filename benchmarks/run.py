@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import overheads, pair, plain, torch_nccl
-from benchmarks.engines import Crossdock, Mooncake, Nixl, Ucxx
+from benchmarks.engines import Crossdock, Mooncake, Nixl, PackedNixl, Ucxx
 from benchmarks.pair import Contender
 from benchmarks.targets import verdicts
 from benchmarks.verdicts import verdicts_table
@@ -31,6 +31,7 @@ CONTENDERS = {
         Contender("crossdock: encrypted TCP", partial(Crossdock, only="tcp", encrypt=True), "cpu", "cpu"),
         Contender("crossdock: UCX, TCP", partial(Crossdock, only="ucx"), "cpu", "cpu"),
         Contender("NIXL", Nixl, "cpu", "cpu"),
+        Contender("NIXL: packed", PackedNixl, "cpu", "cpu", (SMALL, LARGE)),
         Contender("NIXL: TCP", partial(Nixl, tcp=True), "cpu", "cpu"),
         Contender("NIXL on crossdock", PLUGIN, "cpu", "cpu"),
         Contender("NIXL on crossdock: TCP", partial(PLUGIN, tcp=True), "cpu", "cpu"),
@@ -46,6 +47,7 @@ CONTENDERS = {
         Contender("crossdock: NCCL", partial(Crossdock, only="nccl"), "cuda", "cuda", (TINY, SMALL, LARGE)),
         dataclasses.replace(OVER_TCP, cases=(TINY, SMALL, LARGE)),
         Contender("NIXL: GPU", Nixl, "cuda", "cuda", (TINY, SMALL, LARGE)),
+        Contender("NIXL: GPU, packed", PackedNixl, "cuda", "cuda", (SMALL, LARGE)),
         Contender("NIXL on crossdock: GPU", PLUGIN, "cuda", "cuda", (TINY, SMALL, LARGE)),
     ),
 }
