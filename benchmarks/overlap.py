@@ -5,7 +5,6 @@ product takes as long as moving its result. The kernel is that of examples/tiled
 """
 
 import argparse
-import functools
 import multiprocessing
 import statistics
 import time
@@ -26,6 +25,10 @@ from benchmarks.mps import mps
 
 COLUMNS = 4096
 STEP = 64
+# The product must take as long as the transfer, to within this share.
+BALANCE = 0.05
+MOST_ATTEMPTS = 5
+WAYS = "product", "write", "put", "then_write", "then_put", "by_tiles"
 
 
 @dataclass(frozen=True)
@@ -82,15 +85,16 @@ def receive_one(pipe: Connection, route: Route, rows: int) -> None:
         region = endpoint.allocate(expected.nbytes, "pinned" if route.to_pinned else "cuda")
         received = torch.from_numpy(np.asarray(region)) if route.to_pinned else torch.from_dlpack(region)
         pipe.send((endpoint.export(region), channel.signals_ticket))
-        tiled_product.multiply(*random_inputs(rows, pipe.recv()), expected, None)
         wanted, zeros = expected.view(torch.uint8).flatten(), torch.zeros_like(received, device="cuda")
-        while (rounds_of_puts := pipe.recv()) is not None:
-            wait_kernel[(down,)](channel.handle, rounds_of_puts * across)
-            channel.check()
-            is_right = torch.equal(received.cuda(), wanted)
-            received.copy_(zeros)
-            torch.cuda.synchronize()
-            pipe.send(is_right)
+        while inner := pipe.recv():
+            tiled_product.multiply(*random_inputs(rows, inner), expected, None)
+            while (rounds_of_puts := pipe.recv()) is not None:
+                wait_kernel[(down,)](channel.handle, rounds_of_puts * across)
+                channel.check()
+                is_right = torch.equal(received.cuda(), wanted)
+                received.copy_(zeros)
+                torch.cuda.synchronize()
+                pipe.send(is_right)
 
 
 def receive(pipe: Connection) -> None:
@@ -105,97 +109,95 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def inner_for(transfers: list[Callable[[], None]], tiles: torch.Tensor, rows: int) -> int:
-    """The inner dimension at which the product takes as long as the quickest transfer.
+@dataclass
+class Sender:
+    """Each of `WAYS` is a method."""
 
-    Products and transfers take turns, as they do later, since a GPU that never pauses is slower.
-    """
-    inner = 2048
-    times: list[list[float]] = [[] for _ in transfers]
-    for _ in range(2):
-        a, b = random_inputs(rows, inner)
-        products = []
-        for _ in range(3):
-            for its_times, transfer in zip(times, transfers, strict=True):
-                its_times.append(seconds(transfer))
-            products.append(seconds(functools.partial(tiled_product.multiply, a, b, tiles, None)))
-        ratio = min(map(statistics.median, times)) / statistics.median(products)
-        inner = max(STEP, round(inner * ratio / STEP) * STEP)
-    return inner
+    pipe: Connection
+    endpoint: crossdock.Endpoint
+    channel: DeviceChannel
+    tiles: torch.Tensor
+    source: crossdock.Span
+    target: crossdock.RemoteSpan
+    flushes: int = 0
+
+    def product(self) -> None:
+        tiled_product.multiply(self.a, self.b, self.tiles, None)
+
+    def write(self) -> None:
+        self.endpoint.write(self.source, self.target).wait()
+
+    def put(self) -> None:
+        put_kernel[(len(self.tiles),)](self.channel.handle, self.tiles[0].nbytes, self.tiles.shape[1])
+        self._flush()
+
+    def then_write(self) -> None:
+        self.product()
+        self.write()
+
+    def then_put(self) -> None:
+        self.product()
+        self.put()
+
+    def by_tiles(self) -> None:
+        tiled_product.multiply(self.a, self.b, self.tiles, self.channel)
+        self._flush()
+
+    def _flush(self) -> None:
+        flush_kernel[(1,)](self.channel.handle)
+        self.flushes += 1
+
+    def medians(self, inner: int, rounds: int) -> dict[str, float]:
+        """Times the ways in turns, after one round that is not counted."""
+        self.pipe.send(inner)
+        self.a, self.b = random_inputs(len(self.tiles) * self.tiles.shape[2], inner)
+        times: dict[str, list[float]] = {way: [] for way in WAYS}
+        for way in WAYS * (1 + rounds):
+            if way not in ("write", "put"):
+                self.tiles.zero_()  # A tile that left too early must not pass for right.
+            torch.cuda.synchronize()
+            times[way].append(seconds(getattr(self, way)))
+            if way != "product":
+                self.channel.check()
+                self.pipe.send(self.flushes)
+                if not self.pipe.recv():
+                    raise RuntimeError(f"{way} has delivered wrong bytes")
+        self.pipe.send(None)
+        by_torch = min(seconds(lambda: self.a @ self.b.T) for _ in range(2))
+        return {"torch": by_torch} | {way: statistics.median(each[1:]) for way, each in times.items()}
 
 
 def measure(pipe: Connection, name: str, mebibytes: int, rounds: int) -> str:
+    """Returns a line of the table."""
     route, rows = ROUTES[name], rows_for(mebibytes)
     pipe.send((route, rows))
     tiles = tiled_product.empty_tiles(rows, COLUMNS)
-    down, across = tiles.shape[:2]
     with (
         crossdock.Endpoint("sender", listen="127.0.0.1", transports=route.transports) as endpoint,
         DeviceChannel(endpoint, tiles) as channel,
     ):
         ticket, signals_ticket = pipe.recv()
         path = channel.path(channel.add_peer(ticket, signals_ticket, force_proxy=route.force_proxy))
-        source, target = endpoint.register(tiles)[:], endpoint.open(ticket)[:]
-        flushes = 0
-
-        def flush() -> None:
-            nonlocal flushes
-            flush_kernel[(1,)](channel.handle)
-            flushes += 1
-
-        def write() -> None:
-            endpoint.write(source, target).wait()
-
-        def put() -> None:
-            put_kernel[(down,)](channel.handle, tiles[0].nbytes, across)
-            flush()
-
+        sender = Sender(pipe, endpoint, channel, tiles, endpoint.register(tiles)[:], endpoint.open(ticket)[:])
         flush_kernel[(1,)](channel.handle)  # A first launch would hold up the copies of earlier puts.
-        inner = inner_for([write, put], tiles, rows)
-        pipe.send(inner)
-        a, b = random_inputs(rows, inner)
-
-        def product() -> None:
-            tiled_product.multiply(a, b, tiles, None)
-
-        def then_write() -> None:
-            product()
-            write()
-
-        def then_put() -> None:
-            product()
-            put()
-
-        def tile_by_tile() -> None:
-            tiled_product.multiply(a, b, tiles, channel)
-            flush()
-
-        ways = product, write, put, then_write, then_put, tile_by_tile
-        times: dict[Callable[[], None], list[float]] = {way: [] for way in ways}
-        for _ in range(1 + rounds):
-            for way in ways:
-                if way not in (write, put):
-                    tiles.zero_()  # A tile that left too early must not pass for right.
-                torch.cuda.synchronize()
-                times[way].append(seconds(way))
-                if way is not product:
-                    channel.check()
-                    pipe.send(flushes)
-                    if not pipe.recv():
-                        raise RuntimeError(f"{name}: {way.__name__} has delivered wrong bytes")
-        by_torch = min(seconds(lambda: a @ b.T) for _ in range(2))
+        # A transfer's time depends on what has run before it, so only a measurement shows the balance.
+        inner, ratio = 2048, 1.0
+        for attempt in range(MOST_ATTEMPTS):
+            inner = max(STEP, round(inner * ratio / STEP) * STEP)
+            median = sender.medians(inner, rounds if attempt > 0 else 1)
+            transfer = min(median["write"], median["put"])
+            ratio = transfer / median["product"]
+            if attempt > 0 and abs(ratio - 1) <= BALANCE:
+                break
     pipe.send(None)
-    median = {way: statistics.median(times[way][1:]) for way in ways}
     # The baseline gets the quicker of the two ways to move the whole result.
-    saved = min(median[then_write], median[then_put]) - median[tile_by_tile]
-    hidden = saved / min(median[write], median[put])
-    figures = " ".join(f"{1e3 * each:10.3f}" for each in (by_torch, *median.values()))
+    hidden = (min(median["then_write"], median["then_put"]) - median["by_tiles"]) / transfer
+    figures = " ".join(f"{1e3 * each:10.3f}" for each in median.values())
     return f"{name:9}{path:10}{mebibytes:5}{inner:8} {figures} {hidden:7.0%}"
 
 
 def send(pipe: Connection, arguments: argparse.Namespace) -> None:
-    columns = "torch", "product", "write", "put", "then write", "then put", "by tiles"
-    headings = " ".join(f"{each:>10}" for each in columns)
+    headings = " ".join(f"{each.replace('_', ' '):>10}" for each in ("torch", *WAYS))
     print(f"{torch.cuda.get_device_name()}; medians of {arguments.rounds} rounds, in ms")
     print(f"{'route':9}{'path':10}{'MiB':>5}{'inner':>8} {headings} {'hidden':>7}")
     for name in arguments.routes:
@@ -207,7 +209,7 @@ def send(pipe: Connection, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
-    parser.add_argument("--mib", nargs="+", type=int, default=[64, 256], help="sizes, in multiples of 8")
+    parser.add_argument("--mib", nargs="+", type=int, default=[64, 256], help="the result's sizes")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     with mps():

@@ -20,20 +20,18 @@ TILE_ROWS, TILE_COLUMNS = tl.constexpr(128), tl.constexpr(256)
 TILE_ITEMS = tl.constexpr(128 * 256)
 TILE_BYTES = tl.constexpr(2 * 128 * 256)
 STEP = tl.constexpr(64)
-# Tiles that are computed at the same time cover this many rows of tiles, so that they share their inputs.
-BAND = tl.constexpr(8)
 
 
 @triton.jit
 def product_kernel(
     a: tl.tensor, b: tl.tensor, tiles: tl.tensor, across: tl.tensor, inner: tl.tensor, handle: tl.tensor
 ) -> None:
-    band, place = tl.program_id(0) // (BAND * across), tl.program_id(0) % (BAND * across)
-    row, column = band * BAND + place % BAND, place // BAND
+    # Tiles end roughly in the order of their programs. They lie in that order too, so that their puts merge.
+    row, column = tl.program_id(0) // across, tl.program_id(0) % across
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for at in range(0, inner, STEP):
         total = tl.dot(a.load([row * TILE_ROWS, at]), b.load([column * TILE_COLUMNS, at]).T, total)
-    tile = (row * across + column).to(tl.int64)
+    tile = tl.program_id(0).to(tl.int64)
     items = tl.arange(0, TILE_ROWS)[:, None] * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     tl.store(tiles + tile * TILE_ITEMS + items, total.to(tl.bfloat16))
     if handle is not None:
@@ -55,7 +53,7 @@ def untile_kernel(tiles: tl.tensor, matrix: tl.tensor, across: tl.tensor, handle
 
 
 def empty_tiles(rows: int, columns: int) -> torch.Tensor:
-    """`rows` must be a multiple of 1,024, and `columns` one of 256."""
+    """`rows` must be a multiple of 128, and `columns` one of 256."""
     shape = rows // TILE_ROWS.value, columns // TILE_COLUMNS.value, TILE_ROWS.value, TILE_COLUMNS.value
     return torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
 
