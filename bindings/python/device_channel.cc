@@ -35,6 +35,7 @@ class PyDeviceChannel {
 
   py::bytes signals_ticket() const { return channel_->signals_ticket(); }
   PyRegion state() const { return {channel_->state_region(), endpoint_}; }
+  void expect_kernel() const { std::ignore = channel_->handle(); }
   std::string path(const py::handle& peer) const { return channel_->path(count_of(peer, "peer")); }
 
   std::uint32_t add_peer(const py::handle& ticket, const py::handle& signals_ticket, bool force_proxy) {
@@ -118,6 +119,7 @@ void define_device_channel(py::module_& module) {
       .def(py::init<const py::object&, const PyRegion&, const py::handle&, const py::handle&, const py::handle&>())
       .def("signals_ticket", &PyDeviceChannel::signals_ticket)
       .def("state", &PyDeviceChannel::state)
+      .def("expect_kernel", &PyDeviceChannel::expect_kernel)
       .def("add_peer", &PyDeviceChannel::add_peer)
       .def("path", &PyDeviceChannel::path)
       .def("check", &PyDeviceChannel::check)

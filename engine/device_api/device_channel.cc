@@ -54,6 +54,11 @@ class DeviceChannel::Parts {
   const device_api::KernelMemory& memory() const { return *memory_; }
   const std::string& signals_ticket() const { return signals_ticket_; }
 
+  device::Handle handle() {
+    proxy_.expect_commands();
+    return memory_->handle();
+  }
+
   std::uint32_t add_peer(std::string_view ticket, std::string_view signals_ticket, bool force_proxy) {
     require_open();
     const std::scoped_lock lock(mutex_);
@@ -201,7 +206,7 @@ std::uint32_t DeviceChannel::add_peer(std::string_view ticket, std::string_view 
 
 std::string DeviceChannel::path(std::uint32_t peer) const { return parts_->path(peer); }
 
-device::Handle DeviceChannel::handle() const { return parts_->memory().handle(); }
+device::Handle DeviceChannel::handle() const { return parts_->handle(); }
 
 void DeviceChannel::check() { parts_->check(); }
 

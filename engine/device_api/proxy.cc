@@ -69,7 +69,7 @@ void Proxy::run() {
         next_check = now + kPeerCheckInterval;
         look_for_gone_peers();
       }
-      if (step()) {
+      if (step() || expects_commands_.exchange(false, std::memory_order_relaxed)) {
         last_work = now;
       } else if (now - last_work < kSpin) {
         sched_yield();

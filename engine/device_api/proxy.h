@@ -42,6 +42,8 @@ class Proxy {
   const ProxyPeer& peer(std::uint32_t index) const { return *peers_[index]; }
   /// Returns why the peer has gone, if it has.
   std::optional<Error> error_of(const ProxyPeer& peer) const;
+  /// Has the thread spin as it does after any work, since a kernel is likely to start.
+  void expect_commands() { expects_commands_.store(true, std::memory_order_relaxed); }
   /// Returns once the commands that are in the ring have succeeded, or the proxy posts no more.
   void drain();
   /// Returns why a put that a kernel had queued has failed, if one has.
@@ -81,6 +83,7 @@ class Proxy {
   mutable std::mutex error_mutex_;
   std::optional<Error> error_;
   std::atomic<bool> halted_ = false;  ///< Set once the channel has failed or closed. Nothing is posted afterwards.
+  std::atomic<bool> expects_commands_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

@@ -39,6 +39,7 @@ class CROSSDOCK_API DeviceChannel {
   std::uint32_t add_peer(std::string_view ticket, std::string_view signals_ticket = {}, bool force_proxy = false);
   /// Returns "stores" for a mapped peer, and otherwise the `Channel::path` that the proxy takes.
   std::string path(std::uint32_t peer) const;
+  /// Taking the handle also has the proxy spin for a while, so that it is awake for the next kernel's puts.
   device::Handle handle() const;
 
   /// Waits for the puts that kernels have made so far, and throws the channel's first failure. Call it once the kernels

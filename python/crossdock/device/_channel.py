@@ -73,8 +73,14 @@ class DeviceChannel:
         _channels.add(self)
         #: The ticket that a peer needs to raise this channel's signals.
         self.signals_ticket: bytes = native.signals_ticket()
-        #: The kernels' argument: a torch tensor for a GPU, and a numpy array for the CPU.
-        self.handle: Any = _handle_of(native)
+        self._handle = _handle_of(native)
+
+    @property
+    def handle(self) -> Any:
+        """The kernels' argument: a torch tensor for a GPU, and a numpy array for the CPU."""
+        if (native := self._native) is not None:
+            native.expect_kernel()
+        return self._handle
 
     def add_peer(self, ticket: bytes, signals_ticket: bytes = b"", *, force_proxy: bool = False) -> int:
         """Connects to a peer's contiguous memory and signals. Returns the peer's number for kernels."""
