@@ -94,6 +94,22 @@ def traffic_of(group: ExpertGroup, step: Callable[[], object]) -> dict[str, Any]
     return dict(zip(("messages", "bytes", "transfers"), sent, strict=True), relay=group.stats()["relay"])
 
 
+def bus_microseconds(nbytes: int) -> float:
+    """How long the copy engines take to move that many bytes of each rank over the bus, both ways at once."""
+    on_gpu = torch.empty((2, nbytes), dtype=torch.uint8, device="cuda")
+    on_host = torch.empty((2, nbytes), dtype=torch.uint8, pin_memory=True)
+    inward = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def both_ways() -> None:
+        inward.wait_stream(torch.cuda.current_stream())
+        on_host[0].copy_(on_gpu[0], non_blocking=True)
+        with torch.cuda.stream(inward):
+            on_gpu[1].copy_(on_host[1], non_blocking=True)
+        torch.cuda.current_stream().wait_stream(inward)
+
+    return microseconds(both_ways, 5, False)
+
+
 def time_group(phase: str, place: str) -> dict[str, Any]:
     decodes = phase != "prefill"
     x, experts, weights = batch(TOKENS[phase])
@@ -134,6 +150,8 @@ def time_group(phase: str, place: str) -> dict[str, Any]:
         figures: dict[str, Any] = {name: microseconds(step, rounds, decodes) for name, step in steps.items()}
         if place != "node" and has_gpu_relay:
             figures |= traffic_of(group, steps["round_trip"])
+        if place == "host" and has_gpu_relay:
+            figures["bus"] = bus_microseconds(figures["bytes"])
         check()
         return figures | {"buffer_MiB": group.stats()["buffer_bytes"] >> 20}
 
