@@ -99,14 +99,15 @@ class Nixl:
 
     def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
         ours, theirs = local.astype(np.int32), remote.astype(np.int32)
-        self._run(self.agent.make_prepped_xfer(op.upper(), self.ours, ours, self.theirs, theirs))
+        request = self.agent.make_prepped_xfer(op.upper(), self.ours, ours, self.theirs, theirs)
+        self._run(request)
+        self.agent.release_xfer_handle(request)
 
-    def _run(self, request: Any) -> None:
+    def _run(self, request: Any, notification: bytes = b"") -> None:
         agent = self.agent
-        state = agent.transfer(request)
+        state = agent.transfer(request, notification)
         while state == "PROC":
             state = agent.check_xfer_state(request)
-        agent.release_xfer_handle(request)
         if state != "DONE":
             raise RuntimeError(f"NIXL's transfer ended as {state}")
 
@@ -114,13 +115,16 @@ class Nixl:
 class PackedNixl(Nixl):
     """NIXL at its best for scattered blocks: torch gathers them, one piece crosses, and torch scatters them.
 
-    The owner has to take part, so a thread serves it. The ids travel in notifications.
+    The owner has to take part, so a thread serves it. It would know its own blocks, so each list of them is
+    sent only once. NIXL's requests are made once too, and posted again.
     """
 
     def __init__(self, name: str, device: str) -> None:
         super().__init__(name, device)
         self.packed = torch.empty(POOL_BYTES // 2, dtype=torch.uint8, device=device)
         self.agent.register_memory(self.packed)
+        self.requests: dict[int, Any] = {}
+        self.known_ids: dict[int, Ids] = {}
 
     def metadata(self) -> Any:
         threading.Thread(target=self._serve, daemon=True).start()
@@ -154,18 +158,19 @@ class PackedNixl(Nixl):
             torch.cuda.synchronize()
 
     def _write_packed(self, nbytes: int, notification: bytes) -> None:
-        kind = "VRAM" if self.memory.is_cuda else "DRAM"
-        sides = [
-            self.agent.get_xfer_descs([(base, nbytes, 0)], kind)
-            for base in (self.packed.data_ptr(), self.peer_base)
-        ]
-        self._run(self.agent.initialize_xfer("WRITE", *sides, self.peer, notification))
+        if nbytes not in self.requests:
+            kind = "VRAM" if self.memory.is_cuda else "DRAM"
+            bases = self.packed.data_ptr(), self.peer_base
+            sides = [self.agent.get_xfer_descs([(base, nbytes, 0)], kind) for base in bases]
+            self.requests[nbytes] = self.agent.initialize_xfer("WRITE", *sides, self.peer)
+        self._run(self.requests[nbytes], notification)
 
     def _serve(self) -> None:
         super().connect(pickle.loads(self._receive()))
         self.agent.send_notif(self.peer, b"ready")
         while True:
-            op, size, ids = pickle.loads(self._receive())
+            op, size, key, new_ids = pickle.loads(self._receive())
+            ids = self.known_ids.setdefault(key, new_ids)
             self._copy(op == "read", size, ids)
             if op == "read":
                 self._write_packed(size * len(ids), b"done")
@@ -173,7 +178,8 @@ class PackedNixl(Nixl):
                 self.agent.send_notif(self.peer, b"done")
 
     def move(self, op: Op, size: int, local: Ids, remote: Ids) -> None:
-        request = pickle.dumps((op, size, remote))
+        request = pickle.dumps((op, size, id(remote), None if id(remote) in self.known_ids else remote))
+        self.known_ids[id(remote)] = remote
         if op == "write":
             self._copy(True, size, local)
             self._write_packed(size * len(local), request)

@@ -17,3 +17,4 @@ def mps() -> Iterator[None]:
             yield
         finally:
             subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", check=True, timeout=60)
+            del os.environ["CUDA_MPS_PIPE_DIRECTORY"], os.environ["CUDA_MPS_LOG_DIRECTORY"]

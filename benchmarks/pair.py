@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.engines import Engine
+from benchmarks.mps import mps
 from benchmarks.workload import (
     CASES,
     OPS,
@@ -35,6 +36,7 @@ class Contender:
     local: str
     remote: str
     cases: tuple[Case, ...] = CASES
+    needs_mps: bool = False  # Both sides run kernels, which would otherwise take turns on the one GPU.
 
 
 def _run_and_exit(function: Callable[..., None], *args: Any) -> None:
@@ -107,6 +109,10 @@ def _run_holder(pipe: Connection, contender: Contender, owner: Connection) -> No
 
 
 def measure(contender: Contender) -> Results:
-    with child(run_owner, contender) as owner, child(_run_holder, contender, owner) as holder:
+    with (
+        mps() if contender.needs_mps else nullcontext(),
+        child(run_owner, contender) as owner,
+        child(_run_holder, contender, owner) as holder,
+    ):
         results: Results = receive_from(holder)
         return results

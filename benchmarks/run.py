@@ -47,7 +47,7 @@ CONTENDERS = {
         Contender("crossdock: NCCL", partial(Crossdock, only="nccl"), "cuda", "cuda", (TINY, SMALL, LARGE)),
         dataclasses.replace(OVER_TCP, cases=(TINY, SMALL, LARGE)),
         Contender("NIXL: GPU", Nixl, "cuda", "cuda", (TINY, SMALL, LARGE)),
-        Contender("NIXL: GPU, packed", PackedNixl, "cuda", "cuda", (SMALL, LARGE)),
+        Contender("NIXL: GPU, packed", PackedNixl, "cuda", "cuda", (SMALL, LARGE), needs_mps=True),
         Contender("NIXL on crossdock: GPU", PLUGIN, "cuda", "cuda", (TINY, SMALL, LARGE)),
     ),
 }
