@@ -16,11 +16,16 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
+// The prefetcher's steps are shared out by the time that each part takes. Half go with the escapes, at one for each
+// eight columns of either half. The others go with the rows, as they are split or joined, and as they are summed.
+constexpr unsigned kStepsPerRow = (Prefetcher::kSteps - 2 * kColumns / 8) / (2 * kRows);
+
 /// A byte for each column.
 struct alignas(64) Row {
   std::uint32_t lanes[kLanes];
 
   CROSSDOCK_CODEC_INLINE const std::uint8_t* bytes() const { return reinterpret_cast<const std::uint8_t*>(lanes); }
+  CROSSDOCK_CODEC_INLINE std::uint8_t* bytes() { return reinterpret_cast<std::uint8_t*>(lanes); }
   CROSSDOCK_CODEC_INLINE std::uint64_t eight_columns(std::size_t first) const {
     std::uint64_t bits = 0;
     std::memcpy(&bits, bytes() + first, sizeof bits);
@@ -63,9 +68,10 @@ constexpr unsigned kEscapesAtOnce = 4;
 /// kEscapesAtOnce, and always taking that many saves mispredicted branches. A surplus call gets a spare exponent, and a
 /// position that either comes again or is just past the list's end.
 template <class Copy>
-CROSSDOCK_CODEC_INLINE void for_escapes(const Row& escaped, Halves& halves, const Copy& copy) {
+CROSSDOCK_CODEC_INLINE void for_escapes(const Row& escaped, Halves& halves, Prefetcher& prefetcher, const Copy& copy) {
   std::size_t listed = 0;
   for (std::size_t first = 0; first < kColumns; first += 8) {
+    prefetcher.advance(1);
     char* const exponents = reinterpret_cast<char*>(halves.exponents) + first;
     std::uint64_t bits = escaped.eight_columns(first);
     std::size_t position = std::exchange(listed, listed + static_cast<std::size_t>(std::popcount(bits)));
@@ -77,10 +83,22 @@ CROSSDOCK_CODEC_INLINE void for_escapes(const Row& escaped, Halves& halves, cons
   }
 }
 
-CROSSDOCK_CODEC_INLINE std::uint32_t checksum_of(const std::uint32_t* words, std::uint32_t number) {
-  std::uint32_t sum = 0;
-  for (unsigned at = 0; at < kBlockWords; ++at) sum += checksum_term(words[at], number * kBlockWords + at);
-  return sum;
+CROSSDOCK_CODEC_INLINE std::uint32_t checksum_of(const std::uint32_t* words, std::uint32_t number,
+                                                 Prefetcher& prefetcher) {
+  constexpr unsigned kSums = 16;
+  std::array<std::uint32_t, kSums> sums{};
+  for (unsigned first = 0; first < kBlockWords; first += kColumns) {
+    prefetcher.advance(kStepsPerRow);
+    const std::uint32_t* const row = words + first;
+    for (unsigned lane = 0; lane < kSums; ++lane) {
+#pragma GCC unroll 8
+      for (unsigned at = 0; at < kColumns; at += kSums)
+        sums[lane] += checksum_term(row[at + lane], number * kBlockWords + first + at + lane);
+    }
+  }
+  std::uint32_t total = 0;
+  for (const std::uint32_t sum : sums) total += sum;
+  return total;
 }
 
 CROSSDOCK_CODEC_INLINE unsigned sum_of_maxima(const Halves& halves) {
@@ -101,14 +119,16 @@ CROSSDOCK_CODEC_INLINE unsigned sum_of_maxima(const Halves& halves) {
 struct Coded {
   CROSSDOCK_CODEC_INLINE unsigned operator()(const HalfCode tried) {
     bits = tried.bits;
-    for (std::size_t lane = 0; lane < kLanes; ++lane) {
-      std::uint32_t found = 0;
+    const auto escape = static_cast<std::uint8_t>(tried.escape_code());
+    for (std::size_t column = 0; column < kColumns; ++column) {
+      std::uint8_t found = 0;
 #pragma GCC unroll 8
       for (unsigned row = 0; row < kRows; ++row) {
-        distances[row].lanes[lane] = distances_of(halves.exponents[row].lanes[lane], tried);
-        found |= escapes_in(distances[row].lanes[lane], tried, row);
+        const auto distance = static_cast<std::uint8_t>(halves.exponents[row].bytes()[column] - tried.base);
+        distances[row].bytes()[column] = distance;
+        found |= static_cast<std::uint8_t>(distance >= escape ? 1U << row : 0);
       }
-      escaped.lanes[lane] = found;
+      escaped.bytes()[column] = found;
     }
     return count_bits(escaped);
   }
@@ -119,7 +139,7 @@ struct Coded {
   unsigned bits;  ///< Of the code that was tried last.
 };
 
-CROSSDOCK_CODEC_INLINE HalfCode encode_halves(Coded& coded, char* body) {
+CROSSDOCK_CODEC_INLINE HalfCode encode_halves(Coded& coded, char* body, Prefetcher& prefetcher) {
   Halves& halves = coded.halves;
   const HalfCode code = choose_code(sum_of_maxima(halves), coded);
   copy_rows(body, halves.rests);
@@ -143,12 +163,14 @@ CROSSDOCK_CODEC_INLINE HalfCode encode_halves(Coded& coded, char* body) {
   // A code is shorter than the plain exponents, so there is room for the surplus escapes and for the padding.
   char* const list = body + code.escapes_offset();
   halves.exponents[kRows] = {};
-  for_escapes(coded.escaped, halves, [list](char exponent, std::size_t position) { list[position] = exponent; });
+  for_escapes(coded.escaped, halves, prefetcher,
+              [list](char exponent, std::size_t position) { list[position] = exponent; });
   std::memset(list + code.escapes, 0, kAlignment);
   return code;
 }
 
-CROSSDOCK_CODEC_INLINE bool decode_halves(const HalfCode code, const char* body, Halves& halves) {
+CROSSDOCK_CODEC_INLINE bool decode_halves(const HalfCode code, const char* body, Halves& halves,
+                                          Prefetcher& prefetcher) {
   copy_rows(halves.rests, body);
   if (code.bits == kPlainBits) {
     copy_rows(halves.exponents, body + kBlockWords);
@@ -173,7 +195,7 @@ CROSSDOCK_CODEC_INLINE bool decode_halves(const HalfCode code, const char* body,
     }
   }
   for (std::size_t row = 0; row < kRows; ++row) {
-    for (std::uint32_t& lane : halves.exponents[row].lanes) lane = add_to_bytes(lane, code.base);
+    for (std::size_t column = 0; column < kColumns; ++column) halves.exponents[row].bytes()[column] += code.base;
   }
 
   if (count_bits(escaped) != code.escapes) return false;
@@ -181,7 +203,7 @@ CROSSDOCK_CODEC_INLINE bool decode_halves(const HalfCode code, const char* body,
   const char* const list = body + code.escapes_offset();
   const std::size_t last = code.escapes - std::size_t{1};
   if (code.escapes > 0) {
-    for_escapes(escaped, halves,
+    for_escapes(escaped, halves, prefetcher,
                 [list, last](char& exponent, std::size_t position) { exponent = list[std::min(position, last)]; });
   }
   return true;
@@ -189,11 +211,13 @@ CROSSDOCK_CODEC_INLINE bool decode_halves(const HalfCode code, const char* body,
 
 }  // namespace
 
-CROSSDOCK_VECTORISED BlockEntry encode_block(const BlockWords& words, std::uint32_t number, char* body) {
+CROSSDOCK_VECTORISED BlockEntry encode_block(const BlockWords& words, std::uint32_t number, char* body,
+                                             Prefetcher prefetcher) {
   const std::uint32_t* const first = words.data();
   Coded lower;
   Coded upper;
   for (std::size_t row = 0; row < kRows; ++row) {
+    prefetcher.advance(kStepsPerRow);
     for (std::size_t lane = 0; lane < kLanes; ++lane) {
       Fields low{};
       Fields high{};
@@ -204,26 +228,28 @@ CROSSDOCK_VECTORISED BlockEntry encode_block(const BlockWords& words, std::uint3
       upper.halves.rests[row].lanes[lane] = high.rests;
     }
   }
-  const HalfCode code = encode_halves(lower, body);
-  return {0, checksum_of(first, number), {code, encode_halves(upper, body + code.nbytes())}};
+  const std::uint32_t checksum = checksum_of(first, number, prefetcher);
+  const HalfCode code = encode_halves(lower, body, prefetcher);
+  return {0, checksum, {code, encode_halves(upper, body + code.nbytes(), prefetcher)}};
 }
 
 CROSSDOCK_VECTORISED bool decode_block(const BlockEntry& entry, std::uint32_t number, const char* body,
-                                       BlockWords& words) {
+                                       BlockWords& words, Prefetcher prefetcher) {
   Halves lower;
   Halves upper;
-  if (!decode_halves(entry.halves[0], body, lower) ||
-      !decode_halves(entry.halves[1], body + entry.halves[0].nbytes(), upper)) {
+  if (!decode_halves(entry.halves[0], body, lower, prefetcher) ||
+      !decode_halves(entry.halves[1], body + entry.halves[0].nbytes(), upper, prefetcher)) {
     return false;
   }
   std::uint32_t* const first = words.data();
   for (std::size_t row = 0; row < kRows; ++row) {
+    prefetcher.advance(kStepsPerRow);
     for (std::size_t lane = 0; lane < kLanes; ++lane) {
       join({lower.exponents[row].lanes[lane], lower.rests[row].lanes[lane]},
            {upper.exponents[row].lanes[lane], upper.rests[row].lanes[lane]}, first + row * kColumns + lane);
     }
   }
-  return checksum_of(first, number) == entry.checksum;
+  return checksum_of(first, number, prefetcher) == entry.checksum;
 }
 
 }  // namespace crossdock::compression

@@ -39,12 +39,6 @@ bool is_valid(const HalfCode& code) {
 // This is not inlined, because GCC emits a slow string instruction for a memcpy whose length it knows to be short.
 [[gnu::noinline]] void copy_run(char* to, const char* from, std::size_t length) { std::memcpy(to, from, length); }
 
-// The processor's own prefetching stops at the end of a page, and a block is a page long.
-void prefetch(const char* start, std::uint64_t length) {
-  for (std::uint64_t at = 0; at < std::min<std::uint64_t>(length, kBlockBytes); at += 64)
-    __builtin_prefetch(start + at, 0, 2);
-}
-
 /// Calls `copy(address, offset in the block, length)` for each run of the cursor's next block. Returns the block's
 /// length.
 template <class Copy>
@@ -56,9 +50,30 @@ std::uint64_t for_runs_of_block(Cursor& cursor, const Copy& copy) {
     cursor.advance(length);
     done += length;
   }
-  if (!cursor.ended()) prefetch(os::pointer(cursor.address()), cursor.left());
   return done;
 }
+
+/// Says what to prefetch during each block of a slice, in turn.
+class LookAhead {
+ public:
+  explicit LookAhead(const Layout& values) : values_(values, kBytesAhead) {}
+
+  /// `body` is where this block lies in its frame. A CPU writes the blocks in order, so the later ones most likely
+  /// follow.
+  Prefetcher next(const char* body) {
+    // An empty range is still prefetched at its address, which costs a page walk each time if that is not mapped.
+    if (values_.ended()) return {{os::address_of(this)}, {os::address_of(this)}};
+    const Prefetcher::Range first_run{values_.address(), values_.left()};
+    for_runs_of_block(values_, [](const char* /*run*/, std::uint64_t /*at*/, std::uint64_t /*length*/) {});
+    return {first_run, {os::address_of(body) + kBytesAhead, kBlockBytes}};
+  }
+
+ private:
+  // With a single block, the last lines of each would still be on their way when they are needed.
+  static constexpr std::uint64_t kBytesAhead = std::uint64_t{2} * kBlockBytes;
+
+  Cursor values_;
+};
 
 }  // namespace
 
@@ -69,13 +84,15 @@ std::uint64_t compress(const Layout& from, std::span<char> frame) {
   char* const bytes = reinterpret_cast<char*>(words.data());
   std::array<char, kBlockBytes> last_body;
   Cursor cursor(from);
+  LookAhead look_ahead(from);
   for (std::uint32_t number = 0; !cursor.ended(); ++number) {
     const std::uint64_t filled = for_runs_of_block(
         cursor, [&](const char* run, std::uint64_t at, std::uint64_t length) { copy_run(bytes + at, run, length); });
     if (filled < kBlockBytes) std::memset(bytes + filled, 0, kBlockBytes - filled);
 
     const bool surely_fits = used + kBlockBytes <= frame.size();
-    BlockEntry entry = encode_block(words, number, surely_fits ? frame.data() + used : last_body.data());
+    BlockEntry entry = encode_block(words, number, surely_fits ? frame.data() + used : last_body.data(),
+                                    look_ahead.next(frame.data() + used));
     if (used + entry.nbytes() > frame.size()) return 0;
     if (!surely_fits) std::memcpy(frame.data() + used, last_body.data(), entry.nbytes());
     entry.offset = static_cast<std::uint32_t>(used);
@@ -113,9 +130,11 @@ bool decompress(std::string_view frame, const Layout& to) {
   alignas(64) BlockWords words;
   const char* const bytes = reinterpret_cast<const char*>(words.data());
   Cursor cursor(to);
+  LookAhead look_ahead(to);
   for (std::uint32_t number = 0; !cursor.ended(); ++number) {
     const BlockEntry entry = entry_at(frame.data(), number);
-    if (!decode_block(entry, number, frame.data() + entry.offset, words)) return false;
+    const char* const body = frame.data() + entry.offset;
+    if (!decode_block(entry, number, body, words, look_ahead.next(body))) return false;
     for_runs_of_block(cursor,
                       [&](char* run, std::uint64_t at, std::uint64_t length) { copy_run(run, bytes + at, length); });
   }

@@ -348,7 +348,7 @@ class FuzzedOwner {
     for (std::uint32_t number = 0; number < Reader(frame).get<std::uint32_t>() / kEntryBytes; ++number) {
       const auto entry = Reader(frame.substr(number * kEntryBytes)).get<compression::BlockEntry>();
       compression::BlockWords words{};
-      if (!compression::decode_block(entry, number, frame.substr(entry.offset).data(), words)) return false;
+      if (!compression::decode_block(entry, number, frame.substr(entry.offset).data(), words, {{}, {}})) return false;
       values.append(reinterpret_cast<const char*>(words.data()), sizeof words);
     }
     return !values.empty() && values.find_first_not_of('\0', values.find_first_not_of(kExported)) == std::string::npos;
