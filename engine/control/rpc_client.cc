@@ -137,6 +137,7 @@ void RpcClient::fail_unrepeatable(const Error& error) {
 }
 
 bool RpcClient::fail_older(Instant time, const Error& error) {
+  if (awaited_since_ >= time) return false;  // Every unanswered call was made then or later.
   bool any = false;
   fail_if(
       [&](const RpcCall& call) {
