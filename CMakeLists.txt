@@ -42,7 +42,7 @@ include(cmake/unity.cmake)
 include(cmake/dependencies.cmake)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*/*.cc backends/*.cc backends/*/*.cc)
-list(FILTER engine_sources EXCLUDE REGEX "/engine/(ep|device_api)/[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/engine/(ep|device_api|collectives)/[^/]*$")
 add_library(engine OBJECT ${engine_sources})
 target_link_libraries(engine PUBLIC fmt OpenSSL::SSL Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(engine PRIVATE -fno-semantic-interposition)
@@ -57,8 +57,10 @@ file(GLOB device_api_sources CONFIGURE_DEPENDS engine/device_api/*.cc)
 add_library(device_api OBJECT ${device_api_sources})
 target_link_libraries(device_api PRIVATE fmt)
 
+add_library(collectives OBJECT engine/collectives/kernels.cc)
+
 add_library(crossdock SHARED)
-target_link_libraries(crossdock PRIVATE engine ep device_api)
+target_link_libraries(crossdock PRIVATE engine ep device_api collectives)
 target_link_options(crossdock PRIVATE LINKER:-Bsymbolic-functions)
 include(cmake/package.cmake)
 

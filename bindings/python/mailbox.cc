@@ -13,12 +13,13 @@ constexpr std::uint64_t kRingEntries = 16;
 constexpr std::uint64_t kRingBytes = kRingEntries * Mailbox::kEntryBytes;
 constexpr std::size_t kLengthBytes = Mailbox::kEntryBytes - Mailbox::kMaxPayloadBytes;
 constexpr std::size_t kAsleepWord = 0;
+constexpr std::size_t kReadSignalWord = 1;
 
-/// After the first word, a mailbox has one row of words of each kind, with a word for each ring.
+/// After the first two words, a mailbox has one row of words of each kind, with a word for each ring.
 enum class RingWord : std::uint8_t { sent, taken, released, count };
 
 std::size_t word_index(RingWord kind, std::size_t ring, std::size_t rings) {
-  return 1 + static_cast<std::size_t>(kind) * rings + ring;
+  return 2 + static_cast<std::size_t>(kind) * rings + ring;
 }
 
 std::uint64_t ring_start(std::size_t ring, std::size_t rings) {
@@ -56,6 +57,7 @@ void Mailbox::connect(std::size_t ring, const RemoteSpan& mailbox, std::size_t o
   };
   neighbour.entries = mailbox.slice(ring_start(own_ring, rings()), ring_start(own_ring + 1, rings()));
   neighbour.asleep_word = word(kAsleepWord);
+  neighbour.read_signal_word = word(kReadSignalWord);
   neighbour.sent_word = word(word_index(RingWord::sent, own_ring, rings()));
   neighbour.taken_word = word(word_index(RingWord::taken, own_ring, rings()));
   neighbour.released_word = word(word_index(RingWord::released, own_ring, rings()));
@@ -152,6 +154,18 @@ RemoteSpan Mailbox::slot_span(std::size_t ring, unsigned slot, std::uint64_t nby
 }
 
 void Mailbox::claim_slot(std::size_t ring, unsigned slot) { neighbours_.at(ring).claimed ^= 1U << slot; }
+
+void Mailbox::set_own_slots(std::size_t ring, bool on_gpu, Memory slots) {
+  if (slots.data && (slots.nbytes != kSlotsOfAKind * kSlotBytes || slots.place.on_gpu() != on_gpu)) {
+    throw std::invalid_argument("the slots have a wrong size, or a wrong kind of memory");
+  }
+  neighbours_.at(ring).own_slots[on_gpu ? 1 : 0] = std::move(slots);
+}
+
+const char* Mailbox::own_slot(std::size_t ring, unsigned slot) const {
+  const Memory& slots = neighbours_.at(ring).own_slots.at(slot / kSlotsOfAKind);
+  return slots.data ? static_cast<const char*>(slots.data) + slot % kSlotsOfAKind * kSlotBytes : nullptr;
+}
 
 void Mailbox::release_slot(std::size_t ring, unsigned slot) {
   if (ring >= rings() || slot >= 2 * kSlotsOfAKind) throw std::invalid_argument("there is no such slot");

@@ -51,6 +51,11 @@ class Mailbox {
   /// The write of the last payload, unless it is known to have arrived.
   const std::optional<Transfer>& unconfirmed(std::size_t ring) const { return neighbours_.at(ring).unconfirmed; }
 
+  /// The word that ends a read of one of the neighbour's tensors. Signalling it fails once the neighbour has left.
+  const RemoteSpan& read_signal(std::size_t ring) const { return neighbours_.at(ring).read_signal_word; }
+  /// Keeps a transfer's handle until it has ended, so that closing the endpoint cancels the transfer.
+  void keep(Transfer transfer);
+
   /// Takes the slots of one kind that a neighbour has offered.
   void add_slots(std::size_t ring, bool on_gpu, const RemoteSpan& slots);
   /// Returns the number of a slot of the neighbour's to which this rank may write.
@@ -58,6 +63,11 @@ class Mailbox {
   RemoteSpan slot_span(std::size_t ring, unsigned slot, std::uint64_t nbytes) const;
   /// Marks a free slot as in use, until the neighbour releases it.
   void claim_slot(std::size_t ring, unsigned slot);
+
+  /// Keeps the slots of one kind that this rank offers to a neighbour. Empty memory drops them.
+  void set_own_slots(std::size_t ring, bool on_gpu, Memory slots);
+  /// Returns null if this rank has not offered the slot.
+  const char* own_slot(std::size_t ring, unsigned slot) const;
   /// Lets the neighbour write to one of this rank's own slots again.
   void release_slot(std::size_t ring, unsigned slot);
 
@@ -65,12 +75,13 @@ class Mailbox {
   struct Neighbour {
     std::uint64_t read = 0;  ///< How many messages this rank has taken from its own ring.
 
-    RemoteSpan entries, asleep_word, sent_word, taken_word, released_word;
+    RemoteSpan entries, asleep_word, read_signal_word, sent_word, taken_word, released_word;
     std::uint64_t sent = 0;
     std::uint64_t taken = 0;  ///< As last seen.
     bool is_connected = false;
     std::optional<Transfer> unconfirmed;
 
+    std::array<Memory, 2> own_slots;
     std::array<std::optional<RemoteSpan>, 2> slots;
     /// A slot's bit flips in the first at each claim, and in the second at each release. Equal bits mean a free slot.
     std::uint64_t claimed = 0, released = 0;
@@ -79,7 +90,6 @@ class Mailbox {
   /// Returns nothing if the word can't be read at once.
   std::optional<std::uint64_t> load(const RemoteSpan& word);
   bool may_be_asleep(std::size_t ring);
-  void keep(Transfer transfer);
   std::uint64_t* own_word(std::size_t index) const { return static_cast<std::uint64_t*>(memory_.data) + index; }
 
   Endpoint& endpoint_;

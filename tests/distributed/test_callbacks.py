@@ -197,7 +197,8 @@ def test_any_number_of_callbacks_may_wait_at_once(world):
 
 
 def chain_without_the_executor():
-    dist.group.WORLD._progress._callbacks.shutdown()  # Python does this when the main thread returns.
+    # Python does this when the main thread returns.
+    dist.group.WORLD._progress.callback_threads._executor.shutdown()
     return summed(0).then(sum_in_a_callback)
 
 

@@ -62,11 +62,11 @@ def test_a_message_outlives_its_senders_group(world):
 
 
 def damage(what):
-    """A mailbox of two ranks has its count of messages in its second word, and its ring from 2 KiB on."""
+    """A mailbox of two ranks has its count of messages in its third word, and its ring from 2 KiB on."""
     mailbox = memoryview(dist.group.WORLD._membership.mailbox_region)
     words = mailbox.cast("Q")
-    mailbox[2048 * (1 + words[1] % 16) :][:2] = b"\xff\xff"
-    words[1] += 1 if what == "message that is too long" else 17
+    mailbox[2048 * (1 + words[2] % 16) :][:2] = b"\xff\xff"
+    words[2] += 1 if what == "message that is too long" else 17
     tensor = torch.zeros(1)
     with pytest.raises(GroupError, match=what):
         dist.recv(tensor, 1)

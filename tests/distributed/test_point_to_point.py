@@ -166,7 +166,7 @@ def small_window(world):
 def send_many(group, count):
     works = [dist.isend(torch.full((count,), float(index)), 1, group) for index in range(40)]
     # A send with another tag may begin before these do, and so take some of the window.
-    assert eventually(lambda: len(group._progress.scheduler._unsent[1]) > 8)
+    assert eventually(lambda: len(group._progress.scheduler._rendezvous._unsent[1]) > 8)
     return [*works, dist.isend(torch.zeros(0), 1, group, tag=1)]
 
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 import pytest
 import torch
 import torch.distributed as dist
+from crossdock.distributed import _reductions
 
 from distributed.rank import SMALL, assert_same_bits, reduce_scatter_single
 
@@ -93,3 +94,38 @@ def multiply_noise(device):
 
 def test_an_ordinary_product_has_the_bits_of_one_in_rank_order(world, device):
     world.form(3, device).run(multiply_noise, device)
+
+
+def random_terms(dtype, count, length):
+    """Floats come from the whole of their range, so that many partial sums overflow. None is a zero."""
+    generator = torch.Generator().manual_seed(count)
+    if dtype == torch.bool:
+        return torch.rand(count, length, generator=generator) < 0.7
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return torch.randint(-(2**62), 2**62, (count, length), generator=generator).to(dtype)
+    real = dtype.to_real()
+    shape = count, length * dtype.itemsize // real.itemsize
+    values = 2 * torch.rand(shape, dtype=torch.float64, generator=generator) - 1
+    values[:, ::2] *= torch.finfo(real).max
+    values[0, 5], values[-1, 6], values[-1, 7] = INF, NAN, -INF
+    return values.to(real).view(dtype)
+
+
+def reduced(reduction, rows, own, start):
+    """Reduces the rows in place, from column `start` on."""
+    terms = [row.clone()[start:] for row in rows]
+    spare = torch.empty_like(terms[0]) if reduction.needs_spare(len(terms), terms[0]) else None
+    reduction.reduce(terms, own, terms[own], spare)
+    return torch.view_as_real(terms[own]) if rows.is_complex() else terms[own]
+
+
+def compare_kernels_with_the_host():
+    for (_, dtype), reduction in _reductions._REDUCTIONS.items():
+        for count, own, start in ((2, 0, 0), (2, 1, 1), (3, 1, 0), (7, 0, 1), (8, 7, 0)):
+            rows = random_terms(dtype, count, 5003)
+            assert_equal(reduced(reduction, rows.cuda(), own, start), reduced(reduction, rows, own, start))
+
+
+@pytest.mark.gpu
+def test_a_gpu_reduces_as_the_host_does_at_any_alignment(world):
+    world.form(1, "cuda").run(compare_kernels_with_the_host)

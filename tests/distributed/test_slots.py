@@ -73,6 +73,8 @@ def run_the_planned_calls(device):
         own, gathered = whole[0].clone(), torch.empty_like(whole)
         all_gather_single(gathered.flatten(0, 1) if shape else gathered, own)
         assert_same_bits(gathered, torch.stack([each[0] for each in rows]))
+        dist.all_gather(parts := [torch.empty_like(own) for _ in range(size)], own)
+        assert_same_bits(torch.stack(parts), gathered)
         dist.all_to_all_single(gathered, whole)
         assert_same_bits(gathered, torch.stack([each[rank] for each in rows]))
         reduce_scatter_single(own, whole)
@@ -89,7 +91,7 @@ def run_the_planned_calls(device):
 
 def run_with_patience(device):
     """Returns the kinds of plan that have made a whole call by themselves."""
-    shortcuts, kinds = dist.group.WORLD._shortcuts, set()
+    shortcuts, kinds = dist.group.WORLD._dispatcher._shortcuts, set()
     run_plan = shortcuts.run_plan
 
     def record(plan, *arguments):
@@ -100,7 +102,7 @@ def run_with_patience(device):
         return outcome
 
     with (
-        mock.patch.object(_shortcuts, "_BLOCKING_SECONDS", 0.1),
+        mock.patch.object(_shortcuts, "BLOCKING_SECONDS", 0.1),
         mock.patch.object(shortcuts, "run_plan", record),
     ):
         run_the_planned_calls(device)
@@ -114,6 +116,7 @@ def test_the_commonest_calls_are_right_when_their_plans_make_them(world, device,
     # A stall sends a call another way, so the ranks repeat the calls until each plan has had its turn.
     missing = {
         "AllGather",
+        "AllGatherToList",
         "AllReduce",
         "AllToAll",
         "Barrier",
@@ -126,7 +129,7 @@ def test_the_commonest_calls_are_right_when_their_plans_make_them(world, device,
 
 
 def run_without_plans(device):
-    with mock.patch.object(dist.group.WORLD._plans, "find", return_value=None):
+    with mock.patch.object(dist.group.WORLD._dispatcher._plans, "find", return_value=None):
         run_the_planned_calls(device)
 
 

@@ -27,7 +27,7 @@ if(CUDAToolkit_VERSION VERSION_LESS 12.3)
 endif()
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/*.cc" "${CMAKE_CURRENT_LIST_DIR}/*.cu"
-     "${PROJECT_SOURCE_DIR}/engine/ep/cuda/*.cu")
+     "${PROJECT_SOURCE_DIR}/engine/ep/cuda/*.cu" "${PROJECT_SOURCE_DIR}/engine/collectives/cuda/*.cu")
 add_library(crossdock_cuda MODULE ${cuda_sources})
 set_target_properties(crossdock_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 # CUDA_STANDARD can't ask nvcc for C++20 before CMake 3.25.2.

@@ -22,6 +22,7 @@ from crossdock.distributed._tensors import (
     cloned,
     copy_back,
     empty_like,
+    fill_from,
     readable,
     writable,
 )
@@ -85,7 +86,7 @@ class Algorithms:
         in_place = targets[self._rank].data_ptr() == own.data_ptr()
         if not in_place and any(may_overlap(own, target) for target in targets):
             own = cloned(own)
-        local = None if in_place else partial(copy, own, targets[self._rank])
+        local = None if in_place else partial(fill_from, targets[self._rank], own)
         if root is None:
             yield from self.routing.all_gather(targets, own, whole, local)
         else:
@@ -98,12 +99,15 @@ class Algorithms:
         yield from self.gather(_split(target, [tensor.numel()] * self._size), tensor, None, target)
         copy_back(target, output)
 
+    def _swap_parts(self, targets: Sequence[Tensor], parts: Sequence[Tensor]) -> Rounds:
+        return self.routing.all_to_all(
+            targets, parts, partial(fill_from, targets[self._rank], parts[self._rank])
+        )
+
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Rounds:
         targets = [writable(output) for output in outputs]
         parts = apart_from(targets, [readable(tensor) for tensor in inputs])
-        yield from self.routing.all_to_all(
-            targets, parts, partial(copy, parts[self._rank], targets[self._rank])
-        )
+        yield from self._swap_parts(targets, parts)
         for target, output in zip(targets, outputs, strict=True):
             copy_back(target, output)
 
@@ -112,15 +116,12 @@ class Algorithms:
     ) -> Rounds:
         source, target = readable(tensor), writable(output)
         parts = _split(cloned(source) if may_overlap(source, target) else source, input_lengths)
-        targets = _split(target, output_lengths)
-        yield from self.routing.all_to_all(
-            targets, parts, partial(copy, parts[self._rank], targets[self._rank])
-        )
+        yield from self._swap_parts(_split(target, output_lengths), parts)
         copy_back(target, output)
 
     def _terms(self, own: Tensor, reduction: Reduction) -> tuple[list[Tensor], Tensor | None]:
         """Returns a term for each rank, of which all but `own` are scratch, and the reduction's spare."""
-        needs_spare = reduction.needs_spare(self._size)
+        needs_spare = reduction.needs_spare(self._size, own)
         terms = self.scratch.take(self._size - 1 + needs_spare, own)
         spare = terms.pop() if needs_spare else None
         terms.insert(self._rank, own)
@@ -162,7 +163,7 @@ class Algorithms:
         if self.is_small(whole):
             terms = [whole] * self._size
             yield from self.routing.borrow_from_all(terms)
-            spare = empty_like(whole) if reduction.needs_spare(self._size) else None
+            spare = empty_like(whole) if reduction.needs_spare(self._size, whole) else None
             reduction.reduce(terms, self._rank, whole, spare)
         else:
             parts = self._even_parts(whole)

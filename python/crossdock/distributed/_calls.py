@@ -1,7 +1,6 @@
 """Checks the arguments of each call, and pairs the call's description with its algorithm."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -11,10 +10,16 @@ from torch import Tensor
 
 from crossdock._runtime.tensors import dtype_name
 from crossdock.distributed._algorithms import Algorithms
+from crossdock.distributed._checks import (
+    checked,
+    checked_tag,
+    require_length,
+    require_own_block,
+    split_lengths,
+)
 from crossdock.distributed._operation import ANY_RANK, Call, Rounds
 from crossdock.distributed._reductions import reduction_for
 from crossdock.distributed._sparse import all_reduce_sparse
-from crossdock.distributed._tensors import checked
 
 # In a coalesced all_reduce, tensors of up to this size are packed into one, which saves them their messages.
 _PACKED_BYTES = 256 << 10
@@ -40,35 +45,6 @@ def _describe_each(tensors: Sequence[Tensor]) -> str:
     if min(lengths) == max(lengths):
         return _describe(tensors[0])
     return f"{dtype_name(tensors[0].dtype)}, uneven lengths {_digest(lengths)}"
-
-
-def _require_length(what: str, tensor: Tensor, length: int) -> None:
-    if tensor.numel() != length:
-        raise ValueError(f"{what} must have {length:,} elements, not {tensor.numel():,}")
-
-
-def _split_lengths(what: str, tensor: Tensor, splits: Sequence[int] | None, size: int) -> list[int]:
-    if tensor.ndim == 0:
-        raise ValueError(f"the {what} of all_to_all_single needs an axis to split")
-    rows = tensor.shape[0]
-    if splits is None or len(splits) == 0:
-        if rows % size:
-            raise ValueError(f"the {what}'s {rows:,} rows don't split evenly among {size} ranks")
-        splits = [rows // size] * size
-    elif len(splits) != size or min(splits) < 0 or sum(splits) != rows:
-        raise ValueError(f"the {what}'s splits must be {size} counts that add up to {rows:,}, not {splits}")
-    return [int(split) * math.prod(tensor.shape[1:]) for split in splits]
-
-
-def _require_own_block(call: str, sent: int, expected: int) -> None:
-    if sent != expected:
-        raise ValueError(f"in {call}, this rank sends itself {sent:,} elements and expects {expected:,}")
-
-
-def _checked_tag(tag: int) -> int:
-    if not isinstance(tag, int) or not -(2**63) <= tag < 2**63:
-        raise ValueError(f"a tag must be a whole number of at most 63 bits, not {tag!r}")
-    return int(tag)  # A bool would be encoded as another type.
 
 
 def _in_turn(algorithms: Iterable[Rounds]) -> Rounds:
@@ -105,7 +81,7 @@ class Calls:
     def send(self, tensor: Tensor, rank: int, tag: int) -> Call:
         self._require_rank("send", rank)
         inputs, _ = checked("send", (tensor,), ())
-        text = _describe_tagged(tensor, tag := _checked_tag(tag))
+        text = _describe_tagged(tensor, tag := checked_tag(tag))
         return Call("send", text, self.algorithms.send(inputs[0], rank), inputs, [], tag)
 
     def recv(self, tensor: Tensor, rank: int | None, tag: int) -> Call:
@@ -115,7 +91,7 @@ class Calls:
         else:
             self._require_rank("recv", rank)
         _, outputs = checked("recv", (), (tensor,))
-        text = _describe_tagged(tensor, tag := _checked_tag(tag))
+        text = _describe_tagged(tensor, tag := checked_tag(tag))
         return Call("recv", text, self.algorithms.recv(outputs[0], rank), [], outputs, tag)
 
     def barrier(self, text: str = "barrier") -> Call:
@@ -179,7 +155,7 @@ class Calls:
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> Call:
         self._require_each("all_gather", outputs)
         (tensor,), outputs = checked("all_gather", [tensor], outputs)
-        _require_length("this rank's output of all_gather", outputs[self._rank], tensor.numel())
+        require_length("this rank's output of all_gather", outputs[self._rank], tensor.numel())
         text = f"all_gather({_describe_each(outputs)})"
         return Call("all_gather", text, self.algorithms.gather(outputs, tensor, None), [tensor], outputs)
 
@@ -193,7 +169,7 @@ class Calls:
 
     def all_gather_single(self, output: Tensor, tensor: Tensor) -> Call:
         (tensor,), (output,) = checked("all_gather_into_tensor", [tensor], [output])
-        _require_length("the output of all_gather_into_tensor", output, self._size * tensor.numel())
+        require_length("the output of all_gather_into_tensor", output, self._size * tensor.numel())
         rounds = self.algorithms.all_gather_single(output, tensor)
         return Call("all_gather", f"all_gather({_describe(tensor)})", rounds, [tensor], [output])
 
@@ -203,7 +179,7 @@ class Calls:
             self._require_each("gather", outputs)
         (tensor,), outputs = checked("gather", [tensor], outputs if root == self._rank else [])
         for output in outputs:
-            _require_length("each output of gather", output, tensor.numel())
+            require_length("each output of gather", output, tensor.numel())
         text = f"gather({_describe(tensor)}, to {self._name_ranks([root])})"
         return Call("gather", text, self.algorithms.gather(outputs, tensor, root), [tensor], outputs)
 
@@ -213,7 +189,7 @@ class Calls:
             self._require_each("scatter", inputs)
         inputs, (output,) = checked("scatter", inputs if root == self._rank else [], [output])
         for tensor in inputs:
-            _require_length("each input of scatter", tensor, output.numel())
+            require_length("each input of scatter", tensor, output.numel())
         text = f"scatter({_describe(output)}, from {self._name_ranks([root])})"
         return Call("scatter", text, self.algorithms.scatter(output, inputs, root), inputs, [output])
 
@@ -221,14 +197,14 @@ class Calls:
         name = "reduce_scatter"
         self._require_each(name, inputs)
         inputs, (output,) = checked(name, inputs, [output])
-        _require_length("the output of reduce_scatter", output, inputs[self._rank].numel())
+        require_length("the output of reduce_scatter", output, inputs[self._rank].numel())
         reduction = reduction_for(name, op, output.dtype)
         text = f"{name}({_describe_each(inputs)}, {reduction.name})"
         return Call(name, text, self.algorithms.reduce_scatter(output, inputs, reduction), inputs, [output])
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, op: Any) -> Call:
         (tensor,), (output,) = checked("reduce_scatter_tensor", [tensor], [output])
-        _require_length("the input of reduce_scatter_tensor", tensor, self._size * output.numel())
+        require_length("the input of reduce_scatter_tensor", tensor, self._size * output.numel())
         reduction = reduction_for("reduce_scatter_tensor", op, output.dtype)
         text = f"reduce_scatter({_describe(output)}, {reduction.name})"
         rounds = self.algorithms.reduce_scatter_single(output, tensor, reduction)
@@ -239,7 +215,7 @@ class Calls:
         self._require_each(name, outputs)
         self._require_each(name, inputs)
         inputs, outputs = checked(name, inputs, outputs)
-        _require_own_block(name, inputs[self._rank].numel(), outputs[self._rank].numel())
+        require_own_block(name, inputs[self._rank].numel(), outputs[self._rank].numel())
         text = f"{name}({dtype_name(inputs[0].dtype)})"
         return Call(name, text, self.algorithms.all_to_all(outputs, inputs), inputs, outputs)
 
@@ -252,8 +228,8 @@ class Calls:
     ) -> Call:
         name = "all_to_all_single"
         (tensor,), (output,) = checked(name, [tensor], [output])
-        recv_lengths = _split_lengths("output", output, output_splits, self._size)
-        send_lengths = _split_lengths("input", tensor, input_splits, self._size)
-        _require_own_block(name, send_lengths[self._rank], recv_lengths[self._rank])
+        recv_lengths = split_lengths("output", output, output_splits, self._size)
+        send_lengths = split_lengths("input", tensor, input_splits, self._size)
+        require_own_block(name, send_lengths[self._rank], recv_lengths[self._rank])
         rounds = self.algorithms.all_to_all_single(output, tensor, recv_lengths, send_lengths)
         return Call("all_to_all", f"{name}({dtype_name(tensor.dtype)})", rounds, [tensor], [output])

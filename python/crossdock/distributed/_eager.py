@@ -4,15 +4,24 @@ A small CPU tensor travels inside its message. A larger one, or a CUDA tensor, g
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 import crossdock
 from crossdock._native import Mailbox
 from crossdock.distributed._membership import Membership
-from crossdock.distributed._messages import SLOT_BYTES, Credit, DataMessage, Eager, InSlot
+from crossdock.distributed._messages import (
+    EXCHANGE_SERIAL,
+    SLOT_BYTES,
+    Credit,
+    DataMessage,
+    Eager,
+    InSlot,
+    ReadyToSend,
+)
 from crossdock.distributed._messenger import Messenger
-from crossdock.distributed._operation import Slot
+from crossdock.distributed._operation import Slot, Transfers
 from crossdock.distributed._slots import OwnSlots, PeerSlots
 from crossdock.distributed._tensors import empty_like, fill_from, fill_from_bytes, to_bytes
 
@@ -27,12 +36,12 @@ _MESSAGE_OVERHEAD_BYTES = 256
 # Most small transfers end within this time, and waiting in place saves two thread switches.
 SHORT_WAIT_SECONDS = 200e-6
 
-Transfers = list[tuple[int, crossdock.Transfer]]  # Each transfer comes with the rank that it needs.
-
 
 def _cost(message: DataMessage) -> int:
-    """The flow-control credit that a message takes. The slots themselves bound the messages that name one."""
-    if isinstance(message, InSlot):
+    """The flow-control credit that a message takes. Messages that are bounded otherwise take none."""
+    if isinstance(message, InSlot) or (
+        isinstance(message, ReadyToSend) and message.serial == EXCHANGE_SERIAL
+    ):
         return 0
     return _MESSAGE_OVERHEAD_BYTES + len(message.data if isinstance(message, Eager) else message.ticket)
 
@@ -95,21 +104,31 @@ class EagerProtocol:
         self._credit[credit.sender] += credit.nbytes
 
     def receive(
-        self, message: Eager | InSlot, tensor: torch.Tensor | None, borrows: bool, held: list[Slot]
-    ) -> torch.Tensor | None:
-        """Fills and returns a tensor of the message's size. With `borrows`, returns another like it.
+        self,
+        message: Eager | InSlot,
+        tensor: torch.Tensor | None,
+        borrowed: list[Any] | None,
+        held: list[Slot],
+    ) -> None:
+        """Fills a tensor of the message's size, or sets the sender's item of `Round.borrowed`.
 
         A slot that may still be read is added to `held`. The caller releases those.
         """
         self.return_credit(message)
-        if tensor is None or not message.nbytes:
-            return tensor
-        if isinstance(message, Eager):
-            self.expect_more(message, tensor)
-            tensor = empty_like(tensor) if borrows else tensor
-            fill_from_bytes(tensor, message.data)
-            return tensor
-        slot = Slot(message.sender, message.slot)
+        if tensor is not None and message.nbytes:
+            if isinstance(message, InSlot):
+                tensor = self._read_slot(
+                    Slot(message.sender, message.slot), tensor, borrowed is not None, held
+                )
+            else:
+                self.expect_more(message, tensor)
+                tensor = tensor if borrowed is None else empty_like(tensor)
+                fill_from_bytes(tensor, message.data)
+        if borrowed is not None:
+            borrowed[message.sender] = tensor
+
+    def _read_slot(self, slot: Slot, tensor: torch.Tensor, borrows: bool, held: list[Slot]) -> torch.Tensor:
+        """Fills and returns the tensor. With `borrows`, returns another like it."""
         view = self.own_slots.view(slot, tensor.dtype, tensor.shape)
         if borrows and view.get_device() == tensor.get_device():
             held.append(slot)

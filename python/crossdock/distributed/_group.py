@@ -1,9 +1,7 @@
-"""The process group that torch calls. It takes a call in any of torch's forms, and submits an operation."""
+"""The process group that torch calls. It takes a call in any of torch's forms, and dispatches it."""
 
-import functools
-import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -12,22 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from crossdock import _native
-from crossdock._runtime.copies import outside_dispatch_modes
-from crossdock._runtime.devices import current_stream
 from crossdock.distributed import _plans
 from crossdock.distributed._calls import Calls, coalesced
+from crossdock.distributed._dispatcher import Dispatcher
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._functional import register_kernel
 from crossdock.distributed._membership import Membership
-from crossdock.distributed._messages import SLOT_BYTES
-from crossdock.distributed._operation import Call, Operation
 from crossdock.distributed._progress import ProgressEngine
 from crossdock.distributed._reductions import code_of
-from crossdock.distributed._shortcuts import Shortcuts, caller_waits
-from crossdock.distributed._slots import HOST
-from crossdock.distributed._tracing import hidden_from_dynamo, is_profiling, profiled
-from crossdock.distributed._work import KeptHandles, Work
+from crossdock.distributed._tracing import hidden_from_dynamo
+from crossdock.distributed._work import Work
 
 NAME = "crossdock"
 
@@ -84,22 +76,14 @@ class ProcessGroup(dist.ProcessGroup):
         global_ranks: Sequence[int] = (),
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._store, self._timeout = store, timeout.total_seconds()
+        self._store = store
         self._name = self._description = ""
-        self._stream_for = functools.cache(functools.partial(torch.cuda.Stream, priority=-1))
-        self._kept = KeptHandles()
-        self._batch: list[Operation] | None = None
         self._membership = Membership(store, rank, global_ranks or range(size), timeout)
         self._calls = Calls(rank, size, self._membership.describe)
         self._progress = ProgressEngine(self._membership)
         weakref.finalize(self, self._progress.close_soon)  # torch 2.6 never calls `shutdown`.
-        self._plans = _plans.Plans(self._calls, self._membership, self._progress.scheduler)
-        self._shortcuts = Shortcuts(self._progress.scheduler, self._stream_for)
-        self._most_small_bytes = size * SLOT_BYTES
-        with outside_dispatch_modes():
-            self._nothing = torch.empty(0, device="cpu")
-        self._finished = Work(self._progress, [], self._kept)
-        self._sequence_number, self._sequence_numbers = 0, itertools.count(1)
+        self._dispatcher = Dispatcher(self._calls, self._membership, self._progress, timeout.total_seconds())
+        self._run_plan, self._post = self._dispatcher.run_plan, self._dispatcher.post
         try:
             try:
                 self._join_barrier()  # After this barrier, every rank has read our ticket.
@@ -113,76 +97,6 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _join_barrier(self) -> None:
         self._post(self._calls.barrier("joining the group")).wait()
-
-    def _timeout_of(self, options: Any) -> float:
-        given = getattr(options, "timeout", None)
-        return given.total_seconds() if given and given.days >= 0 else self._timeout
-
-    # Only the method that torch has called may call the next two, because `caller_waits` counts frames.
-
-    def _run_plan(
-        self, kind: type[_plans.Plan], output: Any, source: Any, detail: Hashable, options: Any = None
-    ) -> Work | None:
-        """Makes a call by its plan. Returns None, having changed nothing, if it must be posted instead."""
-        if is_profiling() or (plan := self._plans.find(kind, output, source, detail)) is None:
-            return None
-        blocks = caller_waits(getattr(options, "asyncOp", None))
-        arguments = plan, output, source, blocks, lambda: self._timeout_of(options)
-        outcome = self._progress.run_if_idle(self._shortcuts.run_plan, plan.is_collective, blocks, *arguments)
-        if outcome is False:
-            return None
-        if not blocks:
-            if outcome is True:
-                stream = self._stream_for(source.get_device()) if source.is_cuda else None
-                outcome = Operation.finished(plan.call(output, source), stream)
-                outcome.source = next(iter(plan.receives), outcome.source)
-            else:
-                outcome.hold_storages(self._membership.endpoint)
-        return self._work_for(outcome, plan.is_collective)
-
-    def _post(self, call: Call, options: Any = None, timeout: float | None = None) -> Work:
-        is_async = getattr(options, "asyncOp", None)  # Older torch does not say.
-        timeout = self._timeout_of(options) if timeout is None else timeout
-        tensor = (call.inputs or call.outputs or [self._nothing])[0]
-        if tensor.is_meta:  # A meta tensor has no values to move.
-            return Work(self._progress, [Operation.finished(call)], self._kept)
-        blocks, device, is_collective = caller_waits(is_async), tensor.get_device(), call.tag is None
-        outcome: Operation | bool = False
-        if blocks and tensor.nbytes <= self._most_small_bytes and not is_profiling():
-            shortcut = self._shortcuts.run_call
-            outcome = self._progress.run_if_idle(shortcut, is_collective, blocks, call, device, timeout)
-        return self._work_for(outcome or self._submit(call, timeout, device, is_async, blocks), is_collective)
-
-    def _work_for(self, outcome: Operation | bool, is_collective: bool) -> Work:
-        if is_collective:
-            self._sequence_number = next(self._sequence_numbers)
-        if isinstance(outcome, bool):
-            return self._finished
-        if self._batch is not None:
-            self._batch.append(outcome)
-        return Work(self._progress, [outcome], self._kept)
-
-    def _submit(
-        self, call: Call, timeout: float, device: int, is_async: bool | None, blocks: bool
-    ) -> Operation:
-        """With `blocks`, the caller is about to wait, so this thread may run the operation to its end."""
-        inputs_ready = None
-        if device != HOST and not _native.await_stream(current_stream(device), device, 0.0):
-            with torch.cuda.device(device):
-                if torch.cuda.is_current_stream_capturing():
-                    raise NotImplementedError(f"crossdock can't capture {call.text} in a CUDA graph")
-            inputs_ready = torch.cuda.current_stream(device).record_event()
-        operation = Operation(call, timeout, None if device == HOST else self._stream_for(device))
-        operation.inputs_ready = inputs_ready
-        if is_profiling():
-            with profiled(call.name, call.inputs or call.outputs):
-                self._progress.submit(operation, bool(is_async), False)  # The wait has a range of its own.
-        else:
-            self._progress.submit(operation, bool(is_async), blocks)
-        # torch waits for a synchronous call, so its caller has no chance to free the storage.
-        if is_async is not False and not blocks:
-            operation.hold_storages(self._membership.endpoint)
-        return operation
 
     def send(self, tensors: Any, rank: int, tag: int = 0) -> Work:
         tensor = _single("send", tensors)
@@ -198,12 +112,13 @@ class ProcessGroup(dist.ProcessGroup):
         return self._post(self._calls.recv(_single("recv", tensors), None, tag))
 
     def barrier(self, opts: Any = None) -> Work:
-        work = self._run_plan(_plans.Barrier, self._nothing, self._nothing, None, opts)
+        nothing = self._dispatcher.no_tensor
+        work = self._run_plan(_plans.Barrier, nothing, nothing, None, opts)
         return work or self._post(self._calls.barrier(), opts)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """A barrier whose error names the ranks that did not reach it. It always names them all."""
-        seconds = self._timeout if timeout is None else timeout.total_seconds()
+        seconds = self._dispatcher.timeout if timeout is None else timeout.total_seconds()
         if self.rank() and self._calls.algorithms.routing.relays:
             seconds *= 2  # Only rank 0 can name the missing ranks, so its error must come first.
         self._post(self._calls.monitored_barrier(), timeout=seconds).wait()
@@ -230,8 +145,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._post(self._calls.all_reduce_coalesced(tensors, _op(opts)), opts)
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
-        tensor = _single("all_gather", input_tensors)
-        return self._post(self._calls.all_gather(_per_rank(output_tensors), tensor), opts)
+        outputs, tensor = _per_rank(output_tensors), _single("all_gather", input_tensors)
+        work = self._run_plan(_plans.AllGatherToList, outputs, tensor, None, opts)
+        return work or self._post(self._calls.all_gather(outputs, tensor), opts)
 
     def allgather_coalesced(self, output_lists: Any, input_list: Any, opts: Any = None) -> Work:
         return self._post(self._calls.all_gather_coalesced(output_lists, input_list), opts)
@@ -295,11 +211,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _start_coalescing(self, device: torch.device) -> None:
         """A coalescing manager with a device calls this, as torch 2.6 does in `batch_isend_irecv`."""
-        self._batch = []
+        self._dispatcher.begin_batch()
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        batch, self._batch = self._batch or [], None
-        return Work(self._progress, batch, self._kept)
+        return self._dispatcher.end_batch()
 
     def _get_backend(self, device: torch.device) -> Any:
         """torch reads the `supports_` flags from the object that this returns."""
@@ -310,17 +225,17 @@ class ProcessGroup(dist.ProcessGroup):
         return [torch.device("cpu"), torch.device("cuda")]
 
     def _set_sequence_number_for_group(self) -> None:
-        self._sequence_number, self._sequence_numbers = 0, itertools.count(1)
+        self._dispatcher.reset_sequence_number()
 
     def _get_sequence_number_for_group(self) -> int:
         """Returns how many collectives this rank has called."""
-        return self._sequence_number
+        return self._dispatcher.sequence_number
 
     def get_group_store(self) -> Store:
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout.total_seconds()
+        self._dispatcher.timeout = timeout.total_seconds()
 
     def stats(self) -> dict[str, Any]:
         """Returns the statistics of the group's endpoint."""
@@ -330,8 +245,7 @@ class ProcessGroup(dist.ProcessGroup):
         """Gives unfinished calls a second, fails the rest, and closes the endpoint."""
         self._progress.close()
         self._calls.algorithms.scratch.clear()
-        self._plans.clear()
-        self._kept.clear()
+        self._dispatcher.clear()
 
     def abort(self) -> None:
         self._progress.fail(GroupError("the process group was aborted"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from array import array
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -69,7 +70,7 @@ class Membership:
     """Owns the group's endpoint, and knows which ranks are still in the group.
 
     Each rank exports one liveness word for as long as it takes part. An atomic on that word succeeds only
-    while the rank runs and has not left. Heartbeats use the word, and so does the signal that ends each read.
+    while the rank runs and has not left. Heartbeats use the word.
     The word is in ordinary memory, which no peer can map. The same ticket covers the rank's mailbox.
 
     A rank connects to its neighbours when it joins, and to any other rank only once a call needs that.
@@ -86,13 +87,15 @@ class Membership:
         self._contacts: dict[int, _Contact] = {}
         self._has_left = False
         self._slot_tickets: list[bytes] = []
+        # How many data messages each rank has been sent, and has had taken in order. Native code counts too.
+        self.sent, self.received = (array("Q", [0] * self.size) for _ in range(2))
         self.track = _KeptTransfers().add
         self.endpoint = crossdock.Endpoint(
             self.describe([rank]), timeout=min(timeout, timedelta(days=365)).total_seconds()
         )
         try:
             self.mailbox_region = self.endpoint.allocate(Mailbox.nbytes_for(len(self.rings)))
-            self.mailbox = Mailbox(self.mailbox_region, len(self.rings), PREFIX)
+            self.mailbox = Mailbox(self.mailbox_region, len(self.rings), PREFIX, self.sent, self.received)
             self._ticket = self.endpoint.export(
                 {"liveness": np.zeros(1, np.uint64), "mailbox": self.mailbox_region}, after=False
             )
@@ -133,6 +136,17 @@ class Membership:
         word: Any = remote["liveness"]
         self._contacts[rank] = contact = _Contact(remote, remote.peer, word, Heartbeat(self.endpoint, word))
         return contact
+
+    def read_signal(self, rank: int) -> RemoteSpan:
+        """Returns the word that ends a read of a rank's tensor. Signalling it fails if the rank has left.
+
+        One ticket covers both words, and a word that is mapped needs no round trip.
+        """
+        return (
+            self.mailbox.read_signal(self.rings[rank])
+            if self.is_local(rank)
+            else self.open(rank).liveness_word
+        )
 
     def is_local(self, rank: int) -> bool:
         """Whether a rank is a neighbour that is known to share memory with this one."""
@@ -240,9 +254,9 @@ class Membership:
             self._ungreeted.remove(rank)
 
     def leave(self, error: GroupError | None) -> None:
-        """Tells the ranks that it has talked to why this one stops, and revokes its liveness word.
+        """Tells the ranks that it has talked to why this one stops, and revokes its ticket.
 
-        Every read of this rank's tensors ends by signalling that word, so no read can succeed afterwards.
+        Every read of this rank's tensors ends with a signal through it, so no read can succeed afterwards.
         """
         if self._has_left:
             return

@@ -9,13 +9,16 @@ from typing import Annotated
 from msgspec import Meta
 
 from crossdock._native import Mailbox
-from crossdock._runtime.messages import Count, Decoder, Message, encode
+from crossdock._runtime.messages import MAX_INTEGER, Count, Decoder, Message, encode
 from crossdock.distributed._errors import ERROR_TYPES, GroupError
 
 PREFIX = b"\0crossdock.distributed"
 MAX_REASON_CHARACTERS = 4096
 SLOT_BYTES, SLOTS_OF_A_KIND = Mailbox.SLOT_BYTES, Mailbox.SLOTS_OF_A_KIND
+# The serial number of every `ReadyToSend` of a `TicketExchange`. A rank sends another only after the `Ack`.
+EXCHANGE_SERIAL = MAX_INTEGER
 _MAX_NOTIFICATION_BYTES = 1 << 20
+_BLANK_SLOT, _BLANK_NUMBER = 2**8 - 1, 2**64 - 1
 
 # A collective's tag is None.
 _Tag = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None
@@ -27,7 +30,7 @@ class _FromRank(Message, tag_field="kind", gc=False):
 
 
 class Eager(_FromRank, tag="eager"):
-    """Carries a tensor's bytes. `call` must equal the receiver's `Operation.call`.
+    """Carries a tensor's bytes. `call` must equal the receiver's `Call.text`.
 
     `number` counts the data messages that the sender has sent to this rank before.
     """
@@ -45,7 +48,7 @@ class Eager(_FromRank, tag="eager"):
 class InSlot(_FromRank, tag="slot"):
     """Says that a tensor's bytes lie in one of the slots that this rank has offered to the sender.
 
-    With no bytes, it names no slot. bindings/python/exchange.cc relies on the order of the last two fields.
+    With no bytes, it names no slot. `SlotExchange` relies on the order of the last two fields.
     """
 
     tag: _Tag
@@ -59,14 +62,15 @@ class ReadyToSend(_FromRank, tag="ready"):
     """Carries a ticket through which the receiver reads a tensor. With no bytes to read, `ticket` is empty.
 
     `fingerprint` is empty unless some rank's collective has overtaken another: see `CollectiveOrder`.
+    `TicketExchange` relies on the order of the last two fields.
     """
 
     tag: _Tag
     call: _Call
     serial: Count
     nbytes: Count
-    ticket: bytes
     fingerprint: bytes
+    ticket: bytes
     number: Count = 0
 
 
@@ -107,8 +111,13 @@ def pack(message: GroupMessage) -> bytes:
 
 
 def blank_in_slot(sender: int, tag: int | None, call: str, nbytes: int) -> bytes:
-    """Packs an `InSlot` for an `Exchange`. Its slot and number have their widest forms, to be filled in."""
-    return pack(InSlot(sender, tag, call, nbytes, 2**8 - 1, 2**64 - 1))
+    """Packs an `InSlot` for a `SlotExchange`, which fills in the slot and the number."""
+    return pack(InSlot(sender, tag, call, nbytes, _BLANK_SLOT, _BLANK_NUMBER))
+
+
+def blank_ready_to_send(sender: int, tag: int | None, call: str, nbytes: int) -> bytes:
+    """Packs a `ReadyToSend` for a `TicketExchange`, which fills in its ticket and number."""
+    return pack(ReadyToSend(sender, tag, call, EXCHANGE_SERIAL, nbytes, b"", b"", _BLANK_NUMBER))
 
 
 def unpack(payload: bytes, group_size: int) -> GroupMessage:

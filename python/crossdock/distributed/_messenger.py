@@ -1,7 +1,6 @@
 """Sends each message by mailbox or by notification, and puts those that arrive back in order."""
 
 import time
-from array import array
 from collections.abc import Iterable
 
 import crossdock
@@ -9,10 +8,13 @@ from crossdock._native import Mailbox
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._messages import PREFIX, DataMessage, Eager, GroupMessage, InSlot, pack, unpack
+from crossdock.distributed._operation import Transfers
 
 # A caller polls for this long before it sleeps. That outlasts a sleeping neighbour's wake-up, so two ranks
 # that answer each other both get back to polling.
 _POLL_SECONDS = 300e-6
+# This outlasts a neighbour's read of most CUDA tensors.
+_GPU_POLL_SECONDS = 1e-3
 # Notifications are checked at this interval while the mailbox is polled. It is long enough for the poll to
 # yield its processor, which the other rank may need.
 _CHECK_SECONDS = 60e-6
@@ -26,16 +28,15 @@ class Messenger:
         # Polling pays only while small tensors keep coming. Otherwise it slows the engine's threads.
         self._expects_mail = False
         self._has_had_mail = False
-        # How many data messages each rank has been sent, and has had taken in order. Plans count here too.
-        self.sent, self.received = (array("Q", [0] * membership.size) for _ in range(2))
+        self._sent, self._received = membership.sent, membership.received
         self._early: dict[tuple[int, int], DataMessage] = {}  # The key is a sender and a number.
 
     def send(
         self, rank: int, message: DataMessage, after: crossdock.Transfer | None = None
     ) -> crossdock.Transfer | None:
         """Numbers a data message, and posts it."""
-        message.number = self.sent[rank]
-        self.sent[rank] += 1
+        message.number = self._sent[rank]
+        self._sent[rank] += 1
         return self.post(rank, message, after)
 
     def post(
@@ -50,7 +51,7 @@ class Messenger:
             return self._membership.notify(rank, payload, [after] if after else ())
         return self._mailbox.unconfirmed(ring)
 
-    def unconfirmed(self, neighbours: Iterable[int]) -> list[tuple[int, crossdock.Transfer]]:
+    def unconfirmed(self, neighbours: Iterable[int]) -> Transfers:
         """Returns the writes of the last messages to these mailboxes that are not known to have arrived."""
         writes = ((rank, self._mailbox.unconfirmed(self._membership.rings[rank])) for rank in neighbours)
         return [(rank, write) for rank, write in writes if write]
@@ -58,13 +59,13 @@ class Messenger:
     def holds_no_message(self) -> bool:
         return not self._early
 
-    def receive(self, timeout: float, polls: bool, insists: bool) -> tuple[list[GroupMessage], bool]:
+    def receive(self, timeout: float, polls: bool, on_gpu: bool) -> tuple[list[GroupMessage], bool]:
         """Returns the messages that have arrived, and whether a wake-up has. Waits `timeout` for either.
 
-        With `polls`, the wait begins by polling if small tensors keep coming. With `insists`, it always does.
+        With `polls`, the wait begins by polling if small tensors keep coming. With `on_gpu`, it always does.
         """
-        polls = insists or (polls and self._expects_mail)
-        notifications = self._poll(min(timeout, _POLL_SECONDS) if polls else 0.0)
+        seconds = _GPU_POLL_SECONDS if on_gpu else _POLL_SECONDS if polls and self._expects_mail else 0.0
+        notifications = self._poll(min(timeout, seconds))
         if timeout and not notifications and not self._mailbox.has_mail():
             notifications = self._sleep(timeout)
         return self._unpack(notifications)
@@ -114,7 +115,7 @@ class Messenger:
 
     def _put_in_order(self, message: DataMessage, ready: list[GroupMessage]) -> None:
         sender = message.sender
-        number = self.received[sender]
+        number = self._received[sender]
         if message.number != number:
             if (
                 message.number < number
@@ -129,4 +130,4 @@ class Messenger:
         while self._early and (early := self._early.pop((sender, number), None)):
             ready.append(early)
             number += 1
-        self.received[sender] = number
+        self._received[sender] = number

@@ -5,20 +5,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 import crossdock
-from crossdock import _native
 from crossdock._runtime.copies import outside_dispatch_modes
 from crossdock._runtime.latch import Latch, call_all
 from crossdock.distributed._errors import GroupError
+from crossdock.distributed._messages import SLOT_BYTES
+from crossdock.distributed._streams import still_busy
 
 ANY_RANK = -1
-# Most of a call's kernels end within this time, which is about what the shortest sleep takes.
-_DEVICE_SPIN_SECONDS = 200e-6
-_NO_STREAM = contextlib.nullcontext()
+
+Transfers = list[tuple[int, crossdock.Transfer]]  # Each transfer comes with the rank that it needs.
 
 
 class Round(NamedTuple):
@@ -61,30 +61,6 @@ class Call(NamedTuple):
     tag: int | None = None  # A collective has no tag.
 
 
-def using(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[None]:
-    """Makes a stream and its device current."""
-    return _Using(stream) if stream else _NO_STREAM
-
-
-class _Using(contextlib.AbstractContextManager[None]):
-    """Does what `torch.cuda.device` and `torch.cuda.stream` do, in a fifth of their time."""
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
-
-    def __enter__(self) -> None:
-        # Select the device first. A new thread's device is GPU 0, and restoring that device's stream would
-        # create a CUDA context there.
-        stream, index = self._stream, self._stream.device_index
-        self._device = torch.cuda._exchange_device(index)
-        self._previous = torch._C._cuda_getCurrentStream(index)
-        torch._C._cuda_setStream(stream.stream_id, index, stream.device_type)
-
-    def __exit__(self, *raised: object) -> None:
-        torch._C._cuda_setStream(*self._previous)
-        torch.cuda._maybe_exchange_device(self._device)
-
-
 class Operation:
     """One send, receive or collective.
 
@@ -99,6 +75,8 @@ class Operation:
     source = ANY_RANK
     error: GroupError | None = None
     borrowed: list[Any] | None = None  # The current round's.
+    # What the round's transfers must follow: the group's stream, unless that was idle as the round began.
+    after: torch.cuda.Stream | Literal[False] = False
     wakeup_armed = False  # Whether the end of the round's transfers will wake the scheduler.
     _is_ending = False
     inputs_ready: Any = None  # An event of the caller's stream, unless that had no work left at the call.
@@ -113,7 +91,7 @@ class Operation:
 
     def __init__(self, call: Call, timeout: float, stream: torch.cuda.Stream | None) -> None:
         # The inputs are kept because the group's stream may read them after the algorithm has dropped them.
-        _, self.call, self.rounds, self._inputs, self.outputs, self.tag = call
+        _, self.text, self.rounds, self._inputs, self.outputs, self.tag = call
         self.stream = stream
         self.timeout = timeout
         self.ended = Latch()
@@ -125,11 +103,10 @@ class Operation:
         # The state of the current round.
         self.pending_senders: set[int] = set()  # The ranks whose message has not arrived.
         self.pending_readers: set[int] = set()  # The ranks that have not acknowledged a `ReadyToSend`.
-        self.transfers: list[tuple[int, crossdock.Transfer]] = []
-        self.acks: list[tuple[int, crossdock.Transfer]] = []
-        self.acks_owed: list[
-            tuple[int, int, crossdock.Transfer]
-        ] = []  # A sender, a serial number and a read.
+        self.transfers: Transfers = []
+        self.acks: Transfers = []
+        # Each item is a sender, a serial number and a read.
+        self.acks_owed: list[tuple[int, int, crossdock.Transfer]] = []
         self.tickets: list[bytes] = []
         # Each revocation holds a tensor's storage until the revocation has ended.
         self.revocations: list[crossdock.Transfer] = []
@@ -160,7 +137,16 @@ class Operation:
                 empty = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), 0, (0,), (1,))
                 self._releases.append(endpoint.register(empty).close)
         if self._is_ending:
+            self.release_storages()
+
+    def release_storages(self) -> None:
+        if self._releases:
             call_all(self._releases)
+
+    def is_large(self) -> bool:
+        """Whether the call's first tensor is too large for a slot."""
+        tensors = self._inputs or self.outputs
+        return bool(tensors) and tensors[0].nbytes > SLOT_BYTES
 
     def has_ended(self) -> bool:
         return self.ended.is_set
@@ -189,17 +175,12 @@ class Operation:
         timeout = self.timeout
         return self.started_at is not None and now - self.started_at >= timeout
 
-    def on_stream(self) -> contextlib.AbstractContextManager[Any]:
-        return using(self.stream)
-
     def device_has_finished(self) -> bool:
         """Whether the group's stream has run the operation's work. Call this only after the last round."""
-        if not self.stream:
-            return True
         if self._outputs_ready is None:
-            if _native.await_stream(self.stream.cuda_stream, self.stream.device_index, _DEVICE_SPIN_SECONDS):
+            if (stream := still_busy(self.stream)) is None:
                 return True
-            self._outputs_ready = self.stream.record_event()
+            self._outputs_ready = stream.record_event()
         return bool(self._outputs_ready.query())
 
     def awaited_ranks(self) -> set[int]:
@@ -219,8 +200,7 @@ class Operation:
         if not self.ended.is_set:
             self.error = error
         self._inputs, self.borrowed, self._is_ending = [], None, True
-        if self._releases:
-            call_all(self._releases)
+        self.release_storages()
         self.ended.set()
 
     def result(self) -> list[torch.Tensor]:

@@ -81,7 +81,7 @@ class CollectiveOrder:
         our_fingerprint = fingerprint(collective.call_stack)
         if own.number not in self._open or matches(our_fingerprint, blocked.call_stack):
             raise GroupError(
-                f"a future's callback called {collective.call} after {blocked.call} was called elsewhere, "
+                f"a future's callback called {collective.text} after {blocked.text} was called elsewhere, "
                 f"so the ranks may disagree on their order. {ADVICE}"
             )
         collective.overtakes, collective.fingerprint = blocked, our_fingerprint

@@ -4,11 +4,10 @@ A plan sends just what the first and only round of its call's algorithm would. S
 who uses a plan, and a round that a plan has begun can be finished the usual way.
 """
 
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
+from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from crossdock import _native
@@ -18,63 +17,77 @@ from crossdock.distributed._membership import Membership
 from crossdock.distributed._messages import SLOT_BYTES, blank_in_slot
 from crossdock.distributed._operation import Call, Slot
 from crossdock.distributed._reductions import reduction_for
-from crossdock.distributed._scheduler import Scheduler
 from crossdock.distributed._slots import OwnSlots
-from crossdock.distributed._tensors import as_bytes, empty_like, fill_from
+from crossdock.distributed._tensors import empty_like
 
 _MAX_PLANS = 512
 _MAX_SLOT_CHOICES = 32
 
 
 class Plan:
-    """One call on contiguous tensors of given shapes. A subclass describes the round, and what follows it.
+    """One call on contiguous tensors of given shapes. A subclass describes the round and the output.
 
     The call reads `source` and writes `output`, which are one tensor or do not overlap. `detail` is its root,
     op, or rank and tag. A plan keeps none of the caller's tensors.
     """
 
-    exchange: _native.Exchange
+    exchange: _native.SlotExchange
     is_collective = True
-    reads_slots = False
+    _without_tensors: Call
+    _has_output: bool
 
     def __init__(self, calls: Calls, membership: Membership, own_slots: OwnSlots, detail: Any) -> None:
         self._calls, self._own_slots, self._detail = calls, own_slots, detail
         self._rank, self._size = membership.rank, membership.size
         self._others = [rank for rank in range(self._size) if rank != self._rank]
         # The bytes for and from each rank. A send is an offset in the source, and a length.
-        self.sends: Mapping[int, tuple[int, int]] = {}
-        self.receives: Mapping[int, int] = {}
-        self._dtype = torch.uint8
-        self._shape: Sequence[int] = ()
-        self._views: dict[bytes, list[Tensor]] = {}
+        self.sends: dict[int, tuple[int, int]] = {}
+        self.receives: dict[int, int] = {}
+        # How native code makes the output. By default it copies the one block that is received.
+        self.output: _native.ExchangeOutput | None = _native.ExchangeOutput(None, None)
 
-    def call(self, output: Tensor, source: Tensor) -> Call:
+    @staticmethod
+    def shape_of(output: Any, source: Tensor) -> Hashable:
+        """Returns the shape of an output that is not the source, or None if no plan can write to it."""
+        check_tensor(output, "")
+        is_alike = output.dtype == source.dtype and output.get_device() == source.get_device()
+        return (
+            output.shape if is_alike and output.is_contiguous() and not may_overlap(output, source) else None
+        )
+
+    @staticmethod
+    def addresses_of(output: Any) -> tuple[int, ...]:
+        return (output.data_ptr(),)
+
+    def call(self, output: Any, source: Tensor) -> Call:
         raise NotImplementedError
 
-    def describe_round(self, output: Tensor, source: Tensor) -> bool:
-        """Sets `sends` and `receives` for a call that has been checked. Returns whether a plan suits it."""
-        raise NotImplementedError
+    def remember(self, call: Call) -> None:
+        """Keeps what `finished_call` needs of a call, which is none of its tensors."""
+        call.rounds.close()
+        self._without_tensors, self._has_output = call._replace(inputs=[], outputs=[]), bool(call.outputs)
 
-    def _combine(self, arrived: list[Tensor], output: Tensor, source: Tensor) -> None:
-        """Makes the output from the data that has come, which is in rank order."""
-        raise NotImplementedError
+    def finished_call(self, output: Any) -> Call:
+        """Returns a call that this plan has made, in less time than `call` takes to check it again."""
+        outputs = [output] if isinstance(output, Tensor) else output
+        return self._without_tensors._replace(
+            outputs=[each.data for each in outputs] if self._has_output else []
+        )
 
-    def _expect(self, senders: Sequence[int], dtype: torch.dtype, shape: Sequence[int]) -> None:
-        nbytes = math.prod(shape) * dtype.itemsize
-        self.receives = {**self.receives, **dict.fromkeys(senders, nbytes)}
-        self._dtype, self._shape, self.reads_slots = dtype, shape, nbytes > 0
+    def describe_round(self, output: Any, source: Tensor) -> bool:
+        """Describes a call that has been checked. Returns whether a plan suits it."""
+        raise NotImplementedError
 
     def read_slots(self, slots: bytes, output: Tensor, source: Tensor) -> None:
-        """`slots` has the slot of each receive."""
-        if (views := self._views.get(slots)) is None:
-            if len(self._views) >= _MAX_SLOT_CHOICES:
-                self._views.clear()
-            views = self._views[slots] = [
-                self._own_slots.view(Slot(rank, number), self._dtype, self._shape)
-                for (rank, nbytes), number in zip(self.receives.items(), slots, strict=True)
-                if nbytes
-            ]
-        self._combine(views.copy(), output, source)
+        """Makes the output if native code can't. `slots` has the slot of each receive."""
+        raise NotImplementedError
+
+    def _swap_blocks(self, nbytes: int, stride: int, kernel: _native.ReductionKernel | None = None) -> bool:
+        """Gives each rank a block of the source, `stride` bytes after the last rank's, and gets one back."""
+        self.sends = {rank: (rank * stride, nbytes) for rank in self._others}
+        self.receives = dict.fromkeys(self._others, nbytes)
+        self.output = _native.ExchangeOutput((self._rank, self._rank * stride), kernel)
+        return nbytes > 0
 
 
 class Barrier(Plan):
@@ -95,11 +108,8 @@ class Broadcast(Barrier):
         if self._detail == self._rank:
             self.sends = dict.fromkeys(self._others, (0, source.nbytes))
         else:
-            self._expect([self._detail], source.dtype, source.shape)
+            self.receives[self._detail] = source.nbytes
         return True
-
-    def _combine(self, arrived: list[Tensor], output: Tensor, source: Tensor) -> None:
-        fill_from(output, arrived[0])
 
 
 class Send(Plan):
@@ -120,11 +130,8 @@ class Receive(Plan):
         return self._calls.recv(output, *self._detail)
 
     def describe_round(self, output: Tensor, source: Tensor) -> bool:
-        self._expect(self._detail[:1], output.dtype, output.shape)
+        self.receives = {self._detail[0]: output.nbytes}
         return output.nbytes > 0
-
-    def _combine(self, arrived: list[Tensor], output: Tensor, source: Tensor) -> None:
-        fill_from(output, arrived[0])
 
 
 class AllGather(Plan):
@@ -132,13 +139,25 @@ class AllGather(Plan):
         return self._calls.all_gather_single(output, source)
 
     def describe_round(self, output: Tensor, source: Tensor) -> bool:
-        self.sends = dict.fromkeys(self._others, (0, source.nbytes))
-        self._expect(self._others, torch.uint8, (source.nbytes,))
-        return output is not source and source.nbytes > 0
+        return self._swap_blocks(source.nbytes, 0)
 
-    def _combine(self, arrived: list[Tensor], output: Tensor, source: Tensor) -> None:
-        arrived.insert(self._rank, as_bytes(source))
-        torch.cat(arrived, out=as_bytes(output))
+
+class AllGatherToList(AllGather):
+    """The output is a list of tensors, each of the source's shape."""
+
+    @staticmethod
+    def shape_of(output: Any, source: Tensor) -> Hashable:
+        if any(Plan.shape_of(each, source) != source.shape for each in output):
+            return None
+        starts = sorted(each.data_ptr() for each in output)
+        return len(output) if all(b - a >= source.nbytes for a, b in pairwise(starts)) else None
+
+    @staticmethod
+    def addresses_of(output: Any) -> tuple[int, ...]:
+        return tuple([each.data_ptr() for each in output])
+
+    def call(self, output: Any, source: Tensor) -> Call:
+        return self._calls.all_gather(output, source)
 
 
 class AllToAll(Plan):
@@ -147,14 +166,7 @@ class AllToAll(Plan):
 
     def describe_round(self, output: Tensor, source: Tensor) -> bool:
         block = source.nbytes // self._size
-        self.sends = {rank: (rank * block, block) for rank in self._others}
-        self._expect(self._others, torch.uint8, (block,))
-        return output is not source and block > 0
-
-    def _combine(self, arrived: list[Tensor], output: Tensor, source: Tensor) -> None:
-        (block,) = self._shape
-        arrived.insert(self._rank, as_bytes(source).narrow(0, self._rank * block, block))
-        torch.cat(arrived, out=as_bytes(output))
+        return output is not source and self._swap_blocks(block, block)
 
 
 class AllReduce(Plan):
@@ -162,18 +174,33 @@ class AllReduce(Plan):
         return self._calls.all_reduce(source, self._detail)
 
     def describe_round(self, output: Tensor, source: Tensor) -> bool:
-        self.sends = dict.fromkeys(self._others, (0, source.nbytes))
-        return self._expect_terms(output) and self._calls.algorithms.is_small(source)
+        return self._swap_terms(output, 0) and self._calls.algorithms.is_small(source)
 
-    def _expect_terms(self, output: Tensor) -> bool:
-        self._expect(self._others, output.dtype, output.shape)
+    def _swap_terms(self, output: Tensor, stride: int) -> bool:
         self._reduction = reduction_for("a reduction", self._detail, output.dtype)
-        self._needs_spare = self._reduction.needs_spare(self._size)
-        return output.nbytes > 0
+        self._needs_spare = self._reduction.needs_spare(self._size, output)
+        self._views: dict[bytes, list[Tensor]] = {}
+        kernel = self._reduction.kernel_for(self._size, output)
+        suits = self._swap_blocks(output.nbytes, stride, kernel)
+        if not kernel:
+            self.output = None
+        return suits
 
-    def _combine(self, arrived: list[Tensor], output: Tensor, source: Tensor) -> None:
-        arrived.insert(self._rank, source)
-        self._reduction.reduce(arrived, self._rank, output, empty_like(output) if self._needs_spare else None)
+    def read_slots(self, slots: bytes, output: Tensor, source: Tensor) -> None:
+        if (views := self._views.get(slots)) is None:
+            if len(self._views) >= _MAX_SLOT_CHOICES:
+                self._views.clear()
+            views = self._views[slots] = [
+                self._own_slots.view(Slot(rank, number), output.dtype, output.shape)
+                for rank, number in zip(self._others, slots, strict=True)
+            ]
+        # Autograd does not watch the alias.
+        terms, output = views.copy(), output.data
+        terms.insert(self._rank, self._own_term(output, source))
+        self._reduction.reduce(terms, self._rank, output, empty_like(output) if self._needs_spare else None)
+
+    def _own_term(self, output: Tensor, source: Tensor) -> Tensor:
+        return output
 
 
 class ReduceScatter(AllReduce):
@@ -181,36 +208,29 @@ class ReduceScatter(AllReduce):
         return self._calls.reduce_scatter_single(output, source, self._detail)
 
     def describe_round(self, output: Tensor, source: Tensor) -> bool:
-        self.sends = {rank: (rank * output.nbytes, output.nbytes) for rank in self._others}
-        return self._expect_terms(output)
+        return self._swap_terms(output, output.nbytes)
 
-    def _combine(self, arrived: list[Tensor], output: Tensor, source: Tensor) -> None:
-        super()._combine(arrived, output, source.view(self._size, *self._shape)[self._rank])
+    def _own_term(self, output: Tensor, source: Tensor) -> Tensor:
+        return source.view(self._size, *output.shape)[self._rank]
 
 
 class Plans:
     """A group's plans. Any thread may find one, but only the thread that has the scheduler may run it."""
 
-    def __init__(self, calls: Calls, membership: Membership, scheduler: Scheduler) -> None:
-        self._calls, self._membership, self._scheduler = calls, membership, scheduler
+    def __init__(self, calls: Calls, membership: Membership, own_slots: OwnSlots) -> None:
+        self._calls, self._membership, self._own_slots = calls, membership, own_slots
         self._plans: dict[tuple[object, ...], Plan | None] = {}
 
     def find(self, kind: type[Plan], output: Any, source: Any, detail: Hashable) -> Plan | None:
         """Returns None unless the tensors are plain, and a plan can make the call. A bad call may raise."""
         try:
             check_tensor(source, "")
-            device = source.get_device()
-            if output is not source:
-                check_tensor(output, "")
-                if output.dtype != source.dtype or output.get_device() != device:
-                    return None
-                if not output.is_contiguous() or may_overlap(output, source):
-                    return None
+            output_shape = output is source or kind.shape_of(output, source)
         except (TypeError, ValueError):  # The usual path has other rules, and better words.
             return None
-        if not source.is_contiguous():
+        if output_shape is None or not source.is_contiguous():
             return None
-        key = kind, detail, device, source.dtype, source.shape, output is source or output.shape
+        key = kind, detail, source.get_device(), source.dtype, source.shape, output_shape
         try:
             return self._plans[key]
         except KeyError:
@@ -219,16 +239,12 @@ class Plans:
         plan = self._plans[key] = self._make(kind, output, source, detail)
         return plan
 
-    def _make(self, kind: type[Plan], output: Tensor, source: Tensor, detail: Hashable) -> Plan | None:
-        membership, own_slots, rings = (
-            self._membership,
-            self._scheduler.eager.own_slots,
-            self._membership.rings,
-        )
+    def _make(self, kind: type[Plan], output: Any, source: Tensor, detail: Hashable) -> Plan | None:
+        membership, own_slots, rings = self._membership, self._own_slots, self._membership.rings
         if not rings or (kind.is_collective and self._calls.algorithms.routing.relays):
             return None
         plan = kind(self._calls, membership, own_slots, detail)
-        call = plan.call(output, source)
+        plan.remember(call := plan.call(output, source))
         if not plan.describe_round(output, source) or not rings.keys() >= {*plan.sends, *plan.receives}:
             return None
         largest = max([*plan.receives.values(), *(nbytes for _, nbytes in plan.sends.values())])
@@ -242,8 +258,9 @@ class Plans:
             (rings[rank], rank, 0, nbytes, blank_in_slot(rank, call.tag, call.text, nbytes))
             for rank, nbytes in plan.receives.items()
         ]
-        counts = self._scheduler.messenger.sent, self._scheduler.messenger.received
-        plan.exchange = _native.Exchange(membership.mailbox, source.get_device(), sends, receives, *counts)
+        plan.exchange = _native.SlotExchange(
+            membership.mailbox, source.get_device(), sends, receives, plan.output
+        )
         return plan
 
     def clear(self) -> None:

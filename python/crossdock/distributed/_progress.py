@@ -8,35 +8,29 @@ import atexit
 import contextlib
 import logging
 import queue
-import sys
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 import crossdock
-from crossdock._runtime.copies import outside_dispatch_modes
 from crossdock._runtime.fork import ForkGuard
+from crossdock.distributed._callback_threads import CallbackThreads
 from crossdock.distributed._errors import GroupError
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._operation import Operation
 from crossdock.distributed._ordering import CollectiveOrder
 from crossdock.distributed._scheduler import Scheduler
+from crossdock.distributed._tensors import ignoring_modes
 
 # Most callers wait soon after their call. While calls keep coming, the background thread polls at this
 # interval instead of being woken for each one, which leaves the caller time to run the scheduler itself.
 _POLL_SECONDS = 0.002
 _CLOSE_SECONDS = 1.0
-_CALLBACK_THREAD = "crossdock-future"
-
-# `torch.inference_mode` wraps this class, and takes five times as long.
-_InferenceMode: Any = torch._C._InferenceMode
 
 _Result = TypeVar("_Result")
 
@@ -48,8 +42,8 @@ class ProgressEngine:
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._ordering = CollectiveOrder(membership.wake)
-        self.scheduler = Scheduler(membership, self._ordering)
+        self._order = CollectiveOrder(membership.wake)
+        self.scheduler = Scheduler(membership, self._order)
         self._submitted: deque[Operation] = deque()
         self._failure: GroupError | None = None
         self._closes_at: float | None = None
@@ -61,9 +55,7 @@ class ProgressEngine:
         self._lock_owner: int | None = None
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._polling = self._poll_requested = False
-        # A callback may wait for another future, so each running callback needs a thread of its own.
-        self._callbacks = ThreadPoolExecutor(sys.maxsize, _CALLBACK_THREAD)
-        self._late_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.callback_threads = CallbackThreads()
         self._thread = threading.Thread(target=self._run, name="crossdock-group", daemon=True)
         self._thread.start()
         atexit.register(self.close)
@@ -75,19 +67,19 @@ class ProgressEngine:
         """
         self._fork_guard.check("process group", GroupError)
         if self._closes_at is not None:
-            raise GroupError(f"{operation.call} was called on a process group that has been destroyed")
+            raise GroupError(f"{operation.text} was called on a process group that has been destroyed")
         if self._failure:
-            raise type(self._failure)(f"{operation.call} was called on a failed group: {self._failure}")
+            raise type(self._failure)(f"{operation.text} was called on a failed group: {self._failure}")
         if operation.tag is not None:
             self._submitted.append(operation)
         else:
             try:
-                self._ordering.admit(operation, self._submitted.append)
+                self._order.admit(operation, self._submitted.append)
             except BaseException as error:
-                self.fail(GroupError(str(error) or f"{operation.call} was interrupted"))
+                self.fail(GroupError(str(error) or f"{operation.text} was interrupted"))
                 raise
         if blocks:
-            self._ordering.record_wait(operation)
+            self._order.record_wait(operation)
         try:
             if in_background or not self._make_progress(operation.has_ended if blocks else None):
                 self._wake()
@@ -98,7 +90,11 @@ class ProgressEngine:
             operation.end(self._failure)
 
     def run_if_idle(
-        self, shortcut: Callable[..., Operation | bool], is_collective: bool, blocks: bool, *arguments: Any
+        self,
+        shortcut: Callable[..., Operation | bool],
+        arguments: tuple[Any, ...],
+        is_collective: bool,
+        blocks: bool,
     ) -> Operation | bool:
         """Takes a shortcut, or returns False if the group is busy or has failed. An error fails the group.
 
@@ -128,7 +124,7 @@ class ProgressEngine:
     ) -> Operation | bool:
         if self._failure or self._closes_at is not None or self._submitted or self.scheduler.operations:
             return False
-        if is_collective and self._ordering.has_open_scopes():
+        if is_collective and self._order.has_open_scopes():
             return False
         try:
             outcome = shortcut(*arguments)
@@ -138,7 +134,7 @@ class ProgressEngine:
         if not isinstance(outcome, bool):
             begun.append(outcome)
             if blocks:
-                self._step_until(outcome.has_ended)
+                ignoring_modes(self._step_until, outcome.has_ended)
         return outcome
 
     def wait(self, operation: Operation) -> None:
@@ -151,7 +147,7 @@ class ProgressEngine:
             return
         if self._lock_owner == threading.get_ident():
             raise GroupError("a signal handler can't wait for the process group that it has interrupted")
-        self._ordering.record_wait(operation)
+        self._order.record_wait(operation)
         try:
             if not self._make_progress(operation.has_ended):
                 operation.ended.wait()
@@ -163,23 +159,11 @@ class ProgressEngine:
         self, collective: Operation, future: torch.futures.Future[Any], complete: Callable[[], None]
     ) -> Callable[[], None]:
         """Wraps `complete`. Collectives that are called from now on wait until the wrapper has run."""
-        return partial(self._ordering.run_callbacks, self._ordering.open_scope(collective, future), complete)
-
-    def run_on_callback_thread(self, callback: Callable[[], None]) -> None:
-        """Runs a future's callbacks away from the scheduler, since they may wait for other operations."""
-        try:
-            self._callbacks.submit(callback)
-        except RuntimeError:  # The executor shuts down when the main thread returns.
-            thread = threading.Thread(target=callback, name=_CALLBACK_THREAD, daemon=False)
-            try:
-                thread.start()
-                self._late_threads.add(thread)
-            except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-                callback()
+        return partial(self._order.run_callbacks, self._order.open_scope(collective, future), complete)
 
     def fail(self, error: GroupError) -> None:
         self._failure = self._failure or error
-        self._ordering.stop()
+        self._order.stop()
         self._wake()
 
     def close_soon(self) -> None:
@@ -193,13 +177,10 @@ class ProgressEngine:
         if self._fork_guard.in_child or self._lock_owner == threading.get_ident():
             return
         self._thread.join()
-        if not threading.current_thread().name.startswith(_CALLBACK_THREAD):
-            self._callbacks.shutdown()
-            for thread in list(self._late_threads):
-                thread.join()
+        self.callback_threads.join()
 
     def _fail_interrupted(self, operation: Operation, error: BaseException) -> None:
-        self.fail(GroupError(f"{operation.call} was interrupted by {type(error).__name__}"))
+        self.fail(GroupError(f"{operation.text} was interrupted by {type(error).__name__}"))
         if not self._closed:
             operation.ended.wait()
 
@@ -216,7 +197,7 @@ class ProgressEngine:
 
         Returns False at once if the scheduler is already running.
         """
-        return self._with_lock(self._step_until, until)
+        return self._with_lock(ignoring_modes, self._step_until, until)
 
     def _step_until(self, until: Callable[[], bool] | None) -> bool:
         self._step(until is not None and not until())
@@ -233,9 +214,7 @@ class ProgressEngine:
             if not self._progress_lock.acquire(False):
                 return False
             self._lock_owner = thread_id
-            # Only in inference mode may a thread write to both inference tensors and ordinary ones.
-            with _InferenceMode(True), outside_dispatch_modes():
-                return function(*arguments)
+            return function(*arguments)
         except BaseException as error:
             # The step stopped halfway, so the scheduler's state can't be trusted by any thread.
             self._failure = self._failure or GroupError(f"a call was interrupted by {type(error).__name__}")
@@ -251,21 +230,21 @@ class ProgressEngine:
             self._progress_lock.release()
         except RuntimeError:
             return
-        if self._submitted or self.scheduler.operations:
+        if self._is_busy():
             self._poll_requested = True
             if not self._polling:
                 self._wakeups.put(None)
 
-    def _step(self, may_wait: bool) -> None:
+    def _step(self, may_block: bool) -> None:
         """Runs one step of the scheduler. If the group has failed, ends every operation instead."""
         scheduler, submitted = self.scheduler, self._submitted
         if not self._failure:
             try:
-                may_wait = may_wait and not submitted and bool(scheduler.operations)
+                may_wait = may_block and not submitted and bool(scheduler.operations)
                 while submitted:
                     scheduler.add(submitted[0])
                     submitted.popleft()
-                scheduler.step(may_wait, self._lock_owner != self._thread.ident)
+                scheduler.step(may_block, may_wait, self._lock_owner != self._thread.ident)
             except Exception as error:
                 self._failure = _as_group_error(error)
         if self._closes_at is not None and not self._failure and time.monotonic() >= self._closes_at:
@@ -306,7 +285,7 @@ class ProgressEngine:
                 self._membership.endpoint.close(_CLOSE_SECONDS)
             except crossdock.Timeout as error:
                 _log.warning("a destroyed process group keeps some tensors alive: %s", error)
-        self._callbacks.shutdown(wait=False)
+        self.callback_threads.stop()
         atexit.unregister(self.close)
 
 

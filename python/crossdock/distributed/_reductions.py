@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from crossdock._native import ReductionKernel
 from crossdock._runtime.tensors import dtype_name
+from crossdock.distributed._streams import current_handle
 
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _REAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -27,6 +29,9 @@ _OPS: dict[str, tuple[Callable[..., torch.Tensor], set[torch.dtype]]] = {
     "BXOR": (torch.bitwise_xor, _INTEGERS),
 }
 
+# A kernel takes a bool for a byte of 0 or 1.
+_BOOL_OPS = {"SUM": "BOR", "MAX": "BOR", "PRODUCT": "BAND", "MIN": "BAND"}
+
 # Arithmetic in float64 works on chunks of this length, to bound its temporary memory.
 _CHUNK_ELEMENTS = 1 << 20
 
@@ -41,20 +46,33 @@ class Reduction:
         self._is_integer = dtype in _INTEGERS
         self._is_complex = dtype in _COMPLEX
         self._most_safe_terms = math.inf if self._is_integer else {"SUM": 2, "AVG": 1}.get(name, math.inf)
+        self._kernel = (
+            ReductionKernel("uint8", _BOOL_OPS.get(name, name))
+            if dtype == torch.bool
+            else ReductionKernel(dtype_name(dtype.to_real()), name)
+        )
+        self._most_kernel_terms = 2 if name == "PRODUCT" and dtype in _REAL else ReductionKernel.MAX_TERMS
 
-    def needs_spare(self, count: int) -> bool:
+    def kernel_for(self, count: int, term: torch.Tensor) -> ReductionKernel | None:
+        """Returns the kernel that reduces `count` terms like this one, or None if torch's ops must."""
+        return self._kernel if term.is_cuda and 2 <= count <= self._most_kernel_terms else None
+
+    def needs_spare(self, count: int, term: torch.Tensor) -> bool:
         """Whether `reduce` needs a spare tensor, because a partial sum of `count` terms may overflow."""
-        return count > self._most_safe_terms
+        return count > self._most_safe_terms and not self.kernel_for(count, term)
 
     def reduce(
         self, terms: Sequence[torch.Tensor], own: int, result: torch.Tensor, spare: torch.Tensor | None
     ) -> None:
-        """Combines the terms into `result`. All the tensors have one shape.
+        """Combines the terms into `result`. All the tensors are contiguous, and have one shape.
 
         Any term except `terms[own]` may be overwritten. Only `terms[own]` may share memory with `result`.
         """
         if len(terms) == 1 or not result.numel():
             result.copy_(terms[0])
+        elif kernel := self.kernel_for(len(terms), result):
+            addresses, device = [term.data_ptr() for term in terms], result.get_device()
+            kernel.launch(addresses, result.data_ptr(), result.nbytes, device, current_handle(device))
         elif spare is not None:
             _add([_real(term) for term in terms], _real(result), _real(spare), self.name == "AVG")
         elif self.name == "PRODUCT" and len(terms) > 2 and not self._is_integer:

@@ -1,45 +1,45 @@
 """Runs the rounds of a group's operations: sends their messages, and matches those that arrive.
 
-A small tensor travels eagerly. For any other the sender sends a ticket, and the receiver reads the tensor and
-acknowledges. No rank ever writes to another rank's tensors, so failing an operation never has to wait for a
-peer.
+A small tensor travels eagerly, and any other by rendezvous.
 """
 
 import contextlib
 import time
 from collections import deque
 from collections.abc import Mapping
-from itertools import count, islice
+from itertools import islice
 
 import torch
 
 import crossdock
 from crossdock import _native
-from crossdock.distributed._call_stack import matches
+from crossdock.distributed._diagnostics import require_match, timeout_error
 from crossdock.distributed._eager import SHORT_WAIT_SECONDS, EagerProtocol
-from crossdock.distributed._errors import GroupError, Mismatch, RankTimeout
+from crossdock.distributed._errors import GroupError
 from crossdock.distributed._matching import MatchQueues
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._messages import Ack, Credit, DataMessage, GroupMessage, Offer, ReadyToSend
 from crossdock.distributed._messenger import Messenger
 from crossdock.distributed._operation import ANY_RANK, Operation, Round
-from crossdock.distributed._ordering import ADVICE, CollectiveOrder
+from crossdock.distributed._ordering import CollectiveOrder
+from crossdock.distributed._rendezvous import RendezvousProtocol
 from crossdock.distributed._routing import routing_for
-from crossdock.distributed._tensors import empty_like
+from crossdock.distributed._streams import drain, still_busy, using
+from crossdock.distributed._tensors import nbytes_of
+from crossdock.distributed._ticket_exchange import TicketExchanges
 
 _CHECK_SECONDS = 0.02
 _DEVICE_POLL_SECONDS = 50e-6
-# Most reads between the GPUs of a host end within this time.
-_GPU_READ_SECONDS = 1e-3
 
 
 class Scheduler:
     """One thread at a time may use a scheduler. If a method raises, the caller must call `abandon`."""
 
     def __init__(self, membership: Membership, order: CollectiveOrder) -> None:
-        self.membership, self._endpoint, self._ordering = membership, membership.endpoint, order
+        self.membership, self._order = membership, order
         self.messenger = Messenger(membership)
         self.eager = EagerProtocol(membership, self.messenger)
+        self._rendezvous = RendezvousProtocol(membership, self.messenger, self.eager)
         self._barrier = routing_for(membership.rank, membership.size).barrier
         self.operations: dict[Operation, None] = {}  # The unfinished operations, oldest first.
         # There is one queue for each tag, and only its first operation may begin. A collective leaves its
@@ -53,30 +53,37 @@ class Scheduler:
         # Messages that arrived before their receive, and receives that were posted before their message.
         self.unexpected: MatchQueues[DataMessage] = MatchQueues()
         self._posted: MatchQueues[tuple[Operation, int, torch.Tensor | None]] = MatchQueues()
-        self._unacked: dict[tuple[int, int], Operation] = {}  # The key is a serial number and a reader.
-        self._serials = count()
-        self._unsent: list[deque[tuple[Operation, DataMessage]]] = [deque() for _ in range(membership.size)]
         self._received_until = self._check_at = 0.0
+        self._exchanges = TicketExchanges(membership, self.messenger, self._rendezvous, self.unexpected)
+        self._may_exchange = False
 
     def add(self, operation: Operation) -> None:
         self.operations[operation] = None
         queue = self._queues.setdefault(operation.tag, deque())
-        overtaken = self._ordering.take_overtaken(operation) if operation.overtakes else None
+        overtaken = self._order.take_overtaken(operation) if operation.overtakes else None
         queue.insert(queue.index(overtaken) if overtaken else len(queue), operation)
         if queue[0] is operation:
             self._start(operation)
 
-    def step(self, may_wait: bool, may_poll: bool) -> None:
+    def step(self, may_block: bool, may_wait: bool, may_poll: bool) -> None:
         """Handles the messages that have arrived, and advances every operation as far as it can go.
 
-        With `may_poll`, a wait for a message begins by polling, which takes the processor.
+        With `may_block`, a round may keep this thread for a while. With `may_wait`, so may the wait for a
+        message. With `may_poll`, that wait begins by polling, which takes the processor.
         """
+        self._may_exchange = may_block and len(self.operations) == 1
+        first = self._runnable[0] if self._may_exchange and self._runnable else None
+        if first and not first.has_begun and first.is_large():
+            # Native code takes a large call's messages in less time than the rest of this step would.
+            self._advance(self._runnable.popleft())
+            if not self.operations:
+                return
         self._received_until = now = time.monotonic()
         timeout = 0.0
         if may_wait and not self._runnable:
             timeout = _DEVICE_POLL_SECONDS if self._polling else max(self._check_at - now, 0.0)
         # Polling would only take time from the threads that move large tensors.
-        polls = may_poll and not (self._unacked or self._awaiting_wakeup or self._polling)
+        polls = may_poll and not (self._rendezvous.awaits_acks() or self._awaiting_wakeup or self._polling)
         # A GPU moves its tensors by itself, in less time than waking this thread would take.
         on_gpu = not self._polling and any(each.stream for each in islice(self.operations, 1))
         messages, woken = self.messenger.receive(timeout, polls, on_gpu)
@@ -115,18 +122,16 @@ class Scheduler:
         for operation in self.operations:
             # If the endpoint has closed, its tickets are revoked already.
             with contextlib.suppress(ValueError):
-                self._release_round(operation)
-        for stream in {operation.stream for operation in self.operations if operation.stream}:
-            with contextlib.suppress(RuntimeError):  # A GPU that has failed runs nothing more.
-                stream.synchronize()
+                self._rendezvous.end_round(operation)
+        for stream in {operation.stream for operation in self.operations}:
+            drain(stream)
         self.eager.close()
         for operation in self.operations:
             operation.rounds.close()
             operation.end(error)
-        for collection in (self._queues, self._runnable, self._awaiting_wakeup, self._polling, self._unacked):
+        for collection in (self._queues, self._runnable, self._awaiting_wakeup, self._polling):
             collection.clear()
-        for unsent in self._unsent:
-            unsent.clear()
+        self._rendezvous.clear()
         self.unexpected.clear()
         self._posted.clear()
         self.operations.clear()
@@ -147,7 +152,7 @@ class Scheduler:
         if self._queues[operation.tag][0] is not operation:  # Another collective has overtaken this one.
             self._awaiting_wakeup.discard(operation)
             return False
-        if self._ordering.is_blocked(operation):
+        if self._order.is_blocked(operation):
             self._awaiting_wakeup.add(operation)
             return False
         self._awaiting_wakeup.discard(operation)
@@ -170,14 +175,14 @@ class Scheduler:
         if operation not in self._polling:
             while True:
                 if operation.acks_owed:
-                    self._acknowledge(operation)
+                    self._rendezvous.acknowledge(operation)
                 if operation.pending_senders or operation.pending_readers:
                     return
                 if operation.transfers and not self._transfers_have_ended(operation):
                     return
                 if operation.transfers or operation.tickets:
-                    self._release_round(operation)
-                with operation.on_stream():
+                    self._rendezvous.end_round(operation)
+                with using(operation.stream):
                     if (next_round := next(operation.rounds, None) or self._confirm(operation)) is None:
                         break
                     self._begin_round(operation, next_round)
@@ -193,19 +198,6 @@ class Scheduler:
         del self.operations[operation]
         if operation.tag is None:
             self._dequeue(operation)
-
-    def _acknowledge(self, operation: Operation) -> None:
-        """Sends the `Ack` of each read that has been posted, or has the endpoint send it after the read.
-
-        The second way wakes threads in both processes, which takes longer than a GPU does to read.
-        """
-        owed, operation.acks_owed, membership = operation.acks_owed, [], self.membership
-        if operation.stream and not operation.pending_senders:
-            crossdock.wait([read for rank, _, read in owed if membership.is_local(rank)], _GPU_READ_SECONDS)
-        for rank, serial, read in owed:
-            after = None if read.done() and not read.error else read
-            if transfer := self.messenger.post(rank, Ack(membership.rank, serial), after):
-                operation.acks.append((rank, transfer))
 
     def _confirm(self, operation: Operation) -> Round | None:
         """Begins a last barrier if a fingerprint has been sent, so that no rank succeeds if one refuses it.
@@ -231,27 +223,24 @@ class Scheduler:
         self._awaiting_wakeup.discard(operation)
         return True
 
-    def _release_round(self, operation: Operation) -> None:
-        for remote in operation.remotes:
-            remote.close()  # Closing the remote cancels an unfinished read.
-        for ticket in operation.tickets:
-            operation.revocations.append(self.membership.revoke(ticket))
-        operation.remotes, operation.tickets, operation.transfers, operation.acks = [], [], [], []
-        operation.acks_owed, operation.wakeup_armed = [], False
-
     def _begin_round(self, operation: Operation, round_: Round) -> None:
-        self.membership.check_alive(round_.sends, operation.call, self._received_until)
-        tickets: dict[int, bytes] = {}
-        eager, tag = {}, operation.tag
+        self.membership.check_alive(round_.sends, operation.text, self._received_until)
+        # A transfer that must follow a stream is handed from thread to thread, which outlasts most kernels.
+        operation.after = still_busy(operation.stream) or False
+        if self._may_exchange:
+            round_ = self._exchanges.run(operation, round_)
+        eager, by_ticket, tag = {}, {}, operation.tag
         for rank, tensor in round_.sends.items():
             # A collective with a fingerprint always waits for an `Ack`, so that it can't succeed when the
             # other rank refuses the fingerprint.
             if not operation.fingerprint and self.eager.can_send(rank, tensor):
                 eager[rank] = tensor
             else:
-                self._send_ticket(operation, rank, tensor, tickets)
+                by_ticket[rank] = tensor
+        if by_ticket:
+            self._rendezvous.send(operation, by_ticket)
         if eager:
-            operation.transfers += self.eager.send(eager, tag, operation.call)
+            operation.transfers += self.eager.send(eager, tag, operation.text)
         operation.borrowed = round_.borrowed
         for rank, tensor in round_.receives.items():
             if rank == ANY_RANK:
@@ -266,38 +255,6 @@ class Scheduler:
         if round_.while_in_flight:
             round_.while_in_flight()
 
-    def _send_ticket(
-        self, operation: Operation, rank: int, tensor: torch.Tensor | None, tickets: dict[int, bytes]
-    ) -> None:
-        """Sends one message of a round. `tickets` has the round's tickets so far, by the id of the tensor."""
-        sender, tag, call = self.membership.rank, operation.tag, operation.call
-        nbytes = 0 if tensor is None else tensor.nbytes
-        ticket = self._export(operation, tensor, tickets) if tensor is not None and nbytes else b""
-        serial = next(self._serials)
-        self._unacked[serial, rank] = operation
-        operation.pending_readers.add(rank)
-        message = ReadyToSend(sender, tag, call, serial, nbytes, ticket, operation.fingerprint)
-        self._unsent[rank].append((operation, message))
-        self._flush(rank)
-
-    def _export(self, operation: Operation, tensor: torch.Tensor, tickets: dict[int, bytes]) -> bytes:
-        if id(tensor) not in tickets:
-            # Export a flat view, because the receiver's tensor may have another shape.
-            tickets[id(tensor)] = self._endpoint.export(tensor.view(-1), "r", after=operation.stream)
-            operation.tickets.append(tickets[id(tensor)])
-        return tickets[id(tensor)]
-
-    def _flush(self, rank: int) -> None:
-        """Sends the messages that are queued for a rank, as far as the credit allows.
-
-        Each is a `ReadyToSend`. Its operation waits for the `Ack`, and so can't end early.
-        """
-        unsent = self._unsent[rank]
-        while unsent and self.eager.has_room(rank):
-            operation, message = unsent.popleft()
-            if transfer := self.eager.post(rank, message):
-                operation.transfers.append((rank, transfer))
-
     def _handle(self, message: GroupMessage) -> None:
         sender = message.sender
         if isinstance(message, DataMessage):
@@ -306,14 +263,11 @@ class Scheduler:
                 self.eager.return_credit(message)
             self._match(message)
         elif isinstance(message, Ack):
-            if (operation := self._unacked.pop((message.serial, sender), None)) is None:
-                raise GroupError("a message of the group has an unknown serial number")
-            operation.pending_readers.remove(sender)
-            self._runnable.append(operation)
+            self._runnable.append(self._rendezvous.take_ack(message))
         elif isinstance(message, Credit):
             self.membership.open(sender)  # This rank will then tell the sender when it leaves.
             self.eager.add_credit(message)
-            self._flush(sender)
+            self._rendezvous.flush(sender)
         elif isinstance(message, Offer):
             self.eager.peer_slots.accept(message)
         else:
@@ -331,92 +285,33 @@ class Scheduler:
 
     def _receive(self, operation: Operation, message: DataMessage, tensor: torch.Tensor | None) -> None:
         """Fills a tensor from the message that it was matched with, or starts the read that will."""
-        membership, sender = self.membership, message.sender
-        nbytes = 0 if tensor is None else tensor.nbytes
-        fingerprint = message.fingerprint if isinstance(message, ReadyToSend) else b""
-        if fingerprint and not matches(fingerprint, operation.call_stack):
-            raise Mismatch(
-                f"{membership.describe([sender])} called {message.call} from a future's callback, and "
-                f"{membership.describe([membership.rank])} called {operation.call} from elsewhere, "
-                f"so the ranks may disagree on their order. {ADVICE}"
-            )
-        if message.call != operation.call or message.nbytes != nbytes:
-            raise self._mismatch_error(operation, message, nbytes)
-        operation.source = sender
-        if fingerprint and not operation.fingerprint:
-            operation.fingerprint = fingerprint  # Later rounds pass it on to ranks that have not seen it.
-        borrowed = operation.borrowed
-        if not isinstance(message, ReadyToSend):
-            with operation.on_stream():
-                tensor = self.eager.receive(message, tensor, borrowed is not None, operation.slots)
-            if borrowed is not None:
-                borrowed[sender] = tensor
-            return
-        if tensor is None or not nbytes:
-            membership.send(sender, Ack(membership.rank, message.serial))
-            return
-        self.eager.expect_more(message, tensor)
-        if borrowed is not None:
-            with operation.on_stream():
-                borrowed[sender] = tensor = empty_like(tensor)
-        remote = self._endpoint.open(message.ticket)
-        operation.remotes.append(remote)
-        # A sender that fails revokes its liveness word, and its caller may then change the tensor. The read
-        # ends by signalling that word, so a read that overlapped such a change fails.
-        word = membership.open(sender).liveness_word
-        read = self._endpoint.read(remote, tensor, signal=word, after=operation.stream)
-        operation.transfers.append((sender, membership.track(read)))
-        operation.acks_owed.append((sender, message.serial, read))
-
-    def _mismatch_error(self, operation: Operation, message: DataMessage, nbytes: int) -> Mismatch:
-        theirs = self.membership.describe([message.sender])
-        ours = self.membership.describe([self.membership.rank])
-        if message.call != operation.call:
-            return Mismatch(
-                f"the calls differ: {theirs} is in {message.call}, and {ours} in {operation.call}"
-            )
-        return Mismatch(
-            f"in {operation.call}, {theirs} sends {message.nbytes:,} bytes where {ours} expects {nbytes:,}"
-        )
+        require_match(self.membership, operation, message, nbytes_of(tensor))
+        operation.source = message.sender
+        if isinstance(message, ReadyToSend):
+            # Later rounds pass a fingerprint on to the ranks that have not seen it.
+            operation.fingerprint = operation.fingerprint or message.fingerprint
+            self._rendezvous.receive(operation, message, tensor)
+        else:
+            with using(operation.stream):
+                self.eager.receive(message, tensor, operation.borrowed, operation.slots)
 
     def _check_failures(self, now: float) -> None:
         """Raises if an operation has timed out or needs a lost rank. Probes the ranks that are late."""
         membership = self.membership
         if collectives := self._queues.get(None):
-            self._ordering.break_deadlock(collectives[0])
+            self._order.break_deadlock(collectives[0])
         for operation in self.operations:
             if operation.started_at is None:
                 continue
             for rank, transfer in operation.transfers:
                 if error := transfer.error:
                     membership.mark_failed(rank, error)
-            needed = self._expand_any_rank(operation.required_ranks())
-            membership.check_alive(needed, operation.call, self._received_until)
+            if ANY_RANK in (needed := operation.required_ranks()):
+                needed = membership.possible_senders()
+            membership.check_alive(needed, operation.text, self._received_until)
             if operation.is_overdue(now):
-                raise self._timeout_error(operation)
+                running = self._queues[None][0] if operation.tag is None else operation
+                raise timeout_error(membership, operation, running, self._order.is_blocked(running))
             if now - operation.started_at >= _CHECK_SECONDS:
                 for rank in needed:
                     membership.heartbeat(rank, now)
-
-    def _expand_any_rank(self, ranks: set[int]) -> set[int]:
-        return self.membership.possible_senders() if ANY_RANK in ranks else ranks
-
-    def _timeout_error(self, operation: Operation) -> RankTimeout:
-        running = self._queues[None][0] if operation.tag is None else operation
-        # Prefer to name the ranks that sent nothing, since the others may be waiting for them too.
-        ranks = self._expand_any_rank(running.pending_senders or running.awaited_ranks())
-        awaited = self.membership.describe(ranks) if ranks else "this rank's own work"
-        if ANY_RANK in running.pending_senders and self.membership.size > 2:
-            awaited = "any rank"
-        if self._ordering.is_blocked(running):
-            awaited = "the callback of an earlier future"
-        elif ranks and running is operation and operation.call == "monitored_barrier":
-            # These are Gloo's words, which tools look for in logs.
-            own = self.membership.describe([self.membership.rank]).capitalize()
-            return RankTimeout(
-                f"{own} timed out in monitoredBarrier after {operation.timeout:g} s. "
-                f"{awaited.capitalize()} failed to pass monitoredBarrier"
-            )
-        return RankTimeout(
-            f"{operation.call} reached its timeout after {operation.timeout:g} s, waiting for {awaited}"
-        )

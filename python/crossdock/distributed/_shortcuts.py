@@ -21,20 +21,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from crossdock import _native
-from crossdock._runtime.devices import current_stream
 from crossdock.distributed._call_stack import current_stack
-from crossdock.distributed._eager import Transfers
 from crossdock.distributed._messages import Eager, InSlot, ReadyToSend
-from crossdock.distributed._operation import ANY_RANK, Call, Operation, Round, Rounds, Slot, using
+from crossdock.distributed._operation import ANY_RANK, Call, Operation, Round, Rounds, Slot, Transfers
 from crossdock.distributed._plans import Plan
 from crossdock.distributed._scheduler import Scheduler
-from crossdock.distributed._slots import HOST
+from crossdock.distributed._streams import current_handle, drain, using
+from crossdock.distributed._tensors import CPU, ignoring_modes, nbytes_of
 
 _SEND, _RECV = (inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
 _TORCHS_FUNCTIONS = vars(dist.distributed_c10d)
 # A blocking call polls for so long, first for its stream and then for the other ranks. That outlasts what an
 # operation adds to a call, so two ranks that answer each other both get back to their shortcuts.
-_BLOCKING_SECONDS = 1e-3
+BLOCKING_SECONDS = 1e-3
 # An asynchronous collective polls for about as long as making an operation would keep its caller.
 _ASYNCHRONOUS_SECONDS = 200e-6
 
@@ -55,63 +54,65 @@ def caller_waits(is_async: bool | None) -> bool:
 class Shortcuts:
     """Only the thread that has the scheduler may take a shortcut, and only while there is no operation."""
 
-    def __init__(self, scheduler: Scheduler, stream_for: Callable[[int], torch.cuda.Stream]) -> None:
-        self._scheduler, self._stream_for = scheduler, stream_for
-        self._last_stream: tuple[int, int, Any] = HOST, 0, None
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        stream_for: Callable[[int], torch.cuda.Stream],
+        timeout_of: Callable[[Any], float],
+    ) -> None:
+        """`timeout_of` takes torch's options of a call."""
+        self._scheduler, self._stream_for, self._timeout_of = scheduler, stream_for, timeout_of
 
     def run_plan(
-        self, plan: Plan, output: Tensor, source: Tensor, blocks: bool, timeout: Callable[[], float]
+        self, plan: Plan, output: Any, source: Tensor, blocks: bool, options: Any
     ) -> Operation | bool:
         """The plan's own GPU work goes to the caller's stream, which has none left by then."""
         scheduler, device = self._scheduler, source.get_device()
         if scheduler.membership.has_losses():
             return False
-        stream = 0 if device == HOST else current_stream(device)
-        patience = _BLOCKING_SECONDS if blocks else _ASYNCHRONOUS_SECONDS * plan.is_collective
+        stream = 0 if device == CPU else current_handle(device)
+        patience = BLOCKING_SECONDS if blocks else _ASYNCHRONOUS_SECONDS * plan.is_collective
         until = time.monotonic() + patience
-        slots = plan.exchange.run(source.data_ptr(), stream, patience, scheduler.holds_no_message())
+        outputs, may_receive = plan.addresses_of(output), scheduler.holds_no_message()
+        slots = plan.exchange.run(source.data_ptr(), outputs, stream, patience, may_receive)
+        if slots is True:
+            return True
         if slots is None:
             return False
-        if isinstance(slots, bool):
-            pending = scheduler.messenger.unconfirmed(plan.sends)
-            return self._run(plan.call(output, source), device, timeout(), until - time.monotonic(), pending)
-        if plan.reads_slots:
-            try:
-                alias = output.data  # Autograd does not watch this tensor.
-                plan.read_slots(slots, alias, alias if source is output else source)
-            finally:
-                if device != HOST:
-                    self._stream_object(device, stream).synchronize()
-            plan.exchange.release()
+        if slots is False:
+            call, pending = (
+                ignoring_modes(plan.call, output, source),
+                scheduler.messenger.unconfirmed(plan.sends),
+            )
+            timeout = self._timeout_of(options)
+            return ignoring_modes(self._run, call, device, timeout, until - time.monotonic(), pending)
+        try:
+            ignoring_modes(plan.read_slots, slots, output, source)
+        finally:
+            if device != CPU:
+                torch.cuda.current_stream(device).synchronize()
+        plan.exchange.release()
         return True
-
-    def _stream_object(self, device: int, handle: int) -> Any:
-        """Returns the current stream, whose handle is given. The last is kept, since making one is slow."""
-        if self._last_stream[:2] != (device, handle):
-            self._last_stream = device, handle, torch.cuda.current_stream(device)
-        return self._last_stream[2]
 
     def run_call(self, call: Call, device: int, timeout: float) -> Operation | bool:
         """Runs any blocking call."""
-        if device != HOST and not _native.await_stream(current_stream(device), device, _BLOCKING_SECONDS):
+        if device != CPU and not _native.await_stream(current_handle(device), device, BLOCKING_SECONDS):
             return False
         self._scheduler.handle_arrivals()
-        return self._run(call, device, timeout, _BLOCKING_SECONDS, None)
+        return ignoring_modes(self._run, call, device, timeout, BLOCKING_SECONDS, None)
 
     def _run(
         self, call: Call, device: int, timeout: float, patience: float, sent: Transfers | None
     ) -> Operation | bool:
         """If the first round's messages have been sent already, `sent` has those that are on their way."""
-        stream = None if device == HOST else self._stream_for(device)
+        stream = None if device == CPU else self._stream_for(device)
         try:
             with using(stream):
                 return self._run_rounds(call, stream, timeout, patience, sent)
         except BaseException:
             # The group fails, and nothing may touch the tensors once the error has reached the caller.
             self._scheduler.eager.peer_slots.close()
-            if stream:
-                with contextlib.suppress(RuntimeError):  # A GPU that has failed runs nothing more.
-                    stream.synchronize()
+            drain(stream)
             raise
 
     def _run_rounds(
@@ -141,9 +142,7 @@ class Shortcuts:
                 return operation
             for message in messages:
                 scheduler.unexpected.take((message.sender, call.tag))
-                tensor = eager.receive(message, receives[message.sender], borrowed is not None, held)
-                if borrowed is not None:
-                    borrowed[message.sender] = tensor
+                eager.receive(message, receives[message.sender], borrowed, held)
             sent = None
         if stream:
             stream.synchronize()
@@ -164,8 +163,10 @@ class Shortcuts:
                 left = until - time.monotonic()
                 if not scheduler.handle_arrivals(max(left, 0.0)):
                     return None
-            nbytes = 0 if tensor is None else tensor.nbytes
-            if isinstance(message, ReadyToSend) or message.call != call.text or message.nbytes != nbytes:
+            if isinstance(message, ReadyToSend) or (message.call, message.nbytes) != (
+                call.text,
+                nbytes_of(tensor),
+            ):
                 return None
             messages.append(message)
         return messages

@@ -15,8 +15,8 @@ from crossdock.distributed._errors import GroupError
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._messages import SLOT_BYTES, SLOTS_OF_A_KIND, Offer
 from crossdock.distributed._operation import Slot
+from crossdock.distributed._tensors import CPU
 
-HOST = -1  # What `Tensor.get_device` returns for a CPU tensor.
 # This bounds the memory of a rank that has many neighbours on its host. The others go on using tickets.
 _MAX_SENDERS = 8
 _MAX_VIEWS = 256
@@ -34,13 +34,13 @@ class OwnSlots:
 
     def may_be_on(self, device: int) -> bool:
         """All slots on a GPU are on one, which is the first that this method is asked about."""
-        if device != HOST and self._gpu is None:
+        if device != CPU and self._gpu is None:
             self._gpu = device
-        return device in (HOST, self._gpu)
+        return device in (CPU, self._gpu)
 
     def offer(self, sender: int, device: int) -> None:
         """Offers slots to a sender that shares this host, unless it has had that kind or was refused it."""
-        membership, on_gpu = self._membership, device != HOST
+        membership, on_gpu = self._membership, device != CPU
         if (sender, on_gpu) in self._buffers or not (membership.is_local(sender) and self.may_be_on(device)):
             return
         self._buffers[sender, on_gpu] = None
@@ -52,6 +52,7 @@ class OwnSlots:
         except (crossdock.Error, MemoryError):  # Tickets need no memory, so the calls still succeed.
             return
         self._buffers[sender, on_gpu] = torch.from_dlpack(region)
+        membership.mailbox.set_own_slots(membership.rings[sender], on_gpu, region)
         membership.send(sender, Offer(membership.rank, on_gpu, membership.export_until_leaving(region)))
 
     def view(self, slot: Slot, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
@@ -73,6 +74,8 @@ class OwnSlots:
             self._membership.mailbox.release_slot(self._membership.rings[sender], number)
 
     def close(self) -> None:
+        for sender, on_gpu in self._buffers:
+            self._membership.mailbox.set_own_slots(self._membership.rings[sender], on_gpu, None)
         self._views.clear()
         self._buffers.clear()
 

@@ -1,58 +1,44 @@
-"""Checks the tensors of a call, and gives the algorithms contiguous tensors to send and to receive into."""
+"""Gives the algorithms contiguous tensors to send and to receive into."""
 
 import ctypes
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any, TypeVar
 
 import torch
 
-from crossdock._runtime.copies import copy
-from crossdock._runtime.tensors import check_copyable, dtype_name, is_expanded, is_lazy
+from crossdock import _native
+from crossdock._runtime.copies import copy, outside_dispatch_modes
+from crossdock._runtime.tensors import is_lazy
+from crossdock.distributed._streams import current_handle
 
+CPU = -1  # What `Tensor.get_device` returns for a CPU tensor.
 _MAX_KEPT_BYTES = 128 << 20
+# torch's threads copy more than this sooner than one thread does.
+_ONE_THREAD_BYTES = 1 << 20
+# The native kernel copies bytes that are not so aligned one by one.
+_KERNEL_ALIGNMENT = 16
+# `torch.inference_mode` wraps this class, and takes five times as long.
+_InferenceMode: Any = torch._C._InferenceMode
+
+_Result = TypeVar("_Result")
 
 
-def checked(
-    call: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Checks a call's tensors, and returns aliases of them.
-
-    Autograd does not watch the aliases, and an assignment to `.data` can't redirect them.
-    """
-    tensors = [*inputs, *outputs]
-    first = tensors[0]
-    for tensor in tensors:
-        _check(call, tensor)
-        if tensor is not first and (tensor.dtype != first.dtype or tensor.device != first.device):
-            raise ValueError(
-                f"{call} needs one dtype and device, and has {dtype_name(first.dtype)} on {first.device} "
-                f"and {dtype_name(tensor.dtype)} on {tensor.device}"
-            )
-    for tensor in outputs:
-        if is_expanded(tensor):
-            raise ValueError(f"{call} can't write to an expanded tensor, whose elements share memory")
-    return [tensor.data for tensor in inputs], [tensor.data for tensor in outputs]
-
-
-def _check(call: str, tensor: torch.Tensor) -> None:
-    try:
-        check_copyable(tensor, f"a tensor of {call}")
-    except ValueError as error:
-        # Other backends accept these tensors, so the argument is valid and the feature is missing.
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-            raise NotImplementedError(
-                f"crossdock has no {call} of sparse, quantized or nested tensors"
-            ) from error
-        if tensor.is_meta:
-            return
-        if not (tensor.is_cpu or tensor.is_cuda):
-            raise NotImplementedError(f"crossdock has no {call} of tensors on {tensor.device}") from error
-        raise
+def ignoring_modes(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Calls a function that works on a call's tensors, whatever modes of torch the thread is in."""
+    # Only in inference mode may a thread write to both inference tensors and ordinary ones.
+    with _InferenceMode(True), outside_dispatch_modes():
+        return function(*arguments)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not is_lazy(tensor)
+
+
+def nbytes_of(tensor: torch.Tensor | None) -> int:
+    """None stands for a message with no data."""
+    return 0 if tensor is None else tensor.nbytes
 
 
 def empty_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -104,9 +90,14 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 
 
 def fill_from(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    """Copies between contiguous tensors of one dtype and shape."""
-    if tensor.is_cpu and source.is_cpu:
-        ctypes.memmove(tensor.data_ptr(), source.data_ptr(), tensor.nbytes)
+    """Copies between plain tensors of one dtype and length, in less time than torch takes."""
+    to, start, nbytes, device = tensor.data_ptr(), source.data_ptr(), tensor.nbytes, tensor.get_device()
+    if device != source.get_device():
+        copy(source, tensor)
+    elif device == CPU and (nbytes <= _ONE_THREAD_BYTES or torch.get_num_threads() == 1):
+        ctypes.memmove(to, start, nbytes)
+    elif device != CPU and (to | start) % _KERNEL_ALIGNMENT == 0:
+        _native.launch_copy(start, to, nbytes, device, current_handle(device))
     else:
         copy(source, tensor)
 

@@ -126,7 +126,7 @@ def _make_future(progress: ProgressEngine, operations: Sequence[Operation]) -> t
 
     def on_operation_end() -> None:
         if next(count) == len(operations):
-            progress.run_on_callback_thread(callback)
+            progress.callback_threads.run(callback)
 
     for operation in operations:
         operation.ended.then(on_operation_end)

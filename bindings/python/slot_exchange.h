@@ -7,17 +7,14 @@
 #include <string>
 #include <vector>
 
+#include "bindings/python/exchange_output.h"
 #include "bindings/python/mailbox.h"
+#include "bindings/python/planned_messages.h"
 
 namespace crossdock::python {
 
-/// Waits for the work that is queued on a stream. Returns false if the time runs out, or the stream is being captured.
-bool await_stream(void* stream, int device, Duration patience);
-/// Polls until the mailbox has mail. Returns false if the time runs out.
-bool await_mail(const Mailbox& mailbox, Duration patience);
-
 /// One round in which every tensor goes to a slot. One thread at a time may use it and its mailbox, and needs no GIL.
-class Exchange {
+class SlotExchange {
  public:
   /// A message to or from one neighbour.
   struct Part {
@@ -32,15 +29,16 @@ class Exchange {
   enum class Outcome : std::uint8_t {
     declined,  ///< Nothing has been sent.
     sent,      ///< Every message has been sent, though perhaps not delivered, and none has been taken.
-    received,  ///< Every message has been delivered or taken. `release` must follow.
+    received,  ///< Every message has been delivered or taken. The caller makes the output, and calls `release`.
+    finished,  ///< The output has been made too, and the slots have been released.
   };
 
-  /// `sent` and `received` count, for each rank, the messages that have been sent to it and taken from it.
-  Exchange(Mailbox& mailbox, Place place, std::vector<Part> sends, std::vector<Part> receives,
-           std::span<std::uint64_t> sent, std::span<std::uint64_t> received);
+  /// With no `output`, the caller reads the slots.
+  SlotExchange(Mailbox& mailbox, MessageCounts counts, Place place, std::vector<Part> sends, std::vector<Part> receives,
+               std::optional<ExchangeOutput> output);
 
   /// Waits up to `patience` for the stream, and as long for the neighbours. Nothing reads the source afterwards.
-  Outcome run(void* source, void* stream, Duration patience, bool may_receive);
+  Outcome run(void* source, std::span<char* const> outputs, void* stream, Duration patience, bool may_receive);
   /// The slot of each receive.
   const std::vector<unsigned>& slots() const { return slots_; }
   /// Releases the slots, which nothing may still read.
@@ -50,12 +48,15 @@ class Exchange {
   bool is_possible();
   bool write_slots(void* source);
   bool take_messages(Duration patience);
+  collectives::Blocks received_blocks() const;
 
   Mailbox& mailbox_;
+  const MessageCounts counts_;
   const Place place_;
   std::vector<Part> sends_, receives_;
-  const std::span<std::uint64_t> sent_, received_;
+  const std::optional<ExchangeOutput> output_;
   std::uint64_t source_bytes_ = 0;
+  std::uint64_t block_bytes_ = 0;  ///< The size of each receive that is not empty.
   std::vector<unsigned> target_slots_, slots_;
 };
 
