@@ -75,22 +75,28 @@ class HandleView:
 
     def experts(self) -> torch.Tensor:
         """Each entry's expert, or -1 beyond the source's last token."""
-        experts = self._field("experts", torch.int16)
-        is_token = torch.arange(experts.shape[1], device=experts.device) < self.tokens_per_rank[:, None]
-        return experts.where(is_token[..., None], -1)
+        return self._field("experts", torch.int16).masked_fill(self._is_beyond_tokens(), -1)
 
     def is_local(self) -> torch.Tensor:
         """Whether each entry is for one of this rank's experts."""
-        experts = self.experts()
-        local_experts = self._record.routing.num_experts // len(experts)
-        return experts.div(local_experts, rounding_mode="floor") == self._rank
+        return self._is_elsewhere().logical_not_()
 
     def entries_by_row(self) -> torch.Tensor:
         """For each received row and each k: whether the row serves its token's kth entry."""
-        is_local, rows, top_k = self.is_local(), self._record.rows, self._record.routing.top_k
+        is_elsewhere, rows, top_k = self._is_elsewhere(), self._record.rows, self._record.routing.top_k
         # The entries for other ranks are all scattered into one extra row, which is then dropped.
-        cells = self.rows.long().where(is_local, rows) * top_k + torch.arange(top_k, device=is_local.device)
-        return is_local.new_zeros((rows + 1) * top_k).scatter_(0, cells.flatten(), True).view(-1, top_k)[:-1]
+        targets = self.rows.long().masked_fill_(is_elsewhere, rows).flatten(0, 1)
+        return is_elsewhere.new_zeros(rows + 1, top_k).scatter_(0, targets, True)[:-1]
+
+    def _is_elsewhere(self) -> torch.Tensor:
+        experts = self._field("experts", torch.int16)
+        ranks = experts.div(self._record.routing.num_experts // experts.shape[0], rounding_mode="floor")
+        return (ranks != self._rank).logical_or_(self._is_beyond_tokens())
+
+    def _is_beyond_tokens(self) -> torch.Tensor:
+        """Broadcasts over the entries. Those that it marks hold no defined values."""
+        tokens, (_, most_tokens, _) = self.tokens_per_rank, self._views["experts"][0]
+        return (torch.arange(most_tokens, device=tokens.device) >= tokens[:, None])[..., None]
 
     def _own(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         (_, _, top_k), (rank_stride, *strides), offset = self._views[name]
