@@ -75,16 +75,13 @@ class Shortcuts:
         until = time.monotonic() + patience
         outputs, may_receive = plan.addresses_of(output), scheduler.holds_no_message()
         slots = plan.exchange.run(source.data_ptr(), outputs, stream, patience, may_receive)
-        if slots is True:
+        if slots is True:  # Native code has made the output.
             return True
-        if slots is None:
+        if slots is None:  # Nothing has been sent.
             return False
-        if slots is False:
-            call, pending = (
-                ignoring_modes(plan.call, output, source),
-                scheduler.messenger.unconfirmed(plan.sends),
-            )
-            timeout = self._timeout_of(options)
+        if slots is False:  # The messages have been sent, and none has been taken.
+            call, timeout = ignoring_modes(plan.call, output, source), self._timeout_of(options)
+            pending = scheduler.messenger.unconfirmed(plan.sends)
             return ignoring_modes(self._run, call, device, timeout, until - time.monotonic(), pending)
         try:
             ignoring_modes(plan.read_slots, slots, output, source)
