@@ -73,6 +73,7 @@ def many_tickets(holder: crossdock.Endpoint, owner: crossdock.Endpoint, count: i
 def names(holder: crossdock.Endpoint, owner: crossdock.Endpoint, count: int, costs: Costs) -> None:
     tensors = {f"layer{index}": np.zeros(8, np.uint8) for index in range(count)}
     word, remote = holder.allocate(8), holder.open(owner.export(tensors))
+    holder.write(word, remote["layer0"]).wait()  # The ticket's confirmation would otherwise race the timing.
     with timed(costs, "Looking up each name of a ticket"):
         spans = [remote[name] for name in tensors]
     with timed(costs, "A write to each tensor of a new ticket"):
