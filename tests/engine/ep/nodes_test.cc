@@ -192,5 +192,26 @@ TEST_P(ExpertFlags, AFlagMayRiseByMoreThanOneWriteCanAdd) {
 
 INSTANTIATE_TEST_SUITE_P(WithAndWithoutMasks, ExpertFlags, ::testing::Bool());
 
+// On a NIC that reorders, later puts could otherwise raise the flag past a put whose bytes were lost.
+TEST(FarMessages, OnlyThePutThatCompletesAFlagCarriesBytes) {
+  constexpr u64 kCommands = 8;
+  std::array<u64, kCommands * device::CommandQueue::kCommandWords> words{};
+  device::protocol::HostWords host{};
+  const auto state = std::make_unique<RankState>();
+  device::protocol::State& channel = state->channel;
+  channel.peer_count = 1;
+  channel.source_bytes = 64;
+  channel.host = &host;
+  channel.queue = {words.data(), &host.taken, &channel.producers, kCommands};
+  channel.peers[0] = {.nbytes = 64, .signal_count = 1};
+
+  ASSERT_TRUE(put_message(*state, {.window = 140'000, .nbytes = 64}, [] {}));
+  ASSERT_TRUE(put_message(*state, {.window = 140'002, .nbytes = 32}, [] {}));
+  std::vector<std::pair<u64, u64>> adds_and_bytes;
+  for (device::Command command; device::pop(channel.queue, command);)
+    adds_and_bytes.emplace_back(command.add, command.nbytes);
+  EXPECT_EQ(adds_and_bytes, (std::vector<std::pair<u64, u64>>{{65'535, 0}, {65'535, 0}, {8'930, 64}, {2, 32}}));
+}
+
 }  // namespace
 }  // namespace crossdock::ep
