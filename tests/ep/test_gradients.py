@@ -5,6 +5,7 @@ from functools import partial
 import crossdock
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ep.member import Spec
@@ -165,6 +166,26 @@ def train_only_the_router(member):
 def test_with_fp8_the_weights_get_gradients_without_dequantizing(job, device):
     job.start(Spec(device=device, fp8=True))
     job.run(train_only_the_router)
+
+
+def pass_lazy_gradients(member):
+    x, experts, weights = member.batches(1, [5, 7])[member.rank].to(member.spec.device)
+
+    def gradient_given(of_output):
+        leaf = x.clone().requires_grad_()
+        routed = member.group.dispatch(leaf, experts, weights)
+        member.group.combine(routed.tokens * 3, routed).backward(of_output)
+        return leaf.grad
+
+    expected = gradient_given(x)
+    assert expected.any()
+    assert torch.equal(gradient_given(AsyncCollectiveTensor(x.clone())), expected)
+    assert torch.equal(gradient_given(torch._neg_view(-x)), expected)
+
+
+def test_a_gradient_may_come_from_a_collective_or_be_negated_lazily(job, device):
+    job.start(Spec(device=device))
+    job.run(pass_lazy_gradients)
 
 
 def skip_the_experts_if_they_have_no_rows(member):

@@ -79,10 +79,16 @@ eager_forms: dict[Any, Callable[..., Any]] = {}
 
 
 def call(operator: Any, *arguments: Any) -> Any:
-    """Calls an operator, or its eager form if no compiler or dispatch mode has to see the call."""
-    if torch.compiler.is_compiling() or active_modes():
+    """Calls an operator, or its eager form if torch's dispatcher has nothing to do for the call."""
+    if torch.compiler.is_compiling() or active_modes() or any(map(_needs_dispatcher, arguments)):
         return operator(*arguments)
     return eager_forms[operator](*arguments)
+
+
+def _needs_dispatcher(argument: object) -> bool:
+    """Autograd may bring a gradient that a collective has yet to fill, or whose negation is put off."""
+    is_plain = type(argument) in (Tensor, torch.nn.Parameter)
+    return isinstance(argument, Tensor) and (not is_plain or argument.is_neg())
 
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
