@@ -113,7 +113,9 @@ TicketExchange ticket_exchange_of(PyMailbox& mailbox, const std::vector<TicketSe
   }
   for (const auto& [ring, rank, device, address, nbytes, message, ack, ticket] : receives) {
     const Memory target{.data = os::pointer(address), .nbytes = nbytes, .place = place_of_device(device)};
-    incoming.push_back({ring, rank, nbytes > 0 ? endpoint.borrow(target) : Span(), message, ack, ticket});
+    // The first use of a GPU loads kernels and pins staging memory, which is too slow to do with the GIL.
+    Span tensor = nbytes > 0 ? without_gil([&] { return endpoint.borrow(target); }) : Span();
+    incoming.push_back({ring, rank, std::move(tensor), message, ack, ticket});
   }
   return {mailbox.value, mailbox.counts, std::move(outgoing), std::move(incoming)};
 }

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from crossdock.distributed import GroupError, Mismatch, RankLost, _shortcuts
 from crossdock.distributed._messages import SLOT_BYTES, SLOTS_OF_A_KIND, InSlot, Offer, pack
 from harness.waiting import eventually
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from distributed.rank import (
     MEDIUM,
@@ -126,6 +127,19 @@ def test_the_commonest_calls_are_right_when_their_plans_make_them(world, device,
         "Send",
     }
     assert eventually(lambda: missing.difference_update(*world.run(run_with_patience, device)) or not missing)
+
+
+def reduce_a_view_and_drop_it(device):
+    whole = torch.ones(MEDIUM, device=device)
+    storage = StorageWeakRef(whole.untyped_storage())
+    dist.all_reduce(whole[:17])
+    del whole
+    assert eventually(storage.expired)
+
+
+def test_a_plan_keeps_none_of_its_first_calls_tensors(world, device):
+    with_slots(world, 2, device)
+    world.run(reduce_a_view_and_drop_it, device)
 
 
 def run_without_plans(device):

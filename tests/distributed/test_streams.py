@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from crossdock.distributed import RankTimeout
+from crossdock.distributed import RankTimeout, _reductions, _tensors
 
 from distributed.rank import LARGE, SMALL, all_gather_single
 
@@ -76,6 +76,25 @@ def behind_a_stuck_stream():
 
 def test_a_call_times_out_while_its_callers_stream_is_stuck(world):
     world.form(1, "cuda").run(behind_a_stuck_stream)
+
+
+def launch_beside_a_running_kernel():
+    dtypes = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    dtypes += (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    pairs = [torch.ones(2, 16, dtype=dtype, device="cuda").unbind() for dtype in dtypes]
+    dist.group.WORLD._membership.endpoint.register(pairs[0][0]).close()  # This prepares the GPU.
+    with torch.cuda.stream(slow := torch.cuda.Stream()):
+        torch.cuda._sleep(30 * CYCLES)
+    for first, second in pairs:
+        _reductions.reduction_for("a test", None, first.dtype).reduce([first, second], 0, first, None)
+        _tensors.fill_from(second, first)
+    assert not slow.query()
+    torch.cuda.synchronize()
+    assert all(second.tolist() == [2] * 16 for _, second in pairs)
+
+
+def test_the_first_launch_of_a_collectives_kernel_waits_for_no_other_kernel(world):
+    world.form(1, "cuda").run(launch_beside_a_running_kernel)
 
 
 def send_from_a_slow_stream_first():

@@ -8,6 +8,7 @@
 
 #include "engine/collectives/cuda/launch.h"
 #include "engine/device/cuda/check.h"
+#include "engine/device/cuda/preload.h"
 
 namespace crossdock::collectives {
 namespace {
@@ -87,7 +88,7 @@ __device__ Item finish(const Blocks& blocks, Op op, std::uint64_t index, Item pa
 
 // A thread reads all terms of its items before it writes them, so the result may be one of the blocks.
 template <class Item>
-__global__ void reduce_kernel(const __grid_constant__ Blocks blocks, Op op, Item* result, std::uint64_t vectors) {
+__global__ void reduce_kernel(const __grid_constant__ Blocks blocks, Op op, void* result, std::uint64_t vectors) {
   using Items = Vector<Item>;
   const unsigned last = blocks.count - 1;
   for (std::uint64_t index = first_index(); index < vectors; index += grid_threads()) {
@@ -104,13 +105,13 @@ __global__ void reduce_kernel(const __grid_constant__ Blocks blocks, Op op, Item
     for (unsigned lane = 0; lane < Items::kLanes; ++lane) {
       total.lanes[lane] = finish(blocks, op, index * Items::kLanes + lane, total.lanes[lane], last_terms.lanes[lane]);
     }
-    reinterpret_cast<Items*>(result)[index] = total;
+    static_cast<Items*>(result)[index] = total;
   }
   const std::uint64_t items = blocks.nbytes / sizeof(Item);
   for (std::uint64_t index = vectors * Items::kLanes + first_index(); index < items; index += grid_threads()) {
     Item total = item_of<Item>(blocks, 0, index);
     for (unsigned block = 1; block < last; ++block) total = combine(op, total, item_of<Item>(blocks, block, index));
-    result[index] = finish(blocks, op, index, total, item_of<Item>(blocks, last, index));
+    static_cast<Item*>(result)[index] = finish(blocks, op, index, total, item_of<Item>(blocks, last, index));
   }
 }
 
@@ -137,24 +138,30 @@ void launch_copy(const Blocks& blocks, const Targets& targets, void* stream) {
   check(cudaGetLastError(), "launch a collective's copy");
 }
 
-template <class Item>
-void launch_reduce_of(const Blocks& blocks, Op op, char* result, void* stream) {
+// These are in the order of `Dtype`.
+constexpr decltype(&reduce_kernel<float>) kReduceKernels[] = {
+    reduce_kernel<std::uint8_t>,  reduce_kernel<std::int8_t>,  reduce_kernel<std::int16_t>,
+    reduce_kernel<std::int32_t>,  reduce_kernel<std::int64_t>, reduce_kernel<__half>,
+    reduce_kernel<__nv_bfloat16>, reduce_kernel<float>,        reduce_kernel<double>};
+
+void launch_reduce(const Blocks& blocks, Reduction reduction, char* result, void* stream) {
   auto addresses = reinterpret_cast<std::uintptr_t>(result);
-  for (unsigned block = 0; block < blocks.count; ++block)
+  for (unsigned block = 0; block < blocks.count; ++block) {
     addresses |= reinterpret_cast<std::uintptr_t>(blocks.data[block]);
-  reduce_kernel<<<grid_for(blocks), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(
-      blocks, op, reinterpret_cast<Item*>(result), vectors_in(blocks, addresses));
+  }
+  const auto kernel = kReduceKernels[static_cast<std::size_t>(reduction.dtype)];
+  kernel<<<grid_for(blocks), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(blocks, reduction.op, result,
+                                                                               vectors_in(blocks, addresses));
   check(cudaGetLastError(), "launch a reduction");
 }
 
-void launch_reduce(const Blocks& blocks, Reduction reduction, char* result, void* stream) {
-  // These are in the order of `Dtype`.
-  static constexpr decltype(&launch_reduce_of<float>) kLaunchers[] = {
-      launch_reduce_of<std::uint8_t>,  launch_reduce_of<std::int8_t>,  launch_reduce_of<std::int16_t>,
-      launch_reduce_of<std::int32_t>,  launch_reduce_of<std::int64_t>, launch_reduce_of<__half>,
-      launch_reduce_of<__nv_bfloat16>, launch_reduce_of<float>,        launch_reduce_of<double>};
-  kLaunchers[static_cast<std::size_t>(reduction.dtype)](blocks, reduction.op, result, stream);
+void load_kernels() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, copy_kernel), "load a collective's copy");
+  for (const auto kernel : kReduceKernels) check(cudaFuncGetAttributes(&attributes, kernel), "load a reduction");
 }
+
+const cuda::Preload preload(load_kernels);
 
 void await_stream(void* stream) {
   check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "run a collective's kernel");

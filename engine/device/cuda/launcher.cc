@@ -9,6 +9,7 @@
 #include "crossdock/limits.h"
 #include "engine/device/cuda/driver.h"
 #include "engine/device/cuda/kernels.h"
+#include "engine/device/cuda/preload.h"
 #include "engine/device/cuda/warp.h"
 #include "engine/os/cursor.h"
 #include "engine/os/system.h"
@@ -153,6 +154,7 @@ Launcher::Launcher(CUcontext context) : context_(context) {
   const ContextScope scope(context);
   load_kernels();
   load_compression_kernels();
+  Preload::load_all();
   void* host_tables = nullptr;
   CUdeviceptr device_tables = 0;
   constexpr std::size_t kBytes = kSlots * kTableWords * kWordBytes;

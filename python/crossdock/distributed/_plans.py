@@ -15,13 +15,17 @@ from crossdock._runtime.tensors import check_tensor, may_overlap
 from crossdock.distributed._calls import Calls
 from crossdock.distributed._membership import Membership
 from crossdock.distributed._messages import SLOT_BYTES, blank_in_slot
-from crossdock.distributed._operation import Call, Slot
+from crossdock.distributed._operation import Call, Rounds, Slot
 from crossdock.distributed._reductions import reduction_for
 from crossdock.distributed._slots import OwnSlots
 from crossdock.distributed._tensors import empty_like
 
 _MAX_PLANS = 512
 _MAX_SLOT_CHOICES = 32
+
+
+def _no_rounds() -> Rounds:
+    yield from ()
 
 
 class Plan:
@@ -64,8 +68,9 @@ class Plan:
 
     def remember(self, call: Call) -> None:
         """Keeps what `finished_call` needs of a call, which is none of its tensors."""
-        call.rounds.close()
-        self._without_tensors, self._has_output = call._replace(inputs=[], outputs=[]), bool(call.outputs)
+        # The call's own rounds refer to its tensors, in Python 3.12 even once they are closed.
+        self._without_tensors = call._replace(rounds=_no_rounds(), inputs=[], outputs=[])
+        self._has_output = bool(call.outputs)
 
     def finished_call(self, output: Any) -> Call:
         """Returns a call that this plan has made, in less time than `call` takes to check it again."""
