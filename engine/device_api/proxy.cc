@@ -102,7 +102,7 @@ bool Proxy::take_commands() {
     if (!device::pop(ring_, command)) break;
     if (halted_ || (command.nbytes == 0 && command.add == 0)) continue;
     if (is_valid(command)) {
-      peers_[command.peer]->puts.add(taken_, command);
+      peers_[command.peer]->puts.add(taken_, command, Clock::now());
       ++unfinished_;
     } else {
       fail({Fault::failed, "the queue of commands is damaged; has a kernel stored out of bounds?"});
@@ -139,7 +139,7 @@ void Proxy::post_and_publish() {
     ProxyPeer& peer = *peers_[index];
     const std::optional<std::uint64_t> oldest = peer.puts.oldest();
     if (!oldest) continue;
-    if (!peer.puts.post(channel_)) return fail_for(peer);
+    if (!peer.puts.post(channel_, Clock::now())) return fail_for(peer);
     completed = std::min(completed, *oldest);
   }
   channel_.submit();

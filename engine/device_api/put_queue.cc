@@ -15,6 +15,9 @@ constexpr std::size_t kMostBatches = 64;
 // A signal waits for the whole of its batch, so a batch stops growing here.
 constexpr std::uint64_t kBatchBytes = 16 << 20;
 constexpr std::size_t kBatchPuts = 4096;
+// The blocks of a kernel tend to end together. Their puts are one burst until there is such a gap, or it is this old.
+constexpr Duration kBurstGap = 15us;
+constexpr Duration kLongestBurst = 200us;
 
 /// Sorts the items, and then drops each one that `absorb` has added to the one before it.
 template <class Item, class Key, class Absorb>
@@ -51,11 +54,16 @@ void PutQueue::cut_batch() {
   });
 }
 
-bool PutQueue::post(Channel& channel) {
-  while (!waiting_.empty() && batches_.size() < kMostBatches &&
-         std::ranges::count(batches_, false, &Batch::has_arrived) < kMostMovingBatches) {
-    cut_batch();
-  }
+// The first few puts of a burst would otherwise take all the batches, and the rest wait for a round trip.
+bool PutQueue::is_batch_due(Instant now) const {
+  if (waiting_.empty() || batches_.size() == kMostBatches) return false;
+  const std::ptrdiff_t moving = std::ranges::count(batches_, false, &Batch::has_arrived);
+  const bool burst_is_over = now - waiting_.back().since >= kBurstGap || now - waiting_.front().since >= kLongestBurst;
+  return moving == 0 || (moving < kMostMovingBatches && burst_is_over);
+}
+
+bool PutQueue::post(Channel& channel, Instant now) {
+  while (is_batch_due(now)) cut_batch();
   bool all_have_arrived = true;
   for (Batch& batch : batches_) {
     Result result = post_bytes(channel, batch);

@@ -6,6 +6,7 @@
 
 #include "crossdock/channel.h"
 #include "crossdock/command_queue.h"
+#include "engine/os/clock.h"
 
 namespace crossdock::device_api {
 
@@ -25,9 +26,11 @@ class PutQueue {
   }
 
   /// `number` is the command's place among those of all peers. The command has been checked.
-  void add(std::uint64_t number, const device::Command& command) { waiting_.push_back({number, command}); }
+  void add(std::uint64_t number, const device::Command& command, Instant now) {
+    waiting_.push_back({number, command, now});
+  }
   /// Posts what may be posted now. Returns false if the channel has refused a write for good.
-  bool post(Channel& channel);
+  bool post(Channel& channel, Instant now);
   /// Takes the completion of a write that has succeeded. Returns how many puts that has finished.
   std::size_t complete(const Channel::Completion& completion);
   /// The number of the oldest put that has not finished.
@@ -37,6 +40,7 @@ class PutQueue {
   struct Waiting {
     std::uint64_t number;
     device::Command command;
+    Instant since;
   };
   struct Signal {
     std::uint32_t counter;
@@ -56,6 +60,7 @@ class PutQueue {
     std::size_t in_flight = 0;  ///< The writes carry bytes until the first signal is posted, and then only signals.
   };
 
+  bool is_batch_due(Instant now) const;
   void cut_batch();
   Channel::PostResult post_bytes(Channel& channel, Batch& batch) const;
   Channel::PostResult post_signals(Channel& channel, Batch& batch) const;
