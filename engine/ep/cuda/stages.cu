@@ -73,12 +73,6 @@ CROSSDOCK_DEVICE Iteration as_plain(const Iteration& iteration) {
           .ends = kStage == Stage::last};
 }
 
-/// Loads a word only to bring it into a cache. The compiler must keep the load, since the value might have an effect.
-CROSSDOCK_DEVICE void touch(const void* words, int index) {
-  constexpr int kUnlikely = 0x5bd1e995;
-  if (static_cast<const int*>(words)[index] == kUnlikely) __nanosleep(0);
-}
-
 /// An iteration would miss the caches on its arguments, its state and its handle one line after another. Instead, its
 /// warps load all of those at once.
 template <class CallType>
@@ -86,15 +80,16 @@ CROSSDOCK_DEVICE void warm_caches(const CallType& call) {
   constexpr int kLineWords = 16;
   constexpr int kSectorWords = 8;
   constexpr int kThreadsForEach = 128;
+  __shared__ volatile int unused;
   const int line = (warp::count_in_block() - 1 - warp::index_in_block()) * kLineWords;
-  if (line < static_cast<int>(sizeof call / sizeof(int))) touch(&call, line);
+  if (line < static_cast<int>(sizeof call / sizeof(int))) unused = reinterpret_cast<const int*>(&call)[line];
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();  // The kernel may have started before the last one has ended: see `launch`.
 #endif
   const int word = static_cast<int>(threadIdx.x % kThreadsForEach) * kSectorWords;
   const int state_words = (offsetof(RankState, peers) + call.shape.ranks * sizeof(PeerView)) / sizeof(int);
-  if (threadIdx.x / kThreadsForEach == 1 && word < state_words) touch(call.state, word);
-  if (threadIdx.x / kThreadsForEach == 2 && word < DispatchHandle::entries_at(call.shape)) touch(call.handle, word);
+  if (threadIdx.x / kThreadsForEach == 1 && word < state_words) unused = reinterpret_cast<const int*>(call.state)[word];
+  if (threadIdx.x / kThreadsForEach == 2 && word < DispatchHandle::entries_at(call.shape)) unused = call.handle[word];
 }
 
 template <class CallType>
