@@ -54,10 +54,12 @@ CONTENDERS = {
 
 
 def openssl_version() -> str:
-    """Asks the copy of OpenSSL that the engine is linked to."""
-    version = ctypes.CDLL(crossdock._native.__file__).OpenSSL_version
-    version.restype = ctypes.c_char_p
-    return str(version(0).decode())
+    """Asks the copy of OpenSSL that the engine is linked to. A wheel's copy can't be asked."""
+    library = ctypes.CDLL(crossdock._native.__file__)
+    if not hasattr(library, "OpenSSL_version"):
+        return "the wheel's OpenSSL"
+    library.OpenSSL_version.restype = ctypes.c_char_p
+    return str(library.OpenSSL_version(0).decode())
 
 
 def hardware(device: str) -> str:
