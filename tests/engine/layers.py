@@ -27,7 +27,11 @@ ALLOWED = {
 # The NIC backend packs what can't go one-sidedly into a stream of its own.
 ALLOWED["engine/rdma"] |= {"engine/stream"}
 ALLOWED["engine/ep"] = {"engine/include", "engine/os", "engine/device", "engine/wire"}
-ALLOWED["engine/device_api"] = ALLOWED["engine/collectives"] = {"engine/include", "engine/os", "engine/device"}
+ALLOWED["engine/device_api"] = ALLOWED["engine/collectives"] = {
+    "engine/include",
+    "engine/os",
+    "engine/device",
+}
 ALLOWED["bindings/python"] = {"engine/include", "engine/os", "engine/ep", "engine/collectives"}
 ALLOWED["bindings/nixl"] = ALLOWED["bindings/nccl_net"] = {"engine/include", "engine/os"}
 FOR_BACKENDS = ALLOWED["engine/rdma"] | {"engine/rdma"}

@@ -36,7 +36,8 @@ CROSSDOCK_DEVICE bool put_message(RankState& state, const FarMessage& message, c
                             static_cast<u64>(message.flags) + static_cast<u64>(message.sender), add)) {
       return false;
     }
-    if ((rest -= add) == 0) return true;
+    rest -= add;
+    if (rest == 0) return true;
     wake_proxy();
   }
 }
