@@ -68,10 +68,10 @@ def run(
     nvlink_gb_s: Annotated[float, typer.Option(min=1, help="A kernel's loads from the node's other GPUs.")],
     dispatch_us: Annotated[
         float, typer.Option(min=0, help="An FP8 dispatch of one token between two nodes.")
-    ] = 48.5,
+    ] = 50.4,
     combine_us: Annotated[
         float, typer.Option(min=0, help="A BF16 combine of one token between two nodes.")
-    ] = 45.3,
+    ] = 44.6,
     rows_us: Annotated[float, typer.Option(min=0, help="What 128 tokens add to both, on a whole GPU.")] = 16,
     message_us: Annotated[float, typer.Option(min=0, help="The proxy's time for one message.")] = 0.074,
 ) -> None:
