@@ -9,6 +9,7 @@ import typer
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from benchmarks.workload import LARGE, SMALL, TINY, Case
 
@@ -31,7 +32,7 @@ PANELS = (
             "crossdock: GPU": ("crossdock", CROSSDOCK),
             "NIXL on crossdock: GPU": ("NIXL on crossdock", CROSSDOCK),
             "NIXL: GPU": ("NIXL on UCX", OTHER_ENGINE),
-            "NIXL: GPU, packed": ("The same, packed by torch", OTHER_ENGINE),
+            "NIXL: GPU, packed": ("NIXL, packed", OTHER_ENGINE),
             "plain: contiguous": ("One contiguous copy", BARE_LOOP),
         },
     ),
@@ -42,7 +43,7 @@ PANELS = (
             "crossdock: allocated": ("crossdock, from allocate", CROSSDOCK),
             "crossdock: ordinary": ("crossdock", CROSSDOCK),
             "NIXL": ("NIXL on UCX", OTHER_ENGINE),
-            "NIXL: packed": ("The same, packed by torch", OTHER_ENGINE),
+            "NIXL: packed": ("NIXL, packed", OTHER_ENGINE),
             "UCXX": ("UCXX", OTHER_ENGINE),
             "plain: streaming stores": ("One core's bare copy", BARE_LOOP),
         },
@@ -89,7 +90,7 @@ def draw(host: Path, gpu: Path, folder: Annotated[Path, typer.Option()] = Path("
     folder.mkdir(exist_ok=True)
     with rc_context(STYLE):
         for name, (case, title) in CHARTS.items():
-            figure = Figure((11, 3.1), layout="constrained")
+            figure = Figure((11, 3.1), layout=ConstrainedLayoutEngine(w_pad=0.12))
             figure.suptitle(title)
             hardware = f"GPU: {runs['cuda']['hardware']}.  The rest: {runs['cpu']['hardware']}."
             figure.supxlabel(hardware, fontsize="small")
