@@ -95,6 +95,7 @@ struct Shim {
   std::mt19937 random{std::random_device()()};
   std::uint64_t operations = 0;
   std::uint64_t overtaken = 0;
+  std::uint64_t net_endpoints = 0;
   std::uint32_t keys = 0;
 };
 
@@ -241,6 +242,7 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** opened, void* cont
   const auto open = object(domain).domain.original->endpoint;
   if (info->ep_attr->type != FI_EP_RDM) return open(domain, info, opened, context);
   if (const int status = open(domain, real_info(info), opened, context)) return status;
+  if (real_provider() == "net") ++shim().net_endpoints;
   fid_ep* const endpoint = *opened;
   track(endpoint->fid).bind = [](fid* self, fid* other, std::uint64_t flags) {
     const auto inner = locked();
@@ -373,4 +375,10 @@ EXPORTED int fi_fabric(fi_fabric_attr* attributes, fid_fabric** opened, void* co
 EXPORTED std::uint64_t libfabric_shim_overtaken() {
   const auto lock = locked();
   return shim().overtaken;
+}
+
+/// How many endpoints have been opened on the provider `net`, which is used only before libfabric 1.18.
+EXPORTED std::uint64_t libfabric_shim_net_endpoints() {
+  const auto lock = locked();
+  return shim().net_endpoints;
 }

@@ -14,7 +14,7 @@ from harness.routes import with_libfabric_shim
 
 from system.soak.checks import FORMS, require
 from system.soak.rounds import KINDS
-from system.soak.worker import HANG_SECONDS, TIMEOUT, Worker, footprint, warm_up
+from system.soak.worker import HANG_SECONDS, TIMEOUT, Worker, footprint, net_endpoints, warm_up
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ SLACK = {"heap bytes": MIB, "resident bytes": 24 * MIB}
 OPEN_SLACK = SLACK | {"descriptors": 16, "threads": 4, "shared mappings": 2}
 # An open endpoint remembers the peers that it has lost, and its replies to their last calls.
 BYTES_PER_LOST_PEER = 32 * KIB
+# Before libfabric 1.18, `net` leaks an fi_info for each endpoint, and for each connection that it accepts.
+BYTES_PER_NET_ENDPOINT = 1200
 
 
 class Soak:
@@ -270,13 +272,16 @@ class Soak:
         return held and f"leak: worker {index} still has {held}"
 
     def _excess(self, index, is_open):
-        base, slack = self._baselines[index][is_open], OPEN_SLACK if is_open else SLACK
-        if is_open:
-            slack = slack | {
-                "heap bytes": slack["heap bytes"] + BYTES_PER_LOST_PEER * self.counts["fault: kill"]
-            }
-        growth = {what: now - base[what] for what, now in self._processes[index].run(footprint).items()}
+        process, base = self._processes[index], self._baselines[index][is_open]
+        growth = {what: now - base[what] for what, now in process.run(footprint).items()}
         label = f"worker {index}, {'open' if is_open else 'closed'}"
-        self.growth[label] = growth
+        self.growth[label] = dict(growth)
+        slack = dict(OPEN_SLACK if is_open else SLACK)
+        if is_open:
+            slack["heap bytes"] += BYTES_PER_LOST_PEER * self.counts["fault: kill"]
+        if "libfabric" in self._transports_of(index):
+            leaked = BYTES_PER_NET_ENDPOINT * process.run(net_endpoints)
+            slack["heap bytes"] += leaked
+            self.growth[label]["heap bytes that libfabric's `net` leaks"] = leaked
         excess = {what: amount for what, amount in growth.items() if amount > slack.get(what, 0)}
         return excess and f"leak: {label}, has grown by {excess}"

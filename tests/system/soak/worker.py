@@ -48,6 +48,11 @@ def footprint():
     }
 
 
+def net_endpoints():
+    """Only a process that has the libfabric shim can tell."""
+    return ctypes.CDLL(None).libfabric_shim_net_endpoints()
+
+
 def warm_up():
     """Makes a process allocate what it keeps for life, so that growth from here on is a leak."""
     np.random.default_rng(0)
