@@ -1,5 +1,6 @@
 """The inference side: fetching a version, committing it, and offering it on."""
 
+import functools
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -127,7 +128,7 @@ class Sink:
                 fetch.post_ahead(store, base)
                 self._planner.matcher.forget_all_but(offer.contents for offer in offers)
                 self._update = update = Update(
-                    fetch, lambda: self._run(fetch, store, base, tensors), self._commit
+                    fetch, functools.partial(self._run, fetch, store, base, tensors), self._commit
                 )
             except BaseException:
                 fetch.close()

@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import traceback
 from collections.abc import Callable
 
 from crossdock._native import Cancelled, Timeout
@@ -75,10 +76,19 @@ class Update:
         try:
             work()
         except BaseException as error:
+            _clear_locals(error)
             self._error = error
         finally:
+            del work  # An error's traceback keeps this frame too.
             _running.discard(self)
             self._ended.set()
+
+
+def _clear_locals(error: BaseException | None) -> None:
+    """Through its traceback, an error would keep the staging buffer after the sink has let go of it."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 @atexit.register
