@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import crossdock
 import numpy as np
 from harness.memory import KIB, MIB, Buffer, Memory, RandomBytes, difference
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,6 +18,14 @@ class Violation(Exception):
 def require(condition, message):
     if not condition:
         raise Violation(message)
+
+
+def retry_until_fenced(fence, count):
+    while True:
+        try:
+            return fence()
+        except crossdock.Timeout:
+            count("fence held up by a frozen holder")
 
 
 def random_contents(rng):

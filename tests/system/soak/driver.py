@@ -42,9 +42,10 @@ OPTIONAL = {"libfabric": "one-sided", "ucx": "stream"}
 FAULTS = ("kill", "long cut", "long freeze", "short freeze", "reset", "short cut")
 # The run goes on until each of these events has been counted at least once.
 REQUIRED = (
-    *(kind for kind in KINDS if kind != "hand-off"),
+    *(kind for kind in KINDS if kind not in ("hand-off", "weights")),
     *(f"{form} {way}" for form in FORMS for way in ("read", "written")),
     *(f"hand-off {ending}" for ending in ("push", "pull", "Aborted")),
+    *(f"weights {way}" for way in ("staged", "in place", "by delta", "relayed")),
     *(f"by shm {path}" for path in ("mapped", "cross-memory", "ring")),
     *(f"fault: {fault}" for fault in FAULTS),
     *(

@@ -15,8 +15,9 @@ from crossdock import kv
 from harness.memory import Buffer, Memory, RandomBytes
 from harness.waiting import pause_briefly
 
-from system.soak.checks import LARGE, SMALL, Arenas, Shape, require, require_one_of
+from system.soak.checks import LARGE, SMALL, Arenas, Shape, require, require_one_of, retry_until_fenced
 from system.soak.kv_cache import LAYERS, TOKENS, RequestBlocks, values_of
+from system.soak.weight_updates import InferenceRank, Trainer, UpdatePlan
 
 KINDS = (
     "write",
@@ -29,6 +30,7 @@ KINDS = (
     "messages",
     "burst",
     "hand-off",
+    "weights",
 )
 HAND_OFF_LEASE = 5.0
 BURST_SECONDS = 0.08
@@ -65,14 +67,6 @@ def wait_for_outcomes(transfers):
     return [transfer.error is None for transfer in transfers]
 
 
-def retry_until_fenced(fence, count):
-    while True:
-        try:
-            return fence()
-        except crossdock.Timeout:
-            count("fence held up by a frozen holder")
-
-
 def await_hand_off(hand_off):
     while not hand_off.done():
         with contextlib.suppress(crossdock.Error, kv.BlocksInUse):
@@ -84,11 +78,12 @@ def await_hand_off(hand_off):
 class Session:
     """What a holder and an owner have in common. A session lasts until the peer's process ends."""
 
-    def __init__(self, worker, pipe, rng, request_slot):
+    def __init__(self, worker, pipe, rng, request_slot, weights_side):
         self.worker, self.endpoint, self.count = worker, worker.endpoint, worker.count
         self.pipe, self.rng = pipe, rng
         self.arenas = Arenas(self.endpoint, rng)
         self.blocks = RequestBlocks(worker.kv_cache, request_slot, rng)
+        self.weights = weights_side(self)
         self.counterpart = None
         self.plan = None
 
@@ -111,13 +106,15 @@ class Session:
     def close(self):
         self.pipe.close()
         pause_briefly()
+        self.weights.close()
+        del self.weights  # It refers to this session.
         self.arenas.close()
         self.blocks.require_untouched()
 
 
 class Holder(Session):
     def __init__(self, worker, pipe, rng, peer):
-        super().__init__(worker, pipe, rng, peer.index)
+        super().__init__(worker, pipe, rng, peer.index, InferenceRank)
         self.peer = peer
         self._prefix = rng.randbytes(8)
         self._number = 0
@@ -138,6 +135,8 @@ class Holder(Session):
         name = self._prefix + self._number.to_bytes(4, "big")
         if kind == "hand-off":
             return self._hand_off(name.hex(), pause)
+        if kind == "weights":
+            return self.weights.run_round(pause)
         size = LARGE if kind == "burst" or rng.random() < 0.06 else SMALL
         self._shape, theirs = Shape.pair(rng, size)
         short_lease = rng.random() < (0.5 if kind == "burst" else 0.1)
@@ -299,7 +298,7 @@ class Holder(Session):
 
 class Owner(Session):
     def __init__(self, worker, pipe, rng, holder):
-        super().__init__(worker, pipe, rng, worker.size + holder)
+        super().__init__(worker, pipe, rng, worker.size + holder, Trainer)
         self._shift = 8 * holder
         self._word = Buffer(self.endpoint, rng.choice((Memory.HOST, Memory.SHARED)), 8)
         self._word_at_fence = 0
@@ -310,6 +309,8 @@ class Owner(Session):
         self.plan = plan = self.receive()
         if isinstance(plan, HandOffPlan):
             return self._hand_off(plan)
+        if isinstance(plan, UpdatePlan):
+            return self.weights.serve(plan)
         self._prefix = plan.name[:8]
         arena = self.arenas.take(plan.memory, plan.shape.size)
         self._require_words_untouched()
