@@ -25,6 +25,7 @@ from harness.routes import MAPPED, TCP, on_route, on_routes
 from harness.waiting import MAX_WAIT, eventually
 
 LIMITS = crossdock.info()["limits"]
+EMULATOR_SLOWDOWN = int(os.environ.get("EMULATOR_SLOWDOWN", "1"))  # Scales the caps on processor time.
 MOST_SEGMENTS = LIMITS["segments"]
 
 
@@ -39,7 +40,7 @@ def capped(process, nbytes, seconds, descriptors=None):
     data = process.status_bytes("VmData")
     caps = {
         resource.RLIMIT_DATA: data + nbytes,
-        resource.RLIMIT_CPU: math.ceil(processor_seconds(process) + seconds),
+        resource.RLIMIT_CPU: math.ceil(processor_seconds(process) + seconds * EMULATOR_SLOWDOWN),
     }
     if descriptors:
         caps[resource.RLIMIT_NOFILE] = process.resources()["descriptors"] + descriptors

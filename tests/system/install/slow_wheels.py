@@ -112,5 +112,8 @@ def emulated_python(tmp_path):
 def test_the_arm_wheel_keeps_the_promises_under_an_emulator(emulated_python):
     chosen = " and not ".join([f"({EMULATED_ROUTES})", *BEYOND_THE_EMULATOR])
     options = "-q", "-p", "no:cacheprovider", "-m", "not slow and not gpu", "-k", chosen
-    done = run(emulated_python, "-m", "pytest", *options, "tests/conformance", cwd=ROOT)
+    # The emulator takes about 16 times the processor time.
+    done = run(
+        emulated_python, "-m", "pytest", *options, "tests/conformance", cwd=ROOT, EMULATOR_SLOWDOWN="16"
+    )
     print(done.stdout.splitlines()[-1])
