@@ -49,8 +49,7 @@ class Owner:
         if self._endpoint.closed or isinstance(error, Cancelled):
             raise Cancelled("the sink's endpoint was closed")
         if self.error is None:
-            # A traceback would keep the fetch's frames, and with them its staging buffer.
-            self.error = error.with_traceback(None) if isinstance(error, Error) else Error(str(error))
+            self.error = error if isinstance(error, Error) else Error(str(error))
             log.warning("a source of version %d has failed: %s", self.offer.version, error)
 
     def update_progress(self) -> None:
