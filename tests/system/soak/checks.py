@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import crossdock
 import numpy as np
-from harness.memory import KIB, MIB, Buffer, Memory, RandomBytes, difference
+from harness.memory import GUARD, GUARD_BYTES, KIB, MIB, Buffer, Memory, RandomBytes, bare_tensor, difference
 from numpy.lib.stride_tricks import sliding_window_view
 
 SMALL, LARGE = 256 * KIB, 6 * MIB
@@ -98,6 +98,19 @@ class Shape:
             -1, self.run
         )
         return result
+
+
+class Guarded:
+    """Unregistered memory between two guards, for code that registers its tensors by itself."""
+
+    def __init__(self, nbytes, name):
+        self._whole, self._name = bare_tensor(Memory.HOST, nbytes + 2 * GUARD_BYTES), name
+        self._whole[:] = GUARD
+        self.bytes = self._whole[GUARD_BYTES:-GUARD_BYTES]
+
+    def require_guards(self):
+        for guard in (self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]):
+            require(not difference(guard, GUARD), f"stray write: in a guard of {self._name}")
 
 
 class Arena(Buffer):

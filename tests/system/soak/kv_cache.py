@@ -4,9 +4,8 @@ import random
 
 import numpy as np
 from crossdock import kv
-from harness.memory import GUARD, GUARD_BYTES, Memory, bare_tensor, difference
 
-from system.soak.checks import random_contents, require
+from system.soak.checks import Guarded, random_contents, require
 
 LAYERS, TOKENS, HEADS, DIM = 3, 128, 4, 64
 AXES = ("kv", "block", "token", "head", "dim")
@@ -23,17 +22,12 @@ class SoakCache:
         blocks = requests * TOKENS // self.block_tokens
         counts = dict(zip(AXES, (2, blocks, self.block_tokens, HEADS, DIM), strict=True))
         shape = [LAYERS, *(counts[axis] for axis in axes.split())]
-        self._whole = bare_tensor(Memory.HOST, 2 * int(np.prod(shape)) + 2 * GUARD_BYTES)
-        self._whole[:] = GUARD
-        layers = self._whole[GUARD_BYTES:-GUARD_BYTES].view(np.uint16).reshape(shape)
+        self.memory = Guarded(2 * int(np.prod(shape)), "the KV cache")
+        layers = self.memory.bytes.view(np.uint16).reshape(shape)
         self.cache = kv.Cache(list(layers.view(np.float16)), axes, model="soak")
         self.by_block = layers.transpose(0, *(1 + axes.split().index(axis) for axis in AXES))
         ids = random.Random(index).sample(range(blocks), blocks)
         self.tables = [ids[request::requests] for request in range(requests)]
-
-    def require_guards(self):
-        for guard in (self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]):
-            require(not difference(guard, GUARD), "stray write: in a guard of the KV cache")
 
 
 class RequestBlocks:
@@ -54,4 +48,4 @@ class RequestBlocks:
 
     def require_untouched(self):
         require(np.array_equal(self.read(), values_of(self.contents)), "late write: in the KV cache")
-        self._kv_cache.require_guards()
+        self._kv_cache.memory.require_guards()

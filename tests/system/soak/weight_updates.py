@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import crossdock
 import numpy as np
 from crossdock import weights
-from harness.memory import GUARD, GUARD_BYTES, Memory, RandomBytes, bare_tensor, difference
+from harness.memory import RandomBytes
 
-from system.soak.checks import random_contents, require, require_one_of, retry_until_fenced
+from system.soak.checks import Guarded, random_contents, require, require_one_of, retry_until_fenced
 
 SHAPE = ROWS, COLUMNS = 512, 1024
 
@@ -37,17 +37,15 @@ class Replica:
 
     def __init__(self, endpoint, columns):
         self.columns = columns
-        self._whole = bare_tensor(Memory.HOST, 2 * ROWS * (columns.stop - columns.start) + 2 * GUARD_BYTES)
-        self._whole[:] = GUARD
-        self._tensor = self._whole[GUARD_BYTES:-GUARD_BYTES].view(np.uint16).reshape(ROWS, -1)
+        self._memory = Guarded(2 * ROWS * (columns.stop - columns.start), "a sink's tensor")
+        self._tensor = self._memory.bytes.view(np.uint16).reshape(ROWS, -1)
         self._expected = self._tensor.copy()
         shard = weights.Shard(self._tensor.view(np.float16), SHAPE, (0, columns.start))
         self.sink = weights.Sink(endpoint, {"matrix": shard})
 
     def require_untouched(self):
         require(np.array_equal(self._tensor, self._expected), "late write: in a sink's tensor")
-        for guard in (self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]):
-            require(not difference(guard, GUARD), "stray write: beside a sink's tensor")
+        self._memory.require_guards()
 
     def fetch(self, offers, in_place, count):
         self.require_untouched()
